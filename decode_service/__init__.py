@@ -1,0 +1,1 @@
+"""Takes over prompts' cache, and generates tokens."""

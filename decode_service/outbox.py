@@ -1,0 +1,36 @@
+"""Collects what one router is to be told, so that a step costs one message and not one for each token."""
+
+import asyncio
+
+from ekiden.protos.internal_pb2 import Outputs
+from ekiden.scheduler.sequence import Sequence
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self._outputs = Outputs()
+        self._filled = asyncio.Event()
+
+    async def take(self) -> Outputs:
+        await self._filled.wait()
+        self._filled.clear()
+        outputs, self._outputs = self._outputs, Outputs()
+        return outputs
+
+    def end(self, id_: int, reason: str) -> None:
+        self._outputs.ends.add(id=id_, reason=reason)
+        self._filled.set()
+
+    def tokens(self, id_: int, sequence: Sequence, start: int, first: bool) -> None:
+        """The sequence's tokens from `start` on."""
+        outputs = self._outputs
+        if first:
+            outputs.starts.add(id=id_, cached_tokens=sequence.cached)
+        for index in range(start - len(sequence.tokens), 0):
+            if sequence.logprobs:
+                logprob, top = sequence.logprobs[index]
+                entry = Outputs.Logprobs(logprob=logprob, top_ids=top.keys(), top_logprobs=top.values())
+                outputs.logprobs[len(outputs.ids)].CopyFrom(entry)
+            outputs.ids.append(id_)
+            outputs.tokens.append(sequence.tokens[index])
+        self._filled.set()

@@ -1,0 +1,145 @@
+"""Decode takes over a prompt's cache, computes its last token, and does all the sampling."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Coroutine
+from functools import partial
+from typing import Any
+
+import grpc
+
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.membership import Membership, follow
+from ekiden.core.sampling import Sampling
+from ekiden.decode_service.outbox import Outbox
+from ekiden.engine.engine import Engine
+from ekiden.kv_transfer.handoff import Handoff
+from ekiden.kv_transfer.peers import Peers
+from ekiden.kv_transfer.transport import TransferError
+from ekiden.protos.internal_pb2 import Commands, LeaseMessage, Submit, WorkerStatus
+from ekiden.protos.internal_pb2_grpc import add_DecodeServicer_to_server
+from ekiden.scheduler.sequence import Sequence, State
+from ekiden.worker.worker import Context, Worker
+
+log = logging.getLogger(__name__)
+
+
+class DecodeService(Worker):
+    role = "decode"
+
+    def __init__(self, checkpoint: Checkpoint, engine: Engine, local_only: bool) -> None:
+        super().__init__(checkpoint, engine, local_only)
+        self.peers = Peers(self.transport, self.fingerprint, self.announce)
+        self._layout = engine.plan.budget.layout
+        self._counts = Counter(handoffs=0, handoffs_failed=0, blocks_received=0)
+        self._local_prefills = Counter(short=0, no_prefill_worker=0)
+        self._handoff_seconds = 0.0
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        super().add_to(server)
+        add_DecodeServicer_to_server(self, server)
+
+    def tasks(self, membership: Membership) -> list[Coroutine[Any, Any, None]]:
+        return [*super().tasks(membership), follow(membership, "prefill", self.peers.attend)]
+
+    def status(self) -> WorkerStatus:
+        status = super().status()
+        own = WorkerStatus(
+            counts=self._counts,
+            local_prefills=self._local_prefills,
+            links=self.peers.links.values(),
+            handoff_seconds=self._handoff_seconds,
+        )
+        status.MergeFrom(own)
+        return status
+
+    async def Generate(self, commands: AsyncIterator[Commands], context: Context) -> None:
+        outbox = Outbox()
+        active: dict[int, tuple[Sequence, asyncio.Task[None]]] = {}
+
+        async def report() -> None:
+            while True:
+                await context.write(await outbox.take())
+
+        def forget(id_: int, _: object) -> None:
+            del active[id_]
+
+        async with asyncio.TaskGroup() as group:
+            reporting = group.create_task(report())
+            async for batch in commands:
+                for submit in batch.submits:
+                    sequence = _to_sequence(submit, active[submit.sibling][0] if submit.sibling in active else None)
+                    task = group.create_task(self._serve(submit, sequence, outbox))
+                    task.add_done_callback(partial(forget, submit.id))
+                    active[submit.id] = sequence, task
+                for id_ in active.keys() & batch.cancels:
+                    active[id_][1].cancel()
+            for task in reporting, *(task for _, task in active.values()):
+                task.cancel()
+
+    async def _serve(self, submit: Submit, sequence: Sequence, outbox: Outbox) -> None:
+        """One sequence, from the queue to its end. Whatever goes wrong, it is the router that tries again."""
+        told = submitted = len(sequence.tokens)
+
+        def report() -> None:
+            nonlocal told
+            if len(sequence.tokens) > told:
+                outbox.tokens(submit.id, sequence, told, first=told == submitted)
+                told = len(sequence.tokens)
+            if sequence.end_reason:
+                outbox.end(submit.id, sequence.end_reason)
+
+        with self.loop.hold(sequence, report):
+            await self.loop.until(sequence, lambda: sequence.state is not State.WAITING)
+            if sequence.state is State.RECEIVING:
+                if not await self._receive(submit, sequence, outbox):
+                    return
+            elif not sequence.forked:
+                short = submitted - 1 - sequence.cached < self._layout.page_tokens
+                self._local_prefills["short" if short else "no_prefill_worker"] += 1
+            await self.loop.until(sequence, lambda: sequence.state is State.ENDED)
+
+    async def _receive(self, submit: Submit, sequence: Sequence, outbox: Outbox) -> bool:
+        """Pull the blocks that the sequence lacks. Returns only once no read can write to them."""
+
+        def fail(reason: object) -> bool:
+            log.warning("a hand-off from %s failed: %s", submit.prefill, reason)
+            self._counts["handoffs_failed"] += 1
+            outbox.end(submit.id, "handoff_failed")
+            return False
+
+        if not (peer := self.peers.paired.get(submit.prefill)):
+            return fail("it is gone")
+        opening = LeaseMessage.Open(
+            prefill=submit.prefill,
+            tokens=sequence.tokens[:-1],
+            first_block=sequence.cached // self._layout.page_tokens,
+            cache_salt=sequence.cache_salt,
+            age_seconds=time.monotonic() - sequence.arrival,
+        )
+        targets = sequence.blocks[opening.first_block : self._layout.blocks_for(sequence.reusable)]
+        async with Handoff(self.transport, peer) as handoff:
+            try:
+                received = await handoff.pull(
+                    opening, targets, partial(self.loop.until, sequence, lambda: sequence.zeroed)
+                )
+            except TransferError as error:
+                return fail(error)  # The router hears of it now, while a stalled read may still have to end.
+        sequence.cached = max(sequence.cached, received.cached_tokens)
+        self.loop.received(sequence)
+        self._counts.update(handoffs=1, blocks_received=len(targets))
+        self._handoff_seconds += received.seconds_since_computed
+        return True
+
+
+def _to_sequence(submit: Submit, sibling: Sequence | None) -> Sequence:
+    sampling = Sampling(*(getattr(submit.sampling, name) for name in Sampling._fields))._replace(
+        stop_token_ids=tuple(submit.sampling.stop_token_ids),
+        logprobs=submit.sampling.logprobs if submit.sampling.HasField("logprobs") else None,
+    )
+    arrival = time.monotonic() - submit.age_seconds
+    return Sequence(
+        list(submit.tokens), submit.prompt_length, sampling, submit.cache_salt, arrival, bool(submit.prefill), sibling
+    )

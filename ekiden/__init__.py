@@ -1,0 +1,19 @@
+"""Ekiden: a disaggregated inference cluster that returns the same bits on every path."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ekiden.core.errors import EkidenError, InvalidRequestError, StartupError
+    from ekiden.core.sampling import SamplingParams
+    from ekiden.llm import LLM
+
+__all__ = ["LLM", "EkidenError", "InvalidRequestError", "SamplingParams", "StartupError"]
+_HOMES = {"LLM": "ekiden.llm", "SamplingParams": "ekiden.core.sampling"}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, because LLM imports torch and the router must not.
+    if name not in __all__:
+        raise AttributeError(f"module 'ekiden' has no attribute {name!r}")
+    return getattr(import_module(_HOMES.get(name, "ekiden.core.errors")), name)

@@ -1,0 +1,3 @@
+from ekiden.cli.app import main
+
+main()

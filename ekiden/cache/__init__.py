@@ -1,0 +1,1 @@
+"""The cache: its layout, its budget, who owns its blocks, and its bytes."""

@@ -1,0 +1,92 @@
+"""Who owns each block, and which blocks can be found again by their content."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+SPARE_BLOCK = 0
+
+
+class BlockCounts(NamedTuple):
+    total: int
+    free: int
+    cached: int
+    held: int
+
+
+def salt_key(salt: str) -> bytes:
+    """The key that comes before a sequence's first block."""
+    return hashlib.sha256(b"salt:" + salt.encode()).digest()
+
+
+def block_key(previous: bytes, tokens: Sequence[int]) -> bytes:
+    """Covers everything that shapes the block. A cryptographic hash, as users choose the input."""
+    return hashlib.sha256(previous + array("I", tokens).tobytes()).digest()
+
+
+class BlockPool:
+    """A block is held by some sequences, or else cached if it has a key, or else free."""
+
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._free = list(range(total, SPARE_BLOCK, -1))
+        self._holders: dict[int, int] = {}
+        self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._block_by_key: dict[bytes, int] = {}
+        self._key_by_block: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    def counts(self) -> BlockCounts:
+        return BlockCounts(self._total, len(self._free), len(self._cached), len(self._holders))
+
+    def match(self, keys: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest known prefix. They are not held yet."""
+        blocks = []
+        for key in keys:
+            if key not in self._block_by_key:
+                break
+            blocks.append(self._block_by_key[key])
+        return blocks
+
+    def available_beside(self, blocks: Iterable[int]) -> int:
+        """How many blocks could be allocated once these are held."""
+        return self.available - sum(block in self._cached for block in blocks)
+
+    def hold(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._cached.pop(block, None)
+            self._holders[block] = self._holders.get(block, 0) + 1
+
+    def allocate(self, count: int) -> list[int]:
+        """Blocks with stale content, which the caller must have zeroed."""
+        if count > self.available:
+            raise ValueError(f"{count} blocks were asked for, and {self.available} are available")
+        blocks = [self._free.pop() if self._free else self._evict() for _ in range(count)]
+        self.hold(blocks)
+        return blocks
+
+    def publish(self, block: int, key: bytes) -> None:
+        """Let others find a held block that is full and final."""
+        if key not in self._block_by_key and block not in self._key_by_block:
+            self._block_by_key[key], self._key_by_block[block] = block, key
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # A sequence's last block is evicted first: it is useless without the ones before it.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if not self._holders[block]:
+                del self._holders[block]
+                if block in self._key_by_block:
+                    self._cached[block] = None
+                else:
+                    self._free.append(block)
+
+    def _evict(self) -> int:
+        block, _ = self._cached.popitem(last=False)
+        del self._block_by_key[self._key_by_block.pop(block)]
+        return block

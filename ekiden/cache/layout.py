@@ -1,0 +1,74 @@
+"""What a model keeps per token. The budget, the allocation, zeroing and transfer all derive from it."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+PAGE_TOKENS = 64
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Segment:
+    name: str
+    width: int  # Values per token, without padding.
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    """Layers that keep the same segments."""
+
+    name: str
+    layers: int
+    segments: tuple[Segment, ...]
+    item_bytes: int
+
+
+class Extent(NamedTuple):
+    """A range of bytes within a block."""
+
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    """A block holds a page of every segment of every layer, side by side, so it moves as one piece."""
+
+    groups: tuple[CacheGroup, ...]
+    page_tokens: int = PAGE_TOKENS
+    alignment: int = 1  # Each segment's width is padded to a multiple of this many values.
+    packing: int = 1  # A page's rows are stored this many at a time.
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(self._group_bytes(group) for group in self.groups)
+
+    @property
+    def bytes_per_token(self) -> int:
+        return -(-self.block_bytes // self.page_tokens)
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
+
+    def group_extent(self, group: CacheGroup) -> Extent:
+        before = self.groups[: self.groups.index(group)]
+        return Extent(sum(map(self._group_bytes, before)), self._group_bytes(group))
+
+    def page_extent(self, group: CacheGroup, layer: int, segment: Segment) -> Extent:
+        start, size = self.group_extent(group)
+        before = sum(self._page_bytes(group, other) for other in group.segments[: group.segments.index(segment)])
+        return Extent(start + layer * size // group.layers + before, self._page_bytes(group, segment))
+
+    def describe(self) -> str:
+        """What peers compare. It gives logical widths, beside the rule that pads them."""
+        return json.dumps(asdict(self), separators=(",", ":"))
+
+    def _page_bytes(self, group: CacheGroup, segment: Segment) -> int:
+        return round_up(self.page_tokens, self.packing) * round_up(segment.width, self.alignment) * group.item_bytes
+
+    def _group_bytes(self, group: CacheGroup) -> int:
+        return group.layers * sum(self._page_bytes(group, segment) for segment in group.segments)

@@ -1,0 +1,32 @@
+"""The pool's bytes."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ekiden.cache.layout import CacheGroup, CacheLayout, Extent, Segment
+from ekiden.kernels.zero import BlockZeroer
+
+
+class CacheStorage:
+    """One allocation, a row for each block, the spare included."""
+
+    def __init__(self, layout: CacheLayout, blocks: int, device: torch.device) -> None:
+        self.layout = layout
+        self.bytes = torch.zeros(blocks + 1, layout.block_bytes, dtype=torch.uint8, device=device)
+        self._zeroer = BlockZeroer([self._view(layout.group_extent(group), torch.int32) for group in layout.groups])
+        self._zeroer.warm_up()
+
+    def pages(self, group: CacheGroup, layer: int, segment: Segment, dtype: torch.dtype) -> torch.Tensor:
+        """[blocks, values of a page]"""
+        return self._view(self.layout.page_extent(group, layer, segment), dtype)
+
+    def zero(self, blocks: Sequence[int]) -> None:
+        self._zeroer.zero(blocks)
+
+    def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
+        for source, target in pairs:
+            self.bytes[target] = self.bytes[source]
+
+    def _view(self, extent: Extent, dtype: torch.dtype) -> torch.Tensor:
+        return self.bytes[:, extent.offset : extent.offset + extent.size].view(dtype)

@@ -1,0 +1,167 @@
+"""The commands. Each imports what it needs when it runs, so that --help is quick and the router is free of torch."""
+
+import json
+import signal
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+
+from ekiden.cli.flags import ApiKey, GrpcPort, Host, Model, Port, Redis, flag, with_engine_flags
+from ekiden.cli.logs import start_logging
+from ekiden.cli.services import load_service
+from ekiden.core.errors import EkidenError, StartupError
+from ekiden.core.settings import EngineSettings
+
+if TYPE_CHECKING:
+    from ekiden.core.membership import Role
+    from ekiden.router.options import RouterOptions
+
+app = typer.Typer(
+    help="An inference cluster that returns the same bits on every path.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+_LOOPBACK = "127.0.0.1"
+Json = Annotated[bool, flag("json", "Print JSON.")]
+Prefills = Annotated[int, flag("prefill", "Prefill workers. With 0, decode workers compute prompts.", min=0, max=64)]
+Decodes = Annotated[int, flag("decode", "Decode workers.", min=1, max=64)]
+
+
+@app.command()
+@with_engine_flags
+def serve(
+    settings: EngineSettings,
+    model: Model,
+    host: Host = _LOOPBACK,
+    port: Port = 8000,
+    grpc_port: GrpcPort = 50051,
+    prefill: Prefills = 1,
+    decode: Decodes = 1,
+    encoder: Annotated[int, flag("encoder", "Image encoders. Only 0 is supported.", min=0)] = 0,
+    redis: Redis = "",
+    api_key: ApiKey = None,
+) -> None:
+    """Run a whole cluster on this machine: a router, and workers of each role."""
+    from ekiden.cli.supervisor import Child, stop, supervise
+
+    start_logging("serve")
+    if encoder:
+        raise StartupError(f"--encoder is {encoder}, but only text models are supported, and they have no encoder")
+    options = _router_options(model, redis, host, port, grpc_port, api_key)
+    roles = _roles(prefill, decode)
+    for number in signal.SIGTERM, signal.SIGHUP, signal.SIGINT:
+        signal.signal(number, lambda *_: sys.exit(0))
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ekiden-")))
+        children = [Child(role) for role in ("router", *roles)]
+        stack.callback(stop, children)
+        from ekiden.cli.launcher import assign_children
+
+        _shared_weights = assign_children(children[0], children[1:], roles, settings, options, folder)
+        supervise(children)
+
+
+@app.command()
+def router(
+    model: Model,
+    redis: Redis,
+    host: Host = _LOOPBACK,
+    port: Port = 8000,
+    grpc_port: GrpcPort = 50051,
+    api_key: ApiKey = None,
+) -> None:
+    """Run a router, which finds its workers in Redis."""
+    start_logging("router")
+    load_service("router")(_router_options(model, redis, host, port, grpc_port, api_key), lambda: None)
+
+
+def _add_worker_command(role: "Role") -> None:
+    @app.command(role, help=f"Run a {role} worker, which registers in Redis.")
+    @with_engine_flags
+    def worker(
+        settings: EngineSettings,
+        model: Model,
+        redis: Redis,
+        host: Host = _LOOPBACK,
+        port: Annotated[int, flag("port", "The port for routers and peers. 0 is any free one.", min=0, max=65535)] = 0,
+        advertise_host: Annotated[str | None, flag("advertise-host", "The name by which others reach it.")] = None,
+    ) -> None:
+        from ekiden.core.checkpoint import Checkpoint
+        from ekiden.core.membership import open_membership
+        from ekiden.core.rpc import listen
+
+        start_logging(role)
+        open_membership(redis)
+        listen(host, port, "--port").close()
+        checkpoint = Checkpoint(model)
+        from ekiden.cli.layout import lay_out, memory_table
+        from ekiden.worker.process import WorkerOptions
+
+        placed = lay_out(checkpoint, settings, [role])
+        Console(stderr=True).print(memory_table(placed))
+        load_service(role)(WorkerOptions(checkpoint, placed[0].plan, redis, host, port, advertise_host), lambda: None)
+
+
+_add_worker_command("prefill")
+_add_worker_command("decode")
+
+
+@app.command()
+@with_engine_flags
+def plan(
+    settings: EngineSettings, model: Model, prefill: Prefills = 1, decode: Decodes = 1, as_json: Json = False
+) -> None:
+    """Show where each role's memory would go, from config.json alone."""
+    from ekiden.cli.layout import describe, lay_out, memory_table
+    from ekiden.core.checkpoint import Checkpoint
+
+    placed = lay_out(Checkpoint(model), settings, _roles(prefill, decode))
+    if as_json:
+        print(json.dumps({role: describe(own) for role, own in placed}, indent=2))
+    else:
+        Console().print(memory_table(placed))
+
+
+@app.command()
+def status(host: Host = _LOOPBACK, port: Port = 8000, api_key: ApiKey = None, as_json: Json = False) -> None:
+    """Show the workers of the router at this host and port."""
+    from ekiden.cli.status import cluster_table, fetch_cluster
+    from ekiden.core.rpc import join_address
+
+    cluster = fetch_cluster(f"http://{join_address(host, port)}", api_key)
+    if as_json:
+        print(json.dumps(cluster, indent=2))
+    else:
+        Console().print(cluster_table(cluster["workers"]))
+
+
+def _roles(prefill: int, decode: int) -> "list[Role]":
+    return [*["prefill"] * prefill, *["decode"] * decode]  # type: ignore[list-item]
+
+
+def _router_options(
+    model: str, redis: str, host: str, port: int, grpc_port: int, api_key: str | None
+) -> "RouterOptions":
+    """Refuses now what would otherwise fail after the model has loaded."""
+    from ekiden.core.checkpoint import Checkpoint
+    from ekiden.core.membership import open_membership
+    from ekiden.core.rpc import listen
+    from ekiden.router.options import RouterOptions
+
+    if redis:
+        open_membership(redis)
+    with listen(host, port, "--port"), listen(host, grpc_port, "--grpc-port"):
+        return RouterOptions(Checkpoint(model), redis, host, port, grpc_port, api_key)
+
+
+def main() -> None:
+    try:
+        app(prog_name="ekiden")
+    except EkidenError as error:
+        sys.exit(f"ekiden: {error}")

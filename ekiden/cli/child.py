@@ -1,0 +1,37 @@
+"""A service that `ekiden serve` started: `python -m ekiden.cli.child ROLE DESCRIPTOR`.
+
+It gets its options over the connection, and answers None once it is ready, or else with the reason why it cannot start.
+"""
+
+import os
+import sys
+import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from ekiden.cli.logs import start_logging
+from ekiden.cli.services import load_service
+from ekiden.core.errors import StartupError
+
+
+def _end_with(launcher: Connection) -> None:
+    """However the launcher ends, even by SIGKILL, its end of the connection closes."""
+    launcher.poll(None)
+    os._exit(1)
+
+
+def main(role: str, descriptor: str) -> None:
+    launcher = Connection(int(descriptor))
+    start_logging(role)
+    run = load_service(role)
+    with suppress(EOFError, ConnectionError):
+        options = launcher.recv()
+        threading.Thread(target=_end_with, args=[launcher], daemon=True).start()
+        try:
+            run(options, lambda: launcher.send(None))
+        except StartupError as error:
+            launcher.send(str(error))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

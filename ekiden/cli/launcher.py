@@ -1,0 +1,71 @@
+"""What `ekiden serve` checks and prepares before its children start to work. It also holds the shared weights."""
+
+import logging
+import secrets
+from collections import Counter, defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+from ekiden.cli.layout import Placed, lay_out, memory_table
+from ekiden.cli.supervisor import Child
+from ekiden.core.membership import Directory, Role
+from ekiden.core.settings import EngineSettings, format_size
+from ekiden.engine.plan import Plan, check_free
+from ekiden.engine.sharing import SharedGpu
+from ekiden.models.registry import build_model
+from ekiden.router.options import RouterOptions
+from ekiden.worker.process import WorkerOptions
+
+log = logging.getLogger(__name__)
+
+
+def assign_children(
+    router: Child,
+    workers: list[Child],
+    roles: list[Role],
+    settings: EngineSettings,
+    options: RouterOptions,
+    folder: Path,
+) -> list[torch.Tensor]:
+    """Returns the weights that workers share, which the caller must keep while they run."""
+    checkpoint = options.checkpoint
+    placed = lay_out(checkpoint, settings, roles)
+    neighbours = _by_device(placed)
+    for plans in neighbours.values():
+        check_free(plans)
+    Console(stderr=True).print(memory_table(placed))
+    weights = build_model(checkpoint, placed[0].plan.dtype).weights
+    log.info("loading %s of weights", format_size(weights.nbytes))
+    weights.locate(checkpoint)
+
+    # Without Redis, each worker has a socket that a restart can take over, and that no other program can.
+    sockets = [None if options.directory else f"unix-abstract:ekiden-{role}-{secrets.token_hex(8)}" for role in roles]
+    directory: Directory = options.directory or {
+        role: [address for address, own in zip(sockets, roles, strict=True) if address and own == role]
+        for role in ("prefill", "decode")
+    }
+    options = replace(options, directory=directory)
+    router.assign(replace(options, expected=Counter(roles)), on_restart=options)
+
+    held = {
+        device: weights.load(checkpoint, device)
+        for device, plans in neighbours.items()
+        if device.type == "cuda" and len(plans) > 1
+    }
+    shared = {device: SharedGpu.offer(memory, folder / f"turns-{device.index}") for device, memory in held.items()}
+    host = options.host if isinstance(directory, str) else "127.0.0.1"
+    for child, (_, plan), address in zip(workers, placed, sockets, strict=True):
+        child.assign(
+            WorkerOptions(checkpoint, plan, directory, host, socket_address=address, shared=shared.get(plan.device))
+        )
+    return list(held.values())
+
+
+def _by_device(placed: list[Placed]) -> dict[torch.device, list[Plan]]:
+    plans = defaultdict(list)
+    for _, plan in placed:
+        plans[plan.device].append(plan)
+    return plans

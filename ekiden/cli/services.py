@@ -1,0 +1,19 @@
+"""Each service's entry point, imported only when it is wanted: the router must not load torch."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+
+def load_service(role: str) -> Callable[[Any, Callable[[], None]], None]:
+    """A function of the service's options, and of what to call once it is ready."""
+    if role == "router":
+        from ekiden.router.process import run_router
+
+        return run_router
+
+    from ekiden.decode_service.service import DecodeService
+    from ekiden.prefill_service.service import PrefillService
+    from ekiden.worker.process import run_worker
+
+    return partial(run_worker, DecodeService if role == "decode" else PrefillService)

@@ -1,0 +1,107 @@
+"""Starts services as processes, restarts those that die, and leaves none behind."""
+
+import logging
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from multiprocessing.connection import Pipe, wait
+from typing import Any
+
+from ekiden.core.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+_STOP_SECONDS = 5
+_LONGEST_PAUSE_SECONDS = 30
+
+
+class Child:
+    """It starts at once, so that its imports overlap the launcher's work, and waits for its options."""
+
+    def __init__(self, role: str) -> None:
+        self.role = role
+        self.ready = False
+        self.restart_at: float | None = None
+        self._failed_starts = 0
+        self._options: Any = None
+        self._spawn()
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def assign(self, options: Any, on_restart: Any = None) -> None:
+        self._options = on_restart or options
+        with suppress(ConnectionError):  # `hear` reports its death.
+            self._connection.send(options)
+
+    def hear(self) -> str | None:
+        """Take its next message. Returns why it ended, if it did."""
+        try:
+            problem = self._connection.recv()
+        except (EOFError, ConnectionError):
+            status = self.process.wait()
+            return f"the {self.role} process " + (
+                f"got signal {-status}" if status < 0 else f"exited with status {status}"
+            )
+        if problem is None:
+            self.ready, self._failed_starts = True, 0
+        return problem
+
+    def plan_restart(self) -> None:
+        self.end()
+        self.restart_at = time.monotonic() + min(2**self._failed_starts - 1, _LONGEST_PAUSE_SECONDS)
+        self._failed_starts += 1
+
+    def restart(self) -> None:
+        self.restart_at = None
+        self._spawn()
+        self.assign(self._options)
+
+    def end(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self._connection.close()
+
+    def _spawn(self) -> None:
+        self._connection, theirs = Pipe()
+        # Idle OpenMP threads spin for long by default, on cores that the other workers need.
+        environment = {"GOMP_SPINCOUNT": "5000", **os.environ}
+        command = [sys.executable, "-P", "-m", "ekiden.cli.child", self.role, str(theirs.fileno())]
+        # In its own group it does not see the terminal's Ctrl-C, and is stopped in order instead.
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, env=environment, pass_fds=[theirs.fileno()], process_group=0
+        )
+        theirs.close()
+
+
+def supervise(children: list[Child]) -> None:
+    """Runs until it is interrupted. A death before every child has been ready is a failed start."""
+    while True:
+        pauses = [child.restart_at - time.monotonic() for child in children if child.restart_at is not None]
+        alive = [child for child in children if child.restart_at is None]
+        heard = wait(alive, min(pauses, default=None))  # type: ignore[type-var]
+        for child in children:
+            if child in heard and (problem := child.hear()):
+                if not all(other.ready for other in children):
+                    raise StartupError(problem)
+                log.warning("%s; starting it again", problem)
+                child.plan_restart()
+            elif child.restart_at is not None and child.restart_at <= time.monotonic():
+                child.restart()
+
+
+def stop(children: list[Child]) -> None:
+    """In order, so that the router can finish its requests while the workers are still there."""
+    try:
+        for group in children[:1], children[1:]:
+            deadline = time.monotonic() + _STOP_SECONDS
+            for child in group:
+                child.process.terminate()
+            for child in group:
+                with suppress(subprocess.TimeoutExpired):
+                    child.process.wait(deadline - time.monotonic())
+    finally:
+        for child in children:
+            child.end()

@@ -1,0 +1,1 @@
+"""What every process needs. Nothing here imports torch."""

@@ -1,0 +1,103 @@
+"""A model's files, from a folder or the Hugging Face hub. Only what is asked for is downloaded."""
+
+import hashlib
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+
+from ekiden.core.errors import StartupError
+
+_SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class Checkpoint:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.folder = Path(name).expanduser()
+        self._on_hub = not self.folder.is_dir()
+        if self._on_hub:
+            self.folder = self._download_config().parent
+        self.config = self.read_json("config.json")
+        if not self.config:
+            raise StartupError(f"{name} has no config.json, so it is not a Hugging Face model folder")
+
+    @property
+    def config_digest(self) -> str:
+        """Tells apart models that share a Redis, without reading their weights."""
+        return hashlib.sha256(json.dumps(self.config, sort_keys=True).encode()).hexdigest()[:16]
+
+    @property
+    def eos_token_ids(self) -> tuple[int, ...]:
+        ids: list[int] = []
+        for source in self.config, self._generation_config:
+            value = source.get("eos_token_id")
+            ids += [value] if isinstance(value, int) else value or []
+        return tuple(sorted(set(ids)))
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        return {key: value for key in _SAMPLING_DEFAULTS if (value := self._generation_config.get(key)) is not None}
+
+    @cached_property
+    def _generation_config(self) -> dict[str, Any]:
+        return self.read_json("generation_config.json")
+
+    def weight_files(self) -> list[Path]:
+        if single := self.find("model.safetensors"):
+            return [single]
+        shards = sorted(set(self.read_json("model.safetensors.index.json").get("weight_map", {}).values()))
+        if not shards:
+            raise StartupError(f"{self.name} has no model.safetensors or index of shards; only safetensors are loaded")
+        return [self.require(shard) for shard in shards]
+
+    def require(self, filename: str) -> Path:
+        if path := self.find(filename):
+            return path
+        raise StartupError(f"{self.name} lacks the file {filename}")
+
+    def find(self, filename: str) -> Path | None:
+        path = self.folder / filename
+        if self._on_hub and not path.exists():
+            try:
+                # The folder is named after its commit, so every file comes from the same one.
+                hf_hub_download(self.name, filename, revision=self.folder.name)
+            except LocalEntryNotFoundError:
+                return None
+            except HfHubHTTPError as error:
+                if error.response.status_code != 404:
+                    raise self._explain(error) from None
+        return path if path.exists() else None
+
+    def read_json(self, filename: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        path = self.find(filename)
+        try:
+            content = json.loads(path.read_bytes()) if path else {}
+        except ValueError as error:
+            raise StartupError(f"{path} is not valid JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise StartupError(f"{path} must hold a JSON object")
+        return content
+
+    def _download_config(self) -> Path:
+        try:
+            return Path(hf_hub_download(self.name, "config.json"))
+        except (HFValidationError, HfHubHTTPError, LocalEntryNotFoundError) as error:
+            raise self._explain(error) from None
+
+    def _explain(self, error: Exception) -> StartupError:
+        if isinstance(error, HFValidationError):
+            return StartupError(f"{self.name} is not a folder, and not the name of a model on the hub")
+        if isinstance(error, GatedRepoError):
+            return StartupError(f"{self.name} is gated: accept its terms on the hub, and set HF_TOKEN")
+        if isinstance(error, HfHubHTTPError):
+            reason = f"the hub answered {error.response.status_code}"
+        else:
+            reason = "the hub could not be reached, or refused"
+        return StartupError(
+            f"{self.name} is not a folder, and {reason}. Check the name; a private or gated model needs HF_TOKEN"
+        )

@@ -1,0 +1,26 @@
+"""Errors whose message is meant for the user."""
+
+
+class EkidenError(Exception):
+    """The base of every error that Ekiden raises on purpose."""
+
+
+class StartupError(EkidenError):
+    """The model, the flags or the machine do not allow a start."""
+
+
+class InvalidRequestError(EkidenError, ValueError):
+    """A request that can never be served. `field` names the part at fault."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.field = field
+        self.problem = problem
+
+
+class UnavailableError(EkidenError):
+    """No worker can serve the request now."""
+
+
+class OverloadedError(EkidenError):
+    """Too many requests are already waiting."""

@@ -1,0 +1,110 @@
+"""Where the workers are: a fixed list from `ekiden serve`, or a Redis in which they register."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Literal
+
+import redis.asyncio
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from ekiden.core.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+Role = Literal["prefill", "decode"]
+# A Redis URL, or the addresses of each role's workers.
+Directory = str | Mapping[Role, Collection[str]]
+
+_TTL_SECONDS = 5
+_RENEW_SECONDS = 1
+_POLL_SECONDS = 0.2
+
+
+class FixedMembership:
+    def __init__(self, addresses: Mapping[Role, Collection[str]]) -> None:
+        self._addresses = addresses
+
+    async def addresses(self, role: Role) -> Collection[str]:
+        return self._addresses[role]
+
+    @asynccontextmanager
+    async def register(self, role: Role, address: str) -> AsyncIterator[None]:
+        yield
+
+
+class RedisMembership:
+    """A sorted set for each role, which scores an address by when it expires on Redis's own clock."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            self._redis = redis.asyncio.Redis.from_url(
+                url, decode_responses=True, socket_timeout=2, socket_connect_timeout=2, retry=Retry(NoBackoff(), 1)
+            )
+        except ValueError:
+            raise StartupError("--redis must be a URL such as redis://localhost:6379") from None
+        self._known: dict[Role, list[str]] = {}
+        self._reachable = True
+
+    async def addresses(self, role: Role) -> Collection[str]:
+        """During an outage, the last known ones."""
+        async with self._tolerating_outage() as client:
+            now, _ = await client.time()
+            self._known[role] = await client.zrangebyscore(_key(role), now, "+inf")
+        return self._known.get(role, [])
+
+    @asynccontextmanager
+    async def register(self, role: Role, address: str) -> AsyncIterator[None]:
+        renewing = asyncio.create_task(self._renew(role, address))
+        try:
+            yield
+        finally:
+            renewing.cancel()
+            with suppress(redis.RedisError):
+                await self._redis.zrem(_key(role), address)
+
+    async def _renew(self, role: Role, address: str) -> None:
+        while True:
+            async with self._tolerating_outage() as client:
+                now, _ = await client.time()
+                changes = client.pipeline().zadd(_key(role), {address: now + _TTL_SECONDS})
+                await changes.zremrangebyscore(_key(role), 0, now - 1).expire(_key(role), _TTL_SECONDS).execute()
+            await asyncio.sleep(_RENEW_SECONDS)
+
+    @asynccontextmanager
+    async def _tolerating_outage(self) -> AsyncIterator[Any]:
+        try:
+            yield self._redis
+        except redis.RedisError as error:
+            if self._reachable:
+                log.warning("Redis cannot be used; keeping the known workers, and trying again: %s", error)
+            self._reachable = False
+        else:
+            if not self._reachable:
+                log.info("Redis is back")
+            self._reachable = True
+
+
+Membership = FixedMembership | RedisMembership
+
+
+def open_membership(directory: Directory) -> Membership:
+    return RedisMembership(directory) if isinstance(directory, str) else FixedMembership(directory)
+
+
+async def follow(membership: Membership, role: Role, attend: Callable[[str], Coroutine[Any, Any, None]]) -> None:
+    """Keep `attend` running for each listed worker. It ends when its connection does, not when the listing does."""
+    attending: dict[str, asyncio.Task[None]] = {}
+    async with asyncio.TaskGroup() as tasks:
+        while True:
+            attending = {address: task for address, task in attending.items() if not task.done()}
+            for address in await membership.addresses(role):
+                if address not in attending:
+                    attending[address] = tasks.create_task(attend(address))
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+def _key(role: Role) -> str:
+    return f"ekiden:workers:{role}"

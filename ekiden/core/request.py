@@ -1,0 +1,78 @@
+"""The one place where a request is checked against the model. Workers trust what leaves here."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from ekiden.core.errors import InvalidRequestError
+from ekiden.core.sampling import MAX_STOP_TOKENS, Sampling, SamplingParams
+
+# Below this, dividing by the temperature overflows, and the draw is the greedy one in all but name.
+_LEAST_TEMPERATURE = 1e-5
+
+
+@dataclass(frozen=True)
+class ModelLimits:
+    vocab_size: int
+    max_model_len: int
+    eos_token_ids: tuple[int, ...]
+
+
+def first_problem(error: ValidationError) -> InvalidRequestError:
+    problem = error.errors(include_input=False)[0]
+    return InvalidRequestError(".".join(map(str, problem["loc"])) or "body", problem["msg"])
+
+
+def parse_params(fields: Mapping[str, Any]) -> SamplingParams:
+    try:
+        return SamplingParams(**fields)
+    except ValidationError as error:
+        raise first_problem(error) from None
+
+
+def plan_choices(
+    prompt: Sequence[int], params: SamplingParams, limits: ModelLimits, prompt_field: str = "prompt"
+) -> list[Sampling]:
+    """One `Sampling` for each of the request's choices. Draws a seed if none came."""
+    if not prompt:
+        raise InvalidRequestError(prompt_field, "must hold at least one token")
+    room = limits.max_model_len - len(prompt)
+    context = f"the context length is {limits.max_model_len} tokens, and the prompt has {len(prompt)}"
+    if room < 1:
+        raise InvalidRequestError(prompt_field, f"no room is left to generate: {context}")
+    _check_ids(prompt_field, prompt, limits)
+    _check_ids("stop_token_ids", params.stop_token_ids, limits)
+    max_tokens = params.max_tokens or room
+    if max_tokens > room:
+        raise InvalidRequestError("max_tokens", f"at most {room} fit: {context}")
+    if params.min_tokens > max_tokens:
+        raise InvalidRequestError("min_tokens", f"must not exceed max_tokens, which is {max_tokens}")
+    stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else limits.eos_token_ids)}
+    if len(stop_ids) > MAX_STOP_TOKENS:
+        raise InvalidRequestError("stop_token_ids", f"at most {MAX_STOP_TOKENS}, with the model's end tokens")
+
+    greedy = params.temperature < _LEAST_TEMPERATURE or params.top_k == 1 or params.top_p == 0
+    sampling = Sampling(
+        max_tokens=max_tokens,
+        seed=secrets.randbits(64) if params.seed is None else params.seed % 2**64,
+        min_tokens=params.min_tokens,
+        temperature=0.0 if greedy else params.temperature,
+        top_k=params.top_k if 0 < params.top_k < limits.vocab_size else 0,
+        top_p=params.top_p,
+        min_p=params.min_p,
+        repetition_penalty=params.repetition_penalty,
+        presence_penalty=params.presence_penalty,
+        frequency_penalty=params.frequency_penalty,
+        stop_token_ids=tuple(sorted(stop_ids)),
+        logprobs=params.logprobs,
+    )
+    return [sampling._replace(choice=choice) for choice in range(params.n)]
+
+
+def _check_ids(field: str, ids: Sequence[int], limits: ModelLimits) -> None:
+    for extreme in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= extreme < limits.vocab_size:
+            raise InvalidRequestError(field, f"token id {extreme} is outside the vocabulary of {limits.vocab_size}")

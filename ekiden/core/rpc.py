@@ -1,0 +1,63 @@
+"""gRPC channels and servers, and the addresses they use."""
+
+import ipaddress
+import socket
+
+import grpc
+
+from ekiden.core.errors import StartupError
+
+# Raise it with any change to what internal.proto means.
+PROTOCOL_VERSION = 1
+_INTERNAL_MESSAGE_BYTES = 256 * 2**20
+
+
+def open_channel(address: str) -> grpc.aio.Channel:
+    """A channel to a worker. Its calls fail within 8 s of the worker freezing."""
+    options = {
+        "grpc.max_receive_message_length": _INTERNAL_MESSAGE_BYTES,
+        "grpc.keepalive_time_ms": 2000,
+        "grpc.keepalive_timeout_ms": 6000,
+        "grpc.http2.ping_timeout_ms": 6000,
+        "grpc.http2.max_pings_without_data": 0,
+        "grpc.use_local_subchannel_pool": 1,  # A new channel does not inherit an old one's back-off.
+        "grpc.enable_http_proxy": 0,
+    }
+    return grpc.aio.insecure_channel(address, list(options.items()))
+
+
+def make_server(address: str, message_bytes: int = _INTERNAL_MESSAGE_BYTES) -> tuple[grpc.aio.Server, int]:
+    """A server that is bound and not yet started, and its port."""
+    options = {
+        "grpc.max_receive_message_length": message_bytes,
+        "grpc.http2.min_ping_interval_without_data_ms": 500,
+        "grpc.keepalive_time_ms": 10_000,
+        "grpc.so_reuseport": 0,  # Or a second server would quietly share the port.
+    }
+    server = grpc.aio.server(options=list(options.items()))
+    try:
+        return server, server.add_insecure_port(address)
+    except RuntimeError:
+        raise StartupError(f"cannot listen on {address}") from None
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    """A listening socket, or an error that names the flag to change."""
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096
+        )
+    except (OSError, OverflowError) as error:
+        cause = str(error).partition(" (while")[0]
+        raise StartupError(f"cannot listen on {join_address(host, port)}: {cause}. Change {flag} or --host") from None
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

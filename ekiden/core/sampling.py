@@ -1,0 +1,67 @@
+"""How to generate, and what comes back with each token."""
+
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic.dataclasses import dataclass
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS = 32
+MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKENS = 64
+
+FinishReason = Literal["stop", "length"]
+_StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+
+
+def _as_stop_list(stop: object) -> object:
+    if isinstance(stop, str):
+        return (stop,) if stop else ()
+    return () if stop is None else stop
+
+
+@dataclass(frozen=True, kw_only=True, config=ConfigDict(allow_inf_nan=False, extra="forbid"))
+class SamplingParams:
+    """docs/api.md describes each field."""
+
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    max_tokens: Annotated[int, Field(ge=1)] | None = 16
+    min_tokens: Annotated[int, Field(ge=0)] = 0
+    temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    stop: Annotated[tuple[_StopString, ...], Field(max_length=MAX_STOP_STRINGS), BeforeValidator(_as_stop_list)] = ()
+    stop_token_ids: Annotated[tuple[int, ...], Field(max_length=MAX_STOP_TOKENS)] = ()
+    ignore_eos: bool = False
+    logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+
+
+class Sampling(NamedTuple):
+    """What a worker needs to continue one choice: checked, and with nothing left to a default."""
+
+    max_tokens: int
+    seed: int = 0
+    choice: int = 0
+    min_tokens: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    stop_token_ids: tuple[int, ...] = ()
+    logprobs: int | None = None
+
+
+class TokenLogprobs(NamedTuple):
+    """The model's own log-probabilities, before temperature and penalties."""
+
+    logprob: float
+    top: dict[int, float]  # By token id, likeliest first.

@@ -1,0 +1,61 @@
+"""The engine's flags, as the user gave them."""
+
+import re
+from dataclasses import dataclass
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from ekiden.core.errors import StartupError
+
+DTYPES = ("auto", "bfloat16", "float16", "float32")
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """None leaves the choice to the plan."""
+
+    device: str = "auto"
+    dtype: str = "auto"
+    memory: str | float | None = None
+    max_model_len: int | None = None
+    max_requests: int | None = None
+    max_step_tokens: int | None = None
+    eager: bool = False
+    prefix_cache: bool = True
+    tp: int = 1
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPES:
+            raise StartupError(f"--dtype is {self.dtype!r}, and must be one of {', '.join(DTYPES)}")
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+            raise StartupError(f"--device is {self.device!r}, and must be auto, cpu, cuda or cuda:N")
+        if self.tp != 1:
+            raise StartupError(f"--tp is {self.tp}, but tensor parallelism is not supported: a worker uses one device")
+        for name, least in ("max_model_len", 2), ("max_requests", 1), ("max_step_tokens", 1):
+            if (value := getattr(self, name)) is not None and value < least:
+                raise StartupError(f"--{name.replace('_', '-')} is {value}, and must be at least {least}")
+        if self.memory is not None:
+            parse_memory(self.memory)
+
+
+def parse_memory(memory: str | float) -> int | float:
+    """Bytes as an int, or a fraction of the device as a float."""
+    text = str(memory).strip()
+    if re.fullmatch(r"0?\.\d*[1-9]\d*|1(\.0*)?", text):
+        return float(text)
+    # Kubernetes writes 2Gi. pydantic would read the Gb of a hurried typist as gigabits.
+    unit = re.sub(r"([KMGT]I?)B?$", r"\1B", text.upper())
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(unit))
+    except ValidationError:
+        size = 0
+    if size <= 0 or not re.fullmatch(r"[\d.]+ ?([KMGT]I?)?B?", unit):
+        raise StartupError(f"--memory is {text!r}, and must be a size such as 2GiB or a fraction such as 0.9")
+    return size
+
+
+def format_size(size: float) -> str:
+    for unit, scale in ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10):
+        if abs(size) >= scale:
+            return f"{size / scale:.2f} {unit}"
+    return f"{size:.0f} B"

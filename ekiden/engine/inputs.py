@@ -1,0 +1,101 @@
+"""The sequences' state on the device, and each step's view of it."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ekiden.cache.blocks import SPARE_BLOCK
+from ekiden.cache.layout import round_up
+from ekiden.engine.shapes import StepShapes
+from ekiden.kernels.attention import tile_launch
+from ekiden.kernels.attention_plan import Chunks, GpuAttentionPlan, Ints, choose_split, list_parts, list_tiles, spread
+from ekiden.kernels.attention_torch import CpuAttentionPlan
+from ekiden.kernels.launch import stage
+from ekiden.kernels.paging import TokenPlaces
+from ekiden.models.layers import Batch
+from ekiden.models.model import Model
+from ekiden.scheduler.step import Step
+
+
+class Prepared(NamedTuple):
+    batch: Batch
+    last_tokens: Ints  # For each chunk, the index of its last token in the batch.
+    replayable: bool  # Whether the batch has the size and the addresses of a graph's.
+
+
+class Inputs:
+    """Tokens stay on the device from being sampled to being embedded, so no step waits for the one before."""
+
+    def __init__(self, model: Model, shapes: StepShapes, device: torch.device) -> None:
+        self._shapes, self._device = shapes, device
+        self._group, self._page_tokens = model.heads.group, model.layout.page_tokens
+        self._tile_tokens = tile_launch(model.heads.width, model.weights.dtype.itemsize).rows // self._group
+        self._padding_row = shapes.max_requests
+        rows, blocks = shapes.max_requests + 1, model.layout.blocks_for(shapes.max_length)
+        self.tokens = torch.zeros(rows, shapes.max_length + 1, dtype=torch.int32, device=device)
+        self._block_table = torch.full((rows, blocks), SPARE_BLOCK, dtype=torch.int32, device=device)
+        self._turns = model.rotary.turns(shapes.max_length).to(device)
+        parts = shapes.attention_parts
+        self._partials = torch.empty(parts, model.heads.queries, model.heads.width + 4, device=device)
+        words = 3 * round_up(shapes.padded(shapes.max_step_tokens), 4) + 4 * (parts + 1)
+        self._buffer = torch.empty(words, dtype=torch.int32, device=device)
+
+    def update(self, step: Step) -> None:
+        if step.joined:
+            rows = np.array([sequence.row for sequence in step.joined])
+            owner, positions = spread(np.array([len(sequence.tokens) for sequence in step.joined]))
+            tokens = np.concatenate([sequence.tokens for sequence in step.joined])
+            self._write(self.tokens, np.stack([rows[owner], positions, tokens]))
+        if step.table_writes:
+            self._write(self._block_table, np.array(step.table_writes).T)
+
+    def token_ids(self, batch: Batch) -> torch.Tensor:
+        return self.tokens[batch.places.rows, batch.places.positions]
+
+    def prepare(self, chunks: Chunks) -> Prepared:
+        if not self._shapes.on_gpu:
+            places = TokenPlaces(self._block_table, *map(torch.from_numpy, _list_tokens(chunks)))
+            plan = CpuAttentionPlan(places, self._group, self._page_tokens)
+            return Prepared(Batch(places, plan, self._turns), np.cumsum(chunks.counts) - 1, False)
+
+        is_split = choose_split(chunks, len(self._partials))
+        order = np.argsort(~is_split, kind="stable")
+        ordered = chunks.take(order)
+        rows, positions = _list_tokens(ordered)
+        last_tokens = np.empty_like(chunks.counts)
+        last_tokens[order] = np.cumsum(ordered.counts) - 1
+        split = int(chunks.counts[is_split].sum())
+        parts, first_parts = list_parts(rows[:split], positions[:split])
+        tiles = list_tiles(chunks.take(np.flatnonzero(~is_split)), split, self._tile_tokens)
+
+        graph = next((size for size in self._shapes.graph_sizes if size >= len(rows) and not len(tiles)), None)
+        size = graph or self._shapes.padded(len(rows))
+        stride = round_up(size, 4)  # Kernels are compiled for addresses aligned to 16 bytes.
+        per_token = np.repeat(np.array([[self._padding_row], [0], [-1]], np.int32), stride, axis=1)
+        per_token[0, : len(rows)], per_token[1, : len(rows)], per_token[2, :split] = rows, positions, first_parts
+        words = stage(np.concatenate([per_token.ravel(), parts.ravel()]), self._device)
+        self._buffer[: len(words)] = words
+
+        views = self._buffer[: 3 * stride].view(3, stride)[:, :size]
+        attention = GpuAttentionPlan(
+            self._buffer[3 * stride :], views[2, : graph or split], stage(tiles, self._device), self._partials
+        )
+        batch = Batch(TokenPlaces(self._block_table, views[0], views[1]), attention, self._turns)
+        return Prepared(batch, last_tokens, graph is not None)
+
+    def padding(self, size: int) -> Batch:
+        """A batch with the size and addresses of a graph's, which touches only the spare block."""
+        chunks = Chunks(np.array([self._padding_row]), np.array([0]), np.array([1]))
+        smaller = max((other for other in self._shapes.graph_sizes if other < size), default=0)
+        return self.prepare(chunks.take(np.zeros(smaller + 1, np.intp))).batch
+
+    def _write(self, table: torch.Tensor, entries: Ints) -> None:
+        rows, columns, values = stage(entries.astype(np.int32), self._device)
+        table[rows, columns] = values
+
+
+def _list_tokens(chunks: Chunks) -> tuple[Ints, Ints]:
+    """Each token's row and position."""
+    chunk, offset = spread(chunks.counts)
+    return chunks.rows[chunk], (chunks.starts[chunk] + offset).astype(np.int32)

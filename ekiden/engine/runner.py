@@ -1,0 +1,87 @@
+"""Carries out steps on the device. On a GPU it only queues work, and never waits for it."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ekiden.cache.storage import CacheStorage
+from ekiden.engine.graphs import Graphs
+from ekiden.engine.inputs import Inputs
+from ekiden.engine.plan import Plan
+from ekiden.engine.sampler import Sampled, Sampler
+from ekiden.kernels.attention_plan import Chunks
+from ekiden.kernels.launch import stage
+from ekiden.models.layers import Batch, prefer_library
+from ekiden.models.model import Model
+from ekiden.scheduler.step import Step, StepResult
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Launched:
+    finished: torch.cuda.Event | None
+    sampled: Sampled | None
+
+    def wait(self) -> StepResult:
+        if self.finished:
+            self.finished.synchronize()
+        return self.sampled.read() if self.sampled else StepResult([], {})
+
+
+class Runner:
+    """Make it and call it on one thread, whose current stream it uses."""
+
+    def __init__(self, plan: Plan, model: Model) -> None:
+        self._shapes, self._device, self._model = plan.shapes, plan.device, model
+        self.counts = Counter(graph_steps=0, eager_steps=0, blocks_zeroed=0, matmul_fallbacks=0)
+        self.storage = CacheStorage(model.layout, plan.budget.blocks, plan.device)
+        self._cache = model.view_cache(self.storage)
+        self._inputs = Inputs(model, plan.shapes, plan.device)
+        self._sampler = Sampler(self._inputs.tokens)
+        if plan.shapes.on_gpu and plan.dtype.itemsize == 2:
+            self._choose_matmuls()
+        self._graphs = Graphs(self._forward, map(self._inputs.padding, reversed(plan.shapes.graph_sizes)))
+
+    def launch(self, step: Step) -> Launched:
+        self._inputs.update(step)
+        for sequence in step.joined:
+            self._sampler.join(sequence)
+        self.storage.zero(step.zero)
+        self.counts["blocks_zeroed"] += len(step.zero)
+        self.storage.copy(step.copies)
+        sampled = self._compute(step) if step.chunks else None
+        return Launched(torch.cuda.current_stream().record_event() if self._shapes.on_gpu else None, sampled)
+
+    def _compute(self, step: Step) -> Sampled | None:
+        rows, starts, counts, samples = np.array(step.chunks, np.int32).T
+        batch, last_tokens, replayable = self._inputs.prepare(Chunks(rows, starts, counts))
+        self.counts["graph_steps" if replayable else "eager_steps"] += 1
+        sampling = np.flatnonzero(samples)
+        if replayable:
+            hidden = self._graphs.replay(len(batch.places.rows))
+        elif len(sampling):
+            hidden = self._forward(batch)
+        else:
+            self._model.write_cache(self._inputs.token_ids(batch), batch, self._cache)
+        if not len(sampling):
+            return None
+        wanted = stage(np.resize(last_tokens[sampling], self._shapes.padded(len(sampling))), self._device)
+        logits = self._model.head(hidden.index_select(0, wanted))[: len(sampling)]
+        return self._sampler.sample(logits, rows[sampling], (starts + counts)[sampling])
+
+    def _forward(self, batch: Batch) -> torch.Tensor:
+        return self._model.forward(self._inputs.token_ids(batch), batch, self._cache)
+
+    def _choose_matmuls(self) -> None:
+        differing = prefer_library(self._model.linears, self._shapes.library_rows(self._shapes.max_step_tokens))
+        differing += prefer_library([self._model.head], self._shapes.library_rows(self._shapes.max_samples))
+        self.counts["matmul_fallbacks"] = differing
+        if differing:
+            log.warning(
+                "cuBLASLt gives other bits for %d matrix shapes, which run on the Triton kernel instead", differing
+            )
+        torch.cuda.empty_cache()

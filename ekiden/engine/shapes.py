@@ -1,0 +1,73 @@
+"""How large a step can be, the sizes that it is padded to, and the memory that this takes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from ekiden.cache.layout import round_up
+from ekiden.kernels.attention_plan import SEGMENT_TOKENS
+from ekiden.kernels.matmul import FEW_ROWS
+from ekiden.models.model import Model
+
+# Penalties and logprobs work on copies of the logits, this many rows at a time.
+COPIED_ROWS = 32
+_ROW_STEP = 16
+_MAX_GRAPH_TOKENS = 512
+_MAX_PARTS = 8192
+# For the allocator's rounding, and the matrix library's workspace.
+_SLACK_BYTES = 128 * 2**20
+
+
+@dataclass(frozen=True)
+class StepShapes:
+    on_gpu: bool
+    max_length: int
+    max_requests: int
+    max_step_tokens: int
+    samples: bool
+    eager: bool
+
+    @property
+    def max_samples(self) -> int:
+        return min(self.max_requests, self.max_step_tokens) if self.samples else 0
+
+    @cached_property
+    def graph_sizes(self) -> tuple[int, ...]:
+        """The token counts that have a CUDA graph."""
+        if self.eager or not (self.on_gpu and self.samples):
+            return ()
+        largest = self.padded(min(max(self.max_requests, FEW_ROWS), self.max_step_tokens, _MAX_GRAPH_TOKENS))
+        sizes = (1, 2, 4, 8, *range(_ROW_STEP, 256, _ROW_STEP), *range(256, largest, 2 * _ROW_STEP))
+        return (*(size for size in sizes if size < largest), largest)
+
+    @property
+    def attention_parts(self) -> int:
+        """Slots for the partial results of tokens whose attention is split by segment."""
+        tokens = max(self.max_samples, FEW_ROWS)
+        return min(tokens * -(-self.max_length // SEGMENT_TOKENS), _MAX_PARTS) if self.on_gpu else 0
+
+    def padded(self, rows: int) -> int:
+        """Few enough row counts reach the matrix library that each can be checked at start."""
+        return round_up(rows, _ROW_STEP) if self.on_gpu and rows > FEW_ROWS else rows
+
+    def library_rows(self, most: int) -> range:
+        return range(FEW_ROWS + _ROW_STEP, self.padded(most) + 1, _ROW_STEP)
+
+    def working_bytes(self, model: Model) -> int:
+        """An upper bound on every tensor but the weights and the pool. The runner checks it at start."""
+        heads, item = model.heads, model.weights.dtype.itemsize if self.on_gpu else 4
+        widest = max(len(linear.weight) for linear in model.linears)
+        token = (4 * model.hidden_size + 4 * heads.queries * heads.width + 3 * widest) * item
+        activations = (self.padded(self.max_step_tokens) + max(self.graph_sizes, default=0)) * token
+        graph_outputs = sum(self.graph_sizes) * model.hidden_size * item
+        copied = min(self.max_samples, COPIED_ROWS) * (model.vocab_size * 8 + self.max_length * 6) * 4
+        logits = 3 * self.padded(self.max_samples) * model.vocab_size * item + copied
+        tables = (self.max_requests + 1) * (self.max_length + 1 + model.layout.blocks_for(self.max_length)) * 4
+        turns = self.max_length * heads.width * 4
+        attention = self.attention_parts * heads.queries * (heads.width + 4) * 4
+        if not self.on_gpu:
+            # The torch forms gather a sequence's keys and values, build masks, and widen narrow weights.
+            masked_rows = max(self.max_step_tokens, 8 * self.max_requests) * heads.group
+            attention = self.max_length * (4 * heads.kv * heads.width + masked_rows) * 4
+            if model.weights.dtype.itemsize < 4:
+                activations += max(model.vocab_size, widest) * model.hidden_size * 4
+        return activations + graph_outputs + logits + tables + turns + attention + _SLACK_BYTES

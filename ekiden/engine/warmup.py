@@ -1,0 +1,36 @@
+"""Steps that run before any request: they compile every kernel, and the first is as large as a step can be."""
+
+from collections.abc import Iterator
+
+from ekiden.core.sampling import MAX_LOGPROBS, Sampling
+from ekiden.engine.shapes import StepShapes
+from ekiden.kernels.matmul import FEW_ROWS
+from ekiden.scheduler.sequence import Sequence
+from ekiden.scheduler.step import Step
+
+_EVERY_OPTION = Sampling(
+    max_tokens=1, min_tokens=1, temperature=1, top_k=2, top_p=0.5, min_p=0.1, repetition_penalty=2,
+    stop_token_ids=(0,), logprobs=MAX_LOGPROBS,
+)  # fmt: skip
+
+
+def warmup_steps(shapes: StepShapes) -> Iterator[Step]:
+    """No row has blocks yet, so all of them read and write the spare one."""
+    most = min(shapes.max_requests, shapes.max_step_tokens)
+    yield _step(shapes, most, shapes.max_step_tokens)
+    if shapes.on_gpu:
+        for tokens in 1, FEW_ROWS // 2, FEW_ROWS:
+            yield _step(shapes, min(most, tokens), min(tokens, shapes.max_step_tokens))
+        yield _step(shapes, 1, shapes.max_step_tokens)
+        yield Step(chunks=[(0, 0, 1, False)])
+
+
+def _step(shapes: StepShapes, sequences: int, tokens: int) -> Step:
+    """Tokens that the others cannot take go to the first sequences."""
+    step = Step()
+    for row in range(sequences):
+        count = min(tokens - (sequences - 1 - row), shapes.max_length - 1)
+        tokens -= count
+        step.joined.append(Sequence([0] * count, count, _EVERY_OPTION if shapes.samples else None, row=row))
+        step.chunks.append((row, 0, count, shapes.samples))
+    return step

@@ -1,0 +1,160 @@
+"""The engine in the caller's process."""
+
+import threading
+from collections.abc import Sequence as Many
+from dataclasses import dataclass, field
+from operator import index
+from pathlib import Path
+from typing import Self
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.detokenizer import Detokenizer
+from ekiden.core.errors import EkidenError, InvalidRequestError
+from ekiden.core.request import ModelLimits, parse_params, plan_choices
+from ekiden.core.sampling import FinishReason, SamplingParams, TokenLogprobs
+from ekiden.core.settings import EngineSettings
+from ekiden.core.tokenizer import Tokenizer
+from ekiden.engine.engine import Engine
+from ekiden.engine.plan import plan_workers
+from ekiden.scheduler.sequence import Sequence
+
+Prompt = str | Many[int]
+
+
+@dataclass
+class Completion:
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] | None = None
+    finish_reason: FinishReason | None = None
+
+
+@dataclass
+class Result:
+    prompt: Prompt
+    prompt_token_ids: list[int]
+    outputs: list[Completion]
+
+
+class LLM:
+    """Takes the engine's flags as arguments. Calls from several threads run one after another."""
+
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        device: str = "auto",
+        dtype: str = "auto",
+        memory: str | float | None = None,
+        max_model_len: int | None = None,
+        max_requests: int | None = None,
+        max_step_tokens: int | None = None,
+        eager: bool = False,
+        prefix_cache: bool = True,
+        tp: int = 1,
+    ) -> None:
+        settings = EngineSettings(
+            device, dtype, memory, max_model_len, max_requests, max_step_tokens, eager, prefix_cache, tp
+        )
+        checkpoint = Checkpoint(str(model))
+        (plan,) = plan_workers(checkpoint, settings, [True])
+        self._tokenizer = Tokenizer(checkpoint)
+        self._defaults = checkpoint.sampling_defaults
+        self._engine: Engine | None = Engine(checkpoint, plan)
+        self._limits = ModelLimits(self._engine.vocab_size, plan.max_model_len, self._tokenizer.eos_token_ids)
+        self._lock = threading.Lock()
+
+    def generate(
+        self,
+        prompts: Prompt | Many[Prompt],
+        params: SamplingParams | Many[SamplingParams] | None = None,
+        *,
+        progress: bool = True,
+    ) -> list[Result]:
+        """One result for each prompt, in order. A prompt is text or token ids; `params` is for all, or one each."""
+        single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], int))
+        listed: list[Prompt] = [prompts] if single else list(prompts)  # type: ignore[list-item, arg-type]
+        if params is None:
+            params = parse_params(self._defaults)
+        each = [params] * len(listed) if isinstance(params, SamplingParams) else params
+        if len(each) != len(listed):
+            raise InvalidRequestError("params", f"there are {len(each)} for {len(listed)} prompts")
+
+        results, active = [], {}
+        for prompt, own in zip(listed, each, strict=True):
+            ids = self._encode(prompt)
+            results.append(Result(prompt, ids, []))
+            first = None
+            for sampling in plan_choices(ids, own, self._limits):
+                sequence = Sequence(list(ids), len(ids), sampling, sibling=first)
+                first = first or sequence
+                results[-1].outputs.append(Completion(logprobs=None if own.logprobs is None else []))
+                active[sequence] = results[-1].outputs[-1], Detokenizer(self._tokenizer, ids, own)
+
+        columns = *Progress.get_default_columns(), MofNCompleteColumn()
+        with self._lock, Progress(*columns, console=Console(stderr=True), disable=not progress) as bar:
+            if not self._engine:
+                raise EkidenError("this LLM has been shut down")
+            _run(self._engine, active, bar)
+        return results
+
+    def shutdown(self) -> None:
+        with self._lock:
+            if self._engine:
+                self._engine.close()
+            self._engine = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def _encode(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            return self._tokenizer.encode(prompt, self._limits.max_model_len)
+        try:
+            return list(map(index, prompt))
+        except TypeError:
+            raise InvalidRequestError("prompt", "must be text or a list of token ids") from None
+
+
+def _run(engine: Engine, active: dict[Sequence, tuple[Completion, Detokenizer]], bar: Progress) -> None:
+    scheduler, task = engine.scheduler, bar.add_task("Generating", total=len(active))
+    try:
+        for sequence in active:
+            scheduler.add(sequence)
+        while active:
+            engine.fill()
+            if engine.in_flight:
+                engine.collect()
+            for sequence in filter(active.__contains__, scheduler.take_changed()):
+                if sequence.end_reason == "preempted":
+                    again = sequence.resubmitted()
+                    active[again] = active.pop(sequence)
+                    scheduler.add(again)
+                elif _take_tokens(sequence, *active[sequence]):
+                    scheduler.remove(sequence)
+                    del active[sequence]
+                    bar.advance(task)
+    finally:
+        for sequence in active:
+            scheduler.remove(sequence)
+        while engine.in_flight:
+            engine.collect()
+
+
+def _take_tokens(sequence: Sequence, completion: Completion, text: Detokenizer) -> bool:
+    """Returns whether the completion is whole. A step adds at most one token."""
+    if len(sequence.tokens) > sequence.prompt_length + len(completion.token_ids):
+        completion.token_ids.append(sequence.tokens[-1])
+        completion.text += text.add(sequence.tokens[-1])
+        if completion.logprobs is not None:
+            completion.logprobs.append(sequence.logprobs[-1])
+    if text.stopped or sequence.end_reason:
+        completion.text += text.flush()
+        completion.finish_reason = text.finish_reason(sequence.end_reason)
+    return completion.finish_reason is not None

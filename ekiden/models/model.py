@@ -1,0 +1,84 @@
+"""A decoder-only transformer, put together from an architecture's layers."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from transformers import PreTrainedConfig
+
+from ekiden.cache.layout import CacheGroup, CacheLayout, Segment
+from ekiden.cache.storage import CacheStorage
+from ekiden.core.errors import StartupError
+from ekiden.kernels.paging import KVPages
+from ekiden.models.layers import Attention, Batch, GatedMlp, Heads, Linear, Norm
+from ekiden.models.rotary import Rotary
+from ekiden.models.weights import Weights
+
+# Makes the layer whose tensors' names start with the given prefix.
+Architecture = Callable[[PreTrainedConfig, Weights, str], tuple[Attention, GatedMlp]]
+
+
+class _Layer(NamedTuple):
+    attention: Attention
+    mlp: GatedMlp
+    attention_norm: Norm
+    mlp_norm: Norm
+
+
+class Model:
+    def __init__(self, architecture: Architecture, config: PreTrainedConfig, weights: Weights) -> None:
+        if unsupported := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
+            raise StartupError(f"layers of the type {unsupported.pop()} are not supported")
+        self.weights = weights
+        self.vocab_size: int = config.vocab_size
+        self.hidden_size: int = config.hidden_size
+        self.heads = Heads.of(config)
+        self.rotary = Rotary(config.rope_parameters, self.heads.width, config.max_position_embeddings)
+
+        table = (self.vocab_size, self.hidden_size)
+        self._embedding = weights.take({"model.embed_tokens.weight": table})
+        self._layers = [
+            _Layer(
+                *architecture(config, weights, name),
+                Norm(config, weights, f"{name}.input_layernorm"),
+                Norm(config, weights, f"{name}.post_attention_layernorm"),
+            )
+            for name in (f"model.layers.{index}" for index in range(config.num_hidden_layers))
+        ]
+        self._final_norm = Norm(config, weights, "model.norm")
+        self.head = Linear(self._embedding if config.tie_word_embeddings else weights.take({"lm_head.weight": table}))
+        self.linears = [linear for layer in self._layers for linear in (*layer.attention.linears, *layer.mlp.linears)]
+
+        segments = tuple(Segment(name, self.heads.kv * self.heads.width) for name in KVPages._fields)
+        self._kv = CacheGroup("kv", len(self._layers), segments, weights.dtype.itemsize)
+        self.layout = CacheLayout((self._kv,), alignment=8)
+
+    def view_cache(self, storage: CacheStorage) -> list[KVPages]:
+        shape = (self.heads.kv, self.layout.page_tokens, self.heads.width)
+        return [
+            KVPages(
+                *(
+                    storage.pages(self._kv, layer, part, self.weights.dtype).unflatten(1, shape)
+                    for part in self._kv.segments
+                )
+            )
+            for layer in range(len(self._layers))
+        ]
+
+    def forward(self, tokens: torch.Tensor, batch: Batch, cache: Sequence[KVPages]) -> torch.Tensor:
+        """Write the tokens' cache, and return what `head` turns into logits."""
+        return self._final_norm(*self._run(self._layers, tokens, batch, cache))
+
+    def write_cache(self, tokens: torch.Tensor, batch: Batch, cache: Sequence[KVPages]) -> None:
+        """`forward` for a step that samples nothing, and so needs only the last layer's keys and values."""
+        *before, last = self._layers
+        last.attention.write_cache(last.attention_norm(*self._run(before, tokens, batch, cache)), batch, cache[-1])
+
+    def _run(
+        self, layers: Sequence[_Layer], tokens: torch.Tensor, batch: Batch, cache: Sequence[KVPages]
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        residual, update = torch.nn.functional.embedding(tokens, self._embedding), None
+        for layer, pages in zip(layers, cache, strict=False):
+            update = layer.attention(layer.attention_norm(residual, update), batch, pages)
+            update = layer.mlp(layer.mlp_norm(residual, update))
+        return residual, update

@@ -1,0 +1,33 @@
+"""From a checkpoint's config to its model."""
+
+import torch
+from transformers import AutoConfig
+
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import StartupError
+from ekiden.models.llama import llama
+from ekiden.models.model import Architecture, Model
+from ekiden.models.qwen2 import qwen2
+from ekiden.models.qwen3 import qwen3
+from ekiden.models.weights import Weights
+
+ARCHITECTURES: dict[str, Architecture] = {"llama": llama, "qwen2": qwen2, "qwen3": qwen3}
+
+
+def build_model(checkpoint: Checkpoint, dtype: torch.dtype, memory: torch.Tensor | None = None) -> Model:
+    """Without `memory` the model has its shapes and sizes, and cannot run."""
+    model_type = str(checkpoint.config.get("model_type"))
+    if model_type not in ARCHITECTURES:
+        supported = ", ".join(ARCHITECTURES)
+        raise StartupError(f"{checkpoint.name} has the model_type {model_type!r}. Ekiden supports {supported}")
+    if quantization := checkpoint.config.get("quantization_config"):
+        raise StartupError(
+            f"{checkpoint.name} is quantised with {quantization.get('quant_method')}, which is not supported"
+        )
+    try:
+        config = AutoConfig.for_model(**checkpoint.config)
+    except Exception as error:  # Its checks raise errors with no common base.
+        raise StartupError(
+            f"the config.json of {checkpoint.name} is not valid: {' '.join(str(error).split())}"
+        ) from None
+    return Model(ARCHITECTURES[model_type], config, Weights(dtype, memory))

@@ -1,0 +1,220 @@
+"""Continuous batching. It knows no phases, only tokens computed and tokens wanted."""
+
+from bisect import insort
+from collections import deque
+from dataclasses import dataclass
+from operator import attrgetter
+
+from ekiden.cache.blocks import BlockPool
+from ekiden.scheduler.sequence import EndReason, Sequence, State
+from ekiden.scheduler.step import Step, StepResult
+
+_by_age = attrgetter("arrival")
+
+
+@dataclass(frozen=True)
+class SchedulerLimits:
+    blocks: int
+    page_tokens: int
+    max_requests: int
+    max_step_tokens: int
+    prefix_cache: bool = True
+    max_receiving: int = 64
+
+
+class Scheduler:
+    """Steps may be scheduled before earlier ones are committed. They run, and are committed, in order."""
+
+    def __init__(self, limits: SchedulerLimits) -> None:
+        self.limits = limits
+        self.pool = BlockPool(limits.blocks)
+        self.waiting: list[Sequence] = []
+        self.receiving: list[Sequence] = []
+        self.running: list[Sequence] = []
+        self.preemptions = 0
+        self._free_rows = list(reversed(range(limits.max_requests)))
+        self._in_flight: deque[Step] = deque()
+        self._changed: dict[Sequence, None] = {}
+
+    def add(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=_by_age)
+
+    def received(self, sequence: Sequence) -> None:
+        """The sequence's blocks now hold all its tokens but the last."""
+        self.receiving.remove(sequence)
+        sequence.computed = sequence.scheduled = sequence.reusable
+        self._publish(sequence)
+        self._start(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Let go of a sequence in any state. While it is receiving, no read may still be writing to its blocks."""
+        if sequence.state is not State.ENDED:
+            self._end(sequence, "removed")
+
+    def take_changed(self) -> list[Sequence]:
+        """The sequences that were admitted, made progress or ended since the last call."""
+        changed, self._changed = self._changed, {}
+        return list(changed)
+
+    def schedule(self) -> Step | None:
+        if not self._make_room():
+            return None
+        step = Step()
+        for sequence in self.running:
+            if self._needs_block(sequence) and self.pool.available:
+                self._allocate(sequence, 1, step)
+        self._admit(step)
+        self._share_tokens(step)
+        if not (step.chunks or step.joined or step.zero):
+            return None
+        self._in_flight.append(step)
+        return step
+
+    def commit(self, result: StepResult) -> None:
+        """Take in the result of the oldest step in flight."""
+        step = self._in_flight.popleft()
+        for sequence in step.joined:
+            sequence.zeroed = True
+            self._changed[sequence] = None
+        sampled = -1
+        for sequence, (_, start, count, samples) in zip(step.sequences, step.chunks, strict=True):
+            sampled += samples
+            if sequence.state is State.ENDED:
+                continue
+            self._changed[sequence] = None
+            sequence.computed = start + count
+            self._publish(sequence)
+            if samples:
+                if sampled in result.logprobs:
+                    sequence.logprobs.append(result.logprobs[sampled])
+                self._append(sequence, result.tokens[sampled])
+        for sequence in step.retired:
+            self._release(sequence)
+
+    def _needs_block(self, sequence: Sequence) -> bool:
+        return sequence.length > len(sequence.blocks) * self.limits.page_tokens and sequence.wanted > 0
+
+    def _make_room(self) -> bool:
+        """Preempt the youngest sequences, never the oldest, until the rest can grow."""
+        while sum(map(self._needs_block, self.running)) > self.pool.available:
+            if self._in_flight:
+                return False  # Steps in flight may free blocks, and may still write to a victim's.
+            victims = [sequence for sequence in self.running if sequence.sampling][1:]
+            if not victims:
+                break
+            self._end(victims[-1], "preempted")
+            self.preemptions += 1
+        return True
+
+    def _admit(self, step: Step) -> None:
+        """Admit in order of arrival, each sequence only with all its blocks and a spare for each that can grow."""
+        if not self.waiting:
+            return
+        spares = sum(sequence.sampling is not None for sequence in (*self.running, *self.receiving))
+        # Whoever cannot be computed yet is better off waiting: the prefix cache may gain its blocks.
+        backlog = sum(sequence.wanted for sequence in self.running)
+        page = self.limits.page_tokens
+        for sequence in list(self.waiting):
+            sibling = sequence.sibling
+            if sibling and sibling.state is not State.ENDED and sibling.computed < sequence.reusable:
+                continue
+            shared, cached, partial = self._find_cache(sequence)
+            missing = -(-len(sequence.tokens) // page) - len(shared)
+            receives = sequence.may_receive and sequence.reusable - cached >= page
+            full = (
+                len(self.receiving) >= self.limits.max_receiving if receives else backlog >= self.limits.max_step_tokens
+            )
+            if full or not self._free_rows or missing + spares > self.pool.available_beside(shared):
+                return
+
+            self.waiting.remove(sequence)
+            sequence.forked = sibling is not None and sibling.state is State.RUNNING
+            sequence.row, sequence.sibling = self._free_rows.pop(), None
+            sequence.cached = sequence.computed = sequence.scheduled = cached
+            self.pool.hold(shared)
+            self._map(sequence, shared, step)
+            self._allocate(sequence, missing, step)
+            if partial is not None:
+                step.copies.append((partial, sequence.blocks[len(shared)]))
+            step.joined.append(sequence)
+            self._changed[sequence] = None
+            spares += sequence.sampling is not None
+            if receives:
+                sequence.state = State.RECEIVING
+                self.receiving.append(sequence)
+            else:
+                self._start(sequence)
+                backlog += sequence.wanted
+
+    def _find_cache(self, sequence: Sequence) -> tuple[list[int], int, int | None]:
+        """Whole blocks to share, the tokens that need no computing, and a partial block to copy."""
+        page = self.limits.page_tokens
+        whole, rest = divmod(sequence.reusable, page)
+        if (sibling := sequence.sibling) and sibling.state is State.RUNNING:
+            return sibling.blocks[:whole], sequence.reusable, sibling.blocks[whole] if rest else None
+        shared = self.pool.match(sequence.keys(whole, page)) if self.limits.prefix_cache else []
+        return shared, len(shared) * page, None
+
+    def _share_tokens(self, step: Step) -> None:
+        """Streams get their one token first, so that a long prompt does not stall them."""
+        left = self.limits.max_step_tokens
+        ready = [(wanted, sequence) for sequence in self.running if (wanted := sequence.wanted)]
+        for wanted, sequence in sorted(ready, key=lambda entry: entry[0] > 1):
+            if not left:
+                return
+            if self._needs_block(sequence):
+                continue
+            count = min(wanted, left)
+            samples = count == wanted and sequence.sampling is not None
+            step.sequences.append(sequence)
+            step.chunks.append((sequence.row, sequence.scheduled, count, samples))
+            sequence.scheduled += count
+            sequence.unseen += samples
+            left -= count
+
+    def _start(self, sequence: Sequence) -> None:
+        sequence.state = State.RUNNING
+        insort(self.running, sequence, key=_by_age)
+
+    def _allocate(self, sequence: Sequence, count: int, step: Step) -> None:
+        blocks = self.pool.allocate(count)
+        step.zero += blocks
+        self._map(sequence, blocks, step)
+
+    def _map(self, sequence: Sequence, blocks: list[int], step: Step) -> None:
+        step.table_writes += [(sequence.row, index, block) for index, block in enumerate(blocks, len(sequence.blocks))]
+        sequence.blocks += blocks
+
+    def _publish(self, sequence: Sequence) -> None:
+        full = sequence.computed // self.limits.page_tokens
+        if self.limits.prefix_cache and full > sequence.published:
+            keys = sequence.keys(full, self.limits.page_tokens)
+            for index in range(sequence.published, full):
+                self.pool.publish(sequence.blocks[index], keys[index])
+            sequence.published = full
+
+    def _append(self, sequence: Sequence, token: int) -> None:
+        assert sequence.sampling
+        sequence.tokens.append(token)
+        sequence.unseen -= 1
+        if token in sequence.sampling.stop_token_ids:
+            self._end(sequence, "stop")
+        elif len(sequence.tokens) - sequence.prompt_length >= sequence.sampling.max_tokens:
+            self._end(sequence, "length")
+
+    def _end(self, sequence: Sequence, reason: EndReason) -> None:
+        state, sequence.state, sequence.end_reason = sequence.state, State.ENDED, reason
+        self._changed[sequence] = None
+        if state is State.WAITING:
+            self.waiting.remove(sequence)
+            return
+        (self.running if state is State.RUNNING else self.receiving).remove(sequence)
+        if self._in_flight:  # Those steps may still zero, write or copy its blocks.
+            self._in_flight[-1].retired.append(sequence)
+        else:
+            self._release(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        self._free_rows.append(sequence.row)
+        sequence.blocks = []

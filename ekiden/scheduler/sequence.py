@@ -1,0 +1,72 @@
+"""One choice of one request, on one worker."""
+
+import time
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Literal
+
+from ekiden.cache.blocks import block_key, salt_key
+from ekiden.core.sampling import FinishReason, Sampling, TokenLogprobs
+
+EndReason = FinishReason | Literal["preempted", "removed"]
+
+
+class State(Enum):
+    WAITING = auto()
+    RECEIVING = auto()  # It has its blocks, and someone else fills them.
+    RUNNING = auto()
+    ENDED = auto()
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """Without `sampling` it only makes cache, and keeps it until it is removed."""
+
+    tokens: list[int]  # The prompt, and what has been generated here or elsewhere.
+    prompt_length: int
+    sampling: Sampling | None = None
+    cache_salt: str = ""
+    arrival: float = field(default_factory=time.monotonic)
+    may_receive: bool = False  # Whether its cache can come from another worker.
+    sibling: "Sequence | None" = None  # A choice of the same prompt, whose cache it waits for.
+
+    state: State = State.WAITING
+    end_reason: EndReason | None = None
+    logprobs: list[TokenLogprobs] = field(default_factory=list)  # Of the tokens generated here, if asked for.
+    row: int = -1
+    blocks: list[int] = field(default_factory=list)
+    forked: bool = False  # Whether it got its cache from its sibling.
+    zeroed: bool = False  # Whether the blocks that it was admitted with have been cleared.
+    cached: int = 0  # Tokens that were in the cache at admission.
+    computed: int = 0  # Tokens whose cache is written.
+    scheduled: int = 0  # The same, once the steps in flight have run.
+    unseen: int = 0  # Tokens that steps in flight will sample.
+    published: int = 0  # Blocks offered to the prefix cache.
+    _keys: list[bytes] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.unseen
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from a cache. The last one must be computed to be sampled from."""
+        return len(self.tokens) - (self.sampling is not None)
+
+    @property
+    def wanted(self) -> int:
+        """How many tokens the next step could compute."""
+        if self.sampling and self.length - self.prompt_length >= self.sampling.max_tokens:
+            return 0
+        return self.length - self.scheduled
+
+    def resubmitted(self) -> "Sequence":
+        """A new sequence that goes on where this one ended, from the same place in the queue."""
+        return Sequence(list(self.tokens), self.prompt_length, self.sampling, self.cache_salt, self.arrival)
+
+    def keys(self, blocks: int, page_tokens: int) -> list[bytes]:
+        """The prefix-cache keys of the first `blocks` blocks."""
+        for index in range(len(self._keys), blocks):
+            previous = self._keys[-1] if self._keys else salt_key(self.cache_salt)
+            self._keys.append(block_key(previous, self.tokens[index * page_tokens : (index + 1) * page_tokens]))
+        return self._keys[:blocks]

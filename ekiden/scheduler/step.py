@@ -1,0 +1,27 @@
+"""What the scheduler asks of the runner, and what comes back."""
+
+from dataclasses import dataclass, field
+
+from ekiden.core.sampling import TokenLogprobs
+from ekiden.scheduler.sequence import Sequence
+
+
+@dataclass(eq=False)
+class Step:
+    """The runner works through the fields in order. A sequence keeps its row, so a step carries only changes."""
+
+    joined: list[Sequence] = field(default_factory=list)
+    table_writes: list[tuple[int, int, int]] = field(default_factory=list)  # Row, index, block.
+    zero: list[int] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)  # Source block, target block.
+    chunks: list[tuple[int, int, int, bool]] = field(default_factory=list)  # Row, start, count, whether to sample.
+
+    # The scheduler's own notes.
+    sequences: list[Sequence] = field(default_factory=list)  # One for each chunk.
+    retired: list[Sequence] = field(default_factory=list)  # To be released once this step has run.
+
+
+@dataclass(frozen=True)
+class StepResult:
+    tokens: list[int]  # One for each chunk that samples.
+    logprobs: dict[int, TokenLogprobs]  # By index into `tokens`.

@@ -1,0 +1,67 @@
+"""Drives the engine from the event loop, so that coroutines can own sequences without locks."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+
+from ekiden.engine.engine import Engine
+from ekiden.scheduler.sequence import Sequence
+from ekiden.scheduler.step import StepResult
+
+
+class EngineLoop:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._scheduler = engine, engine.scheduler
+        self._wake = asyncio.Event()
+        self._listeners: dict[Sequence, Callable[[], None]] = {}
+        self._waiters: dict[Sequence, tuple[Callable[[], bool], asyncio.Event]] = {}
+
+    @contextmanager
+    def hold(self, sequence: Sequence, on_change: Callable[[], None] | None = None) -> Iterator[None]:
+        """The sequence is with the scheduler, and may have blocks, exactly as long as the `with` lasts."""
+        if on_change:
+            self._listeners[sequence] = on_change
+        self._scheduler.add(sequence)
+        self._wake.set()
+        try:
+            yield
+        finally:
+            self._listeners.pop(sequence, None)
+            self._scheduler.remove(sequence)
+            self._wake.set()
+
+    async def until(self, sequence: Sequence, condition: Callable[[], bool]) -> None:
+        if condition():
+            return
+        self._waiters[sequence] = condition, (met := asyncio.Event())
+        try:
+            await met.wait()
+        finally:
+            del self._waiters[sequence]
+
+    def received(self, sequence: Sequence) -> None:
+        self._scheduler.received(sequence)
+        self._wake.set()
+
+    async def run(self) -> None:
+        """A failed step ends this, and with it the worker."""
+        engine, clock = self._engine, asyncio.get_running_loop()
+        watched: Future[StepResult] | None = None
+        while True:
+            self._wake.clear()
+            while engine.in_flight and engine.in_flight[0].done():
+                engine.collect()
+            engine.fill()
+            self._tell()
+            if engine.in_flight and engine.in_flight[0] is not watched:
+                watched = engine.in_flight[0]
+                watched.add_done_callback(lambda _: clock.call_soon_threadsafe(self._wake.set))
+            await self._wake.wait()
+
+    def _tell(self) -> None:
+        for sequence in self._scheduler.take_changed():
+            if listener := self._listeners.get(sequence):
+                listener()
+            if (waiter := self._waiters.get(sequence)) and waiter[0]():
+                waiter[1].set()

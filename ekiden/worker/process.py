@@ -1,0 +1,75 @@
+"""A worker as a process: from loading the model to leaving the cluster."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import uvloop
+
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.membership import Directory, open_membership
+from ekiden.core.rpc import is_loopback, join_address, make_server
+from ekiden.engine.engine import Engine
+from ekiden.engine.plan import RUNTIME_BYTES, Plan
+from ekiden.engine.sharing import SharedGpu
+from ekiden.worker.worker import Worker
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    checkpoint: Checkpoint
+    plan: Plan
+    directory: Directory
+    host: str = "127.0.0.1"
+    port: int = 0
+    advertise_host: str | None = None
+    socket_address: str | None = None  # A Unix socket to listen on, in place of the host and port.
+    shared: SharedGpu | None = None
+
+
+def run_worker(service: type[Worker], options: WorkerOptions, on_ready: Callable[[], None]) -> None:
+    """Returns on SIGTERM or SIGINT."""
+    plan = options.plan
+    engine = Engine(options.checkpoint, plan, options.shared)
+    if plan.shapes.on_gpu:
+        # Past this, PyTorch frees the memory that it keeps for reuse instead of taking more.
+        tensors = plan.own_bytes - RUNTIME_BYTES["cuda"] + (0 if options.shared else plan.budget.weights_bytes)
+        torch.cuda.empty_cache()
+        total = torch.cuda.get_device_properties(plan.device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, tensors / total), plan.device)
+    worker = service(options.checkpoint, engine, local_only=is_loopback(options.host))
+    gc.freeze()  # Or each full collection would walk all of torch and transformers, and stall every stream.
+    uvloop.run(_serve(worker, options, on_ready))
+
+
+async def _serve(worker: Worker, options: WorkerOptions, on_ready: Callable[[], None]) -> None:
+    membership = open_membership(options.directory)
+    server, port = make_server(options.socket_address or join_address(options.host, options.port))
+    address = options.socket_address or join_address(_advertised_host(options), port)
+    worker.add_to(server)
+    stop = asyncio.Event()
+    for number in signal.SIGTERM, signal.SIGINT:
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+    await server.start()
+    try:
+        async with asyncio.TaskGroup() as group, membership.register(worker.role, address):
+            tasks = [group.create_task(work) for work in worker.tasks(membership)]
+            log.info("%s is ready on %s, at %s", worker.id, options.plan.device, address)
+            on_ready()
+            await stop.wait()
+            for task in tasks:
+                task.cancel()
+    finally:
+        await server.stop(None)
+
+
+def _advertised_host(options: WorkerOptions) -> str:
+    return options.advertise_host or (socket.getfqdn() if options.host in ("0.0.0.0", "::") else options.host)

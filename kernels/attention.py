@@ -1,0 +1,254 @@
+"""Causal attention over the paged cache.
+
+A token's bits are stable because every path does the same arithmetic in the same order: the softmax runs block by
+block over fixed segments of the context, and the segments fold in order. A tile of many tokens folds as it goes; a
+lone token has each segment computed in parallel, and folded afterwards. A masked block changes nothing, as long as
+its values are finite, which zeroing ensures.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ekiden.kernels.attention_plan import SEGMENT_TOKENS, GpuAttentionPlan
+from ekiden.kernels.attention_torch import CpuAttentionPlan, attend_torch
+from ekiden.kernels.launch import await_inputs, launch_options
+from ekiden.kernels.paging import KVPages, TokenPlaces
+
+AttentionPlan = GpuAttentionPlan | CpuAttentionPlan
+
+_SEGMENT = tl.constexpr(SEGMENT_TOKENS)
+# Not minus infinity, which would make NaN of a row that a whole segment is hidden from.
+_NO_MAXIMUM = tl.constexpr(-1e30)
+
+TREE = False
+
+
+class Launch(NamedTuple):
+    """Rows of queries in a program. Each warp takes 16 whole rows, so that a row is summed in one order."""
+
+    rows: int
+    stages: int
+    registers: int | None = None
+    warps: int = 0
+    programs: int = 0
+
+
+class _Shape(NamedTuple):
+    table_stride: int
+    block_stride: int
+    page: int
+    heads: int
+    group: int
+    width: int
+    tile_width: int
+    scale: float
+    tree: bool = False
+
+
+def attend(queries: torch.Tensor, pages: KVPages, places: TokenPlaces, plan: AttentionPlan) -> torch.Tensor:
+    """Queries are [tokens, heads, width], and their keys and values are already in the cache."""
+    if isinstance(plan, CpuAttentionPlan):
+        return attend_torch(queries, pages, plan)
+    return attend_triton(queries, pages, places, plan)
+
+
+def tile_launch(width: int, item_bytes: int) -> Launch:
+    return Launch(128, stages=3) if width * item_bytes <= 256 else Launch(64, stages=1)
+
+
+def part_launch(group: int, width: int, item_bytes: int) -> Launch:
+    return Launch(max(16, triton.next_power_of_2(group)), stages=3 if width * item_bytes <= 256 else 1)
+
+
+def attend_triton(queries: torch.Tensor, pages: KVPages, places: TokenPlaces, plan: GpuAttentionPlan) -> torch.Tensor:
+    _, heads, width = queries.shape
+    _, kv_heads, page, _ = pages.keys.shape
+    shape = _Shape(
+        places.block_table.stride(0), pages.keys.stride(0), page, heads, heads // kv_heads, width,
+        triton.next_power_of_2(width), math.log2(math.e) / math.sqrt(width), TREE,
+    )  # fmt: skip
+    out = torch.empty_like(queries)
+    options = launch_options(out.device)
+    if split := len(plan.first_parts):
+        launch = part_launch(shape.group, width, out.itemsize)
+        # A graph fixes the grid before the parts are known. Programs loop if there are more.
+        programs = launch.programs * split or max(2 * split, min(32 * split, 256))
+        _attend_parts[kv_heads, programs](
+            queries, *pages, places.block_table, plan.parts, plan.first_parts, plan.partials, shape, launch.rows,
+            num_warps=launch.warps or launch.rows // 16, num_stages=launch.stages, **options,
+        )  # fmt: skip
+        _fold_parts[split, triton.cdiv(heads, 4)](
+            plan.partials, plan.first_parts, places.positions, out, shape, 4, **options
+        )
+    if len(plan.tiles):
+        launch = tile_launch(width, out.itemsize)
+        _attend_tiles[kv_heads, len(plan.tiles)](
+            queries, *pages, places.block_table, plan.tiles, out, shape, launch.rows,
+            num_warps=launch.rows // 16, num_stages=launch.stages, maxnreg=launch.registers, **options,
+        )  # fmt: skip
+    return out.flatten(1)
+
+
+@triton.jit
+def _empty(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """The state of a softmax: weighted values, maximum and sum of weights."""
+    weighted = tl.zeros((ROWS, WIDTH), tl.float32)
+    return weighted, tl.full((ROWS,), _NO_MAXIMUM, tl.float32), tl.zeros((ROWS,), tl.float32)
+
+
+@triton.jit
+def _fold(state: tl.tuple, segment: tl.tuple) -> tl.tuple:
+    peak = tl.maximum(state[1], segment[1])
+    old, new = tl.exp2(state[1] - peak), tl.exp2(segment[1] - peak)
+    return tl.fma(state[0], old[:, None], segment[0] * new[:, None]), peak, tl.fma(state[2], old, segment[2] * new)
+
+
+@triton.jit
+def _finish(state: tl.tuple) -> tl.tensor:
+    return state[0] * (1.0 / state[2])[:, None]
+
+
+@triton.jit
+def _attend_segment(
+    query: tl.tensor,
+    positions: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    blocks: tl.tensor,
+    start: int,
+    end: int,
+    SHAPE: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tl.tuple:
+    """The softmax over the positions from `start` to `end`, for queries that see up to their `positions`."""
+    slot, lane = tl.arange(0, SHAPE.page), tl.arange(0, SHAPE.tile_width)
+    in_page = tl.program_id(0) * SHAPE.page * SHAPE.width + slot[:, None] * SHAPE.width + lane[None, :]
+    in_head = lane[None, :] < SHAPE.width
+    weighted, peak, total = _empty(query.shape[0], SHAPE.tile_width)
+    for index in range(start // SHAPE.page, tl.cdiv(end, SHAPE.page)):
+        page = tl.load(blocks + index).to(tl.int64) * SHAPE.block_stride
+        scores = tl.dot(query, tl.load(keys + page + in_page, in_head, other=0.0).T, input_precision="ieee")
+        if MASKED:
+            scores = tl.where(slot[None, :] <= (positions - index * SHAPE.page)[:, None], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SHAPE.scale)
+        weights = tl.exp2(tl.fma(scores, SHAPE.scale, -new_peak[:, None]))
+        decay = tl.exp2(peak - new_peak)
+        total = tl.fma(total, decay, _sum_rows(weights) if SHAPE.tree else tl.sum(weights, axis=1))
+        page_values = tl.load(values + page + in_page, in_head, other=0.0)
+        weighted = tl.dot(weights.to(query.dtype), page_values, weighted * decay[:, None], input_precision="ieee")
+        peak = new_peak
+    return weighted, peak, total
+
+
+@triton.jit
+def _sum_rows(x: tl.tensor) -> tl.tensor:
+    for _ in tl.static_range(3):
+        x = tl.sum(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), axis=1)
+    for _ in tl.static_range(2):
+        x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), axis=2)
+    return tl.sum(x, axis=1)
+
+
+@triton.jit
+def _attend_tiles(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    block_table: tl.tensor,
+    tiles: tl.tensor,
+    out: tl.tensor,
+    SHAPE: tl.constexpr,
+    ROWS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    tile = tiles + tl.program_id(1) * 4
+    first_token, first_position, count = tl.load(tile), tl.load(tile + 2), tl.load(tile + 3)
+    blocks = block_table + tl.load(tile + 1) * SHAPE.table_stride
+    row, lane = tl.arange(0, ROWS), tl.arange(0, SHAPE.tile_width)
+    token, head = row // SHAPE.group, tl.program_id(0) * SHAPE.group + row % SHAPE.group
+    at = ((first_token + token).to(tl.int64) * SHAPE.heads + head)[:, None] * SHAPE.width + lane[None, :]
+    inside = (token < count)[:, None] & (lane < SHAPE.width)[None, :]
+    await_inputs(OVERLAP)
+
+    query = tl.load(queries + at, inside, other=0.0)
+    positions, end = first_position + token, first_position + count
+    seen_by_all = first_position // _SEGMENT * _SEGMENT
+    state = _empty(ROWS, SHAPE.tile_width)
+    for start in range(0, seen_by_all, _SEGMENT):
+        state = _fold(
+            state, _attend_segment(query, positions, keys, values, blocks, start, start + _SEGMENT, SHAPE, False)
+        )
+    for start in range(seen_by_all, end, _SEGMENT):
+        stop = tl.minimum(start + _SEGMENT, end)
+        state = _fold(state, _attend_segment(query, positions, keys, values, blocks, start, stop, SHAPE, True))
+    tl.store(out + at, _finish(state), inside)
+
+
+@triton.jit
+def _attend_parts(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    block_table: tl.tensor,
+    parts: tl.tensor,
+    first_parts: tl.tensor,
+    partials: tl.tensor,
+    SHAPE: tl.constexpr,
+    ROWS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    row, lane = tl.arange(0, ROWS), tl.arange(0, SHAPE.tile_width)
+    head = tl.program_id(0) * SHAPE.group + row
+    real = row < SHAPE.group
+    inside = real[:, None] & (lane < SHAPE.width)[None, :]
+    count = tl.load(parts)
+    await_inputs(OVERLAP)
+
+    for index in range(tl.program_id(1), count, tl.num_programs(1)):
+        part = parts + 4 + index * 4
+        token, position, slot = tl.load(part), tl.load(part + 2), tl.load(part + 3)
+        blocks = block_table + tl.load(part + 1) * SHAPE.table_stride
+        start = (slot - tl.load(first_parts + token)) * _SEGMENT
+        query = tl.load(
+            queries + (token * SHAPE.heads + head)[:, None] * SHAPE.width + lane[None, :], inside, other=0.0
+        )
+        end = tl.minimum(start + _SEGMENT, position + 1)
+        positions = tl.full((ROWS,), position, tl.int32)
+        weighted, peak, total = _attend_segment(query, positions, keys, values, blocks, start, end, SHAPE, True)
+        result = partials + (slot * SHAPE.heads + head) * (SHAPE.width + 4)
+        tl.store(result[:, None] + lane[None, :], weighted, inside)
+        tl.store(result + SHAPE.width, peak, real)
+        tl.store(result + SHAPE.width + 1, total, real)
+
+
+@triton.jit
+def _fold_parts(
+    partials: tl.tensor,
+    first_parts: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    SHAPE: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    head, lane = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS), tl.arange(0, SHAPE.tile_width)
+    first, segments = tl.load(first_parts + token), tl.load(positions + token) // _SEGMENT + 1
+    real = (head < SHAPE.heads) & (first >= 0)
+    inside = real[:, None] & (lane < SHAPE.width)[None, :]
+    await_inputs(OVERLAP)
+
+    state = _empty(TILE_HEADS, SHAPE.tile_width)
+    # Four at a time, so that their loads overlap. Folding an empty segment changes nothing.
+    for base in range(0, segments, 4):
+        for step in tl.static_range(4):
+            part = partials + ((first + base + step) * SHAPE.heads + head) * (SHAPE.width + 4)
+            present = base + step < segments
+            weighted = tl.load(part[:, None] + lane[None, :], inside & present, other=0.0)
+            peak = tl.load(part + SHAPE.width, real & present, other=_NO_MAXIMUM)
+            state = _fold(state, (weighted, peak, tl.load(part + SHAPE.width + 1, real & present, other=0.0)))
+    tl.store(out + (token * SHAPE.heads + head)[:, None] * SHAPE.width + lane[None, :], _finish(state), inside)

@@ -1,0 +1,43 @@
+"""What the kernels share about being launched: staging their inputs, and overlapping their start-up."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+def stage(values: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """Queue a copy to the device without waiting. Each call has its own pinned buffer, kept until the copy has run."""
+    host = torch.from_numpy(np.ascontiguousarray(values))
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+
+
+@cache
+def launch_options(device: torch.device) -> dict[str, bool]:
+    """Options for a kernel that calls `await_inputs`. The compiler may not fuse arithmetic, as that changes bits."""
+    overlap = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    return {"OVERLAP": overlap, "launch_pdl": overlap, "enable_fp_fusion": False}
+
+
+@triton.jit
+def await_inputs(OVERLAP: tl.constexpr) -> None:
+    """Wait for the kernel before this one, then let the next one start as far as its own call of this function.
+
+    Ahead of this call a kernel writes nothing, and reads nothing that the kernel before it writes.
+    """
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(addresses: tl.tensor) -> None:
+    """Ask for these lines in the L2 cache, without waiting for them."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], dtype=tl.int32, is_pure=False, pack=1
+    )

@@ -1,0 +1,126 @@
+"""x @ weight.T, where a row's bits do not depend on the other rows.
+
+No form splits the inner dimension, so each output is one running sum in one order, whatever the tile.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ekiden.kernels.activation import gate, gated
+from ekiden.kernels.launch import await_inputs, launch_options, prefetch
+
+# Up to here a product only streams its weights, which Triton does faster than cuBLASLt without split-K.
+FEW_ROWS = 64
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    ahead: int = 0  # Values of each weight row to prefetch while the kernel before this one ends.
+
+
+def matmul(x: torch.Tensor, weight: torch.Tensor, *, gating: bool = False, library: bool = False) -> torch.Tensor:
+    """`gating` applies `gate` to the product. `library` is for the row counts that `library_rows` returned."""
+    if x.is_cuda and not library:
+        return matmul_triton(x, weight, gating)
+    product = torch.mm(x, weight.T) if library else matmul_torch(x, weight)
+    return gate(product) if gating else product
+
+
+def library_rows(weight: torch.Tensor, row_counts: Iterable[int]) -> frozenset[int]:
+    """The row counts at which cuBLASLt, which is faster on many rows, gives exactly the Triton kernel's bits."""
+    torch.backends.cuda.preferred_blas_library("cublaslt")
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = (False, False)
+    counts = sorted(row_counts)
+    if not counts:
+        return frozenset()
+    generator = torch.Generator(weight.device).manual_seed(0)
+    x = torch.randn(counts[-1], weight.shape[1], dtype=weight.dtype, device=weight.device, generator=generator)
+    ours = matmul_triton(x, weight)
+    return frozenset(rows for rows in counts if torch.equal(torch.mm(x[:rows], weight.T), ours[:rows]))
+
+
+def matmul_torch(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    # oneDNN keeps one order of summation from two rows up. F.linear changes it with the row count.
+    rows = x.float() if len(x) > 1 else x.float().repeat(2, 1)
+    return torch.ops.mkldnn._linear_pointwise(rows, weight.float(), None, "none", [], "")[: len(x)].to(x.dtype)
+
+
+def choose_tile(rows: int, columns: int, item_bytes: int) -> Tile:
+    if item_bytes == 4:
+        return Tile(32, 64, 32, warps=4, stages=2)
+    if rows > FEW_ROWS:
+        return Tile(128, 128, 64, warps=8, stages=3)
+    # Narrow tiles spread a narrow weight over every multiprocessor.
+    narrow = columns <= 8192
+    if rows <= 16:
+        return Tile(16, 32, 256, warps=2, stages=4) if narrow else Tile(16, 64, 128, warps=4, stages=4)
+    return Tile(64, 32, 128, warps=4, stages=4) if narrow else Tile(64, 64, 128, warps=4, stages=3)
+
+
+def matmul_triton(
+    x: torch.Tensor, weight: torch.Tensor, gating: bool = False, tile: Tile | None = None
+) -> torch.Tensor:
+    rows, (columns, depth) = len(x), weight.shape
+    tile = tile or choose_tile(rows, columns, x.itemsize)
+    out = x.new_empty(rows, columns // 2 if gating else columns)
+    grid = triton.cdiv(rows, tile.rows), triton.cdiv(columns, tile.columns)
+    _matmul[grid](
+        x, weight, out, rows, columns, depth, gating, tile.rows, tile.columns, tile.depth, tile.ahead,
+        num_warps=tile.warps, num_stages=tile.stages, **launch_options(x.device),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _matmul(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    rows: int,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GATING: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
+    AHEAD: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)[:, None]
+    column = tl.minimum(tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS), COLUMNS - 1)
+    if GATING:  # Put each gate beside its value.
+        column = column // 2 + column % 2 * (COLUMNS // 2)
+    weight_rows = weight + column.to(tl.int64) * DEPTH
+    if OVERLAP and AHEAD > 0 and AHEAD <= DEPTH:
+        prefetch(weight_rows[:, None] + tl.arange(0, AHEAD // 64)[None, :] * 64)
+    await_inputs(OVERLAP)
+
+    depth = tl.arange(0, TILE_DEPTH)
+    left = x + row * DEPTH + depth[None, :]
+    right = weight_rows[None, :] + depth[:, None]
+    total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
+    for start in range(0, DEPTH, TILE_DEPTH):
+        if DEPTH % TILE_DEPTH == 0:
+            a, b = tl.load(left + start, row < rows, other=0.0), tl.load(right + start)
+        else:
+            inside = start + depth < DEPTH
+            a = tl.load(left + start, (row < rows) & inside[None, :], other=0.0)
+            b = tl.load(right + start, inside[:, None], other=0.0)
+        total = tl.dot(a, b, total, input_precision="ieee")
+
+    result = total.to(out.dtype.element_ty)
+    if GATING:
+        gates, values = tl.split(tl.reshape(result, (TILE_ROWS, TILE_COLUMNS // 2, 2)))
+        result = gated(gates, values)
+    width: tl.constexpr = COLUMNS // 2 if GATING else COLUMNS
+    at = tl.program_id(1) * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
+    tl.store(out + row * width + at, result, (row < rows) & (at < width))

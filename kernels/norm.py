@@ -1,0 +1,59 @@
+"""Residual add and RMS norm. One program sums one row, always in the same order, so its bits are stable."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ekiden.kernels.launch import await_inputs, launch_options
+
+
+def add_norm(residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    """Add `update` to `residual` in place, and return the norm of the sum."""
+    return (add_norm_triton if residual.is_cuda else add_norm_torch)(residual, update, weight, eps)
+
+
+def norm_torch(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    return torch.nn.functional.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
+
+
+def add_norm_torch(
+    residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float
+) -> torch.Tensor:
+    if update is not None:
+        residual += update
+    return norm_torch(residual, weight, eps)
+
+
+def add_norm_triton(
+    residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float
+) -> torch.Tensor:
+    rows, width = residual.shape
+    out = torch.empty_like(residual)
+    tile = triton.next_power_of_2(width)
+    warps = min(8, max(1, tile // 512))
+    _add_norm[(rows,)](residual, update, weight, out, eps, width, tile, num_warps=warps, **launch_options(out.device))
+    return out
+
+
+@triton.jit
+def _add_norm(
+    residual: tl.tensor,
+    update: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    EPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, TILE)
+    inside = columns < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    gain = tl.load(weight + columns, inside).to(tl.float32)
+    await_inputs(OVERLAP)
+    x = tl.load(residual + at, inside, other=0.0)
+    if update is not None:
+        x = (x.to(tl.float32) + tl.load(update + at, inside, other=0.0).to(tl.float32)).to(x.dtype)
+        tl.store(residual + at, x, inside)
+    wide = x.to(tl.float32)
+    tl.store(out + at, wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + EPS) * gain, inside)

@@ -1,0 +1,22 @@
+"""Where a step's tokens lie in the paged cache."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+
+class KVPages(NamedTuple):
+    """One layer's keys and values: views into the pool, [blocks, KV heads, tokens of a block, head width]."""
+
+    keys: torch.Tensor
+    values: torch.Tensor
+
+
+@dataclass(frozen=True)
+class TokenPlaces:
+    """A sequence keeps one row of `block_table` while it lives. Padding has a row that points at the spare block."""
+
+    block_table: torch.Tensor  # [rows, blocks of a sequence]
+    rows: torch.Tensor  # [tokens]
+    positions: torch.Tensor  # [tokens]

@@ -1,0 +1,176 @@
+"""Draw one token from each row of logits, without sorting.
+
+The token with the greatest logit / temperature + Gumbel noise is a sample of the softmax. The noise is a hash of the
+row's key and the token id, and each row is worked on alone, so the draw is stable. Top-k, top-p and min-p come down
+to one least logit per row; tokens that tie with it are kept.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+
+# SplitMix64's increment and multipliers.
+_STEP, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_BELOW_ONE = 1 - 2.0**-24
+_TILE = 4096
+
+
+class Draws(NamedTuple):
+    """One row for each row of logits."""
+
+    keys: torch.Tensor  # int64, from `mix`
+    settings: torch.Tensor  # float32 [rows, 4]: temperature (0 is greedy), top-k (0 is off), top-p, min-p
+
+
+def mix(keys: NDArray[np.uint64], counters: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Output number `counters` of the SplitMix64 generators that start from `keys`."""
+    z = keys + (counters + np.uint64(1)) * np.uint64(_STEP)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(_FIRST)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(_SECOND)
+    return z ^ (z >> np.uint64(31))
+
+
+def sample(logits: torch.Tensor, draws: Draws) -> torch.Tensor:
+    return sample_triton(logits, draws) if logits.is_cuda else sample_torch(logits, draws)
+
+
+def sample_torch(logits: torch.Tensor, draws: Draws) -> torch.Tensor:
+    ids = np.arange(logits.shape[1], dtype=np.uint64)
+    keys = draws.keys.numpy().view(np.uint64)
+    chosen = logits.argmax(dim=1).int()
+    for row, (temperature, top_k, top_p, min_p) in enumerate(draws.settings.tolist()):
+        if temperature > 0:
+            scores = logits[row].double().numpy()
+            scores = (scores - scores.max()) / temperature
+            kept = scores >= _least_kept(scores, int(top_k), top_p, min_p)
+            uniform = ((mix(keys[row : row + 1], ids[kept]) >> np.uint64(32)) + 0.5) * 2.0**-32
+            # A row of NaN keeps nothing. Any id will do for it, but it must not stop the other rows.
+            if kept.any():
+                chosen[row] = int(ids[kept][np.argmax(scores[kept] - np.log(-np.log1p(-uniform)))])
+    return chosen
+
+
+def _least_kept(scores: NDArray[np.float64], top_k: int, top_p: float, min_p: float) -> float:
+    least = np.partition(scores, -top_k)[-top_k] if 0 < top_k < len(scores) else -math.inf
+    if top_p < 1 and len(ranked := np.sort(scores[scores >= least])[::-1]):
+        mass = np.cumsum(np.exp(ranked))
+        least = ranked[np.searchsorted(mass, top_p * mass[-1])]
+    return max(least, math.log(min_p)) if min_p > 0 else least
+
+
+def sample_triton(logits: torch.Tensor, draws: Draws) -> torch.Tensor:
+    rows, vocab = logits.shape
+    tiles = triton.cdiv(vocab, _TILE)
+    least = logits.new_empty(rows, dtype=torch.float32)
+    scores = logits.new_empty(rows, tiles, dtype=torch.float32)
+    ids = logits.new_empty(rows, tiles, dtype=torch.int32)
+    chosen = logits.new_empty(rows, dtype=torch.int32)
+    _find_least[(rows,)](logits, draws.settings, least, vocab, 2 * _TILE, num_warps=16)
+    _race[rows, tiles](
+        logits, *draws, least, scores, ids, vocab, _TILE, _STEP, _FIRST, _SECOND, _BELOW_ONE, num_warps=8
+    )
+    _pick[(rows,)](scores, ids, chosen, vocab, tiles, triton.next_power_of_2(tiles), num_warps=1)
+    return chosen
+
+
+@triton.jit
+def load_logits(row: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+    return tl.load(row + ids, ids < VOCAB, other=float("-inf")).to(tl.float32)
+
+
+@triton.jit
+def _weigh_above(
+    row: tl.tensor, pivot: float, peak: float, sharpness: float, VOCAB: tl.constexpr, TILE: tl.constexpr
+) -> tl.tuple:
+    """The weight of the logits from `pivot` up, the least of them, and the greatest of the others."""
+    weight = tl.zeros((TILE,), tl.float32)
+    above, below = tl.full((TILE,), float("inf"), tl.float32), tl.full((TILE,), float("-inf"), tl.float32)
+    for start in range(0, VOCAB, TILE):
+        x = load_logits(row, start + tl.arange(0, TILE), VOCAB)
+        counted = (x >= pivot) & (x > float("-inf"))
+        weight += tl.where(counted, tl.exp((tl.where(counted, x, peak) - peak) * sharpness), 0.0)
+        above = tl.where(counted, tl.minimum(above, x), above)
+        below = tl.where(counted, below, tl.maximum(below, x))
+    return tl.sum(weight), tl.min(above), tl.max(below)
+
+
+@triton.jit
+def _bisect(
+    row: tl.tensor, low: float, peak: float, sharpness: float, wanted: float, VOCAB: tl.constexpr, TILE: tl.constexpr
+) -> float:
+    """The greatest logit from which up the weight reaches `wanted`. Both bounds move to logits, so it ends."""
+    high = peak
+    while low < high:
+        middle = 0.5 * low + 0.5 * high
+        weight, above, below = _weigh_above(row, tl.where(middle > low, middle, high), peak, sharpness, VOCAB, TILE)
+        low, high = tl.where(weight >= wanted, above, low), tl.where(weight >= wanted, high, below)
+    return low
+
+
+@triton.jit
+def _find_least(
+    logits: tl.tensor, settings: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    row = logits + tl.program_id(0).to(tl.int64) * VOCAB
+    mine = settings + tl.program_id(0) * 4
+    temperature, top_k, top_p, min_p = tl.load(mine), tl.load(mine + 1), tl.load(mine + 2), tl.load(mine + 3)
+    least = tl.full((), float("-inf"), tl.float32)
+    if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
+        _, _, peak = _weigh_above(row, float("inf"), 0.0, 0.0, VOCAB, TILE)
+        _, least, _ = _weigh_above(row, least, peak, 0.0, VOCAB, TILE)
+        if top_k > 0:  # At no sharpness each token weighs one.
+            least = _bisect(row, least, peak, 0.0, top_k, VOCAB, TILE)
+        if top_p < 1:
+            mass, _, _ = _weigh_above(row, least, peak, 1 / temperature, VOCAB, TILE)
+            least = _bisect(row, least, peak, 1 / temperature, top_p * mass, VOCAB, TILE)
+        if min_p > 0:
+            least = tl.minimum(peak, tl.maximum(least, peak + temperature * tl.log(min_p)))
+    tl.store(out + tl.program_id(0), least)
+
+
+@triton.jit
+def _race(
+    logits: tl.tensor,
+    keys: tl.tensor,
+    settings: tl.tensor,
+    least: tl.tensor,
+    best_scores: tl.tensor,
+    best_ids: tl.tensor,
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,
+    STEP: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    BELOW_ONE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    ids = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    scores = load_logits(logits + row * VOCAB, ids, VOCAB)
+    temperature = tl.load(settings + row * 4)
+    if temperature > 0:
+        z = tl.load(keys + row).to(tl.uint64, bitcast=True) + (ids + 1).to(tl.uint64) * STEP
+        z = (z ^ (z >> 30)) * FIRST
+        z = (z ^ (z >> 27)) * SECOND
+        u = tl.minimum((((z ^ (z >> 31)) >> 32).to(tl.uint32).to(tl.float32) + 0.5) * 2.0**-32, BELOW_ONE)
+        # An unlikely token wins only with a tiny u, where 1 - u has no precision left and the series has.
+        wait = tl.where(u < 2.0**-6, u * (1 + u * (0.5 + u * (1 / 3 + u * 0.25))), -tl.log(1 - u))
+        scores = tl.where(scores >= tl.load(least + row), scores - temperature * tl.log(wait), float("-inf"))
+    best, index = tl.max(scores, axis=0, return_indices=True)
+    at = row * tl.num_programs(1) + tl.program_id(1)
+    tl.store(best_scores + at, best)
+    tl.store(best_ids + at, tl.program_id(1) * TILE + index)
+
+
+@triton.jit
+def _pick(
+    scores: tl.tensor, ids: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr, TILES: tl.constexpr, PADDED: tl.constexpr
+) -> None:
+    first, tiles = tl.program_id(0) * TILES, tl.arange(0, PADDED)
+    winner = tl.argmax(tl.load(scores + first + tiles, tiles < TILES, other=float("-inf")), axis=0)
+    # The bounds matter only for a row of NaN, whose id must still be one that the next step can look up.
+    tl.store(out + tl.program_id(0), tl.minimum(tl.load(ids + first + tl.minimum(winner, TILES - 1)), VOCAB - 1))

@@ -1,0 +1,1 @@
+"""Moves blocks between workers: leases, the hand-off and NIXL."""

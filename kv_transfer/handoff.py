@@ -1,0 +1,105 @@
+"""The receiving side of a hand-off: a pull under a lease. The lending side is in prefill_service."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import grpc
+
+from ekiden.kv_transfer import lease
+from ekiden.kv_transfer.transport import Read, RemotePool, TransferError, Transport
+from ekiden.protos.internal_pb2 import LeaseEvent, LeaseMessage
+from ekiden.protos.internal_pb2_grpc import PrefillStub
+
+log = logging.getLogger(__name__)
+
+STALL_SECONDS = 10.0
+GIVE_UP_SECONDS = 60.0
+
+
+@dataclass(eq=False)
+class Peer:
+    """One lifetime of a prefill process."""
+
+    stub: PrefillStub
+    pool: RemotePool
+    handoffs: set["Handoff"] = field(default_factory=set)
+
+
+class Received(NamedTuple):
+    cached_tokens: int
+    seconds_since_computed: float  # An upper bound: the release's way to prefill counts twice.
+
+
+class Handoff:
+    """Leaving its `async with` waits until nothing can write to the target blocks, even when cancelled."""
+
+    def __init__(self, transport: Transport, peer: Peer) -> None:
+        self._transport, self._peer = transport, peer
+        self._read: Read | None = None
+
+    async def __aenter__(self) -> Self:
+        self._peer.handoffs.add(self)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        while self._read and not self._read.ended:
+            if time.monotonic() - self._read.started > GIVE_UP_SECONDS:
+                log.critical(
+                    "a read from %s never ended, so its blocks can never be reused; exiting", self._peer.pool.agent
+                )
+                os._exit(1)
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(0.005)
+        self._peer.handoffs.remove(self)
+
+    async def pull(
+        self, opening: LeaseMessage.Open, targets: Sequence[int], zeroed: Callable[[], Awaitable[None]]
+    ) -> Received:
+        """Fill `targets` as prefill finishes their sources. They are good only if this returns."""
+        release = asyncio.Event()
+        call = self._peer.stub.Lease(lease.keep(opening, release))
+        try:
+            filled = 0
+            while filled < len(targets):
+                sources = (await _next_event(call)).blocks
+                await zeroed()
+                await self.read(sources, targets[filled : filled + len(sources)])
+                filled += len(sources)
+            release.set()
+            released = time.monotonic()
+            event = await _next_event(call)
+            if not event.HasField("confirmation"):
+                raise TransferError("prefill did not confirm that it held the blocks")
+            word = event.confirmation
+            return Received(word.cached_tokens, word.seconds_since_computed + time.monotonic() - released)
+        finally:
+            call.cancel()
+
+    async def read(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self._read = self._transport.read(self._peer.pool, sources, targets)
+        try:
+            async with asyncio.timeout(STALL_SECONDS):
+                await self._read.wait()
+        except TimeoutError:
+            raise TransferError(f"a read has stalled for {STALL_SECONDS:.0f} s") from None
+
+
+async def _next_event(call: grpc.aio.StreamStreamCall) -> LeaseEvent:  # type: ignore[type-arg]
+    try:
+        event = await call.read()
+    except grpc.aio.AioRpcError as error:
+        raise TransferError(f"the lease ended: {error.details()}") from None
+    except asyncio.CancelledError:
+        # gRPC also cancels a call by itself, when one of its writes fails.
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise TransferError("the lease ended: its call broke") from None
+    if event is grpc.aio.EOF:
+        raise TransferError("the lease ended early")
+    return event

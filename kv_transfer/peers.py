@@ -1,0 +1,93 @@
+"""A decode worker's links to prefill workers. They shake hands when discovered, not on a user's request."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+import grpc
+
+from ekiden.cache.blocks import SPARE_BLOCK
+from ekiden.core.rpc import open_channel
+from ekiden.kv_transfer.handoff import Handoff, Peer
+from ekiden.kv_transfer.transport import RemotePool, TransferError, Transport
+from ekiden.protos.internal_pb2 import Empty, Link, PeerInfo
+from ekiden.protos.internal_pb2_grpc import PrefillStub
+
+log = logging.getLogger(__name__)
+
+_PROBES = 5
+_SLOW_FOR_GPUS = 2e9
+_SMALL_PROBE_BYTES = 4 * 2**20
+_RETRY_SECONDS = 10
+
+
+def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
+    differing = (key for key in sorted({*ours, *theirs}) if ours.get(key) != theirs.get(key))
+    return "; ".join(f"{key} is {theirs.get(key)} there and {ours.get(key)} here" for key in differing)
+
+
+class Peers:
+    def __init__(self, transport: Transport, fingerprint: Mapping[str, str], on_change: Callable[[], None]) -> None:
+        self.paired: dict[str, Peer] = {}
+        self.links: dict[str, Link] = {}
+        self._transport, self._fingerprint, self._on_change = transport, fingerprint, on_change
+
+    async def attend(self, address: str) -> None:
+        """Pair with the process at this address, for as long as it lives."""
+        async with open_channel(address) as channel:
+            stub = PrefillStub(channel)
+            lifetime = stub.Pair(Empty())
+            with suppress(grpc.aio.AioRpcError):
+                info = await lifetime.read()
+                if info is grpc.aio.EOF or info.id in self.links:
+                    return
+                try:
+                    await self._stay_paired(stub, info, lifetime)
+                finally:
+                    self.links.pop(info.id, None)
+                    self._on_change()
+
+    async def _stay_paired(self, stub: PrefillStub, info: PeerInfo, lifetime: grpc.aio.Call) -> None:
+        if refusal := differences(self._fingerprint, info.fingerprint):
+            self._refuse(info.id, refusal)
+            await lifetime.code()
+            return
+        peer = Peer(stub, RemotePool(info.id, info.pool_address, info.device_index))
+        try:
+            await asyncio.to_thread(self._transport.add_peer, info.nixl_metadata)
+            self.links[info.id] = Link(peer=info.id, bytes_per_second=await self._measure(peer))
+            self.paired[info.id] = peer
+            self._on_change()
+            await lifetime.code()
+            del self.paired[info.id], self.links[info.id]
+            self._on_change()
+            log.info("%s is gone", info.id)
+            while peer.handoffs:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+        except TransferError as error:
+            self._refuse(info.id, str(error))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(lifetime.code(), _RETRY_SECONDS)
+        self._transport.remove_peer(peer.pool)
+
+    async def _measure(self, peer: Peer) -> float:
+        """Read its spare block into ours, which also makes the connection before a request needs it."""
+        seconds = []
+        async with Handoff(self._transport, peer) as probe:
+            for _ in range(_PROBES):
+                start = time.perf_counter()
+                await probe.read([SPARE_BLOCK], [SPARE_BLOCK])
+                seconds.append(time.perf_counter() - start)
+        rate = self._transport.block_bytes / min(seconds)
+        log.info("paired with %s: NIXL reads one block at %.2f GB/s", peer.pool.agent, rate / 1e9)
+        # A small block measures only the latency.
+        if self._transport.on_gpu and rate < _SLOW_FOR_GPUS and self._transport.block_bytes >= _SMALL_PROBE_BYTES:
+            log.warning("that is slow for GPUs: UCX is probably using TCP, not RDMA or CUDA IPC")
+        return rate
+
+    def _refuse(self, peer: str, reason: str) -> None:
+        log.warning("not pairing with %s: %s", peer, reason)
+        self.links[peer] = Link(peer=peer, refusal=reason)
+        self._on_change()

@@ -1,0 +1,122 @@
+"""Reads of whole blocks from another worker's pool, by NIXL over UCX."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import nixl
+import numpy as np
+import torch
+
+from ekiden.core.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+NAME = "nixl/ucx"
+_SPIN_SECONDS = 0.002
+# NIXL's Python wrapper sets this to 0, which makes its progress thread spin on a core. So we use the bindings.
+_PROGRESS_TIMEOUT_MICROSECONDS = 10_000
+_NIXL_ERRORS = tuple(
+    value for value in vars(nixl._bindings).values() if isinstance(value, type) and issubclass(value, Exception)
+)
+
+
+class TransferError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class RemotePool:
+    agent: str
+    address: int
+    device_index: int
+
+
+class Read:
+    """NIXL cannot abort a read, so until `ended` its destination may be written at any time."""
+
+    def __init__(self, agent: nixl.nixlAgent, handle: int) -> None:
+        self.started = time.monotonic()
+        self._agent = agent
+        self._handle: int | None = handle
+        self._error: Exception | None = None
+        self._advance(post=True)
+
+    @property
+    def ended(self) -> bool:
+        if self._handle is not None:
+            self._advance()
+        return self._handle is None
+
+    async def wait(self) -> None:
+        while not self.ended:  # noqa: ASYNC110 (NIXL can only be polled)
+            await asyncio.sleep(0 if time.monotonic() - self.started < _SPIN_SECONDS else 0.001)
+        if self._error:
+            raise TransferError(f"the read failed: {self._error}")
+
+    def _advance(self, post: bool = False) -> None:
+        try:
+            status = self._agent.postXferReq(self._handle, b"") if post else self._agent.getXferStatus(self._handle)
+            if status == nixl.NIXL_IN_PROG:
+                return
+        except _NIXL_ERRORS as error:
+            self._error = error
+        with suppress(*_NIXL_ERRORS):
+            self._agent.releaseXferReq(self._handle)
+        self._handle = None
+
+
+class Transport:
+    """Lets peers read this worker's pool, and reads theirs into it. Nobody writes into another's memory."""
+
+    def __init__(self, name: str, pool: torch.Tensor, local_only: bool) -> None:
+        if pool.is_cuda:
+            # Without this, a read between GPUs crawls through the host at under 1 GB/s, and UCX does not say so.
+            os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
+        if local_only:
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        self._pool = pool  # The registration must not outlive it.
+        self.block_bytes = pool.shape[1]
+        self.on_gpu = pool.is_cuda
+        self.local = RemotePool(name, pool.data_ptr(), pool.device.index or 0)
+        self._kind = nixl.VRAM_SEG if self.on_gpu else nixl.DRAM_SEG
+
+        config = nixl.nixlAgentConfig()
+        config.useProgThread, config.pthrDelay = True, _PROGRESS_TIMEOUT_MICROSECONDS
+        config.syncMode = nixl.NIXL_THREAD_SYNC_RW
+        try:
+            self._agent = nixl.nixlAgent(name, config)
+            self._agent.createBackend("UCX", {})
+            region = (self.local.address, pool.nbytes, self.local.device_index, "")
+            self._agent.registerMem(nixl.nixlRegDList(self._kind, [region]), [])
+        except _NIXL_ERRORS as error:
+            raise StartupError(
+                f"NIXL could not register the cache with UCX: {error}. Check the UCX_* variables"
+            ) from None
+        self.metadata: bytes = self._agent.getLocalMD()
+
+    def add_peer(self, metadata: bytes) -> None:
+        try:
+            self._agent.loadRemoteMD(metadata)
+        except _NIXL_ERRORS as error:
+            raise TransferError(f"UCX cannot reach it: {error}") from None
+
+    def remove_peer(self, peer: RemotePool) -> None:
+        """Only once every read from it has ended."""
+        with suppress(*_NIXL_ERRORS):  # NIXL forgets a peer by itself when a read finds it dead.
+            self._agent.invalidateRemoteMD(peer.agent)
+
+    def read(self, peer: RemotePool, sources: Sequence[int], targets: Sequence[int]) -> Read:
+        local, remote = self._describe(self.local, targets), self._describe(peer, sources)
+        try:
+            return Read(self._agent, self._agent.createXferReq(nixl.NIXL_READ, local, remote, peer.agent, b"", []))
+        except _NIXL_ERRORS as error:
+            raise TransferError(f"the read could not start: {error}") from None
+
+    def _describe(self, pool: RemotePool, blocks: Sequence[int]) -> nixl.nixlXferDList:
+        rows = [(pool.address + block * self.block_bytes, self.block_bytes, pool.device_index) for block in blocks]
+        return nixl.nixlXferDList(self._kind, np.array(rows, np.uint64))

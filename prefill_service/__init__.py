@@ -1,0 +1,1 @@
+"""Computes the cache of prompts, and lends it to decode workers."""

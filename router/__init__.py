@@ -1,0 +1,1 @@
+"""The HTTP and gRPC gateways, placement and failover. Nothing here imports torch."""

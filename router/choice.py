@@ -1,0 +1,119 @@
+"""One choice of a request, across however many workers it takes.
+
+Recovery is resubmission: the prompt and the tokens so far go to any worker, and the stream goes on as it would have.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ekiden.cache.layout import PAGE_TOKENS
+from ekiden.core.errors import UnavailableError
+from ekiden.core.sampling import Sampling, TokenLogprobs
+from ekiden.protos import internal_pb2
+from ekiden.router.links import WorkerLink
+from ekiden.router.metrics import Metrics
+from ekiden.router.placement import Placement, Route
+
+MAX_FAILURES = 5
+WORKER_WAIT_SECONDS = 60.0
+_RETRY_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Submission:
+    """What all the choices of a prompt have in common."""
+
+    prompt: list[int]
+    cache_salt: str
+    arrival: float
+    placement: Placement
+    metrics: Metrics
+
+
+class Choice:
+    def __init__(self, submission: Submission, sampling: Sampling, on_news: Callable[["Choice"], None]) -> None:
+        self.tokens: list[int] = []
+        self.logprobs: list[TokenLogprobs] = []
+        self.cached_tokens = 0
+        self.end: str | UnavailableError | None = None
+        self.longest = len(submission.prompt) + sampling.max_tokens
+        self._submission, self._sampling, self._on_news = submission, sampling, on_news
+        self._route: Route | None = None
+        self._id = 0
+        self._loads: dict[WorkerLink, int] = {}
+        self._failures = 0  # Since the last token.
+        self._retry: asyncio.TimerHandle | None = None
+
+    def submit(self, route: Route, sibling: "Choice | None" = None) -> None:
+        own = self._submission
+        submit = internal_pb2.Submit(
+            tokens=own.prompt + self.tokens,
+            prompt_length=len(own.prompt),
+            sampling=internal_pb2.Sampling(**self._sampling._asdict()),
+            cache_salt=own.cache_salt,
+            age_seconds=time.monotonic() - own.arrival,
+            prefill=route.prefill.status.id if route.prefill else "",
+            sibling=sibling._id if sibling else 0,
+        )
+        self._route, self._id = route, route.decode.submit(submit, self)
+        blocks = 1 if sibling else len(submit.tokens) // PAGE_TOKENS + 1
+        self._loads = dict.fromkeys(filter(None, route), blocks)
+        for worker in self._loads:
+            worker.load += blocks
+
+    def cancel(self) -> None:
+        if self._retry:
+            self._retry.cancel()
+        if self._route:
+            self._route.decode.cancel(self._id)
+            self._unload(*self._route)
+
+    def on_start(self, cached_tokens: int) -> None:
+        assert self._route
+        if not self.tokens:
+            self.cached_tokens = cached_tokens
+        self._failures = 0
+        self._unload(self._route.prefill)
+
+    def on_token(self, token: int, logprobs: TokenLogprobs | None) -> None:
+        self.tokens.append(token)
+        if logprobs:
+            self.logprobs.append(logprobs)
+        self._on_news(self)
+
+    def on_end(self, reason: str) -> None:
+        assert self._route
+        route, self._route = self._route, None
+        self._unload(*route)
+        if reason in ("stop", "length"):
+            self._finish(reason)
+            return
+        self._failures += reason != "preempted"
+        if self._failures >= MAX_FAILURES:
+            self._finish(UnavailableError(f"gave up after {MAX_FAILURES} failures in a row, the last being {reason}"))
+            return
+        self._submission.metrics.resubmissions.labels(reason).inc()
+        deadline = time.monotonic() + WORKER_WAIT_SECONDS
+        if reason == "preempted":
+            self._resubmit(deadline, None)
+        else:  # A moment lets the news of a dead worker arrive.
+            pause = _RETRY_SECONDS * self._failures
+            self._retry = asyncio.get_running_loop().call_later(pause, self._resubmit, deadline, route.prefill)
+
+    def _resubmit(self, deadline: float, avoid: WorkerLink | None) -> None:
+        if route := self._submission.placement.place(self.longest, avoid):
+            self.submit(route)
+        elif time.monotonic() > deadline:
+            self._finish(UnavailableError(f"no decode worker has been up for {WORKER_WAIT_SECONDS:.0f} s"))
+        else:
+            self._retry = asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._resubmit, deadline, avoid)
+
+    def _finish(self, end: str | UnavailableError) -> None:
+        self.end = end
+        self._on_news(self)
+
+    def _unload(self, *workers: WorkerLink | None) -> None:
+        for worker in filter(None, workers):
+            worker.load -= self._loads.pop(worker, 0)

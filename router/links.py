@@ -1,0 +1,93 @@
+"""The router's connection to one worker."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from itertools import count
+from typing import Protocol
+
+import grpc
+
+from ekiden.core.sampling import TokenLogprobs
+from ekiden.protos.internal_pb2 import Commands, Outputs, Submit, WorkerStatus
+from ekiden.protos.internal_pb2_grpc import DecodeStub, WorkerStub
+
+# Submissions are split over messages at this many tokens, which keeps each far below gRPC's limit.
+_TOKENS_PER_MESSAGE = 2**20
+
+
+class Listener(Protocol):
+    """Hears about one submitted sequence, until its end."""
+
+    def on_start(self, cached_tokens: int) -> None: ...
+    def on_token(self, token: int, logprobs: TokenLogprobs | None) -> None: ...
+    def on_end(self, reason: str) -> None: ...
+
+
+class WorkerLink:
+    def __init__(self, channel: grpc.aio.Channel, status: WorkerStatus) -> None:
+        self.stub = WorkerStub(channel)
+        self.status = status
+        self.load = 0  # Blocks of the sequences that this router has there.
+        self.last_chosen = 0
+
+
+class DecodeLink(WorkerLink):
+    """All sequences share one stream, as a stream for each would cost 20 times as much per token."""
+
+    def __init__(self, channel: grpc.aio.Channel, status: WorkerStatus) -> None:
+        super().__init__(channel, status)
+        self._decode = DecodeStub(channel)
+        self._ids = count(1)
+        self._listeners: dict[int, Listener] = {}
+        self._submits: dict[int, Submit] = {}
+        self._cancels: list[int] = []
+        self._unsent = asyncio.Event()
+
+    def submit(self, submit: Submit, listener: Listener) -> int:
+        submit.id = next(self._ids)
+        self._listeners[submit.id], self._submits[submit.id] = listener, submit
+        self._unsent.set()
+        return submit.id
+
+    def cancel(self, id_: int) -> None:
+        if self._listeners.pop(id_, None) and not self._submits.pop(id_, None):
+            self._cancels.append(id_)
+            self._unsent.set()
+
+    async def run(self) -> None:
+        async for outputs in self._decode.Generate(self._commands()):
+            self._dispatch(outputs)
+
+    def abandon(self) -> None:
+        """The worker is gone."""
+        listeners, self._listeners = self._listeners, {}
+        for listener in listeners.values():
+            listener.on_end("worker_lost")
+
+    async def _commands(self) -> AsyncIterator[Commands]:
+        while True:
+            await self._unsent.wait()
+            commands, tokens = Commands(cancels=self._cancels), 0
+            self._cancels = []
+            while self._submits and tokens < _TOKENS_PER_MESSAGE:
+                commands.submits.append(self._submits.pop(next(iter(self._submits))))
+                tokens += len(commands.submits[-1].tokens)
+            if not self._submits:
+                self._unsent.clear()
+            yield commands
+
+    def _dispatch(self, outputs: Outputs) -> None:
+        listeners = self._listeners
+        for start in outputs.starts:
+            if listener := listeners.get(start.id):
+                listener.on_start(start.cached_tokens)
+        logprobs = {
+            index: TokenLogprobs(entry.logprob, dict(zip(entry.top_ids, entry.top_logprobs, strict=True)))
+            for index, entry in outputs.logprobs.items()
+        }
+        for index, (id_, token) in enumerate(zip(outputs.ids, outputs.tokens, strict=True)):
+            if listener := listeners.get(id_):
+                listener.on_token(token, logprobs.get(index))
+        for end in outputs.ends:
+            if listener := listeners.pop(end.id, None):
+                listener.on_end(end.reason)

@@ -1,0 +1,62 @@
+"""The router as a process."""
+
+import asyncio
+import gc
+import logging
+from collections.abc import Callable
+
+import uvicorn
+import uvloop
+
+from ekiden.core.membership import open_membership
+from ekiden.core.rpc import join_address, listen, make_server
+from ekiden.router.fleet import Fleet
+from ekiden.router.grpc_gateway import GrpcGateway
+from ekiden.router.http_gateway import make_app
+from ekiden.router.options import RouterOptions
+from ekiden.router.router import MAX_BODY_BYTES, Router
+
+log = logging.getLogger(__name__)
+
+_GRACE_SECONDS = 3
+
+
+def run_router(options: RouterOptions, on_ready: Callable[[], None]) -> None:
+    """Serves until SIGTERM or SIGINT."""
+    uvloop.run(_serve(options, on_ready))
+
+
+async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
+    membership = open_membership(options.directory)
+    fleet = Fleet(options.checkpoint.config_digest, options.expected)
+    router = Router(options.checkpoint, fleet, options.api_key)
+    http_socket = listen(options.host, options.port, "--port")
+    grpc_server, grpc_port = make_server(join_address(options.host, options.grpc_port), MAX_BODY_BYTES)
+    gateway = GrpcGateway(router, grpc_server)
+    config = uvicorn.Config(
+        make_app(router), log_config=None, access_log=False, lifespan="off", backlog=4096, proxy_headers=False,
+        timeout_keep_alive=75, timeout_graceful_shutdown=_GRACE_SECONDS,
+    )  # fmt: skip
+    http_address = join_address(options.host, http_socket.getsockname()[1])
+    addresses = f"HTTP on http://{http_address}, gRPC on {join_address(options.host, grpc_port)}"
+
+    async def report_health() -> None:
+        was_ready = False
+        while True:
+            fleet.changed.clear()
+            await gateway.set_health(fleet.ready)
+            if fleet.ready and not was_ready:
+                log.info("ready: %s", addresses)
+                on_ready()
+            was_ready = fleet.ready
+            await fleet.changed.wait()
+
+    gc.freeze()
+    log.info("waiting for workers")
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(fleet.run(membership)), group.create_task(report_health())]
+        await grpc_server.start()
+        await uvicorn.Server(config).serve([http_socket])
+        await grpc_server.stop(_GRACE_SECONDS)
+        for task in tasks:
+            task.cancel()

@@ -1,0 +1,85 @@
+"""Small random checkpoints that transformers writes, and transformers as the judge of what they generate."""
+
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EOS = 257
+TEMPLATE = "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}<|start|>assistant\n"
+
+_SMALL = {
+    "vocab_size": 259, "hidden_size": 128, "intermediate_size": 200, "num_hidden_layers": 2, "num_attention_heads": 4,
+    "num_key_value_heads": 2, "max_position_embeddings": 2048, "bos_token_id": None, "eos_token_id": EOS,
+}  # fmt: skip
+_SHORT = {"rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 256}
+SMALL_MODELS = {
+    "llama": {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4},
+    "llama3-tied": {
+        "model_type": "llama", "tie_word_embeddings": True, "num_key_value_heads": 1,
+        "rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_SHORT},
+    },
+    "llama-linear": {"model_type": "llama", "rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}},
+    "llama-dynamic": {"model_type": "llama", "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+    "qwen2-sharded": {"model_type": "qwen2", "hidden_size": 168, "num_attention_heads": 7, "num_key_value_heads": 1},
+    "qwen2-yarn": {"model_type": "qwen2", "rope_parameters": {"rope_type": "yarn", **_SHORT}},
+    "qwen3": {"model_type": "qwen3", "head_dim": 64},
+}  # fmt: skip
+REAL_SHAPES = {
+    "smollm2-shape": {
+        "model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
+        "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True,
+    },
+    "qwen3-8b-layers": {
+        "model_type": "qwen3", "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 12288,
+        "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
+    },
+}  # fmt: skip
+
+
+def write_checkpoint(name, folder, seed=0):
+    """Weights keep each layer's output as large as its input, so a wrong layer changes the answer."""
+    config = AutoConfig.for_model(**_SMALL | (SMALL_MODELS | REAL_SHAPES)[name])
+    torch.manual_seed(seed)
+    with torch.device("cuda" if name in REAL_SHAPES else "cpu"), torch.no_grad():
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        for parameter_name, parameter in model.named_parameters():
+            if parameter.dim() == 1:
+                parameter.normal_(1.0 if "norm" in parameter_name else 0.0, 0.2)
+            else:
+                parameter.normal_(0, (3 if len(parameter) == config.vocab_size else 1) / parameter.shape[1] ** 0.5)
+    model.save_pretrained(folder, max_shard_size="200KB" if "sharded" in name else "5GB")
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    one_token_per_byte = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    one_token_per_byte.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    one_token_per_byte.decoder = decoders.ByteLevel()
+    one_token_per_byte.add_special_tokens(["<|start|>", "<|end|>"])
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=one_token_per_byte, eos_token="<|end|>", chat_template=TEMPLATE
+    )
+    tokenizer.save_pretrained(folder)
+
+
+def load_reference(model, dtype=torch.float32, device="cpu"):
+    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()
+
+
+@torch.no_grad()
+def reference_logprobs(reference, prompt, generated):
+    """[generated tokens, vocabulary]: transformers' log-probabilities at each position where a token was generated."""
+    tokens = torch.tensor([prompt + generated[:-1]], device=reference.device)
+    return reference(tokens, logits_to_keep=len(generated)).logits[0].float().log_softmax(dim=-1).cpu()
+
+
+def assert_greedy_agrees(reference, prompt, generated, logprobs):
+    expected = reference_logprobs(reference, prompt, generated)
+    assert generated == expected.argmax(dim=-1).tolist()
+    torch.testing.assert_close(torch.tensor(logprobs), expected.max(dim=-1).values, atol=1e-3, rtol=0)
+
+
+def random_prompt(length, seed=None, vocab=256):
+    """Without a seed, one that no cache has seen."""
+    return random.Random(None if seed is None else f"{length} {seed}").choices(range(vocab), k=length)

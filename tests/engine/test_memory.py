@@ -1,0 +1,91 @@
+import gc
+
+import psutil
+import pytest
+import torch
+import triton
+
+from ekiden import LLM, SamplingParams, StartupError
+from ekiden.cache.storage import CacheStorage
+from ekiden.engine.plan import RUNTIME_BYTES
+from ekiden.engine.shapes import StepShapes
+from tests.checkpoints import random_prompt
+from tests.plans import memory_for
+
+PROMPTS = [random_prompt(length, seed=0) for length in (5, 63, 100, 600)]
+PARAMS = SamplingParams(max_tokens=70, seed=0, logprobs=1, ignore_eos=True, n=2)
+
+
+def answers_over_a_pool_of_nan(llm):
+    llm._engine.runner.storage.bytes[1:] = 0xFF
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return llm.generate(PROMPTS, PARAMS, progress=False)
+
+
+def test_stale_nan_in_free_blocks_changes_nothing_only_because_of_zeroing(make_llm, monkeypatch):
+    llm = make_llm(prefix_cache=False)
+    expected = llm.generate(PROMPTS, PARAMS, progress=False)
+    assert answers_over_a_pool_of_nan(llm) == expected
+    monkeypatch.setattr(CacheStorage, "zero", lambda *_: None)
+    assert answers_over_a_pool_of_nan(llm) != expected
+
+
+def test_the_plan_is_the_bytes_that_are_allocated(make_llm, model, settings):
+    memory = memory_for(model, 11, **settings) + 1000
+    engine = make_llm(memory=memory)._engine
+    budget = engine.plan.budget
+    assert engine.scheduler.pool.counts().total == 11
+    assert engine.runner.storage.bytes.untyped_storage().nbytes() == budget.pool_bytes
+    assert engine.runner._model.head.weight.untyped_storage().nbytes() == budget.weights_bytes
+    assert budget.weights_bytes + budget.reserve_bytes + budget.pool_bytes == memory - 1000
+
+
+def test_a_reserve_that_the_largest_step_overruns_ends_the_start(make_llm, device, monkeypatch):
+    monkeypatch.setattr(StepShapes, "working_bytes", lambda *_: -RUNTIME_BYTES[device] - 2**26)
+    with pytest.raises(StartupError, match=r"the largest step took .* Lower --max-step-tokens"):
+        make_llm()
+
+
+def test_memory_that_is_not_free_ends_the_start(make_llm):
+    with pytest.raises(StartupError, match=r"is free\. Lower --memory"):
+        make_llm(memory="4TiB")
+
+
+def test_shutting_down_returns_the_memory(model, settings, device):
+    def used():
+        gc.collect()
+        return torch.cuda.memory_allocated() if device == "cuda" else psutil.Process().memory_info().rss
+
+    before = used()
+    with LLM(model, **settings) as llm:
+        llm.generate(PROMPTS[0], progress=False)
+        pool = llm._engine.plan.budget.pool_bytes
+        assert used() - before > 0.9 * pool
+    assert used() - before < 0.2 * pool
+
+
+@pytest.mark.gpu
+def test_no_request_compiles_a_kernel_or_waits_for_the_device(checkpoint, monkeypatch):
+    with LLM(checkpoint("smollm2-shape"), memory="6GiB") as llm:
+        compiled = []
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
+        launch = llm._engine.runner.launch
+
+        def launch_without_waiting(step):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                return launch(step)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+        monkeypatch.setattr(llm._engine.runner, "launch", launch_without_waiting)
+        for count in 1, 3, 19, 70, 301:
+            prompts = [random_prompt(1 + 37 * index % 700) for index in range(count)]
+            options = [
+                {},
+                {"top_p": 0.9, "logprobs": 1, "n": 2},
+                {"presence_penalty": 1, "min_tokens": 2, "logprobs": 16},
+            ]
+            llm.generate(prompts, [SamplingParams(**options[index % 3]) for index in range(count)], progress=False)
+        assert compiled == []

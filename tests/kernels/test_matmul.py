@@ -1,0 +1,49 @@
+import pytest
+import torch
+
+from ekiden.kernels.activation import gate_torch, gate_triton
+from ekiden.kernels.matmul import library_rows, matmul, matmul_torch, matmul_triton
+
+
+@pytest.mark.parametrize("gating", [False, True])
+@pytest.mark.parametrize("rows", [1, 33, 130])
+def test_the_kernel_multiplies_shapes_that_fill_no_tile(device, half, rows, gating):
+    x, weight = torch.randn(rows, 200).to(half), (torch.randn(202, 200) / 14).to(half)
+    expected = x.double() @ weight.double().T
+    if gating:
+        expected = torch.nn.functional.silu(expected[:, :101]) * expected[:, 101:]
+    actual = matmul_triton(x.to(device), weight.to(device), gating)
+    torch.testing.assert_close(actual.cpu().double(), expected, atol=0.03, rtol=0.02)
+
+
+def test_both_forms_of_the_gate_agree(device, half):
+    gate_up = (torch.randn(3, 2 * 2500) * 3).to(half)
+    torch.testing.assert_close(gate_triton(gate_up.to(device)).cpu(), gate_torch(gate_up))
+
+
+@pytest.mark.parametrize("shape", [(576, 1536), (3072, 576), (259, 128), (200, 72)])
+def test_on_a_cpu_a_rows_bits_depend_on_neither_the_batch_nor_the_threads(shape):
+    weight, x = torch.randn(shape), torch.randn(300, shape[1])
+    whole, threads = matmul_torch(x, weight), torch.get_num_threads()
+    torch.testing.assert_close(whole, x @ weight.T, atol=1e-3, rtol=1e-4)
+    try:
+        for count in 1, 3, threads:
+            torch.set_num_threads(count)
+            for rows in 1, 2, 3, 5, 8, 17, 64, 100, 257:
+                assert torch.equal(matmul_torch(x[7 : 7 + rows], weight), whole[7 : 7 + rows])
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("shape", "gating"), [((6144, 4096), False), ((24576, 4096), True), ((4096, 12288), False)])
+def test_on_a_gpu_a_rows_bits_depend_on_neither_the_batch_nor_the_library(device, shape, gating):
+    weight = (torch.randn(shape, device=device) / 64).bfloat16()
+    x = torch.randn(2048, shape[1], device=device).bfloat16()
+    whole = matmul(x, weight, gating=gating)
+    for rows in 1, 2, 16, 17, 32, 33, 64, 65, 300:
+        assert torch.equal(matmul(x[100 : 100 + rows], weight, gating=gating), whole[100 : 100 + rows])
+    counts = {80, 128, 256, 1024, 2048}
+    assert library_rows(weight, counts) == counts
+    for rows in counts:
+        assert torch.equal(matmul(x[-rows:], weight, gating=gating, library=True), whole[-rows:])

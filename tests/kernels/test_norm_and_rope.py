@@ -1,0 +1,31 @@
+import pytest
+import torch
+
+from ekiden.kernels.norm import add_norm_torch, add_norm_triton
+from ekiden.kernels.paging import KVPages, TokenPlaces
+from ekiden.kernels.rope import HeadNorm, rotate_and_cache_torch, rotate_and_cache_triton
+
+
+@pytest.mark.parametrize("adding", [False, True])
+def test_both_forms_of_the_norm_agree(device, half, adding):
+    residual, update = torch.randn(2, 5, 576).to(half)
+    weight, on_device = torch.randn(576).to(half), residual.to(device, copy=True)
+    expected = add_norm_torch(residual, update if adding else None, weight, 1e-5)
+    actual = add_norm_triton(on_device, update.to(device) if adding else None, weight.to(device), 1e-5)
+    torch.testing.assert_close(actual.cpu(), expected)
+    assert torch.equal(on_device.cpu(), residual)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "width", "normed"), [(9, 3, 64, False), (16, 2, 80, True)])
+def test_both_forms_of_rope_give_the_same_queries_and_cache(device, half, heads, kv_heads, width, normed):
+    qkv, turns = torch.randn(4, (heads + 2 * kv_heads) * width).to(half), torch.randn(200, width)
+    gains = torch.randn(2, width).to(half)
+    indexes = [[3, 1, 0], [2, 0, 4]], [0, 0, 1, 1], [63, 64, 0, 130]
+
+    def run(form, on):
+        pool = torch.zeros(5, 2, kv_heads, 64, width, dtype=half, device=on)
+        places = TokenPlaces(*(torch.tensor(values, dtype=torch.int32, device=on) for values in indexes))
+        norm = HeadNorm(*gains.to(on), 1e-6) if normed else None
+        return form(qkv.to(on), turns.to(on), norm, KVPages(pool[:, 0], pool[:, 1]), places).cpu(), pool.cpu()
+
+    torch.testing.assert_close(run(rotate_and_cache_triton, device), run(rotate_and_cache_torch, "cpu"))

@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+import torch
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from ekiden.kernels.logprobs import logprobs_torch, logprobs_triton
+from ekiden.kernels.sample import Draws, mix, sample_torch, sample_triton
+
+# Temperature, top-k, top-p, min-p.
+SETTINGS = [(1, 0, 1, 0), (0.5, 0, 1, 0), (1.5, 7, 1, 0), (1, 0, 0.8, 0), (1, 0, 1, 0.1), (0.8, 12, 0.9, 0.02)]
+
+
+def draws(settings, device="cpu"):
+    keys = mix(np.zeros(1, np.uint64), np.arange(len(settings), dtype=np.uint64)).view(np.int64)
+    return Draws(torch.from_numpy(keys).to(device), torch.tensor(settings, dtype=torch.float32, device=device))
+
+
+def expected_distribution(logits, temperature, top_k, top_p, min_p):
+    scores = logits[None].double() / temperature
+    for warper in TopKLogitsWarper(top_k or len(logits)), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p):
+        scores = warper(None, scores)
+    return scores[0].softmax(dim=0)
+
+
+def assert_follows(chosen, distribution):
+    """Pearson's test at five standard deviations, with the rare tokens as one class."""
+    counts, expected = torch.bincount(chosen.cpu(), minlength=len(distribution)), distribution * len(chosen)
+    assert not counts[expected == 0].any()
+    common = expected >= 10
+    classes = [*zip(counts[common], expected[common], strict=True), (counts[~common].sum(), expected[~common].sum())]
+    statistic = sum((count - mean) ** 2 / mean for count, mean in classes if mean > 0)
+    assert statistic < len(classes) + 5 * (2 * len(classes)) ** 0.5
+
+
+def test_the_noise_is_splitmix64():
+    outputs = mix(np.array([1234567], np.uint64), np.arange(3, dtype=np.uint64))
+    assert outputs.tolist() == [6457827717110365317, 3203168211198807973, 9817491932198370423]
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_the_torch_form_draws_from_the_distribution_that_transformers_defines(settings):
+    logits = torch.randn(50) * 1.5
+    chosen = sample_torch(logits.expand(6000, -1), draws([settings] * 6000))
+    assert_follows(chosen, expected_distribution(logits, *settings))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_the_kernel_draws_from_the_distribution_that_transformers_defines(device, settings):
+    logits = torch.randn(9001) * 3
+    chosen = sample_triton(logits.to(device).repeat(100_000, 1), draws([settings] * 100_000, device))
+    assert_follows(chosen, expected_distribution(logits, *settings))
+
+
+def test_both_forms_draw_the_same_tokens(device, half):
+    settings = [*SETTINGS, (0, 0, 1, 0), (1, 0, 1e-9, 0), (1, 0, 1, 1), (100, 9000, 0.999, 0)] * 2
+    logits = (torch.randn(len(settings), 9001) * 3).to(half)
+    logits[:, 5:50] = -torch.inf
+    chosen = sample_triton(logits.to(device), draws(settings, device))
+    assert chosen.tolist() == sample_torch(logits, draws(settings)).tolist()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_row_of_nan_gives_a_valid_id_and_leaves_the_others_alone(device):
+    logits, settings = torch.randn(3, 9001), [(1, 5, 0.9, 0.1)] * 3
+    expected = sample_torch(logits, draws(settings))[1]
+    logits[0], logits[2] = torch.nan, -torch.inf
+    for chosen in sample_triton(logits.to(device), draws(settings, device)), sample_torch(logits, draws(settings)):
+        assert chosen[1] == expected
+        assert all(0 <= token < 9001 for token in chosen.tolist())
+
+
+@pytest.mark.parametrize("top", [0, 5])
+def test_logprobs_rank_ties_by_id(device, half, top):
+    logits, chosen = torch.randn(2, 9001).to(half), torch.tensor([7, 9000], dtype=torch.int32)
+    logits[:, [8500, 3, 308]] = 9
+    ranked = logits.float().sort(dim=1, descending=True, stable=True).indices[:, :top]
+    expected_ids = torch.cat([chosen[:, None], ranked], dim=1)
+    for ids, values in logprobs_triton(logits.to(device), chosen.to(device), top), logprobs_torch(logits, chosen, top):
+        assert ids.tolist() == expected_ids.tolist()
+        torch.testing.assert_close(values.cpu(), logits.float().log_softmax(dim=1).gather(1, expected_ids))

@@ -23,18 +23,11 @@ AttentionPlan = GpuAttentionPlan | CpuAttentionPlan
 _SEGMENT = tl.constexpr(SEGMENT_TOKENS)
 # Not minus infinity, which would make NaN of a row that a whole segment is hidden from.
 _NO_MAXIMUM = tl.constexpr(-1e30)
-
-TREE = False
-
-
-class Launch(NamedTuple):
-    """Rows of queries in a program. Each warp takes 16 whole rows, so that a row is summed in one order."""
-
-    rows: int
-    stages: int
-    registers: int | None = None
-    warps: int = 0
-    programs: int = 0
+# Rows of queries in a tile. In every kernel a warp takes 16 whole rows, so that a row is summed in one order.
+TILE_ROWS = 64
+TRIM = True
+# So few tokens leave the GPU waiting on latency, which four warps hide better than one.
+_FEW_TOKENS = 4
 
 
 class _Shape(NamedTuple):
@@ -46,7 +39,7 @@ class _Shape(NamedTuple):
     width: int
     tile_width: int
     scale: float
-    tree: bool = False
+    trim: bool
 
 
 def attend(queries: torch.Tensor, pages: KVPages, places: TokenPlaces, plan: AttentionPlan) -> torch.Tensor:
@@ -56,40 +49,31 @@ def attend(queries: torch.Tensor, pages: KVPages, places: TokenPlaces, plan: Att
     return attend_triton(queries, pages, places, plan)
 
 
-def tile_launch(width: int, item_bytes: int) -> Launch:
-    return Launch(128, stages=3) if width * item_bytes <= 256 else Launch(64, stages=1)
-
-
-def part_launch(group: int, width: int, item_bytes: int) -> Launch:
-    return Launch(max(16, triton.next_power_of_2(group)), stages=3 if width * item_bytes <= 256 else 1)
-
-
 def attend_triton(queries: torch.Tensor, pages: KVPages, places: TokenPlaces, plan: GpuAttentionPlan) -> torch.Tensor:
     _, heads, width = queries.shape
     _, kv_heads, page, _ = pages.keys.shape
     shape = _Shape(
         places.block_table.stride(0), pages.keys.stride(0), page, heads, heads // kv_heads, width,
-        triton.next_power_of_2(width), math.log2(math.e) / math.sqrt(width), TREE,
+        triton.next_power_of_2(width), math.log2(math.e) / math.sqrt(width), TRIM,
     )  # fmt: skip
     out = torch.empty_like(queries)
-    options = launch_options(out.device)
+    # Five stages keep two blocks in flight behind the look-up of their ids.
+    options = {"num_stages": 5 if width * out.itemsize <= 256 else 1, **launch_options(out.device)}
     if split := len(plan.first_parts):
-        launch = part_launch(shape.group, width, out.itemsize)
+        rows = TILE_ROWS if split <= _FEW_TOKENS else max(16, triton.next_power_of_2(shape.group))
         # A graph fixes the grid before the parts are known. Programs loop if there are more.
-        programs = launch.programs * split or max(2 * split, min(32 * split, 256))
+        programs = max(3 * split, min(32 * split, 256))
         _attend_parts[kv_heads, programs](
-            queries, *pages, places.block_table, plan.parts, plan.first_parts, plan.partials, shape, launch.rows,
-            num_warps=launch.warps or launch.rows // 16, num_stages=launch.stages, **options,
+            queries, *pages, places.block_table, plan.parts, plan.first_parts, plan.partials, shape, rows,
+            num_warps=rows // 16, **options,
         )  # fmt: skip
         _fold_parts[split, triton.cdiv(heads, 4)](
-            plan.partials, plan.first_parts, places.positions, out, shape, 4, **options
+            plan.partials, plan.first_parts, places.positions, out, shape, 4, **options | {"num_stages": 1}
         )
     if len(plan.tiles):
-        launch = tile_launch(width, out.itemsize)
         _attend_tiles[kv_heads, len(plan.tiles)](
-            queries, *pages, places.block_table, plan.tiles, out, shape, launch.rows,
-            num_warps=launch.rows // 16, num_stages=launch.stages, maxnreg=launch.registers, **options,
-        )  # fmt: skip
+            queries, *pages, places.block_table, plan.tiles, out, shape, TILE_ROWS, num_warps=TILE_ROWS // 16, **options
+        )
     return out.flatten(1)
 
 
@@ -131,26 +115,18 @@ def _attend_segment(
     weighted, peak, total = _empty(query.shape[0], SHAPE.tile_width)
     for index in range(start // SHAPE.page, tl.cdiv(end, SHAPE.page)):
         page = tl.load(blocks + index).to(tl.int64) * SHAPE.block_stride
-        scores = tl.dot(query, tl.load(keys + page + in_page, in_head, other=0.0).T, input_precision="ieee")
+        wanted = in_head & (slot < end - index * SHAPE.page)[:, None] if MASKED and SHAPE.trim else in_head
+        scores = tl.dot(query, tl.load(keys + page + in_page, wanted, other=0.0).T, input_precision="ieee")
         if MASKED:
             scores = tl.where(slot[None, :] <= (positions - index * SHAPE.page)[:, None], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SHAPE.scale)
         weights = tl.exp2(tl.fma(scores, SHAPE.scale, -new_peak[:, None]))
         decay = tl.exp2(peak - new_peak)
-        total = tl.fma(total, decay, _sum_rows(weights) if SHAPE.tree else tl.sum(weights, axis=1))
-        page_values = tl.load(values + page + in_page, in_head, other=0.0)
+        total = tl.fma(total, decay, tl.sum(weights, axis=1))
+        page_values = tl.load(values + page + in_page, wanted, other=0.0)
         weighted = tl.dot(weights.to(query.dtype), page_values, weighted * decay[:, None], input_precision="ieee")
         peak = new_peak
     return weighted, peak, total
-
-
-@triton.jit
-def _sum_rows(x: tl.tensor) -> tl.tensor:
-    for _ in tl.static_range(3):
-        x = tl.sum(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), axis=1)
-    for _ in tl.static_range(2):
-        x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), axis=2)
-    return tl.sum(x, axis=1)
 
 
 @triton.jit

@@ -33,11 +33,3 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
-
-
-@triton.jit
-def prefetch(addresses: tl.tensor) -> None:
-    """Ask for these lines in the L2 cache, without waiting for them."""
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], dtype=tl.int32, is_pure=False, pack=1
-    )

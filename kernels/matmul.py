@@ -4,6 +4,7 @@ No form splits the inner dimension, so each output is one running sum in one ord
 """
 
 from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ import triton
 import triton.language as tl
 
 from ekiden.kernels.activation import gate, gated
-from ekiden.kernels.launch import await_inputs, launch_options, prefetch
+from ekiden.kernels.launch import await_inputs, launch_options
 
 # Up to here a product only streams its weights, which Triton does faster than cuBLASLt without split-K.
 FEW_ROWS = 64
@@ -23,7 +24,7 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    ahead: int = 0  # Values of each weight row to prefetch while the kernel before this one ends.
+    clamp: bool = False
 
 
 def matmul(x: torch.Tensor, weight: torch.Tensor, *, gating: bool = False, library: bool = False) -> torch.Tensor:
@@ -54,27 +55,34 @@ def matmul_torch(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise(rows, weight.float(), None, "none", [], "")[: len(x)].to(x.dtype)
 
 
-def choose_tile(rows: int, columns: int, item_bytes: int) -> Tile:
-    if item_bytes == 4:
+@cache
+def choose_tile(rows: int, columns: int, item_bytes: int, device: torch.device) -> Tile:
+    """Tuned on an H100. A narrow weight needs narrow tiles to reach every multiprocessor, and so deep pipelines."""
+    gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    if not gpu or item_bytes == 4:
         return Tile(32, 64, 32, warps=4, stages=2)
+    share = columns / gpu.multi_processor_count
     if rows > FEW_ROWS:
-        return Tile(128, 128, 64, warps=8, stages=3)
-    # Narrow tiles spread a narrow weight over every multiprocessor.
-    narrow = columns <= 8192
-    if rows <= 16:
-        return Tile(16, 32, 256, warps=2, stages=4) if narrow else Tile(16, 64, 128, warps=4, stages=4)
-    return Tile(64, 32, 128, warps=4, stages=4) if narrow else Tile(64, 64, 128, warps=4, stages=3)
+        tile = Tile(128, 128, 64, warps=8, stages=4)
+    elif share > 64:
+        tile = Tile(16, 64, 128, warps=4, stages=3) if rows <= 16 else Tile(64, 128, 64, warps=4, stages=3)
+    elif share > 32:
+        tile = Tile(16, 64, 128, warps=4, stages=6) if rows <= 16 else Tile(64, 32, 128, warps=4, stages=4)
+    else:
+        tile = Tile(16, 32, 256, warps=4, stages=6) if rows <= 16 else Tile(64, 32, 128, warps=4, stages=6)
+    stage_bytes = (tile.rows + tile.columns) * tile.depth * item_bytes
+    return tile._replace(stages=min(tile.stages, gpu.shared_memory_per_block_optin // stage_bytes))
 
 
 def matmul_triton(
     x: torch.Tensor, weight: torch.Tensor, gating: bool = False, tile: Tile | None = None
 ) -> torch.Tensor:
     rows, (columns, depth) = len(x), weight.shape
-    tile = tile or choose_tile(rows, columns, x.itemsize)
+    tile = tile or choose_tile(rows, columns, x.itemsize, x.device)
     out = x.new_empty(rows, columns // 2 if gating else columns)
     grid = triton.cdiv(rows, tile.rows), triton.cdiv(columns, tile.columns)
     _matmul[grid](
-        x, weight, out, rows, columns, depth, gating, tile.rows, tile.columns, tile.depth, tile.ahead,
+        x, weight, out, rows, columns, depth, gating, tile.rows, tile.columns, tile.depth, tile.clamp,
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(x.device),
     )  # fmt: skip
     return out
@@ -92,7 +100,7 @@ def _matmul(
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
-    AHEAD: tl.constexpr,
+    CLAMP: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     row = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)[:, None]
@@ -100,17 +108,18 @@ def _matmul(
     if GATING:  # Put each gate beside its value.
         column = column // 2 + column % 2 * (COLUMNS // 2)
     weight_rows = weight + column.to(tl.int64) * DEPTH
-    if OVERLAP and AHEAD > 0 and AHEAD <= DEPTH:
-        prefetch(weight_rows[:, None] + tl.arange(0, AHEAD // 64)[None, :] * 64)
     await_inputs(OVERLAP)
 
     depth = tl.arange(0, TILE_DEPTH)
-    left = x + row * DEPTH + depth[None, :]
+    left = x + (tl.minimum(row, rows - 1) if CLAMP else row) * DEPTH + depth[None, :]
     right = weight_rows[None, :] + depth[:, None]
     total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
     for start in range(0, DEPTH, TILE_DEPTH):
         if DEPTH % TILE_DEPTH == 0:
-            a, b = tl.load(left + start, row < rows, other=0.0), tl.load(right + start)
+            a, b = (
+                tl.load(left + start) if CLAMP else tl.load(left + start, row < rows, other=0.0),
+                tl.load(right + start),
+            )
         else:
             inside = start + depth < DEPTH
             a = tl.load(left + start, (row < rows) & inside[None, :], other=0.0)

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -7,7 +8,9 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined, so it comes before their import.
 
+from ekiden import LLM
 from tests.checkpoints import write_checkpoint
+from tests.servers import served
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -35,3 +38,33 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(checkpoint):
     return checkpoint("qwen3")
+
+
+@pytest.fixture(scope="session")
+def cluster(tiny, tmp_path_factory):
+    """`ekiden serve` with one worker of each role. No test may break it, or make it use a fallback."""
+    with served(tiny, tmp_path_factory.mktemp("cluster"), "--max-step-tokens", 100, "--memory", "1GiB") as running:
+        yield running
+        running.assert_idle()
+        running.assert_no_fallback()
+        assert "Traceback" not in running.log.read_text()
+
+
+@pytest.fixture(scope="session")
+def llm(tiny):
+    with LLM(tiny, device="cpu", memory="1GiB", prefix_cache=False) as in_process:
+        yield in_process
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Finds a program that pip cannot install. Without it a test is skipped, except in CI."""
+
+    def find(name):
+        if not (path := shutil.which(name)):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(
+                f"{name} is not installed; the README says how to get it"
+            )
+        return path
+
+    return find

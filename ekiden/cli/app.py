@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
-from ekiden.cli.flags import ApiKey, GrpcPort, Host, Model, Port, Redis, flag, with_engine_flags
+from ekiden.cli.bench import bench
+from ekiden.cli.flags import LOOPBACK, ApiKey, GrpcPort, Host, Json, Model, Port, Redis, flag, with_engine_flags
 from ekiden.cli.logs import start_logging
 from ekiden.cli.services import load_service
 from ekiden.core.errors import EkidenError, StartupError
@@ -27,8 +28,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-_LOOPBACK = "127.0.0.1"
-Json = Annotated[bool, flag("json", "Print JSON.")]
 Prefills = Annotated[int, flag("prefill", "Prefill workers. With 0, decode workers compute prompts.", min=0, max=64)]
 Decodes = Annotated[int, flag("decode", "Decode workers.", min=1, max=64)]
 
@@ -38,7 +37,7 @@ Decodes = Annotated[int, flag("decode", "Decode workers.", min=1, max=64)]
 def serve(
     settings: EngineSettings,
     model: Model,
-    host: Host = _LOOPBACK,
+    host: Host = LOOPBACK,
     port: Port = 8000,
     grpc_port: GrpcPort = 50051,
     prefill: Prefills = 1,
@@ -71,7 +70,7 @@ def serve(
 def router(
     model: Model,
     redis: Redis,
-    host: Host = _LOOPBACK,
+    host: Host = LOOPBACK,
     port: Port = 8000,
     grpc_port: GrpcPort = 50051,
     api_key: ApiKey = None,
@@ -88,7 +87,7 @@ def _add_worker_command(role: "Role") -> None:
         settings: EngineSettings,
         model: Model,
         redis: Redis,
-        host: Host = _LOOPBACK,
+        host: Host = LOOPBACK,
         port: Annotated[int, flag("port", "The port for routers and peers. 0 is any free one.", min=0, max=65535)] = 0,
         advertise_host: Annotated[str | None, flag("advertise-host", "The name by which others reach it.")] = None,
     ) -> None:
@@ -128,8 +127,11 @@ def plan(
         Console().print(memory_table(placed))
 
 
+app.command()(bench)
+
+
 @app.command()
-def status(host: Host = _LOOPBACK, port: Port = 8000, api_key: ApiKey = None, as_json: Json = False) -> None:
+def status(host: Host = LOOPBACK, port: Port = 8000, api_key: ApiKey = None, as_json: Json = False) -> None:
     """Show the workers of the router at this host and port."""
     from ekiden.cli.status import cluster_table, fetch_cluster
     from ekiden.core.rpc import join_address

@@ -21,7 +21,9 @@ def _engine_flag(name: str, help: str) -> Any:
 Model = Annotated[
     str, typer.Argument(envvar="EKIDEN_MODEL", help="A model's name on the Hugging Face hub, or a folder.")
 ]
-Host = Annotated[str, flag("host", "The address to listen on.")]
+LOOPBACK = "127.0.0.1"
+Json = Annotated[bool, flag("json", "Print JSON.")]
+Host = Annotated[str, flag("host", "The server's address.")]
 Port = Annotated[int, flag("port", "The HTTP port.", min=0, max=65535)]
 GrpcPort = Annotated[int, flag("grpc-port", "The port of the public gRPC API.", min=0, max=65535)]
 Redis = Annotated[str, flag("redis", "The Redis in which workers register, as redis://HOST:PORT.")]

@@ -8,7 +8,7 @@ import torch
 from ekiden.cache.blocks import SPARE_BLOCK
 from ekiden.cache.layout import round_up
 from ekiden.engine.shapes import StepShapes
-from ekiden.kernels.attention import tile_launch
+from ekiden.kernels.attention import TILE_ROWS
 from ekiden.kernels.attention_plan import Chunks, GpuAttentionPlan, Ints, choose_split, list_parts, list_tiles, spread
 from ekiden.kernels.attention_torch import CpuAttentionPlan
 from ekiden.kernels.launch import stage
@@ -30,7 +30,7 @@ class Inputs:
     def __init__(self, model: Model, shapes: StepShapes, device: torch.device) -> None:
         self._shapes, self._device = shapes, device
         self._group, self._page_tokens = model.heads.group, model.layout.page_tokens
-        self._tile_tokens = tile_launch(model.heads.width, model.weights.dtype.itemsize).rows // self._group
+        self._tile_tokens = TILE_ROWS // self._group
         self._padding_row = shapes.max_requests
         rows, blocks = shapes.max_requests + 1, model.layout.blocks_for(shapes.max_length)
         self.tokens = torch.zeros(rows, shapes.max_length + 1, dtype=torch.int32, device=device)

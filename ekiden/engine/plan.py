@@ -19,6 +19,8 @@ from ekiden.models.registry import build_model
 RUNTIME_BYTES = {"cuda": 1280 * 2**20, "cpu": 448 * 2**20}
 _DEFAULT_REQUESTS = {"cuda": 512, "cpu": 64}
 _DEFAULT_STEP_TOKENS = {"cuda": 2048, "cpu": 512}
+# Where prefill and decode take turns on a GPU, every stream pauses for a whole prefill step.
+_STEP_TOKENS_IN_TURNS = 1024
 _CPU_CACHE_BYTES = 2**30
 _USABLE_SHARE_OF_GPU = 0.98
 # Beside a decode worker, prefill keeps little more than the prompts in flight.
@@ -47,6 +49,8 @@ def plan_workers(checkpoint: Checkpoint, settings: EngineSettings, samplers: Seq
     """Plans for workers on one device. `samplers` says for each whether it samples tokens, or only makes cache."""
     device = choose_device(settings.device)
     model = build_model(checkpoint, _choose_dtype(checkpoint, settings, device))
+    if device.type == "cuda" and len(set(samplers)) > 1 and not settings.max_step_tokens:
+        settings = replace(settings, max_step_tokens=_STEP_TOKENS_IN_TURNS)
     plans = [_plan_without_cache(model, settings, device, samples) for samples in samplers]
     plans = [
         replace(plan, budget=replace(plan.budget, memory_bytes=memory))

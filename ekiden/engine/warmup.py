@@ -19,7 +19,7 @@ def warmup_steps(shapes: StepShapes) -> Iterator[Step]:
     most = min(shapes.max_requests, shapes.max_step_tokens)
     yield _step(shapes, most, shapes.max_step_tokens)
     if shapes.on_gpu:
-        for tokens in 1, FEW_ROWS // 2, FEW_ROWS:
+        for tokens in 1, FEW_ROWS // 4, FEW_ROWS:
             yield _step(shapes, min(most, tokens), min(tokens, shapes.max_step_tokens))
         yield _step(shapes, 1, shapes.max_step_tokens)
         yield Step(chunks=[(0, 0, 1, False)])

@@ -5,7 +5,8 @@ import gc
 import logging
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import torch
@@ -46,29 +47,35 @@ def run_worker(service: type[Worker], options: WorkerOptions, on_ready: Callable
         torch.cuda.set_per_process_memory_fraction(min(1.0, tensors / total), plan.device)
     worker = service(options.checkpoint, engine, local_only=is_loopback(options.host))
     gc.freeze()  # Or each full collection would walk all of torch and transformers, and stall every stream.
-    uvloop.run(_serve(worker, options, on_ready))
+    uvloop.run(_serve_until_stopped(worker, options, on_ready))
 
 
-async def _serve(worker: Worker, options: WorkerOptions, on_ready: Callable[[], None]) -> None:
+@asynccontextmanager
+async def serving(worker: Worker, options: WorkerOptions) -> AsyncIterator[None]:
+    """The worker answers calls, and is a member of the cluster, while the `with` lasts."""
     membership = open_membership(options.directory)
     server, port = make_server(options.socket_address or join_address(options.host, options.port))
     address = options.socket_address or join_address(_advertised_host(options), port)
     worker.add_to(server)
-    stop = asyncio.Event()
-    for number in signal.SIGTERM, signal.SIGINT:
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-
     await server.start()
     try:
         async with asyncio.TaskGroup() as group, membership.register(worker.role, address):
             tasks = [group.create_task(work) for work in worker.tasks(membership)]
             log.info("%s is ready on %s, at %s", worker.id, options.plan.device, address)
-            on_ready()
-            await stop.wait()
+            yield
             for task in tasks:
                 task.cancel()
     finally:
         await server.stop(None)
+
+
+async def _serve_until_stopped(worker: Worker, options: WorkerOptions, on_ready: Callable[[], None]) -> None:
+    stop = asyncio.Event()
+    for number in signal.SIGTERM, signal.SIGINT:
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with serving(worker, options):
+        on_ready()
+        await stop.wait()
 
 
 def _advertised_host(options: WorkerOptions) -> str:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ekiden.kernels.attention import attend, tile_launch
+from ekiden.kernels.attention import TILE_ROWS, attend
 from ekiden.kernels.attention_plan import Chunks, GpuAttentionPlan, choose_split, list_parts, list_tiles
 from ekiden.kernels.attention_torch import CpuAttentionPlan
 from ekiden.kernels.paging import KVPages, TokenPlaces
@@ -40,7 +40,7 @@ class Context:
             split = len(rows) if form == "parts" else 0
             parts, first_parts = list_parts(rows[:split], positions[:split])
             chunks = Chunks(*np.array([[0], [start], [len(rows) - split]], np.int32))
-            tiles = list_tiles(chunks, 0, tile_launch(width, self.queries.itemsize).rows // self.group)
+            tiles = list_tiles(chunks, 0, TILE_ROWS // self.group)
             partials = torch.full((len(parts), heads, width + 4), torch.nan, device=self.device)
             plan = GpuAttentionPlan(*map(self._tensor, (parts, first_parts, tiles)), partials)
         return attend(self.queries[start:end].clone(), self.pages, places, plan)

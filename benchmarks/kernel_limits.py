@@ -1,0 +1,112 @@
+"""Time the main kernels at Qwen3-8B's shapes, as shares of what this GPU can do at best."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+import torch
+
+from ekiden.kernels.attention import TILE_ROWS, attend
+from ekiden.kernels.attention_plan import Chunks, GpuAttentionPlan, list_parts, list_tiles
+from ekiden.kernels.matmul import FEW_ROWS, library_rows, matmul
+from ekiden.kernels.norm import add_norm
+from ekiden.kernels.paging import KVPages, TokenPlaces
+from ekiden.kernels.sample import Draws, sample
+from ekiden.kernels.zero import BlockZeroer
+
+HIDDEN, INNER, VOCAB, HEADS, KV_HEADS, WIDTH = 4096, 12288, 151_936, 32, 8, 128
+# Each measurement goes through this many layers' data, so that the L2 cache does not hold it.
+LAYERS = 12
+# A name, what to run, the bytes that it must move, and its operations.
+Case = tuple[str, Callable[[], object], int, int]
+noise = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+
+
+def seconds(work: Callable[[], object], graph: bool = True) -> float:
+    work()
+    if graph:
+        captured = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(captured):
+            work()
+        work = captured.replay
+    times = []
+    for _ in range(9):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        work()  # Keeps the GPU busy while the timed launch is queued.
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 1e3)
+    return statistics.median(times)
+
+
+def matmul_cases() -> Iterator[Case]:
+    shapes = (HIDDEN + 2 * KV_HEADS * WIDTH, HIDDEN), (HIDDEN, HIDDEN), (2 * INNER, HIDDEN), (HIDDEN, INNER)
+    weights = [noise(shape) / 64 for shape in shapes * LAYERS]
+    library_rows(weights[0], [])
+    values = sum(weight.numel() for weight in weights)
+
+    def run(inputs: dict[int, torch.Tensor], library: bool) -> None:
+        for weight in weights:
+            matmul(inputs[weight.shape[1]], weight, gating=len(weight) == 2 * INNER, library=library)
+
+    for rows in 1, 64, 256, 1024:
+        inputs = {depth: noise(rows, depth) for depth in (HIDDEN, INNER)}
+        yield f"matmuls and gate, {rows} rows", partial(run, inputs, rows > FEW_ROWS), 2 * values, 2 * values * rows
+
+
+def attention_case(sequences: int, context: int, count: int) -> Case:
+    blocks = -(-context // 64)
+    pool = noise(sequences * blocks, LAYERS, 2, KV_HEADS, 64, WIDTH)
+    table = torch.randperm(len(pool), device="cuda").view(sequences, blocks).int()
+    rows = np.arange(sequences, dtype=np.int32).repeat(count)
+    positions = np.tile(np.arange(context - count, context, dtype=np.int32), sequences)
+    split = len(rows) if count == 1 else 0
+    tiled = Chunks(*np.array([[0], [context - count], [len(rows) - split]], np.int32))
+    lists = *list_parts(rows[:split], positions[:split]), list_tiles(tiled, 0, TILE_ROWS * KV_HEADS // HEADS)
+    parts, first_parts, tiles, *where = (torch.from_numpy(values).cuda() for values in (*lists, rows, positions))
+    plan = GpuAttentionPlan(parts, first_parts, tiles, torch.empty(len(parts), HEADS, WIDTH + 4, device="cuda"))
+    queries, places = noise(len(rows), HEADS, WIDTH), TokenPlaces(table, *where)
+
+    def run() -> None:
+        for layer in range(LAYERS):
+            attend(queries, KVPages(pool[:, layer, 0], pool[:, layer, 1]), places, plan)
+
+    name = f"attention, {sequences} x {count} tokens at {context}"
+    return (
+        name,
+        run,
+        LAYERS * sequences * context * KV_HEADS * WIDTH * 4,
+        LAYERS * int((positions + 1).sum()) * HIDDEN * 4,
+    )
+
+
+def cases() -> Iterator[Case]:
+    yield from matmul_cases()
+    for shape in (1, 1152, 1), (64, 1152, 1), (256, 1152, 1), (16, 8320, 1), (1, 1024, 1024), (1, 8192, 1024):
+        yield attention_case(*shape)
+    rows, gain = noise(LAYERS, 2, 1024, HIDDEN), noise(HIDDEN)
+    yield "add and norm, 1024 rows", lambda: [add_norm(*pair, gain, 1e-6) for pair in rows], 2 * rows.nbytes, 0
+    logits = noise(256, VOCAB)
+    for top_p in 1.0, 0.9:
+        draws = Draws(torch.arange(256).cuda(), torch.tensor([[0.7, 0, top_p, 0]] * 256).cuda())
+        yield f"sampling, 256 rows, top-p {top_p}", partial(sample, logits, draws), logits.nbytes, 0
+
+
+def main() -> None:
+    square, pool = noise(8192, 8192), torch.ones(512, 9 * 2**18, dtype=torch.int32, device="cuda")
+    operations_rate = 2 * 8192**3 / seconds(lambda: square @ square)
+    byte_rate = pool.nbytes / seconds(pool.zero_, graph=False)
+    print(f"{torch.cuda.get_device_name()}: {operations_rate / 1e12:.0f} TFLOP/s, memset {byte_rate / 1e12:.2f} TB/s")
+    zeroing = seconds(partial(BlockZeroer([pool]).zero, torch.randperm(512).tolist()), graph=False)
+    print(f"{'zeroing 512 blocks':42}{zeroing * 1e3:8.3f} ms {pool.nbytes / byte_rate / zeroing:5.0%} of memset")
+    for name, work, moved, operations in cases():
+        floor, bound = max((moved / byte_rate, "memory"), (operations / operations_rate, "arithmetic"))
+        taken = seconds(work)
+        print(f"{name:42}{taken * 1e3:8.3f} ms {floor / taken:5.0%} of the {bound} limit")
+
+
+if __name__ == "__main__":
+    main()

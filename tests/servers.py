@@ -1,0 +1,118 @@
+"""Real Ekiden processes for tests."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import httpx
+import psutil
+
+from ekiden import SamplingParams
+
+FALLBACKS = "matmul_fallbacks", "turns_missed", "handoffs_failed"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.03)
+    return result
+
+
+def ekiden(*arguments):
+    return [sys.executable, "-m", "ekiden", *map(str, arguments)]
+
+
+@contextmanager
+def started(command, log, **environment):
+    with log.open("a") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | environment)
+    try:
+        yield process
+    except BaseException:
+        print(log.read_text())
+        raise
+    finally:
+        process.terminate()
+        try:
+            process.wait(20)
+        finally:
+            process.kill()
+
+
+def is_running(process: psutil.Process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Cluster:
+    """A router, as its clients see it."""
+
+    def __init__(self):
+        self.port, self.grpc_port = free_port(), free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.flags = "--port", self.port, "--grpc-port", self.grpc_port
+        self.http = httpx.Client(base_url=self.url, timeout=120, limits=httpx.Limits(max_connections=None))
+
+    def health(self):
+        try:
+            return self.http.get("/health").status_code
+        except httpx.TransportError:
+            return None
+
+    def workers(self, role=None):
+        workers = self.http.get("/v1/cluster").raise_for_status().json()["workers"]
+        return [worker for worker in workers if role in (None, worker["role"])]
+
+    def total(self, figure):
+        return sum(worker.get(figure, 0) for worker in self.workers())
+
+    def complete(self, prompt, **fields):
+        body = {"prompt": prompt, "return_token_ids": True, "ignore_eos": True} | fields
+        reply = self.http.post("/v1/completions", json=body)
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
+    def assert_idle(self):
+        wait_for(lambda: not any(w["blocks"]["held"] or w["running"] or w["waiting"] for w in self.workers()), 15)
+        for worker in self.workers():
+            assert worker["blocks"]["free"] + worker["blocks"]["cached"] == worker["blocks"]["total"]
+
+    def assert_no_fallback(self):
+        assert {name: self.total(name) for name in FALLBACKS} == dict.fromkeys(FALLBACKS, 0)
+        assert not any(worker["local_prefill_reasons"]["no_prefill_worker"] for worker in self.workers("decode"))
+
+
+@contextmanager
+def served(model, folder, *flags, device="cpu"):
+    cluster = Cluster()
+    cluster.log = folder / "serve.log"
+    with (
+        started(ekiden("serve", model, "--device", device, *cluster.flags, *flags), cluster.log) as process,
+        cluster.http,
+    ):
+        wait_for(lambda: cluster.health() == 200 or process.poll() is not None, 180)
+        assert process.poll() is None
+        cluster.process = process
+        yield cluster
+
+
+def bits(choice):
+    return choice["token_ids"], choice["logprobs"]["token_logprobs"]
+
+
+def bits_in_process(llm, prompt, **fields):
+    """What `bits` gives for each choice of the same request, from `LLM.generate`."""
+    (result,) = llm.generate([prompt], SamplingParams(**{"ignore_eos": True} | fields), progress=False)
+    return [(output.token_ids, [entry.logprob for entry in output.logprobs]) for output in result.outputs]

@@ -25,7 +25,6 @@ _SEGMENT = tl.constexpr(SEGMENT_TOKENS)
 _NO_MAXIMUM = tl.constexpr(-1e30)
 # Rows of queries in a tile. In every kernel a warp takes 16 whole rows, so that a row is summed in one order.
 TILE_ROWS = 64
-TRIM = True
 # So few tokens leave the GPU waiting on latency, which four warps hide better than one.
 _FEW_TOKENS = 4
 
@@ -39,7 +38,6 @@ class _Shape(NamedTuple):
     width: int
     tile_width: int
     scale: float
-    trim: bool
 
 
 def attend(queries: torch.Tensor, pages: KVPages, places: TokenPlaces, plan: AttentionPlan) -> torch.Tensor:
@@ -54,7 +52,7 @@ def attend_triton(queries: torch.Tensor, pages: KVPages, places: TokenPlaces, pl
     _, kv_heads, page, _ = pages.keys.shape
     shape = _Shape(
         places.block_table.stride(0), pages.keys.stride(0), page, heads, heads // kv_heads, width,
-        triton.next_power_of_2(width), math.log2(math.e) / math.sqrt(width), TRIM,
+        triton.next_power_of_2(width), math.log2(math.e) / math.sqrt(width),
     )  # fmt: skip
     out = torch.empty_like(queries)
     # Five stages keep two blocks in flight behind the look-up of their ids.
@@ -107,15 +105,19 @@ def _attend_segment(
     end: int,
     SHAPE: tl.constexpr,
     MASKED: tl.constexpr,
+    TRIM: tl.constexpr = False,
 ) -> tl.tuple:
-    """The softmax over the positions from `start` to `end`, for queries that see up to their `positions`."""
+    """The softmax over the positions from `start` to `end`, for queries that see up to their `positions`.
+
+    `TRIM` does not load the last block's tail, which pays where memory is the limit.
+    """
     slot, lane = tl.arange(0, SHAPE.page), tl.arange(0, SHAPE.tile_width)
     in_page = tl.program_id(0) * SHAPE.page * SHAPE.width + slot[:, None] * SHAPE.width + lane[None, :]
     in_head = lane[None, :] < SHAPE.width
     weighted, peak, total = _empty(query.shape[0], SHAPE.tile_width)
     for index in range(start // SHAPE.page, tl.cdiv(end, SHAPE.page)):
         page = tl.load(blocks + index).to(tl.int64) * SHAPE.block_stride
-        wanted = in_head & (slot < end - index * SHAPE.page)[:, None] if MASKED and SHAPE.trim else in_head
+        wanted = in_head & (slot < end - index * SHAPE.page)[:, None] if TRIM else in_head
         scores = tl.dot(query, tl.load(keys + page + in_page, wanted, other=0.0).T, input_precision="ieee")
         if MASKED:
             scores = tl.where(slot[None, :] <= (positions - index * SHAPE.page)[:, None], scores, float("-inf"))
@@ -194,7 +196,7 @@ def _attend_parts(
         )
         end = tl.minimum(start + _SEGMENT, position + 1)
         positions = tl.full((ROWS,), position, tl.int32)
-        weighted, peak, total = _attend_segment(query, positions, keys, values, blocks, start, end, SHAPE, True)
+        weighted, peak, total = _attend_segment(query, positions, keys, values, blocks, start, end, SHAPE, True, True)
         result = partials + (slot * SHAPE.heads + head) * (SHAPE.width + 4)
         tl.store(result[:, None] + lane[None, :], weighted, inside)
         tl.store(result + SHAPE.width, peak, real)

@@ -1,6 +1,7 @@
 """x @ weight.T, where a row's bits do not depend on the other rows.
 
-No form splits the inner dimension, so each output is one running sum in one order, whatever the tile.
+The kernel never splits the inner dimension, so each output is one running sum in one order, whatever the tile.
+Libraries choose their order by the shape, so they are used only where a check at start finds that it is the same.
 """
 
 from collections.abc import Iterable
@@ -16,6 +17,7 @@ from ekiden.kernels.launch import await_inputs, launch_options
 
 # Up to here a product only streams its weights, which Triton does faster than cuBLASLt without split-K.
 FEW_ROWS = 64
+_FIXED_ROWS = 16
 
 
 class Tile(NamedTuple):
@@ -24,15 +26,20 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    clamp: bool = False
 
 
 def matmul(x: torch.Tensor, weight: torch.Tensor, *, gating: bool = False, library: bool = False) -> torch.Tensor:
-    """`gating` applies `gate` to the product. `library` is for the row counts that `library_rows` returned."""
+    """`gating` applies `gate` to the product. `library` hands all the rows to cuBLASLt or oneDNN at once, which is
+    faster, and allowed only as far as `library_rows` or `library_is_stable` says."""
     if x.is_cuda and not library:
         return matmul_triton(x, weight, gating)
-    product = torch.mm(x, weight.T) if library else matmul_torch(x, weight)
+    product = torch.mm(x, weight.T) if x.is_cuda else matmul_torch(x, weight, library)
     return gate(product) if gating else product
+
+
+def pack(weight: torch.Tensor) -> torch.Tensor:
+    """The form in which `matmul` wants a weight. On a CPU in float32, that is a copy in oneDNN's own layout."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight) if weight.is_cpu and weight.itemsize == 4 else weight
 
 
 def library_rows(weight: torch.Tensor, row_counts: Iterable[int]) -> frozenset[int]:
@@ -49,10 +56,20 @@ def library_rows(weight: torch.Tensor, row_counts: Iterable[int]) -> frozenset[i
     return frozenset(rows for rows in counts if torch.equal(torch.mm(x[:rows], weight.T), ours[:rows]))
 
 
-def matmul_torch(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    # oneDNN keeps one order of summation from two rows up. F.linear changes it with the row count.
-    rows = x.float() if len(x) > 1 else x.float().repeat(2, 1)
-    return torch.ops.mkldnn._linear_pointwise(rows, weight.float(), None, "none", [], "")[: len(x)].to(x.dtype)
+def library_is_stable(weight: torch.Tensor) -> bool:
+    """Whether oneDNN gives a row the same bits among any number of others, which depends on the CPU and the version."""
+    x = torch.randn(160, weight.shape[1], generator=torch.Generator().manual_seed(0))
+    whole = matmul_torch(x, weight, library=True)
+    return all(torch.equal(matmul_torch(x[7:end], weight, library=True), whole[7:end]) for end in (8, 10, 12, 24, 72))
+
+
+def matmul_torch(x: torch.Tensor, weight: torch.Tensor, library: bool = False) -> torch.Tensor:
+    """Without `library`, every call of oneDNN has the same shape. With it, a lone row is still not left alone."""
+    rows = max(2, len(x)) if library else _FIXED_ROWS
+    padded = torch.nn.functional.pad(x.float(), (0, 0, 0, -len(x) % rows)) if len(x) % rows else x.float()
+    wide = weight if weight.is_mkldnn else weight.float()
+    tiles = [torch.ops.mkldnn._linear_pointwise(tile, wide, None, "none", [], "") for tile in padded.split(rows)]
+    return (tiles[0] if library else torch.cat(tiles))[: len(x)].to(x.dtype)
 
 
 @cache
@@ -74,15 +91,13 @@ def choose_tile(rows: int, columns: int, item_bytes: int, device: torch.device) 
     return tile._replace(stages=min(tile.stages, gpu.shared_memory_per_block_optin // stage_bytes))
 
 
-def matmul_triton(
-    x: torch.Tensor, weight: torch.Tensor, gating: bool = False, tile: Tile | None = None
-) -> torch.Tensor:
+def matmul_triton(x: torch.Tensor, weight: torch.Tensor, gating: bool = False) -> torch.Tensor:
     rows, (columns, depth) = len(x), weight.shape
-    tile = tile or choose_tile(rows, columns, x.itemsize, x.device)
+    tile = choose_tile(rows, columns, x.itemsize, x.device)
     out = x.new_empty(rows, columns // 2 if gating else columns)
     grid = triton.cdiv(rows, tile.rows), triton.cdiv(columns, tile.columns)
     _matmul[grid](
-        x, weight, out, rows, columns, depth, gating, tile.rows, tile.columns, tile.depth, tile.clamp,
+        x, weight, out, rows, columns, depth, gating, tile.rows, tile.columns, tile.depth,
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(x.device),
     )  # fmt: skip
     return out
@@ -100,7 +115,6 @@ def _matmul(
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
-    CLAMP: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     row = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)[:, None]
@@ -111,15 +125,12 @@ def _matmul(
     await_inputs(OVERLAP)
 
     depth = tl.arange(0, TILE_DEPTH)
-    left = x + (tl.minimum(row, rows - 1) if CLAMP else row) * DEPTH + depth[None, :]
+    left = x + row * DEPTH + depth[None, :]
     right = weight_rows[None, :] + depth[:, None]
     total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
     for start in range(0, DEPTH, TILE_DEPTH):
         if DEPTH % TILE_DEPTH == 0:
-            a, b = (
-                tl.load(left + start) if CLAMP else tl.load(left + start, row < rows, other=0.0),
-                tl.load(right + start),
-            )
+            a, b = tl.load(left + start, row < rows, other=0.0), tl.load(right + start)
         else:
             inside = start + depth < DEPTH
             a = tl.load(left + start, (row < rows) & inside[None, :], other=0.0)

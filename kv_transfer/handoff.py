@@ -33,7 +33,7 @@ class Peer:
 
 class Received(NamedTuple):
     cached_tokens: int
-    seconds_since_computed: float  # An upper bound: the release's way to prefill counts twice.
+    seconds_since_computed: float  # The confirmation's way back is taken as half of the round trip.
 
 
 class Handoff:
@@ -77,7 +77,7 @@ class Handoff:
             if not event.HasField("confirmation"):
                 raise TransferError("prefill did not confirm that it held the blocks")
             word = event.confirmation
-            return Received(word.cached_tokens, word.seconds_since_computed + time.monotonic() - released)
+            return Received(word.cached_tokens, word.seconds_since_computed + (time.monotonic() - released) / 2)
         finally:
             call.cancel()
 

@@ -39,7 +39,8 @@ async def keep(opening: LeaseMessage.Open, release: asyncio.Event) -> AsyncItera
     yield LeaseMessage(open=opening)
     while not release.is_set():
         try:
-            await asyncio.wait_for(release.wait(), LEASE_SECONDS / _SIGNS_PER_LEASE)
+            async with asyncio.timeout(LEASE_SECONDS / _SIGNS_PER_LEASE):
+                await release.wait()
         except TimeoutError:
             yield LeaseMessage()
     yield LeaseMessage(release=True)

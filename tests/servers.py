@@ -12,7 +12,7 @@ import psutil
 
 from ekiden import SamplingParams
 
-FALLBACKS = "matmul_fallbacks", "turns_missed", "handoffs_failed"
+FALLBACKS = "matmul_fallbacks", "handoffs_failed"
 
 
 def free_port():
@@ -83,6 +83,16 @@ class Cluster:
         reply = self.http.post("/v1/completions", json=body)
         assert reply.status_code == 200, reply.text
         return reply.json()
+
+    def await_replacement(self, dead, workers=2):
+        def paired():
+            now = self.workers()
+            prefills = {worker["id"] for worker in now if worker["role"] == "prefill"}
+            links = [{link["peer"] for link in worker["links"]} for worker in now if worker["role"] == "decode"]
+            return len(now) == workers and dead["id"] not in str(now) and all(own == prefills for own in links)
+
+        wait_for(paired)
+        time.sleep(0.2)  # The router hears of links on a stream of its own.
 
     def assert_idle(self):
         wait_for(lambda: not any(w["blocks"]["held"] or w["running"] or w["waiting"] for w in self.workers()), 15)

@@ -15,7 +15,9 @@ from ekiden.core.membership import Directory, Role
 from ekiden.core.settings import EngineSettings, format_size
 from ekiden.engine.plan import Plan, check_free
 from ekiden.engine.sharing import SharedGpu
+from ekiden.engine.turns import make_seats
 from ekiden.models.registry import build_model
+from ekiden.models.weights import Weights
 from ekiden.router.options import RouterOptions
 from ekiden.worker.process import WorkerOptions
 
@@ -37,7 +39,7 @@ def assign_children(
     for plans in neighbours.values():
         check_free(plans)
     Console(stderr=True).print(memory_table(placed))
-    weights = build_model(checkpoint, placed[0].plan.dtype).weights
+    weights = build_model(checkpoint, Weights(placed[0].plan.dtype)).weights
     log.info("loading %s of weights", format_size(weights.nbytes))
     weights.locate(checkpoint)
 
@@ -55,12 +57,11 @@ def assign_children(
         for device, plans in neighbours.items()
         if device.type == "cuda" and len(plans) > 1
     }
-    shared = {device: SharedGpu.offer(memory, folder / f"turns-{device.index}") for device, memory in held.items()}
+    seats = {device: make_seats(folder / f"turns-{device.index}", len(neighbours[device])) for device in held}
     host = options.host if isinstance(directory, str) else "127.0.0.1"
     for child, (_, plan), address in zip(workers, placed, sockets, strict=True):
-        child.assign(
-            WorkerOptions(checkpoint, plan, directory, host, socket_address=address, shared=shared.get(plan.device))
-        )
+        shared = SharedGpu.offer(held[plan.device], seats[plan.device].pop()) if plan.device in held else None
+        child.assign(WorkerOptions(checkpoint, plan, directory, host, socket_address=address, shared=shared))
     return list(held.values())
 
 

@@ -16,7 +16,7 @@ from ekiden.engine.sharing import SharedGpu
 from ekiden.engine.turns import Turns
 from ekiden.engine.warmup import warmup_steps
 from ekiden.models.registry import build_model
-from ekiden.models.weights import checksum
+from ekiden.models.weights import CpuWeights, GpuWeights, Weights
 from ekiden.scheduler.scheduler import Scheduler, SchedulerLimits
 from ekiden.scheduler.step import Step, StepResult
 
@@ -41,7 +41,7 @@ class Engine:
             )
         )
         self.in_flight: deque[Future[StepResult]] = deque()
-        self._turns = Turns(shared.turns_folder) if shared else None
+        self._turns = Turns(shared.seat) if shared else None
         self._launcher = ThreadPoolExecutor(1, "ekiden-launch")
         self._waiter = ThreadPoolExecutor(1, "ekiden-wait")
         check_free([plan], weights_held=shared is not None, runtime_held=True)
@@ -55,8 +55,7 @@ class Engine:
 
     @property
     def counts(self) -> dict[str, int]:
-        missed = self._turns.missed if self._turns else 0
-        return {**self.runner.counts, "preemptions": self.scheduler.preemptions, "turns_missed": missed}
+        return {**self.runner.counts, "preemptions": self.scheduler.preemptions}
 
     def fill(self) -> None:
         """Start as many steps as may be in flight."""
@@ -75,8 +74,6 @@ class Engine:
         """Return the memory."""
         self._waiter.shutdown()
         self._launcher.shutdown()
-        if self._turns:
-            self._turns.close()
         del self.runner
         gc.collect()
         torch.cuda.empty_cache()
@@ -99,12 +96,9 @@ class Engine:
         if plan.shapes.on_gpu:
             torch.cuda.set_device(plan.device)
             torch.cuda.set_stream(torch.cuda.Stream())
-        if shared:
-            weights = shared.open_weights(plan.device)
-        else:
-            weights = build_model(checkpoint, plan.dtype).weights.load(checkpoint, plan.device)
-        self.weights_checksum = checksum(weights)
-        model = build_model(checkpoint, plan.dtype, weights)
+        weights = _open_weights(checkpoint, plan, shared)
+        model = build_model(checkpoint, weights)
+        self.weights_checksum = weights.checksum()
         self.vocab_size = model.vocab_size
         with watch_peak(plan.device) as peak:
             self.runner = Runner(plan, model)
@@ -112,3 +106,12 @@ class Engine:
                 self.runner.launch(step).wait()
         self.runner.counts["graph_steps"] = self.runner.counts["eager_steps"] = 0
         check_reserve(plan, peak.growth - plan.budget.pool_bytes)
+
+
+def _open_weights(checkpoint: Checkpoint, plan: Plan, shared: SharedGpu | None) -> CpuWeights | GpuWeights:
+    if shared:
+        return GpuWeights(plan.dtype, shared.open_weights(plan.device))
+    wanted = build_model(checkpoint, Weights(plan.dtype)).weights
+    if plan.shapes.on_gpu:
+        return GpuWeights(plan.dtype, wanted.load(checkpoint, plan.device))
+    return CpuWeights(plan.dtype, wanted.locate(checkpoint))

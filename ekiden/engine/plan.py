@@ -14,6 +14,7 @@ from ekiden.engine.devices import choose_device, device_memory
 from ekiden.engine.shapes import StepShapes
 from ekiden.models.model import Model
 from ekiden.models.registry import build_model
+from ekiden.models.weights import Weights
 
 # What a process takes beside its tensors: the CUDA context with its kernels and graphs, or Python with its libraries.
 RUNTIME_BYTES = {"cuda": 1280 * 2**20, "cpu": 448 * 2**20}
@@ -48,7 +49,7 @@ class Plan:
 def plan_workers(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[bool]) -> list[Plan]:
     """Plans for workers on one device. `samplers` says for each whether it samples tokens, or only makes cache."""
     device = choose_device(settings.device)
-    model = build_model(checkpoint, _choose_dtype(checkpoint, settings, device))
+    model = build_model(checkpoint, Weights(_choose_dtype(checkpoint, settings, device)))
     if device.type == "cuda" and len(set(samplers)) > 1 and not settings.max_step_tokens:
         settings = replace(settings, max_step_tokens=_STEP_TOKENS_IN_TURNS)
     plans = [_plan_without_cache(model, settings, device, samples) for samples in samplers]

@@ -42,7 +42,7 @@ class Runner:
         self._cache = model.view_cache(self.storage)
         self._inputs = Inputs(model, plan.shapes, plan.device)
         self._sampler = Sampler(self._inputs.tokens)
-        if plan.shapes.on_gpu and plan.dtype.itemsize == 2:
+        if plan.dtype.itemsize == (2 if plan.shapes.on_gpu else 4):  # Only then is a library any faster.
             self._choose_matmuls()
         self._graphs = Graphs(self._forward, map(self._inputs.padding, reversed(plan.shapes.graph_sizes)))
 
@@ -82,6 +82,6 @@ class Runner:
         self.counts["matmul_fallbacks"] = differing
         if differing:
             log.warning(
-                "cuBLASLt gives other bits for %d matrix shapes, which run on the Triton kernel instead", differing
+                "the matrix library does not keep bits stable for %d weight shapes; using a slower form", differing
             )
         torch.cuda.empty_cache()

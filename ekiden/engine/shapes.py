@@ -50,7 +50,7 @@ class StepShapes:
         return round_up(rows, _ROW_STEP) if self.on_gpu and rows > FEW_ROWS else rows
 
     def library_rows(self, most: int) -> range:
-        return range(FEW_ROWS + _ROW_STEP, self.padded(most) + 1, _ROW_STEP)
+        return range(FEW_ROWS + _ROW_STEP, self.padded(most) + 1, _ROW_STEP) if self.on_gpu else range(1, most + 2)
 
     def working_bytes(self, model: Model) -> int:
         """An upper bound on every tensor but the weights and the pool. The runner checks it at start."""
@@ -68,6 +68,6 @@ class StepShapes:
             # The torch forms gather a sequence's keys and values, build masks, and widen narrow weights.
             masked_rows = max(self.max_step_tokens, 8 * self.max_requests) * heads.group
             attention = self.max_length * (4 * heads.kv * heads.width + masked_rows) * 4
-            if model.weights.dtype.itemsize < 4:
+            if model.weights.dtype.itemsize < 4 or model.tied:  # A tied head is packed into a copy.
                 activations += max(model.vocab_size, widest) * model.hidden_size * 4
         return activations + graph_outputs + logits + tables + turns + attention + _SLACK_BYTES

@@ -1,13 +1,13 @@
 """One copy of the weights for all the workers on a GPU. Its holder must outlive them."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from ekiden.core.errors import StartupError
+from ekiden.engine.turns import Seat
 
 
 @dataclass(frozen=True)
@@ -17,17 +17,16 @@ class SharedGpu:
     handle: bytes
     offset: int
     size: int
-    turns_folder: Path
+    seat: Seat
 
     @classmethod
-    def offer(cls, weights: torch.Tensor, turns_folder: Path) -> "SharedGpu":
+    def offer(cls, weights: torch.Tensor, seat: Seat) -> "SharedGpu":
         from cuda.bindings import driver  # It comes with PyTorch's CUDA builds only.
 
-        turns_folder.mkdir()
         with torch.cuda.device(weights.device):
             base, _ = _checked(driver.cuMemGetAddressRange(weights.data_ptr()))
             (handle,) = _checked(driver.cuIpcGetMemHandle(base))
-        return cls(bytes(handle.reserved), weights.data_ptr() - int(base), weights.nbytes, turns_folder)
+        return cls(bytes(handle.reserved), weights.data_ptr() - int(base), weights.nbytes, seat)
 
     def open_weights(self, device: torch.device) -> torch.Tensor:
         """The mapping lasts as long as this process. Unlike torch's own sharing, it survives a killed worker."""

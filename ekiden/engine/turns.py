@@ -1,73 +1,72 @@
 """Workers on one GPU take turns, a step each.
 
-Left alone, the driver would switch between them every few milliseconds, which wastes time and stretches each
-decode step to twice its length. Turns affect only speed: a worker whose neighbour hangs goes on without them.
+Left alone, the driver would switch between them every few milliseconds, which wastes time and stretches each decode
+step to twice its length. Turns are only advice: each worker posts when it expects to be done, and the next one
+starts launching just before that. A wrong guess, a race or a dead worker costs a little speed, and blocks nobody.
 """
 
-import fcntl
-import logging
 import threading
 import time
+from collections import deque
 from pathlib import Path
-from typing import IO
+from typing import NamedTuple
 
-log = logging.getLogger(__name__)
+import numpy as np
 
-_PATIENCE_SECONDS = 2.0
-_POLL_SECONDS = 50e-6
+# About how long the host takes from its turn to its first large kernel.
+_LEAD_SECONDS = 0.003
+# A worker that has waited this long is taken to be frozen, and no step is expected to take longer.
+_PATIENCE_SECONDS = 0.5
+_POLL_SECONDS = 0.0002
+
+
+class Seat(NamedTuple):
+    """A worker's row in the file that all the workers on a GPU map."""
+
+    board: Path
+    row: int
+
+
+def make_seats(board: Path, workers: int) -> list[Seat]:
+    np.zeros((workers, 2)).tofile(board)
+    return [Seat(board, row) for row in range(workers)]
 
 
 class Turns:
-    """Two file locks, which end with their process. One at the gate shows the turn's holder that it must yield."""
+    """A row holds two times, or zeros: since when its worker waits, and until when it expects to be busy."""
 
-    def __init__(self, folder: Path) -> None:
-        self.missed = 0
-        self._gate, self._turn = (folder / "gate").open("a"), (folder / "turn").open("a")
-        self._steps = 0
-        self._stuck = False
-        self._changed = threading.Condition()
+    def __init__(self, seat: Seat) -> None:
+        board = np.asarray(np.memmap(seat.board, np.float64, "r+")).reshape(-1, 2)
+        self._mine = board[seat.row]
+        self._others = [row for index, row in enumerate(board) if index != seat.row]
+        self._mine[:] = 0
+        self._starts: deque[float] = deque()  # When the GPU was expected to be free for each step in flight.
+        self._last_end = self._last_duration = 0.0
+        self._lock = threading.Lock()
 
     def begin_step(self) -> None:
-        with self._changed:
-            # While nobody else wants the GPU, steps queue up behind each other.
-            if not (self._steps and self._nobody_waits()):
-                self._changed.wait_for(lambda: not self._steps)
-                self._take_turn()
-            self._steps += 1
+        self._mine[0] = since = time.monotonic()
+        while any(_goes_first(*other.tolist(), since) for other in self._others):
+            time.sleep(_POLL_SECONDS)
+        with self._lock:
+            self._starts.append(max(time.monotonic(), *(other[1] for other in self._others)))
+            self._post()
+        self._mine[0] = 0
 
     def end_step(self) -> None:
-        with self._changed:
-            self._steps -= 1
-            if not self._steps:
-                fcntl.flock(self._turn, fcntl.LOCK_UN)
-                self._changed.notify()
+        with self._lock:
+            now = time.monotonic()
+            self._last_duration = min(max(0, now - max(self._starts.popleft(), self._last_end)), _PATIENCE_SECONDS)
+            self._last_end = now
+            self._post()
 
-    def close(self) -> None:
-        self._gate.close()
-        self._turn.close()
-
-    def _nobody_waits(self) -> bool:
-        free = _lock(self._gate, deadline=0)
-        fcntl.flock(self._gate, fcntl.LOCK_UN)
-        return free
-
-    def _take_turn(self) -> None:
-        deadline = 0 if self._stuck else time.monotonic() + _PATIENCE_SECONDS
-        taken = _lock(self._gate, deadline) and _lock(self._turn, deadline)
-        fcntl.flock(self._gate, fcntl.LOCK_UN)
-        if not taken and not self._stuck:
-            log.warning("another worker has kept the GPU for %.0f s; going on without taking turns", _PATIENCE_SECONDS)
-        self._stuck = not taken
-        self.missed += not taken
+    def _post(self) -> None:
+        end = self._last_end
+        for start in self._starts:
+            end = max(end, start) + self._last_duration
+        self._mine[1] = end if self._starts else 0
 
 
-def _lock(file: IO[str], deadline: float) -> bool:
-    while True:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(_POLL_SECONDS)
-        else:
-            return True
+def _goes_first(waits_since: float, busy_until: float, own_wait: float) -> bool:
+    now = time.monotonic()
+    return now < busy_until - _LEAD_SECONDS or now - _PATIENCE_SECONDS < waits_since < own_wait

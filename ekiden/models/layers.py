@@ -1,6 +1,6 @@
 """The layers that models are made of."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 from ekiden.core.errors import StartupError
 from ekiden.kernels.activation import gate
 from ekiden.kernels.attention import AttentionPlan, attend
-from ekiden.kernels.matmul import library_rows, matmul
+from ekiden.kernels.matmul import library_is_stable, library_rows, matmul, pack
 from ekiden.kernels.norm import add_norm
 from ekiden.kernels.paging import KVPages, TokenPlaces
 from ekiden.kernels.rope import HeadNorm, rotate_and_cache
@@ -51,8 +51,8 @@ class Linear:
     """With `gating`, the first half of the outputs gates the second."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None = None, gating: bool = False) -> None:
-        self.weight, self._bias, self._gating = weight, bias, gating
-        self.library_rows: frozenset[int] = frozenset()
+        self.weight, self._bias, self._gating = pack(weight), bias, gating
+        self.library_rows: Collection[int] = ()
 
     @classmethod
     def fused(
@@ -72,16 +72,19 @@ class Linear:
 
 
 def prefer_library(linears: Iterable[Linear], row_counts: range) -> int:
-    """Use cuBLASLt at these row counts wherever it gives our bits. Returns in how many cases it does not."""
-    agreed: dict[torch.Size, frozenset[int]] = {}
+    """Use the matrix library at these row counts wherever it keeps bits stable. Returns for how many shapes it does not."""
+    agreed: dict[torch.Size, Collection[int]] = {}
     for linear in linears:
-        shape = linear.weight.shape
-        if shape not in agreed:
-            agreed[shape] = library_rows(linear.weight, row_counts)
-            if len(agreed[shape]) < len(row_counts):
-                linear(linear.weight.new_zeros(row_counts[0], shape[1]))  # Compiles what runs in its place.
-        linear.library_rows = agreed[shape]
-    return sum(len(row_counts) - len(rows) for rows in agreed.values())
+        weight = linear.weight
+        if weight.shape not in agreed:
+            if weight.is_cuda:
+                agreed[weight.shape] = library_rows(weight, row_counts)
+                if len(agreed[weight.shape]) < len(row_counts):
+                    linear(weight.new_zeros(row_counts[0], weight.shape[1]))  # Compiles what runs in its place.
+            else:
+                agreed[weight.shape] = row_counts if library_is_stable(weight) else ()
+        linear.library_rows = agreed[weight.shape]
+    return sum(len(rows) < len(row_counts) for rows in agreed.values())
 
 
 class Norm:

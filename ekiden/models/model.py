@@ -46,7 +46,8 @@ class Model:
             for name in (f"model.layers.{index}" for index in range(config.num_hidden_layers))
         ]
         self._final_norm = Norm(config, weights, "model.norm")
-        self.head = Linear(self._embedding if config.tie_word_embeddings else weights.take({"lm_head.weight": table}))
+        self.tied: bool = config.tie_word_embeddings
+        self.head = Linear(self._embedding if self.tied else weights.take({"lm_head.weight": table}))
         self.linears = [linear for layer in self._layers for linear in (*layer.attention.linears, *layer.mlp.linears)]
 
         segments = tuple(Segment(name, self.heads.kv * self.heads.width) for name in KVPages._fields)

@@ -1,6 +1,5 @@
 """From a checkpoint's config to its model."""
 
-import torch
 from transformers import AutoConfig
 
 from ekiden.core.checkpoint import Checkpoint
@@ -14,8 +13,8 @@ from ekiden.models.weights import Weights
 ARCHITECTURES: dict[str, Architecture] = {"llama": llama, "qwen2": qwen2, "qwen3": qwen3}
 
 
-def build_model(checkpoint: Checkpoint, dtype: torch.dtype, memory: torch.Tensor | None = None) -> Model:
-    """Without `memory` the model has its shapes and sizes, and cannot run."""
+def build_model(checkpoint: Checkpoint, weights: Weights) -> Model:
+    """With plain `Weights` the model has its shapes and sizes, and cannot run."""
     model_type = str(checkpoint.config.get("model_type"))
     if model_type not in ARCHITECTURES:
         supported = ", ".join(ARCHITECTURES)
@@ -30,4 +29,4 @@ def build_model(checkpoint: Checkpoint, dtype: torch.dtype, memory: torch.Tensor
         raise StartupError(
             f"the config.json of {checkpoint.name} is not valid: {' '.join(str(error).split())}"
         ) from None
-    return Model(ARCHITECTURES[model_type], config, Weights(dtype, memory))
+    return Model(ARCHITECTURES[model_type], config, weights)

@@ -1,7 +1,7 @@
-"""A model's weights, as views into one allocation, which workers on a GPU can then share."""
+"""A model's weights. On a GPU they are views into one allocation, which workers can then share."""
 
-import hashlib
 import math
+import zlib
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -26,12 +26,11 @@ class _Place(NamedTuple):
 
 
 class Weights:
-    """Layers ask it for their tensors. Without `memory` it only notes where each would lie."""
+    """Layers ask it for their tensors. This base gives out only their shapes, and notes where each would lie."""
 
-    def __init__(self, dtype: torch.dtype, memory: torch.Tensor | None = None) -> None:
+    def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
         self.nbytes = 0
-        self._memory = memory
         self._places: dict[str, _Place] = {}
 
     def take(self, parts: Mapping[str, Shape]) -> torch.Tensor:
@@ -42,10 +41,7 @@ class Weights:
             end += math.prod(shape) * self.dtype.itemsize
         self.nbytes = round_up(end, _ALIGNMENT)
         shapes = list(parts.values())
-        joined = (sum(shape[0] for shape in shapes), *shapes[0][1:])
-        if self._memory is None:
-            return torch.empty(joined, dtype=self.dtype, device="meta")
-        return self._view(self._memory, _Place(start, joined))
+        return self._fetch(list(parts), _Place(start, (sum(shape[0] for shape in shapes), *shapes[0][1:])))
 
     def locate(self, checkpoint: Checkpoint) -> dict[str, Path]:
         """The file of each tensor. Reads only headers, and refuses files that do not match the config."""
@@ -66,10 +62,10 @@ class Weights:
         return files
 
     def load(self, checkpoint: Checkpoint, device: torch.device) -> torch.Tensor:
-        """Allocate the memory, and fill it."""
+        """Allocate the memory for `GpuWeights`, and fill it."""
         files = self.locate(checkpoint)
         memory = torch.zeros(self.nbytes, dtype=torch.uint8, device=device)
-        _finish_work(device)
+        torch.cuda.synchronize(device)
 
         def load_file(path: Path) -> None:
             with _open(path) as file:
@@ -78,25 +74,52 @@ class Weights:
 
         with ThreadPoolExecutor(8) as threads:
             list(threads.map(load_file, set(files.values())))
-        _finish_work(device)
+        torch.cuda.synchronize(device)
         return memory
+
+    def _fetch(self, names: list[str], place: _Place) -> torch.Tensor:
+        return torch.empty(place.shape, dtype=self.dtype, device="meta")
 
     def _view(self, memory: torch.Tensor, place: _Place) -> torch.Tensor:
         size = math.prod(place.shape) * self.dtype.itemsize
         return memory[place.offset : place.offset + size].view(self.dtype).view(place.shape)
 
 
-def checksum(memory: torch.Tensor) -> str:
-    """Tells apart checkpoints of one shape. Every byte counts, and it is summed where it lies."""
-    words = memory.view(torch.int64)
-    whole = len(words) // 4096 * 4096
-    sums = torch.cat([words[:whole].view(-1, 4096).sum(dim=1), words[whole:]])
-    return hashlib.sha256(sums.cpu().numpy().tobytes()).hexdigest()[:16]
+class GpuWeights(Weights):
+    def __init__(self, dtype: torch.dtype, memory: torch.Tensor) -> None:
+        super().__init__(dtype)
+        self._memory = memory
+
+    def checksum(self) -> str:
+        """Tells apart checkpoints of one shape. Every byte counts, and it is summed where it lies."""
+        words = self._memory.view(torch.int64)
+        whole = len(words) // 4096 * 4096
+        sums = torch.cat([words[:whole].view(-1, 4096).sum(dim=1), words[whole:]])
+        return f"{zlib.crc32(sums.cpu().numpy().data):08x}"
+
+    def _fetch(self, names: list[str], place: _Place) -> torch.Tensor:
+        return self._view(self._memory, place)
 
 
-def _finish_work(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+class CpuWeights(Weights):
+    """Each tensor is read when it is asked for and is its layer's own, so packing it frees the original."""
+
+    def __init__(self, dtype: torch.dtype, files: Mapping[str, Path]) -> None:
+        super().__init__(dtype)
+        self._files = files
+        self._crc = 0
+
+    def checksum(self) -> str:
+        return f"{self._crc:08x}"
+
+    def _fetch(self, names: list[str], place: _Place) -> torch.Tensor:
+        tensor = torch.empty(place.shape, dtype=self.dtype)
+        for name, rows in zip(names, tensor.split([self._places[name].shape[0] for name in names]), strict=True):
+            with _open(self._files[name]) as file:
+                stored = file.get_tensor(name)
+                self._crc = zlib.crc32(stored.view(torch.uint8).numpy().data, self._crc)
+                rows.copy_(stored)
+        return tensor
 
 
 @contextmanager

@@ -45,6 +45,8 @@ class Worker:
             "protocol": str(PROTOCOL_VERSION),
             "numerics": f"{NUMERICS_VERSION} on torch {torch.__version__}",
         }
+        if not plan.shapes.on_gpu:  # There the slower form has bits of its own.
+            self.fingerprint["matmul fallbacks"] = str(engine.counts["matmul_fallbacks"])
         self._watchers: set[asyncio.Event] = set()
 
     def add_to(self, server: grpc.aio.Server) -> None:

@@ -6,7 +6,7 @@ import pytest
 
 from ekiden import LLM
 from tests.checkpoints import random_prompt
-from tests.servers import bits, bits_in_process, served, wait_for
+from tests.servers import bits, bits_in_process, served
 
 pytestmark = pytest.mark.gpu
 FIELDS = {"max_tokens": 70, "seed": 3, "top_p": 0.95, "logprobs": 2, "n": 2}
@@ -31,7 +31,7 @@ def test_both_services_share_a_gpu_and_give_the_bits_of_one_process(checkpoint, 
         for role in "prefill", "decode":
             (dead,) = cluster.workers(role)
             os.kill(dead["pid"], signal.SIGKILL)
-            wait_for(lambda: [w for w in cluster.workers("decode") if w["links"] and dead["id"] not in str(w)])  # noqa: B023
+            cluster.await_replacement(dead)
             handoffs = cluster.total("handoffs")
             assert ask(prompts[-1], salt=role) == expected[-1]
             assert cluster.total("handoffs") == handoffs + 1

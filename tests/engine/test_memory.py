@@ -4,6 +4,7 @@ import psutil
 import pytest
 import torch
 import triton
+from safetensors.torch import load_file
 
 from ekiden import LLM, SamplingParams, StartupError
 from ekiden.cache.storage import CacheStorage
@@ -37,7 +38,8 @@ def test_the_plan_is_the_bytes_that_are_allocated(make_llm, model, settings):
     budget = engine.plan.budget
     assert engine.scheduler.pool.counts().total == 11
     assert engine.runner.storage.bytes.untyped_storage().nbytes() == budget.pool_bytes
-    assert engine.runner._model.head.weight.untyped_storage().nbytes() == budget.weights_bytes
+    stored = sum(tensor.numel() for tensor in load_file(model / "model.safetensors").values())
+    assert stored * engine.plan.dtype.itemsize == budget.weights_bytes
     assert budget.weights_bytes + budget.reserve_bytes + budget.pool_bytes == memory - 1000
 
 

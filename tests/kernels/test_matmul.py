@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from ekiden.kernels.activation import gate_torch, gate_triton
-from ekiden.kernels.matmul import library_rows, matmul, matmul_torch, matmul_triton
+from ekiden.kernels.matmul import library_is_stable, library_rows, matmul, matmul_torch, matmul_triton, pack
 
 
 @pytest.mark.parametrize("gating", [False, True])
@@ -22,15 +22,18 @@ def test_both_forms_of_the_gate_agree(device, half):
 
 
 @pytest.mark.parametrize("shape", [(576, 1536), (3072, 576), (259, 128), (200, 72)])
-def test_on_a_cpu_a_rows_bits_depend_on_neither_the_batch_nor_the_threads(shape):
+@pytest.mark.parametrize("library", [False, True])
+def test_on_a_cpu_a_rows_bits_depend_on_neither_the_batch_nor_the_threads(shape, library):
     weight, x = torch.randn(shape), torch.randn(300, shape[1])
-    whole, threads = matmul_torch(x, weight), torch.get_num_threads()
+    packed = pack(weight)
+    assert library_is_stable(packed)
+    whole, threads = matmul_torch(x, packed, library), torch.get_num_threads()
     torch.testing.assert_close(whole, x @ weight.T, atol=1e-3, rtol=1e-4)
     try:
         for count in 1, 3, threads:
             torch.set_num_threads(count)
             for rows in 1, 2, 3, 5, 8, 17, 64, 100, 257:
-                assert torch.equal(matmul_torch(x[7 : 7 + rows], weight), whole[7 : 7 + rows])
+                assert torch.equal(matmul_torch(x[7 : 7 + rows], packed, library), whole[7 : 7 + rows])
     finally:
         torch.set_num_threads(threads)
 

@@ -6,7 +6,7 @@ Libraries choose their order by the shape, so they are used only where a check a
 
 from collections.abc import Iterable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -75,7 +75,7 @@ def matmul_torch(x: torch.Tensor, weight: torch.Tensor, library: bool = False) -
 @cache
 def choose_tile(rows: int, columns: int, item_bytes: int, device: torch.device) -> Tile:
     """Tuned on an H100. A narrow weight needs narrow tiles to reach every multiprocessor, and so deep pipelines."""
-    gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    gpu: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
     if not gpu or item_bytes == 4:
         return Tile(32, 64, 32, warps=4, stages=2)
     share = columns / gpu.multi_processor_count

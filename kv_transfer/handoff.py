@@ -90,7 +90,7 @@ class Handoff:
             raise TransferError(f"a read has stalled for {STALL_SECONDS:.0f} s") from None
 
 
-async def _next_event(call: grpc.aio.StreamStreamCall) -> LeaseEvent:  # type: ignore[type-arg]
+async def _next_event(call: "grpc.aio.StreamStreamCall[LeaseMessage, LeaseEvent]") -> LeaseEvent:
     try:
         event = await call.read()
     except grpc.aio.AioRpcError as error:
@@ -100,6 +100,6 @@ async def _next_event(call: grpc.aio.StreamStreamCall) -> LeaseEvent:  # type: i
         if (task := asyncio.current_task()) and task.cancelling():
             raise
         raise TransferError("the lease ended: its call broke") from None
-    if event is grpc.aio.EOF:
+    if not isinstance(event, LeaseEvent):
         raise TransferError("the lease ended early")
     return event

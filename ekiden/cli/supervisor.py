@@ -28,18 +28,15 @@ class Child:
         self._options: Any = None
         self._spawn()
 
-    def fileno(self) -> int:
-        return self._connection.fileno()
-
     def assign(self, options: Any, on_restart: Any = None) -> None:
         self._options = on_restart or options
         with suppress(ConnectionError):  # `hear` reports its death.
-            self._connection.send(options)
+            self.connection.send(options)
 
     def hear(self) -> str | None:
         """Take its next message. Returns why it ended, if it did."""
         try:
-            problem = self._connection.recv()
+            problem = self.connection.recv()
         except (EOFError, ConnectionError):
             status = self.process.wait()
             return f"the {self.role} process " + (
@@ -62,10 +59,10 @@ class Child:
     def end(self) -> None:
         self.process.kill()
         self.process.wait()
-        self._connection.close()
+        self.connection.close()
 
     def _spawn(self) -> None:
-        self._connection, theirs = Pipe()
+        self.connection, theirs = Pipe()
         # Idle OpenMP threads spin for long by default, on cores that the other workers need.
         environment = {"GOMP_SPINCOUNT": "5000", **os.environ}
         command = [sys.executable, "-P", "-m", "ekiden.cli.child", self.role, str(theirs.fileno())]
@@ -80,10 +77,10 @@ def supervise(children: list[Child]) -> None:
     """Runs until it is interrupted. A death before every child has been ready is a failed start."""
     while True:
         pauses = [child.restart_at - time.monotonic() for child in children if child.restart_at is not None]
-        alive = [child for child in children if child.restart_at is None]
-        heard = wait(alive, min(pauses, default=None))  # type: ignore[type-var]
+        alive = [child.connection for child in children if child.restart_at is None]
+        heard = wait(alive, min(pauses, default=None))
         for child in children:
-            if child in heard and (problem := child.hear()):
+            if child.connection in heard and (problem := child.hear()):
                 if not all(other.ready for other in children):
                     raise StartupError(problem)
                 log.warning("%s; starting it again", problem)

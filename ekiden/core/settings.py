@@ -49,7 +49,8 @@ def parse_memory(memory: str | float) -> int | float:
         size = int(TypeAdapter(ByteSize).validate_python(unit))
     except ValidationError:
         size = 0
-    if size <= 0 or not re.fullmatch(r"[\d.]+ ?([KMGT]I?)?B?", unit):
+    # Less than a mebibyte is a number whose unit was forgotten.
+    if size < 2**20 or not re.fullmatch(r"[\d.]+ ?([KMGT]I?)?B?", unit):
         raise StartupError(f"--memory is {text!r}, and must be a size such as 2GiB or a fraction such as 0.9")
     return size
 

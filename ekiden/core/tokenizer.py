@@ -35,6 +35,7 @@ class Tokenizer:
             id_: token.content for id_, token in self._backend.get_added_tokens_decoder().items() if token.special
         }
         self.special_ids = frozenset(specials)
+        self._special_id = {text: id_ for id_, text in specials.items()}
         longest_first = sorted(specials.values(), key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._longest_token = max(map(len, self._backend.get_vocab()))
@@ -57,6 +58,7 @@ class Tokenizer:
             raise InvalidRequestError("messages", "this model has no chat template; send a prompt instead")
         self._check("messages", "".join(text for message in messages for text in message.values()), max_tokens)
         variables = variables or {}
+        self._check("chat_template_kwargs", "".join(map(str, variables.values())), max_tokens)
         if reserved := variables.keys() & {"messages", *signature(self._templates.apply_chat_template).parameters}:
             raise InvalidRequestError("chat_template_kwargs", f"{min(reserved)} is not a variable that may be set")
         # A mark inside each typed special token hides it from the search for the template's own.
@@ -82,7 +84,7 @@ class Tokenizer:
         plain = self._plain.encode_batch_fast(pieces[::2], add_special_tokens=False)
         ids = plain[0].ids
         for special, after in zip(pieces[1::2], plain[1:], strict=True):
-            ids += [self._backend.token_to_id(special), *after.ids]
+            ids += [self._special_id[special], *after.ids]
         return ids
 
     @cached_property

@@ -24,4 +24,4 @@ def settings(device):
 @pytest.fixture
 def make_llm(model, settings):
     with ExitStack() as stack:
-        yield lambda **changes: stack.enter_context(LLM(model, **settings | changes))
+        yield lambda model=model, **changes: stack.enter_context(LLM(model, **settings | changes))

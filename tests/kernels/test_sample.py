@@ -5,6 +5,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from ekiden.kernels.logprobs import logprobs_torch, logprobs_triton
 from ekiden.kernels.sample import Draws, mix, sample_torch, sample_triton
+from tests.distributions import assert_follows
 
 # Temperature, top-k, top-p, min-p.
 SETTINGS = [(1, 0, 1, 0), (0.5, 0, 1, 0), (1.5, 7, 1, 0), (1, 0, 0.8, 0), (1, 0, 1, 0.1), (0.8, 12, 0.9, 0.02)]
@@ -20,16 +21,6 @@ def expected_distribution(logits, temperature, top_k, top_p, min_p):
     for warper in TopKLogitsWarper(top_k or len(logits)), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p):
         scores = warper(None, scores)
     return scores[0].softmax(dim=0)
-
-
-def assert_follows(chosen, distribution):
-    """Pearson's test at five standard deviations, with the rare tokens as one class."""
-    counts, expected = torch.bincount(chosen.cpu(), minlength=len(distribution)), distribution * len(chosen)
-    assert not counts[expected == 0].any()
-    common = expected >= 10
-    classes = [*zip(counts[common], expected[common], strict=True), (counts[~common].sum(), expected[~common].sum())]
-    statistic = sum((count - mean) ** 2 / mean for count, mean in classes if mean > 0)
-    assert statistic < len(classes) + 5 * (2 * len(classes)) ** 0.5
 
 
 def test_the_noise_is_splitmix64():

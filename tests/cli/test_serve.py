@@ -1,0 +1,116 @@
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import grpc
+import psutil
+import pytest
+
+from ekiden.protos.inference_pb2 import GenerateRequest
+from ekiden.protos.inference_pb2_grpc import InferenceStub
+from tests.checkpoints import random_prompt
+from tests.servers import Cluster, ekiden, is_running, served, wait_for
+
+
+def refusal(model, *flags, **environment):
+    """The one message with which `serve` ends. No process may be left behind."""
+    command, children = ekiden("serve", model, "--device", "cpu", *Cluster().flags, *flags), set()
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | environment) as process:
+        with suppress(psutil.NoSuchProcess):
+            wait_for(lambda: children.update(process.children()) or not is_running(process))
+        output = process.stderr.read()
+    assert process.wait() == 1
+    assert not any(map(is_running, children))
+    assert "Traceback" not in output
+    (message,) = (line for line in output.splitlines() if line.startswith("ekiden: "))
+    return message
+
+
+@contextmanager
+def hub_that_answers(status, code):
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message"),
+    [(404, "RepoNotFound", "Check the name"), (403, "GatedRepo", "is gated: accept its terms")],
+)
+def test_a_model_that_the_hub_refuses(status, code, message):
+    with hub_that_answers(status, code) as environment:
+        assert message in refusal("someone/model", **environment)
+
+
+def test_a_missing_folder(tmp_path):
+    assert "is not a folder" in refusal(tmp_path / "missing")
+
+
+def test_an_unsupported_model(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    assert "'bert'. Ekiden supports" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
+def test_a_port_in_use(tiny, flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert f"already in use. Change {flag} " in refusal(tiny, flag, taken.getsockname()[1])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--memory", "100MiB"], "Raise --memory"),
+        (["--memory", "0.9"], "Lower --memory"),
+        (["--redis", "localhost:6379"], "--redis must be a URL"),
+    ],
+)
+def test_flags_that_cannot_work(tiny, flags, message):
+    assert message in refusal(tiny, *flags)
+
+
+def test_a_child_that_cannot_start_ends_them_all(tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    (model / "tokenizer.json").unlink()
+    assert "lacks the file tokenizer.json" in refusal(model)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_decode_alone_behind_an_api_key_and_no_process_outlives_serve(tiny, tmp_path, number):
+    with served(tiny, tmp_path, "--prefill", 0, "--api-key", "sesame") as cluster:
+        for method, route in (
+            ("GET", "models"),
+            ("GET", "cluster"),
+            ("POST", "completions"),
+            ("POST", "chat/completions"),
+        ):
+            assert (
+                cluster.http.request(method, f"/v1/{route}", headers={"Authorization": "Bearer x"}).status_code == 401
+            )
+        with grpc.insecure_channel(f"127.0.0.1:{cluster.grpc_port}") as channel:
+            generate, request = InferenceStub(channel).Generate, GenerateRequest(prompt="a", sampling={"max_tokens": 1})
+            assert generate(request).code() == grpc.StatusCode.UNAUTHENTICATED
+            assert list(generate(request, metadata=[("authorization", "Bearer sesame")]))
+        cluster.http.headers["Authorization"] = "Bearer sesame"
+        cluster.complete(random_prompt(100))
+        (worker,) = cluster.workers()
+        assert worker["local_prefill_reasons"] == {"short": 1, "no_prefill_worker": 1}
+
+        children = psutil.Process(cluster.process.pid).children(recursive=True)
+        assert len(children) == 2
+        cluster.process.send_signal(number)
+        assert cluster.process.wait() == (0 if number == signal.SIGINT else -number)
+        wait_for(lambda: not any(map(is_running, children)), 10)
+        assert "Traceback" not in cluster.log.read_text()

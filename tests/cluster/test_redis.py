@@ -1,0 +1,110 @@
+"""Services started by hand, which find each other in a real Redis."""
+
+import os
+import signal
+from contextlib import ExitStack
+
+import pytest
+import redis
+
+from tests.checkpoints import random_prompt, write_checkpoint
+from tests.servers import Cluster, bits, bits_in_process, ekiden, free_port, started, wait_for
+
+FIELDS = {"seed": 0, "logprobs": 0}
+
+
+class ByHand(Cluster):
+    def __init__(self, stack, folder, model, redis_server):
+        super().__init__()
+        self._stack, self._folder, self._model, self._redis_server = stack, folder, model, redis_server
+        self.redis_port = free_port()
+        self.log = folder / "all.log"
+
+    def start_redis(self):
+        options = ["--port", str(self.redis_port), "--bind", "127.0.0.1", "--save", "", "--dir", self._folder]
+        return self._stack.enter_context(started([self._redis_server, *options], self.log))
+
+    def start(self, role, *flags, model=None):
+        own = self.flags if role == "router" else ("--device", "cpu", "--memory", "1GiB")
+        command = ekiden(role, model or self._model, *own, *flags)
+        return self._stack.enter_context(
+            started(command, self.log, EKIDEN_REDIS=f"redis://127.0.0.1:{self.redis_port}")
+        )
+
+    def links(self):
+        return [link for worker in self.workers("decode") for link in worker["links"]]
+
+    def registered(self, role):
+        with redis.Redis("127.0.0.1", self.redis_port) as client:
+            return client.zcard(f"ekiden:workers:{role}")
+
+
+@pytest.fixture
+def by_hand(tiny, tmp_path, program):
+    with ExitStack() as stack:
+        cluster = ByHand(stack, tmp_path, tiny, program("redis-server"))
+        yield cluster
+        assert "Traceback" not in cluster.log.read_text()
+
+
+def test_services_start_in_any_order_and_outlive_redis_and_each_other(by_hand, llm):
+    def ask():
+        prompt = random_prompt(100)
+        assert list(map(bits, by_hand.complete(prompt, **FIELDS)["choices"])) == bits_in_process(llm, prompt, **FIELDS)
+        (decode,) = by_hand.workers("decode")
+        return decode["handoffs"], decode["local_prefill_reasons"]["no_prefill_worker"]
+
+    decode = by_hand.start("decode")
+    by_hand.start("router")
+    wait_for(lambda: by_hand.health() == 503 and "is ready on cpu" in by_hand.log.read_text())
+    assert by_hand.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+    server = by_hand.start_redis()
+    wait_for(lambda: by_hand.health() == 200)
+    assert ask() == (0, 1)
+
+    port = free_port()
+    prefill = by_hand.start("prefill", "--port", port)
+    by_hand.await_replacement({"id": "none"})
+    assert ask() == (1, 1)
+
+    server.kill()
+    server.wait()
+    assert ask() == (2, 1)
+    by_hand.start_redis()
+    wait_for(lambda: by_hand.log.read_text().count("Redis is back") >= 3)
+    wait_for(lambda: by_hand.registered("prefill") == by_hand.registered("decode") == 1)
+
+    (first_life,) = by_hand.workers("prefill")
+    os.kill(prefill.pid, signal.SIGSTOP)
+    assert ask() == (2, 2), "a frozen prefill worker is taken out"
+    prefill.kill()
+    prefill.wait()
+    by_hand.start("prefill", "--port", port)
+    by_hand.await_replacement(first_life)
+    assert ask() == (3, 2), "a restart on the same port is a new peer"
+    by_hand.assert_idle()
+
+    decode.terminate()
+    assert decode.wait() == 0
+    assert by_hand.registered("decode") == 0
+    wait_for(lambda: by_hand.health() == 503)
+
+
+def test_only_like_pairs_with_like(by_hand, checkpoint, tmp_path):
+    write_checkpoint("qwen3", tmp_path / "retrained", seed=1)
+    by_hand.start_redis()
+    by_hand.start("router")
+    by_hand.start("decode")
+    by_hand.start("prefill", "--dtype", "bfloat16")
+    by_hand.start("prefill", model=tmp_path / "retrained")
+    by_hand.start("decode", model=checkpoint("llama"))
+    wait_for(
+        lambda: by_hand.health() == 200 and len(by_hand.links()) == 2 and "another config" in by_hand.log.read_text(),
+        120,
+    )
+    dtype, weights = sorted(link["refusal"] for link in by_hand.links())
+    assert dtype.startswith("dtype is bfloat16 there and float32 here")
+    assert weights.startswith("weights is ")
+    by_hand.complete(random_prompt(100))
+    (decode,) = by_hand.workers("decode")
+    assert (decode["handoffs"], decode["local_prefill_reasons"]["no_prefill_worker"]) == (0, 1)

@@ -1,0 +1,112 @@
+import json
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+
+from ekiden import LLM, EkidenError, InvalidRequestError, SamplingParams
+from ekiden.models import layers
+from tests.checkpoints import EOS, load_reference, random_prompt, reference_logprobs
+from tests.distributions import assert_follows
+
+PROMPT = random_prompt(20, seed=0)
+
+
+def first(llm, prompt=PROMPT, **fields):
+    return llm.generate([prompt], SamplingParams(**{"temperature": 0, "ignore_eos": True} | fields), progress=False)[
+        0
+    ].outputs[0]
+
+
+def test_prompts_may_be_one_or_many_and_text_or_ids(llm, capsys):
+    params = SamplingParams(seed=0)
+    (alone,) = llm.generate("Hello", params)
+    assert "1/1" in capsys.readouterr().err
+    assert alone.prompt == "Hello"
+    assert llm.generate(alone.prompt_token_ids, params)[0].outputs == alone.outputs
+    assert [result.prompt for result in llm.generate(["a", [1, 2], "c"])] == ["a", [1, 2], "c"]
+    assert llm.generate([]) == []
+
+
+@pytest.mark.parametrize(
+    ("prompt", "fields", "field"),
+    [("", {}, "prompt"), ([259], {}, "prompt"), ([1.5], {}, "prompt"), ("a", {"max_tokens": 2048}, "max_tokens")],
+)
+def test_an_impossible_request_names_its_field_and_harms_nothing(llm, prompt, fields, field):
+    with pytest.raises(InvalidRequestError, match=f"^{field}: "):
+        llm.generate(["fine", prompt], SamplingParams(**fields))
+    assert len(first(llm).token_ids) == 16
+
+
+def test_an_interrupted_call_leaves_no_block_held(llm, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("ekiden.llm._take_tokens", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            first(llm)
+    assert llm._engine.scheduler.pool.counts().held == 0
+
+
+def test_stop_tokens_end_the_answer_once_min_tokens_are_there(llm):
+    stop = first(llm).token_ids[0]
+    stopped = first(llm, stop_token_ids=[stop])
+    assert (stopped.token_ids, stopped.text, stopped.finish_reason) == ([stop], "", "stop")
+    assert stop not in first(llm, stop_token_ids=[stop], min_tokens=16).token_ids
+
+
+def test_an_answer_can_fill_the_context(llm):
+    output = first(llm, random_prompt(2040, seed=0), max_tokens=None)
+    assert (len(output.token_ids), output.finish_reason) == (8, "length")
+
+
+@pytest.mark.parametrize("penalties", [(1.8, 0, 0), (1, 1.5, 0), (1, 0, -0.7), (0.7, -0.4, 0.9)])
+def test_penalties_follow_their_definitions_and_leave_logprobs_alone(make_llm, checkpoint, penalties):
+    repetition, presence, frequency = penalties
+    model = checkpoint("qwen2-sharded")
+    output = first(
+        make_llm(model=model, dtype="float32", max_step_tokens=100, max_requests=16), max_tokens=60, logprobs=0,
+        repetition_penalty=repetition, presence_penalty=presence, frequency_penalty=frequency,
+    )  # fmt: skip
+    reference = load_reference(model)
+    with torch.no_grad():
+        all_logits = reference(torch.tensor([PROMPT + output.token_ids])).logits[0, len(PROMPT) - 1 :]
+    for index, (token, entry) in enumerate(zip(output.token_ids, output.logprobs, strict=True)):
+        logits, earlier = all_logits[index], output.token_ids[:index]
+        assert entry.logprob == pytest.approx(logits.log_softmax(0)[token].item(), abs=1e-3)
+        for seen in set(PROMPT + earlier):
+            logits[seen] *= 1 / repetition if logits[seen] > 0 else repetition
+        for seen, count in Counter(earlier).items():
+            logits[seen] -= presence + frequency * count
+        assert token == logits.argmax()
+
+
+def test_seeds_choices_and_positions_draw_independently_from_the_models_distribution(llm, tiny):
+    requests = [SamplingParams(n=50, seed=seed, max_tokens=1, temperature=2) for seed in range(40)]
+    results = llm.generate([PROMPT] * 40, requests, progress=False)
+    tokens = torch.tensor([output.token_ids[0] for result in results for output in result.outputs])
+    assert_follows(tokens, (reference_logprobs(load_reference(tiny), PROMPT, [0])[0] / 2).softmax(0))
+    nearly_uniform = first(llm, temperature=100, seed=0, max_tokens=200).token_ids
+    assert len(set(nearly_uniform)) > 110, "the same noise at every position would repeat a few tokens"
+
+
+def test_the_generation_config_gives_defaults_and_end_tokens(llm, tiny, tmp_path):
+    greedy = first(llm).token_ids
+    shutil.copytree(tiny, tmp_path / "model")
+    config = {"top_k": 1, "eos_token_id": [EOS, greedy[2]]}
+    (tmp_path / "model/generation_config.json").write_text(json.dumps(config), encoding="utf-8-sig")
+    with LLM(tmp_path / "model", device="cpu", memory="1GiB") as own:
+        assert own.generate(PROMPT)[0].outputs[0].token_ids == greedy[: greedy.index(greedy[2]) + 1]
+    with pytest.raises(EkidenError, match="shut down"):
+        own.generate(PROMPT)
+
+
+def test_a_matrix_library_with_unstable_bits_is_replaced_counted_and_logged(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(layers, "library_is_stable", lambda weight: False)
+    with LLM(tiny, device="cpu", memory="1GiB") as own:
+        params = SamplingParams(seed=0, logprobs=3)
+        assert own.generate([PROMPT, "a", PROMPT[::-1]], params)[2] == own.generate(PROMPT[::-1], params)[0]
+        assert own._engine.counts["matmul_fallbacks"] == 5
+    assert "using a slower form" in caplog.text

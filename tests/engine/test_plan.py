@@ -1,0 +1,71 @@
+import json
+
+import pytest
+import torch
+
+from ekiden import StartupError
+from ekiden.cli.layout import lay_out
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.settings import EngineSettings
+from ekiden.engine import plan as planning
+from ekiden.engine.devices import Memory, host_memory
+from tests.checkpoints import REAL_SHAPES
+from tests.plans import plan_for
+
+GIB = 2**30
+
+
+@pytest.fixture
+def qwen3_8b(tmp_path):
+    """Its config.json, and nothing else."""
+    config = REAL_SHAPES["qwen3-8b-layers"] | {"num_hidden_layers": 36, "max_position_embeddings": 40960}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"torch_dtype": "bfloat16"}))
+    return tmp_path
+
+
+def test_a_gpu_can_be_planned_for_from_the_config_alone(qwen3_8b):
+    budget = plan_for(qwen3_8b, device="cuda", memory="80GiB").budget
+    assert (budget.weights_bytes, budget.layout.bytes_per_token) == (8_190_735_360 * 2, 147_456)
+    assert 0 <= 80 * GIB - budget.weights_bytes - budget.reserve_bytes - budget.pool_bytes < budget.layout.block_bytes
+
+
+def test_the_context_shrinks_to_the_pool_unless_it_was_asked_for(qwen3_8b):
+    plan = plan_for(qwen3_8b, device="cuda", memory="20GiB")
+    assert plan.max_model_len == plan.budget.kv_tokens < 40960
+    with pytest.raises(StartupError, match=r"has 20.00 GiB .* 15.26 GiB of weights.* 40960 tokens. Raise --memory"):
+        plan_for(qwen3_8b, device="cuda", memory="20GiB", max_model_len=40960)
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_workers_divide_their_gpus_and_count_the_weights_once(qwen3_8b, monkeypatch, gpus):
+    monkeypatch.setattr(planning, "device_memory", lambda device: Memory(78 * GIB, 80 * GIB))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    placed = lay_out(Checkpoint(str(qwen3_8b)), EngineSettings(device="cuda"), ["prefill", "decode", "decode"])
+    assert [plan.device.index for _, plan in placed] == [0, 1 % gpus, 0]
+    for gpu in range(gpus):
+        plans = [plan for _, plan in placed if plan.device.index == gpu]
+        assert 76 * GIB < plans[0].budget.weights_bytes + sum(plan.own_bytes for plan in plans) < 78 * GIB
+    assert 40960 <= placed[0].plan.budget.kv_tokens < placed[2].plan.budget.kv_tokens / 2
+
+
+def test_on_a_cpu_a_worker_gets_float32_and_about_a_gibibyte_of_cache(tiny):
+    plan = plan_for(tiny, device="cpu")
+    assert (plan.dtype, plan.budget.cache_bytes) == (torch.float32, GIB)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"memory.max": "1000\n", "memory.current": "700\n", "memory.stat": "anon 500\ninactive_file 200\n"},
+        {
+            "memory/memory.limit_in_bytes": "1000\n",
+            "memory/memory.usage_in_bytes": "700\n",
+            "memory/memory.stat": "total_active_file 200\n",
+        },
+    ],
+)
+def test_in_a_container_free_memory_is_what_the_limit_leaves(tmp_path, files):
+    (tmp_path / "memory").mkdir()
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+    assert host_memory(tmp_path) == Memory(free=500, total=1000)

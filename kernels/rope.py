@@ -21,21 +21,21 @@ class HeadNorm(NamedTuple):
 
 
 def rotate_and_cache(
-    qkv: torch.Tensor, turns: torch.Tensor, norm: HeadNorm | None, pages: KVPages, places: TokenPlaces
+    qkv: torch.Tensor, angles: torch.Tensor, norm: HeadNorm | None, pages: KVPages, places: TokenPlaces
 ) -> torch.Tensor:
-    """Return the queries, [tokens, heads, width]. `turns` holds each position's cosines, then its sines."""
-    return (rotate_and_cache_triton if qkv.is_cuda else rotate_and_cache_torch)(qkv, turns, norm, pages, places)
+    """Return the queries, [tokens, heads, width]. `angles` holds each position's cosines, then its sines."""
+    return (rotate_and_cache_triton if qkv.is_cuda else rotate_and_cache_torch)(qkv, angles, norm, pages, places)
 
 
 def rotate_and_cache_torch(
-    qkv: torch.Tensor, turns: torch.Tensor, norm: HeadNorm | None, pages: KVPages, places: TokenPlaces
+    qkv: torch.Tensor, angles: torch.Tensor, norm: HeadNorm | None, pages: KVPages, places: TokenPlaces
 ) -> torch.Tensor:
     _, kv_heads, page_size, width = pages.keys.shape
     heads = qkv.float().unflatten(1, (-1, width))
     queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     if norm:
         queries, keys = norm_torch(queries, norm.query, norm.eps), norm_torch(keys, norm.key, norm.eps)
-    cos, sin = turns[places.positions].unsqueeze(1).chunk(2, dim=-1)
+    cos, sin = angles[places.positions].unsqueeze(1).chunk(2, dim=-1)
     low, high = torch.cat([queries, keys], dim=1).chunk(2, dim=-1)
     rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
     blocks, offsets = places.block_table[places.rows, places.positions // page_size], places.positions % page_size
@@ -45,13 +45,13 @@ def rotate_and_cache_torch(
 
 
 def rotate_and_cache_triton(
-    qkv: torch.Tensor, turns: torch.Tensor, norm: HeadNorm | None, pages: KVPages, places: TokenPlaces
+    qkv: torch.Tensor, angles: torch.Tensor, norm: HeadNorm | None, pages: KVPages, places: TokenPlaces
 ) -> torch.Tensor:
     _, kv_heads, page_size, width = pages.keys.shape
     all_heads = qkv.shape[1] // width
     queries = qkv.new_empty(len(qkv), all_heads - 2 * kv_heads, width)
     _rotate_and_cache[len(qkv), triton.cdiv(all_heads, 16)](
-        qkv, turns, queries, *pages, places.block_table, places.rows, places.positions, *(norm or (None, None, 0.0)),
+        qkv, angles, queries, *pages, places.block_table, places.rows, places.positions, *(norm or (None, None, 0.0)),
         places.block_table.stride(0), pages.keys.stride(0), page_size, queries.shape[1], kv_heads, width,
         16, triton.next_power_of_2(width // 2), **launch_options(qkv.device),
     )  # fmt: skip
@@ -61,7 +61,7 @@ def rotate_and_cache_triton(
 @triton.jit
 def _rotate_and_cache(
     qkv: tl.tensor,
-    turns: tl.tensor,
+    angles: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -91,8 +91,8 @@ def _rotate_and_cache(
 
     position = tl.load(positions + token)
     block = tl.load(block_table + tl.load(rows + token) * TABLE_STRIDE + position // PAGE).to(tl.int64)
-    cos = tl.load(turns + position * WIDTH + lane, in_head)
-    sin = tl.load(turns + position * WIDTH + half + lane, in_head)
+    cos = tl.load(angles + position * WIDTH + lane, in_head)
+    sin = tl.load(angles + position * WIDTH + half + lane, in_head)
     if query_gain is not None:
         gain_low = tl.where(is_query, tl.load(query_gain + lane, in_head), tl.load(key_gain + lane, in_head))
         upper = half + lane

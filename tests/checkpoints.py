@@ -14,23 +14,24 @@ _SMALL = {
     "vocab_size": 259, "hidden_size": 128, "intermediate_size": 200, "num_hidden_layers": 2, "num_attention_heads": 4,
     "num_key_value_heads": 2, "max_position_embeddings": 2048, "bos_token_id": None, "eos_token_id": EOS,
 }  # fmt: skip
-_SHORT = {"rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 256}
+_STRETCHED = {"rope_theta": 1e4, "factor": 8.0}
+_SHORT = {**_STRETCHED, "original_max_position_embeddings": 256}
 SMALL_MODELS = {
     "llama": {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4},
     "llama3-tied": {
         "model_type": "llama", "tie_word_embeddings": True, "num_key_value_heads": 1,
         "rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_SHORT},
     },
-    "llama-linear": {"model_type": "llama", "rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}},
-    "llama-dynamic": {"model_type": "llama", "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+    "llama-linear": {"model_type": "llama", "rope_parameters": {"rope_type": "linear", **_STRETCHED}},
+    "llama-dynamic": {"model_type": "llama", "rope_parameters": {"rope_type": "dynamic", **_STRETCHED}},
     "qwen2-sharded": {"model_type": "qwen2", "hidden_size": 168, "num_attention_heads": 7, "num_key_value_heads": 1},
     "qwen2-yarn": {"model_type": "qwen2", "rope_parameters": {"rope_type": "yarn", **_SHORT}},
     "qwen3": {"model_type": "qwen3", "head_dim": 64},
 }  # fmt: skip
 REAL_SHAPES = {
     "smollm2-shape": {
-        "model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
-        "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True,
+        "model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536,
+        "num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True,
     },
     "qwen3-8b-layers": {
         "model_type": "qwen3", "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 12288,

@@ -18,7 +18,7 @@ from ekiden.engine.warmup import warmup_steps
 from ekiden.models.registry import build_model
 from ekiden.models.weights import CpuWeights, GpuWeights, Weights
 from ekiden.scheduler.scheduler import Scheduler, SchedulerLimits
-from ekiden.scheduler.step import Step, StepResult
+from ekiden.scheduler.step import StepResult
 
 # Raise it with any change to the bits that a kernel or the sampler gives.
 NUMERICS_VERSION = 1
@@ -41,7 +41,6 @@ class Engine:
             )
         )
         self.in_flight: deque[Future[StepResult]] = deque()
-        self._turns = Turns(shared.seat) if shared else None
         self._launcher = ThreadPoolExecutor(1, "ekiden-launch")
         self._waiter = ThreadPoolExecutor(1, "ekiden-wait")
         check_free([plan], weights_held=shared is not None, runtime_held=True)
@@ -60,9 +59,8 @@ class Engine:
     def fill(self) -> None:
         """Start as many steps as may be in flight."""
         while len(self.in_flight) < _STEPS_IN_FLIGHT and (step := self.scheduler.schedule()):
-            turns = self._turns if step.chunks else None
-            launched = self._launcher.submit(self._launch, step, turns)
-            self.in_flight.append(self._waiter.submit(self._wait, launched, turns))
+            launched = self._launcher.submit(self.runner.launch, step)
+            self.in_flight.append(self._waiter.submit(_wait, launched))
 
     def collect(self) -> None:
         """Wait for the oldest step in flight, and commit it."""
@@ -77,18 +75,6 @@ class Engine:
         del self.runner
         gc.collect()
         torch.cuda.empty_cache()
-
-    def _launch(self, step: Step, turns: Turns | None) -> Launched:
-        if turns:
-            turns.begin_step()
-        return self.runner.launch(step)
-
-    def _wait(self, launched: Future[Launched], turns: Turns | None) -> StepResult:
-        try:
-            return launched.result().wait()
-        finally:
-            if turns:
-                turns.end_step()
 
     def _start(self, checkpoint: Checkpoint, shared: SharedGpu | None) -> None:
         plan = self.plan
@@ -105,7 +91,12 @@ class Engine:
             for step in warmup_steps(plan.shapes):
                 self.runner.launch(step).wait()
         self.runner.counts["graph_steps"] = self.runner.counts["eager_steps"] = 0
+        self.runner.turns = Turns(shared.seat) if shared else None
         check_reserve(plan, peak.growth - plan.budget.pool_bytes)
+
+
+def _wait(launched: Future[Launched]) -> StepResult:
+    return launched.result().wait()
 
 
 def _open_weights(checkpoint: Checkpoint, plan: Plan, shared: SharedGpu | None) -> CpuWeights | GpuWeights:

@@ -21,8 +21,10 @@ class Graphs:
             memory = graph.pool()
             self._graphs[len(output)] = graph, output
 
-    def replay(self, tokens: int) -> torch.Tensor:
+    def replay(self, batch: Batch) -> torch.Tensor:
         """The output is valid until the next replay."""
-        graph, output = self._graphs[tokens]
+        graph, output = self._graphs[len(batch.places.rows)]
         graph.replay()
+        if batch.near_end:
+            batch.near_end.record()
         return output

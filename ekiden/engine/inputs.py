@@ -35,7 +35,7 @@ class Inputs:
         rows, blocks = shapes.max_requests + 1, model.layout.blocks_for(shapes.max_length)
         self.tokens = torch.zeros(rows, shapes.max_length + 1, dtype=torch.int32, device=device)
         self._block_table = torch.full((rows, blocks), SPARE_BLOCK, dtype=torch.int32, device=device)
-        self._turns = model.rotary.turns(shapes.max_length).to(device)
+        self._angles = model.rotary.table(shapes.max_length).to(device)
         parts = shapes.attention_parts
         self._partials = torch.empty(parts, model.heads.queries, model.heads.width + 4, device=device)
         words = 3 * round_up(shapes.padded(shapes.max_step_tokens), 4) + 4 * (parts + 1)
@@ -57,7 +57,7 @@ class Inputs:
         if not self._shapes.on_gpu:
             places = TokenPlaces(self._block_table, *map(torch.from_numpy, _list_tokens(chunks)))
             plan = CpuAttentionPlan(places, self._group, self._page_tokens)
-            return Prepared(Batch(places, plan, self._turns), np.cumsum(chunks.counts) - 1, False)
+            return Prepared(Batch(places, plan, self._angles), np.cumsum(chunks.counts) - 1, False)
 
         is_split = choose_split(chunks, len(self._partials))
         order = np.argsort(~is_split, kind="stable")
@@ -81,7 +81,7 @@ class Inputs:
         attention = GpuAttentionPlan(
             self._buffer[3 * stride :], views[2, : graph or split], stage(tiles, self._device), self._partials
         )
-        batch = Batch(TokenPlaces(self._block_table, views[0], views[1]), attention, self._turns)
+        batch = Batch(TokenPlaces(self._block_table, views[0], views[1]), attention, self._angles)
         return Prepared(batch, last_tokens, graph is not None)
 
     def padding(self, size: int) -> Batch:

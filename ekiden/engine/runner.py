@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from ekiden.engine.graphs import Graphs
 from ekiden.engine.inputs import Inputs
 from ekiden.engine.plan import Plan
 from ekiden.engine.sampler import Sampled, Sampler
+from ekiden.engine.turns import Turns
 from ekiden.kernels.attention_plan import Chunks
 from ekiden.kernels.launch import stage
 from ekiden.models.layers import Batch, prefer_library
@@ -24,9 +25,15 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Launched:
     finished: torch.cuda.Event | None
-    sampled: Sampled | None
+    sampled: Sampled | None = None
+    turn: tuple[Turns, torch.cuda.Event] | None = None  # And the point near the step's end at which to hand it on.
 
     def wait(self) -> StepResult:
+        if self.turn:
+            # The next worker needs about as long to get its first kernel to the GPU as this step has left.
+            turns, near_end = self.turn
+            near_end.synchronize()
+            turns.hand_on()
         if self.finished:
             self.finished.synchronize()
         return self.sampled.read() if self.sampled else StepResult([], {})
@@ -37,6 +44,7 @@ class Runner:
 
     def __init__(self, plan: Plan, model: Model) -> None:
         self._shapes, self._device, self._model = plan.shapes, plan.device, model
+        self.turns: Turns | None = None
         self.counts = Counter(graph_steps=0, eager_steps=0, blocks_zeroed=0, matmul_fallbacks=0)
         self.storage = CacheStorage(model.layout, plan.budget.blocks, plan.device)
         self._cache = model.view_cache(self.storage)
@@ -53,25 +61,32 @@ class Runner:
         self.storage.zero(step.zero)
         self.counts["blocks_zeroed"] += len(step.zero)
         self.storage.copy(step.copies)
-        sampled = self._compute(step) if step.chunks else None
-        return Launched(torch.cuda.current_stream().record_event() if self._shapes.on_gpu else None, sampled)
+        if not step.chunks:
+            return Launched(self._mark())
 
-    def _compute(self, step: Step) -> Sampled | None:
         rows, starts, counts, samples = np.array(step.chunks, np.int32).T
         batch, last_tokens, replayable = self._inputs.prepare(Chunks(rows, starts, counts))
         self.counts["graph_steps" if replayable else "eager_steps"] += 1
         sampling = np.flatnonzero(samples)
-        if replayable:
-            hidden = self._graphs.replay(len(batch.places.rows))
-        elif len(sampling):
-            hidden = self._forward(batch)
-        else:
+        turn = None
+        if self.turns:  # Only now, so that the GPU does not idle while the host prepares.
+            turn = self.turns, torch.cuda.Event()
+            batch = replace(batch, near_end=turn[1])
+            self.turns.take()
+        if not (replayable or len(sampling)):
             self._model.write_cache(self._inputs.token_ids(batch), batch, self._cache)
-        if not len(sampling):
-            return None
-        wanted = stage(np.resize(last_tokens[sampling], self._shapes.padded(len(sampling))), self._device)
-        logits = self._model.head(hidden.index_select(0, wanted))[: len(sampling)]
-        return self._sampler.sample(logits, rows[sampling], (starts + counts)[sampling])
+            return Launched(self._mark(), None, turn)
+
+        hidden = self._graphs.replay(batch) if replayable else self._forward(batch)
+        sampled = None
+        if len(sampling):
+            wanted = stage(np.resize(last_tokens[sampling], self._shapes.padded(len(sampling))), self._device)
+            logits = self._model.head(hidden.index_select(0, wanted))[: len(sampling)]
+            sampled = self._sampler.sample(logits, rows[sampling], (starts + counts)[sampling])
+        return Launched(self._mark(), sampled, turn)
+
+    def _mark(self) -> torch.cuda.Event | None:
+        return torch.cuda.current_stream().record_event() if self._shapes.on_gpu else None
 
     def _forward(self, batch: Batch) -> torch.Tensor:
         return self._model.forward(self._inputs.token_ids(batch), batch, self._cache)

@@ -62,7 +62,7 @@ class StepShapes:
         copied = min(self.max_samples, COPIED_ROWS) * (model.vocab_size * 8 + self.max_length * 6) * 4
         logits = 3 * self.padded(self.max_samples) * model.vocab_size * item + copied
         tables = (self.max_requests + 1) * (self.max_length + 1 + model.layout.blocks_for(self.max_length)) * 4
-        turns = self.max_length * heads.width * 4
+        angles = self.max_length * heads.width * 4
         attention = self.attention_parts * heads.queries * (heads.width + 4) * 4
         if not self.on_gpu:
             # The torch forms gather a sequence's keys and values, build masks, and widen narrow weights.
@@ -70,4 +70,4 @@ class StepShapes:
             attention = self.max_length * (4 * heads.kv * heads.width + masked_rows) * 4
             if model.weights.dtype.itemsize < 4 or model.tied:  # A tied head is packed into a copy.
                 activations += max(model.vocab_size, widest) * model.hidden_size * 4
-        return activations + graph_outputs + logits + tables + turns + attention + _SLACK_BYTES
+        return activations + graph_outputs + logits + tables + angles + attention + _SLACK_BYTES

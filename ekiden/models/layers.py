@@ -23,7 +23,8 @@ class Batch:
 
     places: TokenPlaces
     attention: AttentionPlan
-    turns: torch.Tensor
+    angles: torch.Tensor  # Of the rotary embedding.
+    near_end: torch.cuda.Event | None = None  # To record when about a layer's work is left.
 
 
 class Heads(NamedTuple):
@@ -72,7 +73,7 @@ class Linear:
 
 
 def prefer_library(linears: Iterable[Linear], row_counts: range) -> int:
-    """Use the matrix library at these row counts wherever it keeps bits stable. Returns for how many shapes it does not."""
+    """Use the matrix library at these row counts where it keeps bits stable. Returns how many shapes it fails."""
     agreed: dict[torch.Size, Collection[int]] = {}
     for linear in linears:
         weight = linear.weight
@@ -114,7 +115,7 @@ class Attention:
 
     def write_cache(self, x: torch.Tensor, batch: Batch, pages: KVPages) -> torch.Tensor:
         """Returns the queries."""
-        return rotate_and_cache(self._qkv(x), batch.turns, self._norm, pages, batch.places)
+        return rotate_and_cache(self._qkv(x), batch.angles, self._norm, pages, batch.places)
 
     def __call__(self, x: torch.Tensor, batch: Batch, pages: KVPages) -> torch.Tensor:
         return self._out(attend(self.write_cache(x, batch, pages), pages, batch.places, batch.attention))

@@ -80,6 +80,8 @@ class Model:
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         residual, update = torch.nn.functional.embedding(tokens, self._embedding), None
         for layer, pages in zip(layers, cache, strict=False):
+            if batch.near_end and layer is layers[-1]:
+                batch.near_end.record()
             update = layer.attention(layer.attention_norm(residual, update), batch, pages)
             update = layer.mlp(layer.mlp_norm(residual, update))
         return residual, update

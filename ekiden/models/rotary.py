@@ -29,7 +29,7 @@ class Rotary:
             case other:
                 raise StartupError(f"the RoPE scaling {other!r} is not supported; linear, dynamic, llama3 and yarn are")
 
-    def turns(self, positions: int) -> torch.Tensor:
+    def table(self, positions: int) -> torch.Tensor:
         """Each position's cosines, then its sines. Always made on the CPU, so that every worker has the same bits."""
         angles = torch.arange(positions, dtype=torch.float32)[:, None] * self._speeds
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self._amplitude

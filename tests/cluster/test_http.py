@@ -122,15 +122,17 @@ def test_requests_that_mean_the_same_get_the_same_answer(cluster):
 COMPLETION_FAULTS = [
     *(("prompt", value) for value in (None, "", [], [259], [-1], [2**70], [1.5], [True], {}, 7, "\ud800", "a" * 2048)),
     ("prompt", ["a"] * 129), ("prompt", "a" * 100_000), ("max_tokens", 0), ("max_tokens", 2048), ("max_tokens", "many"),
-    ("min_tokens", 17), ("temperature", -1), ("temperature", float("nan")), ("temperature", float("inf")), ("top_p", 1.1),
-    ("top_k", -2), ("top_k", 2**40), ("min_p", 2), ("n", 0), ("n", 129), ("seed", 2**64), ("logprobs", 21),
+    ("min_tokens", 17), ("temperature", -1), ("temperature", float("nan")), ("temperature", float("inf")),
+    ("top_p", 1.1), ("top_k", -2), ("top_k", 2**40), ("min_p", 2), ("n", 0), ("n", 129),
+    ("seed", 2**64), ("logprobs", 21),
     ("repetition_penalty", 0), ("presence_penalty", 3), ("stop", [""]), ("stop", ["a"] * 33), ("stop", "\ud800"),
     ("stop_token_ids", [259]), ("stream", "perhaps"), ("cache_salt", "a" * 257), ("cache_salt", "\ud800"),
     ("echo", True), ("logit_bias", {"1": 5}), ("model", 5),
 ]  # fmt: skip
 CHAT_FAULTS = [
     *(("messages", value) for value in (None, [], "Hello", ["Hello"], [{"content": "a"}], [{"role": "king"}])),
-    *(("messages", [{"role": "user", "content": value}]) for value in (5, "\ud800", "a" * 2048, [{"type": "image_url"}])),
+    *(("messages", [{"role": "user", "content": value}]) for value in (5, "\ud800", "a" * 2048)),
+    ("messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
     ("top_logprobs", 2), ("tools", [{"type": "function"}]), ("response_format", {"type": "json_object"}),
     ("chat_template_kwargs", {"chat_template": "x"}), ("chat_template_kwargs", {"a": "\ud800"}),
     ("max_completion_tokens", 0),
@@ -153,9 +155,15 @@ def test_a_bad_request_gets_a_400_that_names_the_field(cluster, stream):
 @pytest.mark.parametrize(
     ("route", "body", "status"),
     [
-        ("completions", b"", 400), ("completions", b'{"prompt": ', 400), ("completions", b"[]", 400),
-        ("completions", b"\xff\xfe\xfd", 400), ("completions", b"[" * 100_000, 400), ("completions", b" " * 2**24 + b"{}", 413),
-        ("completions", b'{"prompt": "a", "model": "another"}', 404), ("embeddings", b"{}", 404), ("models", b"{}", 405),
+        ("completions", b"", 400),
+        ("completions", b'{"prompt": ', 400),
+        ("completions", b"[]", 400),
+        ("completions", b"\xff\xfe\xfd", 400),
+        ("completions", b"[" * 100_000, 400),
+        ("completions", b" " * 2**24 + b"{}", 413),
+        ("completions", b'{"prompt": "a", "model": "another"}', 404),
+        ("embeddings", b"{}", 404),
+        ("models", b"{}", 405),
     ],
     ids=lambda value: str(value)[:20],
 )  # fmt: skip

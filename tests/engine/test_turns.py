@@ -1,32 +1,39 @@
-import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby
 
+import pytest
+
+from ekiden.engine import turns
 from ekiden.engine.turns import Turns, make_seats
+from tests.servers import wait_for
 
 
-def test_two_busy_workers_alternate(tmp_path):
-    order = []
+@pytest.fixture
+def workers(tmp_path):
+    return [Turns(seat) for seat in make_seats(tmp_path / "board", 2)]
 
-    def work(seat):
-        turns = Turns(seat)
-        for _ in range(12):
-            turns.begin_step()
-            order.append(seat.row)
-            time.sleep(0.03)
-            turns.end_step()
 
+def test_a_worker_queues_steps_only_while_nobody_else_waits(workers, monkeypatch):
+    monkeypatch.setattr(turns, "CLAIM_SECONDS", 20)
+    first, second = workers
     with ThreadPoolExecutor() as threads:
-        list(threads.map(work, make_seats(tmp_path / "board", 2)))
-    assert max(len(list(run)) for _, run in groupby(order)) <= 2
+        first.take()
+        first.take()
+        seconds_turn = threads.submit(second.take)
+        wait_for(lambda: second._mine[0])
+        firsts_next = threads.submit(first.take)
+        first.hand_on()
+        with pytest.raises(TimeoutError):
+            seconds_turn.result(0.1)
+        first.hand_on()
+        seconds_turn.result(10)
+        with pytest.raises(TimeoutError):
+            firsts_next.result(0.1)
+        second.hand_on()
+        firsts_next.result(10)
 
 
-def test_a_worker_waits_for_its_neighbours_step_but_not_for_ever(tmp_path):
-    frozen, other = map(Turns, make_seats(tmp_path / "board", 2))
-    frozen.begin_step()
-    time.sleep(0.2)
-    frozen.end_step()
-    start = time.monotonic()
-    frozen.begin_step()
-    other.begin_step()
-    assert time.monotonic() - start > 0.15
+def test_a_frozen_workers_turn_expires(workers):
+    frozen, other = workers
+    frozen.take()
+    with ThreadPoolExecutor() as threads:
+        assert threads.submit(other.take).exception(10) is None

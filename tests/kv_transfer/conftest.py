@@ -1,4 +1,4 @@
-"""Both services and a router in the test's own event loop, where a test can hold up any stage. gRPC and NIXL are real."""
+"""Both services and a router in one event loop, where a test can hold up any stage. gRPC and NIXL are real."""
 
 import asyncio
 import secrets

@@ -125,7 +125,7 @@ def test_whatever_happens_every_sequence_ends_with_the_right_tokens_and_no_block
                 active.remove(sequence)
         if not (arriving or active or device.queued):
             break
-    assert not (arriving or active), "no progress"
+    assert arriving == active == [], "no progress"
     assert scheduler.pool.counts().held == 0
 
 

@@ -24,7 +24,7 @@ class Reply(ABC):
             "created": int(time.time()),
             "model": model,
         }
-        self._tokenizer = tokenizer
+        self._spell = tokenizer.spell
         self._stream, self._with_logprobs, self._with_ids = stream, logprobs, token_ids
 
     def shows(self, delta: Delta) -> bool:
@@ -51,9 +51,6 @@ class Reply(ABC):
         if self._with_ids:
             choice["token_ids"] = delta.token_ids
         return choice
-
-    def _spell(self, token: int) -> str:
-        return self._tokenizer.decode([token])
 
     @abstractmethod
     def _content(self, delta: Delta) -> Json: ...

@@ -16,7 +16,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
         self.stopped = False
-        self._decode = tokenizer.decode
+        self._decode, self._spell = tokenizer.decode, tokenizer.spell
         self._silent = (
             tokenizer.special_ids.union(params.stop_token_ids) if params.stop_token_ids else tokenizer.special_ids
         )
@@ -41,7 +41,8 @@ class Detokenizer:
         else:
             new = text[self._taken :]
             del self._window[: self._context]
-            self._context, self._taken = len(self._window), len(self._decode(self._window))
+            self._context = len(self._window)
+            self._taken = len(self._spell(token) if self._context == 1 else self._decode(self._window))
         return self._cut_at_stop(new) if self._stops and self._tokens_until_stops <= 0 else new
 
     def flush(self) -> str:

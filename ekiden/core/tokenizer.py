@@ -38,11 +38,17 @@ class Tokenizer:
         self._special_id = {text: id_ for id_, text in specials.items()}
         longest_first = sorted(specials.values(), key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._spellings: dict[int, str] = {}
         self._longest_token = max(map(len, self._backend.get_vocab()))
         self.eos_token_ids = tuple(sorted({*checkpoint.eos_token_ids, self._templates.eos_token_id} - {None}))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=False)
+
+    def spell(self, token: int) -> str:
+        if token not in self._spellings:
+            self._spellings[token] = self.decode([token])
+        return self._spellings[token]
 
     def encode(self, text: str, max_tokens: int) -> list[int]:
         """A raw prompt, in which special tokens keep their meaning."""

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import grpc
 import torch
+import triton
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import Membership, Role
@@ -43,7 +44,7 @@ class Worker:
             "dtype": str(plan.dtype).removeprefix("torch."),
             "device": device_kind(plan.device),
             "protocol": str(PROTOCOL_VERSION),
-            "numerics": f"{NUMERICS_VERSION} on torch {torch.__version__}",
+            "numerics": f"{NUMERICS_VERSION} on torch {torch.__version__} and Triton {triton.__version__}",
         }
         if not plan.shapes.on_gpu:  # There the slower form has bits of its own.
             self.fingerprint["matmul fallbacks"] = str(engine.counts["matmul_fallbacks"])

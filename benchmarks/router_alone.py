@@ -20,10 +20,13 @@ from servers import Server, free_port, measure
 from ekiden.bench.workloads import Workload
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.rpc import PROTOCOL_VERSION, make_server
+from ekiden.core.sampling import Sampling
+from ekiden.decode_service.outbox import Outbox
 from ekiden.protos import internal_pb2_grpc
 from ekiden.protos.internal_pb2 import Commands, Empty, Outputs, WorkerStatus
 from ekiden.router.options import RouterOptions
 from ekiden.router.process import run_router
+from ekiden.scheduler.sequence import Sequence
 
 CLIENTS = 256
 
@@ -44,24 +47,31 @@ class PretendDecode:
         await asyncio.Event().wait()
 
     async def Generate(self, commands: AsyncIterator[Commands], context: Any) -> AsyncIterator[Outputs]:
-        left: dict[int, int] = {}
+        outbox, running = Outbox(), dict[int, Sequence]()
 
         async def accept() -> None:
             async for batch in commands:
-                left.update({submit.id: submit.sampling.max_tokens for submit in batch.submits})
+                if batch.acknowledged:
+                    outbox.acknowledged.set()
+                for submit in batch.submits:
+                    running[submit.id] = Sequence([], 0, Sampling(submit.sampling.max_tokens))
 
-        accepting = asyncio.create_task(accept())
-        due = time.monotonic()
-        while not accepting.done():
-            due += self._step_seconds
-            await asyncio.sleep(due - time.monotonic())
-            outputs = Outputs(ids=left, tokens=random.choices(range(1000, self._status.vocab_size), k=len(left)))
-            for id_ in outputs.ids:
-                left[id_] -= 1
-                if not left[id_]:
-                    outputs.ends.add(id=id_, reason="length")
-                    del left[id_]
-            yield outputs
+        async def step() -> None:
+            due = time.monotonic()
+            while True:
+                due += self._step_seconds
+                await asyncio.sleep(due - time.monotonic())
+                tokens = random.choices(range(1000, self._status.vocab_size), k=len(running))
+                for (id_, sequence), token in zip(list(running.items()), tokens, strict=True):
+                    sequence.tokens.append(token)
+                    outbox.tokens(id_, sequence, len(sequence.tokens) - 1, first=len(sequence.tokens) == 1)
+                    if not sequence.wanted:
+                        outbox.end(id_, "length")
+                        del running[id_]
+
+        work = asyncio.gather(accept(), step())
+        while not work.done():
+            yield await outbox.take()
 
 
 def run_worker(worker: PretendDecode, address: str) -> None:
@@ -97,7 +107,7 @@ def main() -> None:
     processes.Process(
         target=run_worker, args=(PretendDecode(checkpoint, arguments.offered), address), daemon=True
     ).start()
-    if not ready.wait(120):
+    if not ready.wait(30):
         raise SystemExit("the router did not start")
     clock = psutil.Process(router.pid).cpu_times
     before = sum(clock()[:2])

@@ -10,9 +10,13 @@ class Outbox:
     def __init__(self) -> None:
         self._outputs = Outputs()
         self._filled = asyncio.Event()
+        self.acknowledged = asyncio.Event()
+        self.acknowledged.set()
 
     async def take(self) -> Outputs:
+        await self.acknowledged.wait()
         await self._filled.wait()
+        self.acknowledged.clear()
         self._filled.clear()
         outputs, self._outputs = self._outputs, Outputs()
         return outputs

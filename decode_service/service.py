@@ -69,6 +69,8 @@ class DecodeService(Worker):
         async with asyncio.TaskGroup() as group:
             reporting = group.create_task(report())
             async for batch in commands:
+                if batch.acknowledged:
+                    outbox.acknowledged.set()
                 for submit in batch.submits:
                     sequence = _to_sequence(submit, active[submit.sibling][0] if submit.sibling in active else None)
                     task = group.create_task(self._serve(submit, sequence, outbox))

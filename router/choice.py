@@ -5,7 +5,7 @@ Recovery is resubmission: the prompt and the tokens so far go to any worker, and
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ekiden.cache.layout import PAGE_TOKENS
@@ -41,6 +41,7 @@ class Choice:
         self.longest = len(submission.prompt) + sampling.max_tokens
         self._submission, self._sampling, self._on_news = submission, sampling, on_news
         self._route: Route | None = None
+        self._fingerprint: Mapping[str, str] = {}
         self._id = 0
         self._loads: dict[WorkerLink, int] = {}
         self._failures = 0  # Since the last token.
@@ -48,6 +49,9 @@ class Choice:
 
     def submit(self, route: Route, sibling: "Choice | None" = None) -> None:
         own = self._submission
+        if self.tokens and route.decode.status.fingerprint != self._fingerprint:
+            own.metrics.foreign_resumptions.inc()
+        self._fingerprint = route.decode.status.fingerprint
         submit = internal_pb2.Submit(
             tokens=own.prompt + self.tokens,
             prompt_length=len(own.prompt),
@@ -69,6 +73,11 @@ class Choice:
         if self._route:
             self._route.decode.cancel(self._id)
             self._unload(*self._route)
+
+    def fail(self, error: UnavailableError) -> None:
+        if not self.end:
+            self.cancel()
+            self._finish(error)
 
     def on_start(self, cached_tokens: int) -> None:
         assert self._route

@@ -38,6 +38,12 @@ class Fleet:
     def workers(self) -> list[WorkerLink]:
         return [*self.prefills.values(), *self.decodes.values()]
 
+    @property
+    def usable(self) -> list[WorkerLink]:
+        """Leaves out prefill workers that no decode worker has paired with."""
+        paired = {peer for decode in self.decodes.values() for peer in decode.peers}
+        return [*self.decodes.values(), *(link for id_, link in self.prefills.items() if id_ in paired)]
+
     async def run(self, membership: Membership) -> None:
         await asyncio.gather(follow(membership, "prefill", self._attend), follow(membership, "decode", self._attend))
 
@@ -76,6 +82,10 @@ class Fleet:
         streams = [asyncio.create_task(watch())]
         if isinstance(link, DecodeLink):
             streams.append(asyncio.create_task(link.run()))
+        if any(other.status.fingerprint != link.status.fingerprint for other in self.workers):
+            log.warning(
+                "%s differs from other workers in its weights or numerics, and gives other answers", link.status.id
+            )
         members[link.status.id] = link
         log.info("%s has joined", link.status.id)
         self._note_change()

@@ -89,6 +89,10 @@ class Generation:
         for choice in self._unfinished:
             choice.cancel()
 
+    def fail(self, error: UnavailableError) -> None:
+        for choice in self._unfinished:
+            choice.fail(error)
+
     def _note_news(self, choice: Choice) -> None:
         self._with_news[choice] = None
         self._news.set()

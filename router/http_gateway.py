@@ -108,11 +108,18 @@ class _Answer(Response):
             hanging_up.cancel()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._router.generate(self._request) as generation:
-            if self._body.stream:
-                await self._stream(generation, send)
-            else:
-                await _json(self._reply.body(await generation.whole(), generation.usage))(scope, receive, send)
+        try:
+            async with self._router.generate(self._request) as generation:
+                if self._body.stream:
+                    await self._stream(generation, send)
+                    return
+                deltas = await generation.whole()
+        except InvalidRequestError as error:
+            if error.field == "max_tokens" and getattr(self._body, "max_completion_tokens", None):
+                raise InvalidRequestError("max_completion_tokens", error.problem) from None
+            raise
+        # With logprobs a whole answer can take seconds to build, and other streams must go on meanwhile.
+        await _json(await asyncio.to_thread(self._reply.body, deltas, generation.usage))(scope, receive, send)
 
     async def _stream(self, generation: Generation, send: Send) -> None:
         reply = self._reply

@@ -41,7 +41,13 @@ class DecodeLink(WorkerLink):
         self._listeners: dict[int, Listener] = {}
         self._submits: dict[int, Submit] = {}
         self._cancels: list[int] = []
+        self._acknowledged = False
         self._unsent = asyncio.Event()
+
+    @property
+    def peers(self) -> list[str]:
+        """The prefill workers that it has paired with."""
+        return [link.peer for link in self.status.links if not link.refusal]
 
     def submit(self, submit: Submit, listener: Listener) -> int:
         submit.id = next(self._ids)
@@ -57,6 +63,8 @@ class DecodeLink(WorkerLink):
     async def run(self) -> None:
         async for outputs in self._decode.Generate(self._commands()):
             self._dispatch(outputs)
+            self._acknowledged = True
+            self._unsent.set()
 
     def abandon(self) -> None:
         """The worker is gone."""
@@ -67,8 +75,8 @@ class DecodeLink(WorkerLink):
     async def _commands(self) -> AsyncIterator[Commands]:
         while True:
             await self._unsent.wait()
-            commands, tokens = Commands(cancels=self._cancels), 0
-            self._cancels = []
+            commands, tokens = Commands(cancels=self._cancels, acknowledged=self._acknowledged), 0
+            self._cancels, self._acknowledged = [], False
             while self._submits and tokens < _TOKENS_PER_MESSAGE:
                 commands.submits.append(self._submits.pop(next(iter(self._submits))))
                 tokens += len(commands.submits[-1].tokens)

@@ -12,4 +12,7 @@ class Metrics:
         self.resubmissions = Counter(
             "ekiden_resubmissions", "Sequences submitted again.", ["reason"], registry=registry
         )
+        self.foreign_resumptions = Counter(
+            "ekiden_foreign_resumptions", "Sequences resumed on a worker that gives other bits.", registry=registry
+        )
         self.sequences = Gauge("ekiden_sequences", "Choices of the requests under way.", registry=registry)

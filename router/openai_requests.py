@@ -4,15 +4,27 @@ import dataclasses
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from ekiden.core.errors import InvalidRequestError
 from ekiden.core.request import first_problem
-from ekiden.core.sampling import MAX_LOGPROBS, SamplingParams
+from ekiden.core.sampling import MAX_CHOICES, MAX_LOGPROBS, SamplingParams
 from ekiden.router.router import Conversation, Prompt, Request
 
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
 _MAX_MESSAGES = 4096
+_MAX_PARTS = 16384
+# Parsing holds up every stream, and arrays and objects cost the most.
+_MAX_BRACKETS = 2**19
 # Fields that would change the answer and are not honoured, with the values that ask for nothing.
 _NOT_SUPPORTED: dict[str, tuple[object, ...]] = {
     "audio": (),
@@ -55,6 +67,8 @@ class Body(_Fields):
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
+        if raw.count(b"[") + raw.count(b"{") > _MAX_BRACKETS:
+            raise InvalidRequestError("body", f"must have at most {_MAX_BRACKETS} opening brackets and braces")
         try:
             fields = json.loads(raw)
         except (ValueError, RecursionError) as error:
@@ -79,9 +93,14 @@ class CompletionBody(Body):
     prompt: Any
     logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
 
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_not_zero(cls, value: object) -> object:
+        return None if value is False else value
+
     def request(self) -> Request:
         prompts = [self.prompt] if _is_prompt(self.prompt) else self.prompt
-        if not isinstance(prompts, list) or not all(map(_is_prompt, prompts)):
+        if not isinstance(prompts, list) or not all(map(_is_prompt, prompts[: MAX_CHOICES + 1])):
             raise InvalidRequestError("prompt", "must be text, a list of token ids, or a list of either")
         return self._request(prompts, logprobs=self.logprobs)
 
@@ -112,6 +131,16 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
     chat_template_kwargs: Annotated[dict[str, StrictBool | int | float | str], Field(max_length=32)] = {}
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _count_parts_first(cls, messages: object) -> object:
+        contents = (
+            (one.get("content") for one in messages if isinstance(one, dict)) if isinstance(messages, list) else ()
+        )
+        if sum(len(content) for content in contents if isinstance(content, list)) > _MAX_PARTS:
+            raise ValueError(f"they must have at most {_MAX_PARTS} parts in all")
+        return messages
 
     def request(self) -> Request:
         if self.top_logprobs and not self.logprobs:

@@ -26,8 +26,7 @@ class Placement:
         decode = self._choose(self._decodes.values(), length, avoid)
         if not decode:
             return None
-        peers = (link.peer for link in decode.status.links if not link.refusal)
-        return Route(decode, self._choose(filter(None, map(self._prefills.get, peers)), length, avoid))
+        return Route(decode, self._choose(filter(None, map(self._prefills.get, decode.peers)), length, avoid))
 
     def _choose(self, workers: Iterable[_Link], length: int, avoid: WorkerLink | None) -> _Link | None:
         fitting = (worker for worker in workers if worker.status.max_model_len >= length)

@@ -3,7 +3,9 @@
 import asyncio
 import gc
 import logging
+import signal
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import uvicorn
 import uvloop
@@ -21,8 +23,13 @@ log = logging.getLogger(__name__)
 _GRACE_SECONDS = 3
 
 
+class _HttpServer(uvicorn.Server):
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()  # uvicorn's own handling would end the process before the gRPC server has stopped.
+
+
 def run_router(options: RouterOptions, on_ready: Callable[[], None]) -> None:
-    """Serves until SIGTERM or SIGINT."""
+    """Serves until SIGTERM or SIGINT. Requests then have a moment to finish, and the rest get an error."""
     uvloop.run(_serve(options, on_ready))
 
 
@@ -35,7 +42,7 @@ async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
     gateway = GrpcGateway(router, grpc_server)
     config = uvicorn.Config(
         make_app(router), log_config=None, access_log=False, lifespan="off", backlog=4096, proxy_headers=False,
-        timeout_keep_alive=75, timeout_graceful_shutdown=_GRACE_SECONDS,
+        timeout_keep_alive=75, timeout_graceful_shutdown=_GRACE_SECONDS + 1,
     )  # fmt: skip
     http_address = join_address(options.host, http_socket.getsockname()[1])
     addresses = f"HTTP on http://{http_address}, gRPC on {join_address(options.host, grpc_port)}"
@@ -51,12 +58,19 @@ async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
             was_ready = fleet.ready
             await fleet.changed.wait()
 
+    stop, clock = asyncio.Event(), asyncio.get_running_loop()
+    for number in signal.SIGTERM, signal.SIGINT:
+        clock.add_signal_handler(number, stop.set)
     gc.freeze()
     log.info("waiting for workers")
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(fleet.run(membership)), group.create_task(report_health())]
         await grpc_server.start()
-        await uvicorn.Server(config).serve([http_socket])
-        await grpc_server.stop(_GRACE_SECONDS)
+        http_server = _HttpServer(config)
+        serving = group.create_task(http_server.serve([http_socket]))
+        await stop.wait()
+        http_server.should_exit = True
+        clock.call_later(_GRACE_SECONDS, router.abort)
+        await asyncio.gather(serving, grpc_server.stop(_GRACE_SECONDS + 1))
         for task in tasks:
             task.cancel()

@@ -56,10 +56,10 @@ class Router:
         self.fleet = fleet
         self.tokenizer = Tokenizer(checkpoint)
         self.metrics = Metrics()
-        self.metrics.sequences.set_function(lambda: self._sequences)
+        self.metrics.sequences.set_function(lambda: sum(self._generations.values()))
         self._defaults = checkpoint.sampling_defaults
         self._api_key = api_key
-        self._sequences = 0
+        self._generations: dict[Generation, int] = {}  # With their counts of choices.
 
     def authorize(self, header: str) -> None:
         scheme, _, key = header.partition(" ")
@@ -71,7 +71,7 @@ class Router:
     def limits(self) -> ModelLimits:
         if not self.fleet.ready:
             raise UnavailableError("no decode worker is up, or the cluster is still starting")
-        statuses = [worker.status for worker in self.fleet.workers]
+        statuses = [worker.status for worker in self.fleet.usable]
         longest = min(status.max_model_len for status in statuses)
         return ModelLimits(statuses[0].vocab_size, longest, self.tokenizer.eos_token_ids)
 
@@ -87,11 +87,11 @@ class Router:
         if sequences > MAX_CHOICES:
             raise InvalidRequestError("prompt", f"the prompts times n must be at most {MAX_CHOICES}")
         limits, arrival = self.limits(), time.monotonic()
-        if self._sequences + sequences > MAX_SEQUENCES:
+        if sum(self._generations.values()) + sequences > MAX_SEQUENCES:
             raise OverloadedError(f"this router already has its limit of {MAX_SEQUENCES} sequences")
 
         generation = Generation()
-        self._sequences += sequences
+        self._generations[generation] = sequences
         try:
             planned = []
             for prompt in request.prompts:
@@ -107,9 +107,13 @@ class Router:
             yield generation
         finally:
             generation.cancel()
-            self._sequences -= sequences
+            del self._generations[generation]
             self.metrics.prompt_tokens.inc(generation.usage.prompt_tokens)
             self.metrics.generated_tokens.inc(generation.usage.completion_tokens)
+
+    def abort(self) -> None:
+        for generation in self._generations:
+            generation.fail(UnavailableError("the router is shutting down"))
 
     def _encode(self, prompt: str | Conversation, limits: ModelLimits) -> list[int]:
         if isinstance(prompt, str):

@@ -55,7 +55,8 @@ def serve(
     options = _router_options(model, redis, host, port, grpc_port, api_key)
     roles = _roles(prefill, decode)
     for number in signal.SIGTERM, signal.SIGHUP, signal.SIGINT:
-        signal.signal(number, lambda *_: sys.exit(0))
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # As nohup leaves it.
+            signal.signal(number, lambda *_: sys.exit(0))
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ekiden-")))
         children = [Child(role) for role in ("router", *roles)]

@@ -1,5 +1,6 @@
 """A running cluster's workers, as a table."""
 
+import http.client
 import json
 import urllib.error
 import urllib.request
@@ -19,8 +20,8 @@ def fetch_cluster(url: str, api_key: str | None) -> dict[str, Any]:
     except urllib.error.HTTPError as error:
         hint = ": give the right --api-key" if error.code == 401 else ""
         raise EkidenError(f"{url} answered {error.code}{hint}") from None
-    except (OSError, ValueError) as error:
-        raise EkidenError(f"no router answers at {url}: {getattr(error, 'reason', error)}") from None
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise EkidenError(f"no router answers at {url}: {getattr(error, 'reason', type(error).__name__)}") from None
 
 
 def cluster_table(workers: list[dict[str, Any]]) -> Table:

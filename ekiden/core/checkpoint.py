@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
 from ekiden.core.errors import StartupError
@@ -61,15 +61,14 @@ class Checkpoint:
 
     def find(self, filename: str) -> Path | None:
         path = self.folder / filename
-        if self._on_hub and not path.exists():
+        # The folder is named after its commit, so every file comes from the same one.
+        commit = self.folder.name
+        if self._on_hub and try_to_load_from_cache(self.name, filename, revision=commit) is None:
             try:
-                # The folder is named after its commit, so every file comes from the same one.
-                hf_hub_download(self.name, filename, revision=self.folder.name)
-            except LocalEntryNotFoundError:
-                return None
-            except HfHubHTTPError as error:
-                if error.response.status_code != 404:
-                    raise self._explain(error) from None
+                hf_hub_download(self.name, filename, revision=commit)
+            except OSError as error:
+                if not _means_absent(error):
+                    raise self._explain(error, filename) from None
         return path if path.exists() else None
 
     def read_json(self, filename: str) -> dict[str, Any]:
@@ -86,18 +85,30 @@ class Checkpoint:
     def _download_config(self) -> Path:
         try:
             return Path(hf_hub_download(self.name, "config.json"))
-        except (HFValidationError, HfHubHTTPError, LocalEntryNotFoundError) as error:
-            raise self._explain(error) from None
+        except (HFValidationError, OSError) as error:
+            raise self._explain(error, "config.json") from None
 
-    def _explain(self, error: Exception) -> StartupError:
+    def _explain(self, error: Exception, filename: str) -> StartupError:
         if isinstance(error, HFValidationError):
             return StartupError(f"{self.name} is not a folder, and not the name of a model on the hub")
         if isinstance(error, GatedRepoError):
             return StartupError(f"{self.name} is gated: accept its terms on the hub, and set HF_TOKEN")
         if isinstance(error, HfHubHTTPError):
             reason = f"the hub answered {error.response.status_code}"
-        else:
+        elif isinstance(error, LocalEntryNotFoundError):
             reason = "the hub could not be reached, or refused"
+        else:
+            return StartupError(f"{filename} of {self.name} could not be downloaded: {error}")
         return StartupError(
-            f"{self.name} is not a folder, and {reason}. Check the name; a private or gated model needs HF_TOKEN"
+            f"{self.name} is not a folder, and for its {filename} {reason}. "
+            "Check the name; a private or gated model needs HF_TOKEN"
         )
+
+
+def _means_absent(error: OSError) -> bool:
+    """Mirrors of the hub may answer 403 for a file that the model does not have."""
+    if isinstance(error, LocalEntryNotFoundError) and is_offline_mode():
+        return True
+    answer = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error
+    refused = isinstance(answer, HfHubHTTPError) and answer.response.status_code in (403, 404)
+    return refused and not isinstance(answer, GatedRepoError)

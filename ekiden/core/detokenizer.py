@@ -6,7 +6,7 @@ from ekiden.core.sampling import FinishReason, SamplingParams
 from ekiden.core.tokenizer import Tokenizer
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-_PROMPT_CONTEXT = 4
+_PROMPT_CONTEXT = range(4, 12)
 # No character spans this many tokens, so such a run is invalid bytes, and waiting longer only costs time.
 _LONGEST_WAIT = 64
 
@@ -24,7 +24,9 @@ class Detokenizer:
         self._tokens_until_stops = params.min_tokens
         self._held = ""
         # A token's text depends on the one before, so recent tokens are decoded along with it.
-        self._window = list(prompt[-_PROMPT_CONTEXT:])
+        # They must start with a whole character, or some decoders take every byte token after it as invalid.
+        tails = (list(prompt[-length:]) for length in _PROMPT_CONTEXT)
+        self._window = next((tail for tail in tails if not self._decode(tail).startswith(_INCOMPLETE)), [])
         self._context = len(self._window)
         self._taken = len(self._decode(self._window))
 

@@ -43,7 +43,8 @@ class RedisMembership:
             self._redis = redis.asyncio.Redis.from_url(
                 url, decode_responses=True, socket_timeout=2, socket_connect_timeout=2, retry=Retry(NoBackoff(), 1)
             )
-        except ValueError:
+            self._redis.connection_pool.make_connection()  # Checks the URL's options, and does not connect.
+        except (TypeError, ValueError):
             raise StartupError("--redis must be a URL such as redis://localhost:6379") from None
         self._known: dict[Role, list[str]] = {}
         self._reachable = True

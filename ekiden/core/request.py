@@ -50,7 +50,9 @@ def plan_choices(
         raise InvalidRequestError("max_tokens", f"at most {room} fit: {context}")
     if params.min_tokens > max_tokens:
         raise InvalidRequestError("min_tokens", f"must not exceed max_tokens, which is {max_tokens}")
-    stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else limits.eos_token_ids)}
+    # A checkpoint may name end tokens that its model does not have.
+    end_ids = (id_ for id_ in limits.eos_token_ids if 0 <= id_ < limits.vocab_size and not params.ignore_eos)
+    stop_ids = {*params.stop_token_ids, *end_ids}
     if len(stop_ids) > MAX_STOP_TOKENS:
         raise InvalidRequestError("stop_token_ids", f"at most {MAX_STOP_TOKENS}, with the model's end tokens")
 

@@ -11,6 +11,10 @@ from ekiden.models.qwen3 import qwen3
 from ekiden.models.weights import Weights
 
 ARCHITECTURES: dict[str, Architecture] = {"llama": llama, "qwen2": qwen2, "qwen3": qwen3}
+_SIZES = (
+    "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
+    "max_position_embeddings",
+)  # fmt: skip
 
 
 def build_model(checkpoint: Checkpoint, weights: Weights) -> Model:
@@ -29,4 +33,7 @@ def build_model(checkpoint: Checkpoint, weights: Weights) -> Model:
         raise StartupError(
             f"the config.json of {checkpoint.name} is not valid: {' '.join(str(error).split())}"
         ) from None
+    for size in _SIZES:
+        if getattr(config, size) < 1:
+            raise StartupError(f"the config.json of {checkpoint.name} is not valid: {size} must be at least 1")
     return Model(ARCHITECTURES[model_type], config, weights)

@@ -14,6 +14,8 @@ class Rotary:
         self.width = width
         self.max_positions = max_positions
         self._amplitude = 1.0
+        if not parameters.get("rope_theta"):
+            raise StartupError("config.json must give a rope_theta above 0")
         self._speeds = 1.0 / parameters["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
         if parameters.get("partial_rotary_factor", 1.0) != 1.0:
             raise StartupError("a partial_rotary_factor is not supported")

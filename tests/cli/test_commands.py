@@ -46,6 +46,11 @@ def test_a_server_that_is_not_there_is_named(command):
         run(command, "--port", port)
 
 
+def test_status_pointed_at_the_grpc_port_says_so(cluster):
+    with pytest.raises(EkidenError, match="no router answers"):
+        run("status", "--port", cluster.grpc_port)
+
+
 def test_bench_sends_shared_prefixes_at_a_rate_and_counts_goodput(cluster):
     def bench(*flags):
         sizes = "--requests", 6, "--prompt-tokens", 300, "--output-tokens", 4, "--vocab", 256

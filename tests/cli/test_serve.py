@@ -75,6 +75,7 @@ def test_a_port_in_use(tiny, flag):
         (["--memory", "100MiB"], "Raise --memory"),
         (["--memory", "0.9"], "Lower --memory"),
         (["--redis", "localhost:6379"], "--redis must be a URL"),
+        (["--redis", "redis://127.0.0.1?colour=red"], "--redis must be a URL"),
     ],
 )
 def test_flags_that_cannot_work(tiny, flags, message):
@@ -114,3 +115,35 @@ def test_decode_alone_behind_an_api_key_and_no_process_outlives_serve(tiny, tmp_
         assert cluster.process.wait() == (0 if number == signal.SIGINT else -number)
         wait_for(lambda: not any(map(is_running, children)), 10)
         assert "Traceback" not in cluster.log.read_text()
+
+
+def test_nohup_is_respected_and_a_stop_ends_unfinished_requests_with_an_error(tiny, tmp_path):
+    hang_up = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    with (
+        served(tiny, tmp_path, "--prefill", 0) as cluster,
+        grpc.insecure_channel(f"127.0.0.1:{cluster.grpc_port}") as channel,
+    ):
+        signal.signal(signal.SIGHUP, hang_up)
+        cluster.process.send_signal(signal.SIGHUP)
+        endless = {"max_tokens": 2000, "ignore_eos": True, "n": 16}
+        call = InferenceStub(channel).Generate(GenerateRequest(prompt="a", sampling=endless))
+        next(call)
+        with cluster.http.stream("POST", "/v1/completions", json={"prompt": "a", "stream": True} | endless) as reply:
+            os.kill(cluster.workers()[0]["pid"], signal.SIGSTOP)  # So that they cannot finish in time.
+            cluster.process.terminate()
+            assert "the router is shutting down" in reply.read().decode().splitlines()[-2]
+        with pytest.raises(grpc.RpcError, match="the router is shutting down"):
+            list(call)
+        assert cluster.process.wait() == 0
+        assert "Traceback" not in cluster.log.read_text()
+
+
+def test_a_file_that_cannot_be_downloaded_is_not_taken_for_absent(tiny, tmp_path):
+    repository = tmp_path / "models--someone--model"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text("a" * 40)
+    shutil.copytree(tiny, repository / "snapshots" / ("a" * 40), ignore=shutil.ignore_patterns("*.safetensors"))
+    with hub_that_answers(401, "Unauthorized") as environment:
+        assert "for its model.safetensors the hub" in refusal(
+            "someone/model", HF_HUB_CACHE=str(tmp_path), **environment
+        )

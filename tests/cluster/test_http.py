@@ -114,6 +114,7 @@ def test_requests_that_mean_the_same_get_the_same_answer(cluster):
     other = [{"role": "developer", "content": [{"type": "text", "text": "Hi"}]}, {"role": "assistant", "content": None}]
     nulls = dict.fromkeys(["model", "n", "stop", "temperature", "stream", "stream_options", "tools", "logprobs"])
     assert ask(plain) == ask(other) == ask(plain, **nulls) == ask(plain, unheard_of=1, tools=[], top_k=-1)
+    assert cluster.complete("a", logprobs=False)["choices"][0]["logprobs"] is None
     assert ask(plain) == ask(plain, "utf-8-sig") == ask(plain, "utf-16")
     assert ask(plain, temperature=1e-40) == ask(plain, temperature=0) == ask(plain, top_p=0)
     assert ask(plain, seed=-1) == ask(plain, seed=-1) != ask(plain, seed=2**63 - 1)
@@ -135,7 +136,8 @@ CHAT_FAULTS = [
     ("messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
     ("top_logprobs", 2), ("tools", [{"type": "function"}]), ("response_format", {"type": "json_object"}),
     ("chat_template_kwargs", {"chat_template": "x"}), ("chat_template_kwargs", {"a": "\ud800"}),
-    ("max_completion_tokens", 0),
+    ("max_completion_tokens", 0), ("max_completion_tokens", 2048),
+    ("messages", [{"role": "user", "content": [{"type": "text", "text": ""}] * 16385}]),
 ]  # fmt: skip
 
 
@@ -158,6 +160,7 @@ def test_a_bad_request_gets_a_400_that_names_the_field(cluster, stream):
         ("completions", b"", 400),
         ("completions", b'{"prompt": ', 400),
         ("completions", b"[]", 400),
+        ("completions", b'{"prompt": "a", "x": [' + b"[]," * 2**19 + b"0]}", 400),
         ("completions", b"\xff\xfe\xfd", 400),
         ("completions", b"[" * 100_000, 400),
         ("completions", b" " * 2**24 + b"{}", 413),

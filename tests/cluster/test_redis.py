@@ -95,7 +95,7 @@ def test_only_like_pairs_with_like(by_hand, checkpoint, tmp_path):
     by_hand.start_redis()
     by_hand.start("router")
     by_hand.start("decode")
-    by_hand.start("prefill", "--dtype", "bfloat16")
+    by_hand.start("prefill", "--dtype", "bfloat16", "--max-model-len", 64)
     by_hand.start("prefill", model=tmp_path / "retrained")
     by_hand.start("decode", model=checkpoint("llama"))
     wait_for(
@@ -105,6 +105,6 @@ def test_only_like_pairs_with_like(by_hand, checkpoint, tmp_path):
     dtype, weights = sorted(link["refusal"] for link in by_hand.links())
     assert dtype.startswith("dtype is bfloat16 there and float32 here")
     assert weights.startswith("weights is ")
-    by_hand.complete(random_prompt(100))
+    by_hand.complete(random_prompt(100))  # A refused worker's short context does not count.
     (decode,) = by_hand.workers("decode")
     assert (decode["handoffs"], decode["local_prefill_reasons"]["no_prefill_worker"]) == (0, 1)

@@ -16,6 +16,12 @@ def tokenizer(tiny):
     return Tokenizer(Checkpoint(str(tiny)))
 
 
+def saved(backend, folder):
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(folder)
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    return Tokenizer(Checkpoint(str(folder)))
+
+
 def stream(tokenizer, tokens, prompt=(65,), **fields):
     detokenizer, pieces = Detokenizer(tokenizer, prompt, SamplingParams(**fields)), []
     for token in tokens:
@@ -48,12 +54,17 @@ def test_stop_strings_wait_for_min_tokens(tokenizer):
 def test_a_word_keeps_the_space_that_sentencepiece_drops_at_the_start(tmp_path):
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁in": 0, "▁Paris": 1, "</s>": 2}, unk_token="</s>"))
     backend.decoder = tokenizers.decoders.Metaspace()
-    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(tmp_path)
-    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    own = Tokenizer(Checkpoint(str(tmp_path)))
+    own = saved(backend, tmp_path)
     assert stream(own, [1, 2, 0], prompt=[0]) == [" Paris", "", " in", ""]
     with pytest.raises(InvalidRequestError, match="no chat template"):
         own.encode_chat([{"role": "user", "content": "in"}], 99)
+
+
+@pytest.mark.parametrize("prompt", ["a", "日本", "😀\n", "é😀😀"])
+def test_byte_fallback_tokens_decode_after_any_prompt(tmp_path, prompt):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, []))
+    backend.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
+    assert "".join(stream(saved(backend, tmp_path), list("語です\n".encode()), list(prompt.encode()))) == "語です\n"
 
 
 def test_a_special_token_typed_in_a_message_stays_text(tokenizer):

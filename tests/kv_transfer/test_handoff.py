@@ -178,3 +178,23 @@ async def test_a_lease_meant_for_an_earlier_process_at_the_address_is_refused(pa
             await stub.Lease(
                 iter([LeaseMessage(open=LeaseMessage.Open(prefill="prefill-earlier", tokens=PROMPT))])
             ).read()
+
+
+async def test_a_router_that_lags_gets_the_steps_it_missed_in_one_message(paired):
+    async with paired() as pair:
+        (link,) = pair.router.fleet.decodes.values()
+        expected, sizes, dispatch = await pair.ask(PROMPT), [], link._dispatch
+
+        def dispatch_and_lag(outputs):
+            if not sizes:
+                link._unsent.set = lambda: None  # Holds back the acknowledgement.
+            sizes.append(len(outputs.tokens))
+            dispatch(outputs)
+
+        link._dispatch = dispatch_and_lag
+        asking = asyncio.create_task(pair.ask(PROMPT))
+        await pair.until(lambda: sizes and not pair.held(pair.decode))
+        del link._unsent.set
+        link._unsent.set()
+        assert await asking == expected
+        assert len(sizes) == 2

@@ -25,6 +25,8 @@ def folder(checkpoint, tmp_path):
         ),
         ({"rope_parameters": {"rope_type": "new", "rope_theta": 1e4}}, "RoPE scaling 'new'"),
         ({"num_key_value_heads": 2}, "7 heads of width 24 on 2 KV heads"),
+        ({"num_key_value_heads": 0}, "num_key_value_heads must be at least 1"),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": None}}, "rope_theta"),
         ({"hidden_size": "wide"}, "config.json of .* is not valid"),
         ({"intermediate_size": 64}, r"has the shape \(.*\), but config.json implies"),
         ({"num_hidden_layers": 3, "layer_types": None}, "lacks 12 of its tensors, the first being model.layers.2"),

@@ -2,6 +2,7 @@
 
 import argparse
 import random
+import sys
 import time
 from pathlib import Path
 
@@ -54,6 +55,7 @@ def main() -> None:
     table.add_row("transformers", *(f"{rate:.1f}" for rate in peer))
     for name, command in commands.items():
         rates = by_server(command, arguments.out / f"{name}.log")
+        print(name, rates, "transformers", peer, file=sys.stderr)
         table.add_row(name, *(f"{rate:.1f} ({rate / base:.2f}x)" for rate, base in zip(rates, peer, strict=True)))
     Console(width=120).print(table)
 

@@ -68,10 +68,10 @@ async def connect(
     """A client for the server's first model, warmed up. Any failed request ends it with an EkidenError."""
     headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
     timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=_SILENCE_SECONDS)
+    # Some servers close a connection after a stream without saying so, and its next request would fail.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
     try:
-        async with aiohttp.ClientSession(
-            url, headers=headers, timeout=timeout, connector=aiohttp.TCPConnector(limit=0)
-        ) as http:
+        async with aiohttp.ClientSession(url, headers=headers, timeout=timeout, connector=connector) as http:
             async with http.get("/v1/models") as reply:
                 await _check(reply)
                 client = LoadClient(http, (await reply.json())["data"][0]["id"], vocab, seed)

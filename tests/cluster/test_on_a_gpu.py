@@ -1,3 +1,5 @@
+"""Both services on one GPU, with shared weights, NIXL between their pools, and graphs."""
+
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -10,28 +12,40 @@ from tests.servers import bits, bits_in_process, served
 
 pytestmark = pytest.mark.gpu
 FIELDS = {"max_tokens": 70, "seed": 3, "top_p": 0.95, "logprobs": 2, "n": 2}
+PROMPTS = [random_prompt(length, seed) for seed in range(5) for length in (1, 63, 64, 65, 128, 129, 700, 1900)]
 
 
-def test_both_services_share_a_gpu_and_give_the_bits_of_one_process(checkpoint, tmp_path):
-    model = checkpoint("qwen3-8b-layers")
-    prompts = [random_prompt(length) for length in (1, 63, 64, 65, 128, 129, 700, 1900) * 5]
-    with LLM(model, memory="8GiB", eager=True) as llm:
-        expected = [bits_in_process(llm, prompt, **FIELDS) for prompt in prompts]
+@pytest.fixture(scope="module")
+def expected(checkpoint):
+    with LLM(checkpoint("qwen3-8b-layers"), memory="8GiB", eager=True) as llm:
+        return [bits_in_process(llm, prompt, **FIELDS) for prompt in PROMPTS]
 
-    def ask(prompt, salt=""):
-        return list(map(bits, cluster.complete(prompt, **FIELDS, cache_salt=salt)["choices"]))
 
-    with served(model, tmp_path, "--memory", "8GiB", device="cuda") as cluster, ThreadPoolExecutor(40) as clients:
-        assert list(clients.map(ask, prompts)) == expected
-        assert cluster.total("handoffs") == 25
-        assert cluster.total("graph_steps") > 0
-        cluster.assert_no_fallback()
-        cluster.assert_idle()
+@pytest.fixture(scope="module")
+def on_gpu(checkpoint, tmp_path_factory):
+    with served(checkpoint("qwen3-8b-layers"), tmp_path_factory.mktemp("gpu"), "--memory", "8GiB", device="cuda") as cluster:
+        yield cluster
 
-        for role in "prefill", "decode":
-            (dead,) = cluster.workers(role)
-            os.kill(dead["pid"], signal.SIGKILL)
-            cluster.await_replacement(dead)
-            handoffs = cluster.total("handoffs")
-            assert ask(prompts[-1], salt=role) == expected[-1]
-            assert cluster.total("handoffs") == handoffs + 1
+
+def ask(cluster, prompt, salt=""):
+    return list(map(bits, cluster.complete(prompt, **FIELDS, cache_salt=salt)["choices"]))
+
+
+def test_the_cluster_gives_the_bits_of_one_process(expected, on_gpu):
+    handoffs = on_gpu.total("handoffs")
+    with ThreadPoolExecutor(len(PROMPTS)) as clients:
+        assert list(clients.map(lambda prompt: ask(on_gpu, prompt), PROMPTS)) == expected
+    assert on_gpu.total("handoffs") == handoffs + 25
+    assert on_gpu.total("graph_steps") > 0
+    on_gpu.assert_no_fallback()
+    on_gpu.assert_idle()
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_killed_worker_comes_back_to_the_shared_weights(expected, on_gpu, role):
+    (dead,) = on_gpu.workers(role)
+    os.kill(dead["pid"], signal.SIGKILL)
+    on_gpu.await_replacement(dead)
+    handoffs = on_gpu.total("handoffs")
+    assert ask(on_gpu, PROMPTS[-1], salt=role) == expected[-1]
+    assert on_gpu.total("handoffs") == handoffs + 1

@@ -13,6 +13,7 @@ from servers import ekiden_command, measure, running
 from transformers import AutoModelForCausalLM
 
 from ekiden.bench.workloads import WORKLOADS
+from ekiden.core.errors import EkidenError
 
 SCALED = {name: workload.scaled(0.1) for name, workload in WORKLOADS.items()}
 
@@ -54,8 +55,11 @@ def main() -> None:
     table = Table("tokens/s", *SCALED)
     table.add_row("transformers", *(f"{rate:.1f}" for rate in peer))
     for name, command in commands.items():
-        rates = by_server(command, arguments.out / f"{name}.log")
-        print(name, rates, "transformers", peer, file=sys.stderr)
+        try:
+            rates = by_server(command, arguments.out / f"{name}.log")
+        except EkidenError as error:
+            print(f"{name} failed: {error}", file=sys.stderr)
+            continue
         table.add_row(name, *(f"{rate:.1f} ({rate / base:.2f}x)" for rate, base in zip(rates, peer, strict=True)))
     Console(width=120).print(table)
 

@@ -23,7 +23,9 @@ def expected(checkpoint):
 
 @pytest.fixture(scope="module")
 def on_gpu(checkpoint, tmp_path_factory):
-    with served(checkpoint("qwen3-8b-layers"), tmp_path_factory.mktemp("gpu"), "--memory", "8GiB", device="cuda") as cluster:
+    with served(
+        checkpoint("qwen3-8b-layers"), tmp_path_factory.mktemp("gpu"), "--memory", "8GiB", device="cuda"
+    ) as cluster:
         yield cluster
 
 

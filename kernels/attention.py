@@ -216,7 +216,8 @@ def _fold_parts(
     token = tl.program_id(0)
     head, lane = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS), tl.arange(0, SHAPE.tile_width)
     first, segments = tl.load(first_parts + token), tl.load(positions + token) // _SEGMENT + 1
-    real = (head < SHAPE.heads) & (first >= 0)
+    # Masks come from comparing vectors: Triton's interpreter can turn a broadcast scalar comparison into integers.
+    real = (head < SHAPE.heads) & (tl.full(head.shape, first, tl.int32) >= 0)
     inside = real[:, None] & (lane < SHAPE.width)[None, :]
     await_inputs(OVERLAP)
 
@@ -225,8 +226,8 @@ def _fold_parts(
     for base in range(0, segments, 4):
         for step in tl.static_range(4):
             part = partials + ((first + base + step) * SHAPE.heads + head) * (SHAPE.width + 4)
-            present = base + step < segments
-            weighted = tl.load(part[:, None] + lane[None, :], inside & present, other=0.0)
+            present = tl.full(head.shape, base + step, tl.int32) < segments
+            weighted = tl.load(part[:, None] + lane[None, :], inside & present[:, None], other=0.0)
             peak = tl.load(part + SHAPE.width, real & present, other=_NO_MAXIMUM)
             state = _fold(state, (weighted, peak, tl.load(part + SHAPE.width + 1, real & present, other=0.0)))
     tl.store(out + (token * SHAPE.heads + head)[:, None] * SHAPE.width + lane[None, :], _finish(state), inside)

@@ -1,7 +1,6 @@
 """Reads of whole blocks from another worker's pool, by NIXL over UCX."""
 
 import asyncio
-import logging
 import os
 import time
 from collections.abc import Sequence
@@ -13,8 +12,6 @@ import numpy as np
 import torch
 
 from ekiden.core.errors import StartupError
-
-log = logging.getLogger(__name__)
 
 NAME = "nixl/ucx"
 _SPIN_SECONDS = 0.002

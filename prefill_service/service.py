@@ -1,7 +1,6 @@
 """Prefill makes cache, never tokens. This is the lending side of the hand-off; kv_transfer has the other."""
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator
 
@@ -12,8 +11,6 @@ from ekiden.protos.internal_pb2 import Empty, LeaseEvent, LeaseMessage, PeerInfo
 from ekiden.protos.internal_pb2_grpc import add_PrefillServicer_to_server
 from ekiden.scheduler.sequence import Sequence, State
 from ekiden.worker.worker import Context, Worker
-
-log = logging.getLogger(__name__)
 
 
 class PrefillService(Worker):

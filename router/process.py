@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import signal
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
@@ -12,6 +11,7 @@ import uvloop
 
 from ekiden.core.membership import open_membership
 from ekiden.core.rpc import join_address, listen, make_server
+from ekiden.core.signals import stop_event
 from ekiden.router.fleet import Fleet
 from ekiden.router.grpc_gateway import GrpcGateway
 from ekiden.router.http_gateway import make_app
@@ -58,9 +58,7 @@ async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
             was_ready = fleet.ready
             await fleet.changed.wait()
 
-    stop, clock = asyncio.Event(), asyncio.get_running_loop()
-    for number in signal.SIGTERM, signal.SIGINT:
-        clock.add_signal_handler(number, stop.set)
+    stop = stop_event()
     gc.freeze()
     log.info("waiting for workers")
     async with asyncio.TaskGroup() as group:
@@ -70,7 +68,7 @@ async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
         serving = group.create_task(http_server.serve([http_socket]))
         await stop.wait()
         http_server.should_exit = True
-        clock.call_later(_GRACE_SECONDS, router.abort)
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, router.abort)
         await asyncio.gather(serving, grpc_server.stop(_GRACE_SECONDS + 1))
         for task in tasks:
             task.cancel()

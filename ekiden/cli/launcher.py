@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
+from ekiden.cli.flags import LOOPBACK
 from ekiden.cli.layout import Placed, lay_out, memory_table
 from ekiden.cli.supervisor import Child
 from ekiden.core.membership import Directory, Role
@@ -58,7 +59,7 @@ def assign_children(
         if device.type == "cuda" and len(plans) > 1
     }
     seats = {device: make_seats(folder / f"turns-{device.index}", len(neighbours[device])) for device in held}
-    host = options.host if isinstance(directory, str) else "127.0.0.1"
+    host = options.host if isinstance(directory, str) else LOOPBACK
     for child, (_, plan), address in zip(workers, placed, sockets, strict=True):
         shared = SharedGpu.offer(held[plan.device], seats[plan.device].pop()) if plan.device in held else None
         child.assign(WorkerOptions(checkpoint, plan, directory, host, socket_address=address, shared=shared))

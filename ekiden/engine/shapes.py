@@ -50,6 +50,7 @@ class StepShapes:
         return round_up(rows, _ROW_STEP) if self.on_gpu and rows > FEW_ROWS else rows
 
     def library_rows(self, most: int) -> range:
+        """Never empty on a CPU, where both roles must check every shape to arrive at one fingerprint."""
         return range(FEW_ROWS + _ROW_STEP, self.padded(most) + 1, _ROW_STEP) if self.on_gpu else range(1, most + 2)
 
     def working_bytes(self, model: Model) -> int:

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import signal
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -15,6 +14,7 @@ import uvloop
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import Directory, open_membership
 from ekiden.core.rpc import is_loopback, join_address, make_server
+from ekiden.core.signals import stop_event
 from ekiden.engine.engine import Engine
 from ekiden.engine.plan import RUNTIME_BYTES, Plan
 from ekiden.engine.sharing import SharedGpu
@@ -70,9 +70,7 @@ async def serving(worker: Worker, options: WorkerOptions) -> AsyncIterator[None]
 
 
 async def _serve_until_stopped(worker: Worker, options: WorkerOptions, on_ready: Callable[[], None]) -> None:
-    stop = asyncio.Event()
-    for number in signal.SIGTERM, signal.SIGINT:
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop = stop_event()
     async with serving(worker, options):
         on_ready()
         await stop.wait()

@@ -68,7 +68,7 @@ def attention_case(sequences: int, context: int, count: int) -> Case:
     lists = *list_parts(rows[:split], positions[:split]), list_tiles(tiled, 0, TILE_ROWS * KV_HEADS // HEADS)
     parts, first_parts, tiles, *where = (torch.from_numpy(values).cuda() for values in (*lists, rows, positions))
     plan = GpuAttentionPlan(parts, first_parts, tiles, torch.empty(len(parts), HEADS, WIDTH + 4, device="cuda"))
-    queries, places = noise(len(rows), HEADS, WIDTH), TokenPlaces(table, *where)
+    queries, places = noise(len(rows), HEADS, WIDTH), TokenPlaces(table, *where, 64)
 
     def run() -> None:
         for layer in range(LAYERS):

@@ -15,7 +15,8 @@ def gate(gate_up: torch.Tensor) -> torch.Tensor:
 def gate_torch(gate_up: torch.Tensor) -> torch.Tensor:
     gates, values = gate_up.float().chunk(2, dim=-1)
     # F.silu rounds differently in its vector and scalar loops, so its bits depend on where a row lies.
-    return (gates / (1 + torch.exp(-gates)) * values).to(gate_up.dtype)
+    out = gates.neg().exp_().add_(1)
+    return torch.div(gates, out, out=out).mul_(values).to(gate_up.dtype)
 
 
 def gate_triton(gate_up: torch.Tensor) -> torch.Tensor:

@@ -4,63 +4,92 @@ Library kernels choose their order of summation by shape. So a token is always c
 in it, both fixed by its position: a tile of aligned positions, against the blocks up to its own.
 """
 
+import math
 from collections import defaultdict
-from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 
 from ekiden.kernels.paging import KVPages, TokenPlaces
 
 
-@dataclass(frozen=True)
-class _Call:
-    """Runs of tokens, each within one block, that have the same count of tiles and of blocks to attend to."""
+class _Call(NamedTuple):
+    """Tiles that attend to the same number of blocks: one each of many sequences, or several of one."""
 
-    blocks: torch.Tensor  # [runs, blocks]
-    tokens: torch.Tensor  # [runs, tiles, tile tokens]: the token whose query fills each place
-    real: torch.Tensor  # The same shape: false where a place only fills up its tile.
-    mask: torch.Tensor  # [runs, tiles, tile tokens * group, keys]
+    pages: torch.Tensor  # [sequences * KV heads * blocks], into `_list_pages`
+    batch: tuple[int, int]  # Sequences and KV heads, or KV heads and tiles.
+    mask: torch.Tensor  # [sequences, tiles, rows of a tile, keys]
 
 
 class CpuAttentionPlan:
-    def __init__(self, places: TokenPlaces, group: int, page_size: int) -> None:
+    """Every index is worked out once for all layers, as small operations cost as much as the arithmetic."""
+
+    def __init__(self, places: TokenPlaces, pages: KVPages, group: int) -> None:
+        _, kv_heads, page_size, _ = pages.keys.shape
         # Eight rows at a time keep the library's buffers aligned alike in every thread.
         tile = 8 if group % 2 else 4
         positions = places.positions.tolist()
-        pages = zip(places.rows.tolist(), (position // page_size for position in positions), strict=True)
+        homes = zip(places.rows.tolist(), (position // page_size for position in positions), strict=True)
         by_shape = defaultdict(list)
         first_token = 0
-        for (row, page), run in groupby(pages):
+        for (row, page), run in groupby(homes):
             count, start = len(list(run)), positions[first_token]
             tiles = (start + count - 1) // tile - start // tile + 1
-            by_shape[page + 1, tiles].append((row, first_token, start, count))
+            by_shape[page + 1, tiles, first_token if tiles > 1 else 0].append((row, first_token, start, count))
             first_token += count
 
-        self.calls = []
-        for (blocks, tiles), runs in by_shape.items():
+        block_step, head_step, _ = _page_steps(pages.keys)
+        heads = torch.arange(kv_heads)[:, None]
+        self.calls, sources, real = [], [], []
+        for (blocks, tiles, _), runs in by_shape.items():
             rows, firsts, starts, counts = torch.tensor(runs).T[:, :, None, None]
             wanted = starts // tile * tile + torch.arange(tiles * tile).view(tiles, tile)
             nearest = wanted.clamp(starts, starts + counts - 1)
             hidden = torch.arange(blocks * page_size) > nearest.repeat_interleave(group, dim=2)[..., None]
-            mask = torch.zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-            table = places.block_table[rows.flatten(), :blocks]
-            self.calls.append(_Call(table, firsts + nearest - starts, wanted == nearest, mask))
+            listed = places.block_table[rows[:, 0], :blocks].long() * block_step + heads * head_step
+            batch = (len(runs), kv_heads) if tiles == 1 else (kv_heads, tiles)
+            self.calls.append(_Call(listed.flatten(), batch, torch.where(hidden, -torch.inf, 0.0)))
+            sources.append(((firsts + nearest - starts).view(len(runs), 1, -1) * kv_heads + heads).flatten())
+            real.append((wanted == nearest).view(len(runs), 1, -1).expand(-1, kv_heads, -1).flatten())
+
+        # Both count in a token's queries for one KV head: where each place in the calls gets its own, and back.
+        self.sizes = [len(source) for source in sources]
+        self.sources = torch.cat(sources)
+        filled = torch.cat(real).nonzero()[:, 0]
+        self.results = filled[self.sources[filled].argsort()]
 
 
 def attend_torch(queries: torch.Tensor, pages: KVPages, plan: CpuAttentionPlan) -> torch.Tensor:
     _, kv_heads, _, width = pages.keys.shape
-    grouped = queries.unflatten(1, (kv_heads, -1))
-    out = torch.empty_like(grouped)
-    for call in plan.calls:
-        runs, tiles, tile = call.tokens.shape
-        by_head = grouped[call.tokens].permute(3, 0, 1, 2, 4, 5).reshape(kv_heads * runs, tiles, -1, width).float()
+    tokens, heads, _ = queries.shape
+    group_width = heads // kv_heads * width
+    tiled = queries.reshape(-1, group_width).index_select(0, plan.sources).float()
+    listed, results = list(map(_list_pages, pages)), []
+    for call, own in zip(plan.calls, tiled.split_with_sizes(plan.sizes), strict=True):
+        outer, inner = call.batch
         keys, values = (
-            page.transpose(0, 1)[:, call.blocks].view(kv_heads * runs, 1, -1, width).float().expand(-1, tiles, -1, -1)
-            for page in pages
+            every.index_select(0, call.pages)
+            .float()
+            .view(outer, -1, call.mask.shape[3], width)
+            .expand(-1, inner, -1, -1)
+            for every in listed
         )
-        mask = call.mask if runs == 1 else call.mask.repeat(kv_heads, 1, 1, 1)
-        result = torch.nn.functional.scaled_dot_product_attention(by_head, keys, values, mask)
-        by_token = result.reshape(kv_heads, runs, tiles, tile, -1, width).permute(1, 2, 3, 0, 4, 5)
-        out[call.tokens[call.real]] = by_token[call.real].to(out.dtype)
-    return out.flatten(1)
+        result = torch.nn.functional.scaled_dot_product_attention(
+            own.view(outer, inner, -1, width), keys, values, call.mask
+        )
+        results.append(result.reshape(-1, group_width))
+    return torch.cat(results).index_select(0, plan.results).view(tokens, -1).to(queries.dtype)
+
+
+def _page_steps(pages: torch.Tensor) -> tuple[int, int, int]:
+    """The distances from block to block and from head to head, in a unit that divides both, and that unit."""
+    unit = math.gcd(pages.stride(0), pages.stride(1))
+    return pages.stride(0) // unit, pages.stride(1) // unit, unit
+
+
+def _list_pages(pages: torch.Tensor) -> torch.Tensor:
+    """A view in which one index finds any head's page of any block, which gathers three times as fast as two."""
+    blocks, heads, tokens, width = pages.shape
+    block_step, head_step, unit = _page_steps(pages)
+    return pages.as_strided(((blocks - 1) * block_step + (heads - 1) * head_step + 1, tokens * width), (unit, 1))

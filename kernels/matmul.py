@@ -65,11 +65,15 @@ def library_is_stable(weight: torch.Tensor) -> bool:
 
 def matmul_torch(x: torch.Tensor, weight: torch.Tensor, library: bool = False) -> torch.Tensor:
     """Without `library`, every call of oneDNN has the same shape. With it, a lone row is still not left alone."""
-    rows = max(2, len(x)) if library else _FIXED_ROWS
-    padded = torch.nn.functional.pad(x.float(), (0, 0, 0, -len(x) % rows)) if len(x) % rows else x.float()
-    wide = weight if weight.is_mkldnn else weight.float()
-    tiles = [torch.ops.mkldnn._linear_pointwise(tile, wide, None, "none", [], "") for tile in padded.split(rows)]
-    return (tiles[0] if library else torch.cat(tiles))[: len(x)].to(x.dtype)
+    rows, wide = x.shape[0], weight if weight.is_mkldnn else weight.float()
+    if library:
+        return _one_dnn(x, wide) if rows > 1 else _one_dnn(torch.cat([x, x]), wide)[:1]
+    padded = torch.nn.functional.pad(x.float(), (0, 0, 0, -rows % _FIXED_ROWS))
+    return torch.cat([_one_dnn(tile, wide) for tile in padded.split(_FIXED_ROWS)])[:rows].to(x.dtype)
+
+
+def _one_dnn(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
 
 
 @cache

@@ -13,7 +13,9 @@ def add_norm(residual: torch.Tensor, update: torch.Tensor | None, weight: torch.
 
 
 def norm_torch(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    return torch.nn.functional.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
+    wide = x.float()
+    scale = (wide * wide).sum(dim=-1, keepdim=True).div_(x.shape[-1]).add_(eps).rsqrt_()
+    return (wide * scale).mul_(weight).to(x.dtype)
 
 
 def add_norm_torch(

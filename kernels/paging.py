@@ -1,6 +1,7 @@
 """Where a step's tokens lie in the paged cache."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -20,3 +21,10 @@ class TokenPlaces:
     block_table: torch.Tensor  # [rows, blocks of a sequence]
     rows: torch.Tensor  # [tokens]
     positions: torch.Tensor  # [tokens]
+    page_size: int
+
+    @cached_property
+    def slots(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each token's block, and its place in that block."""
+        blocks = self.block_table[self.rows, self.positions // self.page_size]
+        return blocks.long(), self.positions.long() % self.page_size

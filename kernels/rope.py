@@ -23,25 +23,25 @@ class HeadNorm(NamedTuple):
 def rotate_and_cache(
     qkv: torch.Tensor, angles: torch.Tensor, norm: HeadNorm | None, pages: KVPages, places: TokenPlaces
 ) -> torch.Tensor:
-    """Return the queries, [tokens, heads, width]. `angles` holds each position's cosines, then its sines."""
+    """Return the queries, [tokens, heads, width]. `angles` holds each token's cosines, then its sines."""
     return (rotate_and_cache_triton if qkv.is_cuda else rotate_and_cache_torch)(qkv, angles, norm, pages, places)
 
 
 def rotate_and_cache_torch(
     qkv: torch.Tensor, angles: torch.Tensor, norm: HeadNorm | None, pages: KVPages, places: TokenPlaces
 ) -> torch.Tensor:
-    _, kv_heads, page_size, width = pages.keys.shape
-    heads = qkv.float().unflatten(1, (-1, width))
-    queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    _, kv_heads, _, width = pages.keys.shape
+    turning, values = qkv.float().unflatten(1, (-1, width)).tensor_split([-kv_heads], dim=1)
     if norm:
-        queries, keys = norm_torch(queries, norm.query, norm.eps), norm_torch(keys, norm.key, norm.eps)
-    cos, sin = angles[places.positions].unsqueeze(1).chunk(2, dim=-1)
-    low, high = torch.cat([queries, keys], dim=1).chunk(2, dim=-1)
+        queries, keys = turning.tensor_split([-kv_heads], dim=1)
+        turning = torch.cat([norm_torch(queries, norm.query, norm.eps), norm_torch(keys, norm.key, norm.eps)], dim=1)
+    cos, sin = angles.unsqueeze(1).chunk(2, dim=-1)
+    low, high = turning.chunk(2, dim=-1)
     rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
-    blocks, offsets = places.block_table[places.rows, places.positions // page_size], places.positions % page_size
-    pages.keys[blocks, :, offsets] = rotated[:, -kv_heads:]
-    pages.values[blocks, :, offsets] = values.to(qkv.dtype)
-    return rotated[:, :-kv_heads]
+    queries, keys = rotated.tensor_split([-kv_heads], dim=1)
+    for cache, new in (pages.keys, keys), (pages.values, values.to(qkv.dtype)):
+        cache.transpose(1, 2).index_put_(places.slots, new)
+    return queries
 
 
 def rotate_and_cache_triton(
@@ -91,8 +91,8 @@ def _rotate_and_cache(
 
     position = tl.load(positions + token)
     block = tl.load(block_table + tl.load(rows + token) * TABLE_STRIDE + position // PAGE).to(tl.int64)
-    cos = tl.load(angles + position * WIDTH + lane, in_head)
-    sin = tl.load(angles + position * WIDTH + half + lane, in_head)
+    cos = tl.load(angles + token * WIDTH + lane, in_head)
+    sin = tl.load(angles + token * WIDTH + half + lane, in_head)
     if query_gain is not None:
         gain_low = tl.where(is_query, tl.load(query_gain + lane, in_head), tl.load(key_gain + lane, in_head))
         upper = half + lane

@@ -30,9 +30,11 @@ class Draws(NamedTuple):
 def mix(keys: NDArray[np.uint64], counters: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Output number `counters` of the SplitMix64 generators that start from `keys`."""
     z = keys + (counters + np.uint64(1)) * np.uint64(_STEP)
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(_FIRST)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(_SECOND)
-    return z ^ (z >> np.uint64(31))
+    for shift, multiplier in (30, _FIRST), (27, _SECOND):
+        z ^= z >> np.uint64(shift)
+        z *= np.uint64(multiplier)
+    z ^= z >> np.uint64(31)
+    return z
 
 
 def sample(logits: torch.Tensor, draws: Draws) -> torch.Tensor:
@@ -42,23 +44,23 @@ def sample(logits: torch.Tensor, draws: Draws) -> torch.Tensor:
 def sample_torch(logits: torch.Tensor, draws: Draws) -> torch.Tensor:
     ids = np.arange(logits.shape[1], dtype=np.uint64)
     keys = draws.keys.numpy().view(np.uint64)
-    chosen = logits.argmax(dim=1).int()
+    chosen = []
     for row, (temperature, top_k, top_p, min_p) in enumerate(draws.settings.tolist()):
+        scores = logits[row].float().numpy()
         if temperature > 0:
-            scores = logits[row].double().numpy()
             scores = (scores - scores.max()) / temperature
-            kept = scores >= _least_kept(scores, int(top_k), top_p, min_p)
-            uniform = ((mix(keys[row : row + 1], ids[kept]) >> np.uint64(32)) + 0.5) * 2.0**-32
-            # A row of NaN keeps nothing. Any id will do for it, but it must not stop the other rows.
-            if kept.any():
-                chosen[row] = int(ids[kept][np.argmax(scores[kept] - np.log(-np.log1p(-uniform)))])
-    return chosen
+            scores[scores < _least_kept(scores, int(top_k), top_p, min_p)] = -np.inf
+            bits = (mix(keys[row : row + 1], ids) >> np.uint64(32)).astype(np.uint32)
+            uniform = np.minimum((bits.astype(np.float32) + 0.5) * 2.0**-32, _BELOW_ONE)
+            scores -= np.log(-torch.from_numpy(-uniform).log1p_().numpy())  # NumPy's log1p has no AVX2 form.
+        chosen.append(scores.argmax())
+    return torch.tensor(chosen, dtype=torch.int32)
 
 
-def _least_kept(scores: NDArray[np.float64], top_k: int, top_p: float, min_p: float) -> float:
+def _least_kept(scores: NDArray[np.float32], top_k: int, top_p: float, min_p: float) -> float:
     least = np.partition(scores, -top_k)[-top_k] if 0 < top_k < len(scores) else -math.inf
     if top_p < 1 and len(ranked := np.sort(scores[scores >= least])[::-1]):
-        mass = np.cumsum(np.exp(ranked))
+        mass = np.cumsum(np.exp(ranked), dtype=np.float64)
         least = ranked[np.searchsorted(mass, top_p * mass[-1])]
     return max(least, math.log(min_p)) if min_p > 0 else least
 

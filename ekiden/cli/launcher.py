@@ -15,7 +15,7 @@ from ekiden.cli.supervisor import Child
 from ekiden.core.membership import Directory, Role
 from ekiden.core.settings import EngineSettings, format_size
 from ekiden.engine.plan import Plan, check_free
-from ekiden.engine.sharing import SharedGpu
+from ekiden.engine.sharing import SharedWeights
 from ekiden.engine.turns import make_seats
 from ekiden.models.registry import build_model
 from ekiden.models.weights import Weights
@@ -53,16 +53,14 @@ def assign_children(
     options = replace(options, directory=directory)
     router.assign(replace(options, expected=Counter(roles)), on_restart=options)
 
-    held = {
-        device: weights.load(checkpoint, device)
-        for device, plans in neighbours.items()
-        if device.type == "cuda" and len(plans) > 1
-    }
-    seats = {device: make_seats(folder / f"turns-{device.index}", len(neighbours[device])) for device in held}
+    crowded = {device: len(plans) for device, plans in neighbours.items() if len(plans) > 1}
+    held = {device: weights.load(checkpoint, device) for device in crowded if device.type == "cuda"}
+    seats = {device: make_seats(folder / f"turns-{device}", count) for device, count in crowded.items()}
     host = options.host if isinstance(directory, str) else LOOPBACK
     for child, (_, plan), address in zip(workers, placed, sockets, strict=True):
-        shared = SharedGpu.offer(held[plan.device], seats[plan.device].pop()) if plan.device in held else None
-        child.assign(WorkerOptions(checkpoint, plan, directory, host, socket_address=address, shared=shared))
+        shared = SharedWeights.offer(held[plan.device]) if plan.device in held else None
+        seat = seats[plan.device].pop() if plan.device in seats else None
+        child.assign(WorkerOptions(checkpoint, plan, directory, host, socket_address=address, shared=shared, seat=seat))
     return list(held.values())
 
 

@@ -12,8 +12,8 @@ from ekiden.core.settings import format_size
 from ekiden.engine.devices import watch_peak
 from ekiden.engine.plan import Plan, check_free, check_reserve
 from ekiden.engine.runner import Launched, Runner
-from ekiden.engine.sharing import SharedGpu
-from ekiden.engine.turns import Turns
+from ekiden.engine.sharing import SharedWeights
+from ekiden.engine.turns import Seat, Turns
 from ekiden.engine.warmup import warmup_steps
 from ekiden.models.registry import build_model
 from ekiden.models.weights import CpuWeights, GpuWeights, Weights
@@ -21,7 +21,7 @@ from ekiden.scheduler.scheduler import Scheduler, SchedulerLimits
 from ekiden.scheduler.step import StepResult
 
 # Raise it with any change to the bits that a kernel or the sampler gives.
-NUMERICS_VERSION = 1
+NUMERICS_VERSION = 2
 _STEPS_IN_FLIGHT = 2
 
 
@@ -32,7 +32,9 @@ class Engine:
     weights_checksum: str
     vocab_size: int
 
-    def __init__(self, checkpoint: Checkpoint, plan: Plan, shared: SharedGpu | None = None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, plan: Plan, shared: SharedWeights | None = None, seat: Seat | None = None
+    ) -> None:
         self.plan = plan
         shapes, budget = plan.shapes, plan.budget
         self.scheduler = Scheduler(
@@ -51,6 +53,7 @@ class Engine:
                 f"{plan.device} ran out of memory before this worker had its {format_size(budget.memory_bytes)}. "
                 "If other processes use the device, lower --memory"
             ) from None
+        self.runner.turns = Turns(seat, plan.device) if seat else None
 
     @property
     def counts(self) -> dict[str, int]:
@@ -76,7 +79,7 @@ class Engine:
         gc.collect()
         torch.cuda.empty_cache()
 
-    def _start(self, checkpoint: Checkpoint, shared: SharedGpu | None) -> None:
+    def _start(self, checkpoint: Checkpoint, shared: SharedWeights | None) -> None:
         plan = self.plan
         torch.set_grad_enabled(False)
         if plan.shapes.on_gpu:
@@ -91,7 +94,6 @@ class Engine:
             for step in warmup_steps(plan.shapes):
                 self.runner.launch(step).wait()
         self.runner.counts["graph_steps"] = self.runner.counts["eager_steps"] = 0
-        self.runner.turns = Turns(shared.seat) if shared else None
         check_reserve(plan, peak.growth - plan.budget.pool_bytes)
 
 
@@ -99,9 +101,9 @@ def _wait(launched: Future[Launched]) -> StepResult:
     return launched.result().wait()
 
 
-def _open_weights(checkpoint: Checkpoint, plan: Plan, shared: SharedGpu | None) -> CpuWeights | GpuWeights:
+def _open_weights(checkpoint: Checkpoint, plan: Plan, shared: SharedWeights | None) -> CpuWeights | GpuWeights:
     if shared:
-        return GpuWeights(plan.dtype, shared.open_weights(plan.device))
+        return GpuWeights(plan.dtype, shared.open(plan.device))
     wanted = build_model(checkpoint, Weights(plan.dtype)).weights
     if plan.shapes.on_gpu:
         return GpuWeights(plan.dtype, wanted.load(checkpoint, plan.device))

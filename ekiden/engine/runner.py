@@ -12,8 +12,8 @@ from ekiden.engine.graphs import Graphs
 from ekiden.engine.inputs import Inputs
 from ekiden.engine.plan import Plan
 from ekiden.engine.sampler import Sampled, Sampler
-from ekiden.engine.turns import Turns
-from ekiden.kernels.attention_plan import Chunks
+from ekiden.engine.turns import Turn, Turns
+from ekiden.kernels.attention_plan import Chunks, Ints
 from ekiden.kernels.launch import stage
 from ekiden.models.layers import Batch, prefer_library
 from ekiden.models.model import Model
@@ -26,14 +26,11 @@ log = logging.getLogger(__name__)
 class Launched:
     finished: torch.cuda.Event | None
     sampled: Sampled | None = None
-    turn: tuple[Turns, torch.cuda.Event] | None = None  # And the point near the step's end at which to hand it on.
+    turn: Turn | None = None
 
     def wait(self) -> StepResult:
         if self.turn:
-            # The next worker needs about as long to get its first kernel to the GPU as this step has left.
-            turns, near_end = self.turn
-            near_end.synchronize()
-            turns.hand_on()
+            self.turn.end()
         if self.finished:
             self.finished.synchronize()
         return self.sampled.read() if self.sampled else StepResult([], {})
@@ -48,7 +45,7 @@ class Runner:
         self.counts = Counter(graph_steps=0, eager_steps=0, blocks_zeroed=0, matmul_fallbacks=0)
         self.storage = CacheStorage(model.layout, plan.budget.blocks, plan.device)
         self._cache = model.view_cache(self.storage)
-        self._inputs = Inputs(model, plan.shapes, plan.device)
+        self._inputs = Inputs(model, plan.shapes, self._cache[0])
         self._sampler = Sampler(self._inputs.tokens)
         if plan.dtype.itemsize == (2 if plan.shapes.on_gpu else 4):  # Only then is a library any faster.
             self._choose_matmuls()
@@ -65,25 +62,27 @@ class Runner:
             return Launched(self._mark())
 
         rows, starts, counts, samples = np.array(step.chunks, np.int32).T
-        batch, last_tokens, replayable = self._inputs.prepare(Chunks(rows, starts, counts))
-        self.counts["graph_steps" if replayable else "eager_steps"] += 1
+        prepared = self._inputs.prepare(Chunks(rows, starts, counts))
+        # Only now, so that the device does not idle while the host prepares.
+        turn = self.turns.take() if self.turns else None
+        batch = replace(prepared.batch, near_end=turn.near_end) if turn else prepared.batch
         sampling = np.flatnonzero(samples)
-        turn = None
-        if self.turns:  # Only now, so that the GPU does not idle while the host prepares.
-            turn = self.turns, torch.cuda.Event()
-            batch = replace(batch, near_end=turn[1])
-            self.turns.take()
-        if not (replayable or len(sampling)):
-            self._model.write_cache(self._inputs.token_ids(batch), batch, self._cache)
-            return Launched(self._mark(), None, turn)
-
-        hidden = self._graphs.replay(batch) if replayable else self._forward(batch)
-        sampled = None
-        if len(sampling):
-            wanted = stage(np.resize(last_tokens[sampling], self._shapes.padded(len(sampling))), self._device)
-            logits = self._model.head(hidden.index_select(0, wanted))[: len(sampling)]
-            sampled = self._sampler.sample(logits, rows[sampling], (starts + counts)[sampling])
+        logits = self._compute(batch, prepared.replayable, prepared.last_tokens[sampling])
+        sampled = None if logits is None else self._sampler.sample(logits, rows[sampling], (starts + counts)[sampling])
         return Launched(self._mark(), sampled, turn)
+
+    def _compute(self, batch: Batch, replayable: bool, sampled_tokens: Ints) -> torch.Tensor | None:
+        """Write the batch's cache. Returns the logits of the tokens at these indexes, if there are any."""
+        self.counts["graph_steps" if replayable else "eager_steps"] += 1
+        count = len(sampled_tokens)
+        if not (replayable or count):
+            self._model.write_cache(self._inputs.token_ids(batch), batch, self._cache)
+            return None
+        hidden = self._graphs.replay(batch) if replayable else self._forward(batch)
+        if not count:
+            return None
+        wanted = stage(np.resize(sampled_tokens, self._shapes.padded(count)), self._device)
+        return self._model.head(hidden.index_select(0, wanted))[:count]
 
     def _mark(self) -> torch.cuda.Event | None:
         return torch.cuda.current_stream().record_event() if self._shapes.on_gpu else None

@@ -63,7 +63,7 @@ class StepShapes:
         copied = min(self.max_samples, COPIED_ROWS) * (model.vocab_size * 8 + self.max_length * 6) * 4
         logits = 3 * self.padded(self.max_samples) * model.vocab_size * item + copied
         tables = (self.max_requests + 1) * (self.max_length + 1 + model.layout.blocks_for(self.max_length)) * 4
-        angles = self.max_length * heads.width * 4
+        angles = (self.max_length + self.padded(self.max_step_tokens)) * heads.width * 4
         attention = self.attention_parts * heads.queries * (heads.width + 4) * 4
         if not self.on_gpu:
             # The torch forms gather a sequence's keys and values, build masks, and widen narrow weights.

@@ -7,28 +7,26 @@ from typing import Any
 import torch
 
 from ekiden.core.errors import StartupError
-from ekiden.engine.turns import Seat
 
 
 @dataclass(frozen=True)
-class SharedGpu:
-    """What a worker needs to join the others on its GPU."""
+class SharedWeights:
+    """Where another process holds them."""
 
     handle: bytes
     offset: int
     size: int
-    seat: Seat
 
     @classmethod
-    def offer(cls, weights: torch.Tensor, seat: Seat) -> "SharedGpu":
+    def offer(cls, weights: torch.Tensor) -> "SharedWeights":
         from cuda.bindings import driver  # It comes with PyTorch's CUDA builds only.
 
         with torch.cuda.device(weights.device):
             base, _ = _checked(driver.cuMemGetAddressRange(weights.data_ptr()))
             (handle,) = _checked(driver.cuIpcGetMemHandle(base))
-        return cls(bytes(handle.reserved), weights.data_ptr() - int(base), weights.nbytes, seat)
+        return cls(bytes(handle.reserved), weights.data_ptr() - int(base), weights.nbytes)
 
-    def open_weights(self, device: torch.device) -> torch.Tensor:
+    def open(self, device: torch.device) -> torch.Tensor:
         """The mapping lasts as long as this process. Unlike torch's own sharing, it survives a killed worker."""
         from cuda.bindings import driver
 

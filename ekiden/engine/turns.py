@@ -1,8 +1,8 @@
-"""Workers on one GPU take turns, a step each.
+"""Workers on one device take turns, a step each.
 
-Left alone, the driver would switch between them every few milliseconds, which wastes time and stretches each decode
-step to twice its length. Turns are only advice, and every claim expires: a race or a dead worker costs a little
-speed, and blocks nobody.
+Left alone, a GPU's driver would switch between them every few milliseconds, and a CPU's cores would be fought over.
+Both waste time, and stretch each decode step to twice its length. Turns are only advice, and every claim expires: a
+race or a dead worker costs a little speed, and blocks nobody.
 """
 
 import threading
@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
-CLAIM_SECONDS = 0.5
-_POLL_SECONDS = 0.0001
+# By kind of device: how long a claim lasts, which is longer than a usual step, and how often a waiting worker looks.
+CLAIM_SECONDS = {"cuda": 0.5, "cpu": 3.0}
+_POLL_SECONDS = {"cuda": 0.0001, "cpu": 0.002}
 
 
 class Seat(NamedTuple):
-    """A worker's row in the file that all the workers on a GPU map."""
+    """A worker's row in the file that all the workers on a device map."""
 
     board: Path
     row: int
@@ -28,10 +30,23 @@ def make_seats(board: Path, workers: int) -> list[Seat]:
     return [Seat(board, row) for row in range(workers)]
 
 
+class Turn(NamedTuple):
+    """On a GPU its holder records `near_end` when about a layer's work is left."""
+
+    turns: "Turns"
+    near_end: torch.cuda.Event | None
+
+    def end(self) -> None:
+        if self.near_end:  # The next worker needs about as long to get its first kernel to the GPU.
+            self.near_end.synchronize()
+        self.turns.hand_on()
+
+
 class Turns:
     """A row holds two times, or zeros: since when its worker has waited, and since when it has had its turn."""
 
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, seat: Seat, device: torch.device) -> None:
+        self._kind = device.type
         board = np.asarray(np.memmap(seat.board, np.float64, "r+")).reshape(-1, 2)
         self._mine = board[seat.row]
         self._others = [row for index, row in enumerate(board) if index != seat.row]
@@ -39,15 +54,16 @@ class Turns:
         self._steps = 0
         self._lock = threading.Lock()
 
-    def take(self) -> None:
-        """Wait for those who came first. While nobody else wants the GPU, steps queue up behind each other."""
+    def take(self) -> Turn:
+        """Wait for those who came first. While nobody else wants the device, steps queue up behind each other."""
         self._mine[0] = since = time.monotonic()
         while self._must_wait(since):
-            time.sleep(_POLL_SECONDS)
+            time.sleep(_POLL_SECONDS[self._kind])
         with self._lock:
             self._steps += 1
             self._mine[1] = time.monotonic()
         self._mine[0] = 0
+        return Turn(self, torch.cuda.Event() if self._kind == "cuda" else None)
 
     def hand_on(self) -> None:
         with self._lock:
@@ -56,5 +72,5 @@ class Turns:
                 self._mine[1] = 0
 
     def _must_wait(self, since: float) -> bool:
-        expired = time.monotonic() - CLAIM_SECONDS
+        expired = time.monotonic() - CLAIM_SECONDS[self._kind]
         return any(expired < waiting < since or expired < running for waiting, running in self._others)

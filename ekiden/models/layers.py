@@ -23,7 +23,7 @@ class Batch:
 
     places: TokenPlaces
     attention: AttentionPlan
-    angles: torch.Tensor  # Of the rotary embedding.
+    angles: torch.Tensor  # [tokens, head width], of the rotary embedding.
     near_end: torch.cuda.Event | None = None  # To record when about a layer's work is left.
 
 
@@ -65,7 +65,7 @@ class Linear:
         return cls(weight, biases, gating)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        library = len(x) in self.library_rows
+        library = x.shape[0] in self.library_rows
         if self._bias is None:
             return matmul(x, self.weight, gating=self._gating, library=library)
         out = matmul(x, self.weight, library=library).add_(self._bias)

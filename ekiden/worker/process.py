@@ -17,7 +17,8 @@ from ekiden.core.rpc import is_loopback, join_address, make_server
 from ekiden.core.signals import stop_event
 from ekiden.engine.engine import Engine
 from ekiden.engine.plan import RUNTIME_BYTES, Plan
-from ekiden.engine.sharing import SharedGpu
+from ekiden.engine.sharing import SharedWeights
+from ekiden.engine.turns import Seat
 from ekiden.worker.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -32,13 +33,14 @@ class WorkerOptions:
     port: int = 0
     advertise_host: str | None = None
     socket_address: str | None = None  # A Unix socket to listen on, in place of the host and port.
-    shared: SharedGpu | None = None
+    shared: SharedWeights | None = None
+    seat: Seat | None = None  # If it takes turns with others on its device.
 
 
 def run_worker(service: type[Worker], options: WorkerOptions, on_ready: Callable[[], None]) -> None:
     """Returns on SIGTERM or SIGINT."""
     plan = options.plan
-    engine = Engine(options.checkpoint, plan, options.shared)
+    engine = Engine(options.checkpoint, plan, options.shared, options.seat)
     if plan.shapes.on_gpu:
         # Past this, PyTorch frees the memory that it keeps for reuse instead of taking more.
         tensors = plan.own_bytes - RUNTIME_BYTES["cuda"] + (0 if options.shared else plan.budget.weights_bytes)

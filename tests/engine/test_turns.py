@@ -1,6 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from ekiden.engine import turns
 from ekiden.engine.turns import Turns, make_seats
@@ -9,11 +10,11 @@ from tests.servers import wait_for
 
 @pytest.fixture
 def workers(tmp_path):
-    return [Turns(seat) for seat in make_seats(tmp_path / "board", 2)]
+    return [Turns(seat, torch.device("cpu")) for seat in make_seats(tmp_path / "board", 2)]
 
 
 def test_a_worker_queues_steps_only_while_nobody_else_waits(workers, monkeypatch):
-    monkeypatch.setattr(turns, "CLAIM_SECONDS", 20)
+    monkeypatch.setitem(turns.CLAIM_SECONDS, "cpu", 20)
     first, second = workers
     with ThreadPoolExecutor() as threads:
         first.take()

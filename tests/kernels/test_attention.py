@@ -32,10 +32,10 @@ class Context:
     def run(self, form, start, end):
         positions = np.arange(start, end, dtype=np.int32)
         rows = np.zeros_like(positions)
-        places = TokenPlaces(self.table, self._tensor(rows), self._tensor(positions))
+        places = TokenPlaces(self.table, self._tensor(rows), self._tensor(positions), 64)
         _, heads, width = self.queries.shape
         if form == "torch":
-            plan = CpuAttentionPlan(places, self.group, 64)
+            plan = CpuAttentionPlan(places, self.pages, self.group)
         else:
             split = len(rows) if form == "parts" else 0
             parts, first_parts = list_parts(rows[:split], positions[:split])

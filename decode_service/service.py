@@ -4,13 +4,13 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from functools import partial
-from typing import Any
 
 import grpc
 
 from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.images import PromptImage
 from ekiden.core.membership import Membership, follow
 from ekiden.core.sampling import Sampling
 from ekiden.decode_service.outbox import Outbox
@@ -21,12 +21,13 @@ from ekiden.kv_transfer.transport import TransferError
 from ekiden.protos.internal_pb2 import Commands, LeaseMessage, Submit, WorkerStatus
 from ekiden.protos.internal_pb2_grpc import add_DecodeServicer_to_server
 from ekiden.scheduler.sequence import Sequence, State
-from ekiden.worker.worker import Context, Worker
+from ekiden.worker.engine_worker import EngineWorker
+from ekiden.worker.worker import Context, Work
 
 log = logging.getLogger(__name__)
 
 
-class DecodeService(Worker):
+class DecodeService(EngineWorker):
     role = "decode"
 
     def __init__(self, checkpoint: Checkpoint, engine: Engine, local_only: bool) -> None:
@@ -41,7 +42,7 @@ class DecodeService(Worker):
         super().add_to(server)
         add_DecodeServicer_to_server(self, server)
 
-    def tasks(self, membership: Membership) -> list[Coroutine[Any, Any, None]]:
+    def tasks(self, membership: Membership) -> list[Work]:
         return [*super().tasks(membership), follow(membership, "prefill", self.peers.attend)]
 
     def status(self) -> WorkerStatus:
@@ -112,16 +113,20 @@ class DecodeService(Worker):
             outbox.end(submit.id, "handoff_failed")
             return False
 
+        if not submit.prefill:  # Its images are not all in the cache here, and only prefill can compute them.
+            outbox.end(submit.id, "needs_prefill")
+            return False
         if not (peer := self.peers.paired.get(submit.prefill)):
             return fail("it is gone")
-        opening = LeaseMessage.Open(
-            prefill=submit.prefill,
+        first = sequence.cached // self._layout.page_tokens
+        targets = sequence.blocks[first : self._layout.blocks_for(sequence.reusable)]
+        prompt = LeaseMessage.Prompt(
             tokens=sequence.tokens[:-1],
-            first_block=sequence.cached // self._layout.page_tokens,
             cache_salt=sequence.cache_salt,
             age_seconds=time.monotonic() - sequence.arrival,
+            images=submit.images,
         )
-        targets = sequence.blocks[opening.first_block : self._layout.blocks_for(sequence.reusable)]
+        opening = LeaseMessage.Open(lender=submit.prefill, first_block=first, blocks=len(targets), prompt=prompt)
         async with Handoff(self.transport, peer) as handoff:
             try:
                 received = await handoff.pull(
@@ -141,7 +146,13 @@ def _to_sequence(submit: Submit, sibling: Sequence | None) -> Sequence:
         stop_token_ids=tuple(submit.sampling.stop_token_ids),
         logprobs=submit.sampling.logprobs if submit.sampling.HasField("logprobs") else None,
     )
-    arrival = time.monotonic() - submit.age_seconds
     return Sequence(
-        list(submit.tokens), submit.prompt_length, sampling, submit.cache_salt, arrival, bool(submit.prefill), sibling
+        list(submit.tokens),
+        submit.prompt_length,
+        sampling,
+        submit.cache_salt,
+        arrival=time.monotonic() - submit.age_seconds,
+        may_receive=bool(submit.prefill or submit.images),
+        sibling=sibling,
+        images=tuple(map(PromptImage.from_proto, submit.images)),
     )

@@ -1,4 +1,4 @@
-"""The receiving side of a hand-off: a pull under a lease. The lending side is in prefill_service."""
+"""The receiving side of a hand-off: a pull under a lease. The lending side is in worker/lender.py."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ import grpc
 from ekiden.kv_transfer import lease
 from ekiden.kv_transfer.transport import Read, RemotePool, TransferError, Transport
 from ekiden.protos.internal_pb2 import LeaseEvent, LeaseMessage
-from ekiden.protos.internal_pb2_grpc import PrefillStub
+from ekiden.protos.internal_pb2_grpc import LenderStub
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +24,9 @@ GIVE_UP_SECONDS = 60.0
 
 @dataclass(eq=False)
 class Peer:
-    """One lifetime of a prefill process."""
+    """One lifetime of a process that lends blocks."""
 
-    stub: PrefillStub
+    stub: LenderStub
     pool: RemotePool
     handoffs: set["Handoff"] = field(default_factory=set)
 
@@ -59,9 +59,9 @@ class Handoff:
         self._peer.handoffs.remove(self)
 
     async def pull(
-        self, opening: LeaseMessage.Open, targets: Sequence[int], zeroed: Callable[[], Awaitable[None]]
+        self, opening: LeaseMessage.Open, targets: Sequence[int], zeroed: Callable[[], Awaitable[object]]
     ) -> Received:
-        """Fill `targets` as prefill finishes their sources. They are good only if this returns."""
+        """Fill `targets` as the lender finishes their sources. They are good only if this returns."""
         release = asyncio.Event()
         call = self._peer.stub.Lease(lease.keep(opening, release))
         try:
@@ -75,7 +75,7 @@ class Handoff:
             released = time.monotonic()
             event = await _next_event(call)
             if not event.HasField("confirmation"):
-                raise TransferError("prefill did not confirm that it held the blocks")
+                raise TransferError("the lender did not confirm that it held the blocks")
             word = event.confirmation
             return Received(word.cached_tokens, word.seconds_since_computed + (time.monotonic() - released) / 2)
         finally:

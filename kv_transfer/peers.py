@@ -1,10 +1,10 @@
-"""A decode worker's links to prefill workers. They shake hands when discovered, not on a user's request."""
+"""A worker's links to those that lend it blocks. They shake hands when discovered, not on a user's request."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 
 import grpc
 
@@ -13,7 +13,7 @@ from ekiden.core.rpc import open_channel
 from ekiden.kv_transfer.handoff import Handoff, Peer
 from ekiden.kv_transfer.transport import RemotePool, TransferError, Transport
 from ekiden.protos.internal_pb2 import Empty, Link, PeerInfo
-from ekiden.protos.internal_pb2_grpc import PrefillStub
+from ekiden.protos.internal_pb2_grpc import LenderStub
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,15 @@ def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
 
 
 class Peers:
-    def __init__(self, transport: Transport, fingerprint: Mapping[str, str], on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        fingerprint: Mapping[str, str],
+        on_change: Callable[[], None],
+        scratch: Callable[[], AbstractAsyncContextManager[list[int]]] = lambda: nullcontext([SPARE_BLOCK]),
+    ) -> None:
+        """`scratch` lends a block that a link can be measured into."""
+        self._scratch = scratch
         self.paired: dict[str, Peer] = {}
         self.links: dict[str, Link] = {}
         self._transport, self._fingerprint, self._on_change = transport, fingerprint, on_change
@@ -37,7 +45,7 @@ class Peers:
     async def attend(self, address: str) -> None:
         """Pair with the process at this address, for as long as it lives."""
         async with open_channel(address) as channel:
-            stub = PrefillStub(channel)
+            stub = LenderStub(channel)
             lifetime = stub.Pair(Empty())
             with suppress(grpc.aio.AioRpcError):
                 info = await lifetime.read()
@@ -49,7 +57,7 @@ class Peers:
                     self.links.pop(info.id, None)
                     self._on_change()
 
-    async def _stay_paired(self, stub: PrefillStub, info: PeerInfo, lifetime: grpc.aio.Call) -> None:
+    async def _stay_paired(self, stub: LenderStub, info: PeerInfo, lifetime: grpc.aio.Call) -> None:
         if refusal := differences(self._fingerprint, info.fingerprint):
             self._refuse(info.id, refusal)
             await lifetime.code()
@@ -73,12 +81,12 @@ class Peers:
         self._transport.remove_peer(peer.pool)
 
     async def _measure(self, peer: Peer) -> float:
-        """Read its spare block into ours, which also makes the connection before a request needs it."""
+        """Read its spare block, which also makes the connection before a request needs it."""
         seconds = []
-        async with Handoff(self._transport, peer) as probe:
+        async with self._scratch() as target, Handoff(self._transport, peer) as probe:
             for _ in range(_PROBES):
                 start = time.perf_counter()
-                await probe.read([SPARE_BLOCK], [SPARE_BLOCK])
+                await probe.read([SPARE_BLOCK], target)
                 seconds.append(time.perf_counter() - start)
         rate = self._transport.block_bytes / min(seconds)
         log.info("paired with %s: NIXL reads one block at %.2f GB/s", peer.pool.agent, rate / 1e9)

@@ -1,59 +1,68 @@
-"""Prefill makes cache, never tokens. This is the lending side of the hand-off; kv_transfer has the other."""
+"""Prefill makes cache, never tokens, and lends it to decode."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
-import grpc
-
-from ekiden.kv_transfer import lease
-from ekiden.protos.internal_pb2 import Empty, LeaseEvent, LeaseMessage, PeerInfo
-from ekiden.protos.internal_pb2_grpc import add_PrefillServicer_to_server
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.images import PromptImage
+from ekiden.core.membership import Membership, follow
+from ekiden.engine.engine import Engine
+from ekiden.kv_transfer.transport import TransferError, Transport
+from ekiden.prefill_service.embeddings import Embeddings
+from ekiden.protos.internal_pb2 import LeaseMessage, WorkerStatus
 from ekiden.scheduler.sequence import Sequence, State
-from ekiden.worker.worker import Context, Worker
+from ekiden.worker.engine_worker import EngineWorker
+from ekiden.worker.lender import Lender, Loan, Offer
+from ekiden.worker.worker import Work
 
 
-class PrefillService(Worker):
+class PrefillService(EngineWorker, Lender):
     role = "prefill"
 
-    def add_to(self, server: grpc.aio.Server) -> None:
-        super().add_to(server)
-        add_PrefillServicer_to_server(self, server)
+    def __init__(self, checkpoint: Checkpoint, engine: Engine, local_only: bool) -> None:
+        super().__init__(checkpoint, engine, local_only)
+        self.embeddings = None
+        if storage := engine.runner.embeddings:
+            transport = Transport(f"{self.id}-embeddings", storage.bytes, local_only)
+            self.embeddings = Embeddings(
+                engine, self.loop, transport, self.embedding_terms(storage.layout), self.announce
+            )
 
-    async def Pair(self, request: Empty, context: Context) -> AsyncIterator[PeerInfo]:
-        pool = self.transport.local
-        yield PeerInfo(
-            id=self.id,
-            fingerprint=self.fingerprint,
-            nixl_metadata=self.transport.metadata,
-            pool_address=pool.address,
-            device_index=pool.device_index,
+    def tasks(self, membership: Membership) -> list[Work]:
+        encoders = [follow(membership, "encoder", self.embeddings.peers.attend)] if self.embeddings else []
+        return [*super().tasks(membership), *encoders]
+
+    def status(self) -> WorkerStatus:
+        status = super().status()
+        if self.embeddings:
+            status.MergeFrom(WorkerStatus(counts=self.embeddings.counts, links=self.embeddings.peers.links.values()))
+        return status
+
+    @asynccontextmanager
+    async def lend(self, opening: LeaseMessage.Open, offer: Offer) -> AsyncIterator[Loan]:
+        prompt = opening.prompt
+        if len(prompt.tokens) > self.engine.plan.max_model_len:
+            raise TransferError("the prompt does not fit into this worker's pool")
+        sequence = Sequence(
+            list(prompt.tokens),
+            len(prompt.tokens),
+            cache_salt=prompt.cache_salt,
+            arrival=time.monotonic() - prompt.age_seconds,
+            images=tuple(map(PromptImage.from_proto, prompt.images)),
         )
-        await asyncio.Event().wait()
+        with self.loop.hold(sequence):
+            try:
+                async with asyncio.TaskGroup() as group:
+                    if self.embeddings and sequence.images:
+                        group.create_task(self.embeddings.feed(sequence))
+                    computed = await self._offer_blocks(sequence, opening.first_block, offer)
+            except ExceptionGroup as failures:
+                raise failures.exceptions[0] from None
+            yield Loan(computed, sequence.cached)
 
-    async def Lease(self, messages: AsyncIterator[LeaseMessage], context: Context) -> None:
-        if not (first := await anext(messages, None)):
-            return
-        opening = first.open
-        if opening.prefill != self.id:
-            await context.abort(grpc.StatusCode.NOT_FOUND, f"this is {self.id}, not {opening.prefill}")
-        if len(opening.tokens) > self.engine.plan.max_model_len:
-            await context.abort(grpc.StatusCode.OUT_OF_RANGE, "the prompt does not fit into this worker's pool")
-        arrival = time.monotonic() - opening.age_seconds
-        sequence = Sequence(list(opening.tokens), len(opening.tokens), cache_salt=opening.cache_salt, arrival=arrival)
-        try:
-            async with lease.grant(messages) as released:
-                with self.loop.hold(sequence):
-                    computed = await self._offer_blocks(sequence, opening.first_block, context)
-                    await released.wait()
-        except TimeoutError:
-            await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "its holder gave no sign of life")
-        word = LeaseEvent.Confirmation(
-            cached_tokens=sequence.cached, seconds_since_computed=time.monotonic() - computed
-        )
-        await context.write(LeaseEvent(confirmation=word))
-
-    async def _offer_blocks(self, sequence: Sequence, offered: int, context: Context) -> float:
+    async def _offer_blocks(self, sequence: Sequence, offered: int, offer: Offer) -> float:
         """Name the blocks as their work on the device finishes. Returns the time at which the last one's did."""
         layout = self.engine.plan.budget.layout
         total = layout.blocks_for(len(sequence.tokens))
@@ -66,5 +75,5 @@ class PrefillService(Worker):
             await self.loop.until(sequence, lambda: sequence.state is State.RUNNING and final() > offered)  # noqa: B023
             blocks, computed = sequence.blocks[offered : final()], time.monotonic()
             offered += len(blocks)
-            await context.write(LeaseEvent(blocks=blocks))
+            await offer(blocks)
         return computed

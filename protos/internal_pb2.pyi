@@ -11,7 +11,7 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "role", "host", "pid", "device", "transport", "fingerprint", "max_model_len", "vocab_size", "weights_bytes", "reserve_bytes", "pool_bytes", "running", "waiting", "blocks", "counts", "local_prefills", "links", "handoff_seconds")
+    __slots__ = ("id", "role", "host", "pid", "device", "transport", "fingerprint", "max_model_len", "vocab_size", "weights_bytes", "reserve_bytes", "pool_bytes", "running", "waiting", "blocks", "counts", "local_prefills", "links", "handoff_seconds", "embedding_pool_bytes", "graph_budgets", "graph_hit_rate")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +59,9 @@ class WorkerStatus(_message.Message):
     LOCAL_PREFILLS_FIELD_NUMBER: _ClassVar[int]
     LINKS_FIELD_NUMBER: _ClassVar[int]
     HANDOFF_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDING_POOL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_BUDGETS_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_HIT_RATE_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     host: str
@@ -78,7 +81,10 @@ class WorkerStatus(_message.Message):
     local_prefills: _containers.ScalarMap[str, int]
     links: _containers.RepeatedCompositeFieldContainer[Link]
     handoff_seconds: float
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., transport: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., weights_bytes: _Optional[int] = ..., reserve_bytes: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., counts: _Optional[_Mapping[str, int]] = ..., local_prefills: _Optional[_Mapping[str, int]] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., handoff_seconds: _Optional[float] = ...) -> None: ...
+    embedding_pool_bytes: int
+    graph_budgets: _containers.RepeatedScalarFieldContainer[int]
+    graph_hit_rate: float
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., transport: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., weights_bytes: _Optional[int] = ..., reserve_bytes: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., counts: _Optional[_Mapping[str, int]] = ..., local_prefills: _Optional[_Mapping[str, int]] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., handoff_seconds: _Optional[float] = ..., embedding_pool_bytes: _Optional[int] = ..., graph_budgets: _Optional[_Iterable[int]] = ..., graph_hit_rate: _Optional[float] = ...) -> None: ...
 
 class Link(_message.Message):
     __slots__ = ("peer", "bytes_per_second", "refusal")
@@ -120,8 +126,42 @@ class Sampling(_message.Message):
     logprobs: int
     def __init__(self, max_tokens: _Optional[int] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., min_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ...) -> None: ...
 
+class Image(_message.Message):
+    __slots__ = ("key", "file")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    file: bytes
+    def __init__(self, key: _Optional[bytes] = ..., file: _Optional[bytes] = ...) -> None: ...
+
+class Encoded(_message.Message):
+    __slots__ = ("digest", "text", "rows", "columns")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    text: str
+    rows: int
+    columns: int
+    def __init__(self, digest: _Optional[bytes] = ..., text: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
+
+class PromptImage(_message.Message):
+    __slots__ = ("digest", "starts", "rows", "columns", "encoder")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    STARTS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    starts: _containers.RepeatedScalarFieldContainer[int]
+    rows: int
+    columns: int
+    encoder: str
+    def __init__(self, digest: _Optional[bytes] = ..., starts: _Optional[_Iterable[int]] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., encoder: _Optional[str] = ...) -> None: ...
+
 class Submit(_message.Message):
-    __slots__ = ("id", "tokens", "prompt_length", "sampling", "cache_salt", "age_seconds", "prefill", "sibling")
+    __slots__ = ("id", "tokens", "prompt_length", "sampling", "cache_salt", "age_seconds", "prefill", "sibling", "images")
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -130,6 +170,7 @@ class Submit(_message.Message):
     AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_FIELD_NUMBER: _ClassVar[int]
     SIBLING_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     id: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     prompt_length: int
@@ -138,7 +179,8 @@ class Submit(_message.Message):
     age_seconds: float
     prefill: str
     sibling: int
-    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., age_seconds: _Optional[float] = ..., prefill: _Optional[str] = ..., sibling: _Optional[int] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[PromptImage]
+    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., age_seconds: _Optional[float] = ..., prefill: _Optional[str] = ..., sibling: _Optional[int] = ..., images: _Optional[_Iterable[_Union[PromptImage, _Mapping]]] = ...) -> None: ...
 
 class Commands(_message.Message):
     __slots__ = ("submits", "cancels", "acknowledged")
@@ -217,19 +259,30 @@ class PeerInfo(_message.Message):
 
 class LeaseMessage(_message.Message):
     __slots__ = ("open", "release")
-    class Open(_message.Message):
-        __slots__ = ("prefill", "tokens", "first_block", "cache_salt", "age_seconds")
-        PREFILL_FIELD_NUMBER: _ClassVar[int]
+    class Prompt(_message.Message):
+        __slots__ = ("tokens", "cache_salt", "age_seconds", "images")
         TOKENS_FIELD_NUMBER: _ClassVar[int]
-        FIRST_BLOCK_FIELD_NUMBER: _ClassVar[int]
         CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
         AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
-        prefill: str
+        IMAGES_FIELD_NUMBER: _ClassVar[int]
         tokens: _containers.RepeatedScalarFieldContainer[int]
-        first_block: int
         cache_salt: str
         age_seconds: float
-        def __init__(self, prefill: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., first_block: _Optional[int] = ..., cache_salt: _Optional[str] = ..., age_seconds: _Optional[float] = ...) -> None: ...
+        images: _containers.RepeatedCompositeFieldContainer[PromptImage]
+        def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., age_seconds: _Optional[float] = ..., images: _Optional[_Iterable[_Union[PromptImage, _Mapping]]] = ...) -> None: ...
+    class Open(_message.Message):
+        __slots__ = ("lender", "first_block", "blocks", "prompt", "image")
+        LENDER_FIELD_NUMBER: _ClassVar[int]
+        FIRST_BLOCK_FIELD_NUMBER: _ClassVar[int]
+        BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        PROMPT_FIELD_NUMBER: _ClassVar[int]
+        IMAGE_FIELD_NUMBER: _ClassVar[int]
+        lender: str
+        first_block: int
+        blocks: int
+        prompt: LeaseMessage.Prompt
+        image: bytes
+        def __init__(self, lender: _Optional[str] = ..., first_block: _Optional[int] = ..., blocks: _Optional[int] = ..., prompt: _Optional[_Union[LeaseMessage.Prompt, _Mapping]] = ..., image: _Optional[bytes] = ...) -> None: ...
     OPEN_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     open: LeaseMessage.Open

@@ -217,8 +217,9 @@ class Decode:
             _registered_method=True)
 
 
-class PrefillStub:
-    """Missing associated documentation comment in .proto file."""
+class LenderStub:
+    """Prefill lends a prompt's blocks to decode, and an encoder lends an image's to prefill.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -227,19 +228,20 @@ class PrefillStub:
             channel: A grpc.Channel.
         """
         self.Pair = channel.unary_stream(
-                '/ekiden.internal.Prefill/Pair',
+                '/ekiden.internal.Lender/Pair',
                 request_serializer=ekiden_dot_protos_dot_internal__pb2.Empty.SerializeToString,
                 response_deserializer=ekiden_dot_protos_dot_internal__pb2.PeerInfo.FromString,
                 _registered_method=True)
         self.Lease = channel.stream_stream(
-                '/ekiden.internal.Prefill/Lease',
+                '/ekiden.internal.Lender/Lease',
                 request_serializer=ekiden_dot_protos_dot_internal__pb2.LeaseMessage.SerializeToString,
                 response_deserializer=ekiden_dot_protos_dot_internal__pb2.LeaseEvent.FromString,
                 _registered_method=True)
 
 
-class PrefillServicer:
-    """Missing associated documentation comment in .proto file."""
+class LenderServicer:
+    """Prefill lends a prompt's blocks to decode, and an encoder lends an image's to prefill.
+    """
 
     def Pair(self, request, context):
         """One message, and then the stream stays open for as long as this process lives.
@@ -249,14 +251,14 @@ class PrefillServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Lease(self, request_iterator, context):
-        """The open call is the lease on the prompt's blocks.
+        """The open call is the lease on the blocks.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
 
-def add_PrefillServicer_to_server(servicer, server):
+def add_LenderServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Pair': grpc.unary_stream_rpc_method_handler(
                     servicer.Pair,
@@ -270,14 +272,15 @@ def add_PrefillServicer_to_server(servicer, server):
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
-            'ekiden.internal.Prefill', rpc_method_handlers)
+            'ekiden.internal.Lender', rpc_method_handlers)
     server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('ekiden.internal.Prefill', rpc_method_handlers)
+    server.add_registered_method_handlers('ekiden.internal.Lender', rpc_method_handlers)
 
 
  # This class is part of an EXPERIMENTAL API.
-class Prefill:
-    """Missing associated documentation comment in .proto file."""
+class Lender:
+    """Prefill lends a prompt's blocks to decode, and an encoder lends an image's to prefill.
+    """
 
     @staticmethod
     def Pair(request,
@@ -293,7 +296,7 @@ class Prefill:
         return grpc.experimental.unary_stream(
             request,
             target,
-            '/ekiden.internal.Prefill/Pair',
+            '/ekiden.internal.Lender/Pair',
             ekiden_dot_protos_dot_internal__pb2.Empty.SerializeToString,
             ekiden_dot_protos_dot_internal__pb2.PeerInfo.FromString,
             options,
@@ -320,9 +323,82 @@ class Prefill:
         return grpc.experimental.stream_stream(
             request_iterator,
             target,
-            '/ekiden.internal.Prefill/Lease',
+            '/ekiden.internal.Lender/Lease',
             ekiden_dot_protos_dot_internal__pb2.LeaseMessage.SerializeToString,
             ekiden_dot_protos_dot_internal__pb2.LeaseEvent.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class EncoderStub:
+    """Missing associated documentation comment in .proto file."""
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Encode = channel.unary_unary(
+                '/ekiden.internal.Encoder/Encode',
+                request_serializer=ekiden_dot_protos_dot_internal__pb2.Image.SerializeToString,
+                response_deserializer=ekiden_dot_protos_dot_internal__pb2.Encoded.FromString,
+                _registered_method=True)
+
+
+class EncoderServicer:
+    """Missing associated documentation comment in .proto file."""
+
+    def Encode(self, request, context):
+        """Answers once the embedding is in the cache. Errors: INVALID_ARGUMENT, RESOURCE_EXHAUSTED, NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_EncoderServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Encode': grpc.unary_unary_rpc_method_handler(
+                    servicer.Encode,
+                    request_deserializer=ekiden_dot_protos_dot_internal__pb2.Image.FromString,
+                    response_serializer=ekiden_dot_protos_dot_internal__pb2.Encoded.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'ekiden.internal.Encoder', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('ekiden.internal.Encoder', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Encoder:
+    """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def Encode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ekiden.internal.Encoder/Encode',
+            ekiden_dot_protos_dot_internal__pb2.Image.SerializeToString,
+            ekiden_dot_protos_dot_internal__pb2.Encoded.FromString,
             options,
             channel_credentials,
             insecure,

@@ -9,16 +9,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ekiden.cache.layout import PAGE_TOKENS
-from ekiden.core.errors import UnavailableError
+from ekiden.core.errors import EkidenError, UnavailableError
 from ekiden.core.sampling import Sampling, TokenLogprobs
 from ekiden.protos import internal_pb2
+from ekiden.router.images import PromptImages
 from ekiden.router.links import WorkerLink
 from ekiden.router.metrics import Metrics
-from ekiden.router.placement import Placement, Route
+from ekiden.router.placement import RETRY_SECONDS, WORKER_WAIT_SECONDS, Placement, Route
 
 MAX_FAILURES = 5
-WORKER_WAIT_SECONDS = 60.0
-_RETRY_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,11 @@ class Submission:
     arrival: float
     placement: Placement
     metrics: Metrics
+    images: PromptImages | None = None
+
+    def place(self, length: int, avoid: WorkerLink | None = None) -> Route | None:
+        encoders = {image.encoder for image in self.images.placed} if self.images else set()
+        return self.placement.place(length, avoid, encoders)
 
 
 class Choice:
@@ -45,7 +49,7 @@ class Choice:
         self._id = 0
         self._loads: dict[WorkerLink, int] = {}
         self._failures = 0  # Since the last token.
-        self._retry: asyncio.TimerHandle | None = None
+        self._retry: asyncio.Task[None] | None = None
 
     def submit(self, route: Route, sibling: "Choice | None" = None) -> None:
         own = self._submission
@@ -60,6 +64,7 @@ class Choice:
             age_seconds=time.monotonic() - own.arrival,
             prefill=route.prefill.status.id if route.prefill else "",
             sibling=sibling._id if sibling else 0,
+            images=[image.to_proto() for image in own.images.placed] if own.images else (),
         )
         self._route, self._id = route, route.decode.submit(submit, self)
         blocks = 1 if sibling else len(submit.tokens) // PAGE_TOKENS + 1
@@ -99,25 +104,34 @@ class Choice:
         if reason in ("stop", "length"):
             self._finish(reason)
             return
-        self._failures += reason != "preempted"
+        self._failures += (failed := reason not in ("preempted", "needs_prefill"))
         if self._failures >= MAX_FAILURES:
             self._finish(UnavailableError(f"gave up after {MAX_FAILURES} failures in a row, the last being {reason}"))
             return
         self._submission.metrics.resubmissions.labels(reason).inc()
-        deadline = time.monotonic() + WORKER_WAIT_SECONDS
-        if reason == "preempted":
-            self._resubmit(deadline, None)
-        else:  # A moment lets the news of a dead worker arrive.
-            pause = _RETRY_SECONDS * self._failures
-            self._retry = asyncio.get_running_loop().call_later(pause, self._resubmit, deadline, route.prefill)
+        self._retry = asyncio.create_task(
+            self._resubmit(route.prefill if failed else None, failed, reason == "needs_prefill")
+        )
 
-    def _resubmit(self, deadline: float, avoid: WorkerLink | None) -> None:
-        if route := self._submission.placement.place(self.longest, avoid):
-            self.submit(route)
-        elif time.monotonic() > deadline:
-            self._finish(UnavailableError(f"no decode worker has been up for {WORKER_WAIT_SECONDS:.0f} s"))
-        else:
-            self._retry = asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._resubmit, deadline, avoid)
+    async def _resubmit(self, avoid: WorkerLink | None, pause: bool, needs_prefill: bool) -> None:
+        own, deadline = self._submission, time.monotonic() + WORKER_WAIT_SECONDS
+        if pause:  # A moment lets the news of a dead worker arrive.
+            await asyncio.sleep(RETRY_SECONDS * self._failures)
+        refresh = True
+        try:
+            while True:
+                if own.images and (refresh or not own.images.encoders_are_up):
+                    await own.images.refresh()
+                    refresh = False
+                if (route := own.place(self.longest, avoid)) and (route.prefill or not needs_prefill):
+                    self.submit(route)
+                    return
+                if time.monotonic() > deadline:
+                    role = "prefill" if route else "decode"
+                    raise UnavailableError(f"no {role} worker has been up for {WORKER_WAIT_SECONDS:.0f} s")
+                await asyncio.sleep(RETRY_SECONDS)
+        except EkidenError as error:
+            self._finish(error if isinstance(error, UnavailableError) else UnavailableError(str(error)))
 
     def _finish(self, end: str | UnavailableError) -> None:
         self.end = end

@@ -8,16 +8,17 @@ from typing import Any
 
 import grpc
 
-from ekiden.core.membership import Membership, Role, follow
+from ekiden.core.membership import ROLES, Membership, Role, follow
 from ekiden.core.rpc import PROTOCOL_VERSION, open_channel
 from ekiden.protos.internal_pb2 import Empty, WorkerStatus
 from ekiden.protos.internal_pb2_grpc import WorkerStub
-from ekiden.router.links import DecodeLink, WorkerLink
+from ekiden.router.links import DecodeLink, EncoderLink, WorkerLink
 from ekiden.router.placement import Placement
 
 log = logging.getLogger(__name__)
 
 _DESCRIBE_SECONDS = 2
+_LINKS = {"prefill": WorkerLink, "decode": DecodeLink, "encoder": EncoderLink}
 
 
 class Fleet:
@@ -25,6 +26,7 @@ class Fleet:
         """It is not ready until the `expected` workers have all been seen at once, and have shaken hands."""
         self.decodes: dict[str, DecodeLink] = {}
         self.prefills: dict[str, WorkerLink] = {}
+        self.encoders: dict[str, EncoderLink] = {}
         self.placement = Placement(self.decodes, self.prefills)
         self.changed = asyncio.Event()
         self._required = {"config": config_digest, "protocol": str(PROTOCOL_VERSION)}
@@ -36,16 +38,21 @@ class Fleet:
 
     @property
     def workers(self) -> list[WorkerLink]:
-        return [*self.prefills.values(), *self.decodes.values()]
+        return [*self.prefills.values(), *self.decodes.values(), *self.encoders.values()]
 
     @property
     def usable(self) -> list[WorkerLink]:
-        """Leaves out prefill workers that no decode worker has paired with."""
+        """The decode workers, and the prefill workers that any has paired with."""
         paired = {peer for decode in self.decodes.values() for peer in decode.peers}
         return [*self.decodes.values(), *(link for id_, link in self.prefills.items() if id_ in paired)]
 
+    def usable_encoders(self) -> list[EncoderLink]:
+        """Those that a prefill worker has paired with. While none has paired with any, requests wait for one."""
+        paired = {peer for prefill in self.prefills.values() for peer in prefill.peers}
+        return [link for id_, link in self.encoders.items() if id_ in paired or not paired]
+
     async def run(self, membership: Membership) -> None:
-        await asyncio.gather(follow(membership, "prefill", self._attend), follow(membership, "decode", self._attend))
+        await asyncio.gather(*(follow(membership, role, self._attend) for role in ROLES))
 
     async def describe(self) -> list[WorkerStatus]:
         """Asks each worker now. One that does not answer is left out."""
@@ -59,16 +66,13 @@ class Fleet:
             statuses = WorkerStub(channel).Watch(Empty())
             with suppress(grpc.aio.AioRpcError):
                 status = await statuses.read()
-                if status is grpc.aio.EOF or status.id in self.decodes or status.id in self.prefills:
+                if status is grpc.aio.EOF or any(status.id == other.status.id for other in self.workers):
                     return
                 if differing := [key for key, value in self._required.items() if status.fingerprint[key] != value]:
                     log.warning("ignoring %s at %s: it has another %s", status.id, address, " and ".join(differing))
                     await statuses.code()
                 else:
-                    await self._keep(
-                        DecodeLink(channel, status) if status.role == "decode" else WorkerLink(channel, status),
-                        statuses,
-                    )
+                    await self._keep(_LINKS[status.role](channel, status), statuses)
 
     async def _keep(self, link: WorkerLink, statuses: Any) -> None:
         """Use the worker until one of its streams ends."""
@@ -78,11 +82,13 @@ class Fleet:
                 link.status = status
                 self._note_change()
 
-        members: dict[str, Any] = self.decodes if isinstance(link, DecodeLink) else self.prefills
+        by_role: dict[str, Any] = {"prefill": self.prefills, "decode": self.decodes, "encoder": self.encoders}
+        members = by_role[link.status.role]
         streams = [asyncio.create_task(watch())]
         if isinstance(link, DecodeLink):
             streams.append(asyncio.create_task(link.run()))
-        if any(other.status.fingerprint != link.status.fingerprint for other in self.workers):
+        alike = (other for other in self.workers if isinstance(other, EncoderLink) == isinstance(link, EncoderLink))
+        if any(other.status.fingerprint != link.status.fingerprint for other in alike):
             log.warning(
                 "%s differs from other workers in its weights or numerics, and gives other answers", link.status.id
             )
@@ -104,8 +110,11 @@ class Fleet:
                     log.error("the link to %s failed", link.status.id, exc_info=outcome)
 
     def _note_change(self) -> None:
-        prefills = self._expected.get("prefill", 0)
-        paired = sum(len(decode.status.links) >= prefills for decode in self.decodes.values())
-        if paired >= self._expected.get("decode", 0) and len(self.prefills) >= prefills:
+        decodes, prefills, encoders = (self._expected.get(role, 0) for role in ("decode", "prefill", "encoder"))
+        if (
+            sum(len(decode.status.links) >= prefills for decode in self.decodes.values()) >= decodes
+            and sum(len(prefill.status.links) >= encoders for prefill in self.prefills.values()) >= prefills
+            and len(self.encoders) >= encoders
+        ):
             self._expected = {}
         self.changed.set()

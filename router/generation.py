@@ -63,7 +63,7 @@ class Generation:
     def add_prompt(self, submission: Submission, choices: list[tuple[Sampling, Detokenizer]]) -> None:
         """Its choices go to one decode worker, and share one hand-off."""
         added = [Choice(submission, sampling, self._note_news) for sampling, _ in choices]
-        if not (route := submission.placement.place(added[0].longest)):
+        if not (route := submission.place(added[0].longest)):
             raise UnavailableError("no decode worker is up")
         self._firsts.append((added[0], len(submission.prompt)))
         for choice, (_, text) in zip(added, choices, strict=True):

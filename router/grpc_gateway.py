@@ -10,7 +10,9 @@ from ekiden.core.errors import EkidenError, InvalidRequestError, OverloadedError
 from ekiden.protos import inference_pb2 as api
 from ekiden.protos.inference_pb2_grpc import add_InferenceServicer_to_server
 from ekiden.router.generation import Delta
-from ekiden.router.router import Conversation, Prompt, Request, Router, UnauthorizedError, UnknownModelError
+from ekiden.router.image_files import ImageSource
+from ekiden.router.prompts import Conversation, Prompt
+from ekiden.router.router import Request, Router, UnauthorizedError, UnknownModelError
 
 _SERVICE = api.DESCRIPTOR.services_by_name["Inference"].full_name
 _CODES = {
@@ -51,7 +53,9 @@ class GrpcGateway:
 
 
 def _to_request(request: api.GenerateRequest) -> Request:
-    messages = [(message.role, message.content) for message in request.messages]
+    messages = [
+        (message.role, _to_parts(message, f"messages.{index}")) for index, message in enumerate(request.messages)
+    ]
     forms: list[Prompt | None] = [
         request.prompt,
         list(request.prompt_token_ids),
@@ -64,6 +68,15 @@ def _to_request(request: api.GenerateRequest) -> Request:
         field.name: tuple(value) if field.is_repeated else value for field, value in request.sampling.ListFields()
     }
     return Request(request.model, prompts, {"max_tokens": None} | sampling, request.cache_salt)
+
+
+def _to_parts(message: api.Message, place: str) -> list[str | ImageSource]:
+    parts: list[str | ImageSource] = [message.content] if message.content else []
+    for index, part in enumerate(message.parts):
+        if not (kind := part.WhichOneof("kind")):
+            raise InvalidRequestError(f"{place}.parts.{index}", "must have text, an image or an image_url")
+        parts.append(part.text if kind == "text" else ImageSource(f"{place}.parts.{index}.{kind}", getattr(part, kind)))
+    return parts
 
 
 def _to_response(delta: Delta) -> api.GenerateResponse:

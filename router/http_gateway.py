@@ -16,7 +16,7 @@ from ekiden.protos.internal_pb2 import WorkerStatus
 from ekiden.router.generation import Generation
 from ekiden.router.openai_replies import ChatReply, CompletionReply, Json, Reply
 from ekiden.router.openai_requests import ChatBody, CompletionBody
-from ekiden.router.router import MAX_BODY_BYTES, Router, UnauthorizedError, UnknownModelError
+from ekiden.router.router import Router, UnauthorizedError, UnknownModelError
 
 _BODY_SECONDS = 60
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -45,12 +45,12 @@ def make_app(router: Router) -> FastAPI:
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
         authorize(request)
-        return _Answer(router, CompletionBody.parse(await _read(request)), CompletionReply)
+        return _Answer(router, CompletionBody.parse(await _read(request, router.max_body_bytes)), CompletionReply)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         authorize(request)
-        return _Answer(router, ChatBody.parse(await _read(request)), ChatReply)
+        return _Answer(router, ChatBody.parse(await _read(request, router.max_body_bytes)), ChatReply)
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
@@ -108,16 +108,11 @@ class _Answer(Response):
             hanging_up.cancel()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            async with self._router.generate(self._request) as generation:
-                if self._body.stream:
-                    await self._stream(generation, send)
-                    return
-                deltas = await generation.whole()
-        except InvalidRequestError as error:
-            if error.field == "max_tokens" and getattr(self._body, "max_completion_tokens", None):
-                raise InvalidRequestError("max_completion_tokens", error.problem) from None
-            raise
+        async with self._router.generate(self._request) as generation:
+            if self._body.stream:
+                await self._stream(generation, send)
+                return
+            deltas = await generation.whole()
         # With logprobs a whole answer can take seconds to build, and other streams must go on meanwhile.
         await _json(await asyncio.to_thread(self._reply.body, deltas, generation.usage))(scope, receive, send)
 
@@ -141,16 +136,16 @@ class _Answer(Response):
         await send({"type": "http.response.body", "body": events})
 
 
-async def _read(request: Request) -> bytes:
-    too_large = HTTPException(413, f"body: must be at most {MAX_BODY_BYTES} bytes")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+async def _read(request: Request, limit: int) -> bytes:
+    too_large = HTTPException(413, f"body: must be at most {limit} bytes")
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
     try:
         async with asyncio.timeout(_BODY_SECONDS):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > MAX_BODY_BYTES:
+                if len(body) > limit:
                     raise too_large
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(408, f"body: did not arrive whole within {_BODY_SECONDS} s") from None
@@ -180,13 +175,18 @@ def _describe_error(error: EkidenError | HTTPException) -> tuple[int, Json]:
 
 
 def _describe_worker(status: WorkerStatus) -> Json:
-    plain = "id role host pid device transport max_model_len weights_bytes reserve_bytes pool_bytes running waiting"
-    worker: dict[str, Any] = {name: getattr(status, name) for name in plain.split()}
+    plain = "id role host pid device transport max_model_len weights_bytes reserve_bytes pool_bytes"
+    worker: dict[str, Any] = {
+        name: getattr(status, name) for name in (*plain.split(), "embedding_pool_bytes", "running", "waiting")
+    }
     worker |= {"blocks": dict(sorted(status.blocks.items())), **dict(sorted(status.counts.items()))}
     if status.role == "decode":
         worker["handoff_seconds"] = status.handoff_seconds
         worker["local_prefills"] = sum(status.local_prefills.values())
         worker["local_prefill_reasons"] = dict(status.local_prefills)
+    if status.role == "encoder":
+        worker |= {"graph_budgets": list(status.graph_budgets), "graph_hit_rate": status.graph_hit_rate}
+    else:
         worker["links"] = [
             {"peer": link.peer, "bytes_per_second": round(link.bytes_per_second), "refusal": link.refusal or None}
             for link in status.links

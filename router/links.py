@@ -9,7 +9,7 @@ import grpc
 
 from ekiden.core.sampling import TokenLogprobs
 from ekiden.protos.internal_pb2 import Commands, Outputs, Submit, WorkerStatus
-from ekiden.protos.internal_pb2_grpc import DecodeStub, WorkerStub
+from ekiden.protos.internal_pb2_grpc import DecodeStub, EncoderStub, WorkerStub
 
 # Submissions are split over messages at this many tokens, which keeps each far below gRPC's limit.
 _TOKENS_PER_MESSAGE = 2**20
@@ -27,8 +27,19 @@ class WorkerLink:
     def __init__(self, channel: grpc.aio.Channel, status: WorkerStatus) -> None:
         self.stub = WorkerStub(channel)
         self.status = status
-        self.load = 0  # Blocks of the sequences that this router has there.
+        self.load = 0  # What this router has there: blocks of sequences, or images being encoded.
         self.last_chosen = 0
+
+    @property
+    def peers(self) -> list[str]:
+        """The workers that it has paired with, to borrow their blocks."""
+        return [link.peer for link in self.status.links if not link.refusal]
+
+
+class EncoderLink(WorkerLink):
+    def __init__(self, channel: grpc.aio.Channel, status: WorkerStatus) -> None:
+        super().__init__(channel, status)
+        self.encoder = EncoderStub(channel)
 
 
 class DecodeLink(WorkerLink):
@@ -43,11 +54,6 @@ class DecodeLink(WorkerLink):
         self._cancels: list[int] = []
         self._acknowledged = False
         self._unsent = asyncio.Event()
-
-    @property
-    def peers(self) -> list[str]:
-        """The prefill workers that it has paired with."""
-        return [link.peer for link in self.status.links if not link.refusal]
 
     def submit(self, submit: Submit, listener: Listener) -> int:
         submit.id = next(self._ids)

@@ -18,7 +18,9 @@ from pydantic import (
 from ekiden.core.errors import InvalidRequestError
 from ekiden.core.request import first_problem
 from ekiden.core.sampling import MAX_CHOICES, MAX_LOGPROBS, SamplingParams
-from ekiden.router.router import Conversation, Prompt, Request
+from ekiden.router.image_files import ImageSource
+from ekiden.router.prompts import Conversation, Prompt
+from ekiden.router.router import Request
 
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
 _MAX_MESSAGES = 4096
@@ -109,9 +111,25 @@ def _is_prompt(value: object) -> bool:
     return isinstance(value, str) or (isinstance(value, list) and set(map(type, value)) <= {int})
 
 
-class TextPart(_Fields):
-    type: Literal["text"]
-    text: str
+class ImageUrl(_Fields):
+    url: str
+
+
+def _as_image_url(value: object) -> object:
+    return {"url": value} if isinstance(value, str) else value
+
+
+class Part(_Fields):
+    type: Literal["text", "image_url"]
+    text: str | None = None
+    image_url: Annotated[ImageUrl | None, BeforeValidator(_as_image_url)] = None
+
+    def read(self, place: str) -> str | ImageSource:
+        if self.type == "text" and self.text is not None:
+            return self.text
+        if self.type == "image_url" and self.image_url:
+            return ImageSource(f"{place}.image_url", self.image_url.url)
+        raise InvalidRequestError(f"{place}.{self.type}", "Field required")
 
 
 def _as_parts(content: object) -> object:
@@ -120,7 +138,7 @@ def _as_parts(content: object) -> object:
 
 class Message(_Fields):
     role: str
-    content: Annotated[list[TextPart], Field(fail_fast=True), BeforeValidator(_as_parts)] = []
+    content: Annotated[list[Part], Field(fail_fast=True), BeforeValidator(_as_parts)] = []
     tool_calls: Annotated[list[Any], Field(max_length=0)] = []
 
 
@@ -145,9 +163,17 @@ class ChatBody(Body):
     def request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs", "needs logprobs to be true")
-        messages = [(message.role, "\n".join(part.text for part in message.content)) for message in self.messages]
-        return self._request(
+        messages = [
+            (message.role, [part.read(f"messages.{index}.content.{at}") for at, part in enumerate(message.content)])
+            for index, message in enumerate(self.messages)
+        ]
+        request = self._request(
             [Conversation(messages, self.chat_template_kwargs)],
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
+        )
+        return (
+            dataclasses.replace(request, max_tokens_field="max_completion_tokens")
+            if self.max_completion_tokens
+            else request
         )

@@ -1,9 +1,11 @@
 """What a router process is started with. Importing this loads no gateway."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import StartupError
 from ekiden.core.membership import Directory, Role
 
 
@@ -15,4 +17,16 @@ class RouterOptions:
     port: int
     grpc_port: int
     api_key: str | None = None
+    image_hosts: tuple[str, ...] = ()
     expected: Mapping[Role, int] = field(default_factory=dict)  # Workers to wait for before the first request.
+
+
+def parse_hosts(text: str) -> tuple[str, ...]:
+    """Names, in which * stands for anything, or addresses."""
+    hosts = tuple(host.strip("[]") for host in text.lower().replace(",", " ").split())
+    for host in hosts:
+        if not re.fullmatch(r"[a-z\d*._-]+|[\da-f]*:[\da-f]*:[\da-f:.]*", host):
+            raise StartupError(
+                f"--image-hosts has {host!r}, and takes names such as example.com, with no scheme or port"
+            )
+    return hosts

@@ -16,7 +16,7 @@ from ekiden.router.fleet import Fleet
 from ekiden.router.grpc_gateway import GrpcGateway
 from ekiden.router.http_gateway import make_app
 from ekiden.router.options import RouterOptions
-from ekiden.router.router import MAX_BODY_BYTES, Router
+from ekiden.router.router import Router
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +36,9 @@ def run_router(options: RouterOptions, on_ready: Callable[[], None]) -> None:
 async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
     membership = open_membership(options.directory)
     fleet = Fleet(options.checkpoint.config_digest, options.expected)
-    router = Router(options.checkpoint, fleet, options.api_key)
+    router = Router(options.checkpoint, fleet, options.api_key, options.image_hosts)
     http_socket = listen(options.host, options.port, "--port")
-    grpc_server, grpc_port = make_server(join_address(options.host, options.grpc_port), MAX_BODY_BYTES)
+    grpc_server, grpc_port = make_server(join_address(options.host, options.grpc_port), router.max_body_bytes)
     gateway = GrpcGateway(router, grpc_server)
     config = uvicorn.Config(
         make_app(router), log_config=None, access_log=False, lifespan="off", backlog=4096, proxy_headers=False,

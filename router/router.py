@@ -1,11 +1,10 @@
 """What both gateways share: every request is checked, tokenised and admitted here."""
 
-import asyncio
 import hmac
 import time
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from ekiden.core.checkpoint import Checkpoint
@@ -15,14 +14,16 @@ from ekiden.core.request import ModelLimits, parse_params, plan_choices
 from ekiden.core.sampling import MAX_CHOICES
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.router.choice import Submission
+from ekiden.router.encoders import Encoders
 from ekiden.router.fleet import Fleet
 from ekiden.router.generation import Generation
 from ekiden.router.metrics import Metrics
+from ekiden.router.prompts import Conversation, Prompt, Prompts
 
-MAX_BODY_BYTES = 16 * 2**20
+_BODY_BYTES = 16 * 2**20
+_BODY_BYTES_WITH_IMAGES = 32 * 2**20
 MAX_SEQUENCES = 4096
 MAX_SALT_BYTES = 256
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
 
 class UnknownModelError(InvalidRequestError):
@@ -34,29 +35,25 @@ class UnauthorizedError(EkidenError):
 
 
 @dataclass(frozen=True)
-class Conversation:
-    messages: list[tuple[str, str]]  # Role and content.
-    template_variables: Mapping[str, Any] = field(default_factory=dict)
-
-
-Prompt = str | list[int] | Conversation
-
-
-@dataclass(frozen=True)
 class Request:
     model: str
     prompts: list[Prompt]
     sampling: Mapping[str, Any]  # The fields of `SamplingParams` that were given.
     cache_salt: str = ""
+    max_tokens_field: str = "max_tokens"  # The name under which that was given, for errors.
 
 
 class Router:
-    def __init__(self, checkpoint: Checkpoint, fleet: Fleet, api_key: str | None = None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, fleet: Fleet, api_key: str | None = None, image_hosts: Collection[str] = ()
+    ) -> None:
         self.model = checkpoint.name
         self.fleet = fleet
         self.tokenizer = Tokenizer(checkpoint)
         self.metrics = Metrics()
         self.metrics.sequences.set_function(lambda: sum(self._generations.values()))
+        self.max_body_bytes = _BODY_BYTES_WITH_IMAGES if checkpoint.has_vision else _BODY_BYTES
+        self._prompts = Prompts(self.tokenizer, Encoders(fleet.usable_encoders, self.metrics), image_hosts)
         self._defaults = checkpoint.sampling_defaults
         self._api_key = api_key
         self._generations: dict[Generation, int] = {}  # With their counts of choices.
@@ -87,39 +84,35 @@ class Router:
         if sequences > MAX_CHOICES:
             raise InvalidRequestError("prompt", f"the prompts times n must be at most {MAX_CHOICES}")
         limits, arrival = self.limits(), time.monotonic()
+        async with AsyncExitStack() as held:
+            generation = held.enter_context(self._admit(sequences))
+            planned = []
+            for prompt in request.prompts:
+                opening = self._prompts.open(prompt, request.cache_salt, limits.max_model_len)
+                ids, images = await held.enter_async_context(opening)
+                prompt_field = "messages" if isinstance(prompt, Conversation) else "prompt"
+                submission = Submission(ids, request.cache_salt, arrival, self.fleet.placement, self.metrics, images)
+                planned.append((submission, plan_choices(ids, params, limits, prompt_field, request.max_tokens_field)))
+            for submission, samplings in planned:
+                texts = (Detokenizer(self.tokenizer, submission.prompt, params) for _ in samplings)
+                generation.add_prompt(submission, list(zip(samplings, texts, strict=True)))
+            self.metrics.requests.inc()
+            yield generation
+
+    def abort(self) -> None:
+        for generation in self._generations:
+            generation.fail(UnavailableError("the router is shutting down"))
+
+    @contextmanager
+    def _admit(self, sequences: int) -> Iterator[Generation]:
         if sum(self._generations.values()) + sequences > MAX_SEQUENCES:
             raise OverloadedError(f"this router already has its limit of {MAX_SEQUENCES} sequences")
-
         generation = Generation()
         self._generations[generation] = sequences
         try:
-            planned = []
-            for prompt in request.prompts:
-                ids = prompt if isinstance(prompt, list) else await asyncio.to_thread(self._encode, prompt, limits)
-                prompt_field = "messages" if isinstance(prompt, Conversation) else "prompt"
-                planned.append((ids, plan_choices(ids, params, limits, prompt_field)))
-            for ids, samplings in planned:
-                submission = Submission(ids, request.cache_salt, arrival, self.fleet.placement, self.metrics)
-                generation.add_prompt(
-                    submission, [(own, Detokenizer(self.tokenizer, ids, params)) for own in samplings]
-                )
-            self.metrics.requests.inc()
             yield generation
         finally:
             generation.cancel()
             del self._generations[generation]
             self.metrics.prompt_tokens.inc(generation.usage.prompt_tokens)
             self.metrics.generated_tokens.inc(generation.usage.completion_tokens)
-
-    def abort(self) -> None:
-        for generation in self._generations:
-            generation.fail(UnavailableError("the router is shutting down"))
-
-    def _encode(self, prompt: str | Conversation, limits: ModelLimits) -> list[int]:
-        if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt, limits.max_model_len)
-        for index, (role, _) in enumerate(prompt.messages):
-            if role not in _ROLES:
-                raise InvalidRequestError(f"messages.{index}.role", f"must be one of {', '.join(_ROLES)}")
-        messages = [{"role": _ROLES[role], "content": content} for role, content in prompt.messages]
-        return self.tokenizer.encode_chat(messages, limits.max_model_len, prompt.template_variables)

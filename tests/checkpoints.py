@@ -41,25 +41,34 @@ REAL_SHAPES = {
 
 
 def write_checkpoint(name, folder, seed=0):
-    """Weights keep each layer's output as large as its input, so a wrong layer changes the answer."""
     config = AutoConfig.for_model(**_SMALL | (SMALL_MODELS | REAL_SHAPES)[name])
     torch.manual_seed(seed)
     with torch.device("cuda" if name in REAL_SHAPES else "cpu"), torch.no_grad():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        for parameter_name, parameter in model.named_parameters():
-            if parameter.dim() == 1:
-                parameter.normal_(1.0 if "norm" in parameter_name else 0.0, 0.2)
-            else:
-                parameter.normal_(0, (3 if len(parameter) == config.vocab_size else 1) / parameter.shape[1] ** 0.5)
+        randomize(model, config.vocab_size)
     model.save_pretrained(folder, max_shard_size="200KB" if "sharded" in name else "5GB")
+    write_tokenizer(folder, TEMPLATE)
 
+
+def randomize(model, vocab_size):
+    """Weights keep each layer's output as large as its input, so a wrong layer changes the answer."""
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 1:
+            parameter.normal_(1.0 if name.endswith("weight") else 0.0, 0.2)
+        elif "pos" in name:
+            parameter.normal_()
+        else:
+            parameter.normal_(0, (3 if len(parameter) == vocab_size else 1) / parameter[0].numel() ** 0.5)
+
+
+def write_tokenizer(folder, template, specials=()):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     one_token_per_byte = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
     one_token_per_byte.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     one_token_per_byte.decoder = decoders.ByteLevel()
-    one_token_per_byte.add_special_tokens(["<|start|>", "<|end|>"])
+    one_token_per_byte.add_special_tokens(["<|start|>", "<|end|>", *specials])
     tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=one_token_per_byte, eos_token="<|end|>", chat_template=TEMPLATE
+        tokenizer_object=one_token_per_byte, eos_token="<|end|>", chat_template=template
     )
     tokenizer.save_pretrained(folder)
 

@@ -11,6 +11,7 @@ if not torch.cuda.is_available():
 from ekiden import LLM
 from tests.checkpoints import write_checkpoint
 from tests.servers import served
+from tests.vision import VISION_MODELS, write_vision_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -24,12 +25,12 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """Gives the folder of a small checkpoint by its name in tests/checkpoints.py."""
+    """Gives the folder of a small checkpoint by its name in tests/checkpoints.py or tests/vision.py."""
     root = tmp_path_factory.mktemp("checkpoints")
 
     def get(name):
         if not (root / name).exists():
-            write_checkpoint(name, root / name)
+            (write_vision_checkpoint if name in VISION_MODELS else write_checkpoint)(name, root / name)
         return root / name
 
     return get

@@ -12,7 +12,7 @@ import psutil
 
 from ekiden import SamplingParams
 
-FALLBACKS = "matmul_fallbacks", "handoffs_failed"
+FALLBACKS = "matmul_fallbacks", "handoffs_failed", "embedding_pulls_failed"
 
 
 def free_port():
@@ -84,18 +84,30 @@ class Cluster:
         assert reply.status_code == 200, reply.text
         return reply.json()
 
+    def chat(self, *messages, **fields):
+        body = {"messages": messages, "return_token_ids": True, "ignore_eos": True, "logprobs": True} | fields
+        reply = self.http.post("/v1/chat/completions", json=body)
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
     def await_replacement(self, dead, workers=2):
         def paired():
             now = self.workers()
-            prefills = {worker["id"] for worker in now if worker["role"] == "prefill"}
-            links = [{link["peer"] for link in worker["links"]} for worker in now if worker["role"] == "decode"]
-            return len(now) == workers and dead["id"] not in str(now) and all(own == prefills for own in links)
+            lenders = {"decode": "prefill", "prefill": "encoder"}
+            linked = (
+                {link["peer"] for link in worker["links"]}
+                == {one["id"] for one in now if one["role"] == lenders[worker["role"]]}
+                for worker in now
+                if worker["role"] in lenders
+            )
+            return len(now) == workers and dead["id"] not in str(now) and all(linked)
 
         wait_for(paired)
         time.sleep(0.2)  # The router hears of links on a stream of its own.
 
     def assert_idle(self):
         wait_for(lambda: not any(w["blocks"]["held"] or w["running"] or w["waiting"] for w in self.workers()), 15)
+        assert not self.total("embedding_pages_held")
         for worker in self.workers():
             assert worker["blocks"]["free"] + worker["blocks"]["cached"] == worker["blocks"]["total"]
 
@@ -119,6 +131,8 @@ def served(model, folder, *flags, device="cpu"):
 
 
 def bits(choice):
+    if "message" in choice:
+        return choice["token_ids"], [entry["logprob"] for entry in choice["logprobs"]["content"]]
     return choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
 

@@ -21,9 +21,9 @@ def salt_key(salt: str) -> bytes:
     return hashlib.sha256(b"salt:" + salt.encode()).digest()
 
 
-def block_key(previous: bytes, tokens: Sequence[int]) -> bytes:
+def block_key(previous: bytes, tokens: Sequence[int], images: bytes = b"") -> bytes:
     """Covers everything that shapes the block. A cryptographic hash, as users choose the input."""
-    return hashlib.sha256(previous + array("I", tokens).tobytes()).digest()
+    return hashlib.sha256(previous + array("I", tokens).tobytes() + images).digest()
 
 
 class BlockPool:

@@ -30,3 +30,11 @@ class CacheStorage:
 
     def _view(self, extent: Extent, dtype: torch.dtype) -> torch.Tensor:
         return self.bytes[:, extent.offset : extent.offset + extent.size].view(dtype)
+
+
+class EmbeddingStorage(CacheStorage):
+    """A pool of images' embeddings, in which a token is one row."""
+
+    def __init__(self, layout: CacheLayout, pages: int, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(layout, pages - 1, device)
+        self.rows = self.bytes.view(dtype).view(pages * layout.page_tokens, -1)

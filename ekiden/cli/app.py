@@ -12,13 +12,26 @@ import typer
 from rich.console import Console
 
 from ekiden.cli.bench import bench
-from ekiden.cli.flags import LOOPBACK, ApiKey, GrpcPort, Host, Json, Model, Port, Redis, flag, with_engine_flags
+from ekiden.cli.flags import (
+    LOOPBACK,
+    ApiKey,
+    GrpcPort,
+    Host,
+    ImageHosts,
+    Json,
+    Model,
+    Port,
+    Redis,
+    flag,
+    with_engine_flags,
+)
 from ekiden.cli.logs import start_logging
 from ekiden.cli.services import load_service
 from ekiden.core.errors import EkidenError, StartupError
 from ekiden.core.settings import EngineSettings
 
 if TYPE_CHECKING:
+    from ekiden.core.checkpoint import Checkpoint
     from ekiden.core.membership import Role
     from ekiden.router.options import RouterOptions
 
@@ -30,6 +43,7 @@ app = typer.Typer(
 )
 Prefills = Annotated[int, flag("prefill", "Prefill workers. With 0, decode workers compute prompts.", min=0, max=64)]
 Decodes = Annotated[int, flag("decode", "Decode workers.", min=1, max=64)]
+Encoders = Annotated[int | None, flag("encoder", "Image encoders: 1 for a vision model, or else 0.", min=0, max=64)]
 
 
 @app.command()
@@ -42,18 +56,17 @@ def serve(
     grpc_port: GrpcPort = 50051,
     prefill: Prefills = 1,
     decode: Decodes = 1,
-    encoder: Annotated[int, flag("encoder", "Image encoders. Only 0 is supported.", min=0)] = 0,
+    encoder: Encoders = None,
     redis: Redis = "",
     api_key: ApiKey = None,
+    image_hosts: ImageHosts = "",
 ) -> None:
     """Run a whole cluster on this machine: a router, and workers of each role."""
     from ekiden.cli.supervisor import Child, stop, supervise
 
     start_logging("serve")
-    if encoder:
-        raise StartupError(f"--encoder is {encoder}, but only text models are supported, and they have no encoder")
-    options = _router_options(model, redis, host, port, grpc_port, api_key)
-    roles = _roles(prefill, decode)
+    options = _router_options(model, redis, host, port, grpc_port, api_key, image_hosts)
+    roles = _roles(options.checkpoint, prefill, decode, encoder)
     for number in signal.SIGTERM, signal.SIGHUP, signal.SIGINT:
         if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # As nohup leaves it.
             signal.signal(number, lambda *_: sys.exit(0))
@@ -75,14 +88,15 @@ def router(
     port: Port = 8000,
     grpc_port: GrpcPort = 50051,
     api_key: ApiKey = None,
+    image_hosts: ImageHosts = "",
 ) -> None:
     """Run a router, which finds its workers in Redis."""
     start_logging("router")
-    load_service("router")(_router_options(model, redis, host, port, grpc_port, api_key), lambda: None)
+    load_service("router")(_router_options(model, redis, host, port, grpc_port, api_key, image_hosts), lambda: None)
 
 
 def _add_worker_command(role: "Role") -> None:
-    @app.command(role, help=f"Run a {role} worker, which registers in Redis.")
+    @app.command(role, help=f"Run one {role} worker, which registers in Redis.")
     @with_engine_flags
     def worker(
         settings: EngineSettings,
@@ -101,7 +115,7 @@ def _add_worker_command(role: "Role") -> None:
         listen(host, port, "--port").close()
         checkpoint = Checkpoint(model)
         from ekiden.cli.layout import lay_out, memory_table
-        from ekiden.worker.process import WorkerOptions
+        from ekiden.worker.options import WorkerOptions
 
         placed = lay_out(checkpoint, settings, [role])
         Console(stderr=True).print(memory_table(placed))
@@ -110,18 +124,25 @@ def _add_worker_command(role: "Role") -> None:
 
 _add_worker_command("prefill")
 _add_worker_command("decode")
+_add_worker_command("encoder")
 
 
 @app.command()
 @with_engine_flags
 def plan(
-    settings: EngineSettings, model: Model, prefill: Prefills = 1, decode: Decodes = 1, as_json: Json = False
+    settings: EngineSettings,
+    model: Model,
+    prefill: Prefills = 1,
+    decode: Decodes = 1,
+    encoder: Encoders = None,
+    as_json: Json = False,
 ) -> None:
     """Show where each role's memory would go, from config.json alone."""
     from ekiden.cli.layout import describe, lay_out, memory_table
     from ekiden.core.checkpoint import Checkpoint
 
-    placed = lay_out(Checkpoint(model), settings, _roles(prefill, decode))
+    checkpoint = Checkpoint(model)
+    placed = lay_out(checkpoint, settings, _roles(checkpoint, prefill, decode, encoder))
     if as_json:
         print(json.dumps({role: describe(own) for role, own in placed}, indent=2))
     else:
@@ -144,23 +165,29 @@ def status(host: Host = LOOPBACK, port: Port = 8000, api_key: ApiKey = None, as_
         Console().print(cluster_table(cluster["workers"]))
 
 
-def _roles(prefill: int, decode: int) -> "list[Role]":
-    return [*["prefill"] * prefill, *["decode"] * decode]  # type: ignore[list-item]
+def _roles(checkpoint: "Checkpoint", prefill: int, decode: int, encoder: int | None) -> "list[Role]":
+    encoder = checkpoint.has_vision if encoder is None else encoder
+    if encoder and not checkpoint.has_vision:
+        raise StartupError(f"--encoder is {encoder}, but {checkpoint.name} is a text model, and has no encoder")
+    if encoder and not prefill:
+        raise StartupError("images need a prefill worker. For text alone, give --encoder 0 beside --prefill 0")
+    return [*["prefill"] * prefill, *["decode"] * decode, *["encoder"] * encoder]  # type: ignore[list-item]
 
 
 def _router_options(
-    model: str, redis: str, host: str, port: int, grpc_port: int, api_key: str | None
+    model: str, redis: str, host: str, port: int, grpc_port: int, api_key: str | None, image_hosts: str
 ) -> "RouterOptions":
     """Refuses now what would otherwise fail after the model has loaded."""
     from ekiden.core.checkpoint import Checkpoint
     from ekiden.core.membership import open_membership
     from ekiden.core.rpc import listen
-    from ekiden.router.options import RouterOptions
+    from ekiden.router.options import RouterOptions, parse_hosts
 
     if redis:
         open_membership(redis)
+    hosts = parse_hosts(image_hosts)
     with listen(host, port, "--port"), listen(host, grpc_port, "--grpc-port"):
-        return RouterOptions(Checkpoint(model), redis, host, port, grpc_port, api_key)
+        return RouterOptions(Checkpoint(model), redis, host, port, grpc_port, api_key, hosts)
 
 
 def main() -> None:

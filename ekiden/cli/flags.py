@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ekiden.core.settings import EngineSettings
+from ekiden.core.settings import EngineSettings, parse_budgets
 
 
 def flag(name: str, help: str, **options: Any) -> Any:
@@ -28,6 +28,9 @@ Port = Annotated[int, flag("port", "The HTTP port.", min=0, max=65535)]
 GrpcPort = Annotated[int, flag("grpc-port", "The port of the public gRPC API.", min=0, max=65535)]
 Redis = Annotated[str, flag("redis", "The Redis in which workers register, as redis://HOST:PORT.")]
 ApiKey = Annotated[str | None, flag("api-key", "The key that clients must send.")]
+ImageHosts = Annotated[
+    str, flag("image-hosts", "Hosts from which image URLs may be fetched, such as example.com,*.cdn.example.com.")
+]
 
 
 def _engine_settings(
@@ -45,10 +48,18 @@ def _engine_settings(
     eager: Annotated[bool, _engine_flag("eager", "Capture no CUDA graphs.")] = False,
     no_prefix_cache: Annotated[bool, _engine_flag("no-prefix-cache", "Reuse no cache between requests.")] = False,
     tp: Annotated[int, _engine_flag("tp", "Devices of one worker. Only 1 is supported.")] = 1,
+    max_image_tokens: Annotated[int | None, _engine_flag("max-image-tokens", "Larger images are scaled down.")] = None,
+    max_batch_images: Annotated[
+        int | None, _engine_flag("max-batch-images", "Images that are encoded at once.")
+    ] = None,
+    image_budgets: Annotated[
+        str, _engine_flag("image-budgets", "Tokens of the encoder's graphs, such as 256,1024.")
+    ] = "",
 ) -> EngineSettings:
     return EngineSettings(
-        device, dtype, memory, max_model_len, max_requests, max_step_tokens, eager, not no_prefix_cache, tp
-    )
+        device, dtype, memory, max_model_len, max_requests, max_step_tokens, eager, not no_prefix_cache, tp,
+        max_image_tokens, max_batch_images, parse_budgets(image_budgets),
+    )  # fmt: skip
 
 
 def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:

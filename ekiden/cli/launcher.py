@@ -12,15 +12,15 @@ from rich.console import Console
 from ekiden.cli.flags import LOOPBACK
 from ekiden.cli.layout import Placed, lay_out, memory_table
 from ekiden.cli.supervisor import Child
-from ekiden.core.membership import Directory, Role
+from ekiden.core.membership import ROLES, Directory, Role
 from ekiden.core.settings import EngineSettings, format_size
-from ekiden.engine.plan import Plan, check_free
+from ekiden.engine.plan import DevicePlan, check_free
 from ekiden.engine.sharing import SharedWeights
 from ekiden.engine.turns import make_seats
 from ekiden.models.registry import build_model
 from ekiden.models.weights import Weights
 from ekiden.router.options import RouterOptions
-from ekiden.worker.process import WorkerOptions
+from ekiden.worker.options import WorkerOptions
 
 log = logging.getLogger(__name__)
 
@@ -48,24 +48,25 @@ def assign_children(
     sockets = [None if options.directory else f"unix-abstract:ekiden-{role}-{secrets.token_hex(8)}" for role in roles]
     directory: Directory = options.directory or {
         role: [address for address, own in zip(sockets, roles, strict=True) if address and own == role]
-        for role in ("prefill", "decode")
+        for role in ROLES
     }
     options = replace(options, directory=directory)
     router.assign(replace(options, expected=Counter(roles)), on_restart=options)
 
+    sharers = Counter(plan.device for role, plan in placed if role != "encoder" and plan.device.type == "cuda")
+    held = {device: weights.load(checkpoint, device) for device, count in sharers.items() if count > 1}
     crowded = {device: len(plans) for device, plans in neighbours.items() if len(plans) > 1}
-    held = {device: weights.load(checkpoint, device) for device in crowded if device.type == "cuda"}
     seats = {device: make_seats(folder / f"turns-{device}", count) for device, count in crowded.items()}
     host = options.host if isinstance(directory, str) else LOOPBACK
-    for child, (_, plan), address in zip(workers, placed, sockets, strict=True):
-        shared = SharedWeights.offer(held[plan.device]) if plan.device in held else None
+    for child, (role, plan), address in zip(workers, placed, sockets, strict=True):
+        shared = SharedWeights.offer(held[plan.device]) if plan.device in held and role != "encoder" else None
         seat = seats[plan.device].pop() if plan.device in seats else None
         child.assign(WorkerOptions(checkpoint, plan, directory, host, socket_address=address, shared=shared, seat=seat))
     return list(held.values())
 
 
-def _by_device(placed: list[Placed]) -> dict[torch.device, list[Plan]]:
-    plans = defaultdict(list)
+def _by_device(placed: list[Placed]) -> dict[torch.device, list[DevicePlan]]:
+    plans: dict[torch.device, list[DevicePlan]] = defaultdict(list)
     for _, plan in placed:
         plans[plan.device].append(plan)
     return plans

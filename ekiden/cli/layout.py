@@ -10,13 +10,14 @@ from rich.table import Table
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import Role
 from ekiden.core.settings import EngineSettings, format_size
+from ekiden.encoder_service.plan import EncoderPlan, plan_encoder
 from ekiden.engine.devices import choose_device
 from ekiden.engine.plan import Plan, plan_workers
 
 
 class Placed(NamedTuple):
     role: Role
-    plan: Plan
+    plan: Plan | EncoderPlan
 
 
 def lay_out(checkpoint: Checkpoint, settings: EngineSettings, roles: Sequence[Role]) -> list[Placed]:
@@ -24,22 +25,38 @@ def lay_out(checkpoint: Checkpoint, settings: EngineSettings, roles: Sequence[Ro
     any_gpu = choose_device(settings.device).type == "cuda" and ":" not in settings.device
     gpus = torch.cuda.device_count() if any_gpu else 0
     devices = [f"cuda:{index % gpus}" if gpus else settings.device for index in range(len(roles))]
-    plans = {}
+    plans: dict[int, Plan | EncoderPlan] = {}
     for device in dict.fromkeys(devices):
-        samplers = [role == "decode" for role, home in zip(roles, devices, strict=True) if home == device]
-        plans[device] = iter(plan_workers(checkpoint, replace(settings, device=device), samplers))
-    return [Placed(role, next(plans[device])) for role, device in zip(roles, devices, strict=True)]
+        own, here = replace(settings, device=device), [index for index, home in enumerate(devices) if home == device]
+        encoders = {index: plan_encoder(checkpoint, own, len(here) - 1) for index in here if roles[index] == "encoder"}
+        plans |= encoders
+        if others := [index for index in here if index not in encoders]:
+            taken = sum(plan.budget.memory_bytes for plan in encoders.values())
+            samplers = [roles[index] == "decode" for index in others]
+            plans |= zip(others, plan_workers(checkpoint, own, samplers, taken), strict=True)
+    return [Placed(role, plans[index]) for index, role in enumerate(roles)]
 
 
-def describe(plan: Plan) -> dict[str, int | str]:
+def describe(plan: Plan | EncoderPlan) -> dict[str, int | str]:
     budget = plan.budget
-    return {
+    common: dict[str, int | str] = {
         "device": str(plan.device),
         "dtype": str(plan.dtype).removeprefix("torch."),
         "memory_bytes": budget.memory_bytes,
         "weights_bytes": budget.weights_bytes,
         "reserve_bytes": budget.reserve_bytes,
         "pool_bytes": budget.pool_bytes,
+    }
+    if isinstance(plan, EncoderPlan):
+        return common | {
+            "embedding_pool_bytes": budget.pool_bytes,
+            "kv_bytes_per_token": 0,
+            "kv_tokens": 0,
+            "max_model_len": budget.kv_tokens,
+            "max_requests": plan.max_batch_images,
+            "max_image_tokens": plan.max_image_tokens,
+        }
+    return common | {
         "embedding_pool_bytes": budget.embedding_pool_bytes,
         "kv_bytes_per_token": budget.layout.bytes_per_token,
         "kv_tokens": budget.kv_tokens,
@@ -51,7 +68,7 @@ def describe(plan: Plan) -> dict[str, int | str]:
 def memory_table(workers: Sequence[Placed]) -> Table:
     table = Table("", *(worker.role for worker in workers))
     columns = [describe(worker.plan) for worker in workers]
-    for key in columns[0]:
-        cells = (format_size(int(column[key])) if "bytes" in key else str(column[key]) for column in columns)
+    for key in dict.fromkeys(key for column in columns for key in column):
+        cells = (format_size(int(column[key])) if "bytes" in key else str(column.get(key, "")) for column in columns)
         table.add_row(key.replace("_bytes", "").replace("_", " "), *cells)
     return table

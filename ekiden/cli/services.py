@@ -13,7 +13,10 @@ def load_service(role: str) -> Callable[[Any, Callable[[], None]], None]:
         return run_router
 
     from ekiden.decode_service.service import DecodeService
+    from ekiden.encoder_service.service import EncoderService
     from ekiden.prefill_service.service import PrefillService
     from ekiden.worker.process import run_worker
+    from ekiden.worker.worker import Worker
 
-    return partial(run_worker, DecodeService if role == "decode" else PrefillService)
+    services: dict[str, type[Worker]] = {"prefill": PrefillService, "decode": DecodeService, "encoder": EncoderService}
+    return partial(run_worker, services[role])

@@ -1,7 +1,6 @@
 """Starts services as processes, restarts those that die, and leaves none behind."""
 
 import logging
-import os
 import subprocess
 import sys
 import time
@@ -63,13 +62,9 @@ class Child:
 
     def _spawn(self) -> None:
         self.connection, theirs = Pipe()
-        # Idle OpenMP threads spin for long by default, on cores that the other workers need.
-        environment = {"GOMP_SPINCOUNT": "5000", **os.environ}
         command = [sys.executable, "-P", "-m", "ekiden.cli.child", self.role, str(theirs.fileno())]
         # In its own group it does not see the terminal's Ctrl-C, and is stopped in order instead.
-        self.process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, env=environment, pass_fds=[theirs.fileno()], process_group=0
-        )
+        self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], process_group=0)
         theirs.close()
 
 

@@ -31,6 +31,16 @@ class Checkpoint:
         return hashlib.sha256(json.dumps(self.config, sort_keys=True).encode()).hexdigest()[:16]
 
     @property
+    def has_vision(self) -> bool:
+        return "vision_config" in self.config
+
+    @property
+    def image_settings(self) -> dict[str, Any]:
+        """The image processor's. Empty if the checkpoint has none."""
+        nested = self.read_json("processor_config.json").get("image_processor")
+        return nested or self.read_json("preprocessor_config.json")
+
+    @property
     def eos_token_ids(self) -> tuple[int, ...]:
         ids: list[int] = []
         for source in self.config, self._generation_config:

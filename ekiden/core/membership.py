@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import redis.asyncio
 from redis.asyncio.retry import Retry
@@ -14,7 +14,8 @@ from ekiden.core.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-Role = Literal["prefill", "decode"]
+Role = Literal["prefill", "decode", "encoder"]
+ROLES: tuple[Role, ...] = get_args(Role)
 # A Redis URL, or the addresses of each role's workers.
 Directory = str | Mapping[Role, Collection[str]]
 
@@ -28,7 +29,7 @@ class FixedMembership:
         self._addresses = addresses
 
     async def addresses(self, role: Role) -> Collection[str]:
-        return self._addresses[role]
+        return self._addresses.get(role, ())
 
     @asynccontextmanager
     async def register(self, role: Role, address: str) -> AsyncIterator[None]:

@@ -34,7 +34,11 @@ def parse_params(fields: Mapping[str, Any]) -> SamplingParams:
 
 
 def plan_choices(
-    prompt: Sequence[int], params: SamplingParams, limits: ModelLimits, prompt_field: str = "prompt"
+    prompt: Sequence[int],
+    params: SamplingParams,
+    limits: ModelLimits,
+    prompt_field: str = "prompt",
+    max_tokens_field: str = "max_tokens",
 ) -> list[Sampling]:
     """One `Sampling` for each of the request's choices. Draws a seed if none came."""
     if not prompt:
@@ -47,7 +51,7 @@ def plan_choices(
     _check_ids("stop_token_ids", params.stop_token_ids, limits)
     max_tokens = params.max_tokens or room
     if max_tokens > room:
-        raise InvalidRequestError("max_tokens", f"at most {room} fit: {context}")
+        raise InvalidRequestError(max_tokens_field, f"at most {room} fit: {context}")
     if params.min_tokens > max_tokens:
         raise InvalidRequestError("min_tokens", f"must not exceed max_tokens, which is {max_tokens}")
     # A checkpoint may name end tokens that its model does not have.

@@ -23,6 +23,9 @@ class EngineSettings:
     eager: bool = False
     prefix_cache: bool = True
     tp: int = 1
+    max_image_tokens: int | None = None
+    max_batch_images: int | None = None
+    image_budgets: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -31,7 +34,8 @@ class EngineSettings:
             raise StartupError(f"--device is {self.device!r}, and must be auto, cpu, cuda or cuda:N")
         if self.tp != 1:
             raise StartupError(f"--tp is {self.tp}, but tensor parallelism is not supported: a worker uses one device")
-        for name, least in ("max_model_len", 2), ("max_requests", 1), ("max_step_tokens", 1):
+        counts = "max_requests", "max_step_tokens", "max_image_tokens", "max_batch_images"
+        for name, least in ({"max_model_len": 2} | dict.fromkeys(counts, 1)).items():
             if (value := getattr(self, name)) is not None and value < least:
                 raise StartupError(f"--{name.replace('_', '-')} is {value}, and must be at least {least}")
         if self.memory is not None:
@@ -53,6 +57,13 @@ def parse_memory(memory: str | float) -> int | float:
     if size < 2**20 or not re.fullmatch(r"[\d.]+ ?([KMGT]I?)?B?", unit):
         raise StartupError(f"--memory is {text!r}, and must be a size such as 2GiB or a fraction such as 0.9")
     return size
+
+
+def parse_budgets(text: str) -> tuple[int, ...]:
+    counts = text.replace(",", " ").split()
+    if len(counts) > 64 or not all(re.fullmatch(r"[1-9]\d{0,5}", count, re.ASCII) for count in counts):
+        raise StartupError(f"--image-budgets is {text!r}, and must be at most 64 counts of tokens, such as 256,1024")
+    return tuple(map(int, counts))
 
 
 def format_size(size: float) -> str:

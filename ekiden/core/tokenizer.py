@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from inspect import signature
+from itertools import groupby
 from typing import Any
 
 import tokenizers
@@ -28,6 +29,14 @@ class Tokenizer:
             self._templates = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
         except Exception as error:  # tokenizers raises a bare Exception.
             raise StartupError(f"the tokenizer of {checkpoint.name} cannot be read: {error}") from None
+        self.image_token_id: int | None = None
+        if checkpoint.has_vision:
+            if not isinstance(marker := checkpoint.config.get("image_token_id"), int):
+                raise StartupError(f"the config.json of {checkpoint.name} has no image_token_id")
+            self.image_token_id = marker
+            # The tokenizer's own template may be for text alone.
+            if template := checkpoint.read_json("chat_template.json").get("chat_template"):
+                self._templates.chat_template = template
         self._backend: tokenizers.Tokenizer = self._templates.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -56,13 +65,20 @@ class Tokenizer:
         # Unlike encode, the batch form lets other threads run.
         return self._backend.encode_batch_fast([text])[0].ids if text else []
 
+    def encode_markup(self, text: str) -> list[int]:
+        """A piece of a prompt that no user wrote."""
+        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
     def encode_chat(
-        self, messages: Sequence[Mapping[str, str]], max_tokens: int, variables: Mapping[str, Any] | None = None
+        self, messages: Sequence[Mapping[str, Any]], max_tokens: int, variables: Mapping[str, Any] | None = None
     ) -> list[int]:
-        """A conversation, up to the assistant's turn. A special token typed in a message stays plain text."""
+        """A conversation, up to the assistant's turn. A special token typed in a message stays plain text.
+
+        A content is text, or a list of texts in which None stands for an image. Each image becomes one token.
+        """
         if not self._templates.chat_template:
             raise InvalidRequestError("messages", "this model has no chat template; send a prompt instead")
-        self._check("messages", "".join(text for message in messages for text in message.values()), max_tokens)
+        self._check("messages", "".join("".join(filter(None, one["content"])) for one in messages), max_tokens)
         variables = variables or {}
         self._check("chat_template_kwargs", "".join(map(str, variables.values())), max_tokens)
         if reserved := variables.keys() & {"messages", *signature(self._templates.apply_chat_template).parameters}:
@@ -70,28 +86,40 @@ class Tokenizer:
         # A mark inside each typed special token hides it from the search for the template's own.
         mark = secrets.token_hex(8)
 
-        def hide(fields: Mapping[str, Any]) -> dict[str, Any]:
-            return {
-                key: self._special.sub(lambda found: found[0][0] + mark + found[0][1:], value)
-                if isinstance(value, str)
-                else value
-                for key, value in fields.items()
-            }
+        def hide(value: Any) -> Any:
+            if isinstance(value, str):
+                return self._special.sub(lambda found: found[0][0] + mark + found[0][1:], value)
+            if isinstance(value, list):
+                return list(map(hide, value))
+            return {key: hide(own) for key, own in value.items()} if isinstance(value, Mapping) else value
 
+        shaped = [{**message, "content": self._shape_content(message["content"])} for message in messages]
         try:
             text = self._templates.apply_chat_template(
-                list(map(hide, messages)), **hide(variables), tokenize=False, add_generation_prompt=True
+                hide(shaped), **hide(variables), tokenize=False, add_generation_prompt=True
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise InvalidRequestError("messages", f"the model's chat template refused them: {error}") from None
         if mark not in text:
-            return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+            return self.encode_markup(text)
         pieces = [piece.replace(mark, "") for piece in self._special.split(text)]
         plain = self._plain.encode_batch_fast(pieces[::2], add_special_tokens=False)
         ids = plain[0].ids
         for special, after in zip(pieces[1::2], plain[1:], strict=True):
             ids += [self._special_id[special], *after.ids]
         return ids
+
+    def _shape_content(self, content: str | Sequence[str | None]) -> str | list[dict[str, str]]:
+        """As the model's template wants it. Texts that touch are joined here, or they could spell a special token."""
+        parts = [content] if isinstance(content, str) else content
+        if self.image_token_id is None:
+            return "\n".join(part or "" for part in parts)
+        shaped: list[dict[str, str]] = []
+        for is_image, run in groupby(parts or [""], lambda part: part is None):
+            own = list(run)
+            text = "".join(filter(None, own))
+            shaped += [{"type": "image"}] * len(own) if is_image else [{"type": "text", "text": text}]
+        return shaped
 
     @cached_property
     def _plain(self) -> tokenizers.Tokenizer:

@@ -41,6 +41,14 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda:0" if name == "cuda" else name)
 
 
+def use_device(device: torch.device) -> None:
+    """Set up the calling thread to drive it."""
+    torch.set_grad_enabled(False)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.cuda.set_stream(torch.cuda.Stream())
+
+
 def device_memory(device: torch.device) -> Memory:
     if device.type == "cpu":
         return host_memory()

@@ -7,16 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 from ekiden.core.checkpoint import Checkpoint
-from ekiden.core.errors import StartupError
-from ekiden.core.settings import format_size
-from ekiden.engine.devices import watch_peak
-from ekiden.engine.plan import Plan, check_free, check_reserve
+from ekiden.engine.devices import use_device, watch_peak
+from ekiden.engine.plan import Plan, check_free, check_reserve, explain_out_of_memory
 from ekiden.engine.runner import Launched, Runner
 from ekiden.engine.sharing import SharedWeights
 from ekiden.engine.turns import Seat, Turns
 from ekiden.engine.warmup import warmup_steps
 from ekiden.models.registry import build_model
-from ekiden.models.weights import CpuWeights, GpuWeights, Weights
+from ekiden.models.weights import CpuWeights, GpuWeights, Weights, open_weights
 from ekiden.scheduler.scheduler import Scheduler, SchedulerLimits
 from ekiden.scheduler.step import StepResult
 
@@ -46,13 +44,8 @@ class Engine:
         self._launcher = ThreadPoolExecutor(1, "ekiden-launch")
         self._waiter = ThreadPoolExecutor(1, "ekiden-wait")
         check_free([plan], weights_held=shared is not None, runtime_held=True)
-        try:
+        with explain_out_of_memory(plan):
             self._launcher.submit(self._start, checkpoint, shared).result()
-        except torch.OutOfMemoryError:
-            raise StartupError(
-                f"{plan.device} ran out of memory before this worker had its {format_size(budget.memory_bytes)}. "
-                "If other processes use the device, lower --memory"
-            ) from None
         self.runner.turns = Turns(seat, plan.device) if seat else None
 
     @property
@@ -64,6 +57,10 @@ class Engine:
         while len(self.in_flight) < _STEPS_IN_FLIGHT and (step := self.scheduler.schedule()):
             launched = self._launcher.submit(self.runner.launch, step)
             self.in_flight.append(self._waiter.submit(_wait, launched))
+
+    def zero_embeddings(self, pages: list[int]) -> Future[StepResult]:
+        """Once this is done, so is every step that was in flight, and none can read these pages any more."""
+        return self._waiter.submit(_wait, self._launcher.submit(self.runner.zero_embeddings, pages))
 
     def collect(self) -> None:
         """Wait for the oldest step in flight, and commit it."""
@@ -81,17 +78,14 @@ class Engine:
 
     def _start(self, checkpoint: Checkpoint, shared: SharedWeights | None) -> None:
         plan = self.plan
-        torch.set_grad_enabled(False)
-        if plan.shapes.on_gpu:
-            torch.cuda.set_device(plan.device)
-            torch.cuda.set_stream(torch.cuda.Stream())
+        use_device(plan.device)
         weights = _open_weights(checkpoint, plan, shared)
         model = build_model(checkpoint, weights)
         self.weights_checksum = weights.checksum()
         self.vocab_size = model.vocab_size
         with watch_peak(plan.device) as peak:
             self.runner = Runner(plan, model)
-            for step in warmup_steps(plan.shapes):
+            for step in warmup_steps(plan.shapes, images=bool(self.runner.embeddings)):
                 self.runner.launch(step).wait()
         self.runner.counts["graph_steps"] = self.runner.counts["eager_steps"] = 0
         check_reserve(plan, peak.growth - plan.budget.pool_bytes)
@@ -104,7 +98,4 @@ def _wait(launched: Future[Launched]) -> StepResult:
 def _open_weights(checkpoint: Checkpoint, plan: Plan, shared: SharedWeights | None) -> CpuWeights | GpuWeights:
     if shared:
         return GpuWeights(plan.dtype, shared.open(plan.device))
-    wanted = build_model(checkpoint, Weights(plan.dtype)).weights
-    if plan.shapes.on_gpu:
-        return GpuWeights(plan.dtype, wanted.load(checkpoint, plan.device))
-    return CpuWeights(plan.dtype, wanted.locate(checkpoint))
+    return open_weights(build_model(checkpoint, Weights(plan.dtype)).weights, checkpoint, plan.device)

@@ -1,25 +1,33 @@
 """Forward passes captured as CUDA graphs, one for each padded count of tokens."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import TypeVar
 
 import torch
 
 from ekiden.models.layers import Batch
 
+_Output = TypeVar("_Output")
+
+
+def capture(passes: Iterable[Callable[[], _Output]]) -> Iterator[tuple[torch.cuda.CUDAGraph, _Output]]:
+    """On the current stream. With the largest pass first, the others fit into its memory."""
+    memory = None
+    for run in passes:
+        run()  # Nothing can be compiled during a capture.
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(memory, capture_error_mode="thread_local")
+        output = run()
+        graph.capture_end()
+        memory = graph.pool()
+        yield graph, output
+
 
 class Graphs:
     def __init__(self, forward: Callable[[Batch], torch.Tensor], batches: Iterable[Batch]) -> None:
-        """Capture on the current stream. With the largest batch first, the others fit into its memory."""
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
-        memory = None
-        for batch in batches:
-            forward(batch)  # Nothing can be compiled during a capture.
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(memory, capture_error_mode="thread_local")
-            output = forward(batch)
-            graph.capture_end()
-            memory = graph.pool()
-            self._graphs[len(output)] = graph, output
+        captured = capture(partial(forward, batch) for batch in batches)
+        self._graphs = {len(output): (graph, output) for graph, output in captured}
 
     def replay(self, batch: Batch) -> torch.Tensor:
         """The output is valid until the next replay."""

@@ -7,8 +7,9 @@ import torch
 
 from ekiden.cache.blocks import SPARE_BLOCK
 from ekiden.cache.layout import round_up
+from ekiden.engine.angles import Angles
 from ekiden.engine.shapes import StepShapes
-from ekiden.kernels.attention import TILE_ROWS, AttentionPlan
+from ekiden.kernels.attention import TILE_ROWS
 from ekiden.kernels.attention_plan import Chunks, GpuAttentionPlan, Ints, choose_split, list_parts, list_tiles, spread
 from ekiden.kernels.attention_torch import CpuAttentionPlan
 from ekiden.kernels.launch import stage
@@ -36,14 +37,15 @@ class Inputs:
         rows, blocks = shapes.max_requests + 1, model.layout.blocks_for(shapes.max_length)
         self.tokens = torch.zeros(rows, shapes.max_length + 1, dtype=torch.int32, device=device)
         self._block_table = torch.full((rows, blocks), SPARE_BLOCK, dtype=torch.int32, device=device)
-        self._angle_table = model.rotary.table(shapes.max_length).to(device)
-        self._angles = torch.empty(shapes.padded(shapes.max_step_tokens), model.heads.width, device=device)
+        self._angles = Angles(model, shapes, device)
         parts = shapes.attention_parts
         self._partials = torch.empty(parts, model.heads.queries, model.heads.width + 4, device=device)
         words = 3 * round_up(shapes.padded(shapes.max_step_tokens), 4) + 4 * (parts + 1)
         self._buffer = torch.empty(words, dtype=torch.int32, device=device)
 
     def update(self, step: Step) -> None:
+        for sequence in step.joined:
+            self._angles.join(sequence)
         if step.joined:
             rows = np.array([sequence.row for sequence in step.joined])
             owner, positions = spread(np.array([len(sequence.tokens) for sequence in step.joined]))
@@ -57,9 +59,13 @@ class Inputs:
 
     def prepare(self, chunks: Chunks) -> Prepared:
         if not self._shapes.on_gpu:
-            places = TokenPlaces(self._block_table, *map(torch.from_numpy, _list_tokens(chunks)), self._page_tokens)
+            rows, positions = _list_tokens(chunks)
+            places = TokenPlaces(
+                self._block_table, torch.from_numpy(rows), torch.from_numpy(positions), self._page_tokens
+            )
             plan = CpuAttentionPlan(places, self._pages, self._group)
-            return Prepared(self._batch(places, plan), np.cumsum(chunks.counts) - 1, False)
+            batch = Batch(places, plan, self._angles.look_up(rows, positions, places.positions))
+            return Prepared(batch, np.cumsum(chunks.counts) - 1, False)
 
         is_split = choose_split(chunks, len(self._partials))
         order = np.argsort(~is_split, kind="stable")
@@ -83,7 +89,8 @@ class Inputs:
         attention = GpuAttentionPlan(
             self._buffer[3 * stride :], views[2, : graph or split], stage(tiles, self._device), self._partials
         )
-        batch = self._batch(TokenPlaces(self._block_table, views[0], views[1], self._page_tokens), attention)
+        places = TokenPlaces(self._block_table, views[0], views[1], self._page_tokens)
+        batch = Batch(places, attention, self._angles.look_up(per_token[0, :size], per_token[1, :size], views[1]))
         return Prepared(batch, last_tokens, graph is not None)
 
     def padding(self, size: int) -> Batch:
@@ -91,10 +98,6 @@ class Inputs:
         chunks = Chunks(np.array([self._padding_row]), np.array([0]), np.array([1]))
         smaller = max((other for other in self._shapes.graph_sizes if other < size), default=0)
         return self.prepare(chunks.take(np.zeros(smaller + 1, np.intp))).batch
-
-    def _batch(self, places: TokenPlaces, attention: AttentionPlan) -> Batch:
-        angles = self._angles[: len(places.positions)]
-        return Batch(places, attention, torch.index_select(self._angle_table, 0, places.positions, out=angles))
 
     def _write(self, table: torch.Tensor, entries: Ints) -> None:
         rows, columns, values = stage(entries.astype(np.int32), self._device)

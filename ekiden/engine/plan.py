@@ -1,6 +1,7 @@
 """Every limit and size of one worker, worked out from the config and the flags alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -22,23 +23,19 @@ _DEFAULT_REQUESTS = {"cuda": 512, "cpu": 64}
 _DEFAULT_STEP_TOKENS = {"cuda": 2048, "cpu": 512}
 # Where prefill and decode take turns on a GPU, every stream pauses for a whole prefill step.
 _STEP_TOKENS_IN_TURNS = 1024
-_CPU_CACHE_BYTES = 2**30
+CPU_CACHE_BYTES = 2**30
 _USABLE_SHARE_OF_GPU = 0.98
 # Beside a decode worker, prefill keeps little more than the prompts in flight.
 _PREFILL_SHARE = 1 / 7
 
 
 @dataclass(frozen=True)
-class Plan:
+class DevicePlan:
+    """What the plans of all roles have."""
+
     device: torch.device
     dtype: torch.dtype
-    shapes: StepShapes
-    prefix_cache: bool
     budget: Budget
-
-    @property
-    def max_model_len(self) -> int:
-        return min(self.shapes.max_length, self.budget.kv_tokens)
 
     @property
     def own_bytes(self) -> int:
@@ -46,27 +43,45 @@ class Plan:
         return self.budget.reserve_bytes + self.budget.pool_bytes
 
 
-def plan_workers(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[bool]) -> list[Plan]:
-    """Plans for workers on one device. `samplers` says for each whether it samples tokens, or only makes cache."""
+@dataclass(frozen=True)
+class Plan(DevicePlan):
+    shapes: StepShapes
+    prefix_cache: bool
+
+    @property
+    def max_model_len(self) -> int:
+        return min(self.shapes.max_length, self.budget.kv_tokens)
+
+
+def plan_workers(
+    checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[bool], taken: int = 0
+) -> list[Plan]:
+    """Plans for workers on one device. `samplers` says for each whether it samples tokens, or only makes cache.
+
+    `taken` is the memory that encoders will use there.
+    """
     device = choose_device(settings.device)
-    model = build_model(checkpoint, Weights(_choose_dtype(checkpoint, settings, device)))
+    model = build_model(checkpoint, Weights(choose_dtype(checkpoint, settings, device)))
     if device.type == "cuda" and len(set(samplers)) > 1 and not settings.max_step_tokens:
         settings = replace(settings, max_step_tokens=_STEP_TOKENS_IN_TURNS)
     plans = [_plan_without_cache(model, settings, device, samples) for samples in samplers]
     plans = [
         replace(plan, budget=replace(plan.budget, memory_bytes=memory))
-        for plan, memory in zip(plans, _share_memory(plans, settings), strict=True)
+        for plan, memory in zip(plans, _share_memory(plans, settings, taken), strict=True)
     ]
     for plan in plans:
         _check_cache(plan.budget, settings)
     return plans
 
 
-def check_free(plans: Sequence[Plan], weights_held: bool = False, runtime_held: bool = False) -> None:
+def check_free(plans: Sequence[DevicePlan], weights_held: bool = False, runtime_held: bool = False) -> None:
     """Refuse plans for one device that its free memory does not hold."""
-    device, weights = plans[0].device, plans[0].budget.weights_bytes
-    copies = 0 if weights_held else 1 if device.type == "cuda" else len(plans)
-    needed = sum(plan.own_bytes for plan in plans) + copies * weights - runtime_held * RUNTIME_BYTES[device.type]
+    device = plans[0].device
+    sharing = [plan for plan in plans if isinstance(plan, Plan) and device.type == "cuda"]
+    weights = sum(plan.budget.weights_bytes for plan in plans) - sum(plan.budget.weights_bytes for plan in sharing[1:])
+    needed = (
+        sum(plan.own_bytes for plan in plans) + (not weights_held) * weights - runtime_held * RUNTIME_BYTES[device.type]
+    )
     if needed > (free := device_memory(device).free):
         raise StartupError(
             f"{format_size(needed)} of memory is needed on {device}, and {format_size(free)} is free. "
@@ -75,18 +90,29 @@ def check_free(plans: Sequence[Plan], weights_held: bool = False, runtime_held: 
         )
 
 
-def check_reserve(plan: Plan, used: int) -> None:
+def check_reserve(plan: DevicePlan, used: int, flags: str = "--max-step-tokens or --max-requests") -> None:
     """`used` is what the largest step took. On a CPU that includes what the libraries took for themselves."""
-    allowed = plan.budget.reserve_bytes - (RUNTIME_BYTES["cuda"] if plan.shapes.on_gpu else 0)
+    allowed = plan.budget.reserve_bytes - (RUNTIME_BYTES["cuda"] if plan.device.type == "cuda" else 0)
     if used > allowed:
         raise StartupError(
-            f"the largest step took {format_size(used)}, and the reserve allows {format_size(allowed)}. "
-            "Lower --max-step-tokens or --max-requests"
+            f"the largest step took {format_size(used)}, and the reserve allows {format_size(allowed)}. Lower {flags}"
         )
 
 
-def _choose_dtype(checkpoint: Checkpoint, settings: EngineSettings, device: torch.device) -> torch.dtype:
-    stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+@contextmanager
+def explain_out_of_memory(plan: DevicePlan) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"{plan.device} ran out of memory before this worker had its {format_size(plan.budget.memory_bytes)}. "
+            "If other processes use the device, lower --memory"
+        ) from None
+
+
+def choose_dtype(checkpoint: Checkpoint, settings: EngineSettings, device: torch.device) -> torch.dtype:
+    configs = checkpoint.config, checkpoint.config.get("text_config") or {}
+    stored = next(filter(None, (config.get(key) for config in configs for key in ("dtype", "torch_dtype"))), None)
     auto = stored if device.type == "cuda" and stored in DTYPES[1:] else "float32"
     return getattr(torch, auto if settings.dtype == "auto" else settings.dtype)
 
@@ -104,21 +130,33 @@ def _plan_without_cache(model: Model, settings: EngineSettings, device: torch.de
         eager=settings.eager,
     )
     reserve = round_up(RUNTIME_BYTES[device.type] + shapes.working_bytes(model), 2**20)
-    budget = Budget(model.layout, model.weights.nbytes + reserve, model.weights.nbytes, reserve)
-    return Plan(device, model.weights.dtype, shapes, settings.prefix_cache, budget)
+    layout = None if samples else model.embedding_layout
+    embeddings = layout.blocks_for(shapes.max_step_tokens) * layout.block_bytes if layout else 0
+    weights = model.weights.nbytes
+    budget = Budget(model.layout, weights + reserve + embeddings, weights, reserve, embeddings)
+    return Plan(device, model.weights.dtype, budget, shapes, settings.prefix_cache)
 
 
-def _share_memory(plans: Sequence[Plan], settings: EngineSettings) -> list[int]:
+def given_memory(memory: str | float, device: torch.device) -> int:
+    """The bytes that `--memory` means."""
+    size = parse_memory(memory)
+    return size if isinstance(size, int) else int(size * device_memory(device).total)
+
+
+def usable_memory(gpu: torch.device) -> int:
+    return int(device_memory(gpu).free * _USABLE_SHARE_OF_GPU)
+
+
+def _share_memory(plans: Sequence[Plan], settings: EngineSettings, taken: int) -> list[int]:
     device = plans[0].device
     if settings.memory is not None:
-        memory = parse_memory(settings.memory)
-        return [memory if isinstance(memory, int) else int(memory * device_memory(device).total)] * len(plans)
+        return [given_memory(settings.memory, device)] * len(plans)
     if device.type == "cpu":
         asked = settings.max_model_len or 0
-        return [max(plan.budget.memory_bytes + _CPU_CACHE_BYTES, plan.budget.memory_for(asked)) for plan in plans]
+        return [max(plan.budget.memory_bytes + CPU_CACHE_BYTES, plan.budget.memory_for(asked)) for plan in plans]
 
-    usable = int(device_memory(device).free * _USABLE_SHARE_OF_GPU)
-    cache = usable - plans[0].budget.weights_bytes - sum(plan.budget.reserve_bytes for plan in plans)
+    fixed = sum(plan.budget.reserve_bytes + plan.budget.embedding_pool_bytes for plan in plans)
+    cache = usable_memory(device) - taken - plans[0].budget.weights_bytes - fixed
     samplers = sum(plan.shapes.samples for plan in plans)
     others, even = len(plans) - samplers, cache // len(plans)
     one_prompt = plans[0].budget.memory_for(plans[0].shapes.max_length) - plans[0].budget.memory_bytes

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from ekiden.cache.storage import CacheStorage
+from ekiden.cache.storage import CacheStorage, EmbeddingStorage
 from ekiden.engine.graphs import Graphs
 from ekiden.engine.inputs import Inputs
 from ekiden.engine.plan import Plan
@@ -15,7 +15,7 @@ from ekiden.engine.sampler import Sampled, Sampler
 from ekiden.engine.turns import Turn, Turns
 from ekiden.kernels.attention_plan import Chunks, Ints
 from ekiden.kernels.launch import stage
-from ekiden.models.layers import Batch, prefer_library
+from ekiden.models.layers import Batch, ImageTokens, prefer_library
 from ekiden.models.model import Model
 from ekiden.scheduler.step import Step, StepResult
 
@@ -44,6 +44,9 @@ class Runner:
         self.turns: Turns | None = None
         self.counts = Counter(graph_steps=0, eager_steps=0, blocks_zeroed=0, matmul_fallbacks=0)
         self.storage = CacheStorage(model.layout, plan.budget.blocks, plan.device)
+        self.embeddings = None
+        if (layout := model.embedding_layout) and (size := plan.budget.embedding_pool_bytes):
+            self.embeddings = EmbeddingStorage(layout, size // layout.block_bytes, plan.dtype, plan.device)
         self._cache = model.view_cache(self.storage)
         self._inputs = Inputs(model, plan.shapes, self._cache[0])
         self._sampler = Sampler(self._inputs.tokens)
@@ -63,13 +66,27 @@ class Runner:
 
         rows, starts, counts, samples = np.array(step.chunks, np.int32).T
         prepared = self._inputs.prepare(Chunks(rows, starts, counts))
+        images = self._gather_images(step, prepared.last_tokens - counts + 1) if step.embedded else None
         # Only now, so that the device does not idle while the host prepares.
         turn = self.turns.take() if self.turns else None
-        batch = replace(prepared.batch, near_end=turn.near_end) if turn else prepared.batch
+        batch = replace(prepared.batch, images=images, near_end=turn.near_end if turn else None)
         sampling = np.flatnonzero(samples)
         logits = self._compute(batch, prepared.replayable, prepared.last_tokens[sampling])
         sampled = None if logits is None else self._sampler.sample(logits, rows[sampling], (starts + counts)[sampling])
         return Launched(self._mark(), sampled, turn)
+
+    def zero_embeddings(self, pages: list[int]) -> Launched:
+        assert self.embeddings
+        self.embeddings.zero(pages)
+        self.counts["blocks_zeroed"] += len(pages)
+        return Launched(self._mark())
+
+    def _gather_images(self, step: Step, first_tokens: Ints) -> ImageTokens:
+        assert self.embeddings
+        chunks, offsets, slots = np.array(step.embedded).T
+        indexes, rows = stage(np.stack([first_tokens[chunks] + offsets, slots]), self._device)
+        by_token = self.embeddings.rows.index_select(0, rows).view(len(rows), -1, self._model.hidden_size)
+        return ImageTokens(indexes, by_token.transpose(0, 1))
 
     def _compute(self, batch: Batch, replayable: bool, sampled_tokens: Ints) -> torch.Tensor | None:
         """Write the batch's cache. Returns the logits of the tokens at these indexes, if there are any."""

@@ -14,7 +14,7 @@ _ROW_STEP = 16
 _MAX_GRAPH_TOKENS = 512
 _MAX_PARTS = 8192
 # For the allocator's rounding, and the matrix library's workspace.
-_SLACK_BYTES = 128 * 2**20
+SLACK_BYTES = 128 * 2**20
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,8 @@ class StepShapes:
         heads, item = model.heads, model.weights.dtype.itemsize if self.on_gpu else 4
         widest = max(len(linear.weight) for linear in model.linears)
         token = (4 * model.hidden_size + 4 * heads.queries * heads.width + 3 * widest) * item
+        if model.images:  # Its embedding, and the look-up of its angles.
+            token += (model.images.levels + 1) * model.hidden_size * item + 8 * heads.width
         activations = (self.padded(self.max_step_tokens) + max(self.graph_sizes, default=0)) * token
         graph_outputs = sum(self.graph_sizes) * model.hidden_size * item
         copied = min(self.max_samples, COPIED_ROWS) * (model.vocab_size * 8 + self.max_length * 6) * 4
@@ -71,4 +73,4 @@ class StepShapes:
             attention = self.max_length * (4 * heads.kv * heads.width + masked_rows) * 4
             if model.weights.dtype.itemsize < 4 or model.tied:  # A tied head is packed into a copy.
                 activations += max(model.vocab_size, widest) * model.hidden_size * 4
-        return activations + graph_outputs + logits + tables + angles + attention + _SLACK_BYTES
+        return activations + graph_outputs + logits + tables + angles + attention + SLACK_BYTES

@@ -14,10 +14,15 @@ _EVERY_OPTION = Sampling(
 )  # fmt: skip
 
 
-def warmup_steps(shapes: StepShapes) -> Iterator[Step]:
+def warmup_steps(shapes: StepShapes, images: bool) -> Iterator[Step]:
     """No row has blocks yet, so all of them read and write the spare one."""
     most = min(shapes.max_requests, shapes.max_step_tokens)
-    yield _step(shapes, most, shapes.max_step_tokens)
+    largest = _step(shapes, most, shapes.max_step_tokens)
+    if images:
+        largest.embedded = [
+            (index, token, 0) for index, chunk in enumerate(largest.chunks) for token in range(chunk[2])
+        ]
+    yield largest
     if shapes.on_gpu:
         for tokens in 1, FEW_ROWS // 4, FEW_ROWS:
             yield _step(shapes, min(most, tokens), min(tokens, shapes.max_step_tokens))

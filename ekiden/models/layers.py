@@ -17,6 +17,11 @@ from ekiden.kernels.rope import HeadNorm, rotate_and_cache
 from ekiden.models.weights import Weights
 
 
+class ImageTokens(NamedTuple):
+    indexes: torch.Tensor  # Into the batch.
+    embeddings: torch.Tensor  # [levels, tokens, the model's width]
+
+
 @dataclass(frozen=True)
 class Batch:
     """One step's tokens, of any number of sequences, end to end."""
@@ -24,6 +29,7 @@ class Batch:
     places: TokenPlaces
     attention: AttentionPlan
     angles: torch.Tensor  # [tokens, head width], of the rotary embedding.
+    images: ImageTokens | None = None
     near_end: torch.cuda.Event | None = None  # To record when about a layer's work is left.
 
 

@@ -18,6 +18,18 @@ from ekiden.models.weights import Weights
 Architecture = Callable[[PreTrainedConfig, Weights, str], tuple[Attention, GatedMlp]]
 
 
+class ImageFormat(NamedTuple):
+    """How a language model takes in images."""
+
+    levels: int = 1  # The first replaces a token's embedding, and the others are added after the first layers.
+    axes: tuple[int, ...] = ()  # With M-RoPE, whether each pair of a head turns with the time, the row or the column.
+
+
+def embedding_layout(values: int, dtype: torch.dtype) -> CacheLayout:
+    """For pools of images' embeddings, with this many values for a token."""
+    return CacheLayout((CacheGroup("embeddings", 1, (Segment("levels", values),), dtype.itemsize),))
+
+
 class _Layer(NamedTuple):
     attention: Attention
     mlp: GatedMlp
@@ -26,7 +38,9 @@ class _Layer(NamedTuple):
 
 
 class Model:
-    def __init__(self, architecture: Architecture, config: PreTrainedConfig, weights: Weights) -> None:
+    def __init__(
+        self, architecture: Architecture, config: PreTrainedConfig, weights: Weights, images: ImageFormat | None
+    ) -> None:
         if unsupported := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
             raise StartupError(f"layers of the type {unsupported.pop()} are not supported")
         self.weights = weights
@@ -34,6 +48,10 @@ class Model:
         self.hidden_size: int = config.hidden_size
         self.heads = Heads.of(config)
         self.rotary = Rotary(config.rope_parameters, self.heads.width, config.max_position_embeddings)
+        if images and images.axes and 2 * len(images.axes) != self.heads.width:
+            raise StartupError(f"mrope_section in config.json must add up to {self.heads.width // 2}")
+        self.images = images
+        self.embedding_layout = embedding_layout(images.levels * self.hidden_size, weights.dtype) if images else None
 
         table = (self.vocab_size, self.hidden_size)
         self._embedding = weights.take({"model.embed_tokens.weight": table})
@@ -79,9 +97,13 @@ class Model:
         self, layers: Sequence[_Layer], tokens: torch.Tensor, batch: Batch, cache: Sequence[KVPages]
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         residual, update = torch.nn.functional.embedding(tokens, self._embedding), None
-        for layer, pages in zip(layers, cache, strict=False):
+        if images := batch.images:
+            residual[images.indexes] = images.embeddings[0]
+        for level, (layer, pages) in enumerate(zip(layers, cache, strict=False), 1):
             if batch.near_end and layer is layers[-1]:
                 batch.near_end.record()
             update = layer.attention(layer.attention_norm(residual, update), batch, pages)
             update = layer.mlp(layer.mlp_norm(residual, update))
+            if images and level < len(images.embeddings):
+                update[images.indexes] += images.embeddings[level]
         return residual, update

@@ -1,39 +1,89 @@
 """From a checkpoint's config to its model."""
 
-from transformers import AutoConfig
+from collections.abc import Callable, Collection, Iterable, Mapping
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+from transformers import AutoConfig, PreTrainedConfig
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
 from ekiden.models.llama import llama
-from ekiden.models.model import Architecture, Model
+from ekiden.models.model import Architecture, ImageFormat, Model
 from ekiden.models.qwen2 import qwen2
 from ekiden.models.qwen3 import qwen3
+from ekiden.models.vision.idefics3 import idefics3
+from ekiden.models.vision.qwen2_5_vl import qwen2_5_vl, qwen2_5_vl_format
+from ekiden.models.vision.qwen3_vl import qwen3_vl, qwen3_vl_format
+from ekiden.models.vision.tower import Tower
 from ekiden.models.weights import Weights
 
+
+class VisionArchitecture(NamedTuple):
+    # Also takes the image processor's settings, and a limit on an image's tokens.
+    tower: Callable[[PreTrainedConfig, Weights, Mapping[str, Any], int | None], Tower]
+    image_format: Callable[[PreTrainedConfig], ImageFormat] = lambda _: ImageFormat()
+    text: str | None = None  # The language model's type, unless its own config names one of `ARCHITECTURES`.
+
+
 ARCHITECTURES: dict[str, Architecture] = {"llama": llama, "qwen2": qwen2, "qwen3": qwen3}
+VISION_ARCHITECTURES = {
+    "idefics3": VisionArchitecture(idefics3),
+    "qwen2_5_vl": VisionArchitecture(qwen2_5_vl, qwen2_5_vl_format, "qwen2"),
+    "qwen3_vl": VisionArchitecture(qwen3_vl, qwen3_vl_format, "qwen3"),
+}
 _SIZES = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
     "max_position_embeddings",
 )  # fmt: skip
+_TOWER_SIZES = (
+    "hidden_size", "intermediate_size", "num_hidden_layers", "depth", "num_attention_heads", "num_heads", "patch_size",
+    "image_size", "spatial_merge_size", "temporal_patch_size", "num_position_embeddings",
+)  # fmt: skip
 
 
 def build_model(checkpoint: Checkpoint, weights: Weights) -> Model:
-    """With plain `Weights` the model has its shapes and sizes, and cannot run."""
-    model_type = str(checkpoint.config.get("model_type"))
-    if model_type not in ARCHITECTURES:
-        supported = ", ".join(ARCHITECTURES)
-        raise StartupError(f"{checkpoint.name} has the model_type {model_type!r}. Ekiden supports {supported}")
+    """The language model alone. With plain `Weights` it has its shapes and sizes, and cannot run."""
+    config = _read_config(checkpoint)
+    vision = VISION_ARCHITECTURES.get(config.model_type)
+    text = config.text_config if vision else config
+    text_type = (vision and vision.text) or text.model_type
+    _check_type(checkpoint, text_type, ARCHITECTURES)
+    _check_sizes(checkpoint, text, _SIZES)
+    text.tie_word_embeddings = config.tie_word_embeddings
+    return Model(ARCHITECTURES[text_type], text, weights, vision.image_format(config) if vision else None)
+
+
+def build_tower(checkpoint: Checkpoint, weights: Weights, max_image_tokens: int | None) -> Tower:
+    config = _read_config(checkpoint)
+    if config.model_type not in VISION_ARCHITECTURES:
+        raise StartupError(f"{checkpoint.name} is a text model, and has nothing for an encoder to run")
+    _check_sizes(checkpoint, config.vision_config, _TOWER_SIZES)
+    return VISION_ARCHITECTURES[config.model_type].tower(config, weights, checkpoint.image_settings, max_image_tokens)
+
+
+def _read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
+    _check_type(checkpoint, str(checkpoint.config.get("model_type")), [*ARCHITECTURES, *VISION_ARCHITECTURES])
     if quantization := checkpoint.config.get("quantization_config"):
         raise StartupError(
             f"{checkpoint.name} is quantised with {quantization.get('quant_method')}, which is not supported"
         )
     try:
-        config = AutoConfig.for_model(**checkpoint.config)
+        return AutoConfig.for_model(**deepcopy(checkpoint.config))  # It changes the dicts within.
     except Exception as error:  # Its checks raise errors with no common base.
         raise StartupError(
             f"the config.json of {checkpoint.name} is not valid: {' '.join(str(error).split())}"
         ) from None
-    for size in _SIZES:
-        if getattr(config, size) < 1:
-            raise StartupError(f"the config.json of {checkpoint.name} is not valid: {size} must be at least 1")
-    return Model(ARCHITECTURES[model_type], config, weights)
+
+
+def _check_type(checkpoint: Checkpoint, model_type: str, supported: Collection[str]) -> None:
+    if model_type not in supported:
+        raise StartupError(
+            f"{checkpoint.name} has the model_type {model_type!r}. Ekiden supports {', '.join(supported)}"
+        )
+
+
+def _check_sizes(checkpoint: Checkpoint, config: PreTrainedConfig, names: Iterable[str]) -> None:
+    for name in names:
+        if not isinstance(size := getattr(config, name, 1), int) or size < 1:
+            raise StartupError(f"the config.json of {checkpoint.name} is not valid: {name} must be at least 1")

@@ -1,6 +1,7 @@
 """A model's weights. On a GPU they are views into one allocation, which workers can then share."""
 
 import math
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -18,11 +19,19 @@ from ekiden.core.errors import StartupError
 Shape = tuple[int, ...]
 _ALIGNMENT = 256
 _FLOAT_TYPES = ("BF16", "F16", "F32")
+# Vision models nest their parts under these, depending on the family and on the transformers that saved them.
+_NESTING = re.compile(r"(?<=^model\.)(language_model|text_model)\.|^model\.(?=visual\.)")
 
 
 class _Place(NamedTuple):
     offset: int
     shape: Shape
+    row_stride: int
+
+
+class Stored(NamedTuple):
+    path: Path
+    name: str
 
 
 class Weights:
@@ -33,30 +42,35 @@ class Weights:
         self.nbytes = 0
         self._places: dict[str, _Place] = {}
 
-    def take(self, parts: Mapping[str, Shape]) -> torch.Tensor:
-        """The checkpoint's tensors of these names, joined along their first dimension."""
+    def take(self, parts: Mapping[str, Shape], aligned_rows: bool = False) -> torch.Tensor:
+        """The checkpoint's tensors of these names, joined along their first dimension.
+
+        With `aligned_rows`, each row starts at a multiple of 8 values.
+        """
+        shapes = list(parts.values())
+        row_stride = round_up(math.prod(shapes[0][1:]), 8 if aligned_rows else 1)
         start = end = self.nbytes
         for name, shape in parts.items():
-            self._places[name] = _Place(end, shape)
-            end += math.prod(shape) * self.dtype.itemsize
+            self._places[name] = _Place(end, shape, row_stride)
+            end += shape[0] * row_stride * self.dtype.itemsize
         self.nbytes = round_up(end, _ALIGNMENT)
-        shapes = list(parts.values())
-        return self._fetch(list(parts), _Place(start, (sum(shape[0] for shape in shapes), *shapes[0][1:])))
+        return self._fetch(list(parts), _Place(start, (sum(shape[0] for shape in shapes), *shapes[0][1:]), row_stride))
 
-    def locate(self, checkpoint: Checkpoint) -> dict[str, Path]:
+    def locate(self, checkpoint: Checkpoint) -> dict[str, Stored]:
         """The file of each tensor. Reads only headers, and refuses files that do not match the config."""
         files = {}
         for path in checkpoint.weight_files():
             with _open(path) as file:
-                for name in self._places.keys() & file.keys():
-                    stored, wanted = file.get_slice(name), self._places[name].shape
+                keys = {_NESTING.sub("", key): key for key in file.keys()}  # noqa: SIM118 (it is no dict)
+                for name in self._places.keys() & keys:
+                    stored, wanted = file.get_slice(keys[name]), self._places[name].shape
                     if (shape := tuple(stored.get_shape())) != wanted:
                         raise StartupError(f"{name} in {path} has the shape {shape}, but config.json implies {wanted}")
                     if stored.get_dtype() not in _FLOAT_TYPES:
                         raise StartupError(
                             f"{name} in {path} is stored as {stored.get_dtype()}, which is not supported"
                         )
-                    files[name] = path
+                    files[name] = Stored(path, keys[name])
         if missing := [name for name in self._places if name not in files]:
             raise StartupError(f"{checkpoint.name} lacks {len(missing)} of its tensors, the first being {missing[0]}")
         return files
@@ -69,11 +83,12 @@ class Weights:
 
         def load_file(path: Path) -> None:
             with _open(path) as file:
-                for name in (name for name, home in files.items() if home == path):
-                    self._view(memory, self._places[name]).copy_(file.get_tensor(name))
+                for name, stored in files.items():
+                    if stored.path == path:
+                        self._view(memory, self._places[name]).copy_(file.get_tensor(stored.name))
 
         with ThreadPoolExecutor(8) as threads:
-            list(threads.map(load_file, set(files.values())))
+            list(threads.map(load_file, {stored.path for stored in files.values()}))
         torch.cuda.synchronize(device)
         return memory
 
@@ -81,8 +96,8 @@ class Weights:
         return torch.empty(place.shape, dtype=self.dtype, device="meta")
 
     def _view(self, memory: torch.Tensor, place: _Place) -> torch.Tensor:
-        size = math.prod(place.shape) * self.dtype.itemsize
-        return memory[place.offset : place.offset + size].view(self.dtype).view(place.shape)
+        rows = memory[place.offset :][: place.shape[0] * place.row_stride * self.dtype.itemsize].view(self.dtype)
+        return rows.view(-1, place.row_stride)[:, : math.prod(place.shape[1:])].view(place.shape)
 
 
 class GpuWeights(Weights):
@@ -104,7 +119,7 @@ class GpuWeights(Weights):
 class CpuWeights(Weights):
     """Each tensor is read when it is asked for and is its layer's own, so packing it frees the original."""
 
-    def __init__(self, dtype: torch.dtype, files: Mapping[str, Path]) -> None:
+    def __init__(self, dtype: torch.dtype, files: Mapping[str, Stored]) -> None:
         super().__init__(dtype)
         self._files = files
         self._crc = 0
@@ -115,11 +130,18 @@ class CpuWeights(Weights):
     def _fetch(self, names: list[str], place: _Place) -> torch.Tensor:
         tensor = torch.empty(place.shape, dtype=self.dtype)
         for name, rows in zip(names, tensor.split([self._places[name].shape[0] for name in names]), strict=True):
-            with _open(self._files[name]) as file:
-                stored = file.get_tensor(name)
+            with _open(self._files[name].path) as file:
+                stored = file.get_tensor(self._files[name].name)
                 self._crc = zlib.crc32(stored.view(torch.uint8).numpy().data, self._crc)
                 rows.copy_(stored)
         return tensor
+
+
+def open_weights(wanted: Weights, checkpoint: Checkpoint, device: torch.device) -> CpuWeights | GpuWeights:
+    """Real weights, for a second build of what was built on `wanted`."""
+    if device.type == "cuda":
+        return GpuWeights(wanted.dtype, wanted.load(checkpoint, device))
+    return CpuWeights(wanted.dtype, wanted.locate(checkpoint))
 
 
 @contextmanager

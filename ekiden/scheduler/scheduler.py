@@ -120,7 +120,7 @@ class Scheduler:
                 continue
             shared, cached, partial = self._find_cache(sequence)
             missing = -(-len(sequence.tokens) // page) - len(shared)
-            receives = sequence.may_receive and sequence.reusable - cached >= page
+            receives = sequence.may_receive and (sequence.reusable - cached >= page or cached < sequence.images_end)
             full = (
                 len(self.receiving) >= self.limits.max_receiving if receives else backlog >= self.limits.max_step_tokens
             )
@@ -166,6 +166,10 @@ class Scheduler:
                 continue
             count = min(wanted, left)
             samples = count == wanted and sequence.sampling is not None
+            if sequence.embeddings:
+                self._changed[sequence] = None
+                slots = enumerate(map(sequence.embeddings.get, range(sequence.scheduled, sequence.scheduled + count)))
+                step.embedded += [(len(step.chunks), offset, slot) for offset, slot in slots if slot is not None]
             step.sequences.append(sequence)
             step.chunks.append((sequence.row, sequence.scheduled, count, samples))
             sequence.scheduled += count

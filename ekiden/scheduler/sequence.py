@@ -1,11 +1,13 @@
 """One choice of one request, on one worker."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
 from ekiden.cache.blocks import block_key, salt_key
+from ekiden.core.images import PromptImage
 from ekiden.core.sampling import FinishReason, Sampling, TokenLogprobs
 
 EndReason = FinishReason | Literal["preempted", "removed"]
@@ -29,6 +31,7 @@ class Sequence:
     arrival: float = field(default_factory=time.monotonic)
     may_receive: bool = False  # Whether its cache can come from another worker.
     sibling: "Sequence | None" = None  # A choice of the same prompt, whose cache it waits for.
+    images: tuple[PromptImage, ...] = ()
 
     state: State = State.WAITING
     end_reason: EndReason | None = None
@@ -42,6 +45,8 @@ class Sequence:
     scheduled: int = 0  # The same, once the steps in flight have run.
     unseen: int = 0  # Tokens that steps in flight will sample.
     published: int = 0  # Blocks offered to the prefix cache.
+    embedded: int = 0  # With images, it can be computed only this far,
+    embeddings: Mapping[int, int] = field(default_factory=dict)  # from these rows of the embedding pool, by position.
     _keys: list[bytes] = field(default_factory=list)
 
     @property
@@ -54,19 +59,29 @@ class Sequence:
         return len(self.tokens) - (self.sampling is not None)
 
     @property
+    def images_end(self) -> int:
+        return self.images[-1].end if self.images else 0
+
+    @property
     def wanted(self) -> int:
         """How many tokens the next step could compute."""
         if self.sampling and self.length - self.prompt_length >= self.sampling.max_tokens:
             return 0
+        if self.images and max(self.scheduled, self.embedded) < self.images_end:
+            return max(0, self.embedded - self.scheduled)
         return self.length - self.scheduled
 
     def resubmitted(self) -> "Sequence":
         """A new sequence that goes on where this one ended, from the same place in the queue."""
-        return Sequence(list(self.tokens), self.prompt_length, self.sampling, self.cache_salt, self.arrival)
+        return Sequence(
+            list(self.tokens), self.prompt_length, self.sampling, self.cache_salt, self.arrival, images=self.images
+        )
 
     def keys(self, blocks: int, page_tokens: int) -> list[bytes]:
         """The prefix-cache keys of the first `blocks` blocks."""
         for index in range(len(self._keys), blocks):
             previous = self._keys[-1] if self._keys else salt_key(self.cache_salt)
-            self._keys.append(block_key(previous, self.tokens[index * page_tokens : (index + 1) * page_tokens]))
+            start, end = index * page_tokens, (index + 1) * page_tokens
+            shown = [image._replace(encoder="") for image in self.images if image.starts[0] < end and start < image.end]
+            self._keys.append(block_key(previous, self.tokens[start:end], repr(shown).encode() if shown else b""))
         return self._keys[:blocks]

@@ -15,6 +15,7 @@ class Step:
     zero: list[int] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # Source block, target block.
     chunks: list[tuple[int, int, int, bool]] = field(default_factory=list)  # Row, start, count, whether to sample.
+    embedded: list[tuple[int, int, int]] = field(default_factory=list)  # Chunk, token in it, row of the embedding pool.
 
     # The scheduler's own notes.
     sequences: list[Sequence] = field(default_factory=list)  # One for each chunk.

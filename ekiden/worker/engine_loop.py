@@ -1,7 +1,7 @@
 """Drives the engine from the event loop, so that coroutines can own sequences without locks."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 
@@ -15,7 +15,7 @@ class EngineLoop:
         self._engine, self._scheduler = engine, engine.scheduler
         self._wake = asyncio.Event()
         self._listeners: dict[Sequence, Callable[[], None]] = {}
-        self._waiters: dict[Sequence, tuple[Callable[[], bool], asyncio.Event]] = {}
+        self._waiters: dict[Sequence, dict[asyncio.Event, Callable[[], bool]]] = {}
 
     @contextmanager
     def hold(self, sequence: Sequence, on_change: Callable[[], None] | None = None) -> Iterator[None]:
@@ -34,11 +34,24 @@ class EngineLoop:
     async def until(self, sequence: Sequence, condition: Callable[[], bool]) -> None:
         if condition():
             return
-        self._waiters[sequence] = condition, (met := asyncio.Event())
+        waiters = self._waiters.setdefault(sequence, {})
+        waiters[met := asyncio.Event()] = condition
         try:
             await met.wait()
         finally:
-            del self._waiters[sequence]
+            del waiters[met]
+            if not waiters:
+                del self._waiters[sequence]
+
+    @contextmanager
+    def embed(self, sequence: Sequence, rows: Mapping[int, int], end: int) -> Iterator[None]:
+        """Steps that are scheduled while the `with` lasts may compute up to `end`, from these rows of the pool."""
+        sequence.embeddings, sequence.embedded = rows, end
+        self._wake.set()
+        try:
+            yield
+        finally:
+            sequence.embeddings, sequence.embedded = {}, 0
 
     def received(self, sequence: Sequence) -> None:
         self._scheduler.received(sequence)
@@ -63,5 +76,6 @@ class EngineLoop:
         for sequence in self._scheduler.take_changed():
             if listener := self._listeners.get(sequence):
                 listener()
-            if (waiter := self._waiters.get(sequence)) and waiter[0]():
-                waiter[1].set()
+            for met, condition in self._waiters.get(sequence, {}).items():
+                if condition():
+                    met.set()

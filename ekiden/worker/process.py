@@ -6,48 +6,30 @@ import logging
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 
 import torch
 import uvloop
 
-from ekiden.core.checkpoint import Checkpoint
-from ekiden.core.membership import Directory, open_membership
-from ekiden.core.rpc import is_loopback, join_address, make_server
+from ekiden.core.membership import open_membership
+from ekiden.core.rpc import join_address, make_server
 from ekiden.core.signals import stop_event
-from ekiden.engine.engine import Engine
-from ekiden.engine.plan import RUNTIME_BYTES, Plan
-from ekiden.engine.sharing import SharedWeights
-from ekiden.engine.turns import Seat
+from ekiden.engine.plan import RUNTIME_BYTES
+from ekiden.worker.options import WorkerOptions
 from ekiden.worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class WorkerOptions:
-    checkpoint: Checkpoint
-    plan: Plan
-    directory: Directory
-    host: str = "127.0.0.1"
-    port: int = 0
-    advertise_host: str | None = None
-    socket_address: str | None = None  # A Unix socket to listen on, in place of the host and port.
-    shared: SharedWeights | None = None
-    seat: Seat | None = None  # If it takes turns with others on its device.
-
-
 def run_worker(service: type[Worker], options: WorkerOptions, on_ready: Callable[[], None]) -> None:
     """Returns on SIGTERM or SIGINT."""
     plan = options.plan
-    engine = Engine(options.checkpoint, plan, options.shared, options.seat)
-    if plan.shapes.on_gpu:
+    worker = service.load(options)
+    if plan.device.type == "cuda":
         # Past this, PyTorch frees the memory that it keeps for reuse instead of taking more.
         tensors = plan.own_bytes - RUNTIME_BYTES["cuda"] + (0 if options.shared else plan.budget.weights_bytes)
         torch.cuda.empty_cache()
         total = torch.cuda.get_device_properties(plan.device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, tensors / total), plan.device)
-    worker = service(options.checkpoint, engine, local_only=is_loopback(options.host))
     gc.freeze()  # Or each full collection would walk all of torch and transformers, and stall every stream.
     uvloop.run(_serve_until_stopped(worker, options, on_ready))
 

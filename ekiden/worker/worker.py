@@ -1,81 +1,85 @@
-"""What every worker has: an identity, an engine, a transport, and a status."""
+"""What every worker has: an identity, a pool with its transport, and a status."""
 
 import asyncio
 import os
 import secrets
 import socket
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Coroutine
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import grpc
 import torch
 import triton
 
+from ekiden.cache.layout import CacheLayout
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import Membership, Role
 from ekiden.core.rpc import PROTOCOL_VERSION
 from ekiden.engine.devices import device_kind
-from ekiden.engine.engine import NUMERICS_VERSION, Engine
+from ekiden.engine.engine import NUMERICS_VERSION
+from ekiden.engine.plan import DevicePlan
 from ekiden.kv_transfer import transport
 from ekiden.protos.internal_pb2 import Empty, WorkerStatus
 from ekiden.protos.internal_pb2_grpc import add_WorkerServicer_to_server
-from ekiden.worker.engine_loop import EngineLoop
+from ekiden.worker.options import WorkerOptions
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+Work: TypeAlias = Coroutine[Any, Any, None]
 
 
-class Worker:
+class Worker(ABC):
     """A service adds its own calls, tasks and figures."""
 
     role: ClassVar[Role]
 
-    def __init__(self, checkpoint: Checkpoint, engine: Engine, local_only: bool) -> None:
-        plan = engine.plan
+    def __init__(
+        self, checkpoint: Checkpoint, plan: DevicePlan, weights_checksum: str, pool: torch.Tensor, local_only: bool
+    ) -> None:
         self.id = f"{self.role}-{secrets.token_hex(6)}"
-        self.engine = engine
-        self.loop = EngineLoop(engine)
-        if plan.shapes.on_gpu:
+        self._plan = plan
+        if pool.is_cuda:
             torch.cuda.set_device(plan.device)  # UCX copies in the context of the calling thread.
-        self.transport = transport.Transport(self.id, engine.runner.storage.bytes, local_only)
+        self.transport = transport.Transport(self.id, pool, local_only)
         self.fingerprint = {
             "config": checkpoint.config_digest,
-            "weights": engine.weights_checksum,
+            "weights": weights_checksum,
             "layout": plan.budget.layout.describe(),
             "dtype": str(plan.dtype).removeprefix("torch."),
             "device": device_kind(plan.device),
             "protocol": str(PROTOCOL_VERSION),
             "numerics": f"{NUMERICS_VERSION} on torch {torch.__version__} and Triton {triton.__version__}",
         }
-        if not plan.shapes.on_gpu:  # There the slower form has bits of its own.
-            self.fingerprint["matmul fallbacks"] = str(engine.counts["matmul_fallbacks"])
         self._watchers: set[asyncio.Event] = set()
+
+    @classmethod
+    @abstractmethod
+    def load(cls, options: WorkerOptions) -> Self:
+        """Load the model and warm it up."""
+
+    @abstractmethod
+    def tasks(self, membership: Membership) -> list[Work]:
+        """What runs for as long as the worker does."""
 
     def add_to(self, server: grpc.aio.Server) -> None:
         add_WorkerServicer_to_server(self, server)
 
-    def tasks(self, membership: Membership) -> list[Coroutine[Any, Any, None]]:
-        """What runs for as long as the worker does."""
-        return [self.loop.run()]
+    def embedding_terms(self, layout: CacheLayout) -> dict[str, str]:
+        """What prefill and an encoder must agree on. An image's digest covers the rest, so their GPUs may differ."""
+        common = {key: self.fingerprint[key] for key in ("config", "dtype", "protocol")}
+        return common | {"layout": layout.describe(), "device": self._plan.device.type}
 
     def status(self) -> WorkerStatus:
-        plan, scheduler = self.engine.plan, self.engine.scheduler
         return WorkerStatus(
             id=self.id,
             role=self.role,
             host=socket.gethostname(),
             pid=os.getpid(),
-            device=str(plan.device),
+            device=str(self._plan.device),
             transport=transport.NAME,
             fingerprint=self.fingerprint,
-            max_model_len=plan.max_model_len,
-            vocab_size=self.engine.vocab_size,
-            weights_bytes=plan.budget.weights_bytes,
-            reserve_bytes=plan.budget.reserve_bytes,
-            pool_bytes=self.engine.runner.storage.bytes.nbytes,
-            running=len(scheduler.running) + len(scheduler.receiving),
-            waiting=len(scheduler.waiting),
-            blocks=scheduler.pool.counts()._asdict(),
-            counts=self.engine.counts,
+            weights_bytes=self._plan.budget.weights_bytes,
+            reserve_bytes=self._plan.budget.reserve_bytes,
         )
 
     def announce(self) -> None:

@@ -15,7 +15,8 @@ from ekiden.engine.engine import Engine
 from ekiden.prefill_service.service import PrefillService
 from ekiden.router.fleet import Fleet
 from ekiden.router.router import Request, Router
-from ekiden.worker.process import WorkerOptions, serving
+from ekiden.worker.options import WorkerOptions
+from ekiden.worker.process import serving
 from tests.plans import memory_for, plan_for
 
 BLOCKS = 12

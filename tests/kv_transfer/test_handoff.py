@@ -175,9 +175,7 @@ async def test_a_lease_meant_for_an_earlier_process_at_the_address_is_refused(pa
     async with paired() as pair:
         stub = pair.decode.peers.paired[pair.prefill.id].stub
         with pytest.raises(grpc.aio.AioRpcError, match="not prefill-earlier"):
-            await stub.Lease(
-                iter([LeaseMessage(open=LeaseMessage.Open(prefill="prefill-earlier", tokens=PROMPT))])
-            ).read()
+            await stub.Lease(iter([LeaseMessage(open=LeaseMessage.Open(lender="prefill-earlier"))])).read()
 
 
 async def test_a_router_that_lags_gets_the_steps_it_missed_in_one_message(paired):

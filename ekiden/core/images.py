@@ -1,0 +1,54 @@
+"""An image in a prompt, as every service but the encoder knows it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ekiden.protos import internal_pb2
+
+MAX_IMAGES = 32
+MAX_IMAGE_BYTES = 20 * 2**20
+MAX_IMAGE_PIXELS = 2**26
+
+
+class PromptImage(NamedTuple):
+    """Its tokens lie in runs, one for each tile, which may have text between them."""
+
+    digest: bytes  # Covers the file, and all that shapes its embedding.
+    starts: tuple[int, ...]  # Of the runs.
+    rows: int  # Of tokens in a tile.
+    columns: int
+    encoder: str = ""  # The id of a worker that has had its embedding.
+
+    @classmethod
+    def from_proto(cls, image: internal_pb2.PromptImage) -> "PromptImage":
+        return cls(image.digest, tuple(image.starts), image.rows, image.columns, image.encoder)
+
+    def to_proto(self) -> internal_pb2.PromptImage:
+        return internal_pb2.PromptImage(**self._asdict())
+
+    @property
+    def end(self) -> int:
+        return self.starts[-1] + self.rows * self.columns
+
+    def positions(self) -> list[int]:
+        """Where each row of its embedding belongs."""
+        return [start + offset for start in self.starts for offset in range(self.rows * self.columns)]
+
+
+def rotary_positions(images: Sequence[PromptImage]) -> tuple[NDArray[np.int32], int]:
+    """M-RoPE's time, row and column for each token up to the last image's end, and the offset of all that follow.
+
+    Text has one position on all three axes. A tile takes up only as many positions as its longer side has tokens.
+    """
+    positions, offset, done = np.empty((3, images[-1].end), np.int32), 0, 0
+    for image in images:
+        grid = np.indices((1, image.rows, image.columns)).reshape(3, -1)
+        for start in image.starts:
+            positions[:, done:start] = np.arange(done, start) + offset
+            done = start + image.rows * image.columns
+            positions[:, start:done] = grid + start + offset
+            offset += max(image.rows, image.columns) - image.rows * image.columns
+    return positions, offset

@@ -1,0 +1,1 @@
+"""Vision towers, which only encoders load."""

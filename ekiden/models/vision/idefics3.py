@@ -1,0 +1,79 @@
+"""Idefics3 and SmolVLM: a SigLIP tower on square tiles of the picture, and on a small copy of all of it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from transformers import PreTrainedConfig
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
+from ekiden.core.errors import StartupError
+from ekiden.models.vision.layers import Block, Dense, Merger, PatchNorm
+from ekiden.models.vision.patches import PatchShape, Tiles
+from ekiden.models.vision.tower import Tower
+from ekiden.models.weights import Weights
+
+# The tokenizer has names for this many rows and columns.
+_MOST_TILES_ACROSS = 6
+
+
+class TileResizer:
+    def __init__(self, settings: Mapping[str, Any], side: int, tile_tokens: int, max_tokens: int | None) -> None:
+        self.processor = Idefics3ImageProcessorPil.from_dict(dict(settings))
+        if max_tokens and max_tokens < tile_tokens:
+            raise StartupError(f"--max-image-tokens is {max_tokens}, but this model's least is {tile_tokens}")
+        longest = self.processor.size["longest_edge"] if self.processor.do_image_splitting else side
+        across = min(-(-longest // side), _MOST_TILES_ACROSS)
+        if max_tokens:
+            across = min(across, max(1, math.isqrt(max_tokens // tile_tokens - 1)))
+        self.max_tokens = (across**2 + (across > 1)) * tile_tokens
+        self._options = {
+            "size": {"longest_edge": min(longest, across * side)}, "max_image_size": {"longest_edge": side},
+            "do_resize": True, "do_rescale": False, "do_normalize": False, "do_pad": False, "return_row_col_info": True,
+        }  # fmt: skip
+
+    def __call__(self, picture: Image.Image) -> Tiles:
+        cut = self.processor([[picture]], **self._options)
+        rows, columns = cut["rows"][0][0], cut["cols"][0][0]
+        text = "".join(
+            "".join(f"<fake_token_around_image><row_{row + 1}_col_{column + 1}><image>" for column in range(columns))
+            + "\n"
+            for row in range(rows)
+        )
+        text += "\n" * bool(rows) + "<fake_token_around_image><global-img><image><fake_token_around_image>"
+        return Tiles(np.stack(cut["pixel_values"][0]).transpose(0, 2, 3, 1), text)
+
+
+def idefics3(config: PreTrainedConfig, weights: Weights, settings: Mapping[str, Any], max_tokens: int | None) -> Tower:
+    own, root = config.vision_config, "model.vision_model"
+    width, inner, eps = own.hidden_size, own.intermediate_size, own.layer_norm_eps
+    shape = PatchShape(own.patch_size, config.scale_factor, learned=own.image_size // own.patch_size)
+    blocks = [
+        Block(
+            own.num_attention_heads,
+            PatchNorm(weights, f"{name}.layer_norm1", width, eps),
+            Dense(weights, [f"{name}.self_attn.{part}_proj" for part in "qkv"], (width, width)),
+            Dense(weights, f"{name}.self_attn.out_proj", (width, width)),
+            PatchNorm(weights, f"{name}.layer_norm2", width, eps),
+            Dense(weights, f"{name}.mlp.fc1", (inner, width), own.hidden_act),
+            Dense(weights, f"{name}.mlp.fc2", (width, inner)),
+        )
+        for name in (f"{root}.encoder.layers.{index}" for index in range(own.num_hidden_layers))
+    ]
+    projection = (config.text_config.hidden_size, width * shape.per_token)
+    merger = Merger(
+        PatchNorm(weights, f"{root}.post_layernorm", width, eps),
+        [Dense(weights, "model.connector.modality_projection.proj", projection, bias=False)],
+    )
+    return Tower(
+        weights,
+        TileResizer(settings, own.image_size, shape.learned**2 // shape.per_token, max_tokens),
+        shape,
+        Dense(weights, f"{root}.embeddings.patch_embedding", (width, 3, shape.size, shape.size)),
+        blocks,
+        [(len(blocks) - 1, merger)],
+        positions=weights.take({f"{root}.embeddings.position_embedding.weight": (shape.learned**2, width)}),
+        whole_budget=True,
+    )

@@ -1,0 +1,85 @@
+"""The layers that vision towers are made of."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast, get_args
+
+import torch
+
+from ekiden.core.errors import StartupError
+from ekiden.kernels.dense import Activation, Merge, dense
+from ekiden.kernels.packed import Packed
+from ekiden.kernels.patch_attention import attend_patches
+from ekiden.kernels.patch_norm import normalize
+from ekiden.kernels.patch_rope import rotate_patches
+from ekiden.models.vision.patches import PatchBatch
+from ekiden.models.weights import Shape, Weights
+
+
+class Dense:
+    """With several names, their projections side by side."""
+
+    def __init__(
+        self, weights: Weights, names: str | Sequence[str], shape: Shape, activation: str = "none", bias: bool = True
+    ) -> None:
+        if activation not in get_args(Activation):
+            raise StartupError(f"the vision tower's activation {activation!r} is not supported")
+        listed = [names] if isinstance(names, str) else names
+        self.weight = weights.take({f"{name}.weight": shape for name in listed}, aligned_rows=True).flatten(1)
+        self._bias = weights.take({f"{name}.bias": shape[:1] for name in listed}) if bias else None
+        self._activation = cast(Activation, activation)
+
+    def __call__(
+        self, x: torch.Tensor, packed: Packed, out: torch.Tensor | None = None, merge: Merge = "replace"
+    ) -> torch.Tensor:
+        return dense(x, self.weight, self._bias, packed, self._activation, out, merge)
+
+
+class PatchNorm:
+    """A layer norm, or else an RMS norm. One that is wider than a patch spans a token's patches."""
+
+    def __init__(self, weights: Weights, name: str, width: int, eps: float = 1e-6, centred: bool = True) -> None:
+        self._gain = weights.take({f"{name}.weight": (width,)})
+        self._bias = weights.take({f"{name}.bias": (width,)}) if centred else None
+        self._eps = eps
+
+    def __call__(self, x: torch.Tensor, packed: Packed) -> torch.Tensor:
+        return normalize(x.view(-1, len(self._gain)), self._gain, self._bias, self._eps, packed)
+
+
+@dataclass(frozen=True)
+class Block:
+    heads: int
+    attention_norm: PatchNorm
+    qkv: Dense
+    out: Dense
+    mlp_norm: PatchNorm
+    up: Dense
+    down: Dense
+    gate: Dense | None = None
+    windowed: bool = False
+
+    def __call__(self, x: torch.Tensor, batch: PatchBatch, angles: torch.Tensor | None) -> None:
+        """Adds to `x` in place."""
+        packed = batch.packed
+        qkv = self.qkv(self.attention_norm(x, packed), packed)
+        if angles is not None:
+            rotate_patches(qkv, angles, packed)
+        self.out(attend_patches(qkv, self.heads, batch.segments[self.windowed]), packed, x, "add")
+        del qkv
+        normed = self.mlp_norm(x, packed)
+        inner = self.up(normed, packed, self.gate(normed, packed), "multiply") if self.gate else self.up(normed, packed)
+        self.down(inner, packed, x, "add")
+
+
+@dataclass(frozen=True)
+class Merger:
+    """From each token's patches to one level of its embedding."""
+
+    norm: PatchNorm
+    layers: Sequence[Dense]
+
+    def __call__(self, x: torch.Tensor, packed: Packed, out: torch.Tensor) -> None:
+        x = self.norm(x, packed).view(packed.tokens, -1)
+        for layer in self.layers:
+            x = layer(x, packed, out if layer is self.layers[-1] else None)

@@ -1,0 +1,100 @@
+"""A resized picture, cut into the patches that a tower takes."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from transformers import BaseImageProcessor
+
+from ekiden.kernels.attention_plan import Ints
+from ekiden.kernels.packed import Packed
+from ekiden.kernels.patch_attention import Segments
+
+
+class Tiles(NamedTuple):
+    pixels: NDArray[np.uint8]  # [tiles, height, width, 3]
+    text: str  # What stands for the picture in a prompt, with one image token for each tile.
+
+
+class Resizer(Protocol):
+    """A model's own way to fit a picture to its tower. Safe to call from several threads."""
+
+    processor: BaseImageProcessor
+    max_tokens: int
+
+    def __call__(self, picture: Image.Image) -> Tiles: ...
+
+
+@dataclass(frozen=True)
+class Patches:
+    """One image on the host. A token's patches lie together, and a window's tokens do."""
+
+    text: str
+    grid: tuple[int, int, int]  # Tiles, and the rows and columns of tokens in each.
+    pixels: NDArray[np.uint8]  # [patches, pixels of a patch * 3]
+    places: Ints  # [patches, 2]: row and column in the tile
+    taps: Ints  # [patches, 4]: the learned positions around the patch
+    tap_weights: NDArray[np.float32]
+    segments: tuple[Ints, ...]  # The lengths of the tiles, then those of the windows if there are any.
+    order: NDArray[np.intp]  # Where each of the prompt's tokens lies here.
+
+    @property
+    def tokens(self) -> int:
+        return len(self.order)
+
+
+class PatchBatch(NamedTuple):
+    """The same, for several images end to end on the device."""
+
+    packed: Packed
+    pixels: torch.Tensor
+    places: torch.Tensor
+    taps: torch.Tensor
+    tap_weights: torch.Tensor
+    segments: tuple[Segments, ...]
+
+
+@dataclass(frozen=True)
+class PatchShape:
+    size: int  # Pixels on a patch's side.
+    merge: int  # Patches on a token's side.
+    learned: int = 1  # Positions on the side of the learned table.
+    window: int = 0  # Tokens on a window's side.
+
+    @property
+    def per_token(self) -> int:
+        return self.merge**2
+
+    def cut(self, tiles: Tiles) -> Patches:
+        count, height, width, _ = tiles.pixels.shape
+        size, merge, side = self.size, self.merge, self.size * self.merge
+        rows, columns = height // side, width // side
+        tile, row, column = np.indices((count, rows, columns)).reshape(3, -1)
+        segments = [np.full(count, rows * columns * self.per_token, np.int32)]
+        windows = tile
+        if self.window:
+            windows = (tile * rows + row // self.window) * columns + column // self.window
+            segments.append(np.unique(windows, return_counts=True)[1].astype(np.int32) * self.per_token)
+        listed = np.argsort(windows, kind="stable")
+        tile, row, column = tile[listed], row[listed], column[listed]
+
+        whole = tiles.pixels[:, : rows * side, : columns * side]
+        by_token = whole.reshape(count, rows, merge, size, columns, merge, size * 3).transpose(0, 1, 4, 2, 5, 3, 6)
+        pixels = by_token[tile, row, column].reshape(-1, size * size * 3)
+        within = np.indices((merge, merge)).reshape(2, -1).T
+        places = (np.stack([row, column], axis=1)[:, None] * merge + within).reshape(-1, 2).astype(np.int32)
+        taps, weights = self._interpolate(places, np.array([rows, columns]) * merge)
+        grid = count, rows, columns
+        return Patches(tiles.text, grid, pixels, places, taps, weights, tuple(segments), np.argsort(listed))
+
+    def _interpolate(self, places: Ints, sides: NDArray[np.intp]) -> tuple[Ints, NDArray[np.float32]]:
+        """Bilinearly, with the corners of the grid on those of the learned table."""
+        exact = places * (self.learned - 1) / np.maximum(sides - 1, 1)
+        below = exact.astype(np.int32)
+        rows, columns = np.stack([below, np.minimum(below + 1, self.learned - 1)]).T
+        down, across = np.stack([1 - (exact - below), exact - below]).T
+        taps = rows[:, :, None] * self.learned + columns[:, None, :]
+        return taps.reshape(-1, 4), (down[:, :, None] * across[:, None, :]).reshape(-1, 4).astype(np.float32)

@@ -1,0 +1,61 @@
+"""Qwen3-VL: features from inside the tower (deepstack) join the first layers, and the axes of M-RoPE take turns."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from ekiden.models.layers import Heads
+from ekiden.models.model import ImageFormat
+from ekiden.models.vision.layers import Block, Dense, Merger, PatchNorm
+from ekiden.models.vision.patches import PatchShape
+from ekiden.models.vision.qwen_resizer import QwenResizer
+from ekiden.models.vision.tower import Tower
+from ekiden.models.weights import Weights
+
+
+def qwen3_vl_format(config: PreTrainedConfig) -> ImageFormat:
+    sections = config.text_config.rope_parameters.get("mrope_section", (24, 20, 20))
+    pairs = range(Heads.of(config.text_config).width // 2)
+    axes = tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in pairs)
+    return ImageFormat(1 + len(config.vision_config.deepstack_visual_indexes), axes)
+
+
+def qwen3_vl(config: PreTrainedConfig, weights: Weights, settings: Mapping[str, Any], max_tokens: int | None) -> Tower:
+    own = config.vision_config
+    width, inner, size = own.hidden_size, own.intermediate_size, own.patch_size
+    shape = PatchShape(size, own.spatial_merge_size, learned=math.isqrt(own.num_position_embeddings))
+    merged = width * shape.per_token
+
+    def merger(name: str, norm_width: int) -> Merger:
+        first = Dense(weights, f"{name}.linear_fc1", (merged, merged), "gelu")
+        second = Dense(weights, f"{name}.linear_fc2", (config.text_config.hidden_size, merged))
+        return Merger(PatchNorm(weights, f"{name}.norm", norm_width), [first, second])
+
+    blocks = [
+        Block(
+            own.num_heads,
+            PatchNorm(weights, f"{name}.norm1", width),
+            Dense(weights, f"{name}.attn.qkv", (3 * width, width)),
+            Dense(weights, f"{name}.attn.proj", (width, width)),
+            PatchNorm(weights, f"{name}.norm2", width),
+            Dense(weights, f"{name}.mlp.linear_fc1", (inner, width), own.hidden_act),
+            Dense(weights, f"{name}.mlp.linear_fc2", (width, inner)),
+        )
+        for name in (f"visual.blocks.{index}" for index in range(own.depth))
+    ]
+    deepstack = [
+        (follows, merger(f"visual.deepstack_merger_list.{level}", merged))
+        for level, follows in enumerate(own.deepstack_visual_indexes)
+    ]
+    return Tower(
+        weights,
+        QwenResizer(settings, shape, max_tokens),
+        shape,
+        Dense(weights, "visual.patch_embed.proj", (width, 3, own.temporal_patch_size, size, size)),
+        blocks,
+        [(own.depth - 1, merger("visual.merger", width)), *deepstack],
+        positions=weights.take({"visual.pos_embed.weight": (own.num_position_embeddings, width)}),
+        rope_theta=10_000.0,
+    )

@@ -1,0 +1,102 @@
+"""A vision transformer, put together from an architecture's layers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from PIL import Image
+
+from ekiden.core.errors import StartupError
+from ekiden.kernels.packed import new_rows
+from ekiden.models.vision.layers import Block, Dense, Merger
+from ekiden.models.vision.patches import PatchBatch, Patches, PatchShape, Resizer
+from ekiden.models.weights import Weights
+
+_LEAST_BUDGET = 64
+# A batch of this many takes about as long as a prefill step, for which streams on the same GPU pause too.
+_GREATEST_BUDGET_PATCHES = 8192
+
+
+@dataclass(frozen=True)
+class Tower:
+    weights: Weights
+    resizer: Resizer
+    shape: PatchShape
+    stem: Dense  # Takes a patch by channel, then frame, then pixel. A picture is its every frame.
+    blocks: Sequence[Block]
+    mergers: Sequence[tuple[int, Merger]]  # One for each level of the embedding, with the block that it follows.
+    positions: torch.Tensor | None = None
+    rope_theta: float | None = None
+    whole_budget: bool = False  # Whether most pictures come out at the largest size, which a graph must then hold.
+
+    def __post_init__(self) -> None:
+        heads = self.blocks[0].heads
+        if self.hidden_size % (8 * heads) or self.hidden_size < 16 * heads or self.level_size % 8:
+            raise StartupError(
+                f"a vision tower of width {self.hidden_size} with {heads} heads is not supported: a head's width and "
+                "the model's must be multiples of 8, from 16 up"
+            )
+        if not all(0 <= index < len(self.blocks) for index, _ in self.mergers):
+            raise StartupError("deepstack_visual_indexes in config.json names a block that the vision tower lacks")
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.stem.weight)
+
+    @property
+    def level_size(self) -> int:
+        return len(self.mergers[0][1].layers[-1].weight)
+
+    @property
+    def embedding_size(self) -> int:
+        return len(self.mergers) * self.level_size
+
+    @property
+    def budget_range(self) -> tuple[int, int]:
+        """The least and the greatest count of tokens that is worth a graph."""
+        greatest = max(_GREATEST_BUDGET_PATCHES // self.shape.per_token, self.whole_budget * self.resizer.max_tokens)
+        return min(_LEAST_BUDGET, greatest), greatest
+
+    def prepare(self, picture: Image.Image) -> Patches:
+        """The host's share of the work, for any thread."""
+        return self.shape.cut(self.resizer(picture))
+
+    def forward(self, batch: PatchBatch, out: torch.Tensor) -> None:
+        """Fill `out`, [tokens, levels * the model's width], as far as the tokens are real."""
+        x, angles = self._embed(batch), None
+        if self.rope_theta:
+            angles = self._angle_table[batch.places].transpose(1, 2).flatten(1)
+        levels = out.chunk(len(self.mergers), dim=1)
+        for index, block in enumerate(self.blocks):
+            block(x, batch, angles)
+            for (follows, merger), level in zip(self.mergers, levels, strict=True):
+                if follows == index:
+                    merger(x, batch.packed, level)
+
+    def _embed(self, batch: PatchBatch) -> torch.Tensor:
+        area, (scale, shift) = self.shape.size**2, self._normalization
+        values = new_rows(self.stem.weight, len(batch.pixels), self.stem.weight.shape[1])
+        by_channel = batch.pixels.view(-1, 1, area, 3).permute(0, 3, 1, 2)
+        values.unflatten(1, (3, -1, area)).copy_(by_channel * scale + shift)
+        if self.positions is None:
+            return self.stem(values, batch.packed)
+        learned = torch.nn.functional.embedding_bag(
+            batch.taps, self.positions, mode="sum", per_sample_weights=batch.tap_weights
+        )
+        return self.stem(values, batch.packed, learned, "add")
+
+    @cached_property
+    def _normalization(self) -> torch.Tensor:
+        own = self.resizer.processor
+        mean, deviation = torch.tensor([own.image_mean, own.image_std] if own.do_normalize else [[0.0] * 3, [1.0] * 3])
+        scale = (own.rescale_factor if own.do_rescale else 1) / deviation
+        return torch.stack([scale, -mean / deviation]).view(2, 3, 1, 1).to(self.stem.weight.device)
+
+    @cached_property
+    def _angle_table(self) -> torch.Tensor:
+        """[row or column, cosines or sines, speed]. Half of a head turns with the row, and half with the column."""
+        pairs = self.hidden_size // self.blocks[0].heads // 4
+        speeds = 1.0 / self.rope_theta ** (torch.arange(pairs, dtype=torch.float32) / pairs)  # type: ignore[operator]
+        angles = torch.arange(self.resizer.max_tokens * self.shape.merge, dtype=torch.float32)[:, None] * speeds
+        return torch.stack([angles.cos(), angles.sin()], dim=1).to(self.stem.weight.device)

@@ -1,0 +1,46 @@
+"""What prefill and decode share: the engine, driven from the event loop."""
+
+from typing import Self
+
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.membership import Membership
+from ekiden.engine.engine import Engine
+from ekiden.engine.plan import Plan
+from ekiden.protos.internal_pb2 import WorkerStatus
+from ekiden.worker.engine_loop import EngineLoop
+from ekiden.worker.options import WorkerOptions
+from ekiden.worker.worker import Work, Worker
+
+
+class EngineWorker(Worker):
+    def __init__(self, checkpoint: Checkpoint, engine: Engine, local_only: bool) -> None:
+        super().__init__(checkpoint, engine.plan, engine.weights_checksum, engine.runner.storage.bytes, local_only)
+        self.engine = engine
+        self.loop = EngineLoop(engine)
+        if not engine.plan.shapes.on_gpu:  # There the slower form has bits of its own.
+            self.fingerprint["matmul fallbacks"] = str(engine.counts["matmul_fallbacks"])
+
+    @classmethod
+    def load(cls, options: WorkerOptions) -> Self:
+        assert isinstance(options.plan, Plan)
+        engine = Engine(options.checkpoint, options.plan, options.shared, options.seat)
+        return cls(options.checkpoint, engine, options.local_only)
+
+    def tasks(self, membership: Membership) -> list[Work]:
+        return [self.loop.run()]
+
+    def status(self) -> WorkerStatus:
+        runner, scheduler = self.engine.runner, self.engine.scheduler
+        embedding_bytes = runner.embeddings.bytes.nbytes if runner.embeddings else 0
+        status = WorkerStatus(
+            max_model_len=self.engine.plan.max_model_len,
+            vocab_size=self.engine.vocab_size,
+            pool_bytes=runner.storage.bytes.nbytes + embedding_bytes,
+            embedding_pool_bytes=embedding_bytes,
+            running=len(scheduler.running) + len(scheduler.receiving),
+            waiting=len(scheduler.waiting),
+            blocks=scheduler.pool.counts()._asdict(),
+            counts=self.engine.counts,
+        )
+        status.MergeFrom(super().status())
+        return status

@@ -1,0 +1,70 @@
+"""The lending side of a hand-off. kv_transfer has the other."""
+
+import asyncio
+import time
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import NamedTuple
+
+import grpc
+
+from ekiden.kv_transfer import lease
+from ekiden.kv_transfer.transport import TransferError
+from ekiden.protos.internal_pb2 import Empty, LeaseEvent, LeaseMessage, PeerInfo
+from ekiden.protos.internal_pb2_grpc import add_LenderServicer_to_server
+from ekiden.worker.worker import Context, Worker
+
+# Tells the holder of the next blocks that are final.
+Offer = Callable[[Sequence[int]], Awaitable[None]]
+
+
+class Loan(NamedTuple):
+    computed: float  # When the last block became final.
+    cached_tokens: int = 0
+
+
+class Lender(Worker):
+    @property
+    def terms(self) -> Mapping[str, str]:
+        """What a borrower must have in common with it."""
+        return self.fingerprint
+
+    @abstractmethod
+    def lend(self, opening: LeaseMessage.Open, offer: Offer) -> AbstractAsyncContextManager[Loan]:
+        """Entering offers all the blocks, or raises a TransferError. They are held until it is left."""
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        super().add_to(server)
+        add_LenderServicer_to_server(self, server)
+
+    async def Pair(self, request: Empty, context: Context) -> AsyncIterator[PeerInfo]:
+        pool = self.transport.local
+        yield PeerInfo(
+            id=self.id,
+            fingerprint=self.terms,
+            nixl_metadata=self.transport.metadata,
+            pool_address=pool.address,
+            device_index=pool.device_index,
+        )
+        await asyncio.Event().wait()
+
+    async def Lease(self, messages: AsyncIterator[LeaseMessage], context: Context) -> None:
+        if not (first := await anext(messages, None)):
+            return
+        if first.open.lender != self.id:
+            await context.abort(grpc.StatusCode.NOT_FOUND, f"this is {self.id}, not {first.open.lender}")
+        try:
+            async with (
+                lease.grant(messages) as released,
+                self.lend(first.open, lambda blocks: context.write(LeaseEvent(blocks=blocks))) as loan,
+            ):
+                await released.wait()
+        except TimeoutError:
+            await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "its holder gave no sign of life")
+        except TransferError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        word = LeaseEvent.Confirmation(
+            cached_tokens=loan.cached_tokens, seconds_since_computed=time.monotonic() - loan.computed
+        )
+        await context.write(LeaseEvent(confirmation=word))

@@ -1,0 +1,27 @@
+"""What a worker process is started with."""
+
+from dataclasses import dataclass
+
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.membership import Directory
+from ekiden.core.rpc import is_loopback
+from ekiden.engine.plan import DevicePlan
+from ekiden.engine.sharing import SharedWeights
+from ekiden.engine.turns import Seat
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    checkpoint: Checkpoint
+    plan: DevicePlan
+    directory: Directory
+    host: str = "127.0.0.1"
+    port: int = 0
+    advertise_host: str | None = None
+    socket_address: str | None = None  # A Unix socket to listen on, in place of the host and port.
+    shared: SharedWeights | None = None
+    seat: Seat | None = None  # If it takes turns with others on its device.
+
+    @property
+    def local_only(self) -> bool:
+        return is_loopback(self.host)

@@ -1,0 +1,1 @@
+"""Turns images into embeddings, and lends them to prefill workers."""

@@ -1,0 +1,94 @@
+"""Packs the images of all requests into batches, as the device and the pool have room for them."""
+
+import asyncio
+import time
+from collections import Counter, deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from ekiden.encoder_service.cache import EmbeddingCache, Entry
+from ekiden.encoder_service.runner import EncoderRunner
+from ekiden.models.vision.patches import Patches
+from ekiden.protos.internal_pb2 import Encoded
+
+_BATCHES_IN_FLIGHT = 2
+# Room can also come with no event, when an embedding has been awaited long enough.
+_RETRY_SECONDS = 0.5
+
+
+@dataclass(eq=False)
+class _Order:
+    encoded: Encoded
+    patches: Patches
+    callers: int = 0
+    done: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Batcher:
+    def __init__(self, runner: EncoderRunner, cache: EmbeddingCache) -> None:
+        self._runner, self._cache = runner, cache
+        self._orders: dict[bytes, _Order] = {}  # By digest: those that wait, and those that run.
+        self._waiting: list[_Order] = []
+        self._in_flight: deque[tuple[asyncio.Future[object], dict[_Order, Entry]]] = deque()
+        self._changed = asyncio.Event()
+        self.counts = Counter(images_encoded=0, image_batches=0, blocks_zeroed=0)
+
+    @property
+    def running(self) -> int:
+        return len(self._orders) - len(self._waiting)
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    async def encode(self, encoded: Encoded, patches: Patches) -> None:
+        """Returns once the image is in the cache. If its batch has started, a cancel leaves it to get there."""
+        if self._cache.find(encoded.digest):
+            return
+        if not (order := self._orders.get(encoded.digest)):
+            order = self._orders[encoded.digest] = _Order(encoded, patches)
+            self._waiting.append(order)
+            self.wake()
+        order.callers += 1
+        try:
+            await order.done.wait()
+        finally:
+            order.callers -= 1
+            if not order.callers and order in self._waiting:
+                self._waiting.remove(order)
+                del self._orders[encoded.digest]
+
+    async def run(self) -> None:
+        """A failed batch ends this, and with it the worker."""
+        while True:
+            self._changed.clear()
+            while self._in_flight and self._in_flight[0][0].done():
+                self._finish(*self._in_flight.popleft())
+            while len(self._in_flight) < _BATCHES_IN_FLIGHT and (batch := self._next_batch()):
+                blocks = [entry.blocks for entry in batch.values()]
+                running = asyncio.wrap_future(self._runner.submit([order.patches for order in batch], blocks))
+                running.add_done_callback(lambda _: self.wake())
+                self._in_flight.append((running, batch))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_RETRY_SECONDS if self._waiting else None):
+                    await self._changed.wait()
+
+    def _next_batch(self) -> dict[_Order, Entry]:
+        """It starts with the oldest image, so none that needs more room is passed over for ever."""
+        batch: dict[_Order, Entry] = {}
+        packed = self._runner.graphs.pack([order.patches.tokens for order in self._waiting])
+        for order in [self._waiting[index] for index in packed[0]] if packed else ():
+            blocks = self._runner.storage.layout.blocks_for(order.patches.tokens)
+            if not (entry := self._cache.allocate(order.encoded, blocks, time.monotonic())):
+                break
+            self._waiting.remove(order)
+            batch[order] = entry
+        return batch
+
+    def _finish(self, running: asyncio.Future[object], batch: dict[_Order, Entry]) -> None:
+        running.result()
+        self.counts["image_batches"] += 1
+        for order, entry in batch.items():
+            self.counts.update(images_encoded=1, blocks_zeroed=len(entry.blocks))
+            self._cache.publish(entry, time.monotonic())
+            del self._orders[order.encoded.digest]
+            order.done.set()

@@ -1,0 +1,59 @@
+"""A tower's inputs and outputs at fixed addresses, as graphs need them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ekiden.kernels.launch import stage
+from ekiden.kernels.packed import Packed
+from ekiden.kernels.patch_attention import Segments, list_segment_tiles
+from ekiden.models.vision.patches import PatchBatch, Patches
+from ekiden.models.vision.tower import Tower
+
+
+class Buffers:
+    def __init__(self, tower: Tower, tokens: int) -> None:
+        shape, weight = tower.shape, tower.stem.weight
+        self._per_token, self._device = shape.per_token, weight.device
+        patches = tokens * shape.per_token
+        self._per_patch = {
+            "pixels": weight.new_zeros(patches, 3 * shape.size**2, dtype=torch.uint8),
+            "places": weight.new_zeros(patches, 2, dtype=torch.int32),
+            "taps": weight.new_zeros(patches, 4, dtype=torch.int32),
+            "tap_weights": weight.new_zeros(patches, 4),
+        }
+        # No segment has more tiles than patches.
+        self._tiles = weight.new_zeros(2 if shape.window else 1, 1 + patches, 4, dtype=torch.int32)
+        self._real_tokens = weight.new_zeros(1, dtype=torch.int32)
+        self.out = weight.new_empty(tokens, tower.embedding_size)
+
+    def view(self, tokens: int, images: Sequence[Patches] = ()) -> PatchBatch:
+        """A batch of this many tokens, padding included."""
+        segments = tuple(
+            Segments(np.concatenate([image.segments[kind] for image in images] or [np.zeros(0, np.int32)]), tiles)
+            for kind, tiles in enumerate(self._tiles)
+        )
+        packed = Packed(tokens, self._real_tokens, tuple(image.tokens for image in images))
+        inputs = {name: buffer[: tokens * self._per_token] for name, buffer in self._per_patch.items()}
+        return PatchBatch(packed, segments=segments, **inputs)
+
+    def fill(self, images: Sequence[Patches]) -> PatchBatch:
+        """What lies past the images is stale, and no tile of attention covers it."""
+        batch = self.view(sum(image.tokens for image in images), images)
+        for name, buffer in self._per_patch.items():
+            buffer[: len(batch.pixels)] = stage(
+                np.concatenate([getattr(image, name) for image in images]), self._device
+            )
+        for lengths, buffer in batch.segments:
+            tiles = list_segment_tiles(lengths)
+            buffer[: len(tiles)] = stage(tiles, self._device)
+        self._real_tokens.fill_(batch.packed.tokens)
+        return batch
+
+    def take(self, images: Sequence[Patches]) -> tuple[torch.Tensor, ...]:
+        """A copy of each image's embedding, in the order of its tokens in a prompt."""
+        sizes = [image.tokens for image in images]
+        starts = np.cumsum(sizes) - sizes
+        order = np.concatenate([start + image.order for start, image in zip(starts, images, strict=True)])
+        return self.out.index_select(0, stage(order, self._device)).split(sizes)

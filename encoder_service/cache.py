@@ -1,0 +1,56 @@
+"""Which images' embeddings are in the pool, and who needs them to stay."""
+
+import math
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from ekiden.cache.blocks import SPARE_BLOCK, BlockCounts
+from ekiden.protos.internal_pb2 import Encoded
+
+# A new embedding is kept this long for prefill to come. Else a burst would evict each image before its one use.
+GRACE_SECONDS = 10.0
+
+
+@dataclass(eq=False)
+class Entry:
+    encoded: Encoded
+    blocks: list[int]
+    holders: int = 1  # The first is whoever writes it.
+    awaited_until: float = -math.inf
+
+
+class EmbeddingCache:
+    """An image is there whole, or not at all."""
+
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._free = list(range(total, SPARE_BLOCK, -1))
+        self._entries: OrderedDict[bytes, Entry] = OrderedDict()  # By digest, least recently used first.
+
+    def counts(self) -> BlockCounts:
+        cached = sum(len(entry.blocks) for entry in self._entries.values() if not entry.holders)
+        return BlockCounts(self._total, len(self._free), cached, self._total - len(self._free) - cached)
+
+    def find(self, digest: bytes) -> Entry | None:
+        if digest in self._entries:
+            self._entries.move_to_end(digest)
+        return self._entries.get(digest)
+
+    def allocate(self, encoded: Encoded, blocks: int, now: float) -> Entry | None:
+        """Blocks with stale content, which nobody finds before `publish`. None if there is no room yet."""
+        victims, room = [], len(self._free)
+        for entry in self._entries.values():
+            if room >= blocks:
+                break
+            if not entry.holders and entry.awaited_until <= now:
+                victims.append(entry)
+                room += len(entry.blocks)
+        if room < blocks:
+            return None
+        for entry in victims:
+            self._free += self._entries.pop(entry.encoded.digest).blocks
+        return Entry(encoded, [self._free.pop() for _ in range(blocks)])
+
+    def publish(self, entry: Entry, now: float) -> None:
+        entry.holders, entry.awaited_until = 0, now + GRACE_SECONDS
+        self._entries[entry.encoded.digest] = entry

@@ -1,0 +1,79 @@
+"""Runs a tower on packed images, from one CUDA graph for each budget of tokens."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ekiden.encoder_service.buffers import Buffers
+from ekiden.encoder_service.packing import find_budget, pack
+from ekiden.engine.graphs import capture
+from ekiden.models.vision.patches import PatchBatch, Patches
+from ekiden.models.vision.tower import Tower
+
+
+class GraphStatistics(NamedTuple):
+    hits: int  # Of images.
+    misses: int
+    graphs: int
+    budgets: tuple[int, ...]
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / max(1, self.hits + self.misses)
+
+
+class Loaded(NamedTuple):
+    images: Sequence[Patches]
+    buffers: Buffers
+    batch: PatchBatch
+    budget: int | None
+
+
+class EncoderGraphs:
+    """Make it and call it on one thread, whose current stream it uses."""
+
+    def __init__(self, tower: Tower, budgets: Sequence[int], max_images: int, eager: bool) -> None:
+        """With `eager`, as on a CPU, images are packed in the same way and count as misses."""
+        self._tower, self._budgets, self._max_images = tower, tuple(sorted(set(budgets))), max_images
+        self._buffers = Buffers(tower, self._budgets[-1])
+        self._hits = self._misses = 0
+        captured = () if eager else self._budgets[::-1]
+        self._graphs = dict(zip(captured, capture(map(self._padded_pass, captured)), strict=True))
+
+    @property
+    def statistics(self) -> GraphStatistics:
+        return GraphStatistics(self._hits, self._misses, len(self._graphs), self._budgets)
+
+    def pack(self, sizes: Sequence[int]) -> list[list[int]]:
+        return pack(sizes, self._budgets[-1], self._max_images)
+
+    def encode(self, images: Sequence[Patches]) -> list[torch.Tensor]:
+        """Each image's embedding, in order. They are the caller's to keep."""
+        embeddings: dict[int, torch.Tensor] = {}
+        for batch in self.pack([image.tokens for image in images]):
+            embeddings.update(zip(batch, self.run(self.load([images[index] for index in batch])), strict=True))
+        return [embeddings[index] for index in range(len(images))]
+
+    def load(self, images: Sequence[Patches]) -> Loaded:
+        """The host's share of one of `pack`'s batches. It must run before the next is loaded."""
+        tokens = sum(image.tokens for image in images)
+        budget = find_budget(self._budgets, tokens)
+        buffers = self._buffers if budget else Buffers(self._tower, tokens)
+        return Loaded(images, buffers, buffers.fill(images), budget)
+
+    def run(self, loaded: Loaded) -> Sequence[torch.Tensor]:
+        images, buffers, batch, budget = loaded
+        if budget in self._graphs:
+            self._graphs[budget][0].replay()
+            self._hits += len(images)
+        else:
+            self._tower.forward(batch, buffers.out[: batch.packed.tokens])
+            self._misses += len(images)
+        return buffers.take(images)
+
+    def reset_statistics(self) -> None:
+        self._hits = self._misses = 0
+
+    def _padded_pass(self, budget: int) -> Callable[[], None]:
+        return lambda: self._tower.forward(self._buffers.view(budget), self._buffers.out[:budget])

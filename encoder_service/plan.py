@@ -1,0 +1,95 @@
+"""Every limit and size of an encoder, worked out from the config and the flags alone."""
+
+from dataclasses import dataclass, replace
+
+from ekiden.cache.budget import Budget
+from ekiden.cache.layout import round_up
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import StartupError
+from ekiden.core.images import MAX_IMAGE_PIXELS
+from ekiden.core.settings import EngineSettings, format_size
+from ekiden.encoder_service.packing import default_budgets
+from ekiden.engine.devices import choose_device
+from ekiden.engine.plan import CPU_CACHE_BYTES, RUNTIME_BYTES, DevicePlan, choose_dtype, given_memory, usable_memory
+from ekiden.engine.shapes import SLACK_BYTES
+from ekiden.models.model import embedding_layout
+from ekiden.models.registry import build_tower
+from ekiden.models.vision.tower import Tower
+from ekiden.models.weights import Weights
+
+# Files that wait to be decoded.
+MAX_QUEUED_IMAGES = 1024
+MAX_QUEUED_BYTES = 256 * 2**20
+DECODING_THREADS = {"cuda": 8, "cpu": 1}
+_BATCH_IMAGES = {"cuda": 32, "cpu": 8}
+# The picture, its alpha and two copies.
+_DECODING_BYTES = 13 * MAX_IMAGE_PIXELS
+# Beside other workers on a GPU.
+_SHARED_CACHE_BYTES = 2 * 2**30
+
+
+@dataclass(frozen=True)
+class EncoderPlan(DevicePlan):
+    max_image_tokens: int
+    max_batch_images: int
+    graph_budgets: tuple[int, ...]
+    eager: bool
+
+    @property
+    def max_prepared(self) -> int:
+        """Images that may be decoded and not yet encoded: a batch that runs, and the next."""
+        return 2 * self.max_batch_images
+
+
+def plan_encoder(checkpoint: Checkpoint, settings: EngineSettings, neighbours: int = 0) -> EncoderPlan:
+    """`neighbours` counts the other workers on its device."""
+    device = choose_device(settings.device)
+    tower = build_tower(checkpoint, Weights(choose_dtype(checkpoint, settings, device)), settings.max_image_tokens)
+    dtype, largest = tower.weights.dtype, tower.resizer.max_tokens
+    plan = EncoderPlan(
+        device,
+        dtype,
+        Budget(embedding_layout(tower.embedding_size, dtype), 0, tower.weights.nbytes, 0),
+        largest,
+        settings.max_batch_images or _BATCH_IMAGES[device.type],
+        tuple(sorted(set(settings.image_budgets))) or default_budgets(*tower.budget_range),
+        settings.eager or device.type == "cpu",
+    )
+    reserve = round_up(RUNTIME_BYTES[device.type] + _working_bytes(tower, plan), 2**20)
+    budget = replace(plan.budget, reserve_bytes=reserve)
+    least, fixed = budget.memory_for(largest), budget.weights_bytes + reserve
+    if settings.memory is not None:
+        memory = given_memory(settings.memory, device)
+    elif device.type == "cuda" and not neighbours:
+        memory = usable_memory(device)
+    else:
+        cache = _SHARED_CACHE_BYTES if device.type == "cuda" else CPU_CACHE_BYTES
+        memory = max(fixed + cache, budget.memory_for(2 * largest))
+    if memory < least:
+        raise StartupError(
+            f"an encoder has {format_size(memory)} of memory and needs {format_size(least)}: "
+            f"{format_size(budget.weights_bytes)} of weights, a reserve of {format_size(reserve)} and "
+            f"{format_size(least - fixed)} of cache for an image of {largest} tokens. "
+            "Raise --memory, or lower --max-image-tokens or --image-budgets"
+        )
+    return replace(plan, budget=replace(budget, memory_bytes=memory))
+
+
+def _working_bytes(tower: Tower, plan: EncoderPlan) -> int:
+    """An upper bound on all but the weights and the pool."""
+    on_gpu, shape, greatest = plan.device.type == "cuda", tower.shape, plan.graph_budgets[-1]
+    item, pixels = plan.dtype.itemsize if on_gpu else 4, 3 * shape.size**2
+    inner = len(tower.blocks[0].up.weight)
+    # The torch forms also keep each result beside its target, and copy attention's inputs.
+    widths = 6 * tower.hidden_size + inner if on_gpu else 10 * tower.hidden_size + 2 * inner
+    patch = (widths + tower.stem.weight.shape[1]) * item + 10 * pixels + 1024
+    token = shape.per_token * patch + 2 * tower.embedding_size * item
+    # Graphs keep their memory and their buffers while a larger image runs eagerly.
+    working = (greatest + max(greatest, plan.max_image_tokens)) * token + SLACK_BYTES
+    if on_gpu:
+        return working
+    prepared = plan.max_prepared * plan.max_image_tokens * shape.per_token * (pixels + 48)
+    widened = max(layer.weight.numel() for _, merger in tower.mergers for layer in merger.layers) * 8
+    return (
+        working - greatest * token + prepared + widened + MAX_QUEUED_BYTES + DECODING_THREADS["cpu"] * _DECODING_BYTES
+    )

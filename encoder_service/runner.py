@@ -1,0 +1,78 @@
+"""Encodes batches of images into the pool. On a GPU, the next batch is prepared while the last one runs."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from ekiden.cache.blocks import SPARE_BLOCK
+from ekiden.cache.storage import EmbeddingStorage
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.encoder_service.graphs import EncoderGraphs
+from ekiden.encoder_service.plan import EncoderPlan
+from ekiden.engine.devices import use_device, watch_peak
+from ekiden.engine.plan import check_free, check_reserve, explain_out_of_memory
+from ekiden.engine.runner import Launched
+from ekiden.engine.turns import Seat, Turns
+from ekiden.kernels.launch import stage
+from ekiden.models.registry import build_tower
+from ekiden.models.vision.patches import Patches, Tiles
+from ekiden.models.vision.tower import Tower
+from ekiden.models.weights import Weights, open_weights
+
+
+class EncoderRunner:
+    tower: Tower
+    graphs: EncoderGraphs
+    storage: EmbeddingStorage
+    weights_checksum: str
+
+    def __init__(self, checkpoint: Checkpoint, plan: EncoderPlan, seat: Seat | None = None) -> None:
+        self.plan = plan
+        self._turns: Turns | None = None
+        self._launcher = ThreadPoolExecutor(1, "ekiden-launch")
+        self._waiter = ThreadPoolExecutor(1, "ekiden-wait")
+        check_free([plan], runtime_held=True)
+        with explain_out_of_memory(plan):
+            self._launcher.submit(self._start, checkpoint).result()
+        self._turns = Turns(seat, plan.device) if seat else None
+
+    def submit(self, images: Sequence[Patches], blocks: Sequence[list[int]]) -> Future[object]:
+        """One of `graphs.pack`'s batches, and each image's blocks. They are final once this is done."""
+        launched = self._launcher.submit(self._launch, images, blocks)
+        return self._waiter.submit(lambda: launched.result().wait())
+
+    def _launch(self, images: Sequence[Patches], blocks: Sequence[list[int]]) -> Launched:
+        loaded, page = self.graphs.load(images), self.storage.layout.page_tokens
+        turn = self._turns.take() if self._turns else None
+        embeddings = self.graphs.run(loaded)
+        if turn and turn.near_end:
+            turn.near_end.record()
+        self.storage.zero([block for own in blocks for block in own])
+        for embedding, own in zip(embeddings, blocks, strict=True):
+            rows = (np.array(own)[:, None] * page + np.arange(page)).ravel()[: len(embedding)]
+            self.storage.rows.index_copy_(0, stage(rows, self.plan.device), embedding)
+        finished = torch.cuda.current_stream().record_event() if self.plan.device.type == "cuda" else None
+        return Launched(finished, turn=turn)
+
+    def _start(self, checkpoint: Checkpoint) -> None:
+        plan = self.plan
+        use_device(plan.device)
+        wanted = build_tower(checkpoint, Weights(plan.dtype), plan.max_image_tokens).weights
+        weights = open_weights(wanted, checkpoint, plan.device)
+        self.tower = build_tower(checkpoint, weights, plan.max_image_tokens)
+        self.weights_checksum = weights.checksum()
+        with watch_peak(plan.device) as peak:
+            self.storage = EmbeddingStorage(plan.budget.layout, plan.budget.blocks + 1, plan.dtype, plan.device)
+            self.graphs = EncoderGraphs(self.tower, plan.graph_budgets, plan.max_batch_images, plan.eager)
+            # These compile every kernel. On a CPU there is none, and the largest image would take minutes.
+            for tokens in (plan.max_image_tokens, *plan.graph_budgets, 1) if plan.device.type == "cuda" else (1,):
+                self._warm_up(tokens)
+        self.graphs.reset_statistics()
+        check_reserve(plan, peak.growth - plan.budget.pool_bytes, "--max-image-tokens or --image-budgets")
+
+    def _warm_up(self, tokens: int) -> None:
+        side = self.tower.shape.size * self.tower.shape.merge
+        blank = self.tower.shape.cut(Tiles(np.zeros((tokens, side, side, 3), np.uint8), ""))
+        self._launch([blank], [[SPARE_BLOCK] * self.storage.layout.blocks_for(tokens)]).wait()

@@ -1,0 +1,146 @@
+"""An encoder decodes images, encodes each once, and lends their embeddings to prefill."""
+
+import asyncio
+import hashlib
+import json
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Self
+
+import grpc
+import PIL
+
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.membership import Membership
+from ekiden.encoder_service.batcher import Batcher
+from ekiden.encoder_service.cache import EmbeddingCache
+from ekiden.encoder_service.pictures import PictureError, decode_picture, open_picture
+from ekiden.encoder_service.plan import DECODING_THREADS, MAX_QUEUED_BYTES, MAX_QUEUED_IMAGES, EncoderPlan
+from ekiden.encoder_service.runner import EncoderRunner
+from ekiden.kv_transfer.transport import TransferError
+from ekiden.protos.internal_pb2 import Encoded, Image, LeaseMessage, WorkerStatus
+from ekiden.protos.internal_pb2_grpc import add_EncoderServicer_to_server
+from ekiden.worker.lender import Lender, Loan, Offer
+from ekiden.worker.options import WorkerOptions
+from ekiden.worker.worker import Context, Work
+
+
+@dataclass
+class _Job:
+    task: asyncio.Task[Encoded]
+    file_bytes: int
+    callers: int = 0
+
+
+class EncoderService(Lender):
+    role = "encoder"
+
+    def __init__(self, checkpoint: Checkpoint, runner: EncoderRunner, local_only: bool) -> None:
+        plan = runner.plan
+        super().__init__(checkpoint, plan, runner.weights_checksum, runner.storage.bytes, local_only)
+        self.runner = runner
+        self.cache = EmbeddingCache(plan.budget.blocks)
+        resizing = json.dumps([checkpoint.image_settings, plan.max_image_tokens, PIL.__version__], sort_keys=True)
+        self.fingerprint["resizing"] = hashlib.sha256(resizing.encode()).hexdigest()[:16]
+        self._digest_prefix = json.dumps(self.fingerprint, sort_keys=True).encode()
+        self._batcher = Batcher(runner, self.cache)
+        self._decoders = ThreadPoolExecutor(DECODING_THREADS[plan.device.type], "ekiden-decode")
+        self._preparing = asyncio.Semaphore(plan.max_prepared)
+        self._jobs: dict[bytes, _Job] = {}
+        self._counts = Counter(image_cache_hits=0, images_refused=0)
+
+    @classmethod
+    def load(cls, options: WorkerOptions) -> Self:
+        assert isinstance(options.plan, EncoderPlan)
+        return cls(
+            options.checkpoint, EncoderRunner(options.checkpoint, options.plan, options.seat), options.local_only
+        )
+
+    @property
+    def terms(self) -> Mapping[str, str]:
+        return self.embedding_terms(self.runner.storage.layout)
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        super().add_to(server)
+        add_EncoderServicer_to_server(self, server)
+
+    def tasks(self, membership: Membership) -> list[Work]:
+        return [self._batcher.run()]
+
+    def status(self) -> WorkerStatus:
+        graphs, pool_bytes = self.runner.graphs.statistics, self.runner.storage.bytes.nbytes
+        graph_counts = {"graph_hits": graphs.hits, "graph_misses": graphs.misses, "graphs_captured": graphs.graphs}
+        status = WorkerStatus(
+            max_model_len=self.runner.plan.budget.kv_tokens,
+            pool_bytes=pool_bytes,
+            embedding_pool_bytes=pool_bytes,
+            running=self._batcher.running,
+            waiting=max(0, len(self._jobs) - self._batcher.running),
+            blocks=self.cache.counts()._asdict(),
+            counts={**self._counts, **self._batcher.counts, **graph_counts},
+            graph_budgets=graphs.budgets,
+            graph_hit_rate=graphs.hit_rate,
+        )
+        status.MergeFrom(super().status())
+        return status
+
+    async def Encode(self, image: Image, context: Context) -> Encoded:
+        digest = hashlib.sha256(self._digest_prefix + image.key).digest()
+        if entry := self.cache.find(digest):
+            self._counts["image_cache_hits"] += 1
+            return entry.encoded
+        if job := self._jobs.get(digest):
+            self._counts["image_cache_hits"] += 1
+        elif not (file := image.file):
+            await context.abort(grpc.StatusCode.NOT_FOUND, "send the file")
+        elif len(self._jobs) >= MAX_QUEUED_IMAGES or self._queued_bytes() + len(file) > MAX_QUEUED_BYTES:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too many images are waiting to be encoded")
+        else:
+            job = self._jobs[digest] = _Job(asyncio.create_task(self._encode(digest, file)), len(file))
+        assert job
+        job.callers += 1
+        try:
+            return await asyncio.shield(job.task)
+        except PictureError as error:
+            self._counts["images_refused"] += 1
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        finally:
+            job.callers -= 1
+            if not job.callers:
+                job.task.cancel()
+                del self._jobs[digest]
+
+    @asynccontextmanager
+    async def lend(self, opening: LeaseMessage.Open, offer: Offer) -> AsyncIterator[Loan]:
+        if not (entry := self.cache.find(opening.image)):
+            raise TransferError(f"{self.id} no longer has the image")
+        end = opening.first_block + opening.blocks
+        entry.holders += 1
+        try:
+            await offer(entry.blocks[opening.first_block : end])
+            yield Loan(time.monotonic())
+        finally:
+            entry.holders -= 1
+            if end >= len(entry.blocks):
+                entry.awaited_until = 0
+            self._batcher.wake()
+
+    async def _encode(self, digest: bytes, file: bytes) -> Encoded:
+        # The header is read at once, so that a bad one is refused without waiting for other images.
+        picture = await asyncio.to_thread(open_picture, file)
+        async with self._preparing:
+            patches = await asyncio.wrap_future(
+                self._decoders.submit(lambda: self.runner.tower.prepare(decode_picture(picture)))
+            )
+            picture.close()
+            _, rows, columns = patches.grid
+            encoded = Encoded(digest=digest, text=patches.text, rows=rows, columns=columns)
+            await self._batcher.encode(encoded, patches)
+        return encoded
+
+    def _queued_bytes(self) -> int:
+        return sum(job.file_bytes for job in self._jobs.values())

@@ -1,0 +1,130 @@
+"""A vision tower's linear layer, with its bias, its activation, and what its result is merged into.
+
+The kernel never splits the inner dimension, so a row's bits depend on neither the tile nor the other rows. The torch
+form computes each image alone.
+"""
+
+from functools import cache
+from typing import Literal
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ekiden.kernels.launch import await_inputs, launch_options
+from ekiden.kernels.matmul import Tile
+from ekiden.kernels.packed import Packed, new_rows
+
+Activation = Literal["none", "gelu", "gelu_pytorch_tanh", "silu"]
+Merge = Literal["replace", "add", "multiply"]
+# oneDNN's own activations, unlike torch's, round alike wherever a value lies.
+_ONE_DNN = {
+    "none": ("none", ""),
+    "gelu": ("gelu", "none"),
+    "gelu_pytorch_tanh": ("gelu", "tanh"),
+    "silu": ("swish", ""),
+}
+
+
+def dense(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    packed: Packed,
+    activation: Activation = "none",
+    out: torch.Tensor | None = None,
+    merge: Merge = "replace",
+) -> torch.Tensor:
+    out = new_rows(x, len(x), len(weight)) if out is None else out
+    (dense_triton if x.is_cuda else dense_torch)(x, weight, bias, packed, activation, out, merge)
+    return out
+
+
+def dense_torch(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    packed: Packed,
+    activation: Activation,
+    out: torch.Tensor,
+    merge: Merge,
+) -> None:
+    function, variant = _ONE_DNN[activation]
+    wide = weight.float().contiguous(), None if bias is None else bias.float()
+    for rows, target in zip(packed.split(x), packed.split(out), strict=True):
+        result = torch.ops.mkldnn._linear_pointwise.default(rows.float().contiguous(), *wide, function, [], variant)
+        (target.add_ if merge == "add" else target.mul_ if merge == "multiply" else target.copy_)(result)
+
+
+@cache
+def choose_tile(rows: int, columns: int, item_bytes: int, device: torch.device) -> Tile:
+    """Tuned on an H100, where two programs on a multiprocessor hide each other's activation and store."""
+    if device.type != "cuda" or item_bytes == 4:
+        return Tile(32, 64, 32, warps=4, stages=2)
+    if rows * columns < 128 * 128 * torch.cuda.get_device_properties(device).multi_processor_count:
+        return Tile(64, 64, 64, warps=4, stages=5)
+    return Tile(128, 128, 64, warps=4, stages=3)
+
+
+def dense_triton(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    packed: Packed,
+    activation: Activation,
+    out: torch.Tensor,
+    merge: Merge,
+) -> None:
+    rows, (columns, depth) = len(x), weight.shape
+    tile = choose_tile(rows, columns, x.itemsize, x.device)
+    _dense[triton.cdiv(columns, tile.columns), triton.cdiv(rows, tile.rows)](
+        TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
+        TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth]),
+        TensorDescriptor.from_tensor(out, [tile.rows, tile.columns]),
+        bias, packed.real_tokens, rows // packed.tokens, columns, depth, activation, merge,
+        num_warps=tile.warps, num_stages=tile.stages, **launch_options(x.device),
+    )  # fmt: skip
+
+
+@triton.jit
+def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "gelu":
+        x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == "gelu_pytorch_tanh":  # (1 + tanh u) / 2 is the sigmoid of 2u. The constants include -2 log2(e).
+        x = x / (1.0 + tl.exp2(x * tl.fma(x * x, -0.10294323958083856, -2.302208198144325)))
+    elif ACTIVATION == "silu":
+        x = x / (1.0 + tl.exp(-x))
+    return x
+
+
+@triton.jit(do_not_specialize=["rows_per_token", "columns", "depth"])
+def _dense(
+    x: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    out: tl.tensor_descriptor,
+    bias: tl.tensor,
+    real_tokens: tl.tensor,
+    rows_per_token: int,
+    columns: int,
+    depth: int,
+    ACTIVATION: tl.constexpr,
+    MERGE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(1) * out.block_shape[0], tl.program_id(0) * out.block_shape[1]
+    rows = tl.load(real_tokens) * rows_per_token
+    await_inputs(OVERLAP)
+    if row < rows:
+        total = tl.zeros(out.block_shape, tl.float32)
+        for start in range(0, depth, x.block_shape[1]):
+            total = tl.dot(x.load([row, start]), weight.load([column, start]).T, total, input_precision="ieee")
+        if bias is not None:
+            at = column + tl.arange(0, out.block_shape[1])
+            total += tl.load(bias + at, at < columns, other=0.0).to(tl.float32)[None, :]
+        total = _activate(total, ACTIVATION)
+        if MERGE == "add":
+            total += out.load([row, column]).to(tl.float32)
+        elif MERGE == "multiply":
+            total *= out.load([row, column]).to(tl.float32)
+        out.store([row, column], total.to(out.dtype))

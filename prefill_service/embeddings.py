@@ -1,0 +1,92 @@
+"""Pulls images' embeddings from encoders, a chunk at a time, under the same lease as decode pulls blocks."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+from ekiden.cache.layout import PAGE_TOKENS
+from ekiden.core.images import PromptImage
+from ekiden.engine.engine import Engine
+from ekiden.kv_transfer.handoff import Handoff
+from ekiden.kv_transfer.peers import Peers
+from ekiden.kv_transfer.transport import TransferError, Transport
+from ekiden.prefill_service.pages import EmbeddingPages
+from ekiden.protos.internal_pb2 import LeaseMessage
+from ekiden.scheduler.sequence import Sequence, State
+from ekiden.worker.engine_loop import EngineLoop
+
+log = logging.getLogger(__name__)
+
+
+class _Page(NamedTuple):
+    image: PromptImage
+    number: int
+    positions: list[int]
+
+
+class Embeddings:
+    def __init__(
+        self,
+        engine: Engine,
+        loop: EngineLoop,
+        transport: Transport,
+        terms: Mapping[str, str],
+        on_link_change: Callable[[], None],
+    ) -> None:
+        self._engine, self._loop, self.transport = engine, loop, transport
+        self.pages = EmbeddingPages(engine.plan.budget.embedding_pool_bytes // transport.block_bytes)
+        self.peers = Peers(transport, terms, on_link_change, lambda: self.pages.take(1, arrival=0))
+        self._counts = Counter(embedding_pages_received=0, embedding_pulls_failed=0)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {**self._counts, "embedding_pages_held": self.pages.total - len(self.pages.free)}
+
+    async def feed(self, sequence: Sequence) -> None:
+        """Let the sequence advance through its images, as far each time as the pool has pages."""
+        await self._loop.until(sequence, lambda: sequence.state is State.RUNNING)
+        wanted = [page for page in _list_pages(sequence.images) if page.positions[-1] >= sequence.cached]
+        while wanted:
+            async with self.pages.take(len(wanted), sequence.arrival) as targets:
+                chunk, wanted = wanted[: len(targets)], wanted[len(targets) :]
+                await self._pull(chunk, targets)
+                rows = {
+                    position: target * PAGE_TOKENS + offset
+                    for page, target in zip(chunk, targets, strict=True)
+                    for offset, position in enumerate(page.positions)
+                }
+                with self._loop.embed(sequence, rows, wanted[0].positions[0] if wanted else sequence.images_end):
+                    # Whoever gets the pages next waits for the steps in flight, as it zeroes them.
+                    await self._loop.until(sequence, lambda: sequence.scheduled > chunk[-1].positions[-1])  # noqa: B023
+
+    async def _pull(self, chunk: list[_Page], targets: list[int]) -> None:
+        zeroed = asyncio.wrap_future(self._engine.zero_embeddings(targets))
+        try:
+            async with asyncio.TaskGroup() as group:
+                for image, listed in groupby(zip(chunk, targets, strict=True), lambda pair: pair[0].image):
+                    pages, own = zip(*listed, strict=True)
+                    group.create_task(self._pull_image(image, pages[0].number, list(own), zeroed))
+        except* TransferError as failures:
+            log.warning("an image's embedding could not be pulled: %s", failures.exceptions[0])
+            self._counts["embedding_pulls_failed"] += 1
+            raise TransferError(f"an image's embedding could not be pulled: {failures.exceptions[0]}") from None
+        self._counts["embedding_pages_received"] += len(targets)
+
+    async def _pull_image(self, image: PromptImage, first: int, targets: list[int], zeroed: Awaitable[object]) -> None:
+        if not (peer := self.peers.paired.get(image.encoder)):
+            raise TransferError(f"{image.encoder} is gone")
+        opening = LeaseMessage.Open(lender=image.encoder, first_block=first, blocks=len(targets), image=image.digest)
+        async with Handoff(self.transport, peer) as handoff:
+            await handoff.pull(opening, targets, partial(asyncio.shield, zeroed))
+
+
+def _list_pages(images: tuple[PromptImage, ...]) -> list[_Page]:
+    return [
+        _Page(image, start // PAGE_TOKENS, positions[start : start + PAGE_TOKENS])
+        for image, positions in ((image, image.positions()) for image in images)
+        for start in range(0, len(positions), PAGE_TOKENS)
+    ]

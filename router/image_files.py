@@ -1,0 +1,87 @@
+"""From what a request says of an image to its file."""
+
+import asyncio
+from collections.abc import Collection
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from urllib.parse import unquote
+
+import aiohttp
+import pybase64
+from yarl import URL
+
+from ekiden.core.errors import InvalidRequestError
+from ekiden.core.images import MAX_IMAGE_BYTES
+
+FETCH_SECONDS = 10
+MAX_REDIRECTS = 5
+_MAX_URL_LENGTH = 8192
+_TOO_LARGE = f"must be at most {MAX_IMAGE_BYTES} bytes"
+
+
+@dataclass(frozen=True)
+class ImageSource:
+    field: str  # Where it stands in the request.
+    content: str | bytes  # A URL, or the file.
+
+
+class ImageFiles:
+    def __init__(self, hosts: Collection[str]) -> None:
+        """URLs are fetched only from `hosts`, in which * stands for anything."""
+        self._hosts = hosts
+
+    async def read(self, source: ImageSource) -> bytes:
+        try:
+            content = source.content
+            if isinstance(content, str):
+                is_data = content[:64].lstrip().lower().startswith("data:")
+                content = await (asyncio.to_thread(_decode, content) if is_data else self._fetch(content.strip()))
+            if not 0 < len(content) <= MAX_IMAGE_BYTES:
+                raise ValueError(_TOO_LARGE if content else "is empty")
+        except ValueError as error:
+            raise InvalidRequestError(source.field, str(error)) from None
+        return content
+
+    async def _fetch(self, location: str) -> bytes:
+        url = self._check(URL(location) if len(location) <= _MAX_URL_LENGTH else URL())
+        try:
+            async with asyncio.timeout(FETCH_SECONDS), aiohttp.ClientSession() as http:
+                for _ in range(1 + MAX_REDIRECTS):
+                    async with http.get(url, allow_redirects=False) as reply:
+                        if reply.status not in (301, 302, 303, 307, 308):
+                            return await _download(reply)
+                        url = self._check(url.join(URL(reply.headers.get("location", ""))))
+        except TimeoutError:
+            raise ValueError(f"did not arrive from {url.host} within {FETCH_SECONDS} s") from None
+        except aiohttp.ClientError as error:
+            raise ValueError(f"could not be fetched from {url.host}: {type(error).__name__}") from None
+        raise ValueError(f"was redirected more than {MAX_REDIRECTS} times")
+
+    def _check(self, url: URL) -> URL:
+        if url.scheme not in ("http", "https") or not url.raw_host:
+            raise ValueError("must be a URL that starts with data:image/...;base64, or with http")
+        if not any(fnmatchcase(url.raw_host, host) for host in self._hosts):
+            raise ValueError(f"this server may not fetch from {url.host}: send a data: URL, or add it to --image-hosts")
+        return url
+
+
+def _decode(url: str) -> bytes:
+    """Takes line breaks, missing padding, the URL-safe alphabet and percent signs, as browsers and tools write them."""
+    header, _, text = url.partition(",")
+    if not header.rstrip().lower().endswith(";base64"):
+        raise ValueError("a data: URL must start with data:image/...;base64,")
+    try:
+        return pybase64.b64decode(unquote(text) + "==", altchars="-_")  # Unlike the standard one, it frees the GIL.
+    except ValueError:
+        raise ValueError("is not valid base64") from None
+
+
+async def _download(reply: aiohttp.ClientResponse) -> bytes:
+    if reply.status != 200:
+        raise ValueError(f"{reply.url.host} answered {reply.status}")
+    file = bytearray()
+    async for chunk in reply.content.iter_any():
+        file += chunk
+        if max(len(file), reply.content_length or 0) > MAX_IMAGE_BYTES:
+            raise ValueError(_TOO_LARGE)
+    return bytes(file)

@@ -1,0 +1,67 @@
+"""A prompt's images. Their files are kept until the request ends, in case an encoder loses their embeddings."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Iterable, Sequence
+from typing import TypeVar
+
+from ekiden.cache.layout import PAGE_TOKENS, round_up
+from ekiden.core.errors import InvalidRequestError, UnavailableError
+from ekiden.core.images import PromptImage
+from ekiden.core.tokenizer import Tokenizer
+from ekiden.router.encoders import Encoders, ImageFile
+
+_Result = TypeVar("_Result")
+
+
+class PromptImages:
+    def __init__(self, files: Sequence[ImageFile], encoders: Encoders) -> None:
+        self.placed: tuple[PromptImage, ...] = ()
+        self._files, self._encoders = files, encoders
+
+    @property
+    def encoders_are_up(self) -> bool:
+        return {image.encoder for image in self.placed} <= {link.status.id for link in self._encoders.usable()}
+
+    async def place(self, prompt: list[int], tokenizer: Tokenizer) -> list[int]:
+        """Have the images encoded, and return the prompt with their tokens in place of the one that marks each."""
+        replies = await gather(map(self._encoders.encode, self._files))
+        marker, expanded, placed = tokenizer.image_token_id, [], []
+        marks = [index for index, token in enumerate(prompt) if token == marker]
+        for (encoded, link), after, mark in zip(replies, [-1, *marks], marks, strict=False):
+            expanded += prompt[after + 1 : mark]
+            starts = []
+            for token in tokenizer.encode_markup(encoded.text):
+                if token == marker:
+                    starts.append(len(expanded))
+                expanded += [token] * (encoded.rows * encoded.columns if token == marker else 1)
+            placed.append(PromptImage(encoded.digest, tuple(starts), encoded.rows, encoded.columns, link.status.id))
+        self.placed = tuple(placed)
+
+        sizes: Counter[str] = Counter()
+        for image in {image.digest: image for image in placed}.values():
+            sizes[image.encoder] += round_up(len(image.starts) * image.rows * image.columns, PAGE_TOKENS)
+        for _, link in replies:
+            if (size := sizes[link.status.id]) > (most := link.status.max_model_len):
+                raise InvalidRequestError("messages", f"their images have {size} tokens, and an encoder holds {most}")
+        return expanded + prompt[marks[-1] + 1 :]
+
+    async def refresh(self) -> None:
+        """Make sure that an encoder has each of them."""
+        replies = await gather(map(self._encoders.encode, self._files))
+        for image, (encoded, _) in zip(self.placed, replies, strict=True):
+            if encoded.digest != image.digest:
+                raise UnavailableError("an image's encoder is gone, and the others have other weights or settings")
+        self.placed = tuple(
+            image._replace(encoder=link.status.id) for image, (_, link) in zip(self.placed, replies, strict=True)
+        )
+
+
+async def gather(calls: Iterable[Awaitable[_Result]]) -> list[_Result]:
+    """Unlike asyncio's, the first failure cancels the rest."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

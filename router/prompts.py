@@ -1,0 +1,83 @@
+"""From a request's prompt, in any of its forms, to tokens and encoded images."""
+
+import asyncio
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from ekiden.core.errors import InvalidRequestError, OverloadedError, UnavailableError
+from ekiden.core.images import MAX_IMAGES
+from ekiden.core.tokenizer import Tokenizer
+from ekiden.router.encoders import Encoders, ImageFile
+from ekiden.router.image_files import ImageFiles, ImageSource
+from ekiden.router.images import PromptImages, gather
+
+MAX_HELD_IMAGE_BYTES = 2**30
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[tuple[str, list[str | ImageSource]]]  # Role and parts.
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def images(self) -> list[ImageSource]:
+        return [part for _, parts in self.messages for part in parts if isinstance(part, ImageSource)]
+
+
+Prompt = str | list[int] | Conversation
+
+
+class Prompts:
+    def __init__(self, tokenizer: Tokenizer, encoders: Encoders, image_hosts: Collection[str]) -> None:
+        self._tokenizer, self._encoders, self._files = tokenizer, encoders, ImageFiles(image_hosts)
+        self._held: dict[object, int] = {}  # The bytes of each open prompt's files.
+
+    @asynccontextmanager
+    async def open(
+        self, prompt: Prompt, cache_salt: str, max_tokens: int
+    ) -> AsyncIterator[tuple[list[int], PromptImages | None]]:
+        """What is cheap to refuse comes first."""
+        sources = prompt.images if isinstance(prompt, Conversation) else []
+        if sources and self._tokenizer.image_token_id is None:
+            raise InvalidRequestError(sources[0].field, "this is a text model, and takes no images")
+        if len(sources) > MAX_IMAGES:
+            raise InvalidRequestError("messages", f"they must have at most {MAX_IMAGES} images in all")
+        ids = prompt if isinstance(prompt, list) else await asyncio.to_thread(self._tokenize, prompt, max_tokens)
+        if not sources:
+            yield ids, None
+            return
+
+        marker = self._tokenizer.image_token_id
+        if ids.count(marker) != len(sources) or ids[-1] == marker:  # type: ignore[arg-type]
+            problem = f"the chat template made room for {ids.count(marker)} of their {len(sources)} images"  # type: ignore[arg-type]
+            raise InvalidRequestError("messages", f"{problem}; it may take them only from the user")
+        self._held[holder := object()] = 0
+        try:
+            files = await gather(self._read(source, cache_salt, holder) for source in sources)
+            if not self._encoders.usable():
+                raise UnavailableError("no encoder is up")
+            images = PromptImages(files, self._encoders)
+            yield await images.place(ids, self._tokenizer), images
+        finally:
+            del self._held[holder]
+
+    async def _read(self, source: ImageSource, cache_salt: str, holder: object) -> ImageFile:
+        content = await self._files.read(source)
+        if sum(self._held.values()) + len(content) > MAX_HELD_IMAGE_BYTES:
+            raise OverloadedError(f"this router already holds its limit of {MAX_HELD_IMAGE_BYTES} bytes of images")
+        self._held[holder] += len(content)
+        return await asyncio.to_thread(ImageFile.of, source.field, content, cache_salt)
+
+    def _tokenize(self, prompt: str | Conversation, max_tokens: int) -> list[int]:
+        if isinstance(prompt, str):
+            return self._tokenizer.encode(prompt, max_tokens)
+        messages = []
+        for index, (role, parts) in enumerate(prompt.messages):
+            if role not in _ROLES:
+                raise InvalidRequestError(f"messages.{index}.role", f"must be one of {', '.join(_ROLES)}")
+            content = [part if isinstance(part, str) else None for part in parts]
+            messages.append({"role": _ROLES[role], "content": content})
+        return self._tokenizer.encode_chat(messages, max_tokens, prompt.template_variables)

@@ -1,0 +1,52 @@
+"""Each family through the whole cluster, against transformers."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from PIL import Image, ImageDraw
+
+from tests.servers import served
+from tests.vision import SMALL_VISION_MODELS, SMOLVLM, Reference, picture, said
+
+GREEDY = {"temperature": 0, "max_tokens": 6}
+CONVERSATIONS = [
+    [said("No picture here, only a line of text that is long enough to be handed off.")],
+    [said(picture(300, 200, 0), "What is this?")],
+    [said("Compare ", picture(64, 64, 1), picture(700, 500, 2), " with ", picture(90, 410, 3), ".")],
+    [said(picture(1, 1, 4), "And this?"), said("A dot.", role="assistant"), said("Now ", picture(333, 333, 5))],
+]
+
+
+@pytest.mark.parametrize("name", SMALL_VISION_MODELS)
+def test_small_checkpoints_agree_in_float32(checkpoint, tmp_path, name):
+    """Steps of 100 tokens end inside images, and their pool of two pages is smaller than most."""
+    with served(checkpoint(name), tmp_path, "--max-step-tokens", 100) as cluster, ThreadPoolExecutor() as clients:
+        answers = list(clients.map(lambda messages: cluster.chat(*messages, **GREEDY), CONVERSATIONS))
+        assert (cluster.total("images_encoded"), cluster.total("handoffs"), cluster.total("local_prefills")) == (
+            6,
+            4,
+            0,
+        )
+        cluster.assert_no_fallback()
+        cluster.assert_idle()
+    reference = Reference(checkpoint(name))
+    for messages, answer in zip(CONVERSATIONS, answers, strict=True):
+        reference.assert_agrees(messages, answer)
+
+
+@pytest.mark.hub
+@pytest.mark.timeout(600)
+def test_smolvlm_describes_a_picture_and_agrees_in_float32(tmp_path):
+    disc = Image.new("RGB", (600, 140), "white")
+    ImageDraw.Draw(disc).ellipse((240, 10, 360, 130), "red")
+    one = [said(disc, "What colour and shape is in this picture?")]
+    several = [said(picture(50, 400, 0), " and ", picture(1100, 100, 1), "Compare them.")]
+    with served(SMOLVLM, tmp_path) as cluster, openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="none") as client:
+        described = client.chat.completions.create(model=SMOLVLM, messages=one, temperature=0, max_tokens=30)
+        assert {"red", "circle"} <= set(described.choices[0].message.content.lower().replace(".", "").split())
+        answers = [cluster.chat(*messages, **GREEDY) for messages in (one, several)]
+        cluster.assert_no_fallback()
+    reference = Reference(SMOLVLM)
+    for messages, answer in zip((one, several), answers, strict=True):
+        reference.assert_agrees(messages, answer)

@@ -1,0 +1,185 @@
+"""Small random vision checkpoints, pictures to show them, and transformers as the judge of what they answer."""
+
+import base64
+import io
+import json
+
+import numpy as np
+import torch
+from PIL import Image
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+from tests.checkpoints import EOS, randomize, write_tokenizer
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{% for part in m.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}{% elif m.role != 'system' %}IMAGE{% endif %}"
+    "{% endfor %}<|end|>\n{% endfor %}<|start|>assistant\n\n"
+)
+_QWEN_SPECIALS = "<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"
+_TILE_SPECIALS = (
+    "<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>",
+    *(f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)),
+)  # fmt: skip
+_QWEN_IDS = {"vision_start_token_id": 259, "vision_end_token_id": 260, "video_token_id": 261}
+_TEXT = {
+    "vocab_size": 304, "hidden_size": 128, "intermediate_size": 200, "num_hidden_layers": 4, "num_attention_heads": 4,
+    "num_key_value_heads": 2, "max_position_embeddings": 4096, "bos_token_id": None, "eos_token_id": EOS,
+    "pad_token_id": None,
+}  # fmt: skip
+_TOWER = {"hidden_size": 144, "intermediate_size": 204, "num_heads": 2, "depth": 3, "out_hidden_size": 128}
+
+
+def _mrope(*sections):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": list(sections)}}
+
+
+def _qwen_sizes(patch, most_tokens):
+    size = {"shortest_edge": 4 * (2 * patch) ** 2, "longest_edge": most_tokens * (2 * patch) ** 2}
+    return {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": patch, "size": size}
+
+
+# Each has its config, and its image processor's.
+SMALL_VISION_MODELS = {
+    "qwen2.5-vl": (
+        {
+            "model_type": "qwen2_5_vl", "text_config": _TEXT | _mrope(4, 6, 6), **_QWEN_IDS,
+            "vision_config": _TOWER | {"hidden_size": 160, "fullatt_block_indexes": [1]},
+        },
+        _qwen_sizes(14, 400),
+    ),
+    "qwen3-vl": (
+        {
+            "model_type": "qwen3_vl", "text_config": _TEXT | _mrope(6, 5, 5) | {"head_dim": 32}, **_QWEN_IDS,
+            "vision_config": _TOWER | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 144},
+        },
+        _qwen_sizes(16, 400) | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3},
+    ),
+    "idefics3": (
+        {
+            "model_type": "idefics3", "text_config": _TEXT | {"model_type": "llama"}, "scale_factor": 3,
+            "vision_config": {
+                "hidden_size": 128, "intermediate_size": 200, "num_attention_heads": 2, "num_hidden_layers": 2,
+                "image_size": 132, "patch_size": 14,
+            },
+        },
+        {
+            "image_processor_type": "Idefics3ImageProcessor", "processor_class": "Idefics3Processor",
+            "size": {"longest_edge": 4 * 132}, "max_image_size": {"longest_edge": 132},
+        },
+    ),
+}  # fmt: skip
+VISION_MODELS = SMALL_VISION_MODELS | {
+    "qwen3-vl-8b-tower": (
+        {
+            "model_type": "qwen3_vl", **_QWEN_IDS, "vision_config": {"out_hidden_size": 4096},
+            "text_config": _TEXT | _mrope(24, 20, 20) | {"hidden_size": 4096, "head_dim": 128},
+        },
+        _qwen_sizes(16, 2500),
+    ),
+}  # fmt: skip
+
+
+def write_vision_checkpoint(name, folder):
+    fields, resizing = json.loads(json.dumps(VISION_MODELS[name]))
+    config = AutoConfig.for_model(**fields, image_token_id=258, tie_word_embeddings=False)
+    torch.manual_seed(0)
+    with torch.device("cpu" if name in SMALL_VISION_MODELS else "cuda"), torch.no_grad():
+        model = AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+        randomize(model, config.text_config.vocab_size)
+    model.save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps(resizing))
+    if name == "idefics3":
+        write_tokenizer(folder, _TEMPLATE.replace("IMAGE", "<image>"), _TILE_SPECIALS)
+        (folder / "processor_config.json").write_text('{"image_seq_len": 9, "processor_class": "Idefics3Processor"}')
+    else:
+        write_tokenizer(
+            folder, _TEMPLATE.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>"), _QWEN_SPECIALS
+        )
+
+
+def picture(width, height, seed=None):
+    """Blobs of colour. Without a seed, one that no cache has seen."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (height // 9 + 2, width // 9 + 2, 3), np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def file_of(image, format_="PNG", **options):
+    image.save(file := io.BytesIO(), format_, **options)
+    return file.getvalue()
+
+
+def data_url(image):
+    file = image if isinstance(image, bytes) else file_of(image)
+    return f"data:image/png;base64,{base64.b64encode(file).decode()}"
+
+
+def link(url):
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def said(*parts, role="user"):
+    """An OpenAI message, from texts, pictures, files and ready parts."""
+
+    def convert(part):
+        if isinstance(part, str):
+            return {"type": "text", "text": part}
+        return part if isinstance(part, dict) else link(data_url(part))
+
+    return {"role": role, "content": list(map(convert, parts))}
+
+
+class Reference:
+    """transformers' own processor and model, on messages from `said`."""
+
+    def __init__(self, model, dtype=torch.float32, device="cpu"):
+        self.model = AutoModelForImageTextToText.from_pretrained(model, dtype=dtype).to(device).eval()
+        self._tiled = self.model.config.model_type == "idefics3"
+        # Qwen's whole processor needs torchvision, for video.
+        self._text = AutoTokenizer.from_pretrained(model)
+        self._processor = (
+            AutoProcessor.from_pretrained(model, backend="pil")
+            if self._tiled
+            else Qwen2VLImageProcessorPil.from_pretrained(model)
+        )
+
+    def inputs(self, messages):
+        urls = [part["image_url"]["url"] for one in messages for part in one["content"] if "image_url" in part]
+        pictures = [Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))) for url in urls]
+        shown = [
+            one | {"content": [{"type": "image"} if "image_url" in part else part for part in one["content"]]}
+            for one in messages
+        ]
+        text = self._text.apply_chat_template(shown, tokenize=False, add_generation_prompt=True)
+        if self._tiled:
+            return dict(self._processor(text=text, images=[pictures] if pictures else None, return_tensors="pt"))
+        pixels = dict(self._processor(pictures, return_tensors="pt")) if pictures else {}
+        first, *rest = text.split("<|image_pad|>")
+        grids = pixels.get("image_grid_thw", ())
+        text = first + "".join(
+            "<|image_pad|>" * (grid.prod() // 4) + after for grid, after in zip(grids, rest, strict=True)
+        )
+        return pixels | {"input_ids": self._text(text, return_tensors="pt").input_ids}
+
+    @torch.no_grad()
+    def logprobs(self, messages, generated):
+        """The prompt's length, and [generated tokens, vocabulary]."""
+        inputs = self.inputs(messages)
+        prompt = inputs["input_ids"]
+        inputs["input_ids"] = torch.cat([prompt, torch.tensor([generated[:-1]], dtype=torch.long)], dim=1)
+        inputs.pop("attention_mask", None)
+        is_image = torch.nn.functional.pad(prompt == self.model.config.image_token_id, (0, len(generated) - 1))
+        if not self._tiled:
+            inputs["mm_token_type_ids"] = is_image.int()
+        self.model.model.rope_deltas = None
+        logits = self.model(**{name: value.to(self.model.device) for name, value in inputs.items()}).logits
+        return prompt.shape[1], logits[0, -len(generated) :].float().log_softmax(dim=-1).cpu()
+
+    def assert_agrees(self, messages, answer):
+        (choice,) = answer["choices"]
+        length, expected = self.logprobs(messages, choice["token_ids"])
+        assert (answer["usage"]["prompt_tokens"], choice["token_ids"]) == (length, expected.argmax(dim=-1).tolist())
+        logprobs = torch.tensor([entry["logprob"] for entry in choice["logprobs"]["content"]])
+        torch.testing.assert_close(logprobs, expected.max(dim=-1).values, atol=1e-3, rtol=0)

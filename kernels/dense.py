@@ -82,7 +82,7 @@ def dense_triton(
         TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
         TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth]),
         TensorDescriptor.from_tensor(out, [tile.rows, tile.columns]),
-        bias, packed.real_tokens, rows // packed.tokens, columns, depth, activation, merge,
+        bias, packed.real_tokens, rows // packed.tokens, columns, depth, activation, merge, *tile[:3],
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(x.device),
     )  # fmt: skip
 
@@ -110,17 +110,20 @@ def _dense(
     depth: int,
     ACTIVATION: tl.constexpr,
     MERGE: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(1) * out.block_shape[0], tl.program_id(0) * out.block_shape[1]
+    row, column = tl.program_id(1) * TILE_ROWS, tl.program_id(0) * TILE_COLUMNS
     rows = tl.load(real_tokens) * rows_per_token
     await_inputs(OVERLAP)
     if row < rows:
-        total = tl.zeros(out.block_shape, tl.float32)
-        for start in range(0, depth, x.block_shape[1]):
+        total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
+        for start in range(0, depth, TILE_DEPTH):
             total = tl.dot(x.load([row, start]), weight.load([column, start]).T, total, input_precision="ieee")
         if bias is not None:
-            at = column + tl.arange(0, out.block_shape[1])
+            at = column + tl.arange(0, TILE_COLUMNS)
             total += tl.load(bias + at, at < columns, other=0.0).to(tl.float32)[None, :]
         total = _activate(total, ACTIVATION)
         if MERGE == "add":

@@ -17,7 +17,7 @@ from ekiden.kernels.attention_plan import Ints, spread
 from ekiden.kernels.launch import await_inputs, launch_options
 
 # Changing how many keys a tile has changes bits.
-QUERY_ROWS, KEY_ROWS = 64, 64
+QUERY_ROWS, KEY_ROWS = 128, 64
 _SPARE_PROGRAMS = 16
 
 

@@ -18,6 +18,8 @@ from ekiden.protos.internal_pb2_grpc import LenderStub
 log = logging.getLogger(__name__)
 
 _PROBES = 5
+# UCX makes its streams and events when a read first needs them.
+_WARM_UP_BLOCKS = 16
 _SLOW_FOR_GPUS = 2e9
 _SMALL_PROBE_BYTES = 4 * 2**20
 _RETRY_SECONDS = 10
@@ -81,9 +83,10 @@ class Peers:
         self._transport.remove_peer(peer.pool)
 
     async def _measure(self, peer: Peer) -> float:
-        """Read its spare block, which also makes the connection before a request needs it."""
+        """Read its spare block, which also sets up the connection before a request needs it."""
         seconds = []
         async with self._scratch() as target, Handoff(self._transport, peer) as probe:
+            await probe.read([SPARE_BLOCK] * _WARM_UP_BLOCKS, target * _WARM_UP_BLOCKS)
             for _ in range(_PROBES):
                 start = time.perf_counter()
                 await probe.read([SPARE_BLOCK], target)

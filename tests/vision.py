@@ -3,6 +3,8 @@
 import base64
 import io
 import json
+import struct
+import zlib
 
 import numpy as np
 import torch
@@ -109,6 +111,13 @@ def picture(width, height, seed=None):
 def file_of(image, format_="PNG", **options):
     image.save(file := io.BytesIO(), format_, **options)
     return file.getvalue()
+
+
+def png_that_claims(width, height):
+    """Its header gives this size, and it has the data of one pixel."""
+    file = file_of(Image.new("L", (1, 1)))
+    header = b"IHDR" + struct.pack(">II", width, height) + file[24:29]
+    return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
 
 
 def data_url(image):

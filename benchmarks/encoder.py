@@ -1,0 +1,121 @@
+"""The encoder on a GPU: its graphs against its eager path, and its rate against the tower of transformers."""
+
+import argparse
+import asyncio
+import io
+import secrets
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import uvloop
+from photos import GREATEST_SIDE, LEAST_SIDE, mixed_photos, photo
+from PIL import Image
+from rich.console import Console
+from rich.table import Table
+from transformers import AutoModelForImageTextToText
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.rpc import open_channel
+from ekiden.core.settings import EngineSettings
+from ekiden.encoder_service.graphs import EncoderGraphs
+from ekiden.encoder_service.plan import plan_encoder
+from ekiden.encoder_service.service import EncoderService
+from ekiden.models.vision.patches import Patches
+from ekiden.protos import internal_pb2
+from ekiden.protos.internal_pb2_grpc import EncoderStub
+from ekiden.worker.options import WorkerOptions
+from ekiden.worker.process import serving
+
+BATCH_SIZES = 1, 2, 4, 8, 16, 32, 64
+CLIENTS = 64
+
+
+def seconds_of(run: Callable[[], object], repeats: int) -> float:
+    """The median, after one run that warms up."""
+    times = []
+    for _ in range(1 + repeats):
+        start = time.perf_counter()
+        run()
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def prepare(service: EncoderService, file: bytes) -> Patches:
+    return service.runner.tower.prepare(Image.open(io.BytesIO(file)))
+
+
+def by_size(service: EncoderService) -> Table:
+    runner = service.runner
+    eager = EncoderGraphs(runner.tower, runner.plan.graph_budgets, 1, eager=True)
+    table = Table("one image", "tokens", "graph, ms", "eager, ms", "ratio")
+    for side in range(LEAST_SIDE, GREATEST_SIDE + 1, 32):
+        image = prepare(service, photo(side, side))
+        replayed, launched = (seconds_of(partial(one.encode, [image]), 5) * 1e3 for one in (runner.graphs, eager))
+        table.add_row(str(side), str(image.tokens), f"{replayed:.2f}", f"{launched:.2f}", f"{replayed / launched:.2f}")
+    return table
+
+
+async def through_the_service(service: EncoderService, options: WorkerOptions, files: list[bytes]) -> float:
+    """Seconds from JPEG files over gRPC to embeddings in the pool."""
+    async with serving(service, options), open_channel(options.socket_address) as channel:
+        left = iter(files)
+
+        async def client() -> None:
+            for file in left:
+                await EncoderStub(channel).Encode(internal_pb2.Image(key=secrets.token_bytes(), file=file))
+
+        start = time.perf_counter()
+        await asyncio.gather(*(client() for _ in range(CLIENTS)))
+        return time.perf_counter() - start
+
+
+def by_transformers(model: str, files: list[bytes]) -> dict[int, float]:
+    """Seconds for each batch size. Its pixels are already resized, normalised and on the GPU."""
+    tower = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.bfloat16).model.visual.cuda()
+    processor = Qwen2VLImageProcessorPil.from_pretrained(model)
+    inputs = [processor(Image.open(io.BytesIO(file)), return_tensors="pt") for file in files]
+    pixels = [one["pixel_values"].to("cuda", torch.bfloat16) for one in inputs]
+    grids = [one["image_grid_thw"].cuda() for one in inputs]
+
+    def run(batches: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        for batch in batches:
+            tower(*batch)
+
+    seconds = {}
+    with torch.inference_mode():
+        for size in BATCH_SIZES:
+            parts = [slice(start, start + size) for start in range(0, len(files), size)]
+            seconds[size] = seconds_of(partial(run, [(torch.cat(pixels[at]), torch.cat(grids[at])) for at in parts]), 1)
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="one of the Qwen families")
+    parser.add_argument("--images", type=int, default=256)
+    arguments = parser.parse_args()
+    checkpoint, files = Checkpoint(arguments.model), mixed_photos(arguments.images)
+    plan = plan_encoder(checkpoint, EngineSettings("cuda", memory=0.4))
+    options = WorkerOptions(checkpoint, plan, {}, socket_address=f"unix-abstract:ekiden-{secrets.token_hex(8)}")
+    service, console = EncoderService.load(options), Console(width=120)
+
+    served = uvloop.run(through_the_service(service, options, files))
+    console.print(f"{service.runner.graphs.statistics.hit_rate:.1%} of the mixed images hit a graph")
+    console.print(by_size(service))
+    alone = seconds_of(partial(service.runner.graphs.encode, [prepare(service, file) for file in files]), 1)
+    peer = by_transformers(arguments.model, files)
+    rows = {f"transformers' tower, batches of {size}": seconds for size, seconds in peer.items()}
+    rows |= {"Ekiden's tower, from resized pixels on the host": alone, "Ekiden's service, from JPEG over gRPC": served}
+    table = Table("mixed sizes", "images/s", "ratio to the best of transformers")
+    for name, seconds in rows.items():
+        table.add_row(name, f"{len(files) / seconds:.1f}", f"{min(peer.values()) / seconds:.2f}")
+    console.print(table)
+
+
+if __name__ == "__main__":
+    main()

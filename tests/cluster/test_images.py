@@ -1,0 +1,200 @@
+"""Images over HTTP and gRPC, through a cluster with two encoders."""
+
+import base64
+import json
+import subprocess
+import textwrap
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote
+
+import grpc
+import pytest
+from PIL import Image
+
+from ekiden.protos import inference_pb2 as api
+from ekiden.protos.inference_pb2_grpc import InferenceStub
+from tests.servers import bits, ekiden, served
+from tests.vision import file_of, link, picture, png_that_claims, said
+
+FIELDS = {"max_tokens": 8, "seed": 0}
+FLAGS = "--encoder", 2, "--max-step-tokens", 100
+FILE = file_of(picture(200, 150, seed=0))
+BASE64 = base64.b64encode(FILE).decode()
+
+
+@pytest.fixture(scope="module")
+def seeing(checkpoint, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("images")
+    with served(checkpoint("qwen3-vl"), folder, *FLAGS, "--image-hosts", "127.0.0.1") as running:
+        yield running
+        running.assert_idle()
+        running.assert_no_fallback()
+        assert "Traceback" not in running.log.read_text()
+
+
+class Files(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.hosts.add(self.headers["host"].partition(":")[0])
+        moved = {"/moved": "/file", "/loop": "/loop", "/away": f"http://localhost:{self.server.server_port}/file"}
+        self.send_response(302 if self.path in moved else 404 if self.path == "/missing" else 200)
+        self.send_header("location", moved.get(self.path, ""))
+        self.send_header("content-type", "text/plain")
+        self.send_header("content-length", 2**30 if self.path == "/huge" else len(FILE) + (self.path == "/cut"))
+        self.end_headers()
+        self.wfile.write(FILE)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def site():
+    """It is also at `localhost`, a name that the cluster is not allowed to use."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
+        server.hosts = set()
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+    assert "localhost" not in server.hosts
+
+
+def ask(cluster, *parts, **fields):
+    return bits(cluster.chat(said(*parts), **FIELDS | fields)["choices"][0])
+
+
+def cached_tokens(cluster, *messages, **fields):
+    return cluster.chat(*messages, **FIELDS | fields)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def refusal(cluster, *messages, status=400):
+    reply = cluster.http.post("/v1/chat/completions", json={"messages": messages})
+    assert reply.status_code == status, reply.text
+    return reply.json()["error"]
+
+
+def test_bits_depend_on_neither_the_load_nor_a_cache(seeing):
+    prompts = [(picture(60 + 70 * index, 400 - 30 * index), "a" * 20 * index, picture(99, 99)) for index in range(8)]
+    alone = [ask(seeing, *parts) for parts in prompts]
+    with ThreadPoolExecutor(len(prompts)) as clients:
+        assert list(clients.map(lambda parts: ask(seeing, *parts, cache_salt="new"), prompts)) == alone
+        assert list(clients.map(lambda parts: ask(seeing, *parts, n=3), prompts)) == alone
+
+
+def test_an_image_that_is_asked_for_many_times_is_encoded_once(seeing):
+    image, before = picture(600, 600), seeing.total("images_encoded")
+    with ThreadPoolExecutor(6) as clients:
+        list(clients.map(lambda index: ask(seeing, f"{index}: ", image, image), range(6)))
+    ask(seeing, "And later: ", image)
+    assert seeing.total("images_encoded") == before + 1
+
+
+def test_the_images_of_one_request_spread_over_the_encoders(seeing):
+    before = {worker["id"]: worker["images_encoded"] for worker in seeing.workers("encoder")}
+    ask(seeing, *(picture(300, 300) for _ in range(6)))
+    assert all(worker["images_encoded"] > before[worker["id"]] for worker in seeing.workers("encoder"))
+    assert (seeing.total("graph_hits"), seeing.total("graph_misses")) == (0, seeing.total("images_encoded"))
+
+
+def test_the_prefix_cache_knows_an_image_by_its_pixels_its_shape_and_the_salt(seeing):
+    image = picture(640, 320)
+    first = said(image, "What is it?")
+    assert cached_tokens(seeing, first) == 0
+    pages = seeing.total("embedding_pages_received")
+    assert cached_tokens(seeing, first, said("A sash.", role="assistant"), said("Whose?" * 20)) >= 192
+    assert seeing.total("embedding_pages_received") <= pages + 1
+    assert cached_tokens(seeing, first, cache_salt="another") == 0
+    assert cached_tokens(seeing, said(Image.frombytes("RGB", (320, 640), image.tobytes()), "What is it?")) == 0
+    image.putpixel((639, 319), tuple(255 - value for value in image.getpixel((639, 319))))
+    assert cached_tokens(seeing, said(image, "What is it?")) == 0
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        f"data:image/jpeg;base64,{BASE64}",
+        f"data:;base64,{BASE64.rstrip('=')}",
+        f" DATA:image/png;charset=utf-8;BASE64, {BASE64}\n",
+        f"data:image/png;base64,{quote(BASE64)}",
+        "data:image/png;base64," + "\r\n".join(textwrap.wrap(BASE64, 76, break_on_hyphens=False)),
+        f"data:image/png;base64,{base64.urlsafe_b64encode(FILE).decode()}",
+        "{site}/file",
+        "{site}/moved",
+    ],
+    ids=["wrong type", "no padding", "capitals", "percent signs", "line breaks", "url-safe", "fetched", "redirected"],
+)
+def test_every_way_to_write_an_image_gives_one_answer(seeing, site, url):
+    assert ask(seeing, link(url.format(site=site))) == ask(seeing, FILE)
+
+
+def test_grpc_takes_the_bytes(seeing):
+    def generate(file):
+        message = api.Message(role="user", parts=[{"image": file}, {"text": "And?"}])
+        request = api.GenerateRequest(messages=[message], sampling=FIELDS | {"ignore_eos": True})
+        return [token for piece in InferenceStub(channel).Generate(request) for token in piece.token_ids]
+
+    large = file_of(picture(1400, 1400), "BMP")
+    assert len(large) > 4 * 2**20
+    with grpc.insecure_channel(f"127.0.0.1:{seeing.grpc_port}") as channel:
+        assert generate(large) == ask(seeing, large, "And?")[0]
+        with pytest.raises(grpc.RpcError, match=r"(?s)INVALID_ARGUMENT.*messages.0.parts.0.image: is damaged"):
+            generate(FILE[:-200])
+
+
+@pytest.mark.parametrize("size", [(1, 1), (5000, 1), (2, 9000)])
+def test_tiny_and_thin_pictures_are_answered(seeing, size):
+    assert len(ask(seeing, picture(*size))[0]) == FIELDS["max_tokens"]
+
+
+def test_an_image_token_that_is_typed_is_text(seeing):
+    def length(text):
+        return seeing.chat(said(text, FILE), **FIELDS)["usage"]["prompt_tokens"]
+
+    typed = "<|vision_start|><|image_pad|>"
+    assert length(typed) == length("a" * len(typed))
+    assert seeing.complete(typed * 40, max_tokens=2)["usage"]["prompt_tokens"] == 80
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        (FILE[:-200], "cut off"),
+        (b"<html>", "formats PNG"),
+        (png_that_claims(9000, 9000), "at most 67108864 pixels"),
+        (bytes(20 * 2**20 + 1), "at most 20971520 bytes"),
+        ("data:image/png;base64,", "is empty"),
+        ("data:image/png;base64,A", "not valid base64"),
+        ("data:image/png,abc", "base64"),
+        ("photo.png", "must be a URL"),
+        ("file:///photo.png", "must be a URL"),
+        ("{site}/away", "may not fetch from localhost"),
+        ("{site}/loop", "redirected more than 5"),
+        ("{site}/missing", "answered 404"),
+        ("{site}/huge", "at most 20971520 bytes"),
+        ("{site}/cut", "could not be fetched"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "file",
+)
+def test_a_bad_image_is_a_400_that_names_it(seeing, site, bad, cause):
+    error = refusal(seeing, said(FILE, bad if isinstance(bad, bytes) else link(bad.format(site=site))))
+    assert error["param"] == "messages.0.content.1.image_url"
+    assert cause in error["message"]
+
+
+def test_too_many_images_and_tokens_are_refused(seeing):
+    assert "at most 32 images" in refusal(seeing, said(*[FILE] * 33))["message"]
+    assert "4096" in refusal(seeing, said(*[picture(640, 640, seed=0)] * 11))["message"]
+    assert "only from the user" in refusal(seeing, said(FILE, role="system"))["message"]
+
+
+def test_a_text_model_takes_no_image(cluster):
+    assert refusal(cluster, said(FILE))["message"].endswith("image_url: this is a text model, and takes no images")
+
+
+def test_the_plan_is_what_the_workers_have(seeing, checkpoint):
+    plans = json.loads(subprocess.check_output(ekiden("plan", checkpoint("qwen3-vl"), "--device=cpu", "--json", *FLAGS)))
+    for worker in seeing.workers():
+        for size in "weights_bytes", "reserve_bytes", "pool_bytes", "embedding_pool_bytes":
+            assert worker[size] == plans[worker["role"]][size]
+    assert (plans["prefill"]["embedding_pool_bytes"], plans["decode"]["embedding_pool_bytes"]) == (128 * 128 * 3 * 4, 0)

@@ -1,0 +1,223 @@
+"""What can go wrong between an upload and prefill's use of the embedding."""
+
+import asyncio
+import secrets
+import threading
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+
+import pytest
+
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import InvalidRequestError, OverloadedError, UnavailableError
+from ekiden.core.settings import EngineSettings
+from ekiden.decode_service.service import DecodeService
+from ekiden.encoder_service import cache, service
+from ekiden.encoder_service.plan import plan_encoder
+from ekiden.encoder_service.runner import EncoderRunner
+from ekiden.encoder_service.service import EncoderService
+from ekiden.engine.engine import Engine
+from ekiden.prefill_service.service import PrefillService
+from ekiden.router.image_files import ImageFiles, ImageSource
+from ekiden.router.prompts import Conversation
+from ekiden.router.router import Request, Router
+from tests.in_one_loop import Members, joined, until
+from tests.plans import memory_for, plan_for
+from tests.vision import file_of, picture
+
+ENCODER_BLOCKS = 9
+FILES = [file_of(picture(500, 400, seed)) for seed in range(8)]  # Each fills three blocks.
+
+
+@dataclass
+class Trio:
+    router: Router
+    members: Members
+    prefill: PrefillService
+    decode: DecodeService
+    encoder: EncoderService
+
+    async def ask(self, *files):
+        """Each call has its own salt, so it is never served from a cache."""
+        prompt = Conversation([("user", [*(ImageSource("image", file) for file in files), "And?"])])
+        fields = {"max_tokens": 5, "seed": 0, "logprobs": 1, "ignore_eos": True}
+        async with self.router.generate(Request("", [prompt], fields, secrets.token_hex())) as generation:
+            return await generation.whole()
+
+    def is_idle(self):
+        statuses = [worker.status() for worker in (self.prefill, self.decode, self.encoder)]
+        return not any(
+            one.blocks["held"] or one.running or one.waiting or one.counts["embedding_pages_held"] for one in statuses
+        )
+
+    def resubmissions(self, reason):
+        return self.router.metrics.registry.get_sample_value("ekiden_resubmissions_total", {"reason": reason}) or 0
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def started(request, checkpoint):
+    folder, settings = checkpoint("qwen3-vl"), {"device": request.param, "max_step_tokens": 100}
+    model = Checkpoint(str(folder))
+    engines = [
+        Engine(model, plan_for(folder, samples, memory=memory_for(folder, 16, samples, **settings), **settings))
+        for samples in (False, True)
+    ]
+    plan = plan_encoder(model, EngineSettings(**settings), neighbours=2)
+    budget = replace(plan.budget, memory_bytes=plan.budget.memory_for(ENCODER_BLOCKS * 64))
+    runner = EncoderRunner(model, replace(plan, budget=budget))
+
+    @asynccontextmanager
+    async def start():
+        workers = (
+            PrefillService(model, engines[0], True),
+            DecodeService(model, engines[1], True),
+            EncoderService(model, runner, True),
+        )
+        async with joined(model, workers) as (router, members):
+            yield (trio := Trio(router, members, *workers))
+            await until(trio.is_idle)
+
+    start.model = model
+    yield start
+    for engine in engines:
+        engine.close()
+
+
+@pytest.fixture
+def hold_up(monkeypatch):
+    """Makes a method wait until the event that this returns is set."""
+    gates = []
+
+    def hold(owner, name):
+        gates.append(gate := threading.Event())
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *arguments: gate.wait() and method(*arguments))
+        return gate
+
+    yield hold
+    for gate in gates:
+        gate.set()
+
+
+async def test_stale_nan_in_every_pool_changes_nothing(started):
+    async with started() as trio:
+        expected = await trio.ask(FILES[0])
+    async with started() as trio:
+        pools = trio.encoder.runner.storage.bytes, trio.prefill.engine.runner.embeddings.bytes
+        for pool in pools:
+            pool.fill_(0xFF)
+            assert pool.all()
+        assert await trio.ask(FILES[0]) == expected
+        assert not trio.prefill.engine.runner.embeddings.rows.isnan().any()
+
+
+async def test_a_burst_beyond_the_encoders_pool_is_served_without_a_retry(started):
+    async with started() as trio:
+        alone = [await trio.ask(file) for file in FILES]
+        assert await asyncio.gather(*map(trio.ask, FILES)) == alone
+        assert trio.resubmissions("handoff_failed") == 0
+
+
+async def test_requests_whose_images_fill_the_encoders_pool_all_end(started, monkeypatch):
+    monkeypatch.setattr(cache, "GRACE_SECONDS", 1)
+    async with started() as trio:
+        groups = FILES[:3], FILES[3:6], FILES[5:]
+        alone = [await trio.ask(*files) for files in groups]
+        assert await asyncio.gather(*(trio.ask(*files) for files in groups)) == alone
+
+
+async def test_images_that_no_encoder_could_hold_together_are_refused(started, monkeypatch):
+    monkeypatch.setattr(cache, "GRACE_SECONDS", 0.1)
+    async with started() as trio:
+        with pytest.raises(InvalidRequestError, match="have 768 tokens, and an encoder holds 576"):
+            await trio.ask(*FILES[:4])
+
+
+@pytest.mark.parametrize("stage", ["decoding", "encoding", "prefilling"])
+async def test_a_cancel_at_any_stage_leaves_nothing_held(started, hold_up, stage):
+    async with started() as trio:
+        expected = await trio.ask(FILES[0])
+        gate, reached = {
+            "decoding": lambda: (hold_up(service, "decode_picture"), lambda: trio.encoder.status().waiting),
+            "encoding": lambda: (hold_up(trio.encoder.runner.graphs, "run"), lambda: trio.encoder.status().running),
+            "prefilling": lambda: (
+                hold_up(trio.prefill.engine.runner, "launch"),
+                lambda: trio.prefill.status().counts["embedding_pages_held"],
+            ),
+        }[stage]()
+        asking = asyncio.create_task(trio.ask(FILES[1]))
+        await until(reached)
+        asking.cancel()
+        await asyncio.wait([asking])
+        following = asyncio.create_task(trio.ask(FILES[0]))
+        await asyncio.sleep(0.05)
+        gate.set()
+        assert await following == expected
+
+
+async def test_an_embedding_that_was_evicted_is_uploaded_again(started, monkeypatch):
+    async with started() as trio:
+        expected, lend = await trio.ask(FILES[0]), trio.encoder.lend
+
+        def evict_first(opening, offer):
+            if opening.first_block and not trio.resubmissions("handoff_failed"):  # In the middle of the image.
+                trio.encoder.cache._free += trio.encoder.cache._entries.pop(opening.image).blocks
+            return lend(opening, offer)
+
+        monkeypatch.setattr(trio.encoder, "lend", evict_first)
+        assert await trio.ask(FILES[0]) == expected
+        assert (trio.resubmissions("handoff_failed"), trio.encoder.status().counts["images_encoded"]) == (1, 3)
+
+
+@pytest.mark.parametrize("stage", ["decoding", "prefilling"])
+async def test_another_encoder_takes_over_from_one_that_is_gone(started, hold_up, stage):
+    async with started() as trio:
+        expected = await trio.ask(FILES[0])
+        decoding = stage == "decoding"
+        gate = hold_up(service, "decode_picture") if decoding else hold_up(trio.prefill.engine.runner, "launch")
+        asking = asyncio.create_task(trio.ask(FILES[0]))
+        await until(lambda: trio.encoder.status().waiting if decoding else trio.prefill.status().running)
+        await trio.members.remove(trio.encoder)
+        trio.encoder = EncoderService(started.model, trio.encoder.runner, True)
+        await trio.members.add(trio.encoder)
+        gate.set()
+        assert await asking == expected
+        assert trio.resubmissions("encoder_lost" if decoding else "handoff_failed") == 1
+
+
+async def test_an_image_waits_for_a_prefill_worker_as_decode_never_computes_it(started):
+    async with started() as trio:
+        expected = await trio.ask(FILES[0])
+        await trio.members.remove(trio.prefill)
+        await until(lambda: not trio.router.fleet.prefills)
+        asking = asyncio.create_task(trio.ask(FILES[0]))
+        await until(lambda: trio.resubmissions("needs_prefill"))
+        trio.prefill = PrefillService(started.model, trio.prefill.engine, True)
+        await trio.members.add(trio.prefill)
+        assert await asking == expected
+        assert not any(trio.decode.status().local_prefills.values())
+
+
+async def test_a_full_queue_and_a_missing_encoder_are_refused_at_once(started, hold_up, monkeypatch):
+    monkeypatch.setattr(service, "MAX_QUEUED_IMAGES", 1)
+    async with started() as trio:
+        gate, asking = hold_up(service, "decode_picture"), asyncio.create_task(trio.ask(FILES[0]))
+        await until(lambda: trio.encoder.status().waiting)
+        with pytest.raises(OverloadedError, match="too many images"):
+            await trio.ask(FILES[1])
+        gate.set()
+        await asking
+        await trio.members.remove(trio.encoder)
+        await until(lambda: not trio.router.fleet.encoders)
+        with pytest.raises(UnavailableError, match="no encoder is up"):
+            await trio.ask(FILES[0])
+
+
+async def test_no_url_is_fetched_until_its_host_is_allowed():
+    visits = []
+    async with await asyncio.start_server(lambda *ends: visits.append(ends), "127.0.0.1") as site:
+        url = f"http://127.0.0.1:{site.sockets[0].getsockname()[1]}/"
+        for hosts in (), ("*.test",):
+            with pytest.raises(InvalidRequestError, match="--image-hosts"):
+                await ImageFiles(hosts).read(ImageSource("image", url))
+    assert visits == []

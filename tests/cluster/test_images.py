@@ -193,7 +193,9 @@ def test_a_text_model_takes_no_image(cluster):
 
 
 def test_the_plan_is_what_the_workers_have(seeing, checkpoint):
-    plans = json.loads(subprocess.check_output(ekiden("plan", checkpoint("qwen3-vl"), "--device=cpu", "--json", *FLAGS)))
+    plans = json.loads(
+        subprocess.check_output(ekiden("plan", checkpoint("qwen3-vl"), "--device=cpu", "--json", *FLAGS))
+    )
     for worker in seeing.workers():
         for size in "weights_bytes", "reserve_bytes", "pool_bytes", "embedding_pool_bytes":
             assert worker[size] == plans[worker["role"]][size]

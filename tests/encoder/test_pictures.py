@@ -42,7 +42,9 @@ def test_formats_and_modes(image, format_, options, tolerance):
     assert_shows(file_of(image, format_, **options), image, tolerance)
 
 
-@pytest.mark.parametrize(("format_", "dtype", "scale"), [("PNG", "<u2", 257), ("TIFF", ">u2", 257), ("TIFF", "f4", 1 / 255)])
+@pytest.mark.parametrize(
+    ("format_", "dtype", "scale"), [("PNG", "<u2", 257), ("TIFF", ">u2", 257), ("TIFF", "f4", 1 / 255)]
+)
 def test_deep_greys_are_scaled_and_not_clipped(format_, dtype, scale):
     assert_shows(file_of(Image.fromarray((np.asarray(GREYS, float) * scale).astype(dtype)), format_), GREYS)
 
@@ -81,7 +83,9 @@ def test_a_cut_off_file_is_refused(format_, share):
         shown(file[: int(len(file) * share)])
 
 
-@pytest.mark.parametrize("file", [b"<svg/>", file_of(COLOURS, "EPS"), file_of(COLOURS, "PDF")], ids=["svg", "eps", "pdf"])
+@pytest.mark.parametrize(
+    "file", [b"<svg/>", file_of(COLOURS, "EPS"), file_of(COLOURS, "PDF")], ids=["svg", "eps", "pdf"]
+)
 def test_another_format_is_refused_with_the_list(file):
     with pytest.raises(PictureError, match="PNG, JPEG"):
         open_picture(file)

@@ -1,0 +1,31 @@
+# Two images: --target cuda, the default, and --target cpu. docs/kubernetes.md has the commands.
+FROM python:3.11-slim-bookworm AS base
+ENV PYTHONUNBUFFERED=1
+RUN useradd --uid 10001 --user-group --create-home ekiden
+
+FROM base AS wheel
+WORKDIR /src
+COPY . .
+RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheel .
+
+FROM base AS cpu
+# PyTorch's CPU index, as PyPI has only the CUDA build.
+ARG PIP_EXTRA_INDEX_URL
+ARG TORCH_VERSION=2.13.0
+RUN pip install --no-cache-dir "torch==${TORCH_VERSION}+cpu"
+RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-cache-dir /wheel/*.whl
+USER 10001:10001
+ENTRYPOINT ["ekiden"]
+
+FROM base AS cuda
+# Triton compiles its launchers at run time, and UCX needs the drivers of RDMA NICs. CUDA itself comes with torch.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends "gcc=4:12.*" "libc6-dev=2.36-*" "ibverbs-providers=44.*" \
+    && rm -rf /var/lib/apt/lists/*
+ARG TORCH_VERSION=2.11.0
+RUN pip install --no-cache-dir "torch==${TORCH_VERSION}"
+RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-cache-dir /wheel/*.whl
+# Some clouds mount the GPU's driver here.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001:10001
+ENTRYPOINT ["ekiden"]

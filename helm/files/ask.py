@@ -1,0 +1,51 @@
+"""What `helm test` runs: every role must be up and paired, and a prompt must be answered."""
+
+import json
+import os
+import sys
+import time
+import urllib.error
+import urllib.request
+
+LENDERS = {"decode": "prefill", "prefill": "encoder"}
+
+
+def call(path, body=None):
+    headers = {"Authorization": "Bearer " + os.environ.get("EKIDEN_API_KEY", "")}
+    request = urllib.request.Request(os.environ["ROUTER"] + path, body and json.dumps(body).encode(), headers)
+    try:
+        with urllib.request.urlopen(request, timeout=120) as reply:
+            return json.load(reply)
+    except urllib.error.HTTPError as error:
+        sys.exit(f"{path} answered {error.code}: {error.read().decode()}")
+
+
+def faults(workers):
+    for role in set(os.environ["ROLES"].split()) - {worker["role"] for worker in workers}:
+        yield f"no {role} worker is up"
+    for worker in workers:
+        links = {link["peer"]: link for link in worker.get("links", ())}
+        for peer in (one["id"] for one in workers if one["role"] == LENDERS.get(worker["role"])):
+            if refusal := links.get(peer, {"refusal": "there is no link"}).get("refusal"):
+                yield f"{worker['id']} is not paired with {peer}: {refusal}"
+
+
+def await_cluster(seconds):
+    """A ready worker may need a moment to pair, and a new pod to be let through by the network."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            found = list(faults(call("/v1/cluster")["workers"]))
+        except OSError as error:
+            found = [f"no router answers: {error}"]
+        if not found:
+            return
+        if time.monotonic() > deadline:
+            sys.exit("\n".join(found))
+        time.sleep(1)
+
+
+await_cluster(float(os.environ.get("WAIT_SECONDS", 60)))
+# Over 64 tokens, so that it is handed from prefill to decode.
+prompt = " ".join(map(str, range(1, 50))) + " and then, in words: fifty, fifty-one, fifty-two, fifty-three, fifty-four,"
+print(json.dumps(call("/v1/completions", {"prompt": prompt, "max_tokens": 8, "temperature": 0})))

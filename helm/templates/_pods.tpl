@@ -1,0 +1,98 @@
+{{- define "ekiden.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
+{{/* Takes (list $ component secretKeys). */}}
+{{- define "ekiden.podMetadata" -}}
+{{- $ := first . }}
+{{- $annotations := (get $.Values (index . 1)).podAnnotations | default dict -}}
+labels: {{- include "ekiden.selector" (initial .) | nindent 2 }}
+annotations:
+  checksum/secrets: {{ include "ekiden.secretChecksum" (list $ (last .)) | quote }}
+  {{- range $key, $text := $annotations }}
+  {{ quote $key }}: {{ quote $text }}
+  {{- end }}
+{{- end }}
+
+{{/* Takes (list $ placement), and gives what the specs of all pods have. */}}
+{{- define "ekiden.podSpec" -}}
+{{- $ := first . -}}
+# For a Service named ekiden, a link would set EKIDEN_PORT to a URL.
+enableServiceLinks: false
+automountServiceAccountToken: false
+securityContext: {{- toYaml $.Values.podSecurityContext | nindent 2 }}
+{{- with $.Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- with pick (last .) "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{/* Takes whether the container uses RDMA. */}}
+{{- define "ekiden.containerSecurity" -}}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities:
+  drop: [ALL]
+  {{- if . }}
+  add: [IPC_LOCK]
+  {{- end }}
+{{- end }}
+
+{{/* Takes a map, and gives env entries. A map in it is a valueFrom. */}}
+{{- define "ekiden.env" -}}
+{{- range $name, $value := . }}
+{{- if kindIs "map" $value }}
+- name: {{ quote $name }}
+  valueFrom: {{- toYaml $value | nindent 4 }}
+{{- else if not (kindIs "invalid" $value) }}
+- name: {{ quote $name }}
+  {{- /* toJson keeps 1000000 from becoming 1e+06, and $$ keeps the kubelet from expanding $(NAME). */}}
+  value: {{ kindIs "string" $value | ternary $value (toJson $value) | replace "$" "$$" | quote }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes (list $ role), and gives the env entries of a router or a worker. */}}
+{{- define "ekiden.roleEnv" -}}
+{{- $ := first . }}
+{{- $own := get $.Values (last .) }}
+{{- $podIP := dict "fieldRef" (dict "fieldPath" "status.podIP") }}
+{{- /* torch asks for the user's name, which an arbitrary uid lacks. Triton keeps its kernels under HOME. */}}
+{{- $env := dict "HOME" "/tmp" "USER" "ekiden" "HF_HUB_CACHE" "/models/hub" "EKIDEN_MODEL" $.Values.model }}
+{{- $optional := dict }}
+{{- if eq (last .) "router" }}
+  {{- $env = merge $env (dict "POD_IP" $podIP "EKIDEN_PORT" 8000 "EKIDEN_GRPC_PORT" 50051) }}
+  {{- $optional = dict "EKIDEN_IMAGE_HOSTS" (join "," $own.imageHosts) }}
+{{- else }}
+  {{- /* A worker advertises the address that it listens on. */}}
+  {{- $env = merge $env (dict "EKIDEN_HOST" $podIP "EKIDEN_PORT" 9000 "EKIDEN_METRICS_PORT" 9400) }}
+  {{- $env = merge $env (dict "EKIDEN_DEVICE" $.Values.device "EKIDEN_DTYPE" $.Values.dtype) }}
+  {{- $optional = dict "EKIDEN_MEMORY" $own.memory "EKIDEN_MAX_MODEL_LEN" (int $.Values.maxModelLen) "EKIDEN_MAX_IMAGE_TOKENS" (int $.Values.maxImageTokens) }}
+{{- end }}
+{{- range $name, $value := $optional }}
+  {{- if $value }}{{ $_ := set $env $name $value }}{{ end }}
+{{- end }}
+{{- range $given := list $.Values.env $own.env }}
+  {{- range $name, $value := $given }}{{ $_ := set $env $name $value }}{{ end }}
+{{- end }}
+{{- include "ekiden.env" $env }}
+{{- end }}
+
+{{/* Takes (list $ role), and gives the role's resources with its GPUs and RDMA devices. */}}
+{{- define "ekiden.resources" -}}
+{{- $ := first . }}
+{{- $own := get $.Values (last .) }}
+{{- $limits := dict }}
+{{- if ne (last .) "router" }}
+  {{- $limits = deepCopy $.Values.rdma.resources }}
+  {{- if and (eq $.Values.device "cuda") (int $own.gpus) }}{{ $_ := set $limits "nvidia.com/gpu" $own.gpus }}{{ end }}
+{{- end }}
+{{- $resources := deepCopy ($own.resources | default dict) }}
+{{- with $limits }}{{ $resources = merge $resources (dict "limits" .) }}{{ end }}
+{{- toYaml $resources }}
+{{- end }}

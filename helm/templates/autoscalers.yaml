@@ -1,0 +1,29 @@
+{{- $signals := dict
+  "router" "ekiden_sequences"
+  "prefill" "ekiden_worker_queued_tokens"
+  "decode" "ekiden_worker_pool_usage_ratio"
+  "encoder" "ekiden_worker_waiting"
+}}
+{{- range $role, $signal := $signals }}
+{{- $own := get $.Values $role }}
+{{- if $own.autoscaling.enabled }}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata: {{- include "ekiden.metadata" (list $ $role) | nindent 2 }}
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "ekiden.name" $ }}-{{ $role }}}
+  minReplicas: {{ int $own.replicas }}
+  maxReplicas: {{ int $own.autoscaling.maxReplicas }}
+  metrics:
+    - type: Pods
+      pods:
+        metric: {name: {{ $signal }}}
+        target: {type: AverageValue, averageValue: {{ toJson $own.autoscaling.target | quote }}}
+  behavior:
+    # The requests of a worker that stops start again elsewhere, and so add to the load.
+    scaleDown:
+      policies:
+        - {type: Pods, value: 1, periodSeconds: 60}
+{{- end }}
+{{- end }}

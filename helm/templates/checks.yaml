@@ -1,0 +1,49 @@
+{{- /* Refuses values that are wrong only together, which the schema could not explain. */}}
+{{- if and .Values.encoder.replicas (not .Values.prefill.replicas) }}
+  {{- fail "images need a prefill worker: raise prefill.replicas, or set encoder.replicas to 0" }}
+{{- end }}
+
+{{- $places := dict "env" .Values.env }}
+{{- range $role := list "router" "prefill" "decode" "encoder" }}
+  {{- $own := get $.Values $role }}
+  {{- $_ := set $places (print $role ".env") $own.env }}
+  {{- if and $own.autoscaling.enabled (or (not $own.replicas) (gt (int $own.replicas) (int $own.autoscaling.maxReplicas))) }}
+    {{- fail (printf "with autoscaling, %[1]s.replicas is the minimum, and must be from 1 to %[1]s.autoscaling.maxReplicas" $role) }}
+  {{- end }}
+  {{- if gt (int $own.gpus) 1 }}
+    {{- fail (printf "%[1]s.gpus is %[2]d, but a worker uses one GPU: raise %[1]s.replicas instead" $role (int $own.gpus)) }}
+  {{- end }}
+{{- end }}
+
+{{- $owners := dict
+  "EKIDEN_MODEL" "model" "EKIDEN_DEVICE" "device" "EKIDEN_DTYPE" "dtype" "EKIDEN_MAX_MODEL_LEN" "maxModelLen"
+  "EKIDEN_MAX_IMAGE_TOKENS" "maxImageTokens" "EKIDEN_MEMORY" "the role's memory" "EKIDEN_IMAGE_HOSTS" "router.imageHosts"
+  "EKIDEN_REDIS" "redis.url" "EKIDEN_API_KEY" "apiKey" "HF_TOKEN" "hfToken"
+  "EKIDEN_HOST" "" "EKIDEN_PORT" "" "EKIDEN_GRPC_PORT" "" "EKIDEN_METRICS_PORT" "" "POD_IP" ""
+}}
+{{- range $place, $env := $places }}
+  {{- range $name, $_ := $env }}
+    {{- if hasKey $owners $name }}
+      {{- $advice := get $owners $name | empty | ternary "its Services and probes depend on it" (print "use " (get $owners $name)) }}
+      {{- fail (printf "%s has %s, which the chart sets: %s" $place $name $advice) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
+{{- range $key, $given := dict "hfToken" .Values.hfToken "apiKey" .Values.apiKey "redisUrl" .Values.redis.url }}
+  {{- if and $given (get $.Values.existingSecrets $key) }}
+    {{- fail (printf "give %s or existingSecrets.%s, not both" (replace "Url" ".url" $key) $key) }}
+  {{- end }}
+{{- end }}
+{{- if and .Values.redis.password (not (include "ekiden.bundlesRedis" .)) }}
+  {{- fail "redis.password is for the bundled Redis: put the password of your own in its URL" }}
+{{- end }}
+
+{{- range $route := list "httpRoute" "grpcRoute" }}
+  {{- if and (get $.Values $route).enabled (not (get $.Values $route).parentRefs) }}
+    {{- fail (printf "%s.parentRefs must name a Gateway" $route) }}
+  {{- end }}
+{{- end }}
+{{- if and .Values.monitoring.alerts (not .Values.monitoring.serviceMonitor) }}
+  {{- fail "monitoring.alerts needs monitoring.serviceMonitor, which sets the job label that the rules select" }}
+{{- end }}

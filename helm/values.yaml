@@ -1,0 +1,104 @@
+# docs/kubernetes.md explains each value, and examples/ has whole set-ups.
+
+model: "" # Required: a name on the Hugging Face hub, or a folder under /models.
+
+# These are the same for all workers, or they would not pair.
+device: cuda
+dtype: auto
+maxModelLen: 0 # 0 leaves the choice to Ekiden, here and below.
+maxImageTokens: 0
+image:
+  repository: ekiden
+  tag: "" # The chart's appVersion.
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+hfToken: ""
+apiKey: ""
+existingSecrets: {} # hfToken, apiKey or redisUrl, each as {name, key}.
+
+env: {} # For routers and workers. A role's own env wins.
+modelCache:
+  volume: {} # Mounted at /models. Without one, each pod downloads into an emptyDir.
+rdma:
+  resources: {}
+shmSize: 1Gi
+runtimeClassName: ""
+startupSeconds: 3600
+terminationGracePeriodSeconds: 30
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile:
+    type: RuntimeDefault
+
+# Each role, and redis, also takes nodeSelector, tolerations, affinity, topologySpreadConstraints and podAnnotations.
+# Each role also takes env and strategy.
+router:
+  replicas: 2
+  imageHosts: []
+  resources:
+    requests: {cpu: 250m, memory: 512Mi}
+  autoscaling: {enabled: false, maxReplicas: 8, target: 512} # Choices under way.
+
+prefill:
+  replicas: 1
+  gpus: 1
+  memory: ""
+  resources: {}
+  autoscaling: {enabled: false, maxReplicas: 4, target: 8192} # Prompt tokens yet to compute.
+
+decode:
+  replicas: 1
+  gpus: 1
+  memory: ""
+  resources: {}
+  autoscaling: {enabled: false, maxReplicas: 4, target: 0.7} # The share of the cache that is held.
+
+encoder:
+  replicas: 0
+  gpus: 1
+  memory: ""
+  resources: {}
+  autoscaling: {enabled: false, maxReplicas: 4, target: 8} # Images that wait.
+
+redis:
+  url: "" # Your own Redis, in place of the bundled one.
+  password: "" # Of the bundled one. Generated if empty.
+  image: redis:7.4-alpine
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+
+service:
+  type: ClusterIP
+  annotations: {}
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
+  annotations: {}
+httpRoute:
+  enabled: false
+  parentRefs: []
+  hostnames: []
+grpcRoute:
+  enabled: false
+  parentRefs: []
+  hostnames: []
+
+networkPolicy:
+  enabled: true
+  from: [] # Who may reach the routers and the metrics. Empty is anyone.
+disruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+monitoring:
+  serviceMonitor: false
+  alerts: false
+  dashboard: false
+  labels: {}

@@ -9,6 +9,7 @@ import torch
 from ekiden.cache.blocks import SPARE_BLOCK
 from ekiden.cache.storage import EmbeddingStorage
 from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import StartupError
 from ekiden.encoder_service.graphs import EncoderGraphs
 from ekiden.encoder_service.plan import EncoderPlan
 from ekiden.engine.devices import use_device, watch_peak
@@ -16,6 +17,7 @@ from ekiden.engine.plan import check_free, check_reserve, explain_out_of_memory
 from ekiden.engine.runner import Launched
 from ekiden.engine.turns import Seat, Turns
 from ekiden.kernels.launch import stage
+from ekiden.kernels.patch_attention import kernel_is_sound
 from ekiden.models.registry import build_tower
 from ekiden.models.vision.patches import Patches, Tiles
 from ekiden.models.vision.tower import Tower
@@ -63,6 +65,11 @@ class EncoderRunner:
         weights = open_weights(wanted, checkpoint, plan.device)
         self.tower = build_tower(checkpoint, weights, plan.max_image_tokens)
         self.weights_checksum = weights.checksum()
+        heads = self.tower.blocks[0].heads
+        if plan.device.type == "cuda" and not kernel_is_sound(
+            heads, self.tower.hidden_size // heads, plan.dtype, plan.device
+        ):
+            raise StartupError("this Triton miscompiles the vision tower's attention for this GPU: install another")
         with watch_peak(plan.device) as peak:
             self.storage = EmbeddingStorage(plan.budget.layout, plan.budget.blocks + 1, plan.dtype, plan.device)
             self.graphs = EncoderGraphs(self.tower, plan.graph_budgets, plan.max_batch_images, plan.eager)

@@ -58,13 +58,13 @@ def dense_torch(
 
 
 @cache
-def choose_tile(rows: int, columns: int, item_bytes: int, device: torch.device) -> Tile:
+def choose_tile(rows: int, columns: int, depth: int, item_bytes: int, device: torch.device) -> Tile:
     """Tuned on an H100, where two programs on a multiprocessor hide each other's activation and store."""
     if device.type != "cuda" or item_bytes == 4:
         return Tile(32, 64, 32, warps=4, stages=2)
-    if rows * columns < 128 * 128 * torch.cuda.get_device_properties(device).multi_processor_count:
+    if rows * columns < 64 * 64 * torch.cuda.get_device_properties(device).multi_processor_count:
         return Tile(64, 64, 64, warps=4, stages=5)
-    return Tile(128, 128, 64, warps=4, stages=3)
+    return Tile(128, 128, 64, warps=4, stages=3 if depth <= 2048 else 4)
 
 
 def dense_triton(
@@ -77,7 +77,7 @@ def dense_triton(
     merge: Merge,
 ) -> None:
     rows, (columns, depth) = len(x), weight.shape
-    tile = choose_tile(rows, columns, x.itemsize, x.device)
+    tile = choose_tile(rows, columns, depth, x.itemsize, x.device)
     _dense[triton.cdiv(columns, tile.columns), triton.cdiv(rows, tile.rows)](
         TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
         TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth]),

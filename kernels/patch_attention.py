@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from triton.tools.tensor_descriptor import TensorDescriptor
+from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
 from ekiden.kernels.attention_plan import Ints, spread
 from ekiden.kernels.launch import await_inputs, launch_options
@@ -57,50 +57,37 @@ def attend_patches_triton(qkv: torch.Tensor, heads: int, segments: Segments) -> 
     # Heads are often 72 or 80 wide. Two products, 64 and 16 wide, waste far less than one of 128.
     main = 2 ** int(math.log2(width))
     tail = max(16, triton.next_power_of_2(width - main)) if width > main else 0
+    # With at most 128 registers, two programs share a multiprocessor and hide each other's softmax.
+    fast = {"num_stages": 3, "maxnreg": 128} if (main + tail) * qkv.itemsize <= 192 else {"num_stages": 1}
     # A graph fixes the grid before the segments are known. Programs loop if there are more tiles.
     _attend_patches[heads, len(qkv) // QUERY_ROWS + _SPARE_PROGRAMS](
-        qkv, TensorDescriptor.from_tensor(qkv, [KEY_ROWS, main]),
-        TensorDescriptor.from_tensor(qkv, [KEY_ROWS, tail]) if tail else None,
+        qkv, create_ragged_descriptor(qkv, [KEY_ROWS, main]),
+        create_ragged_descriptor(qkv, [KEY_ROWS, tail]) if tail else None,
         segments.tiles, out, heads, width, math.log2(math.e) / math.sqrt(width), QUERY_ROWS,
-        num_warps=QUERY_ROWS // 16, num_stages=3 if qkv.itemsize == 2 else 1, **launch_options(qkv.device),
+        num_warps=QUERY_ROWS // 16, **fast, **launch_options(qkv.device),
     )  # fmt: skip
     return out
 
 
+def kernel_is_sound(heads: int, width: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether it agrees with the torch form. Some versions of ptxas miscompile a narrow product after a wide one."""
+    lengths = np.array([4, 3 * KEY_ROWS + 4, KEY_ROWS])
+    qkv = torch.randn(lengths.sum(), 3 * heads * width, generator=torch.Generator().manual_seed(0)).to(dtype)
+    segments = Segments(lengths, torch.from_numpy(list_segment_tiles(lengths)).to(device))
+    actual = attend_patches_triton(qkv.to(device), heads, segments).cpu()
+    return torch.allclose(actual, attend_patches_torch(qkv, heads, segments), atol=0.03, rtol=0.03)
+
+
 @triton.jit
-def _attend_keys(
-    state: tl.tuple,
-    queries: tl.tuple,
-    main: tl.tensor_descriptor,
-    tail: tl.tensor_descriptor,
-    first: int,
-    end: int,
-    key_column: int,
-    value_column: int,
-    SCALE: tl.constexpr,
-    MASKED: tl.constexpr,
+def _load_head(
+    main: tl.tensor_descriptor, tail: tl.tensor_descriptor, start: int, length: int, first: int, column: int
 ) -> tl.tuple:
-    """One step of the running softmax. A tail may reach into the next head, where the queries are zero."""
-    weighted, weighted_tail, peak, total = state
-    scores = tl.dot(queries[0], main.load([first, key_column]).T, input_precision="ieee")
+    """Rows past the segment's end come as zeros. A tail may reach into the next head, where the queries are zero."""
+    wide = load_ragged(main, start, length, [first, column])
+    narrow = wide
     if tail is not None:
-        scores = tl.dot(queries[1], tail.load([first, key_column + main.block_shape[1]]).T, scores, "ieee")
-    inside = first + tl.arange(0, main.block_shape[0]) < end
-    if MASKED:
-        scores = tl.where(inside[None, :], scores, float("-inf"))
-    new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SCALE)
-    weights, decay = tl.exp2(tl.fma(scores, SCALE, -new_peak[:, None])), tl.exp2(peak - new_peak)
-    total = tl.fma(total, decay, tl.sum(weights, axis=1))
-    weights, values = weights.to(main.dtype), main.load([first, value_column])
-    if MASKED:
-        values = tl.where(inside[:, None], values, 0.0)
-    weighted = tl.dot(weights, values, weighted * decay[:, None], "ieee")
-    if tail is not None:
-        values_tail = tail.load([first, value_column + main.block_shape[1]])
-        if MASKED:
-            values_tail = tl.where(inside[:, None], values_tail, 0.0)
-        weighted_tail = tl.dot(weights, values_tail, weighted_tail * decay[:, None], "ieee")
-    return weighted, weighted_tail, new_peak, total
+        narrow = load_ragged(tail, start, length, [first, column + main.block_shape[3]])
+    return wide, narrow
 
 
 @triton.jit
@@ -116,29 +103,37 @@ def _attend_patches(
     ROWS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    keys: tl.constexpr = main.block_shape[0]
-    lane = tl.arange(0, main.block_shape[1])[None, :]
-    tail_lane = main.block_shape[1] + tl.arange(0, 1 if tail is None else tail.block_shape[1])[None, :]
+    slot, lane = tl.arange(0, main.block_shape[2])[None, :], tl.arange(0, main.block_shape[3])[None, :]
+    tail_lane = main.block_shape[3] + tl.arange(0, 1 if tail is None else tail.block_shape[3])[None, :]
     column = tl.program_id(0) * WIDTH
-    key_column, value_column = column + HEADS * WIDTH, column + 2 * HEADS * WIDTH
     count = tl.load(tiles)
     await_inputs(OVERLAP)
 
     for index in range(tl.program_id(1), count, tl.num_programs(1)):
         tile = tiles + 4 + index * 4
         row, start, end = (tl.load(tile) + tl.arange(0, ROWS))[:, None], tl.load(tile + 1), tl.load(tile + 2)
-        inside, inside_tail = row < end, (row < end) & (tail_lane < WIDTH)
+        length, inside, inside_tail = end - start, row < end, (row < end) & (tail_lane < WIDTH)
         source = qkv + row.to(tl.int64) * (3 * HEADS * WIDTH) + column
-        queries = tl.load(source + lane, inside, other=0.0), tl.load(source + tail_lane, inside_tail, other=0.0)
-        state = (
-            tl.zeros(queries[0].shape, tl.float32), tl.zeros(queries[1].shape, tl.float32),
-            tl.full((ROWS,), float("-inf"), tl.float32), tl.zeros((ROWS,), tl.float32),
-        )  # fmt: skip
-        last = end - (end - start) % keys
-        for first in range(start, last, keys):
-            state = _attend_keys(state, queries, main, tail, first, end, key_column, value_column, SCALE, False)
-        if last < end:
-            state = _attend_keys(state, queries, main, tail, last, end, key_column, value_column, SCALE, True)
-        target, share = out + row.to(tl.int64) * (HEADS * WIDTH) + column, (1.0 / state[3])[:, None]
-        tl.store(target + lane, state[0] * share, inside)
-        tl.store(target + tail_lane, state[1] * share, inside_tail)
+        queries = tl.load(source + lane, inside, other=0.0)
+        queries_tail = tl.load(source + tail_lane, inside_tail, other=0.0)
+        weighted, weighted_tail = tl.zeros(queries.shape, tl.float32), tl.zeros(queries_tail.shape, tl.float32)
+        peak, total = tl.full((ROWS,), float("-inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
+        # The last keys stay in the loop: peeled off, they are what ptxas 12.8 miscompiles.
+        for first in range(0, length, main.block_shape[2]):
+            keys, keys_tail = _load_head(main, tail, start, length, first, column + HEADS * WIDTH)
+            scores = tl.dot(queries, keys.T, input_precision="ieee")
+            if tail is not None:
+                scores = tl.dot(queries_tail, keys_tail.T, scores, "ieee")
+            if length - first < main.block_shape[2]:
+                scores = tl.where(slot < length - first, scores, float("-inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SCALE)
+            weights, decay = tl.exp2(tl.fma(scores, SCALE, -new_peak[:, None])), tl.exp2(peak - new_peak)
+            peak, total = new_peak, tl.fma(total, decay, tl.sum(weights, axis=1))
+            weighted, weighted_tail = weighted * decay[:, None], weighted_tail * decay[:, None]
+            values, values_tail = _load_head(main, tail, start, length, first, column + 2 * HEADS * WIDTH)
+            weighted = tl.dot(weights.to(main.dtype), values, weighted, "ieee")
+            if tail is not None:
+                weighted_tail = tl.dot(weights.to(main.dtype), values_tail, weighted_tail, "ieee")
+        target, share = out + row.to(tl.int64) * (HEADS * WIDTH) + column, (1.0 / total)[:, None]
+        tl.store(target + lane, weighted * share, inside)
+        tl.store(target + tail_lane, weighted_tail * share, inside_tail)

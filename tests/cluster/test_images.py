@@ -102,8 +102,8 @@ def test_the_prefix_cache_knows_an_image_by_its_pixels_its_shape_and_the_salt(se
     first = said(image, "What is it?")
     assert cached_tokens(seeing, first) == 0
     pages = seeing.total("embedding_pages_received")
-    assert cached_tokens(seeing, first, said("A sash.", role="assistant"), said("Whose?" * 20)) >= 192
-    assert seeing.total("embedding_pages_received") <= pages + 1
+    assert cached_tokens(seeing, first, said("A sash.", role="assistant"), said("Whose?" * 20)) == 192
+    assert seeing.total("embedding_pages_received") == pages + 2  # The 200 tokens' last two pages reach past it.
     assert cached_tokens(seeing, first, cache_salt="another") == 0
     assert cached_tokens(seeing, said(Image.frombytes("RGB", (320, 640), image.tobytes()), "What is it?")) == 0
     image.putpixel((639, 319), tuple(255 - value for value in image.getpixel((639, 319))))

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.nn.functional import gelu, scaled_dot_product_attention, silu
 
+from ekiden.kernels import patch_attention
 from ekiden.kernels.dense import dense_torch, dense_triton
 from ekiden.kernels.packed import Packed, new_rows
 from ekiden.kernels.patch_attention import Segments, attend_patches_torch, attend_patches_triton, list_segment_tiles
@@ -66,7 +67,7 @@ def test_both_forms_of_rope_agree(device, half):
     torch.testing.assert_close(on_device[:8].cpu(), qkv)
 
 
-@pytest.mark.parametrize("width", [64, 72, 80])
+@pytest.mark.parametrize("width", [32, 64, 72, 80, 128])
 def test_patches_attend_within_their_segment_only(device, half, width):
     lengths = [4, 132, 64, *[4] * 20, 36]
     qkv = torch.randn(sum(lengths), 3 * 2 * width).to(half)
@@ -75,3 +76,13 @@ def test_patches_attend_within_their_segment_only(device, half, width):
     on_device = attend_patches_triton(padded(qkv, 400, device), 2, segments(lengths, device))[: len(qkv)].cpu()
     for actual in on_device, attend_patches_torch(qkv, 2, segments(lengths, "cpu")):
         torch.testing.assert_close(actual.double(), expected, atol=0.02, rtol=0.02)
+
+
+def test_the_check_at_start_catches_a_wrong_tail(device, half, monkeypatch):
+    assert patch_attention.kernel_is_sound(2, 72, half, device)
+
+    def miscompiled(*arguments):
+        return attend_patches_triton(*arguments).index_fill(1, torch.tensor([71], device=device), 0)
+
+    monkeypatch.setattr(patch_attention, "attend_patches_triton", miscompiled)
+    assert not patch_attention.kernel_is_sound(2, 72, half, device)

@@ -64,7 +64,9 @@ class PretendDecode:
                 tokens = random.choices(range(1000, self._status.vocab_size), k=len(running))
                 for (id_, sequence), token in zip(list(running.items()), tokens, strict=True):
                     sequence.tokens.append(token)
-                    outbox.tokens(id_, sequence, len(sequence.tokens) - 1, first=len(sequence.tokens) == 1)
+                    if len(sequence.tokens) == 1:
+                        outbox.start(id_, cached_tokens=0)
+                    outbox.tokens(id_, sequence, len(sequence.tokens) - 1)
                     if not sequence.wanted:
                         outbox.end(id_, "length")
                         del running[id_]

@@ -21,15 +21,19 @@ class Outbox:
         outputs, self._outputs = self._outputs, Outputs()
         return outputs
 
+    def start(self, id_: int, cached_tokens: int, prefill_seconds: float = 0.0, transfer_seconds: float = 0.0) -> None:
+        """Before a sequence's first tokens."""
+        self._outputs.starts.add(
+            id=id_, cached_tokens=cached_tokens, prefill_seconds=prefill_seconds, transfer_seconds=transfer_seconds
+        )
+
     def end(self, id_: int, reason: str) -> None:
         self._outputs.ends.add(id=id_, reason=reason)
         self._filled.set()
 
-    def tokens(self, id_: int, sequence: Sequence, start: int, first: bool) -> None:
+    def tokens(self, id_: int, sequence: Sequence, start: int) -> None:
         """The sequence's tokens from `start` on."""
         outputs = self._outputs
-        if first:
-            outputs.starts.add(id=id_, cached_tokens=sequence.cached)
         for index in range(start - len(sequence.tokens), 0):
             if sequence.logprobs:
                 logprob, top = sequence.logprobs[index]

@@ -15,13 +15,13 @@ from ekiden.core.membership import Membership, follow
 from ekiden.core.sampling import Sampling
 from ekiden.decode_service.outbox import Outbox
 from ekiden.engine.engine import Engine
-from ekiden.kv_transfer.handoff import Handoff
+from ekiden.kv_transfer.handoff import Handoff, Received
 from ekiden.kv_transfer.peers import Peers
 from ekiden.kv_transfer.transport import TransferError
 from ekiden.protos.internal_pb2 import Commands, LeaseMessage, Submit, WorkerStatus
 from ekiden.protos.internal_pb2_grpc import add_DecodeServicer_to_server
 from ekiden.scheduler.sequence import Sequence, State
-from ekiden.worker.engine_worker import EngineWorker
+from ekiden.worker.engine_worker import EngineWorker, traffic
 from ekiden.worker.worker import Context, Work
 
 log = logging.getLogger(__name__)
@@ -54,6 +54,7 @@ class DecodeService(EngineWorker):
             handoff_seconds=self._handoff_seconds,
         )
         status.MergeFrom(own)
+        status.MergeFrom(traffic(self.transport))
         return status
 
     async def Generate(self, commands: AsyncIterator[Commands], context: Context) -> None:
@@ -85,11 +86,15 @@ class DecodeService(EngineWorker):
     async def _serve(self, submit: Submit, sequence: Sequence, outbox: Outbox) -> None:
         """One sequence, from the queue to its end. Whatever goes wrong, it is the router that tries again."""
         told = submitted = len(sequence.tokens)
+        received = Received(0, 0.0, 0.0)
 
         def report() -> None:
             nonlocal told
             if len(sequence.tokens) > told:
-                outbox.tokens(submit.id, sequence, told, first=told == submitted)
+                if told == submitted:
+                    computing = received.computing_seconds + time.monotonic() - sequence.started
+                    outbox.start(submit.id, sequence.cached, computing, received.seconds_since_computed)
+                outbox.tokens(submit.id, sequence, told)
                 told = len(sequence.tokens)
             if sequence.end_reason:
                 outbox.end(submit.id, sequence.end_reason)
@@ -97,27 +102,28 @@ class DecodeService(EngineWorker):
         with self.loop.hold(sequence, report):
             await self.loop.until(sequence, lambda: sequence.state is not State.WAITING)
             if sequence.state is State.RECEIVING:
-                if not await self._receive(submit, sequence, outbox):
+                if not (pulled := await self._receive(submit, sequence, outbox)):
                     return
+                received = pulled
             elif not sequence.forked:
                 short = submitted - 1 - sequence.cached < self._layout.page_tokens
                 self._local_prefills["short" if short else "no_prefill_worker"] += 1
             await self.loop.until(sequence, lambda: sequence.state is State.ENDED)
 
-    async def _receive(self, submit: Submit, sequence: Sequence, outbox: Outbox) -> bool:
+    async def _receive(self, submit: Submit, sequence: Sequence, outbox: Outbox) -> Received | None:
         """Pull the blocks that the sequence lacks. Returns only once no read can write to them."""
 
-        def fail(reason: object) -> bool:
+        def fail(reason: object) -> None:
             log.warning("a hand-off from %s failed: %s", submit.prefill, reason)
             self._counts["handoffs_failed"] += 1
             outbox.end(submit.id, "handoff_failed")
-            return False
 
         if not submit.prefill:  # Its images are not all in the cache here, and only prefill can compute them.
             outbox.end(submit.id, "needs_prefill")
-            return False
+            return None
         if not (peer := self.peers.paired.get(submit.prefill)):
-            return fail("it is gone")
+            fail("it is gone")
+            return None
         first = sequence.cached // self._layout.page_tokens
         targets = sequence.blocks[first : self._layout.blocks_for(sequence.reusable)]
         prompt = LeaseMessage.Prompt(
@@ -133,12 +139,13 @@ class DecodeService(EngineWorker):
                     opening, targets, partial(self.loop.until, sequence, lambda: sequence.zeroed)
                 )
             except TransferError as error:
-                return fail(error)  # The router hears of it now, while a stalled read may still have to end.
+                fail(error)  # The router hears of it now, while a stalled read may still have to end.
+                return None
         sequence.cached = max(sequence.cached, received.cached_tokens)
         self.loop.received(sequence)
         self._counts.update(handoffs=1, blocks_received=len(targets))
         self._handoff_seconds += received.seconds_since_computed
-        return True
+        return received
 
 
 def _to_sequence(submit: Submit, sibling: Sequence | None) -> Sequence:

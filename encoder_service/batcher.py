@@ -31,6 +31,7 @@ class Batcher:
         self._waiting: list[_Order] = []
         self._in_flight: deque[tuple[asyncio.Future[object], dict[_Order, Entry]]] = deque()
         self._changed = asyncio.Event()
+        self.busy_since: float | None = None
         self.counts = Counter(images_encoded=0, image_batches=0, blocks_zeroed=0)
 
     @property
@@ -63,11 +64,14 @@ class Batcher:
             self._changed.clear()
             while self._in_flight and self._in_flight[0][0].done():
                 self._finish(*self._in_flight.popleft())
+                self.busy_since = None
             while len(self._in_flight) < _BATCHES_IN_FLIGHT and (batch := self._next_batch()):
                 blocks = [entry.blocks for entry in batch.values()]
                 running = asyncio.wrap_future(self._runner.submit([order.patches for order in batch], blocks))
                 running.add_done_callback(lambda _: self.wake())
                 self._in_flight.append((running, batch))
+            if self._in_flight and self.busy_since is None:
+                self.busy_since = time.monotonic()
             with suppress(TimeoutError):
                 async with asyncio.timeout(_RETRY_SECONDS if self._waiting else None):
                     await self._changed.wait()

@@ -64,6 +64,10 @@ class EncoderService(Lender):
     def terms(self) -> Mapping[str, str]:
         return self.embedding_terms(self.runner.storage.layout)
 
+    @property
+    def busy_since(self) -> float | None:
+        return self._batcher.busy_since
+
     def add_to(self, server: grpc.aio.Server) -> None:
         super().add_to(server)
         add_EncoderServicer_to_server(self, server)

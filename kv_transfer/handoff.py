@@ -34,6 +34,7 @@ class Peer:
 class Received(NamedTuple):
     cached_tokens: int
     seconds_since_computed: float  # The confirmation's way back is taken as half of the round trip.
+    computing_seconds: float
 
 
 class Handoff:
@@ -69,25 +70,29 @@ class Handoff:
             while filled < len(targets):
                 sources = (await _next_event(call)).blocks
                 await zeroed()
-                await self.read(sources, targets[filled : filled + len(sources)])
+                seconds = await self.read(sources, targets[filled : filled + len(sources)])
+                self._transport.read_seconds += seconds
+                self._transport.received_bytes += len(sources) * self._transport.block_bytes
                 filled += len(sources)
             release.set()
             released = time.monotonic()
             event = await _next_event(call)
             if not event.HasField("confirmation"):
                 raise TransferError("the lender did not confirm that it held the blocks")
-            word = event.confirmation
-            return Received(word.cached_tokens, word.seconds_since_computed + (time.monotonic() - released) / 2)
+            word, way_back = event.confirmation, (time.monotonic() - released) / 2
+            return Received(word.cached_tokens, word.seconds_since_computed + way_back, word.computing_seconds)
         finally:
             call.cancel()
 
-    async def read(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+    async def read(self, sources: Sequence[int], targets: Sequence[int]) -> float:
+        """Returns the seconds that it took."""
         self._read = self._transport.read(self._peer.pool, sources, targets)
         try:
             async with asyncio.timeout(STALL_SECONDS):
                 await self._read.wait()
         except TimeoutError:
             raise TransferError(f"a read has stalled for {STALL_SECONDS:.0f} s") from None
+        return time.monotonic() - self._read.started
 
 
 async def _next_event(call: "grpc.aio.StreamStreamCall[LeaseMessage, LeaseEvent]") -> LeaseEvent:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 
@@ -84,13 +83,9 @@ class Peers:
 
     async def _measure(self, peer: Peer) -> float:
         """Read its spare block, which also sets up the connection before a request needs it."""
-        seconds = []
         async with self._scratch() as target, Handoff(self._transport, peer) as probe:
             await probe.read([SPARE_BLOCK] * _WARM_UP_BLOCKS, target * _WARM_UP_BLOCKS)
-            for _ in range(_PROBES):
-                start = time.perf_counter()
-                await probe.read([SPARE_BLOCK], target)
-                seconds.append(time.perf_counter() - start)
+            seconds = [await probe.read([SPARE_BLOCK], target) for _ in range(_PROBES)]
         rate = self._transport.block_bytes / min(seconds)
         log.info("paired with %s: NIXL reads one block at %.2f GB/s", peer.pool.agent, rate / 1e9)
         # A small block measures only the latency.

@@ -79,6 +79,7 @@ class Transport:
         self._pool = pool  # The registration must not outlive it.
         self.block_bytes = pool.shape[1]
         self.on_gpu = pool.is_cuda
+        self.received_bytes, self.read_seconds = 0, 0.0  # Of hand-offs.
         self.local = RemotePool(name, pool.data_ptr(), pool.device.index or 0)
         self._kind = nixl.VRAM_SEG if self.on_gpu else nixl.DRAM_SEG
 

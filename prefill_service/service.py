@@ -13,7 +13,7 @@ from ekiden.kv_transfer.transport import TransferError, Transport
 from ekiden.prefill_service.embeddings import Embeddings
 from ekiden.protos.internal_pb2 import LeaseMessage, WorkerStatus
 from ekiden.scheduler.sequence import Sequence, State
-from ekiden.worker.engine_worker import EngineWorker
+from ekiden.worker.engine_worker import EngineWorker, traffic
 from ekiden.worker.lender import Lender, Loan, Offer
 from ekiden.worker.worker import Work
 
@@ -36,6 +36,7 @@ class PrefillService(EngineWorker, Lender):
 
     def status(self) -> WorkerStatus:
         status = super().status()
+        status.MergeFrom(traffic(self.embeddings.transport if self.embeddings else self.transport))
         if self.embeddings:
             status.MergeFrom(WorkerStatus(counts=self.embeddings.counts, links=self.embeddings.peers.links.values()))
         return status
@@ -60,7 +61,7 @@ class PrefillService(EngineWorker, Lender):
                     computed = await self._offer_blocks(sequence, opening.first_block, offer)
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None
-            yield Loan(computed, sequence.cached)
+            yield Loan(computed, sequence.cached, computed - sequence.started)
 
     async def _offer_blocks(self, sequence: Sequence, offered: int, offer: Offer) -> float:
         """Name the blocks as their work on the device finishes. Returns the time at which the last one's did."""

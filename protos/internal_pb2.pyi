@@ -11,7 +11,7 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "role", "host", "pid", "device", "transport", "fingerprint", "max_model_len", "vocab_size", "weights_bytes", "reserve_bytes", "pool_bytes", "running", "waiting", "blocks", "counts", "local_prefills", "links", "handoff_seconds", "embedding_pool_bytes", "graph_budgets", "graph_hit_rate")
+    __slots__ = ("id", "role", "host", "pid", "device", "transport", "fingerprint", "max_model_len", "vocab_size", "weights_bytes", "reserve_bytes", "pool_bytes", "running", "waiting", "blocks", "counts", "local_prefills", "links", "handoff_seconds", "embedding_pool_bytes", "graph_budgets", "graph_hit_rate", "queued_tokens", "read_seconds")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +62,8 @@ class WorkerStatus(_message.Message):
     EMBEDDING_POOL_BYTES_FIELD_NUMBER: _ClassVar[int]
     GRAPH_BUDGETS_FIELD_NUMBER: _ClassVar[int]
     GRAPH_HIT_RATE_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    READ_SECONDS_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     host: str
@@ -84,7 +86,9 @@ class WorkerStatus(_message.Message):
     embedding_pool_bytes: int
     graph_budgets: _containers.RepeatedScalarFieldContainer[int]
     graph_hit_rate: float
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., transport: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., weights_bytes: _Optional[int] = ..., reserve_bytes: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., counts: _Optional[_Mapping[str, int]] = ..., local_prefills: _Optional[_Mapping[str, int]] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., handoff_seconds: _Optional[float] = ..., embedding_pool_bytes: _Optional[int] = ..., graph_budgets: _Optional[_Iterable[int]] = ..., graph_hit_rate: _Optional[float] = ...) -> None: ...
+    queued_tokens: int
+    read_seconds: float
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., transport: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., weights_bytes: _Optional[int] = ..., reserve_bytes: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., counts: _Optional[_Mapping[str, int]] = ..., local_prefills: _Optional[_Mapping[str, int]] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., handoff_seconds: _Optional[float] = ..., embedding_pool_bytes: _Optional[int] = ..., graph_budgets: _Optional[_Iterable[int]] = ..., graph_hit_rate: _Optional[float] = ..., queued_tokens: _Optional[int] = ..., read_seconds: _Optional[float] = ...) -> None: ...
 
 class Link(_message.Message):
     __slots__ = ("peer", "bytes_per_second", "refusal")
@@ -195,12 +199,16 @@ class Commands(_message.Message):
 class Outputs(_message.Message):
     __slots__ = ("starts", "ids", "tokens", "logprobs", "ends")
     class Start(_message.Message):
-        __slots__ = ("id", "cached_tokens")
+        __slots__ = ("id", "cached_tokens", "prefill_seconds", "transfer_seconds")
         ID_FIELD_NUMBER: _ClassVar[int]
         CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        PREFILL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        TRANSFER_SECONDS_FIELD_NUMBER: _ClassVar[int]
         id: int
         cached_tokens: int
-        def __init__(self, id: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+        prefill_seconds: float
+        transfer_seconds: float
+        def __init__(self, id: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., prefill_seconds: _Optional[float] = ..., transfer_seconds: _Optional[float] = ...) -> None: ...
     class Logprobs(_message.Message):
         __slots__ = ("logprob", "top_ids", "top_logprobs")
         LOGPROB_FIELD_NUMBER: _ClassVar[int]
@@ -292,12 +300,14 @@ class LeaseMessage(_message.Message):
 class LeaseEvent(_message.Message):
     __slots__ = ("blocks", "confirmation")
     class Confirmation(_message.Message):
-        __slots__ = ("cached_tokens", "seconds_since_computed")
+        __slots__ = ("cached_tokens", "seconds_since_computed", "computing_seconds")
         CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
         SECONDS_SINCE_COMPUTED_FIELD_NUMBER: _ClassVar[int]
+        COMPUTING_SECONDS_FIELD_NUMBER: _ClassVar[int]
         cached_tokens: int
         seconds_since_computed: float
-        def __init__(self, cached_tokens: _Optional[int] = ..., seconds_since_computed: _Optional[float] = ...) -> None: ...
+        computing_seconds: float
+        def __init__(self, cached_tokens: _Optional[int] = ..., seconds_since_computed: _Optional[float] = ..., computing_seconds: _Optional[float] = ...) -> None: ...
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     CONFIRMATION_FIELD_NUMBER: _ClassVar[int]
     blocks: _containers.RepeatedScalarFieldContainer[int]

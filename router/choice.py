@@ -14,7 +14,7 @@ from ekiden.core.sampling import Sampling, TokenLogprobs
 from ekiden.protos import internal_pb2
 from ekiden.router.images import PromptImages
 from ekiden.router.links import WorkerLink
-from ekiden.router.metrics import Metrics
+from ekiden.router.metrics import Metrics, TtftParts
 from ekiden.router.placement import RETRY_SECONDS, WORKER_WAIT_SECONDS, Placement, Route
 
 MAX_FAILURES = 5
@@ -49,6 +49,8 @@ class Choice:
         self._id = 0
         self._loads: dict[WorkerLink, int] = {}
         self._failures = 0  # Since the last token.
+        self._encode_seconds = time.monotonic() - submission.arrival
+        self._last_token_at = 0.0
         self._retry: asyncio.Task[None] | None = None
 
     def submit(self, route: Route, sibling: "Choice | None" = None) -> None:
@@ -84,14 +86,21 @@ class Choice:
             self.cancel()
             self._finish(error)
 
-    def on_start(self, cached_tokens: int) -> None:
+    def on_start(self, start: internal_pb2.Outputs.Start) -> None:
         assert self._route
         if not self.tokens:
-            self.cached_tokens = cached_tokens
+            self.cached_tokens = start.cached_tokens
+            known = self._encode_seconds, start.prefill_seconds, start.transfer_seconds
+            queue = max(0.0, time.monotonic() - self._submission.arrival - sum(known))
+            self._submission.metrics.observe_ttft(TtftParts(*known, queue))
         self._failures = 0
         self._unload(self._route.prefill)
 
     def on_token(self, token: int, logprobs: TokenLogprobs | None) -> None:
+        now = time.monotonic()
+        if self.tokens:
+            self._submission.metrics.token_gap.observe(now - self._last_token_at)
+        self._last_token_at = now
         self.tokens.append(token)
         if logprobs:
             self.logprobs.append(logprobs)

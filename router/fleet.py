@@ -54,9 +54,9 @@ class Fleet:
     async def run(self, membership: Membership) -> None:
         await asyncio.gather(*(follow(membership, role, self._attend) for role in ROLES))
 
-    async def describe(self) -> list[WorkerStatus]:
+    async def describe(self, seconds: float = _DESCRIBE_SECONDS) -> list[WorkerStatus]:
         """Asks each worker now. One that does not answer is left out."""
-        calls = (worker.stub.Describe(Empty(), timeout=_DESCRIBE_SECONDS) for worker in self.workers)
+        calls = (worker.stub.Describe(Empty(), timeout=seconds) for worker in self.workers)
         return [
             reply for reply in await asyncio.gather(*calls, return_exceptions=True) if isinstance(reply, WorkerStatus)
         ]

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from ekiden.core.errors import EkidenError, InvalidRequestError, OverloadedError, UnavailableError
 from ekiden.protos.internal_pb2 import WorkerStatus
+from ekiden.router.fleet_metrics import FleetMetrics
 from ekiden.router.generation import Generation
 from ekiden.router.openai_replies import ChatReply, CompletionReply, Json, Reply
 from ekiden.router.openai_requests import ChatBody, CompletionBody
@@ -29,9 +30,9 @@ _STATUS = {
 }
 
 
-def make_app(router: Router) -> FastAPI:
+def make_app(router: Router, worker_metrics: bool = False) -> FastAPI:
     app = FastAPI(title="Ekiden", openapi_url=None)
-    started = int(time.time())
+    started, fleet_metrics = int(time.time()), FleetMetrics(router.fleet, worker_metrics)
 
     def authorize(request: Request) -> None:
         router.authorize(request.headers.get("authorization", ""))
@@ -75,9 +76,15 @@ def make_app(router: Router) -> FastAPI:
         router.limits()
         return _json({"status": "ok"})
 
+    @app.get("/live")
+    async def live() -> Response:
+        return _json({"status": "ok"})
+
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(router.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        await fleet_metrics.refresh()
+        text = generate_latest(router.metrics.registry) + generate_latest(fleet_metrics)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     return app
 
@@ -132,6 +139,7 @@ class _Answer(Response):
                 events += _event(reply.body([], generation.usage))
             events += b"data: [DONE]\n\n"
         except UnavailableError as error:
+            self._router.metrics.count_error(error)
             events = _event(_describe_error(error)[1])
         await send({"type": "http.response.body", "body": events})
 

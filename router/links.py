@@ -18,7 +18,7 @@ _TOKENS_PER_MESSAGE = 2**20
 class Listener(Protocol):
     """Hears about one submitted sequence, until its end."""
 
-    def on_start(self, cached_tokens: int) -> None: ...
+    def on_start(self, start: Outputs.Start) -> None: ...
     def on_token(self, token: int, logprobs: TokenLogprobs | None) -> None: ...
     def on_end(self, reason: str) -> None: ...
 
@@ -94,7 +94,7 @@ class DecodeLink(WorkerLink):
         listeners = self._listeners
         for start in outputs.starts:
             if listener := listeners.get(start.id):
-                listener.on_start(start.cached_tokens)
+                listener.on_start(start)
         logprobs = {
             index: TokenLogprobs(entry.logprob, dict(zip(entry.top_ids, entry.top_logprobs, strict=True)))
             for index, entry in outputs.logprobs.items()

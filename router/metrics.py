@@ -1,18 +1,57 @@
 """The router's Prometheus metrics."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge
+from typing import NamedTuple
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from ekiden.core.errors import EkidenError, InvalidRequestError, OverloadedError, UnavailableError
+
+_RESUBMISSION_REASONS = "preempted", "needs_prefill", "handoff_failed", "worker_lost", "encoder_lost"
+_CAUSES = {InvalidRequestError: "invalid", OverloadedError: "overloaded", UnavailableError: "unavailable"}
+_TTFT_BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180
+_GAP_BUCKETS = 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10
+
+
+class TtftParts(NamedTuple):
+    encode: float
+    prefill: float
+    transfer: float
+    queue: float
 
 
 class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
-        self.requests = Counter("ekiden_requests", "Requests that were accepted.", registry=registry)
-        self.prompt_tokens = Counter("ekiden_prompt_tokens", "Prompt tokens of ended requests.", registry=registry)
-        self.generated_tokens = Counter("ekiden_generated_tokens", "Tokens of ended requests.", registry=registry)
-        self.resubmissions = Counter(
-            "ekiden_resubmissions", "Sequences submitted again.", ["reason"], registry=registry
-        )
-        self.foreign_resumptions = Counter(
-            "ekiden_foreign_resumptions", "Sequences resumed on a worker that gives other bits.", registry=registry
-        )
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"ekiden_{name}", meaning, labels, registry=registry)
+
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
+            return Histogram(f"ekiden_{name}_seconds", meaning, labels, registry=registry, buckets=buckets)
+
+        self.requests = counter("requests", "Requests that were accepted.")
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of ended requests.")
+        self.cached_tokens = counter("cached_tokens", "Those of them that a prefix cache had.")
+        self.generated_tokens = counter("generated_tokens", "Tokens of ended requests.")
+        self.resubmissions = counter("resubmissions", "Sequences submitted again.", "reason")
+        self.foreign_resumptions = counter("foreign_resumptions", "Sequences resumed on a worker with other bits.")
         self.sequences = Gauge("ekiden_sequences", "Choices of the requests under way.", registry=registry)
+        self.token_gap = histogram("token_gap", "Between two tokens of a choice.", _GAP_BUCKETS)
+        self._ttft = histogram("ttft", "From a request's arrival to a choice's first token.", _TTFT_BUCKETS)
+        parts = histogram("ttft_part", "The parts of the time to a first token.", _TTFT_BUCKETS, "part")
+        errors = counter("errors", "Requests that failed.", "cause")
+        # A series that starts only with its first event hides that event from rate().
+        self._parts = [parts.labels(part) for part in TtftParts._fields]
+        self._errors = {kind: errors.labels(cause) for kind, cause in _CAUSES.items()}
+        for reason in _RESUBMISSION_REASONS:
+            self.resubmissions.labels(reason)
+
+    def observe_ttft(self, parts: TtftParts) -> None:
+        self._ttft.observe(sum(parts))
+        for histogram, seconds in zip(self._parts, parts, strict=True):
+            histogram.observe(seconds)
+
+    def count_error(self, error: EkidenError) -> None:
+        for kind, counter in self._errors.items():
+            if isinstance(error, kind):
+                counter.inc()

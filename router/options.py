@@ -18,6 +18,7 @@ class RouterOptions:
     grpc_port: int
     api_key: str | None = None
     image_hosts: tuple[str, ...] = ()
+    worker_metrics: bool = False  # Whether it serves those too, as the workers have no port for them.
     expected: Mapping[Role, int] = field(default_factory=dict)  # Workers to wait for before the first request.
 
 

@@ -41,8 +41,8 @@ async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
     grpc_server, grpc_port = make_server(join_address(options.host, options.grpc_port), router.max_body_bytes)
     gateway = GrpcGateway(router, grpc_server)
     config = uvicorn.Config(
-        make_app(router), log_config=None, access_log=False, lifespan="off", backlog=4096, proxy_headers=False,
-        timeout_keep_alive=75, timeout_graceful_shutdown=_GRACE_SECONDS + 1,
+        make_app(router, options.worker_metrics), log_config=None, access_log=False, lifespan="off", backlog=4096,
+        proxy_headers=False, timeout_keep_alive=75, timeout_graceful_shutdown=_GRACE_SECONDS + 1,
     )  # fmt: skip
     http_address = join_address(options.host, http_socket.getsockname()[1])
     addresses = f"HTTP on http://{http_address}, gRPC on {join_address(options.host, grpc_port)}"

@@ -75,6 +75,18 @@ class Router:
     @asynccontextmanager
     async def generate(self, request: Request) -> AsyncIterator[Generation]:
         """Leaving the `async with` frees whatever the request still holds, on every worker."""
+        try:
+            async with AsyncExitStack() as held:
+                yield await self._start(request, held)
+        except EkidenError as error:
+            self.metrics.count_error(error)
+            raise
+
+    def abort(self) -> None:
+        for generation in self._generations:
+            generation.fail(UnavailableError("the router is shutting down"))
+
+    async def _start(self, request: Request, held: AsyncExitStack) -> Generation:
         if request.model and request.model != self.model:
             raise UnknownModelError("model", f"this server has only {self.model}")
         if len(request.cache_salt.encode(errors="replace")) > MAX_SALT_BYTES:
@@ -84,24 +96,19 @@ class Router:
         if sequences > MAX_CHOICES:
             raise InvalidRequestError("prompt", f"the prompts times n must be at most {MAX_CHOICES}")
         limits, arrival = self.limits(), time.monotonic()
-        async with AsyncExitStack() as held:
-            generation = held.enter_context(self._admit(sequences))
-            planned = []
-            for prompt in request.prompts:
-                opening = self._prompts.open(prompt, request.cache_salt, limits.max_model_len)
-                ids, images = await held.enter_async_context(opening)
-                prompt_field = "messages" if isinstance(prompt, Conversation) else "prompt"
-                submission = Submission(ids, request.cache_salt, arrival, self.fleet.placement, self.metrics, images)
-                planned.append((submission, plan_choices(ids, params, limits, prompt_field, request.max_tokens_field)))
-            for submission, samplings in planned:
-                texts = (Detokenizer(self.tokenizer, submission.prompt, params) for _ in samplings)
-                generation.add_prompt(submission, list(zip(samplings, texts, strict=True)))
-            self.metrics.requests.inc()
-            yield generation
-
-    def abort(self) -> None:
-        for generation in self._generations:
-            generation.fail(UnavailableError("the router is shutting down"))
+        generation = held.enter_context(self._admit(sequences))
+        planned = []
+        for prompt in request.prompts:
+            opening = self._prompts.open(prompt, request.cache_salt, limits.max_model_len)
+            ids, images = await held.enter_async_context(opening)
+            prompt_field = "messages" if isinstance(prompt, Conversation) else "prompt"
+            submission = Submission(ids, request.cache_salt, arrival, self.fleet.placement, self.metrics, images)
+            planned.append((submission, plan_choices(ids, params, limits, prompt_field, request.max_tokens_field)))
+        for submission, samplings in planned:
+            texts = (Detokenizer(self.tokenizer, submission.prompt, params) for _ in samplings)
+            generation.add_prompt(submission, list(zip(samplings, texts, strict=True)))
+        self.metrics.requests.inc()
+        return generation
 
     @contextmanager
     def _admit(self, sequences: int) -> Iterator[Generation]:
@@ -115,4 +122,5 @@ class Router:
             generation.cancel()
             del self._generations[generation]
             self.metrics.prompt_tokens.inc(generation.usage.prompt_tokens)
+            self.metrics.cached_tokens.inc(generation.usage.cached_tokens)
             self.metrics.generated_tokens.inc(generation.usage.completion_tokens)

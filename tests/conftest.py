@@ -1,5 +1,6 @@
 import os
 import shutil
+import threading
 
 import pytest
 import torch
@@ -69,3 +70,19 @@ def program():
         return path
 
     return find
+
+
+@pytest.fixture
+def hold_up(monkeypatch):
+    """Makes a method wait until the event that this returns is set."""
+    gates = []
+
+    def hold(owner, name):
+        gates.append(gate := threading.Event())
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *arguments: gate.wait() and method(*arguments))
+        return gate
+
+    yield hold
+    for gate in gates:
+        gate.set()

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from ekiden import SamplingParams
 
@@ -77,6 +78,20 @@ class Cluster:
 
     def total(self, figure):
         return sum(worker.get(figure, 0) for worker in self.workers())
+
+    def metrics(self):
+        """Gives a function that adds up the samples with a name and labels, as they are now."""
+        time.sleep(0.25)  # The router keeps what its workers said for a moment.
+        families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
+        samples = [sample for family in families for sample in family.samples]
+
+        def total(name, **labels):
+            values = [one.value for one in samples if one.name == name and labels.items() <= one.labels.items()]
+            assert values, f"there is no {name} with {labels}"
+            return sum(values)
+
+        total.names = {sample.name for sample in samples}
+        return total
 
     def complete(self, prompt, **fields):
         body = {"prompt": prompt, "return_token_ids": True, "ignore_eos": True} | fields

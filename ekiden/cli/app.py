@@ -105,6 +105,9 @@ def _add_worker_command(role: "Role") -> None:
         host: Host = LOOPBACK,
         port: Annotated[int, flag("port", "The port for routers and peers. 0 is any free one.", min=0, max=65535)] = 0,
         advertise_host: Annotated[str | None, flag("advertise-host", "The name by which others reach it.")] = None,
+        metrics_port: Annotated[
+            int | None, flag("metrics-port", "An HTTP port for metrics and probes.", min=1, max=65535)
+        ] = None,
     ) -> None:
         from ekiden.core.checkpoint import Checkpoint
         from ekiden.core.membership import open_membership
@@ -112,14 +115,16 @@ def _add_worker_command(role: "Role") -> None:
 
         start_logging(role)
         open_membership(redis)
-        listen(host, port, "--port").close()
+        with listen(host, port, "--port"):
+            listen(host, metrics_port or 0, "--metrics-port").close()
         checkpoint = Checkpoint(model)
         from ekiden.cli.layout import lay_out, memory_table
         from ekiden.worker.options import WorkerOptions
 
         placed = lay_out(checkpoint, settings, [role])
         Console(stderr=True).print(memory_table(placed))
-        load_service(role)(WorkerOptions(checkpoint, placed[0].plan, redis, host, port, advertise_host), lambda: None)
+        options = WorkerOptions(checkpoint, placed[0].plan, redis, host, port, advertise_host, metrics_port)
+        load_service(role)(options, lambda: None)
 
 
 _add_worker_command("prefill")

@@ -50,7 +50,7 @@ def assign_children(
         role: [address for address, own in zip(sockets, roles, strict=True) if address and own == role]
         for role in ROLES
     }
-    options = replace(options, directory=directory)
+    options = replace(options, directory=directory, worker_metrics=True)
     router.assign(replace(options, expected=Counter(roles)), on_restart=options)
 
     sharers = Counter(plan.device for role, plan in placed if role != "encoder" and plan.device.type == "cuda")

@@ -8,7 +8,7 @@ import grpc
 from ekiden.core.errors import StartupError
 
 # Raise it with any change to what internal.proto means.
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 _INTERNAL_MESSAGE_BYTES = 256 * 2**20
 
 

@@ -50,7 +50,8 @@ class Engine:
 
     @property
     def counts(self) -> dict[str, int]:
-        return {**self.runner.counts, "preemptions": self.scheduler.preemptions}
+        names = "preemptions", "prefix_lookup_tokens", "prefix_hit_tokens"
+        return {**self.runner.counts, **{name: getattr(self.scheduler, name) for name in names}}
 
     def fill(self) -> None:
         """Start as many steps as may be in flight."""

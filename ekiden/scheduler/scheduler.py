@@ -1,5 +1,6 @@
 """Continuous batching. It knows no phases, only tokens computed and tokens wanted."""
 
+import time
 from bisect import insort
 from collections import deque
 from dataclasses import dataclass
@@ -31,10 +32,15 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.receiving: list[Sequence] = []
         self.running: list[Sequence] = []
-        self.preemptions = 0
+        self.preemptions = self.prefix_lookup_tokens = self.prefix_hit_tokens = 0
         self._free_rows = list(reversed(range(limits.max_requests)))
         self._in_flight: deque[Step] = deque()
         self._changed: dict[Sequence, None] = {}
+
+    @property
+    def queued_tokens(self) -> int:
+        """Those of prompts, whose cache is still to come."""
+        return sum(max(0, one.reusable - one.computed) for one in (*self.waiting, *self.receiving, *self.running))
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_by_age)
@@ -131,6 +137,9 @@ class Scheduler:
             sequence.forked = sibling is not None and sibling.state is State.RUNNING
             sequence.row, sequence.sibling = self._free_rows.pop(), None
             sequence.cached = sequence.computed = sequence.scheduled = cached
+            if self.limits.prefix_cache and not sequence.forked:
+                self.prefix_lookup_tokens += sequence.reusable
+                self.prefix_hit_tokens += cached
             self.pool.hold(shared)
             self._map(sequence, shared, step)
             self._allocate(sequence, missing, step)
@@ -177,7 +186,7 @@ class Scheduler:
             left -= count
 
     def _start(self, sequence: Sequence) -> None:
-        sequence.state = State.RUNNING
+        sequence.state, sequence.started = State.RUNNING, time.monotonic()
         insort(self.running, sequence, key=_by_age)
 
     def _allocate(self, sequence: Sequence, count: int, step: Step) -> None:

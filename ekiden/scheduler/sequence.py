@@ -36,6 +36,7 @@ class Sequence:
     state: State = State.WAITING
     end_reason: EndReason | None = None
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # Of the tokens generated here, if asked for.
+    started: float = 0.0  # When it began to run.
     row: int = -1
     blocks: list[int] = field(default_factory=list)
     forked: bool = False  # Whether it got its cache from its sibling.

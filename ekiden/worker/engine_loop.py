@@ -1,6 +1,7 @@
 """Drives the engine from the event loop, so that coroutines can own sequences without locks."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from ekiden.scheduler.step import StepResult
 class EngineLoop:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._scheduler = engine, engine.scheduler
+        self.busy_since: float | None = None  # When the oldest step in flight became the oldest.
         self._wake = asyncio.Event()
         self._listeners: dict[Sequence, Callable[[], None]] = {}
         self._waiters: dict[Sequence, dict[asyncio.Event, Callable[[], bool]]] = {}
@@ -67,8 +69,10 @@ class EngineLoop:
                 engine.collect()
             engine.fill()
             self._tell()
-            if engine.in_flight and engine.in_flight[0] is not watched:
-                watched = engine.in_flight[0]
+            if not engine.in_flight:
+                self.busy_since = None
+            elif engine.in_flight[0] is not watched:
+                watched, self.busy_since = engine.in_flight[0], time.monotonic()
                 watched.add_done_callback(lambda _: clock.call_soon_threadsafe(self._wake.set))
             await self._wake.wait()
 

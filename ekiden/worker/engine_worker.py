@@ -6,6 +6,7 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import Membership
 from ekiden.engine.engine import Engine
 from ekiden.engine.plan import Plan
+from ekiden.kv_transfer.transport import Transport
 from ekiden.protos.internal_pb2 import WorkerStatus
 from ekiden.worker.engine_loop import EngineLoop
 from ekiden.worker.options import WorkerOptions
@@ -26,6 +27,10 @@ class EngineWorker(Worker):
         engine = Engine(options.checkpoint, options.plan, options.shared, options.seat)
         return cls(options.checkpoint, engine, options.local_only)
 
+    @property
+    def busy_since(self) -> float | None:
+        return self.loop.busy_since
+
     def tasks(self, membership: Membership) -> list[Work]:
         return [self.loop.run()]
 
@@ -39,8 +44,13 @@ class EngineWorker(Worker):
             embedding_pool_bytes=embedding_bytes,
             running=len(scheduler.running) + len(scheduler.receiving),
             waiting=len(scheduler.waiting),
+            queued_tokens=scheduler.queued_tokens,
             blocks=scheduler.pool.counts()._asdict(),
             counts=self.engine.counts,
         )
         status.MergeFrom(super().status())
         return status
+
+
+def traffic(transport: Transport) -> WorkerStatus:
+    return WorkerStatus(counts={"received_bytes": transport.received_bytes}, read_seconds=transport.read_seconds)

@@ -22,6 +22,7 @@ Offer = Callable[[Sequence[int]], Awaitable[None]]
 class Loan(NamedTuple):
     computed: float  # When the last block became final.
     cached_tokens: int = 0
+    computing_seconds: float = 0.0
 
 
 class Lender(Worker):
@@ -65,6 +66,8 @@ class Lender(Worker):
         except TransferError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         word = LeaseEvent.Confirmation(
-            cached_tokens=loan.cached_tokens, seconds_since_computed=time.monotonic() - loan.computed
+            cached_tokens=loan.cached_tokens,
+            seconds_since_computed=time.monotonic() - loan.computed,
+            computing_seconds=loan.computing_seconds,
         )
         await context.write(LeaseEvent(confirmation=word))

@@ -18,6 +18,7 @@ class WorkerOptions:
     host: str = "127.0.0.1"
     port: int = 0
     advertise_host: str | None = None
+    metrics_port: int | None = None
     socket_address: str | None = None  # A Unix socket to listen on, in place of the host and port.
     shared: SharedWeights | None = None
     seat: Seat | None = None  # If it takes turns with others on its device.

@@ -5,7 +5,7 @@ import gc
 import logging
 import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 import torch
 import uvloop
@@ -14,6 +14,7 @@ from ekiden.core.membership import open_membership
 from ekiden.core.rpc import join_address, make_server
 from ekiden.core.signals import stop_event
 from ekiden.engine.plan import RUNTIME_BYTES
+from ekiden.worker.monitoring import monitored
 from ekiden.worker.options import WorkerOptions
 from ekiden.worker.worker import Worker
 
@@ -41,9 +42,10 @@ async def serving(worker: Worker, options: WorkerOptions) -> AsyncIterator[None]
     server, port = make_server(options.socket_address or join_address(options.host, options.port))
     address = options.socket_address or join_address(_advertised_host(options), port)
     worker.add_to(server)
+    monitoring = monitored(worker, options.host, options.metrics_port) if options.metrics_port else nullcontext()
     await server.start()
     try:
-        async with asyncio.TaskGroup() as group, membership.register(worker.role, address):
+        async with monitoring, asyncio.TaskGroup() as group, membership.register(worker.role, address):
             tasks = [group.create_task(work) for work in worker.tasks(membership)]
             log.info("%s is ready on %s, at %s", worker.id, options.plan.device, address)
             yield

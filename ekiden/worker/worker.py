@@ -4,6 +4,7 @@ import asyncio
 import os
 import secrets
 import socket
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any, ClassVar, Self, TypeAlias
@@ -26,6 +27,8 @@ from ekiden.worker.options import WorkerOptions
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Work: TypeAlias = Coroutine[Any, Any, None]
+
+STUCK_SECONDS = {"cuda": 60, "cpu": 600}
 
 
 class Worker(ABC):
@@ -60,6 +63,16 @@ class Worker(ABC):
     @abstractmethod
     def tasks(self, membership: Membership) -> list[Work]:
         """What runs for as long as the worker does."""
+
+    @property
+    @abstractmethod
+    def busy_since(self) -> float | None:
+        """When the device began the work that it is on."""
+
+    @property
+    def is_stuck(self) -> bool:
+        since = self.busy_since
+        return since is not None and time.monotonic() - since > STUCK_SECONDS[self._plan.device.type]
 
     def add_to(self, server: grpc.aio.Server) -> None:
         add_WorkerServicer_to_server(self, server)

@@ -2,11 +2,13 @@
 
 import base64
 import json
+import re
 import subprocess
 import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import quote
 
 import grpc
@@ -200,3 +202,14 @@ def test_the_plan_is_what_the_workers_have(seeing, checkpoint):
         for size in "weights_bytes", "reserve_bytes", "pool_bytes", "embedding_pool_bytes":
             assert worker[size] == plans[worker["role"]][size]
     assert (plans["prefill"]["embedding_pool_bytes"], plans["decode"]["embedding_pool_bytes"]) == (128 * 128 * 3 * 4, 0)
+
+
+def test_the_docs_list_every_metric_and_no_other(seeing):
+    page = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
+    routers, workers = (
+        re.findall(r"`([\w:]+)", "".join(re.findall(r"^\|[^|]+", part, re.MULTILINE)))
+        for part in page.split("\n## ")[1:3]
+    )
+    served_names = {re.sub(r"_(bucket|count|sum)$", "", name) for name in seeing.metrics().names}
+    documented = {*routers, *(f"ekiden_worker_{name}" for name in workers)}
+    assert {name for name in served_names if not name.endswith("_created")} == documented

@@ -2,10 +2,10 @@
 
 import asyncio
 import secrets
-import threading
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
+import httpx
 import pytest
 
 from ekiden.core.checkpoint import Checkpoint
@@ -21,8 +21,10 @@ from ekiden.prefill_service.service import PrefillService
 from ekiden.router.image_files import ImageFiles, ImageSource
 from ekiden.router.prompts import Conversation
 from ekiden.router.router import Request, Router
+from ekiden.worker.monitoring import monitored
 from tests.in_one_loop import Members, joined, until
 from tests.plans import memory_for, plan_for
+from tests.servers import free_port
 from tests.vision import file_of, picture
 
 ENCODER_BLOCKS = 9
@@ -81,22 +83,6 @@ def started(request, checkpoint):
     yield start
     for engine in engines:
         engine.close()
-
-
-@pytest.fixture
-def hold_up(monkeypatch):
-    """Makes a method wait until the event that this returns is set."""
-    gates = []
-
-    def hold(owner, name):
-        gates.append(gate := threading.Event())
-        method = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *arguments: gate.wait() and method(*arguments))
-        return gate
-
-    yield hold
-    for gate in gates:
-        gate.set()
 
 
 async def test_stale_nan_in_every_pool_changes_nothing(started):
@@ -211,6 +197,31 @@ async def test_a_full_queue_and_a_missing_encoder_are_refused_at_once(started, h
         await until(lambda: not trio.router.fleet.encoders)
         with pytest.raises(UnavailableError, match="no encoder is up"):
             await trio.ask(FILES[0])
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode", "encoder"])
+async def test_a_worker_fails_its_probes_only_while_its_device_is_stuck(started, hold_up, monkeypatch, role):
+    monkeypatch.setattr("ekiden.worker.worker.STUCK_SECONDS", {"cpu": 0.3, "cuda": 0.3})
+    async with started() as trio:
+        worker, port = getattr(trio, role), free_port()
+        async with monitored(worker, "127.0.0.1", port), httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}") as http:
+
+            async def probes():
+                await asyncio.sleep(0.35)
+                return [(await http.get(route)).status_code for route in ("/health", "/live")]
+
+            gate = (
+                hold_up(worker.runner.graphs, "run") if role == "encoder" else hold_up(worker.engine.runner, "launch")
+            )
+            asking = asyncio.create_task(trio.ask(FILES[0]))
+            await until(lambda: worker.busy_since)
+            assert await probes() == [503, 503]
+            assert (worker.status().queued_tokens > 192) == (role != "encoder")
+            gate.set()
+            await asking
+            assert await probes() == [200, 200]
+            labels = f'{{role="{role}",worker="{worker.id}"}}'
+            assert f"ekiden_worker_running{labels} 0.0" in (await http.get("/metrics")).text
 
 
 async def test_no_url_is_fetched_until_its_host_is_allowed():

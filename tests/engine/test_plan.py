@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.settings import EngineSettings
 from ekiden.engine import plan as planning
 from ekiden.engine.devices import Memory, host_memory
+from ekiden.models.model import embedding_layout
 from tests.checkpoints import REAL_SHAPES
 from tests.plans import plan_for
 
@@ -69,3 +71,16 @@ def test_in_a_container_free_memory_is_what_the_limit_leaves(tmp_path, files):
     for name, content in files.items():
         (tmp_path / name).write_text(content)
     assert host_memory(tmp_path) == Memory(free=500, total=1000)
+
+
+@pytest.mark.parametrize(
+    ("page", "limit", "levels", "size"), [(64, 100, 1, 2048), (64, 100, 4, 8192), (128, 129, 4, 16384)]
+)
+def test_the_embedding_pool_holds_a_step_in_whole_pages(page, limit, levels, size):
+    layout = replace(embedding_layout(8 * levels, torch.bfloat16), page_tokens=page)
+    assert layout.blocks_for(limit) * layout.block_bytes == size
+
+
+def test_an_encoder_with_too_little_memory_is_told_what_to_change(checkpoint):
+    with pytest.raises(StartupError, match=r"an encoder has 100.00 MiB .* image of 400 tokens. Raise --memory"):
+        lay_out(Checkpoint(str(checkpoint("qwen3-vl"))), EngineSettings("cpu", memory="100MiB"), ["encoder"])

@@ -8,6 +8,7 @@ import torch
 from ekiden.kv_transfer import handoff, lease
 from ekiden.protos.internal_pb2 import LeaseMessage
 from tests.checkpoints import random_prompt
+from tests.in_one_loop import until
 
 PROMPT, OTHER = random_prompt(300, seed=0), random_prompt(310, seed=1)
 
@@ -41,7 +42,7 @@ async def ask_with_a_late_read(pair):
 
     transport.read = read_late
     asking = asyncio.create_task(pair.ask(PROMPT))
-    await pair.until(lambda: late)
+    await until(lambda: late)
     return asking, late[0]
 
 
@@ -71,7 +72,7 @@ async def test_a_cancel_at_any_stage_frees_every_block_and_changes_no_other_answ
     async with paired() as pair:
         expected = await pair.ask(OTHER)
         scheduler = pair.decode.engine.scheduler
-        gate = hold_up(pair.decode if stage == "zeroing" else pair.prefill)
+        gate = hold_up(pair.decode if stage == "zeroing" else pair.prefill.engine.runner, "launch")
         if stage == "decoding":
             gate.set()
         asking = [asyncio.create_task(pair.ask(PROMPT, 400)) for _ in range(3 if stage == "queued" else 1)]
@@ -81,7 +82,7 @@ async def test_a_cancel_at_any_stage_frees_every_block_and_changes_no_other_answ
             "prefilling": lambda: pair.held(pair.prefill),
             "decoding": lambda: scheduler.running and len(scheduler.running[0].tokens) > 310,
         }
-        await pair.until(reached[stage])
+        await until(reached[stage])
         for task in asking:
             task.cancel()
         next_request = asyncio.create_task(pair.ask(OTHER))
@@ -95,11 +96,11 @@ async def test_cancelled_mid_read_the_blocks_stay_held_until_the_read_ends(paire
         expected = await pair.ask(OTHER, 70)
         asking, late = await ask_with_a_late_read(pair)
         asking.cancel()
-        await pair.until(lambda: not pair.held(pair.prefill))
+        await until(lambda: not pair.held(pair.prefill))
         assert await pair.ask(OTHER, 70) == expected
-        await pair.until(lambda: pair.held(pair.decode) == 5)
+        await until(lambda: pair.held(pair.decode) == 5)
         again = asyncio.create_task(pair.ask(OTHER, 70))
-        await pair.until(lambda: pair.decode.engine.scheduler.running)
+        await until(lambda: pair.decode.engine.scheduler.running)
         late.let_go()
         assert await again == expected
 
@@ -111,7 +112,7 @@ async def test_a_lease_that_ends_mid_read_is_not_trusted(paired, monkeypatch):
             silent_holder.setattr(lease, "LEASE_SECONDS", 0.5)
             silent_holder.setattr(lease, "_SIGNS_PER_LEASE", 0.01)
             asking, late = await ask_with_a_late_read(pair)
-            await pair.until(lambda: not pair.held(pair.prefill))
+            await until(lambda: not pair.held(pair.prefill))
         for _ in range(3):  # These reuse every source block.
             await pair.ask(OTHER)
         late.let_go()
@@ -122,7 +123,7 @@ async def test_a_lease_that_ends_mid_read_is_not_trusted(paired, monkeypatch):
 async def test_signs_of_life_keep_a_lease_through_a_long_prefill(paired, hold_up, monkeypatch):
     monkeypatch.setattr(lease, "LEASE_SECONDS", 0.5)
     async with paired() as pair:
-        gate = hold_up(pair.prefill)
+        gate = hold_up(pair.prefill.engine.runner, "launch")
         asking = asyncio.create_task(pair.ask(PROMPT))
         await asyncio.sleep(1.5)
         gate.set()
@@ -136,7 +137,7 @@ async def test_a_stalled_read_fails_over_into_fresh_blocks(paired, monkeypatch):
         expected = await pair.ask(PROMPT)
         asking, late = await ask_with_a_late_read(pair)
         assert await asking == expected
-        await pair.until(lambda: pair.held(pair.decode) == 5)
+        await until(lambda: pair.held(pair.decode) == 5)
         assert counts(pair) == (2, 1)
         late.let_go()
 
@@ -148,7 +149,7 @@ async def test_a_read_that_never_ends_ends_the_worker(paired, monkeypatch):
         monkeypatch.setattr(handoff, "GIVE_UP_SECONDS", 0)
         monkeypatch.setattr(handoff.os, "_exit", lambda status: exits.append(status) or late.let_go())
         asking.cancel()
-        await pair.until(lambda: exits)
+        await until(lambda: exits)
         assert exits[0] == 1
 
 
@@ -191,7 +192,7 @@ async def test_a_router_that_lags_gets_the_steps_it_missed_in_one_message(paired
 
         link._dispatch = dispatch_and_lag
         asking = asyncio.create_task(pair.ask(PROMPT))
-        await pair.until(lambda: sizes and not pair.held(pair.decode))
+        await until(lambda: sizes and not pair.held(pair.decode))
         del link._unsent.set
         link._unsent.set()
         assert await asking == expected

@@ -1,0 +1,81 @@
+"""Workers' statuses as Prometheus metrics, for a worker's own port and for a router's."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from prometheus_client.metrics_core import Metric
+
+from ekiden.protos.internal_pb2 import WorkerStatus
+
+# Those that end in _total are counters.
+_MEANINGS = {
+    "running": "Sequences or images that it works on.",
+    "waiting": "Sequences or images that wait for room.",
+    "queued_tokens": "Prompt tokens that it has yet to compute or receive.",
+    "pool_usage_ratio": "The share of its blocks that are held.",
+    "blocks": "Blocks of its pool.",
+    "memory_bytes": "Its budget.",
+    "blocks_zeroed_total": "Blocks cleared before reuse.",
+    "graph_steps_total": "Steps replayed from a CUDA graph.",
+    "eager_steps_total": "Steps launched kernel by kernel.",
+    "preemptions_total": "Sequences that gave up their blocks.",
+    "prefix_lookup_tokens_total": "Tokens looked for in its prefix cache.",
+    "prefix_hit_tokens_total": "Tokens found in its prefix cache.",
+    "matmul_fallbacks_total": "Shapes that run in a slower form.",
+    "received_bytes_total": "Bytes that NIXL has read.",
+    "read_seconds_total": "Time that those reads took.",
+    "link_bytes_per_second": "The rate of a link when it was made.",
+    "links_refused": "Peers with which it does not pair.",
+    "handoffs_total": "Prompts taken over from prefill.",
+    "handoffs_failed_total": "Hand-offs that failed.",
+    "handoff_seconds_total": "Time from prefill's end until decoding may start.",
+    "blocks_received_total": "Blocks taken over from prefill.",
+    "local_prefills_total": "Prompts that decode computed itself.",
+    "embedding_pages_held": "Pages of the embedding pool that are in use.",
+    "embedding_pages_received_total": "Pages pulled from encoders.",
+    "embedding_pulls_failed_total": "Pulls from encoders that failed.",
+    "images_encoded_total": "Images that went through the tower.",
+    "image_batches_total": "Batches of images.",
+    "image_cache_hits_total": "Images that were cached or already under way.",
+    "images_refused_total": "Files that could not be decoded.",
+    "graph_hits_total": "Images encoded by a CUDA graph.",
+    "graph_misses_total": "Images encoded without one.",
+    "graphs_captured": "CUDA graphs of the tower.",
+}
+
+
+@dataclass(frozen=True)
+class WorkerMetrics:
+    statuses: Iterable[WorkerStatus]
+
+    def collect(self) -> Iterable[Metric]:
+        metrics: dict[str, Metric] = {}
+        for status in self.statuses:
+            for figure, value, labels in _figures(status):
+                name, kind = (figure, "gauge") if figure in _MEANINGS else (f"{figure}_total", "counter")
+                if figure not in metrics:
+                    metrics[figure] = Metric(f"ekiden_worker_{figure}", _MEANINGS[name], kind)
+                metrics[figure].add_sample(
+                    f"ekiden_worker_{name}", {"role": status.role, "worker": status.id, **labels}, value
+                )
+        return metrics.values()
+
+
+def _figures(status: WorkerStatus) -> Iterator[tuple[str, float, dict[str, str]]]:
+    plain = {"running": status.running, "waiting": status.waiting, **dict(sorted(status.counts.items()))}
+    measured = {"pool_usage_ratio": status.blocks["held"] / status.blocks["total"]}
+    if status.role != "encoder":
+        plain |= {"queued_tokens": status.queued_tokens, "links_refused": sum(bool(x.refusal) for x in status.links)}
+        measured["read_seconds"] = status.read_seconds
+    if status.role == "decode":
+        measured["handoff_seconds"] = status.handoff_seconds
+    yield from ((figure, value, {}) for figure, value in (*plain.items(), *measured.items()))
+    for state in "free", "cached", "held":
+        yield "blocks", status.blocks[state], {"state": state}
+    for part in "weights", "reserve", "pool":
+        yield "memory_bytes", getattr(status, f"{part}_bytes"), {"part": part}
+    for reason, count in status.local_prefills.items():
+        yield "local_prefills", count, {"reason": reason}
+    for link in status.links:
+        if not link.refusal:
+            yield "link_bytes_per_second", link.bytes_per_second, {"peer": link.peer}

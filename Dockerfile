@@ -12,7 +12,8 @@ FROM base AS cpu
 # PyTorch's CPU index, as PyPI has only the CUDA build.
 ARG PIP_EXTRA_INDEX_URL
 ARG TORCH_VERSION=2.13.0
-RUN pip install --no-cache-dir "torch==${TORCH_VERSION}+cpu"
+# Unlike the CUDA build, this one does not fix Triton's version, on which workers must agree.
+RUN pip install --no-cache-dir "torch==${TORCH_VERSION}+cpu" "triton==3.6.0"
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-cache-dir /wheel/*.whl
 USER 10001:10001
 ENTRYPOINT ["ekiden"]

@@ -1,0 +1,109 @@
+"""A kubelet's part, played with local processes: each runs its container's own command and environment.
+
+Only what a pod would have to itself is replaced: its address, its ports, its volumes and the names of Services.
+"""
+
+import base64
+import os
+import re
+import socket
+import sys
+from pathlib import Path
+
+import httpx
+
+from ekiden.core.rpc import join_address
+from tests.helm.chart import run
+from tests.servers import free_port, started
+
+
+def expand(text, variables):
+    """As Kubernetes does: $(NAME) is replaced if it is known, and $$ is a dollar."""
+    return re.sub(r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[0] == "$$" else variables.get(m[1], m[0]), text)
+
+
+def environment(objects, component, ip="127.0.0.1"):
+    secrets = {one["metadata"]["name"]: one["data"] for one in objects if one["kind"] == "Secret"}
+    variables = {}
+    for entry in objects.container(component)["env"]:
+        match entry:
+            case {"value": str(text)}:
+                value = expand(text, variables)
+            case {"valueFrom": {"secretKeyRef": {"name": name, "key": key}}}:
+                value = base64.b64decode(secrets[name][key]).decode()
+            case {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}:
+                value = ip
+            case _:
+                raise ValueError(f"cannot resolve {entry}")
+        assert entry["name"] not in variables
+        variables[entry["name"]] = value
+    return variables
+
+
+class Pod:
+    def __init__(self, objects, component, ip):
+        self.container, self.ip = objects.container(component), ip
+        self.labels = objects.pod(component)["metadata"]["labels"]
+        self.variables = environment(objects, component, ip)
+        self.numbers = {str(port["containerPort"]): free_port() for port in self.container.get("ports", ())}
+        self.ports = {
+            port["name"]: self.numbers[str(port["containerPort"])] for port in self.container.get("ports", ())
+        }
+
+    def address(self, port):
+        return join_address(self.ip, self.ports[port])
+
+    def passes(self, kind):
+        probe = self.container[f"{kind}Probe"]
+        timeout = probe.get("timeoutSeconds", 1)
+        try:
+            if get := probe.get("httpGet"):
+                return httpx.get(f"http://{self.address(get['port'])}{get['path']}", timeout=timeout).is_success
+            with socket.create_connection((self.ip, self.ports[probe["tcpSocket"]["port"]]), timeout):
+                return True
+        except (OSError, httpx.TransportError):
+            return False
+
+
+class Node:
+    """`ips` gives each pod its address. The volume of models is the given folder, and the rest are a pod's own."""
+
+    def __init__(self, stack, objects, ips, models, folder):
+        self._stack, self._models, self._folder = stack, models, folder
+        self.objects, self.log = objects, folder / "pods.log"
+        components = objects.of("Deployment") | objects.of("Pod")
+        self.pods = {name: Pod(objects, name, ip) for name, ip in zip(components, ips, strict=False)}
+
+    def endpoints(self, service):
+        """By the Service's port."""
+        (pod,) = (pod for pod in self.pods.values() if service["spec"]["selector"].items() <= pod.labels.items())
+        return [(port, pod.address(port["targetPort"])) for port in service["spec"]["ports"]]
+
+    def start(self, component):
+        pod = self.pods[component]
+        pod.process = self._stack.enter_context(started(self._command(component), self.log))
+
+    def run(self, component, **variables):
+        return run(*self._command(component, **variables))
+
+    def _command(self, component, **more):
+        pod, root = self.pods[component], self._folder / component
+        root.mkdir(exist_ok=True)
+        mounts = {}
+        for mount in pod.container.get("volumeMounts", ()):
+            mounts[mount["mountPath"]] = home = self._models if mount["name"] == "models" else root / mount["name"]
+            home.mkdir(exist_ok=True)
+
+        def localise(text):
+            for path, home in mounts.items():
+                if f"{text}/".startswith(f"{path}/"):
+                    return f"{home}{text.removeprefix(path)}"
+            for service in self.objects.of("Service").values():
+                for port, address in self.endpoints(service):
+                    text = text.replace(f"{service['metadata']['name']}:{port['port']}", address)
+            return str(pod.numbers.get(text, text))
+
+        image = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+        variables = image | {name: localise(value) for name, value in pod.variables.items()} | more
+        command = [expand(localise(word), variables) for word in pod.container["command"]]
+        return ["env", "--ignore-environment", f"--chdir={root}", *map("=".join, variables.items()), *command]

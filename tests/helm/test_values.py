@@ -1,0 +1,168 @@
+"""What values render to, and which are refused."""
+
+import base64
+import json
+import re
+
+import pytest
+import typer.main
+
+from ekiden.cli.app import app
+from tests.helm.chart import CHART, EXAMPLES, ROOT, CommandError, selects
+from tests.helm.node import environment
+
+WORKERS = "prefill", "decode", "encoder"
+SECRET = {"name": "mine", "key": "text"}
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_examples_pass_lint(helm, example):
+    assert "0 chart(s) failed" in helm("lint", "--strict", CHART, "-f", EXAMPLES[example])
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"model": ""}, "model"),
+        ({"model": None}, "model"),
+        ({"modle": "a"}, "modle"),
+        ({"decode": {"replica": 2}}, "replica"),
+        ({"decode": {"autoscaling": {"enable": True}}}, "enable"),
+        ({"router": {"resources": {"limit": {"cpu": 1}}}}, "limit"),
+        ({"prefill": {"dtype": "float16"}}, "dtype"),
+        ({"decode": {"replicas": 0}}, "decode.replicas"),
+        ({"decode": {"memory": 20}}, "decode.memory"),
+        ({"decode": {"memory": "lots"}}, "decode.memory"),
+        ({"decode": {"autoscaling": {"target": 70}}}, "decode.autoscaling.target"),
+        ({"decode": {"gpus": 2}}, "a worker uses one GPU"),
+        ({"decode": {"replicas": 9, "autoscaling": {"enabled": True}}}, "decode.replicas is the minimum"),
+        ({"encoder": {"autoscaling": {"enabled": True}}}, "encoder.replicas is the minimum"),
+        ({"encoder": {"replicas": 1}, "prefill": {"replicas": 0}}, "images need a prefill worker"),
+        ({"prefill": {"env": {"EKIDEN_DTYPE": "float16"}}}, "prefill.env has EKIDEN_DTYPE.*use dtype"),
+        ({"env": {"EKIDEN_PORT": 80}}, "env has EKIDEN_PORT.*probes"),
+        ({"env": {"SEED": 2**63 - 1}}, "env.SEED"),
+        ({"apiKey": "key\n"}, "apiKey"),
+        ({"hfToken": "a", "existingSecrets": {"hfToken": SECRET}}, "hfToken or existingSecrets.hfToken, not both"),
+        ({"redis": {"url": "host:6379"}}, "redis.url"),
+        ({"redis": {"url": "redis://host", "password": "a"}}, "redis.password is for the bundled Redis"),
+        ({"grpcRoute": {"enabled": True}}, "grpcRoute.parentRefs"),
+        ({"monitoring": {"alerts": True}}, "needs monitoring.serviceMonitor"),
+    ],
+)
+def test_bad_values_are_refused_by_name(helm, values, cause):
+    with pytest.raises(CommandError, match=cause):
+        helm.render(**values)
+
+
+def test_text_and_numbers_reach_the_process_as_typed(helm):
+    texts = ["a: b # c", "'\"\\", "two\nlines\n", "\n---\n", "$(HOME) $$ $", "{{ .Values }}", "no", "007", "", "é😀\t"]
+    given = {f"TEXT_{index}": text for index, text in enumerate(texts)}
+    others = {"BIG": 1_000_000, "HUGE": 10**15, "PART": 0.25, "N": 0, "OFF": False}
+    objects = helm.render(
+        model="$(HOME): a", maxModelLen=1_048_576, env=given | others, decode={"memory": 0.9, "podAnnotations": given}
+    )
+    assert environment(objects, "decode").items() >= {
+        **given,
+        **{"BIG": "1000000", "HUGE": "1000000000000000", "PART": "0.25", "N": "0", "OFF": "false"},
+        **{"EKIDEN_MODEL": "$(HOME): a", "EKIDEN_MAX_MODEL_LEN": "1048576", "EKIDEN_MEMORY": "0.9"},
+    }.items()  # fmt: skip
+    assert objects.pod("decode")["metadata"]["annotations"].items() >= given.items()
+
+
+def test_a_roles_env_wins_and_stays_its_own(helm):
+    objects = helm.render(env={"A": "all", "HOME": "/models"}, prefill={"env": {"A": ""}})
+    seen = {role: environment(objects, role) for role in ("router", "prefill", "decode")}
+    assert {role: (env["A"], env["HOME"]) for role, env in seen.items()} == {
+        "router": ("all", "/models"), "prefill": ("", "/models"), "decode": ("all", "/models"),
+    }  # fmt: skip
+
+
+def test_every_variable_is_one_that_its_command_reads(helm):
+    objects = helm.render(
+        apiKey="a", maxModelLen=9, maxImageTokens=9, router={"imageHosts": ["a.example.com", "b.example.com"]},
+        **{role: {"replicas": 1, "memory": "2Gi"} for role in WORKERS},
+    )  # fmt: skip
+    commands = typer.main.get_command(app).commands
+    for role in "router", *WORKERS:
+        given = {name for name in environment(objects, role) if name.startswith("EKIDEN_")}
+        assert given <= {parameter.envvar for parameter in commands[role].params}
+    assert environment(objects, "router")["EKIDEN_IMAGE_HOSTS"] == "a.example.com,b.example.com"
+    assert {environment(objects, role)["EKIDEN_MAX_IMAGE_TOKENS"] for role in WORKERS} == {"9"}
+
+
+def test_secrets_appear_only_in_the_secret(helm):
+    objects = helm.render(hfToken="hush-1", apiKey="hush-2", redis={"url": "rediss://:hush-3@host/2"})
+    assert "hush" not in json.dumps(objects)
+    assert not any("redis" in objects.of(kind) for kind in ("Deployment", "Service", "NetworkPolicy"))
+    for role, key in ("router", "hush-2"), ("decode", None):
+        seen = [environment(objects, role).get(name) for name in ("HF_TOKEN", "EKIDEN_API_KEY", "EKIDEN_REDIS")]
+        assert seen == ["hush-1", key, "rediss://:hush-3@host/2"]
+
+
+def test_existing_secrets_replace_the_charts(helm):
+    keys = {"hfToken": "HF_TOKEN", "apiKey": "EKIDEN_API_KEY", "redisUrl": "EKIDEN_REDIS"}
+    objects = helm.render(existingSecrets={key: {"name": "mine", "key": key} for key in keys})
+    assert not objects.of("Secret")
+    assert "redis" not in objects.of("Deployment")
+    data = {key: base64.b64encode(key.encode()) for key in keys}
+    objects.append({"kind": "Secret", "metadata": {"name": "mine"}, "data": data})
+    assert [environment(objects, "router")[variable] for variable in keys.values()] == list(keys)
+
+
+def test_only_workers_get_devices(helm):
+    def limits(objects, role):
+        return objects.container(role)["resources"].get("limits")
+
+    slice_ = {"nvidia.com/mig-1g.10gb": 1}
+    objects = helm.render("-f", EXAMPLES["rdma"], encoder={"gpus": 0, "resources": {"limits": slice_}})
+    assert limits(objects, "prefill") == limits(objects, "decode") == {"nvidia.com/gpu": 1, "rdma/hca": 1}
+    assert limits(objects, "encoder") == slice_ | {"rdma/hca": 1}
+    assert limits(objects, "router") is None
+    added = {
+        role: objects.container(role)["securityContext"]["capabilities"].get("add") for role in ("router", "decode")
+    }
+    assert added == {"router": None, "decode": ["IPC_LOCK"]}
+    assert limits(helm.render(device="cpu"), "decode") is None
+
+
+def test_pods_have_no_service_links_and_can_write_where_they_are_told_to(helm):
+    objects = helm.render(encoder={"replicas": 1})
+    for role in "router", *WORKERS:
+        assert objects.pod(role)["spec"]["enableServiceLinks"] is False
+        mounts = tuple(mount["mountPath"] for mount in objects.container(role)["volumeMounts"])
+        assert all(environment(objects, role)[name].startswith(mounts) for name in ("HOME", "HF_HUB_CACHE"))
+        assert "/tmp" in mounts
+
+
+def test_the_network_lets_in_only_who_must_call(helm):
+    client = {"metadata": {"labels": {"team": "a"}}}
+    objects = helm.render(
+        encoder={"replicas": 1}, networkPolicy={"from": [{"podSelector": {"matchLabels": {"team": "a"}}}]}
+    )
+    callers = {name: objects.pod(name) for name in ("router", *WORKERS, "redis", "test")}
+    callers |= {"client": client, "another release": helm.render(release="other").pod("decode")}
+
+    def allowed(target, port):
+        number = {one["name"]: one["containerPort"] for one in objects.container(target)["ports"]}.get(port, port)
+        policies = (one["spec"] for one in objects.of("NetworkPolicy").values())
+        (policy,) = (one for one in policies if selects(one["podSelector"], objects.pod(target)))
+        rules = [rule for rule in policy["ingress"] if "ports" not in rule or {"port": number} in rule["ports"]]
+        peers = [peer["podSelector"] for rule in rules for peer in rule["from"]]
+        return {name for name, pod in callers.items() if any(selects(peer, pod) for peer in peers)}
+
+    for role in WORKERS:
+        assert allowed(role, 41234) == set(WORKERS)
+        assert allowed(role, "grpc") == {"router", *WORKERS}
+        assert allowed(role, "metrics") == {"client", *WORKERS}
+    assert allowed("redis", "redis") == {"router", *WORKERS}
+    assert allowed("router", "http") == allowed("router", "grpc") == {"client", "test"}
+
+
+def test_the_manual_lists_every_value():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    tables = (ROOT / "docs/kubernetes.md").read_text().partition("## Values")[2]
+    first_cells = " ".join(re.findall(r"^\| (.*?) \|", tables, re.MULTILINE))
+    names = set(schema["properties"]) - {"global", *WORKERS}
+    for group in *schema["properties"].values(), *map(schema["definitions"].get, ("worker", "autoscaling", "route")):
+        names |= group.get("properties", {}).keys()
+    assert names - set(re.findall(r"\w+", first_cells)) == set()

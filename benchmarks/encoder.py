@@ -6,7 +6,7 @@ import io
 import secrets
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -61,16 +61,16 @@ def by_size(service: EncoderService) -> Table:
 
 
 async def through_the_service(service: EncoderService, options: WorkerOptions, files: list[bytes]) -> float:
-    """Seconds from JPEG files over gRPC to embeddings in the pool."""
+    """Seconds from JPEG files over gRPC to embeddings in the pool, after one run that warms up."""
     async with serving(service, options), open_channel(options.socket_address) as channel:
-        left = iter(files)
 
-        async def client() -> None:
-            for file in left:
+        async def client(left: Iterator[bytes]) -> None:
+            for file in left:  # A new key each time, so that nothing comes from the cache.
                 await EncoderStub(channel).Encode(internal_pb2.Image(key=secrets.token_bytes(), file=file))
 
-        start = time.perf_counter()
-        await asyncio.gather(*(client() for _ in range(CLIENTS)))
+        for left in iter(files), iter(files):
+            start = time.perf_counter()
+            await asyncio.gather(*(client(left) for _ in range(CLIENTS)))
         return time.perf_counter() - start
 
 

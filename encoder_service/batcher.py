@@ -1,7 +1,11 @@
-"""Packs the images of all requests into batches, as the device and the pool have room for them."""
+"""Packs the images of all requests into batches, as the device and the pool have room for them.
+
+The oldest prompt gets room first, and keeps its images meanwhile. So prompts cannot evict each other's for ever.
+"""
 
 import asyncio
 import time
+from bisect import insort
 from collections import Counter, deque
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,10 +20,19 @@ _BATCHES_IN_FLIGHT = 2
 _RETRY_SECONDS = 0.5
 
 
+@dataclass
+class Demand:
+    """Of the prompts that want an image: when the first came, and the digests of all their images."""
+
+    arrival: float
+    siblings: set[bytes]
+
+
 @dataclass(eq=False)
 class _Order:
     encoded: Encoded
     patches: Patches
+    demand: Demand
     callers: int = 0
     done: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -41,13 +54,13 @@ class Batcher:
     def wake(self) -> None:
         self._changed.set()
 
-    async def encode(self, encoded: Encoded, patches: Patches) -> None:
+    async def encode(self, encoded: Encoded, patches: Patches, demand: Demand) -> None:
         """Returns once the image is in the cache. If its batch has started, a cancel leaves it to get there."""
         if self._cache.find(encoded.digest):
             return
         if not (order := self._orders.get(encoded.digest)):
-            order = self._orders[encoded.digest] = _Order(encoded, patches)
-            self._waiting.append(order)
+            order = self._orders[encoded.digest] = _Order(encoded, patches, demand)
+            insort(self._waiting, order, key=lambda order: order.demand.arrival)
             self.wake()
         order.callers += 1
         try:
@@ -80,9 +93,11 @@ class Batcher:
         """It starts with the oldest image, so none that needs more room is passed over for ever."""
         batch: dict[_Order, Entry] = {}
         packed = self._runner.graphs.pack([order.patches.tokens for order in self._waiting])
+        spared = {digest for _, running in self._in_flight for order in running for digest in order.demand.siblings}
         for order in [self._waiting[index] for index in packed[0]] if packed else ():
             blocks = self._runner.storage.layout.blocks_for(order.patches.tokens)
-            if not (entry := self._cache.allocate(order.encoded, blocks, time.monotonic())):
+            spared |= order.demand.siblings
+            if not (entry := self._cache.allocate(order.encoded, blocks, time.monotonic(), spared)):
                 break
             self._waiting.remove(order)
             batch[order] = entry
@@ -93,6 +108,6 @@ class Batcher:
         self.counts["image_batches"] += 1
         for order, entry in batch.items():
             self.counts.update(images_encoded=1, blocks_zeroed=len(entry.blocks))
-            self._cache.publish(entry, time.monotonic())
+            self._cache.publish(entry, time.monotonic(), order.demand.siblings)
             del self._orders[order.encoded.digest]
             order.done.set()

@@ -1,7 +1,7 @@
 """Which images' embeddings are in the pool, and who needs them to stay."""
 
-import math
 from collections import OrderedDict
+from collections.abc import Set
 from dataclasses import dataclass
 
 from ekiden.cache.blocks import SPARE_BLOCK, BlockCounts
@@ -16,7 +16,7 @@ class Entry:
     encoded: Encoded
     blocks: list[int]
     holders: int = 1  # The first is whoever writes it.
-    awaited_until: float = -math.inf
+    awaited_until: float = 0.0  # It is 0 again once prefill has had it.
 
 
 class EmbeddingCache:
@@ -36,13 +36,18 @@ class EmbeddingCache:
             self._entries.move_to_end(digest)
         return self._entries.get(digest)
 
-    def allocate(self, encoded: Encoded, blocks: int, now: float) -> Entry | None:
-        """Blocks with stale content, which nobody finds before `publish`. None if there is no room yet."""
+    def allocate(self, encoded: Encoded, blocks: int, now: float, spared: Set[bytes] = frozenset()) -> Entry | None:
+        """Blocks with stale content, which nobody finds before `publish`. None if there is no room yet.
+
+        The `spared` images stay, unless it could never fit beside them.
+        """
+        if blocks + sum(len(self._entries[digest].blocks) for digest in spared & self._entries.keys()) > self._total:
+            spared = frozenset()
         victims, room = [], len(self._free)
         for entry in self._entries.values():
             if room >= blocks:
                 break
-            if not entry.holders and entry.awaited_until <= now:
+            if not entry.holders and entry.awaited_until <= now and entry.encoded.digest not in spared:
                 victims.append(entry)
                 room += len(entry.blocks)
         if room < blocks:
@@ -51,6 +56,10 @@ class EmbeddingCache:
             self._free += self._entries.pop(entry.encoded.digest).blocks
         return Entry(encoded, [self._free.pop() for _ in range(blocks)])
 
-    def publish(self, entry: Entry, now: float) -> None:
+    def publish(self, entry: Entry, now: float, siblings: Set[bytes] = frozenset()) -> None:
+        """Prefill comes only once a prompt has all its images, so the wait starts again for those not yet lent."""
+        for sibling in filter(None, map(self.find, siblings)):
+            if sibling.awaited_until:
+                sibling.awaited_until = now + GRACE_SECONDS
         entry.holders, entry.awaited_until = 0, now + GRACE_SECONDS
         self._entries[entry.encoded.digest] = entry

@@ -22,6 +22,8 @@ MAX_QUEUED_IMAGES = 1024
 MAX_QUEUED_BYTES = 256 * 2**20
 DECODING_THREADS = {"cuda": 8, "cpu": 1}
 _BATCH_IMAGES = {"cuda": 32, "cpu": 8}
+# The first takes about as long as a prefill step, for which streams on the same GPU pause too. The second is faster.
+_BATCH_PATCHES, _BATCH_PATCHES_ALONE = 8192, 32768
 # The picture, its alpha and two copies.
 _DECODING_BYTES = 13 * MAX_IMAGE_PIXELS
 # Beside other workers on a GPU.
@@ -46,13 +48,15 @@ def plan_encoder(checkpoint: Checkpoint, settings: EngineSettings, neighbours: i
     device = choose_device(settings.device)
     tower = build_tower(checkpoint, Weights(choose_dtype(checkpoint, settings, device)), settings.max_image_tokens)
     dtype, largest = tower.weights.dtype, tower.resizer.max_tokens
+    alone = device.type == "cuda" and not neighbours
+    patches = _BATCH_PATCHES_ALONE if alone else _BATCH_PATCHES
     plan = EncoderPlan(
         device,
         dtype,
         Budget(embedding_layout(tower.embedding_size, dtype), 0, tower.weights.nbytes, 0),
         largest,
         settings.max_batch_images or _BATCH_IMAGES[device.type],
-        tuple(sorted(set(settings.image_budgets))) or default_budgets(*tower.budget_range),
+        tuple(sorted(set(settings.image_budgets))) or default_budgets(*tower.budget_range(patches)),
         settings.eager or device.type == "cpu",
     )
     reserve = round_up(RUNTIME_BYTES[device.type] + _working_bytes(tower, plan), 2**20)
@@ -60,7 +64,7 @@ def plan_encoder(checkpoint: Checkpoint, settings: EngineSettings, neighbours: i
     least, fixed = budget.memory_for(largest), budget.weights_bytes + reserve
     if settings.memory is not None:
         memory = given_memory(settings.memory, device)
-    elif device.type == "cuda" and not neighbours:
+    elif alone:
         memory = usable_memory(device)
     else:
         cache = _SHARED_CACHE_BYTES if device.type == "cuda" else CPU_CACHE_BYTES

@@ -52,9 +52,13 @@ class EncoderRunner:
         if turn and turn.near_end:
             turn.near_end.record()
         self.storage.zero([block for own in blocks for block in own])
-        for embedding, own in zip(embeddings, blocks, strict=True):
-            rows = (np.array(own)[:, None] * page + np.arange(page)).ravel()[: len(embedding)]
-            self.storage.rows.index_copy_(0, stage(rows, self.plan.device), embedding)
+        rows = [
+            (np.array(own)[:, None] * page + np.arange(page)).ravel()[: image.tokens]
+            for image, own in zip(images, blocks, strict=True)
+        ]
+        # As wide words, since PyTorch copies a value at a time.
+        pool, values = self.storage.rows.view(torch.int64), torch.cat(list(embeddings)).view(torch.int64)
+        pool.index_copy_(0, stage(np.concatenate(rows), self.plan.device), values)
         finished = torch.cuda.current_stream().record_event() if self.plan.device.type == "cuda" else None
         return Launched(finished, turn=turn)
 

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from typing import Self
 
 import grpc
-import PIL
+import PIL.Image
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import Membership
-from ekiden.encoder_service.batcher import Batcher
+from ekiden.encoder_service.batcher import Batcher, Demand
 from ekiden.encoder_service.cache import EmbeddingCache
 from ekiden.encoder_service.pictures import PictureError, decode_picture, open_picture
 from ekiden.encoder_service.plan import DECODING_THREADS, MAX_QUEUED_BYTES, MAX_QUEUED_IMAGES, EncoderPlan
@@ -33,6 +33,7 @@ from ekiden.worker.worker import Context, Work
 class _Job:
     task: asyncio.Task[Encoded]
     file_bytes: int
+    demand: Demand
     callers: int = 0
 
 
@@ -43,6 +44,7 @@ class EncoderService(Lender):
         plan = runner.plan
         super().__init__(checkpoint, plan, runner.weights_checksum, runner.storage.bytes, local_only)
         self.runner = runner
+        PIL.Image.init()  # Or the first request would wait for its readers to be imported.
         self.cache = EmbeddingCache(plan.budget.blocks)
         resizing = json.dumps([checkpoint.image_settings, plan.max_image_tokens, PIL.__version__], sort_keys=True)
         self.fingerprint["resizing"] = hashlib.sha256(resizing.encode()).hexdigest()[:16]
@@ -93,18 +95,20 @@ class EncoderService(Lender):
         return status
 
     async def Encode(self, image: Image, context: Context) -> Encoded:
-        digest = hashlib.sha256(self._digest_prefix + image.key).digest()
+        digest, siblings = self._digest(image.key), set(map(self._digest, image.siblings))
         if entry := self.cache.find(digest):
             self._counts["image_cache_hits"] += 1
             return entry.encoded
         if job := self._jobs.get(digest):
             self._counts["image_cache_hits"] += 1
+            job.demand.siblings |= siblings
         elif not (file := image.file):
             await context.abort(grpc.StatusCode.NOT_FOUND, "send the file")
         elif len(self._jobs) >= MAX_QUEUED_IMAGES or self._queued_bytes() + len(file) > MAX_QUEUED_BYTES:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too many images are waiting to be encoded")
         else:
-            job = self._jobs[digest] = _Job(asyncio.create_task(self._encode(digest, file)), len(file))
+            demand = Demand(time.monotonic() - image.age_seconds, siblings)
+            job = self._jobs[digest] = _Job(asyncio.create_task(self._encode(digest, file, demand)), len(file), demand)
         assert job
         job.callers += 1
         try:
@@ -133,7 +137,7 @@ class EncoderService(Lender):
                 entry.awaited_until = 0
             self._batcher.wake()
 
-    async def _encode(self, digest: bytes, file: bytes) -> Encoded:
+    async def _encode(self, digest: bytes, file: bytes, demand: Demand) -> Encoded:
         # The header is read at once, so that a bad one is refused without waiting for other images.
         picture = await asyncio.to_thread(open_picture, file)
         async with self._preparing:
@@ -143,8 +147,11 @@ class EncoderService(Lender):
             picture.close()
             _, rows, columns = patches.grid
             encoded = Encoded(digest=digest, text=patches.text, rows=rows, columns=columns)
-            await self._batcher.encode(encoded, patches)
+            await self._batcher.encode(encoded, patches, demand)
         return encoded
+
+    def _digest(self, key: bytes) -> bytes:
+        return hashlib.sha256(self._digest_prefix + key).digest()
 
     def _queued_bytes(self) -> int:
         return sum(job.file_bytes for job in self._jobs.values())

@@ -5,7 +5,7 @@ form computes each image alone.
 """
 
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import triton
@@ -58,13 +58,23 @@ def dense_torch(
 
 
 @cache
-def choose_tile(rows: int, columns: int, depth: int, item_bytes: int, device: torch.device) -> Tile:
-    """Tuned on an H100, where two programs on a multiprocessor hide each other's activation and store."""
-    if device.type != "cuda" or item_bytes == 4:
-        return Tile(32, 64, 32, warps=4, stages=2)
-    if rows * columns < 64 * 64 * torch.cuda.get_device_properties(device).multi_processor_count:
-        return Tile(64, 64, 64, warps=4, stages=5)
-    return Tile(128, 128, 64, warps=4, stages=3 if depth <= 2048 else 4)
+def choose_tile(rows: int, columns: int, item_bytes: int, device: torch.device) -> tuple[Tile, int]:
+    """Also the count of programs. Tuned on an H100: a larger tile spares the L2 cache, and wastes more of a wave."""
+    if device.type != "cuda":
+        return Tile(32, 64, 32, warps=4, stages=2), 3
+    gpu: Any = torch.cuda.get_device_properties(device)
+    share = rows * columns / gpu.multi_processor_count
+    if item_bytes == 4:
+        return Tile(32, 64, 32, warps=4, stages=2), 4 * gpu.multi_processor_count
+    if share < 64 * 64:
+        tile = Tile(64, 64, 64, warps=4, stages=6)
+    elif share < 6 * 128 * 128:
+        tile = Tile(128, 128, 64, warps=8, stages=5)
+    else:
+        tile = Tile(256, 128, 64, warps=8, stages=3)
+    room = gpu.shared_memory_per_block_optin // item_bytes - tile.rows * tile.columns
+    stages = max(1, min(tile.stages, room // ((tile.rows + tile.columns) * tile.depth)))
+    return tile._replace(stages=stages), gpu.multi_processor_count
 
 
 def dense_triton(
@@ -77,11 +87,11 @@ def dense_triton(
     merge: Merge,
 ) -> None:
     rows, (columns, depth) = len(x), weight.shape
-    tile = choose_tile(rows, columns, depth, x.itemsize, x.device)
-    _dense[triton.cdiv(columns, tile.columns), triton.cdiv(rows, tile.rows)](
+    tile, programs = choose_tile(rows, columns, x.itemsize, x.device)
+    _dense[(min(programs, triton.cdiv(columns, tile.columns) * triton.cdiv(rows, tile.rows)),)](
         TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
         TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth]),
-        TensorDescriptor.from_tensor(out, [tile.rows, tile.columns]),
+        TensorDescriptor.from_tensor(out, [tile.rows, tile.columns // 2]),
         bias, packed.real_tokens, rows // packed.tokens, columns, depth, activation, merge, *tile[:3],
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(x.device),
     )  # fmt: skip
@@ -96,6 +106,28 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     elif ACTIVATION == "silu":
         x = x / (1.0 + tl.exp(-x))
     return x
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor,
+    out: tl.tensor_descriptor,
+    bias: tl.tensor,
+    row: int,
+    column: int,
+    columns: int,
+    ACTIVATION: tl.constexpr,
+    MERGE: tl.constexpr,
+) -> None:
+    if bias is not None:
+        at = column + tl.arange(0, total.shape[1])
+        total += tl.load(bias + at, at < columns, other=0.0).to(tl.float32)[None, :]
+    total = _activate(total, ACTIVATION)
+    if MERGE == "add":
+        total += out.load([row, column]).to(tl.float32)
+    elif MERGE == "multiply":
+        total *= out.load([row, column]).to(tl.float32)
+    out.store([row, column], total.to(out.dtype))
 
 
 @triton.jit(do_not_specialize=["rows_per_token", "columns", "depth"])
@@ -115,19 +147,16 @@ def _dense(
     TILE_DEPTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(1) * TILE_ROWS, tl.program_id(0) * TILE_COLUMNS
-    rows = tl.load(real_tokens) * rows_per_token
+    across = tl.cdiv(columns, TILE_COLUMNS)
+    tiles = tl.cdiv(tl.load(real_tokens) * rows_per_token, TILE_ROWS) * across
     await_inputs(OVERLAP)
-    if row < rows:
+    # Flattened, the loops load a program's next tile while it finishes the last.
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        row, column = tile // across * TILE_ROWS, tile % across * TILE_COLUMNS
         total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
         for start in range(0, depth, TILE_DEPTH):
             total = tl.dot(x.load([row, start]), weight.load([column, start]).T, total, input_precision="ieee")
-        if bias is not None:
-            at = column + tl.arange(0, TILE_COLUMNS)
-            total += tl.load(bias + at, at < columns, other=0.0).to(tl.float32)[None, :]
-        total = _activate(total, ACTIVATION)
-        if MERGE == "add":
-            total += out.load([row, column]).to(tl.float32)
-        elif MERGE == "multiply":
-            total *= out.load([row, column]).to(tl.float32)
-        out.store([row, column], total.to(out.dtype))
+        # In halves, it leaves shared memory for those loads.
+        left, right = total.reshape(TILE_ROWS, 2, TILE_COLUMNS // 2).permute(0, 2, 1).split()
+        _finish(left, out, bias, row, column, columns, ACTIVATION, MERGE)
+        _finish(right, out, bias, row, column + TILE_COLUMNS // 2, columns, ACTIVATION, MERGE)

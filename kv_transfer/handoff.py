@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 
 import grpc
 
+from ekiden.core.rpc import cancelled_by_grpc
 from ekiden.kv_transfer import lease
 from ekiden.kv_transfer.transport import Read, RemotePool, TransferError, Transport
 from ekiden.protos.internal_pb2 import LeaseEvent, LeaseMessage
@@ -101,8 +102,7 @@ async def _next_event(call: "grpc.aio.StreamStreamCall[LeaseMessage, LeaseEvent]
     except grpc.aio.AioRpcError as error:
         raise TransferError(f"the lease ended: {error.details()}") from None
     except asyncio.CancelledError:
-        # gRPC also cancels a call by itself, when one of its writes fails.
-        if (task := asyncio.current_task()) and task.cancelling():
+        if not cancelled_by_grpc():
             raise
         raise TransferError("the lease ended: its call broke") from None
     if not isinstance(event, LeaseEvent):

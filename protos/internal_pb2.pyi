@@ -131,12 +131,16 @@ class Sampling(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., min_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ...) -> None: ...
 
 class Image(_message.Message):
-    __slots__ = ("key", "file")
+    __slots__ = ("key", "file", "siblings", "age_seconds")
     KEY_FIELD_NUMBER: _ClassVar[int]
     FILE_FIELD_NUMBER: _ClassVar[int]
+    SIBLINGS_FIELD_NUMBER: _ClassVar[int]
+    AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     key: bytes
     file: bytes
-    def __init__(self, key: _Optional[bytes] = ..., file: _Optional[bytes] = ...) -> None: ...
+    siblings: _containers.RepeatedScalarFieldContainer[bytes]
+    age_seconds: float
+    def __init__(self, key: _Optional[bytes] = ..., file: _Optional[bytes] = ..., siblings: _Optional[_Iterable[bytes]] = ..., age_seconds: _Optional[float] = ...) -> None: ...
 
 class Encoded(_message.Message):
     __slots__ = ("digest", "text", "rows", "columns")

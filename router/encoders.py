@@ -11,6 +11,7 @@ import grpc
 
 from ekiden.cache.blocks import salt_key
 from ekiden.core.errors import InvalidRequestError, OverloadedError, UnavailableError
+from ekiden.core.rpc import cancelled_by_grpc
 from ekiden.protos.internal_pb2 import Encoded, Image
 from ekiden.router.links import EncoderLink
 from ekiden.router.metrics import Metrics
@@ -42,16 +43,24 @@ class Encoders:
         self.usable, self._metrics = usable, metrics
         self._homes: OrderedDict[bytes, str] = OrderedDict()
 
-    async def encode(self, file: ImageFile) -> tuple[Encoded, EncoderLink]:
+    async def encode(
+        self, file: ImageFile, siblings: Collection[ImageFile], arrival: float
+    ) -> tuple[Encoded, EncoderLink]:
         deadline, failures = time.monotonic() + WORKER_WAIT_SECONDS, 0
         while failures < MAX_ATTEMPTS:
             if links := self.usable():
                 link, known = self._choose(links, file.key)
+                image = Image(
+                    key=file.key, siblings=[one.key for one in siblings], age_seconds=time.monotonic() - arrival
+                )
                 link.load += 1
                 try:
-                    return await _call(link, file, known), link
+                    return await _call(link, image, file, known), link
                 except grpc.aio.AioRpcError as error:
                     _raise_if_final(error, file)
+                except asyncio.CancelledError:
+                    if not cancelled_by_grpc():
+                        raise
                 finally:
                     link.load -= 1
                 self._metrics.resubmissions.labels("encoder_lost").inc()
@@ -75,13 +84,13 @@ class Encoders:
         return link, link.status.id == home
 
 
-async def _call(link: EncoderLink, file: ImageFile, known: bool) -> Encoded:
+async def _call(link: EncoderLink, image: Image, file: ImageFile, known: bool) -> Encoded:
     try:
-        image = Image(key=file.key, file=b"" if known else file.content)
+        image.file = b"" if known else file.content
         return await link.encoder.Encode(image, timeout=ENCODE_SECONDS)
     except grpc.aio.AioRpcError as error:
         if known and error.code() is grpc.StatusCode.NOT_FOUND:
-            return await _call(link, file, known=False)
+            return await _call(link, image, file, known=False)
         raise
 
 

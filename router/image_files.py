@@ -71,7 +71,8 @@ def _decode(url: str) -> bytes:
     if not header.rstrip().lower().endswith(";base64"):
         raise ValueError("a data: URL must start with data:image/...;base64,")
     try:
-        return pybase64.b64decode(unquote(text) + "==", altchars="-_")  # Unlike the standard one, it frees the GIL.
+        # Unlike the standard library's, it frees the GIL.
+        return pybase64.b64decode(unquote(text).replace("-", "+").replace("_", "/") + "==")
     except ValueError:
         raise ValueError("is not valid base64") from None
 

@@ -1,6 +1,7 @@
 """A prompt's images. Their files are kept until the request ends, in case an encoder loses their embeddings."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Awaitable, Iterable, Sequence
 from typing import TypeVar
@@ -9,7 +10,9 @@ from ekiden.cache.layout import PAGE_TOKENS, round_up
 from ekiden.core.errors import InvalidRequestError, UnavailableError
 from ekiden.core.images import PromptImage
 from ekiden.core.tokenizer import Tokenizer
+from ekiden.protos.internal_pb2 import Encoded
 from ekiden.router.encoders import Encoders, ImageFile
+from ekiden.router.links import EncoderLink
 
 _Result = TypeVar("_Result")
 
@@ -17,7 +20,7 @@ _Result = TypeVar("_Result")
 class PromptImages:
     def __init__(self, files: Sequence[ImageFile], encoders: Encoders) -> None:
         self.placed: tuple[PromptImage, ...] = ()
-        self._files, self._encoders = files, encoders
+        self._files, self._encoders, self._arrival = files, encoders, time.monotonic()
 
     @property
     def encoders_are_up(self) -> bool:
@@ -25,7 +28,7 @@ class PromptImages:
 
     async def place(self, prompt: list[int], tokenizer: Tokenizer) -> list[int]:
         """Have the images encoded, and return the prompt with their tokens in place of the one that marks each."""
-        replies = await gather(map(self._encoders.encode, self._files))
+        replies = await self._encode()
         marker, expanded, placed = tokenizer.image_token_id, [], []
         marks = [index for index, token in enumerate(prompt) if token == marker]
         for (encoded, link), after, mark in zip(replies, [-1, *marks], marks, strict=False):
@@ -48,13 +51,16 @@ class PromptImages:
 
     async def refresh(self) -> None:
         """Make sure that an encoder has each of them."""
-        replies = await gather(map(self._encoders.encode, self._files))
+        replies = await self._encode()
         for image, (encoded, _) in zip(self.placed, replies, strict=True):
             if encoded.digest != image.digest:
                 raise UnavailableError("an image's encoder is gone, and the others have other weights or settings")
         self.placed = tuple(
             image._replace(encoder=link.status.id) for image, (_, link) in zip(self.placed, replies, strict=True)
         )
+
+    async def _encode(self) -> list[tuple[Encoded, EncoderLink]]:
+        return await gather(self._encoders.encode(file, self._files, self._arrival) for file in self._files)
 
 
 async def gather(calls: Iterable[Awaitable[_Result]]) -> list[_Result]:

@@ -1,5 +1,6 @@
 """gRPC channels and servers, and the addresses they use."""
 
+import asyncio
 import ipaddress
 import socket
 
@@ -39,6 +40,12 @@ def make_server(address: str, message_bytes: int = _INTERNAL_MESSAGE_BYTES) -> t
         return server, server.add_insecure_port(address)
     except RuntimeError:
         raise StartupError(f"cannot listen on {address}") from None
+
+
+def cancelled_by_grpc() -> bool:
+    """A call also raises CancelledError when its channel closes or a write fails, though nobody cancelled the task."""
+    task = asyncio.current_task()
+    return not (task and task.cancelling())
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:

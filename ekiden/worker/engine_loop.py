@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from ekiden.engine.engine import Engine
 from ekiden.scheduler.sequence import Sequence
@@ -63,6 +63,11 @@ class EngineLoop:
         """A failed step ends this, and with it the worker."""
         engine, clock = self._engine, asyncio.get_running_loop()
         watched: Future[StepResult] | None = None
+
+        def wake(_: object) -> None:
+            with suppress(RuntimeError):  # A step can outlast the event loop.
+                clock.call_soon_threadsafe(self._wake.set)
+
         while True:
             self._wake.clear()
             while engine.in_flight and engine.in_flight[0].done():
@@ -73,7 +78,7 @@ class EngineLoop:
                 self.busy_since = None
             elif engine.in_flight[0] is not watched:
                 watched, self.busy_since = engine.in_flight[0], time.monotonic()
-                watched.add_done_callback(lambda _: clock.call_soon_threadsafe(self._wake.set))
+                watched.add_done_callback(wake)
             await self._wake.wait()
 
     def _tell(self) -> None:

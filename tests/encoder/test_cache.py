@@ -25,6 +25,15 @@ def test_the_least_recently_used_goes_first_but_not_before_prefill_could_come_fo
     assert [bool(cache.find(name)) for name in (b"a", b"b", b"c")] == [True, False, True]
 
 
+def test_an_image_makes_no_room_at_the_cost_of_its_own_prompt():
+    cache, late, prompt = EmbeddingCache(4), 2 * GRACE_SECONDS, {b"a", b"c"}
+    add(cache, b"a", 2, now=1)
+    add(cache, b"b", 2, now=1)
+    cache.publish(cache.allocate(Encoded(digest=b"c"), 2, late, prompt), late, prompt)
+    assert [bool(cache.find(name)) for name in (b"a", b"b", b"c")] == [True, False, True]
+    assert not add(cache, b"d", 1, now=late + 1)
+
+
 @given(st.lists(st.tuples(st.sampled_from(["write", "publish", "hold", "release"]), st.integers(1, 6)), max_size=60))
 def test_every_block_has_one_owner_and_a_held_one_stays(actions):
     cache, names, now = EmbeddingCache(10), count(), 0

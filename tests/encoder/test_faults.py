@@ -28,7 +28,7 @@ from tests.servers import free_port
 from tests.vision import file_of, picture
 
 ENCODER_BLOCKS = 9
-FILES = [file_of(picture(500, 400, seed)) for seed in range(8)]  # Each fills three blocks.
+FILES = [file_of(picture(500, 400, seed)) for seed in range(9)]  # Each fills three blocks.
 
 
 @dataclass
@@ -105,11 +105,20 @@ async def test_a_burst_beyond_the_encoders_pool_is_served_without_a_retry(starte
 
 
 async def test_requests_whose_images_fill_the_encoders_pool_all_end(started, monkeypatch):
-    monkeypatch.setattr(cache, "GRACE_SECONDS", 1)
+    monkeypatch.setattr(cache, "GRACE_SECONDS", 0.5)
     async with started() as trio:
-        groups = FILES[:3], FILES[3:6], FILES[5:]
+        groups = FILES[:3], FILES[3:6], FILES[6:]
         alone = [await trio.ask(*files) for files in groups]
+        encode = trio.encoder._encode
+
+        async def interleaved(digest, file, demand):
+            """So each prompt has its first image in the pool before any has its second."""
+            await asyncio.sleep(0.1 * (FILES.index(file) % 3))
+            return await encode(digest, file, demand)
+
+        monkeypatch.setattr(trio.encoder, "_encode", interleaved)
         assert await asyncio.gather(*(trio.ask(*files) for files in groups)) == alone
+        assert trio.resubmissions("handoff_failed") <= 3
 
 
 async def test_images_that_no_encoder_could_hold_together_are_refused(started, monkeypatch):
@@ -169,6 +178,19 @@ async def test_another_encoder_takes_over_from_one_that_is_gone(started, hold_up
         gate.set()
         assert await asking == expected
         assert trio.resubmissions("encoder_lost" if decoding else "handoff_failed") == 1
+
+
+async def test_a_call_whose_channel_closes_is_tried_again(started, hold_up):
+    async with started() as trio:
+        expected, gate = await trio.ask(FILES[0]), hold_up(service, "decode_picture")
+        (link,), calls = trio.router.fleet.encoders.values(), []
+        encode = link.encoder.Encode
+        link.encoder.Encode = lambda *arguments, **options: calls.append(encode(*arguments, **options)) or calls[-1]
+        asking = asyncio.create_task(trio.ask(FILES[0]))
+        await until(lambda: trio.encoder.status().waiting)
+        calls[0].cancel()  # As closing its channel does.
+        gate.set()
+        assert (await asking, trio.resubmissions("encoder_lost")) == (expected, 1)
 
 
 async def test_an_image_waits_for_a_prefill_worker_as_decode_never_computes_it(started):

@@ -72,7 +72,7 @@ async def test_a_cancel_at_any_stage_frees_every_block_and_changes_no_other_answ
     async with paired() as pair:
         expected = await pair.ask(OTHER)
         scheduler = pair.decode.engine.scheduler
-        gate = hold_up(pair.decode if stage == "zeroing" else pair.prefill.engine.runner, "launch")
+        gate = hold_up((pair.decode if stage == "zeroing" else pair.prefill).engine.runner, "launch")
         if stage == "decoding":
             gate.set()
         asking = [asyncio.create_task(pair.ask(PROMPT, 400)) for _ in range(3 if stage == "queued" else 1)]

@@ -14,8 +14,6 @@ from ekiden.models.vision.patches import PatchBatch, Patches, PatchShape, Resize
 from ekiden.models.weights import Weights
 
 _LEAST_BUDGET = 64
-# A batch of this many takes about as long as a prefill step, for which streams on the same GPU pause too.
-_GREATEST_BUDGET_PATCHES = 8192
 
 
 @dataclass(frozen=True)
@@ -52,10 +50,9 @@ class Tower:
     def embedding_size(self) -> int:
         return len(self.mergers) * self.level_size
 
-    @property
-    def budget_range(self) -> tuple[int, int]:
-        """The least and the greatest count of tokens that is worth a graph."""
-        greatest = max(_GREATEST_BUDGET_PATCHES // self.shape.per_token, self.whole_budget * self.resizer.max_tokens)
+    def budget_range(self, patches: int) -> tuple[int, int]:
+        """The least and the greatest count of tokens that is worth a graph, for batches of about this many patches."""
+        greatest = max(patches // self.shape.per_token, self.whole_budget * self.resizer.max_tokens)
         return min(_LEAST_BUDGET, greatest), greatest
 
     def prepare(self, picture: Image.Image) -> Patches:

@@ -32,6 +32,8 @@ from ekiden.worker.process import serving
 
 BATCH_SIZES = 1, 2, 4, 8, 16, 32, 64
 CLIENTS = 64
+# The service starts with an empty pipeline, which a longer run makes up for.
+PASSES = 5
 
 
 def seconds_of(run: Callable[[], object], repeats: int) -> float:
@@ -68,10 +70,10 @@ async def through_the_service(service: EncoderService, options: WorkerOptions, f
             for file in left:  # A new key each time, so that nothing comes from the cache.
                 await EncoderStub(channel).Encode(internal_pb2.Image(key=secrets.token_bytes(), file=file))
 
-        for left in iter(files), iter(files):
+        for left in iter(files), iter(files * PASSES):
             start = time.perf_counter()
             await asyncio.gather(*(client(left) for _ in range(CLIENTS)))
-        return time.perf_counter() - start
+        return (time.perf_counter() - start) / PASSES
 
 
 def by_transformers(model: str, files: list[bytes]) -> dict[int, float]:

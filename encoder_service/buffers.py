@@ -1,9 +1,11 @@
 """A tower's inputs and outputs at fixed addresses, as graphs need them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ekiden.kernels.launch import stage
 from ekiden.kernels.packed import Packed
@@ -42,12 +44,9 @@ class Buffers:
         """What lies past the images is stale, and no tile of attention covers it."""
         batch = self.view(sum(image.tokens for image in images), images)
         for name, buffer in self._per_patch.items():
-            buffer[: len(batch.pixels)] = stage(
-                np.concatenate([getattr(image, name) for image in images]), self._device
-            )
+            _copy_in(buffer, [getattr(image, name) for image in images])
         for lengths, buffer in batch.segments:
-            tiles = list_segment_tiles(lengths)
-            buffer[: len(tiles)] = stage(tiles, self._device)
+            _copy_in(buffer, [list_segment_tiles(lengths)])
         self._real_tokens.fill_(batch.packed.tokens)
         return batch
 
@@ -57,3 +56,12 @@ class Buffers:
         starts = np.cumsum(sizes) - sizes
         order = np.concatenate([start + image.order for start, image in zip(starts, images, strict=True)])
         return self.out.index_select(0, stage(order, self._device)).split(sizes)
+
+
+def _copy_in(buffer: torch.Tensor, parts: Sequence[NDArray[Any]]) -> None:
+    """Joins them straight in pinned memory, which PyTorch reuses once the copy has run."""
+    target = buffer[: sum(map(len, parts))]
+    host = torch.empty(target.shape, dtype=torch.from_numpy(parts[0]).dtype, pin_memory=target.is_cuda)
+    np.concatenate(parts, out=host.numpy())
+    # A copy that also converts would do so on the host, and wait.
+    target.copy_(host if host.dtype == target.dtype else host.to(target.device, non_blocking=True), non_blocking=True)

@@ -54,7 +54,7 @@ class EmbeddingCache:
             return None
         for entry in victims:
             self._free += self._entries.pop(entry.encoded.digest).blocks
-        return Entry(encoded, [self._free.pop() for _ in range(blocks)])
+        return Entry(encoded, sorted(self._free.pop() for _ in range(blocks)))
 
     def publish(self, entry: Entry, now: float, siblings: Set[bytes] = frozenset()) -> None:
         """Prefill comes only once a prompt has all its images, so the wait starts again for those not yet lent."""

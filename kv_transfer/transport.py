@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import nixl
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ekiden.core.errors import StartupError
 
@@ -109,12 +110,18 @@ class Transport:
             self._agent.invalidateRemoteMD(peer.agent)
 
     def read(self, peer: RemotePool, sources: Sequence[int], targets: Sequence[int]) -> Read:
-        local, remote = self._describe(self.local, targets), self._describe(peer, sources)
+        # Each descriptor costs a call of the driver, so neighbours on both sides become one.
+        pairs = np.array([targets, sources], np.int64)
+        starts = np.flatnonzero((np.diff(pairs, prepend=-2) != 1).any(axis=0))
+        lengths = np.diff(starts, append=len(targets))
+        local, remote = (
+            self._describe(pool, own[starts], lengths) for pool, own in zip((self.local, peer), pairs, strict=True)
+        )
         try:
             return Read(self._agent, self._agent.createXferReq(nixl.NIXL_READ, local, remote, peer.agent, b"", []))
         except _NIXL_ERRORS as error:
             raise TransferError(f"the read could not start: {error}") from None
 
-    def _describe(self, pool: RemotePool, blocks: Sequence[int]) -> nixl.nixlXferDList:
-        rows = [(pool.address + block * self.block_bytes, self.block_bytes, pool.device_index) for block in blocks]
-        return nixl.nixlXferDList(self._kind, np.array(rows, np.uint64))
+    def _describe(self, pool: RemotePool, starts: NDArray[np.int64], lengths: NDArray[np.intp]) -> nixl.nixlXferDList:
+        columns = pool.address + starts * self.block_bytes, lengths * self.block_bytes, pool.device_index
+        return nixl.nixlXferDList(self._kind, np.stack(np.broadcast_arrays(*columns), axis=1).astype(np.uint64))

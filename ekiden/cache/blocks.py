@@ -63,10 +63,10 @@ class BlockPool:
             self._holders[block] = self._holders.get(block, 0) + 1
 
     def allocate(self, count: int) -> list[int]:
-        """Blocks with stale content, which the caller must have zeroed."""
+        """Blocks with stale content, which the caller must have zeroed. In order, so that neighbours move as one."""
         if count > self.available:
             raise ValueError(f"{count} blocks were asked for, and {self.available} are available")
-        blocks = [self._free.pop() if self._free else self._evict() for _ in range(count)]
+        blocks = sorted(self._free.pop() if self._free else self._evict() for _ in range(count))
         self.hold(blocks)
         return blocks
 

@@ -70,8 +70,9 @@ def test_services_start_in_any_order_and_outlive_redis_and_each_other(by_hand, l
     server.kill()
     server.wait()
     assert ask() == (2, 1)
+    wait_for(lambda: by_hand.log.read_text().count("Redis cannot be used") == 2 + 3)
     by_hand.start_redis()
-    wait_for(lambda: by_hand.log.read_text().count("Redis is back") >= 3)
+    wait_for(lambda: by_hand.log.read_text().count("Redis is back") == 2 + 3)
     wait_for(lambda: by_hand.registered("prefill") == by_hand.registered("decode") == 1)
 
     (first_life,) = by_hand.workers("prefill")

@@ -82,6 +82,7 @@ class EncoderService(Lender):
         graph_counts = {"graph_hits": graphs.hits, "graph_misses": graphs.misses, "graphs_captured": graphs.graphs}
         status = WorkerStatus(
             max_model_len=self.runner.plan.budget.kv_tokens,
+            tp=1,
             pool_bytes=pool_bytes,
             embedding_pool_bytes=pool_bytes,
             running=self._batcher.running,

@@ -28,7 +28,7 @@ class Peer:
     """One lifetime of a process that lends blocks."""
 
     stub: LenderStub
-    pool: RemotePool
+    pools: Sequence[RemotePool]  # One for each of its ranks.
     handoffs: set["Handoff"] = field(default_factory=set)
 
 
@@ -53,7 +53,7 @@ class Handoff:
         while self._read and not self._read.ended:
             if time.monotonic() - self._read.started > GIVE_UP_SECONDS:
                 log.critical(
-                    "a read from %s never ended, so its blocks can never be reused; exiting", self._peer.pool.agent
+                    "a read from %s never ended, so its blocks can never be reused; exiting", self._peer.pools[0].agent
                 )
                 os._exit(1)
             with suppress(asyncio.CancelledError):
@@ -87,7 +87,7 @@ class Handoff:
 
     async def read(self, sources: Sequence[int], targets: Sequence[int]) -> float:
         """Returns the seconds that it took."""
-        self._read = self._transport.read(self._peer.pool, sources, targets)
+        self._read = self._transport.read(self._peer.pools, sources, targets)
         try:
             async with asyncio.timeout(STALL_SECONDS):
                 await self._read.wait()

@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 import grpc
 
 from ekiden.cache.blocks import SPARE_BLOCK
-from ekiden.core.rpc import open_channel
+from ekiden.core.rpc import differences, open_channel
 from ekiden.kv_transfer.handoff import Handoff, Peer
 from ekiden.kv_transfer.transport import RemotePool, TransferError, Transport
 from ekiden.protos.internal_pb2 import Empty, Link, PeerInfo
@@ -22,11 +22,6 @@ _WARM_UP_BLOCKS = 16
 _SLOW_FOR_GPUS = 2e9
 _SMALL_PROBE_BYTES = 4 * 2**20
 _RETRY_SECONDS = 10
-
-
-def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
-    differing = (key for key in sorted({*ours, *theirs}) if ours.get(key) != theirs.get(key))
-    return "; ".join(f"{key} is {theirs.get(key)} there and {ours.get(key)} here" for key in differing)
 
 
 class Peers:
@@ -63,9 +58,11 @@ class Peers:
             self._refuse(info.id, refusal)
             await lifetime.code()
             return
-        peer = Peer(stub, RemotePool(info.id, info.pool_address, info.device_index))
+        peer = Peer(
+            stub, [RemotePool(one.agent, one.nixl_metadata, one.address, one.device_index) for one in info.pools]
+        )
         try:
-            await asyncio.to_thread(self._transport.add_peer, info.nixl_metadata)
+            await asyncio.to_thread(self._transport.add_peer, peer.pools)
             self.links[info.id] = Link(peer=info.id, bytes_per_second=await self._measure(peer))
             self.paired[info.id] = peer
             self._on_change()
@@ -79,7 +76,7 @@ class Peers:
             self._refuse(info.id, str(error))
             with suppress(TimeoutError):
                 await asyncio.wait_for(lifetime.code(), _RETRY_SECONDS)
-        self._transport.remove_peer(peer.pool)
+        self._transport.remove_peer(peer.pools)
 
     async def _measure(self, peer: Peer) -> float:
         """Read its spare block, which also sets up the connection before a request needs it."""
@@ -87,7 +84,7 @@ class Peers:
             await probe.read([SPARE_BLOCK] * _WARM_UP_BLOCKS, target * _WARM_UP_BLOCKS)
             seconds = [await probe.read([SPARE_BLOCK], target) for _ in range(_PROBES)]
         rate = self._transport.block_bytes / min(seconds)
-        log.info("paired with %s: NIXL reads one block at %.2f GB/s", peer.pool.agent, rate / 1e9)
+        log.info("paired with %s: NIXL reads one block at %.2f GB/s", peer.pools[0].agent, rate / 1e9)
         # A small block measures only the latency.
         if self._transport.on_gpu and rate < _SLOW_FOR_GPUS and self._transport.block_bytes >= _SMALL_PROBE_BYTES:
             log.warning("that is slow for GPUs: UCX is probably using TCP, not RDMA or CUDA IPC")

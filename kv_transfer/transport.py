@@ -3,9 +3,10 @@
 import asyncio
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import nixl
 import numpy as np
@@ -21,15 +22,17 @@ _PROGRESS_TIMEOUT_MICROSECONDS = 10_000
 _NIXL_ERRORS = tuple(
     value for value in vars(nixl._bindings).values() if isinstance(value, type) and issubclass(value, Exception)
 )
+# Gives an order to the transports of a worker's other ranks.
+Relay = Callable[..., list[Future[Any]]]
 
 
 class TransferError(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class RemotePool:
+class RemotePool(NamedTuple):
     agent: str
+    nixl_metadata: str
     address: int
     device_index: int
 
@@ -39,6 +42,7 @@ class Read:
 
     def __init__(self, agent: nixl.nixlAgent, handle: int) -> None:
         self.started = time.monotonic()
+        self.others: Sequence[Future[None]] = ()  # The same read on the other ranks.
         self._agent = agent
         self._handle: int | None = handle
         self._error: Exception | None = None
@@ -48,13 +52,13 @@ class Read:
     def ended(self) -> bool:
         if self._handle is not None:
             self._advance()
-        return self._handle is None
+        return self._handle is None and all(other.done() for other in self.others)
 
     async def wait(self) -> None:
         while not self.ended:  # noqa: ASYNC110 (NIXL can only be polled)
             await asyncio.sleep(0 if time.monotonic() - self.started < _SPIN_SECONDS else 0.001)
-        if self._error:
-            raise TransferError(f"the read failed: {self._error}")
+        if error := self._error or next(filter(None, (other.exception() for other in self.others)), None):
+            raise TransferError(f"the read failed: {error}")
 
     def _advance(self, post: bool = False) -> None:
         try:
@@ -69,9 +73,17 @@ class Read:
 
 
 class Transport:
-    """Lets peers read this worker's pool, and reads theirs into it. Nobody writes into another's memory."""
+    """Lets peers read this worker's pool, and reads theirs into it. Nobody writes into another's memory.
 
-    def __init__(self, name: str, pool: torch.Tensor, local_only: bool) -> None:
+    Each rank has its own, which reads from the peer's rank of the same number, or from its only one.
+    """
+
+    def __init__(
+        self, name: str, pool: torch.Tensor, local_only: bool, rank: int = 0, relay: Relay | None = None
+    ) -> None:
+        self._rank = rank
+        self._relay: Relay = relay or (lambda order, **arguments: [])
+        opened = self._relay("open", name=name, local_only=local_only)
         if pool.is_cuda:
             # Without this, a read between GPUs crawls through the host at under 1 GB/s, and UCX does not say so.
             os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
@@ -81,7 +93,7 @@ class Transport:
         self.block_bytes = pool.shape[1]
         self.on_gpu = pool.is_cuda
         self.received_bytes, self.read_seconds = 0, 0.0  # Of hand-offs.
-        self.local = RemotePool(name, pool.data_ptr(), pool.device.index or 0)
+        address, device_index = pool.data_ptr(), pool.device.index or 0
         self._kind = nixl.VRAM_SEG if self.on_gpu else nixl.DRAM_SEG
 
         config = nixl.nixlAgentConfig()
@@ -90,32 +102,45 @@ class Transport:
         try:
             self._agent = nixl.nixlAgent(name, config)
             self._agent.createBackend("UCX", {})
-            region = (self.local.address, pool.nbytes, self.local.device_index, "")
+            region = (address, pool.nbytes, device_index, "")
             self._agent.registerMem(nixl.nixlRegDList(self._kind, [region]), [])
         except _NIXL_ERRORS as error:
             raise StartupError(
                 f"NIXL could not register the cache with UCX: {error}. Check the UCX_* variables"
             ) from None
-        self.metadata: bytes = self._agent.getLocalMD()
+        own = RemotePool(name, self._agent.getLocalMD().hex(), address, device_index)
+        self.pools = [own, *(RemotePool(*other.result()) for other in opened)]
 
-    def add_peer(self, metadata: bytes) -> None:
+    def add_peer(self, peer: Sequence[RemotePool]) -> None:
+        others = wait(self._relay("add_peer", peer=peer)).done
         try:
-            self._agent.loadRemoteMD(metadata)
+            self._agent.loadRemoteMD(bytes.fromhex(self._partner(peer).nixl_metadata))
         except _NIXL_ERRORS as error:
             raise TransferError(f"UCX cannot reach it: {error}") from None
+        if failure := next(filter(None, (other.exception() for other in others)), None):
+            raise TransferError(str(failure))
 
-    def remove_peer(self, peer: RemotePool) -> None:
+    def remove_peer(self, peer: Sequence[RemotePool]) -> None:
         """Only once every read from it has ended."""
+        self._relay("remove_peer", peer=_without_metadata(peer))
         with suppress(*_NIXL_ERRORS):  # NIXL forgets a peer by itself when a read finds it dead.
-            self._agent.invalidateRemoteMD(peer.agent)
+            self._agent.invalidateRemoteMD(self._partner(peer).agent)
 
-    def read(self, peer: RemotePool, sources: Sequence[int], targets: Sequence[int]) -> Read:
+    def read(self, peer: Sequence[RemotePool], sources: Sequence[int], targets: Sequence[int]) -> Read:
+        read = self._read(self._partner(peer), sources, targets)
+        read.others = self._relay("read", peer=_without_metadata(peer), sources=sources, targets=targets)
+        return read
+
+    def _partner(self, peer: Sequence[RemotePool]) -> RemotePool:
+        return peer[self._rank % len(peer)]
+
+    def _read(self, peer: RemotePool, sources: Sequence[int], targets: Sequence[int]) -> Read:
         # Each descriptor costs a call of the driver, so neighbours on both sides become one.
         pairs = np.array([targets, sources], np.int64)
         starts = np.flatnonzero((np.diff(pairs, prepend=-2) != 1).any(axis=0))
         lengths = np.diff(starts, append=len(targets))
         local, remote = (
-            self._describe(pool, own[starts], lengths) for pool, own in zip((self.local, peer), pairs, strict=True)
+            self._describe(pool, own[starts], lengths) for pool, own in zip((self.pools[0], peer), pairs, strict=True)
         )
         try:
             return Read(self._agent, self._agent.createXferReq(nixl.NIXL_READ, local, remote, peer.agent, b"", []))
@@ -125,3 +150,7 @@ class Transport:
     def _describe(self, pool: RemotePool, starts: NDArray[np.int64], lengths: NDArray[np.intp]) -> nixl.nixlXferDList:
         columns = pool.address + starts * self.block_bytes, lengths * self.block_bytes, pool.device_index
         return nixl.nixlXferDList(self._kind, np.stack(np.broadcast_arrays(*columns), axis=1).astype(np.uint64))
+
+
+def _without_metadata(peer: Sequence[RemotePool]) -> list[RemotePool]:
+    return [pool._replace(nixl_metadata="") for pool in peer]

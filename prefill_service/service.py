@@ -25,7 +25,7 @@ class PrefillService(EngineWorker, Lender):
         super().__init__(checkpoint, engine, local_only)
         self.embeddings = None
         if storage := engine.runner.embeddings:
-            transport = Transport(f"{self.id}-embeddings", storage.bytes, local_only)
+            transport = Transport(f"{self.id}-embeddings", storage.bytes, local_only, relay=self.relay("embeddings"))
             self.embeddings = Embeddings(
                 engine, self.loop, transport, self.embedding_terms(storage.layout), self.announce
             )

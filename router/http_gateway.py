@@ -183,7 +183,7 @@ def _describe_error(error: EkidenError | HTTPException) -> tuple[int, Json]:
 
 
 def _describe_worker(status: WorkerStatus) -> Json:
-    plain = "id role host pid device transport max_model_len weights_bytes reserve_bytes pool_bytes"
+    plain = "id role host pid device transport tp max_model_len weights_bytes reserve_bytes pool_bytes"
     worker: dict[str, Any] = {
         name: getattr(status, name) for name in (*plain.split(), "embedding_pool_bytes", "running", "waiting")
     }

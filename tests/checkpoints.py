@@ -6,6 +6,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from ekiden import LLM, SamplingParams
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EOS = 257
 TEMPLATE = "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}<|start|>assistant\n\n"
@@ -27,6 +29,17 @@ SMALL_MODELS = {
     "qwen2-sharded": {"model_type": "qwen2", "hidden_size": 168, "num_attention_heads": 7, "num_key_value_heads": 1},
     "qwen2-yarn": {"model_type": "qwen2", "rope_parameters": {"rope_type": "yarn", **_SHORT}},
     "qwen3": {"model_type": "qwen3", "head_dim": 64},
+    "qwen3-moe": {
+        "model_type": "qwen3_moe", "num_hidden_layers": 3, "mlp_only_layers": [1], "num_experts": 12,
+        "num_experts_per_tok": 3, "moe_intermediate_size": 64, "intermediate_size": 192, "norm_topk_prob": True,
+    },
+    "qwen3-moe-unnormalised": {
+        "model_type": "qwen3_moe", "decoder_sparse_step": 2, "num_experts": 5, "num_experts_per_tok": 2,
+        "moe_intermediate_size": 40,
+    },
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 4, "intermediate_size": 96},
+    # Wide enough for several blocks of FP8, also in each of two ranks.
+    "qwen2-wide": {"model_type": "qwen2", "hidden_size": 256, "intermediate_size": 512, "num_key_value_heads": 1},
 }  # fmt: skip
 REAL_SHAPES = {
     "smollm2-shape": {
@@ -36,6 +49,14 @@ REAL_SHAPES = {
     "qwen3-8b-layers": {
         "model_type": "qwen3", "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 12288,
         "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
+    },
+    "llama-1b-shape": {
+        "model_type": "llama", "vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 5632,
+        "num_hidden_layers": 22, "num_attention_heads": 32, "num_key_value_heads": 4,
+    },
+    "qwen3-30b-layers": {
+        "model_type": "qwen3_moe", "hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4,
+        "head_dim": 128, "norm_topk_prob": True,
     },
 }  # fmt: skip
 
@@ -58,7 +79,11 @@ def randomize(model, vocab_size):
         elif "pos" in name:
             parameter.normal_()
         else:
-            parameter.normal_(0, (3 if len(parameter) == vocab_size else 1) / parameter[0].numel() ** 0.5)
+            parameter.normal_(0, (3 if len(parameter) == vocab_size else 1) / _inputs(name, parameter) ** 0.5)
+
+
+def _inputs(name, parameter):
+    return parameter.shape[-1] if ".experts." in name else parameter[0].numel()
 
 
 def write_tokenizer(folder, template, specials=()):
@@ -88,6 +113,19 @@ def assert_greedy_agrees(reference, prompt, generated, logprobs):
     expected = reference_logprobs(reference, prompt, generated)
     assert generated == expected.argmax(dim=-1).tolist()
     torch.testing.assert_close(torch.tensor(logprobs), expected.max(dim=-1).values, atol=1e-3, rtol=0)
+
+
+def assert_float32_agrees(model, prompts, device, reference=None, **settings):
+    greedy = SamplingParams(temperature=0, max_tokens=6, logprobs=0, ignore_eos=True)
+    settings |= {"dtype": "float32", "memory": "4GiB", "max_step_tokens": 100, "max_requests": 16}
+    with LLM(model, device=device, **settings) as llm:
+        results = llm.generate(prompts, greedy, progress=False)
+        assert not llm._engine.counts["matmul_fallbacks"]
+    reference = reference or load_reference(model)
+    for result in results:
+        (output,) = result.outputs
+        logprobs = [entry.logprob for entry in output.logprobs]
+        assert_greedy_agrees(reference, result.prompt_token_ids, output.token_ids, logprobs)
 
 
 def random_prompt(length, seed=None, vocab=256):

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import httpx
 import psutil
+import redis
 from prometheus_client.parser import text_string_to_metric_families
 
 from ekiden import SamplingParams
@@ -129,6 +130,34 @@ class Cluster:
     def assert_no_fallback(self):
         assert {name: self.total(name) for name in FALLBACKS} == dict.fromkeys(FALLBACKS, 0)
         assert not any(worker["local_prefill_reasons"]["no_prefill_worker"] for worker in self.workers("decode"))
+
+
+class ByHand(Cluster):
+    """Services that are started one by one, and meet in a real Redis."""
+
+    def __init__(self, stack, folder, model, redis_server):
+        super().__init__()
+        self._stack, self._folder, self._model, self._redis_server = stack, folder, model, redis_server
+        self.redis_port = free_port()
+        self.log = folder / "all.log"
+
+    def start_redis(self):
+        options = ["--port", str(self.redis_port), "--bind", "127.0.0.1", "--save", "", "--dir", self._folder]
+        return self._stack.enter_context(started([self._redis_server, *options], self.log))
+
+    def start(self, role, *flags, model=None):
+        own = self.flags if role == "router" else ("--device", "cpu", "--memory", "1GiB")
+        command = ekiden(role, model or self._model, *own, *flags)
+        return self._stack.enter_context(
+            started(command, self.log, EKIDEN_REDIS=f"redis://127.0.0.1:{self.redis_port}")
+        )
+
+    def links(self):
+        return [link for worker in self.workers("decode") for link in worker["links"]]
+
+    def registered(self, role):
+        with redis.Redis("127.0.0.1", self.redis_port) as client:
+            return client.zcard(f"ekiden:workers:{role}")
 
 
 @contextmanager

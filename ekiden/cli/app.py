@@ -108,6 +108,9 @@ def _add_worker_command(role: "Role") -> None:
         metrics_port: Annotated[
             int | None, flag("metrics-port", "An HTTP port for metrics and probes.", min=1, max=65535)
         ] = None,
+        tp_hosts: Annotated[int, flag("tp-hosts", "Hosts over which the --tp ranks are spread.", min=1)] = 1,
+        tp_host_index: Annotated[int, flag("tp-host-index", "This host's place among them, from 0.", min=0)] = 0,
+        tp_leader: Annotated[str, flag("tp-leader", "HOST:PORT on host 0, where the ranks meet.")] = "",
     ) -> None:
         from ekiden.core.checkpoint import Checkpoint
         from ekiden.core.membership import open_membership
@@ -118,12 +121,18 @@ def _add_worker_command(role: "Role") -> None:
         with listen(host, port, "--port"):
             listen(host, metrics_port or 0, "--metrics-port").close()
         checkpoint = Checkpoint(model)
+        from ekiden.cli.hosts import parse_spread, run_other_host
         from ekiden.cli.layout import lay_out, memory_table
         from ekiden.worker.options import WorkerOptions
 
+        spread = parse_spread(1 if role == "encoder" else settings.tp, tp_hosts, tp_host_index, tp_leader)
+        if tp_host_index:
+            run_other_host(checkpoint, settings, spread, tp_host_index)
         placed = lay_out(checkpoint, settings, [role])
         Console(stderr=True).print(memory_table(placed))
-        options = WorkerOptions(checkpoint, placed[0].plan, redis, host, port, advertise_host, metrics_port)
+        options = WorkerOptions(
+            checkpoint, placed[0].plan, redis, host, port, advertise_host, metrics_port, spread=spread
+        )
         load_service(role)(options, lambda: None)
 
 
@@ -152,6 +161,20 @@ def plan(
         print(json.dumps({role: describe(own) for role, own in placed}, indent=2))
     else:
         Console().print(memory_table(placed))
+
+
+@app.command()
+def quantize(
+    model: Model,
+    out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    form: Annotated[str, flag("format", "nvfp4, or fp8 with a scale for each row.")] = "nvfp4",
+) -> None:
+    """Write a model with its layers' weights rounded to 4 or 8 bits, in the layout of compressed-tensors."""
+    from ekiden.core.checkpoint import Checkpoint
+    from ekiden.models.quantize import quantize_checkpoint
+
+    start_logging("quantize")
+    quantize_checkpoint(Checkpoint(model), out.expanduser(), form.lower())
 
 
 app.command()(bench)

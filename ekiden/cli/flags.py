@@ -47,7 +47,7 @@ def _engine_settings(
     max_step_tokens: Annotated[int | None, _engine_flag("max-step-tokens", "Tokens that one step computes.")] = None,
     eager: Annotated[bool, _engine_flag("eager", "Capture no CUDA graphs.")] = False,
     no_prefix_cache: Annotated[bool, _engine_flag("no-prefix-cache", "Reuse no cache between requests.")] = False,
-    tp: Annotated[int, _engine_flag("tp", "Devices of one worker. Only 1 is supported.")] = 1,
+    tp: Annotated[int, _engine_flag("tp", "Devices over which each prefill or decode worker is split.")] = 1,
     max_image_tokens: Annotated[int | None, _engine_flag("max-image-tokens", "Larger images are scaled down.")] = None,
     max_batch_images: Annotated[
         int | None, _engine_flag("max-batch-images", "Images that are encoded at once.")

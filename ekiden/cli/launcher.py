@@ -14,11 +14,13 @@ from ekiden.cli.layout import Placed, lay_out, memory_table
 from ekiden.cli.supervisor import Child
 from ekiden.core.membership import ROLES, Directory, Role
 from ekiden.core.settings import EngineSettings, format_size
-from ekiden.engine.plan import DevicePlan, check_free
+from ekiden.engine.group import host_devices
+from ekiden.engine.plan import DevicePlan, Plan, check_free
 from ekiden.engine.sharing import SharedWeights
 from ekiden.engine.turns import make_seats
 from ekiden.models.registry import build_model
 from ekiden.models.weights import Weights
+from ekiden.parallel.ranks import Ranks
 from ekiden.router.options import RouterOptions
 from ekiden.worker.options import WorkerOptions
 
@@ -36,13 +38,16 @@ def assign_children(
     """Returns the weights that workers share, which the caller must keep while they run."""
     checkpoint = options.checkpoint
     placed = lay_out(checkpoint, settings, roles)
+    host_devices(placed[0].plan.device, settings.tp)
     neighbours = _by_device(placed)
     for plans in neighbours.values():
-        check_free(plans)
+        # On a CPU all ranks draw on the same memory. On GPUs each checks its own as it starts.
+        check_free([plan for plan in plans for _ in range(_ranks_sharing_memory(plan))])
     Console(stderr=True).print(memory_table(placed))
-    weights = build_model(checkpoint, Weights(placed[0].plan.dtype)).weights
-    log.info("loading %s of weights", format_size(weights.nbytes))
-    weights.locate(checkpoint)
+    dtype = placed[0].plan.dtype
+    shards = [build_model(checkpoint, Weights(dtype, Ranks(rank, settings.tp))).weights for rank in range(settings.tp)]
+    log.info("loading %s of weights", format_size(sum(shard.nbytes for shard in shards)))
+    shards[0].locate(checkpoint)
 
     # Without Redis, each worker has a socket that a restart can take over, and that no other program can.
     sockets = [None if options.directory else f"unix-abstract:ekiden-{role}-{secrets.token_hex(8)}" for role in roles]
@@ -54,15 +59,23 @@ def assign_children(
     router.assign(replace(options, expected=Counter(roles)), on_restart=options)
 
     sharers = Counter(plan.device for role, plan in placed if role != "encoder" and plan.device.type == "cuda")
-    held = {device: weights.load(checkpoint, device) for device, count in sharers.items() if count > 1}
+    held = {
+        first: [one.load(checkpoint, own) for one, own in zip(shards, host_devices(first, settings.tp), strict=True)]
+        for first, count in sharers.items()
+        if count > 1
+    }
     crowded = {device: len(plans) for device, plans in neighbours.items() if len(plans) > 1}
     seats = {device: make_seats(folder / f"turns-{device}", count) for device, count in crowded.items()}
     host = options.host if isinstance(directory, str) else LOOPBACK
     for child, (role, plan), address in zip(workers, placed, sockets, strict=True):
-        shared = SharedWeights.offer(held[plan.device]) if plan.device in held and role != "encoder" else None
+        shared = tuple(map(SharedWeights.offer, held.get(plan.device, ()) if role != "encoder" else ()))
         seat = seats[plan.device].pop() if plan.device in seats else None
         child.assign(WorkerOptions(checkpoint, plan, directory, host, socket_address=address, shared=shared, seat=seat))
-    return list(held.values())
+    return [memory for own in held.values() for memory in own]
+
+
+def _ranks_sharing_memory(plan: DevicePlan) -> int:
+    return plan.tp if isinstance(plan, Plan) and plan.device.type == "cpu" else 1
 
 
 def _by_device(placed: list[Placed]) -> dict[torch.device, list[DevicePlan]]:

@@ -21,10 +21,10 @@ class Placed(NamedTuple):
 
 
 def lay_out(checkpoint: Checkpoint, settings: EngineSettings, roles: Sequence[Role]) -> list[Placed]:
-    """Workers take the visible GPUs in turn, unless `--device` names one."""
+    """Workers take the visible GPUs in turn, unless `--device` names one. With `--tp`, each takes a run of them."""
     any_gpu = choose_device(settings.device).type == "cuda" and ":" not in settings.device
-    gpus = torch.cuda.device_count() if any_gpu else 0
-    devices = [f"cuda:{index % gpus}" if gpus else settings.device for index in range(len(roles))]
+    runs = torch.cuda.device_count() // settings.tp if any_gpu else 0
+    devices = [f"cuda:{index % runs * settings.tp}" if runs else settings.device for index in range(len(roles))]
     plans: dict[int, Plan | EncoderPlan] = {}
     for device in dict.fromkeys(devices):
         own, here = replace(settings, device=device), [index for index, home in enumerate(devices) if home == device]
@@ -58,6 +58,7 @@ def describe(plan: Plan | EncoderPlan) -> dict[str, int | str]:
         }
     return common | {
         "embedding_pool_bytes": budget.embedding_pool_bytes,
+        "tp": plan.tp,
         "kv_bytes_per_token": budget.layout.bytes_per_token,
         "kv_tokens": budget.kv_tokens,
         "max_model_len": plan.max_model_len,

@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import socket
+from collections.abc import Mapping
 
 import grpc
 
@@ -46,6 +47,11 @@ def cancelled_by_grpc() -> bool:
     """A call also raises CancelledError when its channel closes or a write fails, though nobody cancelled the task."""
     task = asyncio.current_task()
     return not (task and task.cancelling())
+
+
+def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
+    differing = (key for key in sorted({*ours, *theirs}) if ours.get(key) != theirs.get(key))
+    return "; ".join(f"{key} is {theirs.get(key)} there and {ours.get(key)} here" for key in differing)
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:

@@ -8,6 +8,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from ekiden.core.errors import StartupError
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
+MAX_RANKS = 64
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,9 @@ class EngineSettings:
             raise StartupError(f"--dtype is {self.dtype!r}, and must be one of {', '.join(DTYPES)}")
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise StartupError(f"--device is {self.device!r}, and must be auto, cpu, cuda or cuda:N")
-        if self.tp != 1:
-            raise StartupError(f"--tp is {self.tp}, but tensor parallelism is not supported: a worker uses one device")
-        counts = "max_requests", "max_step_tokens", "max_image_tokens", "max_batch_images"
+        if self.tp > MAX_RANKS:
+            raise StartupError(f"--tp is {self.tp}, and must be at most {MAX_RANKS}")
+        counts = "max_requests", "max_step_tokens", "max_image_tokens", "max_batch_images", "tp"
         for name, least in ({"max_model_len": 2} | dict.fromkeys(counts, 1)).items():
             if (value := getattr(self, name)) is not None and value < least:
                 raise StartupError(f"--{name.replace('_', '-')} is {value}, and must be at least {least}")

@@ -9,9 +9,12 @@ from typing import NamedTuple
 
 import psutil
 import torch
+import triton
 
 from ekiden.core.errors import StartupError
 
+# Raise it with any change to the bits that a kernel or the sampler gives.
+_NUMERICS_VERSION = 3
 # The limit, the usage, the statistics, and the line in them for file cache that can be dropped: cgroup v2, then v1.
 _CGROUP_FILES = (
     ("memory.max", "memory.current", "memory.stat", ("active_file", "inactive_file")),
@@ -98,3 +101,8 @@ def device_kind(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"CPU with {torch.backends.cpu.get_cpu_capability()}"
+
+
+def numerics() -> str:
+    """So do equal versions of these."""
+    return f"{_NUMERICS_VERSION} on torch {torch.__version__} and Triton {triton.__version__}"

@@ -1,13 +1,17 @@
 """A scheduler and a runner, with the next step prepared while the last one runs."""
 
 import gc
+import os
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 import torch
 
 from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import StartupError
 from ekiden.engine.devices import use_device, watch_peak
+from ekiden.engine.group import Spread, lead
 from ekiden.engine.plan import Plan, check_free, check_reserve, explain_out_of_memory
 from ekiden.engine.runner import Launched, Runner
 from ekiden.engine.sharing import SharedWeights
@@ -15,12 +19,14 @@ from ekiden.engine.turns import Seat, Turns
 from ekiden.engine.warmup import warmup_steps
 from ekiden.models.registry import build_model
 from ekiden.models.weights import CpuWeights, GpuWeights, Weights, open_weights
+from ekiden.parallel.ranks import Ranks
+from ekiden.parallel.team import RankError, Team
 from ekiden.scheduler.scheduler import Scheduler, SchedulerLimits
-from ekiden.scheduler.step import StepResult
+from ekiden.scheduler.step import Step, StepResult
 
-# Raise it with any change to the bits that a kernel or the sampler gives.
-NUMERICS_VERSION = 2
 _STEPS_IN_FLIGHT = 2
+# A collective may fail a moment before its rank's channel says why.
+_REASON_SECONDS = 2
 
 
 class Engine:
@@ -31,8 +37,15 @@ class Engine:
     vocab_size: int
 
     def __init__(
-        self, checkpoint: Checkpoint, plan: Plan, shared: SharedWeights | None = None, seat: Seat | None = None
+        self,
+        checkpoint: Checkpoint,
+        plan: Plan,
+        shared: Sequence[SharedWeights] = (),
+        seat: Seat | None = None,
+        spread: Spread | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
+        """`shared` has an entry for each rank. Given `ranks`, it is one of the others; else it starts them."""
         self.plan = plan
         shapes, budget = plan.shapes, plan.budget
         self.scheduler = Scheduler(
@@ -43,10 +56,14 @@ class Engine:
         self.in_flight: deque[Future[StepResult]] = deque()
         self._launcher = ThreadPoolExecutor(1, "ekiden-launch")
         self._waiter = ThreadPoolExecutor(1, "ekiden-wait")
-        check_free([plan], weights_held=shared is not None, runtime_held=True)
+        check_free([plan], weights_held=bool(shared), runtime_held=True)
+        self._group = lead(checkpoint, plan, spread or Spread(), shared) if plan.tp > 1 and not ranks else None
+        self.team: Team | None = self._group.team if self._group else None
+        ranks = self._group.ranks if self._group else ranks or Ranks()
+        started = self._launcher.submit(self._start, checkpoint, shared[ranks.rank] if shared else None, ranks)
         with explain_out_of_memory(plan):
-            self._launcher.submit(self._start, checkpoint, shared).result()
-        self.runner.turns = Turns(seat, plan.device) if seat else None
+            self._await_start(started)
+        self.runner.turns, self.runner.team = Turns(seat, plan.device) if seat else None, self.team
 
     @property
     def counts(self) -> dict[str, int]:
@@ -56,8 +73,10 @@ class Engine:
     def fill(self) -> None:
         """Start as many steps as may be in flight."""
         while len(self.in_flight) < _STEPS_IN_FLIGHT and (step := self.scheduler.schedule()):
-            launched = self._launcher.submit(self.runner.launch, step)
-            self.in_flight.append(self._waiter.submit(_wait, launched))
+            self.in_flight.append(self.submit(step))
+
+    def submit(self, step: Step) -> Future[StepResult]:
+        return self._waiter.submit(_wait, self._launcher.submit(self.runner.launch, step))
 
     def zero_embeddings(self, pages: list[int]) -> Future[StepResult]:
         """Once this is done, so is every step that was in flight, and none can read these pages any more."""
@@ -65,7 +84,12 @@ class Engine:
 
     def collect(self) -> None:
         """Wait for the oldest step in flight, and commit it."""
-        result = self.in_flight[0].result()
+        try:
+            result = self.in_flight[0].result()
+        except RuntimeError:
+            if self.team and wait([self.team.lost], _REASON_SECONDS).done:
+                raise RankError(self.team.lost.result()) from None
+            raise
         self.in_flight.popleft()
         self.scheduler.commit(result)
 
@@ -73,14 +97,40 @@ class Engine:
         """Return the memory."""
         self._waiter.shutdown()
         self._launcher.shutdown()
+        self._dismiss_ranks()
         del self.runner
         gc.collect()
         torch.cuda.empty_cache()
 
-    def _start(self, checkpoint: Checkpoint, shared: SharedWeights | None) -> None:
+    def _await_start(self, started: Future[None]) -> None:
+        if not (group := self._group):
+            return started.result()
+        try:
+            wait([started, group.team.lost], return_when=FIRST_COMPLETED)  # type: ignore[arg-type]
+            if not group.team.lost.done():
+                started.result()
+                self.weights_checksum = "-".join([self.weights_checksum, *(one.result() for one in group.started)])
+                return None
+        except BaseException as error:
+            if isinstance(error, StartupError) or not wait([group.team.lost], _REASON_SECONDS).done:
+                self._dismiss_ranks()
+                raise
+        self._dismiss_ranks()
+        raise StartupError(group.team.lost.result())
+
+    def _dismiss_ranks(self) -> None:
+        if self._group:
+            self._group.team.close()
+            for process in self._group.processes:
+                process.kill()
+                process.wait()
+
+    def _start(self, checkpoint: Checkpoint, shared: SharedWeights | None, ranks: Ranks) -> None:
         plan = self.plan
         use_device(plan.device)
-        weights = _open_weights(checkpoint, plan, shared)
+        if ranks.size > 1 and plan.device.type == "cpu":  # Ranks compute at the same time.
+            torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks.size))
+        weights = _open_weights(checkpoint, plan, shared, ranks)
         model = build_model(checkpoint, weights)
         self.weights_checksum = weights.checksum()
         self.vocab_size = model.vocab_size
@@ -96,7 +146,9 @@ def _wait(launched: Future[Launched]) -> StepResult:
     return launched.result().wait()
 
 
-def _open_weights(checkpoint: Checkpoint, plan: Plan, shared: SharedWeights | None) -> CpuWeights | GpuWeights:
+def _open_weights(
+    checkpoint: Checkpoint, plan: Plan, shared: SharedWeights | None, ranks: Ranks
+) -> CpuWeights | GpuWeights:
     if shared:
-        return GpuWeights(plan.dtype, shared.open(plan.device))
-    return open_weights(build_model(checkpoint, Weights(plan.dtype)).weights, checkpoint, plan.device)
+        return GpuWeights(plan.dtype, shared.open(plan.device), ranks)
+    return open_weights(build_model(checkpoint, Weights(plan.dtype, ranks)).weights, checkpoint, plan.device)

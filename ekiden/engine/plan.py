@@ -16,9 +16,11 @@ from ekiden.engine.shapes import StepShapes
 from ekiden.models.model import Model
 from ekiden.models.registry import build_model
 from ekiden.models.weights import Weights
+from ekiden.parallel.ranks import Ranks
 
 # What a process takes beside its tensors: the CUDA context with its kernels and graphs, or Python with its libraries.
 RUNTIME_BYTES = {"cuda": 1280 * 2**20, "cpu": 448 * 2**20}
+_NCCL_BYTES = 2**30
 _DEFAULT_REQUESTS = {"cuda": 512, "cpu": 64}
 _DEFAULT_STEP_TOKENS = {"cuda": 2048, "cpu": 512}
 # Where prefill and decode take turns on a GPU, every stream pauses for a whole prefill step.
@@ -47,6 +49,7 @@ class DevicePlan:
 class Plan(DevicePlan):
     shapes: StepShapes
     prefix_cache: bool
+    tp: int = 1  # The budget is each rank's.
 
     @property
     def max_model_len(self) -> int:
@@ -61,7 +64,7 @@ def plan_workers(
     `taken` is the memory that encoders will use there.
     """
     device = choose_device(settings.device)
-    model = build_model(checkpoint, Weights(choose_dtype(checkpoint, settings, device)))
+    model = build_model(checkpoint, Weights(choose_dtype(checkpoint, settings, device), Ranks(0, settings.tp)))
     if device.type == "cuda" and len(set(samplers)) > 1 and not settings.max_step_tokens:
         settings = replace(settings, max_step_tokens=_STEP_TOKENS_IN_TURNS)
     plans = [_plan_without_cache(model, settings, device, samples) for samples in samplers]
@@ -99,6 +102,15 @@ def check_reserve(plan: DevicePlan, used: int, flags: str = "--max-step-tokens o
         )
 
 
+def limit_memory(plan: DevicePlan, weights_shared: bool) -> None:
+    """Past its budget, this process's PyTorch frees the memory that it keeps for reuse instead of taking more."""
+    if plan.device.type == "cuda":
+        tensors = plan.own_bytes - RUNTIME_BYTES["cuda"] + (0 if weights_shared else plan.budget.weights_bytes)
+        torch.cuda.empty_cache()
+        total = torch.cuda.get_device_properties(plan.device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, tensors / total), plan.device)
+
+
 @contextmanager
 def explain_out_of_memory(plan: DevicePlan) -> Iterator[None]:
     try:
@@ -129,12 +141,13 @@ def _plan_without_cache(model: Model, settings: EngineSettings, device: torch.de
         samples=samples,
         eager=settings.eager,
     )
-    reserve = round_up(RUNTIME_BYTES[device.type] + shapes.working_bytes(model), 2**20)
+    nccl = _NCCL_BYTES if shapes.on_gpu and settings.tp > 1 else 0
+    reserve = round_up(RUNTIME_BYTES[device.type] + nccl + shapes.working_bytes(model), 2**20)
     layout = None if samples else model.embedding_layout
     embeddings = layout.blocks_for(shapes.max_step_tokens) * layout.block_bytes if layout else 0
     weights = model.weights.nbytes
     budget = Budget(model.layout, weights + reserve + embeddings, weights, reserve, embeddings)
-    return Plan(device, model.weights.dtype, budget, shapes, settings.prefix_cache)
+    return Plan(device, model.weights.dtype, budget, shapes, settings.prefix_cache, settings.tp)
 
 
 def given_memory(memory: str | float, device: torch.device) -> int:

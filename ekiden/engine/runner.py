@@ -2,6 +2,8 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,8 +17,10 @@ from ekiden.engine.sampler import Sampled, Sampler
 from ekiden.engine.turns import Turn, Turns
 from ekiden.kernels.attention_plan import Chunks, Ints
 from ekiden.kernels.launch import stage
-from ekiden.models.layers import Batch, ImageTokens, prefer_library
+from ekiden.models.layers import Batch, ImageTokens
+from ekiden.models.linear import prefer_library
 from ekiden.models.model import Model
+from ekiden.parallel.team import Team
 from ekiden.scheduler.step import Step, StepResult
 
 log = logging.getLogger(__name__)
@@ -27,12 +31,15 @@ class Launched:
     finished: torch.cuda.Event | None
     sampled: Sampled | None = None
     turn: Turn | None = None
+    others: Sequence[Future[None]] = ()  # The same work on the other ranks.
 
     def wait(self) -> StepResult:
         if self.turn:
             self.turn.end()
         if self.finished:
             self.finished.synchronize()
+        for other in self.others:
+            other.result()
         return self.sampled.read() if self.sampled else StepResult([], {})
 
 
@@ -42,6 +49,7 @@ class Runner:
     def __init__(self, plan: Plan, model: Model) -> None:
         self._shapes, self._device, self._model = plan.shapes, plan.device, model
         self.turns: Turns | None = None
+        self.team: Team | None = None  # The other ranks, once they have warmed up by themselves.
         self.counts = Counter(graph_steps=0, eager_steps=0, blocks_zeroed=0, matmul_fallbacks=0)
         self.storage = CacheStorage(model.layout, plan.budget.blocks, plan.device)
         self.embeddings = None
@@ -62,24 +70,28 @@ class Runner:
         self.counts["blocks_zeroed"] += len(step.zero)
         self.storage.copy(step.copies)
         if not step.chunks:
-            return Launched(self._mark())
+            return Launched(self._mark(), others=self._relay(step))
 
         rows, starts, counts, samples = np.array(step.chunks, np.int32).T
         prepared = self._inputs.prepare(Chunks(rows, starts, counts))
         images = self._gather_images(step, prepared.last_tokens - counts + 1) if step.embedded else None
         # Only now, so that the device does not idle while the host prepares.
         turn = self.turns.take() if self.turns else None
+        others = self._relay(step)
         batch = replace(prepared.batch, images=images, near_end=turn.near_end if turn else None)
         sampling = np.flatnonzero(samples)
         logits = self._compute(batch, prepared.replayable, prepared.last_tokens[sampling])
         sampled = None if logits is None else self._sampler.sample(logits, rows[sampling], (starts + counts)[sampling])
-        return Launched(self._mark(), sampled, turn)
+        return Launched(self._mark(), sampled, turn, others)
 
     def zero_embeddings(self, pages: list[int]) -> Launched:
         assert self.embeddings
         self.embeddings.zero(pages)
         self.counts["blocks_zeroed"] += len(pages)
-        return Launched(self._mark())
+        return Launched(self._mark(), others=self.team.ask("zero_embeddings", pages=pages) if self.team else ())
+
+    def _relay(self, step: Step) -> Sequence[Future[None]]:
+        return self.team.ask("step", **step.to_message()) if self.team else ()
 
     def _gather_images(self, step: Step, first_tokens: Ints) -> ImageTokens:
         assert self.embeddings
@@ -99,7 +111,7 @@ class Runner:
         if not count:
             return None
         wanted = stage(np.resize(sampled_tokens, self._shapes.padded(count)), self._device)
-        return self._model.head(hidden.index_select(0, wanted))[:count]
+        return self._model.vocabulary.logits(hidden.index_select(0, wanted))[:count]
 
     def _mark(self) -> torch.cuda.Event | None:
         return torch.cuda.current_stream().record_event() if self._shapes.on_gpu else None
@@ -109,7 +121,7 @@ class Runner:
 
     def _choose_matmuls(self) -> None:
         differing = prefer_library(self._model.linears, self._shapes.library_rows(self._shapes.max_step_tokens))
-        differing += prefer_library([self._model.head], self._shapes.library_rows(self._shapes.max_samples))
+        differing += prefer_library([self._model.vocabulary.head], self._shapes.library_rows(self._shapes.max_samples))
         self.counts["matmul_fallbacks"] = differing
         if differing:
             log.warning(

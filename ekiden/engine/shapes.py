@@ -56,14 +56,17 @@ class StepShapes:
     def working_bytes(self, model: Model) -> int:
         """An upper bound on every tensor but the weights and the pool. The runner checks it at start."""
         heads, item = model.heads, model.weights.dtype.itemsize if self.on_gpu else 4
-        widest = max(len(linear.weight) for linear in model.linears)
+        widest, ranks = max(linear.weight.shape[0] for linear in model.linears), model.weights.ranks.size
         token = (4 * model.hidden_size + 4 * heads.queries * heads.width + 3 * widest) * item
+        token += model.values_per_token * item * (1 if self.on_gpu else 4)
+        if ranks > 1:  # The parts of a sum.
+            token += (ranks + 3) * model.hidden_size * item
         if model.images:  # Its embedding, and the look-up of its angles.
             token += (model.images.levels + 1) * model.hidden_size * item + 8 * heads.width
         activations = (self.padded(self.max_step_tokens) + max(self.graph_sizes, default=0)) * token
         graph_outputs = sum(self.graph_sizes) * model.hidden_size * item
         copied = min(self.max_samples, COPIED_ROWS) * (model.vocab_size * 8 + self.max_length * 6) * 4
-        logits = 3 * self.padded(self.max_samples) * model.vocab_size * item + copied
+        logits = (3 if ranks == 1 else 5) * self.padded(self.max_samples) * model.vocab_size * item + copied
         tables = (self.max_requests + 1) * (self.max_length + 1 + model.layout.blocks_for(self.max_length)) * 4
         angles = (self.max_length + self.padded(self.max_step_tokens)) * heads.width * 4
         attention = self.attention_parts * heads.queries * (heads.width + 4) * 4
@@ -71,6 +74,7 @@ class StepShapes:
             # The torch forms gather a sequence's keys and values, build masks, and widen narrow weights.
             masked_rows = max(self.max_step_tokens, 8 * self.max_requests) * heads.group
             attention = self.max_length * (4 * heads.kv * heads.width + masked_rows) * 4
-            if model.weights.dtype.itemsize < 4 or model.tied:  # A tied head is packed into a copy.
+            if model.weights.dtype.itemsize < 4 or model.vocabulary.tied:  # A tied head is packed into a copy.
                 activations += max(model.vocab_size, widest) * model.hidden_size * 4
+            activations += model.weights.unpacking_bytes
         return activations + graph_outputs + logits + tables + angles + attention + SLACK_BYTES

@@ -1,20 +1,21 @@
 """The layers that models are made of."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from transformers import PreTrainedConfig
 
 from ekiden.core.errors import StartupError
-from ekiden.kernels.activation import gate
 from ekiden.kernels.attention import AttentionPlan, attend
-from ekiden.kernels.matmul import library_is_stable, library_rows, matmul, pack
 from ekiden.kernels.norm import add_norm
 from ekiden.kernels.paging import KVPages, TokenPlaces
 from ekiden.kernels.rope import HeadNorm, rotate_and_cache
+from ekiden.models.linear import Linear
+from ekiden.models.parts import Part
 from ekiden.models.weights import Weights
+from ekiden.parallel.ranks import Ranks
 
 
 class ImageTokens(NamedTuple):
@@ -53,45 +54,19 @@ class Heads(NamedTuple):
     def group(self) -> int:
         return self.queries // self.kv
 
-
-class Linear:
-    """With `gating`, the first half of the outputs gates the second."""
-
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None = None, gating: bool = False) -> None:
-        self.weight, self._bias, self._gating = pack(weight), bias, gating
-        self.library_rows: Collection[int] = ()
-
-    @classmethod
-    def fused(
-        cls, weights: Weights, inputs: int, outputs: Mapping[str, int], bias: bool, gating: bool = False
-    ) -> "Linear":
-        """Several of the checkpoint's projections as one."""
-        weight = weights.take({f"{name}.weight": (width, inputs) for name, width in outputs.items()})
-        biases = weights.take({f"{name}.bias": (width,) for name, width in outputs.items()}) if bias else None
-        return cls(weight, biases, gating)
-
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        library = x.shape[0] in self.library_rows
-        if self._bias is None:
-            return matmul(x, self.weight, gating=self._gating, library=library)
-        out = matmul(x, self.weight, library=library).add_(self._bias)
-        return gate(out) if self._gating else out
+    def share(self, ranks: Ranks) -> tuple[range, range]:
+        """A rank's query heads and KV heads. With fewer KV heads than ranks, several ranks each have a copy of one."""
+        queries = ranks.share(self.queries, "count of heads")
+        if ranks.size % self.kv:
+            return queries, ranks.share(self.kv, "count of KV heads")
+        return queries, range(own := queries.start // self.group, own + 1)
 
 
-def prefer_library(linears: Iterable[Linear], row_counts: range) -> int:
-    """Use the matrix library at these row counts where it keeps bits stable. Returns how many shapes it fails."""
-    agreed: dict[torch.Size, Collection[int]] = {}
-    for linear in linears:
-        weight = linear.weight
-        if weight.shape not in agreed:
-            if weight.is_cuda:
-                agreed[weight.shape] = library_rows(weight, row_counts)
-                if len(agreed[weight.shape]) < len(row_counts):
-                    linear(weight.new_zeros(row_counts[0], weight.shape[1]))  # Compiles what runs in its place.
-            else:
-                agreed[weight.shape] = row_counts if library_is_stable(weight) else ()
-        linear.library_rows = agreed[weight.shape]
-    return sum(len(rows) < len(row_counts) for rows in agreed.values())
+class Mlp(Protocol):
+    linears: Sequence[Linear]
+    values_per_token: int  # What it holds at once, beside its linear layers' outputs.
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor: ...
 
 
 class Norm:
@@ -108,11 +83,12 @@ class Attention:
     def __init__(
         self, config: PreTrainedConfig, weights: Weights, name: str, *, qkv_bias: bool, out_bias: bool, head_norm: bool
     ) -> None:
-        heads = Heads.of(config)
-        wide, narrow = heads.queries * heads.width, heads.kv * heads.width
-        widths = {f"{name}.q_proj": wide, f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
-        self._qkv = Linear.fused(weights, config.hidden_size, widths, qkv_bias)
-        self._out = Linear.fused(weights, wide, {f"{name}.o_proj": config.hidden_size}, out_bias)
+        heads, hidden, self._ranks = Heads.of(config), config.hidden_size, weights.ranks
+        queries, kv = (range(own.start * heads.width, own.stop * heads.width) for own in heads.share(weights.ranks))
+        wide, narrow = heads.queries * heads.width, Part((heads.kv * heads.width, hidden), kv)
+        parts = {f"{name}.q_proj": Part((wide, hidden), queries), f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
+        self._qkv = Linear.fused(weights, parts, qkv_bias)
+        self._out = Linear.fused(weights, {f"{name}.o_proj": Part((hidden, wide), None, queries)}, out_bias)
         self.linears = self._qkv, self._out
         self._norm = None
         if head_norm:
@@ -124,19 +100,26 @@ class Attention:
         return rotate_and_cache(self._qkv(x), batch.angles, self._norm, pages, batch.places)
 
     def __call__(self, x: torch.Tensor, batch: Batch, pages: KVPages) -> torch.Tensor:
-        return self._out(attend(self.write_cache(x, batch, pages), pages, batch.places, batch.attention))
+        attended = attend(self.write_cache(x, batch, pages), pages, batch.places, batch.attention)
+        return self._ranks.sum(self._out(attended))
 
 
 class GatedMlp:
+    values_per_token = 0
+
     def __init__(self, config: PreTrainedConfig, weights: Weights, name: str, *, bias: bool) -> None:
-        if config.hidden_act != "silu":
-            raise StartupError(f"the activation {config.hidden_act!r} is not supported; silu is")
-        hidden, inner = config.hidden_size, config.intermediate_size
-        self._up = Linear.fused(
-            weights, hidden, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, bias, gating=True
-        )
-        self._down = Linear.fused(weights, inner, {f"{name}.down_proj": hidden}, bias)
-        self.linears = self._up, self._down
+        check_activation(config)
+        hidden, inner, self._ranks = config.hidden_size, config.intermediate_size, weights.ranks
+        own = weights.ranks.share(inner, "MLP width")
+        parts = dict.fromkeys([f"{name}.gate_proj", f"{name}.up_proj"], Part((inner, hidden), own))
+        self._up = Linear.fused(weights, parts, bias, gating=True)
+        self._down = Linear.fused(weights, {f"{name}.down_proj": Part((hidden, inner), None, own)}, bias)
+        self.linears: Sequence[Linear] = self._up, self._down
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self._down(self._up(x))
+        return self._ranks.sum(self._down(self._up(x)))
+
+
+def check_activation(config: PreTrainedConfig) -> None:
+    if config.hidden_act != "silu":
+        raise StartupError(f"the activation {config.hidden_act!r} is not supported; silu is")

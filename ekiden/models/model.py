@@ -10,12 +10,13 @@ from ekiden.cache.layout import CacheGroup, CacheLayout, Segment
 from ekiden.cache.storage import CacheStorage
 from ekiden.core.errors import StartupError
 from ekiden.kernels.paging import KVPages
-from ekiden.models.layers import Attention, Batch, GatedMlp, Heads, Linear, Norm
+from ekiden.models.layers import Attention, Batch, Heads, Mlp, Norm
 from ekiden.models.rotary import Rotary
+from ekiden.models.vocabulary import Vocabulary
 from ekiden.models.weights import Weights
 
 # Makes the layer whose tensors' names start with the given prefix.
-Architecture = Callable[[PreTrainedConfig, Weights, str], tuple[Attention, GatedMlp]]
+Architecture = Callable[[PreTrainedConfig, Weights, str], tuple[Attention, Mlp]]
 
 
 class ImageFormat(NamedTuple):
@@ -32,7 +33,7 @@ def embedding_layout(values: int, dtype: torch.dtype) -> CacheLayout:
 
 class _Layer(NamedTuple):
     attention: Attention
-    mlp: GatedMlp
+    mlp: Mlp
     attention_norm: Norm
     mlp_norm: Norm
 
@@ -43,18 +44,22 @@ class Model:
     ) -> None:
         if unsupported := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
             raise StartupError(f"layers of the type {unsupported.pop()} are not supported")
+        window = None if getattr(config, "layer_types", None) else getattr(config, "sliding_window", None)
+        if window and window < config.max_position_embeddings:
+            raise StartupError(f"a sliding window of {window} tokens is not supported")
         self.weights = weights
         self.vocab_size: int = config.vocab_size
         self.hidden_size: int = config.hidden_size
-        self.heads = Heads.of(config)
+        whole = Heads.of(config)
+        queries, kv = whole.share(weights.ranks)
+        self.heads = Heads(len(queries), len(kv), whole.width)  # Of this rank.
         self.rotary = Rotary(config.rope_parameters, self.heads.width, config.max_position_embeddings)
         if images and images.axes and 2 * len(images.axes) != self.heads.width:
             raise StartupError(f"mrope_section in config.json must add up to {self.heads.width // 2}")
         self.images = images
         self.embedding_layout = embedding_layout(images.levels * self.hidden_size, weights.dtype) if images else None
 
-        table = (self.vocab_size, self.hidden_size)
-        self._embedding = weights.take({"model.embed_tokens.weight": table})
+        self.vocabulary = Vocabulary(config, weights)
         self._layers = [
             _Layer(
                 *architecture(config, weights, name),
@@ -64,8 +69,7 @@ class Model:
             for name in (f"model.layers.{index}" for index in range(config.num_hidden_layers))
         ]
         self._final_norm = Norm(config, weights, "model.norm")
-        self.tied: bool = config.tie_word_embeddings
-        self.head = Linear(self._embedding if self.tied else weights.take({"lm_head.weight": table}))
+        self.values_per_token = max(layer.mlp.values_per_token for layer in self._layers)
         self.linears = [linear for layer in self._layers for linear in (*layer.attention.linears, *layer.mlp.linears)]
 
         segments = tuple(Segment(name, self.heads.kv * self.heads.width) for name in KVPages._fields)
@@ -85,7 +89,7 @@ class Model:
         ]
 
     def forward(self, tokens: torch.Tensor, batch: Batch, cache: Sequence[KVPages]) -> torch.Tensor:
-        """Write the tokens' cache, and return what `head` turns into logits."""
+        """Write the tokens' cache, and return what the vocabulary turns into logits."""
         return self._final_norm(*self._run(self._layers, tokens, batch, cache))
 
     def write_cache(self, tokens: torch.Tensor, batch: Batch, cache: Sequence[KVPages]) -> None:
@@ -96,7 +100,7 @@ class Model:
     def _run(
         self, layers: Sequence[_Layer], tokens: torch.Tensor, batch: Batch, cache: Sequence[KVPages]
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        residual, update = torch.nn.functional.embedding(tokens, self._embedding), None
+        residual, update = self.vocabulary.embed(tokens), None
         if images := batch.images:
             residual[images.indexes] = images.embeddings[0]
         for level, (layer, pages) in enumerate(zip(layers, cache, strict=False), 1):

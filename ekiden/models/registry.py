@@ -8,10 +8,13 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
+from ekiden.models.formats import read_formats
 from ekiden.models.llama import llama
+from ekiden.models.mixtral import mixtral
 from ekiden.models.model import Architecture, ImageFormat, Model
 from ekiden.models.qwen2 import qwen2
 from ekiden.models.qwen3 import qwen3
+from ekiden.models.qwen3_moe import qwen3_moe
 from ekiden.models.vision.idefics3 import idefics3
 from ekiden.models.vision.qwen2_5_vl import qwen2_5_vl, qwen2_5_vl_format
 from ekiden.models.vision.qwen3_vl import qwen3_vl, qwen3_vl_format
@@ -26,7 +29,13 @@ class VisionArchitecture(NamedTuple):
     text: str | None = None  # The language model's type, unless its own config names one of `ARCHITECTURES`.
 
 
-ARCHITECTURES: dict[str, Architecture] = {"llama": llama, "qwen2": qwen2, "qwen3": qwen3}
+ARCHITECTURES: dict[str, Architecture] = {
+    "llama": llama,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+    "qwen3_moe": qwen3_moe,
+    "mixtral": mixtral,
+}
 VISION_ARCHITECTURES = {
     "idefics3": VisionArchitecture(idefics3),
     "qwen2_5_vl": VisionArchitecture(qwen2_5_vl, qwen2_5_vl_format, "qwen2"),
@@ -34,7 +43,7 @@ VISION_ARCHITECTURES = {
 }
 _SIZES = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
-    "max_position_embeddings",
+    "max_position_embeddings", "num_experts", "num_experts_per_tok", "moe_intermediate_size", "decoder_sparse_step",
 )  # fmt: skip
 _TOWER_SIZES = (
     "hidden_size", "intermediate_size", "num_hidden_layers", "depth", "num_attention_heads", "num_heads", "patch_size",
@@ -51,6 +60,7 @@ def build_model(checkpoint: Checkpoint, weights: Weights) -> Model:
     _check_type(checkpoint, text_type, ARCHITECTURES)
     _check_sizes(checkpoint, text, _SIZES)
     text.tie_word_embeddings = config.tie_word_embeddings
+    weights.formats = read_formats(checkpoint)
     return Model(ARCHITECTURES[text_type], text, weights, vision.image_format(config) if vision else None)
 
 
@@ -64,10 +74,6 @@ def build_tower(checkpoint: Checkpoint, weights: Weights, max_image_tokens: int 
 
 def _read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     _check_type(checkpoint, str(checkpoint.config.get("model_type")), [*ARCHITECTURES, *VISION_ARCHITECTURES])
-    if quantization := checkpoint.config.get("quantization_config"):
-        raise StartupError(
-            f"{checkpoint.name} is quantised with {quantization.get('quant_method')}, which is not supported"
-        )
     try:
         return AutoConfig.for_model(**deepcopy(checkpoint.config))  # It changes the dicts within.
     except Exception as error:  # Its checks raise errors with no common base.

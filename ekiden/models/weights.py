@@ -3,22 +3,24 @@
 import math
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from ekiden.cache.layout import round_up
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
+from ekiden.models.formats import Formats
+from ekiden.models.parts import Part, Shape, open_tensors
+from ekiden.parallel.ranks import Ranks
 
-Shape = tuple[int, ...]
 _ALIGNMENT = 256
 _FLOAT_TYPES = ("BF16", "F16", "F32")
+_PACKED_TYPES = {torch.uint8: ("U8",), torch.float8_e4m3fn: ("F8_E4M3",)}
+_ALONE = Ranks()
 # Vision models nest their parts under these, depending on the family and on the transformers that saved them.
 _NESTING = re.compile(r"(?<=^model\.)(language_model|text_model)\.|^model\.(?=visual\.)")
 
@@ -27,6 +29,7 @@ class _Place(NamedTuple):
     offset: int
     shape: Shape
     row_stride: int
+    dtype: torch.dtype
 
 
 class Stored(NamedTuple):
@@ -37,38 +40,54 @@ class Stored(NamedTuple):
 class Weights:
     """Layers ask it for their tensors. This base gives out only their shapes, and notes where each would lie."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: torch.dtype, ranks: Ranks = _ALONE) -> None:
+        self.dtype, self.ranks = dtype, ranks
         self.nbytes = 0
+        self.formats: Formats = lambda module: None
+        self.matrices: list[Mapping[str, Part]] = []  # The modules that may be quantised, as they are joined.
+        self._parts: dict[str, Part] = {}
         self._places: dict[str, _Place] = {}
 
-    def take(self, parts: Mapping[str, Shape], aligned_rows: bool = False) -> torch.Tensor:
+    @property
+    def unpacking_bytes(self) -> int:
+        """What the torch form of the largest quantised product holds, which joins three modules at most."""
+        packed = (part for joined in self.matrices for module, part in joined.items() if self.formats(module))
+        return 3 * 16 * max((math.prod(part.kept_shape) for part in packed), default=0)
+
+    def take(
+        self, parts: Mapping[str, Shape | Part], aligned_rows: bool = False, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
         """The checkpoint's tensors of these names, joined along their first dimension.
 
         With `aligned_rows`, each row starts at a multiple of 8 values.
         """
-        shapes = list(parts.values())
+        own = {name: part if isinstance(part, Part) else Part(part) for name, part in parts.items()}
+        dtype, shapes = dtype or self.dtype, [part.kept_shape for part in own.values()]
         row_stride = round_up(math.prod(shapes[0][1:]), 8 if aligned_rows else 1)
         start = end = self.nbytes
-        for name, shape in parts.items():
-            self._places[name] = _Place(end, shape, row_stride)
-            end += shape[0] * row_stride * self.dtype.itemsize
+        for name, shape in zip(own, shapes, strict=True):
+            self._places[name] = _Place(end, shape, row_stride, dtype)
+            end += shape[0] * row_stride * dtype.itemsize
+        self._parts |= own
         self.nbytes = round_up(end, _ALIGNMENT)
-        return self._fetch(list(parts), _Place(start, (sum(shape[0] for shape in shapes), *shapes[0][1:]), row_stride))
+        whole = sum(shape[0] for shape in shapes), *shapes[0][1:]
+        return self._fetch(list(own), _Place(start, whole, row_stride, dtype))
 
     def locate(self, checkpoint: Checkpoint) -> dict[str, Stored]:
         """The file of each tensor. Reads only headers, and refuses files that do not match the config."""
         files = {}
         for path in checkpoint.weight_files():
-            with _open(path) as file:
+            with open_tensors(path) as file:
                 keys = {_NESTING.sub("", key): key for key in file.keys()}  # noqa: SIM118 (it is no dict)
                 for name in self._places.keys() & keys:
-                    stored, wanted = file.get_slice(keys[name]), self._places[name].shape
-                    if (shape := tuple(stored.get_shape())) != wanted:
-                        raise StartupError(f"{name} in {path} has the shape {shape}, but config.json implies {wanted}")
-                    if stored.get_dtype() not in _FLOAT_TYPES:
+                    stored, wanted = file.get_slice(keys[name]), self._parts[name]
+                    if not wanted.matches(shape := tuple(stored.get_shape())):
                         raise StartupError(
-                            f"{name} in {path} is stored as {stored.get_dtype()}, which is not supported"
+                            f"{name} in {path} has the shape {shape}, but config.json implies {wanted.shape}"
+                        )
+                    if stored.get_dtype() not in (types := _PACKED_TYPES.get(self._places[name].dtype, _FLOAT_TYPES)):
+                        raise StartupError(
+                            f"{name} in {path} is stored as {stored.get_dtype()}, but config.json implies {' or '.join(types)}"
                         )
                     files[name] = Stored(path, keys[name])
         if missing := [name for name in self._places if name not in files]:
@@ -78,14 +97,17 @@ class Weights:
     def load(self, checkpoint: Checkpoint, device: torch.device) -> torch.Tensor:
         """Allocate the memory for `GpuWeights`, and fill it."""
         files = self.locate(checkpoint)
+        if any(place.dtype is torch.float8_e4m3fn and name.endswith(".weight") for name, place in self._places.items()):
+            _check_fp8(device)
         memory = torch.zeros(self.nbytes, dtype=torch.uint8, device=device)
         torch.cuda.synchronize(device)
 
         def load_file(path: Path) -> None:
-            with _open(path) as file:
+            with open_tensors(path) as file:
                 for name, stored in files.items():
                     if stored.path == path:
-                        self._view(memory, self._places[name]).copy_(file.get_tensor(stored.name))
+                        values = self._parts[name].read(file, stored.name)
+                        self._view(memory, self._places[name])[: len(values)] = values
 
         with ThreadPoolExecutor(8) as threads:
             list(threads.map(load_file, {stored.path for stored in files.values()}))
@@ -93,16 +115,16 @@ class Weights:
         return memory
 
     def _fetch(self, names: list[str], place: _Place) -> torch.Tensor:
-        return torch.empty(place.shape, dtype=self.dtype, device="meta")
+        return torch.empty(place.shape, dtype=place.dtype, device="meta")
 
     def _view(self, memory: torch.Tensor, place: _Place) -> torch.Tensor:
-        rows = memory[place.offset :][: place.shape[0] * place.row_stride * self.dtype.itemsize].view(self.dtype)
+        rows = memory[place.offset :][: place.shape[0] * place.row_stride * place.dtype.itemsize].view(place.dtype)
         return rows.view(-1, place.row_stride)[:, : math.prod(place.shape[1:])].view(place.shape)
 
 
 class GpuWeights(Weights):
-    def __init__(self, dtype: torch.dtype, memory: torch.Tensor) -> None:
-        super().__init__(dtype)
+    def __init__(self, dtype: torch.dtype, memory: torch.Tensor, ranks: Ranks) -> None:
+        super().__init__(dtype, ranks)
         self._memory = memory
 
     def checksum(self) -> str:
@@ -119,8 +141,8 @@ class GpuWeights(Weights):
 class CpuWeights(Weights):
     """Each tensor is read when it is asked for and is its layer's own, so packing it frees the original."""
 
-    def __init__(self, dtype: torch.dtype, files: Mapping[str, Stored]) -> None:
-        super().__init__(dtype)
+    def __init__(self, dtype: torch.dtype, files: Mapping[str, Stored], ranks: Ranks) -> None:
+        super().__init__(dtype, ranks)
         self._files = files
         self._crc = 0
 
@@ -128,26 +150,22 @@ class CpuWeights(Weights):
         return f"{self._crc:08x}"
 
     def _fetch(self, names: list[str], place: _Place) -> torch.Tensor:
-        tensor = torch.empty(place.shape, dtype=self.dtype)
+        tensor = torch.zeros(place.shape, dtype=place.dtype)
         for name, rows in zip(names, tensor.split([self._places[name].shape[0] for name in names]), strict=True):
-            with _open(self._files[name].path) as file:
-                stored = file.get_tensor(self._files[name].name)
+            with open_tensors(self._files[name].path) as file:
+                stored = self._parts[name].read(file, self._files[name].name).contiguous()
                 self._crc = zlib.crc32(stored.view(torch.uint8).numpy().data, self._crc)
-                rows.copy_(stored)
+                rows[: len(stored)] = stored
         return tensor
 
 
 def open_weights(wanted: Weights, checkpoint: Checkpoint, device: torch.device) -> CpuWeights | GpuWeights:
     """Real weights, for a second build of what was built on `wanted`."""
     if device.type == "cuda":
-        return GpuWeights(wanted.dtype, wanted.load(checkpoint, device))
-    return CpuWeights(wanted.dtype, wanted.locate(checkpoint))
+        return GpuWeights(wanted.dtype, wanted.load(checkpoint, device), wanted.ranks)
+    return CpuWeights(wanted.dtype, wanted.locate(checkpoint), wanted.ranks)
 
 
-@contextmanager
-def _open(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except SafetensorError as error:
-        raise StartupError(f"{path} is damaged or cut off: {error}") from None
+def _check_fp8(device: torch.device) -> None:
+    if torch.cuda.get_device_capability(device) < (8, 9):
+        raise StartupError(f"FP8 weights need a GPU of compute capability 8.9 or more, which {device} is not")

@@ -1,8 +1,10 @@
 """What the scheduler asks of the runner, and what comes back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from ekiden.core.sampling import TokenLogprobs
+from ekiden.core.images import PromptImage
+from ekiden.core.sampling import Sampling, TokenLogprobs
 from ekiden.scheduler.sequence import Sequence
 
 
@@ -20,6 +22,26 @@ class Step:
     # The scheduler's own notes.
     sequences: list[Sequence] = field(default_factory=list)  # One for each chunk.
     retired: list[Sequence] = field(default_factory=list)  # To be released once this step has run.
+
+    def to_message(self) -> dict[str, Any]:
+        """What the runner of another rank needs."""
+        joined = [
+            (one.row, one.tokens, one.prompt_length, one.sampling, [image[1:] for image in one.images])
+            for one in self.joined
+        ]
+        plain = "table_writes", "zero", "copies", "chunks", "embedded"
+        return {"joined": joined, **{name: getattr(self, name) for name in plain}}
+
+    @classmethod
+    def from_message(cls, fields: dict[str, Any]) -> "Step":
+        joined = [
+            Sequence(
+                tokens, prompt_length, sampling and Sampling(*sampling), row=row,
+                images=tuple(PromptImage(b"", *image) for image in images),
+            )
+            for row, tokens, prompt_length, sampling, images in fields["joined"]
+        ]  # fmt: skip
+        return replace(cls(**fields), joined=joined)
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,29 @@
 """What prefill and decode share: the engine, driven from the event loop."""
 
+import logging
+import os
+from concurrent.futures import Future
+from functools import partial
 from typing import Self
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import Membership
 from ekiden.engine.engine import Engine
 from ekiden.engine.plan import Plan
-from ekiden.kv_transfer.transport import Transport
+from ekiden.kv_transfer.transport import Relay, Transport
 from ekiden.protos.internal_pb2 import WorkerStatus
 from ekiden.worker.engine_loop import EngineLoop
 from ekiden.worker.options import WorkerOptions
 from ekiden.worker.worker import Work, Worker
 
+log = logging.getLogger(__name__)
+
 
 class EngineWorker(Worker):
     def __init__(self, checkpoint: Checkpoint, engine: Engine, local_only: bool) -> None:
-        super().__init__(checkpoint, engine.plan, engine.weights_checksum, engine.runner.storage.bytes, local_only)
-        self.engine = engine
+        self.engine, pool = engine, engine.runner.storage.bytes
+        super().__init__(checkpoint, engine.plan, engine.weights_checksum, pool, local_only, self.relay("storage"))
+        self.fingerprint["tp"] = str(engine.plan.tp)
         self.loop = EngineLoop(engine)
         if not engine.plan.shapes.on_gpu:  # There the slower form has bits of its own.
             self.fingerprint["matmul fallbacks"] = str(engine.counts["matmul_fallbacks"])
@@ -24,8 +31,14 @@ class EngineWorker(Worker):
     @classmethod
     def load(cls, options: WorkerOptions) -> Self:
         assert isinstance(options.plan, Plan)
-        engine = Engine(options.checkpoint, options.plan, options.shared, options.seat)
+        engine = Engine(options.checkpoint, options.plan, options.shared, options.seat, options.spread)
+        if engine.team:
+            engine.team.lost.add_done_callback(_exit)
         return cls(options.checkpoint, engine, options.local_only)
+
+    def relay(self, pool: str) -> Relay | None:
+        """For the transport of the runner's pool of this name."""
+        return partial(self.engine.team.ask, pool=pool) if self.engine.team else None
 
     @property
     def busy_since(self) -> float | None:
@@ -39,6 +52,7 @@ class EngineWorker(Worker):
         embedding_bytes = runner.embeddings.bytes.nbytes if runner.embeddings else 0
         status = WorkerStatus(
             max_model_len=self.engine.plan.max_model_len,
+            tp=self.engine.plan.tp,
             vocab_size=self.engine.vocab_size,
             pool_bytes=runner.storage.bytes.nbytes + embedding_bytes,
             embedding_pool_bytes=embedding_bytes,
@@ -54,3 +68,9 @@ class EngineWorker(Worker):
 
 def traffic(transport: Transport) -> WorkerStatus:
     return WorkerStatus(counts={"received_bytes": transport.received_bytes}, read_seconds=transport.read_seconds)
+
+
+def _exit(lost: Future[str]) -> None:
+    """At once, as the device's thread may be waiting for that rank."""
+    log.critical("%s, so the whole worker ends", lost.result())
+    os._exit(1)

@@ -40,14 +40,8 @@ class Lender(Worker):
         add_LenderServicer_to_server(self, server)
 
     async def Pair(self, request: Empty, context: Context) -> AsyncIterator[PeerInfo]:
-        pool = self.transport.local
-        yield PeerInfo(
-            id=self.id,
-            fingerprint=self.terms,
-            nixl_metadata=self.transport.metadata,
-            pool_address=pool.address,
-            device_index=pool.device_index,
-        )
+        pools = [PeerInfo.Pool(**pool._asdict()) for pool in self.transport.pools]
+        yield PeerInfo(id=self.id, fingerprint=self.terms, pools=pools)
         await asyncio.Event().wait()
 
     async def Lease(self, messages: AsyncIterator[LeaseMessage], context: Context) -> None:

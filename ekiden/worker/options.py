@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import Directory
 from ekiden.core.rpc import is_loopback
+from ekiden.engine.group import Spread
 from ekiden.engine.plan import DevicePlan
 from ekiden.engine.sharing import SharedWeights
 from ekiden.engine.turns import Seat
@@ -20,7 +21,8 @@ class WorkerOptions:
     advertise_host: str | None = None
     metrics_port: int | None = None
     socket_address: str | None = None  # A Unix socket to listen on, in place of the host and port.
-    shared: SharedWeights | None = None
+    spread: Spread | None = None
+    shared: tuple[SharedWeights, ...] = ()  # For each rank.
     seat: Seat | None = None  # If it takes turns with others on its device.
 
     @property

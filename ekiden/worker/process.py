@@ -7,13 +7,12 @@ import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext
 
-import torch
 import uvloop
 
 from ekiden.core.membership import open_membership
 from ekiden.core.rpc import join_address, make_server
 from ekiden.core.signals import stop_event
-from ekiden.engine.plan import RUNTIME_BYTES
+from ekiden.engine.plan import limit_memory
 from ekiden.worker.monitoring import monitored
 from ekiden.worker.options import WorkerOptions
 from ekiden.worker.worker import Worker
@@ -23,14 +22,8 @@ log = logging.getLogger(__name__)
 
 def run_worker(service: type[Worker], options: WorkerOptions, on_ready: Callable[[], None]) -> None:
     """Returns on SIGTERM or SIGINT."""
-    plan = options.plan
     worker = service.load(options)
-    if plan.device.type == "cuda":
-        # Past this, PyTorch frees the memory that it keeps for reuse instead of taking more.
-        tensors = plan.own_bytes - RUNTIME_BYTES["cuda"] + (0 if options.shared else plan.budget.weights_bytes)
-        torch.cuda.empty_cache()
-        total = torch.cuda.get_device_properties(plan.device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, tensors / total), plan.device)
+    limit_memory(options.plan, bool(options.shared))
     gc.freeze()  # Or each full collection would walk all of torch and transformers, and stall every stream.
     uvloop.run(_serve_until_stopped(worker, options, on_ready))
 

@@ -11,14 +11,12 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 import grpc
 import torch
-import triton
 
 from ekiden.cache.layout import CacheLayout
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import Membership, Role
 from ekiden.core.rpc import PROTOCOL_VERSION
-from ekiden.engine.devices import device_kind
-from ekiden.engine.engine import NUMERICS_VERSION
+from ekiden.engine.devices import device_kind, numerics
 from ekiden.engine.plan import DevicePlan
 from ekiden.kv_transfer import transport
 from ekiden.protos.internal_pb2 import Empty, WorkerStatus
@@ -37,13 +35,19 @@ class Worker(ABC):
     role: ClassVar[Role]
 
     def __init__(
-        self, checkpoint: Checkpoint, plan: DevicePlan, weights_checksum: str, pool: torch.Tensor, local_only: bool
+        self,
+        checkpoint: Checkpoint,
+        plan: DevicePlan,
+        weights_checksum: str,
+        pool: torch.Tensor,
+        local_only: bool,
+        relay: transport.Relay | None = None,
     ) -> None:
         self.id = f"{self.role}-{secrets.token_hex(6)}"
         self._plan = plan
         if pool.is_cuda:
             torch.cuda.set_device(plan.device)  # UCX copies in the context of the calling thread.
-        self.transport = transport.Transport(self.id, pool, local_only)
+        self.transport = transport.Transport(self.id, pool, local_only, relay=relay)
         self.fingerprint = {
             "config": checkpoint.config_digest,
             "weights": weights_checksum,
@@ -51,7 +55,7 @@ class Worker(ABC):
             "dtype": str(plan.dtype).removeprefix("torch."),
             "device": device_kind(plan.device),
             "protocol": str(PROTOCOL_VERSION),
-            "numerics": f"{NUMERICS_VERSION} on torch {torch.__version__} and Triton {triton.__version__}",
+            "numerics": numerics(),
         }
         self._watchers: set[asyncio.Event] = set()
 

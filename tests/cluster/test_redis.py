@@ -5,38 +5,11 @@ import signal
 from contextlib import ExitStack
 
 import pytest
-import redis
 
 from tests.checkpoints import random_prompt, write_checkpoint
-from tests.servers import Cluster, bits, bits_in_process, ekiden, free_port, started, wait_for
+from tests.servers import ByHand, bits, bits_in_process, free_port, wait_for
 
 FIELDS = {"seed": 0, "logprobs": 0}
-
-
-class ByHand(Cluster):
-    def __init__(self, stack, folder, model, redis_server):
-        super().__init__()
-        self._stack, self._folder, self._model, self._redis_server = stack, folder, model, redis_server
-        self.redis_port = free_port()
-        self.log = folder / "all.log"
-
-    def start_redis(self):
-        options = ["--port", str(self.redis_port), "--bind", "127.0.0.1", "--save", "", "--dir", self._folder]
-        return self._stack.enter_context(started([self._redis_server, *options], self.log))
-
-    def start(self, role, *flags, model=None):
-        own = self.flags if role == "router" else ("--device", "cpu", "--memory", "1GiB")
-        command = ekiden(role, model or self._model, *own, *flags)
-        return self._stack.enter_context(
-            started(command, self.log, EKIDEN_REDIS=f"redis://127.0.0.1:{self.redis_port}")
-        )
-
-    def links(self):
-        return [link for worker in self.workers("decode") for link in worker["links"]]
-
-    def registered(self, role):
-        with redis.Redis("127.0.0.1", self.redis_port) as client:
-            return client.zcard(f"ekiden:workers:{role}")
 
 
 @pytest.fixture

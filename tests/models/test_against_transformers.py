@@ -6,25 +6,14 @@ from tests.checkpoints import (
     REAL_SHAPES,
     SMALL_MODELS,
     SMOLLM2,
-    assert_greedy_agrees,
+    assert_float32_agrees,
     load_reference,
     random_prompt,
     reference_logprobs,
 )
 
-GREEDY = SamplingParams(temperature=0, max_tokens=6, logprobs=0, ignore_eos=True)
 # Both sides of the borders of blocks (64), of the steps' chunks (100) and of attention's segments (512).
 LENGTHS = 1, 63, 64, 65, 99, 100, 101, 128, 129, 510, 700
-
-
-def assert_float32_agrees(model, prompts, device):
-    with LLM(model, device=device, dtype="float32", memory="4GiB", max_step_tokens=100, max_requests=16) as llm:
-        results = llm.generate(prompts, GREEDY, progress=False)
-    reference = load_reference(model)
-    for result in results:
-        (output,) = result.outputs
-        logprobs = [entry.logprob for entry in output.logprobs]
-        assert_greedy_agrees(reference, result.prompt_token_ids, output.token_ids, logprobs)
 
 
 @pytest.mark.parametrize("name", SMALL_MODELS)
@@ -40,8 +29,9 @@ def test_smollm2_agrees_in_float32():
 
 
 @pytest.mark.gpu
-def test_the_triton_kernels_agree_in_float32(checkpoint):
-    assert_float32_agrees(checkpoint("qwen2-sharded"), [random_prompt(n, seed=0) for n in LENGTHS], "cuda")
+@pytest.mark.parametrize("name", ["qwen2-sharded", "qwen3-moe", "mixtral"])
+def test_the_triton_kernels_agree_in_float32(checkpoint, name):
+    assert_float32_agrees(checkpoint(name), [random_prompt(n, seed=0) for n in LENGTHS], "cuda")
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,9 @@ from ekiden.kernels.packed import Packed
 from ekiden.kernels.patch_attention import attend_patches
 from ekiden.kernels.patch_norm import normalize
 from ekiden.kernels.patch_rope import rotate_patches
+from ekiden.models.parts import Shape
 from ekiden.models.vision.patches import PatchBatch
-from ekiden.models.weights import Shape, Weights
+from ekiden.models.weights import Weights
 
 
 class Dense:

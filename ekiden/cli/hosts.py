@@ -1,0 +1,49 @@
+"""A worker whose ranks are spread over several hosts. The first host's process is the worker."""
+
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from yarl import URL
+
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import EkidenError, StartupError
+from ekiden.core.settings import EngineSettings
+from ekiden.engine.devices import choose_device
+from ekiden.engine.group import Spread, host_devices, start_rank
+
+log = logging.getLogger(__name__)
+
+
+def parse_spread(tp: int, hosts: int, index: int, leader: str) -> Spread:
+    if tp % hosts:
+        raise StartupError(f"--tp-hosts is {hosts}, and must divide this worker's {tp} ranks")
+    if index >= hosts:
+        raise StartupError(f"--tp-host-index is {index}, and must be below --tp-hosts, which is {hosts}")
+    if hosts == 1:
+        return Spread()
+    try:
+        if (url := URL(f"//{leader.strip()}")).raw_host and url.explicit_port and not url.raw_path.strip("/"):
+            return Spread(hosts, url.raw_host, url.explicit_port)
+    except ValueError:
+        pass
+    raise StartupError(f"--tp-leader is {leader!r}, and must be the HOST:PORT at which host 0 awaits the others")
+
+
+def run_other_host(checkpoint: Checkpoint, settings: EngineSettings, spread: Spread, index: int) -> NoReturn:
+    """Runs this host's ranks until one ends. They get all other settings from the first."""
+    count = settings.tp // spread.hosts
+    devices = enumerate(host_devices(choose_device(settings.device), count), index * count)
+    for number in signal.SIGTERM, signal.SIGINT:
+        signal.signal(number, lambda *_: sys.exit(0))
+    ranks = [start_rank(checkpoint.name, spread, rank, settings.tp, device) for rank, device in devices]
+    log.info("running ranks %d to %d for the worker at %s", index * count, (index + 1) * count - 1, spread.host)
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.wait()
+    raise EkidenError("a rank has ended, and with it the worker. The log of host 0 says why")

@@ -1,0 +1,118 @@
+"""A worker's rank other than its first, as a process. It runs the first's steps, and moves its own blocks.
+
+All ranks have the same logits and sample the same tokens, so no step waits for a message about the one before.
+"""
+
+import asyncio
+import gc
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+from typing import Any, NoReturn
+
+import torch
+
+from ekiden.cache.budget import Budget
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import StartupError
+from ekiden.core.rpc import join_address
+from ekiden.engine.engine import Engine
+from ekiden.engine.group import JOIN_SECONDS, Spread, gpu_id, terms
+from ekiden.engine.plan import Plan, limit_memory
+from ekiden.engine.shapes import StepShapes
+from ekiden.engine.sharing import SharedWeights
+from ekiden.kv_transfer.transport import RemotePool, TransferError, Transport
+from ekiden.models.registry import build_model
+from ekiden.models.weights import Weights
+from ekiden.parallel.channel import Channel, ChannelClosedError
+from ekiden.parallel.ranks import Ranks, join_store
+from ekiden.scheduler.step import Step
+
+
+class Follower:
+    """Each public method is an order."""
+
+    def __init__(self, checkpoint: Checkpoint, leader: str, own: str, place: Ranks, device: torch.device) -> None:
+        self._checkpoint, self._addresses, self._place, self._device = checkpoint, (leader, own), place, device
+        self._transports: dict[str, Transport] = {}
+
+    async def start(
+        self, store_port: int, nccl: bool, dtype: str, sizes: dict[str, int], shapes: dict[str, Any], shared: list[Any]
+    ) -> str:
+        place, (leader, own), numbers = self._place, self._addresses, getattr(torch, dtype)
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)  # UCX copies in the context of the calling thread.
+        ranks = Ranks.connect(place.rank, place.size, join_store(leader, store_port), own, nccl)
+        budget = Budget(build_model(self._checkpoint, Weights(numbers, place)).layout, **sizes)
+        plan = Plan(self._device, numbers, budget, StepShapes(**shapes), False, place.size)
+        weights = [SharedWeights(bytes.fromhex(handle), *rest) for handle, *rest in shared]
+        self._engine = Engine(self._checkpoint, plan, weights, ranks=ranks)
+        limit_memory(plan, bool(shared))
+        gc.freeze()
+        return self._engine.weights_checksum
+
+    async def step(self, **fields: Any) -> None:
+        await asyncio.wrap_future(self._engine.submit(Step.from_message(fields)))
+
+    async def zero_embeddings(self, pages: list[int]) -> None:
+        await asyncio.wrap_future(self._engine.zero_embeddings(pages))
+
+    async def open(self, pool: str, name: str, local_only: bool) -> RemotePool:
+        rank, memory = self._place.rank, getattr(self._engine.runner, pool).bytes
+        self._transports[pool] = Transport(f"{name}-{rank}", memory, local_only, rank)
+        return self._transports[pool].pools[0]
+
+    async def add_peer(self, pool: str, peer: list[Any]) -> None:
+        await asyncio.to_thread(self._transports[pool].add_peer, [RemotePool(*one) for one in peer])
+
+    async def remove_peer(self, pool: str, peer: list[Any]) -> None:
+        self._transports[pool].remove_peer([RemotePool(*one) for one in peer])
+
+    async def read(self, pool: str, peer: list[Any], sources: list[int], targets: list[int]) -> None:
+        await self._transports[pool].read([RemotePool(*one) for one in peer], sources, targets).wait()
+
+
+def main(model: str, hosts: str, host: str, port: str, rank: str, size: str, device_name: str) -> None:
+    spread, place, device = Spread(int(hosts), host, int(port)), Ranks(int(rank), int(size)), torch.device(device_name)
+    checkpoint, own_host = Checkpoint(model), place.size // spread.hosts
+    channel = Channel(_connect(spread, JOIN_SECONDS if place.rank >= own_host else 0))
+    channel.send({"rank": place.rank, "terms": terms(checkpoint, place.size, device), "gpu": gpu_id(device)})
+    follower, loop = Follower(checkpoint, host, channel.own_address, place, device), asyncio.new_event_loop()
+
+    async def carry_out(message: dict[str, Any]) -> None:
+        try:
+            result = await getattr(follower, message["order"])(**message["arguments"])
+            channel.send({"id": message["id"], "result": result})
+        except TransferError as error:
+            channel.send({"id": message["id"], "error": str(error)})
+        except Exception as error:
+            channel.send({"fatal": str(error) if isinstance(error, StartupError) else traceback.format_exc()})
+            os._exit(1)
+
+    def listen() -> NoReturn:
+        try:
+            while True:
+                asyncio.run_coroutine_threadsafe(carry_out(channel.receive()), loop)
+        except ChannelClosedError:
+            os._exit(1)  # Other threads may be waiting in a collective.
+
+    threading.Thread(target=listen, daemon=True).start()
+    loop.run_forever()
+
+
+def _connect(spread: Spread, patience: float) -> socket.socket:
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            return socket.create_connection((spread.host, spread.port), timeout=10)
+        except OSError as error:
+            if time.monotonic() > deadline:
+                sys.exit(f"ekiden: the first rank does not answer at {join_address(spread.host, spread.port)}: {error}")
+            time.sleep(0.5)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,132 @@
+"""How the ranks of one worker find each other. The first starts those on its own host, and gives all their plan."""
+
+import logging
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import StartupError
+from ekiden.core.rpc import PROTOCOL_VERSION, differences, join_address, listen
+from ekiden.engine.devices import device_kind, numerics
+from ekiden.engine.plan import Plan
+from ekiden.engine.sharing import SharedWeights
+from ekiden.parallel.channel import Channel, ChannelClosedError
+from ekiden.parallel.ranks import Ranks, host_store
+from ekiden.parallel.team import Team
+
+log = logging.getLogger(__name__)
+
+JOIN_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The hosts of a worker's ranks, and where on the first they meet."""
+
+    hosts: int = 1
+    host: str = "127.0.0.1"
+    port: int = 0
+
+
+class Group(NamedTuple):
+    ranks: Ranks
+    team: Team
+    started: list[Any]  # Each other rank's future checksum of its weights.
+    processes: list[subprocess.Popen[bytes]]
+
+
+def terms(checkpoint: Checkpoint, size: int, device: torch.device) -> dict[str, str]:
+    """What all ranks must have in common."""
+    versions = {"protocol": str(PROTOCOL_VERSION), "numerics": numerics()}
+    return {"config": checkpoint.config_digest, "tp": str(size), "device": device_kind(device), **versions}
+
+
+def gpu_id(device: torch.device) -> str | None:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+def host_devices(first: torch.device, count: int) -> list[torch.device]:
+    if first.type == "cpu":
+        return [first] * count
+    if first.index + count > (gpus := torch.cuda.device_count()):
+        raise StartupError(f"--tp needs {count} GPUs on this host from {first} on, and PyTorch sees {gpus}")
+    return [torch.device("cuda", first.index + offset) for offset in range(count)]
+
+
+def start_rank(model: str, spread: Spread, rank: int, size: int, device: torch.device) -> subprocess.Popen[bytes]:
+    arguments = model, spread.hosts, spread.host, spread.port, rank, size, device
+    command = [sys.executable, "-P", "-m", "ekiden.engine.follower", *map(str, arguments)]
+    # In its own group it does not see the terminal's Ctrl-C, and ends with the first rank instead.
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
+
+
+def lead(checkpoint: Checkpoint, plan: Plan, spread: Spread, shared: Sequence[SharedWeights]) -> Group:
+    devices = host_devices(plan.device, plan.tp // spread.hosts)
+    with ExitStack() as undo:
+        with listen(spread.host, spread.port, "--tp-leader") as listener:
+            here = Spread(spread.hosts, *listener.getsockname()[:2])
+            processes = [start_rank(checkpoint.name, here, *place) for place in _places(devices, plan.tp)]
+            for process in processes:
+                undo.callback(process.wait)
+                undo.callback(process.kill)
+            if spread.hosts > 1:
+                log.info("waiting at %s for the ranks of other hosts", join_address(here.host, here.port))
+            channels, gpus = _admit(listener, processes, terms(checkpoint, plan.tp, plan.device), plan.tp, undo)
+
+        nccl = len({gpu_id(plan.device), *gpus}) == plan.tp
+        if plan.device.type == "cuda" and not nccl:
+            if not plan.shapes.eager:
+                raise StartupError(
+                    "ranks share a GPU, which NCCL refuses. To try that slowly through gloo, give --eager"
+                )
+            log.warning("ranks share a GPU, so they use gloo, which is slow, in place of NCCL")
+        team, store = Team(channels), host_store(listen(here.host, 0, "--tp-leader"))
+        started = team.ask(
+            "start",
+            store_port=store.port,
+            nccl=nccl,
+            dtype=str(plan.dtype).removeprefix("torch."),
+            sizes={name: value for name, value in asdict(plan.budget).items() if name != "layout"},
+            shapes=asdict(plan.shapes),
+            shared=[(one.handle.hex(), one.offset, one.size) for one in shared],
+        )
+        ranks = Ranks.connect(0, plan.tp, store, channels[plan.tp - 1].own_address, nccl)
+        if nccl:  # Its kernels would wait for ever.
+            team.lost.add_done_callback(lambda _: ranks.backend.abort())
+        undo.pop_all()
+    return Group(ranks, team, started, processes)
+
+
+def _places(devices: Sequence[torch.device], size: int) -> list[tuple[int, int, torch.device]]:
+    return [(rank, size, device) for rank, device in enumerate(devices) if rank]
+
+
+def _admit(
+    listener: socket.socket, own: Sequence[subprocess.Popen[bytes]], ours: dict[str, str], size: int, undo: ExitStack
+) -> tuple[dict[int, Channel], list[str | None]]:
+    channels: dict[int, Channel] = {}
+    gpus, deadline = [], time.monotonic() + JOIN_SECONDS
+    listener.settimeout(0.1)
+    while missing := sorted(set(range(1, size)) - channels.keys()):
+        if any(process.poll() is not None for process in own):
+            raise StartupError("one of this host's ranks ended before it had joined")
+        if time.monotonic() > deadline:
+            raise StartupError(f"rank {missing[0]} did not join within {JOIN_SECONDS} s. Is its host started?")
+        with suppress(TimeoutError, ChannelClosedError):  # Such as a port scan.
+            undo.callback((channel := Channel(listener.accept()[0])).close)
+            hello = channel.receive()
+            if problem := differences(ours, hello.get("terms", {})):
+                raise StartupError(f"rank {hello.get('rank')} does not match the first: {problem}")
+            if hello["rank"] in channels:
+                raise StartupError(f"rank {hello['rank']} has joined twice. Give each host its own --tp-host-index")
+            channels[hello["rank"]] = channel
+            gpus.append(hello["gpu"])
+    return channels, gpus

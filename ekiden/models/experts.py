@@ -1,0 +1,76 @@
+"""Mixtures of experts. Each rank has a share of every expert's inner width."""
+
+from collections.abc import Sequence
+
+import torch
+from transformers import PreTrainedConfig
+
+from ekiden.core.errors import StartupError
+from ekiden.kernels.general_matmul import general_matmul
+from ekiden.kernels.quantized import Matrix, Quantized
+from ekiden.kernels.routing import choose_experts, combine, list_visits
+from ekiden.models.layers import check_activation
+from ekiden.models.linear import Linear, take_matrix
+from ekiden.models.parts import Part
+from ekiden.models.weights import Weights
+
+GATED_NAMES = "gate_proj", "up_proj", "down_proj"
+
+
+class Experts:
+    """Gated MLPs of one shape. `names` are those of each one's gate, value and output."""
+
+    def __init__(
+        self, weights: Weights, name: str, count: int, width: int, inner: int, names: Sequence[str] = GATED_NAMES
+    ) -> None:
+        own, each = weights.ranks.share(inner, "experts' width"), [f"{name}.{index}" for index in range(count)]
+        up = take_matrix(weights, {f"{one}.{part}": Part((inner, width), own) for one in each for part in names[:2]})
+        down = take_matrix(weights, {f"{one}.{names[2]}": Part((width, inner), None, own) for one in each})
+        self.values_per_visit = len(own) + width
+        self._count, self._stacks, self.linears = count, (up, down), []
+        if (up.codes if isinstance(up, Quantized) else up).is_cpu:
+            self.linears = [*_split(up, count, gating=True), *_split(down, count, gating=False)]
+            del self._stacks  # The layers have copies, in the matrix library's layout.
+
+    def __call__(self, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+        """This rank's part of each token's weighted sum over its experts."""
+        if x.is_cuda:
+            routes, (up, down) = list_visits(ids, self._count), self._stacks
+            return combine(general_matmul(general_matmul(x, up, True, routes), down, False, routes), shares)
+        answers = x.new_empty(ids.numel(), x.shape[1])
+        for expert in ids.unique().tolist():
+            visits = (ids.flatten() == expert).nonzero()[:, 0]
+            answers[visits] = self.linears[self._count + expert](self.linears[expert](x[visits // ids.shape[1]]))
+        return combine(answers, shares)
+
+
+class SparseMlp:
+    """A router chooses each token's experts."""
+
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        weights: Weights,
+        name: str,
+        *,
+        inner: int,
+        normalize: bool,
+        names: Sequence[str] = GATED_NAMES,
+    ) -> None:
+        check_activation(config)
+        count, self._top_k, self._normalize = config.num_experts, config.num_experts_per_tok, normalize
+        if self._top_k > count:
+            raise StartupError(f"config.json sends a token to {self._top_k} experts, and has only {count}")
+        self._ranks = weights.ranks
+        self._router = Linear(weights.take({f"{name}.gate.weight": (count, config.hidden_size)}))
+        self._experts = Experts(weights, f"{name}.experts", count, config.hidden_size, inner, names)
+        self.linears: Sequence[Linear] = self._router, *self._experts.linears
+        self.values_per_token = self._top_k * self._experts.values_per_visit + 2 * count
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return self._ranks.sum(self._experts(x, *choose_experts(self._router(x), self._top_k, self._normalize)))
+
+
+def _split(stack: Matrix, count: int, gating: bool) -> list[Linear]:
+    rows = stack.shape[0] // count
+    return [Linear(stack[index * rows : (index + 1) * rows], gating=gating) for index in range(count)]

@@ -1,0 +1,52 @@
+"""The part of a stored tensor that a rank keeps, and reading just that from its file."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from ekiden.core.errors import StartupError
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Part:
+    shape: Shape  # As stored.
+    rows: range | None = None  # Those past the end stay zero.
+    columns: range | None = None
+    stretch: int = 0  # For scales: each stored row stands for this many, and axes of length 1 may be left out.
+
+    @property
+    def kept_rows(self) -> range:
+        return self.rows or range(self.shape[0])
+
+    @property
+    def kept_shape(self) -> Shape:
+        return (len(self.kept_rows), len(self.columns)) if self.columns else (len(self.kept_rows), *self.shape[1:])
+
+    def matches(self, stored: Shape) -> bool:
+        if self.stretch and 1 in self.shape:
+            return math.prod(stored) == math.prod(self.shape)
+        return stored == self.shape
+
+    def read(self, file: Any, name: str) -> torch.Tensor:
+        first, end = self.kept_rows.start, min(self.kept_rows.stop, self.shape[0] * (self.stretch or 1))
+        columns = (slice(self.columns.start, self.columns.stop),) if self.columns else ()
+        if self.stretch:
+            return file.get_tensor(name).view(self.shape)[torch.arange(min(first, end), end) // self.stretch, *columns]
+        return file.get_tensor(name)[first:end, *columns]  # The file is mapped, so the rest is never read.
+
+
+@contextmanager
+def open_tensors(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise StartupError(f"{path} is damaged or cut off: {error}") from None

@@ -1,0 +1,134 @@
+"""Rounds a checkpoint's layers to NVFP4 or FP8, and writes them as compressed-tensors does. It needs no data."""
+
+import json
+import logging
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import StartupError
+from ekiden.kernels.quantized import E2M1, NVFP4_GROUP
+from ekiden.models.formats import COMPRESSED_NVFP4
+from ekiden.models.parts import open_tensors
+from ekiden.models.registry import build_model
+from ekiden.models.weights import Stored, Weights
+
+log = logging.getLogger(__name__)
+
+_FP8 = torch.float8_e4m3fn
+_FP8_MAX = 448.0
+_SCHEMES: dict[str, tuple[str, dict[str, Any]]] = {
+    "nvfp4": (
+        "nvfp4-pack-quantized",
+        {"num_bits": 4, "strategy": "tensor_group", "group_size": NVFP4_GROUP, "scale_dtype": str(_FP8)},
+    ),
+    "fp8": ("float-quantized", {"num_bits": 8, "strategy": "channel"}),
+}
+_OTHER_FILES = (
+    "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "chat_template.jinja", "chat_template.json", "preprocessor_config.json", "processor_config.json", "LICENSE",
+)  # fmt: skip
+
+
+def quantize_checkpoint(checkpoint: Checkpoint, out: Path, form: str) -> None:
+    """Embeddings, the head, routers and vision towers stay as they are. `out` appears whole, or not at all."""
+    if form not in _SCHEMES:
+        raise StartupError(f"--format is {form!r}, and must be {' or '.join(_SCHEMES)}")
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise StartupError(f"{out} is already there. Name a new or an empty folder")
+    weights = build_model(checkpoint, Weights(torch.float32)).weights
+    if any(weights.formats(module) for joined in weights.matrices for module in joined):
+        raise StartupError(f"{checkpoint.name} is already quantised")
+    largest = _largest_values(weights, weights.locate(checkpoint), NVFP4_GROUP if form == "nvfp4" else 1)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".ekiden-", dir=out.parent) as scratch:
+            (folder := Path(scratch, "model")).mkdir()
+            _write(checkpoint, folder, form, largest)
+            folder.rename(out.resolve())
+    except (OSError, SafetensorError) as error:
+        raise StartupError(f"{out} could not be written: {error}") from None
+    log.info("wrote %s, with %d matrices in %s", out, len(largest), form)
+
+
+def to_nvfp4(weight: torch.Tensor, largest: float) -> dict[str, torch.Tensor]:
+    tensor_scale = torch.tensor([_FP8_MAX * E2M1[-1] / (largest or 1)])
+    groups = weight.float().unflatten(1, (-1, NVFP4_GROUP)) * tensor_scale
+    scales = (groups.abs().amax(dim=2) / E2M1[-1]).clamp_(2**-9, _FP8_MAX).to(_FP8)
+    values = groups.div_(scales.float()[:, :, None]).flatten(1)
+    borders = torch.tensor([(low + high) / 2 for low, high in pairwise(E2M1)])
+    below, above = (torch.bucketize(values.abs(), borders, out_int32=True, right=side) for side in (False, True))
+    codes = torch.where(below % 2 == 0, below, above).to(torch.uint8) + 8 * (values < 0).to(
+        torch.uint8
+    )  # Ties to even.
+    names = COMPRESSED_NVFP4
+    return {names.codes: codes[:, ::2] + 16 * codes[:, 1::2], names.scale: scales, names.tensor_scale: tensor_scale}
+
+
+def to_fp8(weight: torch.Tensor) -> dict[str, torch.Tensor]:
+    # Readers keep these scales in the model's dtype, so they are rounded before they are used.
+    scales = (weight.abs().amax(dim=1, keepdim=True) / _FP8_MAX).clamp_(min=torch.finfo(weight.dtype).tiny)
+    return {"weight": (weight.float() / scales).clamp_(-_FP8_MAX, _FP8_MAX).to(_FP8), "weight_scale": scales}
+
+
+def _largest_values(weights: Weights, files: Mapping[str, Stored], unit: int) -> dict[str, float]:
+    """By stored name. Neighbours that run as one matrix get one value, as other engines need a single scale."""
+    largest: dict[str, float] = {}
+    for joined in weights.matrices:
+        if "lm_head" in joined or next(iter(joined.values())).shape[1] % unit:
+            continue
+        by_parent: dict[str, dict[str, float]] = {}
+        for module in joined:
+            path, name = files[f"{module}.weight"]
+            with open_tensors(path) as file:
+                if not (value := file.get_tensor(name).abs().max()).isfinite():
+                    raise StartupError(f"{name} in {path} holds a value that is not finite")
+            by_parent.setdefault(module.rpartition(".")[0], {})[name] = float(value)
+        largest |= {name: max(own.values()) for own in by_parent.values() for name in own}
+    return largest
+
+
+def _write(checkpoint: Checkpoint, folder: Path, form: str, largest: Mapping[str, float]) -> None:
+    homes: dict[str, str] = {}
+    ignored, size, paths = {"lm_head"}, 0, checkpoint.weight_files()
+
+    def convert(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
+        with open_tensors(path) as file:
+            for name in file.keys():  # noqa: SIM118 (it is no dict)
+                module, tensor = name.removesuffix(".weight"), file.get_tensor(name)
+                if name in largest:
+                    parts = to_nvfp4(tensor, largest[name]) if form == "nvfp4" else to_fp8(tensor)
+                    yield from ((f"{module}.{part}", values) for part, values in parts.items())
+                    continue
+                if tensor.dim() == 2 and module != name:
+                    ignored.add(module)
+                yield name, tensor
+
+    for number, path in enumerate(paths, 1):
+        log.info("quantising file %d of %d", number, len(paths))
+        save_file(tensors := dict(convert(path)), folder / path.name, {"format": "pt"})
+        homes |= dict.fromkeys(tensors, path.name)
+        size += sum(tensor.nbytes for tensor in tensors.values())
+    if paths[0].name != "model.safetensors":
+        index = {"metadata": {"total_size": size}, "weight_map": homes}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+    layout, scheme = _SCHEMES[form]
+    group = {"targets": ["Linear"], "format": layout, "weights": {"type": "float", "symmetric": True, **scheme}}
+    # transformers nests a tower under "model." whether or not the file does.
+    ignored |= {f"model.{module}" for module in ignored if module.startswith("visual.")}
+    quantization = {
+        "quant_method": "compressed-tensors", "quantization_status": "compressed", "format": layout,
+        "config_groups": {"group_0": group}, "ignore": sorted(ignored),
+    }  # fmt: skip
+    (folder / "config.json").write_text(json.dumps(checkpoint.config | {"quantization_config": quantization}, indent=2))
+    for source in filter(None, map(checkpoint.find, _OTHER_FILES)):
+        shutil.copyfile(source, folder / source.name)

@@ -1,0 +1,31 @@
+"""From tokens to vectors, and from vectors to logits. Each rank has a share of the vocabulary."""
+
+import torch
+from transformers import PreTrainedConfig
+
+from ekiden.models.linear import Linear
+from ekiden.models.parts import Part
+from ekiden.models.weights import Weights
+
+
+class Vocabulary:
+    def __init__(self, config: PreTrainedConfig, weights: Weights) -> None:
+        self._ranks, self._size = weights.ranks, config.vocab_size
+        self._own = weights.ranks.padded_share(self._size)
+        part = Part((self._size, config.hidden_size), self._own)
+        self._table = weights.take({"model.embed_tokens.weight": part})
+        self.tied: bool = config.tie_word_embeddings
+        self.head = Linear(self._table) if self.tied else Linear.fused(weights, {"lm_head": part})
+
+    def embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        if self._ranks.size == 1:
+            return torch.nn.functional.embedding(tokens, self._table)
+        rows = (tokens - self._own.start).clamp_(0, len(self._own) - 1)
+        vectors = torch.nn.functional.embedding(rows, self._table)
+        return self._ranks.sum(vectors.masked_fill_((rows + self._own.start != tokens)[:, None], 0))
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        own = self.head(hidden)
+        if self._ranks.size == 1:
+            return own
+        return self._ranks.gather(own).transpose(0, 1).flatten(1)[:, : self._size].contiguous()

@@ -1,0 +1,182 @@
+"""The matrix products that no library does: on quantised weights, and on each token's own experts.
+
+As in matmul.py, the inner dimension is never split. So a row's bits depend on neither the tile nor the rows beside it.
+The torch forms are `Quantized.unpack` and a product for each expert.
+"""
+
+from functools import cache
+from typing import Any, Literal
+
+import torch
+import triton
+import triton.language as tl
+
+from ekiden.kernels.activation import gated
+from ekiden.kernels.launch import await_inputs, launch_options
+from ekiden.kernels.matmul import Tile
+from ekiden.kernels.quantized import FP8_BLOCK, NVFP4_SHORTFALL, Matrix, Quantized, unpack_nvfp4
+from ekiden.kernels.routing import Routes
+
+Form = Literal["plain", "fp8", "nvfp4"]
+_BYTES_PER_WEIGHT = {"plain": 2, "fp8": 1, "nvfp4": 0.5}
+_FP8_BLOCK = tl.constexpr(FP8_BLOCK)
+# The greatest mean count of an expert's rows for each height of tile but the last.
+ROW_CLASSES = 16, 64
+
+
+@cache
+def choose_tile(height: int, columns: int, form: Form, item_bytes: int, device: torch.device) -> Tile:
+    """`columns` counts those of all the experts that one token visits. Tuned on an H100."""
+    if device.type != "cuda" or item_bytes == 4:
+        return Tile(16, 32, 64, warps=4, stages=1)
+    gpu: Any = torch.cuda.get_device_properties(device)
+    narrow = columns / gpu.multi_processor_count <= 64
+    if height == 0:
+        depth = {"plain": 128, "fp8": 256, "nvfp4": 512}[form] // (1 if narrow else 2)
+        tile = Tile(16, 32 if narrow else 64, depth, warps=4, stages=4)
+    elif height == 1:
+        tile = Tile(64, 32 if narrow else 64, 256 if narrow and form != "plain" else 128, warps=4, stages=3)
+    else:
+        tile = Tile(128, 128, 64, warps=8, stages=3)
+    stage_bytes = (tile.rows * item_bytes + tile.columns * _BYTES_PER_WEIGHT[form]) * tile.depth
+    room = gpu.shared_memory_per_block_optin - tile.columns * tile.depth * item_bytes
+    return tile._replace(stages=max(1, min(tile.stages, int(room // stage_bytes))))
+
+
+def general_matmul(x: torch.Tensor, weight: Matrix, gating: bool = False, routes: Routes | None = None) -> torch.Tensor:
+    """With `routes`, `weight` holds the experts end to end, and the result has a row for each visit.
+
+    `x` then has a row for each token, or one for each visit.
+    """
+    experts, tokens = routes.visits.shape if routes else (1, len(x))
+    top_k = routes.top_k if routes else 1
+    visits, columns, depth = tokens * top_k, weight.shape[0] // experts, weight.shape[1]
+    codes, groups, scales, divides, form = _operands(weight)
+    height = sum(visits > most * experts for most in ROW_CLASSES)
+    tile = choose_tile(height, columns * top_k, form, x.itemsize, x.device)
+    out = x.new_empty(visits, columns // 2 if gating else columns)
+    # Each expert may end on a tile that it does not fill.
+    row_tiles = min(visits, (visits + experts * (tile.rows - 1)) // tile.rows)
+    _general_matmul[(row_tiles * triton.cdiv(columns, tile.columns),)](
+        x, codes, groups, scales, routes and routes.visits, routes and routes.counts, out, tokens, visits // len(x),
+        columns, depth, experts, triton.next_power_of_2(experts), codes.stride(0),
+        0 if groups is None else groups.stride(0), form, divides, gating, *tile[:3],
+        num_warps=tile.warps, num_stages=tile.stages, **launch_options(x.device),
+    )  # fmt: skip
+    return out
+
+
+def _operands(weight: Matrix) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, bool, Form]:
+    if not isinstance(weight, Quantized):
+        return weight, None, None, False, "plain"
+    if not weight.is_nvfp4:
+        return weight.codes, weight.group_scales, weight.row_scales, False, "fp8"
+    scales = weight.group_scales
+    assert scales is not None
+    whole_rows = scales.as_strided((len(scales), scales.stride(0)), scales.stride())  # They end on a word.
+    return weight.codes.view(torch.int32), whole_rows.view(torch.int32), weight.row_scales, weight.divides, "nvfp4"
+
+
+@triton.jit
+def _load_columns(
+    rows: tl.tensor, start: int, COUNT: tl.constexpr, END: tl.constexpr, present: tl.tensor = None
+) -> tl.tensor:
+    at = start + tl.arange(0, COUNT)[None, :]
+    inside = present
+    if END % COUNT:
+        inside = at < END if present is None else present & (at < END)
+    return tl.load(rows + at) if inside is None else tl.load(rows + at, inside, other=0.0)
+
+
+@triton.jit
+def _load_weights(
+    codes: tl.tensor,
+    groups: tl.tensor,
+    start: int,
+    DEPTH: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
+    FORM: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """[columns, TILE_DEPTH], with all but the row scales applied."""
+    if FORM == "nvfp4":
+        words = _load_columns(codes, start // 8, TILE_DEPTH // 8, DEPTH // 8)
+        weights = unpack_nvfp4(words, _load_columns(groups, start // 64, TILE_DEPTH // 64, (DEPTH + 63) // 64), DTYPE)
+    else:
+        weights = _load_columns(codes, start, TILE_DEPTH, DEPTH)
+        if groups is not None:
+            blocks: tl.constexpr = (TILE_DEPTH + _FP8_BLOCK - 1) // _FP8_BLOCK
+            scales = _load_columns(groups, start // _FP8_BLOCK, blocks, (DEPTH + _FP8_BLOCK - 1) // _FP8_BLOCK)
+            by_block = weights.to(tl.float32).reshape(codes.shape[0], blocks, TILE_DEPTH // blocks)
+            weights = (by_block * scales[:, :, None]).reshape(codes.shape[0], TILE_DEPTH)
+    return weights.to(DTYPE)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _general_matmul(
+    x: tl.tensor,
+    codes: tl.tensor,
+    groups: tl.tensor,
+    scales: tl.tensor,
+    visits: tl.tensor,
+    counts: tl.tensor,
+    out: tl.tensor,
+    tokens: int,
+    VISITS_PER_ROW: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TILE_EXPERTS: tl.constexpr,
+    CODES_STRIDE: tl.constexpr,
+    GROUPS_STRIDE: tl.constexpr,
+    FORM: tl.constexpr,
+    DIVIDES: tl.constexpr,
+    GATING: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    across: tl.constexpr = (COLUMNS + TILE_COLUMNS - 1) // TILE_COLUMNS
+    row_tile, column_tile = tl.program_id(0) // across, tl.program_id(0) % across
+    await_inputs(OVERLAP)
+    expert, count = 0, tokens
+    if counts is not None:
+        each = tl.arange(0, TILE_EXPERTS)
+        sizes = tl.load(counts + each, each < EXPERTS, other=0)
+        tiles = tl.cdiv(sizes, TILE_ROWS)
+        earlier = tl.cumsum(tiles) <= row_tile
+        expert, row_tile = tl.sum(earlier.to(tl.int32)), row_tile - tl.sum(tl.where(earlier, tiles, 0))
+        if expert >= EXPERTS:
+            return
+        count = tl.load(counts + expert)
+    row = row_tile * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    present = row < count
+    if counts is not None:
+        row = tl.load(visits + expert * tokens + row, present, other=0)
+    row = row.to(tl.int64)
+
+    column = tl.minimum(column_tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS), COLUMNS - 1)
+    if GATING:  # Put each gate beside its value.
+        column = column // 2 + column % 2 * (COLUMNS // 2)
+    column = (expert * COLUMNS + column).to(tl.int64)
+    inputs, own_codes = x + row // VISITS_PER_ROW * DEPTH, codes + column[:, None] * CODES_STRIDE
+    own_groups = None if groups is None else groups + column[:, None] * GROUPS_STRIDE
+    total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
+    for step in range((DEPTH + TILE_DEPTH - 1) // TILE_DEPTH):
+        values = _load_columns(inputs, step * TILE_DEPTH, TILE_DEPTH, DEPTH, present)
+        weights = _load_weights(own_codes, own_groups, step * TILE_DEPTH, DEPTH, TILE_DEPTH, FORM, values.dtype)
+        total = tl.dot(values, weights.T, total, input_precision="ieee")
+
+    if scales is not None:
+        scale = tl.load(scales + column)[None, :]
+        if DIVIDES:
+            scale = 1.0 / scale
+        total *= scale * (NVFP4_SHORTFALL if FORM == "nvfp4" else 1.0)
+    result = total.to(out.dtype.element_ty)
+    if GATING:
+        gates, values = tl.split(tl.reshape(result, (TILE_ROWS, TILE_COLUMNS // 2, 2)))
+        result = gated(gates, values)
+    width: tl.constexpr = COLUMNS // 2 if GATING else COLUMNS
+    at = column_tile * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
+    tl.store(out + row * width + at, result, present & (at < width))

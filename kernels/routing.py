@@ -1,0 +1,137 @@
+"""Which experts each token goes to, worked out on the device, and the sum of what they answer.
+
+A token's choice and its sum depend on its own row alone. Of equal scores, the first expert wins.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ekiden.kernels.launch import await_inputs, launch_options
+
+
+class Routes(NamedTuple):
+    """A visit is one token's to one expert. Its index is token * top_k + the place among the token's choices."""
+
+    visits: torch.Tensor  # [experts, tokens]: each expert's visits, then anything.
+    counts: torch.Tensor  # [experts]
+    top_k: int
+
+
+def choose_experts(logits: torch.Tensor, top_k: int, normalize: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """Ids and weights, [tokens, top_k]. Weights are a softmax over the chosen if `normalize`, or else over all."""
+    return (choose_experts_triton if logits.is_cuda else choose_experts_torch)(logits, top_k, normalize)
+
+
+def choose_experts_torch(logits: torch.Tensor, top_k: int, normalize: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    best, ids = (part[:, :top_k] for part in logits.float().sort(dim=1, descending=True, stable=True))
+    weights = best.softmax(dim=1) if normalize else logits.float().softmax(dim=1).gather(1, ids)
+    return ids.int(), weights
+
+
+def choose_experts_triton(logits: torch.Tensor, top_k: int, normalize: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    tokens, experts = logits.shape
+    ids, weights = (logits.new_empty(tokens, top_k, dtype=dtype) for dtype in (torch.int32, torch.float32))
+    _choose[(tokens,)](
+        logits, ids, weights, experts, top_k, normalize, triton.next_power_of_2(experts), triton.next_power_of_2(top_k),
+        num_warps=1, **launch_options(logits.device),
+    )  # fmt: skip
+    return ids, weights
+
+
+def list_visits(ids: torch.Tensor, experts: int) -> Routes:
+    tokens, top_k = ids.shape
+    routes = Routes(ids.new_empty(experts, tokens), ids.new_empty(experts), top_k)
+    _list_visits[(experts,)](ids, routes.visits, routes.counts, tokens, top_k, 512, **launch_options(ids.device))
+    return routes
+
+
+def combine(answers: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """From a row for each visit to one for each token, added up in the order of its choices."""
+    return (combine_triton if answers.is_cuda else combine_torch)(answers, weights)
+
+
+def combine_torch(answers: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    first, *others = (answers.unflatten(0, weights.shape) * weights[:, :, None]).unbind(1)
+    return sum(others, first).to(answers.dtype)
+
+
+def combine_triton(answers: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    (tokens, top_k), width = weights.shape, answers.shape[1]
+    out = answers.new_empty(tokens, width)
+    _combine[tokens, triton.cdiv(width, 1024)](answers, weights, out, width, top_k, 1024, **launch_options(out.device))
+    return out
+
+
+@triton.jit
+def _choose(
+    logits: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    TILE: tl.constexpr,
+    TILE_K: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    expert, place, token = tl.arange(0, TILE), tl.arange(0, TILE_K), tl.program_id(0)
+    await_inputs(OVERLAP)
+    row = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, other=float("-inf")).to(tl.float32)
+    # A score's bits in the order of its value, then the expert. So ids are valid and distinct even beside NaN.
+    bits = row.to(tl.int32, bitcast=True)
+    ordered = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.int64)
+    keys = tl.where(expert < EXPERTS, (ordered << 16) + (TILE - 1 - expert), -(2**62))
+    chosen = tl.zeros((TILE_K,), tl.int32)
+    for index in tl.static_range(TOP_K):
+        best = tl.max(keys)
+        keys = tl.where(keys == best, -(2**62), keys)
+        chosen = tl.where(place == index, TILE - 1 - (best & 0xFFFF).to(tl.int32), chosen)
+    scores = tl.load(logits + token * EXPERTS + chosen, place < TOP_K, other=float("-inf")).to(tl.float32)
+    peak = tl.max(scores)
+    shares = tl.exp(scores - peak)
+    total = tl.sum(shares) if NORMALIZE else tl.sum(tl.exp(row - peak))
+    tl.store(ids + token * TOP_K + place, chosen, place < TOP_K)
+    tl.store(weights + token * TOP_K + place, shares / total, place < TOP_K)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _list_visits(
+    ids: tl.tensor,
+    visits: tl.tensor,
+    counts: tl.tensor,
+    tokens: int,
+    TOP_K: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    expert, count = tl.program_id(0), 0
+    await_inputs(OVERLAP)
+    for start in range(0, tokens * TOP_K, TILE):
+        visit = start + tl.arange(0, TILE)
+        mine = (tl.load(ids + visit, visit < tokens * TOP_K, other=-1) == expert).to(tl.int32)
+        tl.store(visits + expert * tokens + count + tl.cumsum(mine) - 1, visit, mine > 0)
+        count += tl.sum(mine)
+    tl.store(counts + expert, count)
+
+
+@triton.jit
+def _combine(
+    answers: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    await_inputs(OVERLAP)
+    total = tl.zeros((TILE,), tl.float32)
+    for place in tl.static_range(TOP_K):
+        visit = token * TOP_K + place
+        answer = tl.load(answers + visit * WIDTH + column, column < WIDTH).to(tl.float32)
+        total = tl.fma(answer, tl.load(weights + visit), total)
+    tl.store(out + token * WIDTH + column, total, column < WIDTH)

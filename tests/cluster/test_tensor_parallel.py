@@ -1,0 +1,71 @@
+"""Workers of two ranks, each of which hands off its own cache."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from ekiden import LLM
+from tests.checkpoints import random_prompt
+from tests.servers import ByHand, bits, bits_in_process, free_port, is_running, served, wait_for
+from tests.vision import Reference, picture, said
+
+PROMPTS = [random_prompt(length, seed=0) for length in (1, 65, 129, 300, 700)]
+GREEDY = {"temperature": 0, "max_tokens": 8, "logprobs": 0}
+SAMPLED = {"seed": 1, "max_tokens": 12, "logprobs": 2, "n": 2, "top_p": 0.9, "presence_penalty": 1, "min_tokens": 3}
+
+
+def test_the_cluster_agrees_with_one_rank_keeps_its_bits_and_replaces_a_whole_worker(checkpoint, tmp_path):
+    model = checkpoint("qwen3-moe")
+    with LLM(model, device="cpu", memory="1GiB") as llm:
+        by_one_rank = [bits_in_process(llm, prompt, **GREEDY)[0] for prompt in PROMPTS]
+    with served(model, tmp_path, "--tp", 2, "--max-step-tokens", 100, "--memory", "1GiB") as cluster:
+
+        def ask(prompt, salt):
+            return list(map(bits, cluster.complete(prompt, **SAMPLED, cache_salt=salt)["choices"]))
+
+        for prompt, (tokens, logprobs) in zip(PROMPTS, by_one_rank, strict=True):
+            assert bits(cluster.complete(prompt, **GREEDY)["choices"][0]) == (tokens, pytest.approx(logprobs, abs=1e-3))
+        assert (cluster.total("handoffs"), cluster.total("tp")) == (4, 4)
+        alone = [ask(prompt, "alone") for prompt in PROMPTS]
+        with ThreadPoolExecutor() as clients:
+            assert list(clients.map(ask, PROMPTS, "abcde")) == alone
+        cluster.assert_no_fallback()
+
+        (dead,) = cluster.workers("decode")
+        (rank,) = psutil.Process(dead["pid"]).children()
+        rank.kill()
+        cluster.await_replacement(dead)
+        assert ask(PROMPTS[-1], "again") == alone[-1]
+        assert "rank 1 has ended, so the whole worker ends" in cluster.log.read_text()
+        cluster.assert_idle()
+        processes = psutil.Process(cluster.process.pid).children(recursive=True)
+    wait_for(lambda: not any(map(is_running, processes)), 10)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_ranks_on_two_hosts_serve_an_image_and_end_together(checkpoint, tmp_path, program, device):
+    """A host is a command of its own. On a GPU all ranks share it, so they use gloo."""
+    model, flags = checkpoint("qwen3-vl"), ("--device", device, "--dtype", "float32", "--eager", "--memory", "4GiB")
+    with ExitStack() as stack:
+        cluster = ByHand(stack, tmp_path, model, program("redis-server"))
+        cluster.start_redis()
+        cluster.start("router")
+        cluster.start("encoder", *flags)
+        hosts = {}
+        for role in "prefill", "decode":
+            spread = "--tp", 2, "--tp-hosts", 2, "--tp-leader", f"127.0.0.1:{free_port()}", "--max-step-tokens", 100
+            hosts[role] = [cluster.start(role, *flags, *spread, "--tp-host-index", index) for index in (1, 0)]
+        wait_for(lambda: cluster.health() == 200, 180)
+        cluster.await_replacement({"id": "none"}, workers=3)
+        messages = [said("Compare ", picture(64, 64, 1), picture(700, 500, 2), ".")]
+        answer = cluster.chat(*messages, temperature=0, max_tokens=6)
+        cluster.assert_no_fallback()
+        assert cluster.total("handoffs") == 1
+        os.kill(hosts["decode"][1].pid, signal.SIGKILL)
+        hosts["prefill"][0].terminate()
+        assert [hosts["decode"][0].wait(10), *(host.wait(10) for host in hosts["prefill"])] == [1, 0, 1]
+    Reference(model).assert_agrees(messages, answer)

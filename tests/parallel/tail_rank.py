@@ -1,0 +1,43 @@
+"""One rank of the collectives' and the latent tail's test: `python -m tests.parallel.tail_rank FOLDER RANK SIZE`."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from ekiden.models.latent_tail import LatentTail
+from ekiden.models.weights import CpuWeights, Stored
+from ekiden.parallel.ranks import Ranks
+from tests.tail import CASES, HIDDEN, LATENT, TOKENS, assert_tail_close, parts_of, plain_form
+
+
+def check_sums(ranks):
+    """Both ways of exchanging give a row the bits of a sum in the order of the ranks."""
+    parts = torch.randn(ranks.size, 300, 1024, generator=torch.Generator().manual_seed(0))
+    for dtype in torch.float32, torch.bfloat16:
+        own = parts.to(dtype)
+        expected = sum(own[1:], own[0].float()).to(dtype)
+        for rows in 1, 7, 300:
+            assert torch.equal(ranks.sum(own[ranks.rank, :rows].clone()), expected[:rows])
+
+
+def check_tail(ranks, path):
+    weights = CpuWeights(torch.bfloat16, {name: Stored(path, name) for name in ("up.weight", "norm.weight")}, ranks)
+    for scale, eps in CASES:
+        tail = LatentTail(weights, "up", "norm" if eps else None, HIDDEN, LATENT, eps)
+        for tokens in TOKENS:
+            routed, shared = parts_of(ranks.size, tokens, scale)
+            actual = tail(routed[ranks.rank].clone(), shared[ranks.rank].clone())
+            assert actual.is_contiguous()
+            assert torch.equal(ranks.gather(actual), actual.expand(ranks.size, -1, -1))
+            if ranks.rank == 0:
+                assert_tail_close(actual, plain_form(routed, shared, path, eps))
+
+
+if __name__ == "__main__":
+    folder, rank, size = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+    torch.set_num_threads(1)
+    group = Ranks.connect(rank, size, torch.distributed.FileStore(str(folder / "store"), size), "127.0.0.1", nccl=False)
+    check_sums(group)
+    check_tail(group, folder / "tail.safetensors")
+    group.gather(torch.zeros(1))  # Nobody leaves while the first still compares.

@@ -71,10 +71,8 @@ def _operands(weight: Matrix) -> tuple[torch.Tensor, torch.Tensor | None, torch.
         return weight, None, None, False, "plain"
     if not weight.is_nvfp4:
         return weight.codes, weight.group_scales, weight.row_scales, False, "fp8"
-    scales = weight.group_scales
-    assert scales is not None
-    whole_rows = scales.as_strided((len(scales), scales.stride(0)), scales.stride())  # They end on a word.
-    return weight.codes.view(torch.int32), whole_rows.view(torch.int32), weight.row_scales, weight.divides, "nvfp4"
+    assert weight.group_scales is not None
+    return weight.codes, weight.group_scales.view(torch.uint8), weight.row_scales, weight.divides, "nvfp4"
 
 
 @triton.jit
@@ -97,11 +95,13 @@ def _load_weights(
     TILE_DEPTH: tl.constexpr,
     FORM: tl.constexpr,
     DTYPE: tl.constexpr,
+    HOPPER: tl.constexpr,
 ) -> tl.tensor:
     """[columns, TILE_DEPTH], with all but the row scales applied."""
     if FORM == "nvfp4":
-        words = _load_columns(codes, start // 8, TILE_DEPTH // 8, DEPTH // 8)
-        weights = unpack_nvfp4(words, _load_columns(groups, start // 64, TILE_DEPTH // 64, (DEPTH + 63) // 64), DTYPE)
+        pairs = _load_columns(codes, start // 2, TILE_DEPTH // 2, DEPTH // 2)
+        scales = _load_columns(groups, start // 16, TILE_DEPTH // 16, DEPTH // 16)
+        weights = unpack_nvfp4(pairs, scales, DTYPE, HOPPER)
     else:
         weights = _load_columns(codes, start, TILE_DEPTH, DEPTH)
         if groups is not None:
@@ -165,7 +165,9 @@ def _general_matmul(
     total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
     for step in range((DEPTH + TILE_DEPTH - 1) // TILE_DEPTH):
         values = _load_columns(inputs, step * TILE_DEPTH, TILE_DEPTH, DEPTH, present)
-        weights = _load_weights(own_codes, own_groups, step * TILE_DEPTH, DEPTH, TILE_DEPTH, FORM, values.dtype)
+        weights = _load_weights(
+            own_codes, own_groups, step * TILE_DEPTH, DEPTH, TILE_DEPTH, FORM, values.dtype, OVERLAP
+        )
         total = tl.dot(values, weights.T, total, input_precision="ieee")
 
     if scales is not None:

@@ -12,6 +12,26 @@ E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # Bit 3 of a code is its sign.
 # The kernel's NVFP4 values are smaller by this factor, as the whole one would overflow.
 NVFP4_SHORTFALL = tl.constexpr(256.0)
 
+# In bfloat16 the compiler would work on half a register at a time. These do the same on pairs.
+# A scale's byte becomes two copies of it times 2^-120, and then times 2^118.
+_FACTORS = tl.constexpr("""{
+    .reg .b32 pair, first, second;
+    mov.b32 first, 0x7B807B80; mov.b32 second, 0x7A807A80;
+    mul.lo.u32 pair, $1, 0x100010;
+    mul.bf16x2 pair, pair, first;
+    mul.bf16x2 $0, pair, second;
+}""")
+# A byte's codes go to the halves of a word. One multiplication copies each to both its sign and its exponent.
+_PAIRS = tl.constexpr(
+    "{ .reg .b32 even, odd, pair; and.b32 even, $4, 0x0F0F0F0F; shr.u32 odd, $4, 4; and.b32 odd, odd, 0x0F0F0F0F;"
+    + "".join(
+        f"prmt.b32 pair, even, odd, {0x8480 + 0x101 * byte}; mul.lo.u32 pair, pair, 0x1040;"
+        f"and.b32 pair, pair, 0x81C081C0; mul.bf16x2 ${byte}, pair, ${5 + byte};"
+        for byte in range(4)
+    )
+    + "}"
+)
+
 
 @dataclass(frozen=True)
 class Quantized:
@@ -66,36 +86,26 @@ def _byte_values(nvfp4: bool, device: torch.device) -> torch.Tensor:
 
 
 @triton.jit
-def unpack_nvfp4(words: tl.tensor, scale_words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """[rows, 8 * words]: code * group scale / NVFP4_SHORTFALL, exactly. A word holds eight codes, or four scales.
+def unpack_nvfp4(codes: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:
+    """From the bytes of both, code * group scale / NVFP4_SHORTFALL, exactly.
 
-    A code's three bits, put at the low end of a 16-bit float's exponent, are its value times a power of two.
+    A small float's bits, put at the low end of a wider one's exponent, are its value times a power of two.
     """
-    is_bfloat: tl.constexpr = DTYPE.is_bf16()
-    half: tl.constexpr = tl.bfloat16 if is_bfloat else tl.float16
-    low: tl.constexpr = 6 if is_bfloat else 9
-    rows: tl.constexpr = words.shape[0]
-    count: tl.constexpr = words.shape[1]
-    byte = (scale_words[:, :, None] >> (tl.arange(0, 8) // 2 * 8)[None, None, :]).reshape(rows, count) & 0x7F
-    scales = (byte << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    scales = (scales * (2.0**126 if is_bfloat else 2.0**14)).to(half)
-
-    upper = words >> 8
-    even, odd = (
-        tl.join(_spread(words, 0, low), _spread(upper, 0, low)),
-        tl.join(_spread(words, 4, low), _spread(upper, 4, low)),
-    )
-    pairs = tl.join(even, odd).reshape(rows, count, 4)
-    codes = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).permute(0, 1, 3, 2).reshape(rows, count, 8)
-    return (codes.to(half, bitcast=True) * scales[:, :, None]).reshape(rows, 8 * count).to(DTYPE)
+    rows: tl.constexpr = codes.shape[0]
+    groups: tl.constexpr = scales.shape[1]
+    if HOPPER and DTYPE.is_bf16():
+        factors = tl.inline_asm_elementwise(_FACTORS, "=r,r", [scales.to(tl.uint32)], tl.uint32, True, 1)
+        factors = factors[:, :, None].broadcast_to(rows, groups, 8).reshape(codes.shape)
+        pairs = tl.inline_asm_elementwise(_PAIRS, "=r,=r,=r,=r,r,r,r,r,r", [codes, factors], tl.uint32, True, 4)
+        values = _split_pairs(pairs, DTYPE)
+    else:
+        pairs = codes.to(tl.uint32) * 0x1001 & 0x000F000F
+        values = _split_pairs((pairs << 12 & 0x80008000) | (pairs << 9 & 0x0E000E00), tl.float16)
+        factors = (scales.to(tl.uint16) << 7).to(tl.float16, bitcast=True) * tl.full((1, 1), 2.0**14, tl.float16)
+        values = values.reshape(rows, groups, 16) * factors[:, :, None]
+    return values.reshape(rows, 16 * groups).to(DTYPE)
 
 
 @triton.jit
-def _spread(words: tl.tensor, AT: tl.constexpr, LOW: tl.constexpr) -> tl.tensor:
-    """The codes at this bit of both halves of a word, as two 16-bit floats."""
-    codes = words.to(tl.uint32, bitcast=True) & (0x000F000F << AT)
-    if LOW == 6:  # The two copies do not overlap, so one multiplication makes both.
-        moved = codes * (0x1040 >> AT) & 0x81C081C0
-    else:
-        moved = (codes << (12 - AT) & 0x80008000) | (codes << (9 - AT) & 0x0E000E00)
-    return moved.to(tl.int32, bitcast=True)
+def _split_pairs(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(DTYPE, bitcast=True)

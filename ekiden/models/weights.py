@@ -86,9 +86,8 @@ class Weights:
                             f"{name} in {path} has the shape {shape}, but config.json implies {wanted.shape}"
                         )
                     if stored.get_dtype() not in (types := _PACKED_TYPES.get(self._places[name].dtype, _FLOAT_TYPES)):
-                        raise StartupError(
-                            f"{name} in {path} is stored as {stored.get_dtype()}, but config.json implies {' or '.join(types)}"
-                        )
+                        problem = f"is stored as {stored.get_dtype()}, but config.json implies {' or '.join(types)}"
+                        raise StartupError(f"{name} in {path} {problem}")
                     files[name] = Stored(path, keys[name])
         if missing := [name for name in self._places if name not in files]:
             raise StartupError(f"{checkpoint.name} lacks {len(missing)} of its tensors, the first being {missing[0]}")

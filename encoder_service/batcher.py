@@ -15,7 +15,8 @@ from ekiden.encoder_service.runner import EncoderRunner
 from ekiden.models.vision.patches import Patches
 from ekiden.protos.internal_pb2 import Encoded
 
-_BATCHES_IN_FLIGHT = 2
+# A CPU gains nothing from a second, which could then no longer be cancelled.
+_BATCHES_IN_FLIGHT = {"cuda": 2, "cpu": 1}
 # Room can also come with no event, when an embedding has been awaited long enough.
 _RETRY_SECONDS = 0.5
 
@@ -73,12 +74,13 @@ class Batcher:
 
     async def run(self) -> None:
         """A failed batch ends this, and with it the worker."""
+        most = _BATCHES_IN_FLIGHT[self._runner.plan.device.type]
         while True:
             self._changed.clear()
             while self._in_flight and self._in_flight[0][0].done():
                 self._finish(*self._in_flight.popleft())
                 self.busy_since = None
-            while len(self._in_flight) < _BATCHES_IN_FLIGHT and (batch := self._next_batch()):
+            while len(self._in_flight) < most and (batch := self._next_batch()):
                 blocks = [entry.blocks for entry in batch.values()]
                 running = asyncio.wrap_future(self._runner.submit([order.patches for order in batch], blocks))
                 running.add_done_callback(lambda _: self.wake())

@@ -4,12 +4,19 @@ import io
 from contextlib import suppress
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin
 
 from ekiden.core.images import MAX_IMAGE_PIXELS
 
 # Pillow knows many more, some by running other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+# Editors write metadata far beyond Pillow's default. Its limit on all of a file's text stays.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
+_TURNS = dict(
+    enumerate(
+        ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2
+    )
+)
 
 
 class PictureError(Exception):
@@ -34,7 +41,7 @@ def decode_picture(picture: Image.Image) -> Image.Image:
     """The first frame, upright and over white, in 8-bit sRGB."""
     try:
         picture.load()
-        ImageOps.exif_transpose(picture, in_place=True)
+        picture = _upright(picture)
         profile = picture.info.get("icc_profile")
         if picture.mode.startswith(("I", "F")):
             picture = _narrow(picture)
@@ -43,6 +50,14 @@ def decode_picture(picture: Image.Image) -> Image.Image:
     except Exception as error:
         raise PictureError(f"is damaged or cut off: {error}") from None
     return Image.composite(colours, Image.new("RGB", colours.size, "white"), alpha) if alpha else colours
+
+
+def _upright(picture: Image.Image) -> Image.Image:
+    """Pillow's own function also writes the EXIF back, which fails on the untidy tags that cameras leave."""
+    turn = None
+    with suppress(Exception):  # Viewers too show a picture whose EXIF is damaged.
+        turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    return picture.transpose(Image.Transpose[turn]) if turn else picture
 
 
 def _narrow(picture: Image.Image) -> Image.Image:

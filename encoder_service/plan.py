@@ -6,7 +6,7 @@ from ekiden.cache.budget import Budget
 from ekiden.cache.layout import round_up
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
-from ekiden.core.images import MAX_IMAGE_PIXELS
+from ekiden.core.images import MAX_BYTES_OF_ALL_IMAGES, MAX_IMAGE_PIXELS
 from ekiden.core.settings import EngineSettings, format_size
 from ekiden.encoder_service.packing import default_budgets
 from ekiden.engine.devices import choose_device
@@ -19,7 +19,7 @@ from ekiden.models.weights import Weights
 
 # Files that wait to be decoded.
 MAX_QUEUED_IMAGES = 1024
-MAX_QUEUED_BYTES = 256 * 2**20
+MAX_QUEUED_BYTES = MAX_BYTES_OF_ALL_IMAGES
 DECODING_THREADS = {"cuda": 8, "cpu": 1}
 _BATCH_IMAGES = {"cuda": 32, "cpu": 8}
 # The first takes about as long as a prefill step, for which streams on the same GPU pause too. The second is faster.

@@ -5,6 +5,7 @@ model: "" # Required: a name on the Hugging Face hub, or a folder under /models.
 # These are the same for all workers, or they would not pair.
 device: cuda
 dtype: auto
+tp: 1 # The GPUs of each prefill and decode worker.
 maxModelLen: 0 # 0 leaves the choice to Ekiden, here and below.
 maxImageTokens: 0
 image:
@@ -46,21 +47,18 @@ router:
 
 prefill:
   replicas: 1
-  gpus: 1
   memory: ""
   resources: {}
   autoscaling: {enabled: false, maxReplicas: 4, target: 8192} # Prompt tokens yet to compute.
 
 decode:
   replicas: 1
-  gpus: 1
   memory: ""
   resources: {}
   autoscaling: {enabled: false, maxReplicas: 4, target: 0.7} # The share of the cache that is held.
 
 encoder:
   replicas: 0
-  gpus: 1
   memory: ""
   resources: {}
   autoscaling: {enabled: false, maxReplicas: 4, target: 8} # Images that wait.

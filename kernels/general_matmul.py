@@ -1,7 +1,8 @@
 """The matrix products that no library does: on quantised weights, and on each token's own experts.
 
 As in matmul.py, the inner dimension is never split. So a row's bits depend on neither the tile nor the rows beside it.
-The torch forms are `Quantized.unpack` and a product for each expert.
+Quantised weights are the left operand of Hopper's wide instruction in every tile: for the narrow one, Triton would
+reorder the inner dimension. The torch forms are `Quantized.unpack` and a product for each expert.
 """
 
 from functools import cache
@@ -11,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ekiden.kernels.activation import gated
+from ekiden.kernels.activation import gate_torch, gated
 from ekiden.kernels.launch import await_inputs, launch_options
 from ekiden.kernels.matmul import Tile
 from ekiden.kernels.quantized import FP8_BLOCK, NVFP4_SHORTFALL, Matrix, Quantized, unpack_nvfp4
@@ -22,28 +23,32 @@ _BYTES_PER_WEIGHT = {"plain": 2, "fp8": 1, "nvfp4": 0.5}
 _FP8_BLOCK = tl.constexpr(FP8_BLOCK)
 # The greatest mean count of an expert's rows for each height of tile but the last.
 ROW_CLASSES = 16, 64
+# For plain weights, and for quantised ones.
+TILES = (
+    (Tile(16, 64, 128, warps=4, stages=4), Tile(64, 64, 128, warps=4, stages=3), Tile(128, 128, 64, warps=8, stages=3)),
+    (
+        Tile(16, 64, 256, warps=4, stages=4),
+        Tile(64, 64, 128, warps=4, stages=4),
+        Tile(128, 128, 128, warps=8, stages=3),
+    ),
+)
 
 
 @cache
-def choose_tile(height: int, columns: int, form: Form, item_bytes: int, device: torch.device) -> Tile:
-    """`columns` counts those of all the experts that one token visits. Tuned on an H100."""
+def choose_tile(height: int, form: Form, item_bytes: int, device: torch.device) -> Tile:
+    """`height` indexes ROW_CLASSES, or is one more."""
     if device.type != "cuda" or item_bytes == 4:
         return Tile(16, 32, 64, warps=4, stages=1)
     gpu: Any = torch.cuda.get_device_properties(device)
-    narrow = columns / gpu.multi_processor_count <= 64
-    if height == 0:
-        depth = {"plain": 128, "fp8": 256, "nvfp4": 512}[form] // (1 if narrow else 2)
-        tile = Tile(16, 32 if narrow else 64, depth, warps=4, stages=4)
-    elif height == 1:
-        tile = Tile(64, 32 if narrow else 64, 256 if narrow and form != "plain" else 128, warps=4, stages=3)
-    else:
-        tile = Tile(128, 128, 64, warps=8, stages=3)
+    tile = TILES[form != "plain"][height]
     stage_bytes = (tile.rows * item_bytes + tile.columns * _BYTES_PER_WEIGHT[form]) * tile.depth
-    room = gpu.shared_memory_per_block_optin - tile.columns * tile.depth * item_bytes
+    room = gpu.shared_memory_per_block_optin - tile.rows * tile.columns * item_bytes
     return tile._replace(stages=max(1, min(tile.stages, int(room // stage_bytes))))
 
 
-def general_matmul(x: torch.Tensor, weight: Matrix, gating: bool = False, routes: Routes | None = None) -> torch.Tensor:
+def general_matmul(
+    x: torch.Tensor, weight: Matrix, gating: bool = False, routes: Routes | None = None, height: int | None = None
+) -> torch.Tensor:
     """With `routes`, `weight` holds the experts end to end, and the result has a row for each visit.
 
     `x` then has a row for each token, or one for each visit.
@@ -52,8 +57,8 @@ def general_matmul(x: torch.Tensor, weight: Matrix, gating: bool = False, routes
     top_k = routes.top_k if routes else 1
     visits, columns, depth = tokens * top_k, weight.shape[0] // experts, weight.shape[1]
     codes, groups, scales, divides, form = _operands(weight)
-    height = sum(visits > most * experts for most in ROW_CLASSES)
-    tile = choose_tile(height, columns * top_k, form, x.itemsize, x.device)
+    height = sum(visits > most * experts for most in ROW_CLASSES) if height is None else height
+    tile = choose_tile(height, form, x.itemsize, x.device)
     out = x.new_empty(visits, columns // 2 if gating else columns)
     # Each expert may end on a tile that it does not fill.
     row_tiles = min(visits, (visits + experts * (tile.rows - 1)) // tile.rows)
@@ -64,6 +69,25 @@ def general_matmul(x: torch.Tensor, weight: Matrix, gating: bool = False, routes
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(x.device),
     )  # fmt: skip
     return out
+
+
+def kernel_is_sound(weight: Matrix, dtype: torch.dtype, gating: bool, routes: Routes | None = None) -> bool:
+    """Compiles every tile, and says whether all give the same bits, which are close to the torch form's.
+
+    With `routes`, the first visit must be to the first expert.
+    """
+    experts, tokens = routes.visits.shape if routes else (1, ROW_CLASSES[0])
+    rows, (columns, depth) = tokens * routes.top_k if routes and not gating else tokens, weight.shape
+    device = (weight.codes if isinstance(weight, Quantized) else weight).device
+    x = torch.randn(rows, depth, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    first, *others = (general_matmul(x, weight, gating, routes, height) for height in range(len(ROW_CLASSES) + 1))
+    count = min(64, first.shape[1])
+    parts = [weight[start : start + count] for start in ((0, columns // experts // 2) if gating else (0,))]
+    values = torch.cat([part.unpack() if isinstance(part, Quantized) else part.float() for part in parts])
+    product = (values * x[0].float()).sum(dim=1)
+    expected = gate_torch(product) if gating else product
+    close = (first[0, :count] - expected).norm() <= 0.05 * expected.norm()
+    return bool(close) and all(torch.equal(other, first) for other in others)
 
 
 def _operands(weight: Matrix) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, bool, Form]:
@@ -162,13 +186,18 @@ def _general_matmul(
     column = (expert * COLUMNS + column).to(tl.int64)
     inputs, own_codes = x + row // VISITS_PER_ROW * DEPTH, codes + column[:, None] * CODES_STRIDE
     own_groups = None if groups is None else groups + column[:, None] * GROUPS_STRIDE
-    total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
+    total = tl.zeros((TILE_ROWS, TILE_COLUMNS) if FORM == "plain" else (TILE_COLUMNS, TILE_ROWS), tl.float32)
     for step in range((DEPTH + TILE_DEPTH - 1) // TILE_DEPTH):
         values = _load_columns(inputs, step * TILE_DEPTH, TILE_DEPTH, DEPTH, present)
         weights = _load_weights(
             own_codes, own_groups, step * TILE_DEPTH, DEPTH, TILE_DEPTH, FORM, values.dtype, OVERLAP
         )
-        total = tl.dot(values, weights.T, total, input_precision="ieee")
+        if FORM == "plain":
+            total = tl.dot(values, weights.T, total, input_precision="ieee")
+        else:
+            total = tl.dot(weights, values.T, total, input_precision="ieee")
+    if FORM != "plain":
+        total = total.T
 
     if scales is not None:
         scale = tl.load(scales + column)[None, :]

@@ -21,16 +21,13 @@ _FACTORS = tl.constexpr("""{
     mul.bf16x2 pair, pair, first;
     mul.bf16x2 $0, pair, second;
 }""")
-# A byte's codes go to the halves of a word. One multiplication copies each to both its sign and its exponent.
-_PAIRS = tl.constexpr(
-    "{ .reg .b32 even, odd, pair; and.b32 even, $4, 0x0F0F0F0F; shr.u32 odd, $4, 4; and.b32 odd, odd, 0x0F0F0F0F;"
-    + "".join(
-        f"prmt.b32 pair, even, odd, {0x8480 + 0x101 * byte}; mul.lo.u32 pair, pair, 0x1040;"
-        f"and.b32 pair, pair, 0x81C081C0; mul.bf16x2 ${byte}, pair, ${5 + byte};"
-        for byte in range(4)
-    )
-    + "}"
-)
+# A byte's codes go to the halves of a word, and each is copied to both its sign and its exponent.
+_PAIR = tl.constexpr("""{
+    .reg .b32 pair;
+    mul.lo.u32 pair, $1, 0x1001; and.b32 pair, pair, 0x000F000F;
+    mul.lo.u32 pair, pair, 0x1040; and.b32 pair, pair, 0x81C081C0;
+    mul.bf16x2 $0, pair, $2;
+}""")
 
 
 @dataclass(frozen=True)
@@ -96,7 +93,7 @@ def unpack_nvfp4(codes: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, HOPPE
     if HOPPER and DTYPE.is_bf16():
         factors = tl.inline_asm_elementwise(_FACTORS, "=r,r", [scales.to(tl.uint32)], tl.uint32, True, 1)
         factors = factors[:, :, None].broadcast_to(rows, groups, 8).reshape(codes.shape)
-        pairs = tl.inline_asm_elementwise(_PAIRS, "=r,=r,=r,=r,r,r,r,r,r", [codes, factors], tl.uint32, True, 4)
+        pairs = tl.inline_asm_elementwise(_PAIR, "=r,r,r", [codes.to(tl.uint32), factors], tl.uint32, True, 1)
         values = _split_pairs(pairs, DTYPE)
     else:
         pairs = codes.to(tl.uint32) * 0x1001 & 0x000F000F

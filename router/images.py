@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
 from ekiden.cache.layout import PAGE_TOKENS, round_up
@@ -26,10 +26,20 @@ class PromptImages:
     def encoders_are_up(self) -> bool:
         return {image.encoder for image in self.placed} <= {link.status.id for link in self._encoders.usable()}
 
-    async def place(self, prompt: list[int], tokenizer: Tokenizer) -> list[int]:
+    async def place(self, prompt: list[int], tokenizer: Tokenizer, check_length: Callable[[int], None]) -> list[int]:
         """Have the images encoded, and return the prompt with their tokens in place of the one that marks each."""
-        replies = await self._encode()
-        marker, expanded, placed = tokenizer.image_token_id, [], []
+        marker, length, expanded, placed = tokenizer.image_token_id, len(prompt), [], []
+
+        async def encode(file: ImageFile) -> tuple[Encoded, EncoderLink]:
+            """Once the prompt is too long, the images that still wait are spared."""
+            nonlocal length
+            encoded, link = await self._encode(file)
+            markup = tokenizer.encode_markup(encoded.text)
+            length += len(markup) - 1 + sum(token == marker for token in markup) * (encoded.rows * encoded.columns - 1)
+            check_length(length)
+            return encoded, link
+
+        replies = await gather(map(encode, self._files))
         marks = [index for index, token in enumerate(prompt) if token == marker]
         for (encoded, link), after, mark in zip(replies, [-1, *marks], marks, strict=False):
             expanded += prompt[after + 1 : mark]
@@ -51,7 +61,7 @@ class PromptImages:
 
     async def refresh(self) -> None:
         """Make sure that an encoder has each of them."""
-        replies = await self._encode()
+        replies = await gather(map(self._encode, self._files))
         for image, (encoded, _) in zip(self.placed, replies, strict=True):
             if encoded.digest != image.digest:
                 raise UnavailableError("an image's encoder is gone, and the others have other weights or settings")
@@ -59,8 +69,8 @@ class PromptImages:
             image._replace(encoder=link.status.id) for image, (_, link) in zip(self.placed, replies, strict=True)
         )
 
-    async def _encode(self) -> list[tuple[Encoded, EncoderLink]]:
-        return await gather(self._encoders.encode(file, self._files, self._arrival) for file in self._files)
+    async def _encode(self, file: ImageFile) -> tuple[Encoded, EncoderLink]:
+        return await self._encoders.encode(file, self._files, self._arrival)
 
 
 async def gather(calls: Iterable[Awaitable[_Result]]) -> list[_Result]:

@@ -1,13 +1,13 @@
 """From a request's prompt, in any of its forms, to tokens and encoded images."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from ekiden.core.errors import InvalidRequestError, OverloadedError, UnavailableError
-from ekiden.core.images import MAX_IMAGES
+from ekiden.core.images import MAX_BYTES_OF_ALL_IMAGES, MAX_IMAGES
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.router.encoders import Encoders, ImageFile
 from ekiden.router.image_files import ImageFiles, ImageSource
@@ -37,7 +37,7 @@ class Prompts:
 
     @asynccontextmanager
     async def open(
-        self, prompt: Prompt, cache_salt: str, max_tokens: int
+        self, prompt: Prompt, cache_salt: str, max_tokens: int, check_length: Callable[[int], None]
     ) -> AsyncIterator[tuple[list[int], PromptImages | None]]:
         """What is cheap to refuse comes first."""
         sources = prompt.images if isinstance(prompt, Conversation) else []
@@ -54,18 +54,23 @@ class Prompts:
         if ids.count(marker) != len(sources) or ids[-1] == marker:  # type: ignore[arg-type]
             problem = f"the chat template made room for {ids.count(marker)} of their {len(sources)} images"  # type: ignore[arg-type]
             raise InvalidRequestError("messages", f"{problem}; it may take them only from the user")
+        check_length(len(ids))
         self._held[holder := object()] = 0
         try:
             files = await gather(self._read(source, cache_salt, holder) for source in sources)
             if not self._encoders.usable():
                 raise UnavailableError("no encoder is up")
             images = PromptImages(files, self._encoders)
-            yield await images.place(ids, self._tokenizer), images
+            yield await images.place(ids, self._tokenizer, check_length), images
         finally:
             del self._held[holder]
 
     async def _read(self, source: ImageSource, cache_salt: str, holder: object) -> ImageFile:
         content = await self._files.read(source)
+        if self._held[holder] + len(content) > MAX_BYTES_OF_ALL_IMAGES:
+            raise InvalidRequestError(
+                "messages", f"their images must have at most {MAX_BYTES_OF_ALL_IMAGES} bytes in all"
+            )
         if sum(self._held.values()) + len(content) > MAX_HELD_IMAGE_BYTES:
             raise OverloadedError(f"this router already holds its limit of {MAX_HELD_IMAGE_BYTES} bytes of images")
         self._held[holder] += len(content)

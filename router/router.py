@@ -10,7 +10,7 @@ from typing import Any
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.detokenizer import Detokenizer
 from ekiden.core.errors import EkidenError, InvalidRequestError, OverloadedError, UnavailableError
-from ekiden.core.request import ModelLimits, parse_params, plan_choices
+from ekiden.core.request import ModelLimits, check_room, parse_params, plan_choices
 from ekiden.core.sampling import MAX_CHOICES
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.router.choice import Submission
@@ -98,8 +98,12 @@ class Router:
         limits, arrival = self.limits(), time.monotonic()
         generation = held.enter_context(self._admit(sequences))
         planned = []
+
+        def check_length(length: int) -> None:
+            check_room(length, params, limits, "messages", request.max_tokens_field, whole=False)
+
         for prompt in request.prompts:
-            opening = self._prompts.open(prompt, request.cache_salt, limits.max_model_len)
+            opening = self._prompts.open(prompt, request.cache_salt, limits.max_model_len, check_length)
             ids, images = await held.enter_async_context(opening)
             prompt_field = "messages" if isinstance(prompt, Conversation) else "prompt"
             submission = Submission(ids, request.cache_salt, arrival, self.fleet.placement, self.metrics, images)

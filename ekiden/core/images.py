@@ -10,6 +10,7 @@ from ekiden.protos import internal_pb2
 
 MAX_IMAGES = 32
 MAX_IMAGE_BYTES = 20 * 2**20
+MAX_BYTES_OF_ALL_IMAGES = 256 * 2**20
 MAX_IMAGE_PIXELS = 2**26
 
 

@@ -43,15 +43,9 @@ def plan_choices(
     """One `Sampling` for each of the request's choices. Draws a seed if none came."""
     if not prompt:
         raise InvalidRequestError(prompt_field, "must hold at least one token")
-    room = limits.max_model_len - len(prompt)
-    context = f"the context length is {limits.max_model_len} tokens, and the prompt has {len(prompt)}"
-    if room < 1:
-        raise InvalidRequestError(prompt_field, f"no room is left to generate: {context}")
+    max_tokens = check_room(len(prompt), params, limits, prompt_field, max_tokens_field)
     _check_ids(prompt_field, prompt, limits)
     _check_ids("stop_token_ids", params.stop_token_ids, limits)
-    max_tokens = params.max_tokens or room
-    if max_tokens > room:
-        raise InvalidRequestError(max_tokens_field, f"at most {room} fit: {context}")
     if params.min_tokens > max_tokens:
         raise InvalidRequestError("min_tokens", f"must not exceed max_tokens, which is {max_tokens}")
     # A checkpoint may name end tokens that its model does not have.
@@ -76,6 +70,25 @@ def plan_choices(
         logprobs=params.logprobs,
     )
     return [sampling._replace(choice=choice) for choice in range(params.n)]
+
+
+def check_room(
+    length: int,
+    params: SamplingParams,
+    limits: ModelLimits,
+    prompt_field: str,
+    max_tokens_field: str,
+    whole: bool = True,
+) -> int:
+    """Returns how many tokens to generate. A prompt whose images are still being encoded is not `whole`."""
+    room = limits.max_model_len - length
+    context = f"the context length is {limits.max_model_len} tokens, and the prompt has {length}"
+    context += "" if whole else " or more"
+    if room < 1:
+        raise InvalidRequestError(prompt_field, f"no room is left to generate: {context}")
+    if (params.max_tokens or room) > room:
+        raise InvalidRequestError(max_tokens_field, f"at most {room} fit: {context}")
+    return params.max_tokens or room
 
 
 def _check_ids(field: str, ids: Sequence[int], limits: ModelLimits) -> None:

@@ -58,6 +58,8 @@ class Runner:
         self._cache = model.view_cache(self.storage)
         self._inputs = Inputs(model, plan.shapes, self._cache[0])
         self._sampler = Sampler(self._inputs.tokens)
+        if plan.shapes.on_gpu:
+            model.check_kernels()
         if plan.dtype.itemsize == (2 if plan.shapes.on_gpu else 4):  # Only then is a library any faster.
             self._choose_matmuls()
         self._graphs = Graphs(self._forward, map(self._inputs.padding, reversed(plan.shapes.graph_sizes)))

@@ -26,10 +26,6 @@ def warmup_steps(shapes: StepShapes, images: bool) -> Iterator[Step]:
     if shapes.on_gpu:
         for tokens in 1, FEW_ROWS // 4, FEW_ROWS:
             yield _step(shapes, min(most, tokens), min(tokens, shapes.max_step_tokens))
-        tokens = 2 * FEW_ROWS
-        while tokens < shapes.max_step_tokens:  # The experts' tiles depend on how many tokens each gets.
-            yield _step(shapes, 1, tokens)
-            tokens *= 2
         yield _step(shapes, 1, shapes.max_step_tokens)
         yield Step(chunks=[(0, 0, 1, False)])
 

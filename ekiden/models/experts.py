@@ -10,7 +10,7 @@ from ekiden.kernels.general_matmul import general_matmul
 from ekiden.kernels.quantized import Matrix, Quantized
 from ekiden.kernels.routing import choose_experts, combine, list_visits
 from ekiden.models.layers import check_activation
-from ekiden.models.linear import Linear, take_matrix
+from ekiden.models.linear import Linear, check_kernel, take_matrix
 from ekiden.models.parts import Part
 from ekiden.models.weights import Weights
 
@@ -43,6 +43,11 @@ class Experts:
             answers[visits] = self.linears[self._count + expert](self.linears[expert](x[visits // ids.shape[1]]))
         return combine(answers, shares)
 
+    def check(self, dtype: torch.dtype, top_k: int) -> None:
+        ids = torch.arange(top_k, dtype=torch.int32, device="cuda").repeat(16, 1)
+        for stack, gating in zip(self._stacks, (True, False), strict=True):
+            check_kernel(stack, dtype, gating, list_visits(ids, self._count))
+
 
 class SparseMlp:
     """A router chooses each token's experts."""
@@ -69,6 +74,9 @@ class SparseMlp:
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return self._ranks.sum(self._experts(x, *choose_experts(self._router(x), self._top_k, self._normalize)))
+
+    def check(self, dtype: torch.dtype) -> None:
+        self._experts.check(dtype, self._top_k)
 
 
 def _split(stack: Matrix, count: int, gating: bool) -> list[Linear]:

@@ -68,6 +68,10 @@ class Mlp(Protocol):
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor: ...
 
+    def check(self, dtype: torch.dtype) -> None:
+        """On a GPU, refuse kernels that are unsound, beside those of its linear layers."""
+        return
+
 
 class Norm:
     def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
@@ -104,7 +108,7 @@ class Attention:
         return self._ranks.sum(self._out(attended))
 
 
-class GatedMlp:
+class GatedMlp(Mlp):
     values_per_token = 0
 
     def __init__(self, config: PreTrainedConfig, weights: Weights, name: str, *, bias: bool) -> None:
@@ -114,7 +118,7 @@ class GatedMlp:
         parts = dict.fromkeys([f"{name}.gate_proj", f"{name}.up_proj"], Part((inner, hidden), own))
         self._up = Linear.fused(weights, parts, bias, gating=True)
         self._down = Linear.fused(weights, {f"{name}.down_proj": Part((hidden, inner), None, own)}, bias)
-        self.linears: Sequence[Linear] = self._up, self._down
+        self.linears = self._up, self._down
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return self._ranks.sum(self._down(self._up(x)))

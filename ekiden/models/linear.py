@@ -7,9 +7,10 @@ import torch
 
 from ekiden.core.errors import StartupError
 from ekiden.kernels.activation import gate
-from ekiden.kernels.general_matmul import general_matmul
+from ekiden.kernels.general_matmul import general_matmul, kernel_is_sound
 from ekiden.kernels.matmul import library_is_stable, library_rows, matmul, pack
 from ekiden.kernels.quantized import FP8_BLOCK, NVFP4_GROUP, Matrix, Quantized
+from ekiden.kernels.routing import Routes
 from ekiden.models.parts import Part
 from ekiden.models.weights import Weights
 
@@ -40,6 +41,10 @@ class Linear:
         out = self._multiply(x, False).add_(self._bias)
         return gate(out) if self._gating else out
 
+    def check(self, dtype: torch.dtype) -> None:
+        if isinstance(self.weight, Quantized):
+            check_kernel(self.weight, dtype, self._gating and self._bias is None)
+
     def _multiply(self, x: torch.Tensor, gating: bool) -> torch.Tensor:
         weight = self.weight
         if isinstance(weight, Quantized):
@@ -47,6 +52,14 @@ class Linear:
                 return general_matmul(x, weight, gating)
             weight = pack(weight.unpack())
         return matmul(x, weight, gating=gating, library=x.shape[0] in self.library_rows)
+
+
+def check_kernel(weight: Matrix, dtype: torch.dtype, gating: bool, routes: Routes | None = None) -> None:
+    if not kernel_is_sound(weight, dtype, gating, routes):
+        raise StartupError(
+            f"on this GPU and Triton, the product with a {tuple(weight.shape)} matrix of quantised weights or experts "
+            "is wrong, or its bits depend on the batch"
+        )
 
 
 def prefer_library(linears: Iterable[Linear], row_counts: range) -> int:

@@ -76,6 +76,13 @@ class Model:
         self._kv = CacheGroup("kv", len(self._layers), segments, weights.dtype.itemsize)
         self.layout = CacheLayout((self._kv,), alignment=8)
 
+    def check_kernels(self) -> None:
+        """On a GPU. It also compiles them for every size of step."""
+        for linear in *self.linears, self.vocabulary.head:
+            linear.check(self.weights.dtype)
+        for layer in self._layers:
+            layer.mlp.check(self.weights.dtype)
+
     def view_cache(self, storage: CacheStorage) -> list[KVPages]:
         shape = (self.heads.kv, self.layout.page_tokens, self.heads.width)
         return [

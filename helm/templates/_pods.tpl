@@ -73,6 +73,7 @@ capabilities:
   {{- $env = merge $env (dict "EKIDEN_HOST" $podIP "EKIDEN_PORT" 9000 "EKIDEN_METRICS_PORT" 9400) }}
   {{- $env = merge $env (dict "EKIDEN_DEVICE" $.Values.device "EKIDEN_DTYPE" $.Values.dtype) }}
   {{- $optional = dict "EKIDEN_MEMORY" $own.memory "EKIDEN_MAX_MODEL_LEN" (int $.Values.maxModelLen) "EKIDEN_MAX_IMAGE_TOKENS" (int $.Values.maxImageTokens) }}
+  {{- if ne (last .) "encoder" }}{{ $_ := set $env "EKIDEN_TP" (int $.Values.tp) }}{{ end }}
 {{- end }}
 {{- range $name, $value := $optional }}
   {{- if $value }}{{ $_ := set $env $name $value }}{{ end }}
@@ -90,7 +91,8 @@ capabilities:
 {{- $limits := dict }}
 {{- if ne (last .) "router" }}
   {{- $limits = deepCopy $.Values.rdma.resources }}
-  {{- if and (eq $.Values.device "cuda") (int $own.gpus) }}{{ $_ := set $limits "nvidia.com/gpu" $own.gpus }}{{ end }}
+  {{- $gpus := dig "gpus" (eq (last .) "encoder" | ternary 1 $.Values.tp) $own | int }}
+  {{- if and (eq $.Values.device "cuda") $gpus }}{{ $_ := set $limits "nvidia.com/gpu" $gpus }}{{ end }}
 {{- end }}
 {{- $resources := deepCopy ($own.resources | default dict) }}
 {{- with $limits }}{{ $resources = merge $resources (dict "limits" .) }}{{ end }}

@@ -19,7 +19,7 @@ spec:
     - type: Pods
       pods:
         metric: {name: {{ $signal }}}
-        target: {type: AverageValue, averageValue: {{ toJson $own.autoscaling.target | quote }}}
+        target: {type: AverageValue, averageValue: {{ float64 $own.autoscaling.target | toJson | quote }}}
   behavior:
     # The requests of a worker that stops start again elsewhere, and so add to the load.
     scaleDown:

@@ -10,13 +10,14 @@
   {{- if and $own.autoscaling.enabled (or (not $own.replicas) (gt (int $own.replicas) (int $own.autoscaling.maxReplicas))) }}
     {{- fail (printf "with autoscaling, %[1]s.replicas is the minimum, and must be from 1 to %[1]s.autoscaling.maxReplicas" $role) }}
   {{- end }}
-  {{- if gt (int $own.gpus) 1 }}
-    {{- fail (printf "%[1]s.gpus is %[2]d, but a worker uses one GPU: raise %[1]s.replicas instead" $role (int $own.gpus)) }}
+  {{- $ranks := eq $role "encoder" | ternary 1 (int $.Values.tp) }}
+  {{- if not (has (int $own.gpus) (list 0 $ranks)) }}
+    {{- fail (printf "%[1]s.gpus is %[2]d, but such a worker uses %[3]d: set tp, or raise %[1]s.replicas" $role (int $own.gpus) $ranks) }}
   {{- end }}
 {{- end }}
 
 {{- $owners := dict
-  "EKIDEN_MODEL" "model" "EKIDEN_DEVICE" "device" "EKIDEN_DTYPE" "dtype" "EKIDEN_MAX_MODEL_LEN" "maxModelLen"
+  "EKIDEN_MODEL" "model" "EKIDEN_DEVICE" "device" "EKIDEN_DTYPE" "dtype" "EKIDEN_MAX_MODEL_LEN" "maxModelLen" "EKIDEN_TP" "tp"
   "EKIDEN_MAX_IMAGE_TOKENS" "maxImageTokens" "EKIDEN_MEMORY" "the role's memory" "EKIDEN_IMAGE_HOSTS" "router.imageHosts"
   "EKIDEN_REDIS" "redis.url" "EKIDEN_API_KEY" "apiKey" "HF_TOKEN" "hfToken"
   "EKIDEN_HOST" "" "EKIDEN_PORT" "" "EKIDEN_GRPC_PORT" "" "EKIDEN_METRICS_PORT" "" "POD_IP" ""

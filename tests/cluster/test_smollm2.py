@@ -6,9 +6,11 @@ import subprocess
 
 import openai
 import pytest
+from transformers import AutoTokenizer
 
 from tests.checkpoints import SMOLLM2, assert_greedy_agrees, load_reference, random_prompt
-from tests.servers import bits, served
+from tests.quantized import write_unpacked
+from tests.servers import bits, ekiden, served
 
 pytestmark = pytest.mark.hub
 # Longer than a block, so that it is handed off.
@@ -59,3 +61,14 @@ def test_handed_off_prompts_agree_with_transformers(smollm2):
         prompt = random_prompt(length, seed=0, vocab=49152)
         (choice,) = smollm2.complete(prompt, temperature=0, max_tokens=4, logprobs=0)["choices"]
         assert_greedy_agrees(reference, prompt, *bits(choice))
+
+
+def test_in_nvfp4_it_agrees_with_transformers_on_the_unpacked_weights(tmp_path):
+    subprocess.run(ekiden("quantize", SMOLLM2, tmp_path / "nvfp4", "--format", "nvfp4"), check=True)
+    prompt = "The runners met at dawn, and each took the sash from the one before, mile after mile. " * 4
+    with served(tmp_path / "nvfp4", tmp_path) as cluster:
+        answer = cluster.complete(prompt, temperature=0, max_tokens=6, logprobs=0)["choices"][0]
+        assert cluster.total("handoffs") == 1
+        cluster.assert_no_fallback()
+    reference = load_reference(write_unpacked(tmp_path / "nvfp4", tmp_path / "plain"))
+    assert_greedy_agrees(reference, AutoTokenizer.from_pretrained(SMOLLM2).encode(prompt), *bits(answer))

@@ -23,7 +23,7 @@ def test_memory_that_means_nothing_is_refused(typed):
 
 
 @pytest.mark.parametrize(
-    ("field", "value"), [("dtype", "int8"), ("device", "tpu"), ("tp", 2), ("max_requests", 0), ("max_model_len", 1)]
+    ("field", "value"), [("dtype", "int8"), ("device", "tpu"), ("tp", 65), ("max_requests", 0), ("max_model_len", 1)]
 )
 def test_a_bad_setting_names_its_flag(field, value):
     with pytest.raises(StartupError, match=f"--{field.replace('_', '-')} is"):

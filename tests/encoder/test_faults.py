@@ -39,10 +39,10 @@ class Trio:
     decode: DecodeService
     encoder: EncoderService
 
-    async def ask(self, *files):
+    async def ask(self, *files, max_tokens=5):
         """Each call has its own salt, so it is never served from a cache."""
         prompt = Conversation([("user", [*(ImageSource("image", file) for file in files), "And?"])])
-        fields = {"max_tokens": 5, "seed": 0, "logprobs": 1, "ignore_eos": True}
+        fields = {"max_tokens": max_tokens, "seed": 0, "logprobs": 1, "ignore_eos": True}
         async with self.router.generate(Request("", [prompt], fields, secrets.token_hex())) as generation:
             return await generation.whole()
 
@@ -244,6 +244,25 @@ async def test_a_worker_fails_its_probes_only_while_its_device_is_stuck(started,
             assert await probes() == [200, 200]
             labels = f'{{role="{role}",worker="{worker.id}"}}'
             assert f"ekiden_worker_running{labels} 0.0" in (await http.get("/metrics")).text
+
+
+async def test_a_prompt_that_cannot_fit_is_refused_before_all_its_images_are_encoded(started, monkeypatch):
+    monkeypatch.setattr(cache, "GRACE_SECONDS", 0)
+    async with started() as trio:
+        with pytest.raises(InvalidRequestError, match=r"max_tokens: at most .* or more"):
+            await trio.ask(FILES[0], max_tokens=5000)
+        assert trio.encoder.status().counts["images_encoded"] == 0
+        with pytest.raises(InvalidRequestError, match="no room is left"):
+            await trio.ask(*(file_of(picture(500, 400, seed)) for seed in range(24)))
+        await until(trio.is_idle)
+        assert trio.encoder.status().counts["images_encoded"] < 16
+
+
+async def test_files_that_no_queue_could_hold_together_are_a_bad_request(started, monkeypatch):
+    monkeypatch.setattr("ekiden.router.prompts.MAX_BYTES_OF_ALL_IMAGES", len(FILES[0]) + 1)
+    async with started() as trio:
+        with pytest.raises(InvalidRequestError, match="bytes in all"):
+            await trio.ask(*FILES[:2])
 
 
 async def test_no_url_is_fetched_until_its_host_is_allowed():

@@ -1,8 +1,10 @@
 """A file gives what a viewer shows."""
 
+import struct
+
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 
 from ekiden.encoder_service.pictures import PictureError, decode_picture, open_picture
 from tests.vision import file_of, picture, png_that_claims
@@ -52,12 +54,17 @@ def test_deep_greys_are_scaled_and_not_clipped(format_, dtype, scale):
 @pytest.mark.parametrize("format_", ["JPEG", "PNG", "WEBP", "TIFF"])
 @pytest.mark.parametrize(
     ("orientation", "stored"),
-    [(2, Image.Transpose.FLIP_LEFT_RIGHT), (6, Image.Transpose.ROTATE_90), (8, Image.Transpose.ROTATE_270)],
+    list(
+        enumerate(
+            ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_90", "TRANSVERSE", "ROTATE_270"],
+            2,
+        )
+    ),
 )
 def test_a_photo_is_turned_upright(format_, orientation, stored):
     (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
     best = {"JPEG": {"quality": 100, "subsampling": 0}, "WEBP": {"lossless": True}}.get(format_, {})
-    assert_shows(file_of(COLOURS.transpose(stored), format_, exif=exif, **best), COLOURS, 2)
+    assert_shows(file_of(COLOURS.transpose(Image.Transpose[stored]), format_, exif=exif, **best), COLOURS, 2)
 
 
 @pytest.mark.parametrize(
@@ -96,3 +103,13 @@ def test_another_format_is_refused_with_the_list(file):
 def test_too_many_pixels_are_refused_by_the_header(side):
     with pytest.raises(PictureError, match="at most 67108864 pixels"):
         open_picture(png_that_claims(side, side))
+
+
+def test_untidy_or_large_metadata_harms_no_picture():
+    # The orientation is 6, and the resolution is text.
+    tags = struct.pack("<HHIHH", 274, 3, 1, 6, 0) + struct.pack("<HHI4s", 282, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    assert_shows(file_of(COLOURS.transpose(Image.Transpose.ROTATE_90), "PNG", exif=exif), COLOURS)
+    assert_shows(file_of(COLOURS, "PNG", exif=b"Exif\0\0damaged"), COLOURS)
+    (text := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", " " * 2**21, zip=True)
+    assert_shows(file_of(COLOURS, "PNG", pnginfo=text), COLOURS)

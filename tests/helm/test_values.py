@@ -34,7 +34,9 @@ def test_examples_pass_lint(helm, example):
         ({"decode": {"memory": 20}}, "decode.memory"),
         ({"decode": {"memory": "lots"}}, "decode.memory"),
         ({"decode": {"autoscaling": {"target": 70}}}, "decode.autoscaling.target"),
-        ({"decode": {"gpus": 2}}, "a worker uses one GPU"),
+        ({"decode": {"gpus": 2}}, "such a worker uses 1: set tp"),
+        ({"router": {"imageHosts": ["https://a.example.com"]}}, "imageHosts"),
+        ({"decode": {"autoscaling": {"target": "70"}}}, "decode.autoscaling.target"),
         ({"decode": {"replicas": 9, "autoscaling": {"enabled": True}}}, "decode.replicas is the minimum"),
         ({"encoder": {"autoscaling": {"enabled": True}}}, "encoder.replicas is the minimum"),
         ({"encoder": {"replicas": 1}, "prefill": {"replicas": 0}}, "images need a prefill worker"),
@@ -166,3 +168,19 @@ def test_the_manual_lists_every_value():
     for group in *schema["properties"].values(), *map(schema["definitions"].get, ("worker", "autoscaling", "route")):
         names |= group.get("properties", {}).keys()
     assert names - set(re.findall(r"\w+", first_cells)) == set()
+
+
+def test_one_tp_splits_prefill_and_decode_and_not_the_encoder(helm):
+    objects = helm.render(tp=4, encoder={"replicas": 1})
+    seen = {
+        role: (environment(objects, role).get("EKIDEN_TP"), objects.container(role)["resources"]["limits"])
+        for role in WORKERS
+    }
+    split, whole = ("4", {"nvidia.com/gpu": 4}), (None, {"nvidia.com/gpu": 1})
+    assert seen == {"prefill": split, "decode": split, "encoder": whole}
+
+
+def test_a_fraction_can_be_set_on_the_command_line(helm):
+    objects = helm.render("--set", "decode.autoscaling.enabled=true,decode.autoscaling.target=0.8")
+    (metric,) = objects.of("HorizontalPodAutoscaler")["decode"]["spec"]["metrics"]
+    assert metric["pods"]["target"]["averageValue"] == "0.8"

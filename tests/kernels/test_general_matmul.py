@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ekiden.kernels import routing
-from ekiden.kernels.general_matmul import general_matmul
+from ekiden.kernels.general_matmul import general_matmul, kernel_is_sound
 from ekiden.kernels.quantized import Quantized
 from tests.matrices import FORMS, random_matrix
 
@@ -78,6 +78,24 @@ def test_each_token_is_multiplied_by_its_own_experts(device, half, form):
     ]
     torch.testing.assert_close(answers.double(), torch.cat(expected), atol=0.05, rtol=0.03)
     torch.testing.assert_close(routing.combine_triton(answers, shares), routing.combine_torch(answers, shares))
+
+
+@pytest.mark.parametrize("experts", [1, 3])
+@pytest.mark.parametrize("gating", [False, True])
+def test_the_check_at_start_catches_wrong_values_and_one_other_bit(device, half, monkeypatch, experts, gating):
+    weight = random_matrix("nvfp4", experts * 32, 64, half, device)
+    ids = torch.arange(2, dtype=torch.int32, device=device).repeat(4, 1)
+    arguments = weight, half, gating, routing.list_visits(ids, experts) if experts > 1 else None
+    assert kernel_is_sound(*arguments)
+
+    def last_bit(*operands):
+        out = general_matmul(*operands)
+        out.view(torch.int16)[-1, -1] ^= operands[-1] == 2
+        return out
+
+    for broken in last_bit, lambda *operands: general_matmul(*operands) * 1.2:
+        monkeypatch.setattr("ekiden.kernels.general_matmul.general_matmul", broken)
+        assert not kernel_is_sound(*arguments)
 
 
 @pytest.mark.gpu

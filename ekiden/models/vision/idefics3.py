@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from transformers import PreTrainedConfig
-from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from ekiden.core.errors import StartupError
 from ekiden.models.vision.layers import Block, Dense, Merger, PatchNorm
@@ -21,6 +20,9 @@ _MOST_TILES_ACROSS = 6
 
 class TileResizer:
     def __init__(self, settings: Mapping[str, Any], side: int, tile_tokens: int, max_tokens: int | None) -> None:
+        # It takes seconds, which only an encoder should pay.
+        from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
         self.processor = Idefics3ImageProcessorPil.from_dict(dict(settings))
         if max_tokens and max_tokens < tile_tokens:
             raise StartupError(f"--max-image-tokens is {max_tokens}, but this model's least is {tile_tokens}")

@@ -1,13 +1,12 @@
 """A resized picture, cut into the patches that a tower takes."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
-from transformers import BaseImageProcessor
 
 from ekiden.kernels.attention_plan import Ints
 from ekiden.kernels.packed import Packed
@@ -22,7 +21,7 @@ class Tiles(NamedTuple):
 class Resizer(Protocol):
     """A model's own way to fit a picture to its tower. Safe to call from several threads."""
 
-    processor: BaseImageProcessor
+    processor: Any  # The image processor of transformers.
     max_tokens: int
 
     def __call__(self, picture: Image.Image) -> Tiles: ...

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 
 from ekiden.models.vision.patches import PatchShape, Tiles
 
@@ -15,7 +14,10 @@ _MOST_ASPECT = 200
 
 class QwenResizer:
     def __init__(self, settings: Mapping[str, Any], shape: PatchShape, max_tokens: int | None) -> None:
-        self.processor = Qwen2VLImageProcessorPil.from_dict(dict(settings))
+        # It takes seconds, which only an encoder should pay.
+        from transformers.models.qwen2_vl import image_processing_pil_qwen2_vl as qwen
+
+        self.processor, self._fit = qwen.Qwen2VLImageProcessorPil.from_dict(dict(settings)), qwen.smart_resize
         self._side = shape.size * shape.merge
         self._most_pixels = self.processor.size["longest_edge"]
         if max_tokens:
@@ -26,7 +28,7 @@ class QwenResizer:
     def __call__(self, picture: Image.Image) -> Tiles:
         thinnest = -(-max(picture.size) // _MOST_ASPECT)
         sides = max(picture.height, thinnest), max(picture.width, thinnest)
-        fitted = smart_resize(*sides, self._side, self._least_pixels, self._most_pixels)
+        fitted = self._fit(*sides, self._side, self._least_pixels, self._most_pixels)
         rows, columns = (length // self._side for length in fitted)
         # Rounding a short side up to whole tokens can pass the limit.
         short = min(rows, columns, self.max_tokens)

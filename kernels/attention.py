@@ -20,7 +20,7 @@ from ekiden.kernels.paging import KVPages, TokenPlaces
 
 AttentionPlan = GpuAttentionPlan | CpuAttentionPlan
 
-_SEGMENT = tl.constexpr(SEGMENT_TOKENS)
+SEGMENT = tl.constexpr(SEGMENT_TOKENS)
 # Not minus infinity, which would make NaN of a row that a whole segment is hidden from.
 _NO_MAXIMUM = tl.constexpr(-1e30)
 # Rows of queries in a tile. In every kernel a warp takes 16 whole rows, so that a row is summed in one order.
@@ -29,7 +29,7 @@ TILE_ROWS = 64
 _FEW_TOKENS = 4
 
 
-class _Shape(NamedTuple):
+class Shape(NamedTuple):
     table_stride: int
     block_stride: int
     page: int
@@ -50,7 +50,7 @@ def attend(queries: torch.Tensor, pages: KVPages, places: TokenPlaces, plan: Att
 def attend_triton(queries: torch.Tensor, pages: KVPages, places: TokenPlaces, plan: GpuAttentionPlan) -> torch.Tensor:
     _, heads, width = queries.shape
     _, kv_heads, page, _ = pages.keys.shape
-    shape = _Shape(
+    shape = Shape(
         places.block_table.stride(0), pages.keys.stride(0), page, heads, heads // kv_heads, width,
         triton.next_power_of_2(width), math.log2(math.e) / math.sqrt(width),
     )  # fmt: skip
@@ -65,9 +65,7 @@ def attend_triton(queries: torch.Tensor, pages: KVPages, places: TokenPlaces, pl
             queries, *pages, places.block_table, plan.parts, plan.first_parts, plan.partials, shape, rows,
             num_warps=rows // 16, **options,
         )  # fmt: skip
-        _fold_parts[split, triton.cdiv(heads, 4)](
-            plan.partials, plan.first_parts, places.positions, out, shape, 4, **options | {"num_stages": 1}
-        )
+        fold_parts(plan, places.positions, out, shape)
     if len(plan.tiles):
         _attend_tiles[kv_heads, len(plan.tiles)](
             queries, *pages, places.block_table, plan.tiles, out, shape, TILE_ROWS, num_warps=TILE_ROWS // 16, **options
@@ -75,22 +73,29 @@ def attend_triton(queries: torch.Tensor, pages: KVPages, places: TokenPlaces, pl
     return out.flatten(1)
 
 
+def fold_parts(plan: GpuAttentionPlan, lasts: torch.Tensor, out: torch.Tensor, shape: Shape) -> None:
+    """Fill the split tokens' rows of `out`. `lasts` has the index of each token's last key."""
+    _fold_parts[len(plan.first_parts), triton.cdiv(shape.heads, 4)](
+        plan.partials, plan.first_parts, lasts, out, shape, 4, num_stages=1, **launch_options(out.device)
+    )
+
+
 @triton.jit
-def _empty(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
     """The state of a softmax: weighted values, maximum and sum of weights."""
     weighted = tl.zeros((ROWS, WIDTH), tl.float32)
     return weighted, tl.full((ROWS,), _NO_MAXIMUM, tl.float32), tl.zeros((ROWS,), tl.float32)
 
 
 @triton.jit
-def _fold(state: tl.tuple, segment: tl.tuple) -> tl.tuple:
+def fold(state: tl.tuple, segment: tl.tuple) -> tl.tuple:
     peak = tl.maximum(state[1], segment[1])
     old, new = tl.exp2(state[1] - peak), tl.exp2(segment[1] - peak)
     return tl.fma(state[0], old[:, None], segment[0] * new[:, None]), peak, tl.fma(state[2], old, segment[2] * new)
 
 
 @triton.jit
-def _finish(state: tl.tuple) -> tl.tensor:
+def finish(state: tl.tuple) -> tl.tensor:
     return state[0] * (1.0 / state[2])[:, None]
 
 
@@ -114,7 +119,7 @@ def _attend_segment(
     slot, lane = tl.arange(0, SHAPE.page), tl.arange(0, SHAPE.tile_width)
     in_page = tl.program_id(0) * SHAPE.page * SHAPE.width + slot[:, None] * SHAPE.width + lane[None, :]
     in_head = lane[None, :] < SHAPE.width
-    weighted, peak, total = _empty(query.shape[0], SHAPE.tile_width)
+    weighted, peak, total = empty_state(query.shape[0], SHAPE.tile_width)
     for index in range(start // SHAPE.page, tl.cdiv(end, SHAPE.page)):
         page = tl.load(blocks + index).to(tl.int64) * SHAPE.block_stride
         wanted = in_head & (slot < end - index * SHAPE.page)[:, None] if TRIM else in_head
@@ -154,16 +159,16 @@ def _attend_tiles(
 
     query = tl.load(queries + at, inside, other=0.0)
     positions, end = first_position + token, first_position + count
-    seen_by_all = first_position // _SEGMENT * _SEGMENT
-    state = _empty(ROWS, SHAPE.tile_width)
-    for start in range(0, seen_by_all, _SEGMENT):
-        state = _fold(
-            state, _attend_segment(query, positions, keys, values, blocks, start, start + _SEGMENT, SHAPE, False)
+    seen_by_all = first_position // SEGMENT * SEGMENT
+    state = empty_state(ROWS, SHAPE.tile_width)
+    for start in range(0, seen_by_all, SEGMENT):
+        state = fold(
+            state, _attend_segment(query, positions, keys, values, blocks, start, start + SEGMENT, SHAPE, False)
         )
-    for start in range(seen_by_all, end, _SEGMENT):
-        stop = tl.minimum(start + _SEGMENT, end)
-        state = _fold(state, _attend_segment(query, positions, keys, values, blocks, start, stop, SHAPE, True))
-    tl.store(out + at, _finish(state), inside)
+    for start in range(seen_by_all, end, SEGMENT):
+        stop = tl.minimum(start + SEGMENT, end)
+        state = fold(state, _attend_segment(query, positions, keys, values, blocks, start, stop, SHAPE, True))
+    tl.store(out + at, finish(state), inside)
 
 
 @triton.jit
@@ -190,11 +195,11 @@ def _attend_parts(
         part = parts + 4 + index * 4
         token, position, slot = tl.load(part), tl.load(part + 2), tl.load(part + 3)
         blocks = block_table + tl.load(part + 1) * SHAPE.table_stride
-        start = (slot - tl.load(first_parts + token)) * _SEGMENT
+        start = (slot - tl.load(first_parts + token)) * SEGMENT
         query = tl.load(
             queries + (token * SHAPE.heads + head)[:, None] * SHAPE.width + lane[None, :], inside, other=0.0
         )
-        end = tl.minimum(start + _SEGMENT, position + 1)
+        end = tl.minimum(start + SEGMENT, position + 1)
         positions = tl.full((ROWS,), position, tl.int32)
         weighted, peak, total = _attend_segment(query, positions, keys, values, blocks, start, end, SHAPE, True, True)
         result = partials + (slot * SHAPE.heads + head) * (SHAPE.width + 4)
@@ -215,13 +220,13 @@ def _fold_parts(
 ) -> None:
     token = tl.program_id(0)
     head, lane = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS), tl.arange(0, SHAPE.tile_width)
-    first, segments = tl.load(first_parts + token), tl.load(positions + token) // _SEGMENT + 1
+    first, segments = tl.load(first_parts + token), tl.load(positions + token) // SEGMENT + 1
     # Masks come from comparing vectors: Triton's interpreter can turn a broadcast scalar comparison into integers.
     real = (head < SHAPE.heads) & (tl.full(head.shape, first, tl.int32) >= 0)
     inside = real[:, None] & (lane < SHAPE.width)[None, :]
     await_inputs(OVERLAP)
 
-    state = _empty(TILE_HEADS, SHAPE.tile_width)
+    state = empty_state(TILE_HEADS, SHAPE.tile_width)
     # Four at a time, so that their loads overlap. Folding an empty segment changes nothing.
     for base in range(0, segments, 4):
         for step in tl.static_range(4):
@@ -229,5 +234,5 @@ def _fold_parts(
             present = tl.full(head.shape, base + step, tl.int32) < segments
             weighted = tl.load(part[:, None] + lane[None, :], inside & present[:, None], other=0.0)
             peak = tl.load(part + SHAPE.width, real & present, other=_NO_MAXIMUM)
-            state = _fold(state, (weighted, peak, tl.load(part + SHAPE.width + 1, real & present, other=0.0)))
-    tl.store(out + (token * SHAPE.heads + head)[:, None] * SHAPE.width + lane[None, :], _finish(state), inside)
+            state = fold(state, (weighted, peak, tl.load(part + SHAPE.width + 1, real & present, other=0.0)))
+    tl.store(out + (token * SHAPE.heads + head)[:, None] * SHAPE.width + lane[None, :], finish(state), inside)

@@ -37,6 +37,11 @@ def matmul(x: torch.Tensor, weight: torch.Tensor, *, gating: bool = False, libra
     return gate(product) if gating else product
 
 
+def matmul_in_float32(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """The sums, before they would be rounded to a narrow type."""
+    return matmul_triton(x, weight, dtype=torch.float32) if x.is_cuda else matmul_torch(x.float(), weight)
+
+
 def pack(weight: torch.Tensor) -> torch.Tensor:
     """The form in which `matmul` wants a weight. On a CPU in float32, that is a copy in oneDNN's own layout."""
     return torch.ops.mkldnn._reorder_linear_weight(weight) if weight.is_cpu and weight.itemsize == 4 else weight
@@ -95,10 +100,12 @@ def choose_tile(rows: int, columns: int, item_bytes: int, device: torch.device) 
     return tile._replace(stages=min(tile.stages, gpu.shared_memory_per_block_optin // stage_bytes))
 
 
-def matmul_triton(x: torch.Tensor, weight: torch.Tensor, gating: bool = False) -> torch.Tensor:
+def matmul_triton(
+    x: torch.Tensor, weight: torch.Tensor, gating: bool = False, dtype: torch.dtype | None = None
+) -> torch.Tensor:
     rows, (columns, depth) = len(x), weight.shape
     tile = choose_tile(rows, columns, x.itemsize, x.device)
-    out = x.new_empty(rows, columns // 2 if gating else columns)
+    out = x.new_empty(rows, columns // 2 if gating else columns, dtype=dtype)
     grid = triton.cdiv(rows, tile.rows), triton.cdiv(columns, tile.columns)
     _matmul[grid](
         x, weight, out, rows, columns, depth, gating, tile.rows, tile.columns, tile.depth,

@@ -14,6 +14,14 @@ class KVPages(NamedTuple):
     values: torch.Tensor
 
 
+class LatentPages(NamedTuple):
+    """One layer's cache under latent attention: views into the pool, [blocks, tokens of a block, width]."""
+
+    latents: torch.Tensor
+    rotary: torch.Tensor
+    index_keys: torch.Tensor | None = None
+
+
 @dataclass(frozen=True)
 class TokenPlaces:
     """A sequence keeps one row of `block_table` while it lives. Padding has a row that points at the spare block."""

@@ -20,6 +20,48 @@ class Routes(NamedTuple):
     top_k: int
 
 
+class Groups(NamedTuple):
+    """Experts lie in groups, and a token goes only to those whose two best scores add up to the most."""
+
+    total: int
+    chosen: int
+    top_k: int
+    normalize: bool
+    gain: float
+
+
+def choose_in_groups(logits: torch.Tensor, bias: torch.Tensor, groups: Groups) -> tuple[torch.Tensor, torch.Tensor]:
+    """Ids and weights from sigmoids. The bias counts for the choice, and not for the weights."""
+    return (choose_in_groups_triton if logits.is_cuda else choose_in_groups_torch)(logits, bias, groups)
+
+
+def choose_in_groups_torch(
+    logits: torch.Tensor, bias: torch.Tensor, groups: Groups
+) -> tuple[torch.Tensor, torch.Tensor]:
+    scores = 1 / (1 + logits.neg().exp())
+    by_group = (scores + bias).unflatten(1, (groups.total, -1))
+    ranked = by_group.topk(2).values.sum(dim=2).argsort(dim=1, descending=True, stable=True)
+    by_group[torch.arange(len(logits))[:, None], ranked[:, groups.chosen :]] = -torch.inf
+    ids = by_group.flatten(1).argsort(dim=1, descending=True, stable=True)[:, : groups.top_k]
+    weights = scores.gather(1, ids)
+    return ids.int(), weights / (weights.sum(dim=1, keepdim=True) + 1e-20 if groups.normalize else 1) * groups.gain
+
+
+def choose_in_groups_triton(
+    logits: torch.Tensor, bias: torch.Tensor, groups: Groups
+) -> tuple[torch.Tensor, torch.Tensor]:
+    ids, weights = _new_choice(logits, groups.top_k)
+    tiles = map(triton.next_power_of_2, (groups.total, logits.shape[1] // groups.total, groups.top_k))
+    _choose_in_groups[(len(logits),)](
+        logits, bias, ids, weights, logits.shape[1], groups, *tiles, num_warps=1, **launch_options(logits.device)
+    )
+    return ids, weights
+
+
+def _new_choice(logits: torch.Tensor, top_k: int) -> list[torch.Tensor]:
+    return [logits.new_empty(len(logits), top_k, dtype=dtype) for dtype in (torch.int32, torch.float32)]
+
+
 def choose_experts(logits: torch.Tensor, top_k: int, normalize: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """Ids and weights, [tokens, top_k]. Weights are a softmax over the chosen if `normalize`, or else over all."""
     return (choose_experts_triton if logits.is_cuda else choose_experts_torch)(logits, top_k, normalize)
@@ -33,7 +75,7 @@ def choose_experts_torch(logits: torch.Tensor, top_k: int, normalize: bool) -> t
 
 def choose_experts_triton(logits: torch.Tensor, top_k: int, normalize: bool) -> tuple[torch.Tensor, torch.Tensor]:
     tokens, experts = logits.shape
-    ids, weights = (logits.new_empty(tokens, top_k, dtype=dtype) for dtype in (torch.int32, torch.float32))
+    ids, weights = _new_choice(logits, top_k)
     _choose[(tokens,)](
         logits, ids, weights, experts, top_k, normalize, triton.next_power_of_2(experts), triton.next_power_of_2(top_k),
         num_warps=1, **launch_options(logits.device),
@@ -66,6 +108,57 @@ def combine_triton(answers: torch.Tensor, weights: torch.Tensor) -> torch.Tensor
 
 
 @triton.jit
+def ordered_bits(scores: tl.tensor) -> tl.tensor:
+    """Integers in the order of these float32 values. NaN has a place too, and both zeros have the same."""
+    bits = scores.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@triton.jit
+def _take_best(
+    scores: tl.tensor, ids: tl.tensor, allowed: tl.tensor, COUNT: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """[TILE], with the ids of the best in order. They are valid and distinct even beside NaN."""
+    keys = tl.where(allowed, (ordered_bits(scores).to(tl.int64) << 16) + (0xFFFF - ids), -(2**62))
+    chosen = tl.zeros((TILE,), tl.int32)
+    for index in tl.static_range(COUNT):
+        best = tl.max(keys)
+        keys = tl.where(keys == best, -(2**62), keys)
+        chosen = tl.where(tl.arange(0, TILE) == index, 0xFFFF - (best & 0xFFFF).to(tl.int32), chosen)
+    return chosen
+
+
+@triton.jit
+def _choose_in_groups(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    EXPERTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TILE_GROUPS: tl.constexpr,
+    TILE_MEMBERS: tl.constexpr,
+    TILE_K: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    token, group, member = tl.program_id(0), tl.arange(0, TILE_GROUPS), tl.arange(0, TILE_MEMBERS)[None, :]
+    expert, place = group[:, None] * (EXPERTS // GROUPS.total) + member, tl.arange(0, TILE_K)
+    real = (group < GROUPS.total)[:, None] & (member < EXPERTS // GROUPS.total)
+    await_inputs(OVERLAP)
+    scores = tl.sigmoid(tl.load(logits + token * EXPERTS + expert, real, other=0.0))
+    scores += tl.load(bias + expert, real, other=float("-inf"))
+    others = tl.where(member == tl.argmax(scores, axis=1)[:, None], float("-inf"), scores)
+    best = _take_best(tl.max(scores, 1) + tl.max(others, 1), group, group < GROUPS.total, GROUPS.chosen, TILE_GROUPS)
+    allowed = tl.max(((group[:, None] == best[None, :]) & (group < GROUPS.chosen)[None, :]).to(tl.int32), axis=1) > 0
+    chosen = _take_best(scores, expert, real & allowed[:, None], GROUPS.top_k, TILE_K)
+    shares = tl.sigmoid(tl.load(logits + token * EXPERTS + chosen, place < GROUPS.top_k, other=float("-inf")))
+    if GROUPS.normalize:
+        shares /= tl.sum(shares) + 1e-20
+    tl.store(ids + token * GROUPS.top_k + place, chosen, place < GROUPS.top_k)
+    tl.store(weights + token * GROUPS.top_k + place, shares * GROUPS.gain, place < GROUPS.top_k)
+
+
+@triton.jit
 def _choose(
     logits: tl.tensor,
     ids: tl.tensor,
@@ -80,15 +173,7 @@ def _choose(
     expert, place, token = tl.arange(0, TILE), tl.arange(0, TILE_K), tl.program_id(0)
     await_inputs(OVERLAP)
     row = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, other=float("-inf")).to(tl.float32)
-    # A score's bits in the order of its value, then the expert. So ids are valid and distinct even beside NaN.
-    bits = row.to(tl.int32, bitcast=True)
-    ordered = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.int64)
-    keys = tl.where(expert < EXPERTS, (ordered << 16) + (TILE - 1 - expert), -(2**62))
-    chosen = tl.zeros((TILE_K,), tl.int32)
-    for index in tl.static_range(TOP_K):
-        best = tl.max(keys)
-        keys = tl.where(keys == best, -(2**62), keys)
-        chosen = tl.where(place == index, TILE - 1 - (best & 0xFFFF).to(tl.int32), chosen)
+    chosen = _take_best(row, expert, expert < EXPERTS, TOP_K, TILE_K)
     scores = tl.load(logits + token * EXPERTS + chosen, place < TOP_K, other=float("-inf")).to(tl.float32)
     peak = tl.max(scores)
     shares = tl.exp(scores - peak)

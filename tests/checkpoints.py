@@ -18,7 +18,27 @@ _SMALL = {
 }  # fmt: skip
 _STRETCHED = {"rope_theta": 1e4, "factor": 8.0}
 _SHORT = {**_STRETCHED, "original_max_position_embeddings": 256}
+_LATENT = {
+    "num_key_value_heads": 4, "kv_lora_rank": 48, "q_lora_rank": 64, "qk_rope_head_dim": 16, "qk_nope_head_dim": 24,
+    "v_head_dim": 32, "first_k_dense_replace": 1, "n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 3,
+    "topk_group": 2, "moe_intermediate_size": 32, "n_shared_experts": 2,
+}  # fmt: skip
+# With few heads, scores would tie at zero.
+_INDEXED = _LATENT | {"index_topk": 40, "index_n_heads": 32, "index_head_dim": 24}
 SMALL_MODELS = {
+    "deepseek-v3": {
+        "model_type": "deepseek_v3", **_LATENT,
+        "rope_parameters": {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.7, **_SHORT},
+    },
+    "deepseek-v3-plain-queries": {
+        "model_type": "deepseek_v3", **_LATENT, "q_lora_rank": None, "rope_interleave": False, "attention_bias": True,
+        "norm_topk_prob": False,
+    },
+    "deepseek-v32": {"model_type": "deepseek_v32", **_INDEXED},
+    "glm": {
+        "model_type": "glm_moe_dsa", **_INDEXED, "num_hidden_layers": 4, "n_group": 1, "topk_group": 1,
+        "indexer_types": ["full", "shared", "full", "shared"],
+    },
     "llama": {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4},
     "llama3-tied": {
         "model_type": "llama", "tie_word_embeddings": True, "num_key_value_heads": 1,
@@ -41,6 +61,10 @@ SMALL_MODELS = {
     # Wide enough for several blocks of FP8, also in each of two ranks.
     "qwen2-wide": {"model_type": "qwen2", "hidden_size": 256, "intermediate_size": 512, "num_key_value_heads": 1},
 }  # fmt: skip
+_WIDE_LATENT = {
+    "num_attention_heads": 128, "num_key_value_heads": 128, "intermediate_size": 12288, "n_routed_experts": 32,
+    "first_k_dense_replace": 1,
+}  # fmt: skip
 REAL_SHAPES = {
     "smollm2-shape": {
         "model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536,
@@ -49,6 +73,11 @@ REAL_SHAPES = {
     "qwen3-8b-layers": {
         "model_type": "qwen3", "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 12288,
         "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
+    },
+    "deepseek-v3-layers": {"model_type": "deepseek_v3", **_WIDE_LATENT, "hidden_size": 7168},
+    "glm-layers": {
+        "model_type": "glm_moe_dsa", **_WIDE_LATENT, "hidden_size": 6144, "num_attention_heads": 64,
+        "num_key_value_heads": 64, "index_topk": 256, "indexer_types": ["full", "shared"],
     },
     "llama-1b-shape": {
         "model_type": "llama", "vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 5632,
@@ -73,6 +102,9 @@ def write_checkpoint(name, folder, seed=0):
 
 def randomize(model, vocab_size):
     """Weights keep each layer's output as large as its input, so a wrong layer changes the answer."""
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.1)
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1:
             parameter.normal_(1.0 if name.endswith("weight") else 0.0, 0.2)

@@ -16,7 +16,7 @@ class Angles:
 
     def __init__(self, model: Model, shapes: StepShapes, device: torch.device) -> None:
         self._table = model.rotary.table(shapes.max_length).to(device)
-        self._out = torch.empty(shapes.padded(shapes.max_step_tokens), model.heads.width, device=device)
+        self._out = torch.empty(shapes.padded(shapes.max_step_tokens), model.rotary.width, device=device)
         axes = model.images.axes if model.images else ()
         self._axes = torch.tensor(2 * axes, device=device) if axes else None
         self._offsets, self._images_ends = np.zeros((2, shapes.max_requests + 1), np.int32)

@@ -13,7 +13,7 @@ from ekiden.kernels.attention import TILE_ROWS
 from ekiden.kernels.attention_plan import Chunks, GpuAttentionPlan, Ints, choose_split, list_parts, list_tiles, spread
 from ekiden.kernels.attention_torch import CpuAttentionPlan
 from ekiden.kernels.launch import stage
-from ekiden.kernels.paging import KVPages, TokenPlaces
+from ekiden.kernels.paging import KVPages, LatentPages, TokenPlaces
 from ekiden.models.layers import Batch
 from ekiden.models.model import Model
 from ekiden.scheduler.step import Step
@@ -28,11 +28,12 @@ class Prepared(NamedTuple):
 class Inputs:
     """Tokens stay on the device from being sampled to being embedded, so no step waits for the one before."""
 
-    def __init__(self, model: Model, shapes: StepShapes, pages: KVPages) -> None:
+    def __init__(self, model: Model, shapes: StepShapes, pages: KVPages | LatentPages) -> None:
         self._shapes, self._pages = shapes, pages
-        self._device = device = pages.keys.device
+        self._device = device = pages[0].device
         self._group, self._page_tokens = model.heads.group, model.layout.page_tokens
-        self._tile_tokens = TILE_ROWS // self._group
+        self._tile_tokens = max(1, TILE_ROWS // self._group)
+        self._most_keys = model.most_keys or shapes.max_length
         self._padding_row = shapes.max_requests
         rows, blocks = shapes.max_requests + 1, model.layout.blocks_for(shapes.max_length)
         self.tokens = torch.zeros(rows, shapes.max_length + 1, dtype=torch.int32, device=device)
@@ -63,7 +64,7 @@ class Inputs:
             places = TokenPlaces(
                 self._block_table, torch.from_numpy(rows), torch.from_numpy(positions), self._page_tokens
             )
-            plan = CpuAttentionPlan(places, self._pages, self._group)
+            plan = CpuAttentionPlan(places, self._pages, self._group) if isinstance(self._pages, KVPages) else None
             batch = Batch(places, plan, self._angles.look_up(rows, positions, places.positions))
             return Prepared(batch, np.cumsum(chunks.counts) - 1, False)
 
@@ -74,7 +75,7 @@ class Inputs:
         last_tokens = np.empty_like(chunks.counts)
         last_tokens[order] = np.cumsum(ordered.counts) - 1
         split = int(chunks.counts[is_split].sum())
-        parts, first_parts = list_parts(rows[:split], positions[:split])
+        parts, first_parts = list_parts(rows[:split], np.minimum(positions[:split], self._most_keys - 1))
         tiles = list_tiles(chunks.take(np.flatnonzero(~is_split)), split, self._tile_tokens)
 
         graph = next((size for size in self._shapes.graph_sizes if size >= len(rows) and not len(tiles)), None)

@@ -1,7 +1,7 @@
 """Every limit and size of one worker, worked out from the config and the flags alone."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,7 +10,7 @@ from ekiden.cache.budget import Budget
 from ekiden.cache.layout import round_up
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
-from ekiden.core.settings import DTYPES, EngineSettings, format_size, parse_memory
+from ekiden.core.settings import DTYPES, MAX_RANKS, EngineSettings, format_size, parse_memory
 from ekiden.engine.devices import choose_device, device_memory
 from ekiden.engine.shapes import StepShapes
 from ekiden.models.model import Model
@@ -63,18 +63,32 @@ def plan_workers(
 
     `taken` is the memory that encoders will use there.
     """
+    plans = _plan(checkpoint, settings, samplers, taken)
+    for plan in plans:
+        if problem := _lack_of_cache(plan.budget, settings):
+            raise StartupError(problem + _advise_ranks(checkpoint, settings, samplers, taken))
+    return plans
+
+
+def _advise_ranks(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[bool], taken: int) -> str:
+    for tp in range(settings.tp + 1, MAX_RANKS + 1) if choose_device(settings.device).type == "cuda" else ():
+        with suppress(StartupError):  # It does not divide the model.
+            plans = _plan(checkpoint, replace(settings, tp=tp), samplers, taken)
+            if not any(_lack_of_cache(plan.budget, settings) for plan in plans):
+                return f". The least --tp at which it fits is {tp}"
+    return ""
+
+
+def _plan(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[bool], taken: int) -> list[Plan]:
     device = choose_device(settings.device)
     model = build_model(checkpoint, Weights(choose_dtype(checkpoint, settings, device), Ranks(0, settings.tp)))
     if device.type == "cuda" and len(set(samplers)) > 1 and not settings.max_step_tokens:
         settings = replace(settings, max_step_tokens=_STEP_TOKENS_IN_TURNS)
     plans = [_plan_without_cache(model, settings, device, samples) for samples in samplers]
-    plans = [
+    return [
         replace(plan, budget=replace(plan.budget, memory_bytes=memory))
         for plan, memory in zip(plans, _share_memory(plans, settings, taken), strict=True)
     ]
-    for plan in plans:
-        _check_cache(plan.budget, settings)
-    return plans
 
 
 def check_free(plans: Sequence[DevicePlan], weights_held: bool = False, runtime_held: bool = False) -> None:
@@ -178,14 +192,15 @@ def _share_memory(plans: Sequence[Plan], settings: EngineSettings, taken: int) -
     return [plan.budget.memory_bytes + (large if plan.shapes.samples else small) for plan in plans]
 
 
-def _check_cache(budget: Budget, settings: EngineSettings) -> None:
+def _lack_of_cache(budget: Budget, settings: EngineSettings) -> str | None:
     tokens = settings.max_model_len or budget.layout.page_tokens
     if budget.kv_tokens < tokens:
         cache = budget.memory_for(tokens) - budget.weights_bytes - budget.reserve_bytes
-        raise StartupError(
+        return (
             f"a worker has {format_size(budget.memory_bytes)} of memory and needs "
             f"{format_size(budget.memory_for(tokens))}: "
             f"{format_size(budget.weights_bytes)} of weights, a reserve of {format_size(budget.reserve_bytes)} and "
             f"{format_size(cache)} of cache for {tokens} tokens. "
             "Raise --memory, or lower --max-model-len, --max-requests or --max-step-tokens"
         )
+    return None

@@ -6,6 +6,7 @@ from functools import cached_property
 from ekiden.cache.layout import round_up
 from ekiden.kernels.attention_plan import SEGMENT_TOKENS
 from ekiden.kernels.matmul import FEW_ROWS
+from ekiden.models.layers import StepSize
 from ekiden.models.model import Model
 
 # Penalties and logprobs work on copies of the logits, this many rows at a time.
@@ -68,12 +69,10 @@ class StepShapes:
         copied = min(self.max_samples, COPIED_ROWS) * (model.vocab_size * 8 + self.max_length * 6) * 4
         logits = (3 if ranks == 1 else 5) * self.padded(self.max_samples) * model.vocab_size * item + copied
         tables = (self.max_requests + 1) * (self.max_length + 1 + model.layout.blocks_for(self.max_length)) * 4
-        angles = (self.max_length + self.padded(self.max_step_tokens)) * heads.width * 4
+        angles = (self.max_length + self.padded(self.max_step_tokens)) * model.rotary.width * 4
         attention = self.attention_parts * heads.queries * (heads.width + 4) * 4
-        if not self.on_gpu:
-            # The torch forms gather a sequence's keys and values, build masks, and widen narrow weights.
-            masked_rows = max(self.max_step_tokens, 8 * self.max_requests) * heads.group
-            attention = self.max_length * (4 * heads.kv * heads.width + masked_rows) * 4
+        attention += model.mixing_bytes(StepSize(self.max_step_tokens, self.max_requests, self.max_length, self.on_gpu))
+        if not self.on_gpu:  # The torch forms widen narrow weights.
             if model.weights.dtype.itemsize < 4 or model.vocabulary.tied:  # A tied head is packed into a copy.
                 activations += max(model.vocab_size, widest) * model.hidden_size * 4
             activations += model.weights.unpacking_bytes

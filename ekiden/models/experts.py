@@ -7,9 +7,10 @@ from transformers import PreTrainedConfig
 
 from ekiden.core.errors import StartupError
 from ekiden.kernels.general_matmul import general_matmul
+from ekiden.kernels.matmul import matmul_in_float32
 from ekiden.kernels.quantized import Matrix, Quantized
-from ekiden.kernels.routing import choose_experts, combine, list_visits
-from ekiden.models.layers import check_activation
+from ekiden.kernels.routing import Groups, choose_experts, choose_in_groups, combine, list_visits
+from ekiden.models.layers import GatedMlp, check_activation
 from ekiden.models.linear import Linear, check_kernel, take_matrix
 from ekiden.models.parts import Part
 from ekiden.models.weights import Weights
@@ -77,6 +78,38 @@ class SparseMlp:
 
     def check(self, dtype: torch.dtype) -> None:
         self._experts.check(dtype, self._top_k)
+
+
+class GroupedMlp:
+    """DeepSeek's router, which chooses among groups of experts, beside shared experts that take every token."""
+
+    def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
+        count, hidden, inner = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
+        own = self._groups = Groups(
+            config.n_group, config.topk_group, config.num_experts_per_tok, bool(config.norm_topk_prob),
+            float(config.routed_scaling_factor),
+        )  # fmt: skip
+        members = count // own.total
+        if count % own.total or members < 2 or own.chosen > own.total or own.top_k > own.chosen * members:
+            raise StartupError(
+                f"config.json sends a token to {own.top_k} experts in {own.chosen} of {own.total} groups, which "
+                f"{count} experts do not allow"
+            )
+        self._ranks = weights.ranks
+        self._router = weights.take({f"{name}.gate.weight": (count, hidden)})
+        self._bias = weights.take({f"{name}.gate.e_score_correction_bias": (count,)}, dtype=torch.float32)
+        self._experts = Experts(weights, f"{name}.experts", count, hidden, inner)
+        shared = inner * config.n_shared_experts
+        self._shared = GatedMlp(config, weights, f"{name}.shared_experts", bias=False, inner=shared)
+        self.linears: Sequence[Linear] = *self._shared.linears, *self._experts.linears
+        self.values_per_token = own.top_k * self._experts.values_per_visit + 8 * count + hidden
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        choice = choose_in_groups(matmul_in_float32(x, self._router), self._bias, self._groups)
+        return self._ranks.sum(self._experts(x, *choice).add_(self._shared.own_part(x)))
+
+    def check(self, dtype: torch.dtype) -> None:
+        self._experts.check(dtype, self._groups.top_k)
 
 
 def _split(stack: Matrix, count: int, gating: bool) -> list[Linear]:

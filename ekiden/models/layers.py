@@ -1,12 +1,13 @@
 """The layers that models are made of."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from transformers import PreTrainedConfig
 
+from ekiden.cache.layout import Segment
 from ekiden.core.errors import StartupError
 from ekiden.kernels.attention import AttentionPlan, attend
 from ekiden.kernels.norm import add_norm
@@ -28,10 +29,20 @@ class Batch:
     """One step's tokens, of any number of sequences, end to end."""
 
     places: TokenPlaces
-    attention: AttentionPlan
+    attention: AttentionPlan | None  # Latent attention needs none on a CPU.
     angles: torch.Tensor  # [tokens, head width], of the rotary embedding.
     images: ImageTokens | None = None
     near_end: torch.cuda.Event | None = None  # To record when about a layer's work is left.
+    selection: list[torch.Tensor] = field(default_factory=list)  # What the last indexer chose, for the layers after it.
+
+
+class StepSize(NamedTuple):
+    """The most that a step can have."""
+
+    tokens: int
+    requests: int
+    length: int
+    on_gpu: bool
 
 
 class Heads(NamedTuple):
@@ -60,6 +71,25 @@ class Heads(NamedTuple):
         if ranks.size % self.kv:
             return queries, ranks.share(self.kv, "count of KV heads")
         return queries, range(own := queries.start // self.group, own + 1)
+
+
+class Mixer(Protocol):
+    """A layer that looks at earlier tokens, through the cache that it declares."""
+
+    heads: Heads  # Of this rank.
+    most_keys: int | None  # That one token attends to.
+    linears: Sequence[Linear]
+    segments: Mapping[str, tuple[Segment, ...]]  # By the name of their group.
+
+    def view(self, pages: Sequence[torch.Tensor], page_tokens: int) -> Any:
+        """Its form of its pages, from [blocks, values of a page] for each segment."""
+
+    def write_cache(self, x: torch.Tensor, batch: Batch, pages: Any) -> object: ...
+
+    def __call__(self, x: torch.Tensor, batch: Batch, pages: Any) -> torch.Tensor: ...
+
+    def working_bytes(self, size: StepSize) -> int:
+        """What it holds that grows with the context."""
 
 
 class Mlp(Protocol):
@@ -93,17 +123,31 @@ class Attention:
         parts = {f"{name}.q_proj": Part((wide, hidden), queries), f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
         self._qkv = Linear.fused(weights, parts, qkv_bias)
         self._out = Linear.fused(weights, {f"{name}.o_proj": Part((hidden, wide), None, queries)}, out_bias)
-        self.linears = self._qkv, self._out
+        self.linears: Sequence[Linear] = self._qkv, self._out
+        self.heads = Heads(len(queries) // heads.width, len(kv) // heads.width, heads.width)
+        self.most_keys: int | None = None
+        self.segments: Mapping[str, tuple[Segment, ...]] = {
+            "kv": tuple(Segment(one, len(kv)) for one in KVPages._fields)
+        }
         self._norm = None
         if head_norm:
             query, key = (weights.take({f"{name}.{part}_norm.weight": (heads.width,)}) for part in "qk")
             self._norm = HeadNorm(query, key, config.rms_norm_eps)
+
+    def view(self, pages: Sequence[torch.Tensor], page_tokens: int) -> KVPages:
+        return KVPages(*(one.unflatten(1, (self.heads.kv, page_tokens, self.heads.width)) for one in pages))
+
+    def working_bytes(self, size: StepSize) -> int:
+        """The torch form gathers a sequence's keys and values, and builds masks."""
+        masked_rows = max(size.tokens, 8 * size.requests) * self.heads.group
+        return 0 if size.on_gpu else size.length * (4 * self.heads.kv * self.heads.width + masked_rows) * 4
 
     def write_cache(self, x: torch.Tensor, batch: Batch, pages: KVPages) -> torch.Tensor:
         """Returns the queries."""
         return rotate_and_cache(self._qkv(x), batch.angles, self._norm, pages, batch.places)
 
     def __call__(self, x: torch.Tensor, batch: Batch, pages: KVPages) -> torch.Tensor:
+        assert batch.attention
         attended = attend(self.write_cache(x, batch, pages), pages, batch.places, batch.attention)
         return self._ranks.sum(self._out(attended))
 
@@ -111,9 +155,9 @@ class Attention:
 class GatedMlp(Mlp):
     values_per_token = 0
 
-    def __init__(self, config: PreTrainedConfig, weights: Weights, name: str, *, bias: bool) -> None:
+    def __init__(self, config: PreTrainedConfig, weights: Weights, name: str, *, bias: bool, inner: int = 0) -> None:
         check_activation(config)
-        hidden, inner, self._ranks = config.hidden_size, config.intermediate_size, weights.ranks
+        hidden, inner, self._ranks = config.hidden_size, inner or config.intermediate_size, weights.ranks
         own = weights.ranks.share(inner, "MLP width")
         parts = dict.fromkeys([f"{name}.gate_proj", f"{name}.up_proj"], Part((inner, hidden), own))
         self._up = Linear.fused(weights, parts, bias, gating=True)
@@ -121,7 +165,14 @@ class GatedMlp(Mlp):
         self.linears = self._up, self._down
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self._ranks.sum(self._down(self._up(x)))
+        return self._ranks.sum(self.own_part(x))
+
+    def own_part(self, x: torch.Tensor) -> torch.Tensor:
+        return self._down(self._up(x))
+
+
+def layer_index(name: str) -> int:
+    return int(name.rpartition(".")[2])
 
 
 def check_activation(config: PreTrainedConfig) -> None:

@@ -1,7 +1,8 @@
 """A decoder-only transformer, put together from an architecture's layers."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedConfig
@@ -9,14 +10,14 @@ from transformers import PreTrainedConfig
 from ekiden.cache.layout import CacheGroup, CacheLayout, Segment
 from ekiden.cache.storage import CacheStorage
 from ekiden.core.errors import StartupError
-from ekiden.kernels.paging import KVPages
-from ekiden.models.layers import Attention, Batch, Heads, Mlp, Norm
+from ekiden.models.layers import Batch, Heads, Mixer, Mlp, Norm, StepSize
 from ekiden.models.rotary import Rotary
 from ekiden.models.vocabulary import Vocabulary
 from ekiden.models.weights import Weights
 
+_LAYER_TYPES = {"full_attention", "indexed_attention", "deepseek_sparse_attention"}
 # Makes the layer whose tensors' names start with the given prefix.
-Architecture = Callable[[PreTrainedConfig, Weights, str], tuple[Attention, Mlp]]
+Architecture = Callable[[PreTrainedConfig, Weights, str], tuple[Mixer, Mlp]]
 
 
 class ImageFormat(NamedTuple):
@@ -32,7 +33,7 @@ def embedding_layout(values: int, dtype: torch.dtype) -> CacheLayout:
 
 
 class _Layer(NamedTuple):
-    attention: Attention
+    attention: Mixer
     mlp: Mlp
     attention_norm: Norm
     mlp_norm: Norm
@@ -42,7 +43,7 @@ class Model:
     def __init__(
         self, architecture: Architecture, config: PreTrainedConfig, weights: Weights, images: ImageFormat | None
     ) -> None:
-        if unsupported := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
+        if unsupported := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
             raise StartupError(f"layers of the type {unsupported.pop()} are not supported")
         window = None if getattr(config, "layer_types", None) else getattr(config, "sliding_window", None)
         if window and window < config.max_position_embeddings:
@@ -50,12 +51,9 @@ class Model:
         self.weights = weights
         self.vocab_size: int = config.vocab_size
         self.hidden_size: int = config.hidden_size
-        whole = Heads.of(config)
-        queries, kv = whole.share(weights.ranks)
-        self.heads = Heads(len(queries), len(kv), whole.width)  # Of this rank.
-        self.rotary = Rotary(config.rope_parameters, self.heads.width, config.max_position_embeddings)
-        if images and images.axes and 2 * len(images.axes) != self.heads.width:
-            raise StartupError(f"mrope_section in config.json must add up to {self.heads.width // 2}")
+        self.rotary = Rotary(config.rope_parameters, Heads.of(config).width, config.max_position_embeddings)
+        if images and images.axes and 2 * len(images.axes) != self.rotary.width:
+            raise StartupError(f"mrope_section in config.json must add up to {self.rotary.width // 2}")
         self.images = images
         self.embedding_layout = embedding_layout(images.levels * self.hidden_size, weights.dtype) if images else None
 
@@ -72,9 +70,14 @@ class Model:
         self.values_per_token = max(layer.mlp.values_per_token for layer in self._layers)
         self.linears = [linear for layer in self._layers for linear in (*layer.attention.linears, *layer.mlp.linears)]
 
-        segments = tuple(Segment(name, self.heads.kv * self.heads.width) for name in KVPages._fields)
-        self._kv = CacheGroup("kv", len(self._layers), segments, weights.dtype.itemsize)
-        self.layout = CacheLayout((self._kv,), alignment=8)
+        first = self._layers[0].attention
+        self.heads, self.most_keys = first.heads, first.most_keys
+        kept = Counter(group for layer in self._layers for group in layer.attention.segments.items())
+        groups = (CacheGroup(name, layers, own, weights.dtype.itemsize) for (name, own), layers in kept.items())
+        self.layout = CacheLayout(tuple(groups), alignment=8)
+
+    def mixing_bytes(self, size: StepSize) -> int:
+        return max(layer.attention.working_bytes(size) for layer in self._layers)
 
     def check_kernels(self) -> None:
         """On a GPU. It also compiles them for every size of step."""
@@ -83,29 +86,31 @@ class Model:
         for layer in self._layers:
             layer.mlp.check(self.weights.dtype)
 
-    def view_cache(self, storage: CacheStorage) -> list[KVPages]:
-        shape = (self.heads.kv, self.layout.page_tokens, self.heads.width)
-        return [
-            KVPages(
-                *(
-                    storage.pages(self._kv, layer, part, self.weights.dtype).unflatten(1, shape)
-                    for part in self._kv.segments
-                )
-            )
-            for layer in range(len(self._layers))
-        ]
+    def view_cache(self, storage: CacheStorage) -> list[Any]:
+        """Each layer's pages. A group counts only the layers that keep it."""
+        views, earlier = [], Counter[str]()
+        for layer in self._layers:
+            own = [group for group in self.layout.groups if group.name in layer.attention.segments]
+            pages = [
+                storage.pages(group, earlier[group.name], segment, self.weights.dtype)
+                for group in own
+                for segment in group.segments
+            ]
+            views.append(layer.attention.view(pages, self.layout.page_tokens))
+            earlier.update(group.name for group in own)
+        return views
 
-    def forward(self, tokens: torch.Tensor, batch: Batch, cache: Sequence[KVPages]) -> torch.Tensor:
+    def forward(self, tokens: torch.Tensor, batch: Batch, cache: Sequence[Any]) -> torch.Tensor:
         """Write the tokens' cache, and return what the vocabulary turns into logits."""
         return self._final_norm(*self._run(self._layers, tokens, batch, cache))
 
-    def write_cache(self, tokens: torch.Tensor, batch: Batch, cache: Sequence[KVPages]) -> None:
+    def write_cache(self, tokens: torch.Tensor, batch: Batch, cache: Sequence[Any]) -> None:
         """`forward` for a step that samples nothing, and so needs only the last layer's keys and values."""
         *before, last = self._layers
         last.attention.write_cache(last.attention_norm(*self._run(before, tokens, batch, cache)), batch, cache[-1])
 
     def _run(
-        self, layers: Sequence[_Layer], tokens: torch.Tensor, batch: Batch, cache: Sequence[KVPages]
+        self, layers: Sequence[_Layer], tokens: torch.Tensor, batch: Batch, cache: Sequence[Any]
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         residual, update = self.vocabulary.embed(tokens), None
         if images := batch.images:

@@ -3,12 +3,12 @@
 from transformers import PreTrainedConfig
 
 from ekiden.models.experts import SparseMlp
-from ekiden.models.layers import Attention, GatedMlp, Mlp
+from ekiden.models.layers import Attention, GatedMlp, Mlp, layer_index
 from ekiden.models.weights import Weights
 
 
 def qwen3_moe(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[Attention, Mlp]:
-    bias, index = config.attention_bias, int(name.rpartition(".")[2])
+    bias, index = config.attention_bias, layer_index(name)
     attention = Attention(config, weights, f"{name}.self_attn", qkv_bias=bias, out_bias=bias, head_norm=True)
     if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
         return attention, GatedMlp(config, weights, f"{name}.mlp", bias=False)

@@ -8,6 +8,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
+from ekiden.models.deepseek import deepseek_v3, deepseek_v32, glm_moe_dsa
 from ekiden.models.formats import read_formats
 from ekiden.models.llama import llama
 from ekiden.models.mixtral import mixtral
@@ -35,6 +36,9 @@ ARCHITECTURES: dict[str, Architecture] = {
     "qwen3": qwen3,
     "qwen3_moe": qwen3_moe,
     "mixtral": mixtral,
+    "deepseek_v3": deepseek_v3,
+    "deepseek_v32": deepseek_v32,
+    "glm_moe_dsa": glm_moe_dsa,
 }
 VISION_ARCHITECTURES = {
     "idefics3": VisionArchitecture(idefics3),
@@ -44,6 +48,8 @@ VISION_ARCHITECTURES = {
 _SIZES = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
     "max_position_embeddings", "num_experts", "num_experts_per_tok", "moe_intermediate_size", "decoder_sparse_step",
+    "n_routed_experts", "n_shared_experts", "n_group", "topk_group", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim",
+    "index_topk", "index_n_heads", "index_head_dim",
 )  # fmt: skip
 _TOWER_SIZES = (
     "hidden_size", "intermediate_size", "num_hidden_layers", "depth", "num_attention_heads", "num_heads", "patch_size",

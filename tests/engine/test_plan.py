@@ -84,3 +84,25 @@ def test_the_embedding_pool_holds_a_step_in_whole_pages(page, limit, levels, siz
 def test_an_encoder_with_too_little_memory_is_told_what_to_change(checkpoint):
     with pytest.raises(StartupError, match=r"an encoder has 100.00 MiB .* image of 400 tokens. Raise --memory"):
         lay_out(Checkpoint(str(checkpoint("qwen3-vl"))), EngineSettings("cpu", memory="100MiB"), ["encoder"])
+
+
+@pytest.fixture
+def glm(tmp_path):
+    kinds = ["full"] * 21 + ["shared"] * 57
+    config = {"model_type": "glm_moe_dsa", "dtype": "bfloat16", "indexer_types": kinds, "n_routed_experts": 16}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return tmp_path
+
+
+def test_glm_pays_for_its_indexers_and_leaving_them_out_would_overrun(glm):
+    budget = plan_for(glm, device="cuda", memory="80GiB", tp=4).budget
+    assert budget.layout.bytes_per_token == 95_232
+    assert budget.weights_bytes + budget.reserve_bytes + budget.pool_bytes <= 80 * GIB
+    careless = replace(budget, layout=replace(budget.layout, groups=budget.layout.groups[:1]))
+    assert careless.layout.bytes_per_token == 89_856
+    assert budget.weights_bytes + budget.reserve_bytes + careless.kv_tokens * 95_232 > 80 * GIB
+
+
+def test_a_model_that_does_not_fit_is_told_the_least_tp(glm):
+    with pytest.raises(StartupError, match="The least --tp at which it fits is 4"):
+        plan_for(glm, device="cuda", memory="50GiB")

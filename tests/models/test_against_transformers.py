@@ -29,7 +29,7 @@ def test_smollm2_agrees_in_float32():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["qwen2-sharded", "qwen3-moe", "mixtral"])
+@pytest.mark.parametrize("name", ["qwen2-sharded", "qwen3-moe", "mixtral", "deepseek-v3", "deepseek-v32", "glm"])
 def test_the_triton_kernels_agree_in_float32(checkpoint, name):
     assert_float32_agrees(checkpoint(name), [random_prompt(n, seed=0) for n in LENGTHS], "cuda")
 
@@ -41,7 +41,14 @@ def test_the_triton_kernels_agree_in_float32(checkpoint, name):
 def test_in_bfloat16_the_error_is_at_most_twice_that_of_transformers(checkpoint, name, device):
     model, prompts = checkpoint(name), [random_prompt(length, seed=1) for length in LENGTHS]
     params = SamplingParams(max_tokens=24, seed=0, logprobs=0, ignore_eos=True)
-    with LLM(model, device=device, dtype="bfloat16", memory="8GiB", max_step_tokens=200, max_requests=16) as llm:
+    with LLM(
+        model,
+        device=device,
+        dtype="bfloat16",
+        memory="8GiB" if device == "cpu" else "16GiB",
+        max_step_tokens=200,
+        max_requests=16,
+    ) as llm:
         outputs = [result.outputs[0] for result in llm.generate(prompts, params, progress=False)]
 
     def by_transformers(dtype):

@@ -23,7 +23,9 @@ from tests.plans import plan_for
 PROMPTS = [random_prompt(length, seed=0) for length in (1, 65, 130)]
 
 
-@pytest.mark.parametrize(("name", "tp"), [("llama", 2), ("llama3-tied", 2), ("mixtral", 4)])
+@pytest.mark.parametrize(
+    ("name", "tp"), [("llama", 2), ("llama3-tied", 2), ("glm", 2), pytest.param("mixtral", 4, marks=pytest.mark.large)]
+)
 def test_biases_a_tied_head_and_fewer_kv_heads_than_ranks(checkpoint, name, tp):
     assert_float32_agrees(checkpoint(name), PROMPTS, "cpu", tp=tp)
 

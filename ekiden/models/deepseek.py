@@ -1,0 +1,38 @@
+"""DeepSeek-V3, and the two families that add sparse attention to it: DeepSeek-V3.2 and GLM."""
+
+from transformers import PreTrainedConfig
+
+from ekiden.core.errors import StartupError
+from ekiden.models.experts import GroupedMlp
+from ekiden.models.latent import Indexer, LatentAttention
+from ekiden.models.layers import GatedMlp, Mlp, layer_index
+from ekiden.models.weights import Weights
+
+
+def deepseek_v3(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[LatentAttention, Mlp]:
+    dense = layer_index(name) < config.first_k_dense_replace
+    return LatentAttention(config, weights, f"{name}.self_attn"), _mlp(config, weights, name, dense)
+
+
+def deepseek_v32(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[LatentAttention, Mlp]:
+    return _sparse(config, weights, name, Indexer(config, weights, f"{name}.self_attn.indexer", interleaved=False))
+
+
+def glm_moe_dsa(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[LatentAttention, Mlp]:
+    kinds = config.indexer_types
+    if len(kinds) < config.num_hidden_layers or kinds[0] != "full":
+        raise StartupError("indexer_types in config.json must have an entry for each layer, and start with a full one")
+    shared = kinds[layer_index(name)] == "shared"
+    indexer = None if shared else Indexer(config, weights, f"{name}.self_attn.indexer", interleaved=True)
+    return _sparse(config, weights, name, indexer)
+
+
+def _sparse(
+    config: PreTrainedConfig, weights: Weights, name: str, indexer: Indexer | None
+) -> tuple[LatentAttention, Mlp]:
+    attention = LatentAttention(config, weights, f"{name}.self_attn", indexer=indexer, sparse=True)
+    return attention, _mlp(config, weights, name, config.mlp_layer_types[layer_index(name)] != "sparse")
+
+
+def _mlp(config: PreTrainedConfig, weights: Weights, name: str, dense: bool) -> Mlp:
+    return GatedMlp(config, weights, f"{name}.mlp", bias=False) if dense else GroupedMlp(config, weights, f"{name}.mlp")

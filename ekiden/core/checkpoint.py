@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ class Checkpoint:
     def __init__(self, name: str) -> None:
         self.name = name
         self.folder = Path(name).expanduser()
+        self._unknown: set[str] = set()
         self._on_hub = not self.folder.is_dir()
         if self._on_hub:
             self.folder = self._download_config().parent
@@ -80,6 +82,15 @@ class Checkpoint:
                 if not _means_absent(error):
                     raise self._explain(error, filename) from None
         return path if path.exists() else None
+
+    def seems_to_have(self, filename: str) -> bool:
+        """Also false if the hub cannot be asked, which is tried only once."""
+        if filename not in self._unknown:
+            with suppress(StartupError):
+                if self.find(filename):
+                    return True
+        self._unknown.add(filename)
+        return False
 
     def read_json(self, filename: str) -> dict[str, Any]:
         """Empty if there is no such file."""

@@ -37,8 +37,9 @@ class _UnsupportedError(Exception):
 
 def read_formats(checkpoint: Checkpoint) -> Formats:
     config = checkpoint.config.get("quantization_config")
-    if not config and (modelopt := checkpoint.read_json("hf_quant_config.json")):
-        config = {"quant_method": "modelopt", **modelopt}
+    # Most models lack this file, and must start from their cache while the hub is away.
+    if not config and checkpoint.seems_to_have("hf_quant_config.json"):
+        config = {"quant_method": "modelopt", **checkpoint.read_json("hf_quant_config.json")}
     if not config:
         return lambda module: None
     try:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ekiden import LLM, EkidenError, InvalidRequestError, SamplingParams
-from ekiden.models import layers
+from ekiden.models import linear
 from tests.checkpoints import EOS, load_reference, random_prompt, reference_logprobs
 from tests.distributions import assert_follows
 
@@ -105,7 +105,7 @@ def test_the_generation_config_gives_defaults_and_end_tokens(llm, tiny, tmp_path
 
 
 def test_a_matrix_library_with_unstable_bits_is_replaced_counted_and_logged(tiny, monkeypatch, caplog):
-    monkeypatch.setattr(layers, "library_is_stable", lambda weight: False)
+    monkeypatch.setattr(linear, "library_is_stable", lambda weight: False)
     with LLM(tiny, device="cpu", memory="1GiB") as own:
         params = SamplingParams(seed=0, logprobs=3)
         assert own.generate([PROMPT, "a", PROMPT[::-1]], params)[2] == own.generate(PROMPT[::-1], params)[0]

@@ -136,7 +136,7 @@ class DecodeService(EngineWorker):
         async with Handoff(self.transport, peer) as handoff:
             try:
                 received = await handoff.pull(
-                    opening, targets, partial(self.loop.until, sequence, lambda: sequence.zeroed)
+                    opening, targets + sequence.slots, partial(self.loop.until, sequence, lambda: sequence.zeroed)
                 )
             except TransferError as error:
                 fail(error)  # The router hears of it now, while a stalled read may still have to end.

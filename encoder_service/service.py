@@ -42,7 +42,7 @@ class EncoderService(Lender):
 
     def __init__(self, checkpoint: Checkpoint, runner: EncoderRunner, local_only: bool) -> None:
         plan = runner.plan
-        super().__init__(checkpoint, plan, runner.weights_checksum, runner.storage.bytes, local_only)
+        super().__init__(checkpoint, plan, runner.weights_checksum, runner.storage, local_only)
         self.runner = runner
         PIL.Image.init()  # Or the first request would wait for its readers to be imported.
         self.cache = EmbeddingCache(plan.budget.blocks)

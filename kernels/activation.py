@@ -1,4 +1,4 @@
-"""SiLU of a gate, times a value. Each output depends on two inputs alone, so its bits are stable."""
+"""The MLPs' activations. Each output depends on one or two inputs alone, so its bits are stable."""
 
 import torch
 import triton
@@ -7,8 +7,13 @@ import triton.language as tl
 from ekiden.kernels.launch import await_inputs, launch_options
 
 
+def square_relu(x: torch.Tensor) -> torch.Tensor:
+    """In place."""
+    return x.relu_().square_()
+
+
 def gate(gate_up: torch.Tensor) -> torch.Tensor:
-    """Rows hold the gates, then the values."""
+    """SiLU of a gate, times a value. Rows hold the gates, then the values."""
     return gate_triton(gate_up) if gate_up.is_cuda else gate_torch(gate_up)
 
 

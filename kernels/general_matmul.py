@@ -71,13 +71,15 @@ def general_matmul(
     return out
 
 
-def kernel_is_sound(weight: Matrix, dtype: torch.dtype, gating: bool, routes: Routes | None = None) -> bool:
+def kernel_is_sound(
+    weight: Matrix, dtype: torch.dtype, gating: bool, routes: Routes | None = None, by_token: bool = True
+) -> bool:
     """Compiles every tile, and says whether all give the same bits, which are close to the torch form's.
 
-    With `routes`, the first visit must be to the first expert.
+    With `routes`, the first visit must be to the first expert. The input has a row for each token, or each visit.
     """
     experts, tokens = routes.visits.shape if routes else (1, ROW_CLASSES[0])
-    rows, (columns, depth) = tokens * routes.top_k if routes and not gating else tokens, weight.shape
+    rows, (columns, depth) = tokens * routes.top_k if routes and not by_token else tokens, weight.shape
     device = (weight.codes if isinstance(weight, Quantized) else weight).device
     x = torch.randn(rows, depth, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     first, *others = (general_matmul(x, weight, gating, routes, height) for height in range(len(ROW_CLASSES) + 1))

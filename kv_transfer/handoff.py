@@ -73,7 +73,7 @@ class Handoff:
                 await zeroed()
                 seconds = await self.read(sources, targets[filled : filled + len(sources)])
                 self._transport.read_seconds += seconds
-                self._transport.received_bytes += len(sources) * self._transport.block_bytes
+                self._transport.received_bytes += int(self._transport.sizes(sources).sum())
                 filled += len(sources)
             release.set()
             released = time.monotonic()

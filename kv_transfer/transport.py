@@ -1,4 +1,4 @@
-"""Reads of whole blocks from another worker's pool, by NIXL over UCX."""
+"""Reads of whole blocks and slots from another worker's pool, by NIXL over UCX."""
 
 import asyncio
 import os
@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import nixl
 import numpy as np
-import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from ekiden.cache.storage import CacheStorage
 from ekiden.core.errors import StartupError
 
 NAME = "nixl/ucx"
@@ -33,7 +33,7 @@ class TransferError(Exception):
 class RemotePool(NamedTuple):
     agent: str
     nixl_metadata: str
-    address: int
+    address: int  # Of block 0.
     device_index: int
 
 
@@ -79,9 +79,9 @@ class Transport:
     """
 
     def __init__(
-        self, name: str, pool: torch.Tensor, local_only: bool, rank: int = 0, relay: Relay | None = None
+        self, name: str, storage: CacheStorage, local_only: bool, rank: int = 0, relay: Relay | None = None
     ) -> None:
-        self._rank = rank
+        self._rank, pool = rank, storage.memory
         self._relay: Relay = relay or (lambda order, **arguments: [])
         opened = self._relay("open", name=name, local_only=local_only)
         if pool.is_cuda:
@@ -90,10 +90,10 @@ class Transport:
         if local_only:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         self._pool = pool  # The registration must not outlive it.
-        self.block_bytes = pool.shape[1]
+        self.block_bytes, self._slot_bytes = storage.layout.block_bytes, storage.layout.slot_bytes
         self.on_gpu = pool.is_cuda
         self.received_bytes, self.read_seconds = 0, 0.0  # Of hand-offs.
-        address, device_index = pool.data_ptr(), pool.device.index or 0
+        address, device_index = storage.bytes.data_ptr(), pool.device.index or 0
         self._kind = nixl.VRAM_SEG if self.on_gpu else nixl.DRAM_SEG
 
         config = nixl.nixlAgentConfig()
@@ -102,7 +102,7 @@ class Transport:
         try:
             self._agent = nixl.nixlAgent(name, config)
             self._agent.createBackend("UCX", {})
-            region = (address, pool.nbytes, device_index, "")
+            region = (pool.data_ptr(), pool.nbytes, device_index, "")
             self._agent.registerMem(nixl.nixlRegDList(self._kind, [region]), [])
         except _NIXL_ERRORS as error:
             raise StartupError(
@@ -131,13 +131,16 @@ class Transport:
         read.others = self._relay("read", peer=_without_metadata(peer), sources=sources, targets=targets)
         return read
 
+    def sizes(self, ids: ArrayLike) -> NDArray[np.int64]:
+        return np.where(np.less(ids, 0), self._slot_bytes, self.block_bytes)
+
     def _partner(self, peer: Sequence[RemotePool]) -> RemotePool:
         return peer[self._rank % len(peer)]
 
     def _read(self, peer: RemotePool, sources: Sequence[int], targets: Sequence[int]) -> Read:
         # Each descriptor costs a call of the driver, so neighbours on both sides become one.
         pairs = np.array([targets, sources], np.int64)
-        starts = np.flatnonzero((np.diff(pairs, prepend=-2) != 1).any(axis=0))
+        starts = np.flatnonzero((np.diff(pairs, prepend=pairs[:, :1]) != 1).any(axis=0))
         lengths = np.diff(starts, append=len(targets))
         local, remote = (
             self._describe(pool, own[starts], lengths) for pool, own in zip((self.pools[0], peer), pairs, strict=True)
@@ -148,7 +151,8 @@ class Transport:
             raise TransferError(f"the read could not start: {error}") from None
 
     def _describe(self, pool: RemotePool, starts: NDArray[np.int64], lengths: NDArray[np.intp]) -> nixl.nixlXferDList:
-        columns = pool.address + starts * self.block_bytes, lengths * self.block_bytes, pool.device_index
+        sizes = self.sizes(starts)
+        columns = pool.address + starts * sizes, lengths * sizes, pool.device_index
         return nixl.nixlXferDList(self._kind, np.stack(np.broadcast_arrays(*columns), axis=1).astype(np.uint64))
 
 

@@ -25,7 +25,7 @@ class PrefillService(EngineWorker, Lender):
         super().__init__(checkpoint, engine, local_only)
         self.embeddings = None
         if storage := engine.runner.embeddings:
-            transport = Transport(f"{self.id}-embeddings", storage.bytes, local_only, relay=self.relay("embeddings"))
+            transport = Transport(f"{self.id}-embeddings", storage, local_only, relay=self.relay("embeddings"))
             self.embeddings = Embeddings(
                 engine, self.loop, transport, self.embedding_terms(storage.layout), self.announce
             )
@@ -77,4 +77,7 @@ class PrefillService(EngineWorker, Lender):
             blocks, computed = sequence.blocks[offered : final()], time.monotonic()
             offered += len(blocks)
             await offer(blocks)
+        if sequence.slots:  # Even with nothing to compute, the live one has to be copied from a snapshot.
+            await self.loop.until(sequence, lambda: sequence.zeroed)
+            await offer(sequence.slots)
         return computed

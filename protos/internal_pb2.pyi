@@ -11,7 +11,7 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "role", "host", "pid", "device", "transport", "fingerprint", "max_model_len", "vocab_size", "weights_bytes", "reserve_bytes", "pool_bytes", "running", "waiting", "blocks", "counts", "local_prefills", "links", "handoff_seconds", "embedding_pool_bytes", "graph_budgets", "graph_hit_rate", "queued_tokens", "read_seconds", "tp")
+    __slots__ = ("id", "role", "host", "pid", "device", "transport", "fingerprint", "max_model_len", "vocab_size", "weights_bytes", "reserve_bytes", "pool_bytes", "running", "waiting", "blocks", "counts", "local_prefills", "links", "handoff_seconds", "embedding_pool_bytes", "graph_budgets", "graph_hit_rate", "queued_tokens", "read_seconds", "tp", "slots")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +34,13 @@ class WorkerStatus(_message.Message):
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     class LocalPrefillsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class SlotsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -65,6 +72,7 @@ class WorkerStatus(_message.Message):
     QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     READ_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TP_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     host: str
@@ -90,7 +98,8 @@ class WorkerStatus(_message.Message):
     queued_tokens: int
     read_seconds: float
     tp: int
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., transport: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., weights_bytes: _Optional[int] = ..., reserve_bytes: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., counts: _Optional[_Mapping[str, int]] = ..., local_prefills: _Optional[_Mapping[str, int]] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., handoff_seconds: _Optional[float] = ..., embedding_pool_bytes: _Optional[int] = ..., graph_budgets: _Optional[_Iterable[int]] = ..., graph_hit_rate: _Optional[float] = ..., queued_tokens: _Optional[int] = ..., read_seconds: _Optional[float] = ..., tp: _Optional[int] = ...) -> None: ...
+    slots: _containers.ScalarMap[str, int]
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., transport: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., weights_bytes: _Optional[int] = ..., reserve_bytes: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., counts: _Optional[_Mapping[str, int]] = ..., local_prefills: _Optional[_Mapping[str, int]] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., handoff_seconds: _Optional[float] = ..., embedding_pool_bytes: _Optional[int] = ..., graph_budgets: _Optional[_Iterable[int]] = ..., graph_hit_rate: _Optional[float] = ..., queued_tokens: _Optional[int] = ..., read_seconds: _Optional[float] = ..., tp: _Optional[int] = ..., slots: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Link(_message.Message):
     __slots__ = ("peer", "bytes_per_second", "refusal")

@@ -188,6 +188,8 @@ def _describe_worker(status: WorkerStatus) -> Json:
         name: getattr(status, name) for name in (*plain.split(), "embedding_pool_bytes", "running", "waiting")
     }
     worker |= {"blocks": dict(sorted(status.blocks.items())), **dict(sorted(status.counts.items()))}
+    if status.slots:
+        worker["slots"] = dict(sorted(status.slots.items()))
     if status.role == "decode":
         worker["handoff_seconds"] = status.handoff_seconds
         worker["local_prefills"] = sum(status.local_prefills.values())

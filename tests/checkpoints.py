@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from ekiden import LLM, SamplingParams
+from tests.plans import memory_for
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EOS = 257
@@ -25,7 +26,17 @@ _LATENT = {
 }  # fmt: skip
 # With few heads, scores would tie at zero.
 _INDEXED = _LATENT | {"index_topk": 40, "index_n_heads": 32, "index_head_dim": 24}
+_HYBRID = {
+    "model_type": "nemotron_h", "head_dim": 32, "mamba_num_heads": 8, "mamba_head_dim": 24, "ssm_state_size": 20,
+    "n_groups": 2, "n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 48, "rope_theta": 1e4,
+    "moe_shared_expert_intermediate_size": 96, "routed_scaling_factor": 1.5, "num_hidden_layers": 6,
+}  # fmt: skip
 SMALL_MODELS = {
+    "nemotron-h": _HYBRID | {"hybrid_override_pattern": "ME*-ME", "moe_latent_size": 64},
+    "nemotron-h-biased": _HYBRID | {
+        "hybrid_override_pattern": "M-*E*M", "use_bias": True, "mlp_bias": True, "use_conv_bias": False,
+        "conv_kernel": 3, "time_step_limit": [0.01, 0.1], "n_group": 3, "topk_group": 2,
+    },
     "deepseek-v3": {
         "model_type": "deepseek_v3", **_LATENT,
         "rope_parameters": {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.7, **_SHORT},
@@ -79,6 +90,11 @@ REAL_SHAPES = {
         "model_type": "glm_moe_dsa", **_WIDE_LATENT, "hidden_size": 6144, "num_attention_heads": 64,
         "num_key_value_heads": 64, "index_topk": 256, "indexer_types": ["full", "shared"],
     },
+    "nemotron-h-layers": {
+        "model_type": "nemotron_h", "hybrid_override_pattern": "ME*M", "num_hidden_layers": 4, "hidden_size": 4096,
+        "num_attention_heads": 32, "n_routed_experts": 64, "num_experts_per_tok": 22, "moe_latent_size": 1024,
+        "moe_intermediate_size": 2688, "moe_shared_expert_intermediate_size": 5376,
+    },
     "llama-1b-shape": {
         "model_type": "llama", "vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 5632,
         "num_hidden_layers": 22, "num_attention_heads": 32, "num_key_value_heads": 4,
@@ -106,7 +122,9 @@ def randomize(model, vocab_size):
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(0, 0.1)
     for name, parameter in model.named_parameters():
-        if parameter.dim() == 1:
+        if name.endswith(("A_log", "dt_bias")):  # Some heads remember for hundreds of tokens.
+            parameter.uniform_(-4, 0)
+        elif parameter.dim() == 1:
             parameter.normal_(1.0 if name.endswith("weight") else 0.0, 0.2)
         elif "pos" in name:
             parameter.normal_()
@@ -149,8 +167,8 @@ def assert_greedy_agrees(reference, prompt, generated, logprobs):
 
 def assert_float32_agrees(model, prompts, device, reference=None, **settings):
     greedy = SamplingParams(temperature=0, max_tokens=6, logprobs=0, ignore_eos=True)
-    settings |= {"dtype": "float32", "memory": "4GiB", "max_step_tokens": 100, "max_requests": 16}
-    with LLM(model, device=device, **settings) as llm:
+    settings |= {"device": device, "dtype": "float32", "max_step_tokens": 100, "max_requests": 16}
+    with LLM(model, memory=memory_for(model, 64, **settings), **settings) as llm:
         results = llm.generate(prompts, greedy, progress=False)
         assert not llm._engine.counts["matmul_fallbacks"]
     reference = reference or load_reference(model)

@@ -45,7 +45,7 @@ def tiny(checkpoint):
 @pytest.fixture(scope="session")
 def cluster(tiny, tmp_path_factory):
     """`ekiden serve` with one worker of each role. No test may break it, or make it use a fallback."""
-    with served(tiny, tmp_path_factory.mktemp("cluster"), "--max-step-tokens", 100, "--memory", "1GiB") as running:
+    with served(tiny, tmp_path_factory.mktemp("cluster"), "--max-step-tokens", 100, "--memory", "700MiB") as running:
         yield running
         running.assert_idle()
         running.assert_no_fallback()
@@ -54,7 +54,7 @@ def cluster(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def llm(tiny):
-    with LLM(tiny, device="cpu", memory="1GiB", prefix_cache=False) as in_process:
+    with LLM(tiny, device="cpu", memory="700MiB", prefix_cache=False) as in_process:
         yield in_process
 
 

@@ -2,10 +2,19 @@
 
 import asyncio
 import secrets
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 
+import httpx
+
+from ekiden.cli.layout import lay_out
+from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import FixedMembership
+from ekiden.core.settings import EngineSettings
+from ekiden.decode_service.service import DecodeService
+from ekiden.encoder_service.service import EncoderService
+from ekiden.prefill_service.service import PrefillService
 from ekiden.router.fleet import Fleet
+from ekiden.router.http_gateway import make_app
 from ekiden.router.router import Router
 from ekiden.worker.options import WorkerOptions
 from ekiden.worker.process import serving
@@ -58,3 +67,26 @@ async def joined(checkpoint, workers):
         stack.callback(following.cancel)
         await until(lambda: fleet.ready)
         yield Router(checkpoint, fleet), members
+
+
+@asynccontextmanager
+async def running(model):
+    """One worker of each role. Gives a client of the router's HTTP routes, and each role's worker with its plan."""
+    checkpoint, workers = Checkpoint(str(model)), {}
+    with ExitStack() as stack:
+        for service in (PrefillService, DecodeService, EncoderService)[: 2 + checkpoint.has_vision]:
+            memory = "1900MiB" if service is EncoderService else "700MiB"
+            settings = EngineSettings("cpu", memory=memory, max_step_tokens=100, max_requests=8)
+            ((role, plan),) = lay_out(checkpoint, settings, [service.role])
+            workers[role] = service.load(WorkerOptions(checkpoint, plan, {})), plan
+        for role in "prefill", "decode":
+            stack.callback(workers[role][0].engine.close)
+        async with (
+            joined(checkpoint, [worker for worker, _ in workers.values()]) as (router, _),
+            client_of(router) as client,
+        ):
+            yield client, workers
+
+
+def client_of(router):
+    return httpx.AsyncClient(transport=httpx.ASGITransport(make_app(router)), base_url="http://router")

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.settings import EngineSettings
 from ekiden.engine.plan import plan_workers
@@ -8,5 +10,6 @@ def plan_for(model, samples=True, **settings):
 
 
 def memory_for(model, blocks, samples=True, **settings):
-    """The `--memory` that gives a worker exactly this many blocks."""
-    return plan_for(model, samples, **settings | {"memory": "64GiB"}).budget.memory_for(blocks * 64)
+    """The `--memory` that gives a worker exactly this many blocks. A recurrent model turns some into slots."""
+    budget = plan_for(model, samples, **settings | {"memory": "64GiB"}).budget
+    return replace(budget, slots=min(budget.slots, 8)).memory_for(blocks * 64)

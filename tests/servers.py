@@ -124,6 +124,7 @@ class Cluster:
     def assert_idle(self):
         wait_for(lambda: not any(w["blocks"]["held"] or w["running"] or w["waiting"] for w in self.workers()), 15)
         assert not self.total("embedding_pages_held")
+        assert not any(worker["slots"]["held"] for worker in self.workers() if "slots" in worker)
         for worker in self.workers():
             assert worker["blocks"]["free"] + worker["blocks"]["cached"] == worker["blocks"]["total"]
 
@@ -146,7 +147,7 @@ class ByHand(Cluster):
         return self._stack.enter_context(started([self._redis_server, *options], self.log))
 
     def start(self, role, *flags, model=None):
-        own = self.flags if role == "router" else ("--device", "cpu", "--memory", "1GiB")
+        own = self.flags if role == "router" else ("--device", "cpu", "--memory", "700MiB")
         command = ekiden(role, model or self._model, *own, *flags)
         return self._stack.enter_context(
             started(command, self.log, EKIDEN_REDIS=f"redis://127.0.0.1:{self.redis_port}")

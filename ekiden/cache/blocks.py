@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 SPARE_BLOCK = 0
+SPARE_SLOT = -1
 
 
 class BlockCounts(NamedTuple):
@@ -27,11 +28,11 @@ def block_key(previous: bytes, tokens: Sequence[int], images: bytes = b"") -> by
 
 
 class BlockPool:
-    """A block is held by some sequences, or else cached if it has a key, or else free."""
+    """A block is held by some sequences, or else cached if it has a key, or else free. So is a slot."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, first: int = SPARE_BLOCK + 1) -> None:
         self._total = total
-        self._free = list(range(total, SPARE_BLOCK, -1))
+        self._free = list(reversed(range(first, first + total)))
         self._holders: dict[int, int] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._block_by_key: dict[bytes, int] = {}
@@ -74,6 +75,9 @@ class BlockPool:
         """Let others find a held block that is full and final."""
         if key not in self._block_by_key and block not in self._key_by_block:
             self._block_by_key[key], self._key_by_block[block] = block, key
+
+    def is_published(self, block: int) -> bool:
+        return block in self._key_by_block
 
     def release(self, blocks: Sequence[int]) -> None:
         # A sequence's last block is evicted first: it is useless without the ones before it.

@@ -1,8 +1,21 @@
 """Where one worker's memory goes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ekiden.cache.layout import CacheLayout
+
+# Memory is divided between blocks and slots as requests of this length would use it.
+TYPICAL_TOKENS = 4096
+
+
+def slots_per_request(prefix_cache: bool) -> int:
+    """The live state, and a snapshot, without which no prefix could be reused."""
+    return 2 if prefix_cache else 1
+
+
+def admission_cap(slots: int, prefix_cache: bool, data_ranks: int = 1) -> int:
+    """Requests that this many slots hold. `data_ranks` divide the pool, and each admits equally many."""
+    return slots // slots_per_request(prefix_cache) // data_ranks * data_ranks
 
 
 @dataclass(frozen=True)
@@ -12,15 +25,21 @@ class Budget:
     weights_bytes: int
     reserve_bytes: int
     embedding_pool_bytes: int = 0
+    slots: int = 0
 
     @property
     def cache_bytes(self) -> int:
         return self.memory_bytes - self.weights_bytes - self.reserve_bytes - self.embedding_pool_bytes
 
     @property
+    def state_bytes(self) -> int:
+        """The slots, and a spare."""
+        return (self.slots + 1) * self.layout.slot_bytes
+
+    @property
     def blocks(self) -> int:
         """Blocks for sequences. The pool has one more, the spare, which padded rows write to."""
-        return max(0, self.cache_bytes // self.layout.block_bytes - 1)
+        return max(0, (self.cache_bytes - self.state_bytes) // self.layout.block_bytes - 1)
 
     @property
     def kv_tokens(self) -> int:
@@ -28,8 +47,17 @@ class Budget:
 
     @property
     def pool_bytes(self) -> int:
-        return (self.blocks + 1) * self.layout.block_bytes + self.embedding_pool_bytes
+        return (self.blocks + 1) * self.layout.block_bytes + self.state_bytes + self.embedding_pool_bytes
 
     def memory_for(self, tokens: int) -> int:
         """The least `memory_bytes` that would hold this many tokens."""
-        return self.memory_bytes - self.cache_bytes + (self.layout.blocks_for(tokens) + 1) * self.layout.block_bytes
+        blocks = (self.layout.blocks_for(tokens) + 1) * self.layout.block_bytes
+        return self.memory_bytes - self.cache_bytes + self.state_bytes + blocks
+
+    def with_slots(self, each: int, longest: int, most: int | None = None) -> "Budget":
+        """With `each` slots for a request, as many as leave one sequence its `longest` tokens, and at least one's."""
+        layout, least = self.layout, replace(self, slots=each)
+        typical = layout.blocks_for(min(longest, TYPICAL_TOKENS)) * layout.block_bytes
+        balanced = self.cache_bytes // (each * layout.slot_bytes + typical) * each
+        affordable = each + (self.memory_bytes - least.memory_for(longest)) // layout.slot_bytes
+        return replace(self, slots=max(each, min(balanced, affordable, most or balanced)))

@@ -1,10 +1,12 @@
-"""What a model keeps per token. The budget, the allocation, zeroing and transfer all derive from it."""
+"""What a model keeps per token and per sequence. Budget, allocation, zeroing and transfer all derive from it."""
 
 import json
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 PAGE_TOKENS = 64
+# So that the blocks, which follow the slots, are aligned for every kernel.
+_SLOT_ALIGNMENT = 256
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -14,7 +16,7 @@ def round_up(value: int, multiple: int) -> int:
 @dataclass(frozen=True)
 class Segment:
     name: str
-    width: int  # Values per token, without padding.
+    width: int  # Values per token or sequence, without padding.
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,11 @@ class CacheGroup:
     layers: int
     segments: tuple[Segment, ...]
     item_bytes: int
+    per_sequence: bool = False  # Then it lies in slots, not in blocks.
 
 
 class Extent(NamedTuple):
-    """A range of bytes within a block."""
+    """A range of bytes within a block or a slot."""
 
     offset: int
     size: int
@@ -36,7 +39,7 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """A block holds a page of every segment of every layer, side by side, so it moves as one piece."""
+    """A block or a slot holds a page of every segment of every layer, side by side, so it moves as one piece."""
 
     groups: tuple[CacheGroup, ...]
     page_tokens: int = PAGE_TOKENS
@@ -45,7 +48,11 @@ class CacheLayout:
 
     @property
     def block_bytes(self) -> int:
-        return sum(self._group_bytes(group) for group in self.groups)
+        return sum(self._group_bytes(group) for group in self.groups if not group.per_sequence)
+
+    @property
+    def slot_bytes(self) -> int:
+        return round_up(sum(self._group_bytes(group) for group in self.groups if group.per_sequence), _SLOT_ALIGNMENT)
 
     @property
     def bytes_per_token(self) -> int:
@@ -55,7 +62,7 @@ class CacheLayout:
         return -(-tokens // self.page_tokens)
 
     def group_extent(self, group: CacheGroup) -> Extent:
-        before = self.groups[: self.groups.index(group)]
+        before = (one for one in self.groups[: self.groups.index(group)] if one.per_sequence == group.per_sequence)
         return Extent(sum(map(self._group_bytes, before)), self._group_bytes(group))
 
     def page_extent(self, group: CacheGroup, layer: int, segment: Segment) -> Extent:
@@ -68,7 +75,8 @@ class CacheLayout:
         return json.dumps(asdict(self), separators=(",", ":"))
 
     def _page_bytes(self, group: CacheGroup, segment: Segment) -> int:
-        return round_up(self.page_tokens, self.packing) * round_up(segment.width, self.alignment) * group.item_bytes
+        rows = 1 if group.per_sequence else round_up(self.page_tokens, self.packing)
+        return rows * round_up(segment.width, self.alignment) * group.item_bytes
 
     def _group_bytes(self, group: CacheGroup) -> int:
         return group.layers * sum(self._page_bytes(group, segment) for segment in group.segments)

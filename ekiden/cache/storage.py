@@ -9,27 +9,43 @@ from ekiden.kernels.zero import BlockZeroer
 
 
 class CacheStorage:
-    """One allocation, a row for each block, the spare included."""
+    """One allocation: a row for each slot, then one for each block, with a spare of both in the middle.
 
-    def __init__(self, layout: CacheLayout, blocks: int, device: torch.device) -> None:
-        self.layout = layout
-        self.bytes = torch.zeros(blocks + 1, layout.block_bytes, dtype=torch.uint8, device=device)
-        self._zeroer = BlockZeroer([self._view(layout.group_extent(group), torch.int32) for group in layout.groups])
-        self._zeroer.warm_up()
+    Slots have negative ids, so an id alone says how far from block 0 its row lies, also in a peer's pool.
+    """
+
+    def __init__(self, layout: CacheLayout, blocks: int, device: torch.device, slots: int = 0) -> None:
+        self.layout, before = layout, (slots + 1) * layout.slot_bytes
+        self.memory = torch.zeros(before + (blocks + 1) * layout.block_bytes, dtype=torch.uint8, device=device)
+        self.slots = self.memory[:before].view(slots + 1, layout.slot_bytes)
+        self.bytes = self.memory[before:].view(blocks + 1, layout.block_bytes)
+        segments: dict[bool, list[torch.Tensor]] = {}
+        for group in layout.groups:
+            view = self._view(group, layout.group_extent(group), torch.int32)
+            segments.setdefault(group.per_sequence, []).append(view)
+        self._zeroers = {per_sequence: BlockZeroer(views) for per_sequence, views in segments.items()}
+        for zeroer in self._zeroers.values():
+            zeroer.warm_up()
 
     def pages(self, group: CacheGroup, layer: int, segment: Segment, dtype: torch.dtype) -> torch.Tensor:
-        """[blocks, values of a page]"""
-        return self._view(self.layout.page_extent(group, layer, segment), dtype)
+        """[blocks or slots, values of a page]"""
+        return self._view(group, self.layout.page_extent(group, layer, segment), dtype)
 
-    def zero(self, blocks: Sequence[int]) -> None:
-        self._zeroer.zero(blocks)
+    def zero(self, ids: Sequence[int]) -> None:
+        for per_sequence, zeroer in self._zeroers.items():
+            rows = len(self._rows(per_sequence))
+            zeroer.zero([id_ % rows for id_ in ids if (id_ < 0) == per_sequence])
 
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
         for source, target in pairs:
-            self.bytes[target] = self.bytes[source]
+            rows = self._rows(source < 0)
+            rows[target] = rows[source]
 
-    def _view(self, extent: Extent, dtype: torch.dtype) -> torch.Tensor:
-        return self.bytes[:, extent.offset : extent.offset + extent.size].view(dtype)
+    def _rows(self, per_sequence: bool) -> torch.Tensor:
+        return self.slots if per_sequence else self.bytes
+
+    def _view(self, group: CacheGroup, extent: Extent, dtype: torch.dtype) -> torch.Tensor:
+        return self._rows(group.per_sequence)[:, extent.offset : extent.offset + extent.size].view(dtype)
 
 
 class EmbeddingStorage(CacheStorage):

@@ -56,6 +56,8 @@ def describe(plan: Plan | EncoderPlan) -> dict[str, int | str]:
             "max_requests": plan.max_batch_images,
             "max_image_tokens": plan.max_image_tokens,
         }
+    if budget.slots:
+        common |= {"state_pool_bytes": budget.state_bytes, "state_slots": budget.slots}
     return common | {
         "embedding_pool_bytes": budget.embedding_pool_bytes,
         "tp": plan.tp,

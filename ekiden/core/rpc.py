@@ -10,7 +10,7 @@ import grpc
 from ekiden.core.errors import StartupError
 
 # Raise it with any change to what internal.proto means.
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 _INTERNAL_MESSAGE_BYTES = 256 * 2**20
 
 

@@ -12,8 +12,9 @@ _MEANINGS = {
     "running": "Sequences or images that it works on.",
     "waiting": "Sequences or images that wait for room.",
     "queued_tokens": "Prompt tokens that it has yet to compute or receive.",
-    "pool_usage_ratio": "The share of its blocks that are held.",
+    "pool_usage_ratio": "The share of its blocks, or of its slots, that are held.",
     "blocks": "Blocks of its pool.",
+    "slots": "Slots of recurrent state.",
     "memory_bytes": "Its budget.",
     "blocks_zeroed_total": "Blocks cleared before reuse.",
     "graph_steps_total": "Steps replayed from a CUDA graph.",
@@ -61,9 +62,14 @@ class WorkerMetrics:
         return metrics.values()
 
 
+def pool_usage(status: WorkerStatus) -> float:
+    """Of its blocks or its slots, whichever are scarcer."""
+    return max(pool["held"] / pool["total"] for pool in (status.blocks, status.slots) if pool)
+
+
 def _figures(status: WorkerStatus) -> Iterator[tuple[str, float, dict[str, str]]]:
     plain = {"running": status.running, "waiting": status.waiting, **dict(sorted(status.counts.items()))}
-    measured = {"pool_usage_ratio": status.blocks["held"] / status.blocks["total"]}
+    measured = {"pool_usage_ratio": pool_usage(status)}
     if status.role != "encoder":
         plain |= {"queued_tokens": status.queued_tokens, "links_refused": sum(bool(x.refusal) for x in status.links)}
         measured["read_seconds"] = status.read_seconds
@@ -72,6 +78,8 @@ def _figures(status: WorkerStatus) -> Iterator[tuple[str, float, dict[str, str]]
     yield from ((figure, value, {}) for figure, value in (*plain.items(), *measured.items()))
     for state in "free", "cached", "held":
         yield "blocks", status.blocks[state], {"state": state}
+        if status.slots:
+            yield "slots", status.slots[state], {"state": state}
     for part in "weights", "reserve", "pool":
         yield "memory_bytes", getattr(status, f"{part}_bytes"), {"part": part}
     for reason, count in status.local_prefills.items():

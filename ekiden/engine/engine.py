@@ -48,11 +48,8 @@ class Engine:
         """`shared` has an entry for each rank. Given `ranks`, it is one of the others; else it starts them."""
         self.plan = plan
         shapes, budget = plan.shapes, plan.budget
-        self.scheduler = Scheduler(
-            SchedulerLimits(
-                budget.blocks, budget.layout.page_tokens, shapes.max_requests, shapes.max_step_tokens, plan.prefix_cache
-            )
-        )
+        sizes = budget.blocks, budget.layout.page_tokens, shapes.max_requests, shapes.max_step_tokens
+        self.scheduler = Scheduler(SchedulerLimits(*sizes, plan.prefix_cache, slots=budget.slots))
         self.in_flight: deque[Future[StepResult]] = deque()
         self._launcher = ThreadPoolExecutor(1, "ekiden-launch")
         self._waiter = ThreadPoolExecutor(1, "ekiden-wait")

@@ -61,8 +61,8 @@ class Follower:
         await asyncio.wrap_future(self._engine.zero_embeddings(pages))
 
     async def open(self, pool: str, name: str, local_only: bool) -> RemotePool:
-        rank, memory = self._place.rank, getattr(self._engine.runner, pool).bytes
-        self._transports[pool] = Transport(f"{name}-{rank}", memory, local_only, rank)
+        rank, storage = self._place.rank, getattr(self._engine.runner, pool)
+        self._transports[pool] = Transport(f"{name}-{rank}", storage, local_only, rank)
         return self._transports[pool].pools[0]
 
     async def add_peer(self, pool: str, peer: list[Any]) -> None:

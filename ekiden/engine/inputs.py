@@ -8,6 +8,7 @@ import torch
 from ekiden.cache.blocks import SPARE_BLOCK
 from ekiden.cache.layout import round_up
 from ekiden.engine.angles import Angles
+from ekiden.engine.runs import Runs
 from ekiden.engine.shapes import StepShapes
 from ekiden.kernels.attention import TILE_ROWS
 from ekiden.kernels.attention_plan import Chunks, GpuAttentionPlan, Ints, choose_split, list_parts, list_tiles, spread
@@ -28,7 +29,7 @@ class Prepared(NamedTuple):
 class Inputs:
     """Tokens stay on the device from being sampled to being embedded, so no step waits for the one before."""
 
-    def __init__(self, model: Model, shapes: StepShapes, pages: KVPages | LatentPages) -> None:
+    def __init__(self, model: Model, shapes: StepShapes, pages: KVPages | LatentPages, slots: int) -> None:
         self._shapes, self._pages = shapes, pages
         self._device = device = pages[0].device
         self._group, self._page_tokens = model.heads.group, model.layout.page_tokens
@@ -39,6 +40,7 @@ class Inputs:
         self.tokens = torch.zeros(rows, shapes.max_length + 1, dtype=torch.int32, device=device)
         self._block_table = torch.full((rows, blocks), SPARE_BLOCK, dtype=torch.int32, device=device)
         self._angles = Angles(model, shapes, device)
+        self._runs = Runs(shapes, slots, self._page_tokens, device) if slots else None
         parts = shapes.attention_parts
         self._partials = torch.empty(parts, model.heads.queries, model.heads.width + 4, device=device)
         words = 3 * round_up(shapes.padded(shapes.max_step_tokens), 4) + 4 * (parts + 1)
@@ -54,6 +56,8 @@ class Inputs:
             self._write(self.tokens, np.stack([rows[owner], positions, tokens]))
         if step.table_writes:
             self._write(self._block_table, np.array(step.table_writes).T)
+        if self._runs:
+            self._runs.update(step.slot_writes)
 
     def token_ids(self, batch: Batch) -> torch.Tensor:
         return self.tokens[batch.places.rows, batch.places.positions]
@@ -65,7 +69,8 @@ class Inputs:
                 self._block_table, torch.from_numpy(rows), torch.from_numpy(positions), self._page_tokens
             )
             plan = CpuAttentionPlan(places, self._pages, self._group) if isinstance(self._pages, KVPages) else None
-            batch = Batch(places, plan, self._angles.look_up(rows, positions, places.positions))
+            runs = self._runs.describe(chunks) if self._runs else None
+            batch = Batch(places, plan, self._angles.look_up(rows, positions, places.positions), runs)
             return Prepared(batch, np.cumsum(chunks.counts) - 1, False)
 
         is_split = choose_split(chunks, len(self._partials))
@@ -91,7 +96,8 @@ class Inputs:
             self._buffer[3 * stride :], views[2, : graph or split], stage(tiles, self._device), self._partials
         )
         places = TokenPlaces(self._block_table, views[0], views[1], self._page_tokens)
-        batch = Batch(places, attention, self._angles.look_up(per_token[0, :size], per_token[1, :size], views[1]))
+        angles = self._angles.look_up(per_token[0, :size], per_token[1, :size], views[1])
+        batch = Batch(places, attention, angles, self._runs.describe(ordered, graph) if self._runs else None)
         return Prepared(batch, last_tokens, graph is not None)
 
     def padding(self, size: int) -> Batch:

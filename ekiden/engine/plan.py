@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ekiden.cache.budget import Budget
+from ekiden.cache.budget import TYPICAL_TOKENS, Budget, admission_cap, slots_per_request
 from ekiden.cache.layout import round_up
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
@@ -86,9 +86,22 @@ def _plan(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[b
         settings = replace(settings, max_step_tokens=_STEP_TOKENS_IN_TURNS)
     plans = [_plan_without_cache(model, settings, device, samples) for samples in samplers]
     return [
-        replace(plan, budget=replace(plan.budget, memory_bytes=memory))
+        _take_slots(replace(plan, budget=replace(plan.budget, memory_bytes=memory)), settings)
         for plan, memory in zip(plans, _share_memory(plans, settings, taken), strict=True)
     ]
+
+
+def _take_slots(plan: Plan, settings: EngineSettings) -> Plan:
+    """Slots that no request uses keep snapshots, so they are of no use without prefix caching."""
+    if not plan.budget.slots:
+        return plan
+    shapes, each = plan.shapes, slots_per_request(plan.prefix_cache)
+    # Unless a length is asked for, the longest sequence may have up to half of the cache.
+    half = max(TYPICAL_TOKENS, plan.budget.kv_tokens // 2)
+    longest = settings.max_model_len or min(shapes.max_length, half)
+    budget = plan.budget.with_slots(each, longest, None if plan.prefix_cache else shapes.max_requests)
+    requests = min(shapes.max_requests, admission_cap(budget.slots, plan.prefix_cache))
+    return replace(plan, budget=budget, shapes=replace(shapes, max_requests=requests))
 
 
 def check_free(plans: Sequence[DevicePlan], weights_held: bool = False, runtime_held: bool = False) -> None:
@@ -160,7 +173,8 @@ def _plan_without_cache(model: Model, settings: EngineSettings, device: torch.de
     layout = None if samples else model.embedding_layout
     embeddings = layout.blocks_for(shapes.max_step_tokens) * layout.block_bytes if layout else 0
     weights = model.weights.nbytes
-    budget = Budget(model.layout, weights + reserve + embeddings, weights, reserve, embeddings)
+    slots = slots_per_request(settings.prefix_cache) if model.layout.slot_bytes else 0
+    budget = Budget(model.layout, weights + reserve + embeddings, weights, reserve, embeddings, slots)
     return Plan(device, model.weights.dtype, budget, shapes, settings.prefix_cache, settings.tp)
 
 

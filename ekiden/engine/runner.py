@@ -51,12 +51,12 @@ class Runner:
         self.turns: Turns | None = None
         self.team: Team | None = None  # The other ranks, once they have warmed up by themselves.
         self.counts = Counter(graph_steps=0, eager_steps=0, blocks_zeroed=0, matmul_fallbacks=0)
-        self.storage = CacheStorage(model.layout, plan.budget.blocks, plan.device)
+        self.storage = CacheStorage(model.layout, plan.budget.blocks, plan.device, plan.budget.slots)
         self.embeddings = None
         if (layout := model.embedding_layout) and (size := plan.budget.embedding_pool_bytes):
             self.embeddings = EmbeddingStorage(layout, size // layout.block_bytes, plan.dtype, plan.device)
         self._cache = model.view_cache(self.storage)
-        self._inputs = Inputs(model, plan.shapes, self._cache[0])
+        self._inputs = Inputs(model, plan.shapes, self._cache[model.first_attention], plan.budget.slots)
         self._sampler = Sampler(self._inputs.tokens)
         if plan.shapes.on_gpu:
             model.check_kernels()
@@ -68,9 +68,9 @@ class Runner:
         self._inputs.update(step)
         for sequence in step.joined:
             self._sampler.join(sequence)
+        self.storage.copy(step.copies)
         self.storage.zero(step.zero)
         self.counts["blocks_zeroed"] += len(step.zero)
-        self.storage.copy(step.copies)
         if not step.chunks:
             return Launched(self._mark(), others=self._relay(step))
 

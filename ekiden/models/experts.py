@@ -6,6 +6,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from ekiden.core.errors import StartupError
+from ekiden.kernels.activation import square_relu
 from ekiden.kernels.general_matmul import general_matmul
 from ekiden.kernels.matmul import matmul_in_float32
 from ekiden.kernels.quantized import Matrix, Quantized
@@ -19,35 +20,40 @@ GATED_NAMES = "gate_proj", "up_proj", "down_proj"
 
 
 class Experts:
-    """Gated MLPs of one shape. `names` are those of each one's gate, value and output."""
+    """MLPs of one shape. `names` are those of each one's gate, value and output. Without a gate, ReLU is squared."""
 
     def __init__(
         self, weights: Weights, name: str, count: int, width: int, inner: int, names: Sequence[str] = GATED_NAMES
     ) -> None:
         own, each = weights.ranks.share(inner, "experts' width"), [f"{name}.{index}" for index in range(count)]
-        up = take_matrix(weights, {f"{one}.{part}": Part((inner, width), own) for one in each for part in names[:2]})
-        down = take_matrix(weights, {f"{one}.{names[2]}": Part((width, inner), None, own) for one in each})
+        up = take_matrix(weights, {f"{one}.{part}": Part((inner, width), own) for one in each for part in names[:-1]})
+        down = take_matrix(weights, {f"{one}.{names[-1]}": Part((width, inner), None, own) for one in each})
         self.values_per_visit = len(own) + width
-        self._count, self._stacks, self.linears = count, (up, down), []
+        self._count, self._stacks, self._gating, self.linears = count, (up, down), len(names) > 2, []
         if (up.codes if isinstance(up, Quantized) else up).is_cpu:
-            self.linears = [*_split(up, count, gating=True), *_split(down, count, gating=False)]
+            self.linears = [*_split(up, count, self._gating), *_split(down, count, gating=False)]
             del self._stacks  # The layers have copies, in the matrix library's layout.
 
     def __call__(self, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
         """This rank's part of each token's weighted sum over its experts."""
         if x.is_cuda:
             routes, (up, down) = list_visits(ids, self._count), self._stacks
-            return combine(general_matmul(general_matmul(x, up, True, routes), down, False, routes), shares)
+            inner = self._activate(general_matmul(x, up, self._gating, routes))
+            return combine(general_matmul(inner, down, False, routes), shares)
         answers = x.new_empty(ids.numel(), x.shape[1])
         for expert in ids.unique().tolist():
             visits = (ids.flatten() == expert).nonzero()[:, 0]
-            answers[visits] = self.linears[self._count + expert](self.linears[expert](x[visits // ids.shape[1]]))
+            inner = self._activate(self.linears[expert](x[visits // ids.shape[1]]))
+            answers[visits] = self.linears[self._count + expert](inner)
         return combine(answers, shares)
 
     def check(self, dtype: torch.dtype, top_k: int) -> None:
         ids = torch.arange(top_k, dtype=torch.int32, device="cuda").repeat(16, 1)
-        for stack, gating in zip(self._stacks, (True, False), strict=True):
-            check_kernel(stack, dtype, gating, list_visits(ids, self._count))
+        for stack, gating in zip(self._stacks, (self._gating, False), strict=True):
+            check_kernel(stack, dtype, gating, list_visits(ids, self._count), by_token=stack is self._stacks[0])
+
+    def _activate(self, inner: torch.Tensor) -> torch.Tensor:
+        return inner if self._gating else square_relu(inner)
 
 
 class SparseMlp:
@@ -80,11 +86,11 @@ class SparseMlp:
         self._experts.check(dtype, self._top_k)
 
 
-class GroupedMlp:
-    """DeepSeek's router, which chooses among groups of experts, beside shared experts that take every token."""
+class GroupedRouter:
+    """DeepSeek's, which first chooses among groups of experts."""
 
     def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
-        count, hidden, inner = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
+        count, self.top_k = config.n_routed_experts, config.num_experts_per_tok
         own = self._groups = Groups(
             config.n_group, config.topk_group, config.num_experts_per_tok, bool(config.norm_topk_prob),
             float(config.routed_scaling_factor),
@@ -95,21 +101,30 @@ class GroupedMlp:
                 f"config.json sends a token to {own.top_k} experts in {own.chosen} of {own.total} groups, which "
                 f"{count} experts do not allow"
             )
-        self._ranks = weights.ranks
-        self._router = weights.take({f"{name}.gate.weight": (count, hidden)})
-        self._bias = weights.take({f"{name}.gate.e_score_correction_bias": (count,)}, dtype=torch.float32)
+        self._weight = weights.take({f"{name}.weight": (count, config.hidden_size)})
+        self._bias = weights.take({f"{name}.e_score_correction_bias": (count,)}, dtype=torch.float32)
+
+    def __call__(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return choose_in_groups(matmul_in_float32(x, self._weight), self._bias, self._groups)
+
+
+class GroupedMlp:
+    """Routed experts, beside shared ones that take every token."""
+
+    def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
+        count, hidden, inner = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
+        self._ranks, self._router = weights.ranks, GroupedRouter(config, weights, f"{name}.gate")
         self._experts = Experts(weights, f"{name}.experts", count, hidden, inner)
         shared = inner * config.n_shared_experts
         self._shared = GatedMlp(config, weights, f"{name}.shared_experts", bias=False, inner=shared)
         self.linears: Sequence[Linear] = *self._shared.linears, *self._experts.linears
-        self.values_per_token = own.top_k * self._experts.values_per_visit + 8 * count + hidden
+        self.values_per_token = self._router.top_k * self._experts.values_per_visit + 8 * count + hidden
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        choice = choose_in_groups(matmul_in_float32(x, self._router), self._bias, self._groups)
-        return self._ranks.sum(self._experts(x, *choice).add_(self._shared.own_part(x)))
+        return self._ranks.sum(self._experts(x, *self._router(x)).add_(self._shared.own_part(x)))
 
     def check(self, dtype: torch.dtype) -> None:
-        self._experts.check(dtype, self._groups.top_k)
+        self._experts.check(dtype, self._router.top_k)
 
 
 def _split(stack: Matrix, count: int, gating: bool) -> list[Linear]:

@@ -117,6 +117,6 @@ def _all_but(own: Format, left: Iterable[str]) -> Formats:
 
 
 def _names(module: str) -> list[str]:
-    """Vision models nest their language model."""
+    """Vision models nest their language model, and Nemotron-H calls it a backbone."""
     nested = (module.replace("model.", f"model.{inner}.", 1) for inner in ("language_model", "text_model"))
-    return [module, *nested]
+    return [module, module.replace("model.", "backbone.", 1), *nested]

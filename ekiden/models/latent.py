@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from transformers import PreTrainedConfig
 
-from ekiden.cache.layout import Segment
+from ekiden.cache.layout import CacheGroup, Segment
 from ekiden.core.errors import StartupError
 from ekiden.kernels.attention_plan import GpuAttentionPlan
 from ekiden.kernels.head_matmul import head_matmul
@@ -16,7 +16,7 @@ from ekiden.kernels.latent_rows import RowForm, turn_and_cache, turn_queries
 from ekiden.kernels.norm import add_norm
 from ekiden.kernels.paging import LatentPages
 from ekiden.kernels.quantized import Quantized
-from ekiden.models.layers import Batch, Heads, StepSize
+from ekiden.models.layers import Batch, Heads, Mixer, StepSize
 from ekiden.models.linear import Linear, take_matrix
 from ekiden.models.parts import Part
 from ekiden.models.weights import Weights
@@ -51,11 +51,13 @@ class Indexer:
         return 4 * (scores * (size.length + 64) + 2 * size.tokens * self._top_k)
 
 
-class LatentAttention:
+class LatentAttention(Mixer):
     """Keys and values are never made: their projections are applied to the queries and to the result instead.
 
     A sparse layer without an indexer attends to what the last one chose.
     """
+
+    heads: Heads
 
     def __init__(
         self,
@@ -99,11 +101,12 @@ class LatentAttention:
         self._scale = _yarn_gain(config.rope_parameters) ** 2 / math.sqrt(self._plain + rotary)
 
         others = filter(None, (self._compress, *(indexer.linears if indexer else ())))
-        self.linears: Sequence[Linear] = self._queries, self._latents, self._out, *others
-        self.segments: Mapping[str, tuple[Segment, ...]] = {
+        self.linears = self._queries, self._latents, self._out, *others
+        kept = {
             "latent": (Segment("latents", latent), Segment("rotary", rotary)),
             **({"indexer": (Segment("keys", indexer.width),)} if indexer else {}),
         }
+        self.cache = [CacheGroup(group, 1, segments, weights.dtype.itemsize) for group, segments in kept.items()]
 
     def view(self, pages: Sequence[torch.Tensor], page_tokens: int) -> LatentPages:
         return LatentPages(*(one.unflatten(1, (page_tokens, -1)) for one in pages))

@@ -1,13 +1,14 @@
 """The layers that models are made of."""
 
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from transformers import PreTrainedConfig
 
-from ekiden.cache.layout import Segment
+from ekiden.cache.layout import CacheGroup, Segment
 from ekiden.core.errors import StartupError
 from ekiden.kernels.attention import AttentionPlan, attend
 from ekiden.kernels.norm import add_norm
@@ -31,6 +32,7 @@ class Batch:
     places: TokenPlaces
     attention: AttentionPlan | None  # Latent attention needs none on a CPU.
     angles: torch.Tensor  # [tokens, head width], of the rotary embedding.
+    runs: torch.Tensor | None = None  # For recurrent layers.
     images: ImageTokens | None = None
     near_end: torch.cuda.Event | None = None  # To record when about a layer's work is left.
     selection: list[torch.Tensor] = field(default_factory=list)  # What the last indexer chose, for the layers after it.
@@ -73,23 +75,27 @@ class Heads(NamedTuple):
         return queries, range(own := queries.start // self.group, own + 1)
 
 
-class Mixer(Protocol):
+class Mixer(ABC):
     """A layer that looks at earlier tokens, through the cache that it declares."""
 
-    heads: Heads  # Of this rank.
-    most_keys: int | None  # That one token attends to.
+    heads: Heads | None = None  # Of this rank, if it attends.
+    most_keys: int | None = None  # That one token attends to.
     linears: Sequence[Linear]
-    segments: Mapping[str, tuple[Segment, ...]]  # By the name of their group.
+    cache: Sequence[CacheGroup]  # Each of one layer.
 
+    @abstractmethod
     def view(self, pages: Sequence[torch.Tensor], page_tokens: int) -> Any:
-        """Its form of its pages, from [blocks, values of a page] for each segment."""
+        """Its form of its pages, from [blocks or slots, values of a page] for each segment."""
 
+    @abstractmethod
     def write_cache(self, x: torch.Tensor, batch: Batch, pages: Any) -> object: ...
 
+    @abstractmethod
     def __call__(self, x: torch.Tensor, batch: Batch, pages: Any) -> torch.Tensor: ...
 
+    @abstractmethod
     def working_bytes(self, size: StepSize) -> int:
-        """What it holds that grows with the context."""
+        """What it holds beside its linear layers' inputs and outputs."""
 
 
 class Mlp(Protocol):
@@ -113,7 +119,9 @@ class Norm:
         return add_norm(residual, update, self._weight, self._eps)
 
 
-class Attention:
+class Attention(Mixer):
+    heads: Heads
+
     def __init__(
         self, config: PreTrainedConfig, weights: Weights, name: str, *, qkv_bias: bool, out_bias: bool, head_norm: bool
     ) -> None:
@@ -123,12 +131,10 @@ class Attention:
         parts = {f"{name}.q_proj": Part((wide, hidden), queries), f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
         self._qkv = Linear.fused(weights, parts, qkv_bias)
         self._out = Linear.fused(weights, {f"{name}.o_proj": Part((hidden, wide), None, queries)}, out_bias)
-        self.linears: Sequence[Linear] = self._qkv, self._out
+        self.linears = self._qkv, self._out
         self.heads = Heads(len(queries) // heads.width, len(kv) // heads.width, heads.width)
-        self.most_keys: int | None = None
-        self.segments: Mapping[str, tuple[Segment, ...]] = {
-            "kv": tuple(Segment(one, len(kv)) for one in KVPages._fields)
-        }
+        segments = tuple(Segment(one, len(kv)) for one in KVPages._fields)
+        self.cache = [CacheGroup("kv", 1, segments, weights.dtype.itemsize)]
         self._norm = None
         if head_norm:
             query, key = (weights.take({f"{name}.{part}_norm.weight": (heads.width,)}) for part in "qk")

@@ -54,8 +54,10 @@ class Linear:
         return matmul(x, weight, gating=gating, library=x.shape[0] in self.library_rows)
 
 
-def check_kernel(weight: Matrix, dtype: torch.dtype, gating: bool, routes: Routes | None = None) -> None:
-    if not kernel_is_sound(weight, dtype, gating, routes):
+def check_kernel(
+    weight: Matrix, dtype: torch.dtype, gating: bool, routes: Routes | None = None, by_token: bool = True
+) -> None:
+    if not kernel_is_sound(weight, dtype, gating, routes, by_token):
         raise StartupError(
             f"on this GPU and Triton, the product with a {tuple(weight.shape)} matrix of quantised weights or experts "
             "is wrong, or its bits depend on the batch"

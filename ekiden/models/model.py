@@ -1,7 +1,8 @@
 """A decoder-only transformer, put together from an architecture's layers."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +16,9 @@ from ekiden.models.rotary import Rotary
 from ekiden.models.vocabulary import Vocabulary
 from ekiden.models.weights import Weights
 
-_LAYER_TYPES = {"full_attention", "indexed_attention", "deepseek_sparse_attention"}
-# Makes the layer whose tensors' names start with the given prefix.
-Architecture = Callable[[PreTrainedConfig, Weights, str], tuple[Mixer, Mlp]]
+# Makes the parts of the layer whose tensors' names start with the given prefix: attention and an MLP, or just one.
+Architecture = Callable[[PreTrainedConfig, Weights, str], Sequence[Mixer | Mlp]]
+_NORMS = {1: ["norm"], 2: ["input_layernorm", "post_attention_layernorm"]}
 
 
 class ImageFormat(NamedTuple):
@@ -32,22 +33,17 @@ def embedding_layout(values: int, dtype: torch.dtype) -> CacheLayout:
     return CacheLayout((CacheGroup("embeddings", 1, (Segment("levels", values),), dtype.itemsize),))
 
 
-class _Layer(NamedTuple):
-    attention: Mixer
-    mlp: Mlp
-    attention_norm: Norm
-    mlp_norm: Norm
+class _Part(NamedTuple):
+    """It adds body(norm(residual)) to the residual."""
+
+    norm: Norm
+    body: Mixer | Mlp
 
 
 class Model:
     def __init__(
         self, architecture: Architecture, config: PreTrainedConfig, weights: Weights, images: ImageFormat | None
     ) -> None:
-        if unsupported := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
-            raise StartupError(f"layers of the type {unsupported.pop()} are not supported")
-        window = None if getattr(config, "layer_types", None) else getattr(config, "sliding_window", None)
-        if window and window < config.max_position_embeddings:
-            raise StartupError(f"a sliding window of {window} tokens is not supported")
         self.weights = weights
         self.vocab_size: int = config.vocab_size
         self.hidden_size: int = config.hidden_size
@@ -58,68 +54,71 @@ class Model:
         self.embedding_layout = embedding_layout(images.levels * self.hidden_size, weights.dtype) if images else None
 
         self.vocabulary = Vocabulary(config, weights)
-        self._layers = [
-            _Layer(
-                *architecture(config, weights, name),
-                Norm(config, weights, f"{name}.input_layernorm"),
-                Norm(config, weights, f"{name}.post_attention_layernorm"),
-            )
-            for name in (f"model.layers.{index}" for index in range(config.num_hidden_layers))
-        ]
+        self._parts: list[_Part] = []
+        for name in (f"model.layers.{index}" for index in range(config.num_hidden_layers)):
+            bodies = architecture(config, weights, name)
+            norms = (Norm(config, weights, f"{name}.{norm}") for norm in _NORMS[len(bodies)])
+            self._parts += map(_Part, norms, bodies)
         self._final_norm = Norm(config, weights, "model.norm")
-        self.values_per_token = max(layer.mlp.values_per_token for layer in self._layers)
-        self.linears = [linear for layer in self._layers for linear in (*layer.attention.linears, *layer.mlp.linears)]
+        self._mixers = {index: body for index, (_, body) in enumerate(self._parts) if isinstance(body, Mixer)}
+        self._mlps = [body for _, body in self._parts if not isinstance(body, Mixer)]
+        self.values_per_token = max((mlp.values_per_token for mlp in self._mlps), default=0)
+        self.linears = [linear for _, body in self._parts for linear in body.linears]
 
-        first = self._layers[0].attention
-        self.heads, self.most_keys = first.heads, first.most_keys
-        kept = Counter(group for layer in self._layers for group in layer.attention.segments.items())
-        groups = (CacheGroup(name, layers, own, weights.dtype.itemsize) for (name, own), layers in kept.items())
-        self.layout = CacheLayout(tuple(groups), alignment=8)
+        attending = ((index, mixer.heads, mixer.most_keys) for index, mixer in self._mixers.items() if mixer.heads)
+        if not (first := next(attending, None)):
+            raise StartupError("a model with no attention layer is not supported")
+        self.first_attention, self.heads, self.most_keys = first
+        kept = Counter(group for mixer in self._mixers.values() for group in mixer.cache)
+        self.layout = CacheLayout(tuple(replace(group, layers=layers) for group, layers in kept.items()), alignment=8)
 
     def mixing_bytes(self, size: StepSize) -> int:
-        return max(layer.attention.working_bytes(size) for layer in self._layers)
+        return max(mixer.working_bytes(size) for mixer in self._mixers.values())
 
     def check_kernels(self) -> None:
         """On a GPU. It also compiles them for every size of step."""
         for linear in *self.linears, self.vocabulary.head:
             linear.check(self.weights.dtype)
-        for layer in self._layers:
-            layer.mlp.check(self.weights.dtype)
+        for mlp in self._mlps:
+            mlp.check(self.weights.dtype)
 
-    def view_cache(self, storage: CacheStorage) -> list[Any]:
-        """Each layer's pages. A group counts only the layers that keep it."""
-        views, earlier = [], Counter[str]()
-        for layer in self._layers:
-            own = [group for group in self.layout.groups if group.name in layer.attention.segments]
+    def view_cache(self, storage: CacheStorage) -> dict[int, Any]:
+        """Each mixer's pages, by its place in the model. A group counts only the layers that keep it."""
+        views, earlier = {}, Counter[str]()
+        groups, types = {group.name: group for group in self.layout.groups}, {2: self.weights.dtype, 4: torch.float32}
+        for index, mixer in self._mixers.items():
             pages = [
-                storage.pages(group, earlier[group.name], segment, self.weights.dtype)
-                for group in own
-                for segment in group.segments
+                storage.pages(groups[own.name], earlier[own.name], segment, types[own.item_bytes])
+                for own in mixer.cache
+                for segment in own.segments
             ]
-            views.append(layer.attention.view(pages, self.layout.page_tokens))
-            earlier.update(group.name for group in own)
+            views[index] = mixer.view(pages, self.layout.page_tokens)
+            earlier.update(own.name for own in mixer.cache)
         return views
 
-    def forward(self, tokens: torch.Tensor, batch: Batch, cache: Sequence[Any]) -> torch.Tensor:
+    def forward(self, tokens: torch.Tensor, batch: Batch, cache: Mapping[int, Any]) -> torch.Tensor:
         """Write the tokens' cache, and return what the vocabulary turns into logits."""
-        return self._final_norm(*self._run(self._layers, tokens, batch, cache))
+        return self._final_norm(*self._run(len(self._parts), tokens, batch, cache))
 
-    def write_cache(self, tokens: torch.Tensor, batch: Batch, cache: Sequence[Any]) -> None:
-        """`forward` for a step that samples nothing, and so needs only the last layer's keys and values."""
-        *before, last = self._layers
-        last.attention.write_cache(last.attention_norm(*self._run(before, tokens, batch, cache)), batch, cache[-1])
+    def write_cache(self, tokens: torch.Tensor, batch: Batch, cache: Mapping[int, Any]) -> None:
+        """`forward` for a step that samples nothing, and so ends with the last mixer's cache."""
+        last = max(self._mixers)
+        x = self._parts[last].norm(*self._run(last, tokens, batch, cache))
+        self._mixers[last].write_cache(x, batch, cache[last])
 
     def _run(
-        self, layers: Sequence[_Layer], tokens: torch.Tensor, batch: Batch, cache: Sequence[Any]
+        self, count: int, tokens: torch.Tensor, batch: Batch, cache: Mapping[int, Any]
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        residual, update = self.vocabulary.embed(tokens), None
+        residual, update, level = self.vocabulary.embed(tokens), None, 0
         if images := batch.images:
             residual[images.indexes] = images.embeddings[0]
-        for level, (layer, pages) in enumerate(zip(layers, cache, strict=False), 1):
-            if batch.near_end and layer is layers[-1]:
+        for index, (norm, body) in enumerate(self._parts[:count]):
+            if batch.near_end and index == max(0, count - 2):
                 batch.near_end.record()
-            update = layer.attention(layer.attention_norm(residual, update), batch, pages)
-            update = layer.mlp(layer.mlp_norm(residual, update))
+            if isinstance(body, Mixer):
+                update = body(norm(residual, update), batch, cache[index])
+                continue
+            update, level = body(norm(residual, update)), level + 1
             if images and level < len(images.embeddings):
                 update[images.indexes] += images.embeddings[level]
         return residual, update

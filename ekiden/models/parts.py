@@ -1,7 +1,7 @@
 """The part of a stored tensor that a rank keeps, and reading just that from its file."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,12 +18,12 @@ Shape = tuple[int, ...]
 @dataclass(frozen=True)
 class Part:
     shape: Shape  # As stored.
-    rows: range | None = None  # Those past the end stay zero.
+    rows: Sequence[int] | None = None  # In rising order. Those past the end stay zero.
     columns: range | None = None
     stretch: int = 0  # For scales: each stored row stands for this many, and axes of length 1 may be left out.
 
     @property
-    def kept_rows(self) -> range:
+    def kept_rows(self) -> Sequence[int]:
         return self.rows or range(self.shape[0])
 
     @property
@@ -36,11 +36,12 @@ class Part:
         return stored == self.shape
 
     def read(self, file: Any, name: str) -> torch.Tensor:
-        first, end = self.kept_rows.start, min(self.kept_rows.stop, self.shape[0] * (self.stretch or 1))
+        stored, kept = file.get_tensor(name), self.kept_rows
         columns = (slice(self.columns.start, self.columns.stop),) if self.columns else ()
-        if self.stretch:
-            return file.get_tensor(name).view(self.shape)[torch.arange(min(first, end), end) // self.stretch, *columns]
-        return file.get_tensor(name)[first:end, *columns]  # The file is mapped, so the rest is never read.
+        if isinstance(kept, range) and not self.stretch:
+            return stored[kept.start : kept.stop, *columns]  # The file is mapped, so the rest is never read.
+        rows = torch.tensor(kept) // (self.stretch or 1)
+        return stored.view(self.shape)[rows[rows < self.shape[0]], *columns]
 
 
 @contextmanager

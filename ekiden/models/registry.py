@@ -1,7 +1,7 @@
 """From a checkpoint's config to its model."""
 
+import json
 from collections.abc import Callable, Collection, Iterable, Mapping
-from copy import deepcopy
 from typing import Any, NamedTuple
 
 from transformers import AutoConfig, PreTrainedConfig
@@ -13,6 +13,7 @@ from ekiden.models.formats import read_formats
 from ekiden.models.llama import llama
 from ekiden.models.mixtral import mixtral
 from ekiden.models.model import Architecture, ImageFormat, Model
+from ekiden.models.nemotron_h import nemotron_h, respell_nemotron_h
 from ekiden.models.qwen2 import qwen2
 from ekiden.models.qwen3 import qwen3
 from ekiden.models.qwen3_moe import qwen3_moe
@@ -39,7 +40,12 @@ ARCHITECTURES: dict[str, Architecture] = {
     "deepseek_v3": deepseek_v3,
     "deepseek_v32": deepseek_v32,
     "glm_moe_dsa": glm_moe_dsa,
+    "nemotron_h": nemotron_h,
 }
+# These give a config the fields that the shared layers read.
+_RESPELLINGS = {"nemotron_h": respell_nemotron_h}
+_ATTENTION_TYPES = {"full_attention", "indexed_attention", "deepseek_sparse_attention"}
+_OTHER_LAYER_TYPES = {"nemotron_h": {"linear_attention", "mlp", "moe"}}
 VISION_ARCHITECTURES = {
     "idefics3": VisionArchitecture(idefics3),
     "qwen2_5_vl": VisionArchitecture(qwen2_5_vl, qwen2_5_vl_format, "qwen2"),
@@ -49,7 +55,8 @@ _SIZES = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
     "max_position_embeddings", "num_experts", "num_experts_per_tok", "moe_intermediate_size", "decoder_sparse_step",
     "n_routed_experts", "n_shared_experts", "n_group", "topk_group", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim",
-    "index_topk", "index_n_heads", "index_head_dim",
+    "index_topk", "index_n_heads", "index_head_dim", "mamba_num_heads", "mamba_head_dim", "ssm_state_size", "n_groups",
+    "moe_shared_expert_intermediate_size",
 )  # fmt: skip
 _TOWER_SIZES = (
     "hidden_size", "intermediate_size", "num_hidden_layers", "depth", "num_attention_heads", "num_heads", "patch_size",
@@ -65,6 +72,9 @@ def build_model(checkpoint: Checkpoint, weights: Weights) -> Model:
     text_type = (vision and vision.text) or text.model_type
     _check_type(checkpoint, text_type, ARCHITECTURES)
     _check_sizes(checkpoint, text, _SIZES)
+    _check_layers(text, _ATTENTION_TYPES | _OTHER_LAYER_TYPES.get(text_type, set()))
+    if text_type in _RESPELLINGS:
+        _RESPELLINGS[text_type](text)
     text.tie_word_embeddings = config.tie_word_embeddings
     weights.formats = read_formats(checkpoint)
     return Model(ARCHITECTURES[text_type], text, weights, vision.image_format(config) if vision else None)
@@ -81,11 +91,17 @@ def build_tower(checkpoint: Checkpoint, weights: Weights, max_image_tokens: int 
 def _read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     _check_type(checkpoint, str(checkpoint.config.get("model_type")), [*ARCHITECTURES, *VISION_ARCHITECTURES])
     try:
-        return AutoConfig.for_model(**deepcopy(checkpoint.config))  # It changes the dicts within.
+        # A copy, as it changes the dicts within.
+        return AutoConfig.for_model(**json.loads(json.dumps(checkpoint.config), object_hook=_read_infinity))
     except Exception as error:  # Its checks raise errors with no common base.
         raise StartupError(
             f"the config.json of {checkpoint.name} is not valid: {' '.join(str(error).split())}"
         ) from None
+
+
+def _read_infinity(fields: dict[str, Any]) -> Any:
+    """transformers writes it as an object."""
+    return float(fields["__float__"]) if "__float__" in fields else fields
 
 
 def _check_type(checkpoint: Checkpoint, model_type: str, supported: Collection[str]) -> None:
@@ -93,6 +109,17 @@ def _check_type(checkpoint: Checkpoint, model_type: str, supported: Collection[s
         raise StartupError(
             f"{checkpoint.name} has the model_type {model_type!r}. Ekiden supports {', '.join(supported)}"
         )
+
+
+def _check_layers(config: PreTrainedConfig, supported: set[str]) -> None:
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if "linear_attention" in kinds and getattr(config, "index_topk", None):
+        raise StartupError("recurrent layers cannot be combined with sparse attention (DSA)")
+    if unsupported := kinds - supported:
+        raise StartupError(f"layers of the type {unsupported.pop()} are not supported")
+    window = None if kinds else getattr(config, "sliding_window", None)
+    if window and window < config.max_position_embeddings:
+        raise StartupError(f"a sliding window of {window} tokens is not supported")
 
 
 def _check_sizes(checkpoint: Checkpoint, config: PreTrainedConfig, names: Iterable[str]) -> None:

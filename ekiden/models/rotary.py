@@ -10,10 +10,14 @@ from ekiden.core.errors import StartupError
 
 
 class Rotary:
-    def __init__(self, parameters: Mapping[str, Any], width: int, max_positions: int) -> None:
+    def __init__(self, parameters: Mapping[str, Any] | None, width: int, max_positions: int) -> None:
+        """Without parameters, nothing turns."""
         self.width = width
         self.max_positions = max_positions
         self._amplitude = 1.0
+        if parameters is None:
+            self._speeds = torch.zeros(width // 2)
+            return
         if not parameters.get("rope_theta"):
             raise StartupError("config.json must give a rope_theta above 0")
         self._speeds = 1.0 / parameters["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width)

@@ -21,8 +21,14 @@ _ALIGNMENT = 256
 _FLOAT_TYPES = ("BF16", "F16", "F32")
 _PACKED_TYPES = {torch.uint8: ("U8",), torch.float8_e4m3fn: ("F8_E4M3",)}
 _ALONE = Ranks()
-# Vision models nest their parts under these, depending on the family and on the transformers that saved them.
-_NESTING = re.compile(r"(?<=^model\.)(language_model|text_model)\.|^model\.(?=visual\.)")
+# Vision models nest their parts, depending on the family and on the transformers that saved them.
+# Nemotron-H has names of its own.
+_RENAMED = {
+    r"^model\.(language_model|text_model)\.|^backbone\.": "model.",
+    r"^model\.visual\.": "visual.",
+    r"^model\.embeddings?\.": "model.embed_tokens.",
+    r"^model\.norm_f\.": "model.norm.",
+}
 
 
 class _Place(NamedTuple):
@@ -78,7 +84,7 @@ class Weights:
         files = {}
         for path in checkpoint.weight_files():
             with open_tensors(path) as file:
-                keys = {_NESTING.sub("", key): key for key in file.keys()}  # noqa: SIM118 (it is no dict)
+                keys = {_common_name(key): key for key in file.keys()}  # noqa: SIM118 (it is no dict)
                 for name in self._places.keys() & keys:
                     stored, wanted = file.get_slice(keys[name]), self._parts[name]
                     if not wanted.matches(shape := tuple(stored.get_shape())):
@@ -163,6 +169,12 @@ def open_weights(wanted: Weights, checkpoint: Checkpoint, device: torch.device) 
     if device.type == "cuda":
         return GpuWeights(wanted.dtype, wanted.load(checkpoint, device), wanted.ranks)
     return CpuWeights(wanted.dtype, wanted.locate(checkpoint), wanted.ranks)
+
+
+def _common_name(name: str) -> str:
+    for pattern, replacement in _RENAMED.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def _check_fp8(device: torch.device) -> None:

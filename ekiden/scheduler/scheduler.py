@@ -8,6 +8,7 @@ from operator import attrgetter
 
 from ekiden.cache.blocks import BlockPool
 from ekiden.scheduler.sequence import EndReason, Sequence, State
+from ekiden.scheduler.states import States
 from ekiden.scheduler.step import Step, StepResult
 
 _by_age = attrgetter("arrival")
@@ -21,6 +22,7 @@ class SchedulerLimits:
     max_step_tokens: int
     prefix_cache: bool = True
     max_receiving: int = 64
+    slots: int = 0  # Of a recurrent model, enough for `max_requests`.
 
 
 class Scheduler:
@@ -29,6 +31,7 @@ class Scheduler:
     def __init__(self, limits: SchedulerLimits) -> None:
         self.limits = limits
         self.pool = BlockPool(limits.blocks)
+        self.states = States(limits.slots, limits.page_tokens, limits.prefix_cache) if limits.slots else None
         self.waiting: list[Sequence] = []
         self.receiving: list[Sequence] = []
         self.running: list[Sequence] = []
@@ -50,6 +53,8 @@ class Scheduler:
         self.receiving.remove(sequence)
         sequence.computed = sequence.scheduled = sequence.reusable
         self._publish(sequence)
+        if self.states:
+            self.states.received(sequence)
         self._start(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -124,7 +129,8 @@ class Scheduler:
             sibling = sequence.sibling
             if sibling and sibling.state is not State.ENDED and sibling.computed < sequence.reusable:
                 continue
-            shared, cached, partial = self._find_cache(sequence)
+            sibling = sibling if sibling and self._can_fork(sibling, sequence.reusable) else None
+            shared, cached, partial = self._find_cache(sequence, sibling)
             missing = -(-len(sequence.tokens) // page) - len(shared)
             receives = sequence.may_receive and (sequence.reusable - cached >= page or cached < sequence.images_end)
             full = (
@@ -134,7 +140,7 @@ class Scheduler:
                 return
 
             self.waiting.remove(sequence)
-            sequence.forked = sibling is not None and sibling.state is State.RUNNING
+            sequence.forked = sibling is not None
             sequence.row, sequence.sibling = self._free_rows.pop(), None
             sequence.cached = sequence.computed = sequence.scheduled = cached
             if self.limits.prefix_cache and not sequence.forked:
@@ -142,9 +148,9 @@ class Scheduler:
                 self.prefix_hit_tokens += cached
             self.pool.hold(shared)
             self._map(sequence, shared, step)
-            self._allocate(sequence, missing, step)
-            if partial is not None:
-                step.copies.append((partial, sequence.blocks[len(shared)]))
+            self._allocate(sequence, missing, step, partial)
+            if self.states:
+                self.states.admit(sequence, sibling, receives, step)
             step.joined.append(sequence)
             self._changed[sequence] = None
             spares += sequence.sampling is not None
@@ -155,13 +161,19 @@ class Scheduler:
                 self._start(sequence)
                 backlog += sequence.wanted
 
-    def _find_cache(self, sequence: Sequence) -> tuple[list[int], int, int | None]:
+    def _can_fork(self, sibling: Sequence, tokens: int) -> bool:
+        """Recurrent state serves only until it has moved on."""
+        return sibling.state is State.RUNNING and not (self.states and sibling.scheduled > tokens)
+
+    def _find_cache(self, sequence: Sequence, sibling: Sequence | None) -> tuple[list[int], int, int | None]:
         """Whole blocks to share, the tokens that need no computing, and a partial block to copy."""
         page = self.limits.page_tokens
         whole, rest = divmod(sequence.reusable, page)
-        if (sibling := sequence.sibling) and sibling.state is State.RUNNING:
+        if sibling:
             return sibling.blocks[:whole], sequence.reusable, sibling.blocks[whole] if rest else None
         shared = self.pool.match(sequence.keys(whole, page)) if self.limits.prefix_cache else []
+        if self.states:
+            del shared[self.states.usable(sequence, len(shared)) :]
         return shared, len(shared) * page, None
 
     def _share_tokens(self, step: Step) -> None:
@@ -173,7 +185,7 @@ class Scheduler:
                 return
             if self._needs_block(sequence):
                 continue
-            count = min(wanted, left)
+            count = self.states.advance(sequence, min(wanted, left), step) if self.states else min(wanted, left)
             samples = count == wanted and sequence.sampling is not None
             if sequence.embeddings:
                 self._changed[sequence] = None
@@ -189,9 +201,11 @@ class Scheduler:
         sequence.state, sequence.started = State.RUNNING, time.monotonic()
         insort(self.running, sequence, key=_by_age)
 
-    def _allocate(self, sequence: Sequence, count: int, step: Step) -> None:
+    def _allocate(self, sequence: Sequence, count: int, step: Step, first_from: int | None = None) -> None:
         blocks = self.pool.allocate(count)
-        step.zero += blocks
+        if first_from is not None:
+            step.copies.append((first_from, blocks[0]))
+        step.zero += blocks[first_from is not None :]
         self._map(sequence, blocks, step)
 
     def _map(self, sequence: Sequence, blocks: list[int], step: Step) -> None:
@@ -229,5 +243,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
+        if self.states:
+            self.states.release(sequence)
         self._free_rows.append(sequence.row)
         sequence.blocks = []

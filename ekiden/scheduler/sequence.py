@@ -39,6 +39,9 @@ class Sequence:
     started: float = 0.0  # When it began to run.
     row: int = -1
     blocks: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)  # Of a recurrent model: its live state, and any snapshot.
+    snapshot_at: int = 0  # Tokens that its snapshot covers, once the steps in flight have run.
+    branches_at: int = 0  # Tokens whose blocks were cached, with or without a snapshot.
     forked: bool = False  # Whether it got its cache from its sibling.
     zeroed: bool = False  # Whether the blocks that it was admitted with have been cleared.
     cached: int = 0  # Tokens that were in the cache at admission.

@@ -14,8 +14,9 @@ class Step:
 
     joined: list[Sequence] = field(default_factory=list)
     table_writes: list[tuple[int, int, int]] = field(default_factory=list)  # Row, index, block.
-    zero: list[int] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)  # Source block, target block.
+    slot_writes: list[tuple[int, int, int]] = field(default_factory=list)  # Row, 0 for live or 1 for snapshot, slot.
+    copies: list[tuple[int, int]] = field(default_factory=list)  # Source and target: blocks, or slots.
+    zero: list[int] = field(default_factory=list)  # Whatever else has a new owner.
     chunks: list[tuple[int, int, int, bool]] = field(default_factory=list)  # Row, start, count, whether to sample.
     embedded: list[tuple[int, int, int]] = field(default_factory=list)  # Chunk, token in it, row of the embedding pool.
 
@@ -29,7 +30,7 @@ class Step:
             (one.row, one.tokens, one.prompt_length, one.sampling, [image[1:] for image in one.images])
             for one in self.joined
         ]
-        plain = "table_writes", "zero", "copies", "chunks", "embedded"
+        plain = "table_writes", "slot_writes", "copies", "zero", "chunks", "embedded"
         return {"joined": joined, **{name: getattr(self, name) for name in plain}}
 
     @classmethod

@@ -21,9 +21,11 @@ log = logging.getLogger(__name__)
 
 class EngineWorker(Worker):
     def __init__(self, checkpoint: Checkpoint, engine: Engine, local_only: bool) -> None:
-        self.engine, pool = engine, engine.runner.storage.bytes
+        self.engine, pool = engine, engine.runner.storage
         super().__init__(checkpoint, engine.plan, engine.weights_checksum, pool, local_only, self.relay("storage"))
         self.fingerprint["tp"] = str(engine.plan.tp)
+        if engine.scheduler.states:  # They are handed off, or not.
+            self.fingerprint["snapshots"] = str(engine.plan.prefix_cache)
         self.loop = EngineLoop(engine)
         if not engine.plan.shapes.on_gpu:  # There the slower form has bits of its own.
             self.fingerprint["matmul fallbacks"] = str(engine.counts["matmul_fallbacks"])
@@ -54,12 +56,13 @@ class EngineWorker(Worker):
             max_model_len=self.engine.plan.max_model_len,
             tp=self.engine.plan.tp,
             vocab_size=self.engine.vocab_size,
-            pool_bytes=runner.storage.bytes.nbytes + embedding_bytes,
+            pool_bytes=runner.storage.memory.nbytes + embedding_bytes,
             embedding_pool_bytes=embedding_bytes,
             running=len(scheduler.running) + len(scheduler.receiving),
             waiting=len(scheduler.waiting),
             queued_tokens=scheduler.queued_tokens,
             blocks=scheduler.pool.counts()._asdict(),
+            slots=scheduler.states.pool.counts()._asdict() if scheduler.states else None,
             counts=self.engine.counts,
         )
         status.MergeFrom(super().status())

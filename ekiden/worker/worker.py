@@ -13,6 +13,7 @@ import grpc
 import torch
 
 from ekiden.cache.layout import CacheLayout
+from ekiden.cache.storage import CacheStorage
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import Membership, Role
 from ekiden.core.rpc import PROTOCOL_VERSION
@@ -39,13 +40,13 @@ class Worker(ABC):
         checkpoint: Checkpoint,
         plan: DevicePlan,
         weights_checksum: str,
-        pool: torch.Tensor,
+        pool: CacheStorage,
         local_only: bool,
         relay: transport.Relay | None = None,
     ) -> None:
         self.id = f"{self.role}-{secrets.token_hex(6)}"
         self._plan = plan
-        if pool.is_cuda:
+        if plan.device.type == "cuda":
             torch.cuda.set_device(plan.device)  # UCX copies in the context of the calling thread.
         self.transport = transport.Transport(self.id, pool, local_only, relay=relay)
         self.fingerprint = {

@@ -1,11 +1,12 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ekiden.cache.budget import Budget
+from ekiden.cache.budget import Budget, admission_cap
 from ekiden.cache.layout import CacheGroup, CacheLayout, Segment
 from ekiden.cache.storage import CacheStorage
 
@@ -82,3 +83,34 @@ def test_pages_cover_a_block_once_and_zeroing_covers_every_group(layout):
                 storage.pages(own, layer, segment, torch.uint8).add_(1)
     storage.zero([1])
     assert [row.unique().tolist() for row in storage.bytes] == [[1], [0], [1]]
+
+
+@pytest.mark.parametrize(
+    ("slots", "prefix_cache", "ranks", "cap"),
+    [(12, True, 4, 4), (16, True, 4, 8), (13, True, 1, 6), (13, False, 1, 13)],
+)
+def test_slots_cap_admission(slots, prefix_cache, ranks, cap):
+    assert admission_cap(slots, prefix_cache, ranks) == cap
+
+
+STATE = CacheGroup("state", 2, (Segment("windows", 24), Segment("states", 1000)), 4, per_sequence=True)
+
+
+@given(layouts, st.sampled_from([1, 2]), st.integers(1, 9000), st.integers(0, 10**6))
+def test_slots_are_budgeted_to_the_byte_and_leave_the_longest_sequence_its_blocks(layout, each, tokens, extra):
+    hybrid = replace(layout, groups=(STATE, *layout.groups))
+    assert (hybrid.block_bytes, hybrid.slot_bytes) == (layout.block_bytes, 8192)
+    memory = Budget(hybrid, 0, 100, 200, slots=each).memory_for(tokens) + extra
+    budget = Budget(hybrid, memory, 100, 200).with_slots(each, tokens)
+    assert budget.kv_tokens >= tokens
+    assert budget.slots >= each
+    assert CacheStorage(hybrid, budget.blocks, torch.device("cpu"), budget.slots).memory.nbytes == budget.pool_bytes
+    assert 0 <= memory - 300 - budget.pool_bytes < layout.block_bytes
+
+
+def test_slots_and_blocks_are_zeroed_and_copied_by_their_ids():
+    storage = CacheStorage(CacheLayout((STATE, group("kv", 1, 8))), 2, torch.device("cpu"), slots=3)
+    storage.memory.fill_(1)
+    storage.zero([-2, 2])
+    storage.copy([(-2, -4)])
+    assert [row.unique().tolist() for row in (*storage.slots, *storage.bytes)] == [[0], [1], [0], [1], [1], [1], [0]]

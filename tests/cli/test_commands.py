@@ -24,7 +24,7 @@ def test_every_flag_is_a_variable():
 
 
 def test_the_plan_is_what_the_cluster_reports(cluster, tiny):
-    plan = json.loads(run("plan", tiny, "--device", "cpu", "--max-step-tokens", 100, "--json", EKIDEN_MEMORY="1GiB"))
+    plan = json.loads(run("plan", tiny, "--device", "cpu", "--max-step-tokens", 100, "--json", EKIDEN_MEMORY="700MiB"))
     for worker in json.loads(run("status", "--port", cluster.port, "--json"))["workers"]:
         own = plan.pop(worker["role"])
         assert all(own[key] == worker[key] for key in ("weights_bytes", "reserve_bytes", "pool_bytes", "max_model_len"))

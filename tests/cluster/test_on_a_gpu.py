@@ -51,3 +51,16 @@ def test_a_killed_worker_comes_back_to_the_shared_weights(expected, on_gpu, role
     handoffs = on_gpu.total("handoffs")
     assert ask(on_gpu, PROMPTS[-1], salt=role) == expected[-1]
     assert on_gpu.total("handoffs") == handoffs + 1
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3-layers", "glm-layers", "nemotron-h-layers"])
+def test_other_kinds_of_cache_keep_their_bits_under_load_and_from_the_prefix_cache(checkpoint, tmp_path, name):
+    with LLM(checkpoint(name), memory="16GiB", eager=True, prefix_cache=False) as llm:
+        alone = [bits_in_process(llm, prompt, **FIELDS) for prompt in PROMPTS]
+    with served(checkpoint(name), tmp_path, "--memory", "16GiB", device="cuda") as cluster:
+        for _ in range(2):
+            with ThreadPoolExecutor(len(PROMPTS)) as clients:
+                assert list(clients.map(lambda prompt: ask(cluster, prompt), PROMPTS)) == alone
+        assert min(map(cluster.total, ("handoffs", "graph_steps", "prefix_hit_tokens"))) > 0
+        cluster.assert_no_fallback()
+        cluster.assert_idle()

@@ -13,6 +13,7 @@ from tests.quantized import write_unpacked
 from tests.servers import bits, ekiden, served
 
 pytestmark = pytest.mark.hub
+SMALL = "--max-step-tokens", 100, "--max-requests", 4
 # Longer than a block, so that it is handed off.
 QUESTION = (
     "I am checking the answers to a geography quiz for my class, and I need you to answer the next question in one "
@@ -22,7 +23,7 @@ QUESTION = (
 
 @pytest.fixture(scope="module")
 def smollm2(tmp_path_factory):
-    with served(SMOLLM2, tmp_path_factory.mktemp("smollm2"), "--max-step-tokens", 100) as cluster:
+    with served(SMOLLM2, tmp_path_factory.mktemp("smollm2"), *SMALL, "--memory", "1500MiB") as cluster:
         yield cluster
         assert cluster.total("handoffs") > 0
         assert cluster.total("local_prefills") == 0
@@ -66,7 +67,7 @@ def test_handed_off_prompts_agree_with_transformers(smollm2):
 def test_in_nvfp4_it_agrees_with_transformers_on_the_unpacked_weights(tmp_path):
     subprocess.run(ekiden("quantize", SMOLLM2, tmp_path / "nvfp4", "--format", "nvfp4"), check=True)
     prompt = "The runners met at dawn, and each took the sash from the one before, mile after mile. " * 4
-    with served(tmp_path / "nvfp4", tmp_path) as cluster:
+    with served(tmp_path / "nvfp4", tmp_path, *SMALL, "--memory", "1GiB") as cluster:
         answer = cluster.complete(prompt, temperature=0, max_tokens=6, logprobs=0)["choices"][0]
         assert cluster.total("handoffs") == 1
         cluster.assert_no_fallback()

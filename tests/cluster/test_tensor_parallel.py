@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from ekiden import LLM
-from tests.checkpoints import random_prompt
+from tests.checkpoints import assert_greedy_agrees, load_reference, random_prompt
 from tests.servers import ByHand, bits, bits_in_process, free_port, is_running, served, wait_for
 from tests.vision import Reference, picture, said
 
@@ -20,9 +20,9 @@ SAMPLED = {"seed": 1, "max_tokens": 12, "logprobs": 2, "n": 2, "top_p": 0.9, "pr
 
 def test_the_cluster_agrees_with_one_rank_keeps_its_bits_and_replaces_a_whole_worker(checkpoint, tmp_path):
     model = checkpoint("qwen3-moe")
-    with LLM(model, device="cpu", memory="1GiB") as llm:
+    with LLM(model, device="cpu", memory="700MiB") as llm:
         by_one_rank = [bits_in_process(llm, prompt, **GREEDY)[0] for prompt in PROMPTS]
-    with served(model, tmp_path, "--tp", 2, "--max-step-tokens", 100, "--memory", "1GiB") as cluster:
+    with served(model, tmp_path, "--tp", 2, "--max-step-tokens", 100, "--memory", "700MiB") as cluster:
 
         def ask(prompt, salt):
             return list(map(bits, cluster.complete(prompt, **SAMPLED, cache_salt=salt)["choices"]))
@@ -46,19 +46,34 @@ def test_the_cluster_agrees_with_one_rank_keeps_its_bits_and_replaces_a_whole_wo
     wait_for(lambda: not any(map(is_running, processes)), 10)
 
 
+def test_each_rank_hands_off_its_own_recurrent_state(checkpoint, tmp_path):
+    model = checkpoint("nemotron-h")
+    with served(model, tmp_path, "--tp", 2, "--max-step-tokens", 100, "--memory", "700MiB") as cluster:
+        replies = [cluster.complete(PROMPTS[3], **GREEDY) for _ in range(2)]
+        assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies] == [0, 256]
+        assert cluster.total("handoffs") == 1
+        cluster.assert_no_fallback()
+        cluster.assert_idle()
+    assert replies[0]["choices"] == replies[1]["choices"]
+    assert_greedy_agrees(load_reference(model), PROMPTS[3], *bits(replies[0]["choices"][0]))
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_ranks_on_two_hosts_serve_an_image_and_end_together(checkpoint, tmp_path, program, device):
     """A host is a command of its own. On a GPU all ranks share it, so they use gloo."""
-    model, flags = checkpoint("qwen3-vl"), ("--device", device, "--dtype", "float32", "--eager", "--memory", "4GiB")
+    model, flags = checkpoint("qwen3-vl"), ("--device", device, "--dtype", "float32", "--eager")
+    memory = "700MiB" if device == "cpu" else "4GiB"
     with ExitStack() as stack:
         cluster = ByHand(stack, tmp_path, model, program("redis-server"))
         cluster.start_redis()
         cluster.start("router")
-        cluster.start("encoder", *flags)
+        cluster.start("encoder", *flags, "--memory", "1900MiB" if device == "cpu" else "4GiB")
         hosts = {}
         for role in "prefill", "decode":
             spread = "--tp", 2, "--tp-hosts", 2, "--tp-leader", f"127.0.0.1:{free_port()}", "--max-step-tokens", 100
-            hosts[role] = [cluster.start(role, *flags, *spread, "--tp-host-index", index) for index in (1, 0)]
+            hosts[role] = [
+                cluster.start(role, *flags, "--memory", memory, *spread, "--tp-host-index", index) for index in (1, 0)
+            ]
         wait_for(lambda: cluster.health() == 200, 180)
         cluster.await_replacement({"id": "none"}, workers=3)
         messages = [said("Compare ", picture(64, 64, 1), picture(700, 500, 2), ".")]

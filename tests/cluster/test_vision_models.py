@@ -1,12 +1,13 @@
 """Each family through the whole cluster, against transformers."""
 
-from concurrent.futures import ThreadPoolExecutor
+import asyncio
 
 import openai
 import pytest
 from PIL import Image, ImageDraw
 
-from tests.servers import served
+from tests.in_one_loop import running, until
+from tests.servers import FALLBACKS, served
 from tests.vision import SMALL_VISION_MODELS, SMOLVLM, Reference, picture, said
 
 GREEDY = {"temperature": 0, "max_tokens": 6}
@@ -19,17 +20,18 @@ CONVERSATIONS = [
 
 
 @pytest.mark.parametrize("name", SMALL_VISION_MODELS)
-def test_small_checkpoints_agree_in_float32(checkpoint, tmp_path, name):
+async def test_small_checkpoints_agree_in_float32(checkpoint, name):
     """Steps of 100 tokens end inside images, and their pool of two pages is smaller than most."""
-    with served(checkpoint(name), tmp_path, "--max-step-tokens", 100) as cluster, ThreadPoolExecutor() as clients:
-        answers = list(clients.map(lambda messages: cluster.chat(*messages, **GREEDY), CONVERSATIONS))
-        assert (cluster.total("images_encoded"), cluster.total("handoffs"), cluster.total("local_prefills")) == (
-            6,
-            4,
-            0,
-        )
-        cluster.assert_no_fallback()
-        cluster.assert_idle()
+    async with running(checkpoint(name)) as (client, workers):
+        fields = {"return_token_ids": True, "ignore_eos": True, "logprobs": True} | GREEDY
+        asking = (client.post("/v1/chat/completions", json={"messages": one} | fields) for one in CONVERSATIONS)
+        answers = [reply.raise_for_status().json() for reply in await asyncio.gather(*asking)]
+        await until(lambda: not any(worker.status().blocks["held"] for worker, _ in workers.values()))
+        reports = (await client.get("/v1/cluster")).json()["workers"]
+    expected = {"images_encoded": 6, "handoffs": 4} | dict.fromkeys(
+        ["local_prefills", "embedding_pages_held", *FALLBACKS], 0
+    )
+    assert {figure: sum(report.get(figure, 0) for report in reports) for figure in expected} == expected
     reference = Reference(checkpoint(name))
     for messages, answer in zip(CONVERSATIONS, answers, strict=True):
         reference.assert_agrees(messages, answer)
@@ -42,7 +44,11 @@ def test_smolvlm_describes_a_picture_and_agrees_in_float32(tmp_path):
     ImageDraw.Draw(disc).ellipse((240, 10, 360, 130), "red")
     one = [said(disc, "What colour and shape is in this picture?")]
     several = [said(picture(50, 400, 0), " and ", picture(1100, 100, 1), "Compare them.")]
-    with served(SMOLVLM, tmp_path) as cluster, openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="none") as client:
+    flags = "--max-image-tokens", 320, "--max-step-tokens", 128, "--max-requests", 4  # These make the warm-up short.
+    with (
+        served(SMOLVLM, tmp_path, *flags) as cluster,
+        openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="none") as client,
+    ):
         described = client.chat.completions.create(model=SMOLVLM, messages=one, temperature=0, max_tokens=30)
         assert {"red", "circle"} <= set(described.choices[0].message.content.lower().replace(".", "").split())
         answers = [cluster.chat(*messages, **GREEDY) for messages in (one, several)]

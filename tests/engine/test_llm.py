@@ -97,7 +97,7 @@ def test_the_generation_config_gives_defaults_and_end_tokens(llm, tiny, tmp_path
     shutil.copytree(tiny, tmp_path / "model")
     config = {"top_k": 1, "eos_token_id": [EOS, greedy[2], 9999, -1]}
     (tmp_path / "model/generation_config.json").write_text(json.dumps(config), encoding="utf-8-sig")
-    with LLM(tmp_path / "model", device="cpu", memory="1GiB") as own:
+    with LLM(tmp_path / "model", device="cpu", memory="700MiB") as own:
         assert own.generate(PROMPT)[0].outputs[0].token_ids == greedy[: greedy.index(greedy[2]) + 1]
         assert len(first(own, ignore_eos=False, min_tokens=16).token_ids) == 16, "ids that the model lacks are ignored"
     with pytest.raises(EkidenError, match="shut down"):
@@ -106,7 +106,7 @@ def test_the_generation_config_gives_defaults_and_end_tokens(llm, tiny, tmp_path
 
 def test_a_matrix_library_with_unstable_bits_is_replaced_counted_and_logged(tiny, monkeypatch, caplog):
     monkeypatch.setattr(linear, "library_is_stable", lambda weight: False)
-    with LLM(tiny, device="cpu", memory="1GiB") as own:
+    with LLM(tiny, device="cpu", memory="700MiB") as own:
         params = SamplingParams(seed=0, logprobs=3)
         assert own.generate([PROMPT, "a", PROMPT[::-1]], params)[2] == own.generate(PROMPT[::-1], params)[0]
         assert own._engine.counts["matmul_fallbacks"] == 5

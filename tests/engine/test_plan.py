@@ -1,4 +1,5 @@
 import json
+import math
 from dataclasses import replace
 
 import pytest
@@ -106,3 +107,20 @@ def test_glm_pays_for_its_indexers_and_leaving_them_out_would_overrun(glm):
 def test_a_model_that_does_not_fit_is_told_the_least_tp(glm):
     with pytest.raises(StartupError, match="The least --tp at which it fits is 4"):
         plan_for(glm, device="cuda", memory="50GiB")
+
+
+@pytest.mark.parametrize(("prefix_cache", "each"), [(True, 2), (False, 1)])
+def test_a_recurrent_model_admits_as_many_requests_as_it_has_slots_for(tmp_path, prefix_cache, each):
+    """The config is written as those on the hub are."""
+    config = {"model_type": "nemotron_h", "hybrid_override_pattern": "M-M-M*-" * 8, "time_step_limit": [0.0, math.inf]}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"torch_dtype": "bfloat16"}))
+    plan = plan_for(tmp_path, device="cuda", memory="80GiB", prefix_cache=prefix_cache)
+    assert plan.budget.layout.slot_bytes == 24 * (128 * 64 * 128 + 3 * 10240) * 4
+    assert 100 < plan.shapes.max_requests == plan.budget.slots // each < 512
+    assert plan.budget.kv_tokens >= 4096 * plan.shapes.max_requests
+
+
+def test_recurrent_layers_beside_sparse_attention_are_refused_by_name(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "nemotron_h", "index_topk": 2048}))
+    with pytest.raises(StartupError, match=r"recurrent layers cannot be combined with sparse attention \(DSA\)"):
+        plan_for(tmp_path, device="cuda", memory="80GiB")

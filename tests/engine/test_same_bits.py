@@ -72,3 +72,15 @@ def test_choices_differ_and_do_not_depend_on_how_many_there_are(make_llm, alone)
     assert len({tuple(output.token_ids) for output in alone[3]}) == 3
     only = SamplingParams(seed=params.seed, top_k=40, min_p=0.01, **_COMMON)
     assert generate(make_llm(), [(prompt, only)]) == [alone[3][:1]]
+
+
+def test_recurrent_state_through_chunks_snapshots_few_slots_and_preemption(make_llm, checkpoint, settings):
+    hybrid, requests = checkpoint("nemotron-h"), REQUESTS[:4]
+    cold = make_llm(hybrid, eager=True, prefix_cache=False, max_step_tokens=1200)
+    expected = [generate(cold, [request])[0] for request in requests]
+    limits = {"max_step_tokens": 37, "max_model_len": 640, "max_requests": 3}
+    llm = make_llm(hybrid, memory=memory_for(hybrid, 40, **settings | limits), **limits)
+    pool = llm._engine.scheduler.pool
+    pool.allocate(pool.available - 10)
+    assert generate(llm, requests * 2) == expected * 2
+    assert min(llm._engine.counts[name] for name in ("preemptions", "prefix_hit_tokens")) > 0

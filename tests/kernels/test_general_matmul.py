@@ -85,7 +85,7 @@ def test_each_token_is_multiplied_by_its_own_experts(device, half, form):
 def test_the_check_at_start_catches_wrong_values_and_one_other_bit(device, half, monkeypatch, experts, gating):
     weight = random_matrix("nvfp4", experts * 32, 64, half, device)
     ids = torch.arange(2, dtype=torch.int32, device=device).repeat(4, 1)
-    arguments = weight, half, gating, routing.list_visits(ids, experts) if experts > 1 else None
+    arguments = weight, half, gating, routing.list_visits(ids, experts) if experts > 1 else None, gating
     assert kernel_is_sound(*arguments)
 
     def last_bit(*operands):

@@ -29,7 +29,9 @@ def test_smollm2_agrees_in_float32():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["qwen2-sharded", "qwen3-moe", "mixtral", "deepseek-v3", "deepseek-v32", "glm"])
+@pytest.mark.parametrize(
+    "name", ["qwen2-sharded", "qwen3-moe", "mixtral", "deepseek-v3", "deepseek-v32", "glm", "nemotron-h"]
+)
 def test_the_triton_kernels_agree_in_float32(checkpoint, name):
     assert_float32_agrees(checkpoint(name), [random_prompt(n, seed=0) for n in LENGTHS], "cuda")
 
@@ -45,7 +47,7 @@ def test_in_bfloat16_the_error_is_at_most_twice_that_of_transformers(checkpoint,
         model,
         device=device,
         dtype="bfloat16",
-        memory="8GiB" if device == "cpu" else "16GiB",
+        memory="700MiB" if device == "cpu" else "16GiB",
         max_step_tokens=200,
         max_requests=16,
     ) as llm:

@@ -172,8 +172,8 @@ def test_quantize_overwrites_nothing_and_leaves_nothing_half_done(checkpoint, wr
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        ("qwen3-moe", {"device": "cpu", "memory": "1GiB"}),
-        ("qwen3-moe", {"device": "cpu", "memory": "1GiB", "tp": 2}),
+        ("qwen3-moe", {"device": "cpu", "memory": "700MiB"}),
+        ("qwen3-moe", {"device": "cpu", "memory": "700MiB", "tp": 2}),
         pytest.param("llama-1b-shape", {"memory": 0.05, "max_requests": 16}, marks=pytest.mark.gpu),
         pytest.param("qwen3-30b-layers", {"memory": "6GiB", "max_requests": 16}, marks=pytest.mark.gpu),
     ],

@@ -24,7 +24,14 @@ PROMPTS = [random_prompt(length, seed=0) for length in (1, 65, 130)]
 
 
 @pytest.mark.parametrize(
-    ("name", "tp"), [("llama", 2), ("llama3-tied", 2), ("glm", 2), pytest.param("mixtral", 4, marks=pytest.mark.large)]
+    ("name", "tp"),
+    [
+        ("llama", 2),
+        ("llama3-tied", 2),
+        ("glm", 2),
+        ("nemotron-h-biased", 2),
+        pytest.param("mixtral", 4, marks=pytest.mark.large),
+    ],
 )
 def test_biases_a_tied_head_and_fewer_kv_heads_than_ranks(checkpoint, name, tp):
     assert_float32_agrees(checkpoint(name), PROMPTS, "cpu", tp=tp)
@@ -65,7 +72,7 @@ def test_where_hosts_meet():
 
 def test_a_dead_rank_is_an_error_and_not_a_wait(tiny):
     before = set(psutil.Process().children())
-    with LLM(tiny, device="cpu", memory="1GiB", tp=2) as llm:
+    with LLM(tiny, device="cpu", memory="700MiB", tp=2) as llm:
         (rank,) = set(psutil.Process().children()) - before
         rank.kill()
         with pytest.raises(EkidenError, match="rank 1 has ended"):

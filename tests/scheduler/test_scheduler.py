@@ -2,10 +2,12 @@
 
 import random
 from collections import deque
+from dataclasses import replace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ekiden.cache.budget import slots_per_request
 from ekiden.core.sampling import Sampling
 from ekiden.scheduler.scheduler import Scheduler, SchedulerLimits
 from ekiden.scheduler.sequence import Sequence, State
@@ -33,7 +35,8 @@ class Device:
     def __init__(self, scheduler):
         self.scheduler, self.queued = scheduler, deque()
         self.cache = {block: ["stale"] * PAGE for block in range(1, scheduler.limits.blocks + 1)}
-        self.tokens, self.choices, self.table = {}, {}, {}
+        self.cache |= {-2 - index: ["stale"] for index in range(scheduler.limits.slots)}
+        self.tokens, self.choices, self.table, self.slots = {}, {}, {}, {}
 
     def schedule(self):
         if step := self.scheduler.schedule():
@@ -47,9 +50,13 @@ class Device:
             self.tokens[sequence.row] = list(sequence.tokens)
             self.choices[sequence.row] = sequence.sampling and sequence.sampling.choice
         self.table |= {(row, index): block for row, index, block in step.table_writes}
-        self.cache |= {block: [None] * PAGE for block in step.zero}
-        self.cache |= {target: list(self.cache[source]) for source, target in step.copies}
+        self.slots |= {(row, index): slot for row, index, slot in step.slot_writes}
+        for source, target in step.copies:
+            self.cache[target] = list(self.cache[source])
+        self.cache |= {block: [None] * PAGE * (block > 0) for block in step.zero}
         for row, start, count, samples in step.chunks:
+            if self.slots:
+                self._advance_state(row, start, start + count)
             for position in range(start, start + count):
                 self.cache[self.table[row, position // PAGE]][position % PAGE] = self.tokens[row][position]
             seen = [slot for index in range(-(-(start + count) // PAGE)) for slot in self.cache[self.table[row, index]]]
@@ -60,6 +67,13 @@ class Device:
                 self.tokens[row].append(sampled[-1])
         self.scheduler.commit(StepResult(sampled, {}))
 
+    def _advance_state(self, row, start, end):
+        """A state is the tokens that it has seen."""
+        assert self.cache[self.slots[row, 0]] == self.tokens[row][:start]
+        self.cache[self.slots[row, 0]] = self.tokens[row][:end]
+        if (row, 1) in self.slots and end // PAGE * PAGE > start:
+            self.cache[self.slots[row, 1]] = self.tokens[row][: end // PAGE * PAGE]
+
     def drain(self):
         while self.schedule():
             self.run()
@@ -67,7 +81,12 @@ class Device:
     def deliver(self, sequence):
         for position in range(sequence.cached, sequence.reusable):
             self.cache[sequence.blocks[position // PAGE]][position % PAGE] = sequence.tokens[position]
+        self.cache |= zip(sequence.slots, states_of(sequence.tokens[:-1]), strict=False)
         self.scheduler.received(sequence)
+
+
+def states_of(tokens):
+    return [tokens, tokens[: len(tokens) // PAGE * PAGE]]
 
 
 def random_request(rng, longest, arrival):
@@ -88,9 +107,11 @@ limits = st.builds(
 )  # fmt: skip
 
 
-@settings(max_examples=600)
-@given(limits, st.integers())
-def test_whatever_happens_every_sequence_ends_with_the_right_tokens_and_no_block_stays_held(limits, seed):
+@settings(max_examples=800)
+@given(limits, st.integers(), st.sampled_from([None, None, 0, 1, 8]))
+def test_whatever_happens_every_sequence_ends_with_the_right_tokens_and_no_block_stays_held(limits, seed, spare_slots):
+    if spare_slots is not None:
+        limits = replace(limits, slots=limits.max_requests * slots_per_request(limits.prefix_cache) + spare_slots)
     rng, scheduler = random.Random(seed), Scheduler(limits)
     device, active = Device(scheduler), []
     arriving = [random_request(rng, min(limits.blocks * PAGE, 30), arrival) for arrival in range(12)]
@@ -120,17 +141,20 @@ def test_whatever_happens_every_sequence_ends_with_the_right_tokens_and_no_block
             elif sequence.end_reason:
                 assert sequence.tokens == undisturbed(sequence.tokens[: sequence.prompt_length], sequence.sampling)
                 active.remove(sequence)
-            elif not sequence.sampling and sequence.computed == len(sequence.tokens):
+            elif not sequence.sampling and sequence.computed == len(sequence.tokens) and sequence.zeroed:
+                lent = [device.cache[slot] for slot in sequence.slots]
+                assert lent == states_of(sequence.tokens)[: len(lent)]
                 scheduler.remove(sequence)
                 active.remove(sequence)
         if not (arriving or active or device.queued):
             break
     assert arriving == active == [], "no progress"
     assert scheduler.pool.counts().held == 0
+    assert not scheduler.states or scheduler.states.pool.counts().held == 0
 
 
-def start(blocks=20, max_step_tokens=8):
-    scheduler = Scheduler(SchedulerLimits(blocks, PAGE, 8, max_step_tokens))
+def start(blocks=20, max_step_tokens=8, slots=0):
+    scheduler = Scheduler(SchedulerLimits(blocks, PAGE, 8, max_step_tokens, slots=slots))
     return scheduler, Device(scheduler)
 
 
@@ -185,3 +209,18 @@ def test_choices_share_whole_blocks_and_copy_the_last():
     device.deliver(first)
     assert device.schedule().copies == [(first.blocks[2], second.blocks[2])]
     assert second.blocks[:2] == first.blocks[:2]
+
+
+def test_a_recurrent_model_resumes_at_a_prompts_end_an_answers_end_and_where_prompts_part():
+    scheduler, device = start(blocks=60, slots=16)
+
+    def run(tokens, max_tokens=1):
+        scheduler.add(sequence := Sequence(list(tokens), len(tokens), Sampling(max_tokens)))
+        device.drain()
+        return sequence
+
+    system = [1] * 9
+    first = run([*system, *[2] * 9], max_tokens=12)
+    assert run(first.tokens[:18]).cached == 16
+    assert run([*first.tokens, 5]).cached == 28
+    assert [run([*system, *[question] * 9]).cached for question in (3, 4)] == [0, 8]

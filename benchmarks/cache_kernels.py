@@ -1,0 +1,68 @@
+"""Time a decode step's latent attention, sparse attention and recurrent scan on a GPU."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from kernel_limits import noise, seconds
+
+from ekiden.kernels.attention_plan import GpuAttentionPlan, list_parts
+from ekiden.kernels.indexer import select
+from ekiden.kernels.latent_attention import LatentQueries, attend_latents
+from ekiden.kernels.paging import LatentPages, TokenPlaces
+from ekiden.kernels.recurrent import Dynamics, scan
+
+BATCH = 64
+# Each measurement goes through this many layers' cache, so that the L2 cache does not hold it.
+LAYERS = 4
+HEADS, LATENT, ROTARY = 16, 512, 64  # A rank's of DeepSeek-V3 at TP 8.
+INDEX_HEADS, INDEX_WIDTH, TOP_K = 64, 128, 2048
+MAMBA_HEADS, MAMBA_WIDTH, MAMBA_DEPTH, GROUPS = 128, 64, 128, 8  # Nemotron-H-8B's.
+on_gpu = partial(torch.as_tensor, dtype=torch.int32, device="cuda")
+
+
+def latent_attention(length: int, sparse: bool) -> float:
+    """Seconds for a layer. Sparse attention includes its indexer."""
+    blocks, rows = BATCH * length // 64, np.arange(BATCH)
+    layers = [
+        LatentPages(*(noise(blocks, 64, width) for width in (LATENT, ROTARY, INDEX_WIDTH))) for _ in range(LAYERS)
+    ]
+    places = TokenPlaces(on_gpu(torch.randperm(blocks).view(BATCH, -1)), on_gpu(rows), on_gpu([length - 1] * BATCH), 64)
+    parts, first_parts = map(on_gpu, list_parts(rows, np.full(BATCH, (TOP_K if sparse else length) - 1)))
+    plan = GpuAttentionPlan(parts, first_parts, parts[:0], torch.empty(len(parts), HEADS, LATENT + 4, device="cuda"))
+    queries = LatentQueries(noise(BATCH, HEADS, LATENT), noise(BATCH, HEADS, ROTARY), 0.05)
+    indexing = noise(BATCH, INDEX_HEADS, INDEX_WIDTH), noise(BATCH, INDEX_HEADS)
+
+    def run() -> None:
+        for pages in layers:
+            selection = select(*indexing, pages.index_keys, places, TOP_K) if sparse else None
+            attend_latents(queries, pages, places, plan, selection)
+
+    return seconds(run) / LAYERS
+
+
+def recurrent_scan(sequences: int, tokens: int) -> float:
+    layers = torch.zeros(LAYERS, sequences, MAMBA_HEADS, MAMBA_WIDTH, MAMBA_DEPTH, device="cuda")
+    mixed = noise(sequences * tokens, MAMBA_HEADS * MAMBA_WIDTH + 2 * GROUPS * MAMBA_DEPTH)
+    steps, dynamics = noise(len(mixed), MAMBA_HEADS), Dynamics(*noise(3, MAMBA_HEADS).float(), 0.0, 100.0)
+    runs = on_gpu([(index * tokens, tokens, index, 0, 0) for index in range(sequences)])
+    return seconds(lambda: [scan(mixed, steps, dynamics, states, runs) for states in layers]) / LAYERS
+
+
+def main() -> None:
+    pool = torch.empty(2**32, dtype=torch.uint8, device="cuda")
+    byte_rate = pool.nbytes / seconds(pool.zero_, graph=False)
+    print(f"{torch.cuda.get_device_name()}: memset {byte_rate / 1e12:.2f} TB/s")
+    for length in 4096, 65536:
+        dense, sparse = (latent_attention(length, form) for form in (False, True))
+        share = BATCH * length * (LATENT + ROTARY) * 2 / dense / byte_rate
+        print(f"latent attention, {length} tokens: {dense * 1e6:.0f} µs, {share:.0%} of memset")
+        print(f"sparse attention, {length} tokens: {sparse * 1e6:.0f} µs ({dense / sparse:.1f}x)")
+    step = recurrent_scan(BATCH, 1)
+    share = BATCH * MAMBA_HEADS * MAMBA_WIDTH * MAMBA_DEPTH * 4 * 2 / step / byte_rate
+    print(f"recurrent step: {step * 1e6:.0f} µs, {share:.0%} of memset")
+    print(f"recurrent scan of 2048 tokens: {recurrent_scan(1, 2048) * 1e6:.0f} µs")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""Nemotron-H. A layer is one of Mamba-2, attention without positions, an MLP, or a mixture of experts."""
+
+import torch
+from transformers import PreTrainedConfig
+
+from ekiden.core.errors import StartupError
+from ekiden.kernels.activation import square_relu
+from ekiden.models.experts import Experts, GroupedRouter
+from ekiden.models.latent_tail import LatentTail
+from ekiden.models.layers import Attention, Mixer, Mlp, layer_index
+from ekiden.models.linear import Linear
+from ekiden.models.mamba import Mamba
+from ekiden.models.parts import Part
+from ekiden.models.weights import Weights
+
+
+def nemotron_h(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[Mixer | Mlp]:
+    kind, name = config.layers_block_type[layer_index(name)], f"{name}.mixer"
+    if kind == "linear_attention":
+        return (Mamba(config, weights, name),)
+    if kind == "full_attention":
+        return (Attention(config, weights, name, qkv_bias=False, out_bias=False, head_norm=False),)
+    return (_Sparse(config, weights, name) if kind == "moe" else _Dense(config, weights, name),)
+
+
+def respell_nemotron_h(config: PreTrainedConfig) -> None:
+    """Published configs give a rope_theta, which the model ignores."""
+    config.rms_norm_eps, config.rope_parameters = config.layer_norm_epsilon, None
+
+
+class _Dense(Mlp):
+    values_per_token = 0
+
+    def __init__(self, config: PreTrainedConfig, weights: Weights, name: str, inner: int = 0) -> None:
+        if config.mlp_hidden_act != "relu2":
+            raise StartupError(f"the activation {config.mlp_hidden_act!r} is not supported in Nemotron-H; relu2 is")
+        hidden, inner, self._ranks = config.hidden_size, inner or config.intermediate_size, weights.ranks
+        own = weights.ranks.share(inner, "MLP width")
+        self._up = Linear.fused(weights, {f"{name}.up_proj": Part((inner, hidden), own)}, config.mlp_bias)
+        self._down = Linear.fused(weights, {f"{name}.down_proj": Part((hidden, inner), None, own)}, config.mlp_bias)
+        self.linears = self._up, self._down
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return self._ranks.sum(self.own_part(x))
+
+    def own_part(self, x: torch.Tensor) -> torch.Tensor:
+        return self._down(square_relu(self._up(x)))
+
+
+class _Sparse(Mlp):
+    """With a moe_latent_size, the routed experts work in that narrow space."""
+
+    def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
+        hidden, latent, count = config.hidden_size, config.moe_latent_size, config.n_routed_experts
+        if latent and config.mlp_bias:
+            raise StartupError("mlp_bias is not supported beside a moe_latent_size")
+        self._ranks, self._router = weights.ranks, GroupedRouter(config, weights, f"{name}.gate")
+        self._experts = Experts(
+            weights, f"{name}.experts", count, latent or hidden, config.moe_intermediate_size, ("up_proj", "down_proj")
+        )
+        self._shared = _Dense(config, weights, f"{name}.shared_experts", config.moe_shared_expert_intermediate_size)
+        self._latent: tuple[Linear, LatentTail] | None = None
+        if latent:
+            narrow = Linear.fused(weights, {f"{name}.fc1_latent_proj": Part((latent, hidden))})
+            self._latent = narrow, LatentTail(weights, f"{name}.fc2_latent_proj", None, hidden, latent)
+        self.linears = *self._shared.linears, *self._experts.linears, *(self._latent[:1] if self._latent else ())
+        self.values_per_token = self._router.top_k * self._experts.values_per_visit + 8 * count + 2 * hidden
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        choice, shared = self._router(x), self._shared.own_part(x)
+        if not self._latent:
+            return self._ranks.sum(self._experts(x, *choice).add_(shared))
+        narrow, tail = self._latent
+        return tail(self._experts(narrow(x), *choice), shared)
+
+    def check(self, dtype: torch.dtype) -> None:
+        self._experts.check(dtype, self._router.top_k)

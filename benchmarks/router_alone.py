@@ -23,7 +23,7 @@ from ekiden.core.rpc import PROTOCOL_VERSION, make_server
 from ekiden.core.sampling import Sampling
 from ekiden.decode_service.outbox import Outbox
 from ekiden.protos import internal_pb2_grpc
-from ekiden.protos.internal_pb2 import Commands, Empty, Outputs, WorkerStatus
+from ekiden.protos.internal_pb2 import Commands, Empty, Outputs, WorkerNews, WorkerStatus
 from ekiden.router.options import RouterOptions
 from ekiden.router.process import run_router
 from ekiden.scheduler.sequence import Sequence
@@ -42,9 +42,12 @@ class PretendDecode:
     async def Describe(self, request: Empty, context: Any) -> WorkerStatus:
         return self._status
 
-    async def Watch(self, request: Empty, context: Any) -> AsyncIterator[WorkerStatus]:
-        yield self._status
+    async def Watch(self, request: Empty, context: Any) -> AsyncIterator[WorkerNews]:
+        yield WorkerNews(status=self._status)
         await asyncio.Event().wait()
+
+    async def Reserve(self, messages: Any, context: Any) -> None:
+        """It never dies, so nothing is tried on it."""
 
     async def Generate(self, commands: AsyncIterator[Commands], context: Any) -> AsyncIterator[Outputs]:
         outbox, running = Outbox(), dict[int, Sequence]()

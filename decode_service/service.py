@@ -15,12 +15,12 @@ from ekiden.core.membership import Membership, follow
 from ekiden.core.sampling import Sampling
 from ekiden.decode_service.outbox import Outbox
 from ekiden.engine.engine import Engine
-from ekiden.kv_transfer.handoff import Handoff, Received
+from ekiden.kv_transfer.handoff import Handoff, Received, TurnedAwayError
 from ekiden.kv_transfer.peers import Peers
 from ekiden.kv_transfer.transport import TransferError
 from ekiden.protos.internal_pb2 import Commands, LeaseMessage, Submit, WorkerStatus
 from ekiden.protos.internal_pb2_grpc import add_DecodeServicer_to_server
-from ekiden.scheduler.sequence import Sequence, State
+from ekiden.scheduler.sequence import Sequence, State, decode_load
 from ekiden.worker.engine_worker import EngineWorker, traffic
 from ekiden.worker.worker import Context, Work
 
@@ -35,8 +35,12 @@ class DecodeService(EngineWorker):
         self.peers = Peers(self.transport, self.fingerprint, self.announce)
         self._layout = engine.plan.budget.layout
         self._counts = Counter(handoffs=0, handoffs_failed=0, blocks_received=0)
-        self._local_prefills = Counter(short=0, no_prefill_worker=0)
+        self._local_prefills = Counter(short=0, no_prefill_worker=0, handoffs_failed=0, alone=0)
         self._handoff_seconds = 0.0
+
+    @property
+    def load_blocks(self) -> int:
+        return sum(decode_load(len(one.tokens), self._layout.page_tokens) for one in self.engine.scheduler.sequences)
 
     def add_to(self, server: grpc.aio.Server) -> None:
         super().add_to(server)
@@ -75,13 +79,30 @@ class DecodeService(EngineWorker):
                     outbox.acknowledged.set()
                 for submit in batch.submits:
                     sequence = _to_sequence(submit, active[submit.sibling][0] if submit.sibling in active else None)
-                    task = group.create_task(self._serve(submit, sequence, outbox))
+                    task = group.create_task(self._visit(submit, sequence, outbox))
                     task.add_done_callback(partial(forget, submit.id))
                     active[submit.id] = sequence, task
                 for id_ in active.keys() & batch.cancels:
                     active[id_][1].cancel()
             for task in reporting, *(task for _, task in active.values()):
                 task.cancel()
+
+    async def _visit(self, submit: Submit, sequence: Sequence, outbox: Outbox) -> None:
+        """Serve the sequence, for as long as this worker takes it."""
+        task, unwanted = asyncio.current_task(), not self.door.admits(submit.ticket)
+
+        def send_away(urgent: bool) -> None:
+            nonlocal unwanted
+            if task and (urgent or sequence.state is State.WAITING):
+                unwanted = task.cancel()
+
+        try:
+            if not unwanted:
+                with self.door.visit(send_away):
+                    await self._serve(submit, sequence, outbox)
+        finally:
+            if unwanted:  # Only now, so that no token follows.
+                outbox.end(submit.id, "handed_over")
 
     async def _serve(self, submit: Submit, sequence: Sequence, outbox: Outbox) -> None:
         """One sequence, from the queue to its end. Whatever goes wrong, it is the router that tries again."""
@@ -107,22 +128,17 @@ class DecodeService(EngineWorker):
                 received = pulled
             elif not sequence.forked:
                 short = submitted - 1 - sequence.cached < self._layout.page_tokens
-                self._local_prefills["short" if short else "no_prefill_worker"] += 1
+                told_to = "alone" if submit.ticket else "handoffs_failed" if submit.after_failures else ""
+                self._local_prefills["short" if short else told_to or "no_prefill_worker"] += 1
             await self.loop.until(sequence, lambda: sequence.state is State.ENDED)
 
     async def _receive(self, submit: Submit, sequence: Sequence, outbox: Outbox) -> Received | None:
         """Pull the blocks that the sequence lacks. Returns only once no read can write to them."""
-
-        def fail(reason: object) -> None:
-            log.warning("a hand-off from %s failed: %s", submit.prefill, reason)
-            self._counts["handoffs_failed"] += 1
-            outbox.end(submit.id, "handoff_failed")
-
         if not submit.prefill:  # Its images are not all in the cache here, and only prefill can compute them.
             outbox.end(submit.id, "needs_prefill")
             return None
         if not (peer := self.peers.paired.get(submit.prefill)):
-            fail("it is gone")
+            outbox.end(submit.id, "handed_over")  # It has left while the sequence waited here.
             return None
         first = sequence.cached // self._layout.page_tokens
         targets = sequence.blocks[first : self._layout.blocks_for(sequence.reusable)]
@@ -131,15 +147,23 @@ class DecodeService(EngineWorker):
             cache_salt=sequence.cache_salt,
             age_seconds=time.monotonic() - sequence.arrival,
             images=submit.images,
+            priority=submit.priority,
         )
-        opening = LeaseMessage.Open(lender=submit.prefill, first_block=first, blocks=len(targets), prompt=prompt)
+        opening = LeaseMessage.Open(
+            lender=submit.prefill, first_block=first, blocks=len(targets), prompt=prompt, ticket=submit.ticket
+        )
         async with Handoff(self.transport, peer) as handoff:
             try:
                 received = await handoff.pull(
                     opening, targets + sequence.slots, partial(self.loop.until, sequence, lambda: sequence.zeroed)
                 )
+            except TurnedAwayError:
+                outbox.end(submit.id, "handed_over")
+                return None
             except TransferError as error:
-                fail(error)  # The router hears of it now, while a stalled read may still have to end.
+                log.warning("a hand-off from %s failed: %s", submit.prefill, error)
+                self._counts["handoffs_failed"] += 1
+                outbox.end(submit.id, "handoff_failed")  # Now, while a stalled read may still have to end.
                 return None
         sequence.cached = max(sequence.cached, received.cached_tokens)
         self.loop.received(sequence)
@@ -162,4 +186,5 @@ def _to_sequence(submit: Submit, sibling: Sequence | None) -> Sequence:
         may_receive=bool(submit.prefill or submit.images),
         sibling=sibling,
         images=tuple(map(PromptImage.from_proto, submit.images)),
+        priority=submit.priority,
     )

@@ -70,6 +70,10 @@ class EncoderService(Lender):
     def busy_since(self) -> float | None:
         return self._batcher.busy_since
 
+    def lends_to(self, ticket: str) -> bool:
+        """Lending is no new work, and the images are those that it took earlier."""
+        return True
+
     def add_to(self, server: grpc.aio.Server) -> None:
         super().add_to(server)
         add_EncoderServicer_to_server(self, server)
@@ -100,6 +104,8 @@ class EncoderService(Lender):
         if entry := self.cache.find(digest):
             self._counts["image_cache_hits"] += 1
             return entry.encoded
+        if not self.door.admits(image.ticket):
+            await context.abort(grpc.StatusCode.ABORTED, f"{self.id} takes no work now")
         if job := self._jobs.get(digest):
             self._counts["image_cache_hits"] += 1
             job.demand.siblings |= siblings
@@ -113,7 +119,8 @@ class EncoderService(Lender):
         assert job
         job.callers += 1
         try:
-            return await asyncio.shield(job.task)
+            with self.door.visit():
+                return await asyncio.shield(job.task)
         except PictureError as error:
             self._counts["images_refused"] += 1
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))

@@ -23,6 +23,10 @@ STALL_SECONDS = 10.0
 GIVE_UP_SECONDS = 60.0
 
 
+class TurnedAwayError(TransferError):
+    """The lender drains, or is reserved for another request."""
+
+
 @dataclass(eq=False)
 class Peer:
     """One lifetime of a process that lends blocks."""
@@ -100,7 +104,8 @@ async def _next_event(call: "grpc.aio.StreamStreamCall[LeaseMessage, LeaseEvent]
     try:
         event = await call.read()
     except grpc.aio.AioRpcError as error:
-        raise TransferError(f"the lease ended: {error.details()}") from None
+        kind = TurnedAwayError if error.code() is grpc.StatusCode.ABORTED else TransferError
+        raise kind(f"the lease ended: {error.details()}") from None
     except asyncio.CancelledError:
         if not cancelled_by_grpc():
             raise

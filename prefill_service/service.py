@@ -30,6 +30,10 @@ class PrefillService(EngineWorker, Lender):
                 engine, self.loop, transport, self.embedding_terms(storage.layout), self.announce
             )
 
+    @property
+    def load_blocks(self) -> int:
+        return self.engine.plan.budget.layout.blocks_for(self.engine.scheduler.queued_tokens)
+
     def tasks(self, membership: Membership) -> list[Work]:
         encoders = [follow(membership, "encoder", self.embeddings.peers.attend)] if self.embeddings else []
         return [*super().tasks(membership), *encoders]
@@ -52,6 +56,7 @@ class PrefillService(EngineWorker, Lender):
             cache_salt=prompt.cache_salt,
             arrival=time.monotonic() - prompt.age_seconds,
             images=tuple(map(PromptImage.from_proto, prompt.images)),
+            priority=prompt.priority,
         )
         with self.loop.hold(sequence):
             try:

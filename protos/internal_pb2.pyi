@@ -11,7 +11,7 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "role", "host", "pid", "device", "transport", "fingerprint", "max_model_len", "vocab_size", "weights_bytes", "reserve_bytes", "pool_bytes", "running", "waiting", "blocks", "counts", "local_prefills", "links", "handoff_seconds", "embedding_pool_bytes", "graph_budgets", "graph_hit_rate", "queued_tokens", "read_seconds", "tp", "slots")
+    __slots__ = ("id", "role", "host", "pid", "device", "transport", "fingerprint", "max_model_len", "vocab_size", "weights_bytes", "reserve_bytes", "pool_bytes", "running", "waiting", "blocks", "counts", "local_prefills", "links", "handoff_seconds", "embedding_pool_bytes", "graph_budgets", "graph_hit_rate", "queued_tokens", "read_seconds", "tp", "slots", "draining", "reserved")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -73,6 +73,8 @@ class WorkerStatus(_message.Message):
     READ_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TP_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     host: str
@@ -99,7 +101,21 @@ class WorkerStatus(_message.Message):
     read_seconds: float
     tp: int
     slots: _containers.ScalarMap[str, int]
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., transport: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., weights_bytes: _Optional[int] = ..., reserve_bytes: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., counts: _Optional[_Mapping[str, int]] = ..., local_prefills: _Optional[_Mapping[str, int]] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., handoff_seconds: _Optional[float] = ..., embedding_pool_bytes: _Optional[int] = ..., graph_budgets: _Optional[_Iterable[int]] = ..., graph_hit_rate: _Optional[float] = ..., queued_tokens: _Optional[int] = ..., read_seconds: _Optional[float] = ..., tp: _Optional[int] = ..., slots: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    draining: bool
+    reserved: bool
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., transport: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., weights_bytes: _Optional[int] = ..., reserve_bytes: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., counts: _Optional[_Mapping[str, int]] = ..., local_prefills: _Optional[_Mapping[str, int]] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., handoff_seconds: _Optional[float] = ..., embedding_pool_bytes: _Optional[int] = ..., graph_budgets: _Optional[_Iterable[int]] = ..., graph_hit_rate: _Optional[float] = ..., queued_tokens: _Optional[int] = ..., read_seconds: _Optional[float] = ..., tp: _Optional[int] = ..., slots: _Optional[_Mapping[str, int]] = ..., draining: _Optional[bool] = ..., reserved: _Optional[bool] = ...) -> None: ...
+
+class WorkerNews(_message.Message):
+    __slots__ = ("status", "load", "stored", "evicted")
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_FIELD_NUMBER: _ClassVar[int]
+    status: WorkerStatus
+    load: int
+    stored: _containers.RepeatedScalarFieldContainer[int]
+    evicted: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, status: _Optional[_Union[WorkerStatus, _Mapping]] = ..., load: _Optional[int] = ..., stored: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Link(_message.Message):
     __slots__ = ("peer", "bytes_per_second", "refusal")
@@ -142,16 +158,18 @@ class Sampling(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., min_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ...) -> None: ...
 
 class Image(_message.Message):
-    __slots__ = ("key", "file", "siblings", "age_seconds")
+    __slots__ = ("key", "file", "siblings", "age_seconds", "ticket")
     KEY_FIELD_NUMBER: _ClassVar[int]
     FILE_FIELD_NUMBER: _ClassVar[int]
     SIBLINGS_FIELD_NUMBER: _ClassVar[int]
     AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
     key: bytes
     file: bytes
     siblings: _containers.RepeatedScalarFieldContainer[bytes]
     age_seconds: float
-    def __init__(self, key: _Optional[bytes] = ..., file: _Optional[bytes] = ..., siblings: _Optional[_Iterable[bytes]] = ..., age_seconds: _Optional[float] = ...) -> None: ...
+    ticket: str
+    def __init__(self, key: _Optional[bytes] = ..., file: _Optional[bytes] = ..., siblings: _Optional[_Iterable[bytes]] = ..., age_seconds: _Optional[float] = ..., ticket: _Optional[str] = ...) -> None: ...
 
 class Encoded(_message.Message):
     __slots__ = ("digest", "text", "rows", "columns")
@@ -180,7 +198,7 @@ class PromptImage(_message.Message):
     def __init__(self, digest: _Optional[bytes] = ..., starts: _Optional[_Iterable[int]] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., encoder: _Optional[str] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("id", "tokens", "prompt_length", "sampling", "cache_salt", "age_seconds", "prefill", "sibling", "images")
+    __slots__ = ("id", "tokens", "prompt_length", "sampling", "cache_salt", "age_seconds", "prefill", "sibling", "images", "priority", "ticket", "after_failures")
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -190,6 +208,9 @@ class Submit(_message.Message):
     PREFILL_FIELD_NUMBER: _ClassVar[int]
     SIBLING_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FAILURES_FIELD_NUMBER: _ClassVar[int]
     id: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     prompt_length: int
@@ -199,7 +220,10 @@ class Submit(_message.Message):
     prefill: str
     sibling: int
     images: _containers.RepeatedCompositeFieldContainer[PromptImage]
-    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., age_seconds: _Optional[float] = ..., prefill: _Optional[str] = ..., sibling: _Optional[int] = ..., images: _Optional[_Iterable[_Union[PromptImage, _Mapping]]] = ...) -> None: ...
+    priority: int
+    ticket: str
+    after_failures: bool
+    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., age_seconds: _Optional[float] = ..., prefill: _Optional[str] = ..., sibling: _Optional[int] = ..., images: _Optional[_Iterable[_Union[PromptImage, _Mapping]]] = ..., priority: _Optional[int] = ..., ticket: _Optional[str] = ..., after_failures: _Optional[bool] = ...) -> None: ...
 
 class Commands(_message.Message):
     __slots__ = ("submits", "cancels", "acknowledged")
@@ -290,29 +314,33 @@ class PeerInfo(_message.Message):
 class LeaseMessage(_message.Message):
     __slots__ = ("open", "release")
     class Prompt(_message.Message):
-        __slots__ = ("tokens", "cache_salt", "age_seconds", "images")
+        __slots__ = ("tokens", "cache_salt", "age_seconds", "images", "priority")
         TOKENS_FIELD_NUMBER: _ClassVar[int]
         CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
         AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
         IMAGES_FIELD_NUMBER: _ClassVar[int]
+        PRIORITY_FIELD_NUMBER: _ClassVar[int]
         tokens: _containers.RepeatedScalarFieldContainer[int]
         cache_salt: str
         age_seconds: float
         images: _containers.RepeatedCompositeFieldContainer[PromptImage]
-        def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., age_seconds: _Optional[float] = ..., images: _Optional[_Iterable[_Union[PromptImage, _Mapping]]] = ...) -> None: ...
+        priority: int
+        def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., age_seconds: _Optional[float] = ..., images: _Optional[_Iterable[_Union[PromptImage, _Mapping]]] = ..., priority: _Optional[int] = ...) -> None: ...
     class Open(_message.Message):
-        __slots__ = ("lender", "first_block", "blocks", "prompt", "image")
+        __slots__ = ("lender", "first_block", "blocks", "prompt", "image", "ticket")
         LENDER_FIELD_NUMBER: _ClassVar[int]
         FIRST_BLOCK_FIELD_NUMBER: _ClassVar[int]
         BLOCKS_FIELD_NUMBER: _ClassVar[int]
         PROMPT_FIELD_NUMBER: _ClassVar[int]
         IMAGE_FIELD_NUMBER: _ClassVar[int]
+        TICKET_FIELD_NUMBER: _ClassVar[int]
         lender: str
         first_block: int
         blocks: int
         prompt: LeaseMessage.Prompt
         image: bytes
-        def __init__(self, lender: _Optional[str] = ..., first_block: _Optional[int] = ..., blocks: _Optional[int] = ..., prompt: _Optional[_Union[LeaseMessage.Prompt, _Mapping]] = ..., image: _Optional[bytes] = ...) -> None: ...
+        ticket: str
+        def __init__(self, lender: _Optional[str] = ..., first_block: _Optional[int] = ..., blocks: _Optional[int] = ..., prompt: _Optional[_Union[LeaseMessage.Prompt, _Mapping]] = ..., image: _Optional[bytes] = ..., ticket: _Optional[str] = ...) -> None: ...
     OPEN_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     open: LeaseMessage.Open

@@ -43,7 +43,12 @@ class WorkerStub:
         self.Watch = channel.unary_stream(
                 '/ekiden.internal.Worker/Watch',
                 request_serializer=ekiden_dot_protos_dot_internal__pb2.Empty.SerializeToString,
-                response_deserializer=ekiden_dot_protos_dot_internal__pb2.WorkerStatus.FromString,
+                response_deserializer=ekiden_dot_protos_dot_internal__pb2.WorkerNews.FromString,
+                _registered_method=True)
+        self.Reserve = channel.stream_stream(
+                '/ekiden.internal.Worker/Reserve',
+                request_serializer=ekiden_dot_protos_dot_internal__pb2.LeaseMessage.SerializeToString,
+                response_deserializer=ekiden_dot_protos_dot_internal__pb2.Empty.FromString,
                 _registered_method=True)
 
 
@@ -58,7 +63,14 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Watch(self, request, context):
-        """The status now, and again whenever the worker's links change. The stream ends with the worker.
+        """All that a router needs to know now, and then the changes. The stream ends with the worker.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Reserve(self, request_iterator, context):
+        """A lease on the whole worker. It answers once it has no other work, and then takes only work with the ticket.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -75,7 +87,12 @@ def add_WorkerServicer_to_server(servicer, server):
             'Watch': grpc.unary_stream_rpc_method_handler(
                     servicer.Watch,
                     request_deserializer=ekiden_dot_protos_dot_internal__pb2.Empty.FromString,
-                    response_serializer=ekiden_dot_protos_dot_internal__pb2.WorkerStatus.SerializeToString,
+                    response_serializer=ekiden_dot_protos_dot_internal__pb2.WorkerNews.SerializeToString,
+            ),
+            'Reserve': grpc.stream_stream_rpc_method_handler(
+                    servicer.Reserve,
+                    request_deserializer=ekiden_dot_protos_dot_internal__pb2.LeaseMessage.FromString,
+                    response_serializer=ekiden_dot_protos_dot_internal__pb2.Empty.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -132,7 +149,34 @@ class Worker:
             target,
             '/ekiden.internal.Worker/Watch',
             ekiden_dot_protos_dot_internal__pb2.Empty.SerializeToString,
-            ekiden_dot_protos_dot_internal__pb2.WorkerStatus.FromString,
+            ekiden_dot_protos_dot_internal__pb2.WorkerNews.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reserve(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/ekiden.internal.Worker/Reserve',
+            ekiden_dot_protos_dot_internal__pb2.LeaseMessage.SerializeToString,
+            ekiden_dot_protos_dot_internal__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,
@@ -251,7 +295,7 @@ class LenderServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Lease(self, request_iterator, context):
-        """The open call is the lease on the blocks.
+        """The open call is the lease on the blocks. ABORTED means that the lender takes no work now.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -357,7 +401,7 @@ class EncoderServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Encode(self, request, context):
-        """Answers once the embedding is in the cache. Errors: INVALID_ARGUMENT, RESOURCE_EXHAUSTED, NOT_FOUND.
+        """Answers once the embedding is in the cache. Errors: INVALID_ARGUMENT, RESOURCE_EXHAUSTED, NOT_FOUND, ABORTED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -7,17 +7,30 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
+from ekiden.cache.blocks import short_key
 from ekiden.cache.layout import PAGE_TOKENS
-from ekiden.core.errors import EkidenError, UnavailableError
+from ekiden.core.errors import EkidenError, FatalRequestError, InvalidRequestError, UnavailableError
 from ekiden.core.sampling import Sampling, TokenLogprobs
 from ekiden.protos import internal_pb2
+from ekiden.router.fleet import Fleet
 from ekiden.router.images import PromptImages
-from ekiden.router.links import WorkerLink
+from ekiden.router.links import DecodeLink, WorkerLink
 from ekiden.router.metrics import Metrics, TtftParts
-from ekiden.router.placement import RETRY_SECONDS, WORKER_WAIT_SECONDS, Placement, Route
+from ekiden.router.placement import Demand
+from ekiden.router.trials import DEATHS_BEFORE_TRIAL, Trials
+from ekiden.router.waiting import RETRY_SECONDS, Wait
+from ekiden.scheduler.sequence import Sequence
 
-MAX_FAILURES = 5
+# After this many failed hand-offs in a row, decode computes a text prompt itself. With images, it is given up later.
+HANDOFF_ATTEMPTS = 2
+IMAGE_HANDOFF_ATTEMPTS = 5
+# The same bits would kill a worker at the same token, so a trial is over once it is this far past that one.
+TRIAL_TOKENS = 8
+_NEWS_SECONDS = 0.01
+
+Route = tuple[DecodeLink, WorkerLink | None]
 
 
 @dataclass(frozen=True)
@@ -25,15 +38,14 @@ class Submission:
     """What all the choices of a prompt have in common."""
 
     prompt: list[int]
+    images: PromptImages | None
     cache_salt: str
     arrival: float
-    placement: Placement
+    priority: int
+    patience: float  # Seconds for which it waits for a worker.
+    fleet: Fleet
+    trials: Trials
     metrics: Metrics
-    images: PromptImages | None = None
-
-    def place(self, length: int, avoid: WorkerLink | None = None) -> Route | None:
-        encoders = {image.encoder for image in self.images.placed} if self.images else set()
-        return self.placement.place(length, avoid, encoders)
 
 
 class Choice:
@@ -41,60 +53,47 @@ class Choice:
         self.tokens: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
         self.cached_tokens = 0
-        self.end: str | UnavailableError | None = None
-        self.longest = len(submission.prompt) + sampling.max_tokens
+        self.end: str | EkidenError | None = None
         self._submission, self._sampling, self._on_news = submission, sampling, on_news
         self._route: Route | None = None
         self._fingerprint: Mapping[str, str] = {}
         self._id = 0
-        self._loads: dict[WorkerLink, int] = {}
-        self._failures = 0  # Since the last token.
+        self._failed_handoffs = 0  # In a row.
+        self._deaths = 0
+        self._trial: asyncio.Event | None = None  # Set when it is over.
+        self._cleared_at = 0
         self._encode_seconds = time.monotonic() - submission.arrival
         self._last_token_at = 0.0
         self._retry: asyncio.Task[None] | None = None
 
-    def submit(self, route: Route, sibling: "Choice | None" = None) -> None:
-        own = self._submission
-        if self.tokens and route.decode.status.fingerprint != self._fingerprint:
-            own.metrics.foreign_resumptions.inc()
-        self._fingerprint = route.decode.status.fingerprint
-        submit = internal_pb2.Submit(
-            tokens=own.prompt + self.tokens,
-            prompt_length=len(own.prompt),
-            sampling=internal_pb2.Sampling(**self._sampling._asdict()),
-            cache_salt=own.cache_salt,
-            age_seconds=time.monotonic() - own.arrival,
-            prefill=route.prefill.status.id if route.prefill else "",
-            sibling=sibling._id if sibling else 0,
-            images=[image.to_proto() for image in own.images.placed] if own.images else (),
-        )
-        self._route, self._id = route, route.decode.submit(submit, self)
-        blocks = 1 if sibling else len(submit.tokens) // PAGE_TOKENS + 1
-        self._loads = dict.fromkeys(filter(None, route), blocks)
-        for worker in self._loads:
-            worker.load += blocks
+    def start(self, siblings: list["Choice"]) -> None:
+        """All go to one decode worker, and share one hand-off. Without a worker, each waits for itself."""
+        if route := self._submission.fleet.placement.place(self._demand(1 + len(siblings)), time.monotonic()):
+            self._submit(route)
+            for other in siblings:
+                other._submit(route, sibling=self._id)
+        else:
+            for choice in self, *siblings:
+                choice._retry = asyncio.create_task(choice._recover(None, "", alone=False))
 
     def cancel(self) -> None:
         if self._retry:
             self._retry.cancel()
         if self._route:
-            self._route.decode.cancel(self._id)
-            self._unload(*self._route)
+            self._route[0].cancel(self._id)
 
-    def fail(self, error: UnavailableError) -> None:
+    def fail(self, error: EkidenError) -> None:
         if not self.end:
             self.cancel()
             self._finish(error)
 
     def on_start(self, start: internal_pb2.Outputs.Start) -> None:
-        assert self._route
         if not self.tokens:
             self.cached_tokens = start.cached_tokens
             known = self._encode_seconds, start.prefill_seconds, start.transfer_seconds
             queue = max(0.0, time.monotonic() - self._submission.arrival - sum(known))
             self._submission.metrics.observe_ttft(TtftParts(*known, queue))
-        self._failures = 0
-        self._unload(self._route.prefill)
+        self._failed_handoffs = 0
 
     def on_token(self, token: int, logprobs: TokenLogprobs | None) -> None:
         now = time.monotonic()
@@ -104,48 +103,102 @@ class Choice:
         self.tokens.append(token)
         if logprobs:
             self.logprobs.append(logprobs)
+        if self._trial and len(self.tokens) >= self._cleared_at:
+            self._end_trial()
+            self._deaths = 0
         self._on_news(self)
 
     def on_end(self, reason: str) -> None:
         assert self._route
-        route, self._route = self._route, None
-        self._unload(*route)
+        (_, prefill), self._route, alone = self._route, None, self._end_trial()
         if reason in ("stop", "length"):
             self._finish(reason)
-            return
-        self._failures += (failed := reason not in ("preempted", "needs_prefill"))
-        if self._failures >= MAX_FAILURES:
-            self._finish(UnavailableError(f"gave up after {MAX_FAILURES} failures in a row, the last being {reason}"))
-            return
-        self._submission.metrics.resubmissions.labels(reason).inc()
-        self._retry = asyncio.create_task(
-            self._resubmit(route.prefill if failed else None, failed, reason == "needs_prefill")
-        )
+        else:
+            self._submission.metrics.resubmissions.labels(reason).inc()
+            self._retry = asyncio.create_task(self._recover(prefill, reason, alone))
 
-    async def _resubmit(self, avoid: WorkerLink | None, pause: bool, needs_prefill: bool) -> None:
-        own, deadline = self._submission, time.monotonic() + WORKER_WAIT_SECONDS
-        if pause:  # A moment lets the news of a dead worker arrive.
-            await asyncio.sleep(RETRY_SECONDS * self._failures)
-        refresh = True
+    async def _recover(self, prefill: WorkerLink | None, reason: str, alone: bool) -> None:
+        own, died = self._submission, reason == "worker_lost"
         try:
-            while True:
-                if own.images and (refresh or not own.images.encoders_are_up):
-                    await own.images.refresh()
-                    refresh = False
-                if (route := own.place(self.longest, avoid)) and (route.prefill or not needs_prefill):
-                    self.submit(route)
-                    return
-                if time.monotonic() > deadline:
-                    role = "prefill" if route else "decode"
-                    raise UnavailableError(f"no {role} worker has been up for {WORKER_WAIT_SECONDS:.0f} s")
-                await asyncio.sleep(RETRY_SECONDS)
-        except EkidenError as error:
-            self._finish(error if isinstance(error, UnavailableError) else UnavailableError(str(error)))
+            if reason == "handoff_failed":
+                died = await self._count_failed_handoff(prefill)
+            elif reason == "handed_over":
+                await asyncio.sleep(_NEWS_SECONDS)
+            if died and alone:
+                raise FatalRequestError
+            self._deaths += died
+            if own.images:
+                await own.images.refresh()
+            find = partial(self._find_route, prefill if reason == "handoff_failed" else None, reason == "needs_prefill")
+            if self._deaths < DEATHS_BEFORE_TRIAL:
+                self._submit(await find())
+                return
+            async with own.trials.alone(find) as (route, ticket):
+                self._trial, self._cleared_at = asyncio.Event(), len(self.tokens) + TRIAL_TOKENS
+                self._submit(route, ticket=ticket)
+                await self._trial.wait()
+        except EkidenError as error:  # The request was valid, whatever another encoder says.
+            self._finish(UnavailableError(str(error)) if isinstance(error, InvalidRequestError) else error)
 
-    def _finish(self, end: str | UnavailableError) -> None:
+    async def _count_failed_handoff(self, prefill: WorkerLink | None) -> bool:
+        """Returns whether the prefill worker has died, the news of which takes a moment."""
+        await asyncio.sleep(RETRY_SECONDS * (1 + self._failed_handoffs))
+        if prefill and prefill.died:
+            return True
+        self._failed_handoffs += 1
+        if self._failed_handoffs >= IMAGE_HANDOFF_ATTEMPTS:
+            raise UnavailableError(f"gave up after {IMAGE_HANDOFF_ATTEMPTS} failed hand-offs in a row")
+        return False
+
+    async def _find_route(self, avoid: WorkerLink | None, needs_prefill: bool) -> Route:
+        own, suspect = self._submission, self._deaths >= DEATHS_BEFORE_TRIAL
+        wait, demand = Wait(own.patience, lambda: own.fleet.workers), self._demand()
+        while True:
+            if own.images and not own.images.encoders_are_up:
+                await own.images.refresh()
+                demand = self._demand()
+            demand = demand._replace(avoid=avoid, keys=() if suspect else demand.keys)
+            if route := own.fleet.placement.place(demand, time.monotonic(), needs_prefill):
+                local = not own.images and (suspect or self._failed_handoffs >= HANDOFF_ATTEMPTS)
+                return route[0], None if local else route[1]
+            await wait.pause("prefill" if needs_prefill and own.fleet.ready else "decode")
+
+    def _demand(self, choices: int = 1) -> Demand:
+        own, tokens = self._submission, self._submission.prompt + self.tokens
+        images = own.images.placed if own.images else ()
+        keys = Sequence(tokens, 0, cache_salt=own.cache_salt, images=images).keys(
+            (len(tokens) - 1) // PAGE_TOKENS, PAGE_TOKENS
+        )
+        longest = len(own.prompt) + self._sampling.max_tokens
+        return Demand(list(map(short_key, keys)), len(tokens), longest, choices, {image.encoder for image in images})
+
+    def _submit(self, route: Route, sibling: int = 0, ticket: str = "") -> None:
+        own, (decode, prefill) = self._submission, route
+        if self.tokens and decode.status.fingerprint != self._fingerprint:
+            own.metrics.foreign_resumptions.inc()
+        self._fingerprint = decode.status.fingerprint
+        submit = internal_pb2.Submit(
+            tokens=own.prompt + self.tokens,
+            prompt_length=len(own.prompt),
+            sampling=internal_pb2.Sampling(**self._sampling._asdict()),
+            cache_salt=own.cache_salt,
+            age_seconds=time.monotonic() - own.arrival,
+            priority=own.priority,
+            prefill=prefill.id if prefill else "",
+            sibling=sibling,
+            images=[image.to_proto() for image in own.images.placed] if own.images else (),
+            ticket=ticket,
+            after_failures=self._failed_handoffs >= HANDOFF_ATTEMPTS,
+        )
+        self._route, self._id = route, decode.submit(submit, self)
+
+    def _end_trial(self) -> bool:
+        """Returns whether it was alone."""
+        trial, self._trial = self._trial, None
+        if trial:
+            trial.set()
+        return trial is not None
+
+    def _finish(self, end: str | EkidenError) -> None:
         self.end = end
         self._on_news(self)
-
-    def _unload(self, *workers: WorkerLink | None) -> None:
-        for worker in filter(None, workers):
-            worker.load -= self._loads.pop(worker, 0)

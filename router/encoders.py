@@ -4,22 +4,23 @@ import asyncio
 import hashlib
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import grpc
 
 from ekiden.cache.blocks import salt_key
-from ekiden.core.errors import InvalidRequestError, OverloadedError, UnavailableError
+from ekiden.core.errors import FatalRequestError, InvalidRequestError, OverloadedError, UnavailableError
 from ekiden.core.rpc import cancelled_by_grpc
 from ekiden.protos.internal_pb2 import Encoded, Image
+from ekiden.router.fleet import Fleet
 from ekiden.router.links import EncoderLink
 from ekiden.router.metrics import Metrics
-from ekiden.router.placement import RETRY_SECONDS, WORKER_WAIT_SECONDS
+from ekiden.router.trials import DEATHS_BEFORE_TRIAL, Trials
+from ekiden.router.waiting import RETRY_SECONDS, Wait
 
 ENCODE_SECONDS = 600
-# So an image that kills encoders kills no more than this.
-MAX_ATTEMPTS = 3
 _REMEMBERED_IMAGES = 2**16
 
 
@@ -39,49 +40,57 @@ class ImageFile:
 class Encoders:
     """An image goes to the encoder that last had it, or else to the least loaded."""
 
-    def __init__(self, usable: Callable[[], Collection[EncoderLink]], metrics: Metrics) -> None:
-        self.usable, self._metrics = usable, metrics
+    def __init__(self, fleet: Fleet, metrics: Metrics) -> None:
+        self.usable, self._fleet, self._trials, self._metrics = fleet.usable_encoders, fleet, Trials(metrics), metrics
         self._homes: OrderedDict[bytes, str] = OrderedDict()
 
     async def encode(
-        self, file: ImageFile, siblings: Collection[ImageFile], arrival: float
+        self, file: ImageFile, siblings: Collection[ImageFile], arrival: float, patience: float
     ) -> tuple[Encoded, EncoderLink]:
-        deadline, failures = time.monotonic() + WORKER_WAIT_SECONDS, 0
-        while failures < MAX_ATTEMPTS:
-            if links := self.usable():
-                link, known = self._choose(links, file.key)
-                image = Image(
-                    key=file.key, siblings=[one.key for one in siblings], age_seconds=time.monotonic() - arrival
-                )
+        async def find() -> list[EncoderLink]:
+            wait = Wait(patience, self.usable)
+            while not (links := [link for link in self.usable() if link.takes()]):
+                await wait.pause("encoder")
+            return [self._choose(links, file.key)]
+
+        if "encoder" not in self._fleet.seen_roles:
+            raise UnavailableError("no encoder is up")
+        deaths = 0
+        while True:
+            home, alone = self._homes.get(file.key), deaths >= DEATHS_BEFORE_TRIAL
+            async with self._trials.alone(find) if alone else nullcontext((await find(), "")) as ((link,), ticket):
+                age, keys = time.monotonic() - arrival, [one.key for one in siblings]
+                image = Image(key=file.key, siblings=keys, age_seconds=age, ticket=ticket)
                 link.load += 1
                 try:
-                    return await _call(link, image, file, known), link
+                    return await _call(link, image, file, known=link.id == home), link
                 except grpc.aio.AioRpcError as error:
                     _raise_if_final(error, file)
+                    turned_away = error.code() is grpc.StatusCode.ABORTED or link.status.draining
                 except asyncio.CancelledError:
                     if not cancelled_by_grpc():
                         raise
+                    turned_away = link.status.draining
                 finally:
                     link.load -= 1
-                self._metrics.resubmissions.labels("encoder_lost").inc()
-                deadline, failures = time.monotonic() + WORKER_WAIT_SECONDS, failures + 1
-            elif time.monotonic() > deadline:
-                raise UnavailableError(f"no encoder has been up for {WORKER_WAIT_SECONDS:.0f} s")
-            await asyncio.sleep(RETRY_SECONDS)  # Also lets the news of a dead encoder arrive.
-        raise UnavailableError(f"gave up on an image after {MAX_ATTEMPTS} encoders had failed")
+            if alone and not turned_away:
+                raise FatalRequestError
+            deaths += not turned_away
+            self._metrics.resubmissions.labels("handed_over" if turned_away else "encoder_lost").inc()
+            await asyncio.sleep(RETRY_SECONDS)  # Lets the news arrive.
 
-    def _choose(self, links: Collection[EncoderLink], key: bytes) -> tuple[EncoderLink, bool]:
+    def _choose(self, links: Collection[EncoderLink], key: bytes) -> EncoderLink:
         home = self._homes.pop(key, None)
 
         def cost(link: EncoderLink) -> tuple[bool, int, bytes]:
             # Routers break ties alike, so while encoders are idle they agree on an image's home without talking.
-            return link.status.id != home, link.load, hashlib.sha256(key + link.status.id.encode()).digest()
+            return link.id != home, link.load, hashlib.sha256(key + link.id.encode()).digest()
 
         link = min(links, key=cost)
-        self._homes[key] = link.status.id
+        self._homes[key] = link.id
         if len(self._homes) > _REMEMBERED_IMAGES:
             self._homes.popitem(last=False)
-        return link, link.status.id == home
+        return link
 
 
 async def _call(link: EncoderLink, image: Image, file: ImageFile, known: bool) -> Encoded:

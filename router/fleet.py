@@ -2,18 +2,21 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import grpc
 
-from ekiden.core.membership import ROLES, Membership, Role, follow
+from ekiden.core.membership import ROLES, Membership, RedisMembership, Role, follow
 from ekiden.core.rpc import PROTOCOL_VERSION, open_channel
-from ekiden.protos.internal_pb2 import Empty, WorkerStatus
+from ekiden.protos.internal_pb2 import Empty, WorkerNews, WorkerStatus
 from ekiden.protos.internal_pb2_grpc import WorkerStub
 from ekiden.router.links import DecodeLink, EncoderLink, WorkerLink
 from ekiden.router.placement import Placement
+from ekiden.router.roster import Roster
+from ekiden.router.sharing import SharedPlacements
 
 log = logging.getLogger(__name__)
 
@@ -23,36 +26,38 @@ _LINKS = {"prefill": WorkerLink, "decode": DecodeLink, "encoder": EncoderLink}
 
 class Fleet:
     def __init__(self, config_digest: str, expected: Mapping[Role, int]) -> None:
-        """It is not ready until the `expected` workers have all been seen at once, and have shaken hands."""
-        self.decodes: dict[str, DecodeLink] = {}
-        self.prefills: dict[str, WorkerLink] = {}
-        self.encoders: dict[str, EncoderLink] = {}
-        self.placement = Placement(self.decodes, self.prefills)
+        """It has not started until the `expected` workers have all been seen at once, and have shaken hands."""
+        self.shared = SharedPlacements()
+        self.placement = Placement[DecodeLink, WorkerLink](self.shared.tell)
+        encoders = Roster[EncoderLink]()
+        self.decodes, self.prefills = self.placement.decodes.members, self.placement.prefills.members
+        self.encoders = encoders.members
         self.changed = asyncio.Event()
+        self.vocab_size = self.max_model_len = 0  # Of the usable workers, or of the last ones. 0 until it has started.
+        self.seen_roles: set[str] = set()
+        self.ready = False
+        self.last_ready = 0.0
+        self._rosters: dict[str, Roster[Any]] = {
+            "prefill": self.placement.prefills, "decode": self.placement.decodes, "encoder": encoders
+        }  # fmt: skip
         self._required = {"config": config_digest, "protocol": str(PROTOCOL_VERSION)}
         self._expected = expected
-
-    @property
-    def ready(self) -> bool:
-        return bool(self.decodes) and not self._expected
 
     @property
     def workers(self) -> list[WorkerLink]:
         return [*self.prefills.values(), *self.decodes.values(), *self.encoders.values()]
 
-    @property
-    def usable(self) -> list[WorkerLink]:
-        """The decode workers, and the prefill workers that any has paired with."""
-        paired = {peer for decode in self.decodes.values() for peer in decode.peers}
-        return [*self.decodes.values(), *(link for id_, link in self.prefills.items() if id_ in paired)]
-
     def usable_encoders(self) -> list[EncoderLink]:
         """Those that a prefill worker has paired with. While none has paired with any, requests wait for one."""
-        paired = {peer for prefill in self.prefills.values() for peer in prefill.peers}
+        paired = set[str]().union(*(prefill.peers for prefill in self.prefills.values()))
         return [link for id_, link in self.encoders.items() if id_ in paired or not paired]
 
     async def run(self, membership: Membership) -> None:
-        await asyncio.gather(*(follow(membership, role, self._attend) for role in ROLES))
+        def hear(worker: str, blocks: int) -> None:
+            self.placement.note_placement(worker, blocks, time.monotonic())
+
+        sharing = [self.shared.run(membership, hear)] if isinstance(membership, RedisMembership) else []
+        await asyncio.gather(*sharing, *(follow(membership, role, self._attend) for role in ROLES))
 
     async def describe(self, seconds: float = _DESCRIBE_SECONDS) -> list[WorkerStatus]:
         """Asks each worker now. One that does not answer is left out."""
@@ -63,51 +68,56 @@ class Fleet:
 
     async def _attend(self, address: str) -> None:
         async with open_channel(address) as channel:
-            statuses = WorkerStub(channel).Watch(Empty())
+            stream = WorkerStub(channel).Watch(Empty())
             with suppress(grpc.aio.AioRpcError):
-                status = await statuses.read()
-                if status is grpc.aio.EOF or any(status.id == other.status.id for other in self.workers):
+                first = await stream.read()
+                if first is grpc.aio.EOF or (status := first.status).id in self._rosters[status.role].members:
                     return
                 if differing := [key for key, value in self._required.items() if status.fingerprint[key] != value]:
                     log.warning("ignoring %s at %s: it has another %s", status.id, address, " and ".join(differing))
-                    await statuses.code()
+                    while await stream.read() is not grpc.aio.EOF:
+                        pass
                 else:
-                    await self._keep(_LINKS[status.role](channel, status), statuses)
+                    await self._keep(_LINKS[status.role](channel, status), first, stream)
 
-    async def _keep(self, link: WorkerLink, statuses: Any) -> None:
+    async def _keep(self, link: WorkerLink, first: WorkerNews, stream: Any) -> None:
         """Use the worker until one of its streams ends."""
 
         async def watch() -> None:
-            while (status := await statuses.read()) is not grpc.aio.EOF:
-                link.status = status
-                self._note_change()
+            while (news := await stream.read()) is not grpc.aio.EOF:
+                self._hear(link, news)
 
-        by_role: dict[str, Any] = {"prefill": self.prefills, "decode": self.decodes, "encoder": self.encoders}
-        members = by_role[link.status.role]
         streams = [asyncio.create_task(watch())]
         if isinstance(link, DecodeLink):
             streams.append(asyncio.create_task(link.run()))
         alike = (other for other in self.workers if isinstance(other, EncoderLink) == isinstance(link, EncoderLink))
-        if any(other.status.fingerprint != link.status.fingerprint for other in alike):
-            log.warning(
-                "%s differs from other workers in its weights or numerics, and gives other answers", link.status.id
-            )
-        members[link.status.id] = link
-        log.info("%s has joined", link.status.id)
-        self._note_change()
+        if (other := next(alike, None)) and other.status.fingerprint != link.status.fingerprint:
+            log.warning("%s differs from %s in its weights or numerics, and gives other answers", link.id, other.id)
+        roster = self._rosters[link.status.role]
+        roster.add(link.id, link)
+        self.seen_roles.add(link.status.role)
+        log.info("%s has joined", link.id)
+        self._hear(link, first)
         try:
             await asyncio.wait(streams, return_when=asyncio.FIRST_COMPLETED)
-            log.warning("%s is gone", link.status.id)
+            log.log(logging.INFO if link.status.draining else logging.WARNING, "%s is gone", link.id)
         finally:
-            del members[link.status.id]
+            roster.remove(link.id)
             self._note_change()
-            if isinstance(link, DecodeLink):
-                link.abandon()
-            for stream in streams:
-                stream.cancel()
+            link.abandon()
+            for task in streams:
+                task.cancel()
             for outcome in await asyncio.gather(*streams, return_exceptions=True):
                 if isinstance(outcome, Exception) and not isinstance(outcome, grpc.RpcError):
-                    log.error("the link to %s failed", link.status.id, exc_info=outcome)
+                    log.error("the link to %s failed", link.id, exc_info=outcome)
+
+    def _hear(self, link: WorkerLink, news: WorkerNews) -> None:
+        roster = self._rosters[link.status.role]
+        roster.note_load(link.id, news.load, time.monotonic())
+        roster.note_blocks(link.id, news.stored, news.evicted)
+        if news.HasField("status"):
+            link.update(news.status)
+            self._note_change()
 
     def _note_change(self) -> None:
         decodes, prefills, encoders = (self._expected.get(role, 0) for role in ("decode", "prefill", "encoder"))
@@ -117,4 +127,15 @@ class Fleet:
             and len(self.encoders) >= encoders
         ):
             self._expected = {}
+        if self.ready:
+            self.last_ready = time.monotonic()
+        self.ready = not self._expected and any(not decode.status.draining for decode in self.decodes.values())
+        if self.ready:
+            paired = (
+                prefill
+                for prefill in self.prefills.values()
+                if any(prefill.id in decode.peers for decode in self.decodes.values())
+            )
+            statuses = [worker.status for worker in (*self.decodes.values(), *paired)]
+            self.vocab_size, self.max_model_len = statuses[0].vocab_size, min(one.max_model_len for one in statuses)
         self.changed.set()

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
-from prometheus_client.metrics_core import GaugeMetricFamily, Metric
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ekiden.core.membership import ROLES
 from ekiden.core.worker_metrics import WorkerMetrics
@@ -37,6 +37,7 @@ class FleetMetrics:
         for role in ROLES:
             workers.add_metric([role], reached[role])
         yield workers
+        yield CounterMetricFamily("ekiden_placements_heard", "Other routers' placements.", self._fleet.shared.heard)
 
         decodes = [status for status in self._statuses if status.role == "decode"]
         # A sequence that waits at prefill already has its blocks at decode, and counts as running there.

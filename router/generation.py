@@ -1,11 +1,12 @@
 """A request under way: its choices, and the text that they make."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ekiden.core.detokenizer import Detokenizer
-from ekiden.core.errors import UnavailableError
+from ekiden.core.errors import EkidenError
 from ekiden.core.sampling import FinishReason, Sampling, TokenLogprobs
 from ekiden.router.choice import Choice, Submission
 
@@ -43,7 +44,8 @@ class _Reader:
 class Generation:
     """Tokens pile up here, at most `max_tokens` a choice, so a client that stops reading slows nobody."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_first_news: Callable[[], None]) -> None:
+        self._on_first_news: Callable[[], None] | None = on_first_news
         self.choices: list[Choice] = []
         self._firsts: list[tuple[Choice, int]] = []
         self._unfinished: dict[Choice, _Reader] = {}
@@ -61,15 +63,12 @@ class Generation:
         return Usage(prompts, self._completion_tokens, sum(first.cached_tokens for first, _ in self._firsts))
 
     def add_prompt(self, submission: Submission, choices: list[tuple[Sampling, Detokenizer]]) -> None:
-        """Its choices go to one decode worker, and share one hand-off."""
         added = [Choice(submission, sampling, self._note_news) for sampling, _ in choices]
-        if not (route := submission.place(added[0].longest)):
-            raise UnavailableError("no decode worker is up")
         self._firsts.append((added[0], len(submission.prompt)))
         for choice, (_, text) in zip(added, choices, strict=True):
             self._unfinished[choice] = _Reader(len(self.choices), text)
             self.choices.append(choice)
-            choice.submit(route, None if choice is added[0] else added[0])
+        added[0].start(added[1:])
 
     async def next(self) -> list[Delta]:
         """Everything that is new, as soon as anything is."""
@@ -89,16 +88,19 @@ class Generation:
         for choice in self._unfinished:
             choice.cancel()
 
-    def fail(self, error: UnavailableError) -> None:
+    def fail(self, error: EkidenError) -> None:
         for choice in self._unfinished:
             choice.fail(error)
 
     def _note_news(self, choice: Choice) -> None:
         self._with_news[choice] = None
         self._news.set()
+        if self._on_first_news:
+            self._on_first_news()
+            self._on_first_news = None
 
     def _read(self, choice: Choice) -> Delta:
-        if isinstance(choice.end, UnavailableError):
+        if isinstance(choice.end, EkidenError):
             raise choice.end
         reader = self._unfinished[choice]
         start, text = reader.taken, ""

@@ -6,7 +6,14 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from ekiden.core.errors import EkidenError, InvalidRequestError, OverloadedError, UnavailableError
+from ekiden.core.errors import (
+    DeadlineError,
+    EkidenError,
+    FatalRequestError,
+    InvalidRequestError,
+    OverloadedError,
+    UnavailableError,
+)
 from ekiden.protos import inference_pb2 as api
 from ekiden.protos.inference_pb2_grpc import add_InferenceServicer_to_server
 from ekiden.router.generation import Delta
@@ -21,6 +28,8 @@ _CODES = {
     UnauthorizedError: grpc.StatusCode.UNAUTHENTICATED,
     OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     UnavailableError: grpc.StatusCode.UNAVAILABLE,
+    DeadlineError: grpc.StatusCode.DEADLINE_EXCEEDED,
+    FatalRequestError: grpc.StatusCode.INTERNAL,
 }
 _REASONS = {None: api.FINISH_REASON_UNSPECIFIED, "stop": api.FINISH_REASON_STOP, "length": api.FINISH_REASON_LENGTH}
 
@@ -41,7 +50,7 @@ class GrpcGateway:
     async def Generate(self, request: api.GenerateRequest, context: "grpc.aio.ServicerContext[Any, Any]") -> None:
         try:
             self._router.authorize(str(dict(context.invocation_metadata() or ()).get("authorization", "")))
-            async with self._router.generate(_to_request(request)) as generation:
+            async with self._router.generate(_to_request(request, context.time_remaining())) as generation:
                 while not generation.finished:
                     responses = [_to_response(delta) for delta in await generation.next()]
                     if generation.finished:
@@ -52,7 +61,7 @@ class GrpcGateway:
             await context.abort(_CODES[type(error)], str(error))
 
 
-def _to_request(request: api.GenerateRequest) -> Request:
+def _to_request(request: api.GenerateRequest, deadline: float | None) -> Request:
     messages = [
         (message.role, _to_parts(message, f"messages.{index}")) for index, message in enumerate(request.messages)
     ]
@@ -67,7 +76,14 @@ def _to_request(request: api.GenerateRequest) -> Request:
     sampling = {
         field.name: tuple(value) if field.is_repeated else value for field, value in request.sampling.ListFields()
     }
-    return Request(request.model, prompts, {"max_tokens": None} | sampling, request.cache_salt)
+    return Request(
+        request.model,
+        prompts,
+        {"max_tokens": None} | sampling,
+        request.cache_salt,
+        priority=request.priority,
+        deadline=deadline,
+    )
 
 
 def _to_parts(message: api.Message, place: str) -> list[str | ImageSource]:

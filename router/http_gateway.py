@@ -11,7 +11,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ekiden.core.errors import EkidenError, InvalidRequestError, OverloadedError, UnavailableError
+from ekiden.core.errors import (
+    DeadlineError,
+    EkidenError,
+    FatalRequestError,
+    InvalidRequestError,
+    OverloadedError,
+    UnavailableError,
+)
 from ekiden.protos.internal_pb2 import WorkerStatus
 from ekiden.router.fleet_metrics import FleetMetrics
 from ekiden.router.generation import Generation
@@ -26,8 +33,13 @@ _STATUS = {
     InvalidRequestError: 400,
     UnauthorizedError: 401,
     OverloadedError: 429,
+    FatalRequestError: 500,
     UnavailableError: 503,
+    DeadlineError: 504,
 }
+# OpenAI's and Anthropic's clients read the second.
+_RETRY, _NO_RETRY = {"retry-after": "1"}, {"x-should-retry": "false"}
+_ADVICE = {429: _RETRY, 503: _RETRY, 500: _NO_RETRY, 504: _NO_RETRY}
 
 
 def make_app(router: Router, worker_metrics: bool = False) -> FastAPI:
@@ -37,26 +49,34 @@ def make_app(router: Router, worker_metrics: bool = False) -> FastAPI:
     def authorize(request: Request) -> None:
         router.authorize(request.headers.get("authorization", ""))
 
+    async def read(request: Request) -> bytes:
+        """A full queue refuses before the body costs anything."""
+        authorize(request)
+        try:
+            router.admission.check()
+        except OverloadedError as error:
+            router.metrics.count_error(error)
+            raise
+        return await _read(request, router.max_body_bytes)
+
     @app.exception_handler(EkidenError)
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: EkidenError | HTTPException) -> Response:
         status, body = _describe_error(error)
-        return _json(body, status, {"retry-after": "1"} if status in (429, 503) else None)
+        return _json(body, status, _ADVICE.get(status))
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        authorize(request)
-        return _Answer(router, CompletionBody.parse(await _read(request, router.max_body_bytes)), CompletionReply)
+        return _Answer(router, CompletionBody.parse(await read(request)), CompletionReply)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        authorize(request)
-        return _Answer(router, ChatBody.parse(await _read(request, router.max_body_bytes)), ChatReply)
+        return _Answer(router, ChatBody.parse(await read(request)), ChatReply)
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
         authorize(request)
-        longest = router.limits().max_model_len if router.fleet.ready else None
+        longest = router.fleet.max_model_len or None
         model = {
             "id": router.model,
             "object": "model",
@@ -73,8 +93,11 @@ def make_app(router: Router, worker_metrics: bool = False) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        router.limits()
-        return _json({"status": "ok"})
+        return _probe(router.fleet.ready)
+
+    @app.get("/ready")
+    async def ready() -> Response:
+        return _probe(router.accepts_requests)
 
     @app.get("/live")
     async def live() -> Response:
@@ -138,7 +161,7 @@ class _Answer(Response):
             if self._body.stream_options.include_usage:
                 events += _event(reply.body([], generation.usage))
             events += b"data: [DONE]\n\n"
-        except UnavailableError as error:
+        except EkidenError as error:
             self._router.metrics.count_error(error)
             events = _event(_describe_error(error)[1])
         await send({"type": "http.response.body", "body": events})
@@ -160,6 +183,12 @@ async def _read(request: Request, limit: int) -> bytes:
     return bytes(body)
 
 
+def _probe(passes: bool) -> Response:
+    if not passes:
+        raise UnavailableError("no decode worker is up, or the cluster is still starting")
+    return _json({"status": "ok"})
+
+
 def _event(body: Json) -> bytes:
     return b"data: %b\n\n" % orjson.dumps(body)
 
@@ -172,9 +201,8 @@ def _describe_error(error: EkidenError | HTTPException) -> tuple[int, Json]:
     status, message = (
         (error.status_code, error.detail) if isinstance(error, HTTPException) else (_STATUS[type(error)], str(error))
     )
-    kind = {401: "authentication_error", 429: "rate_limit_error", 503: "server_error"}.get(
-        status, "invalid_request_error"
-    )
+    kinds = {401: "authentication_error", 429: "rate_limit_error", 504: "timeout_error"}
+    kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
     field = error.field if isinstance(error, InvalidRequestError) else None
     # Both may quote the request, lone surrogates and all.
     message, field = (text and text.encode(errors="replace").decode() for text in (message, field))  # type: ignore[assignment]
@@ -185,7 +213,8 @@ def _describe_error(error: EkidenError | HTTPException) -> tuple[int, Json]:
 def _describe_worker(status: WorkerStatus) -> Json:
     plain = "id role host pid device transport tp max_model_len weights_bytes reserve_bytes pool_bytes"
     worker: dict[str, Any] = {
-        name: getattr(status, name) for name in (*plain.split(), "embedding_pool_bytes", "running", "waiting")
+        name: getattr(status, name)
+        for name in (*plain.split(), "embedding_pool_bytes", "running", "waiting", "draining", "reserved")
     }
     worker |= {"blocks": dict(sorted(status.blocks.items())), **dict(sorted(status.counts.items()))}
     if status.slots:

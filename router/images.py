@@ -18,13 +18,14 @@ _Result = TypeVar("_Result")
 
 
 class PromptImages:
-    def __init__(self, files: Sequence[ImageFile], encoders: Encoders) -> None:
+    def __init__(self, files: Sequence[ImageFile], encoders: Encoders, patience: float) -> None:
         self.placed: tuple[PromptImage, ...] = ()
         self._files, self._encoders, self._arrival = files, encoders, time.monotonic()
+        self._patience = patience
 
     @property
     def encoders_are_up(self) -> bool:
-        return {image.encoder for image in self.placed} <= {link.status.id for link in self._encoders.usable()}
+        return {image.encoder for image in self.placed} <= {link.id for link in self._encoders.usable()}
 
     async def place(self, prompt: list[int], tokenizer: Tokenizer, check_length: Callable[[int], None]) -> list[int]:
         """Have the images encoded, and return the prompt with their tokens in place of the one that marks each."""
@@ -48,14 +49,14 @@ class PromptImages:
                 if token == marker:
                     starts.append(len(expanded))
                 expanded += [token] * (encoded.rows * encoded.columns if token == marker else 1)
-            placed.append(PromptImage(encoded.digest, tuple(starts), encoded.rows, encoded.columns, link.status.id))
+            placed.append(PromptImage(encoded.digest, tuple(starts), encoded.rows, encoded.columns, link.id))
         self.placed = tuple(placed)
 
         sizes: Counter[str] = Counter()
         for image in {image.digest: image for image in placed}.values():
             sizes[image.encoder] += round_up(len(image.starts) * image.rows * image.columns, PAGE_TOKENS)
         for _, link in replies:
-            if (size := sizes[link.status.id]) > (most := link.status.max_model_len):
+            if (size := sizes[link.id]) > (most := link.status.max_model_len):
                 raise InvalidRequestError("messages", f"their images have {size} tokens, and an encoder holds {most}")
         return expanded + prompt[marks[-1] + 1 :]
 
@@ -66,11 +67,11 @@ class PromptImages:
             if encoded.digest != image.digest:
                 raise UnavailableError("an image's encoder is gone, and the others have other weights or settings")
         self.placed = tuple(
-            image._replace(encoder=link.status.id) for image, (_, link) in zip(self.placed, replies, strict=True)
+            image._replace(encoder=link.id) for image, (_, link) in zip(self.placed, replies, strict=True)
         )
 
     async def _encode(self, file: ImageFile) -> tuple[Encoded, EncoderLink]:
-        return await self._encoders.encode(file, self._files, self._arrival)
+        return await self._encoders.encode(file, self._files, self._arrival, self._patience)
 
 
 async def gather(calls: Iterable[Awaitable[_Result]]) -> list[_Result]:

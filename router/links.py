@@ -1,7 +1,7 @@
 """The router's connection to one worker."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Set
 from itertools import count
 from typing import Protocol
 
@@ -26,20 +26,26 @@ class Listener(Protocol):
 class WorkerLink:
     def __init__(self, channel: grpc.aio.Channel, status: WorkerStatus) -> None:
         self.stub = WorkerStub(channel)
-        self.status = status
-        self.load = 0  # What this router has there: blocks of sequences, or images being encoded.
-        self.last_chosen = 0
+        self.id, self.died = status.id, False
+        self.update(status)
 
-    @property
-    def peers(self) -> list[str]:
-        """The workers that it has paired with, to borrow their blocks."""
-        return [link.peer for link in self.status.links if not link.refusal]
+    def update(self, status: WorkerStatus) -> None:
+        self.status = status
+        self.peers: Set[str] = {link.peer for link in status.links if not link.refusal}
+
+    def takes(self, length: int = 0) -> bool:
+        return not (self.status.draining or self.status.reserved) and length <= self.status.max_model_len
+
+    def abandon(self) -> None:
+        """The worker is gone."""
+        self.died = not self.status.draining
 
 
 class EncoderLink(WorkerLink):
     def __init__(self, channel: grpc.aio.Channel, status: WorkerStatus) -> None:
         super().__init__(channel, status)
         self.encoder = EncoderStub(channel)
+        self.load = 0  # This router's images that are being encoded there.
 
 
 class DecodeLink(WorkerLink):
@@ -52,13 +58,15 @@ class DecodeLink(WorkerLink):
         self._listeners: dict[int, Listener] = {}
         self._submits: dict[int, Submit] = {}
         self._cancels: list[int] = []
-        self._acknowledged = False
+        self._acknowledged = self._gone = False
         self._unsent = asyncio.Event()
 
     def submit(self, submit: Submit, listener: Listener) -> int:
         submit.id = next(self._ids)
         self._listeners[submit.id], self._submits[submit.id] = listener, submit
         self._unsent.set()
+        if self._gone:  # Since it was chosen.
+            asyncio.get_running_loop().call_soon(self.abandon)
         return submit.id
 
     def cancel(self, id_: int) -> None:
@@ -73,10 +81,11 @@ class DecodeLink(WorkerLink):
             self._unsent.set()
 
     def abandon(self) -> None:
-        """The worker is gone."""
+        super().abandon()
+        self._gone = True
         listeners, self._listeners = self._listeners, {}
-        for listener in listeners.values():
-            listener.on_end("worker_lost")
+        for id_, listener in listeners.items():
+            listener.on_end("worker_lost" if self.died and id_ not in self._submits else "handed_over")
 
     async def _commands(self) -> AsyncIterator[Commands]:
         while True:

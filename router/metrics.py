@@ -4,10 +4,23 @@ from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from ekiden.core.errors import EkidenError, InvalidRequestError, OverloadedError, UnavailableError
+from ekiden.core.errors import (
+    DeadlineError,
+    EkidenError,
+    FatalRequestError,
+    InvalidRequestError,
+    OverloadedError,
+    UnavailableError,
+)
 
-_RESUBMISSION_REASONS = "preempted", "needs_prefill", "handoff_failed", "worker_lost", "encoder_lost"
-_CAUSES = {InvalidRequestError: "invalid", OverloadedError: "overloaded", UnavailableError: "unavailable"}
+_RESUBMISSION_REASONS = "preempted", "needs_prefill", "handoff_failed", "worker_lost", "encoder_lost", "handed_over"
+_CAUSES = {
+    InvalidRequestError: "invalid",
+    OverloadedError: "overloaded",
+    UnavailableError: "unavailable",
+    DeadlineError: "deadline",
+    FatalRequestError: "fatal",
+}
 _TTFT_BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180
 _GAP_BUCKETS = 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10
 
@@ -36,6 +49,9 @@ class Metrics:
         self.resubmissions = counter("resubmissions", "Sequences submitted again.", "reason")
         self.foreign_resumptions = counter("foreign_resumptions", "Sequences resumed on a worker with other bits.")
         self.sequences = Gauge("ekiden_sequences", "Choices of the requests under way.", registry=registry)
+        self.queued = Gauge("ekiden_queued", "Those of them that wait for a first token.", registry=registry)
+        self.trials = counter("trials", "Times that a request ran alone, after two deaths.")
+        self.reserved = Gauge("ekiden_reserved", "Workers that it holds for a trial.", ["worker"], registry=registry)
         self.token_gap = histogram("token_gap", "Between two tokens of a choice.", _GAP_BUCKETS)
         self._ttft = histogram("ttft", "From a request's arrival to a choice's first token.", _TTFT_BUCKETS)
         parts = histogram("ttft_part", "The parts of the time to a first token.", _TTFT_BUCKETS, "part")

@@ -23,6 +23,7 @@ from ekiden.router.prompts import Conversation, Prompt
 from ekiden.router.router import Request
 
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
+_LONGEST_DEADLINE = 7 * 24 * 3600
 _MAX_MESSAGES = 4096
 _MAX_PARTS = 16384
 # Parsing holds up every stream, and arrays and objects cost the most.
@@ -66,6 +67,8 @@ class Body(_Fields):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     cache_salt: Annotated[str, Field(min_length=0)] = ""
+    priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
+    deadline_seconds: Annotated[float, Field(gt=0, le=_LONGEST_DEADLINE)] | None = None
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
@@ -88,7 +91,14 @@ class Body(_Fields):
 
     def _request(self, prompts: list[Prompt], **sampling: Any) -> Request:
         given = {name: value for name, value in (self.model_extra or {}).items() if name in _SAMPLING_FIELDS}
-        return Request(self.model, prompts, given | sampling, self.cache_salt)
+        return Request(
+            self.model,
+            prompts,
+            given | sampling,
+            self.cache_salt,
+            priority=self.priority,
+            deadline=self.deadline_seconds,
+        )
 
 
 class CompletionBody(Body):

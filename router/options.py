@@ -3,23 +3,31 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
-from ekiden.core.membership import Directory, Role
+from ekiden.core.signals import ROUTER_DRAIN_SECONDS
+
+if TYPE_CHECKING:
+    from ekiden.core.checkpoint import Checkpoint
+    from ekiden.core.membership import Directory, Role
+
+DEFAULT_QUEUE = 2048
 
 
 @dataclass(frozen=True)
 class RouterOptions:
-    checkpoint: Checkpoint
-    directory: Directory
+    checkpoint: "Checkpoint"
+    directory: "Directory"
     host: str
     port: int
     grpc_port: int
     api_key: str | None = None
     image_hosts: tuple[str, ...] = ()
+    max_queue: int = DEFAULT_QUEUE
+    drain_seconds: float = ROUTER_DRAIN_SECONDS
     worker_metrics: bool = False  # Whether it serves those too, as the workers have no port for them.
-    expected: Mapping[Role, int] = field(default_factory=dict)  # Workers to wait for before the first request.
+    expected: Mapping["Role", int] = field(default_factory=dict)  # Workers to wait for before the first request.
 
 
 def parse_hosts(text: str) -> tuple[str, ...]:

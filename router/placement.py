@@ -1,43 +1,69 @@
-"""Which workers get a sequence."""
+"""Which workers get a sequence. A worker's cost is its load, and the prompt's blocks that its cache lacks."""
 
-from collections.abc import Iterable, Mapping, Set
-from itertools import count
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Sequence, Set
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from ekiden.router.links import DecodeLink, WorkerLink
+from ekiden.cache.layout import PAGE_TOKENS
+from ekiden.router.roster import Roster
+from ekiden.scheduler.sequence import decode_load
 
-# How long a request under way waits for a worker, and how often it looks.
-WORKER_WAIT_SECONDS = 60.0
-RETRY_SECONDS = 0.1
-_Link = TypeVar("_Link", bound=WorkerLink)
-
-
-class Route(NamedTuple):
-    decode: DecodeLink
-    prefill: WorkerLink | None
+# At prefill a block to compute costs what a queued one does. At decode a miss costs a transfer and a second copy in
+# the fleet's cache, and loads differ by whole sequences, which a conversation should not move for.
+PREFILL_MISS_COST = 1
+DECODE_MISS_COST = 4
 
 
-class Placement:
-    """The least loaded worker of each role. Equals take turns."""
+class Candidate(Protocol):
+    peers: Set[str]  # The workers that it has paired with, to borrow their blocks.
 
-    def __init__(self, decodes: Mapping[str, DecodeLink], prefills: Mapping[str, WorkerLink]) -> None:
-        self._decodes, self._prefills = decodes, prefills
-        self._clock = count(1)
+    def takes(self, length: int) -> bool: ...
 
-    def place(self, length: int, avoid: WorkerLink | None = None, encoders: Set[str] = frozenset()) -> Route | None:
-        """For a sequence that may grow to `length`, with its images on these encoders.
 
-        `avoid` is chosen only if there is no other.
-        """
-        decode = self._choose(self._decodes.values(), length, avoid)
-        if not decode:
-            return None
-        paired = filter(None, map(self._prefills.get, decode.peers))
-        return Route(decode, self._choose((one for one in paired if encoders <= set(one.peers)), length, avoid))
+Decode = TypeVar("Decode", bound=Candidate)
+Prefill = TypeVar("Prefill", bound=Candidate)
 
-    def _choose(self, workers: Iterable[_Link], length: int, avoid: WorkerLink | None) -> _Link | None:
-        fitting = (worker for worker in workers if worker.status.max_model_len >= length)
-        best = min(fitting, key=lambda worker: (worker is avoid, worker.load, worker.last_chosen), default=None)
-        if best:
-            best.last_chosen = next(self._clock)
-        return best
+
+class Demand(NamedTuple):
+    keys: Sequence[int]  # Of the whole blocks that need not be computed again.
+    tokens: int
+    longest: int  # What it may grow to.
+    choices: int = 1
+    encoders: Set[str] = frozenset()  # That have its images.
+    avoid: object = None  # A prefill worker to take only if there is no other.
+
+
+class Placement(Generic[Decode, Prefill]):
+    def __init__(self, on_placement: Callable[[str, int], None], seed: int | None = None) -> None:
+        self.decodes, self.prefills = Roster[Decode](seed), Roster[Prefill](seed)
+        self._on_placement = on_placement
+
+    def place(self, demand: Demand, now: float, needs_prefill: bool = False) -> tuple[Decode, Prefill | None] | None:
+        for id_, decode, cached in self.decodes.rank(demand.keys, DECODE_MISS_COST):
+            if not decode.takes(demand.longest):
+                continue
+            chosen = self._choose_prefill(demand, decode)
+            if chosen or not needs_prefill:
+                self._add(self.decodes, id_, decode_load(demand.tokens, PAGE_TOKENS) * demand.choices, now)
+                if chosen and cached < len(demand.keys):
+                    self._add(self.prefills, chosen[0], len(demand.keys) - chosen[2], now)
+                return decode, chosen[1] if chosen else None
+        return None
+
+    def note_placement(self, id_: str, blocks: int, now: float) -> None:
+        """Another router's."""
+        for roster in self.decodes, self.prefills:
+            roster.note_placement(id_, blocks, now)
+
+    def _choose_prefill(self, demand: Demand, decode: Decode) -> tuple[str, Prefill, int] | None:
+        avoided = None
+        for entry in self.prefills.rank(demand.keys, PREFILL_MISS_COST) if decode.peers else ():
+            id_, prefill, _ = entry
+            if id_ in decode.peers and prefill.takes(demand.longest) and demand.encoders <= prefill.peers:
+                if prefill is not demand.avoid:
+                    return entry
+                avoided = entry
+        return avoided
+
+    def _add(self, roster: Roster[Decode] | Roster[Prefill], id_: str, blocks: int, now: float) -> None:
+        roster.note_placement(id_, blocks, now)
+        self._on_placement(id_, blocks)

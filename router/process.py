@@ -4,14 +4,15 @@ import asyncio
 import gc
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import uvicorn
 import uvloop
 
+from ekiden.core.errors import UnavailableError
 from ekiden.core.membership import open_membership
 from ekiden.core.rpc import join_address, listen, make_server
-from ekiden.core.signals import stop_event
+from ekiden.core.signals import stop_events
 from ekiden.router.fleet import Fleet
 from ekiden.router.grpc_gateway import GrpcGateway
 from ekiden.router.http_gateway import make_app
@@ -20,7 +21,8 @@ from ekiden.router.router import Router
 
 log = logging.getLogger(__name__)
 
-_GRACE_SECONDS = 3
+# For the last errors to reach their clients.
+_GRACE_SECONDS = 1
 
 
 class _HttpServer(uvicorn.Server):
@@ -29,20 +31,20 @@ class _HttpServer(uvicorn.Server):
 
 
 def run_router(options: RouterOptions, on_ready: Callable[[], None]) -> None:
-    """Serves until SIGTERM or SIGINT. Requests then have a moment to finish, and the rest get an error."""
+    """Serves until SIGTERM or SIGINT. It then takes no connection, and requests that outlast the drain get an error."""
     uvloop.run(_serve(options, on_ready))
 
 
 async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
     membership = open_membership(options.directory)
     fleet = Fleet(options.checkpoint.config_digest, options.expected)
-    router = Router(options.checkpoint, fleet, options.api_key, options.image_hosts)
+    router = Router(options.checkpoint, fleet, options.api_key, options.image_hosts, options.max_queue)
     http_socket = listen(options.host, options.port, "--port")
     grpc_server, grpc_port = make_server(join_address(options.host, options.grpc_port), router.max_body_bytes)
     gateway = GrpcGateway(router, grpc_server)
     config = uvicorn.Config(
         make_app(router, options.worker_metrics), log_config=None, access_log=False, lifespan="off", backlog=4096,
-        proxy_headers=False, timeout_keep_alive=75, timeout_graceful_shutdown=_GRACE_SECONDS + 1,
+        proxy_headers=False, timeout_keep_alive=75,
     )  # fmt: skip
     http_address = join_address(options.host, http_socket.getsockname()[1])
     addresses = f"HTTP on http://{http_address}, gRPC on {join_address(options.host, grpc_port)}"
@@ -51,14 +53,20 @@ async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
         was_ready = False
         while True:
             fleet.changed.clear()
-            await gateway.set_health(fleet.ready)
+            await gateway.set_health(fleet.ready and not stop.is_set())
             if fleet.ready and not was_ready:
                 log.info("ready: %s", addresses)
                 on_ready()
             was_ready = fleet.ready
             await fleet.changed.wait()
 
-    stop = stop_event()
+    async def end_drain() -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(hurry.wait(), options.drain_seconds)
+        router.admission.fail_all(UnavailableError("the router is shutting down"))
+        await asyncio.sleep(_GRACE_SECONDS)
+
+    stop, hurry = stop_events()
     gc.freeze()
     log.info("waiting for workers")
     async with asyncio.TaskGroup() as group:
@@ -67,8 +75,13 @@ async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
         http_server = _HttpServer(config)
         serving = group.create_task(http_server.serve([http_socket]))
         await stop.wait()
+        log.info("draining for up to %g s", options.drain_seconds)
         http_server.should_exit = True
-        asyncio.get_running_loop().call_later(_GRACE_SECONDS, router.abort)
-        await asyncio.gather(serving, grpc_server.stop(_GRACE_SECONDS + 1))
+        fleet.changed.set()
+        finished = asyncio.gather(serving, grpc_server.stop(options.drain_seconds + _GRACE_SECONDS))
+        tasks.append(group.create_task(end_drain()))
+        await asyncio.wait([finished, tasks[-1]], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        http_server.force_exit = True
+        await asyncio.gather(grpc_server.stop(None), finished)
         for task in tasks:
             task.cancel()

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from ekiden.core.errors import InvalidRequestError, OverloadedError, UnavailableError
+from ekiden.core.errors import InvalidRequestError, OverloadedError
 from ekiden.core.images import MAX_BYTES_OF_ALL_IMAGES, MAX_IMAGES
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.router.encoders import Encoders, ImageFile
@@ -37,7 +37,7 @@ class Prompts:
 
     @asynccontextmanager
     async def open(
-        self, prompt: Prompt, cache_salt: str, max_tokens: int, check_length: Callable[[int], None]
+        self, prompt: Prompt, cache_salt: str, max_tokens: int, check_length: Callable[[int], None], patience: float
     ) -> AsyncIterator[tuple[list[int], PromptImages | None]]:
         """What is cheap to refuse comes first."""
         sources = prompt.images if isinstance(prompt, Conversation) else []
@@ -58,9 +58,7 @@ class Prompts:
         self._held[holder := object()] = 0
         try:
             files = await gather(self._read(source, cache_salt, holder) for source in sources)
-            if not self._encoders.usable():
-                raise UnavailableError("no encoder is up")
-            images = PromptImages(files, self._encoders)
+            images = PromptImages(files, self._encoders, patience)
             yield await images.place(ids, self._tokenizer, check_length), images
         finally:
             del self._held[holder]

@@ -42,10 +42,11 @@ class Members:
             async with serving(worker, options):
                 await stop.wait()
 
-        self._running[worker] = stop, asyncio.create_task(serve())
+        self._running[worker] = stop, asyncio.create_task(serve()), address
 
     async def remove(self, worker):
-        stop, task = self._running.pop(worker)
+        stop, task, address = self._running.pop(worker)
+        self.directory[worker.role].remove(address)
         stop.set()
         await task
 

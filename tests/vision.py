@@ -143,13 +143,13 @@ def said(*parts, role="user"):
 class Reference:
     """transformers' own processor and model, on messages from `said`."""
 
-    def __init__(self, model, dtype=torch.float32, device="cpu"):
+    def __init__(self, model, dtype=torch.float32, device="cpu", **resizing):
         self.model = AutoModelForImageTextToText.from_pretrained(model, dtype=dtype).to(device).eval()
         self._tiled = self.model.config.model_type == "idefics3"
         # Qwen's whole processor needs torchvision, for video.
         self._text = AutoTokenizer.from_pretrained(model)
         self._processor = (
-            AutoProcessor.from_pretrained(model, backend="pil")
+            AutoProcessor.from_pretrained(model, backend="pil", **resizing)
             if self._tiled
             else Qwen2VLImageProcessorPil.from_pretrained(model)
         )

@@ -3,7 +3,8 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 SPARE_BLOCK = 0
@@ -27,6 +28,11 @@ def block_key(previous: bytes, tokens: Sequence[int], images: bytes = b"") -> by
     return hashlib.sha256(previous + array("I", tokens).tobytes() + images).digest()
 
 
+def short_key(key: bytes) -> int:
+    """What routers know a block by. A collision costs no more than a poor placement."""
+    return int.from_bytes(key[:8], "little")
+
+
 class BlockPool:
     """A block is held by some sequences, or else cached if it has a key, or else free. So is a slot."""
 
@@ -37,6 +43,7 @@ class BlockPool:
         self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: dict[int, bytes] = {}
+        self._journals: dict[object, dict[bytes, bool]] = {}
 
     @property
     def available(self) -> int:
@@ -44,6 +51,15 @@ class BlockPool:
 
     def counts(self) -> BlockCounts:
         return BlockCounts(self._total, len(self._free), len(self._cached), len(self._holders))
+
+    @contextmanager
+    def journal(self) -> Iterator[dict[bytes, bool]]:
+        """Gives the keys that have come (True) or gone since its reader last cleared it. At first all have come."""
+        self._journals[reader := object()] = dict.fromkeys(self._block_by_key, True)
+        try:
+            yield self._journals[reader]
+        finally:
+            del self._journals[reader]
 
     def match(self, keys: Iterable[bytes]) -> list[int]:
         """The blocks of the longest known prefix. They are not held yet."""
@@ -75,6 +91,7 @@ class BlockPool:
         """Let others find a held block that is full and final."""
         if key not in self._block_by_key and block not in self._key_by_block:
             self._block_by_key[key], self._key_by_block[block] = block, key
+            self._record(key, True)
 
     def is_published(self, block: int) -> bool:
         return block in self._key_by_block
@@ -92,5 +109,12 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._cached.popitem(last=False)
-        del self._block_by_key[self._key_by_block.pop(block)]
+        del self._block_by_key[key := self._key_by_block.pop(block)]
+        self._record(key, False)
         return block
+
+    def _record(self, key: bytes, present: bool) -> None:
+        """Opposite changes cancel, so a journal that nobody reads stays within twice the pool."""
+        for journal in self._journals.values():
+            if journal.pop(key, None) is None:
+                journal[key] = present

@@ -15,13 +15,16 @@ from ekiden.cli.bench import bench
 from ekiden.cli.flags import (
     LOOPBACK,
     ApiKey,
+    DrainSeconds,
     GrpcPort,
     Host,
     ImageHosts,
     Json,
+    MaxQueue,
     Model,
     Port,
     Redis,
+    drop_service_links,
     flag,
     with_engine_flags,
 )
@@ -29,6 +32,8 @@ from ekiden.cli.logs import start_logging
 from ekiden.cli.services import load_service
 from ekiden.core.errors import EkidenError, StartupError
 from ekiden.core.settings import EngineSettings
+from ekiden.core.signals import ROUTER_DRAIN_SECONDS, WORKER_DRAIN_SECONDS
+from ekiden.router.options import DEFAULT_QUEUE
 
 if TYPE_CHECKING:
     from ekiden.core.checkpoint import Checkpoint
@@ -60,12 +65,14 @@ def serve(
     redis: Redis = "",
     api_key: ApiKey = None,
     image_hosts: ImageHosts = "",
+    max_queue: MaxQueue = DEFAULT_QUEUE,
+    drain_seconds: DrainSeconds = 3,
 ) -> None:
     """Run a whole cluster on this machine: a router, and workers of each role."""
     from ekiden.cli.supervisor import Child, stop, supervise
 
     start_logging("serve")
-    options = _router_options(model, redis, host, port, grpc_port, api_key, image_hosts)
+    options = _router_options(model, redis, host, port, grpc_port, api_key, image_hosts, max_queue, drain_seconds)
     roles = _roles(options.checkpoint, prefill, decode, encoder)
     for number in signal.SIGTERM, signal.SIGHUP, signal.SIGINT:
         if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # As nohup leaves it.
@@ -73,7 +80,7 @@ def serve(
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ekiden-")))
         children = [Child(role) for role in ("router", *roles)]
-        stack.callback(stop, children)
+        stack.callback(stop, children, drain_seconds)
         from ekiden.cli.launcher import assign_children
 
         _shared_weights = assign_children(children[0], children[1:], roles, settings, options, folder)
@@ -89,10 +96,15 @@ def router(
     grpc_port: GrpcPort = 50051,
     api_key: ApiKey = None,
     image_hosts: ImageHosts = "",
+    max_queue: MaxQueue = DEFAULT_QUEUE,
+    drain_seconds: DrainSeconds = ROUTER_DRAIN_SECONDS,
 ) -> None:
     """Run a router, which finds its workers in Redis."""
     start_logging("router")
-    load_service("router")(_router_options(model, redis, host, port, grpc_port, api_key, image_hosts), lambda: None)
+    load_service("router")(
+        _router_options(model, redis, host, port, grpc_port, api_key, image_hosts, max_queue, drain_seconds),
+        lambda: None,
+    )
 
 
 def _add_worker_command(role: "Role") -> None:
@@ -111,6 +123,7 @@ def _add_worker_command(role: "Role") -> None:
         tp_hosts: Annotated[int, flag("tp-hosts", "Hosts over which the --tp ranks are spread.", min=1)] = 1,
         tp_host_index: Annotated[int, flag("tp-host-index", "This host's place among them, from 0.", min=0)] = 0,
         tp_leader: Annotated[str, flag("tp-leader", "HOST:PORT on host 0, where the ranks meet.")] = "",
+        drain_seconds: DrainSeconds = WORKER_DRAIN_SECONDS,
     ) -> None:
         from ekiden.core.checkpoint import Checkpoint
         from ekiden.core.membership import open_membership
@@ -131,7 +144,15 @@ def _add_worker_command(role: "Role") -> None:
         placed = lay_out(checkpoint, settings, [role])
         Console(stderr=True).print(memory_table(placed))
         options = WorkerOptions(
-            checkpoint, placed[0].plan, redis, host, port, advertise_host, metrics_port, spread=spread
+            checkpoint,
+            placed[0].plan,
+            redis,
+            host,
+            port,
+            advertise_host,
+            metrics_port,
+            spread=spread,
+            drain_seconds=drain_seconds,
         )
         load_service(role)(options, lambda: None)
 
@@ -203,7 +224,15 @@ def _roles(checkpoint: "Checkpoint", prefill: int, decode: int, encoder: int | N
 
 
 def _router_options(
-    model: str, redis: str, host: str, port: int, grpc_port: int, api_key: str | None, image_hosts: str
+    model: str,
+    redis: str,
+    host: str,
+    port: int,
+    grpc_port: int,
+    api_key: str | None,
+    image_hosts: str,
+    max_queue: int,
+    drain_seconds: int,
 ) -> "RouterOptions":
     """Refuses now what would otherwise fail after the model has loaded."""
     from ekiden.core.checkpoint import Checkpoint
@@ -215,10 +244,11 @@ def _router_options(
         open_membership(redis)
     hosts = parse_hosts(image_hosts)
     with listen(host, port, "--port"), listen(host, grpc_port, "--grpc-port"):
-        return RouterOptions(Checkpoint(model), redis, host, port, grpc_port, api_key, hosts)
+        return RouterOptions(Checkpoint(model), redis, host, port, grpc_port, api_key, hosts, max_queue, drain_seconds)
 
 
 def main() -> None:
+    drop_service_links()
     try:
         app(prog_name="ekiden")
     except EkidenError as error:

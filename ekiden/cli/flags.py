@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import os
+import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -12,6 +14,13 @@ from ekiden.core.settings import EngineSettings, parse_budgets
 
 def flag(name: str, help: str, **options: Any) -> Any:
     return typer.Option(f"--{name}", envvar=f"EKIDEN_{name.upper().replace('-', '_')}", help=help, **options)
+
+
+def drop_service_links() -> None:
+    """For a Service named ekiden, Kubernetes sets EKIDEN_PORT to a URL, which was never meant as the flag."""
+    for name, value in list(os.environ.items()):
+        if re.fullmatch(r"EKIDEN_(\w+_)?PORT", name) and re.match(r"(tcp|udp|sctp)://", value):
+            del os.environ[name]
 
 
 def _engine_flag(name: str, help: str) -> Any:
@@ -26,7 +35,9 @@ Json = Annotated[bool, flag("json", "Print JSON.")]
 Host = Annotated[str, flag("host", "The server's address.")]
 Port = Annotated[int, flag("port", "The HTTP port.", min=0, max=65535)]
 GrpcPort = Annotated[int, flag("grpc-port", "The port of the public gRPC API.", min=0, max=65535)]
-Redis = Annotated[str, flag("redis", "The Redis in which workers register, as redis://HOST:PORT.")]
+Redis = Annotated[str, flag("redis", "The Redis in which workers register, as redis://HOST:PORT or rediss://.")]
+MaxQueue = Annotated[int, flag("max-queue", "Sequences that may wait for a first token. More get 429.", min=1)]
+DrainSeconds = Annotated[int, flag("drain-seconds", "How long its work may go on after SIGTERM.", min=0, max=10**9)]
 ApiKey = Annotated[str | None, flag("api-key", "The key that clients must send.")]
 ImageHosts = Annotated[
     str, flag("image-hosts", "Hosts from which image URLs may be fetched, such as example.com,*.cdn.example.com.")

@@ -22,6 +22,7 @@ from ekiden.models.registry import build_model
 from ekiden.models.weights import Weights
 from ekiden.parallel.ranks import Ranks
 from ekiden.router.options import RouterOptions
+from ekiden.worker.environment import check_allocator
 from ekiden.worker.options import WorkerOptions
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ def assign_children(
     """Returns the weights that workers share, which the caller must keep while they run."""
     checkpoint = options.checkpoint
     placed = lay_out(checkpoint, settings, roles)
+    check_allocator(placed[0].plan.device)
     host_devices(placed[0].plan.device, settings.tp)
     neighbours = _by_device(placed)
     for plans in neighbours.values():

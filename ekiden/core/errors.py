@@ -24,3 +24,14 @@ class UnavailableError(EkidenError):
 
 class OverloadedError(EkidenError):
     """Too many requests are already waiting."""
+
+
+class DeadlineError(EkidenError):
+    """The request's own time is up."""
+
+
+class FatalRequestError(EkidenError):
+    """Sending it again would kill more workers."""
+
+    def __init__(self) -> None:
+        super().__init__("two workers died while they had this request, and a third while it had no other")

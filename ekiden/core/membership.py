@@ -22,6 +22,7 @@ Directory = str | Mapping[Role, Collection[str]]
 _TTL_SECONDS = 5
 _RENEW_SECONDS = 1
 _POLL_SECONDS = 0.2
+_MEMBERS_COST = "the known workers are kept"
 
 
 class FixedMembership:
@@ -46,13 +47,15 @@ class RedisMembership:
             )
             self._redis.connection_pool.make_connection()  # Checks the URL's options, and does not connect.
         except (TypeError, ValueError):
-            raise StartupError("--redis must be a URL such as redis://localhost:6379") from None
+            raise StartupError(
+                "--redis must be a URL such as redis://localhost:6379 or rediss://:PASSWORD@HOST:6379"
+            ) from None
         self._known: dict[Role, list[str]] = {}
-        self._reachable = True
+        self._failing: set[str] = set()
 
     async def addresses(self, role: Role) -> Collection[str]:
         """During an outage, the last known ones."""
-        async with self._tolerating_outage() as client:
+        async with self.tolerating_outage() as client:
             now, _ = await client.time()
             self._known[role] = await client.zrangebyscore(_key(role), now, "+inf")
         return self._known.get(role, [])
@@ -69,24 +72,25 @@ class RedisMembership:
 
     async def _renew(self, role: Role, address: str) -> None:
         while True:
-            async with self._tolerating_outage() as client:
+            async with self.tolerating_outage() as client:
                 now, _ = await client.time()
                 changes = client.pipeline().zadd(_key(role), {address: now + _TTL_SECONDS})
                 await changes.zremrangebyscore(_key(role), 0, now - 1).expire(_key(role), _TTL_SECONDS).execute()
             await asyncio.sleep(_RENEW_SECONDS)
 
     @asynccontextmanager
-    async def _tolerating_outage(self) -> AsyncIterator[Any]:
+    async def tolerating_outage(self, cost: str = _MEMBERS_COST) -> AsyncIterator[Any]:
+        """An error ends the `with`, and is logged once with what it costs."""
         try:
             yield self._redis
         except redis.RedisError as error:
-            if self._reachable:
-                log.warning("Redis cannot be used; keeping the known workers, and trying again: %s", error)
-            self._reachable = False
+            if cost not in self._failing and _MEMBERS_COST not in self._failing:
+                log.warning("Redis cannot be used, so %s; trying again: %s", cost, error)
+            self._failing.add(cost)
         else:
-            if not self._reachable:
+            if cost == _MEMBERS_COST and cost in self._failing:
                 log.info("Redis is back")
-            self._reachable = True
+            self._failing.discard(cost)
 
 
 Membership = FixedMembership | RedisMembership

@@ -3,10 +3,14 @@
 import asyncio
 import signal
 
+# How long work may go on after a signal to stop. A worker then hands it over, and a router has to fail it.
+WORKER_DRAIN_SECONDS = 15
+ROUTER_DRAIN_SECONDS = 300
 
-def stop_event() -> asyncio.Event:
-    """Set by SIGTERM or SIGINT, from now on."""
-    stop = asyncio.Event()
+
+def stop_events() -> tuple[asyncio.Event, asyncio.Event]:
+    """Set by the next SIGTERM or SIGINT, which asks for a drain, and by the one after, which cuts it short."""
+    first, second = asyncio.Event(), asyncio.Event()
     for number in signal.SIGTERM, signal.SIGINT:
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    return stop
+        asyncio.get_running_loop().add_signal_handler(number, lambda: (second if first.is_set() else first).set())
+    return first, second

@@ -11,7 +11,7 @@ from ekiden.scheduler.sequence import EndReason, Sequence, State
 from ekiden.scheduler.states import States
 from ekiden.scheduler.step import Step, StepResult
 
-_by_age = attrgetter("arrival")
+_in_turn = attrgetter("priority", "arrival")
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,14 @@ class Scheduler:
     @property
     def queued_tokens(self) -> int:
         """Those of prompts, whose cache is still to come."""
-        return sum(max(0, one.reusable - one.computed) for one in (*self.waiting, *self.receiving, *self.running))
+        return sum(max(0, one.reusable - one.computed) for one in self.sequences)
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [*self.waiting, *self.receiving, *self.running]
 
     def add(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=_by_age)
+        insort(self.waiting, sequence, key=_in_turn)
 
     def received(self, sequence: Sequence) -> None:
         """The sequence's blocks now hold all its tokens but the last."""
@@ -106,7 +110,7 @@ class Scheduler:
         return sequence.length > len(sequence.blocks) * self.limits.page_tokens and sequence.wanted > 0
 
     def _make_room(self) -> bool:
-        """Preempt the youngest sequences, never the oldest, until the rest can grow."""
+        """Preempt the sequences that are last in turn, never the first, until the rest can grow."""
         while sum(map(self._needs_block, self.running)) > self.pool.available:
             if self._in_flight:
                 return False  # Steps in flight may free blocks, and may still write to a victim's.
@@ -118,7 +122,7 @@ class Scheduler:
         return True
 
     def _admit(self, step: Step) -> None:
-        """Admit in order of arrival, each sequence only with all its blocks and a spare for each that can grow."""
+        """Admit in turn, each sequence only with all its blocks and a spare for each that can grow."""
         if not self.waiting:
             return
         spares = sum(sequence.sampling is not None for sequence in (*self.running, *self.receiving))
@@ -199,7 +203,7 @@ class Scheduler:
 
     def _start(self, sequence: Sequence) -> None:
         sequence.state, sequence.started = State.RUNNING, time.monotonic()
-        insort(self.running, sequence, key=_by_age)
+        insort(self.running, sequence, key=_in_turn)
 
     def _allocate(self, sequence: Sequence, count: int, step: Step, first_from: int | None = None) -> None:
         blocks = self.pool.allocate(count)

@@ -11,6 +11,13 @@ from ekiden.core.images import PromptImage
 from ekiden.core.sampling import FinishReason, Sampling, TokenLogprobs
 
 EndReason = FinishReason | Literal["preempted", "removed"]
+# However short it is, a sequence takes a row of every step, which costs about as much as reading this many blocks.
+_ROW_BLOCKS = 4
+
+
+def decode_load(tokens: int, page_tokens: int) -> int:
+    """What a sequence adds to a decode worker's load, in blocks."""
+    return -(-tokens // page_tokens) + _ROW_BLOCKS
 
 
 class State(Enum):
@@ -32,6 +39,7 @@ class Sequence:
     may_receive: bool = False  # Whether its cache can come from another worker.
     sibling: "Sequence | None" = None  # A choice of the same prompt, whose cache it waits for.
     images: tuple[PromptImage, ...] = ()
+    priority: int = 0  # The lowest goes first, and of those the oldest.
 
     state: State = State.WAITING
     end_reason: EndReason | None = None
@@ -77,9 +85,8 @@ class Sequence:
 
     def resubmitted(self) -> "Sequence":
         """A new sequence that goes on where this one ended, from the same place in the queue."""
-        return Sequence(
-            list(self.tokens), self.prompt_length, self.sampling, self.cache_salt, self.arrival, images=self.images
-        )
+        own = self.prompt_length, self.sampling, self.cache_salt, self.arrival
+        return Sequence(list(self.tokens), *own, images=self.images, priority=self.priority)
 
     def keys(self, blocks: int, page_tokens: int) -> list[bytes]:
         """The prefix-cache keys of the first `blocks` blocks."""

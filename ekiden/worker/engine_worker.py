@@ -3,6 +3,7 @@
 import logging
 import os
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Self
 
@@ -45,6 +46,9 @@ class EngineWorker(Worker):
     @property
     def busy_since(self) -> float | None:
         return self.loop.busy_since
+
+    def cache_journal(self) -> AbstractContextManager[dict[bytes, bool]]:
+        return self.engine.scheduler.pool.journal()
 
     def tasks(self, membership: Membership) -> list[Work]:
         return [self.loop.run()]

@@ -31,6 +31,9 @@ class Lender(Worker):
         """What a borrower must have in common with it."""
         return self.fingerprint
 
+    def lends_to(self, ticket: str) -> bool:
+        return self.door.admits(ticket)
+
     @abstractmethod
     def lend(self, opening: LeaseMessage.Open, offer: Offer) -> AbstractAsyncContextManager[Loan]:
         """Entering offers all the blocks, or raises a TransferError. They are held until it is left."""
@@ -49,12 +52,15 @@ class Lender(Worker):
             return
         if first.open.lender != self.id:
             await context.abort(grpc.StatusCode.NOT_FOUND, f"this is {self.id}, not {first.open.lender}")
+        if not self.lends_to(first.open.ticket):
+            await context.abort(grpc.StatusCode.ABORTED, f"{self.id} takes no work now")
         try:
-            async with (
-                lease.grant(messages) as released,
-                self.lend(first.open, lambda blocks: context.write(LeaseEvent(blocks=blocks))) as loan,
-            ):
-                await released.wait()
+            with self.door.visit():
+                async with (
+                    lease.grant(messages) as released,
+                    self.lend(first.open, lambda blocks: context.write(LeaseEvent(blocks=blocks))) as loan,
+                ):
+                    await released.wait()
         except TimeoutError:
             await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "its holder gave no sign of life")
         except TransferError as error:

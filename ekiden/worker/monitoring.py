@@ -17,13 +17,16 @@ async def monitored(worker: Worker, host: str, port: int) -> AsyncIterator[None]
         text = generate_latest(WorkerMetrics([worker.status()]))
         return web.Response(body=text, headers={"content-type": CONTENT_TYPE_LATEST})
 
-    async def health(request: web.Request) -> web.Response:
+    async def live(request: web.Request) -> web.Response:
         if worker.is_stuck:
             return web.json_response({"status": "its device does not finish its work"}, status=503)
         return web.json_response({"status": "ok"})
 
+    async def health(request: web.Request) -> web.Response:
+        return web.json_response({"status": "draining"}, status=503) if worker.door.draining else await live(request)
+
     app = web.Application()
-    app.add_routes([web.get("/metrics", metrics), web.get("/health", health), web.get("/live", health)])
+    app.add_routes([web.get("/metrics", metrics), web.get("/health", health), web.get("/live", live)])
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import Directory
 from ekiden.core.rpc import is_loopback
+from ekiden.core.signals import WORKER_DRAIN_SECONDS
 from ekiden.engine.group import Spread
 from ekiden.engine.plan import DevicePlan
 from ekiden.engine.sharing import SharedWeights
@@ -24,6 +25,7 @@ class WorkerOptions:
     spread: Spread | None = None
     shared: tuple[SharedWeights, ...] = ()  # For each rank.
     seat: Seat | None = None  # If it takes turns with others on its device.
+    drain_seconds: float = WORKER_DRAIN_SECONDS
 
     @property
     def local_only(self) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext
@@ -11,17 +12,23 @@ import uvloop
 
 from ekiden.core.membership import open_membership
 from ekiden.core.rpc import join_address, make_server
-from ekiden.core.signals import stop_event
+from ekiden.core.signals import stop_events
 from ekiden.engine.plan import limit_memory
+from ekiden.worker.environment import check_environment
 from ekiden.worker.monitoring import monitored
 from ekiden.worker.options import WorkerOptions
 from ekiden.worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
+# Lets routers hear the last tokens, and that the end is no death.
+_LINGER_SECONDS = 0.3
+_WATCHDOG_SECONDS = 5
+
 
 def run_worker(service: type[Worker], options: WorkerOptions, on_ready: Callable[[], None]) -> None:
-    """Returns on SIGTERM or SIGINT."""
+    """Returns after SIGTERM or SIGINT, once it has drained."""
+    check_environment(options.plan)
     worker = service.load(options)
     limit_memory(options.plan, bool(options.shared))
     gc.freeze()  # Or each full collection would walk all of torch and transformers, and stall every stream.
@@ -49,10 +56,27 @@ async def serving(worker: Worker, options: WorkerOptions) -> AsyncIterator[None]
 
 
 async def _serve_until_stopped(worker: Worker, options: WorkerOptions, on_ready: Callable[[], None]) -> None:
-    stop = stop_event()
+    stop, hurry = stop_events()
     async with serving(worker, options):
+        watchdog = asyncio.create_task(_exit_if_stuck(worker))
         on_ready()
         await stop.wait()
+        log.info("draining for up to %g s", options.drain_seconds)
+        ways_out = [asyncio.create_task(work) for work in (worker.door.drain(options.drain_seconds), hurry.wait())]
+        await asyncio.wait(ways_out, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.sleep(_LINGER_SECONDS)
+        for task in watchdog, *ways_out:
+            task.cancel()
+
+
+async def _exit_if_stuck(worker: Worker) -> None:
+    """It still answers calls, so nothing else would take it out. Seen twice, as the process may just have thawed."""
+    was_stuck = False
+    while not (was_stuck and worker.is_stuck):
+        was_stuck = worker.is_stuck
+        await asyncio.sleep(_WATCHDOG_SECONDS)
+    log.critical("the device does not finish its work; exiting")
+    os._exit(1)
 
 
 def _advertised_host(options: WorkerOptions) -> str:

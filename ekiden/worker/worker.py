@@ -7,11 +7,13 @@ import socket
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Coroutine
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, ClassVar, Self, TypeAlias
 
 import grpc
 import torch
 
+from ekiden.cache.blocks import short_key
 from ekiden.cache.layout import CacheLayout
 from ekiden.cache.storage import CacheStorage
 from ekiden.core.checkpoint import Checkpoint
@@ -19,15 +21,18 @@ from ekiden.core.membership import Membership, Role
 from ekiden.core.rpc import PROTOCOL_VERSION
 from ekiden.engine.devices import device_kind, numerics
 from ekiden.engine.plan import DevicePlan
-from ekiden.kv_transfer import transport
-from ekiden.protos.internal_pb2 import Empty, WorkerStatus
+from ekiden.kv_transfer import lease, transport
+from ekiden.protos.internal_pb2 import Empty, LeaseMessage, WorkerNews, WorkerStatus
 from ekiden.protos.internal_pb2_grpc import add_WorkerServicer_to_server
+from ekiden.worker.door import Door
 from ekiden.worker.options import WorkerOptions
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Work: TypeAlias = Coroutine[Any, Any, None]
 
 STUCK_SECONDS = {"cuda": 60, "cpu": 600}
+# Routers hear of changes this often, and of none this often.
+_NEWS_SECONDS, _QUIET_SECONDS = 0.02, 0.5
 
 
 class Worker(ABC):
@@ -59,6 +64,7 @@ class Worker(ABC):
             "numerics": numerics(),
         }
         self._watchers: set[asyncio.Event] = set()
+        self.door = Door(self.announce)
 
     @classmethod
     @abstractmethod
@@ -79,6 +85,14 @@ class Worker(ABC):
         since = self.busy_since
         return since is not None and time.monotonic() - since > STUCK_SECONDS[self._plan.device.type]
 
+    @property
+    def load_blocks(self) -> int:
+        """What routers compare among the workers of a role."""
+        return 0
+
+    def cache_journal(self) -> AbstractContextManager[dict[bytes, bool]]:
+        return nullcontext({})
+
     def add_to(self, server: grpc.aio.Server) -> None:
         add_WorkerServicer_to_server(self, server)
 
@@ -98,6 +112,8 @@ class Worker(ABC):
             fingerprint=self.fingerprint,
             weights_bytes=self._plan.budget.weights_bytes,
             reserve_bytes=self._plan.budget.reserve_bytes,
+            draining=self.door.draining,
+            reserved=bool(self.door.ticket),
         )
 
     def announce(self) -> None:
@@ -108,12 +124,34 @@ class Worker(ABC):
     async def Describe(self, request: Empty, context: Context) -> WorkerStatus:
         return self.status()
 
-    async def Watch(self, request: Empty, context: Context) -> AsyncIterator[WorkerStatus]:
+    async def Watch(self, request: Empty, context: Context) -> AsyncIterator[WorkerNews]:
         self._watchers.add(changed := asyncio.Event())
+        changed.set()
+        load, due = 0, 0.0
         try:
-            while True:
-                changed.clear()
-                yield self.status()
-                await changed.wait()
+            with self.cache_journal() as journal:
+                while True:
+                    if changed.is_set() or journal or self.load_blocks != load or time.monotonic() > due:
+                        load, due = self.load_blocks, time.monotonic() + _QUIET_SECONDS
+                        news = WorkerNews(status=self.status() if changed.is_set() else None, load=load)
+                        for key, present in journal.items():
+                            (news.stored if present else news.evicted).append(short_key(key))
+                        changed.clear()
+                        journal.clear()
+                        yield news
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(_NEWS_SECONDS):
+                            await changed.wait()
         finally:
             self._watchers.remove(changed)
+
+    async def Reserve(self, messages: AsyncIterator[LeaseMessage], context: Context) -> None:
+        first = await anext(messages, None)
+        if not first or first.open.lender != self.id or not self.door.admits(""):
+            return
+        with suppress(TimeoutError):  # The router is gone.
+            async with lease.grant(messages) as released, self.door.reserve(first.open.ticket):
+                while self.busy_since is not None:  # noqa: ASYNC110 (the last steps of others may still kill it)
+                    await asyncio.sleep(0.002)
+                await context.write(Empty())
+                await released.wait()

@@ -44,7 +44,7 @@ def test_smolvlm_describes_a_picture_and_agrees_in_float32(tmp_path):
     ImageDraw.Draw(disc).ellipse((240, 10, 360, 130), "red")
     one = [said(disc, "What colour and shape is in this picture?")]
     several = [said(picture(50, 400, 0), " and ", picture(1100, 100, 1), "Compare them.")]
-    flags = "--max-image-tokens", 320, "--max-step-tokens", 128, "--max-requests", 4  # These make the warm-up short.
+    flags = "--max-image-tokens", 320, "--max-step-tokens", 128, "--max-requests", 4
     with (
         served(SMOLVLM, tmp_path, *flags) as cluster,
         openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="none") as client,
@@ -53,6 +53,6 @@ def test_smolvlm_describes_a_picture_and_agrees_in_float32(tmp_path):
         assert {"red", "circle"} <= set(described.choices[0].message.content.lower().replace(".", "").split())
         answers = [cluster.chat(*messages, **GREEDY) for messages in (one, several)]
         cluster.assert_no_fallback()
-    reference = Reference(SMOLVLM)
+    reference = Reference(SMOLVLM, size={"longest_edge": 1024})  # Two tiles across, which that limit allows.
     for messages, answer in zip((one, several), answers, strict=True):
         reference.assert_agrees(messages, answer)

@@ -1,0 +1,56 @@
+"""Routers tell each other of their placements through Redis, sooner than the workers' reports would."""
+
+import asyncio
+import secrets
+from collections import Counter
+from collections.abc import Callable
+
+import orjson
+
+from ekiden.core.membership import RedisMembership
+
+# Redis has one set of channels for all its databases. Other fleets' workers are unknown here, and so ignored.
+_CHANNEL = "ekiden:placements"
+_RETRY_SECONDS = 1
+
+
+class SharedPlacements:
+    """No request waits for it. What Redis does not take is dropped, as it would soon be stale."""
+
+    def __init__(self) -> None:
+        self.heard = 0
+        self._id = secrets.token_hex(8)
+        self._unsent: Counter[str] | None = None
+        self._filled = asyncio.Event()
+
+    def tell(self, worker: str, blocks: int) -> None:
+        if self._unsent is not None:
+            self._unsent[worker] += blocks
+            self._filled.set()
+
+    async def run(self, redis: RedisMembership, on_placement: Callable[[str, int], None]) -> None:
+        await asyncio.gather(self._publish(redis), self._listen(redis, on_placement))
+
+    async def _publish(self, redis: RedisMembership) -> None:
+        self._unsent = Counter()
+        while await self._filled.wait():
+            self._filled.clear()
+            placements, self._unsent = self._unsent, Counter()
+            async with redis.tolerating_outage("placements cannot be shared") as client:
+                await client.publish(_CHANNEL, orjson.dumps([self._id, placements]))
+                continue
+            await asyncio.sleep(_RETRY_SECONDS)
+            self._unsent.clear()
+
+    async def _listen(self, redis: RedisMembership, on_placement: Callable[[str, int], None]) -> None:
+        while True:
+            async with redis.tolerating_outage("others' placements are unknown") as client, client.pubsub() as channel:
+                await channel.subscribe(_CHANNEL)
+                while True:
+                    if not (message := await channel.get_message(timeout=_RETRY_SECONDS)):
+                        await channel.ping()  # Finds a connection that died in silence.
+                    elif message["type"] == "message" and (news := orjson.loads(message["data"]))[0] != self._id:
+                        for worker, blocks in news[1].items():
+                            self.heard += 1
+                            on_placement(worker, blocks)
+            await asyncio.sleep(_RETRY_SECONDS)

@@ -1,0 +1,68 @@
+"""A request that was present at two deaths may be their cause. It next runs alone, so a third death names it."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import TypeVar
+
+import grpc
+
+from ekiden.core.rpc import cancelled_by_grpc
+from ekiden.kv_transfer import lease
+from ekiden.protos.internal_pb2 import LeaseMessage
+from ekiden.router.links import WorkerLink
+from ekiden.router.metrics import Metrics
+from ekiden.router.waiting import RETRY_SECONDS
+
+log = logging.getLogger(__name__)
+
+DEATHS_BEFORE_TRIAL = 2
+_Workers = TypeVar("_Workers", bound=Iterable[WorkerLink | None])
+
+
+class Trials:
+    """One at a time, so that many suspects of one bad host keep only one worker from the others."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics, self._turn = metrics, asyncio.Lock()
+
+    @asynccontextmanager
+    async def alone(self, choose: Callable[[], Awaitable[_Workers]]) -> AsyncIterator[tuple[_Workers, str]]:
+        """Gives workers that have put all other work aside, and the ticket with which they take any."""
+        async with self._turn:
+            while True:
+                workers, ticket = await choose(), secrets.token_hex(8)
+                async with AsyncExitStack() as held:
+                    for link in filter(None, workers):
+                        if not await held.enter_async_context(self._reserve(link, ticket)):
+                            break
+                    else:
+                        self._metrics.trials.inc()
+                        yield workers, ticket
+                        return
+                await asyncio.sleep(RETRY_SECONDS)
+
+    @asynccontextmanager
+    async def _reserve(self, link: WorkerLink, ticket: str) -> AsyncIterator[bool]:
+        opening = LeaseMessage.Open(lender=link.id, ticket=ticket)
+        call = link.stub.Reserve(lease.keep(opening, asyncio.Event()))
+        self._metrics.reserved.labels(link.id).set(1)
+        granted = False
+        try:
+            try:
+                granted = await call.read() is not grpc.aio.EOF
+            except (grpc.aio.AioRpcError, asyncio.CancelledError):
+                if not cancelled_by_grpc():
+                    raise
+            if granted:
+                log.warning("a request has seen %d workers die, and runs alone on %s", DEATHS_BEFORE_TRIAL, link.id)
+            yield granted
+        finally:
+            call.cancel()
+            self._metrics.reserved.remove(link.id)
+            with suppress(TimeoutError):  # Or the next suspect would have another worker emptied.
+                async with asyncio.timeout(RETRY_SECONDS):
+                    while granted and link.status.reserved:  # noqa: ASYNC110
+                        await asyncio.sleep(0.002)

@@ -1,0 +1,135 @@
+"""The processes of a chaos run: Redis, two routers, and two workers of each role."""
+
+import asyncio
+import os
+import re
+import subprocess
+import time
+from dataclasses import dataclass, field
+
+import psutil
+
+from tests.chaos.hosts import HUB_ADDRESS, Host
+from tests.servers import ekiden, free_port
+
+ROLES = "prefill", "decode", "encoder"
+MEMORY = {"prefill": "640MiB", "decode": "640MiB", "encoder": "1900MiB"}
+
+
+async def until(condition, seconds, what):
+    deadline = time.monotonic() + seconds
+    while not await condition():
+        assert time.monotonic() < deadline, f"after {seconds} s, still not: {what}"
+        await asyncio.sleep(0.1)
+
+
+@dataclass(eq=False)
+class Member:
+    role: str
+    index: int
+    command: list
+    log: os.PathLike
+    environment: dict = field(default_factory=dict)
+    url: str = ""
+    host: Host | None = None
+    process: subprocess.Popen | None = None
+    id: str = ""
+    healthy: bool = False  # Whether it has joined, and no fault is on it.
+
+    def __str__(self):
+        return f"{self.role} {self.index}"
+
+    def start(self):
+        with self.log.open("a") as output:
+            environment = os.environ | self.environment
+            self.process = subprocess.Popen(list(map(str, self.command)), stdout=output, stderr=output, env=environment)
+
+    async def wait(self):
+        return await asyncio.to_thread(self.process.wait, 120)
+
+    def resources(self):
+        process = psutil.Process(self.process.pid)
+        return process.memory_info().rss / 2**20, process.num_fds()
+
+
+class Fleet:
+    def __init__(self, model, folder, session, hub=None):
+        self._session, self.members = session, []
+        address, port = HUB_ADDRESS if hub else "127.0.0.1", free_port()
+        shared = {"EKIDEN_REDIS": f"redis://:sesame@{address}:{port}", "OMP_NUM_THREADS": "1"}
+
+        def add(role, index, command, **fields):
+            self.members.append(Member(role, index, command, folder / f"{role}-{index}.log", **fields))
+
+        options = "--port", port, "--bind", address, "--requirepass", "sesame", "--save", "", "--dir", folder
+        add("redis", 1, ["redis-server", *options])
+        for index in range(2):
+            port = free_port()
+            command = ekiden("router", model, "--port", port, "--grpc-port", 0)
+            add("router", index, command, environment=shared, url=f"http://127.0.0.1:{port}")
+        for place, (role, index) in enumerate((role, index) for role in ROLES for index in range(2)):
+            flags = "--device", "cpu", "--memory", MEMORY[role], "--max-step-tokens", 100, "--max-requests", 16
+            command, host = ekiden(role, model, *flags, "--drain-seconds", 1), Host(hub, place) if hub else None
+            if host:  # UCX would find its way around the network, through shared memory.
+                command = [*host.command, "env", "UCX_TLS=tcp,self", *command, "--host", host.address]
+            add(role, index, command, environment=shared, host=host)
+
+    def having(self, *roles):
+        return [member for member in self.members if member.role in roles]
+
+    async def start(self):
+        for member in self.members:
+            member.start()
+        for member in self.members:
+            await self.await_joining(member)
+        await self.await_whole()
+
+    def stop(self):
+        for member in filter(lambda member: member.process, self.members):
+            member.process.kill()
+            member.process.wait()
+
+    async def get(self, router, route):
+        """The body, or None unless it answers 200."""
+        try:
+            async with self._session.get(router.url + route) as reply:
+                return await (reply.text() if route == "/metrics" else reply.json()) if reply.ok else None
+        except OSError:
+            return None
+
+    async def workers(self, router=None):
+        return (await self.get(router or self.members[1], "/v1/cluster") or {"workers": []})["workers"]
+
+    async def await_joining(self, member):
+        async def joined():
+            assert member.process.poll() is None, f"{member} could not start"
+            if member.role == "router":
+                return await self.get(member, "/ready")
+            member.id = next((one["id"] for one in await self.workers() if one["pid"] == member.process.pid), "")
+            return member.id
+
+        if member.role != "redis":
+            await until(joined, 240, f"{member} has joined")
+        member.healthy = True
+
+    async def await_whole(self):
+        async def whole():
+            views = [await self.workers(router) for router in self.having("router")]
+            links = [sum(not link["refusal"] for one in view for link in one.get("links", ())) for view in views]
+            return links == [8, 8] and list(map(len, views)) == [6, 6]
+
+        await until(whole, 90, "all workers are paired")
+
+    async def is_reserved(self, worker):
+        texts = await asyncio.gather(*(self.get(router, "/metrics") for router in self.having("router")))
+        return any(f'ekiden_reserved{{worker="{worker.id}"}}' in (text or "") for text in texts)
+
+    def departures(self, worker):
+        """How often the first router has dropped it."""
+        return self.members[1].log.read_text().count(f"{worker.id} is gone")
+
+    async def counts(self):
+        """The first router's."""
+        pattern = r'^ekiden_(?:resubmissions_total\{reason="(\w+)"\}|(trials|placements_heard)_total) (\S+)'
+        found = re.findall(pattern, await self.get(self.members[1], "/metrics"), re.MULTILINE)
+        return {reason or name: int(float(value)) for reason, name, value in found}

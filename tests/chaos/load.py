@@ -1,0 +1,75 @@
+"""Streams that a chaos run asks for again and again, and compares with their undisturbed answers."""
+
+import asyncio
+import json
+import time
+from collections import Counter
+
+import aiohttp
+
+from tests.vision import picture, said
+
+
+def catalogue(rng, size):
+    for seed in range(size):
+        parts = ["".join(rng.choices("abcdefgh ", k=rng.choice([5, 70, 150, 400])))]
+        parts += [picture(rng.randint(30, 260), 100, seed + index) for index in range(rng.choice([0, 0, 0, 1, 2]))]
+        yield {
+            "messages": [said(*parts, "?")], "seed": seed, "max_tokens": rng.choice([1, 8, 30, 30, 120]),
+            "n": rng.choice([1, 1, 1, 3]), "top_p": rng.choice([1, 0.9]), "frequency_penalty": rng.choice([0, 0.5]),
+            "repetition_penalty": rng.choice([1, 1.2]), "stop": rng.choice([[], [], ["e", "ab"]]),
+            "priority": rng.choice([0, 0, -1]), "logprobs": True, "top_logprobs": 2, "return_token_ids": True,
+            "stream": True, "deadline_seconds": 240,
+        }  # fmt: skip
+
+
+class LostError(Exception):
+    pass
+
+
+async def ask(session, router, body, times=None):
+    """For each choice: its text, tokens, logprobs and end. `times` gets the time of each chunk."""
+    choices = {}
+    async with session.post(f"{router.url}/v1/chat/completions", json=body) as reply:
+        if not reply.ok:
+            raise LostError(await reply.text())
+        async for line in reply.content:
+            if line.startswith(b"data: [DONE]"):
+                return choices
+            if line.strip():
+                if "error" in (chunk := json.loads(line[6:])):
+                    raise LostError(chunk["error"])
+                (piece,) = chunk["choices"]
+                text, tokens, logprobs, _ = choices.get(piece["index"], ("", [], [], None))
+                text += piece["delta"].get("content") or ""
+                logprobs += piece["logprobs"]["content"]
+                choices[piece["index"]] = text, tokens + piece["token_ids"], logprobs, piece["finish_reason"]
+                if times is not None:
+                    times.append(time.monotonic())
+    raise LostError("the stream ended early")
+
+
+class Load:
+    def __init__(self, fleet, session, rng, answers):
+        self._fleet, self._session, self._rng, self._answers = fleet, session, rng, answers
+        self.outcomes = Counter(same=0, different=0, lost=0, cancelled=0, router_killed=0)
+        self.problems, self.running = [], True
+
+    async def client(self):
+        rng = self._rng
+        while self.running:
+            body, expected = rng.choice(self._answers)
+            router = rng.choice([one for one in self._fleet.having("router") if one.healthy])
+            process, salt = router.process, rng.choice(["", str(rng.random())])
+            try:
+                async with asyncio.timeout(rng.expovariate(3) if rng.random() < 0.15 else None):
+                    answer = await ask(self._session, router, body | {"cache_salt": salt})
+                outcome = "same" if answer == expected else "different"
+            except TimeoutError:
+                outcome = "cancelled"
+            except (LostError, aiohttp.ClientError) as error:
+                await asyncio.sleep(0.5)
+                outcome, answer = "router_killed" if process.poll() == -9 else "lost", error
+            self.outcomes[outcome] += 1
+            if outcome in ("different", "lost"):
+                self.problems.append(f"{time.strftime('%X')} seed {body['seed']} at {router}: {answer!r:.300}")

@@ -1,0 +1,258 @@
+"""Two workers of each role behind one router. A worker that is removed dies, as far as the others can tell."""
+
+import asyncio
+import gc
+import json
+import secrets
+from contextlib import asynccontextmanager
+
+import psutil
+import pytest
+
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import FatalRequestError, UnavailableError
+from ekiden.decode_service.service import DecodeService
+from ekiden.engine.engine import Engine
+from ekiden.kv_transfer.transport import TransferError
+from ekiden.prefill_service.service import PrefillService
+from ekiden.router.admission import Admission
+from ekiden.router.metrics import Metrics
+from ekiden.router.router import Request
+from tests.checkpoints import random_prompt
+from tests.in_one_loop import client_of, joined, until
+from tests.plans import memory_for, plan_for
+
+PROMPT, OTHER = random_prompt(200, seed=0), random_prompt(150, seed=1)
+FIELDS = {"max_tokens": 150, "seed": 0, "logprobs": 2, "ignore_eos": True, "n": 2, "frequency_penalty": 0.5}
+
+
+class Cluster:
+    def __init__(self, router, members, checkpoint, workers):
+        self.router, self.members, self._checkpoint, self.workers = router, members, checkpoint, workers
+
+    def role(self, role):
+        return [worker for worker in self.workers if worker.role == role]
+
+    def count(self, name, **labels):
+        return self.router.metrics.registry.get_sample_value(f"ekiden_{name}", labels)
+
+    async def ask(self, prompt=PROMPT, priority=0, salt=None, **fields):
+        request = Request(
+            "", [prompt], FIELDS | fields, secrets.token_hex() if salt is None else salt, priority=priority
+        )
+        async with self.router.generate(request) as generation:
+            return await generation.whole()
+
+    async def holder(self, role, prompt=PROMPT, generated=0):
+        """The worker that has this prompt, once it is that far."""
+
+        def find():
+            sequences = ((worker, one) for worker in self.role(role) for one in worker.engine.scheduler.running)
+            far = len(prompt) - 1 + generated
+            return next((w for w, one in sequences if one.tokens[:9] == prompt[:9] and len(one.tokens) >= far), None)
+
+        await until(find)
+        return find()
+
+    async def remove(self, worker):
+        self.workers.remove(worker)
+        await self.members.remove(worker)
+        await until(lambda: not worker.engine.scheduler.sequences)
+
+    async def revive(self, dead, wait=True):
+        self.workers.append(worker := type(dead)(self._checkpoint, dead.engine, True))
+        await self.members.add(worker)
+        if wait:
+            await self.paired()
+
+    async def paired(self):
+        fleet, prefills = self.router.fleet, {worker.id for worker in self.role("prefill")}
+        await until(lambda: [link.peers for link in fleet.decodes.values()] == [prefills] * len(self.role("decode")))
+        await until(lambda: fleet.prefills.keys() == prefills)
+
+    async def restart(self, worker):
+        await self.remove(worker)
+        await self.revive(worker)
+
+
+@pytest.fixture(scope="module")
+def start(tiny):
+    checkpoint, settings = Checkpoint(str(tiny)), {"device": "cpu", "max_step_tokens": 100, "max_requests": 4}
+    engines = {
+        service: [
+            Engine(checkpoint, plan_for(tiny, samples, memory=memory_for(tiny, 60, samples, **settings), **settings))
+            for _ in range(2)
+        ]
+        for service, samples in ((PrefillService, False), (DecodeService, True))
+    }
+
+    @asynccontextmanager
+    async def started(count=2):
+        workers = [service(checkpoint, one, True) for service, own in engines.items() for one in own[:count]]
+        async with joined(checkpoint, workers) as (router, members):
+            await (cluster := Cluster(router, members, checkpoint, workers)).paired()
+            yield cluster
+            await until(lambda: not any(worker.status().blocks["held"] or worker.door.ticket for worker in workers))
+            assert cluster.count("sequences") == cluster.count("queued") == 0
+
+    yield started
+    for engine in (engine for own in engines.values() for engine in own):
+        engine.close()
+
+
+async def test_conversations_return_to_the_workers_that_hold_them(start):
+    async with start() as cluster:
+
+        async def converse(seed):
+            tokens = []
+            for turn in range(4):
+                tokens += random_prompt(128, seed=(seed, turn))
+                tokens += (await cluster.ask(tokens, salt="", n=1, max_tokens=64))[0].token_ids
+
+        await asyncio.gather(*map(converse, range(4)))
+        # A turn's last token is never computed, so its last block stays partial.
+        assert cluster.count("cached_tokens_total") == 4 * sum(192 * turn - 64 for turn in (1, 2, 3))
+        assert all(worker.status().counts["handoffs"] for worker in cluster.role("decode"))
+
+
+async def test_requests_wait_for_the_only_worker_to_restart_or_for_their_deadline(start, monkeypatch):
+    async with start(1) as cluster, client_of(cluster.router) as client:
+        expected = await cluster.ask(stop=["zz"])
+        under_way = asyncio.create_task(cluster.ask(stop=["zz"]))
+        await cluster.remove(dead := await cluster.holder("decode", generated=20))
+        await until(lambda: not cluster.router.fleet.ready)
+        new = asyncio.create_task(cluster.ask(stop=["zz"]))
+        late = await client.post("/v1/completions", json={"prompt": "a", "deadline_seconds": 0.3})
+        assert (late.status_code, late.json()["error"]["type"]) == (504, "timeout_error")
+        assert [(await client.get(probe)).status_code for probe in ("/health", "/ready")] == [503, 200]
+        await cluster.revive(dead)
+        assert await under_way == await new == expected
+
+        monkeypatch.setattr("ekiden.router.router.WORKER_WAIT_SECONDS", 0.5)
+        await cluster.remove(cluster.role("decode")[0])
+        with pytest.raises(UnavailableError, match="no decode worker has been up for"):
+            await cluster.ask()
+        assert (await client.get("/ready")).status_code == 503
+
+
+async def test_a_deadline_ends_a_stream_with_an_error(start, hold_up):
+    async with start(1) as cluster, client_of(cluster.router) as client:
+        body = {"prompt": PROMPT, "stream": True, "deadline_seconds": 2, "max_tokens": 1500, "ignore_eos": True}
+        asking = asyncio.create_task(client.post("/v1/completions", json=body))
+        gate = hold_up((await cluster.holder("decode", generated=5)).engine.runner, "launch")
+        last = json.loads((await asking).text.split("data: ")[-1])
+        gate.set()
+        assert last["error"]["message"] == "the deadline of 2 s has passed"
+
+
+async def test_a_full_queue_refuses_and_lower_priorities_go_first(start, hold_up):
+    async with start(1) as cluster, client_of(cluster.router) as client:
+        cluster.router.admission = Admission(7, Metrics())
+        scheduler, order = cluster.role("decode")[0].engine.scheduler, []
+        gate = hold_up(cluster.role("prefill")[0].engine.runner, "launch")
+        first = asyncio.create_task(cluster.ask(n=4))
+        await until(lambda: scheduler.receiving)
+
+        async def ask(priority):
+            await cluster.ask(OTHER, priority, n=1, max_tokens=1)
+            order.append(priority)
+
+        scheduler._free_rows, rows = [], scheduler._free_rows  # So that they all wait, and then go one by one.
+        waiting = [asyncio.create_task(ask(priority)) for priority in (5, -3, 1)]
+        await until(lambda: len(scheduler.waiting) == 6)
+        refused = await client.post("/v1/completions", content="not even read")
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        gate.set()
+        await asyncio.gather(first, *waiting)
+        scheduler._free_rows += rows
+        assert order == [-3, 1, 5]
+
+
+@pytest.mark.parametrize(("seconds", "resubmitted"), [(20, 0), (0, 2)])
+async def test_a_draining_decode_worker_finishes_or_hands_over(start, seconds, resubmitted):
+    async with start() as cluster:
+        expected, asking = await cluster.ask(), asyncio.create_task(cluster.ask())
+        worker = await cluster.holder("decode", generated=10)
+        handoffs = worker.status().counts["handoffs"]
+        await worker.door.drain(seconds)
+        assert await asking == expected
+        assert cluster.count("resubmissions_total", reason="handed_over") == resubmitted
+        await asyncio.gather(*(cluster.ask(max_tokens=1) for _ in range(4)))
+        assert worker.status().counts["handoffs"] == handoffs
+
+
+async def test_a_draining_prefill_worker_finishes_its_loans_and_turns_others_away(start, hold_up):
+    async with start() as cluster:
+        expected = await cluster.ask()
+        gates = [hold_up(worker.engine.runner, "launch") for worker in cluster.role("prefill")]
+        asking = asyncio.create_task(cluster.ask())
+        worker = await cluster.holder("prefill")
+        link = cluster.router.fleet.prefills[worker.id]
+        link.update = lambda status: None  # As if the news were late.
+        draining = asyncio.create_task(worker.door.drain(20))
+        others = asyncio.gather(*(cluster.ask(n=1, max_tokens=1) for _ in range(4)))
+        await until(lambda: cluster.count("resubmissions_total", reason="handed_over"))
+        link.status.draining = True
+        for gate in gates:
+            gate.set()
+        await asyncio.gather(draining, others)
+        assert await asking == expected
+        assert not any(one.status().counts["handoffs_failed"] for one in cluster.role("decode"))
+
+
+@pytest.mark.parametrize("first_role", ["prefill", "decode"])
+async def test_a_request_that_kills_workers_runs_alone_after_two_and_fails_with_the_third(start, first_role):
+    async with start() as cluster, client_of(cluster.router) as client:
+        expected = await cluster.ask(OTHER, max_tokens=400)
+        innocents = asyncio.gather(*(cluster.ask(OTHER, max_tokens=400) for _ in range(2)))
+        poison = asyncio.create_task(client.post("/v1/completions", json={"prompt": PROMPT * 7, "max_tokens": 99}))
+        for role in first_role, first_role, "decode":
+            victim = await cluster.holder(role)
+            if victim.door.ticket:
+                assert len(victim.engine.scheduler.sequences) == 1
+                break
+            await cluster.remove(victim)
+            await cluster.revive(victim, wait=False)
+        assert victim.door.ticket
+        await cluster.remove(victim)
+        reply = await poison
+        assert (reply.status_code, reply.headers["x-should-retry"]) == (500, "false")
+        assert reply.json()["error"]["message"] == str(FatalRequestError())
+        assert await innocents == [expected] * 2
+
+
+async def test_a_request_that_only_saw_two_deaths_is_cleared_by_its_trial(start):
+    async with start() as cluster:
+        expected, asking = await cluster.ask(max_tokens=400), asyncio.create_task(cluster.ask(max_tokens=400))
+        for generated in 10, 30:
+            await cluster.restart(await cluster.holder("decode", generated=generated))
+        assert await asking == expected
+        assert cluster.count("trials_total") >= 1
+
+
+async def test_after_two_failed_handoffs_decode_computes_the_prompt(start):
+    def refuse(*_):
+        raise TransferError("the link is cut")
+
+    async with start(1) as cluster:
+        expected, (decode,) = await cluster.ask(n=1), cluster.role("decode")
+        decode.transport.read = refuse
+        assert await cluster.ask(n=1) == expected
+        assert (decode.status().counts["handoffs_failed"], decode.status().local_prefills["handoffs_failed"]) == (2, 1)
+
+
+async def test_fifty_restarts_of_a_peer_leave_memory_and_descriptors_flat(start, monkeypatch):
+    monkeypatch.setattr("ekiden.core.membership._POLL_SECONDS", 0.01)
+    async with start(1) as cluster:
+        process, samples = psutil.Process(), []
+        for _ in range(6):
+            for _ in range(10):
+                await cluster.restart(cluster.role("prefill")[0])
+                await cluster.ask(OTHER, max_tokens=1)
+            await asyncio.sleep(0.2)
+            gc.collect()
+            samples.append((process.memory_info().rss, process.num_fds()))
+        assert cluster.role("decode")[0].status().counts["handoffs"] == 60
+        (memory, descriptors), (later_memory, later_descriptors) = samples[0], samples[-1]
+        assert later_descriptors <= descriptors + 5
+        assert later_memory - memory < 30 * 2**20

@@ -1,0 +1,104 @@
+from collections import Counter
+from dataclasses import dataclass, field
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.simulate import Simulation
+from ekiden.cache.blocks import BlockPool
+from ekiden.router.placement import Demand, Placement
+from ekiden.router.roster import Roster
+
+KEYS = list(range(100, 130))
+CONVERSATION = Demand(KEYS, 30 * 64 + 1, 4096)
+
+
+@dataclass
+class Worker:
+    id: str
+    peers: set = field(default_factory=set)
+    longest: int = 4096
+
+    def takes(self, length):
+        return length <= self.longest
+
+
+def fleet(size=4, on_placement=lambda *_: None, seed=0):
+    placement, prefills = Placement(on_placement, seed), {f"p{index}" for index in range(size)}
+    for index in range(size):
+        placement.prefills.add(f"p{index}", Worker(f"p{index}"))
+        placement.decodes.add(f"d{index}", Worker(f"d{index}", set(prefills)))
+    return placement
+
+
+def ids(route):
+    return route and [worker and worker.id for worker in route]
+
+
+def test_a_conversation_returns_to_its_workers_until_load_outweighs_that():
+    placement = fleet()
+    placement.decodes.note_blocks("d2", KEYS, [])
+    placement.prefills.note_blocks("p1", KEYS, [])
+    placement.decodes.note_load("d2", 100, 0)
+    placement.prefills.note_load("p1", 25, 0)
+    assert ids(placement.place(CONVERSATION, 0)) == ["d2", "p1"]
+    placement.decodes.note_load("d2", 125, 1)
+    placement.prefills.note_load("p1", 35, 1)
+    assert not {"d2", "p1"} & set(ids(placement.place(CONVERSATION, 1)))
+
+
+def test_a_burst_through_two_routers_is_spread_without_any_report():
+    routers = [fleet(4, lambda *told, own=own: routers[1 - own].note_placement(*told, 0), own) for own in (0, 1)]
+    for _ in range(5):
+        chosen = Counter(id_ for index in range(4) for id_ in ids(routers[index % 2].place(CONVERSATION, 0)))
+        assert list(chosen.values()) == [1] * 8
+
+
+def test_a_report_replaces_only_the_placements_that_it_can_cover():
+    roster = Roster()
+    for id_ in "ab":
+        roster.add(id_, id_)
+    roster.note_load("b", 5, 0)
+    roster.note_placement("a", 10, now=1)
+    firsts = [roster.note_load("a", 0, now) or next(roster.rank([], 1))[0] for now in (1.01, 1.1)]
+    assert firsts == ["b", "a"]
+
+
+def test_only_workers_that_fit_and_have_paired_are_chosen():
+    placement = fleet(2)
+    placement.decodes.members["d0"].longest = 100
+    placement.decodes.members["d1"].peers = {"p0"}
+    only = placement.prefills.members["p0"]
+    assert ids(placement.place(CONVERSATION._replace(avoid=only), 0)) == ["d1", "p0"]
+    with_image = CONVERSATION._replace(encoders={"e"})
+    assert [ids(placement.place(with_image, 0, needed)) for needed in (False, True)] == [["d1", None], None]
+
+
+@given(st.lists(st.tuples(st.integers(0, 11), st.sampled_from("ssssl"), st.lists(st.integers(0, 1), max_size=4))))
+def test_the_roster_follows_each_pool_through_evictions_and_departures(events):
+    roster, pools = Roster(), {}
+    for number, kind, path in events:
+        keys, id_ = [bytes([1, *path[: depth + 1]]) for depth in range(len(path))], str(number)
+        if kind == "l":
+            if pools.pop(id_, None):
+                roster.remove(id_)
+            continue
+        if id_ not in pools:
+            roster.add(id_, None)
+        pool = pools.setdefault(id_, BlockPool(5))
+        with pool.journal() as journal:
+            journal.clear()
+            for block, key in zip(blocks := pool.allocate(len(keys)), keys, strict=True):
+                pool.publish(block, key)
+            pool.release(blocks)
+            roster.note_blocks(id_, *([key for key in journal if journal[key] is state] for state in (True, False)))
+        known = {worker: cached for worker, _, cached in roster.rank(keys, 1)}
+        assert known == {worker: len(pool.match(keys)) for worker, pool in pools.items()}
+
+
+@pytest.mark.parametrize("users", [16, 128])
+def test_chat_on_four_workers_a_role_hits_nine_tenths_of_a_shared_cache_and_stays_balanced(users):
+    by_cost, in_turn = (Simulation(4, 2, round_robin).run(4 * users, 90) for round_robin in (False, True))
+    assert min(by_cost["hits"], by_cost["prefill's hits"]) >= 0.9 > in_turn["prefill's hits"]
+    assert max(by_cost["most prefill load"], by_cost["most decode load"]) <= 1.3

@@ -7,10 +7,11 @@ from ekiden.cache.layout import PAGE_TOKENS
 from ekiden.router.roster import Roster
 from ekiden.scheduler.sequence import decode_load
 
-# At prefill a block to compute costs what a queued one does. At decode a miss costs a transfer and a second copy in
-# the fleet's cache, and loads differ by whole sequences, which a conversation should not move for.
-PREFILL_MISS_COST = 1
-DECODE_MISS_COST = 4
+# In blocks of load. A miss is work for the whole fleet and a second copy in its caches, where a queue is only a delay.
+# Decode's loads differ by whole sequences, which a conversation should not move for.
+PREFILL_MISS_COST, DECODE_MISS_COST = 2, 8
+# Prefill's queues are often empty, and then the first worker to have a system prompt would get all its conversations.
+PREFILL_PAST_COST = 128
 
 
 class Candidate(Protocol):
@@ -56,7 +57,7 @@ class Placement(Generic[Decode, Prefill]):
 
     def _choose_prefill(self, demand: Demand, decode: Decode) -> tuple[str, Prefill, int] | None:
         avoided = None
-        for entry in self.prefills.rank(demand.keys, PREFILL_MISS_COST) if decode.peers else ():
+        for entry in self.prefills.rank(demand.keys, PREFILL_MISS_COST, PREFILL_PAST_COST) if decode.peers else ():
             id_, prefill, _ = entry
             if id_ in decode.peers and prefill.takes(demand.longest) and demand.encoders <= prefill.peers:
                 if prefill is not demand.avoid:

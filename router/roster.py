@@ -1,5 +1,6 @@
 """What a router knows of one role's workers: their loads, and the blocks in their prefix caches."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
@@ -9,6 +10,8 @@ import numpy as np
 Member = TypeVar("Member")
 # A worker's report covers a placement that is this old. Until then the placement counts beside the report.
 REPORT_LAG_SECONDS = 0.05
+# Past work fades over this time. Against a mean below this many blocks, it says little about a worker's share.
+_PAST_SECONDS, _PAST_FLOOR = 60, 256
 
 
 class Roster(Generic[Member]):
@@ -18,7 +21,7 @@ class Roster(Generic[Member]):
         self.members: dict[str, Member] = {}
         self._seats: dict[str, int] = {}
         self._ids: list[str | None] = []
-        self._loads = np.zeros(0)
+        self._loads, self._past, self._faded_at = np.zeros(0), np.zeros(0), 0.0
         self._unreported: dict[str, deque[tuple[float, int]]] = {}
         self._holders: dict[int, int] = {}
         self._keys: dict[str, set[int]] = {}
@@ -27,14 +30,15 @@ class Roster(Generic[Member]):
     def add(self, id_: str, member: Member) -> None:
         if None not in self._ids:
             self._ids.append(None)
-            self._loads = np.append(self._loads, 0)
+            self._loads, self._past = np.append(self._loads, 0), np.append(self._past, 0)
         seat = self._seats[id_] = self._ids.index(None)
-        self._ids[seat], self._loads[seat] = id_, 0
+        self._ids[seat], self._loads[seat], self._past[seat] = id_, 0, self._mean_past()
         self.members[id_], self._unreported[id_], self._keys[id_] = member, deque(), set()
 
     def remove(self, id_: str) -> None:
         self.note_blocks(id_, stored=(), evicted=list(self._keys[id_]))
-        self._ids[self._seats.pop(id_)] = None
+        seat = self._seats.pop(id_)
+        self._ids[seat], self._past[seat] = None, 0
         del self.members[id_], self._unreported[id_], self._keys[id_]
 
     def note_blocks(self, id_: str, stored: Iterable[int], evicted: Iterable[int]) -> None:
@@ -58,13 +62,21 @@ class Roster(Generic[Member]):
         if id_ in self._seats:
             self._unreported[id_].append((now, blocks))
             self._loads[self._seats[id_]] += blocks
+            self._past *= math.exp((self._faded_at - now) / _PAST_SECONDS)
+            self._past[self._seats[id_]], self._faded_at = self._past[self._seats[id_]] + blocks, now
 
-    def rank(self, keys: Sequence[int], miss_cost: float) -> Iterator[tuple[str, Member, int]]:
-        """The workers with their counts of cached blocks, cheapest first. Chance breaks ties, so routers differ."""
-        cached = self._match(keys)
-        for seat in np.argsort(self._loads - miss_cost * cached + self._random.random(len(cached))):
+    def rank(self, keys: Sequence[int], miss_cost: float, past_cost: float = 0) -> Iterator[tuple[str, Member, int]]:
+        """The workers with their counts of cached blocks, cheapest first. Chance breaks ties, so routers differ.
+
+        `past_cost` is what it costs to have had the mean share of the last minute's work.
+        """
+        cached, past = self._match(keys), self._past * (past_cost / (self._mean_past() + _PAST_FLOOR))
+        for seat in np.argsort(self._loads + past - miss_cost * cached + self._random.random(len(cached))):
             if id_ := self._ids[seat]:
                 yield id_, self.members[id_], int(cached[seat])
+
+    def _mean_past(self) -> float:
+        return float(self._past.sum()) / max(1, len(self.members))
 
     def _match(self, keys: Sequence[int]) -> np.ndarray:
         seats = len(self._ids)

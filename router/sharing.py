@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import orjson
 
-from ekiden.core.membership import RedisMembership
+from ekiden.core.membership import RedisMembership, raise_if_cancelled
 
 # Redis has one set of channels for all its databases. Other fleets' workers are unknown here, and so ignored.
 _CHANNEL = "ekiden:placements"
@@ -47,6 +47,7 @@ class SharedPlacements:
             async with redis.tolerating_outage("others' placements are unknown") as client, client.pubsub() as channel:
                 await channel.subscribe(_CHANNEL)
                 while True:
+                    raise_if_cancelled()
                     if not (message := await channel.get_message(timeout=_RETRY_SECONDS)):
                         await channel.ping()  # Finds a connection that died in silence.
                     elif message["type"] == "message" and (news := orjson.loads(message["data"]))[0] != self._id:

@@ -130,7 +130,8 @@ class Cluster:
 
     def assert_no_fallback(self):
         assert {name: self.total(name) for name in FALLBACKS} == dict.fromkeys(FALLBACKS, 0)
-        assert not any(worker["local_prefill_reasons"]["no_prefill_worker"] for worker in self.workers("decode"))
+        for worker in self.workers("decode"):
+            assert worker["local_prefills"] == worker["local_prefill_reasons"]["short"]
 
 
 class ByHand(Cluster):
@@ -140,18 +141,17 @@ class ByHand(Cluster):
         super().__init__()
         self._stack, self._folder, self._model, self._redis_server = stack, folder, model, redis_server
         self.redis_port = free_port()
+        self.redis_url = f"redis://127.0.0.1:{self.redis_port}"
         self.log = folder / "all.log"
 
-    def start_redis(self):
-        options = ["--port", str(self.redis_port), "--bind", "127.0.0.1", "--save", "", "--dir", self._folder]
-        return self._stack.enter_context(started([self._redis_server, *options], self.log))
+    def start_redis(self, *more):
+        options = "--port", self.redis_port, "--bind", "127.0.0.1", "--save", "", "--dir", self._folder, *more
+        return self._stack.enter_context(started([self._redis_server, *map(str, options)], self.log))
 
-    def start(self, role, *flags, model=None):
+    def start(self, role, *flags, model=None, **environment):
         own = self.flags if role == "router" else ("--device", "cpu", "--memory", "700MiB")
         command = ekiden(role, model or self._model, *own, *flags)
-        return self._stack.enter_context(
-            started(command, self.log, EKIDEN_REDIS=f"redis://127.0.0.1:{self.redis_port}")
-        )
+        return self._stack.enter_context(started(command, self.log, **{"EKIDEN_REDIS": self.redis_url} | environment))
 
     def links(self):
         return [link for worker in self.workers("decode") for link in worker["links"]]

@@ -91,9 +91,16 @@ class RedisMembership:
             if cost == _MEMBERS_COST and cost in self._failing:
                 log.info("Redis is back")
             self._failing.discard(cost)
+        raise_if_cancelled()
 
 
 Membership = FixedMembership | RedisMembership
+
+
+def raise_if_cancelled() -> None:
+    """redis-py sends under `asyncio.wait_for`, which before Python 3.12 can swallow a cancellation."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError
 
 
 def open_membership(directory: Directory) -> Membership:

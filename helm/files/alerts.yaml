@@ -18,7 +18,7 @@ groups:
           summary: "{{ $labels.instance }} gives no metrics. It is still loading its model, or it keeps failing."
       - alert: EkidenRequestsFail
         expr: |
-          sum by (job) (rate(ekiden_errors_total{job="ekiden", cause!="invalid"}[5m]))
+          sum by (job) (rate(ekiden_errors_total{job="ekiden", cause!~"invalid|deadline"}[5m]))
             > 0.05 * sum by (job) (rate(ekiden_requests_total{job="ekiden"}[5m]))
         for: 5m
         labels: {severity: critical}
@@ -57,6 +57,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Decode workers compute long prompts themselves, as they have no prefill worker.
+      - alert: EkidenRequestKillsWorkers
+        expr: sum by (job) (increase(ekiden_errors_total{job="ekiden", cause="fatal"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A worker died while it ran one request alone. Its last log says how.
       - alert: EkidenBitsDiffer
         expr: sum by (job) (increase(ekiden_foreign_resumptions_total{job="ekiden"}[15m])) > 0
         labels: {severity: info}

@@ -51,10 +51,10 @@ spec:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 50051}
           lifecycle:
-            # The pod has left its Service by now, and its requests finish while SIGTERM is held back.
+            # SIGTERM closes the ports, so the pod must first have left its Service.
             preStop:
               exec:
-                command: [sleep, {{ sub $.Values.terminationGracePeriodSeconds 10 | quote }}]
+                command: [sleep, "5"]
           {{- end }}
           env:
             {{- include "ekiden.roleEnv" (list $ $role) | trim | nindent 12 }}
@@ -65,7 +65,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: {{ div (add $.Values.startupSeconds 4) 5 }}
           readinessProbe:
-            httpGet: {path: /health, port: {{ $probed }}}
+            httpGet: {path: {{ $worker | ternary "/health" "/ready" }}, port: {{ $probed }}}
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:

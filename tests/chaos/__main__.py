@@ -26,14 +26,17 @@ CLIENTS, FAULTS_AT_ONCE, LONGEST_SECONDS = 12, 2, 3 * 3600
 
 
 async def disturb(fleet, faults, rng, kinds, count, done):
-    """Kinds and victims come round in seeded orders, so that even a short run has each kind."""
+    """Kinds come round in seeded orders, so that even a short run has each kind."""
     under_way, order = set(), []
     while sum(done.values()) < count:
         await asyncio.sleep(rng.uniform(0.2, 2))
         for member in fleet.members:
             assert not member.healthy or member.process.poll() is None, f"{member} has ended by itself"
         kind = (order := order or rng.sample(kinds, len(kinds)))[-1]
-        if victims := [member for member in faults.victims(kind) if member.healthy]:
+        victims = [member for member in faults.victims(kind) if member.healthy]
+        if kind == "kill" and not done[kind]:  # The one fault that no run may lack.
+            victims = [member for member in victims if member.role == "decode"]
+        if victims:
             victim = rng.choices(victims, [3 if member.role == "decode" else 1 for member in victims])[0]
             print(time.strftime("%X"), order.pop(), victim, file=sys.stderr)
             done[kind] += 1

@@ -57,6 +57,14 @@ def test_a_cancelled_call_frees_its_blocks(cluster, channel):
     assert cluster.total("eager_steps") - steps < 1000
 
 
+def test_a_deadline_ends_the_work(cluster, channel):
+    request = api.GenerateRequest(prompt="a", sampling={"ignore_eos": True, "n": 32}, priority=-1)
+    with pytest.raises(grpc.RpcError) as caught:
+        list(InferenceStub(channel).Generate(request, timeout=0.3))
+    assert caught.value.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+    cluster.assert_idle()
+
+
 @pytest.mark.parametrize("service", ["", "ekiden.v1.Inference"])
 def test_health(channel, service):
     reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service))

@@ -3,12 +3,14 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
+import torch
 
 from ekiden import LLM
 from tests.checkpoints import random_prompt
-from tests.servers import bits, bits_in_process, served
+from tests.servers import bits, bits_in_process, served, wait_for
 
 pytestmark = pytest.mark.gpu
 FIELDS = {"max_tokens": 70, "seed": 3, "top_p": 0.95, "logprobs": 2, "n": 2}
@@ -51,6 +53,36 @@ def test_a_killed_worker_comes_back_to_the_shared_weights(expected, on_gpu, role
     handoffs = on_gpu.total("handoffs")
     assert ask(on_gpu, PROMPTS[-1], salt=role) == expected[-1]
     assert on_gpu.total("handoffs") == handoffs + 1
+
+
+def test_killed_workers_change_no_stream_and_leave_no_memory_behind(expected, checkpoint, tmp_path):
+    def kill(worker):
+        os.kill(worker["pid"], signal.SIGKILL)
+        cluster.await_replacement(worker, workers=3)
+
+    def used_bytes():
+        free, total = torch.cuda.mem_get_info()
+        return total - free
+
+    with served(checkpoint("qwen3-8b-layers"), tmp_path, "--memory", "8GiB", "--decode", 2, device="cuda") as cluster:
+        with ThreadPoolExecutor(len(PROMPTS)) as clients:
+            answers = clients.map(lambda prompt: ask(cluster, prompt), PROMPTS * 4)
+            kill(wait_for(lambda: next((one for one in cluster.workers("decode") if one["running"] > 4), None)))
+            assert list(answers) == expected * 4
+        assert cluster.metrics()("ekiden_resubmissions_total", reason="worker_lost") > 0
+
+        used = []
+        for life in range(6):
+            handoffs = cluster.total("handoffs")
+            with ThreadPoolExecutor(4) as clients:  # So that both decode workers map the new pool.
+                salts = [f"{life} {index}" for index in range(4)]
+                assert list(clients.map(partial(ask, cluster, PROMPTS[-1]), salts)) == [expected[-1]] * 4
+            assert cluster.total("handoffs") == handoffs + 4
+            used.append(used_bytes())
+            if life < 5:
+                kill(*cluster.workers("prefill"))
+        assert max(used) - used[0] < 2**28
+        cluster.assert_idle()
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3-layers", "glm-layers", "nemotron-h-layers"])

@@ -1,11 +1,17 @@
 """Services started by hand, which find each other in a real Redis."""
 
+import asyncio
+import json
 import os
 import signal
+import time
 from contextlib import ExitStack
 
 import pytest
 
+from ekiden.core.membership import RedisMembership, follow
+from ekiden.router.sharing import SharedPlacements
+from tests.certificates import write_certificates
 from tests.checkpoints import random_prompt, write_checkpoint
 from tests.servers import ByHand, bits, bits_in_process, free_port, wait_for
 
@@ -43,9 +49,9 @@ def test_services_start_in_any_order_and_outlive_redis_and_each_other(by_hand, l
     server.kill()
     server.wait()
     assert ask() == (2, 1)
-    wait_for(lambda: by_hand.log.read_text().count("Redis cannot be used") == 2 + 3)
+    wait_for(lambda: by_hand.log.read_text().count("so the known workers are kept") == 3)
     by_hand.start_redis()
-    wait_for(lambda: by_hand.log.read_text().count("Redis is back") == 2 + 3)
+    wait_for(lambda: by_hand.log.read_text().count("Redis is back") == 3)
     wait_for(lambda: by_hand.registered("prefill") == by_hand.registered("decode") == 1)
 
     (first_life,) = by_hand.workers("prefill")
@@ -62,6 +68,28 @@ def test_services_start_in_any_order_and_outlive_redis_and_each_other(by_hand, l
     assert decode.wait() == 0
     assert by_hand.registered("decode") == 0
     wait_for(lambda: by_hand.health() == 503)
+
+
+def test_redis_over_tls_idle_links_and_a_router_that_drains(by_hand, llm, program, tmp_path):
+    tls = write_certificates(program("openssl"), tmp_path / "tls")
+    files = "--tls-cert-file", tls / "tls.crt", "--tls-key-file", tls / "tls.key", "--tls-auth-clients", "no"
+    by_hand.start_redis("--port", 0, "--tls-port", by_hand.redis_port, *files, "--requirepass", "open sesame")
+    by_hand.redis_url = f"rediss://:open%20sesame@127.0.0.1:{by_hand.redis_port}?ssl_ca_certs={tls / 'ca.crt'}"
+    router = by_hand.start("router")
+    by_hand.start("decode")
+    wait_for(lambda: by_hand.health() == 200)
+    time.sleep(10)  # With its default settings, gRPC would hang up after three pings on an idle stream.
+    assert "is gone" not in by_hand.log.read_text()
+
+    fields = FIELDS | {"max_tokens": 400, "ignore_eos": True}
+    body = fields | {"prompt": "a", "stream": True, "return_token_ids": True}
+    with by_hand.http.stream("POST", "/v1/completions", json=body) as reply:
+        router.terminate()
+        *chunks, last = (line.removeprefix("data: ") for line in reply.iter_lines() if line)
+    tokens = [token for chunk in chunks for token in json.loads(chunk)["choices"][0]["token_ids"]]
+    assert (tokens, last) == (bits_in_process(llm, "a", **fields)[0][0], "[DONE]")
+    assert router.wait(20) == 0
+    assert "sesame" not in by_hand.log.read_text()
 
 
 def test_only_like_pairs_with_like(by_hand, checkpoint, tmp_path):
@@ -82,3 +110,20 @@ def test_only_like_pairs_with_like(by_hand, checkpoint, tmp_path):
     by_hand.complete(random_prompt(100))  # A refused worker's short context does not count.
     (decode,) = by_hand.workers("decode")
     assert (decode["handoffs"], decode["local_prefill_reasons"]["no_prefill_worker"]) == (0, 1)
+
+
+@pytest.mark.parametrize("task", ["follow", "share"])
+async def test_talking_to_redis_can_be_cancelled_at_any_moment(by_hand, task):
+    by_hand.start_redis()
+    membership = RedisMembership(by_hand.redis_url)
+    async with membership.register("decode", "nowhere"):
+        while not await membership.addresses("decode"):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+    for turns in range(60):
+        work = follow(membership, "prefill", None) if task == "follow" else SharedPlacements().run(membership, None)
+        running = asyncio.create_task(work)
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        running.cancel()
+        await asyncio.wait([running], timeout=5)
+        assert running.cancelled()

@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from ekiden.core.checkpoint import Checkpoint
-from ekiden.core.errors import InvalidRequestError, OverloadedError, UnavailableError
+from ekiden.core.errors import FatalRequestError, InvalidRequestError, OverloadedError, UnavailableError
 from ekiden.core.settings import EngineSettings
 from ekiden.decode_service.service import DecodeService
 from ekiden.encoder_service import cache, service
@@ -206,7 +206,7 @@ async def test_an_image_waits_for_a_prefill_worker_as_decode_never_computes_it(s
         assert not any(trio.decode.status().local_prefills.values())
 
 
-async def test_a_full_queue_and_a_missing_encoder_are_refused_at_once(started, hold_up, monkeypatch):
+async def test_a_full_queue_is_refused_and_a_missing_encoder_is_not_awaited_for_ever(started, hold_up, monkeypatch):
     monkeypatch.setattr(service, "MAX_QUEUED_IMAGES", 1)
     async with started() as trio:
         gate, asking = hold_up(service, "decode_picture"), asyncio.create_task(trio.ask(FILES[0]))
@@ -217,8 +217,23 @@ async def test_a_full_queue_and_a_missing_encoder_are_refused_at_once(started, h
         await asking
         await trio.members.remove(trio.encoder)
         await until(lambda: not trio.router.fleet.encoders)
-        with pytest.raises(UnavailableError, match="no encoder is up"):
+        monkeypatch.setattr("ekiden.router.router.WORKER_WAIT_SECONDS", 0.3)
+        with pytest.raises(UnavailableError, match="no encoder worker has been up for"):
             await trio.ask(FILES[0])
+
+
+async def test_an_image_that_kills_encoders_is_tried_alone_and_then_refused(started, hold_up):
+    async with started() as trio:
+        gate, asking = hold_up(service, "decode_picture"), asyncio.create_task(trio.ask(FILES[0]))
+        for alone in False, False, True:
+            await until(lambda: trio.encoder.status().waiting)
+            assert bool(trio.encoder.door.ticket) is alone
+            await trio.members.remove(trio.encoder)
+            trio.encoder = EncoderService(started.model, trio.encoder.runner, True)
+            await trio.members.add(trio.encoder)
+        with pytest.raises(FatalRequestError):
+            await asking
+        gate.set()
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode", "encoder"])

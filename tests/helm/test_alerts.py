@@ -32,6 +32,7 @@ FAULTS = [
     ("EkidenWorkersDoNotPair", {"ekiden_worker_links_refused{}": ONE}),
     ("EkidenHandoffsFail", {"ekiden_worker_handoffs_failed_total{}": RISING}),
     ("EkidenPrefillMissing", {'ekiden_workers{role="prefill"}': "1x9 0x50"}),
+    ("EkidenRequestKillsWorkers", {'ekiden_errors_total{cause="fatal"}': "0x54 1x5"}),
     ("EkidenBitsDiffer", {"ekiden_foreign_resumptions_total{}": "0x54 1x5"}),
 ]
 

@@ -40,11 +40,11 @@ def test_a_conversation_returns_to_its_workers_until_load_outweighs_that():
     placement = fleet()
     placement.decodes.note_blocks("d2", KEYS, [])
     placement.prefills.note_blocks("p1", KEYS, [])
-    placement.decodes.note_load("d2", 100, 0)
-    placement.prefills.note_load("p1", 25, 0)
+    placement.decodes.note_load("d2", 230, 0)
+    placement.prefills.note_load("p1", 55, 0)
     assert ids(placement.place(CONVERSATION, 0)) == ["d2", "p1"]
-    placement.decodes.note_load("d2", 125, 1)
-    placement.prefills.note_load("p1", 35, 1)
+    placement.decodes.note_load("d2", 245, 1)
+    placement.prefills.note_load("p1", 65, 1)
     assert not {"d2", "p1"} & set(ids(placement.place(CONVERSATION, 1)))
 
 
@@ -97,7 +97,7 @@ def test_the_roster_follows_each_pool_through_evictions_and_departures(events):
         assert known == {worker: len(pool.match(keys)) for worker, pool in pools.items()}
 
 
-@pytest.mark.parametrize("users", [16, 128])
+@pytest.mark.parametrize("users", [8, 128])
 def test_chat_on_four_workers_a_role_hits_nine_tenths_of_a_shared_cache_and_stays_balanced(users):
     by_cost, in_turn = (Simulation(4, 2, round_robin).run(4 * users, 90) for round_robin in (False, True))
     assert min(by_cost["hits"], by_cost["prefill's hits"]) >= 0.9 > in_turn["prefill's hits"]

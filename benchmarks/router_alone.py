@@ -18,6 +18,7 @@ import uvloop
 from servers import Server, free_port, measure
 
 from ekiden.bench.workloads import Workload
+from ekiden.core.access import Access
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.rpc import PROTOCOL_VERSION, make_server
 from ekiden.core.sampling import Sampling
@@ -68,7 +69,7 @@ class PretendDecode:
                 for (id_, sequence), token in zip(list(running.items()), tokens, strict=True):
                     sequence.tokens.append(token)
                     if len(sequence.tokens) == 1:
-                        outbox.start(id_, cached_tokens=0)
+                        outbox.start(id_, sequence)
                     outbox.tokens(id_, sequence, len(sequence.tokens) - 1)
                     if not sequence.wanted:
                         outbox.end(id_, "length")
@@ -103,7 +104,7 @@ def main() -> None:
     checkpoint, port = Checkpoint(arguments.model), free_port()
     streams = Workload(CLIENTS, CLIENTS, prompt_tokens=128, output_tokens=arguments.offered * 10 // CLIENTS)
     address = f"unix-abstract:ekiden-pretend-{secrets.token_hex(8)}"
-    options = RouterOptions(checkpoint, {"prefill": [], "decode": [address]}, "127.0.0.1", port, 0)
+    options = RouterOptions(checkpoint, {"prefill": [], "decode": [address]}, Access(), "127.0.0.1", port, 0)
 
     processes = multiprocessing.get_context("spawn")
     ready = processes.Event()

@@ -32,6 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="needs 18 GB")
     parser.add_argument("--vision", action="store_true", help="Qwen3-VL-8B's shape instead")
+    parser.add_argument("--tokenizer", help="a real one's name or folder, which grammars need")
     arguments = parser.parse_args()
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -43,6 +44,9 @@ def main() -> None:
         else:
             model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3", **TEXT), dtype=torch.bfloat16)
     model.save_pretrained(arguments.folder, max_shard_size="4GB")
+    if arguments.tokenizer:
+        PreTrainedTokenizerFast.from_pretrained(arguments.tokenizer).save_pretrained(arguments.folder)
+        return
 
     # Every id has text, so that every token reaches the client as a chunk.
     words = [f"t{id_}" for id_ in range(TEXT["vocab_size"])]

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from ekiden.core.sampling import TokenLogprobs
 from ekiden.protos.internal_pb2 import Outputs
 from ekiden.scheduler.sequence import Sequence
 
@@ -21,10 +22,14 @@ class Outbox:
         outputs, self._outputs = self._outputs, Outputs()
         return outputs
 
-    def start(self, id_: int, cached_tokens: int, prefill_seconds: float = 0.0, transfer_seconds: float = 0.0) -> None:
+    def start(self, id_: int, sequence: Sequence, prefill_seconds: float = 0.0, transfer_seconds: float = 0.0) -> None:
         """Before a sequence's first tokens."""
         self._outputs.starts.add(
-            id=id_, cached_tokens=cached_tokens, prefill_seconds=prefill_seconds, transfer_seconds=transfer_seconds
+            id=id_,
+            cached_tokens=sequence.cached,
+            prefill_seconds=prefill_seconds,
+            transfer_seconds=transfer_seconds,
+            prompt_logprobs=map(_to_proto, sequence.prompt_logprobs),
         )
 
     def end(self, id_: int, reason: str) -> None:
@@ -36,9 +41,11 @@ class Outbox:
         outputs = self._outputs
         for index in range(start - len(sequence.tokens), 0):
             if sequence.logprobs:
-                logprob, top = sequence.logprobs[index]
-                entry = Outputs.Logprobs(logprob=logprob, top_ids=top.keys(), top_logprobs=top.values())
-                outputs.logprobs[len(outputs.ids)].CopyFrom(entry)
+                outputs.logprobs[len(outputs.ids)].CopyFrom(_to_proto(sequence.logprobs[index]))
             outputs.ids.append(id_)
             outputs.tokens.append(sequence.tokens[index])
         self._filled.set()
+
+
+def _to_proto(entry: TokenLogprobs) -> Outputs.Logprobs:
+    return Outputs.Logprobs(logprob=entry.logprob, top_ids=entry.top.keys(), top_logprobs=entry.top.values())

@@ -10,6 +10,7 @@ from functools import partial
 import grpc
 
 from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import InvalidRequestError
 from ekiden.core.images import PromptImage
 from ekiden.core.membership import Membership, follow
 from ekiden.core.sampling import Sampling
@@ -35,7 +36,7 @@ class DecodeService(EngineWorker):
         self.peers = Peers(self.transport, self.fingerprint, self.announce)
         self._layout = engine.plan.budget.layout
         self._counts = Counter(handoffs=0, handoffs_failed=0, blocks_received=0)
-        self._local_prefills = Counter(short=0, no_prefill_worker=0, handoffs_failed=0, alone=0)
+        self._local_prefills = Counter(short=0, no_prefill_worker=0, handoffs_failed=0, alone=0, prompt_logprobs=0)
         self._handoff_seconds = 0.0
 
     @property
@@ -101,6 +102,7 @@ class DecodeService(EngineWorker):
                 with self.door.visit(send_away):
                     await self._serve(submit, sequence, outbox)
         finally:
+            sequence.state = State.ENDED  # Also if the scheduler never had it, or its siblings would wait for ever.
             if unwanted:  # Only now, so that no token follows.
                 outbox.end(submit.id, "handed_over")
 
@@ -114,18 +116,27 @@ class DecodeService(EngineWorker):
             if len(sequence.tokens) > told:
                 if told == submitted:
                     computing = received.computing_seconds + time.monotonic() - sequence.started
-                    outbox.start(submit.id, sequence.cached, computing, received.seconds_since_computed)
+                    outbox.start(submit.id, sequence, computing, received.seconds_since_computed)
                 outbox.tokens(submit.id, sequence, told)
                 told = len(sequence.tokens)
             if sequence.end_reason:
                 outbox.end(submit.id, sequence.end_reason)
 
+        if grammar := submit.sampling.grammar:
+            generated = sequence.tokens[sequence.prompt_length :]
+            try:
+                sequence.matcher = await asyncio.to_thread(self.engine.grammars.matcher, grammar, generated)
+            except InvalidRequestError:
+                outbox.end(submit.id, "grammar_failed")
+                return
         with self.loop.hold(sequence, report):
             await self.loop.until(sequence, lambda: sequence.state is not State.WAITING)
             if sequence.state is State.RECEIVING:
                 if not (pulled := await self._receive(submit, sequence, outbox)):
                     return
                 received = pulled
+            elif submit.sampling.HasField("prompt_logprobs"):
+                self._local_prefills["prompt_logprobs"] += 1
             elif not sequence.forked:
                 short = submitted - 1 - sequence.cached < self._layout.page_tokens
                 told_to = "alone" if submit.ticket else "handoffs_failed" if submit.after_failures else ""
@@ -173,9 +184,12 @@ class DecodeService(EngineWorker):
 
 
 def _to_sequence(submit: Submit, sibling: Sequence | None) -> Sequence:
-    sampling = Sampling(*(getattr(submit.sampling, name) for name in Sampling._fields))._replace(
-        stop_token_ids=tuple(submit.sampling.stop_token_ids),
-        logprobs=submit.sampling.logprobs if submit.sampling.HasField("logprobs") else None,
+    own = submit.sampling
+    sampling = Sampling(*(getattr(own, name) for name in Sampling._fields))._replace(
+        stop_token_ids=tuple(own.stop_token_ids),
+        logprobs=own.logprobs if own.HasField("logprobs") else None,
+        prompt_logprobs=own.prompt_logprobs if own.HasField("prompt_logprobs") else None,
+        logit_bias=tuple(own.logit_bias.items()),
     )
     return Sequence(
         list(submit.tokens),

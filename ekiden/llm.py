@@ -11,8 +11,9 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.constraints import bundle
 from ekiden.core.detokenizer import Detokenizer
-from ekiden.core.errors import EkidenError, InvalidRequestError
+from ekiden.core.errors import EkidenError, GrammarFailedError, InvalidRequestError
 from ekiden.core.request import ModelLimits, parse_params, plan_choices
 from ekiden.core.sampling import FinishReason, SamplingParams, TokenLogprobs
 from ekiden.core.settings import EngineSettings
@@ -88,7 +89,8 @@ class LLM:
             ids = self._encode(prompt)
             results.append(Result(prompt, ids, []))
             first = None
-            for sampling in plan_choices(ids, own, self._limits):
+            grammar = bundle(own.structured_outputs.to_lark()) if own.structured_outputs else ""
+            for sampling in plan_choices(ids, own, self._limits, grammar=grammar):
                 sequence = Sequence(list(ids), len(ids), sampling, sibling=first)
                 first = first or sequence
                 results[-1].outputs.append(Completion(logprobs=None if own.logprobs is None else []))
@@ -124,6 +126,9 @@ class LLM:
 
 def _run(engine: Engine, active: dict[Sequence, tuple[Completion, Detokenizer]], bar: Progress) -> None:
     scheduler, task = engine.scheduler, bar.add_task("Generating", total=len(active))
+    for sequence in active:
+        if sequence.sampling and sequence.sampling.grammar:
+            sequence.matcher = engine.grammars.matcher(sequence.sampling.grammar)
     try:
         for sequence in active:
             scheduler.add(sequence)
@@ -132,6 +137,8 @@ def _run(engine: Engine, active: dict[Sequence, tuple[Completion, Detokenizer]],
             if engine.in_flight:
                 engine.collect()
             for sequence in filter(active.__contains__, scheduler.take_changed()):
+                if sequence.end_reason == "grammar_failed":
+                    raise GrammarFailedError
                 if sequence.end_reason == "preempted":
                     again = sequence.resubmitted()
                     active[again] = active.pop(sequence)

@@ -16,7 +16,11 @@ image:
 
 hfToken: ""
 apiKey: ""
-existingSecrets: {} # hfToken, apiKey or redisUrl, each as {name, key}.
+clusterSecret: "" # Without which workers refuse a call. By default Redis's URL, with its password.
+existingSecrets: {} # hfToken, apiKey, clusterSecret or redisUrl, each as {name, key}.
+tls: # `secret` names a TLS Secret of your own. Without one, the chart makes certificates.
+  gateway: {enabled: false, secret: ""}
+  workers: {enabled: false, secret: ""}
 
 env: {} # For routers and workers. A role's own env wins.
 modelCache:
@@ -66,6 +70,7 @@ encoder:
 redis:
   url: "" # Your own Redis, in place of the bundled one.
   password: "" # Of the bundled one. Generated if empty.
+  caSecret: "" # A Secret that is mounted at /tls/redis, for the URL's ssl_ca_certs.
   image: redis:7.4-alpine
   resources:
     requests: {cpu: 50m, memory: 64Mi}

@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 import grpc
 
 from ekiden.cache.blocks import SPARE_BLOCK
-from ekiden.core.rpc import differences, open_channel
+from ekiden.core.rpc import differences
 from ekiden.kv_transfer.handoff import Handoff, Peer
 from ekiden.kv_transfer.transport import RemotePool, TransferError, Transport
 from ekiden.protos.internal_pb2 import Empty, Link, PeerInfo
@@ -38,20 +38,18 @@ class Peers:
         self.links: dict[str, Link] = {}
         self._transport, self._fingerprint, self._on_change = transport, fingerprint, on_change
 
-    async def attend(self, address: str) -> None:
-        """Pair with the process at this address, for as long as it lives."""
-        async with open_channel(address) as channel:
-            stub = LenderStub(channel)
-            lifetime = stub.Pair(Empty())
-            with suppress(grpc.aio.AioRpcError):
-                info = await lifetime.read()
-                if info is grpc.aio.EOF or info.id in self.links:
-                    return
-                try:
-                    await self._stay_paired(stub, info, lifetime)
-                finally:
-                    self.links.pop(info.id, None)
-                    self._on_change()
+    async def attend(self, channel: grpc.aio.Channel) -> None:
+        """Pair with the process at the other end, for as long as it lives."""
+        stub = LenderStub(channel)
+        lifetime = stub.Pair(Empty())
+        info = await lifetime.read()
+        if info is grpc.aio.EOF or info.id in self.links:
+            return
+        try:
+            await self._stay_paired(stub, info, lifetime)
+        finally:
+            self.links.pop(info.id, None)
+            self._on_change()
 
     async def _stay_paired(self, stub: LenderStub, info: PeerInfo, lifetime: grpc.aio.Call) -> None:
         if refusal := differences(self._fingerprint, info.fingerprint):

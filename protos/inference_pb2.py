@@ -24,29 +24,47 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x65kiden/protos/inference.proto\x12\tekiden.v1\"\xc3\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x03 \x03(\r\x12$\n\x08messages\x18\x04 \x03(\x0b\x32\x12.ekiden.v1.Message\x12+\n\x08sampling\x18\x05 \x01(\x0b\x32\x19.ekiden.v1.SamplingParams\x12\x12\n\ncache_salt\x18\x06 \x01(\t\x12\x10\n\x08priority\x18\x07 \x01(\x11\"H\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x1e\n\x05parts\x18\x03 \x03(\x0b\x32\x0f.ekiden.v1.Part\"D\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x0f\n\x05image\x18\x02 \x01(\x0cH\x00\x12\x13\n\timage_url\x18\x03 \x01(\tH\x00\x42\x06\n\x04kind\"\xaa\x04\n\x0eSamplingParams\x12\x0e\n\x01n\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x03 \x01(\rH\x02\x88\x01\x01\x12\x18\n\x0btemperature\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x05 \x01(\x05H\x04\x88\x01\x01\x12\x12\n\x05top_p\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x12\n\x05min_p\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\n \x01(\x01H\t\x88\x01\x01\x12\x11\n\x04seed\x18\x0b \x01(\x03H\n\x88\x01\x01\x12\x0c\n\x04stop\x18\x0c \x03(\t\x12\x16\n\x0estop_token_ids\x18\r \x03(\r\x12\x17\n\nignore_eos\x18\x0e \x01(\x08H\x0b\x88\x01\x01\x12\x15\n\x08logprobs\x18\x0f \x01(\rH\x0c\x88\x01\x01\x42\x04\n\x02_nB\r\n\x0b_max_tokensB\r\n\x0b_min_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x07\n\x05_seedB\r\n\x0b_ignore_eosB\x0b\n\t_logprobs\"\xbf\x01\n\x10GenerateResponse\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12*\n\x08logprobs\x18\x04 \x03(\x0b\x32\x18.ekiden.v1.TokenLogprobs\x12.\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x17.ekiden.v1.FinishReason\x12\x1f\n\x05usage\x18\x06 \x01(\x0b\x32\x10.ekiden.v1.Usage\"M\n\rTokenLogprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x15\n\rtop_token_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32R\n\tInference\x12\x45\n\x08Generate\x12\x1a.ekiden.v1.GenerateRequest\x1a\x1b.ekiden.v1.GenerateResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x65kiden/protos/inference.proto\x12\tekiden.v1\"\xff\x02\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x03 \x03(\r\x12$\n\x08messages\x18\x04 \x03(\x0b\x32\x12.ekiden.v1.Message\x12+\n\x08sampling\x18\x05 \x01(\x0b\x32\x19.ekiden.v1.SamplingParams\x12\x12\n\ncache_salt\x18\x06 \x01(\t\x12\x10\n\x08priority\x18\x07 \x01(\x11\x12\x1e\n\x05tools\x18\x08 \x03(\x0b\x32\x0f.ekiden.v1.Tool\x12*\n\x0btool_choice\x18\t \x01(\x0b\x32\x15.ekiden.v1.ToolChoice\x12\x1c\n\x14\x63hat_template_kwargs\x18\n \x01(\t\x12\x1e\n\x16\x63ontinue_final_message\x18\x0b \x01(\x08\x12\x1c\n\x0fprompt_logprobs\x18\x0c \x01(\rH\x00\x88\x01\x01\x42\x12\n\x10_prompt_logprobs\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"\x92\x01\n\nToolChoice\x12(\n\x04mode\x18\x01 \x01(\x0e\x32\x1a.ekiden.v1.ToolChoice.Mode\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0b\x61t_most_one\x18\x03 \x01(\x08\"7\n\x04Mode\x12\r\n\tMODE_AUTO\x10\x00\x12\r\n\tMODE_NONE\x10\x01\x12\x11\n\rMODE_REQUIRED\x10\x02\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"\x9a\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x1e\n\x05parts\x18\x03 \x03(\x0b\x32\x0f.ekiden.v1.Part\x12\x11\n\treasoning\x18\x04 \x01(\t\x12\'\n\ntool_calls\x18\x05 \x03(\x0b\x32\x13.ekiden.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x06 \x01(\t\"D\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x0f\n\x05image\x18\x02 \x01(\x0cH\x00\x12\x13\n\timage_url\x18\x03 \x01(\tH\x00\x42\x06\n\x04kind\"\xd4\x05\n\x0eSamplingParams\x12\x0e\n\x01n\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x03 \x01(\rH\x02\x88\x01\x01\x12\x18\n\x0btemperature\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x05 \x01(\x05H\x04\x88\x01\x01\x12\x12\n\x05top_p\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x12\n\x05min_p\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\n \x01(\x01H\t\x88\x01\x01\x12\x11\n\x04seed\x18\x0b \x01(\x03H\n\x88\x01\x01\x12\x0c\n\x04stop\x18\x0c \x03(\t\x12\x16\n\x0estop_token_ids\x18\r \x03(\r\x12\x17\n\nignore_eos\x18\x0e \x01(\x08H\x0b\x88\x01\x01\x12\x15\n\x08logprobs\x18\x0f \x01(\rH\x0c\x88\x01\x01\x12<\n\nlogit_bias\x18\x10 \x03(\x0b\x32(.ekiden.v1.SamplingParams.LogitBiasEntry\x12\x38\n\x12structured_outputs\x18\x11 \x01(\x0b\x32\x1c.ekiden.v1.StructuredOutputs\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x04\n\x02_nB\r\n\x0b_max_tokensB\r\n\x0b_min_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x07\n\x05_seedB\r\n\x0b_ignore_eosB\x0b\n\t_logprobs\"\x94\x01\n\x11StructuredOutputs\x12\x11\n\x04json\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x0bjson_object\x18\x02 \x01(\x08\x12\x12\n\x05regex\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x04 \x03(\t\x12\x14\n\x07grammar\x18\x05 \x01(\tH\x02\x88\x01\x01\x42\x07\n\x05_jsonB\x08\n\x06_regexB\n\n\x08_grammar\"\xe4\x02\n\x10GenerateResponse\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12*\n\x08logprobs\x18\x04 \x03(\x0b\x32\x18.ekiden.v1.TokenLogprobs\x12.\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x17.ekiden.v1.FinishReason\x12\x1f\n\x05usage\x18\x06 \x01(\x0b\x32\x10.ekiden.v1.Usage\x12\x11\n\treasoning\x18\x07 \x01(\t\x12\'\n\ntool_calls\x18\x08 \x03(\x0b\x32\x13.ekiden.v1.ToolCall\x12\x18\n\x10prompt_token_ids\x18\t \x03(\r\x12\x31\n\x0fprompt_logprobs\x18\n \x03(\x0b\x32\x18.ekiden.v1.TokenLogprobs\x12\x1a\n\x12system_fingerprint\x18\x0b \x01(\t\"\x1b\n\x06Tokens\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"\x14\n\x04Text\x12\x0c\n\x04text\x18\x01 \x01(\t\"M\n\rTokenLogprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x15\n\rtop_token_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\"j\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\r*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x32\xbf\x01\n\tInference\x12\x45\n\x08Generate\x12\x1a.ekiden.v1.GenerateRequest\x1a\x1b.ekiden.v1.GenerateResponse0\x01\x12\x39\n\x08Tokenize\x12\x1a.ekiden.v1.GenerateRequest\x1a\x11.ekiden.v1.Tokens\x12\x30\n\nDetokenize\x12\x11.ekiden.v1.Tokens\x1a\x0f.ekiden.v1.Textb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ekiden.protos.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=1298
-  _globals['_FINISHREASON']._serialized_end=1393
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._loaded_options = None
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_FINISHREASON']._serialized_start=2417
+  _globals['_FINISHREASON']._serialized_end=2542
   _globals['_GENERATEREQUEST']._serialized_start=45
-  _globals['_GENERATEREQUEST']._serialized_end=240
-  _globals['_MESSAGE']._serialized_start=242
-  _globals['_MESSAGE']._serialized_end=314
-  _globals['_PART']._serialized_start=316
-  _globals['_PART']._serialized_end=384
-  _globals['_SAMPLINGPARAMS']._serialized_start=387
-  _globals['_SAMPLINGPARAMS']._serialized_end=941
-  _globals['_GENERATERESPONSE']._serialized_start=944
-  _globals['_GENERATERESPONSE']._serialized_end=1135
-  _globals['_TOKENLOGPROBS']._serialized_start=1137
-  _globals['_TOKENLOGPROBS']._serialized_end=1214
-  _globals['_USAGE']._serialized_start=1216
-  _globals['_USAGE']._serialized_end=1296
-  _globals['_INFERENCE']._serialized_start=1395
-  _globals['_INFERENCE']._serialized_end=1477
+  _globals['_GENERATEREQUEST']._serialized_end=428
+  _globals['_TOOL']._serialized_start=430
+  _globals['_TOOL']._serialized_end=507
+  _globals['_TOOLCHOICE']._serialized_start=510
+  _globals['_TOOLCHOICE']._serialized_end=656
+  _globals['_TOOLCHOICE_MODE']._serialized_start=601
+  _globals['_TOOLCHOICE_MODE']._serialized_end=656
+  _globals['_TOOLCALL']._serialized_start=658
+  _globals['_TOOLCALL']._serialized_end=713
+  _globals['_MESSAGE']._serialized_start=716
+  _globals['_MESSAGE']._serialized_end=870
+  _globals['_PART']._serialized_start=872
+  _globals['_PART']._serialized_end=940
+  _globals['_SAMPLINGPARAMS']._serialized_start=943
+  _globals['_SAMPLINGPARAMS']._serialized_end=1667
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=1434
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1482
+  _globals['_STRUCTUREDOUTPUTS']._serialized_start=1670
+  _globals['_STRUCTUREDOUTPUTS']._serialized_end=1818
+  _globals['_GENERATERESPONSE']._serialized_start=1821
+  _globals['_GENERATERESPONSE']._serialized_end=2177
+  _globals['_TOKENS']._serialized_start=2179
+  _globals['_TOKENS']._serialized_end=2206
+  _globals['_TEXT']._serialized_start=2208
+  _globals['_TEXT']._serialized_end=2228
+  _globals['_TOKENLOGPROBS']._serialized_start=2230
+  _globals['_TOKENLOGPROBS']._serialized_end=2307
+  _globals['_USAGE']._serialized_start=2309
+  _globals['_USAGE']._serialized_end=2415
+  _globals['_INFERENCE']._serialized_start=2545
+  _globals['_INFERENCE']._serialized_end=2736
 # @@protoc_insertion_point(module_scope)

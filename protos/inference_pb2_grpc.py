@@ -39,6 +39,16 @@ class InferenceStub:
                 request_serializer=ekiden_dot_protos_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=ekiden_dot_protos_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/ekiden.v1.Inference/Tokenize',
+                request_serializer=ekiden_dot_protos_dot_inference__pb2.GenerateRequest.SerializeToString,
+                response_deserializer=ekiden_dot_protos_dot_inference__pb2.Tokens.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/ekiden.v1.Inference/Detokenize',
+                request_serializer=ekiden_dot_protos_dot_inference__pb2.Tokens.SerializeToString,
+                response_deserializer=ekiden_dot_protos_dot_inference__pb2.Text.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -52,6 +62,19 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Tokenize(self, request, context):
+        """The tokens that `Generate` would take as this request's prompt.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -59,6 +82,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=ekiden_dot_protos_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=ekiden_dot_protos_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=ekiden_dot_protos_dot_inference__pb2.GenerateRequest.FromString,
+                    response_serializer=ekiden_dot_protos_dot_inference__pb2.Tokens.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=ekiden_dot_protos_dot_inference__pb2.Tokens.FromString,
+                    response_serializer=ekiden_dot_protos_dot_inference__pb2.Text.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -88,6 +121,60 @@ class Inference:
             '/ekiden.v1.Inference/Generate',
             ekiden_dot_protos_dot_inference__pb2.GenerateRequest.SerializeToString,
             ekiden_dot_protos_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ekiden.v1.Inference/Tokenize',
+            ekiden_dot_protos_dot_inference__pb2.GenerateRequest.SerializeToString,
+            ekiden_dot_protos_dot_inference__pb2.Tokens.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ekiden.v1.Inference/Detokenize',
+            ekiden_dot_protos_dot_inference__pb2.Tokens.SerializeToString,
+            ekiden_dot_protos_dot_inference__pb2.Text.FromString,
             options,
             channel_credentials,
             insecure,

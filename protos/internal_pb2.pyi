@@ -128,7 +128,14 @@ class Link(_message.Message):
     def __init__(self, peer: _Optional[str] = ..., bytes_per_second: _Optional[float] = ..., refusal: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("max_tokens", "seed", "choice", "min_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "stop_token_ids", "logprobs")
+    __slots__ = ("max_tokens", "seed", "choice", "min_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "stop_token_ids", "logprobs", "prompt_logprobs", "logit_bias", "grammar")
+    class LogitBiasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
@@ -142,6 +149,9 @@ class Sampling(_message.Message):
     FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     max_tokens: int
     seed: int
     choice: int
@@ -155,7 +165,10 @@ class Sampling(_message.Message):
     frequency_penalty: float
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: int
-    def __init__(self, max_tokens: _Optional[int] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., min_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ...) -> None: ...
+    prompt_logprobs: int
+    logit_bias: _containers.ScalarMap[int, float]
+    grammar: str
+    def __init__(self, max_tokens: _Optional[int] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., min_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., grammar: _Optional[str] = ...) -> None: ...
 
 class Image(_message.Message):
     __slots__ = ("key", "file", "siblings", "age_seconds", "ticket")
@@ -238,16 +251,18 @@ class Commands(_message.Message):
 class Outputs(_message.Message):
     __slots__ = ("starts", "ids", "tokens", "logprobs", "ends")
     class Start(_message.Message):
-        __slots__ = ("id", "cached_tokens", "prefill_seconds", "transfer_seconds")
+        __slots__ = ("id", "cached_tokens", "prefill_seconds", "transfer_seconds", "prompt_logprobs")
         ID_FIELD_NUMBER: _ClassVar[int]
         CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
         PREFILL_SECONDS_FIELD_NUMBER: _ClassVar[int]
         TRANSFER_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
         id: int
         cached_tokens: int
         prefill_seconds: float
         transfer_seconds: float
-        def __init__(self, id: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., prefill_seconds: _Optional[float] = ..., transfer_seconds: _Optional[float] = ...) -> None: ...
+        prompt_logprobs: _containers.RepeatedCompositeFieldContainer[Outputs.Logprobs]
+        def __init__(self, id: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., prefill_seconds: _Optional[float] = ..., transfer_seconds: _Optional[float] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Outputs.Logprobs, _Mapping]]] = ...) -> None: ...
     class Logprobs(_message.Message):
         __slots__ = ("logprob", "top_ids", "top_logprobs")
         LOGPROB_FIELD_NUMBER: _ClassVar[int]

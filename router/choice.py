@@ -5,18 +5,18 @@ Recovery is resubmission: the prompt and the tokens so far go to any worker, and
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
 from ekiden.cache.blocks import short_key
 from ekiden.cache.layout import PAGE_TOKENS
-from ekiden.core.errors import EkidenError, FatalRequestError, InvalidRequestError, UnavailableError
+from ekiden.core.errors import EkidenError, FatalRequestError, GrammarFailedError, InvalidRequestError, UnavailableError
 from ekiden.core.sampling import Sampling, TokenLogprobs
 from ekiden.protos import internal_pb2
 from ekiden.router.fleet import Fleet
 from ekiden.router.images import PromptImages
-from ekiden.router.links import DecodeLink, WorkerLink
+from ekiden.router.links import DecodeLink, WorkerLink, read_logprobs
 from ekiden.router.metrics import Metrics, TtftParts
 from ekiden.router.placement import Demand
 from ekiden.router.trials import DEATHS_BEFORE_TRIAL, Trials
@@ -52,6 +52,7 @@ class Choice:
     def __init__(self, submission: Submission, sampling: Sampling, on_news: Callable[["Choice"], None]) -> None:
         self.tokens: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: Iterable[TokenLogprobs] = ()  # To be read once.
         self.cached_tokens = 0
         self.end: str | EkidenError | None = None
         self._submission, self._sampling, self._on_news = submission, sampling, on_news
@@ -89,7 +90,7 @@ class Choice:
 
     def on_start(self, start: internal_pb2.Outputs.Start) -> None:
         if not self.tokens:
-            self.cached_tokens = start.cached_tokens
+            self.cached_tokens, self.prompt_logprobs = start.cached_tokens, map(read_logprobs, start.prompt_logprobs)
             known = self._encode_seconds, start.prefill_seconds, start.transfer_seconds
             queue = max(0.0, time.monotonic() - self._submission.arrival - sum(known))
             self._submission.metrics.observe_ttft(TtftParts(*known, queue))
@@ -113,6 +114,8 @@ class Choice:
         (_, prefill), self._route, alone = self._route, None, self._end_trial()
         if reason in ("stop", "length"):
             self._finish(reason)
+        elif reason == "grammar_failed":
+            self._finish(GrammarFailedError())
         else:
             self._submission.metrics.resubmissions.labels(reason).inc()
             self._retry = asyncio.create_task(self._recover(prefill, reason, alone))
@@ -176,11 +179,16 @@ class Choice:
         own, (decode, prefill) = self._submission, route
         if self.tokens and decode.status.fingerprint != self._fingerprint:
             own.metrics.foreign_resumptions.inc()
-        self._fingerprint = decode.status.fingerprint
+        self._fingerprint, sampling = decode.status.fingerprint, self._sampling._asdict()
+        sampling["logit_bias"] = dict(self._sampling.logit_bias)
+        if self.tokens:
+            sampling["prompt_logprobs"] = None
+        elif self._sampling.prompt_logprobs is not None:  # It needs the logits of every token.
+            prefill, sibling = None, 0
         submit = internal_pb2.Submit(
             tokens=own.prompt + self.tokens,
             prompt_length=len(own.prompt),
-            sampling=internal_pb2.Sampling(**self._sampling._asdict()),
+            sampling=internal_pb2.Sampling(**sampling),
             cache_salt=own.cache_salt,
             age_seconds=time.monotonic() - own.arrival,
             priority=own.priority,
@@ -190,7 +198,7 @@ class Choice:
             ticket=ticket,
             after_failures=self._failed_handoffs >= HANDOFF_ATTEMPTS,
         )
-        self._route, self._id = route, decode.submit(submit, self)
+        self._route, self._id = (decode, prefill), decode.submit(submit, self)
 
     def _end_trial(self) -> bool:
         """Returns whether it was alone."""

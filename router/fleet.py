@@ -4,13 +4,12 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import grpc
 
 from ekiden.core.membership import ROLES, Membership, RedisMembership, Role, follow
-from ekiden.core.rpc import PROTOCOL_VERSION, open_channel
+from ekiden.core.rpc import PROTOCOL_VERSION
 from ekiden.protos.internal_pb2 import Empty, WorkerNews, WorkerStatus
 from ekiden.protos.internal_pb2_grpc import WorkerStub
 from ekiden.router.links import DecodeLink, EncoderLink, WorkerLink
@@ -36,6 +35,7 @@ class Fleet:
         self.vocab_size = self.max_model_len = 0  # Of the usable workers, or of the last ones. 0 until it has started.
         self.seen_roles: set[str] = set()
         self.ready = False
+        self.numerics: dict[str, list[str]] = {}  # What shapes the bits of each role's workers, or of its last ones.
         self.last_ready = 0.0
         self._rosters: dict[str, Roster[Any]] = {
             "prefill": self.placement.prefills, "decode": self.placement.decodes, "encoder": encoders
@@ -66,19 +66,17 @@ class Fleet:
             reply for reply in await asyncio.gather(*calls, return_exceptions=True) if isinstance(reply, WorkerStatus)
         ]
 
-    async def _attend(self, address: str) -> None:
-        async with open_channel(address) as channel:
-            stream = WorkerStub(channel).Watch(Empty())
-            with suppress(grpc.aio.AioRpcError):
-                first = await stream.read()
-                if first is grpc.aio.EOF or (status := first.status).id in self._rosters[status.role].members:
-                    return
-                if differing := [key for key, value in self._required.items() if status.fingerprint[key] != value]:
-                    log.warning("ignoring %s at %s: it has another %s", status.id, address, " and ".join(differing))
-                    while await stream.read() is not grpc.aio.EOF:
-                        pass
-                else:
-                    await self._keep(_LINKS[status.role](channel, status), first, stream)
+    async def _attend(self, channel: grpc.aio.Channel) -> None:
+        stream = WorkerStub(channel).Watch(Empty())
+        first = await stream.read()
+        if first is grpc.aio.EOF or (status := first.status).id in self._rosters[status.role].members:
+            return
+        if differing := [key for key, value in self._required.items() if status.fingerprint[key] != value]:
+            log.warning("ignoring %s on %s: it has another %s", status.id, status.host, " and ".join(differing))
+            while await stream.read() is not grpc.aio.EOF:
+                pass
+        else:
+            await self._keep(_LINKS[status.role](channel, status), first, stream)
 
     async def _keep(self, link: WorkerLink, first: WorkerNews, stream: Any) -> None:
         """Use the worker until one of its streams ends."""
@@ -127,6 +125,9 @@ class Fleet:
             and len(self.encoders) >= encoders
         ):
             self._expected = {}
+        for role in "decode", "encoder":
+            if members := self._rosters[role].members.values():
+                self.numerics[role] = sorted({link.numerics for link in members})
         if self.ready:
             self.last_ready = time.monotonic()
         self.ready = not self._expected and any(not decode.status.draining for decode in self.decodes.values())

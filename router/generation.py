@@ -1,44 +1,101 @@
 """A request under way: its choices, and the text that they make."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ekiden.core.detokenizer import Detokenizer
 from ekiden.core.errors import EkidenError
 from ekiden.core.sampling import FinishReason, Sampling, TokenLogprobs
+from ekiden.router.chat.conversation import ToolCall
+from ekiden.router.chat.splitter import Splitter
 from ekiden.router.choice import Choice, Submission
+
+
+class Echo(NamedTuple):
+    """A prompt, to be given back."""
+
+    text: str
+    token_ids: Sequence[int]
+    logprobs: Iterable[TokenLogprobs]  # From the second token on. They are many, so read them off the event loop.
 
 
 @dataclass(slots=True)
 class Delta:
-    """The next piece of one choice."""
+    """The next piece of one choice. Reasoning comes before text, and calls come with the last piece."""
 
     index: int
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
+    finish_reason: FinishReason | Literal["tool_calls"] | None = None
+    stop_string: str = ""
+    reasoning: str = ""
+    calls: Sequence[ToolCall] = ()
+    echo: Echo | None = None  # With the first piece, if it was asked for.
 
     def extend(self, other: "Delta") -> None:
         self.text += other.text
+        self.reasoning += other.reasoning
         self.token_ids += other.token_ids
         self.logprobs += other.logprobs
-        self.finish_reason = other.finish_reason
+        self.finish_reason, self.stop_string, self.calls = other.finish_reason, other.stop_string, other.calls
+        self.echo = self.echo or other.echo
 
 
 class Usage(NamedTuple):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    reasoning_tokens: int
 
 
 @dataclass(slots=True)
-class _Reader:
-    index: int
+class Reader:
+    """Turns one choice's tokens into pieces."""
+
     text: Detokenizer
+    splitter: Splitter | None = None
+    echo: Echo | None = None
+    only_echo: bool = False  # The one token that a worker must draw is not wanted.
+    index: int = 0
     taken: int = 0
+    reasoning_tokens: int = 0
+
+    def read(self, choice: Choice) -> Delta:
+        echo, self.echo = self.echo and self.echo._replace(logprobs=choice.prompt_logprobs), None
+        if self.only_echo:
+            return Delta(self.index, finish_reason="length", echo=echo)
+        start, text, delta = self.taken, self.text, Delta(self.index, echo=echo)
+        while self.taken < len(choice.tokens) and not text.stopped:
+            piece = text.add(choice.tokens[self.taken])
+            self.taken += 1
+            if self.splitter:
+                self._split(piece, delta, self.splitter)
+                self.reasoning_tokens += self.splitter.is_reasoning
+            else:
+                delta.text += piece
+        delta.token_ids, delta.logprobs = choice.tokens[start : self.taken], choice.logprobs[start : self.taken]
+        if text.stopped or choice.end:
+            self._finish(delta, text.finish_reason(choice.end))
+        return delta
+
+    def _finish(self, delta: Delta, reason: FinishReason) -> None:
+        delta.finish_reason, delta.stop_string = reason, self.text.stopped
+        if not self.splitter:
+            delta.text += self.text.flush()
+            return
+        self._split(self.text.flush(), delta, self.splitter)
+        reasoning, rest, delta.calls = self.splitter.finish()
+        delta.reasoning, delta.text = delta.reasoning + reasoning, delta.text + rest
+        if delta.calls and reason == "stop":
+            delta.finish_reason = "tool_calls"
+
+    @staticmethod
+    def _split(piece: str, delta: Delta, splitter: Splitter) -> None:
+        reasoning, content = splitter.add(piece)
+        delta.reasoning, delta.text = delta.reasoning + reasoning, delta.text + content
 
 
 class Generation:
@@ -48,8 +105,8 @@ class Generation:
         self._on_first_news: Callable[[], None] | None = on_first_news
         self.choices: list[Choice] = []
         self._firsts: list[tuple[Choice, int]] = []
-        self._unfinished: dict[Choice, _Reader] = {}
-        self._completion_tokens = 0
+        self._unfinished: dict[Choice, Reader] = {}
+        self._readers: list[Reader] = []
         self._with_news: dict[Choice, None] = {}
         self._news = asyncio.Event()
 
@@ -59,15 +116,20 @@ class Generation:
 
     @property
     def usage(self) -> Usage:
-        prompts = sum(length for _, length in self._firsts)
-        return Usage(prompts, self._completion_tokens, sum(first.cached_tokens for first, _ in self._firsts))
+        return Usage(
+            sum(length for _, length in self._firsts),
+            sum(reader.taken for reader in self._readers),
+            sum(first.cached_tokens for first, _ in self._firsts),
+            sum(reader.reasoning_tokens for reader in self._readers),
+        )
 
-    def add_prompt(self, submission: Submission, choices: list[tuple[Sampling, Detokenizer]]) -> None:
+    def add_prompt(self, submission: Submission, choices: list[tuple[Sampling, Reader]]) -> None:
         added = [Choice(submission, sampling, self._note_news) for sampling, _ in choices]
         self._firsts.append((added[0], len(submission.prompt)))
-        for choice, (_, text) in zip(added, choices, strict=True):
-            self._unfinished[choice] = _Reader(len(self.choices), text)
+        for choice, (_, reader) in zip(added, choices, strict=True):
+            self._unfinished[choice], reader.index = reader, len(self.choices)
             self.choices.append(choice)
+            self._readers.append(reader)
         added[0].start(added[1:])
 
     async def next(self) -> list[Delta]:
@@ -102,16 +164,8 @@ class Generation:
     def _read(self, choice: Choice) -> Delta:
         if isinstance(choice.end, EkidenError):
             raise choice.end
-        reader = self._unfinished[choice]
-        start, text = reader.taken, ""
-        while reader.taken < len(choice.tokens) and not reader.text.stopped:
-            text += reader.text.add(choice.tokens[reader.taken])
-            reader.taken += 1
-        self._completion_tokens += reader.taken - start
-        delta = Delta(reader.index, text, choice.tokens[start : reader.taken], choice.logprobs[start : reader.taken])
-        if reader.text.stopped or choice.end:
-            delta.text += reader.text.flush()
-            delta.finish_reason = reader.text.finish_reason(choice.end)
+        delta = self._unfinished[choice].read(choice)
+        if delta.finish_reason:
             choice.cancel()
             del self._unfinished[choice]
         return delta

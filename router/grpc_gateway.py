@@ -1,6 +1,10 @@
 """The public gRPC API, with health and reflection."""
 
-from typing import Any
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, TypeAlias
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -16,12 +20,12 @@ from ekiden.core.errors import (
 )
 from ekiden.protos import inference_pb2 as api
 from ekiden.protos.inference_pb2_grpc import add_InferenceServicer_to_server
-from ekiden.router.generation import Delta
-from ekiden.router.image_files import ImageSource
-from ekiden.router.prompts import Conversation, Prompt
-from ekiden.router.router import Request, Router, UnauthorizedError, UnknownModelError
+from ekiden.router.grpc_messages import to_prompt, to_request, to_response
+from ekiden.router.router import Router, UnauthorizedError, UnknownModelError
 
 _SERVICE = api.DESCRIPTOR.services_by_name["Inference"].full_name
+_SMALL_BYTES = 2**14
+_DETAILS_LENGTH = 600  # Escaped, it must fit in the 8 KiB of headers that clients take.
 _CODES = {
     UnknownModelError: grpc.StatusCode.NOT_FOUND,
     InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -31,7 +35,7 @@ _CODES = {
     DeadlineError: grpc.StatusCode.DEADLINE_EXCEEDED,
     FatalRequestError: grpc.StatusCode.INTERNAL,
 }
-_REASONS = {None: api.FINISH_REASON_UNSPECIFIED, "stop": api.FINISH_REASON_STOP, "length": api.FINISH_REASON_LENGTH}
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 
 class GrpcGateway:
@@ -47,62 +51,37 @@ class GrpcGateway:
         for service in "", _SERVICE:
             await self._health.set(service, states.SERVING if ready else states.NOT_SERVING)
 
-    async def Generate(self, request: api.GenerateRequest, context: "grpc.aio.ServicerContext[Any, Any]") -> None:
-        try:
-            self._router.authorize(str(dict(context.invocation_metadata() or ()).get("authorization", "")))
-            async with self._router.generate(_to_request(request, context.time_remaining())) as generation:
+    async def Generate(self, message: api.GenerateRequest, context: Context) -> None:
+        async with self._guarded(context):
+            read = partial(to_request, message, context.time_remaining())
+            request = read() if message.ByteSize() <= _SMALL_BYTES else await asyncio.to_thread(read)
+            async with self._router.generate(request) as generation:
                 while not generation.finished:
-                    responses = [_to_response(delta) for delta in await generation.next()]
+                    responses = [
+                        await asyncio.to_thread(to_response, delta) if delta.echo else to_response(delta)
+                        for delta in await generation.next()
+                    ]
                     if generation.finished:
                         responses[-1].usage.CopyFrom(api.Usage(**generation.usage._asdict()))
+                        responses[-1].system_fingerprint = self._router.system_fingerprint
                     for response in responses:
                         await context.write(response)
+
+    async def Tokenize(self, message: api.GenerateRequest, context: Context) -> api.Tokens:
+        async with self._guarded(context):
+            prompt = await asyncio.to_thread(to_prompt, message)
+            ids = prompt if isinstance(prompt, list) else await self._router.tokenize(message.model, prompt)
+            return api.Tokens(token_ids=ids)
+
+    async def Detokenize(self, message: api.Tokens, context: Context) -> api.Text:
+        async with self._guarded(context):
+            return api.Text(text=await self._router.detokenize("", list(message.token_ids)))
+
+    @asynccontextmanager
+    async def _guarded(self, context: Context) -> AsyncIterator[None]:
+        try:
+            self._router.authorize(str(dict(context.invocation_metadata() or ()).get("authorization", "")))
+            yield
         except EkidenError as error:
-            await context.abort(_CODES[type(error)], str(error))
-
-
-def _to_request(request: api.GenerateRequest, deadline: float | None) -> Request:
-    messages = [
-        (message.role, _to_parts(message, f"messages.{index}")) for index, message in enumerate(request.messages)
-    ]
-    forms: list[Prompt | None] = [
-        request.prompt,
-        list(request.prompt_token_ids),
-        Conversation(messages) if messages else None,
-    ]
-    prompts = list(filter(None, forms))
-    if len(prompts) != 1:
-        raise InvalidRequestError("prompt", "give exactly one of prompt, prompt_token_ids and messages")
-    sampling = {
-        field.name: tuple(value) if field.is_repeated else value for field, value in request.sampling.ListFields()
-    }
-    return Request(
-        request.model,
-        prompts,
-        {"max_tokens": None} | sampling,
-        request.cache_salt,
-        priority=request.priority,
-        deadline=deadline,
-    )
-
-
-def _to_parts(message: api.Message, place: str) -> list[str | ImageSource]:
-    parts: list[str | ImageSource] = [message.content] if message.content else []
-    for index, part in enumerate(message.parts):
-        if not (kind := part.WhichOneof("kind")):
-            raise InvalidRequestError(f"{place}.parts.{index}", "must have text, an image or an image_url")
-        parts.append(part.text if kind == "text" else ImageSource(f"{place}.parts.{index}.{kind}", getattr(part, kind)))
-    return parts
-
-
-def _to_response(delta: Delta) -> api.GenerateResponse:
-    return api.GenerateResponse(
-        index=delta.index,
-        text=delta.text,
-        token_ids=delta.token_ids,
-        logprobs=[
-            api.TokenLogprobs(logprob=logprob, top_token_ids=top.keys(), top_logprobs=top.values())
-            for logprob, top in delta.logprobs
-        ],
-        finish_reason=_REASONS[delta.finish_reason],
-    )
+            code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
+            await context.abort(code, str(error)[:_DETAILS_LENGTH])

@@ -11,8 +11,9 @@ from ekiden.core.sampling import TokenLogprobs
 from ekiden.protos.internal_pb2 import Commands, Outputs, Submit, WorkerStatus
 from ekiden.protos.internal_pb2_grpc import DecodeStub, EncoderStub, WorkerStub
 
-# Submissions are split over messages at this many tokens, which keeps each far below gRPC's limit.
-_TOKENS_PER_MESSAGE = 2**20
+# Submissions are split over messages at this size, which keeps each far below gRPC's limit.
+_MESSAGE_BYTES = 2**22
+_LEAVE_BITS_ALONE = "protocol", "snapshots"
 
 
 class Listener(Protocol):
@@ -27,6 +28,7 @@ class WorkerLink:
     def __init__(self, channel: grpc.aio.Channel, status: WorkerStatus) -> None:
         self.stub = WorkerStub(channel)
         self.id, self.died = status.id, False
+        self.numerics = repr(sorted(item for item in status.fingerprint.items() if item[0] not in _LEAVE_BITS_ALONE))
         self.update(status)
 
     def update(self, status: WorkerStatus) -> None:
@@ -90,11 +92,11 @@ class DecodeLink(WorkerLink):
     async def _commands(self) -> AsyncIterator[Commands]:
         while True:
             await self._unsent.wait()
-            commands, tokens = Commands(cancels=self._cancels, acknowledged=self._acknowledged), 0
+            commands, size = Commands(cancels=self._cancels, acknowledged=self._acknowledged), 0
             self._cancels, self._acknowledged = [], False
-            while self._submits and tokens < _TOKENS_PER_MESSAGE:
+            while self._submits and size < _MESSAGE_BYTES:
                 commands.submits.append(self._submits.pop(next(iter(self._submits))))
-                tokens += len(commands.submits[-1].tokens)
+                size += commands.submits[-1].ByteSize()
             if not self._submits:
                 self._unsent.clear()
             yield commands
@@ -104,13 +106,14 @@ class DecodeLink(WorkerLink):
         for start in outputs.starts:
             if listener := listeners.get(start.id):
                 listener.on_start(start)
-        logprobs = {
-            index: TokenLogprobs(entry.logprob, dict(zip(entry.top_ids, entry.top_logprobs, strict=True)))
-            for index, entry in outputs.logprobs.items()
-        }
+        logprobs = {index: read_logprobs(entry) for index, entry in outputs.logprobs.items()}
         for index, (id_, token) in enumerate(zip(outputs.ids, outputs.tokens, strict=True)):
             if listener := listeners.get(id_):
                 listener.on_token(token, logprobs.get(index))
         for end in outputs.ends:
             if listener := listeners.pop(end.id, None):
                 listener.on_end(end.reason)
+
+
+def read_logprobs(entry: Outputs.Logprobs) -> TokenLogprobs:
+    return TokenLogprobs(entry.logprob, dict(zip(entry.top_ids, entry.top_logprobs, strict=True)))

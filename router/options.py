@@ -9,6 +9,7 @@ from ekiden.core.errors import StartupError
 from ekiden.core.signals import ROUTER_DRAIN_SECONDS
 
 if TYPE_CHECKING:
+    from ekiden.core.access import Access, Identity
     from ekiden.core.checkpoint import Checkpoint
     from ekiden.core.membership import Directory, Role
 
@@ -19,10 +20,13 @@ DEFAULT_QUEUE = 2048
 class RouterOptions:
     checkpoint: "Checkpoint"
     directory: "Directory"
-    host: str
-    port: int
-    grpc_port: int
-    api_key: str | None = None
+    access: "Access"
+    host: str = "127.0.0.1"
+    port: int = 0
+    grpc_port: int = 0
+    api_key: str | None = field(default=None, repr=False)
+    identity: "Identity | None" = None  # Of its gateways.
+    served_model_name: str = ""
     image_hosts: tuple[str, ...] = ()
     max_queue: int = DEFAULT_QUEUE
     drain_seconds: float = ROUTER_DRAIN_SECONDS

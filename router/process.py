@@ -15,7 +15,7 @@ from ekiden.core.rpc import join_address, listen, make_server
 from ekiden.core.signals import stop_events
 from ekiden.router.fleet import Fleet
 from ekiden.router.grpc_gateway import GrpcGateway
-from ekiden.router.http_gateway import make_app
+from ekiden.router.http.app import make_app
 from ekiden.router.options import RouterOptions
 from ekiden.router.router import Router
 
@@ -36,18 +36,20 @@ def run_router(options: RouterOptions, on_ready: Callable[[], None]) -> None:
 
 
 async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
-    membership = open_membership(options.directory)
+    membership = open_membership(options.directory, options.access)
     fleet = Fleet(options.checkpoint.config_digest, options.expected)
-    router = Router(options.checkpoint, fleet, options.api_key, options.image_hosts, options.max_queue)
+    router = Router(options, fleet)
     http_socket = listen(options.host, options.port, "--port")
-    grpc_server, grpc_port = make_server(join_address(options.host, options.grpc_port), router.max_body_bytes)
+    tls, grpc_address = options.identity, join_address(options.host, options.grpc_port)
+    grpc_server, grpc_port = make_server(grpc_address, router.max_body_bytes, tls.for_server() if tls else None)
     gateway = GrpcGateway(router, grpc_server)
     config = uvicorn.Config(
         make_app(router, options.worker_metrics), log_config=None, access_log=False, lifespan="off", backlog=4096,
         proxy_headers=False, timeout_keep_alive=75,
+        ssl_certfile=tls.certificate if tls else None, ssl_keyfile=tls.key if tls else None,
     )  # fmt: skip
     http_address = join_address(options.host, http_socket.getsockname()[1])
-    addresses = f"HTTP on http://{http_address}, gRPC on {join_address(options.host, grpc_port)}"
+    addresses = f"HTTP on http{'s' if tls else ''}://{http_address}, gRPC on {join_address(options.host, grpc_port)}"
 
     async def report_health() -> None:
         was_ready = False
@@ -85,3 +87,4 @@ async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
         await asyncio.gather(grpc_server.stop(None), finished)
         for task in tasks:
             task.cancel()
+    await router.grammars.close()

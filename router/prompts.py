@@ -1,43 +1,37 @@
 """From a request's prompt, in any of its forms, to tokens and encoded images."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
-from typing import Any
 
 from ekiden.core.errors import InvalidRequestError, OverloadedError
 from ekiden.core.images import MAX_BYTES_OF_ALL_IMAGES, MAX_IMAGES
 from ekiden.core.tokenizer import Tokenizer
+from ekiden.router.chat.conversation import Conversation
+from ekiden.router.chat.dialect import Dialect
 from ekiden.router.encoders import Encoders, ImageFile
 from ekiden.router.image_files import ImageFiles, ImageSource
 from ekiden.router.images import PromptImages, gather
 
 MAX_HELD_IMAGE_BYTES = 2**30
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-
-
-@dataclass(frozen=True)
-class Conversation:
-    messages: list[tuple[str, list[str | ImageSource]]]  # Role and parts.
-    template_variables: Mapping[str, Any] = field(default_factory=dict)
-
-    @property
-    def images(self) -> list[ImageSource]:
-        return [part for _, parts in self.messages for part in parts if isinstance(part, ImageSource)]
-
-
 Prompt = str | list[int] | Conversation
 
 
 class Prompts:
     def __init__(self, tokenizer: Tokenizer, encoders: Encoders, image_hosts: Collection[str]) -> None:
         self._tokenizer, self._encoders, self._files = tokenizer, encoders, ImageFiles(image_hosts)
+        self.dialect = Dialect(tokenizer)
         self._held: dict[object, int] = {}  # The bytes of each open prompt's files.
 
     @asynccontextmanager
     async def open(
-        self, prompt: Prompt, cache_salt: str, max_tokens: int, check_length: Callable[[int], None], patience: float
+        self,
+        prompt: Prompt,
+        cache_salt: str,
+        max_tokens: int,
+        check_length: Callable[[int], None],
+        patience: float,
+        add_special_tokens: bool = True,
     ) -> AsyncIterator[tuple[list[int], PromptImages | None]]:
         """What is cheap to refuse comes first."""
         sources = prompt.images if isinstance(prompt, Conversation) else []
@@ -45,7 +39,11 @@ class Prompts:
             raise InvalidRequestError(sources[0].field, "this is a text model, and takes no images")
         if len(sources) > MAX_IMAGES:
             raise InvalidRequestError("messages", f"they must have at most {MAX_IMAGES} images in all")
-        ids = prompt if isinstance(prompt, list) else await asyncio.to_thread(self._tokenize, prompt, max_tokens)
+        ids = (
+            prompt
+            if isinstance(prompt, list)
+            else await asyncio.to_thread(self._tokenize, prompt, max_tokens, add_special_tokens)
+        )
         if not sources:
             yield ids, None
             return
@@ -74,13 +72,7 @@ class Prompts:
         self._held[holder] += len(content)
         return await asyncio.to_thread(ImageFile.of, source.field, content, cache_salt)
 
-    def _tokenize(self, prompt: str | Conversation, max_tokens: int) -> list[int]:
+    def _tokenize(self, prompt: str | Conversation, max_tokens: int, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, str):
-            return self._tokenizer.encode(prompt, max_tokens)
-        messages = []
-        for index, (role, parts) in enumerate(prompt.messages):
-            if role not in _ROLES:
-                raise InvalidRequestError(f"messages.{index}.role", f"must be one of {', '.join(_ROLES)}")
-            content = [part if isinstance(part, str) else None for part in parts]
-            messages.append({"role": _ROLES[role], "content": content})
-        return self._tokenizer.encode_chat(messages, max_tokens, prompt.template_variables)
+            return self._tokenizer.encode(prompt, max_tokens, add_special_tokens)
+        return self.dialect.encode(prompt, max_tokens)

@@ -1,80 +1,79 @@
 """What both gateways share: every request is checked, tokenised and admitted here."""
 
 import asyncio
+import hashlib
 import hmac
 import math
 import time
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
-from typing import Any
 
-from ekiden.core.checkpoint import Checkpoint
-from ekiden.core.detokenizer import Detokenizer
+import llguidance
+
 from ekiden.core.errors import DeadlineError, EkidenError, InvalidRequestError, UnavailableError
-from ekiden.core.request import ModelLimits, check_room, parse_params, plan_choices
+from ekiden.core.request import ModelLimits, check_ids, check_room, parse_params
 from ekiden.core.sampling import MAX_CHOICES
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.router.admission import Admission
+from ekiden.router.answers import Answers
+from ekiden.router.chat.conversation import Conversation
 from ekiden.router.choice import Submission
 from ekiden.router.encoders import Encoders
 from ekiden.router.fleet import Fleet
 from ekiden.router.generation import Generation
+from ekiden.router.grammar_check import GrammarCheck
 from ekiden.router.metrics import Metrics
-from ekiden.router.options import DEFAULT_QUEUE
-from ekiden.router.prompts import Conversation, Prompt, Prompts
+from ekiden.router.options import RouterOptions
+from ekiden.router.prompts import Prompts
+from ekiden.router.request import Request
 from ekiden.router.trials import Trials
 from ekiden.router.waiting import WORKER_WAIT_SECONDS
 
 _BODY_BYTES = 16 * 2**20
 _BODY_BYTES_WITH_IMAGES = 32 * 2**20
 MAX_SALT_BYTES = 256
+NOT_READY = "no decode worker is up, or the cluster is still starting"
+# Raise it with any change to the prompt or the grammar that a request becomes.
+_PROMPTS_VERSION = 1
 
 
 class UnknownModelError(InvalidRequestError):
-    pass
+    def __init__(self, served: str) -> None:
+        super().__init__("model", f"this server has only {served}")
 
 
 class UnauthorizedError(EkidenError):
     pass
 
 
-@dataclass(frozen=True)
-class Request:
-    model: str
-    prompts: list[Prompt]
-    sampling: Mapping[str, Any]  # The fields of `SamplingParams` that were given.
-    cache_salt: str = ""
-    max_tokens_field: str = "max_tokens"  # The name under which that was given, for errors.
-    priority: int = 0
-    deadline: float | None = None  # Seconds from now.
-
-
 class Router:
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        fleet: Fleet,
-        api_key: str | None = None,
-        image_hosts: Collection[str] = (),
-        max_queue: int = DEFAULT_QUEUE,
-    ) -> None:
-        self.model = checkpoint.name
+    def __init__(self, options: RouterOptions, fleet: Fleet) -> None:
+        checkpoint = options.checkpoint
+        self.model = options.served_model_name or checkpoint.name
         self.fleet = fleet
         self.tokenizer = Tokenizer(checkpoint)
         self.metrics = Metrics()
-        self.admission, self._trials = Admission(max_queue, self.metrics), Trials(self.metrics)
+        self.admission, self._trials = Admission(options.max_queue, self.metrics), Trials(self.metrics)
         self.max_body_bytes = _BODY_BYTES_WITH_IMAGES if checkpoint.has_vision else _BODY_BYTES
-        self._prompts = Prompts(self.tokenizer, Encoders(fleet, self.metrics), image_hosts)
-        self._defaults = checkpoint.sampling_defaults
-        self._api_key = api_key
+        self.grammars = GrammarCheck(str(checkpoint.folder.absolute()))
+        self._prompts = Prompts(self.tokenizer, Encoders(fleet, self.metrics), options.image_hosts)
+        self._answers = Answers(self.tokenizer, self._prompts.dialect, self.grammars)
+        self._defaults, self._api_key = checkpoint.sampling_defaults, options.api_key
+        own = self.tokenizer
+        inputs = own.to_json(), own.chat_template, own.eos_token_ids, self._defaults, llguidance.__version__
+        self._inputs_digest = hashlib.sha256(repr((_PROMPTS_VERSION, inputs)).encode()).hexdigest()
 
-    def authorize(self, header: str) -> None:
-        scheme, _, key = header.partition(" ")
-        if self._api_key and not (
-            scheme.lower() == "bearer" and hmac.compare_digest(key.encode(), self._api_key.encode())
-        ):
+    def authorize(self, authorization: str, api_key: str = "") -> None:
+        """Takes the values of OpenAI's header and of Anthropic's."""
+        scheme, _, bearer = authorization.partition(" ")
+        keys = bearer.strip() if scheme.lower() == "bearer" else "", api_key
+        if self._api_key and not any(hmac.compare_digest(key.encode(), self._api_key.encode()) for key in keys):
             raise UnauthorizedError("send the API key in the header 'Authorization: Bearer KEY'")
+
+    @property
+    def system_fingerprint(self) -> str:
+        shaping = self._inputs_digest, sorted(self.fleet.numerics.items())
+        return f"fp_{hashlib.sha256(repr(shaping).encode()).hexdigest()[:16]}"
 
     @property
     def accepts_requests(self) -> bool:
@@ -97,6 +96,8 @@ class Router:
                         generation = await self._start(request, held)
                 except TimeoutError:
                     raise late from None
+                except InvalidRequestError as error:
+                    raise request.rename(error) from None
                 if due:
                     held.callback(clock.call_at(due, generation.fail, late).cancel)
                 yield generation
@@ -104,36 +105,60 @@ class Router:
             self.metrics.count_error(error)
             raise
 
+    async def tokenize(self, model: str, prompt: str | Conversation, add_special_tokens: bool = True) -> list[int]:
+        """The tokens that a request would have. They may be more than the context holds."""
+        longest = self._limits(model).max_model_len
+        with self.admission.admit(1):
+            if isinstance(prompt, str):
+                return await asyncio.to_thread(self.tokenizer.encode, prompt, longest, add_special_tokens)
+            async with self._prompts.open(prompt, "", longest, lambda length: None, WORKER_WAIT_SECONDS) as (ids, _):
+                return ids
+
+    async def detokenize(self, model: str, tokens: Sequence[int]) -> str:
+        limits = self._limits(model)
+        if len(tokens) > limits.max_model_len:
+            raise InvalidRequestError("tokens", f"must be at most {limits.max_model_len}")
+        check_ids("tokens", tokens, limits.vocab_size)
+        return await asyncio.to_thread(self.tokenizer.decode, tokens)
+
+    def _limits(self, model: str) -> ModelLimits:
+        if model and model != self.model:
+            raise UnknownModelError(self.model)
+        if not self.fleet.max_model_len:
+            raise UnavailableError(NOT_READY)
+        return ModelLimits(self.fleet.vocab_size, self.fleet.max_model_len, self.tokenizer.eos_token_ids)
+
     async def _start(self, request: Request, held: AsyncExitStack) -> Generation:
-        if request.model and request.model != self.model:
-            raise UnknownModelError("model", f"this server has only {self.model}")
         if len(request.cache_salt.encode(errors="replace")) > MAX_SALT_BYTES:
             raise InvalidRequestError("cache_salt", f"must be at most {MAX_SALT_BYTES} bytes")
-        params = parse_params({**self._defaults, **request.sampling})
-        sequences = params.n * len(request.prompts)
+        # An answer to a conversation ends by itself.
+        defaults = self._defaults | ({"max_tokens": None} if isinstance(request.prompts[0], Conversation) else {})
+        params = parse_params({**defaults, **request.sampling, **({"max_tokens": 1} if request.only_echo else {})})
+        sequences, limits = params.n * len(request.prompts), self._limits(request.model)
         if sequences > MAX_CHOICES:
             raise InvalidRequestError("prompt", f"the prompts times n must be at most {MAX_CHOICES}")
-        if not (self.accepts_requests or (request.deadline and self.fleet.max_model_len)):
-            raise UnavailableError("no decode worker is up, or the cluster is still starting")
-        limits = ModelLimits(self.fleet.vocab_size, self.fleet.max_model_len, self.tokenizer.eos_token_ids)
+        if not (self.accepts_requests or request.deadline):
+            raise UnavailableError(NOT_READY)
         arrival, patience = time.monotonic(), math.inf if request.deadline else WORKER_WAIT_SECONDS
         generation = held.enter_context(self.admission.admit(sequences))
         planned = []
 
         def check_length(length: int) -> None:
-            check_room(length, params, limits, "messages", request.max_tokens_field, whole=False)
+            check_room(length, params, limits, "messages", whole=False)
 
         for prompt in request.prompts:
-            opening = self._prompts.open(prompt, request.cache_salt, limits.max_model_len, check_length, patience)
+            if request.prompt_logprobs is not None and isinstance(prompt, Conversation) and prompt.images:
+                raise InvalidRequestError("prompt_logprobs", "cannot go with images")
+            opening = self._prompts.open(
+                prompt, request.cache_salt, limits.max_model_len, check_length, patience, request.add_special_tokens
+            )
             ids, images = await held.enter_async_context(opening)
-            prompt_field = "messages" if isinstance(prompt, Conversation) else "prompt"
             submission = Submission(
                 ids, images, request.cache_salt, arrival, request.priority, patience, self.fleet, self._trials,
                 self.metrics,
             )  # fmt: skip
-            planned.append((submission, plan_choices(ids, params, limits, prompt_field, request.max_tokens_field)))
-        for submission, samplings in planned:
-            texts = (Detokenizer(self.tokenizer, submission.prompt, params) for _ in samplings)
-            generation.add_prompt(submission, list(zip(samplings, texts, strict=True)))
+            planned.append((submission, await self._answers.plan(request, prompt, ids, params, limits)))
+        for submission, choices in planned:
+            generation.add_prompt(submission, choices)
         self.metrics.requests.inc()
         return generation

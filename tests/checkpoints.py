@@ -136,12 +136,13 @@ def _inputs(name, parameter):
     return parameter.shape[-1] if ".experts." in name else parameter[0].numel()
 
 
-def write_tokenizer(folder, template, specials=()):
+def write_tokenizer(folder, template, specials=(), added=()):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     one_token_per_byte = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
     one_token_per_byte.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     one_token_per_byte.decoder = decoders.ByteLevel()
     one_token_per_byte.add_special_tokens(["<|start|>", "<|end|>", *specials])
+    one_token_per_byte.add_tokens(list(added))
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=one_token_per_byte, eos_token="<|end|>", chat_template=template
     )

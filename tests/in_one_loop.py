@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 import httpx
 
 from ekiden.cli.layout import lay_out
+from ekiden.core.access import Access
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import FixedMembership
 from ekiden.core.settings import EngineSettings
@@ -14,10 +15,13 @@ from ekiden.decode_service.service import DecodeService
 from ekiden.encoder_service.service import EncoderService
 from ekiden.prefill_service.service import PrefillService
 from ekiden.router.fleet import Fleet
-from ekiden.router.http_gateway import make_app
+from ekiden.router.http.app import make_app
+from ekiden.router.options import RouterOptions
 from ekiden.router.router import Router
 from ekiden.worker.options import WorkerOptions
 from ekiden.worker.process import serving
+
+ACCESS = Access("a secret")
 
 
 async def until(condition):
@@ -38,7 +42,9 @@ class Members:
         stop = asyncio.Event()
 
         async def serve():
-            options = WorkerOptions(self._checkpoint, worker._plan, self.directory, socket_address=address)
+            options = WorkerOptions(
+                self._checkpoint, worker._plan, self.directory, socket_address=address, access=ACCESS
+            )
             async with serving(worker, options):
                 await stop.wait()
 
@@ -63,11 +69,13 @@ async def joined(checkpoint, workers):
         stack.push_async_callback(members.close)
         for worker in workers:
             await members.add(worker)
-        following = asyncio.create_task(fleet.run(FixedMembership(members.directory)))
+        following = asyncio.create_task(fleet.run(FixedMembership(members.directory, ACCESS)))
         stack.push_async_callback(asyncio.wait, [following])
         stack.callback(following.cancel)
         await until(lambda: fleet.ready)
-        yield Router(checkpoint, fleet), members
+        router = Router(RouterOptions(checkpoint, members.directory, ACCESS), fleet)
+        stack.push_async_callback(router.grammars.close)
+        yield router, members
 
 
 @asynccontextmanager

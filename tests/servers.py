@@ -131,7 +131,9 @@ class Cluster:
     def assert_no_fallback(self):
         assert {name: self.total(name) for name in FALLBACKS} == dict.fromkeys(FALLBACKS, 0)
         for worker in self.workers("decode"):
-            assert worker["local_prefills"] == worker["local_prefill_reasons"]["short"]
+            assert worker["local_prefills"] == sum(
+                map(worker["local_prefill_reasons"].get, ("short", "prompt_logprobs"))
+            )
 
 
 class ByHand(Cluster):

@@ -6,39 +6,39 @@ import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
 
 from ekiden.cli.bench import bench
+from ekiden.cli.chat import chat
 from ekiden.cli.flags import (
     LOOPBACK,
     ApiKey,
     DrainSeconds,
-    GrpcPort,
     Host,
-    ImageHosts,
     Json,
-    MaxQueue,
     Model,
     Port,
     Redis,
+    Tls,
     drop_service_links,
     flag,
-    with_engine_flags,
+    with_flag_groups,
 )
 from ekiden.cli.logs import start_logging
+from ekiden.cli.remote import Remote
 from ekiden.cli.services import load_service
 from ekiden.core.errors import EkidenError, StartupError
 from ekiden.core.settings import EngineSettings
 from ekiden.core.signals import ROUTER_DRAIN_SECONDS, WORKER_DRAIN_SECONDS
-from ekiden.router.options import DEFAULT_QUEUE
+from ekiden.router.options import RouterOptions
 
 if TYPE_CHECKING:
+    from ekiden.core.access import Access
     from ekiden.core.checkpoint import Checkpoint
     from ekiden.core.membership import Role
-    from ekiden.router.options import RouterOptions
 
 app = typer.Typer(
     help="An inference cluster that returns the same bits on every path.",
@@ -52,27 +52,23 @@ Encoders = Annotated[int | None, flag("encoder", "Image encoders: 1 for a vision
 
 
 @app.command()
-@with_engine_flags
+@with_flag_groups
 def serve(
     settings: EngineSettings,
+    gateway: dict[str, Any],
+    access: "Access",
     model: Model,
-    host: Host = LOOPBACK,
-    port: Port = 8000,
-    grpc_port: GrpcPort = 50051,
     prefill: Prefills = 1,
     decode: Decodes = 1,
     encoder: Encoders = None,
     redis: Redis = "",
-    api_key: ApiKey = None,
-    image_hosts: ImageHosts = "",
-    max_queue: MaxQueue = DEFAULT_QUEUE,
     drain_seconds: DrainSeconds = 3,
 ) -> None:
     """Run a whole cluster on this machine: a router, and workers of each role."""
     from ekiden.cli.supervisor import Child, stop, supervise
 
     start_logging("serve")
-    options = _router_options(model, redis, host, port, grpc_port, api_key, image_hosts, max_queue, drain_seconds)
+    options = _router_options(model, redis, access, gateway, drain_seconds)
     roles = _roles(options.checkpoint, prefill, decode, encoder)
     for number in signal.SIGTERM, signal.SIGHUP, signal.SIGINT:
         if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # As nohup leaves it.
@@ -88,30 +84,28 @@ def serve(
 
 
 @app.command()
+@with_flag_groups
 def router(
+    gateway: dict[str, Any],
+    access: "Access",
     model: Model,
     redis: Redis,
-    host: Host = LOOPBACK,
-    port: Port = 8000,
-    grpc_port: GrpcPort = 50051,
-    api_key: ApiKey = None,
-    image_hosts: ImageHosts = "",
-    max_queue: MaxQueue = DEFAULT_QUEUE,
     drain_seconds: DrainSeconds = ROUTER_DRAIN_SECONDS,
 ) -> None:
     """Run a router, which finds its workers in Redis."""
     start_logging("router")
     load_service("router")(
-        _router_options(model, redis, host, port, grpc_port, api_key, image_hosts, max_queue, drain_seconds),
+        _router_options(model, redis, access, gateway, drain_seconds),
         lambda: None,
     )
 
 
 def _add_worker_command(role: "Role") -> None:
     @app.command(role, help=f"Run one {role} worker, which registers in Redis.")
-    @with_engine_flags
+    @with_flag_groups
     def worker(
         settings: EngineSettings,
+        access: "Access",
         model: Model,
         redis: Redis,
         host: Host = LOOPBACK,
@@ -130,7 +124,7 @@ def _add_worker_command(role: "Role") -> None:
         from ekiden.core.rpc import listen
 
         start_logging(role)
-        open_membership(redis)
+        open_membership(redis, access)
         with listen(host, port, "--port"):
             listen(host, metrics_port or 0, "--metrics-port").close()
         checkpoint = Checkpoint(model)
@@ -153,6 +147,7 @@ def _add_worker_command(role: "Role") -> None:
             metrics_port,
             spread=spread,
             drain_seconds=drain_seconds,
+            access=access,
         )
         load_service(role)(options, lambda: None)
 
@@ -163,7 +158,7 @@ _add_worker_command("encoder")
 
 
 @app.command()
-@with_engine_flags
+@with_flag_groups
 def plan(
     settings: EngineSettings,
     model: Model,
@@ -199,15 +194,17 @@ def quantize(
 
 
 app.command()(bench)
+app.command()(chat)
 
 
 @app.command()
-def status(host: Host = LOOPBACK, port: Port = 8000, api_key: ApiKey = None, as_json: Json = False) -> None:
+def status(
+    host: Host = LOOPBACK, port: Port = 8000, tls: Tls = False, api_key: ApiKey = None, as_json: Json = False
+) -> None:
     """Show the workers of the router at this host and port."""
-    from ekiden.cli.status import cluster_table, fetch_cluster
-    from ekiden.core.rpc import join_address
+    from ekiden.cli.status import cluster_table
 
-    cluster = fetch_cluster(f"http://{join_address(host, port)}", api_key)
+    cluster = Remote(host, port, tls, api_key).get("/v1/cluster")
     if as_json:
         print(json.dumps(cluster, indent=2))
     else:
@@ -224,27 +221,14 @@ def _roles(checkpoint: "Checkpoint", prefill: int, decode: int, encoder: int | N
 
 
 def _router_options(
-    model: str,
-    redis: str,
-    host: str,
-    port: int,
-    grpc_port: int,
-    api_key: str | None,
-    image_hosts: str,
-    max_queue: int,
-    drain_seconds: int,
-) -> "RouterOptions":
-    """Refuses now what would otherwise fail after the model has loaded."""
+    model: str, redis: str, access: "Access", gateway: dict[str, Any], drain_seconds: int
+) -> RouterOptions:
     from ekiden.core.checkpoint import Checkpoint
     from ekiden.core.membership import open_membership
-    from ekiden.core.rpc import listen
-    from ekiden.router.options import RouterOptions, parse_hosts
 
     if redis:
-        open_membership(redis)
-    hosts = parse_hosts(image_hosts)
-    with listen(host, port, "--port"), listen(host, grpc_port, "--grpc-port"):
-        return RouterOptions(Checkpoint(model), redis, host, port, grpc_port, api_key, hosts, max_queue, drain_seconds)
+        open_membership(redis, access)
+    return RouterOptions(Checkpoint(model), redis, access, drain_seconds=drain_seconds, **gateway)
 
 
 def main() -> None:

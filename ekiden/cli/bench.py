@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.table import Table
 
 from ekiden.bench.workloads import FIRST_TOKEN, WORKLOADS, Limits
-from ekiden.cli.flags import LOOPBACK, ApiKey, Host, Json, Port, flag
+from ekiden.cli.flags import LOOPBACK, ApiKey, Host, Json, Port, Tls, flag
+from ekiden.cli.remote import Remote
 from ekiden.core.errors import EkidenError
 
 
@@ -19,6 +20,7 @@ def bench(
     ] = None,
     host: Host = LOOPBACK,
     port: Port = 8000,
+    tls: Tls = False,
     api_key: ApiKey = None,
     scale: Annotated[float, flag("scale", "Multiplies each workload's sizes. 0.1 suits a CPU.", min=0, max=100)] = 1.0,
     concurrency: Annotated[int | None, flag("concurrency", "Clients that each wait for their answer.", min=1)] = None,
@@ -37,7 +39,6 @@ def bench(
     import uvloop
 
     from ekiden.bench.client import connect
-    from ekiden.core.rpc import join_address
 
     given = {
         "concurrency": concurrency, "rate": rate, "requests": requests, "prompt_tokens": prompt_tokens,
@@ -53,7 +54,7 @@ def bench(
 
     async def run() -> dict[str, dict[str, float]]:
         results = {}
-        async with connect(f"http://{join_address(host, port)}", vocab, seed, api_key) as client:
+        async with connect(Remote(host, port, tls, api_key).url, vocab, seed, api_key) as client:
             for name, workload in chosen.items():
                 with Console(stderr=True).status(f"Running {name}"):
                     results[name] = await client.measure(workload, Limits(max_ttft_ms, max_tpot_ms))

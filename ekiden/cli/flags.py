@@ -5,11 +5,17 @@ import inspect
 import os
 import re
 from collections.abc import Callable
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ekiden.core.errors import StartupError
 from ekiden.core.settings import EngineSettings, parse_budgets
+from ekiden.router.options import DEFAULT_QUEUE, parse_hosts
+
+if TYPE_CHECKING:
+    from ekiden.core.access import Access
 
 
 def flag(name: str, help: str, **options: Any) -> Any:
@@ -39,9 +45,49 @@ Redis = Annotated[str, flag("redis", "The Redis in which workers register, as re
 MaxQueue = Annotated[int, flag("max-queue", "Sequences that may wait for a first token. More get 429.", min=1)]
 DrainSeconds = Annotated[int, flag("drain-seconds", "How long its work may go on after SIGTERM.", min=0, max=10**9)]
 ApiKey = Annotated[str | None, flag("api-key", "The key that clients must send.")]
-ImageHosts = Annotated[
-    str, flag("image-hosts", "Hosts from which image URLs may be fetched, such as example.com,*.cdn.example.com.")
-]
+Tls = Annotated[bool, flag("tls", "Call it over HTTPS. SSL_CERT_FILE may name a private authority.")]
+
+
+def _access(
+    cluster_secret: Annotated[str, flag("cluster-secret", "What routers and workers show to call a worker.")] = "",
+    cluster_tls: Annotated[
+        Path | None, flag("cluster-tls", "A folder with ca.crt, tls.crt and tls.key, for mutual TLS with workers.")
+    ] = None,
+) -> "Access":
+    from ekiden.core.access import Access, Identity
+
+    identity = Identity.in_folder(cluster_tls.expanduser()).check("--cluster-tls") if cluster_tls else None
+    return Access(cluster_secret, identity)
+
+
+def _gateway(
+    host: Host = LOOPBACK,
+    port: Port = 8000,
+    grpc_port: GrpcPort = 50051,
+    api_key: ApiKey = None,
+    tls_cert: Annotated[Path | None, flag("tls-cert", "A certificate chain, with which both ports use TLS.")] = None,
+    tls_key: Annotated[Path | None, flag("tls-key", "Its key, unless that is in the same file.")] = None,
+    served_model_name: Annotated[str, flag("served-model-name", "The model's name for clients.")] = "",
+    image_hosts: Annotated[
+        str, flag("image-hosts", "Hosts from which image URLs may be fetched, such as example.com,*.cdn.example.com.")
+    ] = "",
+    max_queue: MaxQueue = DEFAULT_QUEUE,
+) -> dict[str, Any]:
+    """Fields of `RouterOptions`. It refuses now what would otherwise fail after the model has loaded."""
+    from ekiden.core.access import Identity
+    from ekiden.core.rpc import listen
+
+    if tls_key and not tls_cert:
+        raise StartupError("--tls-key needs --tls-cert")
+    if api_key and not re.fullmatch(r"[ -~]+", api_key := api_key.strip()):
+        raise StartupError("--api-key must be printable ASCII, as clients send it in a header")
+    identity = Identity(tls_cert.expanduser(), (tls_key or tls_cert).expanduser()) if tls_cert else None
+    with listen(host, port, "--port"), listen(host, grpc_port, "--grpc-port"):
+        return {
+            "host": host, "port": port, "grpc_port": grpc_port, "api_key": api_key, "max_queue": max_queue,
+            "identity": identity and identity.check("--tls-cert and --tls-key"),
+            "served_model_name": served_model_name, "image_hosts": parse_hosts(image_hosts),
+        }  # fmt: skip
 
 
 def _engine_settings(
@@ -73,15 +119,21 @@ def _engine_settings(
     )  # fmt: skip
 
 
-def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the engine's flags, which reach it as its first argument."""
-    flags = inspect.signature(_engine_settings).parameters
+_GROUPS: dict[str, Callable[..., Any]] = {"gateway": _gateway, "access": _access, "settings": _engine_settings}
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """A parameter with a group's name stands for that group's flags, and gets what they make."""
+    own = inspect.signature(command).parameters
+    groups = {name: inspect.signature(make).parameters for name, make in _GROUPS.items() if name in own}
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        command(_engine_settings(**{name: arguments.pop(name) for name in flags}), **arguments)
+        made = {name: _GROUPS[name](**{one: arguments.pop(one) for one in flags}) for name, flags in groups.items()}
+        command(**made, **arguments)
 
-    parameters = [*list(inspect.signature(command).parameters.values())[1:], *flags.values()]
+    parameters = [one for name, one in own.items() if name not in groups]
+    parameters += [one for flags in groups.values() for one in flags.values()]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run

@@ -57,7 +57,10 @@ def assign_children(
         role: [address for address, own in zip(sockets, roles, strict=True) if address and own == role]
         for role in ROLES
     }
-    options = replace(options, directory=directory, worker_metrics=True)
+    access = options.access
+    if not (options.directory or access.secret):  # Other users of this machine can reach such sockets too.
+        access = replace(access, secret=secrets.token_hex())
+    options = replace(options, directory=directory, access=access, worker_metrics=True)
     router.assign(replace(options, expected=Counter(roles)), on_restart=options)
 
     sharers = Counter(plan.device for role, plan in placed if role != "encoder" and plan.device.type == "cuda")
@@ -72,7 +75,18 @@ def assign_children(
     for child, (role, plan), address in zip(workers, placed, sockets, strict=True):
         shared = tuple(map(SharedWeights.offer, held.get(plan.device, ()) if role != "encoder" else ()))
         seat = seats[plan.device].pop() if plan.device in seats else None
-        child.assign(WorkerOptions(checkpoint, plan, directory, host, socket_address=address, shared=shared, seat=seat))
+        child.assign(
+            WorkerOptions(
+                checkpoint,
+                plan,
+                directory,
+                host,
+                socket_address=address,
+                shared=shared,
+                seat=seat,
+                access=options.access,
+            )
+        )
     return [memory for own in held.values() for memory in own]
 
 

@@ -1,6 +1,6 @@
 """Generated tokens to text, a token at a time. Streamed and whole answers both come from here, so they agree."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from ekiden.core.sampling import FinishReason, SamplingParams
 from ekiden.core.tokenizer import Tokenizer
@@ -14,12 +14,15 @@ _LONGEST_WAIT = 64
 class Detokenizer:
     """Holds text back while it may be the start of a character or of a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
-        self.stopped = False
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams, shown: Set[int] = frozenset()
+    ) -> None:
+        """Special tokens have no text, unless they are `shown`."""
+        self.stopped = ""  # The stop string that was met.
         self._decode, self._spell = tokenizer.decode, tokenizer.spell
-        self._silent = (
-            tokenizer.special_ids.union(params.stop_token_ids) if params.stop_token_ids else tokenizer.special_ids
-        )
+        self._silent = tokenizer.special_ids
+        if params.stop_token_ids or shown:
+            self._silent = (self._silent - shown).union(params.stop_token_ids)
         self._stops = params.stop
         self._tokens_until_stops = params.min_tokens
         self._held = ""
@@ -57,9 +60,9 @@ class Detokenizer:
 
     def _cut_at_stop(self, new: str) -> str:
         text = self._held + new
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            end, self.stopped = min(found)
+            return text[:end]
         starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
         safe = next(starts, len(text))
         self._held = text[safe:]

@@ -18,6 +18,11 @@ class InvalidRequestError(EkidenError, ValueError):
         self.problem = problem
 
 
+class GrammarFailedError(InvalidRequestError):
+    def __init__(self) -> None:
+        super().__init__("structured_outputs", "the grammar became too complex to follow, or allowed no token")
+
+
 class UnavailableError(EkidenError):
     """No worker can serve the request now."""
 

@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Literal, get_args
 
+import grpc
 import redis.asyncio
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
+from ekiden.core.access import Access
 from ekiden.core.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -26,8 +28,8 @@ _MEMBERS_COST = "the known workers are kept"
 
 
 class FixedMembership:
-    def __init__(self, addresses: Mapping[Role, Collection[str]]) -> None:
-        self._addresses = addresses
+    def __init__(self, addresses: Mapping[Role, Collection[str]], access: Access) -> None:
+        self._addresses, self.access = addresses, access
 
     async def addresses(self, role: Role) -> Collection[str]:
         return self._addresses.get(role, ())
@@ -40,7 +42,8 @@ class FixedMembership:
 class RedisMembership:
     """A sorted set for each role, which scores an address by when it expires on Redis's own clock."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, access: Access) -> None:
+        self.access = access
         try:
             self._redis = redis.asyncio.Redis.from_url(
                 url, decode_responses=True, socket_timeout=2, socket_connect_timeout=2, retry=Retry(NoBackoff(), 1)
@@ -103,19 +106,24 @@ def raise_if_cancelled() -> None:
         raise asyncio.CancelledError
 
 
-def open_membership(directory: Directory) -> Membership:
-    return RedisMembership(directory) if isinstance(directory, str) else FixedMembership(directory)
+def open_membership(directory: Directory, access: Access) -> Membership:
+    return RedisMembership(directory, access) if isinstance(directory, str) else FixedMembership(directory, access)
 
 
-async def follow(membership: Membership, role: Role, attend: Callable[[str], Coroutine[Any, Any, None]]) -> None:
+async def follow(membership: Membership, role: Role, attend: Callable[[grpc.aio.Channel], Awaitable[None]]) -> None:
     """Keep `attend` running for each listed worker. It ends when its connection does, not when the listing does."""
+
+    async def connect(address: str) -> None:
+        async with membership.access.connect(address) as channel:
+            await attend(channel)
+
     attending: dict[str, asyncio.Task[None]] = {}
     async with asyncio.TaskGroup() as tasks:
         while True:
             attending = {address: task for address, task in attending.items() if not task.done()}
             for address in await membership.addresses(role):
                 if address not in attending:
-                    attending[address] = tasks.create_task(attend(address))
+                    attending[address] = tasks.create_task(connect(address))
             await asyncio.sleep(_POLL_SECONDS)
 
 

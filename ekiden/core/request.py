@@ -21,9 +21,9 @@ class ModelLimits:
     eos_token_ids: tuple[int, ...]
 
 
-def first_problem(error: ValidationError) -> InvalidRequestError:
+def first_problem(error: ValidationError, *place: str) -> InvalidRequestError:
     problem = error.errors(include_input=False)[0]
-    return InvalidRequestError(".".join(map(str, problem["loc"])) or "body", problem["msg"])
+    return InvalidRequestError(".".join(map(str, (*place, *problem["loc"]))) or "body", problem["msg"])
 
 
 def parse_params(fields: Mapping[str, Any]) -> SamplingParams:
@@ -38,14 +38,19 @@ def plan_choices(
     params: SamplingParams,
     limits: ModelLimits,
     prompt_field: str = "prompt",
-    max_tokens_field: str = "max_tokens",
+    grammar: str = "",
 ) -> list[Sampling]:
     """One `Sampling` for each of the request's choices. Draws a seed if none came."""
     if not prompt:
         raise InvalidRequestError(prompt_field, "must hold at least one token")
-    max_tokens = check_room(len(prompt), params, limits, prompt_field, max_tokens_field)
-    _check_ids(prompt_field, prompt, limits)
-    _check_ids("stop_token_ids", params.stop_token_ids, limits)
+    max_tokens = check_room(len(prompt), params, limits, prompt_field)
+    check_ids(prompt_field, prompt, limits.vocab_size)
+    check_ids("stop_token_ids", params.stop_token_ids, limits.vocab_size)
+    check_ids("logit_bias", list(params.logit_bias or ()), limits.vocab_size)
+    if grammar and (params.min_tokens or params.ignore_eos):
+        raise InvalidRequestError(
+            "min_tokens" if params.min_tokens else "ignore_eos", "cannot go with a grammar, which says where to end"
+        )
     if params.min_tokens > max_tokens:
         raise InvalidRequestError("min_tokens", f"must not exceed max_tokens, which is {max_tokens}")
     # A checkpoint may name end tokens that its model does not have.
@@ -68,6 +73,8 @@ def plan_choices(
         frequency_penalty=params.frequency_penalty,
         stop_token_ids=tuple(sorted(stop_ids)),
         logprobs=params.logprobs,
+        logit_bias=tuple((params.logit_bias or {}).items()),
+        grammar=grammar,
     )
     return [sampling._replace(choice=choice) for choice in range(params.n)]
 
@@ -77,7 +84,6 @@ def check_room(
     params: SamplingParams,
     limits: ModelLimits,
     prompt_field: str,
-    max_tokens_field: str,
     whole: bool = True,
 ) -> int:
     """Returns how many tokens to generate. A prompt whose images are still being encoded is not `whole`."""
@@ -87,11 +93,11 @@ def check_room(
     if room < 1:
         raise InvalidRequestError(prompt_field, f"no room is left to generate: {context}")
     if (params.max_tokens or room) > room:
-        raise InvalidRequestError(max_tokens_field, f"at most {room} fit: {context}")
+        raise InvalidRequestError("max_tokens", f"at most {room} fit: {context}")
     return params.max_tokens or room
 
 
-def _check_ids(field: str, ids: Sequence[int], limits: ModelLimits) -> None:
+def check_ids(field: str, ids: Sequence[int], vocab_size: int) -> None:
     for extreme in (min(ids, default=0), max(ids, default=0)):
-        if not 0 <= extreme < limits.vocab_size:
-            raise InvalidRequestError(field, f"token id {extreme} is outside the vocabulary of {limits.vocab_size}")
+        if not 0 <= extreme < vocab_size:
+            raise InvalidRequestError(field, f"token id {extreme} is outside the vocabulary of {vocab_size}")

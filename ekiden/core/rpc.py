@@ -3,19 +3,19 @@
 import asyncio
 import ipaddress
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import grpc
 
 from ekiden.core.errors import StartupError
 
 # Raise it with any change to what internal.proto means.
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 _INTERNAL_MESSAGE_BYTES = 256 * 2**20
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    """A channel to a worker. Its calls fail within 8 s of the worker freezing."""
+def open_channel(address: str, credentials: grpc.ChannelCredentials | None = None, name: str = "") -> grpc.aio.Channel:
+    """A channel to a worker. Its calls fail within 8 s of the worker freezing. Its certificate must have the `name`."""
     options = {
         "grpc.max_receive_message_length": _INTERNAL_MESSAGE_BYTES,
         "grpc.keepalive_time_ms": 2000,
@@ -25,10 +25,19 @@ def open_channel(address: str) -> grpc.aio.Channel:
         "grpc.use_local_subchannel_pool": 1,  # A new channel does not inherit an old one's back-off.
         "grpc.enable_http_proxy": 0,
     }
+    if credentials:
+        return grpc.aio.secure_channel(
+            address, credentials, [*options.items(), ("grpc.ssl_target_name_override", name)]
+        )
     return grpc.aio.insecure_channel(address, list(options.items()))
 
 
-def make_server(address: str, message_bytes: int = _INTERNAL_MESSAGE_BYTES) -> tuple[grpc.aio.Server, int]:
+def make_server(
+    address: str,
+    message_bytes: int = _INTERNAL_MESSAGE_BYTES,
+    credentials: grpc.ServerCredentials | None = None,
+    guards: Sequence[grpc.aio.ServerInterceptor] = (),
+) -> tuple[grpc.aio.Server, int]:
     """A server that is bound and not yet started, and its port."""
     options = {
         "grpc.max_receive_message_length": message_bytes,
@@ -36,9 +45,11 @@ def make_server(address: str, message_bytes: int = _INTERNAL_MESSAGE_BYTES) -> t
         "grpc.keepalive_time_ms": 10_000,
         "grpc.so_reuseport": 0,  # Or a second server would quietly share the port.
     }
-    server = grpc.aio.server(options=list(options.items()))
+    server = grpc.aio.server(interceptors=guards, options=list(options.items()))
     try:
-        return server, server.add_insecure_port(address)
+        return server, server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(
+            address
+        )
     except RuntimeError:
         raise StartupError(f"cannot listen on {address}") from None
 

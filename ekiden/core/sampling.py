@@ -5,6 +5,9 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import BeforeValidator, ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
+from ekiden.core.constraints import Structure
+
+MAX_BIASES = 1024
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 32
@@ -12,6 +15,7 @@ MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 64
 
 FinishReason = Literal["stop", "length"]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
 _StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
@@ -19,6 +23,13 @@ def _as_stop_list(stop: object) -> object:
     if isinstance(stop, str):
         return (stop,) if stop else ()
     return () if stop is None else stop
+
+
+def _few_biases(biases: object) -> object:
+    """Before each is checked, which would take long."""
+    if isinstance(biases, dict) and len(biases) > MAX_BIASES:
+        raise ValueError(f"must have at most {MAX_BIASES} tokens")
+    return biases
 
 
 @dataclass(frozen=True, kw_only=True, config=ConfigDict(allow_inf_nan=False, extra="forbid"))
@@ -35,11 +46,13 @@ class SamplingParams:
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), le=2**64 - 1)] | None = None
     stop: Annotated[tuple[_StopString, ...], Field(max_length=MAX_STOP_STRINGS), BeforeValidator(_as_stop_list)] = ()
     stop_token_ids: Annotated[tuple[int, ...], Field(max_length=MAX_STOP_TOKENS)] = ()
     ignore_eos: bool = False
     logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+    logit_bias: Annotated[dict[int, _Bias], BeforeValidator(_few_biases)] | None = None
+    structured_outputs: Structure | None = None
 
 
 class Sampling(NamedTuple):
@@ -58,6 +71,9 @@ class Sampling(NamedTuple):
     frequency_penalty: float = 0.0
     stop_token_ids: tuple[int, ...] = ()
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    grammar: str = ""
 
 
 class TokenLogprobs(NamedTuple):

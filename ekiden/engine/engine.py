@@ -10,6 +10,7 @@ import torch
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
+from ekiden.core.grammars import Grammars
 from ekiden.engine.devices import use_device, watch_peak
 from ekiden.engine.group import Spread, lead
 from ekiden.engine.plan import Plan, check_free, check_reserve, explain_out_of_memory
@@ -35,6 +36,7 @@ class Engine:
     runner: Runner
     weights_checksum: str
     vocab_size: int
+    grammars: Grammars
 
     def __init__(
         self,
@@ -130,9 +132,9 @@ class Engine:
         weights = _open_weights(checkpoint, plan, shared, ranks)
         model = build_model(checkpoint, weights)
         self.weights_checksum = weights.checksum()
-        self.vocab_size = model.vocab_size
+        self.vocab_size, self.grammars = model.vocab_size, Grammars(checkpoint, model.vocab_size)
         with watch_peak(plan.device) as peak:
-            self.runner = Runner(plan, model)
+            self.runner = Runner(plan, model, self.grammars)
             for step in warmup_steps(plan.shapes, images=bool(self.runner.embeddings)):
                 self.runner.launch(step).wait()
         self.runner.counts["graph_steps"] = self.runner.counts["eager_steps"] = 0

@@ -10,10 +10,12 @@ import numpy as np
 import torch
 
 from ekiden.cache.storage import CacheStorage, EmbeddingStorage
+from ekiden.core.grammars import Grammars
 from ekiden.engine.graphs import Graphs
+from ekiden.engine.guides import Guides
 from ekiden.engine.inputs import Inputs
 from ekiden.engine.plan import Plan
-from ekiden.engine.sampler import Sampled, Sampler
+from ekiden.engine.sampler import Report, Sampled, Sampler
 from ekiden.engine.turns import Turn, Turns
 from ekiden.kernels.attention_plan import Chunks, Ints
 from ekiden.kernels.launch import stage
@@ -32,6 +34,7 @@ class Launched:
     sampled: Sampled | None = None
     turn: Turn | None = None
     others: Sequence[Future[None]] = ()  # The same work on the other ranks.
+    scores: Sequence[Report] = ()
 
     def wait(self) -> StepResult:
         if self.turn:
@@ -40,13 +43,14 @@ class Launched:
             self.finished.synchronize()
         for other in self.others:
             other.result()
-        return self.sampled.read() if self.sampled else StepResult([], {})
+        result = self.sampled.read() if self.sampled else StepResult([], {})
+        return replace(result, prompt_logprobs=[entry for report in self.scores for entry in report.read()])
 
 
 class Runner:
     """Make it and call it on one thread, whose current stream it uses."""
 
-    def __init__(self, plan: Plan, model: Model) -> None:
+    def __init__(self, plan: Plan, model: Model, grammars: Grammars) -> None:
         self._shapes, self._device, self._model = plan.shapes, plan.device, model
         self.turns: Turns | None = None
         self.team: Team | None = None  # The other ranks, once they have warmed up by themselves.
@@ -57,7 +61,7 @@ class Runner:
             self.embeddings = EmbeddingStorage(layout, size // layout.block_bytes, plan.dtype, plan.device)
         self._cache = model.view_cache(self.storage)
         self._inputs = Inputs(model, plan.shapes, self._cache[model.first_attention], plan.budget.slots)
-        self._sampler = Sampler(self._inputs.tokens)
+        self._sampler = Sampler(self._inputs.tokens, Guides(grammars, model.vocab_size))
         if plan.shapes.on_gpu:
             model.check_kernels()
         if plan.dtype.itemsize == (2 if plan.shapes.on_gpu else 4):  # Only then is a library any faster.
@@ -75,16 +79,30 @@ class Runner:
             return Launched(self._mark(), others=self._relay(step))
 
         rows, starts, counts, samples = np.array(step.chunks, np.int32).T
-        prepared = self._inputs.prepare(Chunks(rows, starts, counts))
-        images = self._gather_images(step, prepared.last_tokens - counts + 1) if step.embedded else None
+        prepared = self._inputs.prepare(chunks := Chunks(rows, starts, counts))
+        first_tokens = prepared.last_tokens - counts + 1
+        images = self._gather_images(step, first_tokens) if step.embedded else None
+        sampling = np.flatnonzero(samples)
+        scored, offsets = self._sampler.list_scored(chunks)
         # Only now, so that the device does not idle while the host prepares.
         turn = self.turns.take() if self.turns else None
         others = self._relay(step)
         batch = replace(prepared.batch, images=images, near_end=turn.near_end if turn else None)
-        sampling = np.flatnonzero(samples)
-        logits = self._compute(batch, prepared.replayable, prepared.last_tokens[sampling])
-        sampled = None if logits is None else self._sampler.sample(logits, rows[sampling], (starts + counts)[sampling])
-        return Launched(self._mark(), sampled, turn, others)
+        self.counts["graph_steps" if prepared.replayable else "eager_steps"] += 1
+        if not (prepared.replayable or len(sampling) or len(scored)):
+            self._model.write_cache(self._inputs.token_ids(batch), batch, self._cache)
+            return Launched(self._mark(), None, turn, others)
+
+        hidden = self._graphs.replay(batch) if prepared.replayable else self._forward(batch)
+        scores, sampled, most = list[Report](), None, max(1, self._shapes.max_samples)
+        for start in range(0, len(scored), most):  # The reserve holds no more logits than that.
+            own, offset = scored[start : start + most], offsets[start : start + most]
+            places = rows[own], starts[own] + offset + 1
+            scores += self._sampler.score(self._logits(hidden, first_tokens[own] + offset), *places, own)
+        if len(sampling):
+            logits = self._logits(hidden, prepared.last_tokens[sampling])
+            sampled = self._sampler.sample(logits, rows[sampling], (starts + counts)[sampling])
+        return Launched(self._mark(), sampled, turn, others, scores)
 
     def zero_embeddings(self, pages: list[int]) -> Launched:
         assert self.embeddings
@@ -102,18 +120,9 @@ class Runner:
         by_token = self.embeddings.rows.index_select(0, rows).view(len(rows), -1, self._model.hidden_size)
         return ImageTokens(indexes, by_token.transpose(0, 1))
 
-    def _compute(self, batch: Batch, replayable: bool, sampled_tokens: Ints) -> torch.Tensor | None:
-        """Write the batch's cache. Returns the logits of the tokens at these indexes, if there are any."""
-        self.counts["graph_steps" if replayable else "eager_steps"] += 1
-        count = len(sampled_tokens)
-        if not (replayable or count):
-            self._model.write_cache(self._inputs.token_ids(batch), batch, self._cache)
-            return None
-        hidden = self._graphs.replay(batch) if replayable else self._forward(batch)
-        if not count:
-            return None
-        wanted = stage(np.resize(sampled_tokens, self._shapes.padded(count)), self._device)
-        return self._model.vocabulary.logits(hidden.index_select(0, wanted))[:count]
+    def _logits(self, hidden: torch.Tensor, tokens: Ints) -> torch.Tensor:
+        wanted = stage(np.resize(tokens, self._shapes.padded(len(tokens))), self._device)
+        return self._model.vocabulary.logits(hidden.index_select(0, wanted))[: len(tokens)]
 
     def _mark(self) -> torch.cuda.Event | None:
         return torch.cuda.current_stream().record_event() if self._shapes.on_gpu else None

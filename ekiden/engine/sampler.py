@@ -2,20 +2,23 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from ekiden.core.sampling import MAX_STOP_TOKENS, TokenLogprobs
+from ekiden.engine.guides import Guides
 from ekiden.engine.shapes import COPIED_ROWS
-from ekiden.kernels.attention_plan import Ints
+from ekiden.kernels.attention_plan import Chunks, Ints, spread
 from ekiden.kernels.launch import stage
 from ekiden.kernels.logprobs import logprobs
 from ekiden.kernels.sample import Draws, mix, sample
 from ekiden.scheduler.sequence import Sequence
 from ekiden.scheduler.step import StepResult
 
+Indexes = NDArray[np.intp]
 _ROW = np.dtype(
     [
         ("stream", np.uint64),
@@ -24,34 +27,50 @@ _ROW = np.dtype(
         ("prompt_length", np.int32),
         ("min_length", np.int32),
         ("logprobs", np.int32),
-    ]
+        ("prompt_logprobs", np.int32),
+        ("biased", np.bool_),
+        ("guided", np.bool_),
+    ],
+    align=True,
 )
 _NO_PENALTIES = (1, 0, 0)
 
 
+class Report(NamedTuple):
+    """Logprobs, in copies to the host that may still be under way."""
+
+    owners: list[int]
+    tops: list[int]
+    ids: torch.Tensor
+    values: torch.Tensor
+
+    def read(self) -> Iterator[tuple[int, TokenLogprobs]]:
+        for owner, top, ids, values in zip(
+            self.owners, self.tops, self.ids.tolist(), self.values.tolist(), strict=True
+        ):
+            yield owner, TokenLogprobs(values[0], dict(zip(ids[1 : top + 1], values[1:], strict=False)))
+
+
 @dataclass(frozen=True)
 class Sampled:
-    """Copies to the host that may still be under way."""
-
     tokens: torch.Tensor
-    logprobs: list[tuple[list[int], list[int], torch.Tensor, torch.Tensor]]  # Indexes, top counts, ids, values.
+    reports: list[Report]
+    failed: set[int]
 
     def read(self) -> StepResult:
-        by_index = {
-            index: TokenLogprobs(values[0], dict(zip(ids[1 : top + 1], values[1:], strict=False)))
-            for indexes, tops, all_ids, all_values in self.logprobs
-            for index, top, ids, values in zip(indexes, tops, all_ids.tolist(), all_values.tolist(), strict=True)
-        }
-        return StepResult(self.tokens.tolist(), by_index)
+        by_index = dict(entry for report in self.reports for entry in report.read())
+        return StepResult(self.tokens.tolist(), by_index, self.failed)
 
 
 class Sampler:
     """A token depends on its logits, its sequence's settings and history, and its position. Nothing else."""
 
-    def __init__(self, tokens: torch.Tensor) -> None:
-        self._tokens, self._device = tokens, tokens.device
+    def __init__(self, tokens: torch.Tensor, guides: Guides) -> None:
+        self._tokens, self._device, self._guides = tokens, tokens.device, guides
         self._rows = np.zeros(len(tokens), _ROW)
         self._stop_ids = np.zeros((len(tokens), MAX_STOP_TOKENS), np.int64)
+        self._biases = [np.empty((0, 2))] * len(tokens)
+        self._bits = stage(1 << np.arange(8, dtype=np.uint8), self._device)
 
     def join(self, sequence: Sequence) -> None:
         if not (own := sequence.sampling):
@@ -64,29 +83,78 @@ class Sampler:
             sequence.prompt_length,
             sequence.prompt_length + own.min_tokens if own.stop_token_ids else 0,
             -1 if own.logprobs is None else own.logprobs,
+            own.prompt_logprobs if sequence.scores_prompt else -1,
+            bool(own.logit_bias),
+            bool(own.grammar),
         )
         self._stop_ids[sequence.row] = np.resize(own.stop_token_ids, MAX_STOP_TOKENS)
+        self._biases[sequence.row] = np.array(own.logit_bias).reshape(-1, 2)
+        self._guides.join(sequence)
 
     def sample(self, logits: torch.Tensor, rows: Ints, positions: Ints) -> Sampled:
         """Choose the tokens at these positions, and append them to their rows."""
         state = self._rows[rows]
         keys = mix(state["stream"], positions.astype(np.uint64)).view(np.int64)
         draws = Draws(stage(keys, self._device), stage(state["settings"], self._device))
-        chosen = sample(logits, draws)
-        for some in _in_groups((state["penalties"] != _NO_PENALTIES).any(axis=1) | (positions < state["min_length"])):
+        chosen, failed = sample(logits, draws), set[int]()
+        penalised = (state["penalties"] != _NO_PENALTIES).any(axis=1) | (positions < state["min_length"])
+
+        def draw_again(some: Indexes, masks: torch.Tensor | None = None) -> None:
             which = stage(some, self._device)
-            adjusted = self._adjust(logits[which].float(), rows[some], positions[some])
+            adjusted = logits[which].float()
+            if state["biased"][some].any():
+                self._add_biases(adjusted, rows[some])
+            if penalised[some].any():  # For the other rows this changes no bit.
+                adjusted = self._penalise(adjusted, rows[some], positions[some])
+            if masks is not None:
+                adjusted.masked_fill_(
+                    (masks[:, :, None] & self._bits).flatten(1)[:, : logits.shape[1]] == 0, -torch.inf
+                )
             chosen[which] = sample(adjusted, Draws(draws.keys[which], draws.settings[which]))
-        self._tokens.view(-1)[stage(rows.astype(np.int64) * self._tokens.shape[1] + positions, self._device)] = chosen
 
+        for some in _in_groups((penalised | state["biased"]) & ~state["guided"]):
+            draw_again(some)
+        if len(guided := np.flatnonzero(state["guided"])):
+            masks, failures = self._guides.masks(rows[guided].tolist())
+            for some, own in zip(
+                _in_groups(state["guided"]), stage(masks, self._device).split(COPIED_ROWS), strict=True
+            ):
+                draw_again(some, own)
+            self._guides.advance(chosen[stage(guided, self._device)])
+            failed.update(guided[failures].tolist())
+        self._tokens.view(-1)[self._flat(rows, positions)] = chosen
+        reports = self._report(logits, chosen, state["logprobs"], np.arange(len(rows)))
+        return Sampled(_to_host(chosen), reports, failed)
+
+    def list_scored(self, chunks: Chunks) -> tuple[Indexes, Indexes]:
+        """The chunk of each token whose logits score the next token of a prompt, and its place in that chunk."""
+        state = self._rows[chunks.rows]
+        counts = np.clip(state["prompt_length"] - 1 - chunks.starts, 0, chunks.counts)
+        return spread(counts * (state["prompt_logprobs"] >= 0))
+
+    def score(self, logits: torch.Tensor, rows: Ints, positions: Ints, owners: Indexes) -> list[Report]:
+        """The logprobs of the prompt tokens at these positions."""
+        given = self._tokens.view(-1)[self._flat(rows, positions)]
+        return self._report(logits, given, self._rows["prompt_logprobs"][rows], owners)
+
+    def _flat(self, rows: Ints, positions: Ints) -> torch.Tensor:
+        return stage(rows.astype(np.int64) * self._tokens.shape[1] + positions, self._device)
+
+    def _report(self, logits: torch.Tensor, chosen: torch.Tensor, tops: Ints, owners: Indexes) -> list[Report]:
         reports = []
-        for some in _in_groups(state["logprobs"] >= 0):
-            which, tops = stage(some, self._device), state["logprobs"][some].tolist()
-            ids, values = logprobs(logits[which], chosen[which], max(tops))
-            reports.append((some.tolist(), tops, _to_host(ids), _to_host(values)))
-        return Sampled(_to_host(chosen), reports)
+        for some in _in_groups(tops >= 0):
+            which = stage(some, self._device)
+            ids, values = logprobs(logits[which], chosen[which], int(tops[some].max()))
+            reports.append(Report(owners[some].tolist(), tops[some].tolist(), _to_host(ids), _to_host(values)))
+        return reports
 
-    def _adjust(self, logits: torch.Tensor, rows: Ints, lengths: Ints) -> torch.Tensor:
+    def _add_biases(self, logits: torch.Tensor, rows: Ints) -> None:
+        own = [self._biases[row] for row in rows]
+        ids, biases = np.concatenate(own).T
+        places = np.repeat(np.arange(len(own)) * logits.shape[1], list(map(len, own))) + ids.astype(np.int64)
+        logits.view(-1)[stage(places, self._device)] += stage(biases.astype(np.float32), self._device)
+
+    def _penalise(self, logits: torch.Tensor, rows: Ints, lengths: Ints) -> torch.Tensor:
         """Apply the penalties, and hide stop tokens until `min_tokens` are there."""
         state, longest = self._rows[rows], int(lengths.max())
         repetition, presence, frequency = stage(state["penalties"].T[:, :, None], self._device)
@@ -106,7 +174,7 @@ class Sampler:
         return logits.scatter_add_(1, stop_ids, torch.where(length < min_length, -torch.inf, 0.0).expand_as(stop_ids))
 
 
-def _in_groups(selected: NDArray[np.bool_]) -> Iterator[NDArray[np.intp]]:
+def _in_groups(selected: NDArray[np.bool_]) -> Iterator[Indexes]:
     indexes = np.flatnonzero(selected)
     return (indexes[start : start + COPIED_ROWS] for start in range(0, len(indexes), COPIED_ROWS))
 

@@ -10,7 +10,7 @@ from ekiden.scheduler.step import Step
 
 _EVERY_OPTION = Sampling(
     max_tokens=1, min_tokens=1, temperature=1, top_k=2, top_p=0.5, min_p=0.1, repetition_penalty=2,
-    stop_token_ids=(0,), logprobs=MAX_LOGPROBS,
+    stop_token_ids=(0,), logprobs=MAX_LOGPROBS, logit_bias=((0, 1),),
 )  # fmt: skip
 
 

@@ -91,6 +91,8 @@ class Scheduler:
         for sequence in step.joined:
             sequence.zeroed = True
             self._changed[sequence] = None
+        for chunk, entry in result.prompt_logprobs:
+            step.sequences[chunk].prompt_logprobs.append(entry)
         sampled = -1
         for sequence, (_, start, count, samples) in zip(step.sequences, step.chunks, strict=True):
             sampled += samples
@@ -99,7 +101,9 @@ class Scheduler:
             self._changed[sequence] = None
             sequence.computed = start + count
             self._publish(sequence)
-            if samples:
+            if samples and sampled in result.failed:
+                self._end(sequence, "grammar_failed")
+            elif samples:
                 if sampled in result.logprobs:
                     sequence.logprobs.append(result.logprobs[sampled])
                 self._append(sequence, result.tokens[sampled])
@@ -173,6 +177,8 @@ class Scheduler:
         """Whole blocks to share, the tokens that need no computing, and a partial block to copy."""
         page = self.limits.page_tokens
         whole, rest = divmod(sequence.reusable, page)
+        if sequence.scores_prompt:
+            return [], 0, None
         if sibling:
             return sibling.blocks[:whole], sequence.reusable, sibling.blocks[whole] if rest else None
         shared = self.pool.match(sequence.keys(whole, page)) if self.limits.prefix_cache else []

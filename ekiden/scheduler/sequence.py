@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
+from llguidance import LLMatcher
+
 from ekiden.cache.blocks import block_key, salt_key
 from ekiden.core.images import PromptImage
 from ekiden.core.sampling import FinishReason, Sampling, TokenLogprobs
 
-EndReason = FinishReason | Literal["preempted", "removed"]
+EndReason = FinishReason | Literal["preempted", "removed", "grammar_failed"]
 # However short it is, a sequence takes a row of every step, which costs about as much as reading this many blocks.
 _ROW_BLOCKS = 4
 
@@ -40,10 +42,12 @@ class Sequence:
     sibling: "Sequence | None" = None  # A choice of the same prompt, whose cache it waits for.
     images: tuple[PromptImage, ...] = ()
     priority: int = 0  # The lowest goes first, and of those the oldest.
+    matcher: LLMatcher | None = None  # Of its grammar, made beforehand so that no step waits for that.
 
     state: State = State.WAITING
     end_reason: EndReason | None = None
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # Of the tokens generated here, if asked for.
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # From the prompt's second token on.
     started: float = 0.0  # When it began to run.
     row: int = -1
     blocks: list[int] = field(default_factory=list)
@@ -69,6 +73,12 @@ class Sequence:
     def reusable(self) -> int:
         """How many tokens may come from a cache. The last one must be computed to be sampled from."""
         return len(self.tokens) - (self.sampling is not None)
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Then all of the prompt must be computed here."""
+        asked = self.sampling is not None and self.sampling.prompt_logprobs is not None
+        return asked and len(self.tokens) == self.prompt_length
 
     @property
     def images_end(self) -> int:

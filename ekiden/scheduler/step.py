@@ -1,5 +1,7 @@
 """What the scheduler asks of the runner, and what comes back."""
 
+from collections.abc import Sequence as Many
+from collections.abc import Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -49,3 +51,5 @@ class Step:
 class StepResult:
     tokens: list[int]  # One for each chunk that samples.
     logprobs: dict[int, TokenLogprobs]  # By index into `tokens`.
+    failed: Set[int] = frozenset()  # The indexes of tokens that were drawn after their grammar had failed.
+    prompt_logprobs: Many[tuple[int, TokenLogprobs]] = ()  # In order, each with the index of its chunk.

@@ -1,7 +1,8 @@
 """What a worker process is started with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from ekiden.core.access import Access
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import Directory
 from ekiden.core.rpc import is_loopback
@@ -26,6 +27,7 @@ class WorkerOptions:
     shared: tuple[SharedWeights, ...] = ()  # For each rank.
     seat: Seat | None = None  # If it takes turns with others on its device.
     drain_seconds: float = WORKER_DRAIN_SECONDS
+    access: Access = field(default_factory=Access)
 
     @property
     def local_only(self) -> bool:

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, nullcontext
 import uvloop
 
 from ekiden.core.membership import open_membership
-from ekiden.core.rpc import join_address, make_server
+from ekiden.core.rpc import join_address
 from ekiden.core.signals import stop_events
 from ekiden.engine.plan import limit_memory
 from ekiden.worker.environment import check_environment
@@ -29,6 +29,8 @@ _WATCHDOG_SECONDS = 5
 def run_worker(service: type[Worker], options: WorkerOptions, on_ready: Callable[[], None]) -> None:
     """Returns after SIGTERM or SIGINT, once it has drained."""
     check_environment(options.plan)
+    if not (options.local_only or options.access.secret or options.access.identity):
+        log.warning("anyone who reaches this worker may call it. Give every service the same --cluster-secret")
     worker = service.load(options)
     limit_memory(options.plan, bool(options.shared))
     gc.freeze()  # Or each full collection would walk all of torch and transformers, and stall every stream.
@@ -38,8 +40,8 @@ def run_worker(service: type[Worker], options: WorkerOptions, on_ready: Callable
 @asynccontextmanager
 async def serving(worker: Worker, options: WorkerOptions) -> AsyncIterator[None]:
     """The worker answers calls, and is a member of the cluster, while the `with` lasts."""
-    membership = open_membership(options.directory)
-    server, port = make_server(options.socket_address or join_address(options.host, options.port))
+    membership = open_membership(options.directory, options.access)
+    server, port = options.access.make_server(options.socket_address or join_address(options.host, options.port))
     address = options.socket_address or join_address(_advertised_host(options), port)
     worker.add_to(server)
     monitoring = monitored(worker, options.host, options.metrics_port) if options.metrics_port else nullcontext()

@@ -2,19 +2,23 @@
 
 import json
 import os
+import ssl
 import sys
 import time
 import urllib.error
 import urllib.request
 
 LENDERS = {"decode": "prefill", "prefill": "encoder"}
+# It trusts the routers' own certificate, whatever names that is for.
+TLS = ssl.create_default_context(cadata=os.environ.get("CERTIFICATE"))
+TLS.check_hostname, TLS.verify_flags = False, ssl.VERIFY_X509_PARTIAL_CHAIN
 
 
 def call(path, body=None):
     headers = {"Authorization": "Bearer " + os.environ.get("EKIDEN_API_KEY", "")}
     request = urllib.request.Request(os.environ["ROUTER"] + path, body and json.dumps(body).encode(), headers)
     try:
-        with urllib.request.urlopen(request, timeout=120) as reply:
+        with urllib.request.urlopen(request, timeout=120, context=TLS) as reply:
             return json.load(reply)
     except urllib.error.HTTPError as error:
         sys.exit(f"{path} answered {error.code}: {error.read().decode()}")

@@ -76,6 +76,9 @@ capabilities:
   {{- $optional = dict "EKIDEN_MEMORY" $own.memory "EKIDEN_MAX_MODEL_LEN" (int $.Values.maxModelLen) "EKIDEN_MAX_IMAGE_TOKENS" (int $.Values.maxImageTokens) }}
   {{- if ne (last .) "encoder" }}{{ $_ := set $env "EKIDEN_TP" (int $.Values.tp) }}{{ end }}
 {{- end }}
+{{- $tls := include "ekiden.tlsMounts" . | fromJson }}
+{{- if $tls.gateway }}{{ $env = merge $env (dict "EKIDEN_TLS_CERT" "/tls/gateway/tls.crt" "EKIDEN_TLS_KEY" "/tls/gateway/tls.key") }}{{ end }}
+{{- if $tls.workers }}{{ $_ := set $env "EKIDEN_CLUSTER_TLS" "/tls/workers" }}{{ end }}
 {{- range $name, $value := $optional }}
   {{- if $value }}{{ $_ := set $env $name $value }}{{ end }}
 {{- end }}

@@ -4,7 +4,7 @@
 
 {{/* The data of the chart's Secret, as JSON. */}}
 {{- define "ekiden.secrets" -}}
-{{- $texts := dict "hfToken" .Values.hfToken "apiKey" .Values.apiKey "redisUrl" .Values.redis.url }}
+{{- $texts := dict "hfToken" .Values.hfToken "apiKey" .Values.apiKey "clusterSecret" .Values.clusterSecret "redisUrl" .Values.redis.url }}
 {{- if include "ekiden.bundlesRedis" . }}
   {{- $name := include "ekiden.name" . }}
   {{- if not .Values.redis.password }}

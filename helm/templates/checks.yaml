@@ -19,7 +19,8 @@
 {{- $owners := dict
   "EKIDEN_MODEL" "model" "EKIDEN_DEVICE" "device" "EKIDEN_DTYPE" "dtype" "EKIDEN_MAX_MODEL_LEN" "maxModelLen" "EKIDEN_TP" "tp"
   "EKIDEN_MAX_IMAGE_TOKENS" "maxImageTokens" "EKIDEN_MEMORY" "the role's memory" "EKIDEN_IMAGE_HOSTS" "router.imageHosts"
-  "EKIDEN_REDIS" "redis.url" "EKIDEN_API_KEY" "apiKey" "HF_TOKEN" "hfToken"
+  "EKIDEN_REDIS" "redis.url" "EKIDEN_API_KEY" "apiKey" "HF_TOKEN" "hfToken" "EKIDEN_CLUSTER_SECRET" "clusterSecret"
+  "EKIDEN_TLS_CERT" "tls.gateway" "EKIDEN_TLS_KEY" "tls.gateway" "EKIDEN_CLUSTER_TLS" "tls.workers"
   "EKIDEN_HOST" "" "EKIDEN_PORT" "" "EKIDEN_GRPC_PORT" "" "EKIDEN_METRICS_PORT" "" "POD_IP" ""
 }}
 {{- range $place, $env := $places }}
@@ -31,7 +32,7 @@
   {{- end }}
 {{- end }}
 
-{{- range $key, $given := dict "hfToken" .Values.hfToken "apiKey" .Values.apiKey "redisUrl" .Values.redis.url }}
+{{- range $key, $given := dict "hfToken" .Values.hfToken "apiKey" .Values.apiKey "clusterSecret" .Values.clusterSecret "redisUrl" .Values.redis.url }}
   {{- if and $given (get $.Values.existingSecrets $key) }}
     {{- fail (printf "give %s or existingSecrets.%s, not both" (replace "Url" ".url" $key) $key) }}
   {{- end }}

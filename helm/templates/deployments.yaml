@@ -1,8 +1,11 @@
 {{- range $role := include "ekiden.roles" . | splitList " " }}
 {{- $own := get $.Values $role }}
 {{- $worker := ne $role "router" }}
-{{- $probed := $worker | ternary "metrics" "http" }}
+{{- $probed := $worker | ternary "metrics" (print "http, scheme: " (include "ekiden.scheme" $ | upper)) }}
+{{- $tls := include "ekiden.tlsMounts" (list $ $role) | fromJson }}
 {{- $secrets := dict "EKIDEN_REDIS" "redisUrl" "HF_TOKEN" "hfToken" }}
+{{- /* Whoever knows Redis's password could register a worker, and so learn any other secret. */}}
+{{- $_ := set $secrets "EKIDEN_CLUSTER_SECRET" (or $.Values.clusterSecret $.Values.existingSecrets.clusterSecret | empty | ternary "redisUrl" "clusterSecret") }}
 {{- if not $worker }}{{ $_ := set $secrets "EKIDEN_API_KEY" "apiKey" }}{{ end }}
 ---
 apiVersion: apps/v1
@@ -77,6 +80,9 @@ spec:
           volumeMounts:
             - {name: models, mountPath: /models}
             - {name: tmp, mountPath: /tmp}
+            {{- range $kind, $_ := $tls }}
+            - {name: {{ $kind }}-tls, mountPath: /tls/{{ $kind }}, readOnly: true}
+            {{- end }}
             {{- if $worker }}
             - {name: shm, mountPath: /dev/shm}
             {{- end }}
@@ -85,6 +91,10 @@ spec:
           {{- $.Values.modelCache.volume | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
         - name: tmp
           emptyDir: {}
+        {{- range $kind, $secret := $tls }}
+        - name: {{ $kind }}-tls
+          secret: {secretName: {{ quote $secret }}}
+        {{- end }}
         {{- if $worker }}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: {{ quote $.Values.shmSize }}}

@@ -14,6 +14,11 @@ spec:
     {{- range list "http" "metrics" }}
     - port: {{ . }}
       path: /metrics
+      {{- if and (eq . "http") (include "ekiden.tlsSecret" (list $ "gateway")) }}
+      # A pod's address is in no certificate, and no secret is sent.
+      scheme: https
+      tlsConfig: {insecureSkipVerify: true}
+      {{- end }}
       interval: 15s
       relabelings:
         - {action: replace, targetLabel: job, replacement: {{ quote $job }}}

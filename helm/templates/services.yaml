@@ -9,8 +9,13 @@ spec:
   type: {{ .Values.service.type }}
   selector: {{- include "ekiden.selector" (list . "router") | nindent 4 }}
   ports:
+    {{- if include "ekiden.tlsSecret" (list . "gateway") }}
+    - {name: http, port: 8000, targetPort: http, appProtocol: https}
+    - {name: grpc, port: 50051, targetPort: grpc}
+    {{- else }}
     - {name: http, port: 8000, targetPort: http}
     - {name: grpc, port: 50051, targetPort: grpc, appProtocol: kubernetes.io/h2c}
+    {{- end }}
 {{- range $role := include "ekiden.roles" . | splitList " " | rest }}
 ---
 # For scrapers only: routers and peers find a worker in Redis.

@@ -57,6 +57,7 @@ class Fleet:
         self._session, self.members = session, []
         address, port = HUB_ADDRESS if hub else "127.0.0.1", free_port()
         shared = {"EKIDEN_REDIS": f"redis://:sesame@{address}:{port}", "OMP_NUM_THREADS": "1"}
+        shared["EKIDEN_CLUSTER_SECRET"] = "chaos"
 
         def add(role, index, command, **fields):
             self.members.append(Member(role, index, command, folder / f"{role}-{index}.log", **fields))

@@ -19,7 +19,7 @@ def catalogue(rng, size):
             "n": rng.choice([1, 1, 1, 3]), "top_p": rng.choice([1, 0.9]), "frequency_penalty": rng.choice([0, 0.5]),
             "repetition_penalty": rng.choice([1, 1.2]), "stop": rng.choice([[], [], ["e", "ab"]]),
             "priority": rng.choice([0, 0, -1]), "logprobs": True, "top_logprobs": 2, "return_token_ids": True,
-            "stream": True, "deadline_seconds": 240,
+            "stream": True, "deadline_seconds": 240, "guided_regex": rng.choice([None] * 4 + ["([a-h]{1,5} ){9,20}é"]),
         }  # fmt: skip
 
 

@@ -107,7 +107,13 @@ def test_decode_alone_behind_an_api_key_and_no_process_outlives_serve(tiny, tmp_
         cluster.http.headers["Authorization"] = "Bearer sesame"
         cluster.complete(random_prompt(100))
         (worker,) = cluster.workers()
-        assert worker["local_prefill_reasons"] == {"short": 1, "no_prefill_worker": 1, "handoffs_failed": 0, "alone": 0}
+        assert worker["local_prefill_reasons"] == {
+            "short": 1,
+            "no_prefill_worker": 1,
+            "handoffs_failed": 0,
+            "alone": 0,
+            "prompt_logprobs": 0,
+        }
 
         children = psutil.Process(cluster.process.pid).children(recursive=True)
         assert len(children) == 2

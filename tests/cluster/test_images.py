@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import shlex
 import subprocess
 import textwrap
 import threading
@@ -15,6 +16,7 @@ import grpc
 import pytest
 from PIL import Image
 
+from ekiden.client import Client
 from ekiden.protos import inference_pb2 as api
 from ekiden.protos.inference_pb2_grpc import InferenceStub
 from tests.servers import bits, ekiden, served
@@ -214,3 +216,25 @@ def test_the_docs_list_every_metric_and_no_other(seeing):
     documented = {*routers, *(f"ekiden_worker_{name}" for name in workers)}
     only_at_times = {"ekiden_worker_slots", "ekiden_reserved"}  # With a recurrent model, and during a trial.
     assert {name for name in served_names if not name.endswith("_created")} | only_at_times == documented
+
+
+def test_every_front_end_sees_the_same_picture(seeing, tmp_path):
+    url, fields = f"data:image/png;base64,{BASE64}", FIELDS | {"return_token_ids": True}
+    (wanted,) = seeing.chat(said(link(url), "What?"), **FIELDS, ignore_eos=False)["choices"]
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": BASE64}}
+    body = fields | {"messages": [{"role": "user", "content": [image, {"type": "text", "text": "What?"}]}]}
+    assert seeing.http.post("/v1/messages", json=body).json()["token_ids"] == wanted["token_ids"]
+    parts = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": "What?"}]
+    response = seeing.http.post("/v1/responses", json=fields | {"input": [{"role": "user", "content": parts}]}).json()
+    assert response["token_ids"] == wanted["token_ids"]
+    counted = seeing.http.post("/v1/messages/count_tokens", json=body).json()
+    assert counted == {"input_tokens": response["usage"]["input_tokens"]}
+
+    (file := tmp_path / "a 'photo'.png").write_bytes(FILE)
+    typed = "".join(f"/image {path}\nWhat?\n/new\n" for path in (file, shlex.quote(str(file))))
+    shown = subprocess.check_output(
+        ekiden("chat", "--port", seeing.port, "--seed", 0, "--max-tokens", 8), input=typed, text=True
+    )
+    assert re.sub(r"\W", "", shown) == re.sub(r"\W", "", wanted["message"]["content"]) * 2 != ""
+    with Client(f"127.0.0.1:{seeing.grpc_port}") as client, pytest.raises(grpc.RpcError, match="cannot go with images"):
+        client.generate([{"role": "user", "parts": [{"image": FILE}]}], prompt_logprobs=0)

@@ -45,6 +45,14 @@ def test_the_cluster_gives_the_bits_of_one_process(expected, on_gpu):
     on_gpu.assert_idle()
 
 
+@pytest.mark.parametrize("length", [3, 700])
+def test_a_scored_prompt_has_the_bits_of_its_generation(on_gpu, length):
+    prompt = random_prompt(length)
+    (answer,) = on_gpu.complete(prompt, max_tokens=40, logprobs=0)["choices"]
+    (echo,) = on_gpu.complete(prompt + answer["token_ids"], echo=True, logprobs=0, max_tokens=0)["choices"]
+    assert echo["logprobs"]["token_logprobs"][-40:] == bits(answer)[1]
+
+
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_a_killed_worker_comes_back_to_the_shared_weights(expected, on_gpu, role):
     (dead,) = on_gpu.workers(role)

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from ekiden.core.access import Access
 from ekiden.core.membership import RedisMembership, follow
 from ekiden.router.sharing import SharedPlacements
 from tests.certificates import write_certificates
@@ -115,7 +116,7 @@ def test_only_like_pairs_with_like(by_hand, checkpoint, tmp_path):
 @pytest.mark.parametrize("task", ["follow", "share"])
 async def test_talking_to_redis_can_be_cancelled_at_any_moment(by_hand, task):
     by_hand.start_redis()
-    membership = RedisMembership(by_hand.redis_url)
+    membership = RedisMembership(by_hand.redis_url, Access())
     async with membership.register("decode", "nowhere"):
         while not await membership.addresses("decode"):  # noqa: ASYNC110
             await asyncio.sleep(0.05)

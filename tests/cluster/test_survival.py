@@ -17,7 +17,7 @@ from ekiden.kv_transfer.transport import TransferError
 from ekiden.prefill_service.service import PrefillService
 from ekiden.router.admission import Admission
 from ekiden.router.metrics import Metrics
-from ekiden.router.router import Request
+from ekiden.router.request import Request
 from tests.checkpoints import random_prompt
 from tests.in_one_loop import client_of, joined, until
 from tests.plans import memory_for, plan_for
@@ -228,6 +228,37 @@ async def test_a_request_that_only_saw_two_deaths_is_cleared_by_its_trial(start)
             await cluster.restart(await cluster.holder("decode", generated=generated))
         assert await asking == expected
         assert cluster.count("trials_total") >= 1
+
+
+async def test_a_grammar_a_bias_and_prompt_scores_survive_a_death(start):
+    async def ask(cluster):
+        fields = FIELDS | {"ignore_eos": False, "max_tokens": 400, "logit_bias": {70: 2}}
+        fields["structured_outputs"] = {
+            "json": {"type": "array", "items": {"enum": ["駅伝", 12.5]}, "minItems": 30, "maxItems": 30}
+        }
+        async with cluster.router.generate(Request("", [PROMPT], fields, prompt_logprobs=1)) as generation:
+            return [(one.text, one.logprobs, list(one.echo.logprobs)) for one in await generation.whole()]
+
+    async with start() as cluster:
+        expected, asking = await ask(cluster), asyncio.create_task(ask(cluster))
+        await cluster.restart(await cluster.holder("decode", generated=23))
+        assert await asking == expected
+        assert cluster.count("resubmissions_total", reason="worker_lost") == 2
+        assert [(len(json.loads(text)), len(scores)) for text, _, scores in expected] == [(30, 199)] * 2
+
+
+async def test_the_fingerprint_follows_the_bits_and_not_the_processes(start):
+    async with start(1) as cluster:
+        first, (dead,) = cluster.router.system_fingerprint, cluster.role("decode")
+        await cluster.remove(dead)
+        assert cluster.router.system_fingerprint == first
+        for changes in {"numerics": "other"}, {"weights": "other"}, {}:
+            (worker := DecodeService(cluster._checkpoint, dead.engine, True)).fingerprint.update(changes)
+            await cluster.members.add(worker)
+            await until(lambda: worker.id in cluster.router.fleet.decodes)
+            assert (cluster.router.system_fingerprint == first) is not bool(changes)
+            await cluster.members.remove(worker)
+            await until(lambda: not cluster.router.fleet.decodes)
 
 
 async def test_after_two_failed_handoffs_decode_computes_the_prompt(start):

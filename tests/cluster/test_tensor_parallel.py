@@ -52,6 +52,10 @@ def test_each_rank_hands_off_its_own_recurrent_state(checkpoint, tmp_path):
         replies = [cluster.complete(PROMPTS[3], **GREEDY) for _ in range(2)]
         assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies] == [0, 256]
         assert cluster.total("handoffs") == 1
+        guided = {"guided_regex": "[a-z]{12}", "ignore_eos": False, "logit_bias": {70: 1}, "seed": 0, "logprobs": 0}
+        (answer,) = cluster.complete(PROMPTS[3], **guided)["choices"]
+        (echo,) = cluster.complete(PROMPTS[3] + answer["token_ids"], echo=True, logprobs=0, max_tokens=0)["choices"]
+        assert echo["logprobs"]["token_logprobs"][-13:] == bits(answer)[1], "so both ranks drew the same tokens"
         cluster.assert_no_fallback()
         cluster.assert_idle()
     assert replies[0]["choices"] == replies[1]["choices"]

@@ -18,9 +18,10 @@ from ekiden.encoder_service.runner import EncoderRunner
 from ekiden.encoder_service.service import EncoderService
 from ekiden.engine.engine import Engine
 from ekiden.prefill_service.service import PrefillService
+from ekiden.router.chat.conversation import Conversation, Turn
 from ekiden.router.image_files import ImageFiles, ImageSource
-from ekiden.router.prompts import Conversation
-from ekiden.router.router import Request, Router
+from ekiden.router.request import Request
+from ekiden.router.router import Router
 from ekiden.worker.monitoring import monitored
 from tests.in_one_loop import Members, joined, until
 from tests.plans import memory_for, plan_for
@@ -41,7 +42,7 @@ class Trio:
 
     async def ask(self, *files, max_tokens=5):
         """Each call has its own salt, so it is never served from a cache."""
-        prompt = Conversation([("user", [*(ImageSource("image", file) for file in files), "And?"])])
+        prompt = Conversation([Turn("user", [*(ImageSource("image", file) for file in files), "And?"])])
         fields = {"max_tokens": max_tokens, "seed": 0, "logprobs": 1, "ignore_eos": True}
         async with self.router.generate(Request("", [prompt], fields, secrets.token_hex())) as generation:
             return await generation.whole()

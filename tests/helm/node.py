@@ -58,7 +58,8 @@ class Pod:
         timeout = probe.get("timeoutSeconds", 1)
         try:
             if get := probe.get("httpGet"):
-                return httpx.get(f"http://{self.address(get['port'])}{get['path']}", timeout=timeout).is_success
+                url = f"{get.get('scheme', 'http')}://{self.address(get['port'])}{get['path']}"
+                return httpx.get(url, timeout=timeout, verify=False).is_success
             with socket.create_connection((self.ip, self.ports[probe["tcpSocket"]["port"]]), timeout):
                 return True
         except (OSError, httpx.TransportError):
@@ -93,6 +94,10 @@ class Node:
         for mount in pod.container.get("volumeMounts", ()):
             mounts[mount["mountPath"]] = home = self._models if mount["name"] == "models" else root / mount["name"]
             home.mkdir(exist_ok=True)
+        secrets = {one["metadata"]["name"]: one["data"] for one in self.objects.of("Secret").values()}
+        for volume in filter(lambda one: "secret" in one, self.objects.pod(component)["spec"].get("volumes", ())):
+            for name, content in secrets[volume["secret"]["secretName"]].items():
+                (root / volume["name"] / name).write_bytes(base64.b64decode(content))
 
         def localise(text):
             for path, home in mounts.items():

@@ -36,6 +36,7 @@ EVERY_OPTION = MODEL | {
         "tlsSecret": "7",
         "annotations": {"a": "0"},
     },
+    "tls": {"gateway": {"enabled": True}, "workers": {"enabled": True, "secret": "7"}},
     "httpRoute": {"enabled": True, "parentRefs": [{"name": "public", "port": 443}]},
     "grpcRoute": {"enabled": True, "parentRefs": [{"name": "public"}]},
     "networkPolicy": {"from": [{"namespaceSelector": {"matchLabels": {"team": "a"}}}]},
@@ -96,6 +97,14 @@ def test_a_release_installs_upgrades_rolls_back_and_uninstalls(helm, kubectl, na
 
     helm("install", "ekiden", CHART, "-n", namespace, values=MODEL)
     assert state()[0] != password
+
+
+def test_an_upgrade_keeps_the_certificates(helm, kubectl, namespace):
+    values, seen = MODEL | {"tls": {"workers": {"enabled": True}}}, []
+    for _ in range(2):
+        helm("upgrade", "--install", "ekiden", CHART, "-n", namespace, values=values)
+        seen.append(kubectl.installed(namespace).of("Secret")["workers-tls"]["data"])
+    assert seen[0] == seen[1]
 
 
 def test_an_upgrade_leaves_the_autoscalers_choice(helm, kubectl, namespace):

@@ -166,9 +166,15 @@ def test_each_role_gives_the_one_series_that_it_scales_on(node, query):
         assert len(query(f'{metric["pods"]["metric"]["name"]}{{instance="{address}"}}')) == 1
 
 
-def test_text_is_served_over_ipv6_without_prefill(helm, program, tiny, tmp_path):
+def test_text_is_served_over_ipv6_and_tls_without_prefill(helm, program, tiny, tmp_path):
     program("redis-server")
-    objects = helm.render(model="/models/small", device="cpu", prefill={"replicas": 0}, decode={"memory": "1Gi"})
+    objects = helm.render(
+        model="/models/small",
+        device="cpu",
+        prefill={"replicas": 0},
+        decode={"memory": "1Gi"},
+        tls={"gateway": {"enabled": True}, "workers": {"enabled": True}},
+    )
     with node_for(objects, ["::1"] * 4, tiny, tmp_path) as node:
         node.start("redis")
         node.start("router")

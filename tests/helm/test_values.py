@@ -101,6 +101,12 @@ def test_secrets_appear_only_in_the_secret(helm):
         assert seen == ["hush-1", key, "rediss://:hush-3@host/2"]
 
 
+@pytest.mark.parametrize(("given", "secret"), [("", "redis://:a@ekiden-redis:6379"), ("own", "own")])
+def test_all_roles_share_one_secret_that_each_rendering_repeats(helm, given, secret):
+    objects = helm.render(clusterSecret=given, redis={"password": "a"}, encoder={"replicas": 1})
+    assert {environment(objects, role)["EKIDEN_CLUSTER_SECRET"] for role in ("router", *WORKERS)} == {secret}
+
+
 def test_existing_secrets_replace_the_charts(helm):
     keys = {"hfToken": "HF_TOKEN", "apiKey": "EKIDEN_API_KEY", "redisUrl": "EKIDEN_REDIS"}
     objects = helm.render(existingSecrets={key: {"name": "mine", "key": key} for key in keys})

@@ -10,7 +10,8 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.decode_service.service import DecodeService
 from ekiden.engine.engine import Engine
 from ekiden.prefill_service.service import PrefillService
-from ekiden.router.router import Request, Router
+from ekiden.router.request import Request
+from ekiden.router.router import Router
 from tests.in_one_loop import joined, until
 from tests.plans import memory_for, plan_for
 

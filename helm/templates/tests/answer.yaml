@@ -17,8 +17,13 @@ spec:
         - -c
         - | {{- .Files.Get "files/ask.py" | trim | nindent 10 }}
       env:
-        - {name: ROUTER, value: "http://{{ include "ekiden.name" . }}-router:8000"}
+        - {name: ROUTER, value: "{{ include "ekiden.scheme" . }}://{{ include "ekiden.name" . }}-router:8000"}
         - {name: ROLES, value: {{ include "ekiden.roles" . | trimPrefix "router " }}}
+        {{- if include "ekiden.tlsSecret" (list . "gateway") }}
+        - name: CERTIFICATE
+          valueFrom:
+            secretKeyRef: {name: {{ include "ekiden.tlsSecret" (list . "gateway") | quote }}, key: tls.crt}
+        {{- end }}
         {{- include "ekiden.secretEnv" (list . (dict "EKIDEN_API_KEY" "apiKey")) | trim | nindent 8 }}
       resources:
         requests: {cpu: 50m, memory: 64Mi}

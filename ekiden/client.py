@@ -1,0 +1,166 @@
+"""A client of the public gRPC API. It needs only grpcio and protobuf."""
+
+import json
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypedDict, Unpack
+
+import grpc
+
+from ekiden.protos import inference_pb2 as api
+from ekiden.protos.inference_pb2 import GenerateResponse, Message, Part, Tool, ToolCall, ToolChoice
+from ekiden.protos.inference_pb2_grpc import InferenceStub
+
+__all__ = ["AsyncClient", "Client", "GenerateResponse", "Message", "Options", "Part", "Tool", "ToolCall", "ToolChoice"]
+
+Prompt = str | Sequence[int] | Sequence[Message | Mapping[str, Any]]
+_CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
+
+
+class Options(TypedDict, total=False):
+    """docs/api.md describes each."""
+
+    n: int
+    max_tokens: int
+    min_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    seed: int
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    ignore_eos: bool
+    logprobs: int
+    prompt_logprobs: int
+    logit_bias: Mapping[int, float]
+    structured_outputs: Mapping[str, Any]
+    tools: Sequence[Tool | Mapping[str, Any]]
+    tool_choice: ToolChoice | Mapping[str, Any]
+    chat_template_kwargs: Mapping[str, bool | int | float | str]
+    continue_final_message: bool
+    cache_salt: str
+    priority: int
+    deadline_seconds: float
+    model: str
+
+
+class Client:
+    """A failed call raises `grpc.RpcError`. For TLS, give `grpc.ssl_channel_credentials()`."""
+
+    def __init__(
+        self, address: str = "localhost:50051", *, api_key: str = "", credentials: grpc.ChannelCredentials | None = None
+    ) -> None:
+        self._channel = _open(grpc, address, credentials)
+        self._stub, self._metadata = InferenceStub(self._channel), _metadata(api_key)
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Iterator[GenerateResponse]:
+        """The pieces as they come. Leaving the loop stops the work."""
+        call = self._stub.Generate(
+            _request(prompt, options), timeout=options.get("deadline_seconds"), metadata=self._metadata
+        )
+        try:
+            yield from call
+        finally:
+            call.cancel()
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> list[GenerateResponse]:
+        """Each choice, whole."""
+        return _join(self.stream(prompt, **options))
+
+    def tokenize(self, prompt: Prompt, **options: Unpack[Options]) -> list[int]:
+        return list(self._stub.Tokenize(_request(prompt, options), metadata=self._metadata).token_ids)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        return self._stub.Detokenize(api.Tokens(token_ids=token_ids), metadata=self._metadata).text
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """As `Client`. Make it in the event loop that will use it."""
+
+    def __init__(
+        self, address: str = "localhost:50051", *, api_key: str = "", credentials: grpc.ChannelCredentials | None = None
+    ) -> None:
+        self._channel = _open(grpc.aio, address, credentials)
+        self._stub, self._metadata = InferenceStub(self._channel), _metadata(api_key)
+
+    async def stream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncIterator[GenerateResponse]:
+        call = self._stub.Generate(
+            _request(prompt, options), timeout=options.get("deadline_seconds"), metadata=self._metadata
+        )
+        try:
+            async for piece in call:
+                yield piece
+        finally:
+            call.cancel()
+
+    async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> list[GenerateResponse]:
+        return _join([piece async for piece in self.stream(prompt, **options)])
+
+    async def tokenize(self, prompt: Prompt, **options: Unpack[Options]) -> list[int]:
+        return list((await self._stub.Tokenize(_request(prompt, options), metadata=self._metadata)).token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        return (await self._stub.Detokenize(api.Tokens(token_ids=token_ids), metadata=self._metadata)).text
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _open(flavour: Any, address: str, credentials: grpc.ChannelCredentials | None) -> Any:
+    if credentials:
+        return flavour.secure_channel(address, credentials, _CHANNEL_OPTIONS)
+    return flavour.insecure_channel(address, _CHANNEL_OPTIONS)
+
+
+def _metadata(api_key: str) -> list[tuple[str, str]]:
+    return [("authorization", f"Bearer {api_key}")] if api_key else []
+
+
+def _request(prompt: Prompt, options: Options) -> api.GenerateRequest:
+    fields: dict[str, Any] = _as_text(options, "chat_template_kwargs")
+    fields.pop("deadline_seconds", None)
+    fields["tools"] = [_as_text(tool, "parameters") for tool in fields.get("tools") or ()]
+    fields["structured_outputs"] = _as_text(fields.get("structured_outputs"), "json")
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    is_chat = len(prompt) > 0 and isinstance(prompt[0], Message | Mapping)
+    fields["prompt" if isinstance(prompt, str) else "messages" if is_chat else "prompt_token_ids"] = prompt
+    sampling = {name: fields.pop(name) for name in fields.keys() & api.SamplingParams.DESCRIPTOR.fields_by_name.keys()}
+    return api.GenerateRequest(sampling=sampling, **fields)
+
+
+def _as_text(fields: Any, name: str) -> Any:
+    """The protos carry JSON as text."""
+    if not isinstance(fields, Mapping):
+        return fields
+    return {key: json.dumps(own) if key == name and isinstance(own, Mapping) else own for key, own in fields.items()}
+
+
+def _join(pieces: Iterable[GenerateResponse]) -> list[GenerateResponse]:
+    choices: dict[int, GenerateResponse] = {}
+    for piece in pieces:
+        whole = choices.setdefault(piece.index, GenerateResponse())
+        text, reasoning = whole.text + piece.text, whole.reasoning + piece.reasoning
+        whole.MergeFrom(piece)
+        whole.text, whole.reasoning = text, reasoning
+    for whole in choices.values():  # The last piece has what is true of the whole call.
+        whole.MergeFrom(GenerateResponse(usage=piece.usage, system_fingerprint=piece.system_fingerprint))
+    return [choices[index] for index in sorted(choices)]

@@ -1,0 +1,115 @@
+"""Who may call a worker: those who know the cluster's secret and, with mutual TLS, have its authority's certificate."""
+
+import asyncio
+import hashlib
+import hmac
+import logging
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import grpc
+
+from ekiden.core.errors import StartupError
+from ekiden.core.rpc import make_server, open_channel
+
+log = logging.getLogger(__name__)
+
+# Workers are called by addresses that no certificate could list.
+WORKER_NAME = "ekiden-worker"
+_HEADER = "ekiden-secret"
+_REFUSED_SECONDS = 5
+
+
+class Identity(NamedTuple):
+    """The files of a certificate chain, its key, and the authority that peers must have theirs from."""
+
+    certificate: Path
+    key: Path
+    authority: Path | None = None
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> "Identity":
+        """As in a Kubernetes Secret."""
+        return cls(folder / "tls.crt", folder / "tls.key", folder / "ca.crt")
+
+    def check(self, flags: str) -> "Identity":
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            context.load_cert_chain(self.certificate, self.key, password="")
+            if self.authority:
+                context.load_verify_locations(self.authority)
+        except OSError as error:
+            files = ", ".join(map(str, filter(None, self)))
+            raise StartupError(
+                f"{flags} must give PEM files that belong together, with no password ({files}): {error}"
+            ) from None
+        return self
+
+    def for_server(self) -> grpc.ServerCredentials:
+        pair, roots = (self.key.read_bytes(), self.certificate.read_bytes()), self._roots()
+        return grpc.ssl_server_credentials([pair], roots, require_client_auth=bool(roots))
+
+    def for_client(self) -> grpc.ChannelCredentials:
+        return grpc.ssl_channel_credentials(self._roots(), self.key.read_bytes(), self.certificate.read_bytes())
+
+    def _roots(self) -> bytes | None:
+        return self.authority.read_bytes() if self.authority else None
+
+
+@dataclass(frozen=True)
+class Access:
+    secret: str = field(default="", repr=False)
+    identity: Identity | None = None
+
+    def make_server(self, address: str) -> tuple[grpc.aio.Server, int]:
+        guards = [_Guard(self._token)] if self.secret else []
+        return make_server(address, credentials=self.identity.for_server() if self.identity else None, guards=guards)
+
+    @asynccontextmanager
+    async def connect(self, address: str) -> AsyncIterator[grpc.aio.Channel]:
+        """A failed call ends the `with`. Unless it was a refusal, that only means that the worker is gone."""
+        credentials = self.identity.for_client() if self.identity else None
+        async with open_channel(address, credentials, WORKER_NAME) as channel:
+            try:
+                yield cast(grpc.aio.Channel, _Signed(channel, self._token)) if self.secret else channel
+            except grpc.aio.AioRpcError as error:
+                if error.code() is grpc.StatusCode.UNAUTHENTICATED or "handshake" in str(error.details()).lower():
+                    log.warning("cannot use the worker at %s: %s", address, error.details())
+                    await asyncio.sleep(_REFUSED_SECONDS)
+
+    @property
+    def _token(self) -> str:
+        """Any text makes a valid header so. A secret from a file may end in a line break."""
+        return hashlib.sha256(self.secret.strip().encode(errors="surrogateescape")).hexdigest()
+
+
+class _Signed:
+    """A channel whose calls carry the token. An interceptor would put a task in the way of each message."""
+
+    def __init__(self, channel: grpc.aio.Channel, token: str) -> None:
+        self._channel, self._metadata = channel, ((_HEADER, token),)
+
+    def __getattr__(self, kind_of_call: str) -> Callable[..., Any]:
+        make = getattr(self._channel, kind_of_call)
+        return lambda *arguments, **options: partial(make(*arguments, **options), metadata=self._metadata)
+
+
+class _Guard(grpc.aio.ServerInterceptor):
+    def __init__(self, token: str) -> None:
+        self._token = token.encode()
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        if hmac.compare_digest(str(dict(details.invocation_metadata).get(_HEADER)).encode(), self._token):
+            return await continuation(details)
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+async def _refuse(messages: object, context: "grpc.aio.ServicerContext[Any, Any]") -> None:
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "it has another --cluster-secret")

@@ -1,0 +1,92 @@
+"""What an answer may be held to, as users give it, and as the grammars that llguidance takes."""
+
+from typing import Annotated, Any, Self
+
+import orjson
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from ekiden.core.errors import InvalidRequestError
+
+MAX_GRAMMAR_BYTES = 2**20
+MAX_JSON_DEPTH = 64
+_MAX_CHOICES = 16384
+# Where any whitespace is allowed, a model may write nothing else until its tokens run out.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def _check_json(value: dict[str, Any]) -> dict[str, Any]:
+    try:
+        size = len(orjson.dumps(value))
+    except TypeError as error:
+        raise ValueError(f"must be JSON, at most {MAX_JSON_DEPTH} deep, with integers of 64 bits ({error})") from None
+    if size > MAX_GRAMMAR_BYTES:
+        raise ValueError(f"must be at most {MAX_GRAMMAR_BYTES} bytes")
+    level: list[Any] = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        inner = (one for own in level for one in (own.values() if isinstance(own, dict) else own))
+        level = [one for one in inner if isinstance(one, dict | list)]
+    if level:
+        raise ValueError(f"must be at most {MAX_JSON_DEPTH} deep")
+    return value
+
+
+def _parse_text(value: object) -> object:
+    return orjson.loads(value) if isinstance(value, str) else value
+
+
+# Also as text.
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_parse_text), AfterValidator(_check_json)]
+_Source = Annotated[str, Field(max_length=MAX_GRAMMAR_BYTES)]
+
+
+class Structure(BaseModel):
+    """The `structured_outputs` of a request."""
+
+    model_config = ConfigDict(frozen=True)
+
+    json_schema: Annotated[JsonObject | None, Field(alias="json")] = None
+    json_object: bool | None = None
+    regex: _Source | None = None
+    choice: Annotated[list[_Source], Field(min_length=1, max_length=_MAX_CHOICES, fail_fast=True)] | None = None
+    grammar: _Source | None = None
+
+    @model_validator(mode="after")
+    def _has_one_kind(self) -> Self:
+        if sum(value is not None and value is not False for _, value in self) != 1:
+            raise ValueError("give exactly one of json, json_object, regex, choice and grammar")
+        return self
+
+    def to_lark(self) -> str:
+        """A grammar in GBNF stays so."""
+        if self.grammar is not None:
+            return self.grammar
+        if self.choice:
+            return f"start: CHOICE\nCHOICE: {' | '.join(map(quote, self.choice))}"
+        if self.regex is not None:
+            return f"start: /{regex_to_lark(self.regex, use_ascii='d')}/"
+        return f"start: {json_rule({'type': 'object'} if self.json_schema is None else self.json_schema)}"
+
+
+def json_rule(schema: dict[str, Any], strict: bool = True) -> str:
+    """Unless `strict`, keywords that cannot be enforced are ignored."""
+    options = _SPACING | ({} if strict else {"lenient": True, "coerce_one_of": True})
+    return f"%json {orjson.dumps(schema | {'x-guidance': options}).decode()}"
+
+
+def quote(text: str) -> str:
+    return orjson.dumps(text).decode().replace("\x7f", r"\u007f")
+
+
+def bundle(start: str, **parts: str) -> str:
+    """One grammar of several in Lark or GBNF, which refer to each other as @name."""
+    named = [{"name": name, "lark_grammar": _as_lark(own)} for name, own in {"start": start, **parts}.items()]
+    return orjson.dumps({"grammars": named}).decode()
+
+
+def _as_lark(source: str) -> str:
+    try:
+        return any_to_lark(source) if "::=" in source else source
+    except Exception as error:  # It raises a bare one.
+        raise InvalidRequestError("structured_outputs", f"is not valid GBNF: {str(error)[:200]}") from None

@@ -1,0 +1,56 @@
+"""Compiles grammars for one model's vocabulary."""
+
+import threading
+from collections.abc import Sequence
+from functools import lru_cache
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import EkidenError, InvalidRequestError
+from ekiden.core.tokenizer import Tokenizer
+
+_LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+_ERROR_LENGTH = 300
+
+
+class Grammars:
+    """Safe to call from several threads. It reads the tokenizer only when a grammar first needs it."""
+
+    def __init__(self, checkpoint: Checkpoint, vocab_size: int, kept: int = 64) -> None:
+        self._checkpoint, self._vocab_size = checkpoint, vocab_size
+        self._tokenizer: LLTokenizer | None = None
+        self._busy = threading.RLock()
+        # The second cache is behind the lock, so that a request's choices compile their grammar once.
+        self._compiled, self._just_compiled = lru_cache(kept)(self._compile_in_turn), lru_cache(kept)(self._compile)
+
+    @property
+    def tokenizer(self) -> LLTokenizer:
+        with self._busy:
+            self._tokenizer = self._tokenizer or self._load()
+            return self._tokenizer
+
+    def matcher(self, grammar: str, generated: Sequence[int] = ()) -> LLMatcher:
+        """Its masks depend only on the grammar and the tokens, so a sequence can go on anywhere."""
+        matcher = self._compiled(grammar).deep_copy()
+        matcher.consume_tokens(list(generated))
+        return matcher
+
+    def _load(self) -> LLTokenizer:
+        try:
+            own = Tokenizer(self._checkpoint)
+            ends = [id_ for id_ in own.eos_token_ids if 0 <= id_ < self._vocab_size]
+            return LLTokenizer(own.to_json(), self._vocab_size, ends)
+        except (ValueError, EkidenError) as error:
+            raise InvalidRequestError("model", f"its tokenizer does not work with grammars: {error}") from None
+
+    def _compile_in_turn(self, grammar: str) -> LLMatcher:
+        with self._busy:
+            return self._just_compiled(grammar)
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise InvalidRequestError("structured_outputs", matcher.get_error().partition("\n")[0][:_ERROR_LENGTH])
+        return matcher

@@ -1,0 +1,19 @@
+{{- /* For each kind of TLS that has no Secret of the user's. Upgrades keep it. */}}
+{{- $router := print (include "ekiden.name" .) "-router" }}
+{{- range $kind, $own := .Values.tls }}
+{{- if and $own.enabled (not $own.secret) }}
+{{- $data := (lookup "v1" "Secret" $.Release.Namespace (include "ekiden.tlsSecret" (list $ $kind))).data }}
+{{- if not $data }}
+  {{- $names := list $router (print $router "." $.Release.Namespace) (print $router "." $.Release.Namespace ".svc") "localhost" }}
+  {{- $authority := genCA (print "Ekiden " $kind) 3650 }}
+  {{- $signed := genSignedCert "Ekiden" (list "127.0.0.1" "::1") (eq $kind "workers" | ternary (list "ekiden-worker") $names) 3650 $authority }}
+  {{- $data = dict "ca.crt" (b64enc $authority.Cert) "tls.crt" (b64enc $signed.Cert) "tls.key" (b64enc $signed.Key) }}
+{{- end }}
+---
+apiVersion: v1
+kind: Secret
+metadata: {{- include "ekiden.metadata" (list $ (print $kind "-tls")) | nindent 2 }}
+type: kubernetes.io/tls
+data: {{ toJson $data }}
+{{- end }}
+{{- end }}

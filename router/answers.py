@@ -1,0 +1,59 @@
+"""For each choice of a prompt: what its worker is asked, and how its tokens are read."""
+
+import asyncio
+
+from ekiden.core.constraints import Structure
+from ekiden.core.detokenizer import Detokenizer
+from ekiden.core.errors import InvalidRequestError
+from ekiden.core.request import ModelLimits, plan_choices
+from ekiden.core.sampling import MAX_LOGPROBS, Sampling, SamplingParams
+from ekiden.core.tokenizer import Tokenizer
+from ekiden.router.chat.conversation import Conversation
+from ekiden.router.chat.dialect import Dialect
+from ekiden.router.chat.grammar import AnswerGrammar, needs_grammar
+from ekiden.router.chat.splitter import Expectation, Splitter
+from ekiden.router.generation import Echo, Reader
+from ekiden.router.grammar_check import GrammarCheck
+from ekiden.router.prompts import Prompt
+from ekiden.router.request import Request
+
+MAX_PROMPT_LOGPROBS = 2**18
+_PROMPT_END = 16  # Tokens in which a template may have begun the model's reasoning.
+
+
+class Answers:
+    def __init__(self, tokenizer: Tokenizer, dialect: Dialect, grammars: GrammarCheck) -> None:
+        self._tokenizer, self._dialect, self._grammars = tokenizer, dialect, grammars
+
+    async def plan(
+        self, request: Request, prompt: Prompt, ids: list[int], params: SamplingParams, limits: ModelLimits
+    ) -> list[tuple[Sampling, Reader]]:
+        field, expected, echo = "prompt", None, None
+        if isinstance(prompt, Conversation):
+            own = Expectation.of(prompt, self._dialect, self._tokenizer.decode(ids[-_PROMPT_END:]))
+            field, expected = "messages", None if own.is_plain else own
+        grammar = await self._compile(params.structured_outputs, expected, limits.vocab_size)
+        samplings = plan_choices(ids, params, limits, field, grammar)
+        if (top := request.prompt_logprobs) is not None:
+            if top > MAX_LOGPROBS or len(ids) * (1 + top) * params.n > MAX_PROMPT_LOGPROBS:
+                most = f"{MAX_LOGPROBS} for a token, and {MAX_PROMPT_LOGPROBS} for a prompt and its choices"
+                raise InvalidRequestError("prompt_logprobs", f"must be at most {most}")
+            samplings = [sampling._replace(prompt_logprobs=top) for sampling in samplings]
+        if request.echo or top is not None:
+            text = prompt if isinstance(prompt, str) else await asyncio.to_thread(self._tokenizer.decode, ids)
+            echo = Echo(text, ids, ())
+        shown = self._dialect.markup_ids if expected else frozenset[int]()
+        texts = (Detokenizer(self._tokenizer, ids, params, shown) for _ in samplings)
+        readers = (Reader(text, Splitter(expected) if expected else None, echo, request.only_echo) for text in texts)
+        return list(zip(samplings, readers, strict=True))
+
+    async def _compile(self, structure: Structure | None, expected: Expectation | None, vocab_size: int) -> str:
+        """The answer's grammar, if it has one."""
+        sources = {"start": structure.to_lark()} if structure else {}
+        if expected and (structure or needs_grammar(expected)):
+            by_id = await self._grammars.tokens_by_id(vocab_size, sorted(self._dialect.markup_ids))
+            writer = AnswerGrammar({text: id_ for text, id_ in self._tokenizer.added_tokens.items() if id_ in by_id})
+            content = {"content": sources["start"]} if structure else {}
+            sources = {"start": await asyncio.to_thread(writer.write, expected, bool(structure)), **content}
+        field = "structured_outputs" if structure else "tools"
+        return await self._grammars.compile(vocab_size, sources, field) if sources else ""

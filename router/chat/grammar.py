@@ -1,0 +1,98 @@
+"""The grammar of a whole answer: any reasoning, and then tool calls or structured content."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ekiden.core.constraints import json_rule, quote
+from ekiden.router.chat.conversation import Tool
+from ekiden.router.chat.dialect import END_THINK, THINK
+from ekiden.router.chat.formats import Pair, ToolFormat, properties, resolve, value_types
+from ekiden.router.chat.splitter import Expectation, Stage
+
+_DEFINITIONS = "$defs", "definitions"
+
+
+def needs_grammar(expected: Expectation) -> bool:
+    conversation = expected.conversation
+    return conversation.tool_choice.mode == "required" or any(tool.strict for tool in conversation.callable_tools)
+
+
+class AnswerGrammar:
+    def __init__(self, tokens: Mapping[str, int]) -> None:
+        """`tokens` are the markup that llguidance matches only by id."""
+        self._tokens = tokens
+        self._token = re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
+        self._rules = [r"TEXT: /(?s:.*)/"]
+
+    def write(self, expected: Expectation, structured: bool) -> str:
+        """In Lark. If it is `structured`, it refers to the grammar @content."""
+        body, choice = "@content", expected.conversation.tool_choice
+        if own := expected.format:
+            calls = self._calls(own, expected.conversation.callable_tools, choice.parallel and not choice.name)
+            if choice.mode == "required":
+                body = calls
+            elif structured or own.is_bare:
+                body = f"({calls} | {body if structured else '/[^{](?s:.*)/'})"
+            else:
+                body = self._text_and_calls(own, expected)
+        if expected.stage is not Stage.CONTENT:
+            reasoning = rf"{self._until(END_THINK)} /\n{{1,2}}/?"
+            body = f"{reasoning if expected.stage is Stage.REASONING else f'({self._say(THINK)} {reasoning})?'} {body}"
+        return "\n".join([f"start: {body}", *self._rules])
+
+    def _text_and_calls(self, own: ToolFormat, expected: Expectation) -> str:
+        tools, parallel = expected.conversation.callable_tools, expected.conversation.tool_choice.parallel
+        calls, text = self._calls(own, tools, parallel, after=own.opener), self._without(own.opener)
+        return f"({text} | {self._until(own.opener)} {calls})"
+
+    def _calls(self, own: ToolFormat, tools: list[Tool], parallel: bool, after: str = "") -> str:
+        """`after` is as much of their start as has been written."""
+        call = self._rule(" | ".join(self._call(own, tool) for tool in tools))
+        more = f"({self._say(own.separator + own.before)} {call})*" if parallel and own.separator is not None else ""
+        return f"{self._say((own.first + own.before).removeprefix(after))} {call} {more} {self._say(own.last)}"
+
+    def _call(self, own: ToolFormat, tool: Tool) -> str:
+        head, tail = own.around_arguments(tool.name)
+        schema: dict[str, Any] = {"type": "object"} | (tool.parameters or {"properties": {}})
+        if schema.get("properties") is not None:
+            schema = {"additionalProperties": False} | schema
+        strict = bool(tool.strict)
+        arguments = self._pairs(own.pair, schema, strict) if own.pair else self._rule(json_rule(schema, strict))
+        return f"{self._say(head.removeprefix(own.before))} {arguments} {self._say(tail)}"
+
+    def _pairs(self, pair: Pair, schema: dict[str, Any], strict: bool) -> str:
+        required, shared = schema.get("required"), {key: schema[key] for key in _DEFINITIONS if key in schema}
+        rules = []
+        for key, own in properties(schema).items():
+            own = resolved if isinstance(resolved := resolve(own, schema), dict) else {}
+            words = own.get("enum", [own.get("const")])
+            if "string" not in value_types(own, schema):
+                value = f"{self._rule(json_rule(own | shared, strict))} {self._say(pair.after)}"
+            elif isinstance(words, list) and set(map(type, words)) == {str}:
+                value = f"({' | '.join(map(quote, words))}) {self._say(pair.after)}"
+            else:
+                value = self._until(pair.after)
+            rule = self._rule(f"{self._say(pair.before + key + pair.between)} {value}")
+            rules.append(rule if isinstance(required, list) and key in required else f"{rule}?")
+        return " ".join(rules)
+
+    def _until(self, markup: str) -> str:
+        """Any text, up to and with the first such markup."""
+        core = markup.strip()
+        if core in self._tokens:
+            return f"{self._without(core)} {self._say(markup.lstrip())}"
+        return f"{self._rule(f'TEXT {quote(core)}', '[lazy]')} {self._say(markup.partition(core)[2])}"
+
+    def _without(self, markup: str) -> str:
+        """Any text that does not spell it."""
+        self._rules.append(f"{(name := f'TEXT{len(self._rules)}')}: TEXT & ~(TEXT {quote(markup)} TEXT)")
+        return name
+
+    def _say(self, markup: str) -> str:
+        pieces = filter(None, self._token.split(markup))
+        return " ".join(f"<[{self._tokens[one]}]>" if one in self._tokens else quote(one) for one in pieces)
+
+    def _rule(self, body: str, attributes: str = "") -> str:
+        self._rules.append(f"{(name := f'rule{len(self._rules)}')}{attributes}: {body}")
+        return name

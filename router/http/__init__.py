@@ -1,0 +1,1 @@
+"""The HTTP gateway, with a module for each API's requests and replies."""

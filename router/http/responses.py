@@ -1,0 +1,241 @@
+"""OpenAI's Responses API, without stored state."""
+
+import time
+from dataclasses import replace
+from itertools import count
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from ekiden.core.constraints import JsonObject
+from ekiden.core.errors import InvalidRequestError
+from ekiden.router.chat.conversation import MAX_MESSAGES, Conversation, TemplateVariables, Tool, ToolCall, Turn
+from ekiden.router.generation import Delta, Usage
+from ekiden.router.http.body import (
+    FEW_PARTS,
+    Fields,
+    GenerationBody,
+    Many,
+    Text,
+    Unsupported,
+    effort,
+    required,
+    text_as_parts,
+)
+from ekiden.router.http.openai_requests import Arguments, ToolOptions
+from ekiden.router.http.reply import Json, Reply, as_text, named_event, new_id
+from ekiden.router.image_files import ImageSource
+from ekiden.router.request import Request
+from ekiden.router.router import Router
+
+
+class Part(Fields):
+    type: Literal["input_text", "output_text", "reasoning_text", "input_image"]
+    text: str | None = None
+    image_url: str | None = None
+
+    def read(self, place: str) -> str | ImageSource:
+        if self.type == "input_image":
+            return ImageSource(place := f"{place}.image_url", required(self.image_url, place))
+        return required(self.text, f"{place}.text")
+
+
+Parts = Annotated[Many[Part], text_as_parts("input_text")]
+
+
+class Item(Fields):
+    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
+    role: Literal["user", "assistant", "system", "developer"] | None = None
+    content: Parts = []
+    call_id: str = ""
+    name: Text | None = None
+    arguments: Arguments = {}
+    output: Parts = []
+
+    def read(self, place: str) -> Turn:
+        if self.type == "function_call":
+            call = ToolCall(self.call_id, required(self.name, f"{place}.name"), self.arguments)
+            return Turn("assistant", [], calls=[call])
+        if self.type == "reasoning":
+            return Turn("assistant", [], "".join(part.text or "" for part in self.content))
+        if self.type == "function_call_output":
+            parts = [part.read(f"{place}.output.{at}") for at, part in enumerate(self.output)]
+            return Turn("tool", parts, answers=self.call_id)
+        parts = [part.read(f"{place}.content.{at}") for at, part in enumerate(self.content)]
+        return Turn(required(self.role, f"{place}.role"), parts)
+
+
+class FunctionTool(Tool):
+    type: Literal["function"]
+
+
+class Format(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    content: Annotated[JsonObject, Field(alias="schema")] = {"type": "object"}
+
+
+class TextOptions(Fields):
+    format: Format = Format()
+
+
+class Reasoning(Fields):
+    effort: Text | None = None
+
+
+def _as_items(given: object) -> object:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+class ResponsesBody(GenerationBody, ToolOptions):
+    unsupported: ClassVar[Unsupported] = {
+        "background": (False,), "conversation": (), "previous_response_id": (), "prompt": (), "store": (False,),
+        "top_logprobs": (0,), "truncation": ("disabled",),
+    }  # fmt: skip
+
+    input: Annotated[Many[Item], Field(min_length=1, max_length=MAX_MESSAGES), FEW_PARTS, BeforeValidator(_as_items)]
+    instructions: Text | None = None
+    max_output_tokens: int | None = None
+    tools: Many[FunctionTool] = []
+    text: TextOptions = TextOptions()
+    reasoning: Reasoning = Reasoning()
+    include: Many[str] = []
+    metadata: JsonObject = {}
+    chat_template_kwargs: TemplateVariables = {}
+
+    def request(self) -> Request:
+        self._check_one_choice()
+        if "message.output_text.logprobs" in self.include:
+            raise InvalidRequestError("include", "logprobs are given only by chat and completions")
+        turns = [Turn("system", [self.instructions])] if self.instructions else []
+        for index, item in enumerate(self.input):
+            turn = item.read(f"input.{index}")
+            if turns and turn.role == (last := turns[-1]).role == "assistant":  # The items of one answer.
+                turn = Turn(
+                    turn.role, [*last.parts, *turn.parts], last.reasoning + turn.reasoning, [*last.calls, *turn.calls]
+                )
+                turns.pop()
+            turns.append(turn)
+        variables = effort(self.reasoning.effort) | self.chat_template_kwargs
+        form = self.text.format
+        renamed: dict[str, tuple[str, Any]] = {
+            "max_tokens": ("max_output_tokens", self.max_output_tokens),
+            "structured_outputs": ("text.format", None if form.type == "text" else {"json": form.content}),
+        }
+        request = self._request([Conversation(turns, variables, self.tools, self.read_choice())], renamed)
+        return replace(request, places={**request.places, "messages": "input"})
+
+
+class ResponsesReply(Reply[ResponsesBody]):
+    """A whole reply is what the events of a stream add up to."""
+
+    def __init__(self, router: Router, body: ResponsesBody) -> None:
+        super().__init__(router, body)
+        self._id, self._created, self._numbers = new_id("resp_"), int(time.time()), count()
+        self._so_far, self._items = Delta(0), list[Json]()
+        self._open = ""  # The type of the last item's part, while that may grow.
+
+    def whole(self, deltas: list[Delta], usage: Usage) -> Json:
+        self._take(deltas[0])
+        return self._response(usage)
+
+    def begin(self, usage: Usage) -> bytes:
+        return self._send([{"type": kind, "response": self._response()} for kind in ("created", "in_progress")])
+
+    def piece(self, delta: Delta) -> bytes:
+        return self._send(self._take(delta))
+
+    def end(self, usage: Usage) -> bytes:
+        response = self._response(usage)
+        return self._send([{"type": response["status"], "response": response}])
+
+    def broken(self, error: Json) -> bytes:
+        """With the key "error", OpenAI's client raises."""
+        failure = {"status": "failed", "error": {"code": "server_error", "message": error["error"]["message"]}}
+        first = named_event({**error["error"], **error, "type": "error", "sequence_number": next(self._numbers)})
+        return first + self._send([{"type": "failed", "response": self._response() | failure}])
+
+    def _send(self, events: list[Json]) -> bytes:
+        numbered = (
+            {**one, "type": f"response.{one['type']}", "sequence_number": next(self._numbers)} for one in events
+        )
+        return b"".join(map(named_event, numbered))
+
+    def _take(self, delta: Delta) -> list[Json]:
+        self._so_far.extend(delta)
+        events = self._add("reasoning_text", delta.reasoning) if delta.reasoning else []
+        if delta.text or (delta.finish_reason and not (self._items or delta.calls)):
+            events += self._add("output_text", delta.text)
+        if delta.finish_reason:
+            events += self._close("incomplete" if delta.finish_reason == "length" else "completed")
+        for id_, name, arguments in delta.calls:
+            text = as_text(arguments)
+            events += [
+                self._begin_item(
+                    {"id": new_id("fc_"), "type": "function_call", "call_id": id_, "name": name, "arguments": ""}
+                ),
+                self._about_item("function_call_arguments.delta", delta=text),
+                self._about_item("function_call_arguments.done", arguments=text, name=name),
+                self._end_item(arguments=text, status="completed"),
+            ]
+        return events
+
+    def _add(self, kind: str, text: str) -> list[Json]:
+        events = []
+        if self._open != kind:
+            item: Json = {"id": new_id("rs_"), "type": "reasoning", "summary": [], "content": []}
+            if kind == "output_text":
+                item = {"id": new_id("msg_"), "type": "message", "role": "assistant", "content": []}
+            events = [*self._close("completed"), self._begin_item(item)]
+            self._open = kind
+            events.append(self._about_item("content_part.added", content_index=0, part=self._part("")))
+        return [*events, self._about_item(f"{kind}.delta", content_index=0, delta=text, logprobs=[])]
+
+    def _close(self, status: str) -> list[Json]:
+        if not self._open:
+            return []
+        part = self._part(self._so_far.text if self._open == "output_text" else self._so_far.reasoning)
+        kind, self._open = self._open, ""
+        return [
+            self._about_item(f"{kind}.done", content_index=0, text=part["text"], logprobs=[]),
+            self._about_item("content_part.done", content_index=0, part=part),
+            self._end_item(content=[part], status=status),
+        ]
+
+    def _part(self, text: str) -> Json:
+        return {"type": self._open, "text": text} | ({"annotations": []} if self._open == "output_text" else {})
+
+    def _begin_item(self, item: Json) -> Json:
+        self._items.append(item | {"status": "in_progress"})
+        return {"type": "output_item.added", "output_index": len(self._items) - 1, "item": self._items[-1]}
+
+    def _about_item(self, kind: str, **fields: Any) -> Json:
+        return {"type": kind, "output_index": len(self._items) - 1, "item_id": self._items[-1]["id"], **fields}
+
+    def _end_item(self, **fields: Any) -> Json:
+        self._items[-1] = self._items[-1] | fields
+        return {"type": "output_item.done", "output_index": len(self._items) - 1, "item": self._items[-1]}
+
+    def _response(self, usage: Usage | None = None) -> Json:
+        """With `usage` it has ended."""
+        body, choice = self._body, self._body.read_choice()
+        response = {
+            "id": self._id, "object": "response", "created_at": self._created, "model": self._router.model,
+            "status": "in_progress", "output": self._items, "error": None, "incomplete_details": None, "usage": None,
+            "instructions": body.instructions, "max_output_tokens": body.max_output_tokens, "metadata": body.metadata,
+            "tools": [tool.model_dump() for tool in body.tools], "parallel_tool_calls": body.parallel_tool_calls,
+            "tool_choice": {"type": "function", "name": choice.name} if choice.name else choice.mode, "store": False,
+        }  # fmt: skip
+        if usage:
+            cut_short = self._so_far.finish_reason == "length"
+            response["status"] = "incomplete" if cut_short else "completed"
+            response["incomplete_details"] = {"reason": "max_output_tokens"} if cut_short else None
+            response["usage"] = {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            }
+            if body.return_token_ids:
+                response["token_ids"] = self._so_far.token_ids
+        return response

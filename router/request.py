@@ -1,0 +1,31 @@
+"""The one request into which every front end translates."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ekiden.core.errors import InvalidRequestError
+from ekiden.router.prompts import Prompt
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str
+    prompts: list[Prompt]
+    sampling: Mapping[str, Any]  # The fields of `SamplingParams` that were given.
+    cache_salt: str = ""
+    places: Mapping[str, str] = field(default_factory=dict)  # Where the client gave a field, if under another name.
+    priority: int = 0
+    deadline: float | None = None  # Seconds from now.
+    echo: bool = False
+    prompt_logprobs: int | None = None
+    add_special_tokens: bool = True
+
+    @property
+    def only_echo(self) -> bool:
+        return (self.echo or self.prompt_logprobs is not None) and self.sampling.get("max_tokens") == 0
+
+    def rename(self, error: InvalidRequestError) -> InvalidRequestError:
+        """As the client knows its field."""
+        name = error.field.partition(".")[0]
+        return InvalidRequestError(self.places[name], error.problem) if name in self.places else error

@@ -1,0 +1,99 @@
+"""Biases and grammars in the sampler."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+import torch
+
+from ekiden import LLM, InvalidRequestError, SamplingParams
+from tests.checkpoints import load_reference, random_prompt
+from tests.plans import memory_for
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 40},
+        "legs": {"type": "integer", "minimum": 0, "maximum": 9},
+    },
+    "required": ["name", "legs"],
+    "additionalProperties": False,
+}
+STRUCTURES = [
+    ({"json": SCHEMA}, lambda text: jsonschema.validate(json.loads(text), SCHEMA) is None),
+    ({"json": json.dumps(SCHEMA)}, lambda text: json.loads(text).keys() == {"name", "legs"}),
+    ({"regex": r"\d{3}/[a-c駅]{200}"}, lambda text: re.fullmatch(r"[0-9]{3}/[a-c駅]{200}", text)),
+    ({"choice": ['"yes"\n', "駅\\伝"]}, lambda text: text in ('"yes"\n', "駅\\伝")),
+    ({"grammar": 'start: "(" start ")" | "x"'}, lambda text: text.count("(") == text.count(")") and "x" in text),
+    ({"grammar": 'root ::= "a" | "b" [c-e]'}, lambda text: re.fullmatch("a|b[c-e]", text)),
+]
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def tight(request, tiny):
+    """Its pool is so small that sequences are preempted."""
+    settings = {
+        "device": request.param,
+        "dtype": "float32" if request.param == "cpu" else "auto",
+        "max_step_tokens": 100,
+    }
+    with LLM(tiny, memory=memory_for(tiny, 33, **settings), **settings) as made:
+        yield made
+
+
+def answers(llm, prompts, params):
+    return [result.outputs[0] for result in llm.generate(prompts, params, progress=False)]
+
+
+def test_answers_keep_to_their_grammar_with_the_same_bits_in_any_batch(tight):
+    others = [{}, {"logit_bias": {70: 5}}, {"frequency_penalty": 1, "top_k": 40, "top_p": 0.9}, {"temperature": 0}]
+    structures = [*STRUCTURES, (None, lambda text: True)] * 7
+    params = [
+        SamplingParams(
+            seed=seed, max_tokens=700 if own else 200, logprobs=1, structured_outputs=own, **others[seed % 4]
+        )
+        for seed, (own, _) in enumerate(structures)
+    ]
+    prompts = [random_prompt(50, seed) for seed in range(len(params))]
+    together = answers(tight, prompts, params)
+    assert tight._engine.scheduler.preemptions
+    for answer, (own, is_valid) in zip(together, structures, strict=True):
+        assert answer.finish_reason == "stop" or not own
+        assert is_valid(answer.text), answer.text
+    assert [answers(tight, [one], own)[0] for one, own in zip(prompts[-7:], params[-7:], strict=True)] == together[-7:]
+
+
+def test_a_grammar_chooses_the_likeliest_allowed_token(llm, tiny):
+    prompt, allowed = random_prompt(20, 0), llm._tokenizer.encode("abcdef", 99)
+    (answer,) = answers(llm, [prompt], SamplingParams(temperature=0, structured_outputs={"regex": "[a-f]{12}"}))
+    with torch.no_grad():
+        logits = load_reference(tiny)(torch.tensor([prompt + answer.token_ids])).logits[0, 19:31]
+    assert answer.token_ids[:12] == [allowed[index] for index in logits[:, allowed].argmax(1)]
+
+
+def test_biases_are_added_to_the_logits(llm, tiny):
+    prompt, biases = random_prompt(20, 1), {token: (token % 7 - 3) * 2.0 for token in range(250)}
+    (answer,) = answers(llm, [prompt], SamplingParams(temperature=0, logit_bias=biases, ignore_eos=True))
+    with torch.no_grad():
+        logits = load_reference(tiny)(torch.tensor([prompt + answer.token_ids])).logits[0, 19:-1]
+    assert answer.token_ids != logits.argmax(1).tolist()
+    logits[:, :250] += torch.tensor(list(biases.values()))
+    assert answer.token_ids == logits.argmax(1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("fields", "problem"),
+    [
+        ({"structured_outputs": {"regex": "("}}, "structured_outputs: "),
+        ({"structured_outputs": {"regex": "a"}, "min_tokens": 2}, "min_tokens: cannot go with a grammar"),
+        (
+            {"structured_outputs": {"grammar": 'start: "a" /(a|b)*c/ endless\nendless: "b" endless'}},
+            "structured_outputs",
+        ),
+    ],
+)
+def test_a_grammar_that_cannot_be_followed_is_an_error(llm, fields, problem):
+    with pytest.raises(InvalidRequestError, match=problem):
+        answers(llm, ["a"], SamplingParams(max_tokens=200, **fields))
+    assert answers(llm, ["a"], SamplingParams())

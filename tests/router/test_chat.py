@@ -1,0 +1,211 @@
+"""Tool calls and reasoning, in every format, with no model."""
+
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.constraints import Structure, bundle
+from ekiden.core.grammars import Grammars
+from ekiden.core.tokenizer import Tokenizer
+from ekiden.router.chat.conversation import Conversation, Tool, ToolCall, ToolChoice, Turn
+from ekiden.router.chat.dialect import Dialect
+from ekiden.router.chat.formats import DEFAULT_FORMAT, FORMATS
+from ekiden.router.chat.grammar import AnswerGrammar
+from ekiden.router.chat.splitter import Expectation, Splitter, Stage
+from tests.checkpoints import EOS, TEMPLATE, write_tokenizer
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string"},
+        "unit": {"$ref": "#/$defs/unit"},
+        "days": {"anyOf": [{"type": "integer", "minimum": 0, "maximum": 9}, {"type": "null"}]},
+        "flags": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2},
+    },
+    "required": ["city", "unit"],
+    "$defs": {"unit": {"enum": ["C", "F"]}},
+}
+TOOLS = [Tool(name="get_weather", parameters=SCHEMA, strict=True), Tool(name="now")]
+CALL = "get_weather", {"city": "12", "unit": "C", "days": 3, "flags": [True]}
+BEGIN, END, SEP = (f"<\uff5ctool\u2581{name}\uff5c>" for name in ("call%s\u2581begin", "call%s\u2581end", "sep"))
+ARGUMENTS = '{"city": "12", "unit": "C", "days": 3, "flags": [true]}'
+OBJECT = f'{{"name": "get_weather", "arguments": {ARGUMENTS}}}'
+PAIRS = {"city": "12", "unit": "C", "days": "3", "flags": "[true]"}.items()
+# As each family's own chat template writes it.
+WRITTEN = {
+    "Qwen": f"<tool_call>\n{OBJECT}\n</tool_call>",
+    "Qwen3-Coder and Nemotron 3": "<tool_call>\n<function=get_weather>\n"
+    + "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in PAIRS)
+    + "</function>\n</tool_call>",
+    "GLM 4.5": "<tool_call>get_weather\n"
+    + "".join(f"<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n" for key, value in PAIRS)
+    + "</tool_call>",
+    "GLM 5": "<tool_call>get_weather"
+    + "".join(f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in PAIRS)
+    + "</tool_call>",
+    "DeepSeek-V3": f"{BEGIN % 's'}{BEGIN % ''}function{SEP}get_weather\n```json\n{ARGUMENTS}\n```{END % ''}{END % 's'}",
+    "DeepSeek-V3.1": f"{BEGIN % 's'}{BEGIN % ''}get_weather{SEP}{ARGUMENTS}{END % ''}{END % 's'}",
+    "Nemotron 2": f"<TOOLCALL>[{OBJECT}]</TOOLCALL>",
+    "Mixtral": f"[TOOL_CALLS] [{OBJECT}]",
+    "Llama 3": OBJECT.replace("arguments", "parameters"),
+}
+MARKUP = "<tool_call>", "</tool_call>", "</think>", "</arg_value>", BEGIN % "s", SEP
+VOCAB = 270
+
+
+def expectation(form=DEFAULT_FORMAT, stage=Stage.UNDECIDED, **choice):
+    return Expectation(stage, Conversation([], tools=TOOLS, tool_choice=ToolChoice(**choice)), form)
+
+
+def split(expected, *pieces):
+    splitter = Splitter(expected)
+    parts = [*map(splitter.add, pieces), (last := splitter.finish())[:2]]
+    return *map("".join, zip(*parts, strict=True)), [call[1:] for call in last[2]]
+
+
+def checkpoint_with(folder, template=TEMPLATE, **tokens):
+    write_tokenizer(folder, template, **tokens)
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    return Checkpoint(str(folder))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_familys_calls_are_read_and_written(name):
+    form = FORMATS[name]
+    assert form.write([CALL]) == WRITTEN[name]
+    answer = f"<think>\nSo.\n</think>\n\n{'' if form.is_bare else 'Wait. '}{WRITTEN[name]}\n"
+    wanted = "So.", "" if form.is_bare else "Wait.", [CALL]
+    assert split(expectation(form), answer) == split(expectation(form), *answer) == wanted
+
+
+@pytest.mark.parametrize("name", [name for name, form in FORMATS.items() if form.separator is not None])
+@settings(max_examples=30)
+@given(st.lists(st.text(' \n"{}<>\\aé', max_size=12), min_size=1, max_size=3))
+def test_any_text_survives_as_an_argument_of_several_calls(name, cities):
+    calls = [*(("get_weather", {"city": city, "days": None}) for city in cities), ("now", {})]
+    text = FORMATS[name].write(calls)
+    assert split(expectation(FORMATS[name]), text) == ("", "", calls)
+    assert split(expectation(FORMATS[name], parallel=False), text) == ("", "", calls[:1])
+
+
+@pytest.mark.parametrize(
+    ("answer", "wanted"),
+    [
+        (" a <b> <think>", ("", " a <b> <think>", [])),
+        ("<thin", ("", "<thin", [])),
+        ("<think>cut short", ("cut short", "", [])),
+        ("a\n<tool_call>\n{not JSON}</tool_call>", ("", "a\n<tool_call>\n{not JSON}</tool_call>", [])),
+        ('<tool_call>{"name": "now", "arguments": {"a": "\\ud800"}}', ("", None, [])),
+        ('<tool_call>{"arguments": "{}", "name": "now"}', ("", "", [("now", {})])),
+        ('a<tool_call>{"name": "now"}</tool_call> b', ("", "a\nb", [("now", {})])),
+        ('<tool_call>{"name": "now"}</tool_call><tool_call>{"na', ("", '<tool_call>{"na', [("now", {})])),
+        ('<think><tool_call>{"name": "now"}</think>', ('<tool_call>{"name": "now"}', "", [])),
+    ],
+)
+def test_what_is_no_whole_call_stays_text(answer, wanted):
+    reasoning, content, calls = wanted
+    assert split(expectation(), *answer) == (reasoning, answer if content is None else content, calls)
+
+
+@pytest.mark.parametrize("answer", ['{"a": 1}', '{"name": "Ada"}', 'so {"name": "now"}'])
+def test_other_json_from_llama_is_content(answer):
+    assert split(expectation(FORMATS["Llama 3"]), *answer) == ("", answer, [])
+
+
+@given(
+    st.sampled_from(list(FORMATS)),
+    st.sampled_from([Stage.UNDECIDED, Stage.REASONING, Stage.CONTENT]),
+    st.lists(st.sampled_from(["<think>", "</think>", "\n", " ", "a", "<", "{", "<tool_call>", *WRITTEN.values()])),
+)
+def test_how_the_text_is_cut_changes_nothing(name, stage, pieces):
+    expected, text = expectation(FORMATS[name], stage), "".join(pieces)
+    assert split(expected, text) == split(expected, *pieces) == split(expected, *text)
+
+
+@pytest.fixture(scope="module", params=[(), MARKUP], ids=["as text", "as tokens"])
+def walk(request, tmp_path_factory):
+    """Gives a random answer that a grammar allows."""
+    checkpoint = checkpoint_with(tmp_path_factory.mktemp("markup"), added=request.param)
+    grammars, tokenizer = Grammars(checkpoint, VOCAB), Tokenizer(checkpoint)
+    by_id = {text: id_ for text, id_ in tokenizer.added_tokens.items() if grammars.tokenizer.is_special_token(id_)}
+    endings = "</think>", "\n</parameter>\n", "</arg_value>\n", "</arg_value>", '"'
+
+    def run(expected, seed, structure=None):
+        content = {"content": structure.to_lark()} if structure else {}
+        matcher = grammars.matcher(bundle(AnswerGrammar(by_id).write(expected, bool(structure)), **content))
+        rng, tokens = random.Random(seed), []
+        while tokens[-1:] != [EOS]:
+            assert len(tokens) < 3000
+            mask = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+            more = [rng.choice(np.flatnonzero(mask).tolist())]
+            if mask.sum() > 90 and rng.random() < 0.3:  # Free text would never end by chance.
+                options = [*endings, expected.format.opener if expected.format else "a"]
+                ending = [EOS] if mask[EOS] and rng.random() < 0.2 else tokenizer.encode_markup(rng.choice(options))
+                more = ending if matcher.validate_tokens(ending) == len(ending) else more
+            assert more == [EOS] or matcher.consume_tokens(more)
+            tokens += more
+        return tokenizer.decode(tokens[:-1])
+
+    return run
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("mode", ["required", "auto"])
+def test_whatever_a_grammar_allows_is_read_as_valid_calls(walk, name, mode):
+    form, called = FORMATS[name], 0
+    for seed in range(12):
+        expected = expectation(form, [Stage.UNDECIDED, Stage.REASONING, Stage.CONTENT][seed % 3], mode=mode)
+        _, content, calls = split(expected, answer := walk(expected, seed))
+        assert mode == "auto" or (calls and not content), answer
+        for tool, arguments in calls:
+            jsonschema.validate(arguments, {"get_weather": SCHEMA, "now": {"maxProperties": 0}}[tool])
+        called += bool(calls)
+    assert called or form.is_bare
+
+
+@pytest.mark.parametrize("stage", [Stage.UNDECIDED, Stage.REASONING])
+def test_structured_content_follows_the_reasoning(walk, stage):
+    for seed in range(8):
+        expected = Expectation(stage, Conversation([]), None)
+        _, content, _ = split(expected, walk(expected, seed, Structure(json=SCHEMA)))
+        jsonschema.validate(json.loads(content), SCHEMA)
+
+
+HISTORY = [
+    Turn("user", ["Weather?"]),
+    Turn("assistant", [], calls=[ToolCall("x", *CALL), ToolCall("y", "now", {})]),
+    Turn("tool", ["sun<|end|>"], answers="x"),
+    Turn("tool", ["noon"], answers="y"),
+]
+
+
+def test_a_template_without_tools_has_them_told_in_text(tmp_path):
+    tokenizer = Tokenizer(checkpoint_with(tmp_path))
+    ids = Dialect(tokenizer).encode(Conversation(HISTORY, tools=TOOLS), 9999)
+    system, _, assistant, results, _ = tokenizer.decode(ids).split("<|start|>")[1:]
+    assert system.startswith("system\nYou can call") and json.dumps(SCHEMA) in system  # noqa: PT018
+    assert assistant.startswith(f"assistant\n{WRITTEN['Qwen']}\n<tool_call>")
+    assert results.startswith("user\n<tool_response>\nsun<|end|>\n</tool_response>\n<tool_response>\nnoon")
+    assert ids.count(EOS) == 4
+
+
+def test_a_templates_own_format_is_found_and_ids_change_no_prompt(tmp_path):
+    template = (
+        "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{{ m.tool_call_id }}{{ m.name }}"
+        "{% for c in m.tool_calls %}{{ '[TOOL_CALLS] [' if loop.first else ', ' }}"
+        '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments + "" }}, "id": "{{ c.id }}"}'
+        "{% endfor %}{% endfor %}"
+    )
+    tokenizer = Tokenizer(checkpoint_with(tmp_path, template, specials=["[TOOL_CALLS]"]))
+    dialect = Dialect(tokenizer)
+    assert (dialect.format, dialect.markup_ids) == (FORMATS["Mixtral"], {258})
+    tools = [Tool(name="now", parameters={"properties": {"[TOOL_CALLS]": {"description": "[TOOL_CALLS]"}}})]
+    ids = dialect.encode(Conversation(HISTORY, tools=tools), 9999)
+    assert ids.count(258) == 1
+    assert tokenizer.decode(ids).endswith('"id": "call00001"}sun<|end|>call00000get_weathernooncall00001now')

@@ -14,12 +14,13 @@ from ekiden.core.errors import InvalidRequestError
 from ekiden.core.images import PromptImage
 from ekiden.core.membership import Membership, follow
 from ekiden.core.sampling import Sampling
+from ekiden.core.tracing import Span, about
 from ekiden.decode_service.outbox import Outbox
 from ekiden.engine.engine import Engine
 from ekiden.kv_transfer.handoff import Handoff, Received, TurnedAwayError
 from ekiden.kv_transfer.peers import Peers
 from ekiden.kv_transfer.transport import TransferError
-from ekiden.protos.internal_pb2 import Commands, LeaseMessage, Submit, WorkerStatus
+from ekiden.protos.internal_pb2 import Commands, LeaseMessage, Submit, Trace, WorkerStatus
 from ekiden.protos.internal_pb2_grpc import add_DecodeServicer_to_server
 from ekiden.scheduler.sequence import Sequence, State, decode_load
 from ekiden.worker.engine_worker import EngineWorker, traffic
@@ -99,14 +100,17 @@ class DecodeService(EngineWorker):
 
         try:
             if not unwanted:
-                with self.door.visit(send_away):
-                    await self._serve(submit, sequence, outbox)
+                with self.door.visit(send_away), self.tracer.span("decode", submit.trace) as span:
+                    span.attributes |= {"choice": submit.sampling.choice, "given_tokens": len(submit.tokens)}
+                    await self._serve(submit, sequence, outbox, span)
+                    made = len(sequence.tokens) - len(submit.tokens)
+                    span.attributes |= {"cached_tokens": sequence.cached, "made_tokens": made}
         finally:
             sequence.state = State.ENDED  # Also if the scheduler never had it, or its siblings would wait for ever.
             if unwanted:  # Only now, so that no token follows.
                 outbox.end(submit.id, "handed_over")
 
-    async def _serve(self, submit: Submit, sequence: Sequence, outbox: Outbox) -> None:
+    async def _serve(self, submit: Submit, sequence: Sequence, outbox: Outbox, span: Span) -> None:
         """One sequence, from the queue to its end. Whatever goes wrong, it is the router that tries again."""
         told = submitted = len(sequence.tokens)
         received = Received(0, 0.0, 0.0)
@@ -115,6 +119,7 @@ class DecodeService(EngineWorker):
             nonlocal told
             if len(sequence.tokens) > told:
                 if told == submitted:
+                    span.note("first token")
                     computing = received.computing_seconds + time.monotonic() - sequence.started
                     outbox.start(submit.id, sequence, computing, received.seconds_since_computed)
                 outbox.tokens(submit.id, sequence, told)
@@ -131,8 +136,9 @@ class DecodeService(EngineWorker):
                 return
         with self.loop.hold(sequence, report):
             await self.loop.until(sequence, lambda: sequence.state is not State.WAITING)
+            span.note("admitted")
             if sequence.state is State.RECEIVING:
-                if not (pulled := await self._receive(submit, sequence, outbox)):
+                if not (pulled := await self._receive(submit, sequence, outbox, span.trace)):
                     return
                 received = pulled
             elif submit.sampling.HasField("prompt_logprobs"):
@@ -143,7 +149,7 @@ class DecodeService(EngineWorker):
                 self._local_prefills["short" if short else told_to or "no_prefill_worker"] += 1
             await self.loop.until(sequence, lambda: sequence.state is State.ENDED)
 
-    async def _receive(self, submit: Submit, sequence: Sequence, outbox: Outbox) -> Received | None:
+    async def _receive(self, submit: Submit, sequence: Sequence, outbox: Outbox, trace: Trace) -> Received | None:
         """Pull the blocks that the sequence lacks. Returns only once no read can write to them."""
         if not submit.prefill:  # Its images are not all in the cache here, and only prefill can compute them.
             outbox.end(submit.id, "needs_prefill")
@@ -161,7 +167,12 @@ class DecodeService(EngineWorker):
             priority=submit.priority,
         )
         opening = LeaseMessage.Open(
-            lender=submit.prefill, first_block=first, blocks=len(targets), prompt=prompt, ticket=submit.ticket
+            lender=submit.prefill,
+            first_block=first,
+            blocks=len(targets),
+            prompt=prompt,
+            ticket=submit.ticket,
+            trace=trace,
         )
         async with Handoff(self.transport, peer) as handoff:
             try:
@@ -172,7 +183,7 @@ class DecodeService(EngineWorker):
                 outbox.end(submit.id, "handed_over")
                 return None
             except TransferError as error:
-                log.warning("a hand-off from %s failed: %s", submit.prefill, error)
+                log.warning("a hand-off from %s failed: %s", submit.prefill, error, extra=about(trace))
                 self._counts["handoffs_failed"] += 1
                 outbox.end(submit.id, "handoff_failed")  # Now, while a stalled read may still have to end.
                 return None

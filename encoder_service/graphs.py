@@ -39,7 +39,7 @@ class EncoderGraphs:
         self._buffers = Buffers(tower, self._budgets[-1])
         self._hits = self._misses = 0
         captured = () if eager else self._budgets[::-1]
-        self._graphs = dict(zip(captured, capture(map(self._padded_pass, captured)), strict=True))
+        self._graphs = dict(zip(captured, capture(map(self._padded_pass, captured), len(captured)), strict=True))
 
     @property
     def statistics(self) -> GraphStatistics:

@@ -39,6 +39,7 @@ class _Job:
 
 class EncoderService(Lender):
     role = "encoder"
+    loan_name = "lend embedding"
 
     def __init__(self, checkpoint: Checkpoint, runner: EncoderRunner, local_only: bool) -> None:
         plan = runner.plan
@@ -100,7 +101,17 @@ class EncoderService(Lender):
         return status
 
     async def Encode(self, image: Image, context: Context) -> Encoded:
-        digest, siblings = self._digest(image.key), set(map(self._digest, image.siblings))
+        if not (image.file or self._knows(self._digest(image.key))):
+            await context.abort(grpc.StatusCode.NOT_FOUND, "send the file")
+        with self.tracer.span("encode", image.trace) as span:
+            span.attributes["cached"] = self._knows(self._digest(image.key))
+            return await self._answer(image, context)
+
+    def _knows(self, digest: bytes) -> bool:
+        return digest in self._jobs or self.cache.find(digest) is not None
+
+    async def _answer(self, image: Image, context: Context) -> Encoded:
+        file, digest, siblings = image.file, self._digest(image.key), set(map(self._digest, image.siblings))
         if entry := self.cache.find(digest):
             self._counts["image_cache_hits"] += 1
             return entry.encoded
@@ -109,8 +120,6 @@ class EncoderService(Lender):
         if job := self._jobs.get(digest):
             self._counts["image_cache_hits"] += 1
             job.demand.siblings |= siblings
-        elif not (file := image.file):
-            await context.abort(grpc.StatusCode.NOT_FOUND, "send the file")
         elif len(self._jobs) >= MAX_QUEUED_IMAGES or self._queued_bytes() + len(file) > MAX_QUEUED_BYTES:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too many images are waiting to be encoded")
         else:

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _PROBES = 5
 # UCX makes its streams and events when a read first needs them.
 _WARM_UP_BLOCKS = 16
-_SLOW_FOR_GPUS = 2e9
+SLOW_FOR_GPUS = 2e9
 _SMALL_PROBE_BYTES = 4 * 2**20
 _RETRY_SECONDS = 10
 
@@ -84,7 +84,7 @@ class Peers:
         rate = self._transport.block_bytes / min(seconds)
         log.info("paired with %s: NIXL reads one block at %.2f GB/s", peer.pools[0].agent, rate / 1e9)
         # A small block measures only the latency.
-        if self._transport.on_gpu and rate < _SLOW_FOR_GPUS and self._transport.block_bytes >= _SMALL_PROBE_BYTES:
+        if self._transport.on_gpu and rate < SLOW_FOR_GPUS and self._transport.block_bytes >= _SMALL_PROBE_BYTES:
             log.warning("that is slow for GPUs: UCX is probably using TCP, not RDMA or CUDA IPC")
         return rate
 

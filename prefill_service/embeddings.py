@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from ekiden.cache.layout import PAGE_TOKENS
 from ekiden.core.images import PromptImage
+from ekiden.core.tracing import about
 from ekiden.engine.engine import Engine
 from ekiden.kv_transfer.handoff import Handoff
 from ekiden.kv_transfer.peers import Peers
 from ekiden.kv_transfer.transport import TransferError, Transport
 from ekiden.prefill_service.pages import EmbeddingPages
-from ekiden.protos.internal_pb2 import LeaseMessage
+from ekiden.protos.internal_pb2 import LeaseMessage, Trace
 from ekiden.scheduler.sequence import Sequence, State
 from ekiden.worker.engine_loop import EngineLoop
 
@@ -46,14 +47,14 @@ class Embeddings:
     def counts(self) -> dict[str, int]:
         return {**self._counts, "embedding_pages_held": self.pages.total - len(self.pages.free)}
 
-    async def feed(self, sequence: Sequence) -> None:
+    async def feed(self, sequence: Sequence, trace: Trace) -> None:
         """Let the sequence advance through its images, as far each time as the pool has pages."""
         await self._loop.until(sequence, lambda: sequence.state is State.RUNNING)
         wanted = [page for page in _list_pages(sequence.images) if page.positions[-1] >= sequence.cached]
         while wanted:
             async with self.pages.take(len(wanted), sequence.arrival) as targets:
                 chunk, wanted = wanted[: len(targets)], wanted[len(targets) :]
-                await self._pull(chunk, targets)
+                await self._pull(chunk, targets, trace)
                 rows = {
                     position: target * PAGE_TOKENS + offset
                     for page, target in zip(chunk, targets, strict=True)
@@ -63,23 +64,31 @@ class Embeddings:
                     # Whoever gets the pages next waits for the steps in flight, as it zeroes them.
                     await self._loop.until(sequence, lambda: sequence.scheduled > chunk[-1].positions[-1])  # noqa: B023
 
-    async def _pull(self, chunk: list[_Page], targets: list[int]) -> None:
+    async def _pull(self, chunk: list[_Page], targets: list[int], trace: Trace) -> None:
         zeroed = asyncio.wrap_future(self._engine.zero_embeddings(targets))
         try:
             async with asyncio.TaskGroup() as group:
                 for image, listed in groupby(zip(chunk, targets, strict=True), lambda pair: pair[0].image):
                     pages, own = zip(*listed, strict=True)
-                    group.create_task(self._pull_image(image, pages[0].number, list(own), zeroed))
+                    opening = LeaseMessage.Open(
+                        lender=image.encoder,
+                        first_block=pages[0].number,
+                        blocks=len(own),
+                        image=image.digest,
+                        trace=trace,
+                    )
+                    group.create_task(self._pull_image(opening, own, zeroed))
         except* TransferError as failures:
-            log.warning("an image's embedding could not be pulled: %s", failures.exceptions[0])
+            log.warning("an image's embedding could not be pulled: %s", failures.exceptions[0], extra=about(trace))
             self._counts["embedding_pulls_failed"] += 1
             raise TransferError(f"an image's embedding could not be pulled: {failures.exceptions[0]}") from None
         self._counts["embedding_pages_received"] += len(targets)
 
-    async def _pull_image(self, image: PromptImage, first: int, targets: list[int], zeroed: Awaitable[object]) -> None:
-        if not (peer := self.peers.paired.get(image.encoder)):
-            raise TransferError(f"{image.encoder} is gone")
-        opening = LeaseMessage.Open(lender=image.encoder, first_block=first, blocks=len(targets), image=image.digest)
+    async def _pull_image(
+        self, opening: LeaseMessage.Open, targets: tuple[int, ...], zeroed: Awaitable[object]
+    ) -> None:
+        if not (peer := self.peers.paired.get(opening.lender)):
+            raise TransferError(f"{opening.lender} is gone")
         async with Handoff(self.transport, peer) as handoff:
             await handoff.pull(opening, targets, partial(asyncio.shield, zeroed))
 

@@ -19,7 +19,7 @@ from ekiden.worker.worker import Work
 
 
 class PrefillService(EngineWorker, Lender):
-    role = "prefill"
+    role = loan_name = "prefill"
 
     def __init__(self, checkpoint: Checkpoint, engine: Engine, local_only: bool) -> None:
         super().__init__(checkpoint, engine, local_only)
@@ -62,7 +62,7 @@ class PrefillService(EngineWorker, Lender):
             try:
                 async with asyncio.TaskGroup() as group:
                     if self.embeddings and sequence.images:
-                        group.create_task(self.embeddings.feed(sequence))
+                        group.create_task(self.embeddings.feed(sequence, opening.trace))
                     computed = await self._offer_blocks(sequence, opening.first_block, offer)
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None

@@ -10,6 +10,16 @@ class Empty(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class Trace(_message.Message):
+    __slots__ = ("request_id", "traceparent", "tracestate")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    TRACESTATE_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    traceparent: str
+    tracestate: str
+    def __init__(self, request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ...) -> None: ...
+
 class WorkerStatus(_message.Message):
     __slots__ = ("id", "role", "host", "pid", "device", "transport", "fingerprint", "max_model_len", "vocab_size", "weights_bytes", "reserve_bytes", "pool_bytes", "running", "waiting", "blocks", "counts", "local_prefills", "links", "handoff_seconds", "embedding_pool_bytes", "graph_budgets", "graph_hit_rate", "queued_tokens", "read_seconds", "tp", "slots", "draining", "reserved")
     class FingerprintEntry(_message.Message):
@@ -171,18 +181,20 @@ class Sampling(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., min_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., grammar: _Optional[str] = ...) -> None: ...
 
 class Image(_message.Message):
-    __slots__ = ("key", "file", "siblings", "age_seconds", "ticket")
+    __slots__ = ("key", "file", "siblings", "age_seconds", "ticket", "trace")
     KEY_FIELD_NUMBER: _ClassVar[int]
     FILE_FIELD_NUMBER: _ClassVar[int]
     SIBLINGS_FIELD_NUMBER: _ClassVar[int]
     AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
+    TRACE_FIELD_NUMBER: _ClassVar[int]
     key: bytes
     file: bytes
     siblings: _containers.RepeatedScalarFieldContainer[bytes]
     age_seconds: float
     ticket: str
-    def __init__(self, key: _Optional[bytes] = ..., file: _Optional[bytes] = ..., siblings: _Optional[_Iterable[bytes]] = ..., age_seconds: _Optional[float] = ..., ticket: _Optional[str] = ...) -> None: ...
+    trace: Trace
+    def __init__(self, key: _Optional[bytes] = ..., file: _Optional[bytes] = ..., siblings: _Optional[_Iterable[bytes]] = ..., age_seconds: _Optional[float] = ..., ticket: _Optional[str] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
 
 class Encoded(_message.Message):
     __slots__ = ("digest", "text", "rows", "columns")
@@ -211,7 +223,7 @@ class PromptImage(_message.Message):
     def __init__(self, digest: _Optional[bytes] = ..., starts: _Optional[_Iterable[int]] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., encoder: _Optional[str] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("id", "tokens", "prompt_length", "sampling", "cache_salt", "age_seconds", "prefill", "sibling", "images", "priority", "ticket", "after_failures")
+    __slots__ = ("id", "tokens", "prompt_length", "sampling", "cache_salt", "age_seconds", "prefill", "sibling", "images", "priority", "ticket", "after_failures", "trace")
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -224,6 +236,7 @@ class Submit(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     AFTER_FAILURES_FIELD_NUMBER: _ClassVar[int]
+    TRACE_FIELD_NUMBER: _ClassVar[int]
     id: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     prompt_length: int
@@ -236,7 +249,8 @@ class Submit(_message.Message):
     priority: int
     ticket: str
     after_failures: bool
-    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., age_seconds: _Optional[float] = ..., prefill: _Optional[str] = ..., sibling: _Optional[int] = ..., images: _Optional[_Iterable[_Union[PromptImage, _Mapping]]] = ..., priority: _Optional[int] = ..., ticket: _Optional[str] = ..., after_failures: _Optional[bool] = ...) -> None: ...
+    trace: Trace
+    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., age_seconds: _Optional[float] = ..., prefill: _Optional[str] = ..., sibling: _Optional[int] = ..., images: _Optional[_Iterable[_Union[PromptImage, _Mapping]]] = ..., priority: _Optional[int] = ..., ticket: _Optional[str] = ..., after_failures: _Optional[bool] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
 
 class Commands(_message.Message):
     __slots__ = ("submits", "cancels", "acknowledged")
@@ -342,20 +356,22 @@ class LeaseMessage(_message.Message):
         priority: int
         def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., age_seconds: _Optional[float] = ..., images: _Optional[_Iterable[_Union[PromptImage, _Mapping]]] = ..., priority: _Optional[int] = ...) -> None: ...
     class Open(_message.Message):
-        __slots__ = ("lender", "first_block", "blocks", "prompt", "image", "ticket")
+        __slots__ = ("lender", "first_block", "blocks", "prompt", "image", "ticket", "trace")
         LENDER_FIELD_NUMBER: _ClassVar[int]
         FIRST_BLOCK_FIELD_NUMBER: _ClassVar[int]
         BLOCKS_FIELD_NUMBER: _ClassVar[int]
         PROMPT_FIELD_NUMBER: _ClassVar[int]
         IMAGE_FIELD_NUMBER: _ClassVar[int]
         TICKET_FIELD_NUMBER: _ClassVar[int]
+        TRACE_FIELD_NUMBER: _ClassVar[int]
         lender: str
         first_block: int
         blocks: int
         prompt: LeaseMessage.Prompt
         image: bytes
         ticket: str
-        def __init__(self, lender: _Optional[str] = ..., first_block: _Optional[int] = ..., blocks: _Optional[int] = ..., prompt: _Optional[_Union[LeaseMessage.Prompt, _Mapping]] = ..., image: _Optional[bytes] = ..., ticket: _Optional[str] = ...) -> None: ...
+        trace: Trace
+        def __init__(self, lender: _Optional[str] = ..., first_block: _Optional[int] = ..., blocks: _Optional[int] = ..., prompt: _Optional[_Union[LeaseMessage.Prompt, _Mapping]] = ..., image: _Optional[bytes] = ..., ticket: _Optional[str] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
     OPEN_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     open: LeaseMessage.Open

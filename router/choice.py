@@ -20,6 +20,7 @@ from ekiden.router.links import DecodeLink, WorkerLink, read_logprobs
 from ekiden.router.metrics import Metrics, TtftParts
 from ekiden.router.placement import Demand
 from ekiden.router.trials import DEATHS_BEFORE_TRIAL, Trials
+from ekiden.router.visit import Visit
 from ekiden.router.waiting import RETRY_SECONDS, Wait
 from ekiden.scheduler.sequence import Sequence
 
@@ -39,10 +40,7 @@ class Submission:
 
     prompt: list[int]
     images: PromptImages | None
-    cache_salt: str
-    arrival: float
-    priority: int
-    patience: float  # Seconds for which it waits for a worker.
+    visit: Visit
     fleet: Fleet
     trials: Trials
     metrics: Metrics
@@ -63,7 +61,7 @@ class Choice:
         self._deaths = 0
         self._trial: asyncio.Event | None = None  # Set when it is over.
         self._cleared_at = 0
-        self._encode_seconds = time.monotonic() - submission.arrival
+        self._encode_seconds = time.monotonic() - submission.visit.arrival
         self._last_token_at = 0.0
         self._retry: asyncio.Task[None] | None = None
 
@@ -92,8 +90,9 @@ class Choice:
         if not self.tokens:
             self.cached_tokens, self.prompt_logprobs = start.cached_tokens, map(read_logprobs, start.prompt_logprobs)
             known = self._encode_seconds, start.prefill_seconds, start.transfer_seconds
-            queue = max(0.0, time.monotonic() - self._submission.arrival - sum(known))
-            self._submission.metrics.observe_ttft(TtftParts(*known, queue))
+            queue = max(0.0, time.monotonic() - self._submission.visit.arrival - sum(known))
+            self._submission.metrics.observe_ttft(parts := TtftParts(*known, queue))
+            self._submission.visit.span.note("first token", choice=self._sampling.choice, **parts._asdict())
         self._failed_handoffs = 0
 
     def on_token(self, token: int, logprobs: TokenLogprobs | None) -> None:
@@ -111,13 +110,14 @@ class Choice:
 
     def on_end(self, reason: str) -> None:
         assert self._route
-        (_, prefill), self._route, alone = self._route, None, self._end_trial()
+        (decode, prefill), self._route, alone = self._route, None, self._end_trial()
         if reason in ("stop", "length"):
             self._finish(reason)
         elif reason == "grammar_failed":
             self._finish(GrammarFailedError())
         else:
             self._submission.metrics.resubmissions.labels(reason).inc()
+            self._submission.visit.span.note("resubmitted", reason=reason, worker=decode.id, tokens=len(self.tokens))
             self._retry = asyncio.create_task(self._recover(prefill, reason, alone))
 
     async def _recover(self, prefill: WorkerLink | None, reason: str, alone: bool) -> None:
@@ -136,7 +136,7 @@ class Choice:
             if self._deaths < DEATHS_BEFORE_TRIAL:
                 self._submit(await find())
                 return
-            async with own.trials.alone(find) as (route, ticket):
+            async with own.trials.alone(find, own.visit.span) as (route, ticket):
                 self._trial, self._cleared_at = asyncio.Event(), len(self.tokens) + TRIAL_TOKENS
                 self._submit(route, ticket=ticket)
                 await self._trial.wait()
@@ -155,7 +155,7 @@ class Choice:
 
     async def _find_route(self, avoid: WorkerLink | None, needs_prefill: bool) -> Route:
         own, suspect = self._submission, self._deaths >= DEATHS_BEFORE_TRIAL
-        wait, demand = Wait(own.patience, lambda: own.fleet.workers), self._demand()
+        wait, demand = Wait(own.visit.patience, lambda: own.fleet.workers), self._demand()
         while True:
             if own.images and not own.images.encoders_are_up:
                 await own.images.refresh()
@@ -169,7 +169,7 @@ class Choice:
     def _demand(self, choices: int = 1) -> Demand:
         own, tokens = self._submission, self._submission.prompt + self.tokens
         images = own.images.placed if own.images else ()
-        keys = Sequence(tokens, 0, cache_salt=own.cache_salt, images=images).keys(
+        keys = Sequence(tokens, 0, cache_salt=own.visit.cache_salt, images=images).keys(
             (len(tokens) - 1) // PAGE_TOKENS, PAGE_TOKENS
         )
         longest = len(own.prompt) + self._sampling.max_tokens
@@ -189,13 +189,14 @@ class Choice:
             tokens=own.prompt + self.tokens,
             prompt_length=len(own.prompt),
             sampling=internal_pb2.Sampling(**sampling),
-            cache_salt=own.cache_salt,
-            age_seconds=time.monotonic() - own.arrival,
-            priority=own.priority,
+            cache_salt=own.visit.cache_salt,
+            age_seconds=time.monotonic() - own.visit.arrival,
+            priority=own.visit.priority,
             prefill=prefill.id if prefill else "",
             sibling=sibling,
             images=[image.to_proto() for image in own.images.placed] if own.images else (),
             ticket=ticket,
+            trace=own.visit.span.trace,
             after_failures=self._failed_handoffs >= HANDOFF_ATTEMPTS,
         )
         self._route, self._id = (decode, prefill), decode.submit(submit, self)

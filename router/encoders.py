@@ -18,6 +18,7 @@ from ekiden.router.fleet import Fleet
 from ekiden.router.links import EncoderLink
 from ekiden.router.metrics import Metrics
 from ekiden.router.trials import DEATHS_BEFORE_TRIAL, Trials
+from ekiden.router.visit import Visit
 from ekiden.router.waiting import RETRY_SECONDS, Wait
 
 ENCODE_SECONDS = 600
@@ -45,10 +46,10 @@ class Encoders:
         self._homes: OrderedDict[bytes, str] = OrderedDict()
 
     async def encode(
-        self, file: ImageFile, siblings: Collection[ImageFile], arrival: float, patience: float
+        self, file: ImageFile, siblings: Collection[ImageFile], visit: Visit
     ) -> tuple[Encoded, EncoderLink]:
         async def find() -> list[EncoderLink]:
-            wait = Wait(patience, self.usable)
+            wait = Wait(visit.patience, self.usable)
             while not (links := [link for link in self.usable() if link.takes()]):
                 await wait.pause("encoder")
             return [self._choose(links, file.key)]
@@ -58,9 +59,11 @@ class Encoders:
         deaths = 0
         while True:
             home, alone = self._homes.get(file.key), deaths >= DEATHS_BEFORE_TRIAL
-            async with self._trials.alone(find) if alone else nullcontext((await find(), "")) as ((link,), ticket):
-                age, keys = time.monotonic() - arrival, [one.key for one in siblings]
-                image = Image(key=file.key, siblings=keys, age_seconds=age, ticket=ticket)
+            async with (
+                self._trials.alone(find, visit.span) if alone else nullcontext((await find(), "")) as ((link,), ticket)
+            ):
+                age, keys = time.monotonic() - visit.arrival, [one.key for one in siblings]
+                image = Image(key=file.key, siblings=keys, age_seconds=age, ticket=ticket, trace=visit.span.trace)
                 link.load += 1
                 try:
                     return await _call(link, image, file, known=link.id == home), link
@@ -76,7 +79,8 @@ class Encoders:
             if alone and not turned_away:
                 raise FatalRequestError
             deaths += not turned_away
-            self._metrics.resubmissions.labels("handed_over" if turned_away else "encoder_lost").inc()
+            self._metrics.resubmissions.labels(reason := "handed_over" if turned_away else "encoder_lost").inc()
+            visit.span.note("resubmitted", reason=reason, worker=link.id)
             await asyncio.sleep(RETRY_SECONDS)  # Lets the news arrive.
 
     def _choose(self, links: Collection[EncoderLink], key: bytes) -> EncoderLink:

@@ -18,8 +18,10 @@ from ekiden.core.errors import (
     OverloadedError,
     UnavailableError,
 )
+from ekiden.core.tracing import read_trace
 from ekiden.protos import inference_pb2 as api
 from ekiden.protos.inference_pb2_grpc import add_InferenceServicer_to_server
+from ekiden.protos.internal_pb2 import Trace
 from ekiden.router.grpc_messages import to_prompt, to_request, to_response
 from ekiden.router.router import Router, UnauthorizedError, UnknownModelError
 
@@ -52,10 +54,10 @@ class GrpcGateway:
             await self._health.set(service, states.SERVING if ready else states.NOT_SERVING)
 
     async def Generate(self, message: api.GenerateRequest, context: Context) -> None:
-        async with self._guarded(context):
+        async with self._guarded(context) as trace:
             read = partial(to_request, message, context.time_remaining())
             request = read() if message.ByteSize() <= _SMALL_BYTES else await asyncio.to_thread(read)
-            async with self._router.generate(request) as generation:
+            async with self._router.generate(request, trace) as generation:
                 while not generation.finished:
                     responses = [
                         await asyncio.to_thread(to_response, delta) if delta.echo else to_response(delta)
@@ -78,10 +80,13 @@ class GrpcGateway:
             return api.Text(text=await self._router.detokenize("", list(message.token_ids)))
 
     @asynccontextmanager
-    async def _guarded(self, context: Context) -> AsyncIterator[None]:
+    async def _guarded(self, context: Context) -> AsyncIterator[Trace]:
+        headers = {name: str(value) for name, value in context.invocation_metadata() or ()}
+        # Once a call has had its headers, clients no longer retry it.
+        context.set_trailing_metadata([("x-request-id", (trace := read_trace(headers)).request_id)])
         try:
-            self._router.authorize(str(dict(context.invocation_metadata() or ()).get("authorization", "")))
-            yield
+            self._router.authorize(headers.get("authorization", ""))
+            yield trace
         except EkidenError as error:
             code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
             await context.abort(code, str(error)[:_DETAILS_LENGTH])

@@ -1,7 +1,6 @@
 """A prompt's images. Their files are kept until the request ends, in case an encoder loses their embeddings."""
 
 import asyncio
-import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
@@ -13,15 +12,15 @@ from ekiden.core.tokenizer import Tokenizer
 from ekiden.protos.internal_pb2 import Encoded
 from ekiden.router.encoders import Encoders, ImageFile
 from ekiden.router.links import EncoderLink
+from ekiden.router.visit import Visit
 
 _Result = TypeVar("_Result")
 
 
 class PromptImages:
-    def __init__(self, files: Sequence[ImageFile], encoders: Encoders, patience: float) -> None:
+    def __init__(self, files: Sequence[ImageFile], encoders: Encoders, visit: Visit) -> None:
         self.placed: tuple[PromptImage, ...] = ()
-        self._files, self._encoders, self._arrival = files, encoders, time.monotonic()
-        self._patience = patience
+        self._files, self._encoders, self._visit = files, encoders, visit
 
     @property
     def encoders_are_up(self) -> bool:
@@ -71,7 +70,7 @@ class PromptImages:
         )
 
     async def _encode(self, file: ImageFile) -> tuple[Encoded, EncoderLink]:
-        return await self._encoders.encode(file, self._files, self._arrival, self._patience)
+        return await self._encoders.encode(file, self._files, self._visit)
 
 
 async def gather(calls: Iterable[Awaitable[_Result]]) -> list[_Result]:

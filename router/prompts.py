@@ -12,6 +12,7 @@ from ekiden.router.chat.dialect import Dialect
 from ekiden.router.encoders import Encoders, ImageFile
 from ekiden.router.image_files import ImageFiles, ImageSource
 from ekiden.router.images import PromptImages, gather
+from ekiden.router.visit import Visit
 
 MAX_HELD_IMAGE_BYTES = 2**30
 Prompt = str | list[int] | Conversation
@@ -27,10 +28,9 @@ class Prompts:
     async def open(
         self,
         prompt: Prompt,
-        cache_salt: str,
+        visit: Visit,
         max_tokens: int,
         check_length: Callable[[int], None],
-        patience: float,
         add_special_tokens: bool = True,
     ) -> AsyncIterator[tuple[list[int], PromptImages | None]]:
         """What is cheap to refuse comes first."""
@@ -55,8 +55,8 @@ class Prompts:
         check_length(len(ids))
         self._held[holder := object()] = 0
         try:
-            files = await gather(self._read(source, cache_salt, holder) for source in sources)
-            images = PromptImages(files, self._encoders, patience)
+            files = await gather(self._read(source, visit.cache_salt, holder) for source in sources)
+            images = PromptImages(files, self._encoders, visit)
             yield await images.place(ids, self._tokenizer, check_length), images
         finally:
             del self._held[holder]

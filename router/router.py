@@ -4,6 +4,8 @@ import asyncio
 import hashlib
 import hmac
 import math
+import os
+import socket
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -14,6 +16,8 @@ from ekiden.core.errors import DeadlineError, EkidenError, InvalidRequestError, 
 from ekiden.core.request import ModelLimits, check_ids, check_room, parse_params
 from ekiden.core.sampling import MAX_CHOICES
 from ekiden.core.tokenizer import Tokenizer
+from ekiden.core.tracing import Span, Tracer, read_trace
+from ekiden.protos.internal_pb2 import Trace
 from ekiden.router.admission import Admission
 from ekiden.router.answers import Answers
 from ekiden.router.chat.conversation import Conversation
@@ -27,6 +31,7 @@ from ekiden.router.options import RouterOptions
 from ekiden.router.prompts import Prompts
 from ekiden.router.request import Request
 from ekiden.router.trials import Trials
+from ekiden.router.visit import Visit
 from ekiden.router.waiting import WORKER_WAIT_SECONDS
 
 _BODY_BYTES = 16 * 2**20
@@ -52,7 +57,7 @@ class Router:
         self.model = options.served_model_name or checkpoint.name
         self.fleet = fleet
         self.tokenizer = Tokenizer(checkpoint)
-        self.metrics = Metrics()
+        self.metrics, self._tracer = Metrics(), Tracer("router", f"{socket.gethostname()}-{os.getpid()}")
         self.admission, self._trials = Admission(options.max_queue, self.metrics), Trials(self.metrics)
         self.max_body_bytes = _BODY_BYTES_WITH_IMAGES if checkpoint.has_vision else _BODY_BYTES
         self.grammars = GrammarCheck(str(checkpoint.folder.absolute()))
@@ -82,7 +87,7 @@ class Router:
         return fleet.ready or (bool(fleet.max_model_len) and time.monotonic() - fleet.last_ready < WORKER_WAIT_SECONDS)
 
     @asynccontextmanager
-    async def generate(self, request: Request) -> AsyncIterator[Generation]:
+    async def generate(self, request: Request, trace: Trace | None = None) -> AsyncIterator[Generation]:
         """Leaving the `async with` frees whatever the request still holds, on every worker."""
         clock, late = (
             asyncio.get_running_loop(),
@@ -91,15 +96,19 @@ class Router:
         due = None if request.deadline is None else clock.time() + request.deadline
         try:
             async with AsyncExitStack() as held:
+                span = held.enter_context(self._tracer.span("request", trace or read_trace({})))
+                patience = math.inf if request.deadline else WORKER_WAIT_SECONDS
+                visit = Visit(request.cache_salt, time.monotonic(), request.priority, patience, span)
                 try:
                     async with asyncio.timeout_at(due):
-                        generation = await self._start(request, held)
+                        generation = await self._start(request, visit, held)
                 except TimeoutError:
                     raise late from None
                 except InvalidRequestError as error:
                     raise request.rename(error) from None
                 if due:
                     held.callback(clock.call_at(due, generation.fail, late).cancel)
+                held.callback(lambda: span.attributes.update(generation.usage._asdict()))
                 yield generation
         except EkidenError as error:
             self.metrics.count_error(error)
@@ -111,7 +120,8 @@ class Router:
         with self.admission.admit(1):
             if isinstance(prompt, str):
                 return await asyncio.to_thread(self.tokenizer.encode, prompt, longest, add_special_tokens)
-            async with self._prompts.open(prompt, "", longest, lambda length: None, WORKER_WAIT_SECONDS) as (ids, _):
+            visit = Visit("", time.monotonic(), 0, WORKER_WAIT_SECONDS, Span(read_trace({})))
+            async with self._prompts.open(prompt, visit, longest, lambda length: None) as (ids, _):
                 return ids
 
     async def detokenize(self, model: str, tokens: Sequence[int]) -> str:
@@ -128,7 +138,7 @@ class Router:
             raise UnavailableError(NOT_READY)
         return ModelLimits(self.fleet.vocab_size, self.fleet.max_model_len, self.tokenizer.eos_token_ids)
 
-    async def _start(self, request: Request, held: AsyncExitStack) -> Generation:
+    async def _start(self, request: Request, visit: Visit, held: AsyncExitStack) -> Generation:
         if len(request.cache_salt.encode(errors="replace")) > MAX_SALT_BYTES:
             raise InvalidRequestError("cache_salt", f"must be at most {MAX_SALT_BYTES} bytes")
         # An answer to a conversation ends by itself.
@@ -139,7 +149,6 @@ class Router:
             raise InvalidRequestError("prompt", f"the prompts times n must be at most {MAX_CHOICES}")
         if not (self.accepts_requests or request.deadline):
             raise UnavailableError(NOT_READY)
-        arrival, patience = time.monotonic(), math.inf if request.deadline else WORKER_WAIT_SECONDS
         generation = held.enter_context(self.admission.admit(sequences))
         planned = []
 
@@ -149,14 +158,9 @@ class Router:
         for prompt in request.prompts:
             if request.prompt_logprobs is not None and isinstance(prompt, Conversation) and prompt.images:
                 raise InvalidRequestError("prompt_logprobs", "cannot go with images")
-            opening = self._prompts.open(
-                prompt, request.cache_salt, limits.max_model_len, check_length, patience, request.add_special_tokens
-            )
+            opening = self._prompts.open(prompt, visit, limits.max_model_len, check_length, request.add_special_tokens)
             ids, images = await held.enter_async_context(opening)
-            submission = Submission(
-                ids, images, request.cache_salt, arrival, request.priority, patience, self.fleet, self._trials,
-                self.metrics,
-            )  # fmt: skip
+            submission = Submission(ids, images, visit, self.fleet, self._trials, self.metrics)
             planned.append((submission, await self._answers.plan(request, prompt, ids, params, limits)))
         for submission, choices in planned:
             generation.add_prompt(submission, choices)

@@ -10,6 +10,7 @@ from typing import TypeVar
 import grpc
 
 from ekiden.core.rpc import cancelled_by_grpc
+from ekiden.core.tracing import Span, about
 from ekiden.kv_transfer import lease
 from ekiden.protos.internal_pb2 import LeaseMessage
 from ekiden.router.links import WorkerLink
@@ -29,7 +30,7 @@ class Trials:
         self._metrics, self._turn = metrics, asyncio.Lock()
 
     @asynccontextmanager
-    async def alone(self, choose: Callable[[], Awaitable[_Workers]]) -> AsyncIterator[tuple[_Workers, str]]:
+    async def alone(self, choose: Callable[[], Awaitable[_Workers]], span: Span) -> AsyncIterator[tuple[_Workers, str]]:
         """Gives workers that have put all other work aside, and the ticket with which they take any."""
         async with self._turn:
             while True:
@@ -40,6 +41,14 @@ class Trials:
                             break
                     else:
                         self._metrics.trials.inc()
+                        ids, extra = " and ".join(link.id for link in filter(None, workers)), about(span.trace)
+                        log.warning(
+                            "a request has seen %d workers die, and runs alone on %s",
+                            DEATHS_BEFORE_TRIAL,
+                            ids,
+                            extra=extra,
+                        )
+                        span.note("alone", workers=ids)
                         yield workers, ticket
                         return
                 await asyncio.sleep(RETRY_SECONDS)
@@ -56,8 +65,6 @@ class Trials:
             except (grpc.aio.AioRpcError, asyncio.CancelledError):
                 if not cancelled_by_grpc():
                     raise
-            if granted:
-                log.warning("a request has seen %d workers die, and runs alone on %s", DEATHS_BEFORE_TRIAL, link.id)
             yield granted
         finally:
             call.cancel()

@@ -164,11 +164,13 @@ class ByHand(Cluster):
 
 
 @contextmanager
-def served(model, folder, *flags, device="cpu"):
+def served(model, folder, *flags, device="cpu", **environment):
     cluster = Cluster()
     cluster.log = folder / "serve.log"
     with (
-        started(ekiden("serve", model, "--device", device, *cluster.flags, *flags), cluster.log) as process,
+        started(
+            ekiden("serve", model, "--device", device, *cluster.flags, *flags), cluster.log, **environment
+        ) as process,
         cluster.http,
     ):
         wait_for(lambda: cluster.health() == 200 or process.poll() is not None, 180)

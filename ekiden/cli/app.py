@@ -1,9 +1,11 @@
 """The commands. Each imports what it needs when it runs, so that --help is quick and the router is free of torch."""
 
 import json
+import logging
 import signal
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,21 +17,18 @@ from ekiden.cli.bench import bench
 from ekiden.cli.chat import chat
 from ekiden.cli.flags import (
     LOOPBACK,
-    ApiKey,
     DrainSeconds,
     Host,
     Json,
     Model,
-    Port,
     Redis,
-    Tls,
     drop_service_links,
     flag,
     with_flag_groups,
 )
-from ekiden.cli.logs import start_logging
-from ekiden.cli.remote import Remote
+from ekiden.cli.logs import logs_json, start_logging
 from ekiden.cli.services import load_service
+from ekiden.cli.status import status
 from ekiden.core.errors import EkidenError, StartupError
 from ekiden.core.settings import EngineSettings
 from ekiden.core.signals import ROUTER_DRAIN_SECONDS, WORKER_DRAIN_SECONDS
@@ -57,6 +56,7 @@ def serve(
     settings: EngineSettings,
     gateway: dict[str, Any],
     access: "Access",
+    log_as: Callable[[str], None],
     model: Model,
     prefill: Prefills = 1,
     decode: Decodes = 1,
@@ -67,7 +67,7 @@ def serve(
     """Run a whole cluster on this machine: a router, and workers of each role."""
     from ekiden.cli.supervisor import Child, stop, supervise
 
-    start_logging("serve")
+    log_as("serve")
     options = _router_options(model, redis, access, gateway, drain_seconds)
     roles = _roles(options.checkpoint, prefill, decode, encoder)
     for number in signal.SIGTERM, signal.SIGHUP, signal.SIGINT:
@@ -88,12 +88,13 @@ def serve(
 def router(
     gateway: dict[str, Any],
     access: "Access",
+    log_as: Callable[[str], None],
     model: Model,
     redis: Redis,
     drain_seconds: DrainSeconds = ROUTER_DRAIN_SECONDS,
 ) -> None:
     """Run a router, which finds its workers in Redis."""
-    start_logging("router")
+    log_as("router")
     load_service("router")(
         _router_options(model, redis, access, gateway, drain_seconds),
         lambda: None,
@@ -106,6 +107,7 @@ def _add_worker_command(role: "Role") -> None:
     def worker(
         settings: EngineSettings,
         access: "Access",
+        log_as: Callable[[str], None],
         model: Model,
         redis: Redis,
         host: Host = LOOPBACK,
@@ -123,20 +125,20 @@ def _add_worker_command(role: "Role") -> None:
         from ekiden.core.membership import open_membership
         from ekiden.core.rpc import listen
 
-        start_logging(role)
+        log_as(role)
         open_membership(redis, access)
         with listen(host, port, "--port"):
             listen(host, metrics_port or 0, "--metrics-port").close()
         checkpoint = Checkpoint(model)
         from ekiden.cli.hosts import parse_spread, run_other_host
-        from ekiden.cli.layout import lay_out, memory_table
+        from ekiden.cli.layout import lay_out, log_memory
         from ekiden.worker.options import WorkerOptions
 
         spread = parse_spread(1 if role == "encoder" else settings.tp, tp_hosts, tp_host_index, tp_leader)
         if tp_host_index:
             run_other_host(checkpoint, settings, spread, tp_host_index)
         placed = lay_out(checkpoint, settings, [role])
-        Console(stderr=True).print(memory_table(placed))
+        log_memory(placed)
         options = WorkerOptions(
             checkpoint,
             placed[0].plan,
@@ -195,20 +197,23 @@ def quantize(
 
 app.command()(bench)
 app.command()(chat)
+app.command()(status)
 
 
 @app.command()
-def status(
-    host: Host = LOOPBACK, port: Port = 8000, tls: Tls = False, api_key: ApiKey = None, as_json: Json = False
-) -> None:
-    """Show the workers of the router at this host and port."""
-    from ekiden.cli.status import cluster_table
+def doctor(redis: Redis = "", as_json: Json = False) -> None:
+    """Check this machine's GPUs, RDMA, limits and Redis, and measure a transfer between two processes."""
+    from ekiden.cli.doctor import examine
 
-    cluster = Remote(host, port, tls, api_key).get("/v1/cluster")
+    findings = []
+    for finding in examine(redis):
+        findings.append(finding)
+        if not as_json:
+            print(f"{finding.state:8}{finding.subject:17}{finding.found}", flush=True)
+            print(end=finding.remedy and f"{'':25}{finding.remedy}\n")
     if as_json:
-        print(json.dumps(cluster, indent=2))
-    else:
-        Console().print(cluster_table(cluster["workers"]))
+        print(json.dumps([finding._asdict() for finding in findings], indent=2))
+    raise typer.Exit(any(finding.state == "failed" for finding in findings))
 
 
 def _roles(checkpoint: "Checkpoint", prefill: int, decode: int, encoder: int | None) -> "list[Role]":
@@ -236,4 +241,8 @@ def main() -> None:
     try:
         app(prog_name="ekiden")
     except EkidenError as error:
-        sys.exit(f"ekiden: {error}")
+        if not logs_json():
+            sys.exit(f"ekiden: {error}")
+        start_logging("ekiden")
+        logging.getLogger(__name__).critical("%s", error)
+        sys.exit(1)

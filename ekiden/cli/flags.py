@@ -6,10 +6,11 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from ekiden.cli.logs import FORMAT_VARIABLE, LEVEL_VARIABLE, start_logging
 from ekiden.core.errors import StartupError
 from ekiden.core.settings import EngineSettings, parse_budgets
 from ekiden.router.options import DEFAULT_QUEUE, parse_hosts
@@ -58,6 +59,17 @@ def _access(
 
     identity = Identity.in_folder(cluster_tls.expanduser()).check("--cluster-tls") if cluster_tls else None
     return Access(cluster_secret, identity)
+
+
+def _logging(
+    log_format: Annotated[Literal["text", "json"], flag("log-format", "json writes an object on each line.")] = "text",
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        flag("log-level", "debug adds a line for each request in each service.", case_sensitive=False),
+    ] = "info",
+) -> Callable[[str], None]:
+    os.environ.update({FORMAT_VARIABLE: log_format, LEVEL_VARIABLE: log_level})
+    return start_logging
 
 
 def _gateway(
@@ -119,7 +131,12 @@ def _engine_settings(
     )  # fmt: skip
 
 
-_GROUPS: dict[str, Callable[..., Any]] = {"gateway": _gateway, "access": _access, "settings": _engine_settings}
+_GROUPS: dict[str, Callable[..., Any]] = {
+    "log_as": _logging,
+    "gateway": _gateway,
+    "access": _access,
+    "settings": _engine_settings,
+}
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

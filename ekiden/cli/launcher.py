@@ -7,10 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from rich.console import Console
 
 from ekiden.cli.flags import LOOPBACK
-from ekiden.cli.layout import Placed, lay_out, memory_table
+from ekiden.cli.layout import Placed, lay_out, log_memory
 from ekiden.cli.supervisor import Child
 from ekiden.core.membership import ROLES, Directory, Role
 from ekiden.core.settings import EngineSettings, format_size
@@ -45,7 +44,7 @@ def assign_children(
     for plans in neighbours.values():
         # On a CPU all ranks draw on the same memory. On GPUs each checks its own as it starts.
         check_free([plan for plan in plans for _ in range(_ranks_sharing_memory(plan))])
-    Console(stderr=True).print(memory_table(placed))
+    log_memory(placed)
     dtype = placed[0].plan.dtype
     shards = [build_model(checkpoint, Weights(dtype, Ranks(rank, settings.tp))).weights for rank in range(settings.tp)]
     log.info("loading %s of weights", format_size(sum(shard.nbytes for shard in shards)))

@@ -1,18 +1,23 @@
 """Where `ekiden serve` puts its workers, and the memory that each gets."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from rich.console import Console
 from rich.table import Table
 
+from ekiden.cli.logs import logs_json
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import Role
 from ekiden.core.settings import EngineSettings, format_size
 from ekiden.encoder_service.plan import EncoderPlan, plan_encoder
 from ekiden.engine.devices import choose_device
 from ekiden.engine.plan import Plan, plan_workers
+
+log = logging.getLogger(__name__)
 
 
 class Placed(NamedTuple):
@@ -75,3 +80,10 @@ def memory_table(workers: Sequence[Placed]) -> Table:
         cells = (format_size(int(column[key])) if "bytes" in key else str(column.get(key, "")) for column in columns)
         table.add_row(key.replace("_bytes", "").replace("_", " "), *cells)
     return table
+
+
+def log_memory(workers: Sequence[Placed]) -> None:
+    if logs_json():
+        log.info("planned the memory", extra={"memory": [{"role": role, **describe(plan)} for role, plan in workers]})
+    elif log.isEnabledFor(logging.INFO):
+        Console(stderr=True).print(memory_table(workers))

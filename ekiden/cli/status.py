@@ -1,9 +1,58 @@
-"""A running cluster's workers, as a table."""
+"""The `status` command."""
 
-from typing import Any
+import json
+import time
+from contextlib import suppress
+from typing import Annotated, Any
 
+from rich.console import Console
+from rich.live import Live
 from rich.table import Table
 from rich.text import Text
+
+from ekiden.cli.flags import LOOPBACK, ApiKey, Host, Json, Port, Tls, flag
+from ekiden.cli.remote import Remote
+from ekiden.core.errors import EkidenError
+
+_WATCH_SECONDS = 1
+
+
+def status(
+    host: Host = LOOPBACK,
+    port: Port = 8000,
+    tls: Tls = False,
+    api_key: ApiKey = None,
+    as_json: Json = False,
+    watch: Annotated[bool, flag("watch", "Ask again every second, until Ctrl-C.")] = False,
+) -> None:
+    """Show the workers of the router at this host and port."""
+    remote = Remote(host, port, tls, api_key)
+    cluster = remote.get("/v1/cluster")
+    if watch:
+        with suppress(KeyboardInterrupt):
+            _watch(remote, as_json)
+    elif as_json:
+        print(json.dumps(cluster, indent=2))
+    else:
+        Console().print(cluster_table(cluster["workers"]))
+
+
+def _watch(remote: Remote, as_json: bool) -> None:
+    """It outlasts a restart of the router. Only a terminal is drawn over."""
+    console = Console()
+    with Live(console=console, auto_refresh=False, redirect_stdout=False) as screen:
+        while True:
+            try:
+                view: Table | Text = cluster_table((cluster := remote.get("/v1/cluster"))["workers"])
+            except EkidenError as error:
+                cluster, view = {"error": str(error)}, Text(str(error), "red")
+            if as_json:
+                print(json.dumps(cluster), flush=True)
+            elif console.is_terminal:
+                screen.update(view, refresh=True)
+            else:
+                console.print(view)
+            time.sleep(_WATCH_SECONDS)
 
 
 def cluster_table(workers: list[dict[str, Any]]) -> Table:
@@ -16,6 +65,11 @@ def cluster_table(workers: list[dict[str, Any]]) -> Table:
     for worker in workers:
         blocks = "{held}/{total}".format(**worker["blocks"])
         figures = (worker.get(key, "") for key in keys)
-        cells = worker["id"], worker["device"], blocks, *figures
+        cells = (
+            " ".join([worker["id"], *filter(worker.get, ("draining", "reserved"))]),
+            worker["device"],
+            blocks,
+            *figures,
+        )
         table.add_row(*(Text(str(cell)) for cell in cells))
     return table

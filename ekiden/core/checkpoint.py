@@ -11,6 +11,7 @@ from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_c
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
 from ekiden.core.errors import StartupError
+from ekiden.core.progress import Progress
 
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -64,7 +65,7 @@ class Checkpoint:
         shards = sorted(set(self.read_json("model.safetensors.index.json").get("weight_map", {}).values()))
         if not shards:
             raise StartupError(f"{self.name} has no model.safetensors or index of shards; only safetensors are loaded")
-        return [self.require(shard) for shard in shards]
+        return [self.require(shard) for shard in Progress(shards, "fetching shards")]
 
     def require(self, filename: str) -> Path:
         if path := self.find(filename):
@@ -77,7 +78,7 @@ class Checkpoint:
         commit = self.folder.name
         if self._on_hub and try_to_load_from_cache(self.name, filename, revision=commit) is None:
             try:
-                hf_hub_download(self.name, filename, revision=commit)
+                hf_hub_download(self.name, filename, revision=commit, tqdm_class=Progress)
             except OSError as error:
                 if not _means_absent(error):
                     raise self._explain(error, filename) from None

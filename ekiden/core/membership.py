@@ -60,7 +60,7 @@ class RedisMembership:
         """During an outage, the last known ones."""
         async with self.tolerating_outage() as client:
             now, _ = await client.time()
-            self._known[role] = await client.zrangebyscore(_key(role), now, "+inf")
+            self._known[role] = await client.zrangebyscore(registry_key(role), now, "+inf")
         return self._known.get(role, [])
 
     @asynccontextmanager
@@ -71,14 +71,18 @@ class RedisMembership:
         finally:
             renewing.cancel()
             with suppress(redis.RedisError):
-                await self._redis.zrem(_key(role), address)
+                await self._redis.zrem(registry_key(role), address)
 
     async def _renew(self, role: Role, address: str) -> None:
         while True:
             async with self.tolerating_outage() as client:
                 now, _ = await client.time()
-                changes = client.pipeline().zadd(_key(role), {address: now + _TTL_SECONDS})
-                await changes.zremrangebyscore(_key(role), 0, now - 1).expire(_key(role), _TTL_SECONDS).execute()
+                changes = client.pipeline().zadd(registry_key(role), {address: now + _TTL_SECONDS})
+                await (
+                    changes.zremrangebyscore(registry_key(role), 0, now - 1)
+                    .expire(registry_key(role), _TTL_SECONDS)
+                    .execute()
+                )
             await asyncio.sleep(_RENEW_SECONDS)
 
     @asynccontextmanager
@@ -127,5 +131,5 @@ async def follow(membership: Membership, role: Role, attend: Callable[[grpc.aio.
             await asyncio.sleep(_POLL_SECONDS)
 
 
-def _key(role: Role) -> str:
+def registry_key(role: Role) -> str:
     return f"ekiden:workers:{role}"

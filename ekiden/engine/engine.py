@@ -11,6 +11,7 @@ import torch
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
 from ekiden.core.grammars import Grammars
+from ekiden.core.progress import Progress
 from ekiden.engine.devices import use_device, watch_peak
 from ekiden.engine.group import Spread, lead
 from ekiden.engine.plan import Plan, check_free, check_reserve, explain_out_of_memory
@@ -135,7 +136,7 @@ class Engine:
         self.vocab_size, self.grammars = model.vocab_size, Grammars(checkpoint, model.vocab_size)
         with watch_peak(plan.device) as peak:
             self.runner = Runner(plan, model, self.grammars)
-            for step in warmup_steps(plan.shapes, images=bool(self.runner.embeddings)):
+            for step in Progress(list(warmup_steps(plan.shapes, bool(self.runner.embeddings))), "warming up"):
                 self.runner.launch(step).wait()
         self.runner.counts["graph_steps"] = self.runner.counts["eager_steps"] = 0
         check_reserve(plan, peak.growth - plan.budget.pool_bytes)

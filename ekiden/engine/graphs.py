@@ -6,15 +6,16 @@ from typing import TypeVar
 
 import torch
 
+from ekiden.core.progress import Progress
 from ekiden.models.layers import Batch
 
 _Output = TypeVar("_Output")
 
 
-def capture(passes: Iterable[Callable[[], _Output]]) -> Iterator[tuple[torch.cuda.CUDAGraph, _Output]]:
+def capture(passes: Iterable[Callable[[], _Output]], count: int) -> Iterator[tuple[torch.cuda.CUDAGraph, _Output]]:
     """On the current stream. With the largest pass first, the others fit into its memory."""
     memory = None
-    for run in passes:
+    for run in Progress(passes, "capturing graphs", count):
         run()  # Nothing can be compiled during a capture.
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(memory, capture_error_mode="thread_local")
@@ -25,8 +26,9 @@ def capture(passes: Iterable[Callable[[], _Output]]) -> Iterator[tuple[torch.cud
 
 
 class Graphs:
-    def __init__(self, forward: Callable[[Batch], torch.Tensor], batches: Iterable[Batch]) -> None:
-        captured = capture(partial(forward, batch) for batch in batches)
+    def __init__(self, forward: Callable[[Batch], torch.Tensor], batches: Iterable[Batch], count: int) -> None:
+        """Each batch is made just before its capture, as they share their buffer."""
+        captured = capture((partial(forward, batch) for batch in batches), count)
         self._graphs = {len(output): (graph, output) for graph, output in captured}
 
     def replay(self, batch: Batch) -> torch.Tensor:

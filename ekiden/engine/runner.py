@@ -66,7 +66,8 @@ class Runner:
             model.check_kernels()
         if plan.dtype.itemsize == (2 if plan.shapes.on_gpu else 4):  # Only then is a library any faster.
             self._choose_matmuls()
-        self._graphs = Graphs(self._forward, map(self._inputs.padding, reversed(plan.shapes.graph_sizes)))
+        sizes = plan.shapes.graph_sizes[::-1]
+        self._graphs = Graphs(self._forward, map(self._inputs.padding, sizes), len(sizes))
 
     def launch(self, step: Step) -> Launched:
         self._inputs.update(step)

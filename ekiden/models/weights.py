@@ -13,6 +13,7 @@ import torch
 from ekiden.cache.layout import round_up
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
+from ekiden.core.progress import Progress
 from ekiden.models.formats import Formats
 from ekiden.models.parts import Part, Shape, open_tensors
 from ekiden.parallel.ranks import Ranks
@@ -21,6 +22,7 @@ _ALIGNMENT = 256
 _FLOAT_TYPES = ("BF16", "F16", "F32")
 _PACKED_TYPES = {torch.uint8: ("U8",), torch.float8_e4m3fn: ("F8_E4M3",)}
 _ALONE = Ranks()
+_LOADING = "loading tensors"
 # Vision models nest their parts, depending on the family and on the transformers that saved them.
 # Nemotron-H has names of its own.
 _RENAMED = {
@@ -113,8 +115,9 @@ class Weights:
                     if stored.path == path:
                         values = self._parts[name].read(file, stored.name)
                         self._view(memory, self._places[name])[: len(values)] = values
+                        progress.update()
 
-        with ThreadPoolExecutor(8) as threads:
+        with Progress(desc=_LOADING, total=len(files)) as progress, ThreadPoolExecutor(8) as threads:
             list(threads.map(load_file, {stored.path for stored in files.values()}))
         torch.cuda.synchronize(device)
         return memory
@@ -150,6 +153,7 @@ class CpuWeights(Weights):
         super().__init__(dtype, ranks)
         self._files = files
         self._crc = 0
+        self._progress = Progress(desc=_LOADING, total=len(files))
 
     def checksum(self) -> str:
         return f"{self._crc:08x}"
@@ -161,6 +165,9 @@ class CpuWeights(Weights):
                 stored = self._parts[name].read(file, self._files[name].name).contiguous()
                 self._crc = zlib.crc32(stored.view(torch.uint8).numpy().data, self._crc)
                 rows[: len(stored)] = stored
+        self._progress.update(len(names))
+        if self._progress.n >= len(self._files):
+            self._progress.close()
         return tensor
 
 

@@ -25,12 +25,8 @@ _CAP_IPC_LOCK = 14
 
 def check_environment(plan: DevicePlan) -> None:
     check_allocator(plan.device)
-    if SHARED_MEMORY.is_dir() and (free := shutil.disk_usage(SHARED_MEMORY).free) < LEAST_SHARED_MEMORY:
-        raise StartupError(
-            f"{SHARED_MEMORY} has {format_size(free)} free, and UCX needs {format_size(LEAST_SHARED_MEMORY)} for each "
-            "worker. Give it more: --shm-size in Docker, or shmSize in the chart"
-        )
-    if any(RDMA_DEVICES.glob("uverbs*")) and not _may_lock_any_memory():
+    check_shared_memory()
+    if any(RDMA_DEVICES.glob("uverbs*")) and not may_lock_any_memory():
         _, most = resource.getrlimit(resource.RLIMIT_MEMLOCK)
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
         needed = _LOCKED_BYTES + (plan.budget.pool_bytes if plan.device.type == "cpu" else 0)
@@ -41,6 +37,18 @@ def check_environment(plan: DevicePlan) -> None:
             )
 
 
+def check_shared_memory() -> int:
+    """Returns the free bytes. Without any, UCX uses other means."""
+    if not SHARED_MEMORY.is_dir():
+        return 0
+    if (free := shutil.disk_usage(SHARED_MEMORY).free) < LEAST_SHARED_MEMORY:
+        raise StartupError(
+            f"{SHARED_MEMORY} has {format_size(free)} free, and UCX needs {format_size(LEAST_SHARED_MEMORY)} for each "
+            "worker. Give it more: --shm-size in Docker, or shmSize in the chart"
+        )
+    return free
+
+
 def check_allocator(device: torch.device) -> None:
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF") if device.type == "cuda" else ():
         if re.search(r"expandable_segments\s*:\s*True|cudaMallocAsync", os.environ.get(name, "")):
@@ -49,6 +57,6 @@ def check_allocator(device: torch.device) -> None:
             )
 
 
-def _may_lock_any_memory() -> bool:
+def may_lock_any_memory() -> bool:
     (capabilities,) = re.findall(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
     return bool(int(capabilities, 16) >> _CAP_IPC_LOCK & 1)

@@ -5,7 +5,7 @@ import time
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import grpc
 
@@ -26,6 +26,8 @@ class Loan(NamedTuple):
 
 
 class Lender(Worker):
+    loan_name: ClassVar[str]  # In a trace.
+
     @property
     def terms(self) -> Mapping[str, str]:
         """What a borrower must have in common with it."""
@@ -55,11 +57,14 @@ class Lender(Worker):
         if not self.lends_to(first.open.ticket):
             await context.abort(grpc.StatusCode.ABORTED, f"{self.id} takes no work now")
         try:
-            with self.door.visit():
+            with self.door.visit(), self.tracer.span(self.loan_name, first.open.trace) as span:
+                first.open.trace.CopyFrom(span.trace)
                 async with (
                     lease.grant(messages) as released,
                     self.lend(first.open, lambda blocks: context.write(LeaseEvent(blocks=blocks))) as loan,
                 ):
+                    span.attributes |= {"blocks": first.open.blocks, "cached_tokens": loan.cached_tokens}
+                    span.note("offered")
                     await released.wait()
         except TimeoutError:
             await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "its holder gave no sign of life")

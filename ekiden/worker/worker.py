@@ -19,6 +19,7 @@ from ekiden.cache.storage import CacheStorage
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import Membership, Role
 from ekiden.core.rpc import PROTOCOL_VERSION
+from ekiden.core.tracing import Tracer
 from ekiden.engine.devices import device_kind, numerics
 from ekiden.engine.plan import DevicePlan
 from ekiden.kv_transfer import lease, transport
@@ -50,7 +51,7 @@ class Worker(ABC):
         relay: transport.Relay | None = None,
     ) -> None:
         self.id = f"{self.role}-{secrets.token_hex(6)}"
-        self._plan = plan
+        self._plan, self.tracer = plan, Tracer(self.role, self.id)
         if plan.device.type == "cuda":
             torch.cuda.set_device(plan.device)  # UCX copies in the context of the calling thread.
         self.transport = transport.Transport(self.id, pool, local_only, relay=relay)

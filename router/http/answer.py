@@ -39,6 +39,7 @@ class Answer(Response):
     def __init__(self, router: Router, request: Request, reply: Reply[Any], stream: bool) -> None:
         super().__init__()
         self._router, self._request, self._reply, self._is_stream = router, request, reply, stream
+        self._has_ended = False  # With an error event.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The body has been read, so the only message left to receive is the disconnection.
@@ -48,14 +49,14 @@ class Answer(Response):
         )
         try:
             await asyncio.wait([answering, hanging_up], return_when=asyncio.FIRST_COMPLETED)
-            if answering.done():
+            if answering.done() and not (isinstance(answering.exception(), EkidenError) and self._has_ended):
                 answering.result()
         finally:
             answering.cancel()
             hanging_up.cancel()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._router.generate(self._request) as generation:
+        async with self._router.generate(self._request, scope["trace"]) as generation:
             if self._is_stream:
                 await self._stream(generation, send)
                 return
@@ -78,8 +79,9 @@ class Answer(Response):
                 events, deltas = b"", await generation.next()
             events += reply.end(generation.usage)
         except EkidenError as error:
-            self._router.metrics.count_error(error)
-            events = reply.broken(describe_error(error, type(reply))[1])
+            await send({"type": "http.response.body", "body": reply.broken(describe_error(error, type(reply))[1])})
+            self._has_ended = True
+            raise
         await send({"type": "http.response.body", "body": events})
 
     def _pieces(self, deltas: list[Delta]) -> bytes:

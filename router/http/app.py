@@ -2,16 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import cache
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ekiden.core.errors import EkidenError, OverloadedError, UnavailableError
+from ekiden.core.tracing import read_trace
 from ekiden.protos.internal_pb2 import WorkerStatus
 from ekiden.router.fleet_metrics import FleetMetrics
 from ekiden.router.http.answer import Answer, describe_error, json_response
@@ -20,6 +23,7 @@ from ekiden.router.http.body import Body, GenerationBody
 from ekiden.router.http.document import describe_api
 from ekiden.router.http.openai_replies import ChatReply, CompletionReply
 from ekiden.router.http.openai_requests import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from ekiden.router.http.page import add_page
 from ekiden.router.http.reply import Json, Reply
 from ekiden.router.http.responses import ResponsesBody, ResponsesReply
 from ekiden.router.router import NOT_READY, Router, UnknownModelError
@@ -43,6 +47,8 @@ _ADVICE = {429: _RETRY, 503: _RETRY, 500: _NO_RETRY, 504: _NO_RETRY}
 
 def make_app(router: Router, worker_metrics: bool = False) -> FastAPI:
     app = FastAPI(title="Ekiden", openapi_url=None)
+    app.add_middleware(_with_request_ids)
+    add_page(app)
     started, fleet_metrics = int(time.time()), FleetMetrics(router.fleet, worker_metrics)
 
     def authorize(request: Request) -> None:
@@ -150,6 +156,21 @@ def make_app(router: Router, worker_metrics: bool = False) -> FastAPI:
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     return app
+
+
+def _with_request_ids(app: ASGIApp) -> ASGIApp:
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["trace"] = trace = read_trace(Headers(scope=scope))
+
+        def send_with_id(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":  # Under OpenAI's name and Anthropic's.
+                ids = ((name, trace.request_id.encode()) for name in (b"x-request-id", b"request-id"))
+                message["headers"] = [*message["headers"], *ids]
+            return send(message)
+
+        await app(scope, receive, send_with_id)
+
+    return serve
 
 
 async def _read(request: Request, limit: int) -> bytes:

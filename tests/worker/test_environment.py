@@ -31,7 +31,7 @@ def test_a_low_memlock_limit_is_a_warning_where_there_is_rdma(plan, monkeypatch,
     (tmp_path / "uverbs0").touch()
     raised = []
     monkeypatch.setattr(environment, "RDMA_DEVICES", tmp_path)
-    monkeypatch.setattr(environment, "_may_lock_any_memory", lambda: False)
+    monkeypatch.setattr(environment, "may_lock_any_memory", lambda: False)
     monkeypatch.setattr("resource.getrlimit", lambda kind: (2**16, most))
     monkeypatch.setattr("resource.setrlimit", lambda kind, limits: raised.append(limits))
     environment.check_environment(plan)

@@ -1,0 +1,68 @@
+"""A real NIXL read from a second process: `python -m ekiden.cli.trial_transfer DEVICE DEVICE` prints its rate.
+
+It is a process of its own, so that UCX can be asked what it chose, and a crash or a hang can be reported.
+"""
+
+import asyncio
+import json
+import subprocess
+import sys
+import time
+
+import torch
+
+from ekiden.cache.layout import PAGE_TOKENS, CacheGroup, CacheLayout, Segment
+from ekiden.cache.storage import CacheStorage
+from ekiden.core.errors import StartupError
+from ekiden.kv_transfer.transport import RemotePool, TransferError, Transport
+
+_BLOCK_BYTES, _BLOCKS, _READS = 8 * 2**20, 8, 5
+
+
+def _open(name: str, device_name: str) -> tuple[Transport, CacheStorage]:
+    if (device := torch.device(device_name)).type == "cuda":
+        torch.cuda.set_device(device)
+    layout = CacheLayout((CacheGroup("trial", 1, (Segment("bytes", _BLOCK_BYTES // PAGE_TOKENS),), 1),))
+    storage = CacheStorage(layout, _BLOCKS - 1, device)
+    return Transport(name, storage, local_only=False), storage
+
+
+def _pattern(device: torch.device) -> torch.Tensor:
+    return torch.arange(_BLOCKS * _BLOCK_BYTES // 4, dtype=torch.int32, device=device).view(torch.uint8)
+
+
+def _lend(device: str) -> None:
+    transport, storage = _open("lender", device)
+    storage.memory.copy_(_pattern(storage.memory.device))
+    storage.memory[-1].item()  # Waits for the device.
+    print(json.dumps(transport.pools[0]), flush=True)
+    sys.stdin.read()
+
+
+async def _read(device: str, lenders_device: str) -> float:
+    command, pipe = [sys.executable, "-P", "-m", __spec__.name, lenders_device], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe) as lender:  # noqa: ASYNC220
+        assert lender.stdout
+        transport, storage = _open("reader", device)
+        if not (line := next((line for line in lender.stdout if line.startswith(b'["lender"')), None)):
+            raise TransferError("the other process could not offer its memory")
+        transport.add_peer(peer := [RemotePool(*json.loads(line))])
+        storage.memory[-1].item()
+        seconds = []
+        for _ in range(_READS):
+            await (read := transport.read(peer, range(_BLOCKS), range(_BLOCKS))).wait()
+            seconds.append(time.monotonic() - read.started)
+        transport.remove_peer(peer)
+    if not torch.equal(storage.memory, _pattern(storage.memory.device)):
+        raise TransferError("the bytes that arrived are not those that were sent")
+    return storage.memory.nbytes / min(seconds)
+
+
+if __name__ == "__main__":
+    try:
+        if len(sys.argv) == 2:
+            _lend(sys.argv[1])
+        else:
+            print(f"rate {asyncio.run(_read(*sys.argv[1:]))}", flush=True)
+    except (StartupError, TransferError) as error:
+        sys.exit(f"problem {error}")

@@ -1,0 +1,13 @@
+"""What every stage of a request at the router needs to know of it."""
+
+from typing import NamedTuple
+
+from ekiden.core.tracing import Span
+
+
+class Visit(NamedTuple):
+    cache_salt: str
+    arrival: float
+    priority: int
+    patience: float  # Seconds for which it waits for a worker.
+    span: Span

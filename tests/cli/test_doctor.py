@@ -1,0 +1,59 @@
+import json
+import logging
+import subprocess
+import time
+from contextlib import ExitStack
+
+import pytest
+
+from ekiden.cli import doctor
+from ekiden.core.progress import Progress
+from tests.servers import ByHand, ekiden, wait_for
+
+
+def test_it_measures_a_transfer_and_says_how_to_mend_a_wrong_password(program, tmp_path):
+    with ExitStack() as stack:
+        cluster = ByHand(stack, tmp_path, None, program("redis-server"))
+        cluster.start_redis("--requirepass", "sesame")
+        wait_for(lambda: doctor.check_redis(cluster.redis_url.replace("//", "//:sesame@")).state == "ok")
+        command = ekiden("doctor", "--json", "--redis", cluster.redis_url.replace("//", "//:hidden@"))
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+    *findings, transports, transfer = json.loads(done.stdout)
+    (failure,) = (one for one in findings if one["state"] == "failed")
+    assert (done.returncode, failure["subject"], "PASSWORD" in failure["remedy"]) == (1, "Redis", True)
+    assert "hidden" not in done.stdout + done.stderr
+    assert {"cma", "sysv", "posix", "tcp", "cuda_ipc"} & set(transports["found"].split(", "))
+    assert (transfer["state"], float(transfer["found"].split()[0]) > 0) == ("ok", True)
+
+
+def test_a_transfer_that_cannot_work_names_the_variables(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "no_such_transport")
+    (finding,) = doctor.check_transfer("cpu", "cpu")
+    assert (finding.state, "UCX_TLS" in finding.remedy) == ("failed", True)
+
+
+@pytest.mark.parametrize(
+    ("state", "has_device", "wanted"),
+    [
+        ("4: ACTIVE", True, "mlx5_0:1"),
+        ("4: ACTIVE", False, "mlx5_0:1 cannot be opened"),
+        ("1: DOWN", True, "no port is active"),
+    ],
+)
+def test_rdma_ports_are_read_as_linux_lists_them(monkeypatch, tmp_path, state, has_device, wanted):
+    (port := tmp_path / "mlx5_0/ports/1").mkdir(parents=True)
+    (port / "state").write_text(f"{state}\n")
+    (tmp_path / ("uverbs0" if has_device else "other")).touch()
+    monkeypatch.setattr(doctor, "RDMA_PORTS", tmp_path)
+    monkeypatch.setattr(doctor.environment, "RDMA_DEVICES", tmp_path)
+    assert doctor.check_rdma().found == wanted
+
+
+def test_only_a_long_step_logs_its_progress(caplog, capsys, monkeypatch):
+    caplog.set_level(logging.INFO, "ekiden")
+    assert list(Progress(range(3), "quick")) == [0, 1, 2]
+    monkeypatch.setattr("ekiden.core.progress._QUIET_SECONDS", 0.01)
+    for _ in Progress(range(4), "slow"):
+        time.sleep(0.02)
+    assert (caplog.messages[0][:18], caplog.messages[-1][:19]) == ("slow: 25% (1 of 4,", "slow: 100% (4 of 4,")
+    assert capsys.readouterr().err == ""

@@ -131,8 +131,12 @@ class DecodeService(EngineWorker):
             generated = sequence.tokens[sequence.prompt_length :]
             try:
                 sequence.matcher = await asyncio.to_thread(self.engine.grammars.matcher, grammar, generated)
-            except InvalidRequestError:
-                outbox.end(submit.id, "grammar_failed")
+            except InvalidRequestError as error:  # The router has compiled it, so the fault is this worker's.
+                log.error(
+                    "a grammar cannot be used: %s",
+                    error.problem if error.field == "model" else "llguidance differs from the router's",
+                )
+                outbox.end(submit.id, "grammar_unusable")
                 return
         with self.loop.hold(sequence, report):
             await self.loop.until(sequence, lambda: sequence.state is not State.WAITING)

@@ -4,9 +4,8 @@ import asyncio
 
 from ekiden.core.constraints import Structure
 from ekiden.core.detokenizer import Detokenizer
-from ekiden.core.errors import InvalidRequestError
 from ekiden.core.request import ModelLimits, plan_choices
-from ekiden.core.sampling import MAX_LOGPROBS, Sampling, SamplingParams
+from ekiden.core.sampling import Sampling, SamplingParams
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.router.chat.conversation import Conversation
 from ekiden.router.chat.dialect import Dialect
@@ -17,7 +16,6 @@ from ekiden.router.grammar_check import GrammarCheck
 from ekiden.router.prompts import Prompt
 from ekiden.router.request import Request
 
-MAX_PROMPT_LOGPROBS = 2**18
 _PROMPT_END = 16  # Tokens in which a template may have begun the model's reasoning.
 
 
@@ -35,9 +33,6 @@ class Answers:
         grammar = await self._compile(params.structured_outputs, expected, limits.vocab_size)
         samplings = plan_choices(ids, params, limits, field, grammar)
         if (top := request.prompt_logprobs) is not None:
-            if top > MAX_LOGPROBS or len(ids) * (1 + top) * params.n > MAX_PROMPT_LOGPROBS:
-                most = f"{MAX_LOGPROBS} for a token, and {MAX_PROMPT_LOGPROBS} for a prompt and its choices"
-                raise InvalidRequestError("prompt_logprobs", f"must be at most {most}")
             samplings = [sampling._replace(prompt_logprobs=top) for sampling in samplings]
         if request.echo or top is not None:
             text = prompt if isinstance(prompt, str) else await asyncio.to_thread(self._tokenizer.decode, ids)

@@ -115,6 +115,8 @@ class Choice:
             self._finish(reason)
         elif reason == "grammar_failed":
             self._finish(GrammarFailedError())
+        elif reason == "grammar_unusable":
+            self._finish(UnavailableError(f"{decode.id} cannot use grammars; its log says why"))
         else:
             self._submission.metrics.resubmissions.labels(reason).inc()
             self._submission.visit.span.note("resubmitted", reason=reason, worker=decode.id, tokens=len(self.tokens))

@@ -13,7 +13,7 @@ from typing import Any
 import orjson
 
 from ekiden.core.checkpoint import Checkpoint
-from ekiden.core.constraints import MAX_GRAMMAR_BYTES, bundle
+from ekiden.core.constraints import MAX_GRAMMAR_BYTES, bundle, check_size
 from ekiden.core.errors import InvalidRequestError, OverloadedError, UnavailableError
 from ekiden.core.grammars import Grammars
 
@@ -40,8 +40,7 @@ class GrammarCheck:
 
     async def compile(self, vocab_size: int, sources: Mapping[str, str], field: str) -> str:
         """The grammar as workers take it."""
-        if sum(map(len, sources.values())) > MAX_GRAMMAR_BYTES:
-            raise InvalidRequestError(field, f"must make a grammar of at most {MAX_GRAMMAR_BYTES} characters")
+        check_size(sum(map(len, sources.values())), field)
         return (await self._ask({"vocab_size": vocab_size, "sources": sources}, field))["grammar"]
 
     async def close(self) -> None:

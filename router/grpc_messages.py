@@ -12,7 +12,15 @@ from ekiden.core.errors import InvalidRequestError
 from ekiden.core.request import first_problem
 from ekiden.core.sampling import TokenLogprobs
 from ekiden.protos import inference_pb2 as api
-from ekiden.router.chat.conversation import Conversation, TemplateVariables, Tool, ToolCall, ToolChoice, Turn
+from ekiden.router.chat.conversation import (
+    Conversation,
+    TemplateVariables,
+    Tool,
+    ToolCall,
+    ToolChoice,
+    Turn,
+    check_counts,
+)
 from ekiden.router.generation import Delta
 from ekiden.router.image_files import ImageSource
 from ekiden.router.prompts import Prompt
@@ -51,6 +59,8 @@ def to_prompt(message: api.GenerateRequest) -> Prompt:
         if message.tools:
             raise InvalidRequestError("tools", "go only with messages")
         return message.prompt or list(message.prompt_token_ids)
+    parts = (len(one.parts) + len(one.tool_calls) for one in message.messages)
+    check_counts(len(message.messages), parts, len(message.tools))
     if (choice := message.tool_choice).mode not in _MODES:
         raise InvalidRequestError("tool_choice.mode", "is not known")
     return Conversation(

@@ -14,7 +14,7 @@ import llguidance
 
 from ekiden.core.errors import DeadlineError, EkidenError, InvalidRequestError, UnavailableError
 from ekiden.core.request import ModelLimits, check_ids, check_room, parse_params
-from ekiden.core.sampling import MAX_CHOICES
+from ekiden.core.sampling import MAX_CHOICES, MAX_LOGPROBS
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.core.tracing import Span, Tracer, read_trace
 from ekiden.protos.internal_pb2 import Trace
@@ -37,6 +37,7 @@ from ekiden.router.waiting import WORKER_WAIT_SECONDS
 _BODY_BYTES = 16 * 2**20
 _BODY_BYTES_WITH_IMAGES = 32 * 2**20
 MAX_SALT_BYTES = 256
+MAX_PROMPT_LOGPROBS = 2**19
 NOT_READY = "no decode worker is up, or the cluster is still starting"
 # Raise it with any change to the prompt or the grammar that a request becomes.
 _PROMPTS_VERSION = 1
@@ -162,6 +163,11 @@ class Router:
             ids, images = await held.enter_async_context(opening)
             submission = Submission(ids, images, visit, self.fleet, self._trials, self.metrics)
             planned.append((submission, await self._answers.plan(request, prompt, ids, params, limits)))
+        if (top := request.prompt_logprobs) is not None:
+            entries = sum(len(submission.prompt) for submission, _ in planned) * params.n * (1 + top)
+            if top > MAX_LOGPROBS or entries > MAX_PROMPT_LOGPROBS:
+                most = f"{MAX_LOGPROBS} for a token, and {MAX_PROMPT_LOGPROBS} in all"
+                raise InvalidRequestError("prompt_logprobs", f"must be at most {most}")
         for submission, choices in planned:
             generation.add_prompt(submission, choices)
         self.metrics.requests.inc()

@@ -26,10 +26,9 @@ def _check_json(value: dict[str, Any]) -> dict[str, Any]:
     level: list[Any] = [value]
     for _ in range(MAX_JSON_DEPTH):
         inner = (one for own in level for one in (own.values() if isinstance(own, dict) else own))
-        level = [one for one in inner if isinstance(one, dict | list)]
-    if level:
-        raise ValueError(f"must be at most {MAX_JSON_DEPTH} deep")
-    return value
+        if not (level := [one for one in inner if isinstance(one, dict | list)]):
+            return value
+    raise ValueError(f"must be at most {MAX_JSON_DEPTH} deep")
 
 
 def _parse_text(value: object) -> object:
@@ -69,10 +68,13 @@ class Structure(BaseModel):
         return f"start: {json_rule({'type': 'object'} if self.json_schema is None else self.json_schema)}"
 
 
-def json_rule(schema: dict[str, Any], strict: bool = True) -> str:
-    """Unless `strict`, keywords that cannot be enforced are ignored."""
-    options = _SPACING | ({} if strict else {"lenient": True, "coerce_one_of": True})
-    return f"%json {orjson.dumps(schema | {'x-guidance': options}).decode()}"
+def json_rule(schema: dict[str, Any]) -> str:
+    return f"%json {orjson.dumps(schema | {'x-guidance': _SPACING}).decode()}"
+
+
+def check_size(characters: int, field: str) -> None:
+    if characters > MAX_GRAMMAR_BYTES:
+        raise InvalidRequestError(field, f"must make a grammar of at most {MAX_GRAMMAR_BYTES} characters")
 
 
 def quote(text: str) -> str:

@@ -10,7 +10,8 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import EkidenError, InvalidRequestError
 from ekiden.core.tokenizer import Tokenizer
 
-_LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+# A step waits for its slowest mask, and an ambiguous grammar makes items without end.
+_LIMITS = LLParserLimits(max_items_in_row=1024, verbose_errors=False)
 _ERROR_LENGTH = 300
 
 
@@ -52,5 +53,5 @@ class Grammars:
         matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()
         if matcher.is_error():
-            raise InvalidRequestError("structured_outputs", matcher.get_error().partition("\n")[0][:_ERROR_LENGTH])
+            raise InvalidRequestError("structured_outputs", " ".join(matcher.get_error().split())[:_ERROR_LENGTH])
         return matcher

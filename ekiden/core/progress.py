@@ -17,7 +17,7 @@ class Progress(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        self._logs, self._logged = log.isEnabledFor(logging.INFO), -1
+        self._logs, self._logged = log.isEnabledFor(logging.INFO), -1.0
         options |= {"delay": _QUIET_SECONDS, "disable": False if self._logs else None}
         if self._logs:
             line = "{desc}: {percentage:.0f}% ({n_fmt} of {total_fmt}, {remaining} left)"

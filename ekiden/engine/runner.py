@@ -1,4 +1,4 @@
-"""Carries out steps on the device. On a GPU it only queues work, and never waits for it."""
+"""Carries out steps on the device. On a GPU it only queues work, and only a grammar waits for the step before."""
 
 import logging
 from collections import Counter

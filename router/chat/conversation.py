@@ -1,21 +1,43 @@
 """A conversation, in the one form that every front end gives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, Field, StrictBool
+from pydantic import BaseModel, BeforeValidator, Field, StrictBool
 
 from ekiden.core.constraints import JsonObject
 from ekiden.core.errors import InvalidRequestError
 from ekiden.router.image_files import ImageSource
 
 MAX_MESSAGES = 4096
+MAX_PARTS = 16384
 MAX_TOOLS = 512
 MAX_TEMPLATE_VARIABLES = 32
 ToolName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
-TemplateVariables = dict[str, StrictBool | int | float | str]
 _ROLES = "system", "developer", "user", "assistant", "tool"
+
+
+def _few_variables(variables: object) -> object:
+    """Before each is checked, which would take long."""
+    if not isinstance(variables, dict):
+        return variables
+    if len(variables) > MAX_TEMPLATE_VARIABLES:
+        raise ValueError(f"there must be at most {MAX_TEMPLATE_VARIABLES}")
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+TemplateVariables = Annotated[dict[str, StrictBool | int | float | str], BeforeValidator(_few_variables)]
+
+
+def check_counts(messages: int, parts: Iterable[int], tools: int) -> None:
+    """`parts` has each message's count of parts and calls."""
+    if not 1 <= messages <= MAX_MESSAGES:
+        raise InvalidRequestError("messages", f"there must be from 1 to {MAX_MESSAGES}")
+    if sum(parts) > MAX_PARTS:
+        raise InvalidRequestError("messages", f"they must have at most {MAX_PARTS} parts in all")
+    if tools > MAX_TOOLS:
+        raise InvalidRequestError("tools", f"there must be at most {MAX_TOOLS}")
 
 
 class Tool(BaseModel):
@@ -69,13 +91,7 @@ class Conversation:
         return [tool for tool in self.tools if mode != "none" and name in ("", tool.name)]
 
     def check(self) -> None:
-        for place, count, least, most in (
-            ("messages", len(self.turns), 1, MAX_MESSAGES),
-            ("tools", len(self.tools), 0, MAX_TOOLS),
-            ("chat_template_kwargs", len(self.template_variables), 0, MAX_TEMPLATE_VARIABLES),
-        ):
-            if not least <= count <= most:
-                raise InvalidRequestError(place, f"there must be from {least} to {most}")
+        check_counts(len(self.turns), (len(turn.parts) + len(turn.calls) for turn in self.turns), len(self.tools))
         for index, turn in enumerate(self.turns):
             if turn.role not in _ROLES:
                 raise InvalidRequestError(f"messages.{index}.role", f"must be one of {', '.join(_ROLES)}")

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from ekiden.router.chat.schemas import properties, resolve, value_types
+
 Arguments = dict[str, Any]
 Call = tuple[str, Arguments]
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -107,34 +109,8 @@ class ToolFormat:
         pattern, arguments = re.compile(rf"{_loose(before).pattern}([^<>]*?){opening}(.*?){closing}", re.DOTALL), {}
         while found := pattern.match(text, at):
             (key, value), at = found.groups(), found.end()
-            arguments[key] = _read_value(value, value_types(properties(schema).get(key), schema))
+            arguments[key] = _read_value(value, value_types(properties(resolve(schema, schema)).get(key), schema))
         return arguments, at
-
-
-def properties(schema: Mapping[str, Any]) -> Mapping[str, Any]:
-    return own if isinstance(own := schema.get("properties"), dict) else {}
-
-
-def resolve(schema: Any, root: Mapping[str, Any]) -> Any:
-    """Follows one reference within `root`, as pydantic writes for an enum."""
-    if isinstance(schema, dict) and str(schema.get("$ref")).startswith("#/"):
-        path, schema = schema["$ref"].split("/")[1:], root
-        for step in path:
-            schema = schema.get(step) if isinstance(schema, dict) else None
-    return schema
-
-
-def value_types(schema: Any, root: Mapping[str, Any], depth: int = 2) -> set[str]:
-    """The JSON types that a schema names. None means any."""
-    if not isinstance(schema := resolve(schema, root), dict):
-        return set()
-    named, branches = schema.get("type", []), schema.get("anyOf", schema.get("oneOf"))
-    types = set(map(str, named if isinstance(named, list) else [named]))
-    if isinstance(values := schema.get("enum", [schema.get("const")]), list) and str in map(type, values):
-        types.add("string")
-    for branch in branches if depth and isinstance(branches, list) else ():
-        types |= value_types(branch, root, depth - 1)
-    return types
 
 
 def _read_value(text: str, types: set[str]) -> Any:

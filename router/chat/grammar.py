@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
-from ekiden.core.constraints import json_rule, quote
+from ekiden.core.constraints import check_size, json_rule, quote
 from ekiden.router.chat.conversation import Tool
 from ekiden.router.chat.dialect import END_THINK, THINK
-from ekiden.router.chat.formats import Pair, ToolFormat, properties, resolve, value_types
+from ekiden.router.chat.formats import Pair, ToolFormat
+from ekiden.router.chat.schemas import Schema, listed, outline, properties, resolve, value_types, values
 from ekiden.router.chat.splitter import Expectation, Stage
 
 _DEFINITIONS = "$defs", "definitions"
@@ -23,7 +23,7 @@ class AnswerGrammar:
         """`tokens` are the markup that llguidance matches only by id."""
         self._tokens = tokens
         self._token = re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
-        self._rules = [r"TEXT: /(?s:.*)/"]
+        self._rules, self._size = [r"TEXT: /(?s:.*)/"], 0
 
     def write(self, expected: Expectation, structured: bool) -> str:
         """In Lark. If it is `structured`, it refers to the grammar @content."""
@@ -54,27 +54,23 @@ class AnswerGrammar:
 
     def _call(self, own: ToolFormat, tool: Tool) -> str:
         head, tail = own.around_arguments(tool.name)
-        schema: dict[str, Any] = {"type": "object"} | (tool.parameters or {"properties": {}})
-        if schema.get("properties") is not None:
-            schema = {"additionalProperties": False} | schema
-        strict = bool(tool.strict)
-        arguments = self._pairs(own.pair, schema, strict) if own.pair else self._rule(json_rule(schema, strict))
+        schema = tool.parameters or {"properties": {}, "additionalProperties": False}
+        schema = (schema if tool.strict else outline(schema)) | {"type": "object"}
+        arguments = self._pairs(own.pair, schema) if own.pair else self._rule(json_rule(schema))
         return f"{self._say(head.removeprefix(own.before))} {arguments} {self._say(tail)}"
 
-    def _pairs(self, pair: Pair, schema: dict[str, Any], strict: bool) -> str:
-        required, shared = schema.get("required"), {key: schema[key] for key in _DEFINITIONS if key in schema}
-        rules = []
-        for key, own in properties(schema).items():
-            own = resolved if isinstance(resolved := resolve(own, schema), dict) else {}
-            words = own.get("enum", [own.get("const")])
-            if "string" not in value_types(own, schema):
-                value = f"{self._rule(json_rule(own | shared, strict))} {self._say(pair.after)}"
-            elif isinstance(words, list) and set(map(type, words)) == {str}:
+    def _pairs(self, pair: Pair, root: Schema) -> str:
+        schema, shared, rules = resolve(root, root), {key: root[key] for key in _DEFINITIONS if key in root}, []
+        required = set(map(str, listed(schema, "required")))
+        for key, given in properties(schema).items():
+            if "string" not in value_types(own := resolve(given, root), root):
+                value = f"{self._rule(json_rule(own | shared if '$ref' in str(own) else own))} {self._say(pair.after)}"
+            elif set(map(type, words := values(own))) == {str}:
                 value = f"({' | '.join(map(quote, words))}) {self._say(pair.after)}"
             else:
                 value = self._until(pair.after)
             rule = self._rule(f"{self._say(pair.before + key + pair.between)} {value}")
-            rules.append(rule if isinstance(required, list) and key in required else f"{rule}?")
+            rules.append(rule if key in required else f"{rule}?")
         return " ".join(rules)
 
     def _until(self, markup: str) -> str:
@@ -94,5 +90,7 @@ class AnswerGrammar:
         return " ".join(f"<[{self._tokens[one]}]>" if one in self._tokens else quote(one) for one in pieces)
 
     def _rule(self, body: str, attributes: str = "") -> str:
+        self._size += len(body)
+        check_size(self._size, "tools")
         self._rules.append(f"{(name := f'rule{len(self._rules)}')}{attributes}: {body}")
         return name

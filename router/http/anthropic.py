@@ -8,6 +8,7 @@ from pydantic import Field
 from ekiden.core.constraints import JsonObject
 from ekiden.router.chat.conversation import (
     MAX_MESSAGES,
+    MAX_TOOLS,
     Conversation,
     TemplateVariables,
     Tool,
@@ -18,7 +19,6 @@ from ekiden.router.chat.conversation import (
 )
 from ekiden.router.generation import Delta, Usage
 from ekiden.router.http.body import (
-    FEW_PARTS,
     Fields,
     GenerationBody,
     Many,
@@ -129,10 +129,10 @@ class OutputConfig(Fields):
 class MessagesBody(GenerationBody):
     unsupported: ClassVar[Unsupported] = {"container": (), "mcp_servers": ([],)}
 
-    messages: Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES), FEW_PARTS]
+    messages: Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: Contents = []
     stop_sequences: list[Any] | None = None
-    tools: Many[CustomTool] = []
+    tools: Annotated[Many[CustomTool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: Choice = Choice(type="auto")
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()

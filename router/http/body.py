@@ -2,9 +2,10 @@
 
 import dataclasses
 import json
+from itertools import count
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 
 from ekiden.core.errors import InvalidRequestError
 from ekiden.core.request import first_problem
@@ -15,7 +16,7 @@ from ekiden.router.request import Request
 
 SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} - {"logprobs"}
 _LONGEST_DEADLINE = 7 * 24 * 3600
-_MAX_PARTS = 16384
+_MAX_OBJECTS = 2**16  # That are checked one by one, so not those of schemas.
 # Parsing holds up every stream, and arrays and objects cost the most.
 _MAX_BRACKETS = 2**19
 
@@ -28,16 +29,6 @@ Unsupported = dict[str, tuple[object, ...]]
 
 def text_as_parts(kind: str = "text") -> BeforeValidator:
     return BeforeValidator(lambda content: [{"type": kind, "text": content}] if isinstance(content, str) else content)
-
-
-def _count_parts(messages: object) -> object:
-    contents = (one.get("content") for one in messages if isinstance(one, dict)) if isinstance(messages, list) else ()
-    if sum(len(content) for content in contents if isinstance(content, list)) > _MAX_PARTS:
-        raise ValueError(f"they must have at most {_MAX_PARTS} parts in all")
-    return messages
-
-
-FEW_PARTS = BeforeValidator(_count_parts)
 
 
 def required(value: _Item | None, place: str) -> _Item:
@@ -61,10 +52,12 @@ class Fields(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _null_means_absent(cls, fields: Any) -> Any:
-        return (
-            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
-        )
+    def _null_means_absent(cls, fields: Any, info: ValidationInfo) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        if info.context and next(info.context) >= _MAX_OBJECTS:
+            raise ValueError(f"the request must have at most {_MAX_OBJECTS} messages, parts and calls in all")
+        return {key: value for key, value in fields.items() if value is not None}
 
 
 class Body(Fields):
@@ -83,7 +76,7 @@ class Body(Fields):
         if not isinstance(fields, dict):
             raise InvalidRequestError("body", "must be a JSON object")
         try:
-            body = cls.model_validate(fields)
+            body = cls.model_validate(fields, context=count())
         except ValidationError as error:
             raise first_problem(error) from None
         for name, value in (body.model_extra or {}).items():

@@ -1,7 +1,9 @@
 """The bodies of OpenAI's completion and chat requests, and of vLLM's for tokens."""
 
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal
 
+import orjson
 from pydantic import BeforeValidator, Field, StrictInt
 
 from ekiden.core.constraints import JsonObject
@@ -9,6 +11,7 @@ from ekiden.core.errors import InvalidRequestError
 from ekiden.core.sampling import MAX_CHOICES, MAX_LOGPROBS
 from ekiden.router.chat.conversation import (
     MAX_MESSAGES,
+    MAX_TOOLS,
     Conversation,
     TemplateVariables,
     Tool,
@@ -17,7 +20,6 @@ from ekiden.router.chat.conversation import (
     Turn,
 )
 from ekiden.router.http.body import (
-    FEW_PARTS,
     Body,
     Fields,
     GenerationBody,
@@ -32,8 +34,6 @@ from ekiden.router.image_files import ImageSource
 from ekiden.router.request import Request
 
 Top = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-# Models have written calls with no arguments so.
-Arguments = Annotated[JsonObject, BeforeValidator(lambda value: {} if value == "" else value)]
 _UNSUPPORTED: Unsupported = {
     "allowed_token_ids": (),
     "bad_words": ([],),
@@ -44,6 +44,19 @@ _UNSUPPORTED: Unsupported = {
     "use_beam_search": (False,),
 }
 _OLDER_NAMES = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
+
+
+def _as_arguments(given: object) -> object:
+    """Agents send back whatever a model once wrote."""
+    if not isinstance(given, str):
+        return given
+    with suppress(ValueError):
+        if isinstance(parsed := orjson.loads(given.strip() or "null"), dict | None):
+            return parsed or {}
+    return {"malformed": given}
+
+
+Arguments = Annotated[JsonObject, BeforeValidator(_as_arguments)]
 
 
 class StreamOptions(Fields):
@@ -176,8 +189,8 @@ class ToolOptions(Fields):
 
 
 class Chat(ToolOptions):
-    messages: Annotated[Many[Message], Field(max_length=MAX_MESSAGES), FEW_PARTS] = []
-    tools: Many[FunctionTool] = []
+    messages: Annotated[Many[Message], Field(max_length=MAX_MESSAGES)] = []
+    tools: Annotated[Many[FunctionTool], Field(max_length=MAX_TOOLS)] = []
     reasoning_effort: Text | None = None
     chat_template_kwargs: TemplateVariables = {}
     add_generation_prompt: bool = True
@@ -199,7 +212,7 @@ class ChatBody(OpenAiBody, Chat):
         "functions": ([],), "modalities": (["text"],), "prompt_logprobs": (), "web_search_options": (),
     }  # fmt: skip
 
-    messages: Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES), FEW_PARTS]
+    messages: Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: Top = 0

@@ -9,10 +9,17 @@ from pydantic import BeforeValidator, Field
 
 from ekiden.core.constraints import JsonObject
 from ekiden.core.errors import InvalidRequestError
-from ekiden.router.chat.conversation import MAX_MESSAGES, Conversation, TemplateVariables, Tool, ToolCall, Turn
+from ekiden.router.chat.conversation import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Conversation,
+    TemplateVariables,
+    Tool,
+    ToolCall,
+    Turn,
+)
 from ekiden.router.generation import Delta, Usage
 from ekiden.router.http.body import (
-    FEW_PARTS,
     Fields,
     GenerationBody,
     Many,
@@ -30,14 +37,15 @@ from ekiden.router.router import Router
 
 
 class Part(Fields):
-    type: Literal["input_text", "output_text", "reasoning_text", "input_image"]
+    type: Literal["input_text", "output_text", "reasoning_text", "input_image", "refusal"]
     text: str | None = None
+    refusal: str | None = None
     image_url: str | None = None
 
     def read(self, place: str) -> str | ImageSource:
         if self.type == "input_image":
             return ImageSource(place := f"{place}.image_url", required(self.image_url, place))
-        return required(self.text, f"{place}.text")
+        return required(self.refusal or self.text, f"{place}.text")
 
 
 Parts = Annotated[Many[Part], text_as_parts("input_text")]
@@ -92,10 +100,10 @@ class ResponsesBody(GenerationBody, ToolOptions):
         "top_logprobs": (0,), "truncation": ("disabled",),
     }  # fmt: skip
 
-    input: Annotated[Many[Item], Field(min_length=1, max_length=MAX_MESSAGES), FEW_PARTS, BeforeValidator(_as_items)]
+    input: Annotated[Many[Item], Field(min_length=1, max_length=MAX_MESSAGES), BeforeValidator(_as_items)]
     instructions: Text | None = None
     max_output_tokens: int | None = None
-    tools: Many[FunctionTool] = []
+    tools: Annotated[Many[FunctionTool], Field(max_length=MAX_TOOLS)] = []
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
     include: Many[str] = []

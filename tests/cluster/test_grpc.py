@@ -39,6 +39,8 @@ def test_grpc_gives_what_http_does(cluster, channel):
         ({"prompt": "a" * 5 * 2**20}, "INVALID_ARGUMENT", "prompt"),
         ({"prompt": "a", "sampling": {"temperature": float("nan")}}, "INVALID_ARGUMENT", "temperature"),
         ({"messages": [{"role": "king"}]}, "INVALID_ARGUMENT", "messages.0.role"),
+        ({"messages": [{"role": "user", "parts": [{"text": ""}] * 16385}]}, "INVALID_ARGUMENT", "messages"),
+        ({"prompt": "a" * 2000, "prompt_logprobs": 20, "sampling": {"n": 13}}, "INVALID_ARGUMENT", "prompt_logprobs"),
         ({"prompt": "a", "model": "another"}, "NOT_FOUND", "model"),
     ],
 )

@@ -114,6 +114,13 @@ def test_requests_that_mean_the_same_get_the_same_answer(cluster):
     other = [{"role": "developer", "content": [{"type": "text", "text": "Hi"}]}, {"role": "assistant", "content": None}]
     nulls = dict.fromkeys(["model", "n", "stop", "temperature", "stream", "stream_options", "tools", "logprobs"])
     assert ask(plain) == ask(other) == ask(plain, **nulls) == ask(plain, unheard_of=1, tools=[], top_k=-1)
+    assert ask(plain) == ask(plain, chat_template_kwargs={"enable_thinking": None})
+    empty = (
+        {"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": own}}]}
+        for own in ("{}", " ", "null", {})
+    )
+    assert len({str(ask([message])) for message in empty}) == 1
+    assert ask([{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": '{"cut'}}]}])
     assert cluster.complete("a", logprobs=False)["choices"][0]["logprobs"] is None
     assert ask(plain) == ask(plain, "utf-8-sig") == ask(plain, "utf-16")
     assert ask(plain, temperature=1e-40) == ask(plain, temperature=0) == ask(plain, top_p=0)
@@ -138,11 +145,12 @@ CHAT_FAULTS = [
     *(("messages", value) for value in (None, [], "Hello", ["Hello"], [{"content": "a"}], [{"role": "king"}])),
     *(("messages", [{"role": "user", "content": value}]) for value in (5, "\ud800", "a" * 2048)),
     ("messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
-    ("top_logprobs", 2), ("tools", [{"type": "function"}]), ("response_format", {"type": "json_schema"}),
+    ("top_logprobs", 2), ("chat_template_kwargs", dict.fromkeys(map(str, range(99_999)), ())),
+    ("tools", [{"function": {"name": f"a{index}"}} for index in range(513)]), ("tools", [{"type": "function"}]), ("response_format", {"type": "json_schema"}),
     ("tools", [{"function": {"name": "a b"}}]), ("tools", [{"function": {"name": "a"}}] * 2),
     ("tool_choice", "required"), ("tool_choice", {"type": "function", "function": {"name": "a"}}), ("tool_choice", 5),
     ("response_format", {"type": "json_schema", "json_schema": {"schema": {"uniqueItems": True}}}),
-    ("messages", [{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": "{"}}]}]),
+    ("messages", [{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": 5}}]}]),
     ("chat_template_kwargs", {"chat_template": "x"}), ("chat_template_kwargs", {"a": "\ud800"}),
     ("max_completion_tokens", 0), ("max_completion_tokens", 2048),
     ("messages", [{"role": "user", "content": [{"type": "text", "text": ""}] * 16385}]),

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ekiden import InvalidRequestError
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.constraints import Structure, bundle
 from ekiden.core.grammars import Grammars
@@ -29,6 +30,7 @@ SCHEMA = {
         "flags": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2},
     },
     "required": ["city", "unit"],
+    "additionalProperties": False,
     "$defs": {"unit": {"enum": ["C", "F"]}},
 }
 TOOLS = [Tool(name="get_weather", parameters=SCHEMA, strict=True), Tool(name="now")]
@@ -175,6 +177,41 @@ def test_structured_content_follows_the_reasoning(walk, stage):
         expected = Expectation(stage, Conversation([]), None)
         _, content, _ = split(expected, walk(expected, seed, Structure(json=SCHEMA)))
         jsonschema.validate(json.loads(content), SCHEMA)
+
+
+@pytest.mark.parametrize("name", ["Qwen", "GLM 5"])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {"a": {"type": "string", "pattern": "^(?!x)"}}, "required": ["a", "unlisted"]},
+        {
+            "properties": {"a": {"type": "integer", "maximum": 2**63 - 1}, "b": {"$ref": "#/properties/a"}},
+            "required": ["a"],
+        },
+        {
+            "properties": {"a": {"type": "king", "items": 7, "enum": []}, "b": False},
+            "required": ["a", 5],
+            "anyOf": [{}],
+        },
+        {
+            "$ref": "#/$defs/A",
+            "$defs": {"A": {"properties": {"a": {"const": 1}, "b": {"$ref": "#"}}, "required": ["a"]}},
+        },
+    ],
+)
+def test_any_schema_of_a_tool_that_is_not_strict_makes_a_grammar(tmp_path, name, schema):
+    conversation = Conversation([], tools=[Tool(name="f", parameters=schema)], tool_choice=ToolChoice("required"))
+    source = AnswerGrammar({}).write(Expectation(Stage.CONTENT, conversation, FORMATS[name]), False)
+    grammars = Grammars(checkpoint_with(tmp_path), VOCAB)
+    empty = grammars.tokenizer.tokenize_str(FORMATS[name].write([("f", {})]))
+    assert grammars.matcher(bundle(source)).validate_tokens(empty) < len(empty)
+
+
+def test_a_schema_cannot_blow_its_grammar_up():
+    wide = {f"key{index}": {"items": {"$ref": "#/$defs/big"}} for index in range(2000)}
+    tool = Tool(name="f", parameters={"properties": wide, "$defs": {"big": {"title": "a" * 10**5}}}, strict=True)
+    with pytest.raises(InvalidRequestError, match="tools: must make a grammar of at most"):
+        AnswerGrammar({}).write(Expectation(Stage.CONTENT, Conversation([], tools=[tool]), FORMATS["GLM 5"]), False)
 
 
 HISTORY = [

@@ -15,6 +15,7 @@ from ekiden.protos.internal_pb2 import Trace
 
 if TYPE_CHECKING:
     from opentelemetry import trace as otel
+    from opentelemetry.sdk.trace import TracerProvider
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,12 @@ class Tracer:
     """Exports over OTLP if OpenTelemetry's variables name an endpoint. A span is also a line of the debug log."""
 
     def __init__(self, role: str, instance: str) -> None:
-        self._tracer = _open_tracer(f"ekiden-{role}", instance) if _setting("ENDPOINT") else None
+        self._provider = _open_provider(f"ekiden-{role}", instance) if _setting("ENDPOINT") else None
+        self._tracer = self._provider.get_tracer("ekiden") if self._provider else None
+
+    def flush(self) -> None:
+        if self._provider:
+            self._provider.force_flush()
 
     @contextmanager
     def span(self, name: str, parent: Trace) -> Iterator[Span]:
@@ -96,7 +102,7 @@ def _setting(name: str) -> str:
     return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
 
 
-def _open_tracer(service: str, instance: str) -> "otel.Tracer":
+def _open_provider(service: str, instance: str) -> "TracerProvider":
     from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as OverGrpc
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter as OverHttp
     from opentelemetry.sdk.resources import Resource
@@ -107,4 +113,4 @@ def _open_tracer(service: str, instance: str) -> "otel.Tracer":
         raise StartupError(f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol}, and must be grpc or http/protobuf")
     provider = TracerProvider(resource=Resource.create({"service.name": service, "service.instance.id": instance}))
     provider.add_span_processor(BatchSpanProcessor(OverGrpc() if protocol == "grpc" else OverHttp()))
-    return provider.get_tracer("ekiden")
+    return provider

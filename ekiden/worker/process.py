@@ -27,7 +27,7 @@ _WATCHDOG_SECONDS = 5
 
 
 def run_worker(service: type[Worker], options: WorkerOptions, on_ready: Callable[[], None]) -> None:
-    """Returns after SIGTERM or SIGINT, once it has drained."""
+    """Ends the process after SIGTERM or SIGINT, once it has drained."""
     check_environment(options.plan)
     if not (options.local_only or options.access.secret or options.access.identity):
         log.warning("anyone who reaches this worker may call it. Give every service the same --cluster-secret")
@@ -69,6 +69,8 @@ async def _serve_until_stopped(worker: Worker, options: WorkerOptions, on_ready:
         await asyncio.sleep(_LINGER_SECONDS)
         for task in watchdog, *ways_out:
             task.cancel()
+    worker.tracer.flush()
+    os._exit(0)  # A read from a frozen peer could hold up an orderly end, and Triton's fills the log.
 
 
 async def _exit_if_stuck(worker: Worker) -> None:

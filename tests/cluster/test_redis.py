@@ -67,6 +67,7 @@ def test_services_start_in_any_order_and_outlive_redis_and_each_other(by_hand, l
 
     decode.terminate()
     assert decode.wait() == 0
+    assert "leaked" not in by_hand.log.read_text()
     assert by_hand.registered("decode") == 0
     wait_for(lambda: by_hand.health() == 503)
 

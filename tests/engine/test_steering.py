@@ -86,6 +86,10 @@ def test_biases_are_added_to_the_logits(llm, tiny):
     ("fields", "problem"),
     [
         ({"structured_outputs": {"regex": "("}}, "structured_outputs: "),
+        (
+            {"structured_outputs": {"grammar": 'start: s "."\ns: s s | /[a-z]/'}, "logit_bias": {13: -100}},
+            "too complex",
+        ),
         ({"structured_outputs": {"regex": "a"}, "min_tokens": 2}, "min_tokens: cannot go with a grammar"),
         (
             {"structured_outputs": {"grammar": 'start: "a" /(a|b)*c/ endless\nendless: "b" endless'}},

@@ -15,7 +15,6 @@ from rich.table import Table
 from servers import Server, ekiden_command, measure, running
 
 from ekiden.bench.workloads import WORKLOADS
-from ekiden.cli.status import fetch_cluster
 
 EKIDEN_FLAGS = {"ekiden": [], "prefill-0": ["--prefill", "0"]}
 Results = dict[str, dict[str, Any]]
@@ -40,7 +39,7 @@ def run_server(name: str, command: list[str], folder: Path) -> dict[str, Any]:
 
 
 def _handoffs(server: Server) -> tuple[int, float]:
-    (decode,) = (worker for worker in fetch_cluster(server.url, None)["workers"] if worker["role"] == "decode")
+    (decode,) = (worker for worker in server.workers() if worker["role"] == "decode")
     return decode["handoffs"], decode["handoff_seconds"]
 
 
@@ -48,7 +47,7 @@ def _workers_with_memory(server: Server) -> list[dict[str, Any]]:
     """PyTorch keeps the memory that it has had, so what a worker has at the end is its peak."""
     query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
     used = dict(line.split(", ") for line in subprocess.check_output(query, text=True).splitlines())
-    workers = fetch_cluster(server.url, None)["workers"]
+    workers = server.workers()
     return [worker | {"gpu_bytes": int(used.get(str(worker["pid"]), 0)) * 2**20} for worker in workers]
 
 

@@ -18,7 +18,6 @@ from servers import ekiden_command, running
 
 from ekiden.bench.client import connect
 from ekiden.bench.workloads import WORKLOADS, Limits
-from ekiden.cli.remote import Remote
 
 _MOST_SECONDS = 60
 
@@ -61,9 +60,7 @@ def main() -> None:
         print(f"ready after {server.seconds_until_ready} s")
         for rate in arguments.rates:
             print(f"{rate} images/s:", json.dumps(uvloop.run(chat_beside_images(server.url, rate))), flush=True)
-        for worker in Remote("127.0.0.1", int(server.url.rpartition(":")[2]), False, None).get("/v1/cluster")[
-            "workers"
-        ]:
+        for worker in server.workers():
             print(json.dumps(worker))
 
 

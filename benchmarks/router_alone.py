@@ -45,7 +45,9 @@ class PretendDecode:
 
     async def Watch(self, request: Empty, context: Any) -> AsyncIterator[WorkerNews]:
         yield WorkerNews(status=self._status)
-        await asyncio.Event().wait()
+        while True:
+            await asyncio.sleep(0.5)
+            yield WorkerNews()
 
     async def Reserve(self, messages: Any, context: Any) -> None:
         """It never dies, so nothing is tried on it."""

@@ -1,5 +1,6 @@
 """Starts a server for a benchmark, and measures it."""
 
+import json
 import os
 import signal
 import socket
@@ -10,7 +11,7 @@ import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import uvloop
 
@@ -23,6 +24,10 @@ _START_SECONDS = 900
 class Server(NamedTuple):
     url: str
     seconds_until_ready: float
+
+    def workers(self) -> list[dict[str, Any]]:
+        with urllib.request.urlopen(f"{self.url}/v1/cluster", timeout=10) as reply:
+            return json.load(reply)["workers"]
 
 
 def free_port() -> int:

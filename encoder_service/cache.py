@@ -17,6 +17,7 @@ class Entry:
     blocks: list[int]
     holders: int = 1  # The first is whoever writes it.
     awaited_until: float = 0.0  # It is 0 again once prefill has had it.
+    siblings: Set[bytes] = frozenset()  # The images of the prompt that it is awaited for.
 
 
 class EmbeddingCache:
@@ -57,9 +58,15 @@ class EmbeddingCache:
         return Entry(encoded, sorted(self._free.pop() for _ in range(blocks)))
 
     def publish(self, entry: Entry, now: float, siblings: Set[bytes] = frozenset()) -> None:
-        """Prefill comes only once a prompt has all its images, so the wait starts again for those not yet lent."""
-        for sibling in filter(None, map(self.find, siblings)):
+        entry.holders, self._entries[entry.encoded.digest] = 0, entry
+        self.expect(entry, now, siblings)
+
+    def expect(self, entry: Entry, now: float, siblings: Set[bytes]) -> None:
+        entry.awaited_until, entry.siblings = now + GRACE_SECONDS, siblings
+        self.note_progress(entry, now)
+
+    def note_progress(self, entry: Entry, now: float) -> None:
+        """Prefill comes once a prompt has all its images, and takes them in turn. The rest wait anew."""
+        for sibling in filter(None, map(self._entries.get, entry.siblings)):
             if sibling.awaited_until:
                 sibling.awaited_until = now + GRACE_SECONDS
-        entry.holders, entry.awaited_until = 0, now + GRACE_SECONDS
-        self._entries[entry.encoded.digest] = entry

@@ -13,7 +13,7 @@ from ekiden.core.errors import StartupError
 from ekiden.encoder_service.graphs import EncoderGraphs
 from ekiden.encoder_service.plan import EncoderPlan
 from ekiden.engine.devices import use_device, watch_peak
-from ekiden.engine.plan import check_free, check_reserve, explain_out_of_memory
+from ekiden.engine.memory import check_free, check_reserve, explain_out_of_memory
 from ekiden.engine.runner import Launched
 from ekiden.engine.turns import Seat, Turns
 from ekiden.kernels.launch import stage

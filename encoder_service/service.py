@@ -114,6 +114,8 @@ class EncoderService(Lender):
         file, digest, siblings = image.file, self._digest(image.key), set(map(self._digest, image.siblings))
         if entry := self.cache.find(digest):
             self._counts["image_cache_hits"] += 1
+            if image.again:
+                self.cache.expect(entry, time.monotonic(), siblings)
             return entry.encoded
         if not self.door.admits(image.ticket):
             await context.abort(grpc.StatusCode.ABORTED, f"{self.id} takes no work now")
@@ -145,6 +147,7 @@ class EncoderService(Lender):
             raise TransferError(f"{self.id} no longer has the image")
         end = opening.first_block + opening.blocks
         entry.holders += 1
+        self.cache.note_progress(entry, time.monotonic())
         try:
             await offer(entry.blocks[opening.first_block : end])
             yield Loan(time.monotonic())

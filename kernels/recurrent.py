@@ -163,12 +163,12 @@ def _convolve(
             total += tl.load(bias + channel, real, other=0.0).to(tl.float32)
         tl.store(out + (first + start + lane) * CHANNELS + channel, total / (1.0 + tl.exp(-total)), inside)
 
-    kept = real & (lane < TAPS - 1)
+    kept, saving = real & (lane < TAPS - 1), real & (lane < tl.where(after > 0, TAPS - 1, 0))
     last = _read_history(own, window, count + lane, kept, X_STRIDE, CHANNELS, TAPS - 1)
-    saved = _read_history(own, window, after + lane, kept & (after > 0), X_STRIDE, CHANNELS, TAPS - 1)
+    saved = _read_history(own, window, after + lane, saving, X_STRIDE, CHANNELS, TAPS - 1)
     tl.debug_barrier()  # Other threads read the rows that this one writes.
     tl.store(window + lane * CHANNELS, last, kept)
-    tl.store(windows + snapshot * SLOT_STRIDE + lane * CHANNELS + channel, saved, kept & (after > 0))
+    tl.store(windows + snapshot * SLOT_STRIDE + lane * CHANNELS + channel, saved, saving)
 
 
 @triton.jit

@@ -181,20 +181,22 @@ class Sampling(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., min_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., grammar: _Optional[str] = ...) -> None: ...
 
 class Image(_message.Message):
-    __slots__ = ("key", "file", "siblings", "age_seconds", "ticket", "trace")
+    __slots__ = ("key", "file", "siblings", "age_seconds", "ticket", "trace", "again")
     KEY_FIELD_NUMBER: _ClassVar[int]
     FILE_FIELD_NUMBER: _ClassVar[int]
     SIBLINGS_FIELD_NUMBER: _ClassVar[int]
     AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
+    AGAIN_FIELD_NUMBER: _ClassVar[int]
     key: bytes
     file: bytes
     siblings: _containers.RepeatedScalarFieldContainer[bytes]
     age_seconds: float
     ticket: str
     trace: Trace
-    def __init__(self, key: _Optional[bytes] = ..., file: _Optional[bytes] = ..., siblings: _Optional[_Iterable[bytes]] = ..., age_seconds: _Optional[float] = ..., ticket: _Optional[str] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
+    again: bool
+    def __init__(self, key: _Optional[bytes] = ..., file: _Optional[bytes] = ..., siblings: _Optional[_Iterable[bytes]] = ..., age_seconds: _Optional[float] = ..., ticket: _Optional[str] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., again: _Optional[bool] = ...) -> None: ...
 
 class Encoded(_message.Message):
     __slots__ = ("digest", "text", "rows", "columns")

@@ -4,6 +4,7 @@ Recovery is resubmission: the prompt and the tokens so far go to any worker, and
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from ekiden.cache.blocks import short_key
 from ekiden.cache.layout import PAGE_TOKENS
 from ekiden.core.errors import EkidenError, FatalRequestError, GrammarFailedError, InvalidRequestError, UnavailableError
 from ekiden.core.sampling import Sampling, TokenLogprobs
+from ekiden.core.tracing import about
 from ekiden.protos import internal_pb2
 from ekiden.router.fleet import Fleet
 from ekiden.router.images import PromptImages
@@ -23,6 +25,8 @@ from ekiden.router.trials import DEATHS_BEFORE_TRIAL, Trials
 from ekiden.router.visit import Visit
 from ekiden.router.waiting import RETRY_SECONDS, Wait
 from ekiden.scheduler.sequence import Sequence
+
+log = logging.getLogger(__name__)
 
 # After this many failed hand-offs in a row, decode computes a text prompt itself. With images, it is given up later.
 HANDOFF_ATTEMPTS = 2
@@ -56,6 +60,7 @@ class Choice:
         self._submission, self._sampling, self._on_news = submission, sampling, on_news
         self._route: Route | None = None
         self._fingerprint: Mapping[str, str] = {}
+        self._fills_context = len(submission.prompt) + sampling.max_tokens >= submission.fleet.max_model_len
         self._id = 0
         self._failed_handoffs = 0  # In a row.
         self._deaths = 0
@@ -144,6 +149,9 @@ class Choice:
                 await self._trial.wait()
         except EkidenError as error:  # The request was valid, whatever another encoder says.
             self._finish(UnavailableError(str(error)) if isinstance(error, InvalidRequestError) else error)
+        except Exception:  # Nothing awaits this task, and its client would wait for ever.
+            log.exception("a sequence could not be submitted again", extra=about(own.visit.span.trace))
+            self._finish(UnavailableError("the router could not submit the request again"))
 
     async def _count_failed_handoff(self, prefill: WorkerLink | None) -> bool:
         """Returns whether the prefill worker has died, the news of which takes a moment."""
@@ -161,6 +169,10 @@ class Choice:
         while True:
             if own.images and not own.images.encoders_are_up:
                 await own.images.refresh()
+                demand = self._demand()
+            room = own.fleet.max_model_len - len(own.prompt)
+            if self._fills_context and len(self.tokens) < room < self._sampling.max_tokens:  # A new worker has less.
+                self._sampling = self._sampling._replace(max_tokens=room)
                 demand = self._demand()
             demand = demand._replace(avoid=avoid, keys=() if suspect else demand.keys)
             if route := own.fleet.placement.place(demand, time.monotonic(), needs_prefill):

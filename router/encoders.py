@@ -46,7 +46,7 @@ class Encoders:
         self._homes: OrderedDict[bytes, str] = OrderedDict()
 
     async def encode(
-        self, file: ImageFile, siblings: Collection[ImageFile], visit: Visit
+        self, file: ImageFile, siblings: Collection[ImageFile], visit: Visit, again: bool
     ) -> tuple[Encoded, EncoderLink]:
         async def find() -> list[EncoderLink]:
             wait = Wait(visit.patience, self.usable)
@@ -63,7 +63,9 @@ class Encoders:
                 self._trials.alone(find, visit.span) if alone else nullcontext((await find(), "")) as ((link,), ticket)
             ):
                 age, keys = time.monotonic() - visit.arrival, [one.key for one in siblings]
-                image = Image(key=file.key, siblings=keys, age_seconds=age, ticket=ticket, trace=visit.span.trace)
+                image = Image(
+                    key=file.key, siblings=keys, age_seconds=age, ticket=ticket, trace=visit.span.trace, again=again
+                )
                 link.load += 1
                 try:
                     return await _call(link, image, file, known=link.id == home), link
@@ -115,3 +117,5 @@ def _raise_if_final(error: grpc.aio.AioRpcError, file: ImageFile) -> None:
             raise OverloadedError(error.details()) from None
         case grpc.StatusCode.DEADLINE_EXCEEDED:
             raise UnavailableError(f"an image was not encoded within {ENCODE_SECONDS} s") from None
+        case grpc.StatusCode.UNKNOWN:  # An exception there, and no death.
+            raise UnavailableError(f"{file.field}: an encoder failed on it; its log says why") from None

@@ -20,6 +20,7 @@ from ekiden.router.sharing import SharedPlacements
 log = logging.getLogger(__name__)
 
 _DESCRIBE_SECONDS = 2
+_TICK_SECONDS, _SILENT_TICKS = 0.5, 17
 _LINKS = {"prefill": WorkerLink, "decode": DecodeLink, "encoder": EncoderLink}
 
 
@@ -79,13 +80,23 @@ class Fleet:
             await self._keep(_LINKS[status.role](channel, status), first, stream)
 
     async def _keep(self, link: WorkerLink, first: WorkerNews, stream: Any) -> None:
-        """Use the worker until one of its streams ends."""
+        """Use the worker until one of its streams ends, or it falls silent."""
+
+        silent_ticks = 0
 
         async def watch() -> None:
+            nonlocal silent_ticks
             while (news := await stream.read()) is not grpc.aio.EOF:
+                silent_ticks = 0
                 self._hear(link, news)
 
-        streams = [asyncio.create_task(watch())]
+        async def await_silence() -> None:
+            """gRPC answers pings even for a blocked event loop. Ticks spare it this router's stalls."""
+            nonlocal silent_ticks
+            while (silent_ticks := silent_ticks + 1) <= _SILENT_TICKS:  # noqa: ASYNC110
+                await asyncio.sleep(_TICK_SECONDS)
+
+        streams = [asyncio.create_task(watch()), asyncio.create_task(await_silence())]
         if isinstance(link, DecodeLink):
             streams.append(asyncio.create_task(link.run()))
         alike = (other for other in self.workers if isinstance(other, EncoderLink) == isinstance(link, EncoderLink))

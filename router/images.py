@@ -1,12 +1,14 @@
 """A prompt's images. Their files are kept until the request ends, in case an encoder loses their embeddings."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 from ekiden.cache.layout import PAGE_TOKENS, round_up
-from ekiden.core.errors import InvalidRequestError, UnavailableError
+from ekiden.core.errors import InvalidRequestError, OverloadedError, UnavailableError
 from ekiden.core.images import PromptImage
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.protos.internal_pb2 import Encoded
@@ -14,6 +16,7 @@ from ekiden.router.encoders import Encoders, ImageFile
 from ekiden.router.links import EncoderLink
 from ekiden.router.visit import Visit
 
+_BUSY_SECONDS = 0.5
 _Result = TypeVar("_Result")
 
 
@@ -61,7 +64,7 @@ class PromptImages:
 
     async def refresh(self) -> None:
         """Make sure that an encoder has each of them."""
-        replies = await gather(map(self._encode, self._files))
+        replies = await gather(map(self._encode_patiently, self._files))
         for image, (encoded, _) in zip(self.placed, replies, strict=True):
             if encoded.digest != image.digest:
                 raise UnavailableError("an image's encoder is gone, and the others have other weights or settings")
@@ -69,8 +72,17 @@ class PromptImages:
             image._replace(encoder=link.id) for image, (_, link) in zip(self.placed, replies, strict=True)
         )
 
+    async def _encode_patiently(self, file: ImageFile) -> tuple[Encoded, EncoderLink]:
+        """A request that is under way waits for room in an encoder's queue."""
+        due = time.monotonic() + self._visit.patience
+        while time.monotonic() < due:
+            with suppress(OverloadedError):
+                return await self._encode(file)
+            await asyncio.sleep(_BUSY_SECONDS)
+        return await self._encode(file)
+
     async def _encode(self, file: ImageFile) -> tuple[Encoded, EncoderLink]:
-        return await self._encoders.encode(file, self._files, self._visit)
+        return await self._encoders.encode(file, self._files, self._visit, again=bool(self.placed))
 
 
 async def gather(calls: Iterable[Awaitable[_Result]]) -> list[_Result]:

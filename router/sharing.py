@@ -11,7 +11,7 @@ from ekiden.core.membership import RedisMembership, raise_if_cancelled
 
 # Redis has one set of channels for all its databases. Other fleets' workers are unknown here, and so ignored.
 _CHANNEL = "ekiden:placements"
-_RETRY_SECONDS = 1
+_RETRY_SECONDS, _SILENCES = 1, 5
 
 
 class SharedPlacements:
@@ -46,10 +46,13 @@ class SharedPlacements:
         while True:
             async with redis.tolerating_outage("others' placements are unknown") as client, client.pubsub() as channel:
                 await channel.subscribe(_CHANNEL)
-                while True:
+                silences = 0
+                while silences < _SILENCES:  # Or the connection has died without a word.
                     raise_if_cancelled()
-                    if not (message := await channel.get_message(timeout=_RETRY_SECONDS)):
-                        await channel.ping()  # Finds a connection that died in silence.
+                    message = await channel.get_message(timeout=_RETRY_SECONDS)
+                    silences = 0 if message else silences + 1
+                    if not message:
+                        await channel.ping()
                     elif message["type"] == "message" and (news := orjson.loads(message["data"]))[0] != self._id:
                         for worker, blocks in news[1].items():
                             self.heard += 1

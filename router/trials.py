@@ -32,26 +32,32 @@ class Trials:
     @asynccontextmanager
     async def alone(self, choose: Callable[[], Awaitable[_Workers]], span: Span) -> AsyncIterator[tuple[_Workers, str]]:
         """Gives workers that have put all other work aside, and the ticket with which they take any."""
-        async with self._turn:
-            while True:
-                workers, ticket = await choose(), secrets.token_hex(8)
-                async with AsyncExitStack() as held:
-                    for link in filter(None, workers):
-                        if not await held.enter_async_context(self._reserve(link, ticket)):
-                            break
-                    else:
-                        self._metrics.trials.inc()
-                        ids, extra = " and ".join(link.id for link in filter(None, workers)), about(span.trace)
-                        log.warning(
-                            "a request has seen %d workers die, and runs alone on %s",
-                            DEATHS_BEFORE_TRIAL,
-                            ids,
-                            extra=extra,
-                        )
-                        span.note("alone", workers=ids)
-                        yield workers, ticket
-                        return
-                await asyncio.sleep(RETRY_SECONDS)
+        while True:
+            await choose()  # Each waits for a worker by itself, and holds up no other suspect.
+            async with self._turn, AsyncExitStack() as held:
+                if reserved := await self._try_to_reserve(choose, ticket := secrets.token_hex(8), held):
+                    self._metrics.trials.inc()
+                    ids, seen = " and ".join(link.id for link in filter(None, reserved)), DEATHS_BEFORE_TRIAL
+                    log.warning(
+                        "a request has seen %d workers die, and runs alone on %s", seen, ids, extra=about(span.trace)
+                    )
+                    span.note("alone", workers=ids)
+                    yield reserved, ticket
+                    return
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _try_to_reserve(
+        self, choose: Callable[[], Awaitable[_Workers]], ticket: str, held: AsyncExitStack
+    ) -> _Workers | None:
+        try:
+            async with asyncio.timeout(RETRY_SECONDS):
+                workers = await choose()
+            for link in filter(None, workers):
+                if not await held.enter_async_context(self._reserve(link, ticket)):
+                    return None
+        except (TimeoutError, grpc.aio.UsageError):  # The second means that a worker has left since it was chosen.
+            return None
+        return workers
 
     @asynccontextmanager
     async def _reserve(self, link: WorkerLink, ticket: str) -> AsyncIterator[bool]:

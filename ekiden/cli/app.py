@@ -26,10 +26,10 @@ from ekiden.cli.flags import (
     flag,
     with_flag_groups,
 )
-from ekiden.cli.logs import logs_json, start_logging
 from ekiden.cli.services import load_service
 from ekiden.cli.status import status
 from ekiden.core.errors import EkidenError, StartupError
+from ekiden.core.logs import logs_json, start_logging
 from ekiden.core.settings import EngineSettings
 from ekiden.core.signals import ROUTER_DRAIN_SECONDS, WORKER_DRAIN_SECONDS
 from ekiden.router.options import RouterOptions

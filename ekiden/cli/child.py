@@ -9,9 +9,9 @@ import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from ekiden.cli.logs import start_logging
 from ekiden.cli.services import load_service
 from ekiden.core.errors import StartupError
+from ekiden.core.logs import start_logging
 
 
 def _end_with(launcher: Connection) -> None:

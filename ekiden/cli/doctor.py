@@ -39,9 +39,19 @@ def examine(redis_url: str) -> Iterator[Finding]:
     yield check_memlock()
     yield check_shared_memory()
     yield check_redis(redis_url)
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    roomy = [gpu for gpu in gpus if torch.cuda.mem_get_info(gpu)[0] > _SCRATCH_BYTES] or ["cpu"]
-    yield from check_transfer(roomy[0], roomy[-1])
+    roomy = [f"cuda:{index}" for index in range(torch.cuda.device_count()) if _free_bytes(index) > _SCRATCH_BYTES]
+    if torch.cuda.is_available() and not roomy:
+        found = f"none has {format_size(_SCRATCH_BYTES)} free, so only the CPU's transfer is tried"
+        yield Finding("GPUs", "warning", found, "Run this again while no worker is running.")
+    devices = roomy or ["cpu"]
+    yield from check_transfer(devices[0], devices[-1])
+
+
+def _free_bytes(gpu: int) -> int:
+    try:
+        return torch.cuda.mem_get_info(gpu)[0]
+    except RuntimeError:  # It is full, or another process has it to itself.
+        return 0
 
 
 def check_gpus() -> Iterator[Finding]:
@@ -55,7 +65,7 @@ def check_gpus() -> Iterator[Finding]:
             yield Finding("GPUs", "failed", "PyTorch sees none", remedy)
         return
     for index in range(torch.cuda.device_count()):
-        free, total = map(format_size, torch.cuda.mem_get_info(index))
+        free, total = map(format_size, (_free_bytes(index), torch.cuda.get_device_properties(index).total_memory))
         found = f"{torch.cuda.get_device_name(index)}, {free} of {total} free"
         is_old = torch.cuda.get_device_capability(index) < (8, 0)
         remedy = "Use a GPU of compute capability 8.0 or more, which bfloat16 needs." if is_old else ""

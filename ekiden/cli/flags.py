@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from ekiden.cli.logs import FORMAT_VARIABLE, LEVEL_VARIABLE, start_logging
 from ekiden.core.errors import StartupError
+from ekiden.core.logs import FORMAT_VARIABLE, LEVEL_VARIABLE, start_logging
 from ekiden.core.settings import EngineSettings, parse_budgets
 from ekiden.router.options import DEFAULT_QUEUE, parse_hosts
 

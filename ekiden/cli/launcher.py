@@ -14,7 +14,8 @@ from ekiden.cli.supervisor import Child
 from ekiden.core.membership import ROLES, Directory, Role
 from ekiden.core.settings import EngineSettings, format_size
 from ekiden.engine.group import host_devices
-from ekiden.engine.plan import DevicePlan, Plan, check_free
+from ekiden.engine.memory import check_free
+from ekiden.engine.plan import DevicePlan, Plan
 from ekiden.engine.sharing import SharedWeights
 from ekiden.engine.turns import make_seats
 from ekiden.models.registry import build_model
@@ -83,6 +84,7 @@ def assign_children(
                 socket_address=address,
                 shared=shared,
                 seat=seat,
+                drain_seconds=options.drain_seconds,
                 access=options.access,
             )
         )

@@ -9,8 +9,8 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from ekiden.cli.logs import logs_json
 from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.logs import logs_json
 from ekiden.core.membership import Role
 from ekiden.core.settings import EngineSettings, format_size
 from ekiden.encoder_service.plan import EncoderPlan, plan_encoder

@@ -87,8 +87,8 @@ def supervise(children: list[Child]) -> None:
 def stop(children: list[Child], drain_seconds: float) -> None:
     """In order, so that the router can finish its requests while the workers are still there."""
     try:
-        for group, seconds in (children[:1], drain_seconds + _STOP_SECONDS), (children[1:], _STOP_SECONDS):
-            deadline = time.monotonic() + seconds
+        for group in children[:1], children[1:]:
+            deadline = time.monotonic() + drain_seconds + _STOP_SECONDS
             for child in group:
                 child.process.terminate()
             for child in group:

@@ -14,7 +14,8 @@ from ekiden.core.grammars import Grammars
 from ekiden.core.progress import Progress
 from ekiden.engine.devices import use_device, watch_peak
 from ekiden.engine.group import Spread, lead
-from ekiden.engine.plan import Plan, check_free, check_reserve, explain_out_of_memory
+from ekiden.engine.memory import check_free, check_reserve, explain_out_of_memory
+from ekiden.engine.plan import Plan
 from ekiden.engine.runner import Launched, Runner
 from ekiden.engine.sharing import SharedWeights
 from ekiden.engine.turns import Seat, Turns

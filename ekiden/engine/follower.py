@@ -18,10 +18,12 @@ import torch
 from ekiden.cache.budget import Budget
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
+from ekiden.core.logs import start_logging
 from ekiden.core.rpc import join_address
 from ekiden.engine.engine import Engine
 from ekiden.engine.group import JOIN_SECONDS, Spread, gpu_id, terms
-from ekiden.engine.plan import Plan, limit_memory
+from ekiden.engine.memory import limit_memory
+from ekiden.engine.plan import Plan
 from ekiden.engine.shapes import StepShapes
 from ekiden.engine.sharing import SharedWeights
 from ekiden.kv_transfer.transport import RemotePool, TransferError, Transport
@@ -76,6 +78,7 @@ class Follower:
 
 
 def main(model: str, hosts: str, host: str, port: str, rank: str, size: str, device_name: str) -> None:
+    start_logging(f"rank {rank}")
     spread, place, device = Spread(int(hosts), host, int(port)), Ranks(int(rank), int(size)), torch.device(device_name)
     checkpoint, own_host = Checkpoint(model), place.size // spread.hosts
     channel = Channel(_connect(spread, JOIN_SECONDS if place.rank >= own_host else 0))

@@ -19,6 +19,7 @@ from ekiden.kernels.quantized import Quantized
 from ekiden.models.layers import Batch, Heads, Mixer, StepSize
 from ekiden.models.linear import Linear, take_matrix
 from ekiden.models.parts import Part
+from ekiden.models.rotary import yarn_gain
 from ekiden.models.weights import Weights
 
 
@@ -139,4 +140,4 @@ class LatentAttention(Mixer):
 def _yarn_gain(rope: Mapping[str, float | str]) -> float:
     if rope.get("rope_type", "default") == "default" or not rope.get("mscale_all_dim"):
         return 1.0
-    return 1 + 0.1 * float(rope["mscale_all_dim"]) * math.log(max(float(rope["factor"]), 1))
+    return yarn_gain(float(rope["factor"]), float(rope["mscale_all_dim"]))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -67,12 +68,14 @@ class Rotary:
         first, last = max(first, 0), min(last, self.width - 1)
         self._slow_down((torch.arange(self.width // 2) - first) / max(last - first, 1e-3), factor)
 
-        def gain(strength: float) -> float:
-            return 1 + 0.1 * strength * math.log(max(factor, 1))
-
+        gain = partial(yarn_gain, factor)
         if parameters.get("attention_factor") is not None:
             self._amplitude = parameters["attention_factor"]
         elif parameters.get("mscale") and parameters.get("mscale_all_dim"):
             self._amplitude = gain(parameters["mscale"]) / gain(parameters["mscale_all_dim"])
         else:
             self._amplitude = gain(1)
+
+
+def yarn_gain(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))

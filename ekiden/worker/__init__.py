@@ -1,1 +1,1 @@
-"""What the prefill and decode services share."""
+"""What the prefill, decode and encoder services share."""

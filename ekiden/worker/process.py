@@ -1,6 +1,7 @@
 """A worker as a process: from loading the model to leaving the cluster."""
 
 import asyncio
+import faulthandler
 import gc
 import logging
 import os
@@ -10,10 +11,11 @@ from contextlib import asynccontextmanager, nullcontext
 
 import uvloop
 
+from ekiden.core.errors import StartupError
 from ekiden.core.membership import open_membership
 from ekiden.core.rpc import join_address
 from ekiden.core.signals import stop_events
-from ekiden.engine.plan import limit_memory
+from ekiden.engine.memory import limit_memory
 from ekiden.worker.environment import check_environment
 from ekiden.worker.monitoring import monitored
 from ekiden.worker.options import WorkerOptions
@@ -34,7 +36,7 @@ def run_worker(service: type[Worker], options: WorkerOptions, on_ready: Callable
     worker = service.load(options)
     limit_memory(options.plan, bool(options.shared))
     gc.freeze()  # Or each full collection would walk all of torch and transformers, and stall every stream.
-    uvloop.run(_serve_until_stopped(worker, options, on_ready))
+    uvloop.run(_serve_and_exit(worker, options, on_ready))
 
 
 @asynccontextmanager
@@ -57,6 +59,19 @@ async def serving(worker: Worker, options: WorkerOptions) -> AsyncIterator[None]
         await server.stop(None)
 
 
+async def _serve_and_exit(worker: Worker, options: WorkerOptions, on_ready: Callable[[], None]) -> None:
+    """An orderly end would wait for threads that may be in a collective, or for a read from a frozen peer."""
+    try:
+        await _serve_until_stopped(worker, options, on_ready)
+    except StartupError:
+        raise
+    except Exception:
+        log.exception("the worker has failed; exiting")
+        os._exit(1)
+    worker.tracer.flush()
+    os._exit(0)
+
+
 async def _serve_until_stopped(worker: Worker, options: WorkerOptions, on_ready: Callable[[], None]) -> None:
     stop, hurry = stop_events()
     async with serving(worker, options):
@@ -69,8 +84,6 @@ async def _serve_until_stopped(worker: Worker, options: WorkerOptions, on_ready:
         await asyncio.sleep(_LINGER_SECONDS)
         for task in watchdog, *ways_out:
             task.cancel()
-    worker.tracer.flush()
-    os._exit(0)  # A read from a frozen peer could hold up an orderly end, and Triton's fills the log.
 
 
 async def _exit_if_stuck(worker: Worker) -> None:
@@ -78,6 +91,7 @@ async def _exit_if_stuck(worker: Worker) -> None:
     was_stuck = False
     while not (was_stuck and worker.is_stuck):
         was_stuck = worker.is_stuck
+        faulthandler.dump_traceback_later(worker.stuck_seconds, exit=True)  # In case this very loop is blocked.
         await asyncio.sleep(_WATCHDOG_SECONDS)
     log.critical("the device does not finish its work; exiting")
     os._exit(1)

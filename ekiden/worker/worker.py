@@ -82,9 +82,13 @@ class Worker(ABC):
         """When the device began the work that it is on."""
 
     @property
+    def stuck_seconds(self) -> float:
+        return STUCK_SECONDS[self._plan.device.type]
+
+    @property
     def is_stuck(self) -> bool:
         since = self.busy_since
-        return since is not None and time.monotonic() - since > STUCK_SECONDS[self._plan.device.type]
+        return since is not None and time.monotonic() - since > self.stuck_seconds
 
     @property
     def load_blocks(self) -> int:

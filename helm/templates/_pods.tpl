@@ -64,7 +64,9 @@ capabilities:
 {{- $podIP := dict "fieldRef" (dict "fieldPath" "status.podIP") }}
 {{- /* torch asks for the user's name, which an arbitrary uid lacks. Triton keeps its kernels under HOME. */}}
 {{- $env := dict "HOME" "/tmp" "USER" "ekiden" "HF_HUB_CACHE" "/models/hub" "EKIDEN_MODEL" $.Values.model }}
-{{- $_ := set $env "EKIDEN_DRAIN_SECONDS" (sub $.Values.terminationGracePeriodSeconds 10) }}
+{{- /* A worker can hand its streams over, and until it has, it keeps its GPU from the pod that replaces it. */}}
+{{- $drain := sub $.Values.terminationGracePeriodSeconds 10 }}
+{{- $_ := set $env "EKIDEN_DRAIN_SECONDS" (eq (last .) "router" | ternary $drain (min $drain 20)) }}
 {{- $optional := dict }}
 {{- if eq (last .) "router" }}
   {{- $env = merge $env (dict "POD_IP" $podIP "EKIDEN_PORT" 8000 "EKIDEN_GRPC_PORT" 50051) }}

@@ -38,6 +38,7 @@ def test_services_start_in_any_order_and_outlive_redis_and_each_other(by_hand, l
     by_hand.start("router")
     wait_for(lambda: by_hand.health() == 503 and "is ready on cpu" in by_hand.log.read_text())
     assert by_hand.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+    wait_for(lambda: by_hand.log.read_text().count("so the known workers are kept") == 2)
     server = by_hand.start_redis()
     wait_for(lambda: by_hand.health() == 200)
     assert ask() == (0, 1)
@@ -50,9 +51,9 @@ def test_services_start_in_any_order_and_outlive_redis_and_each_other(by_hand, l
     server.kill()
     server.wait()
     assert ask() == (2, 1)
-    wait_for(lambda: by_hand.log.read_text().count("so the known workers are kept") == 3)
+    wait_for(lambda: by_hand.log.read_text().count("so the known workers are kept") == 2 + 3)
     by_hand.start_redis()
-    wait_for(lambda: by_hand.log.read_text().count("Redis is back") == 3)
+    wait_for(lambda: by_hand.log.read_text().count("Redis is back") == 2 + 3)
     wait_for(lambda: by_hand.registered("prefill") == by_hand.registered("decode") == 1)
 
     (first_life,) = by_hand.workers("prefill")

@@ -261,6 +261,38 @@ async def test_the_fingerprint_follows_the_bits_and_not_the_processes(start):
             await until(lambda: not cluster.router.fleet.decodes)
 
 
+async def test_a_worker_that_falls_silent_is_taken_out_though_it_answers_pings(start, monkeypatch, hold_up):
+    async with start(1) as cluster:
+        expected, asking = await cluster.ask(), asyncio.create_task(cluster.ask())
+        gate = hold_up((await cluster.holder("decode", generated=5)).engine.runner, "launch")
+        monkeypatch.setattr("ekiden.router.fleet._TICK_SECONDS", 0.05)
+        monkeypatch.setattr("ekiden.worker.worker._QUIET_SECONDS", 999)
+        cluster.role("decode")[0].announce()
+        await until(lambda: cluster.count("resubmissions_total", reason="worker_lost"))
+        monkeypatch.setattr("ekiden.router.fleet._TICK_SECONDS", 999)
+        gate.set()
+        assert await asking == expected
+
+
+async def test_suspects_wait_for_a_worker_side_by_side_and_a_routers_own_fault_ends_a_request(start, monkeypatch):
+    monkeypatch.setattr("ekiden.router.choice.DEATHS_BEFORE_TRIAL", 1)
+    monkeypatch.setattr("ekiden.router.router.WORKER_WAIT_SECONDS", 0.5)
+    async with start(1) as cluster:
+        asking = asyncio.gather(*(cluster.ask(n=1) for _ in range(4)), return_exceptions=True)
+        await until(lambda: len(cluster.role("decode")[0].engine.scheduler.running) == 4)
+        await cluster.remove(dead := cluster.role("decode")[0])
+        await asyncio.sleep(0.2)
+        assert not cluster.router._trials._turn.locked()
+        assert set(map(type, await asking)) == {UnavailableError}
+
+        await cluster.revive(dead)
+        asking = asyncio.create_task(cluster.ask())
+        monkeypatch.setattr(cluster.router._trials, "alone", None)
+        await cluster.remove(await cluster.holder("decode", generated=5))
+        with pytest.raises(UnavailableError, match="could not submit"):
+            await asking
+
+
 async def test_after_two_failed_handoffs_decode_computes_the_prompt(start):
     def refuse(*_):
         raise TransferError("the link is cut")

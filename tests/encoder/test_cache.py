@@ -74,3 +74,13 @@ async def test_prefills_pages_go_to_the_oldest_and_survive_a_cancel():
     waiting[1].cancel()  # It has been woken, and has not run yet.
     await asyncio.wait(waiting.values(), timeout=5)
     assert (served, sorted(pages.free)) == ([(2, 3), (3, 3)], [0, 1, 2])
+
+
+def test_an_image_is_kept_while_prefill_works_through_its_prompt():
+    cache, digests = EmbeddingCache(2), {b"a", b"b"}
+    first, second = (cache.allocate(Encoded(digest=digest), 1, 0) for digest in sorted(digests))
+    for entry in first, second:
+        cache.publish(entry, 0, digests)
+    cache.note_progress(first, GRACE_SECONDS - 1)
+    assert cache.allocate(Encoded(digest=b"c"), 2, GRACE_SECONDS + 1) is None
+    assert cache.allocate(Encoded(digest=b"c"), 2, 2 * GRACE_SECONDS)

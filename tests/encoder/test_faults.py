@@ -106,7 +106,7 @@ async def test_a_burst_beyond_the_encoders_pool_is_served_without_a_retry(starte
 
 
 async def test_requests_whose_images_fill_the_encoders_pool_all_end(started, monkeypatch):
-    monkeypatch.setattr(cache, "GRACE_SECONDS", 0.5)
+    monkeypatch.setattr(cache, "GRACE_SECONDS", 2)  # Longer than a step on a busy machine.
     async with started() as trio:
         groups = FILES[:3], FILES[3:6], FILES[6:]
         alone = [await trio.ask(*files) for files in groups]

@@ -20,6 +20,7 @@ SCHEMA = {
     "required": ["name", "legs"],
     "additionalProperties": False,
 }
+TOO_WIDE_LATER = "start: /[ab]{5}/ (" + " | ".join(f'/[cd]/ "{index}"' for index in range(1100)) + ")"
 STRUCTURES = [
     ({"json": SCHEMA}, lambda text: jsonschema.validate(json.loads(text), SCHEMA) is None),
     ({"json": json.dumps(SCHEMA)}, lambda text: json.loads(text).keys() == {"name", "legs"}),
@@ -86,10 +87,7 @@ def test_biases_are_added_to_the_logits(llm, tiny):
     ("fields", "problem"),
     [
         ({"structured_outputs": {"regex": "("}}, "structured_outputs: "),
-        (
-            {"structured_outputs": {"grammar": 'start: s "."\ns: s s | /[a-z]/'}, "logit_bias": {13: -100}},
-            "too complex",
-        ),
+        ({"structured_outputs": {"grammar": TOO_WIDE_LATER}}, "too complex"),
         ({"structured_outputs": {"regex": "a"}, "min_tokens": 2}, "min_tokens: cannot go with a grammar"),
         (
             {"structured_outputs": {"grammar": 'start: "a" /(a|b)*c/ endless\nendless: "b" endless'}},

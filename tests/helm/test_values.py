@@ -194,7 +194,7 @@ def test_a_fraction_can_be_set_on_the_command_line(helm):
 
 def test_a_drain_ends_within_the_grace_period(helm):
     objects = helm.render(terminationGracePeriodSeconds=100, encoder={"replicas": 1})
-    assert {environment(objects, role)["EKIDEN_DRAIN_SECONDS"] for role in ("router", *WORKERS)} == {"90"}
+    assert [environment(objects, role)["EKIDEN_DRAIN_SECONDS"] for role in ("router", *WORKERS)] == ["90", *["20"] * 3]
     router = objects.container("router")
     assert router["lifecycle"]["preStop"]["exec"]["command"] == ["sleep", "5"]
     assert router["readinessProbe"]["httpGet"]["path"] == "/ready"

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+from functools import partial
 
 import grpc
 import pytest
@@ -74,7 +75,8 @@ def test_every_reply_has_an_id_and_an_unfit_one_is_replaced(watched):
 
 def test_status_can_watch(watched):
     command = ekiden("status", "--port", watched.port, "--api-key", watched.key, "--watch")
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watching:
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal) as watching:
         shown = (line for line in watching.stdout if "decode-" in line)
         assert all([next(shown), next(shown)])
         watching.send_signal(signal.SIGINT)

@@ -54,9 +54,11 @@ def test_kubernetes_service_links_are_not_flags(monkeypatch):
 
 
 async def test_a_worker_exits_if_its_device_is_seen_stuck_twice_in_a_row(monkeypatch):
-    sightings, codes = iter([True, False, False, True, True, "never asked"]), []
-    worker = type("Worker", (), {"is_stuck": property(lambda self: next(sightings))})()
+    sightings, codes, alarms = iter([True, False, False, True, True, "never asked"]), [], []
+    worker = type("Worker", (), {"stuck_seconds": 7, "is_stuck": property(lambda self: next(sightings))})()
     monkeypatch.setattr(process, "_WATCHDOG_SECONDS", 0)
+    monkeypatch.setattr("faulthandler.dump_traceback_later", lambda seconds, exit: alarms.append((seconds, exit)))
     monkeypatch.setattr("os._exit", codes.append)
     await asyncio.wait_for(process._exit_if_stuck(worker), 10)
     assert (codes, list(sightings)) == ([1], ["never asked"])
+    assert set(alarms) == {(7, True)}

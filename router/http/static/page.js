@@ -92,14 +92,15 @@ function draw({ figure, measure, points }, before, now) {
   figure.querySelector("small").textContent = `0 to ${round(top)}`;
 }
 
-let lastSample;
+const lastSamples = new Map(); // By router, as a load balancer may send each call to another.
 async function refresh() {
   try {
     const [models, { workers }] = await Promise.all(["v1/models", "v1/cluster"].map(async (one) => (await call(one)).json()));
     const lines = (await (await call("metrics")).text()).matchAll(/^([^#].*) (\S+)$/gm);
     const sample = { time: performance.now(), values: Object.fromEntries([...lines].map(([, name, value]) => [name, +value])) };
-    if (lastSample) plots.forEach((plot) => draw(plot, lastSample, sample));
-    lastSample = sample;
+    const before = lastSamples.get(sample.values.ekiden_requests_created);
+    if (before) plots.forEach((plot) => draw(plot, before, sample));
+    lastSamples.set(sample.values.ekiden_requests_created, sample);
     say("model", models.data[0].id);
     $("workers").replaceChildren(...workers.map(workerRow));
     const serves = workers.some((worker) => worker.role === "decode" && !worker.draining);

@@ -1,0 +1,56 @@
+"""Holds a live device to its plan."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from ekiden.core.errors import StartupError
+from ekiden.core.settings import format_size
+from ekiden.engine.devices import device_memory
+from ekiden.engine.plan import RUNTIME_BYTES, DevicePlan, Plan
+
+
+def check_free(plans: Sequence[DevicePlan], weights_held: bool = False, runtime_held: bool = False) -> None:
+    """Refuse plans for one device that its free memory does not hold."""
+    device = plans[0].device
+    sharing = [plan for plan in plans if isinstance(plan, Plan) and device.type == "cuda"]
+    weights = sum(plan.budget.weights_bytes for plan in plans) - sum(plan.budget.weights_bytes for plan in sharing[1:])
+    needed = (
+        sum(plan.own_bytes for plan in plans) + (not weights_held) * weights - runtime_held * RUNTIME_BYTES[device.type]
+    )
+    if needed > (free := device_memory(device).free):
+        raise StartupError(
+            f"{format_size(needed)} of memory is needed on {device}, and {format_size(free)} is free. "
+            f"Lower --memory, which gives a worker {format_size(max(plan.budget.memory_bytes for plan in plans))}, "
+            "or start fewer workers"
+        )
+
+
+def check_reserve(plan: DevicePlan, used: int, flags: str = "--max-step-tokens or --max-requests") -> None:
+    """`used` is what the largest step took. On a CPU that includes what the libraries took for themselves."""
+    allowed = plan.budget.reserve_bytes - (RUNTIME_BYTES["cuda"] if plan.device.type == "cuda" else 0)
+    if used > allowed:
+        raise StartupError(
+            f"the largest step took {format_size(used)}, and the reserve allows {format_size(allowed)}. Lower {flags}"
+        )
+
+
+def limit_memory(plan: DevicePlan, weights_shared: bool) -> None:
+    """Past its budget, this process's PyTorch frees the memory that it keeps for reuse instead of taking more."""
+    if plan.device.type == "cuda":
+        tensors = plan.own_bytes - RUNTIME_BYTES["cuda"] + (0 if weights_shared else plan.budget.weights_bytes)
+        torch.cuda.empty_cache()
+        total = torch.cuda.get_device_properties(plan.device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, tensors / total), plan.device)
+
+
+@contextmanager
+def explain_out_of_memory(plan: DevicePlan) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"{plan.device} ran out of memory before this worker had its {format_size(plan.budget.memory_bytes)}. "
+            "If other processes use the device, lower --memory"
+        ) from None

@@ -16,7 +16,7 @@ from ekiden.router.encoders import Encoders, ImageFile
 from ekiden.router.links import EncoderLink
 from ekiden.router.visit import Visit
 
-_BUSY_SECONDS = 0.5
+_BUSY_SECONDS, _SLOW_SECONDS, _ROUNDS = 0.5, 1.0, 4
 _Result = TypeVar("_Result")
 
 
@@ -42,6 +42,7 @@ class PromptImages:
             check_length(length)
             return encoded, link
 
+        started = time.monotonic()
         replies = await gather(map(encode, self._files))
         marks = [index for index, token in enumerate(prompt) if token == marker]
         for (encoded, link), after, mark in zip(replies, [-1, *marks], marks, strict=False):
@@ -60,17 +61,27 @@ class PromptImages:
         for _, link in replies:
             if (size := sizes[link.id]) > (most := link.status.max_model_len):
                 raise InvalidRequestError("messages", f"their images have {size} tokens, and an encoder holds {most}")
+        if self._may_have_lost_one(started):
+            await self.refresh()
         return expanded + prompt[marks[-1] + 1 :]
 
     async def refresh(self) -> None:
         """Make sure that an encoder has each of them."""
-        replies = await gather(map(self._encode_patiently, self._files))
+        for _ in range(_ROUNDS):
+            started = time.monotonic()
+            replies = await gather(map(self._encode_patiently, self._files))
+            if not self._may_have_lost_one(started):
+                break
         for image, (encoded, _) in zip(self.placed, replies, strict=True):
             if encoded.digest != image.digest:
                 raise UnavailableError("an image's encoder is gone, and the others have other weights or settings")
         self.placed = tuple(
             image._replace(encoder=link.id) for image, (_, link) in zip(self.placed, replies, strict=True)
         )
+
+    def _may_have_lost_one(self, started: float) -> bool:
+        """While the last waited for room, an older prompt may have taken that of the first."""
+        return len(self._files) > 1 and time.monotonic() - started > _SLOW_SECONDS
 
     async def _encode_patiently(self, file: ImageFile) -> tuple[Encoded, EncoderLink]:
         """A request that is under way waits for room in an encoder's queue."""

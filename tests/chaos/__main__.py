@@ -59,7 +59,7 @@ async def await_idle(fleet):
 async def pause_after_a_kill(fleet, session, body):
     """The longest pause in one stream whose worker is killed, with nothing else going on."""
     router, times = fleet.having("router")[0], []
-    body = body | {"max_tokens": 600, "n": 1, "stop": [], "ignore_eos": True}
+    body = body | {"max_tokens": 600, "n": 1, "stop": [], "ignore_eos": True, "guided_regex": None}
     expected, asking = await ask(session, router, body), asyncio.create_task(ask(session, router, body, times))
     await until(lambda: asyncio.sleep(0, times), 30, "the stream has begun")
     (pid,) = (worker["pid"] for worker in await fleet.workers() if worker["role"] == "decode" and worker["running"])
@@ -87,6 +87,7 @@ async def run(options, fleet, session):
             await fleet.await_whole()
             for member in survivors:
                 resources[member.role].append(member.resources())
+            print(*load.outcomes.items(), *(samples[-1] for samples in resources.values()), file=sys.stderr)
         await until(lambda: asyncio.sleep(0, load.outcomes["same"] >= options.requests), 3600, "enough are answered")
         load.running = False
     await await_idle(fleet)

@@ -1,4 +1,4 @@
-"""The short form. docs/operations.md has the long ones."""
+"""The short form. docs/performance.md has the long ones."""
 
 import json
 import sys

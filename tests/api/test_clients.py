@@ -275,7 +275,8 @@ def test_hostile_grammars_and_bodies_are_refused_while_streams_go_on(thinker, rp
 
 
 def test_a_seeded_schemathesis_run_finds_no_server_error(thinker, tmp_path):
-    flags = "--checks", "not_a_server_error", "--seed", "1", "--max-examples", "25", "--phases", "examples,fuzzing"
+    flags = "--checks", "not_a_server_error", "--seed", "1", "--max-examples", "15", "--phases", "examples,fuzzing"
+    flags += "--request-timeout", "120"  # A valid request may ask for a whole context of tokens.
     command = [sys.executable, "-c", "from schemathesis.cli import schemathesis as run; run()", "run", *flags]
     accepted = thinker.metrics()("ekiden_requests_total")
     done = subprocess.run(

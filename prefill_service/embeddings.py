@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
@@ -40,7 +41,7 @@ class Embeddings:
     ) -> None:
         self._engine, self._loop, self.transport = engine, loop, transport
         self.pages = EmbeddingPages(engine.plan.budget.embedding_pool_bytes // transport.block_bytes)
-        self.peers = Peers(transport, terms, on_link_change, lambda: self.pages.take(1, arrival=0))
+        self.peers = Peers(transport, terms, on_link_change, self._scratch)
         self._counts = Counter(embedding_pages_received=0, embedding_pulls_failed=0)
 
     @property
@@ -63,6 +64,13 @@ class Embeddings:
                 with self._loop.embed(sequence, rows, wanted[0].positions[0] if wanted else sequence.images_end):
                     # Whoever gets the pages next waits for the steps in flight, as it zeroes them.
                     await self._loop.until(sequence, lambda: sequence.scheduled > chunk[-1].positions[-1])  # noqa: B023
+
+    @asynccontextmanager
+    async def _scratch(self) -> AsyncIterator[list[int]]:
+        """A page to measure a link into. Until it has been zeroed, a step in flight may still read it."""
+        async with self.pages.take(1, arrival=0) as pages:
+            await asyncio.shield(asyncio.wrap_future(self._engine.zero_embeddings(pages)))
+            yield pages
 
     async def _pull(self, chunk: list[_Page], targets: list[int], trace: Trace) -> None:
         zeroed = asyncio.wrap_future(self._engine.zero_embeddings(targets))

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import threading
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
@@ -29,6 +30,7 @@ from tests.servers import free_port
 from tests.vision import file_of, picture
 
 ENCODER_BLOCKS = 9
+SMALL_FILES = [file_of(picture(200, 150, seed)) for seed in range(2)]  # A page each.
 FILES = [file_of(picture(500, 400, seed)) for seed in range(9)]  # Each fills three blocks.
 
 
@@ -221,6 +223,24 @@ async def test_a_full_queue_is_refused_and_a_missing_encoder_is_not_awaited_for_
         monkeypatch.setattr("ekiden.router.router.WORKER_WAIT_SECONDS", 0.3)
         with pytest.raises(UnavailableError, match="no encoder worker has been up for"):
             await trio.ask(FILES[0])
+
+
+async def test_measuring_a_new_link_overwrites_no_embedding_that_a_step_still_needs(started):
+    async with started() as trio:
+        expected, runner, embeddings = await trio.ask(*SMALL_FILES), trio.prefill.engine.runner, trio.prefill.embeddings
+        gate, launch, queued = threading.Event(), runner.launch, []
+        runner.launch = lambda step: (not step.embedded or queued.append(step) or gate.wait(20)) and launch(step)
+        try:
+            asking = asyncio.create_task(trio.ask(*SMALL_FILES))
+            await until(lambda: queued and len(embeddings.pages.free) == embeddings.pages.total)
+            await trio.members.add(EncoderService(started.model, trio.encoder.runner, True))
+            await asyncio.sleep(1)
+            assert len(embeddings.peers.paired) == 1
+        finally:
+            gate.set()
+            del runner.launch
+        await until(lambda: len(embeddings.peers.paired) == 2)
+        assert await asking == expected
 
 
 async def test_an_image_that_kills_encoders_is_tried_alone_and_then_refused(started, hold_up):

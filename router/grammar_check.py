@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import resource
+import signal
 import sys
 import threading
 from collections import OrderedDict
@@ -125,6 +126,7 @@ def _serve(checkpoint: Checkpoint) -> None:
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # If the router is killed, this ends without a word.
     threading.stack_size(_STACK_BYTES)
     (serving := threading.Thread(target=_serve, args=[Checkpoint(sys.argv[1])])).start()
     serving.join()

@@ -23,7 +23,9 @@ class Remote:
 
     @property
     def url(self) -> str:
-        return f"{'https' if self.tls else 'http'}://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
+        from ekiden.core.rpc import join_address  # Here, so that --help loads no gRPC.
+
+        return f"{'https' if self.tls else 'http'}://{join_address(self.host, self.port)}"
 
     def get(self, route: str) -> Any:
         with self.open(route, None, 10) as reply:

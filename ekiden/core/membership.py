@@ -77,12 +77,8 @@ class RedisMembership:
         while True:
             async with self.tolerating_outage() as client:
                 now, _ = await client.time()
-                changes = client.pipeline().zadd(registry_key(role), {address: now + _TTL_SECONDS})
-                await (
-                    changes.zremrangebyscore(registry_key(role), 0, now - 1)
-                    .expire(registry_key(role), _TTL_SECONDS)
-                    .execute()
-                )
+                changes = client.pipeline().zadd(key := registry_key(role), {address: now + _TTL_SECONDS})
+                await changes.zremrangebyscore(key, 0, now - 1).expire(key, _TTL_SECONDS).execute()
             await asyncio.sleep(_RENEW_SECONDS)
 
     @asynccontextmanager

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 
 from ekiden.core.constraints import check_size, json_rule, quote
 from ekiden.router.chat.conversation import Tool
@@ -29,22 +30,17 @@ class AnswerGrammar:
         """In Lark. If it is `structured`, it refers to the grammar @content."""
         body, choice = "@content", expected.conversation.tool_choice
         if own := expected.format:
-            calls = self._calls(own, expected.conversation.callable_tools, choice.parallel and not choice.name)
+            calls = partial(self._calls, own, expected.conversation.callable_tools, choice.parallel and not choice.name)
             if choice.mode == "required":
-                body = calls
+                body = calls()
             elif structured or own.is_bare:
-                body = f"({calls} | {body if structured else '/[^{](?s:.*)/'})"
+                body = f"({calls()} | {body if structured else '/[^{](?s:.*)/'})"
             else:
-                body = self._text_and_calls(own, expected)
+                body = f"({self._without(own.opener)} | {self._until(own.opener)} {calls(after=own.opener)})"
         if expected.stage is not Stage.CONTENT:
             reasoning = rf"{self._until(END_THINK)} /\n{{1,2}}/?"
             body = f"{reasoning if expected.stage is Stage.REASONING else f'({self._say(THINK)} {reasoning})?'} {body}"
         return "\n".join([f"start: {body}", *self._rules])
-
-    def _text_and_calls(self, own: ToolFormat, expected: Expectation) -> str:
-        tools, parallel = expected.conversation.callable_tools, expected.conversation.tool_choice.parallel
-        calls, text = self._calls(own, tools, parallel, after=own.opener), self._without(own.opener)
-        return f"({text} | {self._until(own.opener)} {calls})"
 
     def _calls(self, own: ToolFormat, tools: list[Tool], parallel: bool, after: str = "") -> str:
         """`after` is as much of their start as has been written."""

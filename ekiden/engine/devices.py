@@ -1,5 +1,6 @@
 """The devices of this machine, and how much memory they have."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,9 @@ import triton
 from ekiden.core.errors import StartupError
 
 # Raise it with any change to the bits that a kernel or the sampler gives.
-_NUMERICS_VERSION = 3
+_NUMERICS_VERSION = 4
+# oneDNN and PyTorch each keep a kernel for every shape of product. Their default of 1,024 takes hundreds of MiB.
+_KERNEL_CACHES, _CACHED_KERNELS = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), 32
 # The limit, the usage, the statistics, and the line in them for file cache that can be dropped: cgroup v2, then v1.
 _CGROUP_FILES = (
     ("memory.max", "memory.current", "memory.stat", ("active_file", "inactive_file")),
@@ -50,6 +53,9 @@ def use_device(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.cuda.set_stream(torch.cuda.Stream())
+    else:
+        for name in _KERNEL_CACHES:
+            os.environ.setdefault(name, str(_CACHED_KERNELS))
 
 
 def device_memory(device: torch.device) -> Memory:

@@ -1,4 +1,6 @@
 import gc
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -65,6 +67,19 @@ def test_shutting_down_returns_the_memory(model, settings, device):
         pool = llm._engine.plan.budget.pool_bytes
         assert used() - before > 0.9 * pool
     assert used() - before < 0.2 * pool
+
+
+def test_on_a_cpu_steps_of_ever_new_sizes_take_no_more_memory(tiny):
+    program = f"""
+import psutil, ekiden
+with ekiden.LLM({str(tiny)!r}, device="cpu", memory="700MiB", prefix_cache=False) as llm:
+    for lengths in range(150, 130, -1), range(1, 130):
+        for length in lengths:
+            llm.generate([0] * length, ekiden.SamplingParams(max_tokens=1), progress=False)
+        print(psutil.Process().memory_info().rss)
+"""  # The libraries' caches are sized once in a process.
+    before, after = map(int, subprocess.check_output([sys.executable, "-c", program]).split())
+    assert after - before < 16 * 2**20
 
 
 @pytest.mark.gpu

@@ -85,13 +85,14 @@ class DecodeLink(WorkerLink):
     def abandon(self) -> None:
         super().abandon()
         self._gone = True
+        self._unsent.set()
         listeners, self._listeners = self._listeners, {}
         for id_, listener in listeners.items():
             listener.on_end("worker_lost" if self.died and id_ not in self._submits else "handed_over")
 
     async def _commands(self) -> AsyncIterator[Commands]:
-        while True:
-            await self._unsent.wait()
+        # gRPC does not cancel the task that reads these when the call fails.
+        while await self._unsent.wait() and not self._gone:
             commands, size = Commands(cancels=self._cancels, acknowledged=self._acknowledged), 0
             self._cancels, self._acknowledged = [], False
             while self._submits and size < _MESSAGE_BYTES:

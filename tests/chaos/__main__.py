@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import json
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from tests.vision import write_vision_checkpoint
 KINDS = ["kill", "kill", "kill", "terminate", "pause", "freeze"]
 NETWORK_KINDS = ["unplug", "partition"]
 CLIENTS, FAULTS_AT_ONCE, LONGEST_SECONDS = 12, 2, 3 * 3600
+FLAT_MIB = 16
 
 
 async def disturb(fleet, faults, rng, kinds, count, done):
@@ -106,7 +108,8 @@ async def run(options, fleet, session):
         assert 0 < read < decode.host.received_bytes(), "blocks have gone around the network"
     report["seconds of pause after a kill"] = round(await pause_after_a_kill(fleet, session, bodies[0]), 2)
     print(json.dumps(report, indent=1))
-    assert not [member for member in fleet.having("router", *ROLES) if "Traceback" in member.log.read_text()]
+    assert not [one for one in fleet.having("router", *ROLES) if re.search("Traceback|Task was", one.log.read_text())]
+    assert all(max(sizes) - sizes[0] <= FLAT_MIB for sizes in report["MiB"].values()), "memory has grown"
     return 1 if load.problems else 0
 
 

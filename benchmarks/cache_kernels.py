@@ -24,9 +24,9 @@ on_gpu = partial(torch.as_tensor, dtype=torch.int32, device="cuda")
 def latent_attention(length: int, sparse: bool) -> float:
     """Seconds for a layer. Sparse attention includes its indexer."""
     blocks, rows = BATCH * length // 64, np.arange(BATCH)
-    layers = [
-        LatentPages(*(noise(blocks, 64, width) for width in (LATENT, ROTARY, INDEX_WIDTH))) for _ in range(LAYERS)
-    ]
+    widths = [64 * width for width in (LATENT, ROTARY, INDEX_WIDTH)]
+    pools = (noise(blocks, sum(widths)).split(widths, dim=1) for _ in range(LAYERS))
+    layers = [LatentPages(*(part.unflatten(1, (64, -1)) for part in pool)) for pool in pools]
     places = TokenPlaces(on_gpu(torch.randperm(blocks).view(BATCH, -1)), on_gpu(rows), on_gpu([length - 1] * BATCH), 64)
     parts, first_parts = map(on_gpu, list_parts(rows, np.full(BATCH, (TOP_K if sparse else length) - 1)))
     plan = GpuAttentionPlan(parts, first_parts, parts[:0], torch.empty(len(parts), HEADS, LATENT + 4, device="cuda"))

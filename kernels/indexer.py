@@ -49,7 +49,7 @@ def select_triton(
             keys.stride(0), places.page_size, longest, heads, width, top_k,
             max(16, triton.next_power_of_2(heads)), max(16, triton.next_power_of_2(width)), **options,
         )  # fmt: skip
-        _select[(count,)](scores, places.positions, selection, first, longest, top_k, 4096, num_warps=8, **options)
+        _select[(count,)](scores, places.positions, selection, first, longest, top_k, 8192, num_warps=16, **options)
     return selection
 
 
@@ -89,6 +89,13 @@ def _score(
             tl.store(scores + tl.program_id(0).to(tl.int64) * LONGEST + index * PAGE + slot, ordered_bits(total))
 
 
+@triton.jit
+def _load_scores(own: tl.tensor, start: int, length: int, TILE: tl.constexpr) -> tl.tensor:
+    at = start + tl.arange(0, TILE)
+    # With a mask that is the same for 16 neighbours, a thread loads several at once.
+    return tl.where(at < length, tl.load(own + at, at < tl.cdiv(length, 16) * 16), -(2**31))
+
+
 @triton.jit(do_not_specialize=["first"])
 def _select(
     scores: tl.tensor,
@@ -100,9 +107,9 @@ def _select(
     TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Finds the least chosen score a byte at a time, then lists those above it and the first that equal it."""
+    """Finds the least chosen score by bisection, then lists those above it and the first that equal it."""
     token, own = (first + tl.program_id(0)).to(tl.int64), scores + tl.program_id(0).to(tl.int64) * LONGEST
-    listed, digit = selection + token * TOP_K, tl.arange(0, 256)
+    listed = selection + token * TOP_K
     await_inputs(OVERLAP)
     length = tl.load(positions + token) + 1
     if length <= TOP_K:
@@ -111,20 +118,29 @@ def _select(
                 listed + start + tl.arange(0, TILE), start + tl.arange(0, TILE), start + tl.arange(0, TILE) < TOP_K
             )
     else:
-        least, wanted = tl.zeros((), tl.int64), tl.full((), TOP_K, tl.int32)
-        for byte in tl.static_range(3, -1, -1):
-            counts = tl.zeros((256,), tl.int32)
+        # `reached` scores, TOP_K or more, reach `least`. `above` scores, fewer than TOP_K, reach `least + 2 * step`.
+        least, step = tl.full((), -(2**31), tl.int64), tl.full((), 2**31, tl.int64)
+        reached, above = length, tl.zeros((), tl.int32)
+        while (step > 0) & (reached > TOP_K):
+            reach = tl.zeros((TILE,), tl.int32)
             for start in range(0, length, TILE):
-                at = start + tl.arange(0, TILE)
-                leading = (tl.load(own + at, at < length, other=0).to(tl.int64) + 2**31) >> 8 * byte
-                counts += tl.histogram((leading & 255).to(tl.int32), 256, (at < length) & (leading >> 8 == least))
-            found = tl.max(tl.where(tl.cumsum(counts, reverse=True) >= wanted, digit, 0))
-            least, wanted = least * 256 + found, wanted - tl.sum(tl.where(digit > found, counts, 0))
-        filled = tl.zeros((), tl.int32)
+                reach += (_load_scores(own, start, length, TILE) >= (least + step).to(tl.int32)).to(tl.int32)
+            count = tl.sum(reach)
+            if count >= TOP_K:
+                least, reached = least + step, count
+            else:
+                above = count
+            step >>= 1
+        filled, wanted = tl.zeros((), tl.int32), tl.where(reached > TOP_K, TOP_K - above, TOP_K)
         for start in range(0, length, TILE):
+            score = _load_scores(own, start, length, TILE)
             at = start + tl.arange(0, TILE)
-            score = tl.where(at < length, tl.load(own + at, at < length, other=0).to(tl.int64) + 2**31, -1)
-            tied = (score == least).to(tl.int32)
-            chosen = ((score > least) | ((tied > 0) & (tl.cumsum(tied) <= wanted))).to(tl.int32)
-            tl.store(listed + filled + tl.cumsum(chosen) - 1, at, chosen > 0)
-            filled, wanted = filled + tl.sum(chosen), wanted - tl.sum(tied)
+            # One scan counts both the higher scores, in the low half of a word, and the tied ones.
+            marks = tl.where(
+                score > least.to(tl.int32), 1, tl.where((score == least.to(tl.int32)) & (at < length), 2**16, 0)
+            )
+            so_far, total = tl.cumsum(marks), tl.sum(marks)
+            place = filled + (so_far & 0xFFFF) + tl.minimum(so_far >> 16, wanted) - 1
+            tl.store(listed + place, at, (marks == 1) | ((marks > 1) & (so_far >> 16 <= wanted)))
+            taken = tl.minimum(total >> 16, wanted)
+            filled, wanted = filled + (total & 0xFFFF) + taken, wanted - taken

@@ -70,8 +70,8 @@ def attend_latents_triton(
         _attend[triton.cdiv(heads, _HEAD_ROWS), programs](
             *queries[:2], pages.latents, pages.rotary, places.block_table, places.rows, lasts, selection, parts,
             plan.first_parts, plan.partials, out, split, shape, *rotary.stride()[:2], rotary.shape[2], top_k,
-            _HEAD_ROWS, 64 if out.itemsize == 2 else 16, max(16, triton.next_power_of_2(rotary.shape[2])),
-            num_warps=8, num_stages=2, **options,
+            _HEAD_ROWS, 32 if out.itemsize == 2 else 16, max(16, triton.next_power_of_2(rotary.shape[2])),
+            num_warps=4, num_stages=4 if top_k else 3, **options,
         )  # fmt: skip
 
     if split:
@@ -98,14 +98,17 @@ def _attend_segment(
     lane, rotary_lane = tl.arange(0, SHAPE.tile_width)[None, :], tl.arange(0, queries[1].shape[1])[None, :]
     weighted, peak, total = empty_state(queries[0].shape[0], SHAPE.tile_width)
     for first in range(start, tl.minimum(start + SEGMENT, length), KEYS):
-        position = first + tl.arange(0, KEYS)
-        present = position < length
-        if listed is not None:
-            position = tl.load(listed + position, present, other=0)
-        page = tl.load(blocks + position // SHAPE.page, present, other=0).to(tl.int64)[:, None] * SHAPE.block_stride
-        slot, inside = (position % SHAPE.page)[:, None], present[:, None]
-        values = tl.load(latents + page + slot * SHAPE.width + lane, inside & (lane < SHAPE.width), other=0.0)
-        turned = tl.load(rotary + page + slot * ROTARY + rotary_lane, inside & (rotary_lane < ROTARY), other=0.0)
+        present = first + tl.arange(0, KEYS) < length
+        # What lies past the end weighs nothing, and is finite: a block is zeroed, and a list repeats its last key.
+        if listed is None:
+            page = tl.load(blocks + first // SHAPE.page).to(tl.int64) * SHAPE.block_stride
+            slot = first % SHAPE.page + tl.arange(0, KEYS)[:, None]
+        else:
+            position = tl.load(listed + tl.minimum(first + tl.arange(0, KEYS), length - 1)).to(tl.uint32)
+            page = tl.load(blocks + position // SHAPE.page).to(tl.int64)[:, None] * SHAPE.block_stride
+            slot = (position % SHAPE.page).to(tl.int32)[:, None]
+        values = tl.load(latents + page + (slot * SHAPE.width + lane), lane < SHAPE.width, other=0.0)
+        turned = tl.load(rotary + page + (slot * ROTARY + rotary_lane), rotary_lane < ROTARY, other=0.0)
         scores = tl.dot(queries[1], turned.T, tl.dot(queries[0], values.T, input_precision="ieee"), "ieee")
         scores = tl.where(present[None, :], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SHAPE.scale)

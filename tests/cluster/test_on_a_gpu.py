@@ -89,15 +89,16 @@ def test_killed_workers_change_no_stream_and_leave_no_memory_behind(expected, ch
             used.append(used_bytes())
             if life < 5:
                 kill(*cluster.workers("prefill"))
+        print("MiB in use in each life of the prefill worker:", [one >> 20 for one in used])
         assert max(used) - used[0] < 2**28
         cluster.assert_idle()
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3-layers", "glm-layers", "nemotron-h-layers"])
 def test_other_kinds_of_cache_keep_their_bits_under_load_and_from_the_prefix_cache(checkpoint, tmp_path, name):
-    with LLM(checkpoint(name), memory="16GiB", eager=True, prefix_cache=False) as llm:
+    with LLM(checkpoint(name), memory="10GiB", eager=True, prefix_cache=False) as llm:
         alone = [bits_in_process(llm, prompt, **FIELDS) for prompt in PROMPTS]
-    with served(checkpoint(name), tmp_path, "--memory", "16GiB", device="cuda") as cluster:
+    with served(checkpoint(name), tmp_path, "--memory", "10GiB", device="cuda") as cluster:
         for _ in range(2):
             with ThreadPoolExecutor(len(PROMPTS)) as clients:
                 assert list(clients.map(lambda prompt: ask(cluster, prompt), PROMPTS)) == alone

@@ -47,7 +47,7 @@ def test_in_bfloat16_the_error_is_at_most_twice_that_of_transformers(checkpoint,
         model,
         device=device,
         dtype="bfloat16",
-        memory="700MiB" if device == "cpu" else "16GiB",
+        memory="700MiB" if device == "cpu" else "7GiB",
         max_step_tokens=200,
         max_requests=16,
     ) as llm:

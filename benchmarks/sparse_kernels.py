@@ -10,7 +10,7 @@ from ekiden.kernels.general_matmul import general_matmul
 from ekiden.kernels.latent_tail import add_projection
 from ekiden.kernels.matmul import FEW_ROWS, library_rows, matmul
 from ekiden.kernels.norm import add_norm
-from ekiden.kernels.quantized import Matrix, Quantized
+from ekiden.kernels.quantized import Matrix, Quantized, spread
 from ekiden.kernels.routing import choose_experts, combine, list_visits
 
 # Each measurement goes through this many layers' weights, so that the L2 cache does not hold them.
@@ -24,7 +24,7 @@ def matrix(form: str, rows: int, depth: int) -> Matrix:
     scales = torch.full((rows, 1), depth**-0.5, device="cuda")
     if form == "nvfp4":
         codes = torch.randint(256, (rows, depth // 2), dtype=torch.uint8, device="cuda")
-        return Quantized(codes, noise(rows, depth // 16).abs().to(torch.float8_e4m3fn), scales)
+        return Quantized(spread(codes), noise(rows, depth // 16).abs().to(torch.float8_e4m3fn), scales)
     values = noise(rows, depth)
     return Quantized(values.to(torch.float8_e4m3fn), None, scales) if form == "fp8" else values * depth**-0.5
 

@@ -11,9 +11,10 @@ from typing import Any, Literal
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ekiden.kernels.activation import gate_torch, gated
-from ekiden.kernels.launch import await_inputs, launch_options
+from ekiden.kernels.launch import await_inputs, await_product, launch_options
 from ekiden.kernels.matmul import Tile
 from ekiden.kernels.quantized import FP8_BLOCK, NVFP4_SHORTFALL, Matrix, Quantized, unpack_nvfp4
 from ekiden.kernels.routing import Routes
@@ -22,16 +23,13 @@ Form = Literal["plain", "fp8", "nvfp4"]
 _BYTES_PER_WEIGHT = {"plain": 2, "fp8": 1, "nvfp4": 0.5}
 _FP8_BLOCK = tl.constexpr(FP8_BLOCK)
 # The greatest mean count of an expert's rows for each height of tile but the last.
-ROW_CLASSES = 16, 64
-# For plain weights, and for quantised ones.
-TILES = (
-    (Tile(16, 64, 128, warps=4, stages=4), Tile(64, 64, 128, warps=4, stages=3), Tile(128, 128, 64, warps=8, stages=3)),
-    (
-        Tile(16, 64, 256, warps=4, stages=4),
-        Tile(64, 64, 128, warps=4, stages=4),
-        Tile(128, 128, 128, warps=8, stages=3),
-    ),
-)
+ROW_CLASSES = 16, 64, 512
+# Rows, columns, depth, warps and stages. Quantised tiles are small, so that one unpacks while another multiplies.
+TILES = {
+    "plain": ((16, 64, 128, 4, 4), (64, 64, 128, 4, 3), (128, 128, 64, 8, 3), (128, 128, 64, 8, 3)),
+    "fp8": ((16, 64, 256, 4, 3), (64, 64, 128, 4, 4), (128, 64, 128, 4, 3), (256, 64, 64, 4, 3)),
+    "nvfp4": ((16, 64, 256, 4, 4), (64, 64, 256, 4, 3), (128, 64, 128, 4, 3), (256, 64, 64, 4, 3)),
+}
 
 
 @cache
@@ -40,7 +38,7 @@ def choose_tile(height: int, form: Form, item_bytes: int, device: torch.device) 
     if device.type != "cuda" or item_bytes == 4:
         return Tile(16, 32, 64, warps=4, stages=1)
     gpu: Any = torch.cuda.get_device_properties(device)
-    tile = TILES[form != "plain"][height]
+    tile = Tile(*TILES[form][height])
     stage_bytes = (tile.rows * item_bytes + tile.columns * _BYTES_PER_WEIGHT[form]) * tile.depth
     room = gpu.shared_memory_per_block_optin - tile.rows * tile.columns * item_bytes
     return tile._replace(stages=max(1, min(tile.stages, int(room // stage_bytes))))
@@ -51,10 +49,9 @@ def general_matmul(
 ) -> torch.Tensor:
     """With `routes`, `weight` holds the experts end to end, and the result has a row for each visit.
 
-    `x` then has a row for each token, or one for each visit.
+    `x` then has a row for each token, or one for each visit. NVFP4 codes must be `spread`.
     """
-    experts, tokens = routes.visits.shape if routes else (1, len(x))
-    top_k = routes.top_k if routes else 1
+    experts, (tokens, top_k) = (routes.experts, routes.ids.shape) if routes else (1, (len(x), 1))
     visits, columns, depth = tokens * top_k, weight.shape[0] // experts, weight.shape[1]
     codes, groups, scales, divides, form = _operands(weight)
     height = sum(visits > most * experts for most in ROW_CLASSES) if height is None else height
@@ -62,10 +59,13 @@ def general_matmul(
     out = x.new_empty(visits, columns // 2 if gating else columns)
     # Each expert may end on a tile that it does not fill.
     row_tiles = min(visits, (visits + experts * (tile.rows - 1)) // tile.rows)
+    # Many rows that lie together go by the copy engine, which leaves the threads to unpack.
+    described = not routes and height > 0 and depth * x.itemsize % 16 == 0
     _general_matmul[(row_tiles * triton.cdiv(columns, tile.columns),)](
-        x, codes, groups, scales, routes and routes.visits, routes and routes.counts, out, tokens, visits // len(x),
+        TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]) if described else x, codes, groups, scales,
+        routes and routes.ids, routes and routes.visits, routes and routes.counts, out, tokens, visits // len(x),
         columns, depth, experts, triton.next_power_of_2(experts), codes.stride(0),
-        0 if groups is None else groups.stride(0), form, divides, gating, *tile[:3],
+        0 if groups is None else groups.stride(0), form, divides, gating, *tile[:3], described,
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(x.device),
     )  # fmt: skip
     return out
@@ -78,11 +78,14 @@ def kernel_is_sound(
 
     With `routes`, the first visit must be to the first expert. The input has a row for each token, or each visit.
     """
-    experts, tokens = routes.visits.shape if routes else (1, ROW_CLASSES[0])
-    rows, (columns, depth) = tokens * routes.top_k if routes and not by_token else tokens, weight.shape
+    experts, tokens = (routes.experts, len(routes.ids)) if routes else (1, ROW_CLASSES[0])
+    rows, (columns, depth) = routes.ids.numel() if routes and not by_token else tokens, weight.shape
     device = (weight.codes if isinstance(weight, Quantized) else weight).device
     x = torch.randn(rows, depth, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     first, *others = (general_matmul(x, weight, gating, routes, height) for height in range(len(ROW_CLASSES) + 1))
+    if routes:
+        alone = general_matmul(x[: rows // tokens], weight, gating, Routes(routes.ids[:1], experts))
+        others.append(torch.cat([alone, first[len(alone) :]]))
     count = min(64, first.shape[1])
     parts = [weight[start : start + count] for start in ((0, columns // experts // 2) if gating else (0,))]
     values = torch.cat([part.unpack() if isinstance(part, Quantized) else part.float() for part in parts])
@@ -98,7 +101,9 @@ def _operands(weight: Matrix) -> tuple[torch.Tensor, torch.Tensor | None, torch.
     if not weight.is_nvfp4:
         return weight.codes, weight.group_scales, weight.row_scales, False, "fp8"
     assert weight.group_scales is not None
-    return weight.codes, weight.group_scales.view(torch.uint8), weight.row_scales, weight.divides, "nvfp4"
+    rows, stride = len(weight.codes), weight.group_scales.stride(0)  # The padding of a row completes its last word.
+    scales = weight.group_scales.as_strided((rows, stride), (stride, 1)).view(torch.int32)
+    return weight.codes, scales, weight.row_scales, weight.divides, "nvfp4"
 
 
 @triton.jit
@@ -125,15 +130,17 @@ def _load_weights(
 ) -> tl.tensor:
     """[columns, TILE_DEPTH], with all but the row scales applied."""
     if FORM == "nvfp4":
-        pairs = _load_columns(codes, start // 2, TILE_DEPTH // 2, DEPTH // 2)
-        scales = _load_columns(groups, start // 16, TILE_DEPTH // 16, DEPTH // 16)
-        weights = unpack_nvfp4(pairs, scales, DTYPE, HOPPER)
+        words = _load_columns(codes, start // 8, TILE_DEPTH // 8, (DEPTH + 31) // 32 * 4)
+        scales = _load_columns(groups, start // 64, TILE_DEPTH // 64, (DEPTH + 63) // 64)
+        weights = unpack_nvfp4(words, scales, DTYPE, HOPPER)
     else:
         weights = _load_columns(codes, start, TILE_DEPTH, DEPTH)
+        if FORM == "fp8":  # Straight to bfloat16, it would go through a slow unit, a value at a time.
+            weights = weights.to(tl.float32)
         if groups is not None:
             blocks: tl.constexpr = (TILE_DEPTH + _FP8_BLOCK - 1) // _FP8_BLOCK
             scales = _load_columns(groups, start // _FP8_BLOCK, blocks, (DEPTH + _FP8_BLOCK - 1) // _FP8_BLOCK)
-            by_block = weights.to(tl.float32).reshape(codes.shape[0], blocks, TILE_DEPTH // blocks)
+            by_block = weights.reshape(codes.shape[0], blocks, TILE_DEPTH // blocks)
             weights = (by_block * scales[:, :, None]).reshape(codes.shape[0], TILE_DEPTH)
     return weights.to(DTYPE)
 
@@ -144,6 +151,7 @@ def _general_matmul(
     codes: tl.tensor,
     groups: tl.tensor,
     scales: tl.tensor,
+    ids: tl.tensor,
     visits: tl.tensor,
     counts: tl.tensor,
     out: tl.tensor,
@@ -161,6 +169,7 @@ def _general_matmul(
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
+    DESCRIBED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     across: tl.constexpr = (COLUMNS + TILE_COLUMNS - 1) // TILE_COLUMNS
@@ -176,7 +185,10 @@ def _general_matmul(
         if expert >= EXPERTS:
             return
         count = tl.load(counts + expert)
-    row = row_tile * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    first = row_tile * TILE_ROWS
+    if ids is not None and counts is None:
+        expert, first, count = tl.load(ids + row_tile), row_tile, row_tile + 1
+    row = first + tl.arange(0, TILE_ROWS)[:, None]
     present = row < count
     if counts is not None:
         row = tl.load(visits + expert * tokens + row, present, other=0)
@@ -186,18 +198,21 @@ def _general_matmul(
     if GATING:  # Put each gate beside its value.
         column = column // 2 + column % 2 * (COLUMNS // 2)
     column = (expert * COLUMNS + column).to(tl.int64)
-    inputs, own_codes = x + row // VISITS_PER_ROW * DEPTH, codes + column[:, None] * CODES_STRIDE
+    inputs, own_codes = None if DESCRIBED else x + row // VISITS_PER_ROW * DEPTH, codes + column[:, None] * CODES_STRIDE
     own_groups = None if groups is None else groups + column[:, None] * GROUPS_STRIDE
     total = tl.zeros((TILE_ROWS, TILE_COLUMNS) if FORM == "plain" else (TILE_COLUMNS, TILE_ROWS), tl.float32)
     for step in range((DEPTH + TILE_DEPTH - 1) // TILE_DEPTH):
-        values = _load_columns(inputs, step * TILE_DEPTH, TILE_DEPTH, DEPTH, present)
+        if DESCRIBED:
+            values = x.load([first, step * TILE_DEPTH])
+        else:
+            values = _load_columns(inputs, step * TILE_DEPTH, TILE_DEPTH, DEPTH, present)
         weights = _load_weights(
             own_codes, own_groups, step * TILE_DEPTH, DEPTH, TILE_DEPTH, FORM, values.dtype, OVERLAP
         )
         if FORM == "plain":
             total = tl.dot(values, weights.T, total, input_precision="ieee")
         else:
-            total = tl.dot(weights, values.T, total, input_precision="ieee")
+            total = await_product(tl.dot(weights, values.T, total, input_precision="ieee"), OVERLAP)
     if FORM != "plain":
         total = total.T
 

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ekiden.kernels.launch import await_inputs, launch_options
+from ekiden.kernels.launch import await_inputs, await_product, launch_options
 from ekiden.kernels.matmul import FEW_ROWS, Tile, matmul_torch
 from ekiden.kernels.norm import norm_torch
 
@@ -69,7 +69,7 @@ def _add_projection(
         if gain is not None:
             squares = tl.dot(x, x.T, squares, input_precision="ieee")
             x *= tl.load(gain + depth, depth < DEPTH, other=0.0)[None, :]
-        total = tl.dot(x, tile, total, input_precision="ieee")
+        total = await_product(tl.dot(x, tile, total, input_precision="ieee"), OVERLAP)
     if gain is not None:
         own = tl.sum(tl.where(lane[:, None] == lane[None, :], squares, 0.0), axis=1)
         total *= tl.rsqrt(own / DEPTH + EPS)[:, None]

@@ -1,4 +1,4 @@
-"""What the kernels share about being launched: staging their inputs, and overlapping their start-up."""
+"""What the kernels share about being launched: staging their inputs, and what may overlap."""
 
 from functools import cache
 from typing import Any
@@ -33,3 +33,12 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def await_product(total: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
+    """For a loop that computes its product's left operand, and leaves the running sum alone.
+
+    Triton 3.6 would put the next operand into registers that the last product still reads. Any use makes it wait.
+    """
+    return tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, False, 1) if HOPPER else total

@@ -94,6 +94,8 @@ def choose_tile(rows: int, columns: int, item_bytes: int, device: torch.device) 
         tile = Tile(16, 64, 128, warps=4, stages=3) if rows <= 16 else Tile(64, 128, 64, warps=4, stages=3)
     elif share > 32:
         tile = Tile(16, 64, 128, warps=4, stages=6) if rows <= 16 else Tile(64, 32, 128, warps=4, stages=4)
+    elif share < 4 and rows <= 16:
+        tile = Tile(16, 16, 512, warps=2, stages=5)
     else:
         tile = Tile(16, 32, 256, warps=4, stages=6) if rows <= 16 else Tile(64, 32, 128, warps=4, stages=6)
     stage_bytes = (tile.rows + tile.columns) * tile.depth * item_bytes

@@ -12,21 +12,22 @@ E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # Bit 3 of a code is its sign.
 # The kernel's NVFP4 values are smaller by this factor, as the whole one would overflow.
 NVFP4_SHORTFALL = tl.constexpr(256.0)
 
+# On a GPU, NVFP4 codes are spread over words, so that a thread loads just the ones that its matrix instructions take.
+# Of each 32 columns, word t holds the pairs t, t + 4, t + 8 and t + 12, with the even column in its low half.
+SPREAD_COLUMNS = 32
+# The bit of a half at which each of those pairs has its magnitude, and its sign. bfloat16 wants them at 6 and 15.
+_MAGNITUDES, _SIGNS = tl.constexpr((6, 3, 0, 9)), tl.constexpr((15, 12, 14, 13))
+
 # In bfloat16 the compiler would work on half a register at a time. These do the same on pairs.
-# A scale's byte becomes two copies of it times 2^-120, and then times 2^118.
+_MULTIPLY = tl.constexpr("mul.bf16x2 $0, $1, $2;")
+# A pair of scales, each times 2^-120, becomes them times 2^118. Each comes out as two copies.
 _FACTORS = tl.constexpr("""{
     .reg .b32 pair, first, second;
+    .reg .b16 low, high;
     mov.b32 first, 0x7B807B80; mov.b32 second, 0x7A807A80;
-    mul.lo.u32 pair, $1, 0x100010;
-    mul.bf16x2 pair, pair, first;
-    mul.bf16x2 $0, pair, second;
-}""")
-# A byte's codes go to the halves of a word, and each is copied to both its sign and its exponent.
-_PAIR = tl.constexpr("""{
-    .reg .b32 pair;
-    mul.lo.u32 pair, $1, 0x1001; and.b32 pair, pair, 0x000F000F;
-    mul.lo.u32 pair, pair, 0x1040; and.b32 pair, pair, 0x81C081C0;
-    mul.bf16x2 $0, pair, $2;
+    mul.bf16x2 pair, $2, first;
+    mul.bf16x2 pair, pair, second;
+    mov.b32 {low, high}, pair; mov.b32 $0, {low, low}; mov.b32 $1, {high, high};
 }""")
 
 
@@ -34,18 +35,20 @@ _PAIR = tl.constexpr("""{
 class Quantized:
     """A matrix whose values are code * group scale * row scale."""
 
-    codes: torch.Tensor  # uint8 with an even column in each low nibble, or FP8.
+    codes: torch.Tensor  # FP8, or NVFP4: uint8 with an even column in each low nibble, or `spread` over int32.
     group_scales: torch.Tensor | None  # FP8 for each 16 columns of NVFP4, or float32 for each 128 of FP8.
     row_scales: torch.Tensor | None  # float32, [rows, 1]. Matrices that are joined each bring their own.
     divides: bool = False  # Whether the row scales divide instead.
 
     @property
     def is_nvfp4(self) -> bool:
-        return self.codes.dtype == torch.uint8
+        return not self.codes.is_floating_point()
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size([len(self.codes), self.codes.shape[1] * (2 if self.is_nvfp4 else 1)])
+        if self.group_scales is None or not self.is_nvfp4:
+            return self.codes.shape
+        return torch.Size([len(self.codes), NVFP4_GROUP * self.group_scales.shape[1]])
 
     def __getitem__(self, rows: slice) -> "Quantized":
         groups, own = (None if scales is None else scales[rows] for scales in (self.group_scales, self.row_scales))
@@ -53,7 +56,8 @@ class Quantized:
 
     def unpack(self) -> torch.Tensor:
         """The torch form, in float32."""
-        values = _look_up(self.codes, _byte_values(self.is_nvfp4, self.codes.device)).view(self.shape)
+        codes = _gather(self.codes)[:, : self.shape[1] // 2] if self.codes.dtype == torch.int32 else self.codes
+        values = _look_up(codes, _byte_values(self.is_nvfp4, codes.device)).view(self.shape)
         if self.group_scales is None:
             assert self.row_scales is not None
             return values.mul_(self.row_scales)
@@ -66,6 +70,25 @@ class Quantized:
 
 
 Matrix = torch.Tensor | Quantized
+
+
+def spread(codes: torch.Tensor) -> torch.Tensor:
+    """NVFP4 bytes as the kernel's words. Zeros fill the last four."""
+    pairs = torch.nn.functional.pad(codes, (0, -codes.shape[1] % (SPREAD_COLUMNS // 2))).unflatten(1, (-1, 4, 4))
+    words = torch.zeros_like(pairs[:, :, 0], dtype=torch.int32)
+    for own, magnitude, sign in zip(pairs.unbind(2), _MAGNITUDES.value, _SIGNS.value, strict=True):
+        halves = own.int() * 0x1001
+        words |= (halves & 0x70007) << magnitude | (halves & 0x80008) << sign - 3
+    return words.flatten(1)
+
+
+def _gather(words: torch.Tensor) -> torch.Tensor:
+    """Undoes `spread`."""
+    pairs = []
+    for magnitude, sign in zip(_MAGNITUDES.value, _SIGNS.value, strict=True):
+        halves = words >> magnitude & 0x70007 | words >> sign - 3 & 0x80008
+        pairs.append((halves | halves >> 12).to(torch.uint8).unflatten(1, (-1, 4)))
+    return torch.stack(pairs, dim=2).flatten(1)
 
 
 def _look_up(codes: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
@@ -83,24 +106,39 @@ def _byte_values(nvfp4: bool, device: torch.device) -> torch.Tensor:
 
 
 @triton.jit
-def unpack_nvfp4(codes: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:
-    """From the bytes of both, code * group scale / NVFP4_SHORTFALL, exactly.
+def unpack_nvfp4(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:
+    """From words of spread codes and of four scales, code * group scale / NVFP4_SHORTFALL, exactly.
 
     A small float's bits, put at the low end of a wider one's exponent, are its value times a power of two.
     """
-    rows: tl.constexpr = codes.shape[0]
-    groups: tl.constexpr = scales.shape[1]
+    rows: tl.constexpr = words.shape[0]
+    groups: tl.constexpr = 4 * scales.shape[1]
+    scale_pairs = tl.join(scales, scales >> 8).to(tl.uint32, bitcast=True) & 0xFF00FF
     if HOPPER and DTYPE.is_bf16():
-        factors = tl.inline_asm_elementwise(_FACTORS, "=r,r", [scales.to(tl.uint32)], tl.uint32, True, 1)
-        factors = factors[:, :, None].broadcast_to(rows, groups, 8).reshape(codes.shape)
-        pairs = tl.inline_asm_elementwise(_PAIR, "=r,r,r", [codes.to(tl.uint32), factors], tl.uint32, True, 1)
+        low, high = tl.inline_asm_elementwise(_FACTORS, "=r,=r,r", [scale_pairs << 4], (tl.uint32,) * 2, True, 1)
+        factors = tl.join(low, high).permute(0, 1, 3, 2).reshape(rows, groups, 1)
+        pairs = tl.inline_asm_elementwise(_MULTIPLY, "=r,r,r", [_pairs(words, 6), factors], tl.uint32, True, 1)
         values = _split_pairs(pairs, DTYPE)
     else:
-        pairs = codes.to(tl.uint32) * 0x1001 & 0x000F000F
-        values = _split_pairs((pairs << 12 & 0x80008000) | (pairs << 9 & 0x0E000E00), tl.float16)
-        factors = (scales.to(tl.uint16) << 7).to(tl.float16, bitcast=True) * tl.full((1, 1), 2.0**14, tl.float16)
-        values = values.reshape(rows, groups, 16) * factors[:, :, None]
+        factors = _split_pairs(scale_pairs << 7, tl.float16).permute(0, 1, 3, 2).reshape(rows, groups, 1, 1)
+        factors *= tl.full((), 2.0**14, tl.float16)
+        values = _split_pairs(_pairs(words, 9), tl.float16) * factors
     return values.reshape(rows, 16 * groups).to(DTYPE)
+
+
+@triton.jit
+def _pairs(words: tl.tensor, TO: tl.constexpr) -> tl.tensor:
+    """[rows, groups, 8] in the order of the columns, with each half's magnitude at bit TO and its sign on top."""
+    own = words.to(tl.uint32, bitcast=True).reshape(words.shape[0], words.shape[1] // 4, 4)
+    pairs = tl.join(tl.join(_pair(own, 0, TO), _pair(own, 2, TO)), tl.join(_pair(own, 1, TO), _pair(own, 3, TO)))
+    return pairs.permute(0, 1, 3, 4, 2).reshape(words.shape[0], words.shape[1] // 2, 8)
+
+
+@triton.jit
+def _pair(words: tl.tensor, INDEX: tl.constexpr, TO: tl.constexpr) -> tl.tensor:
+    shift: tl.constexpr = TO - _MAGNITUDES[INDEX]
+    magnitudes = words << shift if shift >= 0 else words >> -shift
+    return magnitudes & 0x70007 << TO | words << 15 - _SIGNS[INDEX] & 0x80008000
 
 
 @triton.jit

@@ -13,11 +13,15 @@ from ekiden.kernels.launch import await_inputs, launch_options
 
 
 class Routes(NamedTuple):
-    """A visit is one token's to one expert. Its index is token * top_k + the place among the token's choices."""
+    """A visit is one token's to one expert. Its index is token * top_k + the place among the token's choices.
 
-    visits: torch.Tensor  # [experts, tokens]: each expert's visits, then anything.
-    counts: torch.Tensor  # [experts]
-    top_k: int
+    Visits that are too few to share experts are not listed, and each gets a tile of its own.
+    """
+
+    ids: torch.Tensor  # [tokens, top_k]
+    experts: int
+    visits: torch.Tensor | None = None  # [experts, tokens]: each expert's visits, then anything.
+    counts: torch.Tensor | None = None  # [experts]
 
 
 class Groups(NamedTuple):
@@ -85,7 +89,9 @@ def choose_experts_triton(logits: torch.Tensor, top_k: int, normalize: bool) -> 
 
 def list_visits(ids: torch.Tensor, experts: int) -> Routes:
     tokens, top_k = ids.shape
-    routes = Routes(ids.new_empty(experts, tokens), ids.new_empty(experts), top_k)
+    if tokens == 1 or 8 * tokens * top_k <= experts:
+        return Routes(ids, experts)
+    routes = Routes(ids, experts, ids.new_empty(experts, tokens), ids.new_empty(experts))
     _list_visits[(experts,)](ids, routes.visits, routes.counts, tokens, top_k, 512, **launch_options(ids.device))
     return routes
 
@@ -119,12 +125,12 @@ def _take_best(
     scores: tl.tensor, ids: tl.tensor, allowed: tl.tensor, COUNT: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
     """[TILE], with the ids of the best in order. They are valid and distinct even beside NaN."""
-    keys = tl.where(allowed, (ordered_bits(scores).to(tl.int64) << 16) + (0xFFFF - ids), -(2**62))
+    keys, ids = tl.where(allowed, ordered_bits(scores), -(2**31)), tl.where(allowed, ids, 2**31 - 1)
     chosen = tl.zeros((TILE,), tl.int32)
-    for index in tl.static_range(COUNT):
-        best = tl.max(keys)
-        keys = tl.where(keys == best, -(2**62), keys)
-        chosen = tl.where(tl.arange(0, TILE) == index, 0xFFFF - (best & 0xFFFF).to(tl.int32), chosen)
+    for index in range(COUNT):
+        best = tl.min(tl.where(keys == tl.max(keys), ids, 2**31 - 1))
+        keys = tl.where(ids == best, -(2**31), keys)
+        chosen = tl.where(tl.arange(0, TILE) == index, best, chosen)
     return chosen
 
 

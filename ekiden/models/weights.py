@@ -14,6 +14,7 @@ from ekiden.cache.layout import round_up
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
 from ekiden.core.progress import Progress
+from ekiden.kernels.quantized import SPREAD_COLUMNS, spread
 from ekiden.models.formats import Formats
 from ekiden.models.parts import Part, Shape, open_tensors
 from ekiden.parallel.ranks import Ranks
@@ -67,11 +68,12 @@ class Weights:
     ) -> torch.Tensor:
         """The checkpoint's tensors of these names, joined along their first dimension.
 
-        With `aligned_rows`, each row starts at a multiple of 8 values.
+        With `aligned_rows`, each row starts at a multiple of 8 values. Bytes are NVFP4 codes, which a GPU spreads.
         """
         own = {name: part if isinstance(part, Part) else Part(part) for name, part in parts.items()}
         dtype, shapes = dtype or self.dtype, [part.kept_shape for part in own.values()]
-        row_stride = round_up(math.prod(shapes[0][1:]), 8 if aligned_rows else 1)
+        unit = SPREAD_COLUMNS // 2 if dtype is torch.uint8 else 8 if aligned_rows else 1
+        row_stride = round_up(math.prod(shapes[0][1:]), unit)
         start = end = self.nbytes
         for name, shape in zip(own, shapes, strict=True):
             self._places[name] = _Place(end, shape, row_stride, dtype)
@@ -114,12 +116,14 @@ class Weights:
                 for name, stored in files.items():
                     if stored.path == path:
                         values = self._parts[name].read(file, stored.name)
+                        values = spread(values.to(device)) if values.dtype is torch.uint8 else values
                         self._view(memory, self._places[name])[: len(values)] = values
                         progress.update()
 
         with Progress(desc=_LOADING, total=len(files)) as progress, ThreadPoolExecutor(8) as threads:
             list(threads.map(load_file, {stored.path for stored in files.values()}))
         torch.cuda.synchronize(device)
+        torch.cuda.empty_cache()
         return memory
 
     def _fetch(self, names: list[str], place: _Place) -> torch.Tensor:
@@ -127,6 +131,8 @@ class Weights:
 
     def _view(self, memory: torch.Tensor, place: _Place) -> torch.Tensor:
         rows = memory[place.offset :][: place.shape[0] * place.row_stride * place.dtype.itemsize].view(place.dtype)
+        if place.dtype is torch.uint8:
+            return rows.view(-1, place.row_stride).view(torch.int32)
         return rows.view(-1, place.row_stride)[:, : math.prod(place.shape[1:])].view(place.shape)
 
 

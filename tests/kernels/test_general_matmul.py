@@ -1,11 +1,13 @@
 """Products on quantised weights and on experts, and the routing around them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from ekiden.kernels import routing
 from ekiden.kernels.general_matmul import general_matmul, kernel_is_sound
-from ekiden.kernels.quantized import Quantized
+from ekiden.kernels.quantized import Quantized, spread
 from tests.matrices import FORMS, random_matrix
 
 
@@ -15,6 +17,13 @@ def exactly(x, weight, gating=False):
         gates, values = product.chunk(2, dim=1)
         return torch.nn.functional.silu(gates) * values
     return product
+
+
+@pytest.mark.parametrize("depth", [16, 48, 64])
+def test_spread_codes_unpack_to_the_same_values(depth):
+    weight = random_matrix("nvfp4", 5, depth, torch.float32, "cpu")
+    codes = torch.randint(256, (5, depth // 2), dtype=torch.uint8)
+    assert torch.equal(replace(weight, codes=spread(codes)).unpack(), replace(weight, codes=codes).unpack())
 
 
 def test_the_codes_of_nvfp4():
@@ -34,7 +43,8 @@ def test_every_code_times_every_scale_is_exact_in_the_kernel(device, half):
     codes = (nibbles[::2] + 16 * nibbles[1::2]).to(torch.uint8).repeat(127, 1)
     scales = torch.arange(127, dtype=torch.uint8, device=device)[:, None].repeat(1, 8).view(torch.float8_e4m3fn)
     weight = Quantized(codes, scales, torch.ones(127, 1, device=device))
-    assert torch.equal(general_matmul(torch.eye(128, dtype=half, device=device), weight).float(), weight.unpack().T)
+    on_gpu = replace(weight, codes=spread(codes))
+    assert torch.equal(general_matmul(torch.eye(128, dtype=half, device=device), on_gpu).float(), weight.unpack().T)
 
 
 @pytest.mark.parametrize("form", FORMS[1:])
@@ -77,6 +87,9 @@ def test_each_token_is_multiplied_by_its_own_experts(device, half, form):
         for expert in own
     ]
     torch.testing.assert_close(answers.double(), torch.cat(expected), atol=0.05, rtol=0.03)
+    alone = routing.list_visits(ids[1:2], experts)
+    assert alone.visits is None
+    assert torch.equal(general_matmul(general_matmul(x[1:2], up, True, alone), down, False, alone), answers[2:4])
     torch.testing.assert_close(routing.combine_triton(answers, shares), routing.combine_torch(answers, shares))
 
 
@@ -90,7 +103,7 @@ def test_the_check_at_start_catches_wrong_values_and_one_other_bit(device, half,
 
     def last_bit(*operands):
         out = general_matmul(*operands)
-        out.view(torch.int16)[-1, -1] ^= operands[-1] == 2
+        out.view(torch.int16)[-1, -1] ^= operands[-1] == 3
         return out
 
     for broken in last_bit, lambda *operands: general_matmul(*operands) * 1.2:
@@ -108,7 +121,7 @@ def test_on_a_gpu_a_rows_bits_do_not_depend_on_the_batch(device, form, shape, ga
     )
     whole = general_matmul(x, weight, gating)
     torch.testing.assert_close(whole.double(), exactly(x, weight, gating), atol=0.06, rtol=0.03)
-    for rows in 1, 16, 17, 64, 65, 300:
+    for rows in 1, 16, 17, 64, 65, 300, 513:
         assert torch.equal(general_matmul(x[100 : 100 + rows], weight, gating), whole[100 : 100 + rows])
 
 
@@ -122,5 +135,5 @@ def test_on_a_gpu_a_tokens_bits_do_not_depend_on_who_shares_its_experts(device, 
         return general_matmul(x[:tokens].bfloat16(), weight, True, routing.list_visits(ids[:tokens], 128))
 
     whole = answer(2048)
-    for tokens in 1, 5, 64, 300:
+    for tokens in 1, 2, 5, 64, 300:
         assert torch.equal(answer(tokens), whole[: 8 * tokens])

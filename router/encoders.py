@@ -54,8 +54,10 @@ class Encoders:
                 await wait.pause("encoder")
             return [self._choose(links, file.key)]
 
-        if "encoder" not in self._fleet.seen_roles:
-            raise UnavailableError("no encoder is up")
+        while not self._fleet.has_seen_an_encoder:
+            if time.monotonic() > self._fleet.encoder_due:
+                raise UnavailableError("no encoder is up")
+            await asyncio.sleep(RETRY_SECONDS)
         deaths = 0
         while True:
             home, alone = self._homes.get(file.key), deaths >= DEATHS_BEFORE_TRIAL

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from ekiden.router.links import DecodeLink, EncoderLink, WorkerLink
 from ekiden.router.placement import Placement
 from ekiden.router.roster import Roster
 from ekiden.router.sharing import SharedPlacements
+from ekiden.router.waiting import WORKER_WAIT_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +36,6 @@ class Fleet:
         self.encoders = encoders.members
         self.changed = asyncio.Event()
         self.vocab_size = self.max_model_len = 0  # Of the usable workers, or of the last ones. 0 until it has started.
-        self.seen_roles: set[str] = set()
         self.ready = False
         self.numerics: dict[str, list[str]] = {}  # What shapes the bits of each role's workers, or of its last ones.
         self.last_ready = 0.0
@@ -43,6 +44,9 @@ class Fleet:
         }  # fmt: skip
         self._required = {"config": config_digest, "protocol": str(PROTOCOL_VERSION)}
         self._expected = expected
+        # Workers join a new router in any order, so unless it is told of them, it allows a while for an encoder.
+        self.encoder_due = 0.0 if expected else math.inf
+        self.has_seen_an_encoder = False
 
     @property
     def workers(self) -> list[WorkerLink]:
@@ -104,7 +108,7 @@ class Fleet:
             log.warning("%s differs from %s in its weights or numerics, and gives other answers", link.id, other.id)
         roster = self._rosters[link.status.role]
         roster.add(link.id, link)
-        self.seen_roles.add(link.status.role)
+        self.has_seen_an_encoder |= isinstance(link, EncoderLink)
         log.info("%s has joined", link.id)
         self._hear(link, first)
         try:
@@ -143,6 +147,7 @@ class Fleet:
             self.last_ready = time.monotonic()
         self.ready = not self._expected and any(not decode.status.draining for decode in self.decodes.values())
         if self.ready:
+            self.encoder_due = min(self.encoder_due, time.monotonic() + WORKER_WAIT_SECONDS)
             paired = (
                 prefill
                 for prefill in self.prefills.values()

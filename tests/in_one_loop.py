@@ -62,9 +62,10 @@ class Members:
 
 
 @asynccontextmanager
-async def joined(checkpoint, workers):
+async def joined(checkpoint, workers, expected=True):
     """Gives the router, and the members to change."""
-    members, fleet = Members(checkpoint), Fleet(checkpoint.config_digest, {worker.role: 1 for worker in workers})
+    roles = {worker.role: 1 for worker in workers if expected}
+    members, fleet = Members(checkpoint), Fleet(checkpoint.config_digest, roles)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(members.close)
         for worker in workers:

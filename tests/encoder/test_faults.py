@@ -153,13 +153,17 @@ async def test_a_cancel_at_any_stage_leaves_nothing_held(started, hold_up, stage
         assert await following == expected
 
 
-async def test_an_embedding_that_was_evicted_is_uploaded_again(started, monkeypatch):
+@pytest.mark.parametrize("queue_is_full", [False, True])
+async def test_an_embedding_that_was_evicted_is_uploaded_again(started, monkeypatch, queue_is_full):
     async with started() as trio:
         expected, lend = await trio.ask(FILES[0]), trio.encoder.lend
 
         def evict_first(opening, offer):
             if opening.first_block and not trio.resubmissions("handoff_failed"):  # In the middle of the image.
                 trio.encoder.cache._free += trio.encoder.cache._entries.pop(opening.image).blocks
+                if queue_is_full:
+                    monkeypatch.setattr(service, "MAX_QUEUED_IMAGES", 0)
+                    asyncio.get_running_loop().call_later(1, setattr, service, "MAX_QUEUED_IMAGES", 1)
             return lend(opening, offer)
 
         monkeypatch.setattr(trio.encoder, "lend", evict_first)
@@ -196,6 +200,16 @@ async def test_a_call_whose_channel_closes_is_tried_again(started, hold_up):
         assert (await asking, trio.resubmissions("encoder_lost")) == (expected, 1)
 
 
+async def test_an_exception_on_one_image_is_no_death_and_harms_no_other(started, monkeypatch):
+    async with started() as trio:
+        expected = await trio.ask(FILES[0])
+        with monkeypatch.context() as patch:
+            patch.setattr(service, "decode_picture", lambda *_: 1 / 0)
+            with pytest.raises(UnavailableError, match="an encoder failed on it"):
+                await trio.ask(FILES[1])
+        assert (await trio.ask(FILES[0]), trio.resubmissions("encoder_lost")) == (expected, 0)
+
+
 async def test_an_image_waits_for_a_prefill_worker_as_decode_never_computes_it(started):
     async with started() as trio:
         expected = await trio.ask(FILES[0])
@@ -223,6 +237,26 @@ async def test_a_full_queue_is_refused_and_a_missing_encoder_is_not_awaited_for_
         monkeypatch.setattr("ekiden.router.router.WORKER_WAIT_SECONDS", 0.3)
         with pytest.raises(UnavailableError, match="no encoder worker has been up for"):
             await trio.ask(FILES[0])
+
+
+async def test_a_new_router_allows_a_while_for_its_first_encoder(started, monkeypatch):
+    def without_an_encoder(expected):
+        return joined(
+            started.model, [type(one)(started.model, one.engine, True) for one in (trio.prefill, trio.decode)], expected
+        )
+
+    async with started() as trio:
+        answer = await trio.ask(FILES[0])
+    async with without_an_encoder(expected=False) as (trio.router, members):
+        asking = asyncio.create_task(trio.ask(FILES[0]))
+        await asyncio.sleep(0.3)
+        await members.add(EncoderService(started.model, trio.encoder.runner, True))
+        assert await asking == answer
+    for expected, seconds in (True, 600), (False, 0.2):
+        monkeypatch.setattr("ekiden.router.fleet.WORKER_WAIT_SECONDS", seconds)
+        async with without_an_encoder(expected) as (trio.router, _):
+            with pytest.raises(UnavailableError, match="no encoder is up"):
+                await trio.ask(FILES[0])
 
 
 async def test_measuring_a_new_link_overwrites_no_embedding_that_a_step_still_needs(started):

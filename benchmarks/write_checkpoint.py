@@ -43,9 +43,11 @@ def main() -> None:
             model = AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
         else:
             model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3", **TEXT), dtype=torch.bfloat16)
+    if real := arguments.tokenizer and PreTrainedTokenizerFast.from_pretrained(arguments.tokenizer):
+        model.config.get_text_config().eos_token_id = model.generation_config.eos_token_id = real.eos_token_id
+        real.save_pretrained(arguments.folder)
     model.save_pretrained(arguments.folder, max_shard_size="4GB")
-    if arguments.tokenizer:
-        PreTrainedTokenizerFast.from_pretrained(arguments.tokenizer).save_pretrained(arguments.folder)
+    if real:
         return
 
     # Every id has text, so that every token reaches the client as a chunk.

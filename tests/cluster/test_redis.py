@@ -5,7 +5,7 @@ import json
 import os
 import signal
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 
@@ -14,6 +14,7 @@ from ekiden.core.membership import RedisMembership, follow
 from ekiden.router.sharing import SharedPlacements
 from tests.certificates import write_certificates
 from tests.checkpoints import random_prompt, write_checkpoint
+from tests.in_one_loop import until
 from tests.servers import ByHand, bits, bits_in_process, free_port, wait_for
 
 FIELDS = {"seed": 0, "logprobs": 0}
@@ -130,3 +131,37 @@ async def test_talking_to_redis_can_be_cancelled_at_any_moment(by_hand, task):
         running.cancel()
         await asyncio.wait([running], timeout=5)
         assert running.cancelled()
+
+
+async def test_a_subscription_that_dies_without_a_word_is_made_again(by_hand, monkeypatch):
+    monkeypatch.setattr("ekiden.router.sharing._RETRY_SECONDS", 0.05)
+    by_hand.start_redis()
+    connections, heard = [], []
+
+    async def forward(source, target):
+        while data := await source.read(2**16):
+            target.write(data)
+
+    async def relay(reader, writer):
+        connections.append(writer)
+        upstream, back = await asyncio.open_connection("127.0.0.1", by_hand.redis_port)
+        with closing(writer), closing(back), suppress(OSError):
+            await asyncio.gather(forward(reader, back), forward(upstream, writer))
+
+    def has_heard(worker):
+        teller.tell(worker, 1)
+        return worker in heard
+
+    async with await asyncio.start_server(relay, "127.0.0.1") as proxy:
+        teller, proxied = SharedPlacements(), f"redis://127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
+        tasks = [
+            asyncio.create_task(one.run(RedisMembership(url, Access()), lambda worker, _: heard.append(worker)))
+            for one, url in ((teller, by_hand.redis_url), (SharedPlacements(), proxied))
+        ]
+        await until(lambda: has_heard("before"))
+        connections[-1].write = lambda data: None
+        await until(lambda: has_heard("after"))
+        for task in tasks:
+            task.cancel()
+        for connection in connections:
+            connection.close()

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import json
 import secrets
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 import psutil
 import pytest
@@ -133,6 +133,17 @@ async def test_requests_wait_for_the_only_worker_to_restart_or_for_their_deadlin
         with pytest.raises(UnavailableError, match="no decode worker has been up for"):
             await cluster.ask()
         assert (await client.get("/ready")).status_code == 503
+
+
+async def test_an_answer_without_a_limit_ends_where_a_smaller_replacement_is_full(start, tiny):
+    plan = plan_for(tiny, device="cpu", memory="700MiB", max_step_tokens=100, max_model_len=len(PROMPT) + 150)
+    with closing(Engine(Checkpoint(str(tiny)), plan)) as smaller:
+        async with start(1) as cluster:
+            expected, under_way = await cluster.ask(), asyncio.create_task(cluster.ask(max_tokens=None))
+            await cluster.remove(dead := await cluster.holder("decode", generated=5))
+            dead.engine = smaller
+            await cluster.revive(dead)
+            assert await under_way == expected
 
 
 async def test_a_deadline_ends_a_stream_with_an_error(start, hold_up):

@@ -135,6 +135,12 @@ def test_what_quantize_writes_is_read_by_the_library_and_served(checkpoint, tmp_
     assert_float32_agrees(out, PROMPTS, "cpu", load_reference(write_unpacked(out, tmp_path / "plain")))
 
 
+@pytest.mark.parametrize("name", ["nemotron-h", "deepseek-v32"])
+def test_recurrent_and_latent_layers_can_be_quantised(checkpoint, tmp_path, name):
+    quantize_checkpoint(Checkpoint(str(checkpoint(name))), out := tmp_path / "out", "nvfp4")
+    assert_float32_agrees(out, PROMPTS, "cpu", load_reference(write_unpacked(out, tmp_path / "plain")))
+
+
 def test_transformers_loads_what_quantize_writes_and_the_budget_counts_it_packed(checkpoint, tmp_path):
     source, out = checkpoint("qwen2-wide"), tmp_path / "out"
     quantize_checkpoint(Checkpoint(str(source)), out, "nvfp4")

@@ -56,12 +56,10 @@ class Peers:
             self._refuse(info.id, refusal)
             await lifetime.code()
             return
-        peer = Peer(
-            stub, [RemotePool(one.agent, one.nixl_metadata, one.address, one.device_index) for one in info.pools]
-        )
+        peer = Peer(stub, [RemotePool(*(getattr(one, name) for name in RemotePool._fields)) for one in info.pools])
         try:
             await asyncio.to_thread(self._transport.add_peer, peer.pools)
-            self.links[info.id] = Link(peer=info.id, bytes_per_second=await self._measure(peer))
+            self.links[info.id] = await self._measure(info.id, peer)
             self.paired[info.id] = peer
             self._on_change()
             await lifetime.code()
@@ -76,17 +74,18 @@ class Peers:
                 await asyncio.wait_for(lifetime.code(), _RETRY_SECONDS)
         self._transport.remove_peer(peer.pools)
 
-    async def _measure(self, peer: Peer) -> float:
+    async def _measure(self, id_: str, peer: Peer) -> Link:
         """Read its spare block, which also sets up the connection before a request needs it."""
         async with self._scratch() as target, Handoff(self._transport, peer) as probe:
             await probe.read([SPARE_BLOCK] * _WARM_UP_BLOCKS, target * _WARM_UP_BLOCKS)
+            mapped = self._transport.keep_mapped(peer.pools)
             seconds = [await probe.read([SPARE_BLOCK], target) for _ in range(_PROBES)]
         rate = self._transport.block_bytes / min(seconds)
         log.info("paired with %s: NIXL reads one block at %.2f GB/s", peer.pools[0].agent, rate / 1e9)
         # A small block measures only the latency.
         if self._transport.on_gpu and rate < SLOW_FOR_GPUS and self._transport.block_bytes >= _SMALL_PROBE_BYTES:
             log.warning("that is slow for GPUs: UCX is probably using TCP, not RDMA or CUDA IPC")
-        return rate
+        return Link(peer=id_, bytes_per_second=rate, mapped=mapped)
 
     def _refuse(self, peer: str, reason: str) -> None:
         log.warning("not pairing with %s: %s", peer, reason)

@@ -1,6 +1,7 @@
 """Reads of whole blocks and slots from another worker's pool, by NIXL over UCX."""
 
 import asyncio
+import logging
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +15,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from ekiden.cache.storage import CacheStorage
 from ekiden.core.errors import StartupError
+from ekiden.kv_transfer.mappings import Mappings
+
+log = logging.getLogger(__name__)
 
 NAME = "nixl/ucx"
 _SPIN_SECONDS = 0.002
@@ -35,6 +39,7 @@ class RemotePool(NamedTuple):
     nixl_metadata: str
     address: int  # Of block 0.
     device_index: int
+    host: str  # Empty for a CPU's.
 
 
 class Read:
@@ -90,6 +95,7 @@ class Transport:
         if local_only:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         self._pool = pool  # The registration must not outlive it.
+        self._mappings = Mappings(pool.device)
         self.block_bytes, self._slot_bytes = storage.layout.block_bytes, storage.layout.slot_bytes
         self.on_gpu = pool.is_cuda
         self.received_bytes, self.read_seconds = 0, 0.0  # Of hand-offs.
@@ -108,7 +114,7 @@ class Transport:
             raise StartupError(
                 f"NIXL could not register the cache with UCX: {error}. Check the UCX_* variables"
             ) from None
-        own = RemotePool(name, self._agent.getLocalMD().hex(), address, device_index)
+        own = RemotePool(name, self._agent.getLocalMD().hex(), address, device_index, self._mappings.host)
         self.pools = [own, *(RemotePool(*other.result()) for other in opened)]
 
     def add_peer(self, peer: Sequence[RemotePool]) -> None:
@@ -120,9 +126,22 @@ class Transport:
         if failure := next(filter(None, (other.exception() for other in others)), None):
             raise TransferError(str(failure))
 
+    def keep_mapped(self, peer: Sequence[RemotePool]) -> bool:
+        """Only after a read from it, as NIXL would wait for the connection without end. Returns whether it is."""
+        self._relay("keep_mapped", peer=_without_metadata(peer))
+        if not (partner := self._partner(peer)).host or partner.host != self._mappings.host:
+            return False
+        try:
+            self._mappings.hold(self._agent, partner.agent, partner.address, partner.device_index)
+        except _NIXL_ERRORS as error:
+            log.warning("%s is on this host, but its pool cannot be kept mapped: %s", partner.agent, error)
+            return False
+        return True
+
     def remove_peer(self, peer: Sequence[RemotePool]) -> None:
         """Only once every read from it has ended."""
         self._relay("remove_peer", peer=_without_metadata(peer))
+        self._mappings.release(self._agent, self._partner(peer).agent)
         with suppress(*_NIXL_ERRORS):  # NIXL forgets a peer by itself when a read finds it dead.
             self._agent.invalidateRemoteMD(self._partner(peer).agent)
 

@@ -128,14 +128,16 @@ class WorkerNews(_message.Message):
     def __init__(self, status: _Optional[_Union[WorkerStatus, _Mapping]] = ..., load: _Optional[int] = ..., stored: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Link(_message.Message):
-    __slots__ = ("peer", "bytes_per_second", "refusal")
+    __slots__ = ("peer", "bytes_per_second", "refusal", "mapped")
     PEER_FIELD_NUMBER: _ClassVar[int]
     BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    MAPPED_FIELD_NUMBER: _ClassVar[int]
     peer: str
     bytes_per_second: float
     refusal: str
-    def __init__(self, peer: _Optional[str] = ..., bytes_per_second: _Optional[float] = ..., refusal: _Optional[str] = ...) -> None: ...
+    mapped: bool
+    def __init__(self, peer: _Optional[str] = ..., bytes_per_second: _Optional[float] = ..., refusal: _Optional[str] = ..., mapped: _Optional[bool] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("max_tokens", "seed", "choice", "min_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "stop_token_ids", "logprobs", "prompt_logprobs", "logit_bias", "grammar")
@@ -317,16 +319,18 @@ class Outputs(_message.Message):
 class PeerInfo(_message.Message):
     __slots__ = ("id", "fingerprint", "pools")
     class Pool(_message.Message):
-        __slots__ = ("agent", "nixl_metadata", "address", "device_index")
+        __slots__ = ("agent", "nixl_metadata", "address", "device_index", "host")
         AGENT_FIELD_NUMBER: _ClassVar[int]
         NIXL_METADATA_FIELD_NUMBER: _ClassVar[int]
         ADDRESS_FIELD_NUMBER: _ClassVar[int]
         DEVICE_INDEX_FIELD_NUMBER: _ClassVar[int]
+        HOST_FIELD_NUMBER: _ClassVar[int]
         agent: str
         nixl_metadata: str
         address: int
         device_index: int
-        def __init__(self, agent: _Optional[str] = ..., nixl_metadata: _Optional[str] = ..., address: _Optional[int] = ..., device_index: _Optional[int] = ...) -> None: ...
+        host: str
+        def __init__(self, agent: _Optional[str] = ..., nixl_metadata: _Optional[str] = ..., address: _Optional[int] = ..., device_index: _Optional[int] = ..., host: _Optional[str] = ...) -> None: ...
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]

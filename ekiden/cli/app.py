@@ -186,13 +186,17 @@ def quantize(
     model: Model,
     out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     form: Annotated[str, flag("format", "nvfp4, or fp8 with a scale for each row.")] = "nvfp4",
+    device: Annotated[str, flag("device", "cpu, cuda or cuda:N. A GPU writes the same files, sooner.")] = "cpu",
 ) -> None:
     """Write a model with its layers' weights rounded to 4 or 8 bits, in the layout of compressed-tensors."""
     from ekiden.core.checkpoint import Checkpoint
+    from ekiden.core.settings import EngineSettings
+    from ekiden.engine.devices import choose_device, device_memory
     from ekiden.models.quantize import quantize_checkpoint
 
     start_logging("quantize")
-    quantize_checkpoint(Checkpoint(model), out.expanduser(), form.lower())
+    device_memory(chosen := choose_device(EngineSettings(device).device))  # Refuses one that is not there.
+    quantize_checkpoint(Checkpoint(model), out.expanduser(), form.lower(), chosen)
 
 
 app.command()(bench)

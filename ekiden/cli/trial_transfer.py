@@ -49,7 +49,9 @@ async def _read(device: str, lenders_device: str) -> float:
         transport.add_peer(peer := [RemotePool(*json.loads(line))])
         storage.memory[-1].item()
         seconds = []
-        for _ in range(_READS):
+        for index in range(_READS):
+            if index == 1:
+                transport.keep_mapped(peer)
             await (read := transport.read(peer, range(_BLOCKS), range(_BLOCKS))).wait()
             seconds.append(time.monotonic() - read.started)
         transport.remove_peer(peer)

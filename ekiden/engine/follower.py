@@ -70,6 +70,9 @@ class Follower:
     async def add_peer(self, pool: str, peer: list[Any]) -> None:
         await asyncio.to_thread(self._transports[pool].add_peer, [RemotePool(*one) for one in peer])
 
+    async def keep_mapped(self, pool: str, peer: list[Any]) -> None:
+        self._transports[pool].keep_mapped([RemotePool(*one) for one in peer])
+
     async def remove_peer(self, pool: str, peer: list[Any]) -> None:
         self._transports[pool].remove_peer([RemotePool(*one) for one in peer])
 

@@ -38,7 +38,7 @@ _OTHER_FILES = (
 )  # fmt: skip
 
 
-def quantize_checkpoint(checkpoint: Checkpoint, out: Path, form: str) -> None:
+def quantize_checkpoint(checkpoint: Checkpoint, out: Path, form: str, device: torch.device | str = "cpu") -> None:
     """Embeddings, the head, routers and vision towers stay as they are. `out` appears whole, or not at all."""
     if form not in _SCHEMES:
         raise StartupError(f"--format is {form!r}, and must be {' or '.join(_SCHEMES)}")
@@ -52,31 +52,37 @@ def quantize_checkpoint(checkpoint: Checkpoint, out: Path, form: str) -> None:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".ekiden-", dir=out.parent) as scratch:
             (folder := Path(scratch, "model")).mkdir()
-            _write(checkpoint, folder, form, largest)
+            _write(checkpoint, folder, form, largest, torch.device(device))
             folder.rename(out.resolve())
+    except torch.OutOfMemoryError:
+        raise StartupError(f"{device} has too little free memory. Use --device cpu") from None
     except (OSError, SafetensorError) as error:
         raise StartupError(f"{out} could not be written: {error}") from None
     log.info("wrote %s, with %d matrices in %s", out, len(largest), form)
 
 
 def to_nvfp4(weight: torch.Tensor, largest: float) -> dict[str, torch.Tensor]:
-    tensor_scale = torch.tensor([_FP8_MAX * E2M1[-1] / (largest or 1)])
+    tensor_scale = torch.tensor([_FP8_MAX * E2M1[-1] / (largest or 1)], device=weight.device)
     groups = weight.float().unflatten(1, (-1, NVFP4_GROUP)) * tensor_scale
-    scales = (groups.abs().amax(dim=2) / E2M1[-1]).clamp_(2**-9, _FP8_MAX).to(_FP8)
+    scales = _divide(groups.abs().amax(dim=2), E2M1[-1]).clamp_(2**-9, _FP8_MAX).to(_FP8)
     values = groups.div_(scales.float()[:, :, None]).flatten(1)
-    borders = torch.tensor([(low + high) / 2 for low, high in pairwise(E2M1)])
+    borders = torch.tensor([(low + high) / 2 for low, high in pairwise(E2M1)], device=weight.device)
     below, above = (torch.bucketize(values.abs(), borders, out_int32=True, right=side) for side in (False, True))
-    codes = torch.where(below % 2 == 0, below, above).to(torch.uint8) + 8 * (values < 0).to(
-        torch.uint8
-    )  # Ties to even.
+    even = torch.where(below % 2 == 0, below, above)  # They differ only at a tie.
+    codes = (even + 8 * (values < 0)).to(torch.uint8)
     names = COMPRESSED_NVFP4
     return {names.codes: codes[:, ::2] + 16 * codes[:, 1::2], names.scale: scales, names.tensor_scale: tensor_scale}
 
 
 def to_fp8(weight: torch.Tensor) -> dict[str, torch.Tensor]:
     # Readers keep these scales in the model's dtype, so they are rounded before they are used.
-    scales = (weight.abs().amax(dim=1, keepdim=True) / _FP8_MAX).clamp_(min=torch.finfo(weight.dtype).tiny)
+    scales = _divide(weight.abs().amax(dim=1, keepdim=True), _FP8_MAX).clamp_(min=torch.finfo(weight.dtype).tiny)
     return {"weight": (weight.float() / scales).clamp_(-_FP8_MAX, _FP8_MAX).to(_FP8), "weight_scale": scales}
+
+
+def _divide(values: torch.Tensor, by: float) -> torch.Tensor:
+    """For a plain number, a GPU would multiply by its reciprocal, and round otherwise than a CPU."""
+    return values / values.new_full((1,), by)
 
 
 def _largest_values(weights: Weights, files: Mapping[str, Stored], unit: int) -> dict[str, float]:
@@ -96,7 +102,7 @@ def _largest_values(weights: Weights, files: Mapping[str, Stored], unit: int) ->
     return largest
 
 
-def _write(checkpoint: Checkpoint, folder: Path, form: str, largest: Mapping[str, float]) -> None:
+def _write(checkpoint: Checkpoint, folder: Path, form: str, largest: Mapping[str, float], device: torch.device) -> None:
     homes: dict[str, str] = {}
     ignored, size, paths = {"lm_head"}, 0, checkpoint.weight_files()
 
@@ -105,8 +111,9 @@ def _write(checkpoint: Checkpoint, folder: Path, form: str, largest: Mapping[str
             for name in file.keys():  # noqa: SIM118 (it is no dict)
                 module, tensor = name.removesuffix(".weight"), file.get_tensor(name)
                 if name in largest:
+                    tensor = tensor.to(device)
                     parts = to_nvfp4(tensor, largest[name]) if form == "nvfp4" else to_fp8(tensor)
-                    yield from ((f"{module}.{part}", values) for part, values in parts.items())
+                    yield from ((f"{module}.{part}", values.cpu()) for part, values in parts.items())
                     continue
                 if tensor.dim() == 2 and module != name:
                     ignored.add(module)

@@ -212,7 +212,12 @@ def _describe_worker(status: WorkerStatus) -> Json:
         worker |= {"graph_budgets": list(status.graph_budgets), "graph_hit_rate": status.graph_hit_rate}
     else:
         worker["links"] = [
-            {"peer": link.peer, "bytes_per_second": round(link.bytes_per_second), "refusal": link.refusal or None}
+            {
+                "peer": link.peer,
+                "bytes_per_second": round(link.bytes_per_second),
+                "refusal": link.refusal or None,
+                "mapped": link.mapped,
+            }
             for link in status.links
         ]
     return worker

@@ -19,7 +19,7 @@ CONVERSATIONS = [
 
 @pytest.mark.parametrize("name", VISION_MODELS)
 def test_bits_are_stable_and_the_error_in_bfloat16_is_at_most_twice_that_of_transformers(checkpoint, tmp_path, name):
-    with served(checkpoint(name), tmp_path, "--memory", "7GiB", device="cuda") as cluster:
+    with served(checkpoint(name), tmp_path, "--memory", "7GiB" if "8b" in name else "3GiB", device="cuda") as cluster:
         answers = [cluster.chat(*messages, **FIELDS)["choices"][0] for messages in CONVERSATIONS]
         with ThreadPoolExecutor(len(CONVERSATIONS)) as clients:
             together = clients.map(lambda messages: cluster.chat(*messages, **FIELDS, cache_salt="new"), CONVERSATIONS)

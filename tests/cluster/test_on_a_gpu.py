@@ -72,7 +72,7 @@ def test_killed_workers_change_no_stream_and_leave_no_memory_behind(expected, ch
         free, total = torch.cuda.mem_get_info()
         return total - free
 
-    with served(checkpoint("qwen3-8b-layers"), tmp_path, "--memory", "8GiB", "--decode", 2, device="cuda") as cluster:
+    with served(checkpoint("qwen3-8b-layers"), tmp_path, "--memory", "6GiB", "--decode", 2, device="cuda") as cluster:
         with ThreadPoolExecutor(len(PROMPTS)) as clients:
             answers = clients.map(lambda prompt: ask(cluster, prompt), PROMPTS * 4)
             kill(wait_for(lambda: next((one for one in cluster.workers("decode") if one["running"] > 4), None)))
@@ -86,6 +86,7 @@ def test_killed_workers_change_no_stream_and_leave_no_memory_behind(expected, ch
                 salts = [f"{life} {index}" for index in range(4)]
                 assert list(clients.map(partial(ask, cluster, PROMPTS[-1]), salts)) == [expected[-1]] * 4
             assert cluster.total("handoffs") == handoffs + 4
+            assert [link["mapped"] for one in cluster.workers("decode") for link in one["links"]] == [True] * 2
             used.append(used_bytes())
             if life < 5:
                 kill(*cluster.workers("prefill"))
@@ -94,11 +95,13 @@ def test_killed_workers_change_no_stream_and_leave_no_memory_behind(expected, ch
         cluster.assert_idle()
 
 
-@pytest.mark.parametrize("name", ["deepseek-v3-layers", "glm-layers", "nemotron-h-layers"])
-def test_other_kinds_of_cache_keep_their_bits_under_load_and_from_the_prefix_cache(checkpoint, tmp_path, name):
-    with LLM(checkpoint(name), memory="10GiB", eager=True, prefix_cache=False) as llm:
+@pytest.mark.parametrize(
+    ("name", "memory"), [("deepseek-v3-layers", "10GiB"), ("glm-layers", "8GiB"), ("nemotron-h-layers", "6GiB")]
+)
+def test_other_kinds_of_cache_keep_their_bits_under_load_and_from_the_prefix_cache(checkpoint, tmp_path, name, memory):
+    with LLM(checkpoint(name), memory=memory, eager=True, prefix_cache=False) as llm:
         alone = [bits_in_process(llm, prompt, **FIELDS) for prompt in PROMPTS]
-    with served(checkpoint(name), tmp_path, "--memory", "10GiB", device="cuda") as cluster:
+    with served(checkpoint(name), tmp_path, "--memory", memory, device="cuda") as cluster:
         for _ in range(2):
             with ThreadPoolExecutor(len(PROMPTS)) as clients:
                 assert list(clients.map(lambda prompt: ask(cluster, prompt), PROMPTS)) == alone

@@ -162,6 +162,14 @@ def test_nvfp4_rounds_to_the_nearest_value_and_ties_to_even():
     assert written["weight_global_scale"].item() == 2688 / 6
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["nvfp4", "fp8"])
+def test_a_gpu_writes_the_same_file_as_a_cpu(checkpoint, tmp_path, form):
+    for device in "cpu", "cuda":
+        quantize_checkpoint(Checkpoint(str(checkpoint("qwen2-wide"))), tmp_path / device, form, device)
+    assert (tmp_path / "cpu/model.safetensors").read_bytes() == (tmp_path / "cuda/model.safetensors").read_bytes()
+
+
 def test_quantize_overwrites_nothing_and_leaves_nothing_half_done(checkpoint, written, tmp_path):
     model = Checkpoint(str(shutil.copytree(checkpoint("qwen2-wide"), tmp_path / "model")))
     for source, out, form, cause in [
@@ -185,7 +193,7 @@ def test_quantize_overwrites_nothing_and_leaves_nothing_half_done(checkpoint, wr
     ],
 )
 def test_nvfp4_gives_the_same_bits_alone_and_anywhere_in_a_batch(checkpoint, tmp_path, name, settings):
-    quantize_checkpoint(Checkpoint(str(checkpoint(name))), tmp_path / "out", "nvfp4")
+    quantize_checkpoint(Checkpoint(str(checkpoint(name))), tmp_path / "out", "nvfp4", settings.get("device", "cuda"))
     params = SamplingParams(temperature=0.6, top_p=0.95, seed=7, max_tokens=16, logprobs=5, ignore_eos=True)
     rng, needle, answers = random.Random(0), random_prompt(40, seed=0), []
     for eager in [True] if "device" in settings else [True, False]:

@@ -49,6 +49,7 @@ def running(command: Sequence[str], log: Path, environment: Mapping[str, str] | 
             [*command, "--port", str(port)], stdout=output, stderr=output, env={**os.environ, **(environment or {})},
             process_group=0,
         )  # fmt: skip
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Or the server would outlive this process.
     try:
         while not _healthy(url):
             if process.poll() is not None or time.monotonic() - start > _START_SECONDS:

@@ -55,17 +55,17 @@ def expert_layers(byte_rate: float) -> None:
     layers = [[matrix("bf16", *shape) for shape in shapes] for _ in range(LAYERS)]
 
     def run(x: torch.Tensor) -> list[torch.Tensor]:
-        counts = []
+        chosen = []
         for router, up, down in layers:
             ids, shares = choose_experts(matmul(x, router), TOP_K, normalize=True)
             routes = list_visits(ids, EXPERTS)
             combine(general_matmul(general_matmul(x, up, True, routes), down, False, routes), shares)
-            counts.append(routes.counts)
-        return counts
+            chosen.append(ids)
+        return chosen
 
     for tokens in 1, 2, 4, 16, 64, 1024:
         work = partial(run, noise(tokens, EXPERT_WIDTH))
-        active = int(torch.stack(work()).count_nonzero()) * 3 * EXPERT_INNER * EXPERT_WIDTH * 2
+        active = sum(len(ids.unique()) for ids in work()) * 3 * EXPERT_INNER * EXPERT_WIDTH * 2
         taken = seconds(work)
         print(f"experts, {tokens} tokens: {taken / LAYERS * 1e6:.0f} µs, {active / taken / byte_rate:.0%} of memset")
 

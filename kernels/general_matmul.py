@@ -174,7 +174,7 @@ def _general_matmul(
 ) -> None:
     across: tl.constexpr = (COLUMNS + TILE_COLUMNS - 1) // TILE_COLUMNS
     row_tile, column_tile = tl.program_id(0) // across, tl.program_id(0) % across
-    await_inputs(OVERLAP)
+    await_inputs(OVERLAP, ADMIT=FORM == "plain")
     expert, count = 0, tokens
     if counts is not None:
         each = tl.arange(0, TILE_EXPERTS)

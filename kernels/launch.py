@@ -25,14 +25,17 @@ def launch_options(device: torch.device) -> dict[str, bool]:
 
 
 @triton.jit
-def await_inputs(OVERLAP: tl.constexpr) -> None:
+def await_inputs(OVERLAP: tl.constexpr, ADMIT: tl.constexpr = True) -> None:
     """Wait for the kernel before this one, then let the next one start as far as its own call of this function.
 
     Ahead of this call a kernel writes nothing, and reads nothing that the kernel before it writes.
+    Without `ADMIT` the next one waits for the end. Its programs would take the first places that fall free, and so
+    crowd on a few multiprocessors, which slows a kernel that arithmetic limits.
     """
     if OVERLAP:
         gdc_wait()
-        gdc_launch_dependents()
+        if ADMIT:
+            gdc_launch_dependents()
 
 
 @triton.jit

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from kernel_limits import noise, seconds
+from kernel_limits import memset_rate, noise, seconds
 
 from ekiden.kernels.attention_plan import GpuAttentionPlan, list_parts
 from ekiden.kernels.indexer import select
@@ -50,9 +50,7 @@ def recurrent_scan(sequences: int, tokens: int) -> float:
 
 
 def main() -> None:
-    pool = torch.empty(2**32, dtype=torch.uint8, device="cuda")
-    byte_rate = pool.nbytes / seconds(pool.zero_, graph=False)
-    print(f"{torch.cuda.get_device_name()}: memset {byte_rate / 1e12:.2f} TB/s")
+    byte_rate = memset_rate()
     for length in 4096, 65536:
         dense, sparse = (latent_attention(length, form) for form in (False, True))
         share = BATCH * length * (LATENT + ROTARY) * 2 / dense / byte_rate

@@ -42,6 +42,14 @@ def seconds(work: Callable[[], object], graph: bool = True) -> float:
     return statistics.median(times)
 
 
+def memset_rate() -> float:
+    """Bytes a second. The best of several, as the driver may still be clearing memory that was freed."""
+    pool = torch.empty(2**32, dtype=torch.uint8, device="cuda")
+    rate = pool.nbytes / min(seconds(pool.zero_, graph=False) for _ in range(20))
+    print(f"{torch.cuda.get_device_name()}: memset {rate / 1e12:.2f} TB/s")
+    return rate
+
+
 def matmul_cases() -> Iterator[Case]:
     shapes = (HIDDEN + 2 * KV_HEADS * WIDTH, HIDDEN), (HIDDEN, HIDDEN), (2 * INNER, HIDDEN), (HIDDEN, INNER)
     weights = [noise(shape) / 64 for shape in shapes * LAYERS]
@@ -98,8 +106,8 @@ def cases() -> Iterator[Case]:
 def main() -> None:
     square, pool = noise(8192, 8192), torch.ones(512, 9 * 2**18, dtype=torch.int32, device="cuda")
     operations_rate = 2 * 8192**3 / seconds(lambda: square @ square)
-    byte_rate = pool.nbytes / seconds(pool.zero_, graph=False)
-    print(f"{torch.cuda.get_device_name()}: {operations_rate / 1e12:.0f} TFLOP/s, memset {byte_rate / 1e12:.2f} TB/s")
+    byte_rate = memset_rate()
+    print(f"a large product: {operations_rate / 1e12:.0f} TFLOP/s")
     zeroing = seconds(partial(BlockZeroer([pool]).zero, torch.randperm(512).tolist()), graph=False)
     print(f"{'zeroing 512 blocks':42}{zeroing * 1e3:8.3f} ms {pool.nbytes / byte_rate / zeroing:5.0%} of memset")
     for name, work, moved, operations in cases():

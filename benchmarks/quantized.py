@@ -19,8 +19,8 @@ def main() -> None:
     for index, model in enumerate(arguments.models):
         with running(ekiden_command(model), arguments.out / f"quantized-{index}.log") as server:
             for seed, name in enumerate(arguments.workloads):
-                rate = measure(server, WORKLOADS[name], seed)["tokens_per_s"]
-                print(f"{model}, {name}: {rate:,.1f} ({rate / first.setdefault(name, rate):.2f}x)", flush=True)
+                rate = (figures := measure(server, WORKLOADS[name], seed))["tokens_per_s"]
+                print(f"{model}, {name}: {rate / first.setdefault(name, rate):.2f}x", figures, flush=True)
 
 
 if __name__ == "__main__":

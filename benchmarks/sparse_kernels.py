@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from kernel_limits import HIDDEN, INNER, KV_HEADS, WIDTH, noise, seconds
+from kernel_limits import HIDDEN, INNER, KV_HEADS, WIDTH, memset_rate, noise, seconds
 
 from ekiden.kernels.general_matmul import general_matmul
 from ekiden.kernels.latent_tail import add_projection
@@ -91,9 +91,7 @@ def latent_tails() -> None:
 
 
 def main() -> None:
-    pool = torch.empty(2**32, dtype=torch.uint8, device="cuda")
-    byte_rate = pool.nbytes / seconds(pool.zero_, graph=False)
-    print(f"{torch.cuda.get_device_name()}: memset {byte_rate / 1e12:.2f} TB/s")
+    byte_rate = memset_rate()
     latent_tails()
     expert_layers(byte_rate)
     dense_layers()

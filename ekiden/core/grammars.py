@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -16,7 +17,7 @@ _ERROR_LENGTH = 300
 
 
 class Grammars:
-    """Safe to call from several threads. It reads the tokenizer only when a grammar first needs it."""
+    """Safe to call from several threads. It reads the tokenizer at `prepare`, or when a grammar first needs it."""
 
     def __init__(self, checkpoint: Checkpoint, vocab_size: int, kept: int = 64) -> None:
         self._checkpoint, self._vocab_size = checkpoint, vocab_size
@@ -30,6 +31,11 @@ class Grammars:
         with self._busy:
             self._tokenizer = self._tokenizer or self._load()
             return self._tokenizer
+
+    def prepare(self) -> None:
+        """A large tokenizer holds the interpreter's lock for seconds. A model that has no usable one still serves."""
+        with suppress(InvalidRequestError):
+            _ = self.tokenizer
 
     def matcher(self, grammar: str, generated: Sequence[int] = ()) -> LLMatcher:
         """Its masks depend only on the grammar and the tokens, so a sequence can go on anywhere."""

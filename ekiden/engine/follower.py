@@ -52,6 +52,8 @@ class Follower:
         plan = Plan(self._device, numbers, budget, StepShapes(**shapes), False, place.size)
         weights = [SharedWeights(bytes.fromhex(handle), *rest) for handle, *rest in shared]
         self._engine = Engine(self._checkpoint, plan, weights, ranks=ranks)
+        if plan.shapes.samples:
+            self._engine.grammars.prepare()
         limit_memory(plan, bool(shared))
         gc.freeze()
         return self._engine.weights_checksum

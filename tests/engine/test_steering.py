@@ -9,6 +9,7 @@ import torch
 
 from ekiden import LLM, InvalidRequestError, SamplingParams
 from tests.checkpoints import load_reference, random_prompt
+from tests.in_one_loop import running
 from tests.plans import memory_for
 
 SCHEMA = {
@@ -99,3 +100,10 @@ def test_a_grammar_that_cannot_be_followed_is_an_error(llm, fields, problem):
     with pytest.raises(InvalidRequestError, match=problem):
         answers(llm, ["a"], SamplingParams(max_tokens=200, **fields))
     assert answers(llm, ["a"], SamplingParams())
+
+
+async def test_a_decode_worker_reads_its_tokenizer_before_any_stream_could_be_held_up(tiny, monkeypatch):
+    async with running(tiny) as (client, _):
+        monkeypatch.setattr("ekiden.core.grammars.Tokenizer", None)
+        reply = await client.post("/v1/completions", json={"prompt": "a", "guided_choice": ["yes"]})
+        assert reply.json()["choices"][0]["text"] == "yes"

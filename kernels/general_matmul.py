@@ -101,8 +101,9 @@ def _operands(weight: Matrix) -> tuple[torch.Tensor, torch.Tensor | None, torch.
     if not weight.is_nvfp4:
         return weight.codes, weight.group_scales, weight.row_scales, False, "fp8"
     assert weight.group_scales is not None
-    rows, stride = len(weight.codes), weight.group_scales.stride(0)  # The padding of a row completes its last word.
-    scales = weight.group_scales.as_strided((rows, stride), (stride, 1)).view(torch.int32)
+    (rows, groups), stride = weight.group_scales.shape, weight.group_scales.stride(0)
+    width = 4 * triton.cdiv(groups, 4)  # The padding of a row completes its last word.
+    scales = weight.group_scales.as_strided((rows, width), (max(stride, width), 1)).view(torch.int32)
     return weight.codes, scales, weight.row_scales, weight.divides, "nvfp4"
 
 

@@ -24,6 +24,7 @@ class Mappings:
             self._use_device()
 
     def hold(self, agent: nixl.nixlAgent, peer: str, address: int, device_index: int) -> None:
+        self.release(agent, peer)
         self._use_device()
         self._views[peer] = agent.prepMemView(nixl.nixlRemoteDList(nixl.VRAM_SEG, [(address, 1, device_index, peer)]))
 

@@ -48,7 +48,10 @@ class Grammars:
             own = Tokenizer(self._checkpoint)
             ends = [id_ for id_ in own.eos_token_ids if 0 <= id_ < self._vocab_size]
             return LLTokenizer(own.to_json(), self._vocab_size, ends)
-        except (ValueError, EkidenError) as error:
+        except BaseException as error:
+            # llguidance panics on some vocabularies, with a class that is no Exception and cannot be imported.
+            if not isinstance(error, ValueError | EkidenError) and type(error).__name__ != "PanicException":
+                raise
             raise InvalidRequestError("model", f"its tokenizer does not work with grammars: {error}") from None
 
     def _compile_in_turn(self, grammar: str) -> LLMatcher:

@@ -71,6 +71,11 @@ class Engine:
         names = "preemptions", "prefix_lookup_tokens", "prefix_hit_tokens"
         return {**self.runner.counts, **{name: getattr(self.scheduler, name) for name in names}}
 
+    def prepare_grammars(self) -> None:
+        """Not on a CPU, whose budget has no room for a tokenizer that may never be used."""
+        if self.plan.shapes.samples and self.plan.shapes.on_gpu:
+            self.grammars.prepare()
+
     def fill(self) -> None:
         """Start as many steps as may be in flight."""
         while len(self.in_flight) < _STEPS_IN_FLIGHT and (step := self.scheduler.schedule()):

@@ -52,8 +52,7 @@ class Follower:
         plan = Plan(self._device, numbers, budget, StepShapes(**shapes), False, place.size)
         weights = [SharedWeights(bytes.fromhex(handle), *rest) for handle, *rest in shared]
         self._engine = Engine(self._checkpoint, plan, weights, ranks=ranks)
-        if plan.shapes.samples:
-            self._engine.grammars.prepare()
+        self._engine.prepare_grammars()
         limit_memory(plan, bool(shared))
         gc.freeze()
         return self._engine.weights_checksum

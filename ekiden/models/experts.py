@@ -48,7 +48,7 @@ class Experts:
         return combine(answers, shares)
 
     def check(self, dtype: torch.dtype, top_k: int) -> None:
-        ids = torch.arange(top_k, dtype=torch.int32, device="cuda").repeat(max(16, self._count), 1)
+        ids = torch.arange(top_k, dtype=torch.int32, device="cuda").repeat(max(16, self._count // top_k), 1)
         for stack, gating in zip(self._stacks, (self._gating, False), strict=True):
             check_kernel(stack, dtype, gating, list_visits(ids, self._count), by_token=stack is self._stacks[0])
 

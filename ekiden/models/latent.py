@@ -97,7 +97,7 @@ class LatentAttention(Mixer):
         )
         self._query_form, self._latent_form = RowForm(self._plain, interleaved), RowForm(latent, interleaved, gain)
         expanding = Part((count * (self._plain + value), latent), rows(self._plain + value))
-        self._expanding = take_matrix(weights, {f"{name}.kv_b_proj": expanding})
+        self._expanding = take_matrix(weights, {f"{name}.kv_b_proj": expanding}, for_kernel=False)
         self._out = Linear.fused(weights, {f"{name}.o_proj": Part((hidden, count * value), None, rows(value))}, bias)
         self._scale = _yarn_gain(config.rope_parameters) ** 2 / math.sqrt(self._plain + rotary)
 

@@ -83,8 +83,8 @@ def prefer_library(linears: Iterable[Linear], row_counts: range) -> int:
     return sum(len(rows) < len(row_counts) for rows in agreed.values())
 
 
-def take_matrix(weights: Weights, modules: Mapping[str, Part]) -> Matrix:
-    """The weights of these modules, joined along their rows. They stay packed."""
+def take_matrix(weights: Weights, modules: Mapping[str, Part], for_kernel: bool = True) -> Matrix:
+    """The weights of these modules, joined along their rows. They stay packed, `for_kernel` or for `unpack`."""
     weights.matrices.append(modules)
     first, *others = modules
     own = weights.formats(first)
@@ -95,7 +95,7 @@ def take_matrix(weights: Weights, modules: Mapping[str, Part]) -> Matrix:
 
     def by_columns(tensor: str, unit: int, dtype: torch.dtype, stretch: int = 0) -> torch.Tensor:
         parts = {f"{name}.{tensor}": _narrow(part, unit, stretch) for name, part in modules.items()}
-        return weights.take(parts, dtype is _FP8, dtype)
+        return weights.take(parts, dtype is _FP8, dtype, spreads=for_kernel and dtype is torch.uint8)
 
     def by_rows(tensor: str, whole: bool) -> torch.Tensor:
         parts = {

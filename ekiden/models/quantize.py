@@ -68,8 +68,8 @@ def to_nvfp4(weight: torch.Tensor, largest: float) -> dict[str, torch.Tensor]:
     values = groups.div_(scales.float()[:, :, None]).flatten(1)
     borders = torch.tensor([(low + high) / 2 for low, high in pairwise(E2M1)], device=weight.device)
     below, above = (torch.bucketize(values.abs(), borders, out_int32=True, right=side) for side in (False, True))
-    even = torch.where(below % 2 == 0, below, above)  # They differ only at a tie.
-    codes = (even + 8 * (values < 0)).to(torch.uint8)
+    even = torch.where(below % 2 == 0, below, above).to(torch.uint8)  # They differ only at a tie.
+    codes = even + 8 * (values < 0).to(torch.uint8)
     names = COMPRESSED_NVFP4
     return {names.codes: codes[:, ::2] + 16 * codes[:, 1::2], names.scale: scales, names.tensor_scale: tensor_scale}
 

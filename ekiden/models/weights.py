@@ -20,6 +20,7 @@ from ekiden.models.parts import Part, Shape, open_tensors
 from ekiden.parallel.ranks import Ranks
 
 _ALIGNMENT = 256
+_SPREAD_BYTES = 4 * 2**20  # At a time, as no budget counts the several times as many that spreading takes.
 _FLOAT_TYPES = ("BF16", "F16", "F32")
 _PACKED_TYPES = {torch.uint8: ("U8",), torch.float8_e4m3fn: ("F8_E4M3",)}
 _ALONE = Ranks()
@@ -39,6 +40,7 @@ class _Place(NamedTuple):
     shape: Shape
     row_stride: int
     dtype: torch.dtype
+    spreads: bool
 
 
 class Stored(NamedTuple):
@@ -64,24 +66,28 @@ class Weights:
         return 3 * 16 * max((math.prod(part.kept_shape) for part in packed), default=0)
 
     def take(
-        self, parts: Mapping[str, Shape | Part], aligned_rows: bool = False, dtype: torch.dtype | None = None
+        self,
+        parts: Mapping[str, Shape | Part],
+        aligned_rows: bool = False,
+        dtype: torch.dtype | None = None,
+        spreads: bool = False,
     ) -> torch.Tensor:
         """The checkpoint's tensors of these names, joined along their first dimension.
 
-        With `aligned_rows`, each row starts at a multiple of 8 values. Bytes are NVFP4 codes, which a GPU spreads.
+        With `aligned_rows`, each row starts at a multiple of 8 values. With `spreads`, a GPU has NVFP4 codes `spread`.
         """
         own = {name: part if isinstance(part, Part) else Part(part) for name, part in parts.items()}
         dtype, shapes = dtype or self.dtype, [part.kept_shape for part in own.values()]
-        unit = SPREAD_COLUMNS // 2 if dtype is torch.uint8 else 8 if aligned_rows else 1
+        unit = SPREAD_COLUMNS // 2 if spreads else 8 if aligned_rows else 1
         row_stride = round_up(math.prod(shapes[0][1:]), unit)
         start = end = self.nbytes
         for name, shape in zip(own, shapes, strict=True):
-            self._places[name] = _Place(end, shape, row_stride, dtype)
+            self._places[name] = _Place(end, shape, row_stride, dtype, spreads)
             end += shape[0] * row_stride * dtype.itemsize
         self._parts |= own
         self.nbytes = round_up(end, _ALIGNMENT)
         whole = sum(shape[0] for shape in shapes), *shapes[0][1:]
-        return self._fetch(list(own), _Place(start, whole, row_stride, dtype))
+        return self._fetch(list(own), _Place(start, whole, row_stride, dtype, spreads))
 
     def locate(self, checkpoint: Checkpoint) -> dict[str, Stored]:
         """The file of each tensor. Reads only headers, and refuses files that do not match the config."""
@@ -115,9 +121,7 @@ class Weights:
             with open_tensors(path) as file:
                 for name, stored in files.items():
                     if stored.path == path:
-                        values = self._parts[name].read(file, stored.name)
-                        values = spread(values.to(device)) if values.dtype is torch.uint8 else values
-                        self._view(memory, self._places[name])[: len(values)] = values
+                        self._fill(memory, self._places[name], self._parts[name].read(file, stored.name))
                         progress.update()
 
         with Progress(desc=_LOADING, total=len(files)) as progress, ThreadPoolExecutor(8) as threads:
@@ -126,12 +130,21 @@ class Weights:
         torch.cuda.empty_cache()
         return memory
 
+    def _fill(self, memory: torch.Tensor, place: _Place, values: torch.Tensor) -> None:
+        target = self._view(memory, place)[: len(values)]
+        if not place.spreads:
+            target[:] = values
+            return
+        rows = max(1, _SPREAD_BYTES // place.row_stride)
+        for own, codes in zip(target.split(rows), values.split(rows), strict=True):
+            own[:] = spread(codes.to(memory.device))
+
     def _fetch(self, names: list[str], place: _Place) -> torch.Tensor:
         return torch.empty(place.shape, dtype=place.dtype, device="meta")
 
     def _view(self, memory: torch.Tensor, place: _Place) -> torch.Tensor:
         rows = memory[place.offset :][: place.shape[0] * place.row_stride * place.dtype.itemsize].view(place.dtype)
-        if place.dtype is torch.uint8:
+        if place.spreads:
             return rows.view(-1, place.row_stride).view(torch.int32)
         return rows.view(-1, place.row_stride)[:, : math.prod(place.shape[1:])].view(place.shape)
 

@@ -37,8 +37,7 @@ class EngineWorker(Worker):
         engine = Engine(options.checkpoint, options.plan, options.shared, options.seat, options.spread)
         if engine.team:
             engine.team.lost.add_done_callback(_exit)
-        if options.plan.shapes.samples:
-            engine.grammars.prepare()
+        engine.prepare_grammars()
         return cls(options.checkpoint, engine, options.local_only)
 
     def relay(self, pool: str) -> Relay | None:

@@ -2,14 +2,16 @@
 
 import json
 import re
+import shutil
 
 import jsonschema
 import pytest
 import torch
 
 from ekiden import LLM, InvalidRequestError, SamplingParams
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.grammars import Grammars
 from tests.checkpoints import load_reference, random_prompt
-from tests.in_one_loop import running
 from tests.plans import memory_for
 
 SCHEMA = {
@@ -102,8 +104,14 @@ def test_a_grammar_that_cannot_be_followed_is_an_error(llm, fields, problem):
     assert answers(llm, ["a"], SamplingParams())
 
 
-async def test_a_decode_worker_reads_its_tokenizer_before_any_stream_could_be_held_up(tiny, monkeypatch):
-    async with running(tiny) as (client, _):
-        monkeypatch.setattr("ekiden.core.grammars.Tokenizer", None)
-        reply = await client.post("/v1/completions", json={"prompt": "a", "guided_choice": ["yes"]})
-        assert reply.json()["choices"][0]["text"] == "yes"
+def test_preparing_reads_the_tokenizer_once_and_survives_one_that_llguidance_cannot_take(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (usable := Grammars(Checkpoint(str(folder)), 259)).prepare()
+    spelling = json.loads((folder / "tokenizer.json").read_text())
+    spelling["model"]["vocab"]["a" * 1100] = spelling["model"]["vocab"].pop("~")
+    (folder / "tokenizer.json").write_text(json.dumps(spelling))
+    assert not usable.matcher('start: "a"').is_error()
+
+    (unusable := Grammars(Checkpoint(str(folder)), 259)).prepare()
+    with pytest.raises(InvalidRequestError, match="does not work with grammars"):
+        unusable.matcher('start: "a"')

@@ -13,7 +13,7 @@ from ekiden.models.formats import read_formats
 from ekiden.models.linear import take_matrix
 from ekiden.models.quantize import quantize_checkpoint, to_nvfp4
 from ekiden.models.registry import build_model
-from ekiden.models.weights import Weights, open_weights
+from ekiden.models.weights import GpuWeights, Weights, open_weights
 from ekiden.parallel.ranks import Ranks
 from tests.checkpoints import assert_float32_agrees, load_reference, random_prompt
 from tests.plans import plan_for
@@ -35,7 +35,8 @@ def unpacked_matrices(folder, ranks=Ranks()):  # noqa: B008
     wanted = build_model(model, Weights(torch.float32, ranks)).weights
     weights = open_weights(wanted, model, torch.device("cpu"))
     weights.formats = wanted.formats
-    return [(joined, take_matrix(weights, joined).unpack()) for joined in wanted.matrices if LEFT_ALONE not in joined]
+    packed = [joined for joined in wanted.matrices if wanted.formats(next(iter(joined)))]
+    return [(joined, take_matrix(weights, joined).unpack()) for joined in packed]
 
 
 @pytest.mark.parametrize("preset", SCHEMES)
@@ -139,6 +140,28 @@ def test_what_quantize_writes_is_read_by_the_library_and_served(checkpoint, tmp_
 def test_recurrent_and_latent_layers_can_be_quantised(checkpoint, tmp_path, name):
     quantize_checkpoint(Checkpoint(str(checkpoint(name))), out := tmp_path / "out", "nvfp4")
     assert_float32_agrees(out, PROMPTS, "cpu", load_reference(write_unpacked(out, tmp_path / "plain")))
+
+
+@pytest.mark.parametrize("for_kernel", [False, True])
+def test_the_layout_for_a_gpu_holds_the_same_values(checkpoint, tmp_path, monkeypatch, for_kernel):
+    """Some of this model's matrices are 48 wide, which fills neither a word of scales nor four of codes."""
+    monkeypatch.setattr("ekiden.models.weights._SPREAD_BYTES", 1000)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+    quantize_checkpoint(Checkpoint(str(checkpoint("nemotron-h"))), tmp_path / "out", "nvfp4")
+    model, (matrices, expected) = (
+        Checkpoint(str(tmp_path / "out")),
+        zip(*unpacked_matrices(tmp_path / "out"), strict=True),
+    )
+
+    def take_all(weights):
+        weights.formats = read_formats(model)
+        return [take_matrix(weights, joined, for_kernel) for joined in matrices]
+
+    take_all(wanted := Weights(torch.float32))
+    loaded = take_all(GpuWeights(torch.float32, wanted.load(model, torch.device("cpu")), Ranks()))
+    assert {one.codes.dtype for one in loaded} == {torch.int32 if for_kernel else torch.uint8}
+    assert 48 in {one.shape[1] for one in loaded}
+    assert all(torch.equal(one.unpack(), values) for one, values in zip(loaded, expected, strict=True))
 
 
 def test_transformers_loads_what_quantize_writes_and_the_budget_counts_it_packed(checkpoint, tmp_path):

@@ -49,9 +49,7 @@ async def _read(device: str, lenders_device: str) -> float:
         transport.add_peer(peer := [RemotePool(*json.loads(line))])
         storage.memory[-1].item()
         seconds = []
-        for index in range(_READS):
-            if index == 1:
-                transport.keep_mapped(peer)
+        for _ in range(_READS):
             await (read := transport.read(peer, range(_BLOCKS), range(_BLOCKS))).wait()
             seconds.append(time.monotonic() - read.started)
         transport.remove_peer(peer)

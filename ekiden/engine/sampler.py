@@ -96,7 +96,8 @@ class Sampler:
         state = self._rows[rows]
         keys = mix(state["stream"], positions.astype(np.uint64)).view(np.int64)
         draws = Draws(stage(keys, self._device), stage(state["settings"], self._device))
-        chosen, failed = sample(logits, draws), set[int]()
+        chosen = logits.new_empty(len(rows), dtype=torch.int32) if state["guided"].all() else sample(logits, draws)
+        failed = set[int]()
         penalised = (state["penalties"] != _NO_PENALTIES).any(axis=1) | (positions < state["min_length"])
 
         def draw_again(some: Indexes, masks: torch.Tensor | None = None) -> None:

@@ -5,11 +5,13 @@ import hashlib
 import json
 import resource
 import signal
+import socket
+import subprocess
 import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import orjson
 
@@ -27,10 +29,34 @@ _KEPT_BYTES = 64 * 2**20
 _STACK_BYTES = 2**19
 
 
+class _Compiler(NamedTuple):
+    process: subprocess.Popen[bytes]
+    answers: asyncio.StreamReader
+    questions: asyncio.StreamWriter
+
+    @classmethod
+    async def start(cls, model: str) -> Self:
+        """Not by the event loop: uvloop may fork, and a fork of a process that serves gRPC can crash or hang."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            streams = await asyncio.open_unix_connection(sock=ours, limit=16 * MAX_GRAMMAR_BYTES)
+            command, end = [sys.executable, "-P", "-m", __name__, model], theirs.fileno()
+            return cls(subprocess.Popen(command, stdin=end, stdout=end, start_new_session=True), *streams)  # noqa: ASYNC220
+
+    @property
+    def is_alive(self) -> bool:
+        return self.process.poll() is None and not self.questions.is_closing()
+
+    async def end(self) -> None:
+        self.process.kill()
+        self.questions.close()
+        await asyncio.to_thread(self.process.wait)
+
+
 class GrammarCheck:
     def __init__(self, model: str) -> None:
         self._model = model
-        self._process: asyncio.subprocess.Process | None = None
+        self._compiler: _Compiler | None = None
         self._turn, self._waiting = asyncio.Lock(), set[asyncio.Task[Any]]()
         self._verdicts: OrderedDict[bytes, bytes] = OrderedDict()
         self._kept_bytes = 0
@@ -45,10 +71,14 @@ class GrammarCheck:
         return (await self._ask({"vocab_size": vocab_size, "sources": sources}, field))["grammar"]
 
     async def close(self) -> None:
-        process, self._process = self._process, None
-        if process and process.returncode is None:
-            process.kill()
-            await process.communicate()
+        for task in self._waiting:
+            task.cancel()
+        await self._dismiss()
+
+    async def _dismiss(self) -> None:
+        compiler, self._compiler = self._compiler, None
+        if compiler:
+            await compiler.end()
 
     async def _ask(self, question: Mapping[str, Any], field: str) -> Any:
         line = orjson.dumps(question, option=orjson.OPT_APPEND_NEWLINE)
@@ -61,7 +91,7 @@ class GrammarCheck:
         if problem := (answer := orjson.loads(verdict)).get("problem"):
             raise InvalidRequestError(field, problem)
         if problem := answer.get("trouble"):
-            raise (OverloadedError if self._process else UnavailableError)(problem)
+            raise (OverloadedError if self._compiler else UnavailableError)(problem)
         return answer
 
     async def _judge(self, key: bytes, line: bytes) -> bytes:
@@ -71,14 +101,10 @@ class GrammarCheck:
                 return self._verdicts[key]
             if clock.time() - arrival > WAIT_SECONDS:
                 return orjson.dumps({"trouble": f"the grammar has waited {WAIT_SECONDS} s to be compiled"})
-            if not self._process or self._process.returncode is not None:
-                command = sys.executable, "-P", "-m", __name__, self._model
-                pipe, longest = asyncio.subprocess.PIPE, 16 * MAX_GRAMMAR_BYTES
-                self._process = await asyncio.create_subprocess_exec(
-                    *command, stdin=pipe, stdout=pipe, limit=longest, start_new_session=True
-                )
-            assert self._process.stdin
-            self._process.stdin.write(line)
+            if not (self._compiler and self._compiler.is_alive):
+                await self._dismiss()
+                self._compiler = await _Compiler.start(self._model)
+            self._compiler.questions.write(line)
             if not await self._hear(_START_SECONDS):
                 return orjson.dumps({"trouble": "the process that compiles grammars did not start"})
             if not (verdict := await self._hear(COMPILE_SECONDS)):
@@ -89,14 +115,13 @@ class GrammarCheck:
             return verdict
 
     async def _hear(self, seconds: float) -> bytes:
-        assert self._process
-        assert self._process.stdout
+        assert self._compiler
         try:
-            line = await asyncio.wait_for(self._process.stdout.readline(), seconds)
-        except (TimeoutError, ValueError):
+            line = await asyncio.wait_for(self._compiler.answers.readline(), seconds)
+        except (TimeoutError, ConnectionError, ValueError):
             line = b""
         if not line:
-            await self.close()
+            await self._dismiss()
         return line
 
 

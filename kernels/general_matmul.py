@@ -24,21 +24,34 @@ _BYTES_PER_WEIGHT = {"plain": 2, "fp8": 1, "nvfp4": 0.5}
 _FP8_BLOCK = tl.constexpr(FP8_BLOCK)
 # The greatest mean count of an expert's rows for each height of tile but the last.
 ROW_CLASSES = 16, 64, 512
+# Hopper's wide instruction takes this many columns. A narrower quantised tile is filled up with zeros.
+_WIDE = 64
 # Rows, columns, depth, warps and stages. Quantised tiles are small, so that one unpacks while another multiplies.
 TILES = {
     "plain": ((16, 64, 128, 4, 4), (64, 64, 128, 4, 3), (128, 128, 64, 8, 3), (128, 128, 64, 8, 3)),
     "fp8": ((16, 64, 256, 4, 3), (64, 64, 128, 4, 4), (128, 64, 128, 4, 3), (256, 64, 64, 4, 3)),
-    "nvfp4": ((16, 64, 256, 4, 4), (64, 64, 256, 4, 3), (128, 64, 128, 4, 3), (256, 64, 64, 4, 3)),
+    "nvfp4": ((16, 64, 256, 4, 3), (64, 64, 256, 4, 3), (128, 64, 128, 4, 3), (256, 64, 64, 4, 3)),
+}
+# By form and height, for a matrix so narrow that these give each program a multiprocessor, and deep steps then pay.
+LONE_TILES = {
+    ("fp8", 0): [(16, 32, 512, 4, 4)],
+    ("nvfp4", 0): [(16, 32, 512, 4, 5), (16, 64, 512, 4, 4)],
+    ("nvfp4", 1): [(32, 64, 512, 4, 3)],
 }
 
 
 @cache
-def choose_tile(height: int, form: Form, item_bytes: int, device: torch.device) -> Tile:
-    """`height` indexes ROW_CLASSES, or is one more."""
+def choose_tile(height: int, form: Form, all_columns: int, item_bytes: int, device: torch.device) -> Tile:
+    """`height` indexes ROW_CLASSES, or is one more. `all_columns` counts those of every expert."""
     if device.type != "cuda" or item_bytes == 4:
         return Tile(16, 32, 64, warps=4, stages=1)
     gpu: Any = torch.cuda.get_device_properties(device)
-    tile = Tile(*TILES[form][height])
+
+    def programs(tile: Tile) -> int:
+        return triton.cdiv(ROW_CLASSES[height], tile.rows) * triton.cdiv(all_columns, tile.columns)
+
+    lone = map(Tile._make, LONE_TILES.get((form, height), []) if gpu.major == 9 else [])
+    tile = next((one for one in lone if programs(one) <= gpu.multi_processor_count), Tile(*TILES[form][height]))
     stage_bytes = (tile.rows * item_bytes + tile.columns * _BYTES_PER_WEIGHT[form]) * tile.depth
     room = gpu.shared_memory_per_block_optin - tile.rows * tile.columns * item_bytes
     return tile._replace(stages=max(1, min(tile.stages, int(room // stage_bytes))))
@@ -55,17 +68,18 @@ def general_matmul(
     visits, columns, depth = tokens * top_k, weight.shape[0] // experts, weight.shape[1]
     codes, groups, scales, divides, form = _operands(weight)
     height = sum(visits > most * experts for most in ROW_CLASSES) if height is None else height
-    tile = choose_tile(height, form, x.itemsize, x.device)
+    tile = choose_tile(height, form, weight.shape[0], x.itemsize, x.device)
     out = x.new_empty(visits, columns // 2 if gating else columns)
     # Each expert may end on a tile that it does not fill.
     row_tiles = min(visits, (visits + experts * (tile.rows - 1)) // tile.rows)
     # Many rows that lie together go by the copy engine, which leaves the threads to unpack.
     described = not routes and height > 0 and depth * x.itemsize % 16 == 0
+    filled = form != "plain" and tile.columns < _WIDE
     _general_matmul[(row_tiles * triton.cdiv(columns, tile.columns),)](
         TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]) if described else x, codes, groups, scales,
         routes and routes.ids, routes and routes.visits, routes and routes.counts, out, tokens, visits // len(x),
         columns, depth, experts, triton.next_power_of_2(experts), codes.stride(0),
-        0 if groups is None else groups.stride(0), form, divides, gating, *tile[:3], described,
+        0 if groups is None else groups.stride(0), form, divides, gating, *tile[:3], described, filled,
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(x.device),
     )  # fmt: skip
     return out
@@ -146,6 +160,21 @@ def _load_weights(
     return weights.to(DTYPE)
 
 
+@triton.jit
+def _fill(weights: tl.tensor) -> tl.tensor:
+    """Eight rows of zeros after each eight. A warp multiplies 16 rows, so each has half as much to unpack."""
+    rows: tl.constexpr = weights.shape[0]
+    pairs = tl.join(weights, tl.zeros_like(weights)).reshape(rows // 8, 8, weights.shape[1], 2)
+    return pairs.permute(0, 3, 1, 2).reshape(2 * rows, weights.shape[1])
+
+
+@triton.jit
+def _drop_filling(total: tl.tensor) -> tl.tensor:
+    rows: tl.constexpr = total.shape[0] // 2
+    pairs = total.reshape(rows // 8, 2, 8, total.shape[1]).permute(0, 2, 3, 1)
+    return tl.split(pairs.reshape(rows, total.shape[1], 2))[0]
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _general_matmul(
     x: tl.tensor,
@@ -171,11 +200,12 @@ def _general_matmul(
     TILE_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
     DESCRIBED: tl.constexpr,
+    FILLED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     across: tl.constexpr = (COLUMNS + TILE_COLUMNS - 1) // TILE_COLUMNS
     row_tile, column_tile = tl.program_id(0) // across, tl.program_id(0) % across
-    await_inputs(OVERLAP, ADMIT=FORM == "plain")
+    await_inputs(OVERLAP, ADMIT=FORM == "plain" or not GATING)  # Another product follows a gated one at once.
     expert, count = 0, tokens
     if counts is not None:
         each = tl.arange(0, TILE_EXPERTS)
@@ -201,7 +231,9 @@ def _general_matmul(
     column = (expert * COLUMNS + column).to(tl.int64)
     inputs, own_codes = None if DESCRIBED else x + row // VISITS_PER_ROW * DEPTH, codes + column[:, None] * CODES_STRIDE
     own_groups = None if groups is None else groups + column[:, None] * GROUPS_STRIDE
-    total = tl.zeros((TILE_ROWS, TILE_COLUMNS) if FORM == "plain" else (TILE_COLUMNS, TILE_ROWS), tl.float32)
+    scale = None if scales is None else tl.load(scales + column)[None, :]
+    wide: tl.constexpr = 2 * TILE_COLUMNS if FILLED else TILE_COLUMNS
+    total = tl.zeros((TILE_ROWS, wide) if FORM == "plain" else (wide, TILE_ROWS), tl.float32)
     for step in range((DEPTH + TILE_DEPTH - 1) // TILE_DEPTH):
         if DESCRIBED:
             values = x.load([first, step * TILE_DEPTH])
@@ -210,15 +242,18 @@ def _general_matmul(
         weights = _load_weights(
             own_codes, own_groups, step * TILE_DEPTH, DEPTH, TILE_DEPTH, FORM, values.dtype, OVERLAP
         )
+        if FILLED:
+            weights = _fill(weights)
         if FORM == "plain":
             total = tl.dot(values, weights.T, total, input_precision="ieee")
         else:
             total = await_product(tl.dot(weights, values.T, total, input_precision="ieee"), OVERLAP)
+    if FILLED:
+        total = _drop_filling(total)
     if FORM != "plain":
         total = total.T
 
-    if scales is not None:
-        scale = tl.load(scales + column)[None, :]
+    if scale is not None:
         if DIVIDES:
             scale = 1.0 / scale
         total *= scale * (NVFP4_SHORTFALL if FORM == "nvfp4" else 1.0)

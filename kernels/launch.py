@@ -30,7 +30,7 @@ def await_inputs(OVERLAP: tl.constexpr, ADMIT: tl.constexpr = True) -> None:
 
     Ahead of this call a kernel writes nothing, and reads nothing that the kernel before it writes.
     Without `ADMIT` the next one waits for the end. Its programs would take the first places that fall free, and so
-    crowd on a few multiprocessors, which slows a kernel that arithmetic limits.
+    crowd on a few multiprocessors, which slows a kernel that arithmetic limits, such as a quantised product.
     """
     if OVERLAP:
         gdc_wait()

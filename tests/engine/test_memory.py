@@ -10,8 +10,10 @@ from safetensors.torch import load_file
 
 from ekiden import LLM, SamplingParams, StartupError
 from ekiden.cache.storage import CacheStorage
+from ekiden.core.checkpoint import Checkpoint
 from ekiden.engine.plan import RUNTIME_BYTES
 from ekiden.engine.shapes import StepShapes
+from ekiden.models.quantize import quantize_checkpoint
 from tests.checkpoints import random_prompt
 from tests.plans import memory_for
 
@@ -83,8 +85,14 @@ with ekiden.LLM({str(tiny)!r}, device="cpu", memory="700MiB", prefix_cache=False
 
 
 @pytest.mark.gpu
-def test_no_request_compiles_a_kernel_or_waits_for_the_device(checkpoint, monkeypatch):
-    with LLM(checkpoint("smollm2-shape"), memory="6GiB") as llm:
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [("smollm2-shape", None), ("qwen3-30b-layers", "nvfp4"), ("glm-layers", None), ("nemotron-h-layers", None)],
+)
+def test_no_request_compiles_a_kernel_or_waits_for_the_device(checkpoint, monkeypatch, tmp_path, name, form):
+    if form:
+        quantize_checkpoint(Checkpoint(str(checkpoint(name))), tmp_path / form, form, "cuda")
+    with LLM(tmp_path / form if form else checkpoint(name), memory="8GiB") as llm:
         compiled = []
         monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
         launch = llm._engine.runner.launch

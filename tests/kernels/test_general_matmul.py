@@ -113,7 +113,7 @@ def test_the_check_at_start_catches_wrong_values_and_one_other_bit(device, half,
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", FORMS[1:])
-@pytest.mark.parametrize(("shape", "gating"), [((24576, 4096), True), ((4096, 12288), False)])
+@pytest.mark.parametrize(("shape", "gating"), [((24576, 4096), True), ((4096, 12288), False), ((4304, 2688), True)])
 def test_on_a_gpu_a_rows_bits_do_not_depend_on_the_batch(device, form, shape, gating):
     weight, x = (
         random_matrix(form, *shape, torch.bfloat16, device),

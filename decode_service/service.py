@@ -13,6 +13,7 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import InvalidRequestError
 from ekiden.core.images import PromptImage
 from ekiden.core.membership import Membership, follow
+from ekiden.core.rpc import begin_reply
 from ekiden.core.sampling import Sampling
 from ekiden.core.tracing import Span, about
 from ekiden.decode_service.outbox import Outbox
@@ -74,6 +75,7 @@ class DecodeService(EngineWorker):
         def forget(id_: int, _: object) -> None:
             del active[id_]
 
+        await begin_reply(context)
         async with asyncio.TaskGroup() as group:
             reporting = group.create_task(report())
             async for batch in commands:

@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import socket
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import grpc
 
@@ -52,6 +53,11 @@ def make_server(
         )
     except RuntimeError:
         raise StartupError(f"cannot listen on {address}") from None
+
+
+async def begin_reply(context: "grpc.aio.ServicerContext[Any, Any]") -> None:
+    """Before a first write that may be cancelled. gRPC would then send the headers twice, and never end the call."""
+    await context.send_initial_metadata(())
 
 
 def cancelled_by_grpc() -> bool:

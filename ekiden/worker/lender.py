@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple
 
 import grpc
 
+from ekiden.core.rpc import begin_reply
 from ekiden.kv_transfer import lease
 from ekiden.kv_transfer.transport import TransferError
 from ekiden.protos.internal_pb2 import Empty, LeaseEvent, LeaseMessage, PeerInfo
@@ -56,6 +57,7 @@ class Lender(Worker):
             await context.abort(grpc.StatusCode.NOT_FOUND, f"this is {self.id}, not {first.open.lender}")
         if not self.lends_to(first.open.ticket):
             await context.abort(grpc.StatusCode.ABORTED, f"{self.id} takes no work now")
+        await begin_reply(context)
         try:
             with self.door.visit(), self.tracer.span(self.loan_name, first.open.trace) as span:
                 first.open.trace.CopyFrom(span.trace)

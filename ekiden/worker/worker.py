@@ -18,7 +18,7 @@ from ekiden.cache.layout import CacheLayout
 from ekiden.cache.storage import CacheStorage
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import Membership, Role
-from ekiden.core.rpc import PROTOCOL_VERSION
+from ekiden.core.rpc import PROTOCOL_VERSION, begin_reply
 from ekiden.core.tracing import Tracer
 from ekiden.engine.devices import device_kind, numerics
 from ekiden.engine.plan import DevicePlan
@@ -154,6 +154,7 @@ class Worker(ABC):
         first = await anext(messages, None)
         if not first or first.open.lender != self.id or not self.door.admits(""):
             return
+        await begin_reply(context)
         with suppress(TimeoutError):  # The router is gone.
             async with lease.grant(messages) as released, self.door.reserve(first.open.ticket):
                 while self.busy_since is not None:  # noqa: ASYNC110 (the last steps of others may still kill it)

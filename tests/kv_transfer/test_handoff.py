@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from ekiden.kv_transfer import handoff, lease
-from ekiden.protos.internal_pb2 import LeaseMessage
+from ekiden.kv_transfer.transport import TransferError
+from ekiden.protos.internal_pb2 import Commands, LeaseMessage, Submit
 from tests.checkpoints import random_prompt
 from tests.in_one_loop import until
 
@@ -197,3 +198,34 @@ async def test_a_router_that_lags_gets_the_steps_it_missed_in_one_message(paired
         link._unsent.set()
         assert await asking == expected
         assert len(sizes) == 2
+
+
+async def test_a_lender_that_fails_in_the_middle_of_its_first_offer_says_so(paired, monkeypatch):
+    async with paired() as pair:
+        expected = await pair.ask(PROMPT)
+
+        async def fail_while_offering(sequence, offered, offer):
+            monkeypatch.undo()
+            offering = asyncio.ensure_future(offer([1]))
+            await asyncio.sleep(0)
+            offering.cancel()
+            raise TransferError("an image is lost")
+
+        monkeypatch.setattr(pair.prefill, "_offer_blocks", fail_while_offering)
+        assert await asyncio.wait_for(pair.ask(PROMPT), 5) == expected
+        assert counts(pair) == (2, 1)
+
+
+async def test_a_decode_call_that_fails_in_the_middle_of_its_first_report_says_so(paired, monkeypatch):
+    async with paired() as pair:
+
+        async def fail_while_reporting(submit, sequence, outbox):
+            outbox.end(submit.id, "length")
+            await asyncio.sleep(0)
+            raise RuntimeError("a fault")
+
+        monkeypatch.setattr(pair.decode, "_visit", fail_while_reporting)
+        (link,) = pair.router.fleet.decodes.values()
+        call = link._decode.Generate()
+        await call.write(Commands(submits=[Submit(tokens=[1], prompt_length=1)]))
+        assert await asyncio.wait_for(call.code(), 5) is grpc.StatusCode.UNKNOWN

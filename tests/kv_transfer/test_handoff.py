@@ -228,4 +228,6 @@ async def test_a_decode_call_that_fails_in_the_middle_of_its_first_report_says_s
         (link,) = pair.router.fleet.decodes.values()
         call = link._decode.Generate()
         await call.write(Commands(submits=[Submit(tokens=[1], prompt_length=1)]))
-        assert await asyncio.wait_for(call.code(), 5) is grpc.StatusCode.UNKNOWN
+        assert (await call.read()).ends
+        with pytest.raises(grpc.aio.AioRpcError, match="UNKNOWN"):
+            await asyncio.wait_for(call.read(), 5)

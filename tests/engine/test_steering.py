@@ -93,7 +93,7 @@ def test_biases_are_added_to_the_logits(llm, tiny):
         ({"structured_outputs": {"grammar": TOO_WIDE_LATER}}, "too complex"),
         ({"structured_outputs": {"regex": "a"}, "min_tokens": 2}, "min_tokens: cannot go with a grammar"),
         (
-            {"structured_outputs": {"grammar": 'start: "a" /(a|b)*c/ endless\nendless: "b" endless'}},
+            {"structured_outputs": {"grammar": 'start: "a" /[ab]{0,9}c/ endless\nendless: "b" endless'}},
             "structured_outputs",
         ),
     ],

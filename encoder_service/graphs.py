@@ -7,7 +7,7 @@ import torch
 
 from ekiden.encoder_service.buffers import Buffers
 from ekiden.encoder_service.packing import find_budget, pack
-from ekiden.engine.graphs import capture
+from ekiden.engine.graphs import Cut, capture
 from ekiden.models.vision.patches import PatchBatch, Patches
 from ekiden.models.vision.tower import Tower
 
@@ -65,7 +65,8 @@ class EncoderGraphs:
     def run(self, loaded: Loaded) -> Sequence[torch.Tensor]:
         images, buffers, batch, budget = loaded
         if budget in self._graphs:
-            self._graphs[budget][0].replay()
+            (graph,), _ = self._graphs[budget]
+            graph.replay()
             self._hits += len(images)
         else:
             self._tower.forward(batch, buffers.out[: batch.packed.tokens])
@@ -75,5 +76,5 @@ class EncoderGraphs:
     def reset_statistics(self) -> None:
         self._hits = self._misses = 0
 
-    def _padded_pass(self, budget: int) -> Callable[[], None]:
-        return lambda: self._tower.forward(self._buffers.view(budget), self._buffers.out[:budget])
+    def _padded_pass(self, budget: int) -> Callable[[Cut], None]:
+        return lambda _: self._tower.forward(self._buffers.view(budget), self._buffers.out[:budget])

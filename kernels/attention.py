@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ekiden.kernels.attention_plan import SEGMENT_TOKENS, GpuAttentionPlan
 from ekiden.kernels.attention_torch import CpuAttentionPlan, attend_torch
@@ -67,9 +68,11 @@ def attend_triton(queries: torch.Tensor, pages: KVPages, places: TokenPlaces, pl
         )  # fmt: skip
         fold_parts(plan, places.positions, out, shape)
     if len(plan.tiles):
+        described = (TensorDescriptor.from_tensor(pool, [1, 1, page, shape.tile_width]) for pool in pages)
         _attend_tiles[kv_heads, len(plan.tiles)](
-            queries, *pages, places.block_table, plan.tiles, out, shape, TILE_ROWS, num_warps=TILE_ROWS // 16, **options
-        )
+            queries, *described, places.block_table, plan.tiles, out, shape, TILE_ROWS, num_warps=TILE_ROWS // 16,
+            **options,
+        )  # fmt: skip
     return out.flatten(1)
 
 
@@ -100,6 +103,22 @@ def finish(state: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def _load_page(pool: tl.tensor, block: tl.tensor, tokens: int, SHAPE: tl.constexpr, TRIM: tl.constexpr) -> tl.tensor:
+    """With `TRIM`, `pool` is a pointer and only `tokens` are read, which pays where memory is the limit.
+
+    Without, it is a descriptor, whose copies leave the registers to the arithmetic.
+    """
+    if TRIM:
+        slot, lane = tl.arange(0, SHAPE.page)[:, None], tl.arange(0, SHAPE.tile_width)[None, :]
+        in_page = tl.program_id(0) * SHAPE.page * SHAPE.width + slot * SHAPE.width + lane
+        wanted = (lane < SHAPE.width) & (slot < tokens)
+        page = tl.load(pool + block.to(tl.int64) * SHAPE.block_stride + in_page, wanted, other=0.0)
+    else:
+        page = pool.load([block, tl.program_id(0), 0, 0]).reshape(SHAPE.page, SHAPE.tile_width)
+    return page
+
+
+@triton.jit
 def _attend_segment(
     query: tl.tensor,
     positions: tl.tensor,
@@ -112,25 +131,19 @@ def _attend_segment(
     MASKED: tl.constexpr,
     TRIM: tl.constexpr = False,
 ) -> tl.tuple:
-    """The softmax over the positions from `start` to `end`, for queries that see up to their `positions`.
-
-    `TRIM` does not load the last block's tail, which pays where memory is the limit.
-    """
-    slot, lane = tl.arange(0, SHAPE.page), tl.arange(0, SHAPE.tile_width)
-    in_page = tl.program_id(0) * SHAPE.page * SHAPE.width + slot[:, None] * SHAPE.width + lane[None, :]
-    in_head = lane[None, :] < SHAPE.width
+    """The softmax over the positions from `start` to `end`, for queries that see up to their `positions`."""
+    slot = tl.arange(0, SHAPE.page)
     weighted, peak, total = empty_state(query.shape[0], SHAPE.tile_width)
     for index in range(start // SHAPE.page, tl.cdiv(end, SHAPE.page)):
-        page = tl.load(blocks + index).to(tl.int64) * SHAPE.block_stride
-        wanted = in_head & (slot < end - index * SHAPE.page)[:, None] if TRIM else in_head
-        scores = tl.dot(query, tl.load(keys + page + in_page, wanted, other=0.0).T, input_precision="ieee")
+        block, left = tl.load(blocks + index), end - index * SHAPE.page
+        scores = tl.dot(query, _load_page(keys, block, left, SHAPE, TRIM).T, input_precision="ieee")
         if MASKED:
             scores = tl.where(slot[None, :] <= (positions - index * SHAPE.page)[:, None], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SHAPE.scale)
         weights = tl.exp2(tl.fma(scores, SHAPE.scale, -new_peak[:, None]))
         decay = tl.exp2(peak - new_peak)
         total = tl.fma(total, decay, tl.sum(weights, axis=1))
-        page_values = tl.load(values + page + in_page, wanted, other=0.0)
+        page_values = _load_page(values, block, left, SHAPE, TRIM)
         weighted = tl.dot(weights.to(query.dtype), page_values, weighted * decay[:, None], input_precision="ieee")
         peak = new_peak
     return weighted, peak, total
@@ -139,8 +152,8 @@ def _attend_segment(
 @triton.jit
 def _attend_tiles(
     queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    keys: tl.tensor_descriptor,
+    values: tl.tensor_descriptor,
     block_table: tl.tensor,
     tiles: tl.tensor,
     out: tl.tensor,

@@ -33,7 +33,7 @@ class GpuAttentionPlan:
 
     parts: torch.Tensor  # [1 + parts, 4]: their count, then (token, row, position, segment's slot in `partials`)
     first_parts: torch.Tensor  # [split tokens]: the slot of the token's first segment, or -1 for padding
-    tiles: torch.Tensor  # [tiles, 4]: (first token, row, first position, tokens)
+    tiles: torch.Tensor  # [tiles, 4]: (first token, row, first position, tokens), or zeros for padding
     partials: torch.Tensor  # [slots, heads, head width + 4]: a part's weighted values, maximum and sum
 
 

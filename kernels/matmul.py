@@ -18,6 +18,8 @@ from ekiden.kernels.launch import await_inputs, launch_options
 # Up to here a product only streams its weights, which Triton does faster than cuBLASLt without split-K.
 FEW_ROWS = 64
 _FIXED_ROWS = 16
+# About what memory could deliver while the kernel before a product ends.
+_EARLY_BYTES = 2**22
 
 
 class Tile(NamedTuple):
@@ -109,8 +111,9 @@ def matmul_triton(
     tile = choose_tile(rows, columns, x.itemsize, x.device)
     out = x.new_empty(rows, columns // 2 if gating else columns, dtype=dtype)
     grid = triton.cdiv(rows, tile.rows), triton.cdiv(columns, tile.columns)
+    early_lines = next((n for n in (16, 8, 4, 2, 1) if 64 * n <= min(_EARLY_BYTES // columns, depth * x.itemsize)), 0)
     _matmul[grid](
-        x, weight, out, rows, columns, depth, gating, tile.rows, tile.columns, tile.depth,
+        x, weight, out, rows, columns, depth, gating, tile.rows, tile.columns, tile.depth, early_lines,
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(x.device),
     )  # fmt: skip
     return out
@@ -128,6 +131,7 @@ def _matmul(
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
+    EARLY_LINES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     row = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)[:, None]
@@ -135,6 +139,9 @@ def _matmul(
     if GATING:  # Put each gate beside its value.
         column = column // 2 + column % 2 * (COLUMNS // 2)
     weight_rows = weight + column.to(tl.int64) * DEPTH
+    if OVERLAP and EARLY_LINES:
+        lines = weight_rows.to(tl.int64)[:, None] + tl.arange(0, EARLY_LINES)[None, :] * 64
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
     await_inputs(OVERLAP)
 
     depth = tl.arange(0, TILE_DEPTH)

@@ -1,7 +1,7 @@
-"""Forward passes captured as CUDA graphs, one for each padded count of tokens."""
+"""Passes through a model captured as CUDA graphs, one for each padded count of tokens."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -10,31 +10,59 @@ from ekiden.core.progress import Progress
 from ekiden.models.layers import Batch
 
 _Output = TypeVar("_Output")
+Cut = Callable[[], None]
 
 
-def capture(passes: Iterable[Callable[[], _Output]], count: int) -> Iterator[tuple[torch.cuda.CUDAGraph, _Output]]:
-    """On the current stream. With the largest pass first, the others fit into its memory."""
-    memory = None
+def capture(
+    passes: Iterable[Callable[[Cut], _Output]], count: int
+) -> Iterator[tuple[list[torch.cuda.CUDAGraph], _Output]]:
+    """On the current stream. With the largest pass first, the others fit into its memory.
+
+    A pass that calls its argument is cut there, and becomes two graphs.
+    """
+    graphs: list[torch.cuda.CUDAGraph] = []
+
+    def begin() -> None:
+        memory = graphs[0].pool() if graphs else None
+        graphs.append(torch.cuda.CUDAGraph())
+        graphs[-1].capture_begin(memory, capture_error_mode="thread_local")
+
+    def cut() -> None:
+        graphs[-1].capture_end()
+        begin()
+
     for run in Progress(passes, "capturing graphs", count):
-        run()  # Nothing can be compiled during a capture.
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(memory, capture_error_mode="thread_local")
-        output = run()
-        graph.capture_end()
-        memory = graph.pool()
-        yield graph, output
+        run(lambda: None)  # Nothing can be compiled during a capture.
+        first = len(graphs)
+        begin()
+        output = run(cut)
+        graphs[-1].capture_end()
+        yield graphs[first:], output
 
 
 class Graphs:
-    def __init__(self, forward: Callable[[Batch], torch.Tensor], batches: Iterable[Batch], count: int) -> None:
-        """Each batch is made just before its capture, as they share their buffer."""
-        captured = capture((partial(forward, batch) for batch in batches), count)
-        self._graphs = {len(output): (graph, output) for graph, output in captured}
+    """`near_end` is called between a pass's two graphs, or after its only one, which the vocabulary follows."""
 
-    def replay(self, batch: Batch) -> torch.Tensor:
+    def __init__(
+        self,
+        run: Callable[[Batch], torch.Tensor | None],
+        padding: Callable[[int], Batch],
+        sizes: Iterable[int],
+        cuts: bool,
+    ) -> None:
+        def make_pass(size: int) -> Callable[[Cut], torch.Tensor | None]:
+            batch = padding(size)  # Only just before its capture, as batches share their buffer.
+            return lambda cut: run(replace(batch, near_end=cut if cuts else None))
+
+        order = sorted(sizes, reverse=True)
+        self._graphs = dict(zip(order, capture(map(make_pass, order), len(order)), strict=True))
+
+    def replay(self, batch: Batch) -> torch.Tensor | None:
         """The output is valid until the next replay."""
-        graph, output = self._graphs[len(batch.places.rows)]
-        graph.replay()
+        (first, *rest), output = self._graphs[len(batch.places.rows)]
+        first.replay()
         if batch.near_end:
-            batch.near_end.record()
+            batch.near_end()
+        for graph in rest:
+            graph.replay()
         return output

@@ -9,7 +9,7 @@ from ekiden.cache.blocks import SPARE_BLOCK
 from ekiden.cache.layout import round_up
 from ekiden.engine.angles import Angles
 from ekiden.engine.runs import Runs
-from ekiden.engine.shapes import StepShapes
+from ekiden.engine.shapes import GRAPH_PROMPTS, StepShapes
 from ekiden.kernels.attention import TILE_ROWS
 from ekiden.kernels.attention_plan import Chunks, GpuAttentionPlan, Ints, choose_split, list_parts, list_tiles, spread
 from ekiden.kernels.attention_torch import CpuAttentionPlan
@@ -24,6 +24,15 @@ class Prepared(NamedTuple):
     batch: Batch
     last_tokens: Ints  # For each chunk, the index of its last token in the batch.
     replayable: bool  # Whether the batch has the size and the addresses of a graph's.
+
+
+class _Room(NamedTuple):
+    """The counts that fix a step's grids and addresses."""
+
+    tokens: int
+    split: int
+    tiles: int
+    sequences: int
 
 
 class Inputs:
@@ -43,7 +52,8 @@ class Inputs:
         self._runs = Runs(shapes, slots, self._page_tokens, device) if slots else None
         parts = shapes.attention_parts
         self._partials = torch.empty(parts, model.heads.queries, model.heads.width + 4, device=device)
-        words = 3 * round_up(shapes.padded(shapes.max_step_tokens), 4) + 4 * (parts + 1)
+        tokens = round_up(shapes.padded(shapes.max_step_tokens), 4)
+        words = 3 * tokens + 4 * (tokens + GRAPH_PROMPTS) + 4 * (parts + 1)
         self._buffer = torch.empty(words, dtype=torch.int32, device=device)
 
     def update(self, step: Step) -> None:
@@ -63,16 +73,20 @@ class Inputs:
         return self.tokens[batch.places.rows, batch.places.positions]
 
     def prepare(self, chunks: Chunks) -> Prepared:
-        if not self._shapes.on_gpu:
-            rows, positions = _list_tokens(chunks)
-            places = TokenPlaces(
-                self._block_table, torch.from_numpy(rows), torch.from_numpy(positions), self._page_tokens
-            )
-            plan = CpuAttentionPlan(places, self._pages, self._group) if isinstance(self._pages, KVPages) else None
-            runs = self._runs.describe(chunks) if self._runs else None
-            batch = Batch(places, plan, self._angles.look_up(rows, positions, places.positions), runs)
-            return Prepared(batch, np.cumsum(chunks.counts) - 1, False)
+        if self._shapes.on_gpu:
+            return self._prepare_on_gpu(chunks, 0)
+        rows, positions = _list_tokens(chunks)
+        places = TokenPlaces(self._block_table, torch.from_numpy(rows), torch.from_numpy(positions), self._page_tokens)
+        plan = CpuAttentionPlan(places, self._pages, self._group) if isinstance(self._pages, KVPages) else None
+        runs = self._runs.describe(chunks, len(chunks.rows)) if self._runs else None
+        batch = Batch(places, plan, self._angles.look_up(rows, positions, places.positions), runs)
+        return Prepared(batch, np.cumsum(chunks.counts) - 1, False)
 
+    def padding(self, size: int) -> Batch:
+        """A batch with the size and addresses of a graph's, which touches only the spare block."""
+        return self._prepare_on_gpu(Chunks(np.array([self._padding_row]), np.array([0]), np.array([1])), size).batch
+
+    def _prepare_on_gpu(self, chunks: Chunks, least_tokens: int) -> Prepared:
         is_split = choose_split(chunks, len(self._partials))
         order = np.argsort(~is_split, kind="stable")
         ordered = chunks.take(order)
@@ -83,28 +97,31 @@ class Inputs:
         parts, first_parts = list_parts(rows[:split], np.minimum(positions[:split], self._most_keys - 1))
         tiles = list_tiles(chunks.take(np.flatnonzero(~is_split)), split, self._tile_tokens)
 
-        graph = next((size for size in self._shapes.graph_sizes if size >= len(rows) and not len(tiles)), None)
-        size = graph or self._shapes.padded(len(rows))
-        stride = round_up(size, 4)  # Kernels are compiled for addresses aligned to 16 bytes.
+        room, replayable = self._pad(_Room(len(rows), split, len(tiles), len(order)), least_tokens)
+        stride = round_up(room.tokens, 4)  # Kernels are compiled for addresses aligned to 16 bytes.
         per_token = np.repeat(np.array([[self._padding_row], [0], [-1]], np.int32), stride, axis=1)
         per_token[0, : len(rows)], per_token[1, : len(rows)], per_token[2, :split] = rows, positions, first_parts
-        words = stage(np.concatenate([per_token.ravel(), parts.ravel()]), self._device)
+        empty_tiles = np.zeros(4 * (room.tiles - len(tiles)), np.int32)
+        words = stage(np.concatenate([per_token.ravel(), tiles.ravel(), empty_tiles, parts.ravel()]), self._device)
         self._buffer[: len(words)] = words
 
-        views = self._buffer[: 3 * stride].view(3, stride)[:, :size]
-        attention = GpuAttentionPlan(
-            self._buffer[3 * stride :], views[2, : graph or split], stage(tiles, self._device), self._partials
-        )
+        by_token, by_tile, by_part = self._buffer.tensor_split([3 * stride, 3 * stride + 4 * room.tiles])
+        views = by_token.view(3, stride)[:, : room.tokens]
+        attention = GpuAttentionPlan(by_part, views[2, : room.split], by_tile.view(room.tiles, 4), self._partials)
         places = TokenPlaces(self._block_table, views[0], views[1], self._page_tokens)
-        angles = self._angles.look_up(per_token[0, :size], per_token[1, :size], views[1])
-        batch = Batch(places, attention, angles, self._runs.describe(ordered, graph) if self._runs else None)
-        return Prepared(batch, last_tokens, graph is not None)
+        angles = self._angles.look_up(per_token[0, : room.tokens], per_token[1, : room.tokens], views[1])
+        batch = Batch(places, attention, angles, self._runs.describe(ordered, room.sequences) if self._runs else None)
+        return Prepared(batch, last_tokens, replayable)
 
-    def padding(self, size: int) -> Batch:
-        """A batch with the size and addresses of a graph's, which touches only the spare block."""
-        chunks = Chunks(np.array([self._padding_row]), np.array([0]), np.array([1]))
-        smaller = max((other for other in self._shapes.graph_sizes if other < size), default=0)
-        return self.prepare(chunks.take(np.zeros(smaller + 1, np.intp))).batch
+    def _pad(self, step: _Room, least_tokens: int) -> tuple[_Room, bool]:
+        """The room in the smallest graph that holds the step, and whether there is one."""
+        size = next((size for size in self._shapes.graph_sizes if size >= max(step.tokens, least_tokens)), None)
+        if size and self._shapes.samples and not step.tiles:
+            return _Room(size, size, 0, size), True
+        if size and not self._shapes.samples and step.sequences <= GRAPH_PROMPTS:
+            sequences = min(size, GRAPH_PROMPTS)  # Each may end in a partial tile.
+            return _Room(size, 0, size // self._tile_tokens + sequences, sequences), True
+        return step._replace(tokens=self._shapes.padded(step.tokens)), False
 
     def _write(self, table: torch.Tensor, entries: Ints) -> None:
         rows, columns, values = stage(entries.astype(np.int32), self._device)

@@ -66,8 +66,9 @@ class Runner:
             model.check_kernels()
         if plan.dtype.itemsize == (2 if plan.shapes.on_gpu else 4):  # Only then is a library any faster.
             self._choose_matmuls()
-        sizes = plan.shapes.graph_sizes[::-1]
-        self._graphs = Graphs(self._forward, map(self._inputs.padding, sizes), len(sizes))
+        samples = plan.shapes.samples
+        run = self._forward if samples else self._write_cache
+        self._graphs = Graphs(run, self._inputs.padding, plan.shapes.graph_sizes, cuts=not samples)
 
     def launch(self, step: Step) -> Launched:
         self._inputs.update(step)
@@ -88,13 +89,12 @@ class Runner:
         # Only now, so that the device does not idle while the host prepares.
         turn = self.turns.take() if self.turns else None
         others = self._relay(step)
-        batch = replace(prepared.batch, images=images, near_end=turn.near_end if turn else None)
-        self.counts["graph_steps" if prepared.replayable else "eager_steps"] += 1
-        if not (prepared.replayable or len(sampling) or len(scored)):
-            self._model.write_cache(self._inputs.token_ids(batch), batch, self._cache)
+        near_end = turn.near_end.record if turn and turn.near_end else None
+        batch = replace(prepared.batch, images=images, near_end=near_end)
+        hidden = self._run(batch, prepared.replayable and not images, bool(len(sampling) or len(scored)))
+        if hidden is None:
             return Launched(self._mark(), None, turn, others)
 
-        hidden = self._graphs.replay(batch) if prepared.replayable else self._forward(batch)
         scores, sampled, most = list[Report](), None, max(1, self._shapes.max_samples)
         for start in range(0, len(scored), most):  # The reserve holds no more logits than that.
             own, offset = scored[start : start + most], offsets[start : start + most]
@@ -128,8 +128,16 @@ class Runner:
     def _mark(self) -> torch.cuda.Event | None:
         return torch.cuda.current_stream().record_event() if self._shapes.on_gpu else None
 
+    def _run(self, batch: Batch, replays: bool, needs_logits: bool) -> torch.Tensor | None:
+        self.counts["graph_steps" if replays else "eager_steps"] += 1
+        run = self._graphs.replay if replays else self._forward if needs_logits else self._write_cache
+        return run(batch)
+
     def _forward(self, batch: Batch) -> torch.Tensor:
         return self._model.forward(self._inputs.token_ids(batch), batch, self._cache)
+
+    def _write_cache(self, batch: Batch) -> None:
+        self._model.write_cache(self._inputs.token_ids(batch), batch, self._cache)
 
     def _choose_matmuls(self) -> None:
         differing = prefer_library(self._model.linears, self._shapes.library_rows(self._shapes.max_step_tokens))

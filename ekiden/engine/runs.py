@@ -20,13 +20,13 @@ class Runs:
         for row, index, slot in writes:
             self._slots[row, index] = slot
 
-    def describe(self, chunks: Chunks, size: int | None = None) -> torch.Tensor:
+    def describe(self, chunks: Chunks, size: int) -> torch.Tensor:
         """For chunks whose tokens lie in this order, padded to `size`, and always at the same address."""
         live, snapshot = self._slots[chunks.rows].T
         last_border = (chunks.starts + chunks.counts) // self._page_tokens * self._page_tokens
         after = np.maximum(last_border - chunks.starts, 0) * (snapshot != SPARE_SLOT)
         counts = chunks.counts * (chunks.rows != self._padding_row)
         fields = np.cumsum(chunks.counts) - chunks.counts, counts, live % self._pool_rows, snapshot % self._pool_rows
-        runs = np.zeros((size or len(counts), RUN_FIELDS), np.int32)
+        runs = np.zeros((size, RUN_FIELDS), np.int32)
         runs[: len(counts)] = np.stack([*fields, after], axis=1)
         return self._out[: len(runs)].copy_(stage(runs, self._out.device))

@@ -13,6 +13,8 @@ from ekiden.models.model import Model
 COPIED_ROWS = 32
 _ROW_STEP = 16
 _MAX_GRAPH_TOKENS = 512
+# A graph of prompts has room for this many sequences. Larger steps outlast their launch by far, and need no graph.
+GRAPH_PROMPTS, _MAX_GRAPH_PROMPT_TOKENS = 32, 2048
 _MAX_PARTS = 8192
 # For the allocator's rounding, and the matrix library's workspace.
 SLACK_BYTES = 128 * 2**20
@@ -33,17 +35,21 @@ class StepShapes:
 
     @cached_property
     def graph_sizes(self) -> tuple[int, ...]:
-        """The token counts that have a CUDA graph."""
-        if self.eager or not (self.on_gpu and self.samples):
+        """The token counts that have a CUDA graph: of streams for a worker that samples, or else of prompts."""
+        if self.eager or not self.on_gpu:
             return ()
-        largest = self.padded(min(max(self.max_requests, FEW_ROWS), self.max_step_tokens, _MAX_GRAPH_TOKENS))
-        sizes = (1, 2, 4, 8, *range(_ROW_STEP, 256, _ROW_STEP), *range(256, largest, 2 * _ROW_STEP))
+        if self.samples:
+            largest = self.padded(min(max(self.max_requests, FEW_ROWS), self.max_step_tokens, _MAX_GRAPH_TOKENS))
+            sizes = (1, 2, 4, 8, *range(_ROW_STEP, 256, _ROW_STEP), *range(256, largest, 2 * _ROW_STEP))
+        else:
+            largest = self.padded(min(self.max_step_tokens, _MAX_GRAPH_PROMPT_TOKENS))
+            sizes = (_ROW_STEP, *range(64, 1024, 64), *range(1024, largest, 128))
         return (*(size for size in sizes if size < largest), largest)
 
     @property
     def attention_parts(self) -> int:
-        """Slots for the partial results of tokens whose attention is split by segment."""
-        tokens = max(self.max_samples, FEW_ROWS)
+        """Slots for the partial results of tokens whose attention is split by segment. Prefill splits none."""
+        tokens = max(self.max_samples, FEW_ROWS) if self.samples else 0
         return min(tokens * -(-self.max_length // SEGMENT_TOKENS), _MAX_PARTS) if self.on_gpu else 0
 
     def padded(self, rows: int) -> int:
@@ -64,14 +70,16 @@ class StepShapes:
             token += (ranks + 3) * model.hidden_size * item
         if model.images:  # Its embedding, and the look-up of its angles.
             token += (model.images.levels + 1) * model.hidden_size * item + 8 * heads.width
-        activations = (self.padded(self.max_step_tokens) + max(self.graph_sizes, default=0)) * token
-        graph_outputs = sum(self.graph_sizes) * model.hidden_size * item
+        steps = self.padded(self.max_step_tokens), *self.graph_sizes[-1:]  # Graphs have memory of their own.
+        activations = sum(steps) * token
+        graph_outputs = sum(self.graph_sizes) * model.hidden_size * item if self.samples else 0
         copied = min(self.max_samples, COPIED_ROWS) * (model.vocab_size * 8 + self.max_length * 6) * 4
         logits = (3 if ranks == 1 else 5) * self.padded(self.max_samples) * model.vocab_size * item + copied
         tables = (self.max_requests + 1) * (self.max_length + 1 + model.layout.blocks_for(self.max_length)) * 4
         angles = (self.max_length + self.padded(self.max_step_tokens)) * model.rotary.width * 4
         attention = self.attention_parts * heads.queries * (heads.width + 4) * 4
-        attention += model.mixing_bytes(StepSize(self.max_step_tokens, self.max_requests, self.max_length, self.on_gpu))
+        for tokens in steps:
+            attention += model.mixing_bytes(StepSize(tokens, self.max_requests, self.max_length, self.on_gpu))
         if not self.on_gpu:  # The torch forms widen narrow weights.
             if model.weights.dtype.itemsize < 4 or model.vocabulary.tied:  # A tied head is packed into a copy.
                 activations += max(model.vocab_size, widest) * model.hidden_size * 4

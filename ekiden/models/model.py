@@ -114,7 +114,7 @@ class Model:
             residual[images.indexes] = images.embeddings[0]
         for index, (norm, body) in enumerate(self._parts[:count]):
             if batch.near_end and index == max(0, count - 2):
-                batch.near_end.record()
+                batch.near_end()
             if isinstance(body, Mixer):
                 update = body(norm(residual, update), batch, cache[index])
                 continue

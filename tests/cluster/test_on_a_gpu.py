@@ -40,7 +40,7 @@ def test_the_cluster_gives_the_bits_of_one_process(expected, on_gpu):
     with ThreadPoolExecutor(len(PROMPTS)) as clients:
         assert list(clients.map(lambda prompt: ask(on_gpu, prompt), PROMPTS)) == expected
     assert on_gpu.total("handoffs") == handoffs + 25
-    assert on_gpu.total("graph_steps") > 0
+    assert all(worker["graph_steps"] > 0 for worker in on_gpu.workers())
     on_gpu.assert_no_fallback()
     on_gpu.assert_idle()
 

@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ekiden.kernels.attention_plan import SEGMENT_TOKENS, GpuAttentionPlan
 from ekiden.kernels.attention_torch import CpuAttentionPlan, attend_torch
-from ekiden.kernels.launch import await_inputs, launch_options
+from ekiden.kernels.launch import await_inputs, is_before_hopper, launch_options
 from ekiden.kernels.paging import KVPages, TokenPlaces
 
 AttentionPlan = GpuAttentionPlan | CpuAttentionPlan
@@ -68,10 +68,11 @@ def attend_triton(queries: torch.Tensor, pages: KVPages, places: TokenPlaces, pl
         )  # fmt: skip
         fold_parts(plan, places.positions, out, shape)
     if len(plan.tiles):
-        described = (TensorDescriptor.from_tensor(pool, [1, 1, page, shape.tile_width]) for pool in pages)
+        pointers, box = is_before_hopper(out.device), [1, 1, page, shape.tile_width]
+        pools = pages if pointers else [TensorDescriptor.from_tensor(pool, box) for pool in pages]
         _attend_tiles[kv_heads, len(plan.tiles)](
-            queries, *described, places.block_table, plan.tiles, out, shape, TILE_ROWS, num_warps=TILE_ROWS // 16,
-            **options,
+            queries, *pools, places.block_table, plan.tiles, out, shape, TILE_ROWS, pointers,
+            num_warps=TILE_ROWS // 16, **options,
         )  # fmt: skip
     return out.flatten(1)
 
@@ -103,12 +104,14 @@ def finish(state: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _load_page(pool: tl.tensor, block: tl.tensor, tokens: int, SHAPE: tl.constexpr, TRIM: tl.constexpr) -> tl.tensor:
-    """With `TRIM`, `pool` is a pointer and only `tokens` are read, which pays where memory is the limit.
+def _load_page(
+    pool: tl.tensor, block: tl.tensor, tokens: int, SHAPE: tl.constexpr, POINTERS: tl.constexpr
+) -> tl.tensor:
+    """By pointers only `tokens` are read, which pays where memory is the limit.
 
-    Without, it is a descriptor, whose copies leave the registers to the arithmetic.
+    Otherwise `pool` is a descriptor, whose copies leave the registers to the arithmetic. Older GPUs only emulate those.
     """
-    if TRIM:
+    if POINTERS:
         slot, lane = tl.arange(0, SHAPE.page)[:, None], tl.arange(0, SHAPE.tile_width)[None, :]
         in_page = tl.program_id(0) * SHAPE.page * SHAPE.width + slot * SHAPE.width + lane
         wanted = (lane < SHAPE.width) & (slot < tokens)
@@ -129,21 +132,21 @@ def _attend_segment(
     end: int,
     SHAPE: tl.constexpr,
     MASKED: tl.constexpr,
-    TRIM: tl.constexpr = False,
+    POINTERS: tl.constexpr,
 ) -> tl.tuple:
     """The softmax over the positions from `start` to `end`, for queries that see up to their `positions`."""
     slot = tl.arange(0, SHAPE.page)
     weighted, peak, total = empty_state(query.shape[0], SHAPE.tile_width)
     for index in range(start // SHAPE.page, tl.cdiv(end, SHAPE.page)):
         block, left = tl.load(blocks + index), end - index * SHAPE.page
-        scores = tl.dot(query, _load_page(keys, block, left, SHAPE, TRIM).T, input_precision="ieee")
+        scores = tl.dot(query, _load_page(keys, block, left, SHAPE, POINTERS).T, input_precision="ieee")
         if MASKED:
             scores = tl.where(slot[None, :] <= (positions - index * SHAPE.page)[:, None], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SHAPE.scale)
         weights = tl.exp2(tl.fma(scores, SHAPE.scale, -new_peak[:, None]))
         decay = tl.exp2(peak - new_peak)
         total = tl.fma(total, decay, tl.sum(weights, axis=1))
-        page_values = _load_page(values, block, left, SHAPE, TRIM)
+        page_values = _load_page(values, block, left, SHAPE, POINTERS)
         weighted = tl.dot(weights.to(query.dtype), page_values, weighted * decay[:, None], input_precision="ieee")
         peak = new_peak
     return weighted, peak, total
@@ -152,13 +155,14 @@ def _attend_segment(
 @triton.jit
 def _attend_tiles(
     queries: tl.tensor,
-    keys: tl.tensor_descriptor,
-    values: tl.tensor_descriptor,
+    keys: tl.tensor,
+    values: tl.tensor,
     block_table: tl.tensor,
     tiles: tl.tensor,
     out: tl.tensor,
     SHAPE: tl.constexpr,
     ROWS: tl.constexpr,
+    POINTERS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     tile = tiles + tl.program_id(1) * 4
@@ -175,12 +179,13 @@ def _attend_tiles(
     seen_by_all = first_position // SEGMENT * SEGMENT
     state = empty_state(ROWS, SHAPE.tile_width)
     for start in range(0, seen_by_all, SEGMENT):
-        state = fold(
-            state, _attend_segment(query, positions, keys, values, blocks, start, start + SEGMENT, SHAPE, False)
+        segment = _attend_segment(
+            query, positions, keys, values, blocks, start, start + SEGMENT, SHAPE, False, POINTERS
         )
+        state = fold(state, segment)
     for start in range(seen_by_all, end, SEGMENT):
         stop = tl.minimum(start + SEGMENT, end)
-        state = fold(state, _attend_segment(query, positions, keys, values, blocks, start, stop, SHAPE, True))
+        state = fold(state, _attend_segment(query, positions, keys, values, blocks, start, stop, SHAPE, True, POINTERS))
     tl.store(out + at, finish(state), inside)
 
 

@@ -18,9 +18,14 @@ def stage(values: NDArray[Any], device: torch.device) -> torch.Tensor:
 
 
 @cache
+def is_before_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (9, 0)
+
+
+@cache
 def launch_options(device: torch.device) -> dict[str, bool]:
     """Options for a kernel that calls `await_inputs`. The compiler may not fuse arithmetic, as that changes bits."""
-    overlap = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    overlap = device.type == "cuda" and not is_before_hopper(device)
     return {"OVERLAP": overlap, "launch_pdl": overlap, "enable_fp_fusion": False}
 
 

@@ -20,6 +20,7 @@ FEW_ROWS = 64
 _FIXED_ROWS = 16
 # About what memory could deliver while the kernel before a product ends.
 _EARLY_BYTES = 2**22
+_LINE_BYTES = tl.constexpr(64)
 
 
 class Tile(NamedTuple):
@@ -111,7 +112,8 @@ def matmul_triton(
     tile = choose_tile(rows, columns, x.itemsize, x.device)
     out = x.new_empty(rows, columns // 2 if gating else columns, dtype=dtype)
     grid = triton.cdiv(rows, tile.rows), triton.cdiv(columns, tile.columns)
-    early_lines = next((n for n in (16, 8, 4, 2, 1) if 64 * n <= min(_EARLY_BYTES // columns, depth * x.itemsize)), 0)
+    most_lines = min(_EARLY_BYTES // columns, depth * x.itemsize) // _LINE_BYTES.value
+    early_lines = next(count for count in (16, 8, 4, 2, 1, 0) if count <= most_lines)
     _matmul[grid](
         x, weight, out, rows, columns, depth, gating, tile.rows, tile.columns, tile.depth, early_lines,
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(x.device),
@@ -140,7 +142,7 @@ def _matmul(
         column = column // 2 + column % 2 * (COLUMNS // 2)
     weight_rows = weight + column.to(tl.int64) * DEPTH
     if OVERLAP and EARLY_LINES:
-        lines = weight_rows.to(tl.int64)[:, None] + tl.arange(0, EARLY_LINES)[None, :] * 64
+        lines = weight_rows.to(tl.int64)[:, None] + tl.arange(0, EARLY_LINES)[None, :] * _LINE_BYTES
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
     await_inputs(OVERLAP)
 

@@ -41,7 +41,7 @@ def capture(
 
 
 class Graphs:
-    """`near_end` is called between a pass's two graphs, or after its only one, which the vocabulary follows."""
+    """With `cuts`, a pass is two graphs, and `near_end` is called between them. Without, it is called at the end."""
 
     def __init__(
         self,

@@ -53,7 +53,8 @@ class Inputs:
         parts = shapes.attention_parts
         self._partials = torch.empty(parts, model.heads.queries, model.heads.width + 4, device=device)
         tokens = round_up(shapes.padded(shapes.max_step_tokens), 4)
-        words = 3 * tokens + 4 * (tokens + GRAPH_PROMPTS) + 4 * (parts + 1)
+        most_tiles = tokens + GRAPH_PROMPTS
+        words = 3 * tokens + 4 * most_tiles + 4 * (parts + 1)
         self._buffer = torch.empty(words, dtype=torch.int32, device=device)
 
     def update(self, step: Step) -> None:

@@ -66,7 +66,7 @@ class Runner:
             model.check_kernels()
         if plan.dtype.itemsize == (2 if plan.shapes.on_gpu else 4):  # Only then is a library any faster.
             self._choose_matmuls()
-        samples = plan.shapes.samples
+        samples = plan.shapes.samples  # If not, no step needs logits, so none follow a graph to fill its turn's end.
         run = self._forward if samples else self._write_cache
         self._graphs = Graphs(run, self._inputs.padding, plan.shapes.graph_sizes, cuts=not samples)
 

@@ -11,7 +11,7 @@ from tests.vision import VISION_MODELS, Reference, picture, said
 pytestmark = pytest.mark.gpu
 FIELDS = {"max_tokens": 24, "seed": 0}
 CONVERSATIONS = [
-    [said(picture(224, 224, 0), "What is this?")],
+    [said(picture(224, 224, 0), "What is this? " * 90)],  # Its last step has only text, and so is replayed.
     [said("Compare ", picture(64, 64, 1), picture(1344, 1344, 2), " with ", picture(90, 410, 3), ".")],
     *([said(picture(200 + 90 * seed, 1000 - 70 * seed, seed), "And this?")] for seed in range(4, 12)),
 ]
@@ -25,6 +25,7 @@ def test_bits_are_stable_and_the_error_in_bfloat16_is_at_most_twice_that_of_tran
             together = clients.map(lambda messages: cluster.chat(*messages, **FIELDS, cache_salt="new"), CONVERSATIONS)
             assert [bits(answer["choices"][0]) for answer in together] == list(map(bits, answers))
         assert [cluster.total(figure) for figure in ("graph_hits", "graph_misses", "handoffs")] == [24, 0, 20]
+        assert cluster.workers("prefill")[0]["graph_steps"] > 0
         cluster.assert_no_fallback()
         cluster.assert_idle()
 

@@ -105,6 +105,7 @@ def test_other_kinds_of_cache_keep_their_bits_under_load_and_from_the_prefix_cac
         for _ in range(2):
             with ThreadPoolExecutor(len(PROMPTS)) as clients:
                 assert list(clients.map(lambda prompt: ask(cluster, prompt), PROMPTS)) == alone
-        assert min(map(cluster.total, ("handoffs", "graph_steps", "prefix_hit_tokens"))) > 0
+        assert min(map(cluster.total, ("handoffs", "prefix_hit_tokens"))) > 0
+        assert all(worker["graph_steps"] > 0 for worker in cluster.workers())
         cluster.assert_no_fallback()
         cluster.assert_idle()

@@ -15,6 +15,7 @@ from ekiden.engine.engine import Engine
 from ekiden.engine.inputs import Inputs
 from ekiden.engine.shapes import GRAPH_PROMPTS, StepShapes
 from ekiden.kernels.attention_plan import Chunks
+from ekiden.models.quantize import quantize_checkpoint
 from ekiden.models.registry import build_model
 from ekiden.models.weights import Weights
 from ekiden.scheduler.sequence import Sequence
@@ -63,10 +64,14 @@ def make_cache(engine):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["qwen3-moe", "glm", "nemotron-h"])
-def test_graphs_write_the_bits_of_eager_steps_and_no_step_compiles(checkpoint, monkeypatch, name):
+@pytest.mark.parametrize(
+    ("name", "form"), [("qwen3-moe", None), ("qwen3-moe", "nvfp4"), ("glm", None), ("nemotron-h", None)]
+)
+def test_graphs_write_the_bits_of_eager_steps_and_no_step_compiles(checkpoint, monkeypatch, tmp_path, name, form):
     settings = {"device": "cuda", "dtype": "bfloat16", "memory": "2GiB", "max_step_tokens": 700, "prefix_cache": False}
-    folder, compiled = checkpoint(name), []
+    folder, compiled = tmp_path / form if form else checkpoint(name), []
+    if form:
+        quantize_checkpoint(Checkpoint(str(checkpoint(name))), folder, form, "cuda")
 
     def start(eager):
         return closing(Engine(Checkpoint(str(folder)), plan_for(folder, False, eager=eager, **settings)))

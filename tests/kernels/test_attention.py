@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from ekiden.kernels import attention
 from ekiden.kernels.attention import TILE_ROWS, attend
 from ekiden.kernels.attention_plan import Chunks, GpuAttentionPlan, choose_split, list_parts, list_tiles
 from ekiden.kernels.attention_torch import CpuAttentionPlan
@@ -56,6 +57,13 @@ def test_the_kernels_attend_across_block_and_segment_borders(device, half, heads
     torch.testing.assert_close(
         context.run(form, start, end).double(), context.expected()[start:end], atol=0.03, rtol=0.02
     )
+
+
+def test_the_loads_of_older_gpus_give_the_same_bits(device, half, monkeypatch):
+    context = Context(560, 6, 2, 64, half, device)
+    described = context.run("tiles", 500, 550)
+    monkeypatch.setattr(attention, "is_before_hopper", lambda _: True)
+    assert torch.equal(context.run("tiles", 500, 550), described)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "width"), [(9, 3, 64), (8, 2, 128), (2, 1, 24), (1, 1, 16)])

@@ -98,6 +98,8 @@ class Choice:
             queue = max(0.0, time.monotonic() - self._submission.visit.arrival - sum(known))
             self._submission.metrics.observe_ttft(parts := TtftParts(*known, queue))
             self._submission.visit.span.note("first token", choice=self._sampling.choice, **parts._asdict())
+        assert self._route
+        self._submission.visit.provenance.record(self._route[0].numerics)
         self._failed_handoffs = 0
 
     def on_token(self, token: int, logprobs: TokenLogprobs | None) -> None:

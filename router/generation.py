@@ -11,6 +11,7 @@ from ekiden.core.sampling import FinishReason, Sampling, TokenLogprobs
 from ekiden.router.chat.conversation import ToolCall
 from ekiden.router.chat.splitter import Splitter
 from ekiden.router.choice import Choice, Submission
+from ekiden.router.provenance import Provenance
 
 
 class Echo(NamedTuple):
@@ -34,6 +35,7 @@ class Delta:
     reasoning: str = ""
     calls: Sequence[ToolCall] = ()
     echo: Echo | None = None  # With the first piece, if it was asked for.
+    system_fingerprint: str = ""  # Of all that has made the request's answer so far.
 
     def extend(self, other: "Delta") -> None:
         self.text += other.text
@@ -109,10 +111,15 @@ class Generation:
         self._readers: list[Reader] = []
         self._with_news: dict[Choice, None] = {}
         self._news = asyncio.Event()
+        self._provenance: Provenance | None = None
 
     @property
     def finished(self) -> bool:
         return not self._unfinished
+
+    @property
+    def system_fingerprint(self) -> str:
+        return self._provenance.system_fingerprint if self._provenance else ""
 
     @property
     def usage(self) -> Usage:
@@ -124,6 +131,7 @@ class Generation:
         )
 
     def add_prompt(self, submission: Submission, choices: list[tuple[Sampling, Reader]]) -> None:
+        self._provenance = submission.visit.provenance
         added = [Choice(submission, sampling, self._note_news) for sampling, _ in choices]
         self._firsts.append((added[0], len(submission.prompt)))
         for choice, (_, reader) in zip(added, choices, strict=True):
@@ -144,6 +152,8 @@ class Generation:
         while not self.finished:
             for delta in await self.next():
                 answers[delta.index].extend(delta)
+        for answer in answers:
+            answer.system_fingerprint = self.system_fingerprint
         return answers
 
     def cancel(self) -> None:
@@ -165,6 +175,7 @@ class Generation:
         if isinstance(choice.end, EkidenError):
             raise choice.end
         delta = self._unfinished[choice].read(choice)
+        delta.system_fingerprint = self.system_fingerprint
         if delta.finish_reason:
             choice.cancel()
             del self._unfinished[choice]

@@ -22,8 +22,9 @@ from ekiden.core.tracing import read_trace
 from ekiden.protos import inference_pb2 as api
 from ekiden.protos.inference_pb2_grpc import add_InferenceServicer_to_server
 from ekiden.protos.internal_pb2 import Trace
+from ekiden.router.auth import UnauthorizedError
 from ekiden.router.grpc_messages import to_prompt, to_request, to_response
-from ekiden.router.router import Router, UnauthorizedError, UnknownModelError
+from ekiden.router.router import Router, UnknownModelError
 
 _SERVICE = api.DESCRIPTOR.services_by_name["Inference"].full_name
 _SMALL_BYTES = 2**14
@@ -65,7 +66,7 @@ class GrpcGateway:
                     ]
                     if generation.finished:
                         responses[-1].usage.CopyFrom(api.Usage(**generation.usage._asdict()))
-                        responses[-1].system_fingerprint = self._router.system_fingerprint
+                        responses[-1].system_fingerprint = generation.system_fingerprint
                     for response in responses:
                         await context.write(response)
 
@@ -85,7 +86,7 @@ class GrpcGateway:
         # Once a call has had its headers, clients no longer retry it.
         context.set_trailing_metadata([("x-request-id", (trace := read_trace(headers)).request_id)])
         try:
-            self._router.authorize(headers.get("authorization", ""))
+            self._router.api_keys.authenticate(headers.get("authorization", ""))
             yield trace
         except EkidenError as error:
             code = next(code for kind, code in _CODES.items() if isinstance(error, kind))

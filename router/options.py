@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import date
 from typing import TYPE_CHECKING
 
 from ekiden.core.errors import StartupError
@@ -28,6 +29,7 @@ class RouterOptions:
     identity: "Identity | None" = None  # Of its gateways.
     served_model_name: str = ""
     image_hosts: tuple[str, ...] = ()
+    chat_date: date | None = None  # What chat templates take for today, in place of UTC's date.
     max_queue: int = DEFAULT_QUEUE
     drain_seconds: float = ROUTER_DRAIN_SECONDS
     worker_metrics: bool = False  # Whether it serves those too, as the workers have no port for them.

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
+from datetime import date
 
 from ekiden.core.errors import InvalidRequestError, OverloadedError
 from ekiden.core.images import MAX_BYTES_OF_ALL_IMAGES, MAX_IMAGES
@@ -19,7 +20,10 @@ Prompt = str | list[int] | Conversation
 
 
 class Prompts:
-    def __init__(self, tokenizer: Tokenizer, encoders: Encoders, image_hosts: Collection[str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, encoders: Encoders, image_hosts: Collection[str], chat_date: date | None
+    ) -> None:
+        self._chat_date = chat_date
         self._tokenizer, self._encoders, self._files = tokenizer, encoders, ImageFiles(image_hosts)
         self.dialect = Dialect(tokenizer)
         self._held: dict[object, int] = {}  # The bytes of each open prompt's files.

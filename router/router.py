@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import hmac
 import math
 import os
 import socket
@@ -20,6 +19,7 @@ from ekiden.core.tracing import Span, Tracer, read_trace
 from ekiden.protos.internal_pb2 import Trace
 from ekiden.router.admission import Admission
 from ekiden.router.answers import Answers
+from ekiden.router.auth import ApiKeys
 from ekiden.router.chat.conversation import Conversation
 from ekiden.router.choice import Submission
 from ekiden.router.encoders import Encoders
@@ -29,6 +29,7 @@ from ekiden.router.grammar_check import GrammarCheck
 from ekiden.router.metrics import Metrics
 from ekiden.router.options import RouterOptions
 from ekiden.router.prompts import Prompts
+from ekiden.router.provenance import Provenance
 from ekiden.router.request import Request
 from ekiden.router.trials import Trials
 from ekiden.router.visit import Visit
@@ -40,16 +41,12 @@ MAX_SALT_BYTES = 256
 MAX_PROMPT_LOGPROBS = 2**19
 NOT_READY = "no decode worker is up, or the cluster is still starting"
 # Raise it with any change to the prompt or the grammar that a request becomes.
-_PROMPTS_VERSION = 1
+_PROMPTS_VERSION = 2
 
 
 class UnknownModelError(InvalidRequestError):
     def __init__(self, served: str) -> None:
         super().__init__("model", f"this server has only {served}")
-
-
-class UnauthorizedError(EkidenError):
-    pass
 
 
 class Router:
@@ -62,24 +59,12 @@ class Router:
         self.admission, self._trials = Admission(options.max_queue, self.metrics), Trials(self.metrics)
         self.max_body_bytes = _BODY_BYTES_WITH_IMAGES if checkpoint.has_vision else _BODY_BYTES
         self.grammars = GrammarCheck(str(checkpoint.folder.absolute()))
-        self._prompts = Prompts(self.tokenizer, Encoders(fleet, self.metrics), options.image_hosts)
+        self._prompts = Prompts(self.tokenizer, Encoders(fleet, self.metrics), options.image_hosts, options.chat_date)
         self._answers = Answers(self.tokenizer, self._prompts.dialect, self.grammars)
-        self._defaults, self._api_key = checkpoint.sampling_defaults, options.api_key
+        self._defaults, self.api_keys = checkpoint.sampling_defaults, ApiKeys(options.api_key)
         own = self.tokenizer
         inputs = own.to_json(), own.chat_template, own.eos_token_ids, self._defaults, llguidance.__version__
         self._inputs_digest = hashlib.sha256(repr((_PROMPTS_VERSION, inputs)).encode()).hexdigest()
-
-    def authorize(self, authorization: str, api_key: str = "") -> None:
-        """Takes the values of OpenAI's header and of Anthropic's."""
-        scheme, _, bearer = authorization.partition(" ")
-        keys = bearer.strip() if scheme.lower() == "bearer" else "", api_key
-        if self._api_key and not any(hmac.compare_digest(key.encode(), self._api_key.encode()) for key in keys):
-            raise UnauthorizedError("send the API key in the header 'Authorization: Bearer KEY'")
-
-    @property
-    def system_fingerprint(self) -> str:
-        shaping = self._inputs_digest, sorted(self.fleet.numerics.items())
-        return f"fp_{hashlib.sha256(repr(shaping).encode()).hexdigest()[:16]}"
 
     @property
     def accepts_requests(self) -> bool:
@@ -88,8 +73,10 @@ class Router:
         return fleet.ready or (bool(fleet.max_model_len) and time.monotonic() - fleet.last_ready < WORKER_WAIT_SECONDS)
 
     @asynccontextmanager
-    async def generate(self, request: Request, trace: Trace | None = None) -> AsyncIterator[Generation]:
-        """Leaving the `async with` frees whatever the request still holds, on every worker."""
+    async def generate(
+        self, request: Request, trace: Trace | None = None, tenant: str = ""
+    ) -> AsyncIterator[Generation]:
+        """Start a request. Leaving the `async with` frees whatever it still holds, on every worker."""
         clock, late = (
             asyncio.get_running_loop(),
             DeadlineError(f"the deadline of {request.deadline or 0:g} s has passed"),
@@ -99,7 +86,7 @@ class Router:
             async with AsyncExitStack() as held:
                 span = held.enter_context(self._tracer.span("request", trace or read_trace({})))
                 patience = math.inf if request.deadline else WORKER_WAIT_SECONDS
-                visit = Visit(request.cache_salt, time.monotonic(), request.priority, patience, span)
+                visit = self._visit(tenant, request.cache_salt, request.priority, patience, span)
                 try:
                     async with asyncio.timeout_at(due):
                         generation = await self._start(request, visit, held)
@@ -115,13 +102,15 @@ class Router:
             self.metrics.count_error(error)
             raise
 
-    async def tokenize(self, model: str, prompt: str | Conversation, add_special_tokens: bool = True) -> list[int]:
+    async def tokenize(
+        self, model: str, prompt: str | Conversation, add_special_tokens: bool = True, tenant: str = ""
+    ) -> list[int]:
         """The tokens that a request would have. They may be more than the context holds."""
         longest = self._limits(model).max_model_len
         with self.admission.admit(1):
             if isinstance(prompt, str):
                 return await asyncio.to_thread(self.tokenizer.encode, prompt, longest, add_special_tokens)
-            visit = Visit("", time.monotonic(), 0, WORKER_WAIT_SECONDS, Span(read_trace({})))
+            visit = self._visit(tenant, "", 0, WORKER_WAIT_SECONDS, Span(read_trace({})))
             async with self._prompts.open(prompt, visit, longest, lambda length: None) as (ids, _):
                 return ids
 
@@ -131,6 +120,11 @@ class Router:
             raise InvalidRequestError("tokens", f"must be at most {limits.max_model_len}")
         check_ids("tokens", tokens, limits.vocab_size)
         return await asyncio.to_thread(self.tokenizer.decode, tokens)
+
+    def _visit(self, tenant: str, cache_salt: str, priority: int, patience: float, span: Span) -> Visit:
+        # Workers see only a digest, which no other pair of tenant and salt can produce.
+        scope = hashlib.sha256(repr((tenant, cache_salt)).encode()).hexdigest()
+        return Visit(scope, time.monotonic(), priority, patience, span, Provenance(self._inputs_digest))
 
     def _limits(self, model: str) -> ModelLimits:
         if model and model != self.model:

@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -83,6 +84,10 @@ def _gateway(
     image_hosts: Annotated[
         str, flag("image-hosts", "Hosts from which image URLs may be fetched, such as example.com,*.cdn.example.com.")
     ] = "",
+    chat_date: Annotated[
+        datetime | None,
+        flag("chat-date", "The day that chat templates print. By default, today in UTC.", formats=["%Y-%m-%d"]),
+    ] = None,
     max_queue: MaxQueue = DEFAULT_QUEUE,
 ) -> dict[str, Any]:
     """Fields of `RouterOptions`. It refuses now what would otherwise fail after the model has loaded."""
@@ -99,6 +104,7 @@ def _gateway(
             "host": host, "port": port, "grpc_port": grpc_port, "api_key": api_key, "max_queue": max_queue,
             "identity": identity and identity.check("--tls-cert and --tls-key"),
             "served_model_name": served_model_name, "image_hosts": parse_hosts(image_hosts),
+            "chat_date": chat_date and chat_date.date(),
         }  # fmt: skip
 
 

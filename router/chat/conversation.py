@@ -65,6 +65,8 @@ class Turn(NamedTuple):
     reasoning: str = ""
     calls: Sequence[ToolCall] = ()
     answers: str = ""  # The id of the call whose result it is.
+    name: str = ""  # Of the participant, or of the function whose result it is.
+    is_error: bool = False  # Whether the call whose result it is has failed.
 
 
 class ToolChoice(NamedTuple):

@@ -16,10 +16,11 @@ from ekiden.core.errors import (
     OverloadedError,
     UnavailableError,
 )
+from ekiden.router.auth import UnauthorizedError
 from ekiden.router.generation import Delta, Generation
 from ekiden.router.http.reply import Json, Reply, printable
 from ekiden.router.request import Request
-from ekiden.router.router import Router, UnauthorizedError, UnknownModelError
+from ekiden.router.router import Router, UnknownModelError
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 STATUS = {

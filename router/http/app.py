@@ -15,11 +15,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ekiden.core.errors import EkidenError, OverloadedError, UnavailableError
 from ekiden.core.tracing import read_trace
-from ekiden.protos.internal_pb2 import WorkerStatus
 from ekiden.router.fleet_metrics import FleetMetrics
 from ekiden.router.http.answer import Answer, describe_error, json_response
 from ekiden.router.http.anthropic import MessagesBody, MessagesReply
 from ekiden.router.http.body import Body, GenerationBody
+from ekiden.router.http.cluster import describe_worker
 from ekiden.router.http.document import describe_api
 from ekiden.router.http.openai_replies import ChatReply, CompletionReply
 from ekiden.router.http.openai_requests import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
@@ -52,7 +52,7 @@ def make_app(router: Router, worker_metrics: bool = False) -> FastAPI:
     started, fleet_metrics = int(time.time()), FleetMetrics(router.fleet, worker_metrics)
 
     def authorize(request: Request) -> None:
-        router.authorize(request.headers.get("authorization", ""), request.headers.get("x-api-key", ""))
+        router.api_keys.authenticate(request.headers.get("authorization", ""), request.headers.get("x-api-key", ""))
 
     async def read(request: Request, parse: Callable[[bytes], _Parsed]) -> _Parsed:
         """A full queue refuses before the body costs anything."""
@@ -135,7 +135,7 @@ def make_app(router: Router, worker_metrics: bool = False) -> FastAPI:
     @app.get("/v1/cluster")
     async def cluster(request: Request) -> Response:
         authorize(request)
-        return json_response({"workers": [_describe_worker(status) for status in await router.fleet.describe()]})
+        return json_response({"workers": [describe_worker(status) for status in await router.fleet.describe()]})
 
     @app.get("/health")
     async def health() -> Response:
@@ -193,31 +193,3 @@ def _probe(passes: bool) -> Response:
     if not passes:
         raise UnavailableError(NOT_READY)
     return json_response({"status": "ok"})
-
-
-def _describe_worker(status: WorkerStatus) -> Json:
-    plain = "id role host pid device transport tp max_model_len weights_bytes reserve_bytes pool_bytes"
-    worker: dict[str, Any] = {
-        name: getattr(status, name)
-        for name in (*plain.split(), "embedding_pool_bytes", "running", "waiting", "draining", "reserved")
-    }
-    worker |= {"blocks": dict(sorted(status.blocks.items())), **dict(sorted(status.counts.items()))}
-    if status.slots:
-        worker["slots"] = dict(sorted(status.slots.items()))
-    if status.role == "decode":
-        worker["handoff_seconds"] = status.handoff_seconds
-        worker["local_prefills"] = sum(status.local_prefills.values())
-        worker["local_prefill_reasons"] = dict(status.local_prefills)
-    if status.role == "encoder":
-        worker |= {"graph_budgets": list(status.graph_budgets), "graph_hit_rate": status.graph_hit_rate}
-    else:
-        worker["links"] = [
-            {
-                "peer": link.peer,
-                "bytes_per_second": round(link.bytes_per_second),
-                "refusal": link.refusal or None,
-                "mapped": link.mapped,
-            }
-            for link in status.links
-        ]
-    return worker

@@ -27,7 +27,6 @@ class _ChoicesReply(Reply[_Body]):
             "object": self._objects[body.stream],
             "created": int(time.time()),
             "model": router.model,
-            "system_fingerprint": router.system_fingerprint,
         }
 
     def whole(self, deltas: list[Delta], usage: Usage) -> Json:
@@ -38,16 +37,21 @@ class _ChoicesReply(Reply[_Body]):
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
-        return {**self._head, "choices": list(map(self._choice, deltas)), "usage": counts}
+        return self._envelope(deltas) | {"usage": counts}
 
     def piece(self, delta: Delta) -> bytes:
         if delta.text or delta.finish_reason or delta.logprobs or delta.reasoning or delta.echo or self._with_ids:
-            return event({**self._head, "choices": [self._choice(delta)]})
+            return event(self._envelope([delta]))
         return b""
 
     def end(self, usage: Usage) -> bytes:
         counts = event(self.whole([], usage)) if self._body.stream_options.include_usage else b""
         return counts + b"data: [DONE]\n\n"
+
+    def _envelope(self, deltas: list[Delta]) -> Json:
+        if deltas:
+            self._head["system_fingerprint"] = deltas[-1].system_fingerprint
+        return {**self._head, "choices": list(map(self._choice, deltas))}
 
     def _choice(self, delta: Delta) -> Json:
         choice = {"index": delta.index, **self._content(delta), "finish_reason": delta.finish_reason}

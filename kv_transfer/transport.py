@@ -84,16 +84,15 @@ class Transport:
     """
 
     def __init__(
-        self, name: str, storage: CacheStorage, local_only: bool, rank: int = 0, relay: Relay | None = None
+        self, name: str, storage: CacheStorage, local_only: bool = True, rank: int = 0, relay: Relay | None = None
     ) -> None:
         self._rank, pool = rank, storage.memory
         self._relay: Relay = relay or (lambda order, **arguments: [])
-        opened = self._relay("open", name=name, local_only=local_only)
+        opened = self._relay("open", name=name)
         if pool.is_cuda:
             # Without this, a read between GPUs crawls through the host at under 1 GB/s, and UCX does not say so.
             os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
-        if local_only:
-            os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        os.environ.setdefault("UCX_NET_DEVICES", "lo")  # Unless `confine_ucx` has opened an interface.
         self._pool = pool  # The registration must not outlive it.
         self._mappings = Mappings(pool.device)
         self.block_bytes, self._slot_bytes = storage.layout.block_bytes, storage.layout.slot_bytes

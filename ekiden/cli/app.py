@@ -134,9 +134,11 @@ def _add_worker_command(role: "Role") -> None:
         from ekiden.cli.layout import lay_out, log_memory
         from ekiden.worker.options import WorkerOptions
 
-        spread = parse_spread(1 if role == "encoder" else settings.tp, tp_hosts, tp_host_index, tp_leader)
+        spread = parse_spread(
+            1 if role == "encoder" else settings.tp, tp_hosts, tp_host_index, tp_leader, access.secret
+        )
         if tp_host_index:
-            run_other_host(checkpoint, settings, spread, tp_host_index)
+            run_other_host(checkpoint, settings, spread, tp_host_index, host)
         placed = lay_out(checkpoint, settings, [role])
         log_memory(placed)
         options = WorkerOptions(

@@ -59,7 +59,7 @@ def _access(
     from ekiden.core.access import Access, Identity
 
     identity = Identity.in_folder(cluster_tls.expanduser()).check("--cluster-tls") if cluster_tls else None
-    return Access(cluster_secret, identity)
+    return Access(cluster_secret.strip(), identity)
 
 
 def _logging(

@@ -10,6 +10,8 @@ from yarl import URL
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import EkidenError, StartupError
+from ekiden.core.network import confine_ucx, find_interface, is_wildcard
+from ekiden.core.rpc import is_loopback
 from ekiden.core.settings import EngineSettings
 from ekiden.engine.devices import choose_device
 from ekiden.engine.group import Spread, host_devices, start_rank
@@ -17,7 +19,7 @@ from ekiden.engine.group import Spread, host_devices, start_rank
 log = logging.getLogger(__name__)
 
 
-def parse_spread(tp: int, hosts: int, index: int, leader: str) -> Spread:
+def parse_spread(tp: int, hosts: int, index: int, leader: str, secret: str = "") -> Spread:
     if tp % hosts:
         raise StartupError(f"--tp-hosts is {hosts}, and must divide this worker's {tp} ranks")
     if index >= hosts:
@@ -25,15 +27,24 @@ def parse_spread(tp: int, hosts: int, index: int, leader: str) -> Spread:
     if hosts == 1:
         return Spread()
     try:
-        if (url := URL(f"//{leader.strip()}")).raw_host and url.explicit_port and not url.raw_path.strip("/"):
-            return Spread(hosts, url.raw_host, url.explicit_port)
+        url = URL(f"//{leader.strip()}")
+        host, port = url.raw_host, None if url.raw_path.strip("/") else url.explicit_port
     except ValueError:
-        pass
-    raise StartupError(f"--tp-leader is {leader!r}, and must be the HOST:PORT at which host 0 awaits the others")
+        host = port = None
+    if not (host and port):
+        raise StartupError(f"--tp-leader is {leader!r}, and must be the HOST:PORT at which host 0 awaits the others")
+    if not (secret or is_loopback(host)):
+        raise StartupError(
+            f"--tp-leader is {leader!r}, where any machine could join as a rank. "
+            "Give every host the same --cluster-secret"
+        )
+    return Spread(hosts, host, port, secret)
 
 
-def run_other_host(checkpoint: Checkpoint, settings: EngineSettings, spread: Spread, index: int) -> NoReturn:
+def run_other_host(checkpoint: Checkpoint, settings: EngineSettings, spread: Spread, index: int, host: str) -> NoReturn:
     """Runs this host's ranks until one ends. They get all other settings from the first."""
+    if not (is_loopback(host) or is_wildcard(host)):  # Otherwise they use the interface on which they meet.
+        confine_ucx(find_interface(host))
     count = settings.tp // spread.hosts
     devices = enumerate(host_devices(choose_device(settings.device), count), index * count)
     for number in signal.SIGTERM, signal.SIGINT:

@@ -14,6 +14,7 @@ import torch
 from ekiden.cache.layout import PAGE_TOKENS, CacheGroup, CacheLayout, Segment
 from ekiden.cache.storage import CacheStorage
 from ekiden.core.errors import StartupError
+from ekiden.core.network import LOOPBACK_INTERFACE, confine_ucx
 from ekiden.kv_transfer.transport import RemotePool, TransferError, Transport
 
 _BLOCK_BYTES, _BLOCKS, _READS = 8 * 2**20, 8, 5
@@ -24,7 +25,7 @@ def _open(name: str, device_name: str) -> tuple[Transport, CacheStorage]:
         torch.cuda.set_device(device)
     layout = CacheLayout((CacheGroup("trial", 1, (Segment("bytes", _BLOCK_BYTES // PAGE_TOKENS),), 1),))
     storage = CacheStorage(layout, _BLOCKS - 1, device)
-    return Transport(name, storage, local_only=False), storage
+    return Transport(name, storage), storage
 
 
 def _pattern(device: torch.device) -> torch.Tensor:
@@ -59,6 +60,7 @@ async def _read(device: str, lenders_device: str) -> float:
 
 
 if __name__ == "__main__":
+    confine_ucx(LOOPBACK_INTERFACE, rdma=True)  # RDMA devices that UCX cannot open are among the things to find.
     try:
         if len(sys.argv) == 2:
             _lend(sys.argv[1])

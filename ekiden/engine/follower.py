@@ -19,9 +19,10 @@ from ekiden.cache.budget import Budget
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
 from ekiden.core.logs import start_logging
+from ekiden.core.network import confine_ucx, find_interface
 from ekiden.core.rpc import join_address
 from ekiden.engine.engine import Engine
-from ekiden.engine.group import JOIN_SECONDS, Spread, gpu_id, terms
+from ekiden.engine.group import JOIN_SECONDS, SECRET_VARIABLE, Spread, gpu_id, terms
 from ekiden.engine.memory import limit_memory
 from ekiden.engine.plan import Plan
 from ekiden.engine.shapes import StepShapes
@@ -30,24 +31,30 @@ from ekiden.kv_transfer.transport import RemotePool, TransferError, Transport
 from ekiden.models.registry import build_model
 from ekiden.models.weights import Weights
 from ekiden.parallel.channel import Channel, ChannelClosedError
-from ekiden.parallel.ranks import Ranks, join_store
+from ekiden.parallel.handshake import WrongSecretError, connect
+from ekiden.parallel.ranks import Ranks
+from ekiden.parallel.store import join_store
 from ekiden.scheduler.step import Step
 
 
 class Follower:
     """Each public method is an order."""
 
-    def __init__(self, checkpoint: Checkpoint, leader: str, own: str, place: Ranks, device: torch.device) -> None:
-        self._checkpoint, self._addresses, self._place, self._device = checkpoint, (leader, own), place, device
+    def __init__(
+        self, checkpoint: Checkpoint, spread: Spread, address: str, place: Ranks, device: torch.device
+    ) -> None:
+        self._checkpoint, self._spread, self._address = checkpoint, spread, address
+        self._place, self._device = place, device
         self._transports: dict[str, Transport] = {}
 
     async def start(
         self, store_port: int, nccl: bool, dtype: str, sizes: dict[str, int], shapes: dict[str, Any], shared: list[Any]
     ) -> str:
-        place, (leader, own), numbers = self._place, self._addresses, getattr(torch, dtype)
+        place, numbers = self._place, getattr(torch, dtype)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)  # UCX copies in the context of the calling thread.
-        ranks = Ranks.connect(place.rank, place.size, join_store(leader, store_port), own, nccl)
+        store = join_store(self._spread.host, store_port, self._spread.secret)
+        ranks = Ranks.connect(place.rank, place.size, store, self._address, nccl)
         budget = Budget(build_model(self._checkpoint, Weights(numbers, place)).layout, **sizes)
         plan = Plan(self._device, numbers, budget, StepShapes(**shapes), False, place.size)
         weights = [SharedWeights(bytes.fromhex(handle), *rest) for handle, *rest in shared]
@@ -63,9 +70,9 @@ class Follower:
     async def zero_embeddings(self, pages: list[int]) -> None:
         await asyncio.wrap_future(self._engine.zero_embeddings(pages))
 
-    async def open(self, pool: str, name: str, local_only: bool) -> RemotePool:
+    async def open(self, pool: str, name: str) -> RemotePool:
         rank, storage = self._place.rank, getattr(self._engine.runner, pool)
-        self._transports[pool] = Transport(f"{name}-{rank}", storage, local_only, rank)
+        self._transports[pool] = Transport(f"{name}-{rank}", storage, rank=rank)
         return self._transports[pool].pools[0]
 
     async def add_peer(self, pool: str, peer: list[Any]) -> None:
@@ -83,11 +90,14 @@ class Follower:
 
 def main(model: str, hosts: str, host: str, port: str, rank: str, size: str, device_name: str) -> None:
     start_logging(f"rank {rank}")
-    spread, place, device = Spread(int(hosts), host, int(port)), Ranks(int(rank), int(size)), torch.device(device_name)
-    checkpoint, own_host = Checkpoint(model), place.size // spread.hosts
-    channel = Channel(_connect(spread, JOIN_SECONDS if place.rank >= own_host else 0))
+    spread = Spread(int(hosts), host, int(port), os.environ[SECRET_VARIABLE])
+    checkpoint, place, device = Checkpoint(model), Ranks(int(rank), int(size)), torch.device(device_name)
+    on_first_host = place.rank < place.size // spread.hosts
+    channel = Channel(_connect(spread, 0 if on_first_host else JOIN_SECONDS))
+    if not on_first_host:  # There it has inherited the first rank's interface.
+        confine_ucx(find_interface(channel.own_address))
     channel.send({"rank": place.rank, "terms": terms(checkpoint, place.size, device), "gpu": gpu_id(device)})
-    follower, loop = Follower(checkpoint, host, channel.own_address, place, device), asyncio.new_event_loop()
+    follower, loop = Follower(checkpoint, spread, channel.own_address, place, device), asyncio.new_event_loop()
 
     async def carry_out(message: dict[str, Any]) -> None:
         try:
@@ -114,7 +124,9 @@ def _connect(spread: Spread, patience: float) -> socket.socket:
     deadline = time.monotonic() + patience
     while True:
         try:
-            return socket.create_connection((spread.host, spread.port), timeout=10)
+            return connect(spread.host, spread.port, spread.secret)
+        except WrongSecretError as error:
+            sys.exit(f"ekiden: cannot join the first rank at {join_address(spread.host, spread.port)}: {error}")
         except OSError as error:
             if time.monotonic() > deadline:
                 sys.exit(f"ekiden: the first rank does not answer at {join_address(spread.host, spread.port)}: {error}")

@@ -1,13 +1,16 @@
 """How the ranks of one worker find each other. The first starts those on its own host, and gives all their plan."""
 
 import logging
+import os
+import queue
+import secrets
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -19,21 +22,25 @@ from ekiden.engine.devices import device_kind, numerics
 from ekiden.engine.plan import Plan
 from ekiden.engine.sharing import SharedWeights
 from ekiden.parallel.channel import Channel, ChannelClosedError
-from ekiden.parallel.ranks import Ranks, host_store
+from ekiden.parallel.handshake import Acceptor
+from ekiden.parallel.ranks import Ranks
+from ekiden.parallel.store import host_store
 from ekiden.parallel.team import Team
 
 log = logging.getLogger(__name__)
 
 JOIN_SECONDS = 600
+SECRET_VARIABLE = "EKIDEN_RANKS_SECRET"  # Not an argument, which other users could read.
 
 
 @dataclass(frozen=True)
 class Spread:
-    """The hosts of a worker's ranks, and where on the first they meet."""
+    """The hosts of a worker's ranks, where on the first they meet, and the secret that they prove there."""
 
     hosts: int = 1
     host: str = "127.0.0.1"
     port: int = 0
+    secret: str = field(default_factory=secrets.token_hex, repr=False, compare=False)
 
 
 class Group(NamedTuple):
@@ -64,22 +71,24 @@ def host_devices(first: torch.device, count: int) -> list[torch.device]:
 def start_rank(model: str, spread: Spread, rank: int, size: int, device: torch.device) -> subprocess.Popen[bytes]:
     arguments = model, spread.hosts, spread.host, spread.port, rank, size, device
     command = [sys.executable, "-P", "-m", "ekiden.engine.follower", *map(str, arguments)]
+    environment = os.environ | {SECRET_VARIABLE: spread.secret}
     # In its own group it does not see the terminal's Ctrl-C, and ends with the first rank instead.
-    return subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, process_group=0)
 
 
 def lead(checkpoint: Checkpoint, plan: Plan, spread: Spread, shared: Sequence[SharedWeights]) -> Group:
     devices = host_devices(plan.device, plan.tp // spread.hosts)
     with ExitStack() as undo:
-        with listen(spread.host, spread.port, "--tp-leader") as listener:
-            here = Spread(spread.hosts, *listener.getsockname()[:2])
+        callers: queue.SimpleQueue[socket.socket] = queue.SimpleQueue()
+        with closing(Acceptor(listen(spread.host, spread.port, "--tp-leader"), spread.secret, callers.put)) as meeting:
+            here = Spread(spread.hosts, meeting.host, meeting.port, spread.secret)
             processes = [start_rank(checkpoint.name, here, *place) for place in _places(devices, plan.tp)]
             for process in processes:
                 undo.callback(process.wait)
                 undo.callback(process.kill)
             if spread.hosts > 1:
                 log.info("waiting at %s for the ranks of other hosts", join_address(here.host, here.port))
-            channels, gpus = _admit(listener, processes, terms(checkpoint, plan.tp, plan.device), plan.tp, undo)
+            channels, gpus = _admit(callers, processes, terms(checkpoint, plan.tp, plan.device), plan.tp, undo)
 
         nccl = len({gpu_id(plan.device), *gpus}) == plan.tp
         if plan.device.type == "cuda" and not nccl:
@@ -88,10 +97,11 @@ def lead(checkpoint: Checkpoint, plan: Plan, spread: Spread, shared: Sequence[Sh
                     "ranks share a GPU, which NCCL refuses. To try that slowly through gloo, give --eager"
                 )
             log.warning("ranks share a GPU, so they use gloo, which is slow, in place of NCCL")
-        team, store = Team(channels), host_store(listen(here.host, 0, "--tp-leader"))
+        team, (store, tunnel) = Team(channels), host_store(here.host, here.secret)
+        team.lost.add_done_callback(lambda _: tunnel.close())
         started = team.ask(
             "start",
-            store_port=store.port,
+            store_port=tunnel.port,
             nccl=nccl,
             dtype=str(plan.dtype).removeprefix("torch."),
             sizes={name: value for name, value in asdict(plan.budget).items() if name != "layout"},
@@ -110,18 +120,21 @@ def _places(devices: Sequence[torch.device], size: int) -> list[tuple[int, int, 
 
 
 def _admit(
-    listener: socket.socket, own: Sequence[subprocess.Popen[bytes]], ours: dict[str, str], size: int, undo: ExitStack
+    callers: queue.SimpleQueue[socket.socket],
+    processes: Sequence[subprocess.Popen[bytes]],
+    ours: dict[str, str],
+    size: int,
+    undo: ExitStack,
 ) -> tuple[dict[int, Channel], list[str | None]]:
     channels: dict[int, Channel] = {}
     gpus, deadline = [], time.monotonic() + JOIN_SECONDS
-    listener.settimeout(0.1)
     while missing := sorted(set(range(1, size)) - channels.keys()):
-        if any(process.poll() is not None for process in own):
+        if any(process.poll() is not None for process in processes):
             raise StartupError("one of this host's ranks ended before it had joined")
         if time.monotonic() > deadline:
             raise StartupError(f"rank {missing[0]} did not join within {JOIN_SECONDS} s. Is its host started?")
-        with suppress(TimeoutError, ChannelClosedError):  # Such as a port scan.
-            undo.callback((channel := Channel(listener.accept()[0])).close)
+        with suppress(queue.Empty, ChannelClosedError):
+            undo.callback((channel := Channel(callers.get(timeout=0.1))).close)
             hello = channel.receive()
             if problem := differences(ours, hello.get("terms", {})):
                 raise StartupError(f"rank {hello.get('rank')} does not match the first: {problem}")

@@ -1,6 +1,5 @@
 """One rank's place among those that share a model, and the collectives between them."""
 
-import socket
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import distributed
 
 from ekiden.core.errors import StartupError
+from ekiden.core.network import confine_nccl, find_interface
 from ekiden.kernels.rank_sum import sum_ranks
 
 dist: Any = distributed  # Its classes are not typed.
@@ -28,7 +28,9 @@ class Ranks:
 
     @classmethod
     def connect(cls, rank: int, size: int, store: Any, own_address: str, nccl: bool) -> "Ranks":
+        """Join the others. Whichever the backend, its sockets listen only on the interface of `own_address`."""
         if nccl:
+            confine_nccl(find_interface(own_address))
             settings = dist.ProcessGroupNCCL.Options()
             settings._timeout = _WAIT
             return cls(rank, size, dist.ProcessGroupNCCL(store, rank, size, settings))
@@ -61,16 +63,6 @@ class Ranks:
         parts = torch.empty_like(x)
         self.backend.alltoall_base(_as_bytes(parts), _as_bytes(x), [], []).wait()
         return self.gather(sum_ranks(parts.view(self.size, -1))).view(x.shape)
-
-
-def host_store(listener: socket.socket) -> Any:
-    """Where ranks tell each other their addresses. Given a socket, it does not listen on every interface."""
-    host, port = listener.getsockname()[:2]
-    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-
-
-def join_store(host: str, port: int) -> Any:
-    return dist.TCPStore(host, port)
 
 
 def _as_bytes(x: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,6 @@ import faulthandler
 import gc
 import logging
 import os
-import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext
 
@@ -13,6 +12,7 @@ import uvloop
 
 from ekiden.core.errors import StartupError
 from ekiden.core.membership import open_membership
+from ekiden.core.network import advertised_host, confine_ucx, find_interface
 from ekiden.core.rpc import join_address
 from ekiden.core.signals import stop_events
 from ekiden.engine.memory import limit_memory
@@ -31,8 +31,7 @@ _WATCHDOG_SECONDS = 5
 def run_worker(service: type[Worker], options: WorkerOptions, on_ready: Callable[[], None]) -> None:
     """Ends the process after SIGTERM or SIGINT, once it has drained."""
     check_environment(options.plan)
-    if not (options.local_only or options.access.secret or options.access.identity):
-        log.warning("anyone who reaches this worker may call it. Give every service the same --cluster-secret")
+    confine_ucx(find_interface(options.host, options.advertise_host))
     worker = service.load(options)
     limit_memory(options.plan, bool(options.shared))
     gc.freeze()  # Or each full collection would walk all of torch and transformers, and stall every stream.
@@ -44,7 +43,7 @@ async def serving(worker: Worker, options: WorkerOptions) -> AsyncIterator[None]
     """The worker answers calls, and is a member of the cluster, while the `with` lasts."""
     membership = open_membership(options.directory, options.access)
     server, port = options.access.make_server(options.socket_address or join_address(options.host, options.port))
-    address = options.socket_address or join_address(_advertised_host(options), port)
+    address = options.socket_address or join_address(advertised_host(options.host, options.advertise_host), port)
     worker.add_to(server)
     monitoring = monitored(worker, options.host, options.metrics_port) if options.metrics_port else nullcontext()
     await server.start()
@@ -95,7 +94,3 @@ async def _exit_if_stuck(worker: Worker) -> None:
         await asyncio.sleep(_WATCHDOG_SECONDS)
     log.critical("the device does not finish its work; exiting")
     os._exit(1)
-
-
-def _advertised_host(options: WorkerOptions) -> str:
-    return options.advertise_host or (socket.getfqdn() if options.host in ("0.0.0.0", "::") else options.host)

@@ -1,4 +1,5 @@
 # Two images: --target cuda, the default, and --target cpu. docs/kubernetes.md has the commands.
+# They set no host, key or secret, so a container listens only on its own loopback until it is given them.
 FROM python:3.11-slim-bookworm AS base
 ENV PYTHONUNBUFFERED=1
 RUN useradd --uid 10001 --user-group --create-home ekiden

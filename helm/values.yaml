@@ -15,8 +15,10 @@ image:
   pullSecrets: []
 
 hfToken: ""
-apiKey: ""
-clusterSecret: "" # Without which workers refuse a call. By default Redis's URL, with its password.
+apiKey: "" # One key or a list. Without any, only the release's namespace reaches the routers.
+anonymous: false # Lets others reach them without a key.
+clusterSecret: "" # Without which workers refuse a call. Generated if empty.
+checksumSalt: "" # Of the annotation that restarts pods when a secret changes. Generated if empty.
 existingSecrets: {} # hfToken, apiKey, clusterSecret or redisUrl, each as {name, key}.
 tls: # `secret` names a TLS Secret of your own. Without one, the chart makes certificates.
   gateway: {enabled: false, secret: ""}
@@ -30,7 +32,7 @@ rdma:
 shmSize: 1Gi
 runtimeClassName: ""
 startupSeconds: 3600
-terminationGracePeriodSeconds: 30
+terminationGracePeriodSeconds: 3600 # For a router to finish its streams. A worker takes at most 30.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 10001
@@ -95,7 +97,7 @@ grpcRoute:
 
 networkPolicy:
   enabled: true
-  from: [] # Who may reach the routers and the metrics. Empty is anyone.
+  from: [] # Who may reach the routers and the metrics. Empty is anyone, or without a key this namespace.
 disruptionBudget:
   enabled: true
   maxUnavailable: 1

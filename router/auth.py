@@ -1,6 +1,7 @@
 """Which clients a router admits, and whose cache each may use."""
 
-import hmac
+import hashlib
+from collections.abc import Iterable
 
 from ekiden.core.errors import EkidenError
 
@@ -10,13 +11,28 @@ class UnauthorizedError(EkidenError):
 
 
 class ApiKeys:
-    def __init__(self, key: str | None) -> None:
-        self._key = key
+    """It compares digests, so the time that a check takes says nothing about a key."""
+
+    def __init__(self, keys: Iterable[str]) -> None:
+        self._digests = frozenset(map(_digest, keys))
+
+    @property
+    def required(self) -> bool:
+        return bool(self._digests)
 
     def authenticate(self, authorization: str, api_key: str = "") -> str:
-        """Check the values of OpenAI's header and of Anthropic's, and return the client's tenant."""
-        scheme, _, bearer = authorization.partition(" ")
-        keys = bearer.strip() if scheme.lower() == "bearer" else "", api_key
-        if self._key and not any(hmac.compare_digest(key.encode(), self._key.encode()) for key in keys):
+        """Check the values of OpenAI's header and of Anthropic's, and return the client's tenant.
+
+        The tenant follows from the keys that admitted the client or, if none is required, from all that it presented.
+        """
+        scheme, _, bearer = authorization.strip().partition(" ")
+        if scheme.lower() != "bearer":  # Such as the password that a proxy has checked.
+            bearer = "" if self.required else authorization
+        presented = {_digest(key) for key in (bearer.strip(), api_key.strip()) if key}
+        if self.required and not (presented := presented & self._digests):
             raise UnauthorizedError("send the API key in the header 'Authorization: Bearer KEY'")
-        return ""
+        return ",".join(sorted(presented))
+
+
+def _digest(key: str) -> str:
+    return hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()

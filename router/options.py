@@ -25,7 +25,8 @@ class RouterOptions:
     host: str = "127.0.0.1"
     port: int = 0
     grpc_port: int = 0
-    api_key: str | None = field(default=None, repr=False)
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    anonymous: bool = False  # Whether it may serve other machines, and under any name, without a key.
     identity: "Identity | None" = None  # Of its gateways.
     served_model_name: str = ""
     image_hosts: tuple[str, ...] = ()

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 # For the last errors to reach their clients.
 _GRACE_SECONDS = 1
+# For the last gRPC messages to reach theirs, if a call that never ends keeps the server from stopping by itself.
+_FLUSH_SECONDS = 5
 
 
 class _HttpServer(uvicorn.Server):
@@ -43,8 +45,10 @@ async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
     tls, grpc_address = options.identity, join_address(options.host, options.grpc_port)
     grpc_server, grpc_port = make_server(grpc_address, router.max_body_bytes, tls.for_server() if tls else None)
     gateway = GrpcGateway(router, grpc_server)
+    # Under a name that a site has pointed here, a browser would refuse the certificate.
+    app = make_app(router, options.worker_metrics, any_host=options.anonymous or bool(tls))
     config = uvicorn.Config(
-        make_app(router, options.worker_metrics), log_config=None, access_log=False, lifespan="off", backlog=4096,
+        app, log_config=None, access_log=False, lifespan="off", backlog=4096,
         proxy_headers=False, timeout_keep_alive=75,
         ssl_certfile=tls.certificate if tls else None, ssl_keyfile=tls.key if tls else None,
     )  # fmt: skip
@@ -62,6 +66,11 @@ async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
             was_ready = fleet.ready
             await fleet.changed.wait()
 
+    async def finish_requests() -> None:
+        await serving
+        await gateway.wait_until_idle()
+        await asyncio.wait([grpc_stopped], timeout=_FLUSH_SECONDS)
+
     async def end_drain() -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(hurry.wait(), options.drain_seconds)
@@ -77,12 +86,13 @@ async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
         http_server = _HttpServer(config)
         serving = group.create_task(http_server.serve([http_socket]))
         await stop.wait()
-        log.info("draining for up to %g s", options.drain_seconds)
+        log.info("draining for up to %g s; a second signal cuts that short", options.drain_seconds)
         http_server.should_exit = True
         fleet.changed.set()
-        finished = asyncio.gather(serving, grpc_server.stop(options.drain_seconds + _GRACE_SECONDS))
+        grpc_stopped = group.create_task(grpc_server.stop(options.drain_seconds + _GRACE_SECONDS))
+        finished = group.create_task(finish_requests())
         tasks.append(group.create_task(end_drain()))
-        await asyncio.wait([finished, tasks[-1]], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        await asyncio.wait([finished, tasks[-1]], return_when=asyncio.FIRST_COMPLETED)
         http_server.force_exit = True
         await asyncio.gather(grpc_server.stop(None), finished)
         for task in tasks:

@@ -61,7 +61,7 @@ class Router:
         self.grammars = GrammarCheck(str(checkpoint.folder.absolute()))
         self._prompts = Prompts(self.tokenizer, Encoders(fleet, self.metrics), options.image_hosts, options.chat_date)
         self._answers = Answers(self.tokenizer, self._prompts.dialect, self.grammars)
-        self._defaults, self.api_keys = checkpoint.sampling_defaults, ApiKeys(options.api_key)
+        self._defaults, self.api_keys = checkpoint.sampling_defaults, ApiKeys(options.api_keys)
         own = self.tokenizer
         inputs = own.to_json(), own.chat_template, own.eos_token_ids, self._defaults, llguidance.__version__
         self._inputs_digest = hashlib.sha256(repr((_PROMPTS_VERSION, inputs)).encode()).hexdigest()

@@ -62,12 +62,14 @@ def serve(
     decode: Decodes = 1,
     encoder: Encoders = None,
     redis: Redis = "",
-    drain_seconds: DrainSeconds = 3,
+    drain_seconds: DrainSeconds = ROUTER_DRAIN_SECONDS,
 ) -> None:
     """Run a whole cluster on this machine: a router, and workers of each role."""
     from ekiden.cli.supervisor import Child, stop, supervise
 
     log_as("serve")
+    if redis:  # Without it, workers have no port.
+        _check_worker_host(gateway["host"], access)
     options = _router_options(model, redis, access, gateway, drain_seconds)
     roles = _roles(options.checkpoint, prefill, decode, encoder)
     for number in signal.SIGTERM, signal.SIGHUP, signal.SIGINT:
@@ -76,7 +78,8 @@ def serve(
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ekiden-")))
         children = [Child(role) for role in ("router", *roles)]
-        stack.callback(stop, children, drain_seconds)
+        # Without Redis, workers have no other router whose requests they could finish.
+        stack.callback(stop, children, drain_seconds, drain_seconds if redis else 0)
         from ekiden.cli.launcher import assign_children
 
         _shared_weights = assign_children(children[0], children[1:], roles, settings, options, folder)
@@ -95,6 +98,8 @@ def router(
 ) -> None:
     """Run a router, which finds its workers in Redis."""
     log_as("router")
+    # Until it serves. A container's first process would ignore the signal, and outstay its long grace period.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     load_service("router")(
         _router_options(model, redis, access, gateway, drain_seconds),
         lambda: None,
@@ -126,10 +131,11 @@ def _add_worker_command(role: "Role") -> None:
         from ekiden.core.rpc import listen
 
         log_as(role)
+        if not tp_host_index:
+            _check_worker_host(host, access, advertise_host)
         open_membership(redis, access)
         with listen(host, port, "--port"):
             listen(host, metrics_port or 0, "--metrics-port").close()
-        checkpoint = Checkpoint(model)
         from ekiden.cli.hosts import parse_spread, run_other_host
         from ekiden.cli.layout import lay_out, log_memory
         from ekiden.worker.options import WorkerOptions
@@ -137,6 +143,7 @@ def _add_worker_command(role: "Role") -> None:
         spread = parse_spread(
             1 if role == "encoder" else settings.tp, tp_hosts, tp_host_index, tp_leader, access.secret
         )
+        checkpoint = Checkpoint(model)
         if tp_host_index:
             run_other_host(checkpoint, settings, spread, tp_host_index, host)
         placed = lay_out(checkpoint, settings, [role])
@@ -187,10 +194,12 @@ def plan(
 def quantize(
     model: Model,
     out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
-    form: Annotated[str, flag("format", "nvfp4, or fp8 with a scale for each row.")] = "nvfp4",
+    form: Annotated[
+        str, flag("format", "fp8 with a scale for each row, or nvfp4, which can spoil a small model.")
+    ] = "fp8",
     device: Annotated[str, flag("device", "cpu, cuda or cuda:N. A GPU writes the same files, sooner.")] = "cpu",
 ) -> None:
-    """Write a model with its layers' weights rounded to 4 or 8 bits, in the layout of compressed-tensors."""
+    """Write a model with its layers' weights rounded to 8 or 4 bits, in the layout of compressed-tensors."""
     from ekiden.core.checkpoint import Checkpoint
     from ekiden.core.settings import EngineSettings
     from ekiden.engine.devices import choose_device, device_memory
@@ -229,6 +238,20 @@ def _roles(checkpoint: "Checkpoint", prefill: int, decode: int, encoder: int | N
     if encoder and not prefill:
         raise StartupError("images need a prefill worker. For text alone, give --encoder 0 beside --prefill 0")
     return [*["prefill"] * prefill, *["decode"] * decode, *["encoder"] * encoder]  # type: ignore[list-item]
+
+
+def _check_worker_host(host: str, access: "Access", advertise_host: str | None = None) -> None:
+    """Refuse, before the model loads, an address on which a worker would be open to strangers."""
+    from ekiden.core.network import find_interface
+    from ekiden.core.rpc import is_loopback, listen
+
+    if not (access.secret or access.identity or is_loopback(host)):
+        raise StartupError(
+            f"--host is {host!r}, where any machine could call a worker. Give every service the same "
+            "--cluster-secret, such as one from `openssl rand -hex 32`"
+        )
+    listen(host, 0, "--port").close()  # An address that is not this machine's has a plainer error here.
+    find_interface(host, advertise_host)
 
 
 def _router_options(

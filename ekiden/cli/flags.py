@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from ekiden.cli.credentials import read_api_keys, read_client_key, read_secret, read_tls_path
 from ekiden.core.errors import StartupError
 from ekiden.core.logs import FORMAT_VARIABLE, LEVEL_VARIABLE, start_logging
 from ekiden.core.settings import EngineSettings, parse_budgets
@@ -46,20 +47,23 @@ GrpcPort = Annotated[int, flag("grpc-port", "The port of the public gRPC API.", 
 Redis = Annotated[str, flag("redis", "The Redis in which workers register, as redis://HOST:PORT or rediss://.")]
 MaxQueue = Annotated[int, flag("max-queue", "Sequences that may wait for a first token. More get 429.", min=1)]
 DrainSeconds = Annotated[int, flag("drain-seconds", "How long its work may go on after SIGTERM.", min=0, max=10**9)]
-ApiKey = Annotated[str | None, flag("api-key", "The key that clients must send.")]
+ApiKey = Annotated[str | None, flag("api-key", "The key to send.", callback=read_client_key)]
 Tls = Annotated[bool, flag("tls", "Call it over HTTPS. SSL_CERT_FILE may name a private authority.")]
 
 
 def _access(
-    cluster_secret: Annotated[str, flag("cluster-secret", "What routers and workers show to call a worker.")] = "",
+    cluster_secret: Annotated[
+        str | None, flag("cluster-secret", "What routers and workers show to call a worker.", callback=read_secret)
+    ] = None,
     cluster_tls: Annotated[
-        Path | None, flag("cluster-tls", "A folder with ca.crt, tls.crt and tls.key, for mutual TLS with workers.")
+        Path | None,
+        flag("cluster-tls", "A folder with ca.crt, tls.crt and tls.key, for mutual TLS.", callback=read_tls_path),
     ] = None,
 ) -> "Access":
     from ekiden.core.access import Access, Identity
 
     identity = Identity.in_folder(cluster_tls.expanduser()).check("--cluster-tls") if cluster_tls else None
-    return Access(cluster_secret.strip(), identity)
+    return Access(cluster_secret or "", identity)
 
 
 def _logging(
@@ -77,8 +81,14 @@ def _gateway(
     host: Host = LOOPBACK,
     port: Port = 8000,
     grpc_port: GrpcPort = 50051,
-    api_key: ApiKey = None,
-    tls_cert: Annotated[Path | None, flag("tls-cert", "A certificate chain, with which both ports use TLS.")] = None,
+    api_keys: Annotated[
+        list[str] | None,
+        flag("api-key", "A key that admits clients. Repeat it for each tenant.", callback=read_api_keys),
+    ] = None,
+    anonymous: Annotated[bool, flag("anonymous", "Serve beyond loopback without a key.")] = False,
+    tls_cert: Annotated[
+        Path | None, flag("tls-cert", "A certificate chain, with which both ports use TLS.", callback=read_tls_path)
+    ] = None,
     tls_key: Annotated[Path | None, flag("tls-key", "Its key, unless that is in the same file.")] = None,
     served_model_name: Annotated[str, flag("served-model-name", "The model's name for clients.")] = "",
     image_hosts: Annotated[
@@ -92,16 +102,20 @@ def _gateway(
 ) -> dict[str, Any]:
     """Fields of `RouterOptions`. It refuses now what would otherwise fail after the model has loaded."""
     from ekiden.core.access import Identity
-    from ekiden.core.rpc import listen
+    from ekiden.core.rpc import is_loopback, listen
 
     if tls_key and not tls_cert:
         raise StartupError("--tls-key needs --tls-cert")
-    if api_key and not re.fullmatch(r"[ -~]+", api_key := api_key.strip()):
-        raise StartupError("--api-key must be printable ASCII, as clients send it in a header")
+    if not (api_keys or anonymous or is_loopback(host)):
+        raise StartupError(
+            f"--host is {host!r}, where other machines could use this router. "
+            "Give --api-key, or --anonymous to serve whoever reaches it"
+        )
     identity = Identity(tls_cert.expanduser(), (tls_key or tls_cert).expanduser()) if tls_cert else None
     with listen(host, port, "--port"), listen(host, grpc_port, "--grpc-port"):
         return {
-            "host": host, "port": port, "grpc_port": grpc_port, "api_key": api_key, "max_queue": max_queue,
+            "host": host, "port": port, "grpc_port": grpc_port, "max_queue": max_queue,
+            "api_keys": tuple(api_keys or ()), "anonymous": anonymous,
             "identity": identity and identity.check("--tls-cert and --tls-key"),
             "served_model_name": served_model_name, "image_hosts": parse_hosts(image_hosts),
             "chat_date": chat_date and chat_date.date(),

@@ -84,16 +84,23 @@ def supervise(children: list[Child]) -> None:
                 child.restart()
 
 
-def stop(children: list[Child], drain_seconds: float) -> None:
-    """In order, so that the router can finish its requests while the workers are still there."""
+def stop(children: list[Child], router_seconds: float, worker_seconds: float) -> None:
+    """Drain the router, which is first, and then the workers. A signal meanwhile cuts both drains short."""
     try:
-        for group in children[:1], children[1:]:
-            deadline = time.monotonic() + drain_seconds + _STOP_SECONDS
-            for child in group:
-                child.process.terminate()
-            for child in group:
-                with suppress(subprocess.TimeoutExpired):
-                    child.process.wait(deadline - time.monotonic())
+        try:
+            _terminate(children[:1], router_seconds)
+            _terminate(children[1:], worker_seconds)
+        except SystemExit:  # As the signal's handler raises. Told again, the router ends its requests with an error.
+            _terminate(children[:1], 0)
     finally:
         for child in children:
             child.end()
+
+
+def _terminate(children: list[Child], drain_seconds: float) -> None:
+    deadline = time.monotonic() + drain_seconds + _STOP_SECONDS
+    for child in children:
+        child.process.terminate()
+    for child in children:
+        with suppress(subprocess.TimeoutExpired):
+            child.process.wait(deadline - time.monotonic())

@@ -1,7 +1,6 @@
 """Who may call a worker: those who know the cluster's secret and, with mutual TLS, have its authority's certificate."""
 
 import asyncio
-import hashlib
 import hmac
 import logging
 import ssl
@@ -82,10 +81,14 @@ class Access:
                     log.warning("cannot use the worker at %s: %s", address, error.details())
                     await asyncio.sleep(_REFUSED_SECONDS)
 
+    def sign(self, text: str) -> str:
+        """A signature that only those who know the secret can make."""
+        return hmac.new(self.secret.encode(errors="surrogateescape"), text.encode(), "sha256").hexdigest()
+
     @property
     def _token(self) -> str:
-        """Any text makes a valid header so. A secret from a file may end in a line break."""
-        return hashlib.sha256(self.secret.strip().encode(errors="surrogateescape")).hexdigest()
+        """What calls carry. It is a valid header whatever the secret, and does not let its reader sign."""
+        return self.sign("calls")
 
 
 class _Signed:

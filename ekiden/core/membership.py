@@ -1,7 +1,9 @@
 """Where the workers are: a fixed list from `ekiden serve`, or a Redis in which they register."""
 
 import asyncio
+import hmac
 import logging
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Literal, get_args
@@ -40,7 +42,11 @@ class FixedMembership:
 
 
 class RedisMembership:
-    """A sorted set for each role, which scores an address by when it expires on Redis's own clock."""
+    """A sorted set for each role, which scores an address by when it expires on Redis's own clock.
+
+    With a cluster secret, an entry counts only beside a fresh signature. Or whoever can write to Redis could register
+    an address, and be sent prompts.
+    """
 
     def __init__(self, url: str, access: Access) -> None:
         self.access = access
@@ -54,13 +60,15 @@ class RedisMembership:
                 "--redis must be a URL such as redis://localhost:6379 or rediss://:PASSWORD@HOST:6379"
             ) from None
         self._known: dict[Role, list[str]] = {}
+        self._unsigned: dict[Role, set[str]] = {}
         self._failing: set[str] = set()
 
     async def addresses(self, role: Role) -> Collection[str]:
         """During an outage, the last known ones."""
         async with self.tolerating_outage() as client:
             now, _ = await client.time()
-            self._known[role] = await client.zrangebyscore(registry_key(role), now, "+inf")
+            listed = await client.zrangebyscore(registry_key(role), now, "+inf")
+            self._known[role] = await self._signed(role, listed, now) if self.access.secret and listed else listed
         return self._known.get(role, [])
 
     @asynccontextmanager
@@ -78,8 +86,28 @@ class RedisMembership:
             async with self.tolerating_outage() as client:
                 now, _ = await client.time()
                 changes = client.pipeline().zadd(key := registry_key(role), {address: now + _TTL_SECONDS})
+                if self.access.secret:
+                    signature = self._signature(role, address, now + _TTL_SECONDS)
+                    changes.set(_signature_key(role, address), signature, ex=_TTL_SECONDS + 2)
                 await changes.zremrangebyscore(key, 0, now - 1).expire(key, _TTL_SECONDS).execute()
             await asyncio.sleep(_RENEW_SECONDS)
+
+    async def _signed(self, role: Role, addresses: list[str], now: int) -> list[str]:
+        """Those with a good signature. The others are logged once."""
+        signatures = await self._redis.mget([_signature_key(role, address) for address in addresses])
+        unsigned = set()
+        for address, signature in zip(addresses, signatures, strict=True):
+            expiry = re.match(r"[0-9]{1,12}", signature or "")
+            expected = self._signature(role, address, int(expiry[0])) if expiry and int(expiry[0]) >= now else ""
+            if not (expected and hmac.compare_digest(expected.encode(), signature.encode())):
+                unsigned.add(address)
+        for address in unsigned - self._unsigned.get(role, set()):
+            log.warning("cannot use the worker at %.200r: it has another --cluster-secret, or none", address)
+        self._unsigned[role] = unsigned
+        return [address for address in addresses if address not in unsigned]
+
+    def _signature(self, role: Role, address: str, expiry: int) -> str:
+        return f"{expiry} {self.access.sign(f'{role} at {address} until {expiry}')}"
 
     @asynccontextmanager
     async def tolerating_outage(self, cost: str = _MEMBERS_COST) -> AsyncIterator[Any]:
@@ -129,3 +157,7 @@ async def follow(membership: Membership, role: Role, attend: Callable[[grpc.aio.
 
 def registry_key(role: Role) -> str:
     return f"ekiden:workers:{role}"
+
+
+def _signature_key(role: Role, address: str) -> str:
+    return f"ekiden:signatures:{role}:{address}"

@@ -3,9 +3,10 @@
 import asyncio
 import signal
 
-# How long work may go on after a signal to stop. A worker then hands it over, and a router has to fail it.
+# How long work may go on after a signal to stop. A worker then hands it over, and a router has to fail it,
+# so a router waits for as long as an answer of 100,000 tokens may take. Either ends as soon as it is idle.
 WORKER_DRAIN_SECONDS = 15
-ROUTER_DRAIN_SECONDS = 300
+ROUTER_DRAIN_SECONDS = 3600
 
 
 def stop_events() -> tuple[asyncio.Event, asyncio.Event]:

@@ -9,13 +9,14 @@ import urllib.error
 import urllib.request
 
 LENDERS = {"decode": "prefill", "prefill": "encoder"}
+KEY = os.environ.get("EKIDEN_API_KEY", "").strip("\ufeff \t\r\n").partition("\n")[0].strip()  # The first of them.
 # It trusts the routers' own certificate, whatever names that is for.
 TLS = ssl.create_default_context(cadata=os.environ.get("CERTIFICATE"))
 TLS.check_hostname, TLS.verify_flags = False, ssl.VERIFY_X509_PARTIAL_CHAIN
 
 
 def call(path, body=None):
-    headers = {"Authorization": "Bearer " + os.environ.get("EKIDEN_API_KEY", "")}
+    headers = {"Authorization": f"Bearer {KEY}"}
     request = urllib.request.Request(os.environ["ROUTER"] + path, body and json.dumps(body).encode(), headers)
     try:
         with urllib.request.urlopen(request, timeout=120, context=TLS) as reply:

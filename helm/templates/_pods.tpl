@@ -57,6 +57,17 @@ capabilities:
 {{- end }}
 {{- end }}
 
+{{/*
+Takes (list $ role), and gives how long its pod may take to stop. A router must finish its streams. A worker can hand
+them over, and until it has, it keeps its GPU from the pod that replaces it.
+*/}}
+{{- define "ekiden.graceSeconds" -}}
+{{- $ := first . }}
+{{- $env := merge dict ((get $.Values (last .)).env | default dict) ($.Values.env | default dict) }}
+{{- $seconds := int $.Values.terminationGracePeriodSeconds }}
+{{- or (eq (last .) "router") (hasKey $env "EKIDEN_DRAIN_SECONDS") | ternary $seconds (min $seconds 30) }}
+{{- end }}
+
 {{/* Takes (list $ role), and gives the env entries of a router or a worker. */}}
 {{- define "ekiden.roleEnv" -}}
 {{- $ := first . }}
@@ -64,13 +75,13 @@ capabilities:
 {{- $podIP := dict "fieldRef" (dict "fieldPath" "status.podIP") }}
 {{- /* torch asks for the user's name, which an arbitrary uid lacks. Triton keeps its kernels under HOME. */}}
 {{- $env := dict "HOME" "/tmp" "USER" "ekiden" "HF_HUB_CACHE" "/models/hub" "EKIDEN_MODEL" $.Values.model }}
-{{- /* A worker can hand its streams over, and until it has, it keeps its GPU from the pod that replaces it. */}}
-{{- $drain := sub $.Values.terminationGracePeriodSeconds 10 }}
-{{- $_ := set $env "EKIDEN_DRAIN_SECONDS" (eq (last .) "router" | ternary $drain (min $drain 20)) }}
+{{- $_ := set $env "EKIDEN_DRAIN_SECONDS" (sub (include "ekiden.graceSeconds" .) 10) }}
 {{- $optional := dict }}
 {{- if eq (last .) "router" }}
   {{- $env = merge $env (dict "POD_IP" $podIP "EKIDEN_PORT" 8000 "EKIDEN_GRPC_PORT" 50051) }}
   {{- $optional = dict "EKIDEN_IMAGE_HOSTS" (join "," $own.imageHosts) }}
+  {{- /* Without a key, it is the NetworkPolicy that keeps other namespaces out. */}}
+  {{- $_ := set $optional "EKIDEN_ANONYMOUS" (not (include "ekiden.hasKey" $)) }}
 {{- else }}
   {{- /* A worker advertises the address that it listens on. */}}
   {{- $env = merge $env (dict "EKIDEN_HOST" $podIP "EKIDEN_PORT" 9000 "EKIDEN_METRICS_PORT" 9400) }}

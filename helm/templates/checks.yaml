@@ -20,7 +20,7 @@
   "EKIDEN_MODEL" "model" "EKIDEN_DEVICE" "device" "EKIDEN_DTYPE" "dtype" "EKIDEN_MAX_MODEL_LEN" "maxModelLen" "EKIDEN_TP" "tp"
   "EKIDEN_MAX_IMAGE_TOKENS" "maxImageTokens" "EKIDEN_MEMORY" "the role's memory" "EKIDEN_IMAGE_HOSTS" "router.imageHosts"
   "EKIDEN_REDIS" "redis.url" "EKIDEN_API_KEY" "apiKey" "HF_TOKEN" "hfToken" "EKIDEN_CLUSTER_SECRET" "clusterSecret"
-  "EKIDEN_TLS_CERT" "tls.gateway" "EKIDEN_TLS_KEY" "tls.gateway" "EKIDEN_CLUSTER_TLS" "tls.workers"
+  "EKIDEN_TLS_CERT" "tls.gateway" "EKIDEN_TLS_KEY" "tls.gateway" "EKIDEN_CLUSTER_TLS" "tls.workers" "EKIDEN_ANONYMOUS" "anonymous"
   "EKIDEN_HOST" "" "EKIDEN_PORT" "" "EKIDEN_GRPC_PORT" "" "EKIDEN_METRICS_PORT" "" "POD_IP" ""
 }}
 {{- range $place, $env := $places }}
@@ -44,6 +44,18 @@
 {{- range $route := list "httpRoute" "grpcRoute" }}
   {{- if and (get $.Values $route).enabled (not (get $.Values $route).parentRefs) }}
     {{- fail (printf "%s.parentRefs must name a Gateway" $route) }}
+  {{- end }}
+{{- end }}
+{{- if include "ekiden.isPrivate" . }}
+  {{- $openings := dict "service.type" (ne .Values.service.type "ClusterIP") "networkPolicy.enabled: false" (not .Values.networkPolicy.enabled) }}
+  {{- range list "ingress" "httpRoute" "grpcRoute" }}{{ $_ := set $openings . (get $.Values .).enabled }}{{ end }}
+  {{- range .Values.networkPolicy.from }}
+    {{- if or (hasKey . "namespaceSelector") (hasKey . "ipBlock") }}{{ $_ := set $openings "networkPolicy.from" true }}{{ end }}
+  {{- end }}
+  {{- range $value, $opens := $openings }}
+    {{- if $opens }}
+      {{- fail (printf "%s opens the routers beyond their namespace, and they ask for no key: set apiKey or existingSecrets.apiKey, or else anonymous: true" $value) }}
+    {{- end }}
   {{- end }}
 {{- end }}
 {{- if and .Values.monitoring.alerts (not .Values.monitoring.serviceMonitor) }}

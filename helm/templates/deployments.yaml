@@ -3,9 +3,7 @@
 {{- $worker := ne $role "router" }}
 {{- $probed := $worker | ternary "metrics" (print "http, scheme: " (include "ekiden.scheme" $ | upper)) }}
 {{- $tls := include "ekiden.tlsMounts" (list $ $role) | fromJson }}
-{{- $secrets := dict "EKIDEN_REDIS" "redisUrl" "HF_TOKEN" "hfToken" }}
-{{- /* Whoever knows Redis's password could register a worker, and so learn any other secret. */}}
-{{- $_ := set $secrets "EKIDEN_CLUSTER_SECRET" (or $.Values.clusterSecret $.Values.existingSecrets.clusterSecret | empty | ternary "redisUrl" "clusterSecret") }}
+{{- $secrets := dict "EKIDEN_REDIS" "redisUrl" "HF_TOKEN" "hfToken" "EKIDEN_CLUSTER_SECRET" "clusterSecret" }}
 {{- if not $worker }}{{ $_ := set $secrets "EKIDEN_API_KEY" "apiKey" }}{{ end }}
 ---
 apiVersion: apps/v1
@@ -34,7 +32,7 @@ spec:
       {{- if and $worker $.Values.runtimeClassName }}
       runtimeClassName: {{ quote $.Values.runtimeClassName }}
       {{- end }}
-      terminationGracePeriodSeconds: {{ int $.Values.terminationGracePeriodSeconds }}
+      terminationGracePeriodSeconds: {{ include "ekiden.graceSeconds" (list $ $role) }}
       containers:
         - name: {{ $role }}
           image: {{ include "ekiden.image" $ | quote }}

@@ -1,6 +1,9 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- /* Ports are numbers here, as some network plugins do not know them by name. */}}
 {{- $workers := include "ekiden.anyOf" (list . "prefill" "decode" "encoder") }}
+{{- $clients := .Values.networkPolicy.from }}
+{{- /* An empty podSelector is every pod of this namespace. */}}
+{{- if and (not $clients) (include "ekiden.isPrivate" .) }}{{ $clients = list (dict "podSelector" dict) }}{{ end }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {{- include "ekiden.metadata" (list . "workers") | nindent 2 }}
@@ -15,7 +18,7 @@ spec:
       from:
         - podSelector: {{- include "ekiden.anyOf" (list . "router") | nindent 12 }}
     - ports: [{port: 9400}]
-      {{- with .Values.networkPolicy.from }}
+      {{- with $clients }}
       from: {{- toYaml . | nindent 8 }}
       {{- end }}
 ---
@@ -27,7 +30,7 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: 8000}, {port: 50051}]
-      {{- with .Values.networkPolicy.from }}
+      {{- with $clients }}
       from:
         - podSelector: {{- include "ekiden.anyOf" (list $ "test") | nindent 12 }}
         {{- toYaml . | nindent 8 }}

@@ -37,9 +37,10 @@ STATUS = {
 class Answer(Response):
     """Generates while it is being sent, and stops as soon as the client hangs up."""
 
-    def __init__(self, router: Router, request: Request, reply: Reply[Any], stream: bool) -> None:
+    def __init__(self, router: Router, request: Request, reply: Reply[Any], stream: bool, tenant: str) -> None:
         super().__init__()
         self._router, self._request, self._reply, self._is_stream = router, request, reply, stream
+        self._tenant = tenant
         self._has_ended = False  # With an error event.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -57,7 +58,7 @@ class Answer(Response):
             hanging_up.cancel()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._router.generate(self._request, scope["trace"]) as generation:
+        async with self._router.generate(self._request, scope["trace"], self._tenant) as generation:
             if self._is_stream:
                 await self._stream(generation, send)
                 return

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -14,6 +14,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ekiden.core.errors import EkidenError, OverloadedError, UnavailableError
+from ekiden.core.origins import is_cross_origin, is_foreign_host
 from ekiden.core.tracing import read_trace
 from ekiden.router.fleet_metrics import FleetMetrics
 from ekiden.router.http.answer import Answer, describe_error, json_response
@@ -45,18 +46,22 @@ _RETRY, _NO_RETRY = {"retry-after": "1"}, {"x-should-retry": "false"}
 _ADVICE = {429: _RETRY, 503: _RETRY, 500: _NO_RETRY, 504: _NO_RETRY}
 
 
-def make_app(router: Router, worker_metrics: bool = False) -> FastAPI:
+def make_app(router: Router, worker_metrics: bool = False, any_host: bool = True) -> FastAPI:
+    """Without a key it refuses other sites' pages and, unless `any_host`, names that are not this machine's."""
     app = FastAPI(title="Ekiden", openapi_url=None)
+    if not router.api_keys.required:
+        app.add_middleware(_refusing_other_sites, any_host)
     app.add_middleware(_with_request_ids)
     add_page(app)
     started, fleet_metrics = int(time.time()), FleetMetrics(router.fleet, worker_metrics)
 
-    def authorize(request: Request) -> None:
-        router.api_keys.authenticate(request.headers.get("authorization", ""), request.headers.get("x-api-key", ""))
+    def authorize(request: Request) -> str:
+        """Check the key, and return the client's tenant."""
+        headers = request.headers
+        return router.api_keys.authenticate(headers.get("authorization", ""), headers.get("x-api-key", ""))
 
     async def read(request: Request, parse: Callable[[bytes], _Parsed]) -> _Parsed:
         """A full queue refuses before the body costs anything."""
-        authorize(request)
         try:
             router.admission.check()
         except OverloadedError as error:
@@ -66,13 +71,13 @@ def make_app(router: Router, worker_metrics: bool = False) -> FastAPI:
         return parse(raw) if len(raw) <= _SMALL_BODY_BYTES else await asyncio.to_thread(parse, raw)
 
     def add_generating(path: str, kind: type[GenerationBody], shape: type[Reply[Any]]) -> None:
-        def parse(raw: bytes) -> Answer:
+        def parse(tenant: str, raw: bytes) -> Answer:
             body = kind.parse(raw)
-            return Answer(router, body.request(), shape(router, body), body.stream)
+            return Answer(router, body.request(), shape(router, body), body.stream, tenant)
 
         @app.post(path)
         async def generate(request: Request) -> Response:
-            return await read(request, parse)
+            return await read(request, partial(parse, authorize(request)))
 
     def describe_model() -> Json:
         longest = router.fleet.max_model_len or None
@@ -91,28 +96,30 @@ def make_app(router: Router, worker_metrics: bool = False) -> FastAPI:
     @app.exception_handler(EkidenError)
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: EkidenError | HTTPException) -> Response:
-        status, body = describe_error(error, MessagesReply if request.url.path.startswith("/v1/messages") else Reply)
-        return json_response(body, status, _ADVICE.get(status))
+        return _error_response(request.scope["path"], error)
 
     for path, shapes in _GENERATING.items():
         add_generating(path, *shapes)
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
+        tenant = authorize(request)
         body = await read(request, MessagesBody.parse)
-        tokens = await router.tokenize(body.model, await asyncio.to_thread(body.conversation))
+        tokens = await router.tokenize(body.model, await asyncio.to_thread(body.conversation), tenant=tenant)
         return json_response({"input_tokens": len(tokens)})
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
+        tenant = authorize(request)
         body = await read(request, TokenizeBody.parse)
-        tokens = await router.tokenize(body.model, await asyncio.to_thread(body.read), body.add_special_tokens)
+        tokens = await router.tokenize(body.model, await asyncio.to_thread(body.read), body.add_special_tokens, tenant)
         texts = await asyncio.to_thread(list, map(router.tokenizer.spell, tokens)) if body.return_token_strs else None
         longest = router.fleet.max_model_len
         return json_response({"count": len(tokens), "max_model_len": longest, "tokens": tokens, "token_strs": texts})
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
+        authorize(request)
         body = await read(request, DetokenizeBody.parse)
         return json_response({"prompt": await router.detokenize(body.model, body.tokens)})
 
@@ -156,6 +163,25 @@ def make_app(router: Router, worker_metrics: bool = False) -> FastAPI:
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     return app
+
+
+def _error_response(path: str, error: EkidenError | HTTPException) -> Response:
+    status, body = describe_error(error, MessagesReply if path.startswith("/v1/messages") else Reply)
+    return json_response(body, status, _ADVICE.get(status))
+
+
+def _refusing_other_sites(app: ASGIApp, any_host: bool) -> ASGIApp:
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        if is_cross_origin(scope.get("method", ""), headers):
+            problem = "Origin: a router without --api-key serves no other site's pages"
+        elif not any_host and is_foreign_host(headers.get("host", "")):
+            problem = "Host: a router without --api-key or --anonymous answers only to localhost, or to an address"
+        else:
+            return await app(scope, receive, send)
+        return await _error_response(scope["path"], HTTPException(403, problem))(scope, receive, send)
+
+    return serve
 
 
 def _with_request_ids(app: ASGIApp) -> ASGIApp:

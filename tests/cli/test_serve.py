@@ -126,7 +126,7 @@ def test_decode_alone_behind_an_api_key_and_no_process_outlives_serve(tiny, tmp_
 def test_nohup_is_respected_and_a_stop_ends_unfinished_requests_with_an_error(tiny, tmp_path):
     hang_up = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     with (
-        served(tiny, tmp_path, "--memory", "700MiB", "--prefill", 0) as cluster,
+        served(tiny, tmp_path, "--memory", "700MiB", "--prefill", 0, "--drain-seconds", 3) as cluster,
         grpc.insecure_channel(f"127.0.0.1:{cluster.grpc_port}") as channel,
     ):
         signal.signal(signal.SIGHUP, hang_up)

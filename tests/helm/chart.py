@@ -55,6 +55,6 @@ class Helm:
 
 def selects(selector, pod):
     labels = pod["metadata"]["labels"]
-    return selector["matchLabels"].items() <= labels.items() and all(
+    return selector.get("matchLabels", {}).items() <= labels.items() and all(
         labels.get(term["key"]) in term["values"] for term in selector.get("matchExpressions", ())
     )

@@ -1,5 +1,6 @@
 """The chart against a real kube-apiserver."""
 
+import base64
 import itertools
 
 import pytest
@@ -69,6 +70,10 @@ def pods(objects):
     ]
 
 
+def installed_secret(kubectl, namespace, key):
+    return base64.b64decode(kubectl.installed(namespace).of("Secret")["secrets"]["data"][key]).decode()
+
+
 def test_a_release_installs_upgrades_rolls_back_and_uninstalls(helm, kubectl, namespace):
     def state():
         objects = kubectl.installed(namespace)
@@ -88,6 +93,7 @@ def test_a_release_installs_upgrades_rolls_back_and_uninstalls(helm, kubectl, na
 
     assert upgrade() == set(), "an upgrade that changes nothing restarts nothing"
     assert upgrade(apiKey="new") == {"router"}
+    assert upgrade(clusterSecret=installed_secret(kubectl, namespace, "clusterSecret")) == set()
     assert upgrade(maxModelLen=4096, encoder={"replicas": 1}) == {"prefill", "decode", "encoder"}
 
     helm("rollback", "ekiden", 1, "-n", namespace)
@@ -97,6 +103,17 @@ def test_a_release_installs_upgrades_rolls_back_and_uninstalls(helm, kubectl, na
 
     helm("install", "ekiden", CHART, "-n", namespace, values=MODEL)
     assert state()[0] != password
+
+
+def test_an_upgrade_adds_a_cluster_secret_to_a_release_that_has_none(helm, kubectl, namespace):
+    helm("install", "ekiden", CHART, "-n", namespace, values=MODEL)
+    password, first = (installed_secret(kubectl, namespace, key) for key in ("redisPassword", "clusterSecret"))
+    without = '{"data": {"clusterSecret": null, "checksumSalt": null}}'
+    kubectl("patch", "secret", "ekiden-secrets", "-n", namespace, "--type=merge", "-p", without)
+    helm("upgrade", "ekiden", CHART, "-n", namespace, "--reuse-values")
+    assert installed_secret(kubectl, namespace, "redisPassword") == password
+    assert len({password, first, secret := installed_secret(kubectl, namespace, "clusterSecret")}) == 3
+    assert len(secret) == 32
 
 
 def test_an_upgrade_keeps_the_certificates(helm, kubectl, namespace):

@@ -39,8 +39,8 @@ def node(helm, program, checkpoint, tmp_path_factory):
     """The CPU example with a small model, once its own test has passed."""
     program("redis-server")
     objects = helm.render(
-        "-f", EXAMPLES["cpu"], release="1.odd", model="/models/small", apiKey=KEY, redis={"password": PASSWORD},
-        maxModelLen=2048, maxImageTokens=400, env={"EKIDEN_MAX_REQUESTS": 4},
+        "-f", EXAMPLES["cpu"], release="1.odd", model="/models/small", redis={"password": PASSWORD},
+        apiKey=["another", KEY], maxModelLen=2048, maxImageTokens=400, env={"EKIDEN_MAX_REQUESTS": 4},
         monitoring={"serviceMonitor": True, "alerts": True, "dashboard": True},
         **{role: {"autoscaling": {"enabled": True}} for role in ROLES},
     )  # fmt: skip

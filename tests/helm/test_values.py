@@ -43,7 +43,13 @@ def test_examples_pass_lint(helm, example):
         ({"prefill": {"env": {"EKIDEN_DTYPE": "float16"}}}, "prefill.env has EKIDEN_DTYPE.*use dtype"),
         ({"env": {"EKIDEN_PORT": 80}}, "env has EKIDEN_PORT.*probes"),
         ({"env": {"SEED": 2**63 - 1}}, "env.SEED"),
-        ({"apiKey": "key\n"}, "apiKey"),
+        ({"apiKey": " \n"}, "apiKey"),
+        ({"apiKey": "two words"}, "apiKey"),
+        ({"apiKey": ["a", ""]}, "apiKey"),
+        ({"clusterSecret": " "}, "clusterSecret"),
+        ({"checksumSalt": "short"}, "checksumSalt"),
+        ({"env": {"EKIDEN_ANONYMOUS": True}}, "use anonymous"),
+        ({"service": {"externalIPs": ["192.0.2.1"]}}, "externalIPs"),
         ({"hfToken": "a", "existingSecrets": {"hfToken": SECRET}}, "hfToken or existingSecrets.hfToken, not both"),
         ({"redis": {"url": "host:6379"}}, "redis.url"),
         ({"redis": {"url": "redis://host", "password": "a"}}, "redis.password is for the bundled Redis"),
@@ -101,14 +107,9 @@ def test_secrets_appear_only_in_the_secret(helm):
         assert seen == ["hush-1", key, "rediss://:hush-3@host/2"]
 
 
-@pytest.mark.parametrize(("given", "secret"), [("", "redis://:a@ekiden-redis:6379"), ("own", "own")])
-def test_all_roles_share_one_secret_that_each_rendering_repeats(helm, given, secret):
-    objects = helm.render(clusterSecret=given, redis={"password": "a"}, encoder={"replicas": 1})
-    assert {environment(objects, role)["EKIDEN_CLUSTER_SECRET"] for role in ("router", *WORKERS)} == {secret}
-
-
 def test_existing_secrets_replace_the_charts(helm):
     keys = {"hfToken": "HF_TOKEN", "apiKey": "EKIDEN_API_KEY", "redisUrl": "EKIDEN_REDIS"}
+    keys["clusterSecret"] = "EKIDEN_CLUSTER_SECRET"
     objects = helm.render(existingSecrets={key: {"name": "mine", "key": key} for key in keys})
     assert not objects.of("Secret")
     assert "redis" not in objects.of("Deployment")

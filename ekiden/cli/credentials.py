@@ -1,0 +1,52 @@
+"""Reads keys and secrets from flags and variables, as people and scripts write them."""
+
+import os
+import re
+from pathlib import Path
+
+import typer
+
+from ekiden.core.errors import StartupError
+
+_BYTE_ORDER_MARK = "\ufeff"
+
+
+def read_api_keys(context: typer.Context, flag: typer.CallbackParam, given: list[str] | None) -> list[str]:
+    """A value has one key on each line. Spaces and commas may be part of a key, so they separate nothing."""
+    source = context.get_parameter_source(str(flag.name))
+    if not (source and source.name == "COMMANDLINE"):  # Typer has split the variable at its spaces.
+        given = [os.environ[str(flag.envvar)]] if flag.envvar in os.environ else []
+    keys = [key for value in given or () for key in _lines(value) or [""]]
+    if not all(re.fullmatch(r"[ -~]+", key) for key in keys):
+        raise StartupError(
+            f"--api-key must be printable ASCII and not empty, as clients send it in a header. Check {flag.envvar} too"
+        )
+    return keys
+
+
+def read_client_key(given: str | None) -> str | None:
+    """The first key, so that a client can run with its server's EKIDEN_API_KEY."""
+    return next(iter(_lines(given or "")), None)
+
+
+def read_secret(flag: typer.CallbackParam, given: str | None) -> str | None:
+    if given is None and flag.envvar not in os.environ:
+        return None
+    if not (secret := (given or "").removeprefix(_BYTE_ORDER_MARK).strip()):
+        raise _empty(flag)
+    return secret
+
+
+def read_tls_path(flag: typer.CallbackParam, given: Path | None) -> Path | None:
+    if given is None and flag.envvar in os.environ:
+        raise _empty(flag)
+    return given
+
+
+def _empty(flag: typer.CallbackParam) -> StartupError:
+    """Typer takes an empty variable for none, so a script's unset variable would drop a guard without a word."""
+    return StartupError(f"{flag.opts[0]} or {flag.envvar} is empty. Give it a value, or leave it out")
+
+
+def _lines(text: str) -> list[str]:
+    return [line for line in map(str.strip, re.split(r"[\r\n]", text.removeprefix(_BYTE_ORDER_MARK))) if line]

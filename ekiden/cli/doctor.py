@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 import redis
@@ -17,11 +16,11 @@ import torch
 from ekiden.core.access import Access
 from ekiden.core.errors import StartupError
 from ekiden.core.membership import ROLES, open_membership, registry_key
+from ekiden.core.network import RDMA_PORTS
 from ekiden.core.settings import format_size
 from ekiden.kv_transfer.peers import SLOW_FOR_GPUS
 from ekiden.worker import environment
 
-RDMA_PORTS = Path("/sys/class/infiniband")
 TRANSFER_SECONDS = 120
 _SCRATCH_BYTES = 2 * 2**30
 

@@ -52,7 +52,12 @@ class RedisMembership:
         self.access = access
         try:
             self._redis = redis.asyncio.Redis.from_url(
-                url, decode_responses=True, socket_timeout=2, socket_connect_timeout=2, retry=Retry(NoBackoff(), 1)
+                url,
+                decode_responses=True,
+                encoding_errors="replace",
+                socket_timeout=2,
+                socket_connect_timeout=2,
+                retry=Retry(NoBackoff(), 1),
             )
             self._redis.connection_pool.make_connection()  # Checks the URL's options, and does not connect.
         except (TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""A seeded chaos run on a tiny vision model: python -m tests.chaos FOLDER. It fails unless clients saw nothing."""
+"""A seeded chaos run on a tiny vision model. It fails if a client noticed a fault, or if a process leaked."""
 
 import argparse
 import asyncio
@@ -8,8 +8,6 @@ import re
 import signal
 import subprocess
 import sys
-import time
-from collections import Counter
 from itertools import pairwise
 from pathlib import Path
 
@@ -18,44 +16,28 @@ import aiohttp
 from tests.chaos.faults import Faults
 from tests.chaos.fleet import ROLES, Fleet, until
 from tests.chaos.hosts import network
+from tests.chaos.leaks import LEAST_FAULTS, LEAST_REQUESTS, LeakCheck
 from tests.chaos.load import Load, ask, catalogue
+from tests.chaos.schedule import KINDS, NETWORK_KINDS, Schedule
 from tests.vision import write_vision_checkpoint
 
-KINDS = ["kill", "kill", "kill", "terminate", "pause", "freeze"]
-NETWORK_KINDS = ["unplug", "partition"]
-CLIENTS, FAULTS_AT_ONCE, LONGEST_SECONDS = 12, 2, 3 * 3600
-FLAT_MIB = 16
+LONGEST_SECONDS = 3 * 3600
+WARM_UP_FAULTS, WARM_UP_REQUESTS = len(KINDS), 200
 
 
-async def disturb(fleet, faults, rng, kinds, count, done):
-    """Kinds come round in seeded orders, so that even a short run has each kind."""
-    under_way, order = set(), []
-    while sum(done.values()) < count:
-        await asyncio.sleep(rng.uniform(0.2, 2))
-        for member in fleet.members:
-            assert not member.healthy or member.process.poll() is None, f"{member} has ended by itself"
-        kind = (order := order or rng.sample(kinds, len(kinds)))[-1]
-        victims = [member for member in faults.victims(kind) if member.healthy]
-        if kind == "kill" and not done[kind]:  # The one fault that no run may lack.
-            victims = [member for member in victims if member.role == "decode"]
-        if victims:
-            victim = rng.choices(victims, [3 if member.role == "decode" else 1 for member in victims])[0]
-            print(time.strftime("%X"), order.pop(), victim, file=sys.stderr)
-            done[kind] += 1
-            under_way.add(asyncio.create_task(faults.inflict(kind, victim)))
-        if len(under_way) >= FAULTS_AT_ONCE:
-            ended, under_way = await asyncio.wait(under_way, return_when=asyncio.FIRST_COMPLETED)
-            await asyncio.gather(*ended)
-    await asyncio.gather(*under_way)
+async def endure(fleet, load, schedule, faults, requests):
+    """Serves at least this many requests through this many faults, and leaves the fleet whole and idle."""
+    target = load.outcomes["same"] + requests
+    async with load.running():
+        await schedule.inflict(faults)
+        await fleet.await_whole()
+        await until(lambda: asyncio.sleep(0, load.outcomes["same"] >= target or load.problems), 3600, "all are served")
+    await fleet.await_idle()
+    print(*load.outcomes.items(), file=sys.stderr)
 
 
-async def await_idle(fleet):
-    async def idle():
-        figures = "running", "waiting", "embedding_pages_held", "reserved"
-        return not any(one["blocks"]["held"] or any(map(one.get, figures)) for one in await fleet.workers())
-
-    await fleet.await_whole()
-    await until(idle, 70, "no block is held")
+def divide(total, parts):
+    return [total * (part + 1) // parts - total * part // parts for part in range(parts)]
 
 
 async def pause_after_a_kill(fleet, session, body):
@@ -74,43 +56,40 @@ async def run(options, fleet, session):
     await fleet.start()
     bodies, router = list(catalogue(random.Random(options.seed), options.distinct)), fleet.having("router")[0]
     answers = [(body, await ask(session, router, body)) for body in bodies]
-    load, faults = (
-        Load(fleet, session, random.Random(options.seed), answers),
-        Faults(fleet, random.Random(options.seed)),
-    )
-    survivors, done, rng = [one for one in fleet.members if not one.index], Counter(), random.Random(options.seed)
-    resources = {member.role: [] for member in survivors}
-    async with asyncio.TaskGroup() as clients:
-        for _ in range(CLIENTS):
-            clients.create_task(load.client())
-        for part in range(1, options.parts + 1):
-            kinds = KINDS + NETWORK_KINDS * bool(options.hub)
-            await disturb(fleet, faults, rng, kinds, options.faults * part // options.parts, done)
-            await fleet.await_whole()
-            for member in survivors:
-                resources[member.role].append(member.resources())
-            print(*load.outcomes.items(), *(samples[-1] for samples in resources.values()), file=sys.stderr)
-        await until(lambda: asyncio.sleep(0, load.outcomes["same"] >= options.requests), 3600, "enough are answered")
-        load.running = False
-    await await_idle(fleet)
+    load = Load(fleet, session, random.Random(options.seed), answers)
+    faults = Faults(fleet, random.Random(options.seed))
+    schedule = Schedule(fleet, faults, random.Random(options.seed), KINDS + NETWORK_KINDS * bool(options.hub))
+    if check := LeakCheck(fleet) if options.leak_check else None:
+        await endure(fleet, load, schedule, WARM_UP_FAULTS, WARM_UP_REQUESTS)
+        await check.sample()
+        schedule.renew_every_link()
+    for sizes in zip(divide(options.faults, options.parts), divide(options.requests, options.parts), strict=True):
+        await endure(fleet, load, schedule, *sizes)
+        if check:
+            await check.sample()
     report = {
-        "faults": done,
+        "faults": schedule.done,
         "requests": load.outcomes,
         "problems": load.problems,
         "first router": await fleet.counts(),
         "longest seconds until a silent worker was out": round(max(faults.seconds_until_out, default=0), 1),
-        "MiB": {role: [round(size) for size, _ in samples] for role, samples in resources.items()},
-        "descriptors": {role: [count for _, count in samples] for role, samples in resources.items()},
     }
+    if check:
+        assert not schedule.owed, "a link was never renewed, so its leak would not show"
+        await check.settle()
+        kept = {worker.role: check.sockets_kept_by_ucx(worker) for worker in fleet.survivors if worker.role in ROLES}
+        report |= {"resources": check.samples, "sockets kept by UCX": kept, "leaks": check.leaks()}
     if options.hub:
-        (decode,) = (member for member in survivors if member.role == "decode")
+        (decode,) = (member for member in fleet.survivors if member.role == "decode")
         (read,) = (one["received_bytes"] for one in await fleet.workers() if one["id"] == decode.id)
         assert 0 < read < decode.host.received_bytes(), "blocks have gone around the network"
     report["seconds of pause after a kill"] = round(await pause_after_a_kill(fleet, session, bodies[0]), 2)
-    print(json.dumps(report, indent=1))
-    assert not [one for one in fleet.having("router", *ROLES) if re.search("Traceback|Task was", one.log.read_text())]
-    assert all(max(sizes) - sizes[0] <= FLAT_MIB for sizes in report["MiB"].values()), "memory has grown"
-    return 1 if load.problems else 0
+    for member in fleet.having("router", *ROLES):
+        if re.search("Traceback|Task was", member.log.read_text()):
+            report["problems"].append(f"{member.log} has a traceback")
+    print(text := json.dumps(report, indent=1))
+    (options.folder / "report.json").write_text(text)
+    return 1 if report["problems"] or report.get("leaks") else 0
 
 
 async def run_and_clean_up(options):
@@ -125,14 +104,30 @@ async def run_and_clean_up(options):
             fleet.stop()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="A new one, for the model and the logs.")
-    for name, default in {"seed": 0, "faults": 100, "requests": 5000, "distinct": 200, "parts": 5}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+def parse_options():
+    parser = argparse.ArgumentParser("python -m tests.chaos", description=__doc__)
+    parser.add_argument("folder", type=Path, help="A new one, for the model, the logs and report.json.")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--faults", type=int, default=100, help="After the leak check's warm-up.")
+    parser.add_argument("--requests", type=int, default=5000, help="At least this many, after that warm-up.")
+    parser.add_argument("--distinct", type=int, default=200, help="How many of the requests differ.")
+    parser.add_argument("--parts", type=int, default=5, help="The fleet rests and is measured after each.")
+    parser.add_argument("--no-leak-check", dest="leak_check", action="store_false", help="Only compare answers.")
     parser.add_argument("--namespaces", action="store_true", help="Give each worker a host of its own. Needs root.")
     parser.add_argument("--hub", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if min(options.faults, options.requests, options.distinct, options.parts) < 1:
+        parser.error("--faults, --requests, --distinct and --parts must be at least 1")
+    if options.leak_check and (options.faults < LEAST_FAULTS or options.requests < LEAST_REQUESTS):
+        parser.error(
+            f"a run of under {LEAST_FAULTS} faults or {LEAST_REQUESTS} requests could miss a leak. "
+            "Raise them, or add --no-leak-check"
+        )
+    return options
+
+
+def main():
+    options = parse_options()
     if options.namespaces and not options.hub:
         with network(2 * len(ROLES)) as hub:
             again = "ip", "netns", "exec", hub, sys.executable, "-m", "tests.chaos", *sys.argv[1:], "--hub", hub

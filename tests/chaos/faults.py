@@ -9,7 +9,7 @@ from tests.chaos.hosts import plug
 
 
 class Faults:
-    """The first process of each role is only ever frozen or cut off, so that a leak would show in its memory."""
+    """Survivors are only ever frozen or cut off, so that a leak adds up in them."""
 
     def __init__(self, fleet, rng):
         self._fleet, self._rng = fleet, rng

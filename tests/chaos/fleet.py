@@ -3,11 +3,12 @@
 import asyncio
 import os
 import re
+import secrets
 import subprocess
+import sys
 import time
 from dataclasses import dataclass, field
-
-import psutil
+from pathlib import Path
 
 from tests.chaos.hosts import HUB_ADDRESS, Host
 from tests.servers import ekiden, free_port
@@ -28,11 +29,13 @@ class Member:
     role: str
     index: int
     command: list
-    log: os.PathLike
+    log: Path
     environment: dict = field(default_factory=dict)
     url: str = ""
     host: Host | None = None
+    probe: Path | None = None  # Where it writes what it holds, if it runs under probe.py.
     process: subprocess.Popen | None = None
+    log_start: int = 0  # Where the present process's lines begin.
     id: str = ""
     healthy: bool = False  # Whether it has joined, and no fault is on it.
 
@@ -41,39 +44,51 @@ class Member:
 
     def start(self):
         with self.log.open("a") as output:
+            self.log_start = output.tell()
             environment = os.environ | self.environment
             self.process = subprocess.Popen(list(map(str, self.command)), stdout=output, stderr=output, env=environment)
 
     async def wait(self):
         return await asyncio.to_thread(self.process.wait, 120)
 
-    def resources(self):
-        process = psutil.Process(self.process.pid)
-        return process.memory_info().rss / 2**20, process.num_fds()
+    def pairings_with(self, lender):
+        """How often the present process has paired with the lender's present one."""
+        return self.log.read_bytes()[self.log_start :].count(f"paired with {lender.id}".encode())
 
 
 class Fleet:
+    """The first router and the first worker of each role are its survivors: no fault ends them."""
+
     def __init__(self, model, folder, session, hub=None):
         self._session, self.members = session, []
-        address, port = HUB_ADDRESS if hub else "127.0.0.1", free_port()
+        self.redis_address = address, port = HUB_ADDRESS if hub else "127.0.0.1", free_port()
         shared = {"EKIDEN_REDIS": f"redis://:sesame@{address}:{port}", "OMP_NUM_THREADS": "1"}
-        shared["EKIDEN_CLUSTER_SECRET"] = "chaos"
+        shared["EKIDEN_CLUSTER_SECRET"] = secrets.token_hex(32)
 
         def add(role, index, command, **fields):
             self.members.append(Member(role, index, command, folder / f"{role}-{index}.log", **fields))
 
+        def add_service(role, index, flags, prefix=(), **fields):
+            probe = None if index else folder / f"{role}-probe.json"
+            program = [sys.executable, "-m", "tests.chaos.probe", probe] if probe else ekiden()
+            add(role, index, [*prefix, *program, role, model, *flags], probe=probe, **fields)
+
         options = "--port", port, "--bind", address, "--requirepass", "sesame", "--save", "", "--dir", folder
         add("redis", 1, ["redis-server", *options])
         for index in range(2):
-            port = free_port()
-            command = ekiden("router", model, "--port", port, "--grpc-port", 0)
-            add("router", index, command, environment=shared, url=f"http://127.0.0.1:{port}")
+            port, environment = free_port(), shared | {"EKIDEN_ANONYMOUS": "true"}
+            flags = "--port", port, "--grpc-port", 0
+            add_service("router", index, flags, environment=environment, url=f"http://127.0.0.1:{port}")
         for place, (role, index) in enumerate((role, index) for role in ROLES for index in range(2)):
             flags = "--device", "cpu", "--memory", MEMORY[role], "--max-step-tokens", 100, "--max-requests", 16
-            command, host = ekiden(role, model, *flags, "--drain-seconds", 1), Host(hub, place) if hub else None
-            if host:  # UCX would find its way around the network, through shared memory.
-                command = [*host.command, "env", "UCX_TLS=tcp,self", *command, "--host", host.address]
-            add(role, index, command, environment=shared, host=host)
+            flags += "--drain-seconds", 1
+            if hub:  # UCX would find its way around the network, through shared memory.
+                host, environment = Host(hub, place), shared | {"UCX_TLS": "tcp,self"}
+                flags += "--host", host.address
+                add_service(role, index, flags, host.command, environment=environment, host=host)
+            else:
+                add_service(role, index, flags, environment=shared)
+        self.survivors = [member for member in self.members if member.probe]
 
     def having(self, *roles):
         return [member for member in self.members if member.role in roles]
@@ -120,6 +135,15 @@ class Fleet:
             return links == [8, 8] and list(map(len, views)) == [6, 6]
 
         await until(whole, 90, "all workers are paired")
+
+    async def await_idle(self):
+        async def idle():
+            workers, figures = await self.workers(), ("running", "waiting", "embedding_pages_held", "reserved")
+            busy = any(worker["blocks"]["held"] or any(map(worker.get, figures)) for worker in workers)
+            return len(workers) == 6 and not busy
+
+        await self.await_whole()
+        await until(idle, 70, "no block is held")
 
     async def is_reserved(self, worker):
         texts = await asyncio.gather(*(self.get(router, "/metrics") for router in self.having("router")))

@@ -4,10 +4,13 @@ import asyncio
 import json
 import time
 from collections import Counter
+from contextlib import asynccontextmanager
 
 import aiohttp
 
 from tests.vision import picture, said
+
+CLIENTS = 12
 
 
 def catalogue(rng, size):
@@ -53,11 +56,21 @@ class Load:
     def __init__(self, fleet, session, rng, answers):
         self._fleet, self._session, self._rng, self._answers = fleet, session, rng, answers
         self.outcomes = Counter(same=0, different=0, lost=0, cancelled=0, router_killed=0)
-        self.problems, self.running = [], True
+        self.problems, self._running = [], False
 
-    async def client(self):
+    @asynccontextmanager
+    async def running(self):
+        """Clients ask while the `with` lasts, and then finish their requests."""
+        self._running = True
+        async with asyncio.TaskGroup() as clients:
+            for _ in range(CLIENTS):
+                clients.create_task(self._client())
+            yield
+            self._running = False
+
+    async def _client(self):
         rng = self._rng
-        while self.running:
+        while self._running:
             body, expected = rng.choice(self._answers)
             router = rng.choice([one for one in self._fleet.having("router") if one.healthy])
             process, salt = router.process, rng.choice(["", str(rng.random())])

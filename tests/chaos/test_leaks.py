@@ -1,0 +1,58 @@
+"""The shortest run that the leak check accepts: Ekiden passes it, and fails it once leaks are planted."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.chaos.leaks import LEAST_FAULTS, LEAST_REQUESTS
+from tests.chaos.runs import run_chaos
+
+SHORTEST = "--faults", LEAST_FAULTS, "--requests", LEAST_REQUESTS, "--parts", 1
+
+
+@pytest.mark.large
+@pytest.mark.timeout(1800)
+def test_routers_and_workers_leak_nothing(tmp_path, program):
+    program("redis-server")
+    status, report = run_chaos(tmp_path, *SHORTEST)
+    assert (status, report["problems"], report["leaks"]) == (0, [], {})
+    # Were more sockets put down to UCX than it keeps, the count would fall, and could hide a leak.
+    assert min(report["sockets kept by UCX"].values()) > 0
+    for role, figures in report["resources"].items():
+        assert figures["descriptors"][-1] == figures["descriptors"][0], role
+
+
+@pytest.mark.large
+@pytest.mark.timeout(1800)
+def test_a_planted_leak_of_each_kind_fails_the_run(tmp_path, program):
+    program("redis-server")
+    paths = str(Path(__file__).with_name("planted")), os.environ.get("PYTHONPATH")
+    status, report = run_chaos(tmp_path, *SHORTEST, PYTHONPATH=os.pathsep.join(filter(None, paths)))
+    assert (status, report["problems"]) == (1, [])
+    # The router's heap is resident too, which may or may not pass that wider limit.
+    assert set(report["leaks"]) - {"router: resident KiB"} == {
+        "router: heap KiB",
+        "router: objects",
+        "prefill: threads",
+        "decode: descriptors",
+        "encoder: resident KiB",
+    }
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--faults", LEAST_FAULTS - 1], "could miss a leak"),
+        (["--requests", LEAST_REQUESTS - 1], "could miss a leak"),
+        (["--parts", 0], "must be at least 1"),
+        (["--faults", 0, "--no-leak-check"], "must be at least 1"),
+    ],
+)
+def test_a_run_that_could_not_fail_is_refused(tmp_path, flags, cause):
+    command = [sys.executable, "-m", "tests.chaos", tmp_path, *map(str, flags)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 2
+    assert cause in done.stderr

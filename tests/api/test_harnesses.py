@@ -1,6 +1,7 @@
-"""lm-eval and aiperf, which are too heavy for CI. Put both on the PATH, and run with -m large."""
+"""lm-eval and aiperf, as their users run them. .ci/install-harnesses installs both."""
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -46,7 +47,8 @@ def test_lm_eval_scores_it_as_it_scores_transformers(smollm2, program, tmp_path)
     def scores(backend, arguments):
         flags = "--tasks", ",".join(TASKS), "--include_path", tmp_path, "--batch_size", "4", "--device", "cpu"
         command = program("lm_eval"), "--model", backend, "--model_args", arguments, "--output_path", tmp_path / backend
-        subprocess.run([*command, *flags], check=True)
+        # Or `datasets` reports each load to its makers, even that of a local file.
+        subprocess.run([*command, *flags], check=True, env=os.environ | {"HF_DATASETS_OFFLINE": "1"})
         results = json.loads(next((tmp_path / backend).rglob("results*.json")).read_text())["results"]
         return {
             (task, name): score for task in TASKS for name, score in results[task].items() if isinstance(score, float)

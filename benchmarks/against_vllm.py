@@ -1,99 +1,210 @@
-"""Start Ekiden and vLLM in turn on one checkpoint and GPU, run the five workloads on each, and print the ratios."""
+"""Measure Ekiden and vLLM in turn on one GPU, shape by shape, and rewrite the table and plot of docs/performance.md.
+
+Each shape's figures go to its own JSON file as they come, so a run may cover some shapes, or be cut off.
+Nothing runs beside a measurement. To save time, the work between measurements overlaps.
+"""
 
 import argparse
+import gc
 import json
+import os
 import shlex
-import statistics
 import subprocess
 import sys
-import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-from servers import Server, ekiden_command, measure, running
+import report
+import vllm_peer
+from servers import Server, ServerProcess, ekiden_command, measure
+from shapes import SHAPES, tiny
+from write_checkpoint import weights_bytes, write_config, write_weights
 
-from ekiden.bench.workloads import WORKLOADS
+from ekiden.bench.workloads import BATCH_WARM_UP, WORKLOADS, warm_ups
+from ekiden.core.errors import EkidenError
 
-EKIDEN_FLAGS = {"ekiden": [], "prefill-0": ["--prefill", "0"]}
-Results = dict[str, dict[str, Any]]
-
-
-def run_server(name: str, command: list[str], folder: Path) -> dict[str, Any]:
-    # Every server starts with nothing compiled, as it would on a new machine.
-    with tempfile.TemporaryDirectory() as cache:
-        empty_caches = dict.fromkeys(("TRITON_CACHE_DIR", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR"), cache)
-        with running(command, folder / f"{name}.log", empty_caches) as server:
-            result: dict[str, Any] = {"seconds_until_ready": server.seconds_until_ready}
-            for seed, (workload, sizes) in enumerate(WORKLOADS.items()):
-                before = _handoffs(server) if name in EKIDEN_FLAGS else (0, 0.0)
-                result[workload] = measure(server, sizes, seed)
-                count, seconds = _handoffs(server) if name in EKIDEN_FLAGS else before
-                if count > before[0]:
-                    result[workload]["handoff_ms"] = round((seconds - before[1]) / (count - before[0]) * 1e3, 2)
-                print(name, workload, json.dumps(result[workload]), file=sys.stderr, flush=True)
-            if name in EKIDEN_FLAGS:
-                result["workers"] = _workers_with_memory(server)
-            return result
+_PROMPT_VOCAB = 49_000
+_WORKLOAD_SECONDS = 180
+_RELEASE_SECONDS = 30
+_TINY_SCALE = 0.03
+_COMPILE_OVERHEAD_BYTES = 5 * 2**30  # What a compiling vLLM needs beside the weights.
+_COUNTERS = (
+    *report.FALLBACKS,
+    "preemptions",
+    "graph_steps",
+    "eager_steps",
+    "graph_misses",
+    "handoffs",
+    "handoff_seconds",
+)
 
 
-def _handoffs(server: Server) -> tuple[int, float]:
-    (decode,) = (worker for worker in server.workers() if worker["role"] == "decode")
-    return decode["handoffs"], decode["handoff_seconds"]
+class Comparison:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._shapes = {name: tiny(SHAPES[name]) if arguments.tiny else SHAPES[name] for name in arguments.shapes}
+        self._scale = _TINY_SCALE if arguments.tiny else 1.0
+        self._vllm, self._revision = shlex.split(arguments.vllm), arguments.revision
+        self._models, self._logs, self._results = arguments.work / "models", arguments.work / "logs", arguments.results
+        self._query_device = (lambda: ("CPU", 2**40)) if arguments.tiny else _query_gpu
+        self._card, self._gpu_bytes = self._query_device()
+        self._start = time.monotonic()
+        for folder in self._logs, self._results:
+            folder.mkdir(parents=True, exist_ok=True)
+        for name, shape in self._shapes.items():
+            write_config(shape, self._models / name)
+
+    def prepare(self) -> None:
+        """Write the first shape's weights, while vLLM compiles as many shapes as fit the GPU together."""
+        needs = {name: weights_bytes(shape) + _COMPILE_OVERHEAD_BYTES for name, shape in self._shapes.items()}
+        together, room = [], self._gpu_bytes
+        for name in sorted(needs, key=needs.__getitem__):
+            if not self._was_compiled(name) and needs[name] <= room:
+                together.append(name)
+                room -= needs[name]
+        if len(together) == 1:  # It would compile no sooner than at its real start.
+            together = []
+        self._say(f"compiling {', '.join(together) or 'nothing'} ahead")
+        with ThreadPoolExecutor(1) as background:
+            written = background.submit(self._write_weights, next(iter(self._shapes)))
+            vllm_peer.compile_side_by_side(self._vllm, [self._models / name for name in together], self._logs)
+            written.result()
+
+    def run(self) -> list[str]:
+        """Measure every shape, and return those that failed."""
+        names, failed = list(self._shapes), []
+        for name, following in zip(names, [*names[1:], None], strict=True):
+            try:
+                self._compare(name, following)
+            except (EkidenError, OSError) as error:
+                self._say(f"{name} FAILED: {error!s:.2000} ({type(error).__name__})")
+                failed.append(name)
+            for file in (self._models / name).glob("model*.safetensors*"):
+                file.unlink()
+        return failed
+
+    def _compare(self, name: str, following: str | None) -> None:
+        model, result = self._models / name, self._describe_host()
+        self._write_weights(name)
+        self._wait_for_idle_gpu()
+        with vllm_peer.launch(self._vllm, model, self._logs / f"{name}-vllm.log") as vllm:
+            # vLLM does its imports while Ekiden starts, and then stays frozen until Ekiden has gone.
+            with ServerProcess(ekiden_command(model), self._logs / f"{name}-ekiden.log") as ekiden:
+                vllm.pause_at(vllm_peer.BEFORE_GPU_USE)
+                result["versions"]["vllm"] = vllm_peer.version(vllm)
+                self._measure(name, "ekiden", ekiden.wait_until_ready(), result)
+            self._wait_for_idle_gpu()
+            vllm.resume()
+            if following:
+                self._write_weights(following)
+            self._measure(name, "vllm", vllm.wait_until_ready(), result)
+
+    def _measure(self, name: str, engine: str, server: Server, result: dict[str, Any]) -> None:
+        """Run a shape's workloads on one engine, and save `result` after each."""
+        self._say(f"{name}: {engine} is ready")
+        shape = self._shapes[name]
+        vocab = min(_PROMPT_VOCAB, shape.config["vocab_size"] // 2)
+        workloads = {workload: WORKLOADS[workload].scaled(self._scale) for workload in shape.workloads}
+        untimed = [BATCH_WARM_UP, *warm_ups(list(workloads.values()))]
+        for seed, warm_up in enumerate(untimed):
+            measure(server, warm_up, seed, vocab, _WORKLOAD_SECONDS)
+        os.sync()  # Or the kernel might still be writing a checkpoint.
+        # Both engines get the same prompts, and no two workloads share any.
+        for seed, (workload, sizes) in enumerate(workloads.items(), len(untimed)):
+            before = _read_counters(server) if engine == "ekiden" else None
+            figures: dict[str, Any] = measure(server, sizes, seed, vocab, _WORKLOAD_SECONDS)
+            if before is not None:
+                totals = _read_counters(server)
+                figures["counters"] = {key: round(value, 3) for key, value in (totals - before).items()}
+                result["fallbacks"] = {key: totals[key] for key in report.FALLBACKS}  # Those at start-up too.
+            result.setdefault(engine, {})[workload] = figures
+            (self._results / f"{name}.json").write_text(json.dumps(result, indent=1) + "\n")
+            self._say(f"{name}: {engine} {workload} {figures['tokens_per_s']:,.0f} tokens/s")
+
+    def _write_weights(self, name: str) -> None:
+        if not (self._models / name / "model.safetensors.index.json").exists():
+            write_weights(self._shapes[name], self._models / name)
+            self._say(f"{name}: wrote the weights")
+
+    def _wait_for_idle_gpu(self) -> None:
+        """Wait until the driver has taken back a stopped server's memory, from which the next sizes its KV cache."""
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        while (held := self._gpu_bytes - self._query_device()[1]) > 2 * 2**30:
+            if time.monotonic() > deadline:
+                raise EkidenError(f"another process holds {held / 2**30:.1f} GiB of the GPU")
+            time.sleep(0.2)
+
+    def _was_compiled(self, name: str) -> bool:
+        return any((self._logs / f"{name}-{kind}.log").exists() for kind in ("compile", "vllm"))
+
+    def _describe_host(self) -> dict[str, Any]:
+        versions = {package: metadata.version(package) for package in ("torch", "triton", "transformers")}
+        return {
+            "date": date.today().isoformat(), "card": self._card, "cpus": len(os.sched_getaffinity(0)),
+            "versions": {"ekiden": self._revision, **versions},
+        }  # fmt: skip
+
+    def _say(self, news: str) -> None:
+        print(f"{time.monotonic() - self._start:4.0f} s  {news}", file=sys.stderr, flush=True)
 
 
-def _workers_with_memory(server: Server) -> list[dict[str, Any]]:
-    """PyTorch keeps the memory that it has had, so what a worker has at the end is its peak."""
-    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
-    used = dict(line.split(", ") for line in subprocess.check_output(query, text=True).splitlines())
-    workers = server.workers()
-    return [worker | {"gpu_bytes": int(used.get(str(worker["pid"]), 0)) * 2**20} for worker in workers]
+def _read_counters(server: Server) -> Counter[str]:
+    """Return Ekiden's counts of fallbacks, steps and hand-offs, summed over its workers."""
+    totals: Counter[str] = Counter()
+    for worker in server.workers():
+        local = {f"local_prefills.{reason}": count for reason, count in worker.get("local_prefill_reasons", {}).items()}
+        totals.update({key: value for key, value in (worker | local).items() if key in _COUNTERS})
+    return totals
 
 
-def report(results: Results) -> Table:
-    peer = results.get("vllm")
-    table = Table("", *results)
+def _query_gpu() -> tuple[str, int]:
+    """Return the first GPU's name and free bytes. PyTorch could tell too, but would keep some of them."""
+    query = ["nvidia-smi", "--query-gpu=name,memory.free", "--format=csv,noheader,nounits"]
+    name, mebibytes = subprocess.check_output(query, text=True).splitlines()[0].rsplit(", ", 1)
+    return name, int(mebibytes) * 2**20
 
-    def add_row(label: str, values: list[float], reference: float | None) -> None:
-        table.add_row(
-            label, *(f"{value:,.1f}" + (f" ({value / reference:.2f}x)" if reference else "") for value in values)
-        )
 
-    for figure in "tokens_per_s", "ttft_p50_ms", "gap_p99_ms":
-        for name in WORKLOADS:
-            add_row(
-                f"{figure} {name}",
-                [own[name][figure] for own in results.values()],
-                peer[name][figure] if peer else None,
-            )
-        table.add_section()
-    means = {
-        server: statistics.geometric_mean(own[name]["tokens_per_s"] for name in WORKLOADS)
-        for server, own in results.items()
-    }
-    add_row("tokens_per_s geometric mean", list(means.values()), means.get("vllm"))
-    ready = {server: own["seconds_until_ready"] for server, own in results.items()}
-    add_row("seconds until ready", list(ready.values()), ready.get("vllm"))
-    return table
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"any of {', '.join(SHAPES)}; all by default")
+    parser.add_argument("--vllm", default="vllm serve", help="the command that starts vLLM; the model follows it")
+    parser.add_argument(
+        "--work", type=Path, default=Path("build/benchmark"), help="for logs and two checkpoints, 50 GB"
+    )
+    parser.add_argument("--results", type=Path, help="write the JSON files here, and leave the docs as they are")
+    parser.add_argument("--revision", help="Ekiden's commit, for the record; by default git is asked")
+    parser.add_argument("--prepare-only", action="store_true", help="stop before the first measurement")
+    parser.add_argument("--tiny", action="store_true", help="shrink shapes and workloads, to try this script on a CPU")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.shapes) - set(SHAPES):
+        parser.error(f"there is no shape {', '.join(sorted(unknown))}")
+    if arguments.tiny and not arguments.results:
+        parser.error("--tiny needs --results, as its figures must not reach the docs")
+    arguments.shapes = arguments.shapes or list(SHAPES)
+    arguments.work, arguments.results = arguments.work.resolve(), arguments.results or report.RESULTS
+    if not arguments.revision:
+        arguments.revision = subprocess.check_output(["git", "describe", "--always", "--dirty"], text=True).strip()
+    return arguments
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("--vllm", default="vllm serve", help="the command that starts vLLM; the model follows it")
-    parser.add_argument("--servers", nargs="+", choices=["vllm", *EKIDEN_FLAGS], default=["vllm", *EKIDEN_FLAGS])
-    parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="a folder for logs and results.json")
-    arguments = parser.parse_args()
-    arguments.out.mkdir(parents=True, exist_ok=True)
-
-    commands = {name: ekiden_command(arguments.model, *flags) for name, flags in EKIDEN_FLAGS.items()}
-    commands["vllm"] = [*shlex.split(arguments.vllm), arguments.model, "--host", "127.0.0.1"]
-    results: Results = {}
-    for name in arguments.servers:
-        results[name] = run_server(name, commands[name], arguments.out)
-        (arguments.out / "results.json").write_text(json.dumps(results, indent=2))
-    Console(width=120).print(report(results))
+    arguments = _parse_arguments()
+    comparison = Comparison(arguments)
+    comparison.prepare()
+    if arguments.prepare_only:
+        return
+    gc.freeze()  # This process is the load generator, which must not pause to go through PyTorch's objects.
+    failed = comparison.run()
+    results = report.load(arguments.results)
+    print(report.markdown(results))
+    if arguments.results == report.RESULTS:
+        report.publish(results)
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}; the logs are in {arguments.work / 'logs'}")
 
 
 if __name__ == "__main__":

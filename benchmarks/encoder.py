@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import io
+import random
 import secrets
 import statistics
 import time
@@ -11,13 +12,14 @@ from functools import partial
 
 import torch
 import uvloop
-from photos import GREATEST_SIDE, LEAST_SIDE, mixed_photos, photo
 from PIL import Image
 from rich.console import Console
 from rich.table import Table
 from transformers import AutoModelForImageTextToText
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
+from ekiden.bench.photos import photo, photos
+from ekiden.bench.workloads import WORKLOADS
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.rpc import open_channel
 from ekiden.core.settings import EngineSettings
@@ -29,6 +31,8 @@ from ekiden.protos import internal_pb2
 from ekiden.protos.internal_pb2_grpc import EncoderStub
 from ekiden.worker.options import WorkerOptions
 from ekiden.worker.process import serving
+
+SIDES = WORKLOADS["photos"].image_sides
 
 BATCH_SIZES = 1, 2, 4, 8, 16, 32, 64
 CLIENTS = 64
@@ -55,7 +59,7 @@ def by_size(service: EncoderService) -> Table:
     runner = service.runner
     eager = EncoderGraphs(runner.tower, runner.plan.graph_budgets, 1, eager=True)
     table = Table("one image", "tokens", "graph, ms", "eager, ms", "ratio")
-    for side in range(LEAST_SIDE, GREATEST_SIDE + 1, 32):
+    for side in range(SIDES[0], SIDES[1] + 1, 32):
         image = prepare(service, photo(side, side))
         replayed, launched = (seconds_of(partial(one.encode, [image]), 5) * 1e3 for one in (runner.graphs, eager))
         table.add_row(str(side), str(image.tokens), f"{replayed:.2f}", f"{launched:.2f}", f"{replayed / launched:.2f}")
@@ -101,7 +105,7 @@ def main() -> None:
     parser.add_argument("model", help="one of the Qwen families")
     parser.add_argument("--images", type=int, default=256)
     arguments = parser.parse_args()
-    checkpoint, files = Checkpoint(arguments.model), mixed_photos(arguments.images)
+    checkpoint, files = Checkpoint(arguments.model), photos(arguments.images, SIDES, random.Random(0))
     plan = plan_encoder(checkpoint, EngineSettings("cuda", memory=0.4))
     options = WorkerOptions(checkpoint, plan, {}, socket_address=f"unix-abstract:ekiden-{secrets.token_hex(8)}")
     service, console = EncoderService.load(options), Console(width=120)

@@ -13,11 +13,12 @@ from pathlib import Path
 import aiohttp
 import orjson
 import uvloop
-from photos import mixed_photos
 from servers import ekiden_command, running
 
 from ekiden.bench.client import connect
-from ekiden.bench.workloads import WORKLOADS, Limits
+from ekiden.bench.figures import Limits
+from ekiden.bench.photos import photos
+from ekiden.bench.workloads import WORKLOADS
 
 _MOST_SECONDS = 60
 
@@ -30,8 +31,8 @@ def question_about(file: bytes) -> bytes:
 
 async def chat_beside_images(url: str, rate: int) -> dict[str, float]:
     """The chat workload, while new images arrive at this Poisson rate."""
-    questions = [question_about(file) for file in mixed_photos(rate * _MOST_SECONDS, seed=rate)]
     rng, waits = random.Random(rate), []
+    questions = [question_about(file) for file in photos(rate * _MOST_SECONDS, WORKLOADS["photos"].image_sides, rng)]
 
     async def ask(http: aiohttp.ClientSession, question: bytes) -> None:
         start = time.perf_counter()

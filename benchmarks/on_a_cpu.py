@@ -12,10 +12,10 @@ from rich.table import Table
 from servers import ekiden_command, measure, running
 from transformers import AutoModelForCausalLM
 
-from ekiden.bench.workloads import WORKLOADS
+from ekiden.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
 from ekiden.core.errors import EkidenError
 
-SCALED = {name: workload.scaled(0.1) for name, workload in WORKLOADS.items()}
+SCALED = {name: WORKLOADS[name].scaled(0.1) for name in DEFAULT_WORKLOADS}
 
 
 def by_transformers(name: str) -> list[float]:
@@ -23,7 +23,8 @@ def by_transformers(name: str) -> list[float]:
     model, rates = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), []
     model.generate(torch.ones(4, 64, dtype=torch.long), max_new_tokens=4)
     for seed, workload in enumerate(SCALED.values()):
-        prompts, tokens = torch.tensor(workload.prompts(32_000, random.Random(seed))), workload.output_tokens
+        conversations, tokens = workload.conversations(32_000, random.Random(seed)), workload.output_tokens
+        prompts = torch.tensor([conversation.body["prompt"] for conversation in conversations])
         start = time.perf_counter()
         for batch in prompts.split(workload.concurrency):
             model.generate(

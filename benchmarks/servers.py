@@ -1,5 +1,6 @@
 """Starts a server for a benchmark, and measures it."""
 
+import asyncio
 import json
 import os
 import signal
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,9 +17,12 @@ from typing import Any, NamedTuple
 import uvloop
 
 from ekiden.bench.client import connect
-from ekiden.bench.workloads import Limits, Workload
+from ekiden.bench.figures import Figures, Limits
+from ekiden.bench.workloads import Workload
+from ekiden.core.errors import EkidenError
 
-_START_SECONDS = 900
+_START_SECONDS = 400
+_STOP_SECONDS = 10
 
 
 class Server(NamedTuple):
@@ -30,51 +34,88 @@ class Server(NamedTuple):
             return json.load(reply)["workers"]
 
 
+class ServerProcess:
+    """A server's processes, from their launch until the `with` block ends. The command gets `--port`."""
+
+    def __init__(self, command: Sequence[str], log: Path, environment: Mapping[str, str] | None = None) -> None:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Or the server would outlive this process.
+        port = free_port()
+        self.log, self._url, self._start = log, f"http://127.0.0.1:{port}", time.monotonic()
+        with log.open("w") as output:
+            self._process = subprocess.Popen(
+                [*command, "--port", str(port)], stdin=subprocess.DEVNULL, stdout=output, stderr=output,
+                env={**os.environ, **(environment or {})}, process_group=0,
+            )  # fmt: skip
+
+    def __enter__(self) -> "ServerProcess":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.terminate()
+        self.resume()
+        self.wait_for_exit(_STOP_SECONDS)
+        self._signal_group(signal.SIGKILL)
+        self._process.wait()
+
+    def wait_until_ready(self) -> Server:
+        self._wait_until(self._healthy)
+        return Server(self._url, round(time.monotonic() - self._start, 1))
+
+    def wait_for_exit(self, seconds: float) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+
+    def pause_at(self, log_text: str) -> None:
+        """Stop all its processes as soon as it logs this. They then use no CPU until `resume`."""
+        self._wait_until(lambda: log_text in self.log.read_text(errors="replace"))
+        self._signal_group(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        self._signal_group(signal.SIGCONT)
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while not condition():
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                ending = self.log.read_text(errors="replace")[-1500:]
+                raise EkidenError(f"the server did not start; {self.log} ends with:\n{ending}")
+            time.sleep(0.05)
+
+    def _healthy(self) -> bool:
+        try:
+            urllib.request.urlopen(f"{self._url}/health", timeout=5).close()
+        except OSError:
+            return False
+        return True
+
+    def _signal_group(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, number)
+
+
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
 
 
-def ekiden_command(model: str, *flags: str) -> list[str]:
-    return [sys.executable, "-m", "ekiden", "serve", model, "--grpc-port", "0", *flags]
+def ekiden_command(model: str | Path, *flags: str) -> list[str]:
+    return [sys.executable, "-m", "ekiden", "serve", str(model), "--grpc-port", "0", *flags]
 
 
 @contextmanager
-def running(command: Sequence[str], log: Path, environment: Mapping[str, str] | None = None) -> Iterator[Server]:
-    """The command gets `--port`, and is ready once /health answers 200."""
-    port, start = free_port(), time.monotonic()
-    url = f"http://127.0.0.1:{port}"
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            [*command, "--port", str(port)], stdout=output, stderr=output, env={**os.environ, **(environment or {})},
-            process_group=0,
-        )  # fmt: skip
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Or the server would outlive this process.
-    try:
-        while not _healthy(url):
-            if process.poll() is not None or time.monotonic() - start > _START_SECONDS:
-                sys.exit(f"the server did not start; see {log}")
-            time.sleep(0.1)
-        yield Server(url, round(time.monotonic() - start, 1))
-    finally:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(30)
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+def running(command: Sequence[str], log: Path) -> Iterator[Server]:
+    """Run a server, and yield it once /health answers 200."""
+    with ServerProcess(command, log) as process:
+        yield process.wait_until_ready()
 
 
-def measure(server: Server, workload: Workload, seed: int, vocab: int = 32_000) -> dict[str, float]:
-    async def run() -> dict[str, float]:
-        async with connect(server.url, vocab, seed) as client:
+def measure(
+    server: Server, workload: Workload, seed: int, vocab: int = 32_000, seconds: float | None = None
+) -> Figures:
+    """Run one workload. With `seconds`, one that takes longer raises TimeoutError."""
+
+    async def run() -> Figures:
+        async with asyncio.timeout(seconds), connect(server.url, vocab, seed) as client:
             return await client.measure(workload, Limits())
 
     return uvloop.run(run())
-
-
-def _healthy(url: str) -> bool:
-    try:
-        urllib.request.urlopen(f"{url}/health", timeout=5).close()
-    except OSError:
-        return False
-    return True

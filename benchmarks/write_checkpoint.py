@@ -1,65 +1,205 @@
-"""Write a checkpoint of Qwen3-8B's shape with random weights, for a GPU host that cannot download the real one."""
+"""Write a checkpoint of a published model's shape with seeded random weights, which any engine can load offline."""
 
 import argparse
 import json
+import math
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
+from shapes import SHAPES, Config, Shape
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedTokenizerFast
 
-TEXT = {
-    "num_hidden_layers": 36, "hidden_size": 4096, "intermediate_size": 12288, "head_dim": 128,
-    "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 151_936, "max_position_embeddings": 40_960,
-    "rope_theta": 1e6, "bos_token_id": 0, "eos_token_id": 1,
+Sizes = dict[str, tuple[int, ...]]  # Of tensors, by name.
+
+_THREADS = 12
+_FP8_MAX = 448
+# Counted from the vocabulary's end, where Qwen has them.
+_VISION_TOKENS = {
+    "vision_start_token_id": ("<|vision_start|>", -284), "vision_end_token_id": ("<|vision_end|>", -283),
+    "image_token_id": ("<|image_pad|>", -281), "video_token_id": ("<|video_pad|>", -280),
 }  # fmt: skip
-TOWER = {
-    "depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "patch_size": 16,
-    "num_position_embeddings": 2304, "deepstack_visual_indexes": [8, 16, 24], "out_hidden_size": 4096,
-}  # fmt: skip
-RESIZING = {
-    "image_processor_type": "Qwen2VLImageProcessor", "patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3,
-    "size": {"shortest_edge": 256**2, "longest_edge": 4096**2},
-}  # fmt: skip
-IMAGE_TOKEN, IMAGE_TOKEN_ID = "<|image_pad|>", 151_655
-TEMPLATE = (
-    "{% for message in messages %}{% for part in message.content %}"
-    "t3 {{ part.text if part.type == 'text' else '<|image_pad|>' }} {% endfor %}t4 {% endfor %}"
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}w3 {% for part in message['content'] %}"
+    "{{ part['text'] if part['type'] == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }} "
+    "{% endfor %}w4 {% endfor %}"
 )
+_PREPROCESSOR = {
+    "processor_class": "Qwen3VLProcessor", "patch_size": 16, "temporal_patch_size": 2, "merge_size": 2,
+    "image_mean": [0.5] * 3, "image_std": [0.5] * 3, "size": {"shortest_edge": 256**2, "longest_edge": 4096**2},
+}  # fmt: skip
+_MROPE = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+
+
+def write_config(shape: Shape, folder: Path) -> None:
+    """Write all but the weights. Every token id is a word, so that each token reaches the client as a chunk."""
+    folder.mkdir(parents=True, exist_ok=True)
+    words = [f"w{token_id}" for token_id in range(shape.config["vocab_size"])]
+    special_tokens = dict(_VISION_TOKENS.values()) if shape.vision_config else {}
+    for token, place in special_tokens.items():
+        words[place] = token
+    tokenizer = Tokenizer(models.WordLevel({word: token_id for token_id, word in enumerate(words)}, unk_token="w2"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(list(special_tokens))
+    template = _CHAT_TEMPLATE if shape.vision_config else None
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template).save_pretrained(folder)
+
+    if not shape.vision_config:
+        _write_json(folder / "config.json", shape.config)
+        return
+    _vision_model_config(shape).save_pretrained(folder)
+    _write_json(folder / "generation_config.json", {key: shape.config[key] for key in ("bos_token_id", "eos_token_id")})
+    images, videos = (
+        {"image_processor_type": "Qwen2VLImageProcessorFast"},
+        {"video_processor_type": "Qwen3VLVideoProcessor"},
+    )
+    _write_json(folder / "preprocessor_config.json", _PREPROCESSOR | images)
+    _write_json(folder / "video_preprocessor_config.json", _PREPROCESSOR | videos)
+
+
+def write_weights(shape: Shape, folder: Path) -> None:
+    """Write a file for each layer, several at once. It uses no GPU, so a server may be starting meanwhile."""
+    shards, fp8 = _shards(shape), "quantization_config" in shape.config
+
+    def write_shard(index: int) -> dict[str, str]:
+        generator, tensors = torch.Generator().manual_seed(index), {}
+        for name, size in shards[index].items():
+            tensors[name] = _draw(name, size, generator)
+            if fp8 and "_proj" in name:
+                tensors[name], tensors[f"{name}_scale"] = _to_fp8(tensors[name])
+        file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors"
+        save_file(tensors, folder / file, {"format": "pt"})
+        return dict.fromkeys(tensors, file)
+
+    with ThreadPoolExecutor(_THREADS, initializer=torch.set_num_threads, initargs=(1,)) as threads:
+        weight_map = {
+            name: file for files in threads.map(write_shard, range(len(shards))) for name, file in files.items()
+        }
+    _write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
+
+
+def weights_bytes(shape: Shape) -> int:
+    fp8 = "quantization_config" in shape.config
+    sizes = (entry for shard in _shards(shape) for entry in shard.items())
+    return sum(math.prod(size) * (1 if fp8 and "_proj" in name else 2) for name, size in sizes)
+
+
+def _draw(name: str, size: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
+    if name.endswith("bias"):
+        return torch.zeros(size, dtype=torch.float32 if "e_score" in name else torch.bfloat16)
+    if len(size) == 1:
+        return torch.ones(size, dtype=torch.bfloat16)
+    # Small embeddings would drown in the layers' outputs, and all tokens would go to the same few experts.
+    deviation = 1.0 if "embed_tokens" in name else 0.02
+    weight = torch.empty(size, dtype=torch.bfloat16)
+    for rows in weight.split(256):  # PyTorch draws float32 much faster, and a few rows of it stay in the CPU's cache.
+        rows.copy_(torch.empty(rows.shape).normal_(0, deviation, generator=generator))
+    return weight
+
+
+def _to_fp8(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    scale = weight.abs().amax(dim=1, keepdim=True) / _FP8_MAX
+    return (weight / scale).clamp_(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn), scale
+
+
+def _shards(shape: Shape) -> list[Sizes]:
+    """Return the tensors of each file, as published checkpoints name them."""
+    config, prefix = shape.config, "model.language_model." if shape.vision_config else "model."
+    table = config["vocab_size"], config["hidden_size"]
+    shards = [{"lm_head.weight": table}, _prefixed(prefix, {"embed_tokens.weight": table, "norm.weight": table[1:]})]
+    if shape.vision_config:
+        with torch.device("meta"):
+            tower = AutoModelForImageTextToText.from_config(_vision_model_config(shape)).model.visual
+        shards.append({f"model.visual.{name}": tuple(tensor.shape) for name, tensor in tower.state_dict().items()})
+    layers = range(config["num_hidden_layers"])
+    return shards + [_prefixed(f"{prefix}layers.{index}.", _layer(config, index)) for index in layers]
+
+
+def _layer(config: Config, index: int) -> Sizes:
+    hidden = config["hidden_size"]
+    attention = _mla(config) if "kv_lora_rank" in config else _gqa(config)
+    experts = config.get("num_experts") or config.get("n_routed_experts")
+    if experts and index >= config.get("first_k_dense_replace", 0):
+        mlp = _moe(config, experts)
+    else:
+        mlp = _mlp(hidden, config["intermediate_size"])
+    norms = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
+    return norms | _prefixed("self_attn.", attention) | _prefixed("mlp.", mlp)
+
+
+def _gqa(config: Config) -> Sizes:
+    hidden, head = config["hidden_size"], config["head_dim"]
+    queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
+    return {
+        "q_proj.weight": (queries, hidden), "k_proj.weight": (keys, hidden), "v_proj.weight": (keys, hidden),
+        "o_proj.weight": (hidden, queries), "q_norm.weight": (head,), "k_norm.weight": (head,),
+    }  # fmt: skip
+
+
+def _mla(config: Config) -> Sizes:
+    hidden, heads, latent = config["hidden_size"], config["num_attention_heads"], config["kv_lora_rank"]
+    nope, rope, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
+    return {
+        "q_proj.weight": (heads * (nope + rope), hidden),
+        "kv_a_proj_with_mqa.weight": (latent + rope, hidden),
+        "kv_a_layernorm.weight": (latent,),
+        "kv_b_proj.weight": (heads * (nope + value), latent),
+        "o_proj.weight": (hidden, heads * value),
+    }
+
+
+def _moe(config: Config, experts: int) -> Sizes:
+    hidden, inner = config["hidden_size"], config["moe_intermediate_size"]
+    sizes: Sizes = {"gate.weight": (experts, hidden)}
+    for expert in range(experts):
+        sizes |= _prefixed(f"experts.{expert}.", _mlp(hidden, inner))
+    if config.get("topk_method") == "noaux_tc":
+        sizes["gate.e_score_correction_bias"] = (experts,)
+    if shared := config.get("n_shared_experts"):
+        sizes |= _prefixed("shared_experts.", _mlp(hidden, shared * inner))
+    return sizes
+
+
+def _mlp(hidden: int, inner: int) -> Sizes:
+    return {"gate_proj.weight": (inner, hidden), "up_proj.weight": (inner, hidden), "down_proj.weight": (hidden, inner)}
+
+
+def _prefixed(prefix: str, sizes: Sizes) -> Sizes:
+    return {prefix + name: size for name, size in sizes.items()}
+
+
+def _vision_model_config(shape: Shape) -> PreTrainedConfig:
+    text = {
+        key: value for key, value in shape.config.items() if key not in ("model_type", "architectures", "rope_theta")
+    }
+    token_ids = {key: text["vocab_size"] + place for key, (_, place) in _VISION_TOKENS.items()}
+    return AutoConfig.for_model(
+        "qwen3_vl", architectures=["Qwen3VLForConditionalGeneration"], dtype="bfloat16", tie_word_embeddings=False,
+        text_config=text | {"rope_parameters": dict(_MROPE)}, vision_config=shape.vision_config | {"dtype": "bfloat16"},
+        **token_ids,
+    )  # fmt: skip
+
+
+def _write_json(file: Path, content: Config) -> None:
+    file.write_text(json.dumps(content, indent=2))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="needs 18 GB")
-    parser.add_argument("--vision", action="store_true", help="Qwen3-VL-8B's shape instead")
+    parser.add_argument("folder", type=Path, help="needs 9 to 31 GB")
+    parser.add_argument("--shape", choices=SHAPES, default="dense")
     parser.add_argument("--tokenizer", help="a real one's name or folder, which grammars need")
     arguments = parser.parse_args()
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        if arguments.vision:
-            config = AutoConfig.for_model(
-                "qwen3_vl", text_config=TEXT, vision_config=TOWER, image_token_id=IMAGE_TOKEN_ID
-            )
-            model = AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
-        else:
-            model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3", **TEXT), dtype=torch.bfloat16)
-    if real := arguments.tokenizer and PreTrainedTokenizerFast.from_pretrained(arguments.tokenizer):
-        model.config.get_text_config().eos_token_id = model.generation_config.eos_token_id = real.eos_token_id
-        real.save_pretrained(arguments.folder)
-    model.save_pretrained(arguments.folder, max_shard_size="4GB")
-    if real:
-        return
-
-    # Every id has text, so that every token reaches the client as a chunk.
-    words = [f"t{id_}" for id_ in range(TEXT["vocab_size"])]
-    if arguments.vision:
-        words[IMAGE_TOKEN_ID] = IMAGE_TOKEN
-        (arguments.folder / "preprocessor_config.json").write_text(json.dumps(RESIZING))
-    tokenizer = Tokenizer(models.WordLevel({word: id_ for id_, word in enumerate(words)}, unk_token="t2"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.add_special_tokens([IMAGE_TOKEN] * arguments.vision)
-    template = TEMPLATE if arguments.vision else None
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template).save_pretrained(arguments.folder)
+    shape = SHAPES[arguments.shape]
+    if arguments.tokenizer:
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(arguments.tokenizer)
+        write_config(shape._replace(config=shape.config | {"eos_token_id": tokenizer.eos_token_id}), arguments.folder)
+        tokenizer.save_pretrained(arguments.folder)
+    else:
+        write_config(shape, arguments.folder)
+    write_weights(shape, arguments.folder)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""A load generator for any server with OpenAI's completions route."""
+"""A load generator for any server with OpenAI's completions and chat routes."""

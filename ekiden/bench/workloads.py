@@ -1,34 +1,102 @@
-"""What load to send, and what to make of the timings."""
+"""The workloads, and the requests that each consists of."""
 
+import base64
 import random
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple, Self
 
 # Special tokens tend to have the lowest ids.
 FIRST_TOKEN = 100
+_LONGEST_OVER_MEDIAN = 12
+
+
+class Conversation(NamedTuple):
+    """One request, and for a multi-turn workload those that follow it."""
+
+    body: dict[str, Any]
+    later_turns: list[list[int]]  # The tokens that each adds to the last prompt and its answer.
+    arrival: float  # Seconds after the start.
 
 
 @dataclass(frozen=True)
 class Workload:
     concurrency: int
-    requests: int
+    requests: int  # Conversations, if they have several turns.
     prompt_tokens: int
     output_tokens: int
     shared_prefix: int = 0  # Tokens with which every prompt starts.
     rate: float | None = None  # Requests arrive this many a second, whether or not earlier ones have ended.
+    turns: int = 1  # Each turn adds as many tokens as the first has after the shared prefix.
+    image_sides: tuple[int, int] | None = None  # Each request has a new JPEG, with sides in this range of pixels.
+    varied: bool = False  # Lengths are log-normal around the given ones, and sampling has top-k and top-p.
 
-    def scaled(self, scale: float) -> "Workload":
-        sizes = {
-            name: max(2, int(getattr(self, name) * scale)) for name in ("requests", "prompt_tokens", "output_tokens")
-        }
-        return replace(self, concurrency=max(1, int(self.concurrency * scale)), **sizes)
+    def scaled(self, scale: float) -> Self:
+        def shrink(size: float) -> int:
+            return max(2, int(size * scale))
 
-    def prompts(self, vocab: int, rng: random.Random) -> list[list[int]]:
-        ids = range(FIRST_TOKEN, vocab)
-        prefix = rng.choices(ids, k=self.shared_prefix)
-        return [prefix + rng.choices(ids, k=self.prompt_tokens - len(prefix)) for _ in range(self.requests)]
+        return replace(
+            self,
+            concurrency=max(1, int(self.concurrency * scale)),
+            requests=shrink(self.requests),
+            prompt_tokens=shrink(self.prompt_tokens),
+            output_tokens=shrink(self.output_tokens),
+            shared_prefix=int(self.shared_prefix * scale),
+            rate=self.rate and shrink(self.rate),
+            turns=shrink(self.turns) if self.turns > 1 else 1,
+            image_sides=self.image_sides and (shrink(self.image_sides[0]), shrink(self.image_sides[1])),
+        )
+
+    def conversations(self, vocab: int, rng: random.Random) -> list[Conversation]:
+        """Draw all that will be sent, so that no time goes on it during the measurement."""
+        prefix, images = random_tokens(self.shared_prefix, vocab, rng), self._image_urls(rng)
+        conversations = []
+        for index, (arrival, prompt_tokens, output_tokens) in enumerate(self._schedule(rng)):
+            body: dict[str, Any] = {"max_tokens": output_tokens}
+            if self.varied:
+                body |= {"top_k": 20, "top_p": 0.95}
+            if images:
+                image = {"type": "image_url", "image_url": {"url": images[index]}}
+                question = {"type": "text", "text": "w10 " * prompt_tokens}
+                body["messages"] = [{"role": "user", "content": [image, question]}]
+                later_turns = []
+            else:
+                first, *later_turns = (
+                    random_tokens(prompt_tokens - len(prefix), vocab, rng) for _ in range(self.turns)
+                )
+                body["prompt"] = prefix + first
+            conversations.append(Conversation(body, later_turns, arrival))
+        return conversations
+
+    def _schedule(self, rng: random.Random) -> list[tuple[float, int, int]]:
+        """Return each conversation's arrival time, prompt tokens and output tokens."""
+        if not self.varied:
+            pauses = (rng.expovariate(self.rate) if self.rate else 0.0 for _ in range(self.requests - 1))
+            return [(arrival, self.prompt_tokens, self.output_tokens) for arrival in accumulate(pauses, initial=0.0)]
+
+        fixed_rng = random.Random(0)  # Lengths with a long tail would otherwise make each run a different load.
+
+        def vary(median: int, sigma: float) -> int:
+            return max(2, int(median * min(_LONGEST_OVER_MEDIAN, fixed_rng.lognormvariate(0, sigma))))
+
+        arrival, schedule = 0.0, []
+        for _ in range(self.requests):
+            pause = fixed_rng.expovariate(1)
+            arrival += pause / self.rate if self.rate else 0.0
+            schedule.append((arrival, vary(self.prompt_tokens, 1.0), vary(self.output_tokens, 0.7)))
+        return schedule
+
+    def _image_urls(self, rng: random.Random) -> list[str]:
+        if not self.image_sides:
+            return []
+        from ekiden.bench.photos import photos  # Every command imports this module, and few need Pillow.
+
+        files = photos(self.requests, self.image_sides, rng)
+        return [f"data:image/jpeg;base64,{base64.b64encode(file).decode()}" for file in files]
+
+
+def random_tokens(count: int, vocab: int, rng: random.Random) -> list[int]:
+    return rng.choices(range(FIRST_TOKEN, vocab), k=count)
 
 
 WORKLOADS = {
@@ -37,39 +105,24 @@ WORKLOADS = {
     "saturate": Workload(256, 512, 1024, 256),
     "decode": Workload(256, 512, 128, 512),
     "long": Workload(16, 48, 8192, 256),
+    "document": Workload(2, 6, 32_000, 128),
+    "agent": Workload(24, 24, 4096 + 1536, 128, shared_prefix=4096, turns=6),
+    "recall": Workload(64, 64, 4096 + 1536, 128, shared_prefix=4096, turns=6),
+    "mixed": Workload(320, 320, 700, 160, rate=16, varied=True),
+    "picture": Workload(1, 8, 32, 32, image_sides=(1024, 1024)),
+    "photos": Workload(64, 192, 32, 128, image_sides=(224, 1344)),
+    "pages": Workload(16, 48, 32, 256, image_sides=(1400, 2200)),
 }
+# These need only a context of 8,448 tokens, and no more of the API than `ignore_eos`.
+DEFAULT_WORKLOADS = "single", "chat", "saturate", "decode", "long"
+
+# A server may compile or allocate at its first large batch, top-k or image. These are sent first, and not timed.
+BATCH_WARM_UP = Workload(64, 64, 64, 16, rate=200, varied=True)
 
 
-class Timing(NamedTuple):
-    sent: float
-    chunks: list[float]
-
-
-class Limits(NamedTuple):
-    """A request within both counts towards goodput."""
-
-    ttft_ms: float | None = None
-    tpot_ms: float | None = None
-
-
-def summarize(workload: Workload, timings: Sequence[Timing], seconds: float, limits: Limits) -> dict[str, float]:
-    ttfts = [(timing.chunks[0] - timing.sent) * 1e3 for timing in timings]
-    tpots = [(timing.chunks[-1] - timing.chunks[0]) * 1e3 / max(1, workload.output_tokens - 1) for timing in timings]
-    gaps = [(later - earlier) * 1e3 for timing in timings for earlier, later in pairwise(timing.chunks)]
-    figures = {
-        "tokens_per_s": len(timings) * workload.output_tokens / seconds,
-        "requests_per_s": len(timings) / seconds,
-        "ttft_p50_ms": _percentile(ttfts, 50),
-        "ttft_p99_ms": _percentile(ttfts, 99),
-        "tpot_p50_ms": _percentile(tpots, 50),
-        "gap_p99_ms": _percentile(gaps, 99),
-    }
-    if limits != Limits():
-        most_ttft, most_tpot = (float("inf") if limit is None else limit for limit in limits)
-        good = sum(ttft <= most_ttft and tpot <= most_tpot for ttft, tpot in zip(ttfts, tpots, strict=True))
-        figures["goodput_per_s"] = good / seconds
-    return {name: round(value, 2) for name, value in figures.items()}
-
-
-def _percentile(values: Sequence[float], percent: int) -> float:
-    return sorted(values)[len(values) * percent // 100] if values else 0.0
+def warm_ups(workloads: list[Workload]) -> list[Workload]:
+    """Return the untimed workloads that reach the code which these will need."""
+    needed = [BATCH_WARM_UP] if any(workload.varied for workload in workloads) else []
+    if sides := [workload.image_sides for workload in workloads if workload.image_sides]:
+        needed.append(Workload(8, 16, 32, 4, image_sides=(min(map(min, sides)), max(map(max, sides)))))
+    return needed

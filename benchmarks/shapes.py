@@ -1,0 +1,73 @@
+"""The model shapes of the comparison with vLLM, and the workloads that each is measured on."""
+
+from typing import Any, NamedTuple
+
+Config = dict[str, Any]
+
+
+class Shape(NamedTuple):
+    workloads: tuple[str, ...]
+    config: Config  # The language model's config.json.
+    vision_config: Config | None = None
+
+
+_COMMON = {
+    "vocab_size": 151_936, "max_position_embeddings": 40_960, "rope_theta": 1e6, "rms_norm_eps": 1e-6,
+    "hidden_act": "silu", "attention_bias": False, "tie_word_embeddings": False, "bos_token_id": 0, "eos_token_id": 1,
+    "torch_dtype": "bfloat16",
+}  # fmt: skip
+_QWEN3_8B = _COMMON | {
+    "model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "num_hidden_layers": 36, "hidden_size": 4096,
+    "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
+}  # fmt: skip
+# This and the next have half the published layers, so that they leave one GPU room for a KV cache.
+_QWEN3_30B_A3B = _COMMON | {
+    "model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "num_hidden_layers": 24, "hidden_size": 2048,
+    "intermediate_size": 6144, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
+    "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True,
+    "decoder_sparse_step": 1, "mlp_only_layers": [],
+}  # fmt: skip
+_MOONLIGHT_16B_A3B = _COMMON | {
+    "model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"], "num_hidden_layers": 14,
+    "hidden_size": 2048, "intermediate_size": 11264, "num_attention_heads": 16, "num_key_value_heads": 16,
+    "q_lora_rank": None, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
+    "n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6, "moe_intermediate_size": 1408,
+    "first_k_dense_replace": 1, "moe_layer_freq": 1, "n_group": 1, "topk_group": 1, "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid", "norm_topk_prob": True, "routed_scaling_factor": 2.446, "num_nextn_predict_layers": 0,
+}  # fmt: skip
+_FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
+_FP8_DYNAMIC = {
+    "quant_method": "compressed-tensors", "format": "float-quantized", "quantization_status": "compressed",
+    "ignore": ["lm_head"],
+    "config_groups": {"group_0": {
+        "targets": ["Linear"], "weights": _FP8 | {"strategy": "channel", "dynamic": False},
+        "input_activations": _FP8 | {"strategy": "token", "dynamic": True},
+    }},
+}  # fmt: skip
+_QWEN3_VL_TOWER = {
+    "depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "patch_size": 16,
+    "num_position_embeddings": 2304, "deepstack_visual_indexes": [8, 16, 24], "out_hidden_size": 4096,
+}  # fmt: skip
+
+SHAPES = {
+    "dense": Shape(("single", "chat", "saturate", "decode", "long", "document", "agent"), _QWEN3_8B),
+    "dense-fp8": Shape(("single", "chat", "saturate"), _QWEN3_8B | {"quantization_config": _FP8_DYNAMIC}),
+    "moe": Shape(("single", "chat", "saturate"), _QWEN3_30B_A3B),
+    "mla": Shape(("single", "chat", "long"), _MOONLIGHT_16B_A3B),
+    "vision": Shape(("picture", "photos", "pages"), _QWEN3_8B, _QWEN3_VL_TOWER),
+}
+
+_TINY = {
+    "vocab_size": 1024, "num_hidden_layers": 3, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2,
+    "num_key_value_heads": 2, "num_experts": 16, "n_routed_experts": 8, "moe_intermediate_size": 64, "kv_lora_rank": 64,
+}  # fmt: skip
+_TINY_TOWER = {
+    "depth": 3, "hidden_size": 144, "intermediate_size": 208, "num_heads": 2, "deepstack_visual_indexes": [0, 1],
+    "out_hidden_size": 128,
+}  # fmt: skip
+
+
+def tiny(shape: Shape) -> Shape:
+    """Return the same architecture at a size for a CPU."""
+    config = {key: _TINY.get(key, value) for key, value in shape.config.items()}
+    return shape._replace(config=config, vision_config=shape.vision_config and shape.vision_config | _TINY_TOWER)

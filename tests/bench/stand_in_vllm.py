@@ -1,0 +1,17 @@
+"""Takes the flags that benchmarks/vllm_peer.py gives vLLM, logs vLLM's line, and serves the model with Ekiden."""
+
+import argparse
+import os
+import sys
+
+parser = argparse.ArgumentParser()
+parser.add_argument("model")
+parser.add_argument("--disable-uvicorn-access-log", action="store_true")
+for flag in "--host", "--port", "--load-format", "--gpu-memory-utilization", "--kv-cache-memory-bytes":
+    parser.add_argument(flag)
+arguments = parser.parse_args()
+print("Initializing a V1 LLM engine (v0.0.0) with config:", flush=True)
+if arguments.kv_cache_memory_bytes:
+    sys.exit("the KV cache is too small")
+flags = "--host", arguments.host, "--port", arguments.port, "--grpc-port", "0"
+os.execv(sys.executable, [sys.executable, "-m", "ekiden", "serve", arguments.model, *flags])

@@ -1,0 +1,96 @@
+"""The comparison with vLLM: its checkpoints, its table, and the whole run at a size for a CPU."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import report
+from servers import ServerProcess
+from shapes import SHAPES, tiny
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from write_checkpoint import weights_bytes, write_config, write_weights
+
+from tests.servers import is_running, wait_for
+
+HERE = Path(__file__).parent
+
+
+def result(**ratios):
+    """A shape's file, in which each of Ekiden's figures for a workload is this many times vLLM's."""
+    figures = "tokens_per_s", "gap_p99_ms", "ttft_p50_ms", "ttft_p99_ms"
+    return {
+        "card": "H100", "versions": dict.fromkeys(("ekiden", "vllm", "torch", "triton"), "1"),
+        "fallbacks": {"matmul_fallbacks": 3, "handoffs_failed": 0},
+        "vllm": {name: dict.fromkeys(figures, 1000) | {"prompt_tokens": 5} for name in ratios},
+        "ekiden": {name: dict.fromkeys(figures, 1000 * ratio) | {"prompt_tokens": 5} for name, ratio in ratios.items()},
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("name", ["dense", "moe", "mla", "vision"])
+def test_transformers_finds_every_weight_of_a_shape(name, tmp_path):
+    shape = tiny(SHAPES[name])
+    write_config(shape, tmp_path)
+    write_weights(shape, tmp_path)
+    loader = AutoModelForImageTextToText if shape.vision_config else AutoModelForCausalLM
+    _, problems = loader.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(problems.values()), problems
+
+
+def test_the_shapes_have_the_sizes_that_the_docs_give():
+    gigabytes = {name: round(weights_bytes(shape) / 1e9) for name, shape in SHAPES.items()}
+    assert gigabytes == {"dense": 16, "dense-fp8": 9, "moe": 31, "mla": 17, "vision": 18}
+
+
+def test_the_table_shows_losses_fallbacks_and_what_was_not_run():
+    cut_off = result(single=1)
+    del cut_off["vllm"]
+    table = report.markdown({"dense": result(chat=2, agent=0.125), "moe": cut_off})
+    assert "| dense | chat | 1,000 | 2,000 | 2.00 | **2.00** | **2.00** | **2.00** |" in table
+    assert "| dense | agent | 1,000 | 125.0 | **0.12** | 0.12 | 0.12 | 0.12 |" in table
+    assert "| moe | single | not run | 1,000 |  |" in table
+    assert "| Geometric mean | 2 of 19 cases |  |  | **0.50** | 0.50 |" in table
+    assert "| `matmul_fallbacks` 3 |" in table
+
+
+def test_the_table_says_when_the_engines_saw_different_prompts():
+    resized = result(photos=1)
+    assert "prompt tokens" not in report.markdown({"vision": resized})
+    resized["vllm"]["photos"]["prompt_tokens"] = 9
+    assert "vLLM counted 9 prompt tokens and Ekiden 5" in report.markdown({"vision": resized})
+
+
+def test_only_the_text_between_the_markers_is_replaced(tmp_path):
+    page, results = tmp_path / "page.md", {"dense": result(chat=2)}
+    page.write_text(f"before\n{report.BEGIN}\nstale\n{report.END}\nafter\n")
+    for _ in range(2):
+        report.write_tables(results, page)
+        assert page.read_text() == f"before\n{report.BEGIN}\n\n{report.markdown(results)}\n{report.END}\nafter\n"
+
+
+def test_the_docs_have_the_table_of_the_committed_results():
+    assert f"{report.BEGIN}\n\n{report.markdown(report.load(report.RESULTS))}\n{report.END}" in report.PAGE.read_text()
+
+
+def test_a_paused_server_is_frozen_with_its_children_and_leaves_none_behind(tmp_path, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    with ServerProcess(["sh", "-c", "sleep 600 & echo $! loaded; wait"], tmp_path / "log") as process:
+        process.pause_at("loaded")
+        child = psutil.Process(int(process.log.read_text().split()[0]))
+        wait_for(lambda: child.status() == psutil.STATUS_STOPPED)
+        process.resume()
+        wait_for(lambda: child.status() != psutil.STATUS_STOPPED)
+        process.pause_at("loaded")
+    wait_for(lambda: not is_running(child))
+
+
+@pytest.mark.large
+@pytest.mark.timeout(1800)
+def test_the_whole_comparison_runs_on_a_cpu(tmp_path):
+    flags = "--tiny", "--results", tmp_path, "--work", tmp_path, "--vllm", f"{sys.executable} {HERE}/stand_in_vllm.py"
+    table = subprocess.check_output([sys.executable, report.RESULTS.with_name("against_vllm.py"), *flags], text=True)
+    assert "| Geometric mean | 19 cases |" in table
+    assert "prompt tokens" not in table
+    assert json.loads((tmp_path / "dense.json").read_text())["ekiden"]["long"]["counters"]["handoffs"] == 2

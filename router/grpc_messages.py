@@ -56,8 +56,15 @@ def to_prompt(message: api.GenerateRequest) -> Prompt:
     if sum(map(bool, (message.prompt, message.prompt_token_ids, message.messages))) != 1:
         raise InvalidRequestError("prompt", "give exactly one of prompt, prompt_token_ids and messages")
     if not message.messages:
-        if message.tools:
-            raise InvalidRequestError("tools", "go only with messages")
+        asks_for_call = message.tool_choice.name or message.tool_choice.mode == api.ToolChoice.MODE_REQUIRED
+        chat_fields = {
+            "tools": message.tools,
+            "tool_choice": asks_for_call,
+            "continue_final_message": message.continue_final_message,
+        }
+        for name, value in chat_fields.items():
+            if value:
+                raise InvalidRequestError(name, "can go only with messages")
         return message.prompt or list(message.prompt_token_ids)
     parts = (len(one.parts) + len(one.tool_calls) for one in message.messages)
     check_counts(len(message.messages), parts, len(message.tools))
@@ -99,7 +106,7 @@ def _to_turn(message: api.Message, place: str) -> Turn:
         ToolCall(call.id, call.name, _check(_ARGUMENTS, call.arguments or {}, f"{place}.tool_calls.{index}.arguments"))
         for index, call in enumerate(message.tool_calls)
     ]
-    return Turn(message.role, parts, message.reasoning, calls, message.tool_call_id)
+    return Turn(message.role, parts, message.reasoning, calls, message.tool_call_id, message.name, message.is_error)
 
 
 def _to_logprobs(entries: Iterable[TokenLogprobs]) -> list[api.TokenLogprobs]:

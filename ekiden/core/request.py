@@ -22,7 +22,10 @@ class ModelLimits:
 
 
 def first_problem(error: ValidationError, *place: str) -> InvalidRequestError:
+    """The first of pydantic's complaints. A validator may name a field within its object by raising our own error."""
     problem = error.errors(include_input=False)[0]
+    if isinstance(cause := problem.get("ctx", {}).get("error"), InvalidRequestError):
+        return InvalidRequestError(".".join(map(str, (*place, *problem["loc"], cause.field))), cause.problem)
     return InvalidRequestError(".".join(map(str, (*place, *problem["loc"]))) or "body", problem["msg"])
 
 

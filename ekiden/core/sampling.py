@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
 from ekiden.core.constraints import Structure
+from ekiden.core.unsupported import EMPTY, FALSE, NULL, Unsupported, refuse_unsupported
 
 MAX_BIASES = 1024
 MAX_CHOICES = 128
@@ -17,6 +18,11 @@ MAX_STOP_TOKENS = 64
 FinishReason = Literal["stop", "length"]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 _StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+_UNSUPPORTED_IN_STRUCTURE: Unsupported = {
+    "disable_additional_properties": FALSE,
+    "structural_tag": EMPTY,
+    "whitespace_pattern": NULL,
+}
 
 
 def _as_stop_list(stop: object) -> object:
@@ -30,6 +36,12 @@ def _few_biases(biases: object) -> object:
     if isinstance(biases, dict) and len(biases) > MAX_BIASES:
         raise ValueError(f"must have at most {MAX_BIASES} tokens")
     return biases
+
+
+def _supported_structure(structure: object) -> object:
+    if isinstance(structure, dict):
+        refuse_unsupported(structure, _UNSUPPORTED_IN_STRUCTURE)
+    return structure
 
 
 @dataclass(frozen=True, kw_only=True, config=ConfigDict(allow_inf_nan=False, extra="forbid"))
@@ -52,7 +64,7 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
     logit_bias: Annotated[dict[int, _Bias], BeforeValidator(_few_biases)] | None = None
-    structured_outputs: Structure | None = None
+    structured_outputs: Annotated[Structure | None, BeforeValidator(_supported_structure)] = None
 
 
 class Sampling(NamedTuple):

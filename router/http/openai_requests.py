@@ -9,41 +9,16 @@ from pydantic import BeforeValidator, Field, StrictInt
 from ekiden.core.constraints import JsonObject
 from ekiden.core.errors import InvalidRequestError
 from ekiden.core.sampling import MAX_CHOICES, MAX_LOGPROBS
-from ekiden.router.chat.conversation import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    Conversation,
-    TemplateVariables,
-    Tool,
-    ToolCall,
-    ToolChoice,
-    Turn,
-)
-from ekiden.router.http.body import (
-    Body,
-    Fields,
-    GenerationBody,
-    Many,
-    Text,
-    Unsupported,
-    effort,
-    required,
-    text_as_parts,
-)
+from ekiden.core.unsupported import EMPTY, FALSE, NULL, Unsupported
+from ekiden.router.chat.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, Tool, ToolCall, ToolChoice, Turn
+from ekiden.router.http.body import Body, GenerationBody
+from ekiden.router.http.fields import Fields, Many, Text, UnlessEmpty, agreed, required, text_as_parts
+from ekiden.router.http.reasoning import ReasoningOptions
+from ekiden.router.http.unsupported_fields import GENERATION_FIELDS, PROMPT_FIELDS
 from ekiden.router.image_files import ImageSource
 from ekiden.router.request import Request
 
 Top = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-_UNSUPPORTED: Unsupported = {
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "best_of": (1,),
-    "include_stop_str_in_output": (False,),
-    "skip_special_tokens": (True,),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-}
-_OLDER_NAMES = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
 
 
 def _as_arguments(given: object) -> object:
@@ -63,34 +38,12 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class Schema(Fields):
-    content: Annotated[JsonObject, Field(alias="schema")] = {"type": "object"}
-
-
-class ResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: Schema | None = None
-
-    def structure(self) -> dict[str, Any] | None:
-        if self.type == "json_schema":
-            return {"json": required(self.json_schema, "response_format.json_schema").content}
-        return {"json_object": True} if self.type == "json_object" else None
-
-
 class OpenAiBody(GenerationBody):
     stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat = ResponseFormat(type="text")
-
-    def _structure(self) -> dict[str, tuple[str, Any]]:
-        given = [(name, {_OLDER_NAMES[name]: value}) for name, value in self if name in _OLDER_NAMES]
-        given += [("response_format", own)] if (own := self.response_format.structure()) else []
-        if len(given) > 1:
-            raise InvalidRequestError(given[1][0], f"cannot go with {given[0][0]}")
-        return {"structured_outputs": given[0]} if given else {}
 
 
 class CompletionBody(OpenAiBody):
-    unsupported: ClassVar[Unsupported] = _UNSUPPORTED | {"suffix": ("",), "tools": ([],)}
+    unsupported: ClassVar[Unsupported] = GENERATION_FIELDS | {"add_generation_prompt": (True, False)}
 
     prompt: Annotated[Any, Field(description="Text, token ids, or a list of either.", examples=["Once upon a"])]
     logprobs: Annotated[Top | None, BeforeValidator(lambda value: None if value is False else value)] = None
@@ -105,7 +58,7 @@ class CompletionBody(OpenAiBody):
         tops = [top for top in (self.prompt_logprobs, self.logprobs if self.echo else None) if top is not None]
         return self._request(
             prompts,
-            {"logprobs": ("logprobs", self.logprobs)} | self._structure(),
+            self.logprobs,
             echo=self.echo,
             prompt_logprobs=max(tops, default=None),
             add_special_tokens=self.add_special_tokens,
@@ -117,10 +70,18 @@ def _is_prompt(value: object) -> bool:
 
 
 class ImageUrl(Fields):
+    unsupported: ClassVar[Unsupported] = {
+        "max_dynamic_patch": NULL,
+        "max_long_side_pixel": NULL,
+        "min_dynamic_patch": NULL,
+    }
+
     url: str
 
 
 class Part(Fields):
+    unsupported: ClassVar[Unsupported] = {"modalities": ("image", "multi-images")}
+
     type: Literal["text", "image_url", "refusal"]
     text: str | None = None
     refusal: str | None = None
@@ -144,17 +105,38 @@ class Call(Fields):
 
 
 class Message(Fields):
+    unsupported: ClassVar[Unsupported] = {
+        "audio": NULL,
+        "images": EMPTY,
+        "prefix": FALSE,
+        "task": EMPTY,
+        "tools": EMPTY,
+    }
+
     role: Annotated[str, Field(examples=["user"])]
+    name: Text = ""
     content: Annotated[Many[Part], text_as_parts()] = []
-    reasoning_content: str = ""
-    reasoning: str = ""
+    refusal: str = ""
+    reasoning_content: UnlessEmpty[str] = None
+    reasoning: UnlessEmpty[str] = None
     tool_calls: Many[Call] = []
+    function_call: CalledFunction | None = None  # The older form of a call, which the role "function" answers.
     tool_call_id: str = ""
+    is_error: bool = False
 
     def read(self, place: str) -> Turn:
         parts = [part.read(f"{place}.content.{at}") for at, part in enumerate(self.content)]
+        if self.refusal:
+            parts = [*filter(None, parts), self.refusal]
+        _, reasoning = agreed(
+            {f"{place}.reasoning": self.reasoning, f"{place}.reasoning_content": self.reasoning_content}
+        )
         calls = [ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
-        return Turn(self.role, parts, self.reasoning_content or self.reasoning, calls, self.tool_call_id)
+        # Some clients repeat a call in both forms.
+        if (older := self.function_call) and (older.name, older.arguments) not in (call[1:] for call in calls):
+            calls.append(ToolCall("", older.name, older.arguments))
+        role = "tool" if self.role == "function" else self.role
+        return Turn(role, parts, reasoning or "", calls, self.tool_call_id, self.name, self.is_error)
 
 
 class FunctionTool(Fields):
@@ -169,12 +151,10 @@ class Name(Fields):
 class Choice(Fields):
     type: Literal["auto", "none", "required", "function"]
     function: Name | None = None
+    name: Annotated[str, Field(min_length=1)] | None = None  # As the Responses API writes it.
 
 
 def _as_choice(choice: object) -> object:
-    """Also as the Responses API writes it."""
-    if isinstance(choice, dict) and "name" in choice:
-        return {**choice, "function": choice}
     return {"type": choice} if isinstance(choice, str) else choice
 
 
@@ -184,22 +164,25 @@ class ToolOptions(Fields):
 
     def read_choice(self) -> ToolChoice:
         if (choice := self.tool_choice).type == "function":
-            return ToolChoice("required", required(choice.function, "tool_choice.function").name, parallel=False)
+            nested = choice.function.name if choice.function else None
+            _, name = agreed({"tool_choice.function": nested, "tool_choice.name": choice.name})
+            return ToolChoice("required", required(name, "tool_choice.function"), parallel=False)
         return ToolChoice(choice.type, parallel=self.parallel_tool_calls)
 
 
-class Chat(ToolOptions):
+class Chat(ToolOptions, ReasoningOptions):
     messages: Annotated[Many[Message], Field(max_length=MAX_MESSAGES)] = []
     tools: Annotated[Many[FunctionTool], Field(max_length=MAX_TOOLS)] = []
-    reasoning_effort: Text | None = None
-    chat_template_kwargs: TemplateVariables = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
     def conversation(self) -> Conversation:
+        asks_for_new_turn = self.add_generation_prompt and "add_generation_prompt" in self.model_fields_set
+        if self.continue_final_message and asks_for_new_turn:
+            raise InvalidRequestError("add_generation_prompt", "cannot go with continue_final_message")
         return Conversation(
             [message.read(f"messages.{index}") for index, message in enumerate(self.messages)],
-            effort(self.reasoning_effort) | self.chat_template_kwargs,
+            self.template_variables(),
             [tool.function for tool in self.tools],
             self.read_choice(),
             "last turn" if self.continue_final_message else "new turn" if self.add_generation_prompt else "none",
@@ -207,27 +190,21 @@ class Chat(ToolOptions):
 
 
 class ChatBody(OpenAiBody, Chat):
-    unsupported: ClassVar[Unsupported] = _UNSUPPORTED | {
-        "add_special_tokens": (False,), "audio": (), "chat_template": (), "documents": ([],), "echo": (False,),
-        "functions": ([],), "modalities": (["text"],), "prompt_logprobs": (), "web_search_options": (),
-    }  # fmt: skip
-
     messages: Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
-    max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: Top = 0
 
     def request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs", "needs logprobs to be true")
-        renamed: dict[str, tuple[str, Any]] = {
-            "max_tokens": ("max_completion_tokens", self.max_completion_tokens),
-            "logprobs": ("top_logprobs", self.top_logprobs if self.logprobs else None),
-        }
-        return self._request([self.conversation()], renamed | self._structure())
+        request = self._request([self.conversation()], self.top_logprobs if self.logprobs else None)
+        self.check_budget(request)
+        return request
 
 
 class TokenizeBody(Body, Chat):
+    unsupported: ClassVar[Unsupported] = PROMPT_FIELDS
+
     prompt: str | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
@@ -235,8 +212,16 @@ class TokenizeBody(Body, Chat):
     def read(self) -> str | Conversation:
         if (self.prompt is None) != bool(self.messages):
             raise InvalidRequestError("prompt", "give exactly one of prompt and messages")
-        return self.conversation() if self.prompt is None else self.prompt
+        if self.prompt is not None:
+            if self.tools:
+                raise InvalidRequestError("tools", "go only with messages")
+            return self.prompt
+        if self.add_special_tokens and "add_special_tokens" in self.model_fields_set:
+            raise InvalidRequestError("add_special_tokens", "goes only with prompt, as a chat template writes its own")
+        return self.conversation()
 
 
 class DetokenizeBody(Body):
+    unsupported: ClassVar[Unsupported] = {"skip_special_tokens": FALSE}
+
     tokens: Many[StrictInt]

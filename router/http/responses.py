@@ -9,35 +9,25 @@ from pydantic import BeforeValidator, Field
 
 from ekiden.core.constraints import JsonObject
 from ekiden.core.errors import InvalidRequestError
-from ekiden.router.chat.conversation import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    Conversation,
-    TemplateVariables,
-    Tool,
-    ToolCall,
-    Turn,
-)
+from ekiden.core.unsupported import EMPTY, FALSE, NULL, Unsupported
+from ekiden.router.chat.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, Tool, ToolCall, Turn
 from ekiden.router.generation import Delta, Usage
-from ekiden.router.http.body import (
-    Fields,
-    GenerationBody,
-    Many,
-    Text,
-    Unsupported,
-    effort,
-    required,
-    text_as_parts,
-)
+from ekiden.router.http.body import GenerationBody
+from ekiden.router.http.fields import Fields, Many, Text, required, text_as_parts
 from ekiden.router.http.openai_requests import Arguments, ToolOptions
+from ekiden.router.http.output_format import PLAIN_TEXT, OutputFormat
+from ekiden.router.http.reasoning import ReasoningOptions
 from ekiden.router.http.reply import Json, Reply, as_text, named_event, new_id
+from ekiden.router.http.unsupported_fields import GENERATION_FIELDS
 from ekiden.router.image_files import ImageSource
 from ekiden.router.request import Request
 from ekiden.router.router import Router
 
 
 class Part(Fields):
-    type: Literal["input_text", "output_text", "reasoning_text", "input_image", "refusal"]
+    unsupported: ClassVar[Unsupported] = {"file_id": EMPTY}
+
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "input_image", "refusal"]
     text: str | None = None
     refusal: str | None = None
     image_url: str | None = None
@@ -52,63 +42,74 @@ Parts = Annotated[Many[Part], text_as_parts("input_text")]
 
 
 class Item(Fields):
+    unsupported: ClassVar[Unsupported] = {"async": FALSE, "images": EMPTY, "namespace": EMPTY, "tool_calls": EMPTY}
+
     type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
     role: Literal["user", "assistant", "system", "developer"] | None = None
     content: Parts = []
+    summary: Parts = []
     call_id: str = ""
     name: Text | None = None
     arguments: Arguments = {}
     output: Parts = []
+    is_error: bool = False
 
     def read(self, place: str) -> Turn:
         if self.type == "function_call":
             call = ToolCall(self.call_id, required(self.name, f"{place}.name"), self.arguments)
             return Turn("assistant", [], calls=[call])
         if self.type == "reasoning":
-            return Turn("assistant", [], "".join(part.text or "" for part in self.content))
+            return Turn("assistant", [], "".join(part.text or "" for part in self.content or self.summary))
         if self.type == "function_call_output":
             parts = [part.read(f"{place}.output.{at}") for at, part in enumerate(self.output)]
-            return Turn("tool", parts, answers=self.call_id)
+            return Turn("tool", parts, answers=self.call_id, name=self.name or "", is_error=self.is_error)
         parts = [part.read(f"{place}.content.{at}") for at, part in enumerate(self.content)]
-        return Turn(required(self.role, f"{place}.role"), parts)
+        return Turn(required(self.role, f"{place}.role"), parts, name=self.name or "")
 
 
-class FunctionTool(Tool):
+class FunctionTool(Tool, Fields):
+    unsupported: ClassVar[Unsupported] = {"allowed_callers": (["direct"], []), "async": FALSE}
+
     type: Literal["function"]
+    output_schema: JsonObject | None = None
 
-
-class Format(Fields):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    content: Annotated[JsonObject, Field(alias="schema")] = {"type": "object"}
+    def read(self) -> Tool:
+        """Templates have no place for the output's schema but the description."""
+        if not self.output_schema:
+            return self
+        lines = self.description, f"Output schema: {as_text(self.output_schema)}"
+        return self.model_copy(update={"description": "\n".join(filter(None, lines))})
 
 
 class TextOptions(Fields):
-    format: Format = Format()
+    unsupported: ClassVar[Unsupported] = {"verbosity": ("medium",)}
+
+    format: OutputFormat = PLAIN_TEXT
 
 
-class Reasoning(Fields):
-    effort: Text | None = None
+class CacheOptions(Fields):
+    unsupported: ClassVar[Unsupported] = {"prewarm": FALSE}
+
+
+class ImageOptions(Fields):
+    unsupported: ClassVar[Unsupported] = {"context_compression": ("auto", "disabled")}
 
 
 def _as_items(given: object) -> object:
     return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
-class ResponsesBody(GenerationBody, ToolOptions):
-    unsupported: ClassVar[Unsupported] = {
-        "background": (False,), "conversation": (), "previous_response_id": (), "prompt": (), "store": (False,),
-        "top_logprobs": (0,), "truncation": ("disabled",),
-    }  # fmt: skip
+class ResponsesBody(GenerationBody, ToolOptions, ReasoningOptions):
+    unsupported: ClassVar[Unsupported] = GENERATION_FIELDS | {"prompt": NULL, "store": FALSE}
 
     input: Annotated[Many[Item], Field(min_length=1, max_length=MAX_MESSAGES), BeforeValidator(_as_items)]
     instructions: Text | None = None
-    max_output_tokens: int | None = None
     tools: Annotated[Many[FunctionTool], Field(max_length=MAX_TOOLS)] = []
     text: TextOptions = TextOptions()
-    reasoning: Reasoning = Reasoning()
+    prompt_cache_options: CacheOptions = CacheOptions()
+    image: ImageOptions = ImageOptions()
     include: Many[str] = []
     metadata: JsonObject = {}
-    chat_template_kwargs: TemplateVariables = {}
 
     def request(self) -> Request:
         self._check_one_choice()
@@ -117,20 +118,23 @@ class ResponsesBody(GenerationBody, ToolOptions):
         turns = [Turn("system", [self.instructions])] if self.instructions else []
         for index, item in enumerate(self.input):
             turn = item.read(f"input.{index}")
-            if turns and turn.role == (last := turns[-1]).role == "assistant":  # The items of one answer.
-                turn = Turn(
-                    turn.role, [*last.parts, *turn.parts], last.reasoning + turn.reasoning, [*last.calls, *turn.calls]
+            last = turns[-1] if turns else None
+            if last and turn.role == last.role == "assistant" and turn.name in ("", last.name or turn.name):
+                turns[-1] = last._replace(  # The items of one answer.
+                    parts=[*last.parts, *turn.parts],
+                    reasoning=last.reasoning + turn.reasoning,
+                    calls=[*last.calls, *turn.calls],
+                    name=last.name or turn.name,
                 )
-                turns.pop()
-            turns.append(turn)
-        variables = effort(self.reasoning.effort) | self.chat_template_kwargs
-        form = self.text.format
-        renamed: dict[str, tuple[str, Any]] = {
-            "max_tokens": ("max_output_tokens", self.max_output_tokens),
-            "structured_outputs": ("text.format", None if form.type == "text" else {"json": form.content}),
-        }
-        request = self._request([Conversation(turns, variables, self.tools, self.read_choice())], renamed)
+            else:
+                turns.append(turn)
+        tools = [tool.read() for tool in self.tools]
+        request = self._request([Conversation(turns, self.template_variables(), tools, self.read_choice())])
+        self.check_budget(request)
         return replace(request, places={**request.places, "messages": "input"})
+
+    def _output_formats(self) -> dict[str, OutputFormat]:
+        return super()._output_formats() | {"text.format": self.text.format}
 
 
 class ResponsesReply(Reply[ResponsesBody]):
@@ -226,11 +230,12 @@ class ResponsesReply(Reply[ResponsesBody]):
     def _response(self, usage: Usage | None = None) -> Json:
         """With `usage` it has ended."""
         body, choice = self._body, self._body.read_choice()
+        tools = [tool.model_dump(include=set(FunctionTool.model_fields)) for tool in body.tools]
         response = {
             "id": self._id, "object": "response", "created_at": self._created, "model": self._router.model,
             "status": "in_progress", "output": self._items, "error": None, "incomplete_details": None, "usage": None,
             "instructions": body.instructions, "max_output_tokens": body.max_output_tokens, "metadata": body.metadata,
-            "tools": [tool.model_dump() for tool in body.tools], "parallel_tool_calls": body.parallel_tool_calls,
+            "tools": tools, "parallel_tool_calls": body.parallel_tool_calls,
             "tool_choice": {"type": "function", "name": choice.name} if choice.name else choice.mode, "store": False,
         }  # fmt: skip
         if usage:

@@ -1,0 +1,53 @@
+"""How any JSON object of a request is read."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
+
+from ekiden.core.errors import InvalidRequestError
+from ekiden.core.unsupported import Unsupported, refuse_unsupported
+
+_MAX_OBJECTS = 2**16  # That are checked one by one, so not those of schemas.
+
+_Item = TypeVar("_Item")
+Many = Annotated[list[_Item], Field(fail_fast=True)]
+Text = Annotated[str, Field(min_length=0)]  # With a constraint, a lone surrogate is refused.
+UnlessEmpty = Annotated[_Item | None, BeforeValidator(lambda value: None if value in ("", []) else value)]
+
+
+class Fields(BaseModel):
+    """A declared field is honoured, one in `unsupported` is refused, and any other is ignored. Null means absent."""
+
+    model_config = ConfigDict(extra="allow")
+    unsupported: ClassVar[Unsupported] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, fields: Any, info: ValidationInfo) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        if info.context and next(info.context) >= _MAX_OBJECTS:
+            raise ValueError(f"the request must have at most {_MAX_OBJECTS} messages, parts and calls in all")
+        refuse_unsupported(fields, cls.unsupported, honoured=cls.__pydantic_fields__)
+        return {key: value for key, value in fields.items() if value is not None}
+
+
+def text_as_parts(kind: str = "text") -> BeforeValidator:
+    return BeforeValidator(lambda content: [{"type": kind, "text": content}] if isinstance(content, str) else content)
+
+
+def required(value: _Item | None, place: str) -> _Item:
+    """For a field that only some types of its object need."""
+    if value is None:
+        raise InvalidRequestError(place, "Field required")
+    return value
+
+
+def agreed(by_place: Mapping[str, _Item | None]) -> tuple[str, _Item | None]:
+    """The place and the value of a setting that has several names. Two that differ are refused, so neither wins."""
+    given = [(place, value) for place, value in by_place.items() if value is not None]
+    for place, value in given[1:]:
+        if value != given[0][1]:
+            raise InvalidRequestError(place, f"cannot go with {given[0][0]}, which asks for something else")
+    return given[0] if given else ("", None)

@@ -13,7 +13,6 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from importlib import metadata
 from pathlib import Path
@@ -58,25 +57,22 @@ class Comparison:
         for name, shape in self._shapes.items():
             write_config(shape, self._models / name)
 
-    def prepare(self) -> None:
-        """Write the first shape's weights, while vLLM compiles as many shapes as fit the GPU together."""
+    def compile_ahead(self, least: int) -> None:
+        """Have vLLM compile as many shapes as fit the GPU together, unless they are fewer than `least`."""
         needs = {name: weights_bytes(shape) + _COMPILE_OVERHEAD_BYTES for name, shape in self._shapes.items()}
         together, room = [], self._gpu_bytes
         for name in sorted(needs, key=needs.__getitem__):
             if not self._was_compiled(name) and needs[name] <= room:
                 together.append(name)
                 room -= needs[name]
-        if len(together) == 1:  # It would compile no sooner than at its real start.
-            together = []
-        self._say(f"compiling {', '.join(together) or 'nothing'} ahead")
-        with ThreadPoolExecutor(1) as background:
-            written = background.submit(self._write_weights, next(iter(self._shapes)))
+        if len(together) >= least:
             vllm_peer.compile_side_by_side(self._vllm, [self._models / name for name in together], self._logs)
-            written.result()
+            self._say(f"vllm has been run ahead to compile {', '.join(together)}")
 
     def run(self) -> list[str]:
         """Measure every shape, and return those that failed."""
         names, failed = list(self._shapes), []
+        self.compile_ahead(least=2)  # One alone would compile no sooner than at its real start.
         for name, following in zip(names, [*names[1:], None], strict=True):
             try:
                 self._compare(name, following)
@@ -177,7 +173,7 @@ def _parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--results", type=Path, help="write the JSON files here, and leave the docs as they are")
     parser.add_argument("--revision", help="Ekiden's commit, for the record; by default git is asked")
-    parser.add_argument("--prepare-only", action="store_true", help="stop before the first measurement")
+    parser.add_argument("--compile-only", action="store_true", help="only fill vLLM's compile cache, for later runs")
     parser.add_argument("--tiny", action="store_true", help="shrink shapes and workloads, to try this script on a CPU")
     arguments = parser.parse_args()
     if unknown := set(arguments.shapes) - set(SHAPES):
@@ -194,8 +190,8 @@ def _parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = _parse_arguments()
     comparison = Comparison(arguments)
-    comparison.prepare()
-    if arguments.prepare_only:
+    if arguments.compile_only:
+        comparison.compile_ahead(least=1)
         return
     gc.freeze()  # This process is the load generator, which must not pause to go through PyTorch's objects.
     failed = comparison.run()

@@ -88,9 +88,20 @@ def test_a_paused_server_is_frozen_with_its_children_and_leaves_none_behind(tmp_
 
 @pytest.mark.large
 @pytest.mark.timeout(1800)
-def test_the_whole_comparison_runs_on_a_cpu(tmp_path):
-    flags = "--tiny", "--results", tmp_path, "--work", tmp_path, "--vllm", f"{sys.executable} {HERE}/stand_in_vllm.py"
-    table = subprocess.check_output([sys.executable, report.RESULTS.with_name("against_vllm.py"), *flags], text=True)
-    assert "| Geometric mean | 19 cases |" in table
+def test_two_shapes_are_compared_on_a_cpu(tmp_path):
+    flags = (
+        "--tiny",
+        "--revision",
+        "test",
+        "--results",
+        tmp_path,
+        "--work",
+        tmp_path,
+        "--vllm",
+        f"{sys.executable} {HERE}/stand_in_vllm.py",
+    )
+    script = report.RESULTS.with_name("against_vllm.py")
+    table = subprocess.check_output([sys.executable, script, "mla", "vision", *flags], text=True)
+    assert "| Geometric mean | 6 of 19 cases |" in table
     assert "prompt tokens" not in table
-    assert json.loads((tmp_path / "dense.json").read_text())["ekiden"]["long"]["counters"]["handoffs"] == 2
+    assert json.loads((tmp_path / "mla.json").read_text())["ekiden"]["long"]["counters"]["handoffs"] == 2

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence as Many
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import index
 from pathlib import Path
 from typing import Self
@@ -90,11 +90,12 @@ class LLM:
             results.append(Result(prompt, ids, []))
             first = None
             grammar = bundle(own.structured_outputs.to_lark()) if own.structured_outputs else ""
-            for sampling in plan_choices(ids, own, self._limits, grammar=grammar):
+            ends = self._tokenizer.eos_token_ids if grammar else self._tokenizer.completion_eos_token_ids
+            for sampling in plan_choices(ids, own, replace(self._limits, eos_token_ids=ends), grammar=grammar):
                 sequence = Sequence(list(ids), len(ids), sampling, sibling=first)
                 first = first or sequence
                 results[-1].outputs.append(Completion(logprobs=None if own.logprobs is None else []))
-                active[sequence] = results[-1].outputs[-1], Detokenizer(self._tokenizer, ids, own)
+                active[sequence] = results[-1].outputs[-1], Detokenizer(self._tokenizer, own)
 
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
         with self._lock, Progress(*columns, console=Console(stderr=True), disable=not progress) as bar:

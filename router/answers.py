@@ -1,6 +1,7 @@
 """For each choice of a prompt: what its worker is asked, and how its tokens are read."""
 
 import asyncio
+from dataclasses import replace
 
 from ekiden.core.constraints import Structure
 from ekiden.core.detokenizer import Detokenizer
@@ -19,6 +20,15 @@ from ekiden.router.request import Request
 _PROMPT_END = 16  # Tokens in which a template may have begun the model's reasoning.
 
 
+def starts_text(request: Request, prompt: Prompt) -> bool:
+    """Whether the answer is a text of its own, of which SentencePiece drops the leading space.
+
+    Otherwise it continues the prompt, or it is structured output, where every space is the grammar's.
+    """
+    is_new_turn = isinstance(prompt, Conversation) and prompt.ending == "new turn"
+    return is_new_turn and not request.sampling.get("structured_outputs")
+
+
 class Answers:
     def __init__(self, tokenizer: Tokenizer, dialect: Dialect, grammars: GrammarCheck) -> None:
         self._tokenizer, self._dialect, self._grammars = tokenizer, dialect, grammars
@@ -31,6 +41,8 @@ class Answers:
             own = Expectation.of(prompt, self._dialect, self._tokenizer.decode(ids[-_PROMPT_END:]))
             field, expected = "messages", None if own.is_plain else own
         grammar = await self._compile(params.structured_outputs, expected, limits.vocab_size)
+        if not (grammar or isinstance(prompt, Conversation)):
+            limits = replace(limits, eos_token_ids=self._tokenizer.completion_eos_token_ids)
         samplings = plan_choices(ids, params, limits, field, grammar)
         if (top := request.prompt_logprobs) is not None:
             samplings = [sampling._replace(prompt_logprobs=top) for sampling in samplings]
@@ -38,7 +50,8 @@ class Answers:
             text = prompt if isinstance(prompt, str) else await asyncio.to_thread(self._tokenizer.decode, ids)
             echo = Echo(text, ids, ())
         shown = self._dialect.markup_ids if expected else frozenset[int]()
-        texts = (Detokenizer(self._tokenizer, ids, params, shown) for _ in samplings)
+        is_new = starts_text(request, prompt)
+        texts = (Detokenizer(self._tokenizer, params, shown, is_new) for _ in samplings)
         readers = (Reader(text, Splitter(expected) if expected else None, echo, request.only_echo) for text in texts)
         return list(zip(samplings, readers, strict=True))
 

@@ -46,16 +46,14 @@ class Prompts:
         ids = (
             prompt
             if isinstance(prompt, list)
-            else await asyncio.to_thread(self._tokenize, prompt, max_tokens, add_special_tokens)
+            else await asyncio.to_thread(self._tokenize, prompt, visit, max_tokens, add_special_tokens)
         )
         if not sources:
             yield ids, None
             return
 
-        marker = self._tokenizer.image_token_id
-        if ids.count(marker) != len(sources) or ids[-1] == marker:  # type: ignore[arg-type]
-            problem = f"the chat template made room for {ids.count(marker)} of their {len(sources)} images"  # type: ignore[arg-type]
-            raise InvalidRequestError("messages", f"{problem}; it may take them only from the user")
+        if ids[-1] == self._tokenizer.image_token_id:
+            raise InvalidRequestError("messages", "the prompt must not end with an image")
         check_length(len(ids))
         self._held[holder := object()] = 0
         try:
@@ -76,7 +74,9 @@ class Prompts:
         self._held[holder] += len(content)
         return await asyncio.to_thread(ImageFile.of, source.field, content, cache_salt)
 
-    def _tokenize(self, prompt: str | Conversation, max_tokens: int, add_special_tokens: bool) -> list[int]:
+    def _tokenize(
+        self, prompt: str | Conversation, visit: Visit, max_tokens: int, add_special_tokens: bool
+    ) -> list[int]:
         if isinstance(prompt, str):
             return self._tokenizer.encode(prompt, max_tokens, add_special_tokens)
-        return self.dialect.encode(prompt, max_tokens)
+        return self.dialect.encode(prompt, max_tokens, self._chat_date, visit.provenance.record)

@@ -1,69 +1,112 @@
 """Generated tokens to text, a token at a time. Streamed and whole answers both come from here, so they agree."""
 
+import codecs
 from collections.abc import Sequence, Set
 
 from ekiden.core.sampling import FinishReason, SamplingParams
 from ekiden.core.tokenizer import Tokenizer
 
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-_PROMPT_CONTEXT = range(4, 12)
-# No character spans this many tokens, so such a run is invalid bytes, and waiting longer only costs time.
-_LONGEST_WAIT = 64
+_UTF8 = codecs.getincrementaldecoder("utf-8")
+_ESCAPED_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), "\N{REPLACEMENT CHARACTER}")
+
+
+class TextDecoder:
+    """Decodes tokens one by one, and keeps the bytes of an unfinished character for the next."""
+
+    def __init__(self, tokenizer: Tokenizer, starts_text: bool, hidden: Set[int] = frozenset()) -> None:
+        """Unless the tokens start a text, they continue one. Those that are `hidden` have no text."""
+        self.at_start = starts_text
+        self.offset = 0  # Of the character in which the last token starts.
+        self.hidden = hidden
+        self._tokenizer, self._length = tokenizer, 0
+        # Byte fallback gives U+FFFD for each invalid byte, and byte-level BPE for each invalid sequence.
+        self._utf8 = _UTF8("surrogateescape" if tokenizer.has_byte_fallback else "replace")
+
+    def add(self, token: int) -> str:
+        """The characters that this token completes."""
+        data = b""
+        if token not in self.hidden:
+            data = self._tokenizer.token_bytes(token, self.at_start)
+            self.at_start = self.at_start and not self._tokenizer.has_token(token)
+        head = self._utf8.decode(data[:1])
+        ends_character = bool(data) and not self._utf8.getstate()[0]
+        self.offset = self._length + len(head) - ends_character
+        text = head + self._utf8.decode(data[1:])
+        self._length += len(text)
+        return text.translate(_ESCAPED_BYTES)
+
+    def flush(self) -> str:
+        return self._utf8.decode(b"", final=True).translate(_ESCAPED_BYTES)
+
+
+class _StopSearch:
+    """Finds the first stop string in a stream of text, some of which may be hidden from the answer."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.found = ""
+        self._stops = stops
+        self._tail = ""  # From the stop string on, or from what may be the start of one.
+        self._visible: list[bool] = []  # For each character of the tail.
+
+    @property
+    def held(self) -> int:
+        """How many of the answer's last characters are in the tail."""
+        return sum(self._visible)
+
+    def add(self, text: str, visible: bool = True) -> None:
+        tail = self._tail + text
+        if matches := [(at, stop) for stop in self._stops if (at := tail.find(stop)) >= 0]:
+            start, self.found = min(matches)
+        else:
+            starts = (at for at in range(len(tail)) if any(stop.startswith(tail[at:]) for stop in self._stops))
+            start = next(starts, len(tail))
+        self._tail, self._visible = tail[start:], (self._visible + [visible] * len(text))[start:]
 
 
 class Detokenizer:
     """Holds text back while it may be the start of a character or of a stop string."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams, shown: Set[int] = frozenset()
+        self, tokenizer: Tokenizer, params: SamplingParams, shown: Set[int] = frozenset(), starts_text: bool = False
     ) -> None:
-        """Special tokens have no text, unless they are `shown`."""
+        """Special tokens have no text, unless they are `shown`. An answer in a new turn `starts_text`."""
         self.stopped = ""  # The stop string that was met.
-        self._decode, self._spell = tokenizer.decode, tokenizer.spell
-        self._silent = tokenizer.special_ids
+        self._spell = tokenizer.spell
+        hidden = tokenizer.special_ids
         if params.stop_token_ids or shown:
-            self._silent = (self._silent - shown).union(params.stop_token_ids)
-        self._stops = params.stop
-        self._tokens_until_stops = params.min_tokens
+            hidden = (hidden - shown).union(params.stop_token_ids)
+        if params.structured_outputs:  # An end token need not be special, and is no part of what the grammar matched.
+            hidden = hidden.union(tokenizer.eos_token_ids)
+        self._decoder = TextDecoder(tokenizer, starts_text, hidden)
+        # Only a stop string that names a special token sees those. The others match across them, as a reader would.
+        with_specials = list(filter(tokenizer.special_pattern.search, params.stop))
+        self._special_search = _StopSearch(with_specials)
+        self._text_search = _StopSearch([stop for stop in params.stop if stop not in with_specials])
+        self._has_stops, self._tokens_until_stops = bool(params.stop), params.min_tokens
         self._held = ""
-        # A token's text depends on the one before, so recent tokens are decoded along with it.
-        # They must start with a whole character, or some decoders take every byte token after it as invalid.
-        tails = (list(prompt[-length:]) for length in _PROMPT_CONTEXT)
-        self._window = next((tail for tail in tails if not self._decode(tail).startswith(_INCOMPLETE)), [])
-        self._context = len(self._window)
-        self._taken = len(self._decode(self._window))
 
     def add(self, token: int) -> str:
         """The text that this token makes certain. Sets `stopped` at a stop string, which is left out."""
         self._tokens_until_stops -= 1
-        if token in self._silent:
-            return ""
-        self._window.append(token)
-        text = self._decode(self._window)
-        if text.endswith(_INCOMPLETE) and len(self._window) - self._context < _LONGEST_WAIT:
-            new = text.rstrip(_INCOMPLETE)[self._taken :]
-            self._taken += len(new)
+        new = self._decoder.add(token)
+        if not self._has_stops or self._tokens_until_stops > 0:
+            return new
+        if token in self._decoder.hidden:
+            self._special_search.add(self._spell(token), visible=False)
         else:
-            new = text[self._taken :]
-            del self._window[: self._context]
-            self._context = len(self._window)
-            self._taken = len(self._spell(token) if self._context == 1 else self._decode(self._window))
-        return self._cut_at_stop(new) if self._stops and self._tokens_until_stops <= 0 else new
+            self._special_search.add(new)
+            self._text_search.add(new)
+        searches = [self._text_search, self._special_search]
+        earliest = max([search for search in searches if search.found] or searches, key=lambda search: search.held)
+        text = self._held + new
+        end = len(text) - earliest.held
+        self.stopped, self._held = earliest.found, text[end:]
+        return text[:end]
 
     def flush(self) -> str:
         """What is still held back when the tokens end."""
-        return "" if self.stopped else self._held + self._decode(self._window)[self._taken :]
+        return "" if self.stopped else self._held + self._decoder.flush()
 
     def finish_reason(self, engine_reason: object) -> FinishReason:
         """A stop string wins, even in the last token allowed."""
         return "length" if engine_reason == "length" and not self.stopped else "stop"
-
-    def _cut_at_stop(self, new: str) -> str:
-        text = self._held + new
-        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            end, self.stopped = min(found)
-            return text[:end]
-        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        safe = next(starts, len(text))
-        self._held = text[safe:]
-        return text[:safe]

@@ -1,23 +1,29 @@
-"""Text and conversations to token ids."""
+"""Text and conversations to token ids and back, as transformers' AutoTokenizer does it for the same folder."""
 
 import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import date
 from functools import cached_property
-from inspect import signature
-from itertools import groupby
 from typing import Any
 
 import tokenizers
-from jinja2 import TemplateError
+import transformers
 from transformers import PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from ekiden.core.chat_template import ChatTemplate, Message
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import InvalidRequestError, StartupError
 
-_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-_ERROR_LENGTH = 300
+_FILES = (
+    "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+)  # fmt: skip
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 
 
 class Tokenizer:
@@ -28,7 +34,7 @@ class Tokenizer:
         for filename in _FILES:
             checkpoint.find(filename)
         try:
-            self._templates = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
+            loaded = _tokenizer_class(checkpoint).from_pretrained(checkpoint.folder)
         except Exception as error:  # tokenizers raises a bare Exception.
             raise StartupError(f"the tokenizer of {checkpoint.name} cannot be read: {error}") from None
         self.image_token_id: int | None = None
@@ -36,27 +42,31 @@ class Tokenizer:
             if not isinstance(marker := checkpoint.config.get("image_token_id"), int):
                 raise StartupError(f"the config.json of {checkpoint.name} has no image_token_id")
             self.image_token_id = marker
-            # The tokenizer's own template may be for text alone.
-            if template := checkpoint.read_json("chat_template.json").get("chat_template"):
-                self._templates.chat_template = template
-        self._backend: tokenizers.Tokenizer = self._templates.backend_tokenizer
+        self.template = ChatTemplate(checkpoint, loaded)
+        self._backend: tokenizers.Tokenizer = loaded.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
         self.added_tokens = {token.content: id_ for id_, token in added.items()}
         specials = {id_: token.content for id_, token in added.items() if token.special}
         self.special_ids = frozenset(specials)
-        self._special_id = {text: id_ for id_, text in specials.items()}
+        self._unk_id = loaded.unk_token_id
         longest_first = sorted(specials.values(), key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self._spellings: dict[int, str] = {}
+        self.special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self.has_byte_fallback = bool(getattr(self._backend.model, "byte_fallback", False))
+        self._token_bytes: dict[tuple[int, bool], bytes] = {}
         self._longest_token = max(map(len, self._backend.get_vocab()))
-        self.eos_token_ids = tuple(sorted({*checkpoint.eos_token_ids, self._templates.eos_token_id} - {None}))
+        # transformers' generate heeds only the checkpoint's end tokens. The tokenizer's stands in where there are none.
+        own_eos = () if loaded.eos_token_id is None else (loaded.eos_token_id,)
+        self.completion_eos_token_ids = checkpoint.eos_token_ids or own_eos
+        # A conversation or a grammar must also end with the assistant's turn, which many fine-tunes forget to list.
+        turn_end = own_eos if own_eos and self._ends_turns_with(loaded.eos_token) else ()
+        self.eos_token_ids = tuple(sorted({*self.completion_eos_token_ids, *turn_end}))
 
     @property
     def chat_template(self) -> str:
         """Its source, or that of all if there are several."""
-        return str(self._templates.chat_template or "")
+        return self.template.source
 
     def to_json(self) -> str:
         return self._backend.to_str()
@@ -64,91 +74,126 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=False)
 
-    def spell(self, token: int) -> str:
-        if token not in self._spellings:
-            self._spellings[token] = self.decode([token])
-        return self._spellings[token]
+    def has_token(self, token: int) -> bool:
+        """A model's vocabulary is often padded beyond its tokenizer's."""
+        return self._backend.id_to_token(token) is not None
+
+    def token_bytes(self, token: int, first: bool = False) -> bytes:
+        """What the token adds to a text's UTF-8. SentencePiece drops the space before the `first` token of a text."""
+        if (token, first) not in self._token_bytes:
+            self._token_bytes[token, first] = self._find_bytes(token, first)
+        return self._token_bytes[token, first]
+
+    def spell(self, token: int, first: bool = False) -> str:
+        """`token_bytes` as text, with U+FFFD for a part of a character."""
+        return self.token_bytes(token, first).decode(errors="replace")
 
     def encode(self, text: str, max_tokens: int, add_special_tokens: bool = True) -> list[int]:
-        """A raw prompt, in which special tokens keep their meaning."""
-        self._check("prompt", text, max_tokens)
+        """Encode a raw prompt, in which special tokens keep their meaning."""
+        self.check_text("prompt", text, max_tokens)
         # Unlike encode, the batch form lets other threads run.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids if text else []
 
     def encode_markup(self, text: str) -> list[int]:
-        """A piece of a prompt that no user wrote."""
+        """Encode a piece of a prompt that no user wrote."""
         return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def token_offsets(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Where in a raw prompt each of its tokens starts. A token that `encode` adds takes no room."""
+        offsets, reached = [], 0
+        for start, end in self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets:
+            # Some tokenizers leave a token's leading space out of its span.
+            offsets.append(min(start, reached) if end > start else reached)
+            reached = max(reached, end)
+        return offsets
 
     def encode_chat(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        messages: Sequence[Message],
         max_tokens: int,
         variables: Mapping[str, Any] | None = None,
+        today: date | None = None,
         **options: Any,
     ) -> list[int]:
-        """A conversation, up to the assistant's turn. A special token typed in a message stays plain text.
-
-        A content is text, or a list of texts in which None stands for an image. Each image becomes one token.
-        `options` are those of transformers' `apply_chat_template`.
-        """
-        if not self._templates.chat_template:
-            raise InvalidRequestError("messages", "this model has no chat template; send a prompt instead")
-        self._check("messages", "".join("".join(filter(None, one["content"])) for one in messages), max_tokens)
-        variables = variables or {}
-        self._check("tools", json.dumps(options.get("tools"), ensure_ascii=False), max_tokens)
-        self._check("chat_template_kwargs", "".join(map(str, variables.values())), max_tokens)
-        if reserved := variables.keys() & {"messages", *signature(self._templates.apply_chat_template).parameters}:
-            raise InvalidRequestError("chat_template_kwargs", f"{min(reserved)} is not a variable that may be set")
+        """Encode what `ChatTemplate.render` gives. A special token typed in any of its arguments stays plain text."""
         # A mark inside each typed special token hides it from the search for the template's own.
         mark = secrets.token_hex(8)
 
         def hide(value: Any) -> Any:
             if isinstance(value, str):
-                return self._special.sub(lambda found: found[0][0] + mark + found[0][1:], value)
+                return self.special_pattern.sub(lambda found: found[0][0] + mark + found[0][1:], value)
             if isinstance(value, list):
                 return list(map(hide, value))
-            return {hide(key): hide(own) for key, own in value.items()} if isinstance(value, Mapping) else value
+            return {hide(key): hide(item) for key, item in value.items()} if isinstance(value, Mapping) else value
 
-        shaped = [{**message, "content": self._shape_content(message["content"])} for message in messages]
-        try:
-            text = self._templates.apply_chat_template(
-                hide(shaped), **hide(variables), **{"add_generation_prompt": True} | hide(options), tokenize=False
-            )
-        except (TemplateError, TypeError, ValueError, LookupError, RecursionError) as error:
-            cause = str(error)[:_ERROR_LENGTH]
-            raise InvalidRequestError("messages", f"the model's chat template refused them: {cause}") from None
-        self._check("messages", text, max_tokens)
-        if mark not in text:
+        marked = self.template.render(hide(list(messages)), hide(variables), today, **hide(options))
+        text = marked.replace(mark, "")
+        self.check_text("messages", text, max_tokens)
+        if text == marked:
             return self.encode_markup(text)
-        pieces = [piece.replace(mark, "") for piece in self._special.split(text)]
-        plain = self._plain.encode_batch_fast(pieces[::2], add_special_tokens=False)
-        ids = plain[0].ids
-        for special, after in zip(pieces[1::2], plain[1:], strict=True):
-            ids += [self._special_id[special], *after.ids]
-        return ids
+        aliased, prefix, real_ids = self._aliased
+        text = self.special_pattern.sub(lambda found: prefix + found[0], marked).replace(mark, "")
+        ids = aliased.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        if forged := self.special_ids.intersection(ids) - real_ids.keys() - {self._unk_id}:
+            raise InvalidRequestError("messages", f"this tokenizer cannot take {self.spell(min(forged))} as text")
+        return [real_ids.get(id_, id_) for id_ in ids]
 
-    def _shape_content(self, content: str | Sequence[str | None]) -> str | list[dict[str, str]]:
-        """As the model's template wants it. Texts that touch are joined here, or they could spell a special token."""
-        parts = [content] if isinstance(content, str) else content
-        if self.image_token_id is None:
-            return "\n".join(part or "" for part in parts)
-        shaped: list[dict[str, str]] = []
-        for is_image, run in groupby(parts or [""], lambda part: part is None):
-            own = list(run)
-            text = "".join(filter(None, own))
-            shaped += [{"type": "image"}] * len(own) if is_image else [{"type": "text", "text": text}]
-        return shaped
-
-    @cached_property
-    def _plain(self) -> tokenizers.Tokenizer:
-        plain = tokenizers.Tokenizer.from_str(self.to_json())
-        plain.encode_special_tokens = True
-        return plain
-
-    def _check(self, field: str, text: str, max_tokens: int) -> None:
+    def check_text(self, field: str, text: str, max_tokens: int) -> None:
+        """Refuse text that is not Unicode, or too long to be worth encoding."""
         if len(text) > max_tokens * self._longest_token:
             raise InvalidRequestError(field, f"{len(text)} characters exceed the context length of {max_tokens} tokens")
         try:
             text.encode()
         except UnicodeEncodeError:
             raise InvalidRequestError(field, "holds a lone surrogate, which is not valid Unicode") from None
+
+    @cached_property
+    def _aliased(self) -> tuple[tokenizers.Tokenizer, str, dict[int, int]]:
+        """A copy that knows special tokens only behind a secret prefix; that prefix; the real ids of its added tokens.
+
+        It encodes a prompt in one piece. Cut at the special tokens, each piece would get SentencePiece's leading space.
+        """
+        spec, prefix = json.loads(self.to_json()), secrets.token_hex(16)
+        for token in spec["added_tokens"]:
+            token["content"] = prefix * token["special"] + token["content"]
+        aliased = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        real_ids = {token["content"]: token["id"] for token in spec["added_tokens"]}
+        added = aliased.get_added_tokens_decoder()
+        return aliased, prefix, {id_: real_ids[token.content] for id_, token in added.items()}
+
+    def _find_bytes(self, token: int, first: bool) -> bytes:
+        alone = self.decode([token])
+        if "\N{REPLACEMENT CHARACTER}" in alone and (piece := self._backend.id_to_token(token)):
+            if byte := _BYTE_TOKEN.fullmatch(piece):
+                return bytes.fromhex(byte[1])
+            if _BYTE_OF_SYMBOL.keys() >= set(piece):
+                return bytes(map(_BYTE_OF_SYMBOL.__getitem__, piece))
+        return (alone if first else self.decode([token, token])[len(alone) :]).encode()
+
+    def _ends_turns_with(self, token: str) -> bool:
+        answer = "unmistakable"
+        for shape in str, lambda text: [{"type": "text", "text": text}]:
+            messages = [{"role": "user", "content": shape("a")}, {"role": "assistant", "content": shape(answer)}]
+            with suppress(InvalidRequestError):
+                if token in self.template.render(messages, add_generation_prompt=False).partition(answer)[2]:
+                    return True
+        return False
+
+
+def _tokenizer_class(checkpoint: Checkpoint) -> Any:
+    """The class that AutoTokenizer picks for the architectures that are served. AutoTokenizer itself imports torch."""
+    model_type = checkpoint.config.get("model_type", "")
+    declared = checkpoint.read_json("tokenizer_config.json").get("tokenizer_class")
+    name = (declared or checkpoint.config.get("tokenizer_class") or "").removesuffix("Fast")
+    if model_type == "qwen2" or (model_type.startswith("qwen") and not name):
+        name = "Qwen2Tokenizer"
+    if model_type == "mixtral" or (name == "LlamaTokenizer" and _is_byte_level(checkpoint)):
+        return PreTrainedTokenizerFast
+    found = getattr(transformers, name, None)
+    return found if isinstance(found, type) and issubclass(found, PreTrainedTokenizerFast) else PreTrainedTokenizerFast
+
+
+def _is_byte_level(checkpoint: Checkpoint) -> bool:
+    """DeepSeek's tokenizers are, though they name Llama's class, which would make SentencePiece of them."""
+    spec = checkpoint.read_json("tokenizer.json")
+    return '"ByteLevel"' in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")])

@@ -15,7 +15,7 @@ MAX_PARTS = 16384
 MAX_TOOLS = 512
 MAX_TEMPLATE_VARIABLES = 32
 ToolName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
-_ROLES = "system", "developer", "user", "assistant", "tool"
+ROLES = "system", "user", "assistant", "tool"  # A template sees only these: "developer" becomes "system".
 
 
 def _few_variables(variables: object) -> object:
@@ -95,8 +95,8 @@ class Conversation:
     def check(self) -> None:
         check_counts(len(self.turns), (len(turn.parts) + len(turn.calls) for turn in self.turns), len(self.tools))
         for index, turn in enumerate(self.turns):
-            if turn.role not in _ROLES:
-                raise InvalidRequestError(f"messages.{index}.role", f"must be one of {', '.join(_ROLES)}")
+            if turn.role not in (*ROLES, "developer"):
+                raise InvalidRequestError(f"messages.{index}.role", f"must be one of {', '.join(ROLES)}, developer")
         if len({tool.name for tool in self.tools}) < len(self.tools):
             raise InvalidRequestError("tools", "two have the same name")
         if self.tool_choice.mode == "required" and not self.callable_tools:

@@ -1,107 +1,240 @@
 """What a model's chat template can do, and conversations in the shape that it needs."""
 
 import json
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from itertools import groupby, product
-from typing import Any
+from dataclasses import replace
+from datetime import date, timedelta
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
 
+from ekiden.core.chat_template import TemplateRefusedError, utc_today
 from ekiden.core.errors import InvalidRequestError
 from ekiden.core.tokenizer import Tokenizer
-from ekiden.router.chat.conversation import Conversation, Tool, ToolCall, Turn
+from ekiden.router.chat import rewrites, samples
+from ekiden.router.chat.conversation import ROLES, Conversation, Turn
 from ekiden.router.chat.formats import DEFAULT_FORMAT, FORMATS, ToolFormat
+from ekiden.router.chat.rewrites import Rewrite, Turns, join_texts
+from ekiden.router.chat.tracer import Tracer
 
-THINK, END_THINK = "<think>", "</think>"
-_SAMPLE_TOOL = Tool(name="sample", description="unmistakable", parameters={"properties": {"key": {"type": "string"}}})
-_SAMPLE_CALL = ToolCall("", "sample", {"key": "value"})
-_SAMPLE = [Turn("user", ["a"]), Turn("assistant", [], calls=[_SAMPLE_CALL]), Turn("tool", ["b"])]
-_TOOLS_TEXT = """You can call these functions:
-{tools}
+log = logging.getLogger(__name__)
 
-To call one, answer in this form, with its name and its arguments:
-{example}"""
+THINK, END_THINK = "<think>", rewrites.END_THINK
 Message = dict[str, Any]
+_OTHER_DAY = timedelta(400)  # It differs in year, month, day and weekday.
+
+
+class _Draft(NamedTuple):
+    """The arguments of the template."""
+
+    messages: list[Message]
+    options: dict[str, Any]
 
 
 class Dialect:
-    """It shows the template a sample call, and sees what becomes of it. What the template cannot do is done here."""
+    """Puts all of a conversation into a prompt, whatever the template.
+
+    A conversation is rendered as it is, if that loses nothing. Otherwise it gets the rewrites that samples of each
+    kind have shown this template to need. The last resort leaves only the user and the assistant, taking turns.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._template = tokenizer, tokenizer.template
+        self._image_id = -1 if tokenizer.image_token_id is None else tokenizer.image_token_id
+        self._image_token = "" if tokenizer.image_token_id is None else tokenizer.decode([self._image_id])
         self.reasons = END_THINK in tokenizer.chat_template
-        self._lists_tools = str(_SAMPLE_TOOL.description) in self._try(self._messages(_SAMPLE[:1]))
-        self._has_system_role = bool(self._try(self._messages([Turn("system", ["a"]), _SAMPLE[0]])))
-        own, self._arguments_as_text = self._find_format()
-        self.format, self._writes_calls = own or DEFAULT_FORMAT, own is not None
+        own_format, self._arguments_as_text = self._find_format()
+        self.format = own_format or DEFAULT_FORMAT
         markup = "".join(self.format.markup) + THINK + END_THINK
         self.markup_ids = {id_ for text, id_ in tokenizer.added_tokens.items() if text in markup}
+        self._rewrites = _rewrites_in_order(self.format)
 
-    def encode(self, conversation: Conversation, max_tokens: int) -> list[int]:
+        # These need no trace: the answer's parser knows only some formats, and a flag has no room for a mark.
+        always = set() if own_format else {"tools as text", "calls as text"}
+        if self._render_sample(samples.FAILED_CALL) == self._render_sample(samples.ONE_CALL):
+            always.add("errors as text")
+        needed = self._find_rewrites(always)
+        self._last_resort = {*needed, *self._rewrites, "tools as text"}
+        self._plans = [always, needed, self._last_resort]
+        if tokenizer.chat_template:
+            log.info("rewrites for what the chat template would leave out: %s", ", ".join(sorted(needed)) or "none")
+
+    def encode(
+        self,
+        conversation: Conversation,
+        max_tokens: int,
+        today: date | None = None,
+        record: Callable[[str], object] = lambda fact: None,
+    ) -> list[int]:
+        """The prompt, with one token for each image. If it depends on the date, that is passed to `record`."""
         conversation.check()
-        turns, tools = conversation.turns, [tool.describe() for tool in conversation.tools]
-        if tools and not (self._lists_tools and self._writes_calls):
-            turns, tools = self._with_tools_described(turns, tools), []
-        if not self._writes_calls and any(turn.calls for turn in turns):
-            turns = list(self._as_plain_text(turns))
+        conversation, today = replace(conversation, turns=list(self._prepare(conversation.turns))), today or utc_today()
+        self._check_size(conversation, max_tokens)
+        tracer, variables = Tracer(conversation.turns, conversation.tools), conversation.template_variables
+        for plan in self._plans:
+            try:
+                self._trace(conversation, tracer, plan, today)
+                draft = self._draft(conversation, plan)
+                ids = self._tokenizer.encode_chat(draft.messages, max_tokens, variables, today, **draft.options)
+                _check_images(conversation, ids.count(self._image_id))
+            except TemplateRefusedError:
+                if plan is self._last_resort:
+                    raise
+            else:
+                break
+        if plan is self._last_resort:
+            log.warning("the chat template could carry a conversation only as text from the user and the assistant")
+        if self._template.reads_date and self._shows_date(draft, variables, today):
+            record(f"date {today}")
+        return ids
+
+    def _shows_date(self, draft: _Draft, variables: Mapping[str, Any], today: date) -> bool:
+        other_day = today + _OTHER_DAY if today < date.max - _OTHER_DAY else today - _OTHER_DAY
+        texts = {self._template.render(draft.messages, variables, day, **draft.options) for day in (today, other_day)}
+        return len(texts) > 1
+
+    def _prepare(self, turns: Turns) -> Iterator[Turn]:
+        """Join each turn's texts, and name a result only if its place does not show which call it answers."""
+        shows_ids = "tool_call_id" in self._template.source
+        calls: dict[str, tuple[int, str]] = {}
+        position = 0
+        for turn in turns:
+            name = turn.name
+            if turn.role != "tool" and (position or not turn.calls):
+                calls, position = {}, 0
+            for call in turn.calls:
+                calls[call.id] = len(calls), call.name
+            if turn.role == "tool" and turn.answers in calls:
+                index, function = calls[turn.answers]
+                if index != position and len(calls) > 1 and not shows_ids:
+                    name = f"{name or function} (call {index + 1})"
+                name, position = "" if name == function else name, position + 1
+            parts = join_texts(turn.parts, "" if self._image_token else "\n")
+            yield turn._replace(role="system" if turn.role == "developer" else turn.role, parts=parts, name=name)
+
+    def _check_size(self, conversation: Conversation, max_tokens: int) -> None:
+        """Before anything is rendered."""
+        texts = (part for turn in conversation.turns for part in (turn.name, *turn.parts) if isinstance(part, str))
+        calls = [call.arguments for turn in conversation.turns for call in turn.calls]
+        tools = [tool.describe() for tool in conversation.tools]
+        check = partial(self._tokenizer.check_text, max_tokens=max_tokens)
+        check("messages", "".join(texts))
+        check("messages", json.dumps(calls, ensure_ascii=False))
+        check("tools", json.dumps(tools, ensure_ascii=False))
+        check("chat_template_kwargs", "".join(map(str, conversation.template_variables.values())))
+
+    def _trace(self, conversation: Conversation, tracer: Tracer, plan: set[str], today: date | None = None) -> str:
+        """Render the tracer's copy under this plan. Raises TemplateRefusedError unless every piece is there."""
+        draft = self._draft(replace(conversation, turns=tracer.turns, tools=tracer.tools), plan)
+        try:
+            text = self._template.render(draft.messages, conversation.template_variables, today, **draft.options)
+        except TemplateRefusedError as error:
+            raise TemplateRefusedError(error.field, tracer.unmark(error.problem)) from None
+        if field := tracer.first_loss(text):
+            raise TemplateRefusedError(field.partition(".")[0], f"the model's chat template leaves out {field}")
+        return text
+
+    def _draft(self, conversation: Conversation, plan: set[str]) -> _Draft:
+        turns, tools = conversation.turns, conversation.tools
+        if tools and "tools as text" in plan:
+            turns, tools = rewrites.describe_tools(turns, tools, self.format), ()
+        for name, rewrite in self._rewrites.items():
+            if name in plan:
+                turns = list(rewrite(turns))
         options = {
-            "tools": tools or None,
+            "tools": [tool.describe() for tool in tools] or None,
             "add_generation_prompt": conversation.ending == "new turn",
             "continue_final_message": conversation.ending == "last turn",
         }
-        messages = self._messages(turns, self._arguments_as_text)
-        return self._tokenizer.encode_chat(messages, max_tokens, conversation.template_variables, **options)
+        as_parts = bool(self._image_token) != ("other form of content" in plan)
+        return _Draft(_messages(turns, as_parts, self._arguments_as_text), options)
+
+    def _find_rewrites(self, plan: set[str]) -> set[str]:
+        """Add to a plan what the template needs to carry each kind of conversation."""
+        for sample, candidates in samples.KINDS + (samples.IMAGE_KINDS if self._image_token else []):
+            plans = [plan, *(plan | {name} for name in candidates)]
+            plan = next(filter(partial(self._carries, sample), plans), plan)
+        return plan
+
+    def _carries(self, sample: Conversation, plan: set[str]) -> bool:
+        with suppress(InvalidRequestError):
+            text = self._trace(sample, Tracer(sample.turns, sample.tools), plan)
+            _check_images(sample, text.count(self._image_token) if self._image_token else 0)
+            return True
+        return False
 
     def _find_format(self) -> tuple[ToolFormat | None, bool]:
-        texts = {as_text: self._try(self._messages(_SAMPLE, as_text)) for as_text in (False, True)}
-        for spaces_count, as_text, own in product((True, False), texts, FORMATS.values()):
-            wanted = own.first + own.around_arguments("sample")[0] + own.write_arguments(_SAMPLE_CALL.arguments)
+        """The format in which the template writes a call, and whether it wants the arguments as JSON text."""
+        texts = {as_text: self._render_sample(samples.ONE_CALL, as_text) for as_text in (False, True)}
+        _, name, arguments = samples.CALL
+        for spaces_count, as_text, form in product((True, False), texts, FORMATS.values()):
+            wanted = form.first + form.around_arguments(name)[0] + form.write_arguments(arguments)
             if wanted in texts[as_text] or (not spaces_count and _squeeze(wanted) in _squeeze(texts[as_text])):
-                return own, as_text
+                return form, as_text
         return None, False
 
-    def _try(self, messages: list[Message]) -> str:
-        with suppress(InvalidRequestError):
-            return self._tokenizer.decode(self._tokenizer.encode_chat(messages, 2**20, tools=[_SAMPLE_TOOL.describe()]))
+    def _render_sample(self, turns: Turns, arguments_as_text: bool | None = None) -> str:
+        as_text = self._arguments_as_text if arguments_as_text is None else arguments_as_text
+        for as_parts in bool(self._image_token), not self._image_token:
+            with suppress(InvalidRequestError):
+                messages = _messages(turns, as_parts, as_text)
+                return self._template.render(messages, today=date(2000, 1, 1), tools=[samples.TOOL.describe()])
         return ""
 
-    def _with_tools_described(self, turns: Sequence[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        text = _TOOLS_TEXT.format(tools=listed, example=self.format.write([("name", {"argument": "value"})]))
-        if turns[0].role in ("system", "developer"):
-            return [turns[0]._replace(parts=[*turns[0].parts, f"\n{text}"]), *turns[1:]]
-        if self._has_system_role:
-            return [Turn("system", [text]), *turns]
-        return [turns[0]._replace(parts=[f"{text}\n", *turns[0].parts]), *turns[1:]]
 
-    def _as_plain_text(self, turns: Sequence[Turn]) -> Iterator[Turn]:
-        """Results in a row make one turn, as some templates want the roles to alternate."""
-        for are_results, run in groupby(turns, lambda turn: turn.role == "tool"):
-            if are_results:
-                yield Turn(
-                    "user", [part for one in run for part in ("<tool_response>", *one.parts, "</tool_response>")]
-                )
-                continue
-            for turn in run:
-                written = self.format.write([call[1:] for call in turn.calls])
-                yield turn._replace(parts=[*filter(None, turn.parts), written], calls=()) if turn.calls else turn
+def _check_images(conversation: Conversation, rendered: int) -> None:
+    if rendered != (count := len(conversation.images)):
+        raise TemplateRefusedError("messages", f"the model's chat template made room for {rendered} of {count} images")
 
-    @staticmethod
-    def _messages(turns: Sequence[Turn], arguments_as_text: bool = False) -> list[Message]:
-        """Calls are numbered, so that their random ids change no prompt. Mixtral's template wants nine characters."""
-        messages, known, count = [], {}, 0
-        for turn in turns:
-            content = [part if isinstance(part, str) else None for part in turn.parts]
-            message: Message = {"role": "system" if turn.role == "developer" else turn.role, "content": content}
-            if turn.reasoning:
-                message["reasoning_content"] = turn.reasoning
-            for call in turn.calls:
-                known[call.id], count = {"tool_call_id": f"call{count:05}", "name": call.name}, count + 1
-                arguments = json.dumps(call.arguments, ensure_ascii=False) if arguments_as_text else call.arguments
-                function = {"name": call.name, "arguments": arguments}
-                entry = {"id": known[call.id]["tool_call_id"], "type": "function", "function": function}
-                message.setdefault("tool_calls", []).append(entry)
-            messages.append(message | known.get(turn.answers, {}) if turn.role == "tool" else message)
-        return messages
+
+def _rewrites_in_order(tool_format: ToolFormat) -> dict[str, Rewrite]:
+    calls_as_text = partial(rewrites.calls_as_text, tool_format)
+    return {
+        "errors as text": rewrites.errors_as_text,
+        **{f"{role} names as text": partial(rewrites.names_as_text, role) for role in ROLES},
+        "merge opening systems": rewrites.merge_opening_systems,
+        "later systems as user": rewrites.later_systems_as_user,
+        "opening systems as user": rewrites.opening_systems_as_user,
+        "calls as text": partial(calls_as_text, lambda turn: True),
+        "parallel calls as text": partial(calls_as_text, lambda turn: turn.calls[1:]),
+        "calls beside text as text": partial(calls_as_text, lambda turn: turn.parts),
+        "stray results as user": rewrites.stray_results_as_user,
+        "split text from calls": rewrites.split_text_from_calls,
+        "split calls": rewrites.split_calls,
+        **{f"{role} images to user": partial(rewrites.images_to_user, role) for role in ROLES if role != "user"},
+        "open with the user": rewrites.open_with_user,
+        "merge repeated roles": rewrites.merge_repeated_roles,
+    }
+
+
+def _messages(turns: Turns, as_parts: bool, arguments_as_text: bool) -> list[Message]:
+    """Calls are numbered, so that their random ids change no prompt. Mixtral's template wants nine characters."""
+    messages, count = [], 0
+    known: dict[str, Message] = {}
+    for turn in turns:
+        message: Message = {"role": turn.role, "content": _content(turn, as_parts)}
+        if turn.role == "tool":
+            message |= known.get(turn.answers, {})
+        optional = {"name": turn.name, "reasoning_content": turn.reasoning, "is_error": turn.is_error}
+        message |= {key: value for key, value in optional.items() if value}
+        for call in turn.calls:
+            known[call.id], count = {"tool_call_id": f"call{count:05}", "name": call.name}, count + 1
+            arguments = json.dumps(call.arguments, ensure_ascii=False) if arguments_as_text else call.arguments
+            function = {"name": call.name, "arguments": arguments}
+            entry = {"id": known[call.id]["tool_call_id"], "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(entry)
+        messages.append(message)
+    return messages
+
+
+def _content(turn: Turn, as_parts: bool) -> str | list[dict[str, str]]:
+    """Texts that touch are joined, or they could spell a special token between them."""
+    parts = join_texts(turn.parts)
+    if all(isinstance(part, str) for part in parts) and (not as_parts or (turn.calls and not parts)):
+        return "".join(map(str, parts))
+    return [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts or [""]]
 
 
 def _squeeze(text: str) -> str:

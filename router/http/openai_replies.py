@@ -2,17 +2,31 @@
 
 import time
 from abc import abstractmethod
-from collections import Counter
-from itertools import accumulate, islice
-from typing import ClassVar, TypeVar
+from collections import Counter, defaultdict
+from itertools import islice
+from typing import ClassVar, NamedTuple, TypeVar
 
+from ekiden.core.detokenizer import TextDecoder
 from ekiden.core.sampling import TokenLogprobs
-from ekiden.router.generation import Delta, Usage
+from ekiden.router.answers import starts_text
+from ekiden.router.generation import Delta, Echo, Usage
 from ekiden.router.http.openai_requests import ChatBody, CompletionBody, OpenAiBody
 from ekiden.router.http.reply import Json, Reply, as_text, event, new_id
 from ekiden.router.router import Router
 
 _Body = TypeVar("_Body", bound=OpenAiBody)
+
+
+class _PlacedToken(NamedTuple):
+    id: int
+    offset: int  # Of the character in which it starts.
+    first: bool  # Whether it starts a text, and so has lost SentencePiece's leading space.
+
+
+def _place(token: int, decoder: TextDecoder, start: int = 0) -> _PlacedToken:
+    first = decoder.at_start
+    decoder.add(token)
+    return _PlacedToken(token, start + decoder.offset, first)
 
 
 class _ChoicesReply(Reply[_Body]):
@@ -21,7 +35,8 @@ class _ChoicesReply(Reply[_Body]):
 
     def __init__(self, router: Router, body: _Body) -> None:
         super().__init__(router, body)
-        self._spell, self._with_ids = router.tokenizer.spell, body.return_token_ids
+        self._tokenizer, self._with_ids = router.tokenizer, body.return_token_ids
+        self._spell = router.tokenizer.spell
         self._head = {
             "id": new_id(self._id_prefix),
             "object": self._objects[body.stream],
@@ -68,33 +83,56 @@ class CompletionReply(_ChoicesReply[CompletionBody]):
 
     def __init__(self, router: Router, body: CompletionBody) -> None:
         super().__init__(router, body)
-        self._offsets: Counter[int] = Counter()
+        self._decoders: dict[int, TextDecoder] = defaultdict(
+            lambda: TextDecoder(self._tokenizer, False, self._tokenizer.special_ids)
+        )
+        self._echo_lengths: Counter[int] = Counter()
 
     def _content(self, delta: Delta) -> Json:
-        body, text, ids, content = self._body, delta.text, delta.token_ids, {}
-        entries: list[TokenLogprobs | None] = [*delta.logprobs]
+        body, text, content = self._body, delta.text, {}
         if echo := delta.echo:
-            scores = [None, *echo.logprobs]
+            echo = echo._replace(logprobs=list(echo.logprobs))
             if body.prompt_logprobs is not None:
-                content["prompt_logprobs"] = list(map(self._ranked, echo.token_ids, scores))
+                content["prompt_logprobs"] = list(map(self._ranked, echo.token_ids, [None, *echo.logprobs]))
             if body.echo:
-                text, ids, entries = echo.text + text, [*echo.token_ids, *ids], scores + entries
-        logprobs = None if body.logprobs is None else self._logprobs(delta.index, ids, entries)
+                text = echo.text + text
+        logprobs = None if body.logprobs is None else self._logprobs(delta, echo if body.echo else None)
         return {"text": text, "logprobs": logprobs, **content}
 
-    def _logprobs(self, choice: int, ids: list[int], entries: list[TokenLogprobs | None]) -> Json:
-        tokens = list(map(self._spell, ids))
-        *offsets, self._offsets[choice] = accumulate(map(len, tokens), initial=self._offsets[choice])
-        tops = list(map(self._by_spelling, ids, entries))
-        logprobs = [entry and entry.logprob for entry in entries]
-        return {"tokens": tokens, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets}
+    def _logprobs(self, delta: Delta, echo: Echo | None) -> Json:
+        tokens: list[_PlacedToken] = []
+        entries: list[TokenLogprobs | None] = []
+        if echo:
+            tokens, entries = self._place_prompt(echo), [None, *echo.logprobs]
+            self._echo_lengths[delta.index] = len(echo.text)
+        decoder, start = self._decoders[delta.index], self._echo_lengths[delta.index]
+        tokens += [_place(token, decoder, start) for token in delta.token_ids]
+        entries += delta.logprobs
+        return {
+            "tokens": [self._spell(token.id, token.first) for token in tokens],
+            "token_logprobs": [entry and entry.logprob for entry in entries],
+            "top_logprobs": list(map(self._by_spelling, tokens, entries)),
+            "text_offset": [token.offset for token in tokens],
+        }
 
-    def _by_spelling(self, chosen: int, entry: TokenLogprobs | None) -> Json | None:
+    def _place_prompt(self, echo: Echo) -> list[_PlacedToken]:
+        if echo.text == self._tokenizer.decode(echo.token_ids):
+            decoder = TextDecoder(self._tokenizer, True)
+            return [_place(token, decoder) for token in echo.token_ids]
+        # The tokenizer has added to the text that was sent, or normalised it.
+        offsets = self._tokenizer.token_offsets(echo.text, self._body.add_special_tokens)
+        return [
+            _PlacedToken(token, offset, not echo.text[offset : offset + 1].isspace())
+            for token, offset in zip(echo.token_ids, offsets, strict=True)
+        ]
+
+    def _by_spelling(self, chosen: _PlacedToken, entry: TokenLogprobs | None) -> Json | None:
         if not entry:
             return None
         top: Json = {}
-        for token, logprob in (*islice(entry.top.items(), self._body.logprobs), (chosen, entry.logprob)):
-            top.setdefault(self._spell(token), logprob)  # Of tokens that are spelt alike, the likeliest.
+        for token, logprob in (*islice(entry.top.items(), self._body.logprobs), (chosen.id, entry.logprob)):
+            # Of tokens that are spelt alike, the likeliest. The alternatives keep their spaces, which tell them apart.
+            top.setdefault(self._spell(token, chosen.first and token == chosen.id), logprob)
         return top
 
     def _ranked(self, given: int, entry: TokenLogprobs | None) -> Json | None:
@@ -115,6 +153,10 @@ class ChatReply(_ChoicesReply[ChatBody]):
     def __init__(self, router: Router, body: ChatBody) -> None:
         super().__init__(router, body)
         self._opened: set[int] = set()
+        is_new = body.logprobs and starts_text(request := body.request(), request.prompts[0])
+        self._decoders: dict[int, TextDecoder] = defaultdict(
+            lambda: TextDecoder(self._tokenizer, is_new, self._tokenizer.special_ids)
+        )
 
     def _content(self, delta: Delta) -> Json:
         message: Json = {"content": delta.text}
@@ -134,14 +176,13 @@ class ChatReply(_ChoicesReply[ChatBody]):
         return {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
 
     def _logprobs(self, delta: Delta) -> Json:
-        return {
-            "content": [
-                {**self._entry(token, entry.logprob), "top_logprobs": [self._entry(*top) for top in entry.top.items()]}
-                for token, entry in zip(delta.token_ids, delta.logprobs, strict=True)
-            ]
-        }
+        content = []
+        for token, entry in zip(delta.token_ids, delta.logprobs, strict=True):
+            first = _place(token, self._decoders[delta.index]).first
+            tops = [self._entry(other, logprob, first and other == token) for other, logprob in entry.top.items()]
+            content.append({**self._entry(token, entry.logprob, first), "top_logprobs": tops})
+        return {"content": content}
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        text = self._spell(token)
-        whole_characters = "\N{REPLACEMENT CHARACTER}" not in text
-        return {"token": text, "logprob": logprob, "bytes": list(text.encode()) if whole_characters else None}
+    def _entry(self, token: int, logprob: float, first: bool) -> Json:
+        data = self._tokenizer.token_bytes(token, first)
+        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}

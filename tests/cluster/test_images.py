@@ -189,7 +189,11 @@ def test_a_bad_image_is_a_400_that_names_it(seeing, site, bad, cause):
 def test_too_many_images_and_tokens_are_refused(seeing):
     assert "at most 32 images" in refusal(seeing, said(*[FILE] * 33))["message"]
     assert "4096" in refusal(seeing, said(*[picture(640, 640, seed=0)] * 11))["message"]
-    assert "only from the user" in refusal(seeing, said(FILE, role="system"))["message"]
+
+
+def test_an_image_that_the_template_would_drop_is_shown_by_the_user(seeing):
+    moved = seeing.chat(said("Look.", FILE, role="system"), **FIELDS)["choices"][0]
+    assert bits(moved) == bits(seeing.chat(said("Look.", role="system"), said(FILE), **FIELDS)["choices"][0])
 
 
 def test_a_text_model_takes_no_image(cluster):

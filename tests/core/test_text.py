@@ -22,8 +22,8 @@ def saved(backend, folder):
     return Tokenizer(Checkpoint(str(folder)))
 
 
-def stream(tokenizer, tokens, prompt=(65,), **fields):
-    detokenizer, pieces = Detokenizer(tokenizer, prompt, SamplingParams(**fields)), []
+def stream(tokenizer, tokens, **fields):
+    detokenizer, pieces = Detokenizer(tokenizer, SamplingParams(**fields)), []
     for token in tokens:
         pieces.append(detokenizer.add(token))
         if detokenizer.stopped:
@@ -47,6 +47,25 @@ def test_no_part_of_a_stop_string_is_ever_sent(tokenizer, text, stops):
     assert "".join(stream(tokenizer, tokenizer.encode(text, 99), stop=stops)) == expected
 
 
+@pytest.mark.parametrize(
+    ("stops", "text", "found"),
+    [
+        (["<|start|>"], "ab", "<|start|>"),
+        (["b<|start|>c"], "a", "b<|start|>c"),
+        (["<|start|>cd<|end|>e"], "ab", "<|start|>cd<|end|>e"),
+        (["<|start|>x"], "abcdef", ""),
+        (["b<|start|>x", "bc"], "a", "bc"),
+        (["<|start|>c", "abc"], "", "abc"),
+        (["start"], "abcdef", ""),
+    ],
+)
+def test_a_stop_string_may_hold_special_tokens_which_stay_out_of_the_text(tokenizer, stops, text, found):
+    detokenizer, pieces = Detokenizer(tokenizer, SamplingParams(stop=stops)), ""
+    for token in tokenizer.encode("ab<|start|>cd<|end|>ef", 99):
+        pieces += "" if detokenizer.stopped else detokenizer.add(token)
+    assert (pieces + detokenizer.flush(), detokenizer.stopped) == (text, found)
+
+
 def test_stop_strings_wait_for_min_tokens(tokenizer):
     assert "".join(stream(tokenizer, tokenizer.encode("a.b.c.", 99), stop=".", min_tokens=3)) == "a.b"
 
@@ -55,16 +74,17 @@ def test_a_word_keeps_the_space_that_sentencepiece_drops_at_the_start(tmp_path):
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁in": 0, "▁Paris": 1, "</s>": 2}, unk_token="</s>"))
     backend.decoder = tokenizers.decoders.Metaspace()
     own = saved(backend, tmp_path)
-    assert stream(own, [1, 2, 0], prompt=[0]) == [" Paris", "", " in", ""]
+    assert stream(own, [1, 2, 0]) == [" Paris", "", " in", ""]
     with pytest.raises(InvalidRequestError, match="no chat template"):
         own.encode_chat([{"role": "user", "content": "in"}], 99)
 
 
-@pytest.mark.parametrize("prompt", ["a", "日本", "😀\n", "é😀😀"])
-def test_byte_fallback_tokens_decode_after_any_prompt(tmp_path, prompt):
+@pytest.mark.parametrize("start", ["a", "日本", "😀\n", "é😀😀"])
+def test_byte_fallback_tokens_decode_after_any_text(tmp_path, start):
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, []))
     backend.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
-    assert "".join(stream(saved(backend, tmp_path), list("語です\n".encode()), list(prompt.encode()))) == "語です\n"
+    text = f"{start}語です\n"
+    assert "".join(stream(saved(backend, tmp_path), list(text.encode()))) == text
 
 
 def test_a_special_token_typed_in_a_message_stays_text(tokenizer):

@@ -31,7 +31,9 @@ class LoadClient:
         timings: list[Timing] = []
 
         async def converse(conversation: Conversation) -> None:
-            body = conversation.body | ({"return_token_ids": True} if conversation.later_turns else {})
+            body = dict(conversation.body)
+            if conversation.later_turns:
+                body["return_token_ids"] = True
             async with clients:
                 for new_tokens in conversation.later_turns:
                     timing, answer = await self._stream(body)

@@ -236,6 +236,22 @@ def test_a_refusal_and_the_older_form_of_a_call_reach_the_prompt(thinker):
     assert prompt_text(thinker, messages=ASK + both) == prompt_text(thinker, messages=ASK + newer)
 
 
+def test_a_name_reaches_the_prompt(thinker):
+    named = user(name="Annabel")
+    assert "Annabel" in prompt_text(thinker, messages=named)
+    with Client(f"127.0.0.1:{thinker.grpc_port}") as client:
+        assert "Annabel" in client.detokenize(client.tokenize(named))
+
+
+def test_the_failure_of_a_tool_reaches_the_prompt(thinker):
+    def count(is_error):
+        call = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "b", "input": {}}]}
+        result = user(content=[{"type": "tool_result", "tool_use_id": "a", "content": "c", "is_error": is_error}])
+        return post(thinker, COUNT, messages=[*ASK, call, *result]).json()["input_tokens"]
+
+    assert count(is_error=True) > count(is_error=False)
+
+
 def test_a_tools_examples_and_output_schema_reach_the_prompt(thinker):
     def length_with(description):
         return prompt_length(thinker, CHAT, tools=[{"function": {"name": "a", "description": description}}])

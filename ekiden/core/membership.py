@@ -99,7 +99,7 @@ class RedisMembership:
 
     async def _signed(self, role: Role, addresses: list[str], now: int) -> list[str]:
         """Those with a good signature. The others are logged once."""
-        signatures = await self._redis.mget([_signature_key(role, address) for address in addresses])
+        signatures: Any = await self._redis.mget([_signature_key(role, address) for address in addresses])
         unsigned = set()
         for address, signature in zip(addresses, signatures, strict=True):
             expiry = re.match(r"[0-9]{1,12}", signature or "")

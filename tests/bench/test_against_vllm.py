@@ -101,7 +101,7 @@ def test_two_shapes_are_compared_on_a_cpu(tmp_path):
         f"{sys.executable} {HERE}/stand_in_vllm.py",
     )
     script = report.RESULTS.with_name("against_vllm.py")
-    table = subprocess.check_output([sys.executable, script, "mla", "vision", *flags], text=True)
+    table = subprocess.check_output([sys.executable, script, "moe", "mla", *flags], text=True)
     assert "| Geometric mean | 6 of 19 cases |" in table
     assert "prompt tokens" not in table
     assert json.loads((tmp_path / "mla.json").read_text())["ekiden"]["long"]["counters"]["handoffs"] == 2

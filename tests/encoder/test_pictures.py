@@ -1,10 +1,12 @@
 """A file gives what a viewer shows."""
 
+import io
 import struct
+import zlib
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, PngImagePlugin
+from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin
 
 from ekiden.encoder_service.pictures import PictureError, decode_picture, open_picture
 from tests.vision import file_of, picture, png_that_claims
@@ -113,3 +115,148 @@ def test_untidy_or_large_metadata_harms_no_picture():
     assert_shows(file_of(COLOURS, "PNG", exif=b"Exif\0\0damaged"), COLOURS)
     (text := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", " " * 2**21, zip=True)
     assert_shows(file_of(COLOURS, "PNG", pnginfo=text), COLOURS)
+
+
+def png(samples, depth, colour_type, **chunks):
+    """One row of samples. Pillow cannot write every depth."""
+    bits = "".join(f"{sample:0{depth}b}" for sample in np.ravel(samples))
+    row = int(bits + "0" * (-len(bits) % 8), 2).to_bytes(-(-len(bits) // 8))
+    header = struct.pack(">IIBBBBB", len(samples), 1, depth, colour_type, 0, 0, 0)
+    chunks = {"IHDR": header, **chunks, "IDAT": zlib.compress(b"\0" + row), "IEND": b""}
+    bodies = [name.encode() + data for name, data in chunks.items()]
+    framed = (struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body)) for body in bodies)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+@pytest.mark.parametrize("depth", [1, 2, 4, 8, 16])
+@pytest.mark.parametrize("key", [0, 1])
+def test_a_grey_colour_key_is_white_at_every_depth(depth, key):
+    greys = range(min(2**depth, 300))
+    wanted = [255 if grey == key else round(grey * 255 / (2**depth - 1)) for grey in greys]
+    assert shown(png(greys, depth, 0, tRNS=struct.pack(">H", key)))[0, :, 0].tolist() == wanted
+
+
+@pytest.mark.parametrize(
+    ("depth", "key", "others"),
+    [(8, (1, 2, 3), [(1, 2, 4)]), (16, (0x102, 0x304, 0x506), [(0x102, 0x304, 0x507), (0x202, 0x404, 0x606)])],
+)
+def test_a_colour_key_hides_only_that_very_colour(depth, key, others):
+    file = png([key, *others], depth, 2, tRNS=struct.pack(">3H", *key))
+    assert shown(file)[0].tolist() == [[255] * 3, *(np.array(others) >> (depth - 8)).tolist()]
+
+
+@pytest.mark.parametrize("depth", [1, 2, 4, 8])
+@pytest.mark.parametrize(("alphas", "wanted"), [([0], [255, 0]), ([255, 51], [0, 204])])
+def test_a_palettes_transparency_holds_at_every_depth(depth, alphas, wanted):
+    assert shown(png([0, 1], depth, 3, PLTE=bytes(6), tRNS=bytes(alphas)))[0, :, 0].tolist() == wanted
+
+
+@pytest.mark.parametrize(("colour_type", "pixel"), [(4, (0, 0x3333)), (6, (0, 0, 0, 0x3333))])
+def test_deep_alpha_lies_over_white(colour_type, pixel):
+    assert shown(png([pixel], 16, colour_type)).tolist() == [[[204] * 3]]
+
+
+def tiff(*pictures):
+    """Each comes with its NewSubfileType, which is 1 for a smaller copy and 2 for a page of several."""
+    with TiffImagePlugin.AppendingTiffWriter(file := io.BytesIO()) as writer:
+        for image, kind in pictures:
+            image.save(writer, "TIFF", tiffinfo={ExifTags.Base.NewSubfileType: kind})
+            writer.newFrame()
+        return file.getvalue()
+
+
+THUMBNAIL = GREYS.resize((10, 6)), 1
+
+
+@pytest.mark.parametrize(
+    "pictures",
+    [[(COLOURS, 0), (GREYS, 0)], [(COLOURS, 2), THUMBNAIL, (GREYS, 2)], [(COLOURS, 0), *[THUMBNAIL] * 70, (GREYS, 0)]],
+)
+def test_a_tiff_of_several_pages_is_refused(pictures):
+    with pytest.raises(PictureError, match="several pages"):
+        open_picture(tiff(*pictures))
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+def test_a_tiff_whose_second_page_is_cut_off_is_refused():
+    with pytest.raises(PictureError, match="not a whole file"):
+        open_picture(tiff((COLOURS, 0), (GREYS, 0))[: len(tiff((COLOURS, 0)))])
+
+
+@pytest.mark.parametrize("pictures", [[(COLOURS, 0), THUMBNAIL], [THUMBNAIL, (COLOURS, 0)], [(COLOURS, 1)]])
+def test_a_tiffs_thumbnail_is_no_page(pictures):
+    assert_shows(tiff(*pictures), COLOURS)
+
+
+@pytest.mark.parametrize(
+    ("format_", "options"),
+    [
+        ("PNG", {}),
+        ("WEBP", {"lossless": True}),
+        ("AVIF", {"quality": 100, "subsampling": "4:4:4"}),
+        ("MPO", {"quality": 100, "subsampling": 0}),
+    ],
+)
+def test_an_animation_or_a_phones_photo_with_a_depth_map_shows_its_first_frame(format_, options):
+    assert_shows(file_of(COLOURS, format_, save_all=True, append_images=[GREYS.convert("RGB")], **options), COLOURS, 2)
+
+
+def test_an_animated_pngs_stand_in_is_not_shown():
+    frames = [COLOURS, picture(40, 24, seed=1)]
+    assert_shows(file_of(GREYS.convert("RGB"), "PNG", save_all=True, default_image=True, append_images=frames), COLOURS)
+
+
+RAMP = np.arange(256).reshape(16, 16)
+
+
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
+@pytest.mark.parametrize(
+    ("values", "wanted"),
+    [
+        (RAMP.astype("f4"), RAMP),
+        ((RAMP // 2).astype("i4"), RAMP // 2),
+        ((RAMP / 510).astype("f4"), RAMP / 2),
+        ((RAMP * 257).astype("i4"), RAMP),
+        ((RAMP * 16).astype("i4"), RAMP),
+        ((RAMP * 8_000_000).astype("i4"), RAMP),
+        ((RAMP * 8 - 1000).astype("i4"), RAMP),
+        ((RAMP / 128 - 1).astype("f4"), RAMP),
+        ((RAMP / 250).astype("f4"), RAMP),
+        ((RAMP / 1e9).astype("f4"), RAMP),
+        (np.array([[np.nan, -3.4e38, 280, 290, np.inf]], "f4"), [[0, 0, 0, 255, 255]]),
+        (np.array([[np.nan, 0]], "f4"), [[0, 0]]),
+    ],
+)
+def test_floats_and_wide_integers_show_their_picture_in_any_range(values, wanted, compression):
+    assert np.abs(shown(file_of(Image.fromarray(values), "TIFF", compression=compression))[..., 0] - wanted).max() < 1
+
+
+def grey_tiff(data, bits, sample_format=1, photometric=1, order="<", deflate=False):
+    """One row of samples, of a kind that Pillow cannot write."""
+    width, data = len(data) * 8 // bits, zlib.compress(data) if deflate else data
+    tags = {256: width, 257: 1, 258: bits, 259: 8 if deflate else 1, 262: photometric, 273: 8, 279: len(data)}
+    entries = [
+        struct.pack(f"{order}HHIHH", tag, 3, 1, value, 0) for tag, value in (tags | {339: sample_format}).items()
+    ]
+    header = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(data))
+    return header + data + struct.pack(f"{order}H", len(entries)) + b"".join(entries) + bytes(4)
+
+
+@pytest.mark.parametrize("deflate", [False, True])
+@pytest.mark.parametrize(
+    ("data", "bits", "options"),
+    [
+        (bytes.fromhex("000333ffffff"), 12, {}),
+        (struct.pack("<4I", 0, 0x33333333, 2**32 - 1, 2**32 - 1), 32, {}),
+        (struct.pack("<4b", -128, -77, 127, 127), 8, {"sample_format": 2}),
+        (struct.pack("<4h", -500, -300, 500, 500), 16, {"sample_format": 2}),
+        (struct.pack(">4h", -500, -300, 500, 500), 16, {"sample_format": 2, "order": ">"}),
+        (struct.pack(">4i", -500, -300, 500, 500), 32, {"sample_format": 2, "order": ">"}),
+        (struct.pack(">4f", 0, 51, 255, 255), 32, {"sample_format": 3, "order": ">"}),
+        (struct.pack("<4H", 0xFFFF, 0xCCCC, 0, 0), 16, {"photometric": 0}),
+        (struct.pack("<4f", 1, 0.8, 0, 0), 32, {"sample_format": 3, "photometric": 0}),
+    ],
+    ids=range(9),
+)
+def test_a_tiffs_depth_sign_byte_order_and_polarity_are_followed(data, bits, options, deflate):
+    assert shown(grey_tiff(data, bits, deflate=deflate, **options))[0, :, 0].tolist() == [0, 51, 255, 255]

@@ -89,7 +89,7 @@ class Reader:
             delta.text += self.text.flush()
             return
         self._split(self.text.flush(), delta, self.splitter)
-        reasoning, rest, delta.calls = self.splitter.finish()
+        reasoning, rest, delta.calls = self.splitter.finish(cut_off=reason == "length")
         delta.reasoning, delta.text = delta.reasoning + reasoning, delta.text + rest
         if delta.calls and reason == "stop":
             delta.finish_reason = "tool_calls"

@@ -1,20 +1,12 @@
 """The ways in which model families write tool calls."""
 
 import json
-import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
-
-import orjson
-
-from ekiden.router.chat.schemas import properties, resolve, value_types
 
 Arguments = dict[str, Any]
 Call = tuple[str, Arguments]
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 class Pair(NamedTuple):
@@ -45,7 +37,7 @@ class ToolFormat:
 
     @property
     def is_bare(self) -> bool:
-        """Then only the very start of an answer can be a call."""
+        """Whether a call is plain JSON, with no markup to tell it from content."""
         return not self.first + self.before
 
     @property
@@ -67,86 +59,9 @@ class ToolFormat:
         texts = ((key, value if isinstance(value, str) else _dump(value)) for key, value in arguments.items())
         return "".join(pair.before + key + pair.between + text + pair.after for key, text in texts)
 
-    def read(self, text: str, schemas: Mapping[str, Mapping[str, Any]]) -> tuple[list[Call], str]:
-        """The whole calls with which the text starts, and what is left of it. `schemas` are the tools', by name."""
-        calls: list[Call] = []
-        end = 0
-        with suppress(ValueError, RecursionError, TypeError):
-            while True:
-                lead = (self.separator or "") if calls else self.first
-                (name, arguments), after = self._read_call(text, _skip(lead + self.before, text, end), schemas)
-                if not (isinstance(name, str) and isinstance(arguments, dict)) or (
-                    self.is_bare and name not in schemas
-                ):
-                    break
-                orjson.dumps([name, arguments])  # Refuses what no reply could hold.
-                calls.append((name, arguments))
-                end = after
-        with suppress(ValueError):
-            end = _skip(self.last, text, end) if calls else 0
-        return calls, text[end:]
-
-    def _read_call(self, text: str, at: int, schemas: Mapping[str, Mapping[str, Any]]) -> tuple[tuple[Any, Any], int]:
-        if self.between is None:
-            whole, at = _read_object(text, at)
-            name, arguments = whole.get("name"), whole.get("arguments", whole.get("parameters", {}))
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        elif named := re.compile(rf"([\w.:-]+){_loose(self.between).pattern}").match(text, at):
-            name, at = named[1], named.end()
-            arguments, at = self._read_pairs(text, at, schemas.get(name, {})) if self.pair else _read_object(text, at)
-        else:
-            raise ValueError
-        # JSON shows by itself that it is whole, and models often stop there.
-        is_whole = not self.pair and self.after.strip().startswith(text[at:].strip())
-        return (name, arguments), len(text) if is_whole else _skip(self.after, text, at)
-
-    def _read_pairs(self, text: str, at: int, schema: Mapping[str, Any]) -> tuple[Arguments, int]:
-        assert self.pair
-        before, between, after = self.pair
-        # One line break on either side belongs to the markup, and all other space to the value.
-        opening = r"\s*".join(map(re.escape, _words(between))) + (r"\n?" if between.endswith("\n") else "")
-        closing = (r"\n?" if after.startswith("\n") else "") + re.escape(after.strip())
-        pattern, arguments = re.compile(rf"{_loose(before).pattern}([^<>]*?){opening}(.*?){closing}", re.DOTALL), {}
-        while found := pattern.match(text, at):
-            (key, value), at = found.groups(), found.end()
-            arguments[key] = _read_value(value, value_types(properties(resolve(schema, schema)).get(key), schema))
-        return arguments, at
-
-
-def _read_value(text: str, types: set[str]) -> Any:
-    """Strings stand without quotes, so only the schema can say whether 12 is a number."""
-    with suppress(ValueError):
-        value = orjson.loads(_PYTHON_WORDS.get(text.strip(), text))
-        kinds = {type(None): {"null"}, bool: {"boolean"}, list: {"array"}, dict: {"object"}, str: set()}
-        if "string" not in types or types & kinds.get(type(value), {"integer", "number"}):
-            return value
-    return text
-
-
-def _read_object(text: str, at: int) -> tuple[Arguments, int]:
-    if not text.startswith("{", at):
-        raise ValueError
-    return json.JSONDecoder(strict=False).raw_decode(text, at)
-
 
 def _dump(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
-
-
-def _words(markup: str) -> list[str]:
-    return re.sub(r"(?<=[>\]])", " ", markup).split()
-
-
-@cache
-def _loose(markup: str) -> re.Pattern[str]:
-    """With any space around and between its parts."""
-    return re.compile(r"\s*+".join(["", *map(re.escape, _words(markup)), ""]))
-
-
-def _skip(markup: str, text: str, at: int) -> int:
-    if not (found := _loose(markup).match(text, at)):
-        raise ValueError
-    return found.end()
 
 
 def _deepseek(name: str) -> str:

@@ -1,92 +1,85 @@
-"""The grammar of a whole answer: any reasoning, and then tool calls or structured content."""
+"""The grammar of a whole answer: any reasoning, and then tool calls or structured content.
 
-import re
+The splitter must read whatever it allows as it is meant, so text that it leaves free can never look like markup.
+"""
+
 from collections.abc import Mapping
-from functools import partial
 
-from ekiden.core.constraints import check_size, json_rule, quote
+from ekiden.core.constraints import json_rule, quote
 from ekiden.router.chat.conversation import Tool
 from ekiden.router.chat.dialect import END_THINK, THINK
-from ekiden.router.chat.formats import Pair, ToolFormat
-from ekiden.router.chat.schemas import Schema, listed, outline, properties, resolve, value_types, values
-from ekiden.router.chat.splitter import Expectation, Stage
-
-_DEFINITIONS = "$defs", "definitions"
+from ekiden.router.chat.formats import ToolFormat
+from ekiden.router.chat.lark import LarkBuilder
+from ekiden.router.chat.pair_grammar import PairGrammar
+from ekiden.router.chat.schemas import ToolSchema
+from ekiden.router.chat.splitter import Expectation, Stage, holds_calls
 
 
 def needs_grammar(expected: Expectation) -> bool:
-    conversation = expected.conversation
-    return conversation.tool_choice.mode == "required" or any(tool.strict for tool in conversation.callable_tools)
+    return holds_calls(expected.conversation)
 
 
 class AnswerGrammar:
     def __init__(self, tokens: Mapping[str, int]) -> None:
         """`tokens` are the markup that llguidance matches only by id."""
-        self._tokens = tokens
-        self._token = re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
-        self._rules, self._size = [r"TEXT: /(?s:.*)/"], 0
+        self._lark = LarkBuilder(tokens)
 
     def write(self, expected: Expectation, structured: bool) -> str:
         """In Lark. If it is `structured`, it refers to the grammar @content."""
-        body, choice = "@content", expected.conversation.tool_choice
-        if own := expected.format:
-            calls = partial(self._calls, own, expected.conversation.callable_tools, choice.parallel and not choice.name)
-            if choice.mode == "required":
-                body = calls()
-            elif structured or own.is_bare:
-                body = f"({calls()} | {body if structured else '/[^{](?s:.*)/'})"
+        lark, body = self._lark, "@content"
+        if format_ := expected.format:
+            if expected.conversation.tool_choice.mode == "required":
+                body = self._calls(expected, format_)
+            elif structured:
+                body = f"({self._calls(expected, format_)} | @content)"
             else:
-                body = f"({self._without(own.opener)} | {self._until(own.opener)} {calls(after=own.opener)})"
+                prose = self._prose(expected, format_)
+                body = f"({lark.without(expected.openers.markers, prose)} | {self._calls(expected, format_, prose)})"
         if expected.stage is not Stage.CONTENT:
-            reasoning = rf"{self._until(END_THINK)} /\n{{1,2}}/?"
-            body = f"{reasoning if expected.stage is Stage.REASONING else f'({self._say(THINK)} {reasoning})?'} {body}"
-        return "\n".join([f"start: {body}", *self._rules])
+            reasoning = rf"{lark.until(END_THINK)} /\n{{1,2}}/?"
+            body = f"{reasoning if expected.stage is Stage.REASONING else f'({lark.say(THINK)} {reasoning})?'} {body}"
+        return lark.source(body)
 
-    def _calls(self, own: ToolFormat, tools: list[Tool], parallel: bool, after: str = "") -> str:
-        """`after` is as much of their start as has been written."""
-        call = self._rule(" | ".join(self._call(own, tool) for tool in tools))
-        more = f"({self._say(own.separator + own.before)} {call})*" if parallel and own.separator is not None else ""
-        return f"{self._say((own.first + own.before).removeprefix(after))} {call} {more} {self._say(own.last)}"
+    def _prose(self, expected: Expectation, format_: ToolFormat) -> str:
+        """Text that does not begin as reasoning or as a bare call would."""
+        starts = [THINK] * (expected.stage is Stage.UNDECIDED) + [format_.opener] * format_.is_bare
+        return self._lark.terminal(" & ".join(["TEXT", *(f"~(SPACE {quote(start)} REST)" for start in starts)]))
 
-    def _call(self, own: ToolFormat, tool: Tool) -> str:
-        head, tail = own.around_arguments(tool.name)
+    def _calls(self, expected: Expectation, format_: ToolFormat, prose: str = "") -> str:
+        """One or more, after any `prose`."""
+        lark, tools, choice = self._lark, expected.conversation.callable_tools, expected.conversation.tool_choice
+        if format_.is_bare:
+            return lark.rule(" | ".join(self._bare_call(format_, tool, prose) for tool in tools))
+        opener = format_.opener
+        # A call whose opener is spelt out, in place of its token, is held like any other.
+        opening = lark.lazy(f"{prose} {quote(opener)}")
+        if lark.is_token(opener):
+            opening = f"({opening} | {lark.until(opener, prose)})" if prose else lark.say(opener)
+        call = lark.rule(" | ".join(self._call(format_, tool) for tool in tools))
+        more = f"({lark.say((format_.separator or '') + format_.before)} {call})*"
+        first = lark.say((format_.first + format_.before).removeprefix(opener))
+        return (
+            f"{opening} {first} {call} {more if choice.parallel and not choice.name else ''} {lark.say(format_.last)}"
+        )
+
+    def _call(self, format_: ToolFormat, tool: Tool) -> str:
+        head, tail = format_.around_arguments(tool.name)
+        say = self._lark.say
+        return f"{say(head.removeprefix(format_.before))} {self._arguments(format_, tool)} {say(tail)}"
+
+    def _bare_call(self, format_: ToolFormat, tool: Tool, prose: str) -> str:
+        head, tail = format_.around_arguments(tool.name)
+        if prose:
+            opening = self._lark.until(head, prose)
+        else:
+            # Structured content may begin alike. Up to the name the lexemes are JSON's, so that both stay possible.
+            shared = "{", '"name"', ": "
+            opening = " ".join([*map(quote, shared), self._lark.lazy(quote(head.removeprefix("".join(shared))))])
+        return f"{opening} {self._arguments(format_, tool)} {quote(tail)}"
+
+    def _arguments(self, format_: ToolFormat, tool: Tool) -> str:
         schema = tool.parameters or {"properties": {}, "additionalProperties": False}
-        schema = (schema if tool.strict else outline(schema)) | {"type": "object"}
-        arguments = self._pairs(own.pair, schema) if own.pair else self._rule(json_rule(schema))
-        return f"{self._say(head.removeprefix(own.before))} {arguments} {self._say(tail)}"
-
-    def _pairs(self, pair: Pair, root: Schema) -> str:
-        schema, shared, rules = resolve(root, root), {key: root[key] for key in _DEFINITIONS if key in root}, []
-        required = set(map(str, listed(schema, "required")))
-        for key, given in properties(schema).items():
-            if "string" not in value_types(own := resolve(given, root), root):
-                value = f"{self._rule(json_rule(own | shared if '$ref' in str(own) else own))} {self._say(pair.after)}"
-            elif set(map(type, words := values(own))) == {str}:
-                value = f"({' | '.join(map(quote, words))}) {self._say(pair.after)}"
-            else:
-                value = self._until(pair.after)
-            rule = self._rule(f"{self._say(pair.before + key + pair.between)} {value}")
-            rules.append(rule if key in required else f"{rule}?")
-        return " ".join(rules)
-
-    def _until(self, markup: str) -> str:
-        """Any text, up to and with the first such markup."""
-        core = markup.strip()
-        if core in self._tokens:
-            return f"{self._without(core)} {self._say(markup.lstrip())}"
-        return f"{self._rule(f'TEXT {quote(core)}', '[lazy]')} {self._say(markup.partition(core)[2])}"
-
-    def _without(self, markup: str) -> str:
-        """Any text that does not spell it."""
-        self._rules.append(f"{(name := f'TEXT{len(self._rules)}')}: TEXT & ~(TEXT {quote(markup)} TEXT)")
-        return name
-
-    def _say(self, markup: str) -> str:
-        pieces = filter(None, self._token.split(markup))
-        return " ".join(f"<[{self._tokens[one]}]>" if one in self._tokens else quote(one) for one in pieces)
-
-    def _rule(self, body: str, attributes: str = "") -> str:
-        self._size += len(body)
-        check_size(self._size, "tools")
-        self._rules.append(f"{(name := f'rule{len(self._rules)}')}{attributes}: {body}")
-        return name
+        schema = (schema if tool.strict else ToolSchema(schema).outline()) | {"type": "object"}
+        if format_.pair:
+            return PairGrammar(self._lark, format_.opener, format_.pair, tool, schema).write()
+        return self._lark.rule(json_rule(schema))

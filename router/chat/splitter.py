@@ -1,19 +1,48 @@
 """Divides an answer's text into reasoning, content and tool calls. How the text is cut into pieces changes nothing."""
 
+import re
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
+from itertools import islice, pairwise
 
+from ekiden.router.chat.arguments import SPACE
 from ekiden.router.chat.conversation import Conversation, ToolCall
 from ekiden.router.chat.dialect import END_THINK, THINK, Dialect
 from ekiden.router.chat.formats import ToolFormat
+from ekiden.router.chat.parser import CallParser, Found
 
 
 class Stage(Enum):
     UNDECIDED = auto()  # Whether the model will reason.
     REASONING = auto()
+    DRAFT = auto()  # Calls within the reasoning. They count only if it is never closed.
     CONTENT = auto()
     CALLS = auto()
+
+
+class Markers:
+    """Searches a growing text for any of some strings."""
+
+    def __init__(self, markers: Sequence[str]) -> None:
+        self.markers = tuple(markers)
+        self._whole = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        self._initials, self._longest = {marker[0] for marker in markers}, max(map(len, markers), default=0)
+
+    def find(self, text: str) -> tuple[int, str]:
+        """Where the first is, and which. If there is none, where one may yet begin."""
+        if found := self._whole.search(text):
+            return found.start(), found[0]
+        starts = (at for at in range(max(0, len(text) - self._longest), len(text)) if text[at] in self._initials)
+        return next((at for at in starts if self.may_begin(text[at:])), len(text)), ""
+
+    def may_begin(self, text: str) -> bool:
+        return any(marker.startswith(text) for marker in self.markers)
+
+
+_NO_MARKERS, _END_THINK = Markers([]), Markers([END_THINK])
 
 
 @dataclass(frozen=True)
@@ -23,78 +52,133 @@ class Expectation:
     stage: Stage
     conversation: Conversation
     format: ToolFormat | None
+    structured: bool = False  # Then it is calls or content, and the content may hold any markup.
+    constrained: bool = False  # A grammar holds its calls, so text that it leaves free is never one.
 
     @classmethod
-    def of(cls, conversation: Conversation, dialect: Dialect, prompt_end: str) -> "Expectation":
+    def of(
+        cls, conversation: Conversation, dialect: Dialect, prompt_end: str, structured: bool = False
+    ) -> "Expectation":
         stage, end = Stage.CONTENT, prompt_end.rstrip()
         if dialect.reasons and end.endswith(THINK):
             stage = Stage.REASONING
         elif dialect.reasons and not end.endswith(END_THINK) and conversation.ending != "last turn":
             stage = Stage.UNDECIDED
-        return cls(stage, conversation, dialect.format if conversation.callable_tools else None)
+        format_ = dialect.format if conversation.callable_tools else None
+        return cls(stage, conversation, format_, structured, structured or holds_calls(conversation))
 
     @property
     def is_plain(self) -> bool:
         return self.stage is Stage.CONTENT and not self.format
 
+    @cached_property
+    def openers(self) -> Markers:
+        """The signs that calls follow. With no markup, those are the callable tools' own beginnings."""
+        if not (format_ := self.format):
+            return _NO_MARKERS
+        heads = (format_.around_arguments(tool.name)[0] for tool in self.conversation.callable_tools)
+        return Markers(list(heads) if format_.is_bare else [format_.opener])
+
+    @cached_property
+    def reasoning_ends(self) -> Markers:
+        return _END_THINK if self.constrained else Markers([END_THINK, *self.openers.markers])
+
+
+def holds_calls(conversation: Conversation) -> bool:
+    """Whether its tools call for a grammar."""
+    return conversation.tool_choice.mode == "required" or any(tool.strict for tool in conversation.callable_tools)
+
 
 class Splitter:
-    """Space around markup is dropped. Calls come at the end, as only a whole one is known not to be content."""
+    """Only space around markup is dropped. Calls come at the end, as only a whole one is known not to be content."""
 
     def __init__(self, expected: Expectation) -> None:
-        self._stage, self._format, self._conversation = expected.stage, expected.format, expected.conversation
-        self._held = ""
-        self._begun = False  # Whether the stage has given any text.
+        self._expected, self._stage = expected, expected.stage
+        self._held: list[str] = []
+        self._begun = False  # Whether the reasoning, or else the content, has given any text.
         self._after_markup = expected.stage is Stage.REASONING
 
     @property
     def is_reasoning(self) -> bool:
-        return self._stage is Stage.REASONING
+        return self._stage in (Stage.REASONING, Stage.DRAFT)
 
     def add(self, text: str) -> tuple[str, str]:
         """The reasoning and the content that are now certain."""
-        self._held += text
-        reasoning = content = ""
+        if not text:
+            return "", ""
+        self._held.append(text)
+        if not self._may_advance(text):
+            return "", ""
+        held, reasoning, content = "".join(self._held), "", ""
         if self._stage is Stage.UNDECIDED:
-            if (start := self._held.lstrip()).startswith(THINK):
-                self._enter(Stage.REASONING, start.removeprefix(THINK))
+            if (start := held.lstrip(SPACE)).startswith(THINK):
+                held = self._enter(Stage.REASONING, start.removeprefix(THINK))
             elif not THINK.startswith(start):
                 self._stage = Stage.CONTENT
         if self._stage is Stage.REASONING:
-            reasoning, found = self._take_until(END_THINK)
-            if found:
-                self._enter(Stage.CONTENT, self._held.lstrip().removeprefix(END_THINK))
+            reasoning, held, marker = self._take_until(held, self._expected.reasoning_ends)
+            self._stage = Stage.DRAFT if marker else Stage.REASONING
+        if self._stage is Stage.DRAFT and END_THINK in held:
+            draft, _, held = held.partition(END_THINK)
+            reasoning += draft.rstrip()
+            self._enter(Stage.CONTENT, held)
         if self._stage is Stage.CONTENT:
-            own = self._format
-            may_open = own and (not own.is_bare or (not self._begun and self._held.lstrip()[:1] in own.opener))
-            content, found = self._take_until(own.opener if own and may_open else "")
-            if found:
-                self._stage = Stage.CALLS
+            content, held = self._take_content(held)
+        self._held = [held] if held else []
         return reasoning, content
 
-    def finish(self) -> tuple[str, str, list[ToolCall]]:
-        """The rest of the reasoning and of the content, and the calls."""
-        if self._stage is Stage.REASONING:
-            return self._held.rstrip(), "", []
-        if self._stage is not Stage.CALLS or not self._format:
-            return "", self._held, []
-        schemas = {tool.name: tool.parameters or {} for tool in self._conversation.tools}
-        calls, rest = self._format.read(self._held, schemas)
-        calls = calls if self._conversation.tool_choice.parallel else calls[:1]
-        if calls and (rest := rest.strip()) and self._begun:
-            rest = f"\n{rest}"
-        return "", rest, [ToolCall(f"call_{secrets.token_hex(12)}", *call) for call in calls]
+    def finish(self, cut_off: bool = False) -> tuple[str, str, list[ToolCall]]:
+        """The rest of the reasoning and of the content, and the calls. Reasoning that is `cut_off` has made none."""
+        held = "".join(self._held)
+        may_call = self._stage is Stage.CALLS or (self._stage is Stage.DRAFT and not cut_off)
+        if not (found := self._find_calls(held) if may_call else []):
+            return (held.rstrip(), "", []) if self.is_reasoning else ("", held, [])
+        lead = held[: found[0].start].rstrip()
+        gaps = [held[left.end : right.start] for left, right in pairwise(found)] + [held[found[-1].end :]]
+        prose = "".join(f"\n{text}" for gap in gaps if (text := gap.strip()))
+        calls = [ToolCall(f"call_{secrets.token_hex(12)}", *call) for call, _, _ in found]
+        if self.is_reasoning:
+            return lead, prose[1:], calls
+        return "", lead + prose if lead or self._begun else prose[1:], calls
 
-    def _enter(self, stage: Stage, held: str) -> None:
-        self._stage, self._held, self._begun, self._after_markup = stage, held, False, True
+    def _may_advance(self, text: str) -> bool:
+        """False if the latest piece can settle nothing, which saves reading all that is held again."""
+        if self._stage is Stage.DRAFT:
+            return END_THINK in "".join(piece[-len(END_THINK) - len(text) :] for piece in self._held[-len(END_THINK) :])
+        return self._stage is not Stage.CALLS and not (text.isspace() and len(self._held) > 1)
 
-    def _take_until(self, marker: str) -> tuple[str, bool]:
-        """Keeps the marker and all after it, or what may be its start, with the space before."""
-        held = self._held.lstrip("\n") if self._after_markup and not self._begun else self._held
-        end, found = len(held), False
-        if marker:
-            starts = (at for at in range(max(0, end - len(marker) + 1), end) if marker.startswith(held[at:]))
-            found = marker in held
-            end = len(held[: held.index(marker) if found else next(starts, end)].rstrip())
-        self._held, self._begun = held[end:], self._begun or end > 0
-        return held[:end], found
+    def _find_calls(self, text: str) -> list[Found]:
+        conversation, format_ = self._expected.conversation, self._expected.format
+        assert format_
+        parser = CallParser(format_, {tool.name: tool.parameters or {} for tool in conversation.tools})
+        # Under a grammar a call can only be cut off, and what looks like another within it is an argument's text.
+        found = parser.find(text, skip_malformed=not self._expected.constrained)
+        return list(islice(found, None if conversation.tool_choice.parallel else 1))
+
+    def _enter(self, stage: Stage, held: str) -> str:
+        self._stage, self._begun, self._after_markup = stage, False, True
+        return held
+
+    def _take_content(self, held: str) -> tuple[str, str]:
+        expected, openers = self._expected, self._expected.openers
+        if expected.format and not self._begun:
+            start = held.lstrip("\n" if expected.structured else SPACE)
+            is_bare_object = expected.format.is_bare and not expected.structured and start.startswith("{")
+            if is_bare_object or start.startswith(openers.markers):
+                self._stage = Stage.CALLS
+            if self._stage is Stage.CALLS or openers.may_begin(start):
+                return "", self._without_lead(held)
+        content, held, marker = self._take_until(held, _NO_MARKERS if expected.structured else openers)
+        self._stage = Stage.CALLS if marker else Stage.CONTENT
+        return content, held
+
+    def _take_until(self, held: str, markers: Markers) -> tuple[str, str, str]:
+        """The text before any marker; the rest, with the space before it; and the marker, if it is whole."""
+        held = self._without_lead(held)
+        end, marker = markers.find(held)
+        taken = held[:end].rstrip() if markers.markers else held
+        self._begun = self._begun or bool(taken)
+        return taken, held[len(taken) :], marker
+
+    def _without_lead(self, held: str) -> str:
+        return held.lstrip("\n") if self._after_markup and not self._begun else held

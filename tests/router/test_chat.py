@@ -1,25 +1,22 @@
 """Tool calls and reasoning, in every format, with no model."""
 
 import json
-import random
 
-import jsonschema
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ekiden import InvalidRequestError
-from ekiden.core.checkpoint import Checkpoint
-from ekiden.core.constraints import Structure, bundle
+from ekiden.core.constraints import bundle
 from ekiden.core.grammars import Grammars
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.router.chat.conversation import Conversation, Tool, ToolCall, ToolChoice, Turn
 from ekiden.router.chat.dialect import Dialect
 from ekiden.router.chat.formats import DEFAULT_FORMAT, FORMATS
 from ekiden.router.chat.grammar import AnswerGrammar
-from ekiden.router.chat.splitter import Expectation, Splitter, Stage
-from tests.checkpoints import EOS, TEMPLATE, write_tokenizer
+from ekiden.router.chat.splitter import Expectation, Stage
+from tests.checkpoints import EOS
+from tests.tool_calls import VOCAB, checkpoint_with, split
 
 SCHEMA = {
     "type": "object",
@@ -57,24 +54,10 @@ WRITTEN = {
     "Mixtral": f"[TOOL_CALLS] [{OBJECT}]",
     "Llama 3": OBJECT.replace("arguments", "parameters"),
 }
-MARKUP = "<tool_call>", "</tool_call>", "</think>", "</arg_value>", BEGIN % "s", SEP
-VOCAB = 270
 
 
 def expectation(form=DEFAULT_FORMAT, stage=Stage.UNDECIDED, **choice):
     return Expectation(stage, Conversation([], tools=TOOLS, tool_choice=ToolChoice(**choice)), form)
-
-
-def split(expected, *pieces):
-    splitter = Splitter(expected)
-    parts = [*map(splitter.add, pieces), (last := splitter.finish())[:2]]
-    return *map("".join, zip(*parts, strict=True)), [call[1:] for call in last[2]]
-
-
-def checkpoint_with(folder, template=TEMPLATE, **tokens):
-    write_tokenizer(folder, template, **tokens)
-    (folder / "config.json").write_text('{"model_type": "llama"}')
-    return Checkpoint(str(folder))
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -93,7 +76,8 @@ def test_any_text_survives_as_an_argument_of_several_calls(name, cities):
     calls = [*(("get_weather", {"city": city, "days": None}) for city in cities), ("now", {})]
     text = FORMATS[name].write(calls)
     assert split(expectation(FORMATS[name]), text) == ("", "", calls)
-    assert split(expectation(FORMATS[name], parallel=False), text) == ("", "", calls[:1])
+    _, rest, first = split(expectation(FORMATS[name], parallel=False), text)
+    assert (first, text.endswith(rest), "now" in rest) == (calls[:1], True, True)
 
 
 @pytest.mark.parametrize(
@@ -130,55 +114,6 @@ def test_how_the_text_is_cut_changes_nothing(name, stage, pieces):
     assert split(expected, text) == split(expected, *pieces) == split(expected, *text)
 
 
-@pytest.fixture(scope="module", params=[(), MARKUP], ids=["as text", "as tokens"])
-def walk(request, tmp_path_factory):
-    """Gives a random answer that a grammar allows."""
-    checkpoint = checkpoint_with(tmp_path_factory.mktemp("markup"), added=request.param)
-    grammars, tokenizer = Grammars(checkpoint, VOCAB), Tokenizer(checkpoint)
-    by_id = {text: id_ for text, id_ in tokenizer.added_tokens.items() if grammars.tokenizer.is_special_token(id_)}
-    endings = "</think>", "\n</parameter>\n", "</arg_value>\n", "</arg_value>", '"'
-
-    def run(expected, seed, structure=None):
-        content = {"content": structure.to_lark()} if structure else {}
-        matcher = grammars.matcher(bundle(AnswerGrammar(by_id).write(expected, bool(structure)), **content))
-        rng, tokens = random.Random(seed), []
-        while tokens[-1:] != [EOS]:
-            assert len(tokens) < 3000
-            mask = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
-            more = [rng.choice(np.flatnonzero(mask).tolist())]
-            if mask.sum() > 90 and rng.random() < 0.3:  # Free text would never end by chance.
-                options = [*endings, expected.format.opener if expected.format else "a"]
-                ending = [EOS] if mask[EOS] and rng.random() < 0.2 else tokenizer.encode_markup(rng.choice(options))
-                more = ending if matcher.validate_tokens(ending) == len(ending) else more
-            assert more == [EOS] or matcher.consume_tokens(more)
-            tokens += more
-        return tokenizer.decode(tokens[:-1])
-
-    return run
-
-
-@pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("mode", ["required", "auto"])
-def test_whatever_a_grammar_allows_is_read_as_valid_calls(walk, name, mode):
-    form, called = FORMATS[name], 0
-    for seed in range(12):
-        expected = expectation(form, [Stage.UNDECIDED, Stage.REASONING, Stage.CONTENT][seed % 3], mode=mode)
-        _, content, calls = split(expected, answer := walk(expected, seed))
-        assert mode == "auto" or (calls and not content), answer
-        for tool, arguments in calls:
-            jsonschema.validate(arguments, {"get_weather": SCHEMA, "now": {"maxProperties": 0}}[tool])
-        called += bool(calls)
-    assert called or form.is_bare
-
-
-@pytest.mark.parametrize("stage", [Stage.UNDECIDED, Stage.REASONING])
-def test_structured_content_follows_the_reasoning(walk, stage):
-    for seed in range(8):
-        expected = Expectation(stage, Conversation([]), None)
-        _, content, _ = split(expected, walk(expected, seed, Structure(json=SCHEMA)))
-        jsonschema.validate(json.loads(content), SCHEMA)
-
-
 @pytest.mark.parametrize("name", ["Qwen", "GLM 5"])
 @pytest.mark.parametrize(
     "schema",
@@ -208,7 +143,7 @@ def test_any_schema_of_a_tool_that_is_not_strict_makes_a_grammar(tmp_path, name,
 
 
 def test_a_schema_cannot_blow_its_grammar_up():
-    wide = {f"key{index}": {"items": {"$ref": "#/$defs/big"}} for index in range(2000)}
+    wide = {f"key{index}": {"items": {"$ref": "#/$defs/big"}, "maxItems": index} for index in range(2000)}
     tool = Tool(name="f", parameters={"properties": wide, "$defs": {"big": {"title": "a" * 10**5}}}, strict=True)
     with pytest.raises(InvalidRequestError, match="tools: must make a grammar of at most"):
         AnswerGrammar({}).write(Expectation(Stage.CONTENT, Conversation([], tools=[tool]), FORMATS["GLM 5"]), False)

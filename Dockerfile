@@ -15,7 +15,8 @@ ARG PIP_EXTRA_INDEX_URL
 ARG TORCH_VERSION=2.13.0
 # Unlike the CUDA build, this one does not fix Triton's version, on which workers must agree.
 RUN pip install --no-cache-dir "torch==${TORCH_VERSION}+cpu" "triton==3.6.0"
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-cache-dir /wheel/*.whl
+RUN --mount=from=wheel,source=/wheel,target=/wheel --mount=source=requirements.lock,target=/requirements.lock \
+    pip install --no-cache-dir --constraint /requirements.lock /wheel/*.whl
 USER 10001:10001
 ENTRYPOINT ["ekiden"]
 
@@ -26,7 +27,8 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 ARG TORCH_VERSION=2.11.0
 RUN pip install --no-cache-dir "torch==${TORCH_VERSION}"
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-cache-dir /wheel/*.whl
+RUN --mount=from=wheel,source=/wheel,target=/wheel --mount=source=requirements.lock,target=/requirements.lock \
+    pip install --no-cache-dir --constraint /requirements.lock /wheel/*.whl
 # Some clouds mount the GPU's driver here.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001:10001

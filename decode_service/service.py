@@ -33,11 +33,11 @@ log = logging.getLogger(__name__)
 class DecodeService(EngineWorker):
     role = "decode"
 
-    def __init__(self, checkpoint: Checkpoint, engine: Engine, local_only: bool) -> None:
-        super().__init__(checkpoint, engine, local_only)
+    def __init__(self, checkpoint: Checkpoint, engine: Engine, weights_digest: str) -> None:
+        super().__init__(checkpoint, engine, weights_digest)
         self.peers = Peers(self.transport, self.fingerprint, self.announce)
         self._layout = engine.plan.budget.layout
-        self._counts = Counter(handoffs=0, handoffs_failed=0, blocks_received=0)
+        self._counts = Counter(handoffs=0, handoffs_failed=0, blocks_received=0, non_finite_sequences=0)
         self._local_prefills = Counter(short=0, no_prefill_worker=0, handoffs_failed=0, alone=0, prompt_logprobs=0)
         self._handoff_seconds = 0.0
 
@@ -126,6 +126,9 @@ class DecodeService(EngineWorker):
                     outbox.start(submit.id, sequence, computing, received.seconds_since_computed)
                 outbox.tokens(submit.id, sequence, told)
                 told = len(sequence.tokens)
+            if sequence.end_reason == "non_finite":
+                self._counts["non_finite_sequences"] += 1
+                log.error("a sequence's logits are not finite, within %d tokens", told, extra=about(span.trace))
             if sequence.end_reason:
                 outbox.end(submit.id, sequence.end_reason)
 

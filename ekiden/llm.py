@@ -13,7 +13,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.constraints import bundle
 from ekiden.core.detokenizer import Detokenizer
-from ekiden.core.errors import EkidenError, GrammarFailedError, InvalidRequestError
+from ekiden.core.errors import EkidenError, GrammarFailedError, InvalidRequestError, NonFiniteError
 from ekiden.core.request import ModelLimits, parse_params, plan_choices
 from ekiden.core.sampling import FinishReason, SamplingParams, TokenLogprobs
 from ekiden.core.settings import EngineSettings
@@ -140,6 +140,8 @@ def _run(engine: Engine, active: dict[Sequence, tuple[Completion, Detokenizer]],
             for sequence in filter(active.__contains__, scheduler.take_changed()):
                 if sequence.end_reason == "grammar_failed":
                     raise GrammarFailedError
+                if sequence.end_reason == "non_finite":
+                    raise NonFiniteError
                 if sequence.end_reason == "preempted":
                     again = sequence.resubmitted()
                     active[again] = active.pop(sequence)

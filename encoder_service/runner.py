@@ -9,26 +9,29 @@ import torch
 from ekiden.cache.blocks import SPARE_BLOCK
 from ekiden.cache.storage import EmbeddingStorage
 from ekiden.core.checkpoint import Checkpoint
-from ekiden.core.errors import StartupError
 from ekiden.encoder_service.graphs import EncoderGraphs
 from ekiden.encoder_service.plan import EncoderPlan
 from ekiden.engine.devices import use_device, watch_peak
+from ekiden.engine.kernel_checks import log_fallbacks
 from ekiden.engine.memory import check_free, check_reserve, explain_out_of_memory
+from ekiden.engine.numerics import identify_numerics
 from ekiden.engine.runner import Launched
 from ekiden.engine.turns import Seat, Turns
 from ekiden.kernels.launch import stage
-from ekiden.kernels.patch_attention import kernel_is_sound
 from ekiden.models.registry import build_tower
 from ekiden.models.vision.patches import Patches, Tiles
 from ekiden.models.vision.tower import Tower
 from ekiden.models.weights import Weights, open_weights
+
+_PROBE_SIDE_TOKENS = 5  # So that attention has more than one tile of keys.
 
 
 class EncoderRunner:
     tower: Tower
     graphs: EncoderGraphs
     storage: EmbeddingStorage
-    weights_checksum: str
+    numerics: str
+    fallbacks: list[str]  # The kernels that run in a slower form.
 
     def __init__(self, checkpoint: Checkpoint, plan: EncoderPlan, seat: Seat | None = None) -> None:
         self.plan = plan
@@ -68,20 +71,24 @@ class EncoderRunner:
         wanted = build_tower(checkpoint, Weights(plan.dtype), plan.max_image_tokens).weights
         weights = open_weights(wanted, checkpoint, plan.device)
         self.tower = build_tower(checkpoint, weights, plan.max_image_tokens)
-        self.weights_checksum = weights.checksum()
-        heads = self.tower.blocks[0].heads
-        if plan.device.type == "cuda" and not kernel_is_sound(
-            heads, self.tower.hidden_size // heads, plan.dtype, plan.device
-        ):
-            raise StartupError("this Triton miscompiles the vision tower's attention for this GPU: install another")
         with watch_peak(plan.device) as peak:
+            self.fallbacks = self.tower.check() if plan.device.type == "cuda" else []
             self.storage = EmbeddingStorage(plan.budget.layout, plan.budget.blocks + 1, plan.dtype, plan.device)
             self.graphs = EncoderGraphs(self.tower, plan.graph_budgets, plan.max_batch_images, plan.eager)
             # These compile every kernel. On a CPU there is none, and the largest image would take minutes.
             for tokens in (plan.max_image_tokens, *plan.graph_budgets, 1) if plan.device.type == "cuda" else (1,):
                 self._warm_up(tokens)
+            self.numerics = self._probe_numerics()
+        log_fallbacks(self.fallbacks)
         self.graphs.reset_statistics()
         check_reserve(plan, peak.growth - plan.budget.pool_bytes, "--max-image-tokens or --image-budgets")
+
+    def _probe_numerics(self) -> str:
+        """Encode a fixed picture of a few tokens, whatever the limits on real ones."""
+        side = _PROBE_SIDE_TOKENS * self.tower.shape.size * self.tower.shape.merge
+        pixels = (np.arange(side * side * 3) * 7919 % 251).astype(np.uint8).reshape(1, side, side, 3)
+        (embedding,) = self.graphs.encode([self.tower.shape.cut(Tiles(pixels, ""))])
+        return identify_numerics(embedding.view(torch.uint8).cpu().numpy().tobytes())
 
     def _warm_up(self, tokens: int) -> None:
         side = self.tower.shape.size * self.tower.shape.merge

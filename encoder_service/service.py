@@ -22,6 +22,7 @@ from ekiden.encoder_service.pictures import PictureError, decode_picture, open_p
 from ekiden.encoder_service.plan import DECODING_THREADS, MAX_QUEUED_BYTES, MAX_QUEUED_IMAGES, EncoderPlan
 from ekiden.encoder_service.runner import EncoderRunner
 from ekiden.kv_transfer.transport import TransferError
+from ekiden.models.tensor_files import digest_weights
 from ekiden.protos.internal_pb2 import Encoded, Image, LeaseMessage, WorkerStatus
 from ekiden.protos.internal_pb2_grpc import add_EncoderServicer_to_server
 from ekiden.worker.lender import Lender, Loan, Offer
@@ -41,27 +42,25 @@ class EncoderService(Lender):
     role = "encoder"
     loan_name = "lend embedding"
 
-    def __init__(self, checkpoint: Checkpoint, runner: EncoderRunner, local_only: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, runner: EncoderRunner, weights_digest: str) -> None:
         plan = runner.plan
-        super().__init__(checkpoint, plan, runner.weights_checksum, runner.storage, local_only)
+        super().__init__(checkpoint, plan, weights_digest, runner.numerics, runner.storage)
         self.runner = runner
         PIL.Image.init()  # Or the first request would wait for its readers to be imported.
         self.cache = EmbeddingCache(plan.budget.blocks)
-        resizing = json.dumps([checkpoint.image_settings, plan.max_image_tokens, PIL.__version__], sort_keys=True)
-        self.fingerprint["resizing"] = hashlib.sha256(resizing.encode()).hexdigest()[:16]
+        self.fingerprint |= {"max image tokens": str(plan.max_image_tokens), "Pillow": PIL.__version__}
         self._digest_prefix = json.dumps(self.fingerprint, sort_keys=True).encode()
         self._batcher = Batcher(runner, self.cache)
         self._decoders = ThreadPoolExecutor(DECODING_THREADS[plan.device.type], "ekiden-decode")
         self._preparing = asyncio.Semaphore(plan.max_prepared)
         self._jobs: dict[bytes, _Job] = {}
-        self._counts = Counter(image_cache_hits=0, images_refused=0)
+        self._counts = Counter(image_cache_hits=0, images_refused=0, matmul_fallbacks=len(runner.fallbacks))
 
     @classmethod
     def load(cls, options: WorkerOptions) -> Self:
         assert isinstance(options.plan, EncoderPlan)
-        return cls(
-            options.checkpoint, EncoderRunner(options.checkpoint, options.plan, options.seat), options.local_only
-        )
+        runner = EncoderRunner(options.checkpoint, options.plan, options.seat)
+        return cls(options.checkpoint, runner, digest_weights(options.checkpoint))
 
     @property
     def terms(self) -> Mapping[str, str]:

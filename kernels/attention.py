@@ -3,7 +3,7 @@
 A token's bits are stable because every path does the same arithmetic in the same order: the softmax runs block by
 block over fixed segments of the context, and the segments fold in order. A tile of many tokens folds as it goes; a
 lone token has each segment computed in parallel, and folded afterwards. A masked block changes nothing, as long as
-its values are finite, which zeroing ensures.
+its values are finite, which zeroing and rope.py ensure.
 """
 
 import math

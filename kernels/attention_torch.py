@@ -69,17 +69,27 @@ def attend_torch(queries: torch.Tensor, pages: KVPages, plan: CpuAttentionPlan) 
     for call, own in zip(plan.calls, tiled.split_with_sizes(plan.sizes), strict=True):
         outer, inner = call.batch
         keys, values = (
-            every.index_select(0, call.pages)
-            .float()
-            .view(outer, -1, call.mask.shape[3], width)
-            .expand(-1, inner, -1, -1)
-            for every in listed
+            every.index_select(0, call.pages).float().view(outer, -1, call.mask.shape[3], width) for every in listed
         )
-        result = torch.nn.functional.scaled_dot_product_attention(
-            own.view(outer, inner, -1, width), keys, values, call.mask
-        )
+        result = _attend_causally(own.view(outer, inner, -1, width), keys, values, call.mask)
         results.append(result.reshape(-1, group_width))
     return torch.cat(results).index_select(0, plan.results).view(tokens, -1).to(queries.dtype)
+
+
+def _attend_causally(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor
+) -> torch.Tensor:
+    """A NaN gets through the mask. Earlier tokens must not take it up, as their blocks may serve other requests."""
+
+    def attend(keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        shape = -1, queries.shape[1], -1, -1
+        return torch.nn.functional.scaled_dot_product_attention(queries, keys.expand(shape), values.expand(shape), mask)
+
+    if math.isfinite((result := attend(keys, values)).sum()):
+        return result
+    not_finite = ~(keys.isfinite() & values.isfinite()).all(dim=3)
+    sees_one = (not_finite[:, :, None] & (mask == 0)).any(dim=3, keepdim=True)
+    return torch.where(sees_one, result, attend(keys.nan_to_num(0, 0, 0), values.nan_to_num(0, 0, 0)))
 
 
 def _page_steps(pages: torch.Tensor) -> tuple[int, int, int]:

@@ -4,6 +4,7 @@ The kernel never splits the inner dimension, so a row's bits depend on neither t
 form computes each image alone.
 """
 
+from bisect import bisect_right
 from functools import cache
 from typing import Any, Literal
 
@@ -18,6 +19,14 @@ from ekiden.kernels.packed import Packed, new_rows
 
 Activation = Literal["none", "gelu", "gelu_pytorch_tanh", "silu"]
 Merge = Literal["replace", "add", "multiply"]
+_TILES = (
+    Tile(64, 64, 64, warps=4, stages=6),
+    Tile(128, 128, 64, warps=8, stages=5),
+    Tile(256, 128, 64, warps=8, stages=3),
+)
+# The outputs for each multiprocessor from which the next tile is taken.
+_TILE_SHARES = 64 * 64, 6 * 128 * 128
+FORMS = len(_TILES)
 # oneDNN's own activations, unlike torch's, round alike wherever a value lies.
 _ONE_DNN = {
     "none": ("none", ""),
@@ -35,9 +44,13 @@ def dense(
     activation: Activation = "none",
     out: torch.Tensor | None = None,
     merge: Merge = "replace",
+    form: int | None = None,
 ) -> torch.Tensor:
     out = new_rows(x, len(x), len(weight)) if out is None else out
-    (dense_triton if x.is_cuda else dense_torch)(x, weight, bias, packed, activation, out, merge)
+    if x.is_cuda:
+        dense_triton(x, weight, bias, packed, activation, out, merge, form)
+    else:
+        dense_torch(x, weight, bias, packed, activation, out, merge)
     return out
 
 
@@ -58,7 +71,7 @@ def dense_torch(
 
 
 @cache
-def choose_tile(rows: int, columns: int, item_bytes: int, device: torch.device) -> tuple[Tile, int]:
+def choose_tile(rows: int, columns: int, item_bytes: int, device: torch.device, form: int | None) -> tuple[Tile, int]:
     """Also the count of programs. Tuned on an H100: a larger tile spares the L2 cache, and wastes more of a wave."""
     if device.type != "cuda":
         return Tile(32, 64, 32, warps=4, stages=2), 3
@@ -66,12 +79,7 @@ def choose_tile(rows: int, columns: int, item_bytes: int, device: torch.device) 
     share = rows * columns / gpu.multi_processor_count
     if item_bytes == 4:
         return Tile(32, 64, 32, warps=4, stages=2), 4 * gpu.multi_processor_count
-    if share < 64 * 64:
-        tile = Tile(64, 64, 64, warps=4, stages=6)
-    elif share < 6 * 128 * 128:
-        tile = Tile(128, 128, 64, warps=8, stages=5)
-    else:
-        tile = Tile(256, 128, 64, warps=8, stages=3)
+    tile = _TILES[bisect_right(_TILE_SHARES, share) if form is None else form]
     room = gpu.shared_memory_per_block_optin // item_bytes - tile.rows * tile.columns
     stages = max(1, min(tile.stages, room // ((tile.rows + tile.columns) * tile.depth)))
     return tile._replace(stages=stages), gpu.multi_processor_count
@@ -85,9 +93,10 @@ def dense_triton(
     activation: Activation,
     out: torch.Tensor,
     merge: Merge,
+    form: int | None = None,
 ) -> None:
     rows, (columns, depth) = len(x), weight.shape
-    tile, programs = choose_tile(rows, columns, x.itemsize, x.device)
+    tile, programs = choose_tile(rows, columns, x.itemsize, x.device, form)
     _dense[(min(programs, triton.cdiv(columns, tile.columns) * triton.cdiv(rows, tile.rows)),)](
         TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
         TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth]),

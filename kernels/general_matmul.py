@@ -24,6 +24,7 @@ _BYTES_PER_WEIGHT = {"plain": 2, "fp8": 1, "nvfp4": 0.5}
 _FP8_BLOCK = tl.constexpr(FP8_BLOCK)
 # The greatest mean count of an expert's rows for each height of tile but the last.
 ROW_CLASSES = 16, 64, 512
+HEIGHTS = len(ROW_CLASSES) + 1
 # Hopper's wide instruction takes this many columns. A narrower quantised tile is filled up with zeros.
 _WIDE = 64
 # Rows, columns, depth, warps and stages. Quantised tiles are small, so that one unpacks while another multiplies.
@@ -72,6 +73,8 @@ def general_matmul(
     out = x.new_empty(visits, columns // 2 if gating else columns)
     # Each expert may end on a tile that it does not fill.
     row_tiles = min(visits, (visits + experts * (tile.rows - 1)) // tile.rows)
+    if routes and routes.visits is None:
+        row_tiles = visits
     # Many rows that lie together go by the copy engine, which leaves the threads to unpack.
     described = not routes and height > 0 and depth * x.itemsize % 16 == 0
     filled = form != "plain" and tile.columns < _WIDE
@@ -85,28 +88,14 @@ def general_matmul(
     return out
 
 
-def kernel_is_sound(
-    weight: Matrix, dtype: torch.dtype, gating: bool, routes: Routes | None = None, by_token: bool = True
-) -> bool:
-    """Compiles every tile, and says whether all give the same bits, which are close to the torch form's.
-
-    With `routes`, the first visit must be to the first expert. The input has a row for each token, or each visit.
-    """
-    experts, tokens = (routes.experts, len(routes.ids)) if routes else (1, ROW_CLASSES[0])
-    rows, (columns, depth) = routes.ids.numel() if routes and not by_token else tokens, weight.shape
-    device = (weight.codes if isinstance(weight, Quantized) else weight).device
-    x = torch.randn(rows, depth, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-    first, *others = (general_matmul(x, weight, gating, routes, height) for height in range(len(ROW_CLASSES) + 1))
-    if routes:
-        alone = general_matmul(x[: rows // tokens], weight, gating, Routes(routes.ids[:1], experts))
-        others.append(torch.cat([alone, first[len(alone) :]]))
-    count = min(64, first.shape[1])
-    parts = [weight[start : start + count] for start in ((0, columns // experts // 2) if gating else (0,))]
+def is_accurate(weight: Matrix, x: torch.Tensor, out: torch.Tensor, gating: bool, experts: int = 1) -> bool:
+    """Whether the kernel's row `out` is close to the torch form's for the row `x`, sent to the first expert."""
+    count = min(64, len(out))
+    parts = [weight[start : start + count] for start in ((0, weight.shape[0] // experts // 2) if gating else (0,))]
     values = torch.cat([part.unpack() if isinstance(part, Quantized) else part.float() for part in parts])
-    product = (values * x[0].float()).sum(dim=1)
+    product = (values * x.float()).sum(dim=1)
     expected = gate_torch(product) if gating else product
-    close = (first[0, :count] - expected).norm() <= 0.05 * expected.norm()
-    return bool(close) and all(torch.equal(other, first) for other in others)
+    return bool((out[:count] - expected).norm() <= 0.05 * expected.norm())
 
 
 def _operands(weight: Matrix) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, bool, Form]:

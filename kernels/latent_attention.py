@@ -99,7 +99,6 @@ def _attend_segment(
     weighted, peak, total = empty_state(queries[0].shape[0], SHAPE.tile_width)
     for first in range(start, tl.minimum(start + SEGMENT, length), KEYS):
         present = first + tl.arange(0, KEYS) < length
-        # What lies past the end weighs nothing, and is finite: a block is zeroed, and a list repeats its last key.
         if listed is None:
             page = tl.load(blocks + first // SHAPE.page).to(tl.int64) * SHAPE.block_stride
             slot = first % SHAPE.page + tl.arange(0, KEYS)[:, None]
@@ -107,7 +106,10 @@ def _attend_segment(
             position = tl.load(listed + tl.minimum(first + tl.arange(0, KEYS), length - 1)).to(tl.uint32)
             page = tl.load(blocks + position // SHAPE.page).to(tl.int64)[:, None] * SHAPE.block_stride
             slot = (position % SHAPE.page).to(tl.int32)[:, None]
-        values = tl.load(latents + page + (slot * SHAPE.width + lane), lane < SHAPE.width, other=0.0)
+        wanted = lane < SHAPE.width
+        if listed is None:  # A later token's NaN would survive its weight of 0. A list repeats its last key instead.
+            wanted = wanted & present[:, None]
+        values = tl.load(latents + page + (slot * SHAPE.width + lane), wanted, other=0.0)
         turned = tl.load(rotary + page + (slot * ROTARY + rotary_lane), rotary_lane < ROTARY, other=0.0)
         scores = tl.dot(queries[1], turned.T, tl.dot(queries[0], values.T, input_precision="ieee"), "ieee")
         scores = tl.where(present[None, :], scores, float("-inf"))

@@ -14,14 +14,13 @@ from ekiden.kernels.launch import await_inputs, launch_options
 from ekiden.kernels.paging import TokenPlaces
 from ekiden.kernels.patch_norm import normalize_torch
 
-_EPS = 1e-6
-
 
 class RowForm(NamedTuple):
     start: int  # Of the values that turn.
     interleaved: bool  # Whether a pair is two neighbours, or one value of each half.
     gain: torch.Tensor | None = None  # Of a norm over as many of the first values: a layer norm if there is a bias.
     bias: torch.Tensor | None = None
+    eps: float = 1e-6
 
 
 def turn_queries(x: torch.Tensor, angles: torch.Tensor, form: RowForm) -> torch.Tensor:
@@ -45,7 +44,7 @@ def turn_torch(x: torch.Tensor, angles: torch.Tensor, form: RowForm) -> torch.Te
     wide = x.to(torch.float32, copy=True)
     if form.gain is not None:
         normed, bias = wide[..., : len(form.gain)], None if form.bias is None else form.bias.float()
-        normed[:] = normalize_torch(normed.contiguous(), form.gain.float(), bias, _EPS)
+        normed[:] = normalize_torch(normed.contiguous(), form.gain.float(), bias, form.eps)
     turning, (cos, sin) = wide[..., form.start : form.start + angles.shape[1]], angles[:, None].chunk(2, dim=2)
     low, high = (turning[..., ::2], turning[..., 1::2]) if form.interleaved else turning.chunk(2, dim=2)
     low[:], high[:] = low * cos - high * sin, high * cos + low * sin
@@ -65,7 +64,7 @@ def turn_triton(
     _turn[tokens, heads](
         x, angles, form.gain, form.bias, out, pages[-1] if pages else out, *table,
         places.block_table.stride(0) if places else 0, out.stride(0), out.shape[1], out.shape[2], width,
-        0 if form.gain is None else len(form.gain), _EPS, form.start, angles.shape[1], form.interleaved,
+        0 if form.gain is None else len(form.gain), form.eps, form.start, angles.shape[1], form.interleaved,
         triton.next_power_of_2(width), num_warps=1 if width <= 256 else 4, **launch_options(x.device),
     )  # fmt: skip
     return out

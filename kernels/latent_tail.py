@@ -11,12 +11,23 @@ from ekiden.kernels.launch import await_inputs, await_product, launch_options
 from ekiden.kernels.matmul import FEW_ROWS, Tile, matmul_torch
 from ekiden.kernels.norm import norm_torch
 
+_TILES = Tile(16, 16, 256, warps=4, stages=5), Tile(64, 128, 64, warps=4, stages=3)
+FORMS = len(_TILES)
+
 
 def add_projection(
-    out: torch.Tensor, latent: torch.Tensor, weight: torch.Tensor, gain: torch.Tensor | None, eps: float
+    out: torch.Tensor,
+    latent: torch.Tensor,
+    weight: torch.Tensor,
+    gain: torch.Tensor | None,
+    eps: float,
+    form: int | None = None,
 ) -> None:
     """out += norm(latent) @ weight.T, with no norm if there is no gain. `out` may be some columns of a wider matrix."""
-    (add_projection_triton if out.is_cuda else add_projection_torch)(out, latent, weight, gain, eps)
+    if out.is_cuda:
+        add_projection_triton(out, latent, weight, gain, eps, form)
+    else:
+        add_projection_torch(out, latent, weight, gain, eps)
 
 
 def add_projection_torch(
@@ -26,13 +37,18 @@ def add_projection_torch(
 
 
 def add_projection_triton(
-    out: torch.Tensor, latent: torch.Tensor, weight: torch.Tensor, gain: torch.Tensor | None, eps: float
+    out: torch.Tensor,
+    latent: torch.Tensor,
+    weight: torch.Tensor,
+    gain: torch.Tensor | None,
+    eps: float,
+    form: int | None = None,
 ) -> None:
     rows, (columns, depth) = len(latent), weight.shape
     if out.itemsize == 4 or not out.is_cuda:
         tile = Tile(16, 32, 64, warps=4, stages=1)
     else:
-        tile = Tile(16, 16, 256, warps=4, stages=5) if rows <= FEW_ROWS else Tile(64, 128, 64, warps=4, stages=3)
+        tile = _TILES[rows > FEW_ROWS if form is None else form]
     _add_projection[triton.cdiv(rows, tile.rows), triton.cdiv(columns, tile.columns)](
         out, latent, weight, gain, rows, eps, out.stride(0), columns, depth, *tile[:3],
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(out.device),

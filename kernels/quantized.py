@@ -45,6 +45,12 @@ class Quantized:
         return not self.codes.is_floating_point()
 
     @property
+    def format(self) -> str:
+        if self.is_nvfp4:
+            return "NVFP4"
+        return "FP8" if self.group_scales is None else "block FP8"
+
+    @property
     def shape(self) -> torch.Size:
         if self.group_scales is None or not self.is_nvfp4:
             return self.codes.shape

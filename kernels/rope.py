@@ -59,6 +59,11 @@ def rotate_and_cache_triton(
 
 
 @triton.jit
+def _is_finite(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x) < float("inf")
+
+
+@triton.jit
 def _rotate_and_cache(
     qkv: tl.tensor,
     angles: tl.tensor,
@@ -107,6 +112,12 @@ def _rotate_and_cache(
         scale = tl.rsqrt(tl.sum(low * low + high * high, axis=1, keep_dims=True) / WIDTH + EPS)
         low, high = low * scale * gain_low.to(tl.float32), high * scale * gain_high.to(tl.float32)
 
+    # Attention can hide a later token's NaN key, but not its NaN value: 0 x NaN. So the key stands in for the value.
+    is_key = ~is_query & ~is_value
+    value_low = tl.load(source + KV_HEADS * WIDTH, in_head & is_key, other=0.0).to(tl.float32)
+    value_high = tl.load(source + KV_HEADS * WIDTH + half, in_head & is_key, other=0.0).to(tl.float32)
+    low = tl.where(_is_finite(value_low) & _is_finite(value_high), low, float("nan"))
+    raw_low, raw_high = tl.where(_is_finite(raw_low), raw_low, 0.0), tl.where(_is_finite(raw_high), raw_high, 0.0)
     slot = block * BLOCK_STRIDE + position % PAGE * WIDTH
     key_at = keys + slot + (head - HEADS) * PAGE * WIDTH
     value_at = values + slot + (head - HEADS - KV_HEADS) * PAGE * WIDTH

@@ -87,9 +87,9 @@ def choose_experts_triton(logits: torch.Tensor, top_k: int, normalize: bool) -> 
     return ids, weights
 
 
-def list_visits(ids: torch.Tensor, experts: int) -> Routes:
+def list_visits(ids: torch.Tensor, experts: int, always: bool = False) -> Routes:
     tokens, top_k = ids.shape
-    if tokens == 1 or 8 * tokens * top_k <= experts:
+    if not always and (tokens == 1 or 8 * tokens * top_k <= experts):
         return Routes(ids, experts)
     routes = Routes(ids, experts, ids.new_empty(experts, tokens), ids.new_empty(experts))
     _list_visits[(experts,)](ids, routes.visits, routes.counts, tokens, top_k, 512, **launch_options(ids.device))

@@ -37,24 +37,28 @@ def mix(keys: NDArray[np.uint64], counters: NDArray[np.uint64]) -> NDArray[np.ui
     return z
 
 
-def sample(logits: torch.Tensor, draws: Draws) -> torch.Tensor:
-    return sample_triton(logits, draws) if logits.is_cuda else sample_torch(logits, draws)
+def sample(logits: torch.Tensor, draws: Draws, raw: torch.Tensor | None = None) -> torch.Tensor:
+    """Return [2, rows]: each row's token, and 1 if the model's logits were not all finite, which voids the token.
+
+    `raw` are the model's logits, if `logits` have had tokens hidden.
+    """
+    return (sample_triton if logits.is_cuda else sample_torch)(logits, draws, raw)
 
 
-def sample_torch(logits: torch.Tensor, draws: Draws) -> torch.Tensor:
+def sample_torch(logits: torch.Tensor, draws: Draws, raw: torch.Tensor | None = None) -> torch.Tensor:
     ids = np.arange(logits.shape[1], dtype=np.uint64)
     keys = draws.keys.numpy().view(np.uint64)
-    chosen = []
+    chosen, void = [], [not np.isfinite(row.float().numpy()).all() for row in (logits if raw is None else raw)]
     for row, (temperature, top_k, top_p, min_p) in enumerate(draws.settings.tolist()):
         scores = logits[row].float().numpy()
-        if temperature > 0:
+        if temperature > 0 and not void[row]:
             scores = (scores - scores.max()) / temperature
             scores[scores < _least_kept(scores, int(top_k), top_p, min_p)] = -np.inf
             bits = (mix(keys[row : row + 1], ids) >> np.uint64(32)).astype(np.uint32)
             uniform = np.minimum((bits.astype(np.float32) + 0.5) * 2.0**-32, _BELOW_ONE)
             scores -= np.log(-torch.from_numpy(-uniform).log1p_().numpy())  # NumPy's log1p has no AVX2 form.
         chosen.append(scores.argmax())
-    return torch.tensor(chosen, dtype=torch.int32)
+    return torch.tensor([chosen, void], dtype=torch.int32)
 
 
 def _least_kept(scores: NDArray[np.float32], top_k: int, top_p: float, min_p: float) -> float:
@@ -65,16 +69,16 @@ def _least_kept(scores: NDArray[np.float32], top_k: int, top_p: float, min_p: fl
     return max(least, math.log(min_p)) if min_p > 0 else least
 
 
-def sample_triton(logits: torch.Tensor, draws: Draws) -> torch.Tensor:
+def sample_triton(logits: torch.Tensor, draws: Draws, raw: torch.Tensor | None = None) -> torch.Tensor:
     rows, vocab = logits.shape
     tiles = triton.cdiv(vocab, _TILE)
     least = logits.new_empty(rows, dtype=torch.float32)
     scores = logits.new_empty(rows, tiles, dtype=torch.float32)
     ids = logits.new_empty(rows, tiles, dtype=torch.int32)
-    chosen = logits.new_empty(rows, dtype=torch.int32)
+    chosen = logits.new_empty(2, rows, dtype=torch.int32)
     _find_least[(rows,)](logits, draws.settings, least, vocab, 2 * _TILE, num_warps=16)
     _race[rows, tiles](
-        logits, *draws, least, scores, ids, vocab, _TILE, _STEP, _FIRST, _SECOND, _BELOW_ONE, num_warps=8
+        logits, raw, *draws, least, scores, ids, vocab, _TILE, _STEP, _FIRST, _SECOND, _BELOW_ONE, num_warps=8
     )
     _pick[(rows,)](scores, ids, chosen, vocab, tiles, triton.next_power_of_2(tiles), num_warps=1)
     return chosen
@@ -138,6 +142,7 @@ def _find_least(
 @triton.jit
 def _race(
     logits: tl.tensor,
+    raw: tl.tensor,
     keys: tl.tensor,
     settings: tl.tensor,
     least: tl.tensor,
@@ -153,6 +158,8 @@ def _race(
     row = tl.program_id(0).to(tl.int64)
     ids = tl.program_id(1) * TILE + tl.arange(0, TILE)
     scores = load_logits(logits + row * VOCAB, ids, VOCAB)
+    checked = scores if raw is None else load_logits(raw + row * VOCAB, ids, VOCAB)
+    finite = tl.min(((tl.abs(checked) < float("inf")) | (ids >= VOCAB)).to(tl.int32))
     temperature = tl.load(settings + row * 4)
     if temperature > 0:
         z = tl.load(keys + row).to(tl.uint64, bitcast=True) + (ids + 1).to(tl.uint64) * STEP
@@ -162,10 +169,10 @@ def _race(
         # An unlikely token wins only with a tiny u, where 1 - u has no precision left and the series has.
         wait = tl.where(u < 2.0**-6, u * (1 + u * (0.5 + u * (1 / 3 + u * 0.25))), -tl.log(1 - u))
         scores = tl.where(scores >= tl.load(least + row), scores - temperature * tl.log(wait), float("-inf"))
-    best, index = tl.max(scores, axis=0, return_indices=True)
+    best, index = tl.max(tl.where(finite > 0, scores, 0.0), axis=0, return_indices=True)
     at = row * tl.num_programs(1) + tl.program_id(1)
     tl.store(best_scores + at, best)
-    tl.store(best_ids + at, tl.program_id(1) * TILE + index)
+    tl.store(best_ids + at, tl.where(finite > 0, tl.program_id(1) * TILE + index, -1))
 
 
 @triton.jit
@@ -174,5 +181,8 @@ def _pick(
 ) -> None:
     first, tiles = tl.program_id(0) * TILES, tl.arange(0, PADDED)
     winner = tl.argmax(tl.load(scores + first + tiles, tiles < TILES, other=float("-inf")), axis=0)
-    # The bounds matter only for a row of NaN, whose id must still be one that the next step can look up.
-    tl.store(out + tl.program_id(0), tl.minimum(tl.load(ids + first + tl.minimum(winner, TILES - 1)), VOCAB - 1))
+    void = tl.min(tl.load(ids + first + tiles, tiles < TILES, other=0)) < 0
+    # A void token must still be one that the next step can look up.
+    token = tl.minimum(tl.load(ids + first + tl.minimum(winner, TILES - 1)), VOCAB - 1)
+    tl.store(out + tl.program_id(0), tl.maximum(token, 0))
+    tl.store(out + tl.num_programs(0) + tl.program_id(0), void.to(tl.int32))

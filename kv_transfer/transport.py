@@ -83,9 +83,7 @@ class Transport:
     Each rank has its own, which reads from the peer's rank of the same number, or from its only one.
     """
 
-    def __init__(
-        self, name: str, storage: CacheStorage, local_only: bool = True, rank: int = 0, relay: Relay | None = None
-    ) -> None:
+    def __init__(self, name: str, storage: CacheStorage, rank: int = 0, relay: Relay | None = None) -> None:
         self._rank, pool = rank, storage.memory
         self._relay: Relay = relay or (lambda order, **arguments: [])
         opened = self._relay("open", name=name)

@@ -21,11 +21,11 @@ from ekiden.worker.worker import Work
 class PrefillService(EngineWorker, Lender):
     role = loan_name = "prefill"
 
-    def __init__(self, checkpoint: Checkpoint, engine: Engine, local_only: bool) -> None:
-        super().__init__(checkpoint, engine, local_only)
+    def __init__(self, checkpoint: Checkpoint, engine: Engine, weights_digest: str) -> None:
+        super().__init__(checkpoint, engine, weights_digest)
         self.embeddings = None
         if storage := engine.runner.embeddings:
-            transport = Transport(f"{self.id}-embeddings", storage, local_only, relay=self.relay("embeddings"))
+            transport = Transport(f"{self.id}-embeddings", storage, relay=self.relay("embeddings"))
             self.embeddings = Embeddings(
                 engine, self.loop, transport, self.embedding_terms(storage.layout), self.announce
             )

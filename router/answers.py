@@ -5,14 +5,15 @@ from dataclasses import replace
 
 from ekiden.core.constraints import Structure
 from ekiden.core.detokenizer import Detokenizer
+from ekiden.core.errors import InvalidRequestError
 from ekiden.core.request import ModelLimits, plan_choices
 from ekiden.core.sampling import Sampling, SamplingParams
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.router.chat.conversation import Conversation
-from ekiden.router.chat.dialect import Dialect
+from ekiden.router.chat.dialect import END_THINK, Dialect
 from ekiden.router.chat.grammar import AnswerGrammar, needs_grammar
-from ekiden.router.chat.splitter import Expectation, Splitter
-from ekiden.router.generation import Echo, Reader
+from ekiden.router.chat.splitter import Expectation, Splitter, Stage
+from ekiden.router.generation import Echo, Reader, ReasoningBudget
 from ekiden.router.grammar_check import GrammarCheck
 from ekiden.router.prompts import Prompt
 from ekiden.router.request import Request
@@ -34,13 +35,20 @@ class Answers:
         self._tokenizer, self._dialect, self._grammars = tokenizer, dialect, grammars
 
     async def plan(
-        self, request: Request, prompt: Prompt, ids: list[int], params: SamplingParams, limits: ModelLimits
+        self,
+        request: Request,
+        prompt: Prompt,
+        ids: list[int],
+        params: SamplingParams,
+        limits: ModelLimits,
+        cache_salt: str,
     ) -> list[tuple[Sampling, Reader]]:
         field, expected, echo = "prompt", None, None
         if isinstance(prompt, Conversation):
-            own = Expectation.of(prompt, self._dialect, self._tokenizer.decode(ids[-_PROMPT_END:]))
+            prompt_end, structured = self._tokenizer.decode(ids[-_PROMPT_END:]), params.structured_outputs is not None
+            own = Expectation.of(prompt, self._dialect, prompt_end, structured)
             field, expected = "messages", None if own.is_plain else own
-        grammar = await self._compile(params.structured_outputs, expected, limits.vocab_size)
+        grammar = await self._compile(params.structured_outputs, expected, limits.vocab_size, cache_salt)
         if not (grammar or isinstance(prompt, Conversation)):
             limits = replace(limits, eos_token_ids=self._tokenizer.completion_eos_token_ids)
         samplings = plan_choices(ids, params, limits, field, grammar)
@@ -52,10 +60,23 @@ class Answers:
         shown = self._dialect.markup_ids if expected else frozenset[int]()
         is_new = starts_text(request, prompt)
         texts = (Detokenizer(self._tokenizer, params, shown, is_new) for _ in samplings)
-        readers = (Reader(text, Splitter(expected) if expected else None, echo, request.only_echo) for text in texts)
+        budget = self._budget(request.reasoning_budget, expected, samplings[0])
+        readers = (
+            Reader(text, Splitter(expected) if expected else None, echo, request.only_echo, budget) for text in texts
+        )
         return list(zip(samplings, readers, strict=True))
 
-    async def _compile(self, structure: Structure | None, expected: Expectation | None, vocab_size: int) -> str:
+    def _budget(self, tokens: int | None, expected: Expectation | None, sampling: Sampling) -> ReasoningBudget | None:
+        """The budget, if the answer could outrun it."""
+        if tokens is None or tokens >= sampling.max_tokens or not expected or expected.stage is Stage.CONTENT:
+            return None
+        if sampling.logprobs is not None:
+            raise InvalidRequestError("reasoning_budget", "cannot go with logprobs, which the closing tokens lack")
+        return ReasoningBudget(tokens, self._tokenizer.encode_markup(f"\n{END_THINK}"))
+
+    async def _compile(
+        self, structure: Structure | None, expected: Expectation | None, vocab_size: int, cache_salt: str
+    ) -> str:
         """The answer's grammar, if it has one."""
         sources = {"start": structure.to_lark()} if structure else {}
         if expected and (structure or needs_grammar(expected)):
@@ -64,4 +85,4 @@ class Answers:
             content = {"content": sources["start"]} if structure else {}
             sources = {"start": await asyncio.to_thread(writer.write, expected, bool(structure)), **content}
         field = "structured_outputs" if structure else "tools"
-        return await self._grammars.compile(vocab_size, sources, field) if sources else ""
+        return await self._grammars.compile(vocab_size, sources, field, cache_salt) if sources else ""

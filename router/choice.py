@@ -6,13 +6,20 @@ Recovery is resubmission: the prompt and the tokens so far go to any worker, and
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
 from ekiden.cache.blocks import short_key
 from ekiden.cache.layout import PAGE_TOKENS
-from ekiden.core.errors import EkidenError, FatalRequestError, GrammarFailedError, InvalidRequestError, UnavailableError
+from ekiden.core.errors import (
+    EkidenError,
+    FatalRequestError,
+    GrammarFailedError,
+    InvalidRequestError,
+    NonFiniteError,
+    UnavailableError,
+)
 from ekiden.core.sampling import Sampling, TokenLogprobs
 from ekiden.core.tracing import about
 from ekiden.protos import internal_pb2
@@ -59,8 +66,9 @@ class Choice:
         self.end: str | EkidenError | None = None
         self._submission, self._sampling, self._on_news = submission, sampling, on_news
         self._route: Route | None = None
-        self._fingerprint: Mapping[str, str] = {}
+        self._numerics: set[str] = set()  # Of the workers on its route.
         self._fills_context = len(submission.prompt) + sampling.max_tokens >= submission.fleet.max_model_len
+        self._failure: EkidenError | None = None  # Also if it came after the end, which `force` may undo.
         self._id = 0
         self._failed_handoffs = 0  # In a row.
         self._deaths = 0
@@ -86,20 +94,39 @@ class Choice:
         if self._route:
             self._route[0].cancel(self._id)
 
+    def force(self, position: int, tokens: list[int]) -> None:
+        """Put these tokens in place of all from `position` on, and go on after them."""
+        self.cancel()
+        self._end_trial()
+        self.tokens[position:] = tokens[: self._sampling.max_tokens - position]
+        if self._failure:
+            raise self._failure
+        self._route, self.end = None, "length" if len(self.tokens) == self._sampling.max_tokens else None
+        if not self.end:
+            self._retry = asyncio.create_task(self._recover(None, "", alone=False))
+
     def fail(self, error: EkidenError) -> None:
+        self._failure = error
         if not self.end:
             self.cancel()
             self._finish(error)
 
     def on_start(self, start: internal_pb2.Outputs.Start) -> None:
+        assert self._route
+        decode, provenance = self._route[0], self._submission.visit.provenance
+        if provenance.weights not in (None, decode.weights):  # Another choice has begun under other weights.
+            decode.cancel(self._id)
+            self.on_end("handed_over")
+            return
+        provenance.weights = decode.weights
+        for numerics in self._numerics:
+            provenance.record(numerics)
         if not self.tokens:
             self.cached_tokens, self.prompt_logprobs = start.cached_tokens, map(read_logprobs, start.prompt_logprobs)
             known = self._encode_seconds, start.prefill_seconds, start.transfer_seconds
             queue = max(0.0, time.monotonic() - self._submission.visit.arrival - sum(known))
             self._submission.metrics.observe_ttft(parts := TtftParts(*known, queue))
             self._submission.visit.span.note("first token", choice=self._sampling.choice, **parts._asdict())
-        assert self._route
-        self._submission.visit.provenance.record(self._route[0].numerics)
         self._failed_handoffs = 0
 
     def on_token(self, token: int, logprobs: TokenLogprobs | None) -> None:
@@ -122,6 +149,8 @@ class Choice:
             self._finish(reason)
         elif reason == "grammar_failed":
             self._finish(GrammarFailedError())
+        elif reason == "non_finite":
+            self._finish(NonFiniteError())
         elif reason == "grammar_unusable":
             self._finish(UnavailableError(f"{decode.id} cannot use grammars; its log says why"))
         else:
@@ -176,11 +205,19 @@ class Choice:
             if self._fills_context and len(self.tokens) < room < self._sampling.max_tokens:  # A new worker has less.
                 self._sampling = self._sampling._replace(max_tokens=room)
                 demand = self._demand()
-            demand = demand._replace(avoid=avoid, keys=() if suspect else demand.keys)
+            demand = demand._replace(
+                avoid=avoid, keys=() if suspect else demand.keys, weights=own.visit.provenance.weights
+            )
             if route := own.fleet.placement.place(demand, time.monotonic(), needs_prefill):
                 local = not own.images and (suspect or self._failed_handoffs >= HANDOFF_ATTEMPTS)
                 return route[0], None if local else route[1]
-            await wait.pause("prefill" if needs_prefill and own.fleet.ready else "decode")
+            await wait.pause(self._describe_missing(needs_prefill))
+
+    def _describe_missing(self, needs_prefill: bool) -> str:
+        fleet, weights = self._submission.fleet, self._submission.visit.provenance.weights
+        if fleet.ready and weights and all(decode.weights != weights for decode in fleet.decodes.values()):
+            return f"decode worker with the weights that began this answer ({weights})"
+        return "prefill worker" if needs_prefill and fleet.ready else "decode worker"
 
     def _demand(self, choices: int = 1) -> Demand:
         own, tokens = self._submission, self._submission.prompt + self.tokens
@@ -193,9 +230,10 @@ class Choice:
 
     def _submit(self, route: Route, sibling: int = 0, ticket: str = "") -> None:
         own, (decode, prefill) = self._submission, route
-        if self.tokens and decode.status.fingerprint != self._fingerprint:
+        numerics = {decode.numerics, *(own.images.numerics if own.images else ())}
+        if self.tokens and numerics != self._numerics:
             own.metrics.foreign_resumptions.inc()
-        self._fingerprint, sampling = decode.status.fingerprint, self._sampling._asdict()
+        self._numerics, sampling = numerics, self._sampling._asdict()
         sampling["logit_bias"] = dict(self._sampling.logit_bias)
         if self.tokens:
             sampling["prompt_logprobs"] = None

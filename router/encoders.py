@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import grpc
 
@@ -49,9 +50,12 @@ class Encoders:
         self, file: ImageFile, siblings: Collection[ImageFile], visit: Visit, again: bool
     ) -> tuple[Encoded, EncoderLink]:
         async def find() -> list[EncoderLink]:
-            wait = Wait(visit.patience, self.usable)
-            while not (links := [link for link in self.usable() if link.takes()]):
-                await wait.pause("encoder")
+            wait = Wait(visit.patience, usable := partial(self.usable, visit.provenance))
+            while not (links := [link for link in usable() if link.takes()]):
+                await wait.pause(
+                    "encoder with fitting weights and settings" if self._fleet.encoders else "encoder worker"
+                )
+            visit.provenance.image_settings = links[0].image_settings
             return [self._choose(links, file.key)]
 
         while not self._fleet.has_seen_an_encoder:

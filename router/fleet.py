@@ -4,17 +4,19 @@ import asyncio
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 import grpc
 
 from ekiden.core.membership import ROLES, Membership, RedisMembership, Role, follow
-from ekiden.core.rpc import PROTOCOL_VERSION
+from ekiden.core.rpc import PROTOCOL_VERSION, differences
 from ekiden.protos.internal_pb2 import Empty, WorkerNews, WorkerStatus
 from ekiden.protos.internal_pb2_grpc import WorkerStub
 from ekiden.router.links import DecodeLink, EncoderLink, WorkerLink
 from ekiden.router.placement import Placement
+from ekiden.router.provenance import Provenance
 from ekiden.router.roster import Roster
 from ekiden.router.sharing import SharedPlacements
 from ekiden.router.waiting import WORKER_WAIT_SECONDS
@@ -37,7 +39,6 @@ class Fleet:
         self.changed = asyncio.Event()
         self.vocab_size = self.max_model_len = 0  # Of the usable workers, or of the last ones. 0 until it has started.
         self.ready = False
-        self.numerics: dict[str, list[str]] = {}  # What shapes the bits of each role's workers, or of its last ones.
         self.last_ready = 0.0
         self._rosters: dict[str, Roster[Any]] = {
             "prefill": self.placement.prefills, "decode": self.placement.decodes, "encoder": encoders
@@ -52,10 +53,21 @@ class Fleet:
     def workers(self) -> list[WorkerLink]:
         return [*self.prefills.values(), *self.decodes.values(), *self.encoders.values()]
 
-    def usable_encoders(self) -> list[EncoderLink]:
-        """Those that a prefill worker has paired with. While none has paired with any, requests wait for one."""
+    def usable_encoders(self, provenance: Provenance) -> list[EncoderLink]:
+        """The encoders that can serve a request. All have one set of weights and settings, so any gives one answer."""
         paired = set[str]().union(*(prefill.peers for prefill in self.prefills.values()))
-        return [link for id_, link in self.encoders.items() if id_ in paired or not paired]
+        served = Counter(decode.weights for decode in self.decodes.values() if not decode.status.draining)
+        # While a whole role is away its part of this cannot be judged, and requests wait for it later.
+        fitting = [
+            link
+            for link in self.encoders.values()
+            if (link.id in paired or not self.prefills)
+            and (link.weights == provenance.weights if provenance.weights else link.weights in served or not served)
+            and provenance.image_settings in (None, link.image_settings)
+        ]
+        # Every router prefers the same ones: with the weights of most decode workers, and the least tokens an image.
+        fitting.sort(key=lambda link: (link.status.draining, -served[link.weights], link.weights, link.image_settings))
+        return [x for x in fitting if (x.weights, x.image_settings) == (fitting[0].weights, fitting[0].image_settings)]
 
     async def run(self, membership: Membership) -> None:
         def hear(worker: str, blocks: int) -> None:
@@ -104,8 +116,8 @@ class Fleet:
         if isinstance(link, DecodeLink):
             streams.append(asyncio.create_task(link.run()))
         alike = (other for other in self.workers if isinstance(other, EncoderLink) == isinstance(link, EncoderLink))
-        if (other := next(alike, None)) and other.status.fingerprint != link.status.fingerprint:
-            log.warning("%s differs from %s in its weights or numerics, and gives other answers", link.id, other.id)
+        if (other := next(alike, None)) and (unlike := differences(other.status.fingerprint, link.status.fingerprint)):
+            log.warning("%s gives other answers than %s: %s", link.id, other.id, unlike)
         roster = self._rosters[link.status.role]
         roster.add(link.id, link)
         self.has_seen_an_encoder |= isinstance(link, EncoderLink)
@@ -140,9 +152,6 @@ class Fleet:
             and len(self.encoders) >= encoders
         ):
             self._expected = {}
-        for role in "decode", "encoder":
-            if members := self._rosters[role].members.values():
-                self.numerics[role] = sorted({link.numerics for link in members})
         if self.ready:
             self.last_ready = time.monotonic()
         self.ready = not self._expected and any(not decode.status.draining for decode in self.decodes.values())

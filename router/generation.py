@@ -13,6 +13,8 @@ from ekiden.router.chat.splitter import Splitter
 from ekiden.router.choice import Choice, Submission
 from ekiden.router.provenance import Provenance
 
+_LONGEST_CHARACTER = 4  # In bytes.
+
 
 class Echo(NamedTuple):
     """A prompt, to be given back."""
@@ -53,6 +55,11 @@ class Usage(NamedTuple):
     reasoning_tokens: int
 
 
+class ReasoningBudget(NamedTuple):
+    tokens: int
+    closing: list[int]  # The tokens that end the reasoning once it has that many.
+
+
 @dataclass(slots=True)
 class Reader:
     """Turns one choice's tokens into pieces."""
@@ -61,6 +68,7 @@ class Reader:
     splitter: Splitter | None = None
     echo: Echo | None = None
     only_echo: bool = False  # The one token that a worker must draw is not wanted.
+    budget: ReasoningBudget | None = None
     index: int = 0
     taken: int = 0
     reasoning_tokens: int = 0
@@ -71,6 +79,9 @@ class Reader:
             return Delta(self.index, finish_reason="length", echo=echo)
         start, text, delta = self.taken, self.text, Delta(self.index, echo=echo)
         while self.taken < len(choice.tokens) and not text.stopped:
+            if self.budget and self._has_spent(self.budget):
+                choice.force(self.taken, self.budget.closing)
+                self.budget = None
             piece = text.add(choice.tokens[self.taken])
             self.taken += 1
             if self.splitter:
@@ -82,6 +93,12 @@ class Reader:
         if text.stopped or choice.end:
             self._finish(delta, text.finish_reason(choice.end))
         return delta
+
+    def _has_spent(self, budget: ReasoningBudget) -> bool:
+        """A grammar lets no character be cut, so that may take up to three tokens more."""
+        over = self.reasoning_tokens - budget.tokens
+        is_reasoning = self.splitter is not None and self.splitter.is_reasoning
+        return is_reasoning and over >= (_LONGEST_CHARACTER - 1 if self.text.is_inside_character else 0)
 
     def _finish(self, delta: Delta, reason: FinishReason) -> None:
         delta.finish_reason, delta.stop_string = reason, self.text.stopped

@@ -65,10 +65,10 @@ class GrammarCheck:
         """Those of these tokens that a grammar cannot give as text."""
         return (await self._ask({"vocab_size": vocab_size, "ids": ids}, "model"))["ids"]
 
-    async def compile(self, vocab_size: int, sources: Mapping[str, str], field: str) -> str:
-        """The grammar as workers take it."""
+    async def compile(self, vocab_size: int, sources: Mapping[str, str], field: str, cache_salt: str = "") -> str:
+        """The grammar as workers take it. It names the salt, so no cache tells one tenant of another's grammars."""
         check_size(sum(map(len, sources.values())), field)
-        return (await self._ask({"vocab_size": vocab_size, "sources": sources}, field))["grammar"]
+        return (await self._ask({"vocab_size": vocab_size, "sources": sources, "salt": cache_salt}, field))["grammar"]
 
     async def close(self) -> None:
         for task in self._waiting:
@@ -128,7 +128,7 @@ class GrammarCheck:
 def _answer(question: dict[str, Any], grammars: Grammars) -> dict[str, Any]:
     if "ids" in question:
         return {"ids": list(filter(grammars.tokenizer.is_special_token, question["ids"]))}
-    grammars.matcher(grammar := bundle(**question["sources"]))
+    grammars.matcher(grammar := bundle(**question["sources"], cache_salt=question["salt"]))
     return {"grammar": grammar}
 
 

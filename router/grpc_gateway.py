@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha import reflection
 from ekiden.core.errors import (
     DeadlineError,
     EkidenError,
-    FatalRequestError,
+    InternalError,
     InvalidRequestError,
     OverloadedError,
     UnavailableError,
@@ -36,7 +36,7 @@ _CODES = {
     OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     UnavailableError: grpc.StatusCode.UNAVAILABLE,
     DeadlineError: grpc.StatusCode.DEADLINE_EXCEEDED,
-    FatalRequestError: grpc.StatusCode.INTERNAL,
+    InternalError: grpc.StatusCode.INTERNAL,
 }
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 

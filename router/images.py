@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from ekiden.cache.layout import PAGE_TOKENS, round_up
-from ekiden.core.errors import InvalidRequestError, OverloadedError, UnavailableError
+from ekiden.core.errors import InvalidRequestError, OverloadedError
 from ekiden.core.images import PromptImage
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.protos.internal_pb2 import Encoded
@@ -23,11 +23,14 @@ _Result = TypeVar("_Result")
 class PromptImages:
     def __init__(self, files: Sequence[ImageFile], encoders: Encoders, visit: Visit) -> None:
         self.placed: tuple[PromptImage, ...] = ()
+        self.numerics: set[str] = set()  # Of the encoders that have them.
         self._files, self._encoders, self._visit = files, encoders, visit
 
     @property
     def encoders_are_up(self) -> bool:
-        return {image.encoder for image in self.placed} <= {link.id for link in self._encoders.usable()}
+        return {image.encoder for image in self.placed} <= {
+            link.id for link in self._encoders.usable(self._visit.provenance)
+        }
 
     async def place(self, prompt: list[int], tokenizer: Tokenizer, check_length: Callable[[int], None]) -> list[int]:
         """Have the images encoded, and return the prompt with their tokens in place of the one that marks each."""
@@ -53,7 +56,7 @@ class PromptImages:
                     starts.append(len(expanded))
                 expanded += [token] * (encoded.rows * encoded.columns if token == marker else 1)
             placed.append(PromptImage(encoded.digest, tuple(starts), encoded.rows, encoded.columns, link.id))
-        self.placed = tuple(placed)
+        self.placed, self.numerics = tuple(placed), {link.numerics for _, link in replies}
 
         sizes: Counter[str] = Counter()
         for image in {image.digest: image for image in placed}.values():
@@ -72,12 +75,12 @@ class PromptImages:
             replies = await gather(map(self._encode_patiently, self._files))
             if not self._may_have_lost_one(started):
                 break
-        for image, (encoded, _) in zip(self.placed, replies, strict=True):
-            if encoded.digest != image.digest:
-                raise UnavailableError("an image's encoder is gone, and the others have other weights or settings")
+        # Encoders with other numerics give other digests, and the same settings give the same places.
         self.placed = tuple(
-            image._replace(encoder=link.id) for image, (_, link) in zip(self.placed, replies, strict=True)
+            image._replace(digest=encoded.digest, encoder=link.id)
+            for image, (encoded, link) in zip(self.placed, replies, strict=True)
         )
+        self.numerics = {link.numerics for _, link in replies}
 
     def _may_have_lost_one(self, started: float) -> bool:
         """While the last waited for room, an older prompt may have taken that of the first."""

@@ -29,6 +29,7 @@ class WorkerLink:
         self.stub = WorkerStub(channel)
         self.id, self.died = status.id, False
         self.numerics = repr(sorted(item for item in status.fingerprint.items() if item[0] not in _LEAVE_BITS_ALONE))
+        self.weights = status.fingerprint["weights"]
         self.update(status)
 
     def update(self, status: WorkerStatus) -> None:
@@ -47,6 +48,7 @@ class EncoderLink(WorkerLink):
     def __init__(self, channel: grpc.aio.Channel, status: WorkerStatus) -> None:
         super().__init__(channel, status)
         self.encoder = EncoderStub(channel)
+        self.image_settings = int(status.fingerprint["max image tokens"]), status.fingerprint["image processor"]
         self.load = 0  # This router's images that are being encoded there.
 
 

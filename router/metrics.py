@@ -9,6 +9,7 @@ from ekiden.core.errors import (
     EkidenError,
     FatalRequestError,
     InvalidRequestError,
+    NonFiniteError,
     OverloadedError,
     UnavailableError,
 )
@@ -20,6 +21,7 @@ _CAUSES = {
     UnavailableError: "unavailable",
     DeadlineError: "deadline",
     FatalRequestError: "fatal",
+    NonFiniteError: "non_finite",
 }
 _TTFT_BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180
 _GAP_BUCKETS = 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10
@@ -47,7 +49,8 @@ class Metrics:
         self.cached_tokens = counter("cached_tokens", "Those of them that a prefix cache had.")
         self.generated_tokens = counter("generated_tokens", "Tokens of ended requests.")
         self.resubmissions = counter("resubmissions", "Sequences submitted again.", "reason")
-        self.foreign_resumptions = counter("foreign_resumptions", "Sequences resumed on a worker with other bits.")
+        self.foreign_resumptions = counter("foreign_resumptions", "Sequences resumed under other numerics.")
+        self.template_fallbacks = counter("template_fallbacks", "Conversations that became two roles' plain text.")
         self.sequences = Gauge("ekiden_sequences", "Choices of the requests under way.", registry=registry)
         self.queued = Gauge("ekiden_queued", "Those of them that wait for a first token.", registry=registry)
         self.trials = counter("trials", "Times that a request ran alone, after two deaths.")

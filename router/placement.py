@@ -15,6 +15,7 @@ PREFILL_PAST_COST = 128
 
 
 class Candidate(Protocol):
+    weights: str
     peers: Set[str]  # The workers that it has paired with, to borrow their blocks.
 
     def takes(self, length: int) -> bool: ...
@@ -31,6 +32,7 @@ class Demand(NamedTuple):
     choices: int = 1
     encoders: Set[str] = frozenset()  # That have its images.
     avoid: object = None  # A prefill worker to take only if there is no other.
+    weights: str | None = None  # That have made its answer so far.
 
 
 class Placement(Generic[Decode, Prefill]):
@@ -40,7 +42,7 @@ class Placement(Generic[Decode, Prefill]):
 
     def place(self, demand: Demand, now: float, needs_prefill: bool = False) -> tuple[Decode, Prefill | None] | None:
         for id_, decode, cached in self.decodes.rank(demand.keys, DECODE_MISS_COST):
-            if not decode.takes(demand.longest):
+            if not decode.takes(demand.longest) or (demand.weights and demand.weights != decode.weights):
                 continue
             chosen = self._choose_prefill(demand, decode)
             if chosen or not needs_prefill:

@@ -13,6 +13,7 @@ from ekiden.router.chat.dialect import Dialect
 from ekiden.router.encoders import Encoders, ImageFile
 from ekiden.router.image_files import ImageFiles, ImageSource
 from ekiden.router.images import PromptImages, gather
+from ekiden.router.metrics import Metrics
 from ekiden.router.visit import Visit
 
 MAX_HELD_IMAGE_BYTES = 2**30
@@ -21,11 +22,16 @@ Prompt = str | list[int] | Conversation
 
 class Prompts:
     def __init__(
-        self, tokenizer: Tokenizer, encoders: Encoders, image_hosts: Collection[str], chat_date: date | None
+        self,
+        tokenizer: Tokenizer,
+        encoders: Encoders,
+        image_hosts: Collection[str],
+        chat_date: date | None,
+        metrics: Metrics,
     ) -> None:
         self._chat_date = chat_date
         self._tokenizer, self._encoders, self._files = tokenizer, encoders, ImageFiles(image_hosts)
-        self.dialect = Dialect(tokenizer)
+        self.dialect = Dialect(tokenizer, metrics.template_fallbacks.inc)
         self._held: dict[object, int] = {}  # The bytes of each open prompt's files.
 
     @asynccontextmanager

@@ -4,12 +4,12 @@ import hashlib
 
 
 class Provenance:
-    """The first worker that a request uses pins it, and every later one must have the same weights."""
+    """A request's first token pins its weights, and its first image the encoders' settings."""
 
     def __init__(self, router_digest: str) -> None:
         """`router_digest` covers what the router adds: the tokenizer, the template and the sampling defaults."""
         self.weights: str | None = None
-        self.image_settings: str | None = None
+        self.image_settings: tuple[int, str] | None = None
         self.system_fingerprint = ""
         self._facts: set[str] = set()
         self.record(router_digest)

@@ -20,6 +20,7 @@ class Request:
     echo: bool = False
     prompt_logprobs: int | None = None
     add_special_tokens: bool = True
+    reasoning_budget: int | None = None  # Tokens after which the reasoning is closed.
 
     @property
     def only_echo(self) -> bool:

@@ -59,11 +59,16 @@ class Router:
         self.admission, self._trials = Admission(options.max_queue, self.metrics), Trials(self.metrics)
         self.max_body_bytes = _BODY_BYTES_WITH_IMAGES if checkpoint.has_vision else _BODY_BYTES
         self.grammars = GrammarCheck(str(checkpoint.folder.absolute()))
-        self._prompts = Prompts(self.tokenizer, Encoders(fleet, self.metrics), options.image_hosts, options.chat_date)
+        self._prompts = Prompts(
+            self.tokenizer, Encoders(fleet, self.metrics), options.image_hosts, options.chat_date, self.metrics
+        )
         self._answers = Answers(self.tokenizer, self._prompts.dialect, self.grammars)
         self._defaults, self.api_keys = checkpoint.sampling_defaults, ApiKeys(options.api_keys)
-        own = self.tokenizer
-        inputs = own.to_json(), own.chat_template, own.eos_token_ids, self._defaults, llguidance.__version__
+        tokenizer = self.tokenizer
+        inputs = (
+            tokenizer.to_json(), tokenizer.chat_template, tokenizer.template.special_tokens, tokenizer.eos_token_ids,
+            tokenizer.completion_eos_token_ids, self._defaults, llguidance.__version__,
+        )  # fmt: skip
         self._inputs_digest = hashlib.sha256(repr((_PROMPTS_VERSION, inputs)).encode()).hexdigest()
 
     @property
@@ -156,7 +161,9 @@ class Router:
             opening = self._prompts.open(prompt, visit, limits.max_model_len, check_length, request.add_special_tokens)
             ids, images = await held.enter_async_context(opening)
             submission = Submission(ids, images, visit, self.fleet, self._trials, self.metrics)
-            planned.append((submission, await self._answers.plan(request, prompt, ids, params, limits)))
+            planned.append(
+                (submission, await self._answers.plan(request, prompt, ids, params, limits, visit.cache_salt))
+            )
         if (top := request.prompt_logprobs) is not None:
             entries = sum(len(submission.prompt) for submission, _ in planned) * params.n * (1 + top)
             if top > MAX_LOGPROBS or entries > MAX_PROMPT_LOGPROBS:

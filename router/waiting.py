@@ -16,10 +16,10 @@ class Wait:
     def __init__(self, patience: float, workers: Callable[[], Iterable[WorkerLink]]) -> None:
         self._patience, self._workers, self._since = patience, workers, time.monotonic()
 
-    async def pause(self, role: str) -> None:
+    async def pause(self, missing: str) -> None:
         """Before looking again. A worker that is reserved for a trial is up."""
         if any(worker.status.reserved for worker in self._workers()):
             self._since = time.monotonic()
         if time.monotonic() - self._since > self._patience:
-            raise UnavailableError(f"no {role} worker has been up for {self._patience:.0f} s")
+            raise UnavailableError(f"no {missing} has been up for {self._patience:.0f} s")
         await asyncio.sleep(RETRY_SECONDS)

@@ -1,8 +1,11 @@
 """Small random checkpoints that transformers writes, and transformers as the judge of what they generate."""
 
+import json
 import random
+import shutil
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -149,8 +152,33 @@ def write_tokenizer(folder, template, specials=(), added=()):
     tokenizer.save_pretrained(folder)
 
 
+def edit_checkpoint(source, folder, edit=lambda tensors: None, **config):
+    """Copies a checkpoint into one file, with `edit` applied to its tensors and with these fields in its config."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+    tensors = {name: tensor for path in source.glob("*.safetensors") for name, tensor in load_file(path).items()}
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
+    return folder
+
+
+def overflow_at(token, projection):
+    """An edit after which this token alone overflows float16 in a projection of the first layer."""
+
+    def edit(tensors):
+        tensors["model.embed_tokens.weight"][:, 0] = 0
+        tensors["model.embed_tokens.weight"][token, 0] = 100
+        tensors[f"model.layers.0.self_attn.{projection}.weight"][:, 0] = 60_000
+
+    return edit
+
+
 def load_reference(model, dtype=torch.float32, device="cpu"):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()
+    reference = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()
+    for name, module in reference.named_modules():
+        if name.endswith("_a_layernorm"):  # transformers ignores the config here. docs/models.md says why we do not.
+            module.variance_epsilon = reference.config.rms_norm_eps
+    return reference
 
 
 @torch.no_grad()

@@ -22,6 +22,7 @@ from ekiden.worker.options import WorkerOptions
 from ekiden.worker.process import serving
 
 ACCESS = Access("a secret")
+WEIGHTS = "one set of weights"  # For services that a test builds around an engine of its own.
 
 
 async def until(condition):
@@ -79,16 +80,20 @@ async def joined(checkpoint, workers, expected=True):
         yield router, members
 
 
+def load_worker(service, model, **settings):
+    checkpoint, memory = Checkpoint(str(model)), "1900MiB" if service is EncoderService else "700MiB"
+    settings = EngineSettings("cpu", memory=memory, max_step_tokens=100, max_requests=8, **settings)
+    ((_, plan),) = lay_out(checkpoint, settings, [service.role])
+    return service.load(WorkerOptions(checkpoint, plan, {}))
+
+
 @asynccontextmanager
 async def running(model):
     """One worker of each role. Gives a client of the router's HTTP routes, and each role's worker with its plan."""
     checkpoint, workers = Checkpoint(str(model)), {}
     with ExitStack() as stack:
         for service in (PrefillService, DecodeService, EncoderService)[: 2 + checkpoint.has_vision]:
-            memory = "1900MiB" if service is EncoderService else "700MiB"
-            settings = EngineSettings("cpu", memory=memory, max_step_tokens=100, max_requests=8)
-            ((role, plan),) = lay_out(checkpoint, settings, [service.role])
-            workers[role] = service.load(WorkerOptions(checkpoint, plan, {})), plan
+            workers[service.role] = (worker := load_worker(service, model)), worker._plan
         for role in "prefill", "decode":
             stack.callback(workers[role][0].engine.close)
         async with (

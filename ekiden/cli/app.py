@@ -182,7 +182,7 @@ def plan(
     from ekiden.cli.layout import describe, lay_out, memory_table
     from ekiden.core.checkpoint import Checkpoint
 
-    checkpoint = Checkpoint(model)
+    checkpoint = Checkpoint(model, download_weights=False)
     placed = lay_out(checkpoint, settings, _roles(checkpoint, prefill, decode, encoder))
     if as_json:
         print(json.dumps({role: describe(own) for role, own in placed}, indent=2))

@@ -19,6 +19,7 @@ from ekiden.engine.plan import DevicePlan, Plan
 from ekiden.engine.sharing import SharedWeights
 from ekiden.engine.turns import make_seats
 from ekiden.models.registry import build_model
+from ekiden.models.tensor_files import digest_weights
 from ekiden.models.weights import Weights
 from ekiden.parallel.ranks import Ranks
 from ekiden.router.options import RouterOptions
@@ -69,6 +70,7 @@ def assign_children(
         for first, count in sharers.items()
         if count > 1
     }
+    digest = digest_weights(checkpoint) if held else ""
     crowded = {device: len(plans) for device, plans in neighbours.items() if len(plans) > 1}
     seats = {device: make_seats(folder / f"turns-{device}", count) for device, count in crowded.items()}
     host = options.host if isinstance(directory, str) else LOOPBACK
@@ -83,6 +85,7 @@ def assign_children(
                 host,
                 socket_address=address,
                 shared=shared,
+                shared_digest=digest if shared else "",
                 seat=seat,
                 drain_seconds=options.drain_seconds,
                 access=options.access,

@@ -56,7 +56,16 @@ def _watch(remote: Remote, as_json: bool) -> None:
 
 
 def cluster_table(workers: list[dict[str, Any]]) -> Table:
-    headings = ["worker", "device", "blocks\nheld/all", "running", "waiting", "hand-\noffs", "local\nprefills"]
+    headings = [
+        "worker",
+        "weights",
+        "device",
+        "blocks\nheld/all",
+        "running",
+        "waiting",
+        "hand-\noffs",
+        "local\nprefills",
+    ]
     keys = ["running", "waiting", "handoffs", "local_prefills"]
     if any(worker["role"] == "encoder" for worker in workers):
         headings.append("images")
@@ -67,6 +76,7 @@ def cluster_table(workers: list[dict[str, Any]]) -> Table:
         figures = (worker.get(key, "") for key in keys)
         cells = (
             " ".join([worker["id"], *filter(worker.get, ("draining", "reserved"))]),
+            worker["weights"][:8],
             worker["device"],
             blocks,
             *figures,

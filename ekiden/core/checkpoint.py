@@ -7,18 +7,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
+from huggingface_hub import hf_hub_download, is_offline_mode, model_info, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
 from ekiden.core.errors import StartupError
 from ekiden.core.progress import Progress
 
-_SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_SAMPLING_DEFAULTS = {
+    **{name: name for name in ("temperature", "top_k", "top_p", "min_p")},
+    **{name: name for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")},
+    "stop_strings": "stop",
+}
 
 
 class Checkpoint:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, download_weights: bool = True) -> None:
+        self.name, self._download_weights = name, download_weights
         self.folder = Path(name).expanduser()
         self._unknown: set[str] = set()
         self._on_hub = not self.folder.is_dir()
@@ -31,7 +35,7 @@ class Checkpoint:
     @property
     def config_digest(self) -> str:
         """Tells apart models that share a Redis, without reading their weights."""
-        return hashlib.sha256(json.dumps(self.config, sort_keys=True).encode()).hexdigest()[:16]
+        return _digest_json(self.config)
 
     @property
     def has_vision(self) -> bool:
@@ -44,27 +48,40 @@ class Checkpoint:
         return nested or self.read_json("preprocessor_config.json")
 
     @property
+    def image_settings_digest(self) -> str:
+        return _digest_json(self.image_settings)
+
+    @property
     def eos_token_ids(self) -> tuple[int, ...]:
-        ids: list[int] = []
-        for source in self.config, self._generation_config:
-            value = source.get("eos_token_id")
-            ids += [value] if isinstance(value, int) else value or []
-        return tuple(sorted(set(ids)))
+        """As in transformers, those of generation_config.json replace those of config.json."""
+        sources = self._generation_config, self.config, self.config.get("text_config") or {}
+        ids: Any = next(
+            (source["eos_token_id"] for source in sources if source.get("eos_token_id") not in (None, [])), []
+        )
+        return tuple(sorted({ids} if isinstance(ids, int) else set(ids)))
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:
-        return {key: value for key in _SAMPLING_DEFAULTS if (value := self._generation_config.get(key)) is not None}
+        """The fields of `SamplingParams` that generation_config.json sets."""
+        config = self._generation_config
+        defaults = {field: config[key] for key, field in _SAMPLING_DEFAULTS.items() if config.get(key) is not None}
+        return defaults | ({"temperature": 0.0} if config.get("do_sample") is False else {})
 
     @cached_property
     def _generation_config(self) -> dict[str, Any]:
         return self.read_json("generation_config.json")
 
-    def weight_files(self) -> list[Path]:
+    def weight_files(self, required: bool = True) -> list[Path]:
+        """The safetensors files. Unless they are `required`, a checkpoint that is only a config has none."""
+        if not (self._download_weights or any(self.folder.glob("*.safetensors"))):
+            return []
         if single := self.find("model.safetensors"):
             return [single]
         shards = sorted(set(self.read_json("model.safetensors.index.json").get("weight_map", {}).values()))
-        if not shards:
+        if required and not shards:
             raise StartupError(f"{self.name} has no model.safetensors or index of shards; only safetensors are loaded")
+        if not self._download_weights:
+            return [path for shard in shards if (path := self.folder / shard).exists()]
         return [self.require(shard) for shard in Progress(shards, "fetching shards")]
 
     def require(self, filename: str) -> Path:
@@ -80,7 +97,7 @@ class Checkpoint:
             try:
                 hf_hub_download(self.name, filename, revision=commit, tqdm_class=Progress)
             except OSError as error:
-                if not _means_absent(error):
+                if not self._is_absent(filename, error):
                     raise self._explain(error, filename) from None
         return path if path.exists() else None
 
@@ -104,6 +121,18 @@ class Checkpoint:
             raise StartupError(f"{path} must hold a JSON object")
         return content
 
+    def _is_absent(self, filename: str, error: OSError) -> bool:
+        """Whether a failed download means that the model has no such file."""
+        if isinstance(error, LocalEntryNotFoundError) and is_offline_mode():
+            return True
+        if (status := _http_status(error)) != 403 or isinstance(error, GatedRepoError):
+            return status == 404
+        try:  # Some mirrors answer 403 for a missing file too, so only the model's list of files can tell.
+            files = model_info(self.name, revision=self.folder.name).siblings
+        except OSError:
+            return False
+        return bool(files) and all(file.rfilename != filename for file in files or ())
+
     def _download_config(self) -> Path:
         try:
             return Path(hf_hub_download(self.name, "config.json"))
@@ -115,10 +144,10 @@ class Checkpoint:
             return StartupError(f"{self.name} is not a folder, and not the name of a model on the hub")
         if isinstance(error, GatedRepoError):
             return StartupError(f"{self.name} is gated: accept its terms on the hub, and set HF_TOKEN")
-        if isinstance(error, HfHubHTTPError):
-            reason = f"the hub answered {error.response.status_code}"
+        if status := _http_status(error):
+            reason = f"the hub answered {status}"
         elif isinstance(error, LocalEntryNotFoundError):
-            reason = "the hub could not be reached, or refused"
+            reason = "the hub could not be reached (HF_HUB_OFFLINE=1 starts from the cache alone)"
         else:
             return StartupError(f"{filename} of {self.name} could not be downloaded: {error}")
         return StartupError(
@@ -127,10 +156,10 @@ class Checkpoint:
         )
 
 
-def _means_absent(error: OSError) -> bool:
-    """Mirrors of the hub may answer 403 for a file that the model does not have."""
-    if isinstance(error, LocalEntryNotFoundError) and is_offline_mode():
-        return True
+def _digest_json(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _http_status(error: Exception) -> int | None:
     answer = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error
-    refused = isinstance(answer, HfHubHTTPError) and answer.response.status_code in (403, 404)
-    return refused and not isinstance(answer, GatedRepoError)
+    return answer.response.status_code if isinstance(answer, HfHubHTTPError) else None

@@ -81,9 +81,11 @@ def quote(text: str) -> str:
     return orjson.dumps(text).decode().replace("\x7f", r"\u007f")
 
 
-def bundle(start: str, **parts: str) -> str:
-    """One grammar of several in Lark or GBNF, which refer to each other as @name."""
+def bundle(start: str, cache_salt: str = "", **parts: str) -> str:
+    """One grammar of several in Lark or GBNF, which refer to each other as @name. A salt makes it unlike any other."""
     named = [{"name": name, "lark_grammar": _as_lark(own)} for name, own in {"start": start, **parts}.items()]
+    if cache_salt:
+        named[0]["lark_grammar"] += f"\n// {quote(cache_salt)}"
     return orjson.dumps({"grammars": named}).decode()
 
 

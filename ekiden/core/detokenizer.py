@@ -29,11 +29,15 @@ class TextDecoder:
             data = self._tokenizer.token_bytes(token, self.at_start)
             self.at_start = self.at_start and not self._tokenizer.has_token(token)
         head = self._utf8.decode(data[:1])
-        ends_character = bool(data) and not self._utf8.getstate()[0]
+        ends_character = bool(data) and not self.is_inside_character
         self.offset = self._length + len(head) - ends_character
         text = head + self._utf8.decode(data[1:])
         self._length += len(text)
         return text.translate(_ESCAPED_BYTES)
+
+    @property
+    def is_inside_character(self) -> bool:
+        return bool(self._utf8.getstate()[0])
 
     def flush(self) -> str:
         return self._utf8.decode(b"", final=True).translate(_ESCAPED_BYTES)
@@ -84,6 +88,10 @@ class Detokenizer:
         self._text_search = _StopSearch([stop for stop in params.stop if stop not in with_specials])
         self._has_stops, self._tokens_until_stops = bool(params.stop), params.min_tokens
         self._held = ""
+
+    @property
+    def is_inside_character(self) -> bool:
+        return self._decoder.is_inside_character
 
     def add(self, token: int) -> str:
         """The text that this token makes certain. Sets `stopped` at a stop string, which is left out."""

@@ -35,7 +35,18 @@ class DeadlineError(EkidenError):
     """The request's own time is up."""
 
 
-class FatalRequestError(EkidenError):
+class InternalError(EkidenError):
+    """A valid request that has no answer, and would fail again."""
+
+
+class NonFiniteError(InternalError):
+    def __init__(self) -> None:
+        super().__init__(
+            "the model's logits are NaN or infinite for this request. If it runs in float16, try --dtype bfloat16"
+        )
+
+
+class FatalRequestError(InternalError):
     """Sending it again would kill more workers."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ import grpc
 from ekiden.core.errors import StartupError
 
 # Raise it with any change to what internal.proto means.
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 _INTERNAL_MESSAGE_BYTES = 256 * 2**20
 
 

@@ -10,12 +10,9 @@ from typing import NamedTuple
 
 import psutil
 import torch
-import triton
 
 from ekiden.core.errors import StartupError
 
-# Raise it with any change to the bits that a kernel or the sampler gives.
-_NUMERICS_VERSION = 4
 # oneDNN and PyTorch each keep a kernel for every shape of product. Their default of 1,024 takes hundreds of MiB.
 _KERNEL_CACHES, _CACHED_KERNELS = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), 32
 # The limit, the usage, the statistics, and the line in them for file cache that can be dropped: cgroup v2, then v1.
@@ -107,8 +104,3 @@ def device_kind(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"CPU with {torch.backends.cpu.get_cpu_capability()}"
-
-
-def numerics() -> str:
-    """So do equal versions of these."""
-    return f"{_NUMERICS_VERSION} on torch {torch.__version__} and Triton {triton.__version__}"

@@ -14,7 +14,9 @@ from ekiden.core.grammars import Grammars
 from ekiden.core.progress import Progress
 from ekiden.engine.devices import use_device, watch_peak
 from ekiden.engine.group import Spread, lead
+from ekiden.engine.kernel_checks import check_attention, check_gemms, log_fallbacks
 from ekiden.engine.memory import check_free, check_reserve, explain_out_of_memory
+from ekiden.engine.numerics import probe_numerics
 from ekiden.engine.plan import Plan
 from ekiden.engine.runner import Launched, Runner
 from ekiden.engine.sharing import SharedWeights
@@ -36,7 +38,7 @@ class Engine:
     """The scheduler belongs to the caller's thread, and needs no lock. The device is driven from two others."""
 
     runner: Runner
-    weights_checksum: str
+    numerics: str
     vocab_size: int
     grammars: Grammars
 
@@ -115,7 +117,9 @@ class Engine:
             wait([started, group.team.lost], return_when=FIRST_COMPLETED)  # type: ignore[arg-type]
             if not group.team.lost.done():
                 started.result()
-                self.weights_checksum = "-".join([self.weights_checksum, *(one.result() for one in group.started)])
+                for rank, answer in enumerate(group.started, 1):
+                    if (theirs := answer.result()) != self.numerics:
+                        raise StartupError(f"rank {rank} has the numerics {theirs}, and the first {self.numerics}")
                 return None
         except BaseException as error:
             if isinstance(error, StartupError) or not wait([group.team.lost], _REASON_SECONDS).done:
@@ -138,12 +142,18 @@ class Engine:
             torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks.size))
         weights = _open_weights(checkpoint, plan, shared, ranks)
         model = build_model(checkpoint, weights)
-        self.weights_checksum = weights.checksum()
         self.vocab_size, self.grammars = model.vocab_size, Grammars(checkpoint, model.vocab_size)
         with watch_peak(plan.device) as peak:
+            fallbacks = check_gemms(model, plan.shapes)
+            self.numerics = probe_numerics(plan, model, self.grammars)
+            torch.cuda.empty_cache()
             self.runner = Runner(plan, model, self.grammars)
+            fallbacks += check_attention(self.runner, model, plan.shapes)
+            self.runner.capture_graphs()
             for step in Progress(list(warmup_steps(plan.shapes, bool(self.runner.embeddings))), "warming up"):
                 self.runner.launch(step).wait()
+        log_fallbacks(fallbacks)
+        self.runner.counts["matmul_fallbacks"] = len(fallbacks)
         self.runner.counts["graph_steps"] = self.runner.counts["eager_steps"] = 0
         check_reserve(plan, peak.growth - plan.budget.pool_bytes)
 

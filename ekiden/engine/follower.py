@@ -29,6 +29,7 @@ from ekiden.engine.shapes import StepShapes
 from ekiden.engine.sharing import SharedWeights
 from ekiden.kv_transfer.transport import RemotePool, TransferError, Transport
 from ekiden.models.registry import build_model
+from ekiden.models.tensor_files import digest_weights
 from ekiden.models.weights import Weights
 from ekiden.parallel.channel import Channel, ChannelClosedError
 from ekiden.parallel.handshake import WrongSecretError, connect
@@ -62,7 +63,12 @@ class Follower:
         self._engine.prepare_grammars()
         limit_memory(plan, bool(shared))
         gc.freeze()
-        return self._engine.weights_checksum
+        return self._engine.numerics
+
+    async def digest_weights(self) -> str | None:
+        """Each other host has its own copy of the checkpoint, which its first rank identifies."""
+        is_first = self._place.rank % (self._place.size // self._spread.hosts) == 0
+        return digest_weights(self._checkpoint) if is_first else None
 
     async def step(self, **fields: Any) -> None:
         await asyncio.wrap_future(self._engine.submit(Step.from_message(fields)))

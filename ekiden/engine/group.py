@@ -18,7 +18,8 @@ import torch
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
 from ekiden.core.rpc import PROTOCOL_VERSION, differences, join_address, listen
-from ekiden.engine.devices import device_kind, numerics
+from ekiden.engine.devices import device_kind
+from ekiden.engine.numerics import library_versions
 from ekiden.engine.plan import Plan
 from ekiden.engine.sharing import SharedWeights
 from ekiden.parallel.channel import Channel, ChannelClosedError
@@ -46,13 +47,13 @@ class Spread:
 class Group(NamedTuple):
     ranks: Ranks
     team: Team
-    started: list[Any]  # Each other rank's future checksum of its weights.
+    started: list[Any]  # Each other rank's future numerics.
     processes: list[subprocess.Popen[bytes]]
 
 
 def terms(checkpoint: Checkpoint, size: int, device: torch.device) -> dict[str, str]:
     """What all ranks must have in common."""
-    versions = {"protocol": str(PROTOCOL_VERSION), "numerics": numerics()}
+    versions = {"protocol": str(PROTOCOL_VERSION), "libraries": library_versions()}
     return {"config": checkpoint.config_digest, "tp": str(size), "device": device_kind(device), **versions}
 
 

@@ -40,6 +40,7 @@ class Inputs:
 
     def __init__(self, model: Model, shapes: StepShapes, pages: KVPages | LatentPages, slots: int) -> None:
         self._shapes, self._pages = shapes, pages
+        self.splits_attention = True  # Whether short chunks may attend to their segments in parallel.
         self._device = device = pages[0].device
         self._group, self._page_tokens = model.heads.group, model.layout.page_tokens
         self._tile_tokens = max(1, TILE_ROWS // self._group)
@@ -88,7 +89,7 @@ class Inputs:
         return self._prepare_on_gpu(Chunks(np.array([self._padding_row]), np.array([0]), np.array([1])), size).batch
 
     def _prepare_on_gpu(self, chunks: Chunks, least_tokens: int) -> Prepared:
-        is_split = choose_split(chunks, len(self._partials))
+        is_split = choose_split(chunks, len(self._partials) if self.splits_attention else 0)
         order = np.argsort(~is_split, kind="stable")
         ordered = chunks.take(order)
         rows, positions = _list_tokens(ordered)
@@ -117,6 +118,8 @@ class Inputs:
     def _pad(self, step: _Room, least_tokens: int) -> tuple[_Room, bool]:
         """The room in the smallest graph that holds the step, and whether there is one."""
         size = next((size for size in self._shapes.graph_sizes if size >= max(step.tokens, least_tokens)), None)
+        if size and self._shapes.samples and not self.splits_attention:
+            return _Room(size, 0, size, size), True
         if size and self._shapes.samples and not step.tiles:
             return _Room(size, size, 0, size), True
         if size and not self._shapes.samples and step.sequences <= GRAPH_PROMPTS:

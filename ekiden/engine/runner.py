@@ -1,6 +1,5 @@
 """Carries out steps on the device. On a GPU it only queues work, and only a grammar waits for the step before."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -20,12 +19,9 @@ from ekiden.engine.turns import Turn, Turns
 from ekiden.kernels.attention_plan import Chunks, Ints
 from ekiden.kernels.launch import stage
 from ekiden.models.layers import Batch, ImageTokens
-from ekiden.models.linear import prefer_library
 from ekiden.models.model import Model
 from ekiden.parallel.team import Team
 from ekiden.scheduler.step import Step, StepResult
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,24 +50,23 @@ class Runner:
         self._shapes, self._device, self._model = plan.shapes, plan.device, model
         self.turns: Turns | None = None
         self.team: Team | None = None  # The other ranks, once they have warmed up by themselves.
-        self.counts = Counter(graph_steps=0, eager_steps=0, blocks_zeroed=0, matmul_fallbacks=0)
+        self.counts = Counter(graph_steps=0, eager_steps=0, blocks_zeroed=0)
         self.storage = CacheStorage(model.layout, plan.budget.blocks, plan.device, plan.budget.slots)
         self.embeddings = None
         if (layout := model.embedding_layout) and (size := plan.budget.embedding_pool_bytes):
             self.embeddings = EmbeddingStorage(layout, size // layout.block_bytes, plan.dtype, plan.device)
-        self._cache = model.view_cache(self.storage)
-        self._inputs = Inputs(model, plan.shapes, self._cache[model.first_attention], plan.budget.slots)
-        self._sampler = Sampler(self._inputs.tokens, Guides(grammars, model.vocab_size))
-        if plan.shapes.on_gpu:
-            model.check_kernels()
-        if plan.dtype.itemsize == (2 if plan.shapes.on_gpu else 4):  # Only then is a library any faster.
-            self._choose_matmuls()
-        samples = plan.shapes.samples  # If not, no step needs logits, so none follow a graph to fill its turn's end.
+        self.cache = model.view_cache(self.storage)
+        self.inputs = Inputs(model, plan.shapes, self.cache[model.first_attention], plan.budget.slots)
+        self._sampler = Sampler(self.inputs.tokens, Guides(grammars, model.vocab_size))
+        self._graphs: Graphs | None = None
+
+    def capture_graphs(self) -> None:
+        samples = self._shapes.samples  # If not, no step needs logits, so none follow a graph to fill its turn's end.
         run = self._forward if samples else self._write_cache
-        self._graphs = Graphs(run, self._inputs.padding, plan.shapes.graph_sizes, cuts=not samples)
+        self._graphs = Graphs(run, self.inputs.padding, self._shapes.graph_sizes, cuts=not samples)
 
     def launch(self, step: Step) -> Launched:
-        self._inputs.update(step)
+        self.inputs.update(step)
         for sequence in step.joined:
             self._sampler.join(sequence)
         self.storage.copy(step.copies)
@@ -81,7 +76,7 @@ class Runner:
             return Launched(self._mark(), others=self._relay(step))
 
         rows, starts, counts, samples = np.array(step.chunks, np.int32).T
-        prepared = self._inputs.prepare(chunks := Chunks(rows, starts, counts))
+        prepared = self.inputs.prepare(chunks := Chunks(rows, starts, counts))
         first_tokens = prepared.last_tokens - counts + 1
         images = self._gather_images(step, first_tokens) if step.embedded else None
         sampling = np.flatnonzero(samples)
@@ -130,21 +125,12 @@ class Runner:
 
     def _run(self, batch: Batch, replays: bool, needs_logits: bool) -> torch.Tensor | None:
         self.counts["graph_steps" if replays else "eager_steps"] += 1
-        run = self._graphs.replay if replays else self._forward if needs_logits else self._write_cache
-        return run(batch)
+        if replays and self._graphs:
+            return self._graphs.replay(batch)
+        return (self._forward if needs_logits else self._write_cache)(batch)
 
     def _forward(self, batch: Batch) -> torch.Tensor:
-        return self._model.forward(self._inputs.token_ids(batch), batch, self._cache)
+        return self._model.forward(self.inputs.token_ids(batch), batch, self.cache)
 
     def _write_cache(self, batch: Batch) -> None:
-        self._model.write_cache(self._inputs.token_ids(batch), batch, self._cache)
-
-    def _choose_matmuls(self) -> None:
-        differing = prefer_library(self._model.linears, self._shapes.library_rows(self._shapes.max_step_tokens))
-        differing += prefer_library([self._model.vocabulary.head], self._shapes.library_rows(self._shapes.max_samples))
-        self.counts["matmul_fallbacks"] = differing
-        if differing:
-            log.warning(
-                "the matrix library does not keep bits stable for %d weight shapes; using a slower form", differing
-            )
-        torch.cuda.empty_cache()
+        self._model.write_cache(self.inputs.token_ids(batch), batch, self.cache)

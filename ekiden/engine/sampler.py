@@ -15,7 +15,7 @@ from ekiden.kernels.attention_plan import Chunks, Ints, spread
 from ekiden.kernels.launch import stage
 from ekiden.kernels.logprobs import logprobs
 from ekiden.kernels.sample import Draws, mix, sample
-from ekiden.scheduler.sequence import Sequence
+from ekiden.scheduler.sequence import Failure, Sequence
 from ekiden.scheduler.step import StepResult
 
 Indexes = NDArray[np.intp]
@@ -53,13 +53,16 @@ class Report(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampled:
-    tokens: torch.Tensor
+    drawn: torch.Tensor  # As `sample` gives it.
     reports: list[Report]
-    failed: set[int]
+    failed_grammars: set[int]
 
     def read(self) -> StepResult:
         by_index = dict(entry for report in self.reports for entry in report.read())
-        return StepResult(self.tokens.tolist(), by_index, self.failed)
+        tokens, void = self.drawn.numpy()
+        failures: dict[int, Failure] = dict.fromkeys(self.failed_grammars, "grammar_failed")
+        failures.update(dict.fromkeys(void.nonzero()[0].tolist(), "non_finite"))
+        return StepResult(tokens.tolist(), by_index, failures)
 
 
 class Sampler:
@@ -96,13 +99,13 @@ class Sampler:
         state = self._rows[rows]
         keys = mix(state["stream"], positions.astype(np.uint64)).view(np.int64)
         draws = Draws(stage(keys, self._device), stage(state["settings"], self._device))
-        chosen = logits.new_empty(len(rows), dtype=torch.int32) if state["guided"].all() else sample(logits, draws)
-        failed = set[int]()
+        drawn = logits.new_empty(2, len(rows), dtype=torch.int32) if state["guided"].all() else sample(logits, draws)
+        chosen, failed = drawn[0], set[int]()
         penalised = (state["penalties"] != _NO_PENALTIES).any(axis=1) | (positions < state["min_length"])
 
         def draw_again(some: Indexes, masks: torch.Tensor | None = None) -> None:
             which = stage(some, self._device)
-            adjusted = logits[which].float()
+            adjusted = (raw := logits[which]).to(torch.float32, copy=True)
             if state["biased"][some].any():
                 self._add_biases(adjusted, rows[some])
             if penalised[some].any():  # For the other rows this changes no bit.
@@ -111,7 +114,7 @@ class Sampler:
                 adjusted.masked_fill_(
                     (masks[:, :, None] & self._bits).flatten(1)[:, : logits.shape[1]] == 0, -torch.inf
                 )
-            chosen[which] = sample(adjusted, Draws(draws.keys[which], draws.settings[which]))
+            drawn[:, which] = sample(adjusted, Draws(draws.keys[which], draws.settings[which]), raw)
 
         for some in _in_groups((penalised | state["biased"]) & ~state["guided"]):
             draw_again(some)
@@ -125,7 +128,7 @@ class Sampler:
             failed.update(guided[failures].tolist())
         self._tokens.view(-1)[self._flat(rows, positions)] = chosen
         reports = self._report(logits, chosen, state["logprobs"], np.arange(len(rows)))
-        return Sampled(_to_host(chosen), reports, failed)
+        return Sampled(_to_host(drawn), reports, failed)
 
     def list_scored(self, chunks: Chunks) -> tuple[Indexes, Indexes]:
         """The chunk of each token whose logits score the next token of a prompt, and its place in that chunk."""

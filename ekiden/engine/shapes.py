@@ -57,8 +57,8 @@ class StepShapes:
         return round_up(rows, _ROW_STEP) if self.on_gpu and rows > FEW_ROWS else rows
 
     def library_rows(self, most: int) -> range:
-        """Never empty on a CPU, where both roles must check every shape to arrive at one fingerprint."""
-        return range(FEW_ROWS + _ROW_STEP, self.padded(most) + 1, _ROW_STEP) if self.on_gpu else range(1, most + 2)
+        """The row counts, up to `most`, at which a GPU would use cuBLASLt."""
+        return range(FEW_ROWS + _ROW_STEP, self.padded(most) + 1, _ROW_STEP)
 
     def working_bytes(self, model: Model) -> int:
         """An upper bound on every tensor but the weights and the pool. The runner checks it at start."""

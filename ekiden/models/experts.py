@@ -7,12 +7,13 @@ from transformers import PreTrainedConfig
 
 from ekiden.core.errors import StartupError
 from ekiden.kernels.activation import square_relu
-from ekiden.kernels.general_matmul import general_matmul
-from ekiden.kernels.matmul import matmul_in_float32
+from ekiden.kernels.general_matmul import HEIGHTS, general_matmul
+from ekiden.kernels.matmul import FORMS, matmul_in_float32
 from ekiden.kernels.quantized import Matrix, Quantized
-from ekiden.kernels.routing import Groups, choose_experts, choose_in_groups, combine, list_visits
+from ekiden.kernels.routing import Groups, Routes, choose_experts, choose_in_groups, combine, list_visits
+from ekiden.models.invariance import pin_form, sample_rows
 from ekiden.models.layers import GatedMlp, check_activation
-from ekiden.models.linear import Linear, check_kernel, take_matrix
+from ekiden.models.linear import Linear, check_accuracy, take_matrix
 from ekiden.models.parts import Part
 from ekiden.models.weights import Weights
 
@@ -30,6 +31,7 @@ class Experts:
         down = take_matrix(weights, {f"{one}.{names[-1]}": Part((width, inner), None, own) for one in each})
         self.values_per_visit = len(own) + width
         self._count, self._stacks, self._gating, self.linears = count, (up, down), len(names) > 2, []
+        self._height: int | None = None  # If the grouped GEMM is pinned to one.
         if (up.codes if isinstance(up, Quantized) else up).is_cpu:
             self.linears = [*_split(up, count, self._gating), *_split(down, count, gating=False)]
             del self._stacks  # The layers have copies, in the matrix library's layout.
@@ -37,9 +39,9 @@ class Experts:
     def __call__(self, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
         """This rank's part of each token's weighted sum over its experts."""
         if x.is_cuda:
-            routes, (up, down) = list_visits(ids, self._count), self._stacks
-            inner = self._activate(general_matmul(x, up, self._gating, routes))
-            return combine(general_matmul(inner, down, False, routes), shares)
+            routes, (up, down) = list_visits(ids, self._count, always=self._height is not None), self._stacks
+            inner = self._activate(general_matmul(x, up, self._gating, routes, self._height))
+            return combine(general_matmul(inner, down, False, routes, self._height), shares)
         answers = x.new_empty(ids.numel(), x.shape[1])
         for expert in ids.unique().tolist():
             visits = (ids.flatten() == expert).nonzero()[:, 0]
@@ -47,10 +49,31 @@ class Experts:
             answers[visits] = self.linears[self._count + expert](inner)
         return combine(answers, shares)
 
-    def check(self, dtype: torch.dtype, top_k: int) -> None:
-        ids = torch.arange(top_k, dtype=torch.int32, device="cuda").repeat(max(16, self._count // top_k), 1)
-        for stack, gating in zip(self._stacks, (self._gating, False), strict=True):
-            check_kernel(stack, dtype, gating, list_visits(ids, self._count), by_token=stack is self._stacks[0])
+    def check(self, dtype: torch.dtype, top_k: int) -> list[str]:
+        up, down = self._stacks
+        pinned = self._pin_height(up, dtype, top_k, self._gating, 1), self._pin_height(down, dtype, top_k, False, top_k)
+        self._height = None if pinned == (None, None) else HEIGHTS - 1
+        return [] if self._height is None else ["the experts' grouped GEMM"]
+
+    def _pin_height(
+        self, stack: Matrix, dtype: torch.dtype, top_k: int, gating: bool, rows_per_token: int
+    ) -> int | None:
+        """Send some tokens to the first experts in every form: each height, with their visits listed or not."""
+        device = (stack.codes if isinstance(stack, Quantized) else stack).device
+        x = sample_rows(
+            torch.Size([stack.shape[0] // self._count * top_k, rows_per_token * stack.shape[1]]), dtype, device
+        )
+        ids = torch.arange(top_k, dtype=torch.int32, device=device).repeat(len(x), 1)
+        forms = [(Routes(ids, self._count), 0)]
+        forms += [(list_visits(ids, self._count, always=True), height) for height in range(HEIGHTS)]
+
+        def run(x: torch.Tensor, form: int) -> torch.Tensor:
+            return general_matmul(x.view(-1, stack.shape[1]), stack, gating, *forms[form]).view(len(x), top_k, -1)
+
+        kernel = f"the grouped GEMM with a {stack.shape[0]}x{stack.shape[1]} weight"
+        pinned = pin_form(kernel, run, len(forms), x)
+        check_accuracy(kernel, stack, x[0, : stack.shape[1]], run(x, len(forms) - 1)[0, 0], gating, self._count)
+        return pinned
 
     def _activate(self, inner: torch.Tensor) -> torch.Tensor:
         return inner if self._gating else square_relu(inner)
@@ -82,8 +105,8 @@ class SparseMlp:
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return self._ranks.sum(self._experts(x, *choose_experts(self._router(x), self._top_k, self._normalize)))
 
-    def check(self, dtype: torch.dtype) -> None:
-        self._experts.check(dtype, self._top_k)
+    def check(self, dtype: torch.dtype) -> list[str]:
+        return self._experts.check(dtype, self._top_k)
 
 
 class GroupedRouter:
@@ -103,9 +126,15 @@ class GroupedRouter:
             )
         self._weight = weights.take({f"{name}.weight": (count, config.hidden_size)})
         self._bias = weights.take({f"{name}.e_score_correction_bias": (count,)}, dtype=torch.float32)
+        self._form: int | None = None
 
     def __call__(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return choose_in_groups(matmul_in_float32(x, self._weight), self._bias, self._groups)
+        return choose_in_groups(matmul_in_float32(x, self._weight, self._form), self._bias, self._groups)
+
+    def check(self, dtype: torch.dtype) -> list[str]:
+        kernel, x = "the router's GEMM", sample_rows(self._weight.shape, dtype, self._weight.device)
+        self._form = pin_form(kernel, lambda x, form: matmul_in_float32(x, self._weight, form), FORMS, x)
+        return [] if self._form is None else [kernel]
 
 
 class GroupedMlp:
@@ -123,8 +152,8 @@ class GroupedMlp:
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return self._ranks.sum(self._experts(x, *self._router(x)).add_(self._shared.own_part(x)))
 
-    def check(self, dtype: torch.dtype) -> None:
-        self._experts.check(dtype, self._router.top_k)
+    def check(self, dtype: torch.dtype) -> list[str]:
+        return self._router.check(dtype) + self._experts.check(dtype, self._router.top_k)
 
 
 def _split(stack: Matrix, count: int, gating: bool) -> list[Linear]:

@@ -84,6 +84,7 @@ class LatentAttention(Mixer):
             return range(own.start * width, own.stop * width)
 
         self.heads, self.most_keys = Heads(len(own), 1, latent), config.index_topk if sparse else None
+        self._eps = config.rms_norm_eps  # As in vLLM and SGLang. transformers has 1e-6 in these two norms.
         self._indexer, self._compress, rank = indexer, None, config.q_lora_rank
         if rank:
             self._compress = Linear.fused(weights, {f"{name}.q_a_proj": Part((rank, hidden))}, bias)
@@ -95,10 +96,14 @@ class LatentAttention(Mixer):
             getattr(config, "rope_interleave", True),
             weights.take({f"{name}.kv_a_layernorm.weight": (latent,)}),
         )
-        self._query_form, self._latent_form = RowForm(self._plain, interleaved), RowForm(latent, interleaved, gain)
+        self._query_form, self._latent_form = (
+            RowForm(self._plain, interleaved),
+            RowForm(latent, interleaved, gain, eps=self._eps),
+        )
         expanding = Part((count * (self._plain + value), latent), rows(self._plain + value))
         self._expanding = take_matrix(weights, {f"{name}.kv_b_proj": expanding}, for_kernel=False)
         self._out = Linear.fused(weights, {f"{name}.o_proj": Part((hidden, count * value), None, rows(value))}, bias)
+        self._query_width = self._plain + rotary
         self._scale = _yarn_gain(config.rope_parameters) ** 2 / math.sqrt(self._plain + rotary)
 
         others = filter(None, (self._compress, *(indexer.linears if indexer else ())))
@@ -119,7 +124,7 @@ class LatentAttention(Mixer):
 
     def __call__(self, x: torch.Tensor, batch: Batch, pages: LatentPages) -> torch.Tensor:
         self.write_cache(x, batch, pages)
-        compressed = add_norm(self._compress(x), None, self._query_gain, 1e-6) if self._compress else x
+        compressed = add_norm(self._compress(x), None, self._query_gain, self._eps) if self._compress else x
         if self._indexer and pages.index_keys is not None:
             batch.selection[:] = [self._indexer(x, compressed, batch, pages.index_keys)]
         by_head = self._queries(compressed).unflatten(1, (self.heads.queries, -1))
@@ -127,9 +132,21 @@ class LatentAttention(Mixer):
         expanding = self._expanding.unpack().to(x.dtype) if isinstance(self._expanding, Quantized) else self._expanding
         to_keys, to_values = expanding.unflatten(0, (self.heads.queries, -1)).tensor_split([self._plain], dim=1)
         queries = LatentQueries(head_matmul(plain, to_keys.transpose(1, 2)), rotary, self._scale)
-        plan = batch.attention if isinstance(batch.attention, GpuAttentionPlan) else None
-        attended = attend_latents(queries, pages, batch.places, plan, batch.selection[0] if self.most_keys else None)
+        attended = self._attend(queries, batch, pages, batch.selection[0] if self.most_keys else None)
         return self._ranks.sum(self._out(head_matmul(attended, to_values).flatten(1)))
+
+    def attend(self, queries: torch.Tensor, batch: Batch, pages: LatentPages) -> torch.Tensor:
+        by_head = queries.repeat(1, 1, -(-self._query_width // self.heads.width))[..., : self._query_width].contiguous()
+        earliest = torch.arange(self.most_keys or 0, dtype=torch.int32, device=queries.device).repeat(len(queries), 1)
+        latent_queries = LatentQueries(queries, by_head[..., self._plain :], self._scale)
+        return self._attend(latent_queries, batch, pages, earliest if self.most_keys else None)
+
+    @staticmethod
+    def _attend(
+        queries: LatentQueries, batch: Batch, pages: LatentPages, selection: torch.Tensor | None
+    ) -> torch.Tensor:
+        plan = batch.attention if isinstance(batch.attention, GpuAttentionPlan) else None
+        return attend_latents(queries, pages, batch.places, plan, selection)
 
     def working_bytes(self, size: StepSize) -> int:
         gathered = 0 if size.on_gpu else 4 * size.length * 4 * self.heads.width

@@ -2,8 +2,9 @@
 
 import torch
 
-from ekiden.kernels.latent_tail import add_projection
+from ekiden.kernels.latent_tail import FORMS, add_projection
 from ekiden.kernels.matmul import pack
+from ekiden.models.invariance import pin_form, sample_rows
 from ekiden.models.parts import Part
 from ekiden.models.weights import Weights
 
@@ -16,9 +17,20 @@ class LatentTail:
         self._columns = weights.ranks.share(hidden, "hidden size")
         self._weight = pack(weights.take({f"{up}.weight": Part((hidden, latent), self._columns)}))
         self._gain = weights.take({f"{norm}.weight": (latent,)}) if norm else None
+        self._form: int | None = None
 
     def __call__(self, routed: torch.Tensor, shared: torch.Tensor) -> torch.Tensor:
         """Both are this rank's parts. `shared` is overwritten."""
         own = shared[:, self._columns.start : self._columns.stop]
-        add_projection(own, self._ranks.sum(routed), self._weight, self._gain, self._eps)
+        add_projection(own, self._ranks.sum(routed), self._weight, self._gain, self._eps, self._form)
         return self._ranks.sum(shared)
+
+    def check(self, dtype: torch.dtype) -> list[str]:
+        def run(latent: torch.Tensor, form: int) -> torch.Tensor:
+            out = latent.new_zeros(len(latent), len(self._columns) * self._ranks.size)[:, : len(self._columns)]
+            add_projection(out, latent, self._weight, self._gain, self._eps, form)
+            return out
+
+        kernel = "the latent MoE's tail"
+        self._form = pin_form(kernel, run, FORMS, sample_rows(self._weight.shape, dtype, self._weight.device))
+        return [] if self._form is None else [kernel]

@@ -97,6 +97,10 @@ class Mixer(ABC):
     def working_bytes(self, size: StepSize) -> int:
         """What it holds beside its linear layers' inputs and outputs."""
 
+    def attend(self, queries: torch.Tensor, batch: Batch, pages: Any) -> torch.Tensor:
+        """If it has `heads`, run its attention kernel alone on [tokens, heads, width] queries, and write no cache."""
+        raise NotImplementedError
+
 
 class Mlp(Protocol):
     linears: Sequence[Linear]
@@ -104,9 +108,9 @@ class Mlp(Protocol):
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor: ...
 
-    def check(self, dtype: torch.dtype) -> None:
-        """On a GPU, refuse kernels that are unsound, beside those of its linear layers."""
-        return
+    def check(self, dtype: torch.dtype) -> list[str]:
+        """On a GPU, check its kernels beside those of `linears`. Returns those that need a slower form."""
+        return []
 
 
 class Norm:
@@ -153,9 +157,11 @@ class Attention(Mixer):
         return rotate_and_cache(self._qkv(x), batch.angles, self._norm, pages, batch.places)
 
     def __call__(self, x: torch.Tensor, batch: Batch, pages: KVPages) -> torch.Tensor:
+        return self._ranks.sum(self._out(self.attend(self.write_cache(x, batch, pages), batch, pages)))
+
+    def attend(self, queries: torch.Tensor, batch: Batch, pages: KVPages) -> torch.Tensor:
         assert batch.attention
-        attended = attend(self.write_cache(x, batch, pages), pages, batch.places, batch.attention)
-        return self._ranks.sum(self._out(attended))
+        return attend(queries, pages, batch.places, batch.attention)
 
 
 class GatedMlp(Mlp):

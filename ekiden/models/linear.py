@@ -2,19 +2,28 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from ekiden.core.errors import StartupError
 from ekiden.kernels.activation import gate
-from ekiden.kernels.general_matmul import general_matmul, kernel_is_sound
-from ekiden.kernels.matmul import library_is_stable, library_rows, matmul, pack
+from ekiden.kernels.general_matmul import HEIGHTS, general_matmul, is_accurate
+from ekiden.kernels.matmul import FORMS, library_is_stable, library_rows, matmul, pack
 from ekiden.kernels.quantized import FP8_BLOCK, NVFP4_GROUP, Matrix, Quantized
-from ekiden.kernels.routing import Routes
+from ekiden.models.invariance import pin_form, sample_rows
 from ekiden.models.parts import Part
 from ekiden.models.weights import Weights
 
 _FP8 = torch.float8_e4m3fn
+_ANY_ROWS = range(2**31)
+
+
+class Forms(NamedTuple):
+    """The forms of its GEMM that a layer may use."""
+
+    pinned: int | None = None  # The only one of the Triton kernel's.
+    library_rows: Collection[int] = ()  # The row counts that go to cuBLASLt or oneDNN.
 
 
 class Linear:
@@ -23,7 +32,7 @@ class Linear:
     def __init__(self, weight: Matrix, bias: torch.Tensor | None = None, gating: bool = False) -> None:
         self.weight = weight if isinstance(weight, Quantized) else pack(weight)
         self._bias, self._gating = bias, gating
-        self.library_rows: Collection[int] = ()
+        self.forms = Forms()
 
     @classmethod
     def fused(cls, weights: Weights, modules: Mapping[str, Part], bias: bool = False, gating: bool = False) -> "Linear":
@@ -41,46 +50,60 @@ class Linear:
         out = self._multiply(x, False).add_(self._bias)
         return gate(out) if self._gating else out
 
-    def check(self, dtype: torch.dtype) -> None:
-        if isinstance(self.weight, Quantized):
-            check_kernel(self.weight, dtype, self._gating and self._bias is None)
-
     def _multiply(self, x: torch.Tensor, gating: bool) -> torch.Tensor:
-        weight = self.weight
+        weight, (form, library_rows) = self.weight, self.forms
         if isinstance(weight, Quantized):
             if x.is_cuda:
-                return general_matmul(x, weight, gating)
+                return general_matmul(x, weight, gating, height=form)
             weight = pack(weight.unpack())
-        return matmul(x, weight, gating=gating, library=x.shape[0] in self.library_rows)
+        return matmul(x, weight, gating=gating, library=x.shape[0] in library_rows, form=form)
+
+    @property
+    def kernel(self) -> str:
+        """Names its GEMM. Layers with the same name run the same compiled code."""
+        weight = self.weight
+        kind = f"{weight.format} " if isinstance(weight, Quantized) else ""
+        return f"the {'gated ' * self._fuses_gate}GEMM with a {kind}{weight.shape[0]}x{weight.shape[1]} weight"
+
+    @property
+    def _fuses_gate(self) -> bool:
+        return self._gating and self._bias is None
+
+    def find_forms(self, dtype: torch.dtype, row_counts: range) -> tuple[Forms, bool]:
+        """Check every form that these row counts could use. Returns those to use, and whether all have passed."""
+        weight, gating = self.weight, self._fuses_gate
+        device = (weight.codes if isinstance(weight, Quantized) else weight).device
+        if device.type == "cpu":  # Only in float32 is the library any faster.
+            if dtype.itemsize < 4:
+                return Forms(), True
+            stable = library_is_stable(pack(weight.unpack()) if isinstance(weight, Quantized) else weight)
+            return Forms(None, _ANY_ROWS if stable else ()), stable
+        x = sample_rows(weight.shape, dtype, device)
+        if isinstance(weight, Quantized):
+            form = pin_form(self.kernel, lambda x, form: general_matmul(x, weight, gating, height=form), HEIGHTS, x)
+            check_accuracy(self.kernel, weight, x[0], general_matmul(x, weight, gating, height=form)[0], gating)
+            return Forms(form), form is None
+        form = pin_form(self.kernel, lambda x, form: matmul(x, weight, gating=gating, form=form), FORMS, x)
+        wanted = row_counts if dtype.itemsize == 2 else ()
+        agreed = library_rows(weight, wanted, gating)
+        return Forms(form, agreed), form is None and len(agreed) == len(wanted)
 
 
-def check_kernel(
-    weight: Matrix, dtype: torch.dtype, gating: bool, routes: Routes | None = None, by_token: bool = True
-) -> None:
-    if not kernel_is_sound(weight, dtype, gating, routes, by_token):
-        raise StartupError(
-            f"on this GPU and Triton, the product with a {tuple(weight.shape)} matrix of quantised weights or experts "
-            "is wrong, or its bits depend on the batch"
-        )
-
-
-def prefer_library(linears: Iterable[Linear], row_counts: range) -> int:
-    """Use the matrix library at these row counts where it keeps bits stable. Returns how many shapes it fails."""
-    agreed: dict[torch.Size, Collection[int]] = {}
+def choose_forms(linears: Iterable[Linear], dtype: torch.dtype, row_counts: range) -> list[str]:
+    """Let each layer use the forms that are batch-invariant here. Returns the GEMMs that need a slower form."""
+    found: dict[str, tuple[Forms, bool]] = {}
     for linear in linears:
-        weight, shape = linear.weight, linear.weight.shape
-        if isinstance(weight, Quantized) and weight.codes.is_cuda:
-            continue
-        if shape not in agreed:
-            weight = pack(weight.unpack()) if isinstance(weight, Quantized) else weight
-            if weight.is_cuda:
-                agreed[shape] = library_rows(weight, row_counts)
-                if len(agreed[shape]) < len(row_counts):
-                    linear(weight.new_zeros(row_counts[0], shape[1]))  # Compiles what runs in its place.
-            else:
-                agreed[shape] = row_counts if library_is_stable(weight) else ()
-        linear.library_rows = agreed[shape]
-    return sum(len(rows) < len(row_counts) for rows in agreed.values())
+        if linear.kernel not in found:
+            found[linear.kernel] = linear.find_forms(dtype, row_counts)
+        linear.forms = found[linear.kernel][0]
+    return [kernel for kernel, (_, passed) in found.items() if not passed]
+
+
+def check_accuracy(
+    kernel: str, weight: Matrix, x: torch.Tensor, out: torch.Tensor, gating: bool, experts: int = 1
+) -> None:
+    if not is_accurate(weight, x, out, gating, experts):
+        raise StartupError(f"on this GPU, Triton miscompiles {kernel}: install another version")
 
 
 def take_matrix(weights: Weights, modules: Mapping[str, Part], for_kernel: bool = True) -> Matrix:

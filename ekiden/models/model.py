@@ -13,7 +13,7 @@ from ekiden.cache.storage import CacheStorage
 from ekiden.core.errors import StartupError
 from ekiden.models.layers import Batch, Heads, Mixer, Mlp, Norm, StepSize
 from ekiden.models.rotary import Rotary
-from ekiden.models.vocabulary import Vocabulary
+from ekiden.models.vocabulary import Tying, Vocabulary
 from ekiden.models.weights import Weights
 
 # Makes the parts of the layer whose tensors' names start with the given prefix: attention and an MLP, or just one.
@@ -42,7 +42,12 @@ class _Part(NamedTuple):
 
 class Model:
     def __init__(
-        self, architecture: Architecture, config: PreTrainedConfig, weights: Weights, images: ImageFormat | None
+        self,
+        architecture: Architecture,
+        config: PreTrainedConfig,
+        weights: Weights,
+        tying: Tying,
+        images: ImageFormat | None,
     ) -> None:
         self.weights = weights
         self.vocab_size: int = config.vocab_size
@@ -53,7 +58,7 @@ class Model:
         self.images = images
         self.embedding_layout = embedding_layout(images.levels * self.hidden_size, weights.dtype) if images else None
 
-        self.vocabulary = Vocabulary(config, weights)
+        self.vocabulary = Vocabulary(config, weights, tying)
         self._parts: list[_Part] = []
         for name in (f"model.layers.{index}" for index in range(config.num_hidden_layers)):
             bodies = architecture(config, weights, name)
@@ -75,12 +80,13 @@ class Model:
     def mixing_bytes(self, size: StepSize) -> int:
         return max(mixer.working_bytes(size) for mixer in self._mixers.values())
 
-    def check_kernels(self) -> None:
-        """On a GPU. It also compiles them for every size of step."""
-        for linear in *self.linears, self.vocabulary.head:
-            linear.check(self.weights.dtype)
-        for mlp in self._mlps:
-            mlp.check(self.weights.dtype)
+    def check_mlps(self) -> list[str]:
+        """On a GPU, check the kernels that are not those of `linears`. Returns those that need a slower form."""
+        return list(dict.fromkeys(what for mlp in self._mlps for what in mlp.check(self.weights.dtype)))
+
+    def attend(self, x: torch.Tensor, batch: Batch, cache: Mapping[int, Any]) -> torch.Tensor:
+        """Run only the first attention layer's kernel, on [tokens, heads, width] queries."""
+        return self._mixers[self.first_attention].attend(x, batch, cache[self.first_attention])
 
     def view_cache(self, storage: CacheStorage) -> dict[int, Any]:
         """Each mixer's pages, by its place in the model. A group counts only the layers that keep it."""

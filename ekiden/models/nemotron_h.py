@@ -73,5 +73,6 @@ class _Sparse(Mlp):
         narrow, tail = self._latent
         return tail(self._experts(narrow(x), *choice), shared)
 
-    def check(self, dtype: torch.dtype) -> None:
-        self._experts.check(dtype, self._router.top_k)
+    def check(self, dtype: torch.dtype) -> list[str]:
+        tail = self._latent[1].check(dtype) if self._latent else []
+        return self._router.check(dtype) + self._experts.check(dtype, self._router.top_k) + tail

@@ -1,16 +1,11 @@
 """The part of a stored tensor that a rank keeps, and reading just that from its file."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-
-from ekiden.core.errors import StartupError
 
 Shape = tuple[int, ...]
 
@@ -42,12 +37,3 @@ class Part:
             return stored[kept.start : kept.stop, *columns]  # The file is mapped, so the rest is never read.
         rows = torch.tensor(kept) // (self.stretch or 1)
         return stored.view(self.shape)[rows[rows < self.shape[0]], *columns]
-
-
-@contextmanager
-def open_tensors(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except SafetensorError as error:
-        raise StartupError(f"{path} is damaged or cut off: {error}") from None

@@ -17,9 +17,9 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
 from ekiden.kernels.quantized import E2M1, NVFP4_GROUP
 from ekiden.models.formats import COMPRESSED_NVFP4
-from ekiden.models.parts import open_tensors
 from ekiden.models.registry import build_model
-from ekiden.models.weights import Stored, Weights
+from ekiden.models.tensor_files import StoredTensor, open_tensors
+from ekiden.models.weights import Weights
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,7 @@ _SCHEMES: dict[str, tuple[str, dict[str, Any]]] = {
 _OTHER_FILES = (
     "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
     "chat_template.jinja", "chat_template.json", "preprocessor_config.json", "processor_config.json", "LICENSE",
+    "additional_chat_templates/tool_use.jinja",
 )  # fmt: skip
 
 
@@ -85,7 +86,7 @@ def _divide(values: torch.Tensor, by: float) -> torch.Tensor:
     return values / values.new_full((1,), by)
 
 
-def _largest_values(weights: Weights, files: Mapping[str, Stored], unit: int) -> dict[str, float]:
+def _largest_values(weights: Weights, files: Mapping[str, StoredTensor], unit: int) -> dict[str, float]:
     """By stored name. Neighbours that run as one matrix get one value, as other engines need a single scale."""
     largest: dict[str, float] = {}
     for joined in weights.matrices:
@@ -93,11 +94,10 @@ def _largest_values(weights: Weights, files: Mapping[str, Stored], unit: int) ->
             continue
         by_parent: dict[str, dict[str, float]] = {}
         for module in joined:
-            path, name = files[f"{module}.weight"]
-            with open_tensors(path) as file:
-                if not (value := file.get_tensor(name).abs().max()).isfinite():
-                    raise StartupError(f"{name} in {path} holds a value that is not finite")
-            by_parent.setdefault(module.rpartition(".")[0], {})[name] = float(value)
+            stored = files[f"{module}.weight"]
+            if not (value := stored.read().abs().max()).isfinite():
+                raise StartupError(f"{stored.name} in {stored.path} holds a value that is not finite")
+            by_parent.setdefault(module.rpartition(".")[0], {})[stored.name] = float(value)
         largest |= {name: max(own.values()) for own in by_parent.values() for name in own}
     return largest
 
@@ -138,4 +138,5 @@ def _write(checkpoint: Checkpoint, folder: Path, form: str, largest: Mapping[str
     }  # fmt: skip
     (folder / "config.json").write_text(json.dumps(checkpoint.config | {"quantization_config": quantization}, indent=2))
     for source in filter(None, map(checkpoint.find, _OTHER_FILES)):
-        shutil.copyfile(source, folder / source.name)
+        (target := folder / source.relative_to(checkpoint.folder)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source, target)

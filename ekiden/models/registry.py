@@ -21,6 +21,7 @@ from ekiden.models.vision.idefics3 import idefics3
 from ekiden.models.vision.qwen2_5_vl import qwen2_5_vl, qwen2_5_vl_format
 from ekiden.models.vision.qwen3_vl import qwen3_vl, qwen3_vl_format
 from ekiden.models.vision.tower import Tower
+from ekiden.models.vocabulary import read_tying
 from ekiden.models.weights import Weights
 
 
@@ -75,9 +76,9 @@ def build_model(checkpoint: Checkpoint, weights: Weights) -> Model:
     _check_layers(text, _ATTENTION_TYPES | _OTHER_LAYER_TYPES.get(text_type, set()))
     if text_type in _RESPELLINGS:
         _RESPELLINGS[text_type](text)
-    text.tie_word_embeddings = config.tie_word_embeddings
     weights.formats = read_formats(checkpoint)
-    return Model(ARCHITECTURES[text_type], text, weights, vision.image_format(config) if vision else None)
+    images = vision.image_format(config) if vision else None
+    return Model(ARCHITECTURES[text_type], text, weights, read_tying(checkpoint, config), images)
 
 
 def build_tower(checkpoint: Checkpoint, weights: Weights, max_image_tokens: int | None) -> Tower:

@@ -1,20 +1,42 @@
 """From tokens to vectors, and from vectors to logits. Each rank has a share of the vocabulary."""
 
+from typing import NamedTuple
+
 import torch
 from transformers import PreTrainedConfig
 
+from ekiden.core.checkpoint import Checkpoint
 from ekiden.models.linear import Linear
 from ekiden.models.parts import Part
+from ekiden.models.tensor_files import EMBEDDING, HEAD, list_tensors
 from ekiden.models.weights import Weights
 
 
+class Tying(NamedTuple):
+    tied: bool  # Whether the head is the embedding table.
+    table: str = EMBEDDING  # The tensor that holds that table.
+
+
+def read_tying(checkpoint: Checkpoint, config: PreTrainedConfig) -> Tying:
+    """As in transformers, a tied model may store either tensor, and is not tied if it stores two that differ."""
+    if not config.tie_word_embeddings:
+        return Tying(False)
+    stored = list_tensors(checkpoint.weight_files(required=False))
+    if HEAD not in stored:
+        return Tying(True)
+    if EMBEDDING not in stored:
+        return Tying(True, HEAD)
+    head, table = stored[HEAD].read(), stored[EMBEDDING].read()
+    return Tying(head.dtype == table.dtype and torch.equal(head, table))
+
+
 class Vocabulary:
-    def __init__(self, config: PreTrainedConfig, weights: Weights) -> None:
+    def __init__(self, config: PreTrainedConfig, weights: Weights, tying: Tying) -> None:
         self._ranks, self._size = weights.ranks, config.vocab_size
         self._own = weights.ranks.padded_share(self._size)
         part = Part((self._size, config.hidden_size), self._own)
-        self._table = weights.take({"model.embed_tokens.weight": part})
-        self.tied: bool = config.tie_word_embeddings
+        self._table = weights.take({tying.table: part})
+        self.tied = tying.tied
         self.head = Linear(self._table) if self.tied else Linear.fused(weights, {"lm_head": part})
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:

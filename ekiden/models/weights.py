@@ -1,8 +1,6 @@
 """A model's weights. On a GPU they are views into one allocation, which workers can then share."""
 
 import math
-import re
-import zlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,7 +14,8 @@ from ekiden.core.errors import StartupError
 from ekiden.core.progress import Progress
 from ekiden.kernels.quantized import SPREAD_COLUMNS, spread
 from ekiden.models.formats import Formats
-from ekiden.models.parts import Part, Shape, open_tensors
+from ekiden.models.parts import Part, Shape
+from ekiden.models.tensor_files import StoredTensor, list_tensors, open_tensors, refuse_unexplained
 from ekiden.parallel.ranks import Ranks
 
 _ALIGNMENT = 256
@@ -25,14 +24,6 @@ _FLOAT_TYPES = ("BF16", "F16", "F32")
 _PACKED_TYPES = {torch.uint8: ("U8",), torch.float8_e4m3fn: ("F8_E4M3",)}
 _ALONE = Ranks()
 _LOADING = "loading tensors"
-# Vision models nest their parts, depending on the family and on the transformers that saved them.
-# Nemotron-H has names of its own.
-_RENAMED = {
-    r"^model\.(language_model|text_model)\.|^backbone\.": "model.",
-    r"^model\.visual\.": "visual.",
-    r"^model\.embeddings?\.": "model.embed_tokens.",
-    r"^model\.norm_f\.": "model.norm.",
-}
 
 
 class _Place(NamedTuple):
@@ -41,11 +32,6 @@ class _Place(NamedTuple):
     row_stride: int
     dtype: torch.dtype
     spreads: bool
-
-
-class Stored(NamedTuple):
-    path: Path
-    name: str
 
 
 class Weights:
@@ -89,25 +75,21 @@ class Weights:
         whole = sum(shape[0] for shape in shapes), *shapes[0][1:]
         return self._fetch(list(own), _Place(start, whole, row_stride, dtype, spreads))
 
-    def locate(self, checkpoint: Checkpoint) -> dict[str, Stored]:
-        """The file of each tensor. Reads only headers, and refuses files that do not match the config."""
-        files = {}
-        for path in checkpoint.weight_files():
-            with open_tensors(path) as file:
-                keys = {_common_name(key): key for key in file.keys()}  # noqa: SIM118 (it is no dict)
-                for name in self._places.keys() & keys:
-                    stored, wanted = file.get_slice(keys[name]), self._parts[name]
-                    if not wanted.matches(shape := tuple(stored.get_shape())):
-                        raise StartupError(
-                            f"{name} in {path} has the shape {shape}, but config.json implies {wanted.shape}"
-                        )
-                    if stored.get_dtype() not in (types := _PACKED_TYPES.get(self._places[name].dtype, _FLOAT_TYPES)):
-                        problem = f"is stored as {stored.get_dtype()}, but config.json implies {' or '.join(types)}"
-                        raise StartupError(f"{name} in {path} {problem}")
-                    files[name] = Stored(path, keys[name])
-        if missing := [name for name in self._places if name not in files]:
+    def locate(self, checkpoint: Checkpoint) -> dict[str, StoredTensor]:
+        """Find each tensor in the files' headers, and refuse files that do not match the config."""
+        stored = list_tensors(checkpoint.weight_files())
+        found = {name: stored[name] for name in self._places if name in stored}
+        for name, (path, _, shape, dtype) in found.items():
+            if not (wanted := self._parts[name]).matches(shape):
+                raise StartupError(f"{name} in {path} has the shape {shape}, but config.json implies {wanted.shape}")
+            if dtype not in (types := _PACKED_TYPES.get(self._places[name].dtype, _FLOAT_TYPES)):
+                raise StartupError(
+                    f"{name} in {path} is stored as {dtype}, but config.json implies {' or '.join(types)}"
+                )
+        refuse_unexplained(checkpoint, stored, self._places)
+        if missing := [name for name in self._places if name not in stored]:
             raise StartupError(f"{checkpoint.name} lacks {len(missing)} of its tensors, the first being {missing[0]}")
-        return files
+        return found
 
     def load(self, checkpoint: Checkpoint, device: torch.device) -> torch.Tensor:
         """Allocate the memory for `GpuWeights`, and fill it."""
@@ -121,7 +103,7 @@ class Weights:
             with open_tensors(path) as file:
                 for name, stored in files.items():
                     if stored.path == path:
-                        self._fill(memory, self._places[name], self._parts[name].read(file, stored.name))
+                        self._fill(memory, self._places[name], stored, self._parts[name].read(file, stored.name))
                         progress.update()
 
         with Progress(desc=_LOADING, total=len(files)) as progress, ThreadPoolExecutor(8) as threads:
@@ -130,10 +112,10 @@ class Weights:
         torch.cuda.empty_cache()
         return memory
 
-    def _fill(self, memory: torch.Tensor, place: _Place, values: torch.Tensor) -> None:
+    def _fill(self, memory: torch.Tensor, place: _Place, stored: StoredTensor, values: torch.Tensor) -> None:
         target = self._view(memory, place)[: len(values)]
         if not place.spreads:
-            target[:] = values
+            _copy_finite(target, values, stored)
             return
         rows = max(1, _SPREAD_BYTES // place.row_stride)
         for own, codes in zip(target.split(rows), values.split(rows), strict=True):
@@ -154,13 +136,6 @@ class GpuWeights(Weights):
         super().__init__(dtype, ranks)
         self._memory = memory
 
-    def checksum(self) -> str:
-        """Tells apart checkpoints of one shape. Every byte counts, and it is summed where it lies."""
-        words = self._memory.view(torch.int64)
-        whole = len(words) // 4096 * 4096
-        sums = torch.cat([words[:whole].view(-1, 4096).sum(dim=1), words[whole:]])
-        return f"{zlib.crc32(sums.cpu().numpy().data):08x}"
-
     def _fetch(self, names: list[str], place: _Place) -> torch.Tensor:
         return self._view(self._memory, place)
 
@@ -168,22 +143,17 @@ class GpuWeights(Weights):
 class CpuWeights(Weights):
     """Each tensor is read when it is asked for and is its layer's own, so packing it frees the original."""
 
-    def __init__(self, dtype: torch.dtype, files: Mapping[str, Stored], ranks: Ranks) -> None:
+    def __init__(self, dtype: torch.dtype, files: Mapping[str, StoredTensor], ranks: Ranks) -> None:
         super().__init__(dtype, ranks)
         self._files = files
-        self._crc = 0
         self._progress = Progress(desc=_LOADING, total=len(files))
-
-    def checksum(self) -> str:
-        return f"{self._crc:08x}"
 
     def _fetch(self, names: list[str], place: _Place) -> torch.Tensor:
         tensor = torch.zeros(place.shape, dtype=place.dtype)
         for name, rows in zip(names, tensor.split([self._places[name].shape[0] for name in names]), strict=True):
             with open_tensors(self._files[name].path) as file:
-                stored = self._parts[name].read(file, self._files[name].name).contiguous()
-                self._crc = zlib.crc32(stored.view(torch.uint8).numpy().data, self._crc)
-                rows[: len(stored)] = stored
+                values = self._parts[name].read(file, self._files[name].name)
+                _copy_finite(rows[: len(values)], values, self._files[name])
         self._progress.update(len(names))
         if self._progress.n >= len(self._files):
             self._progress.close()
@@ -197,10 +167,24 @@ def open_weights(wanted: Weights, checkpoint: Checkpoint, device: torch.device) 
     return CpuWeights(wanted.dtype, wanted.locate(checkpoint), wanted.ranks)
 
 
-def _common_name(name: str) -> str:
-    for pattern, replacement in _RENAMED.items():
-        name = re.sub(pattern, replacement, name)
-    return name
+def _copy_finite(target: torch.Tensor, values: torch.Tensor, stored: StoredTensor) -> None:
+    """Convert the values into their place, and refuse NaN and infinity, also where the conversion makes them."""
+    target[:] = values
+    if _is_finite(target):
+        return
+    if _is_finite(values):
+        dtype = str(target.dtype).removeprefix("torch.")
+        raise StartupError(f"{stored.name} in {stored.path} holds a value too large for {dtype}. Change --dtype")
+    raise StartupError(f"{stored.name} in {stored.path} holds a value that is not finite")
+
+
+def _is_finite(values: torch.Tensor) -> bool:
+    """By reductions, which need no memory of the tensor's size."""
+    if not values.numel():
+        return True
+    if values.dtype is torch.float8_e4m3fn:  # Its NaNs are the greatest byte of each sign.
+        return bool(values.view(torch.int8).amax() < 0x7F and values.view(torch.uint8).amax() < 0xFF)
+    return bool(values.amin().isfinite() and values.amax().isfinite())
 
 
 def _check_fp8(device: torch.device) -> None:

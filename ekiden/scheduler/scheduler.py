@@ -1,5 +1,6 @@
 """Continuous batching. It knows no phases, only tokens computed and tokens wanted."""
 
+import math
 import time
 from bisect import insort
 from collections import deque
@@ -92,7 +93,9 @@ class Scheduler:
             sequence.zeroed = True
             self._changed[sequence] = None
         for chunk, entry in result.prompt_logprobs:
-            step.sequences[chunk].prompt_logprobs.append(entry)
+            (sequence := step.sequences[chunk]).prompt_logprobs.append(entry)
+            if not math.isfinite(entry.logprob) and sequence.state is not State.ENDED:
+                self._end(sequence, "non_finite")
         sampled = -1
         for sequence, (_, start, count, samples) in zip(step.sequences, step.chunks, strict=True):
             sampled += samples
@@ -101,8 +104,8 @@ class Scheduler:
             self._changed[sequence] = None
             sequence.computed = start + count
             self._publish(sequence)
-            if samples and sampled in result.failed:
-                self._end(sequence, "grammar_failed")
+            if samples and sampled in result.failures:
+                self._end(sequence, result.failures[sampled])
             elif samples:
                 if sampled in result.logprobs:
                     sequence.logprobs.append(result.logprobs[sampled])

@@ -12,7 +12,8 @@ from ekiden.cache.blocks import block_key, salt_key
 from ekiden.core.images import PromptImage
 from ekiden.core.sampling import FinishReason, Sampling, TokenLogprobs
 
-EndReason = FinishReason | Literal["preempted", "removed", "grammar_failed"]
+Failure = Literal["grammar_failed", "non_finite"]
+EndReason = FinishReason | Failure | Literal["preempted", "removed"]
 # However short it is, a sequence takes a row of every step, which costs about as much as reading this many blocks.
 _ROW_BLOCKS = 4
 

@@ -1,13 +1,13 @@
 """What the scheduler asks of the runner, and what comes back."""
 
+from collections.abc import Mapping
 from collections.abc import Sequence as Many
-from collections.abc import Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ekiden.core.images import PromptImage
 from ekiden.core.sampling import Sampling, TokenLogprobs
-from ekiden.scheduler.sequence import Sequence
+from ekiden.scheduler.sequence import Failure, Sequence
 
 
 @dataclass(eq=False)
@@ -51,5 +51,5 @@ class Step:
 class StepResult:
     tokens: list[int]  # One for each chunk that samples.
     logprobs: dict[int, TokenLogprobs]  # By index into `tokens`.
-    failed: Set[int] = frozenset()  # The indexes of tokens that were drawn after their grammar had failed.
+    failures: Mapping[int, Failure] = field(default_factory=dict)  # Why the token with this index is void.
     prompt_logprobs: Many[tuple[int, TokenLogprobs]] = ()  # In order, each with the index of its chunk.

@@ -8,10 +8,12 @@ from functools import partial
 from typing import Self
 
 from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import StartupError
 from ekiden.core.membership import Membership
 from ekiden.engine.engine import Engine
 from ekiden.engine.plan import Plan
 from ekiden.kv_transfer.transport import Relay, Transport
+from ekiden.models.tensor_files import digest_weights
 from ekiden.protos.internal_pb2 import WorkerStatus
 from ekiden.worker.engine_loop import EngineLoop
 from ekiden.worker.options import WorkerOptions
@@ -21,15 +23,13 @@ log = logging.getLogger(__name__)
 
 
 class EngineWorker(Worker):
-    def __init__(self, checkpoint: Checkpoint, engine: Engine, local_only: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, engine: Engine, weights_digest: str) -> None:
         self.engine, pool = engine, engine.runner.storage
-        super().__init__(checkpoint, engine.plan, engine.weights_checksum, pool, local_only, self.relay("storage"))
+        super().__init__(checkpoint, engine.plan, weights_digest, engine.numerics, pool, self.relay("storage"))
         self.fingerprint["tp"] = str(engine.plan.tp)
         if engine.scheduler.states:  # They are handed off, or not.
             self.fingerprint["snapshots"] = str(engine.plan.prefix_cache)
         self.loop = EngineLoop(engine)
-        if not engine.plan.shapes.on_gpu:  # There the slower form has bits of its own.
-            self.fingerprint["matmul fallbacks"] = str(engine.counts["matmul_fallbacks"])
 
     @classmethod
     def load(cls, options: WorkerOptions) -> Self:
@@ -38,7 +38,12 @@ class EngineWorker(Worker):
         if engine.team:
             engine.team.lost.add_done_callback(_exit)
         engine.prepare_grammars()
-        return cls(options.checkpoint, engine, options.local_only)
+        other_hosts = engine.team.ask("digest_weights") if engine.team else []
+        weights_digest = options.shared_digest or digest_weights(options.checkpoint)
+        for rank, answer in enumerate(other_hosts, 1):
+            if (theirs := answer.result()) not in (None, weights_digest):
+                raise StartupError(f"the host of rank {rank} has the weights {theirs}, and the first {weights_digest}")
+        return cls(options.checkpoint, engine, weights_digest)
 
     def relay(self, pool: str) -> Relay | None:
         """For the transport of the runner's pool of this name."""

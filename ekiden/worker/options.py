@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from ekiden.core.access import Access
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import Directory
-from ekiden.core.rpc import is_loopback
 from ekiden.core.signals import WORKER_DRAIN_SECONDS
 from ekiden.engine.group import Spread
 from ekiden.engine.plan import DevicePlan
@@ -25,10 +24,7 @@ class WorkerOptions:
     socket_address: str | None = None  # A Unix socket to listen on, in place of the host and port.
     spread: Spread | None = None
     shared: tuple[SharedWeights, ...] = ()  # For each rank.
+    shared_digest: str = ""  # Identifies those weights, as their files may have changed since.
     seat: Seat | None = None  # If it takes turns with others on its device.
     drain_seconds: float = WORKER_DRAIN_SECONDS
     access: Access = field(default_factory=Access)
-
-    @property
-    def local_only(self) -> bool:
-        return is_loopback(self.host)

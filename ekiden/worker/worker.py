@@ -20,7 +20,7 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import Membership, Role
 from ekiden.core.rpc import PROTOCOL_VERSION, begin_reply
 from ekiden.core.tracing import Tracer
-from ekiden.engine.devices import device_kind, numerics
+from ekiden.engine.devices import device_kind
 from ekiden.engine.plan import DevicePlan
 from ekiden.kv_transfer import lease, transport
 from ekiden.protos.internal_pb2 import Empty, LeaseMessage, WorkerNews, WorkerStatus
@@ -45,25 +45,27 @@ class Worker(ABC):
         self,
         checkpoint: Checkpoint,
         plan: DevicePlan,
-        weights_checksum: str,
+        weights_digest: str,
+        numerics: str,
         pool: CacheStorage,
-        local_only: bool,
         relay: transport.Relay | None = None,
     ) -> None:
         self.id = f"{self.role}-{secrets.token_hex(6)}"
         self._plan, self.tracer = plan, Tracer(self.role, self.id)
         if plan.device.type == "cuda":
             torch.cuda.set_device(plan.device)  # UCX copies in the context of the calling thread.
-        self.transport = transport.Transport(self.id, pool, local_only, relay=relay)
+        self.transport = transport.Transport(self.id, pool, relay=relay)
         self.fingerprint = {
             "config": checkpoint.config_digest,
-            "weights": weights_checksum,
+            "weights": weights_digest,
             "layout": plan.budget.layout.describe(),
             "dtype": str(plan.dtype).removeprefix("torch."),
             "device": device_kind(plan.device),
             "protocol": str(PROTOCOL_VERSION),
-            "numerics": numerics(),
+            "numerics": numerics,
         }
+        if checkpoint.has_vision:
+            self.fingerprint["image processor"] = checkpoint.image_settings_digest
         self._watchers: set[asyncio.Event] = set()
         self.door = Door(self.announce)
 
@@ -103,7 +105,7 @@ class Worker(ABC):
 
     def embedding_terms(self, layout: CacheLayout) -> dict[str, str]:
         """What prefill and an encoder must agree on. An image's digest covers the rest, so their GPUs may differ."""
-        common = {key: self.fingerprint[key] for key in ("config", "dtype", "protocol")}
+        common = {key: self.fingerprint[key] for key in ("config", "weights", "image processor", "dtype", "protocol")}
         return common | {"layout": layout.describe(), "device": self._plan.device.type}
 
     def status(self) -> WorkerStatus:

@@ -40,7 +40,8 @@ class Dialect:
     kind have shown this template to need. The last resort leaves only the user and the assistant, taking turns.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, on_fallback: Callable[[], None] = lambda: None) -> None:
+        self._on_fallback = on_fallback
         self._tokenizer, self._template = tokenizer, tokenizer.template
         self._image_id = -1 if tokenizer.image_token_id is None else tokenizer.image_token_id
         self._image_token = "" if tokenizer.image_token_id is None else tokenizer.decode([self._image_id])
@@ -85,6 +86,7 @@ class Dialect:
             else:
                 break
         if plan is self._last_resort:
+            self._on_fallback()
             log.warning("the chat template could carry a conversation only as text from the user and the assistant")
         if self._template.reads_date and self._shows_date(draft, variables, today):
             record(f"date {today}")

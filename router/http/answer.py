@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from ekiden.core.errors import (
     DeadlineError,
     EkidenError,
-    FatalRequestError,
+    InternalError,
     InvalidRequestError,
     OverloadedError,
     UnavailableError,
@@ -28,7 +28,7 @@ STATUS = {
     InvalidRequestError: 400,
     UnauthorizedError: 401,
     OverloadedError: 429,
-    FatalRequestError: 500,
+    InternalError: 500,
     UnavailableError: 503,
     DeadlineError: 504,
 }

@@ -31,7 +31,7 @@ from ekiden.router.router import Router
 
 _ERRORS = {
     401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error",
-    503: "overloaded_error", 504: "timeout_error", 500: "api_error",
+    403: "permission_error", 503: "overloaded_error", 504: "timeout_error", 500: "api_error",
 }  # fmt: skip
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 # Reasoning that is not displayed travels in its block's signature, so that it still reaches the next prompt.
@@ -186,9 +186,7 @@ class MessagesBody(GenerationBody, ReasoningOptions):
 
     def request(self) -> Request:
         self._check_one_choice()
-        request = self._request([self.conversation()])
-        self.check_budget(request)
-        return request
+        return self.with_budget(self._request([self.conversation()]))
 
     def _output_formats(self) -> dict[str, OutputFormat]:
         formats = {"output_config.format": self.output_config.format, "output_format": self.output_format}

@@ -12,6 +12,7 @@ def describe_worker(status: WorkerStatus) -> Json:
         name: getattr(status, name)
         for name in (*plain.split(), "embedding_pool_bytes", "running", "waiting", "draining", "reserved")
     }
+    worker |= {name: status.fingerprint[name] for name in ("weights", "numerics")}
     worker |= {"blocks": dict(sorted(status.blocks.items())), **dict(sorted(status.counts.items()))}
     if status.slots:
         worker["slots"] = dict(sorted(status.slots.items()))

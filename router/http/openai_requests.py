@@ -197,9 +197,7 @@ class ChatBody(OpenAiBody, Chat):
     def request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs", "needs logprobs to be true")
-        request = self._request([self.conversation()], self.top_logprobs if self.logprobs else None)
-        self.check_budget(request)
-        return request
+        return self.with_budget(self._request([self.conversation()], self.top_logprobs if self.logprobs else None))
 
 
 class TokenizeBody(Body, Chat):

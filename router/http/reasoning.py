@@ -1,10 +1,10 @@
 """Whether and how hard a model reasons. Every API that takes a conversation takes each API's fields for it."""
 
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ekiden.core.errors import InvalidRequestError
 from ekiden.core.unsupported import EMPTY, Unsupported
 from ekiden.router.chat.conversation import TemplateVariables
 from ekiden.router.http.fields import Fields, Text, agreed
@@ -63,13 +63,10 @@ class ReasoningOptions(Fields):
         _, effort = agreed(efforts | {"chat_template_kwargs.reasoning_effort": kwargs.get("reasoning_effort")})
         return variables | ({"reasoning_effort": effort} if effort else {}) | kwargs
 
-    def check_budget(self, request: Request) -> None:
-        """Refuse a budget that the reasoning could outrun, as only `max_tokens` ends it."""
+    def with_budget(self, request: Request) -> Request:
         place, budget = agreed(
             {"thinking_token_budget": self.thinking_token_budget, "thinking.budget_tokens": self.thinking.budget_tokens}
         )
-        if budget is None or budget == _NO_BUDGET or False in map(self.template_variables().get, _SWITCHES):
-            return
-        # Anthropic wants a budget below max_tokens, so one less is how its clients say that there is none.
-        if not (isinstance(max_tokens := request.sampling.get("max_tokens"), int) and budget >= max_tokens - 1):
-            raise InvalidRequestError(place, "must be at least max_tokens - 1, as only max_tokens limits reasoning")
+        if budget is None or budget == _NO_BUDGET:
+            return request
+        return replace(request, reasoning_budget=budget, places={**request.places, "reasoning_budget": place})

@@ -130,8 +130,7 @@ class ResponsesBody(GenerationBody, ToolOptions, ReasoningOptions):
                 turns.append(turn)
         tools = [tool.read() for tool in self.tools]
         request = self._request([Conversation(turns, self.template_variables(), tools, self.read_choice())])
-        self.check_budget(request)
-        return replace(request, places={**request.places, "messages": "input"})
+        return self.with_budget(replace(request, places={**request.places, "messages": "input"}))
 
     def _output_formats(self) -> dict[str, OutputFormat]:
         return super()._output_formats() | {"text.format": self.text.format}

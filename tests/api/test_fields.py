@@ -40,7 +40,7 @@ OF_THE_ANSWER = {
     "logprob_token_ids": ([1], None), "moderation": ({"model": "a"}, None), "return_hidden_states": ("last", False),
     "repetition_detection": ({"max_pattern_size": 3}, None), "return_routed_experts": (True, False),
     "return_tokens_as_token_ids": (True, False), "separate_reasoning": (False, True), "stop_regex": ("a+", None),
-    "skip_special_tokens": (False, True), "structural_tag": ("{}", None), "thinking_token_budget": (0, -1),
+    "skip_special_tokens": (False, True), "structural_tag": ("{}", None),
     "use_beam_search": (True, False), "verbosity": ("low", "medium"), "vllm_xargs": ({"a": 1}, {}),
     "watermarking": (True, False), "web_search_options": ({}, None),
 }  # fmt: skip
@@ -120,7 +120,7 @@ NESTED = [
     (RESPONSES, "tools.0.async", {"tools": [{"type": "function", "name": "a", "async": True}]}),
     (RESPONSES, "logprobs", {"logprobs": True}),
     (MESSAGES, "output_config.task_budget", {"output_config": {"task_budget": {"type": "tokens", "total": 9}}}),
-    (MESSAGES, "thinking.budget_tokens", {"thinking": {"type": "enabled", "budget_tokens": 4}}),
+    (CHAT, "thinking_token_budget", {"thinking_token_budget": 2, "logprobs": True}),
     (MESSAGES, "messages.0.content.0.signature",
      {"messages": user(content=[{"type": "thinking", "thinking": "", "signature": "ekiden:é"}])}),
     (COMPLETIONS, "top_logprobs", {"top_logprobs": 2}),
@@ -198,8 +198,25 @@ def test_every_way_to_turn_reasoning_off_does_so(thinker):
         assert prompt_text(thinker, **fields) == wanted
 
 
+@pytest.mark.parametrize("budget", [0, 7])
+@pytest.mark.parametrize("structure", [{}, {"regex": "[a-z]{4}"}])
+def test_a_reasoning_budget_closes_the_reasoning_and_the_answer_goes_on(thinker, budget, structure):
+    fields = {"max_tokens": 30, "logit_bias": dict.fromkeys([257, 258], -100), **structure}
+    _, unlimited = answer(thinker, CHAT, **fields)
+    content, ids = answer(thinker, CHAT, thinking_token_budget=budget, **fields)
+    closed = ids.index(258) - 1  # A line break comes first.
+    assert budget <= closed <= budget + 3, "it may finish a character"
+    assert ids[:closed] == unlimited[:closed]
+    assert re.fullmatch("[a-z]{4}", content) if structure else len(ids) == 30
+    assert answer(thinker, MESSAGES, thinking={"type": "enabled", "budget_tokens": budget}, **fields) == (content, ids)
+    assert (
+        answer(thinker, CHAT, thinking_token_budget=budget, **fields | {"max_tokens": closed + 1})[1]
+        == ids[: closed + 1]
+    )
+
+
 def test_a_reasoning_budget_that_cannot_bind_passes(thinker):
-    as_claude_code = {"type": "enabled", "budget_tokens": 5}
+    as_claude_code = {"type": "enabled", "budget_tokens": 6}
     assert answer(thinker, MESSAGES, thinking=as_claude_code) == answer(thinker, MESSAGES)
     assert answer(thinker, CHAT, thinking_token_budget=1, **NO_REASONING) == answer(thinker, CHAT, **NO_REASONING)
     assert post(thinker, COUNT, max_tokens=None, thinking=as_claude_code).status_code == 200

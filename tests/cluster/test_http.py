@@ -198,7 +198,7 @@ def test_a_client_that_hangs_up_frees_its_blocks(cluster, stream):
     steps = cluster.total("eager_steps")
     with socket.create_connection(("127.0.0.1", cluster.port)) as connection:
         connection.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+            f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
         wait_for(lambda: cluster.workers("decode")[0]["running"] == 8)
         assert cluster.complete("others are served while it does not read")

@@ -19,7 +19,7 @@ from ekiden.router.admission import Admission
 from ekiden.router.metrics import Metrics
 from ekiden.router.request import Request
 from tests.checkpoints import random_prompt
-from tests.in_one_loop import client_of, joined, until
+from tests.in_one_loop import WEIGHTS, client_of, joined, until
 from tests.plans import memory_for, plan_for
 
 PROMPT, OTHER = random_prompt(200, seed=0), random_prompt(150, seed=1)
@@ -60,7 +60,7 @@ class Cluster:
         await until(lambda: not worker.engine.scheduler.sequences)
 
     async def revive(self, dead, wait=True):
-        self.workers.append(worker := type(dead)(self._checkpoint, dead.engine, True))
+        self.workers.append(worker := type(dead)(self._checkpoint, dead.engine, WEIGHTS))
         await self.members.add(worker)
         if wait:
             await self.paired()
@@ -88,7 +88,7 @@ def start(tiny):
 
     @asynccontextmanager
     async def started(count=2):
-        workers = [service(checkpoint, one, True) for service, own in engines.items() for one in own[:count]]
+        workers = [service(checkpoint, one, WEIGHTS) for service, own in engines.items() for one in own[:count]]
         async with joined(checkpoint, workers) as (router, members):
             await (cluster := Cluster(router, members, checkpoint, workers)).paired()
             yield cluster
@@ -216,7 +216,8 @@ async def test_a_request_that_kills_workers_runs_alone_after_two_and_fails_with_
     async with start() as cluster, client_of(cluster.router) as client:
         expected = await cluster.ask(OTHER, max_tokens=400)
         innocents = asyncio.gather(*(cluster.ask(OTHER, max_tokens=400) for _ in range(2)))
-        poison = asyncio.create_task(client.post("/v1/completions", json={"prompt": PROMPT * 7, "max_tokens": 99}))
+        body = {"prompt": PROMPT * 7, "max_tokens": 500, "ignore_eos": True}
+        poison = asyncio.create_task(client.post("/v1/completions", json=body))
         for role in first_role, first_role, "decode":
             victim = await cluster.holder(role)
             if victim.door.ticket:
@@ -256,20 +257,6 @@ async def test_a_grammar_a_bias_and_prompt_scores_survive_a_death(start):
         assert await asking == expected
         assert cluster.count("resubmissions_total", reason="worker_lost") == 2
         assert [(len(json.loads(text)), len(scores)) for text, _, scores in expected] == [(30, 199)] * 2
-
-
-async def test_the_fingerprint_follows_the_bits_and_not_the_processes(start):
-    async with start(1) as cluster:
-        first, (dead,) = cluster.router.system_fingerprint, cluster.role("decode")
-        await cluster.remove(dead)
-        assert cluster.router.system_fingerprint == first
-        for changes in {"numerics": "other"}, {"weights": "other"}, {}:
-            (worker := DecodeService(cluster._checkpoint, dead.engine, True)).fingerprint.update(changes)
-            await cluster.members.add(worker)
-            await until(lambda: worker.id in cluster.router.fleet.decodes)
-            assert (cluster.router.system_fingerprint == first) is not bool(changes)
-            await cluster.members.remove(worker)
-            await until(lambda: not cluster.router.fleet.decodes)
 
 
 async def test_a_worker_that_falls_silent_is_taken_out_though_it_answers_pings(start, monkeypatch, hold_up):

@@ -24,7 +24,7 @@ from ekiden.router.image_files import ImageFiles, ImageSource
 from ekiden.router.request import Request
 from ekiden.router.router import Router
 from ekiden.worker.monitoring import monitored
-from tests.in_one_loop import Members, joined, until
+from tests.in_one_loop import WEIGHTS, Members, joined, until
 from tests.plans import memory_for, plan_for
 from tests.servers import free_port
 from tests.vision import file_of, picture
@@ -74,9 +74,9 @@ def started(request, checkpoint):
     @asynccontextmanager
     async def start():
         workers = (
-            PrefillService(model, engines[0], True),
-            DecodeService(model, engines[1], True),
-            EncoderService(model, runner, True),
+            PrefillService(model, engines[0], WEIGHTS),
+            DecodeService(model, engines[1], WEIGHTS),
+            EncoderService(model, runner, WEIGHTS),
         )
         async with joined(model, workers) as (router, members):
             yield (trio := Trio(router, members, *workers))
@@ -180,7 +180,7 @@ async def test_another_encoder_takes_over_from_one_that_is_gone(started, hold_up
         asking = asyncio.create_task(trio.ask(FILES[0]))
         await until(lambda: trio.encoder.status().waiting if decoding else trio.prefill.status().running)
         await trio.members.remove(trio.encoder)
-        trio.encoder = EncoderService(started.model, trio.encoder.runner, True)
+        trio.encoder = EncoderService(started.model, trio.encoder.runner, WEIGHTS)
         await trio.members.add(trio.encoder)
         gate.set()
         assert await asking == expected
@@ -217,7 +217,7 @@ async def test_an_image_waits_for_a_prefill_worker_as_decode_never_computes_it(s
         await until(lambda: not trio.router.fleet.prefills)
         asking = asyncio.create_task(trio.ask(FILES[0]))
         await until(lambda: trio.resubmissions("needs_prefill"))
-        trio.prefill = PrefillService(started.model, trio.prefill.engine, True)
+        trio.prefill = PrefillService(started.model, trio.prefill.engine, WEIGHTS)
         await trio.members.add(trio.prefill)
         assert await asking == expected
         assert not any(trio.decode.status().local_prefills.values())
@@ -250,7 +250,7 @@ async def test_a_new_router_allows_a_while_for_its_first_encoder(started, monkey
     async with without_an_encoder(expected=False) as (trio.router, members):
         asking = asyncio.create_task(trio.ask(FILES[0]))
         await asyncio.sleep(0.3)
-        await members.add(EncoderService(started.model, trio.encoder.runner, True))
+        await members.add(EncoderService(started.model, trio.encoder.runner, WEIGHTS))
         assert await asking == answer
     for expected, seconds in (True, 600), (False, 0.2):
         monkeypatch.setattr("ekiden.router.fleet.WORKER_WAIT_SECONDS", seconds)
@@ -267,7 +267,7 @@ async def test_measuring_a_new_link_overwrites_no_embedding_that_a_step_still_ne
         try:
             asking = asyncio.create_task(trio.ask(*SMALL_FILES))
             await until(lambda: queued and len(embeddings.pages.free) == embeddings.pages.total)
-            await trio.members.add(EncoderService(started.model, trio.encoder.runner, True))
+            await trio.members.add(EncoderService(started.model, trio.encoder.runner, WEIGHTS))
             await asyncio.sleep(1)
             assert len(embeddings.peers.paired) == 1
         finally:
@@ -284,7 +284,7 @@ async def test_an_image_that_kills_encoders_is_tried_alone_and_then_refused(star
             await until(lambda: trio.encoder.status().waiting)
             assert bool(trio.encoder.door.ticket) is alone
             await trio.members.remove(trio.encoder)
-            trio.encoder = EncoderService(started.model, trio.encoder.runner, True)
+            trio.encoder = EncoderService(started.model, trio.encoder.runner, WEIGHTS)
             await trio.members.add(trio.encoder)
         with pytest.raises(FatalRequestError):
             await asking

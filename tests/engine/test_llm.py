@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from ekiden import LLM, EkidenError, InvalidRequestError, SamplingParams
-from ekiden.models import linear
 from tests.checkpoints import EOS, load_reference, random_prompt, reference_logprobs
 from tests.distributions import assert_follows
 
@@ -102,12 +101,3 @@ def test_the_generation_config_gives_defaults_and_end_tokens(llm, tiny, tmp_path
         assert len(first(own, ignore_eos=False, min_tokens=16).token_ids) == 16, "ids that the model lacks are ignored"
     with pytest.raises(EkidenError, match="shut down"):
         own.generate(PROMPT)
-
-
-def test_a_matrix_library_with_unstable_bits_is_replaced_counted_and_logged(tiny, monkeypatch, caplog):
-    monkeypatch.setattr(linear, "library_is_stable", lambda weight: False)
-    with LLM(tiny, device="cpu", memory="700MiB") as own:
-        params = SamplingParams(seed=0, logprobs=3)
-        assert own.generate([PROMPT, "a", PROMPT[::-1]], params)[2] == own.generate(PROMPT[::-1], params)[0]
-        assert own._engine.counts["matmul_fallbacks"] == 5
-    assert "using a slower form" in caplog.text

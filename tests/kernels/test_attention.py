@@ -9,6 +9,7 @@ from ekiden.kernels.attention import TILE_ROWS, attend
 from ekiden.kernels.attention_plan import Chunks, GpuAttentionPlan, choose_split, list_parts, list_tiles
 from ekiden.kernels.attention_torch import CpuAttentionPlan
 from ekiden.kernels.paging import KVPages, TokenPlaces
+from ekiden.kernels.rope import rotate_and_cache_torch, rotate_and_cache_triton
 
 
 class Context:
@@ -94,3 +95,25 @@ def test_short_chunks_are_split_as_far_as_their_parts_fit():
     starts, counts = [1000, 0, 0, 40_000, 1000, 1000], [1, 64, 65, 10, 1, 1]
     chunks = Chunks(*np.array([range(6), starts, counts], np.int32))
     assert choose_split(chunks, slots=69).tolist() == [True, True, False, False, True, False]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("form", ["torch", "tiles", "parts"])
+@pytest.mark.parametrize("part", ["key", "value"])
+def test_a_token_that_is_not_finite_spoils_itself_and_later_ones_but_no_earlier_one(device, half, form, part):
+    device, dtype = ("cpu", torch.float32) if form == "torch" else (device, half)
+    context, qkv = Context(72, 3, 1, 16, dtype, device), torch.randn(72, 5, 16, device=device).to(dtype)
+    positions = torch.arange(72, dtype=torch.int32, device=device)
+    places = TokenPlaces(context.table, torch.zeros_like(positions), positions, 64)
+    angles = torch.rand(72, 16, device=device)
+
+    def run():
+        write = rotate_and_cache_torch if form == "torch" else rotate_and_cache_triton
+        write(qkv.flatten(1), angles, None, context.pages, places)
+        return context.run(form, 62, 70)
+
+    clean = run()
+    qkv[67, 3 if part == "key" else 4, 5] = torch.nan if part == "key" else torch.inf
+    spoilt = run()
+    assert torch.equal(spoilt[:5], clean[:5])
+    assert not spoilt[5:].isfinite().all(dim=1).any()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ekiden.kernels import routing
-from ekiden.kernels.general_matmul import general_matmul, kernel_is_sound
+from ekiden.kernels.general_matmul import general_matmul, is_accurate
 from ekiden.kernels.quantized import Quantized, spread
 from tests.matrices import FORMS, random_matrix
 
@@ -93,22 +93,12 @@ def test_each_token_is_multiplied_by_its_own_experts(device, half, form):
     torch.testing.assert_close(routing.combine_triton(answers, shares), routing.combine_torch(answers, shares))
 
 
-@pytest.mark.parametrize("experts", [1, 3])
 @pytest.mark.parametrize("gating", [False, True])
-def test_the_check_at_start_catches_wrong_values_and_one_other_bit(device, half, monkeypatch, experts, gating):
-    weight = random_matrix("nvfp4", experts * 32, 64, half, device)
-    ids = torch.arange(2, dtype=torch.int32, device=device).repeat(4, 1)
-    arguments = weight, half, gating, routing.list_visits(ids, experts) if experts > 1 else None, gating
-    assert kernel_is_sound(*arguments)
-
-    def last_bit(*operands):
-        out = general_matmul(*operands)
-        out.view(torch.int16)[-1, -1] ^= operands[-1] == 3
-        return out
-
-    for broken in last_bit, lambda *operands: general_matmul(*operands) * 1.2:
-        monkeypatch.setattr("ekiden.kernels.general_matmul.general_matmul", broken)
-        assert not kernel_is_sound(*arguments)
+def test_the_check_at_start_catches_wrong_values(device, half, gating):
+    weight, x = random_matrix("nvfp4", 32, 64, half, device), torch.randn(1, 64, device=device).to(half)
+    (out,) = general_matmul(x, weight, gating)
+    assert is_accurate(weight, x[0], out, gating)
+    assert not is_accurate(weight, x[0], out * 1.2, gating)
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from ekiden.kernels import general_matmul, latent_tail
+from ekiden.models.linear import Linear, choose_forms
 from tests.matrices import random_matrix
 
 pytestmark = pytest.mark.gpu
@@ -20,7 +21,7 @@ def assert_each_product_is_awaited(kernel, computes_its_operand):
 
 @pytest.mark.parametrize(("form", "instruction"), [("nvfp4", r"mul\.bf16x2"), ("fp8", r"\.e4m3x2")])
 def test_no_product_is_in_flight_while_the_next_weights_are_unpacked(device, half, form, instruction):
-    assert general_matmul.kernel_is_sound(random_matrix(form, 256, 2048, half, device), half, False)
+    assert not choose_forms([Linear(random_matrix(form, 256, 2048, half, device))], half, range(0))
     assert_each_product_is_awaited(general_matmul._general_matmul, instruction)
 
 

@@ -31,7 +31,7 @@ def test_the_noise_is_splitmix64():
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_the_torch_form_draws_from_the_distribution_that_transformers_defines(settings):
     logits = torch.randn(50) * 1.5
-    chosen = sample_torch(logits.expand(6000, -1), draws([settings] * 6000))
+    chosen = sample_torch(logits.expand(6000, -1), draws([settings] * 6000))[0]
     assert_follows(chosen, expected_distribution(logits, *settings))
 
 
@@ -39,26 +39,41 @@ def test_the_torch_form_draws_from_the_distribution_that_transformers_defines(se
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_the_kernel_draws_from_the_distribution_that_transformers_defines(device, settings):
     logits = torch.randn(9001) * 3
-    chosen = sample_triton(logits.to(device).repeat(100_000, 1), draws([settings] * 100_000, device))
+    chosen = sample_triton(logits.to(device).repeat(100_000, 1), draws([settings] * 100_000, device))[0]
     assert_follows(chosen, expected_distribution(logits, *settings))
 
 
 def test_both_forms_draw_the_same_tokens(device, half):
     settings = [*SETTINGS, (0, 0, 1, 0), (1, 0, 1e-9, 0), (1, 0, 1, 1), (100, 9000, 0.999, 0)] * 2
     logits = (torch.randn(len(settings), 9001) * 3).to(half)
-    logits[:, 5:50] = -torch.inf
-    chosen = sample_triton(logits.to(device), draws(settings, device))
-    assert chosen.tolist() == sample_torch(logits, draws(settings)).tolist()
+    hidden = logits.clone().index_fill_(1, torch.arange(5, 50), -torch.inf)
+    chosen = sample_triton(hidden.to(device), draws(settings, device), logits.to(device))
+    assert chosen.tolist() == sample_torch(hidden, draws(settings), logits).tolist()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_row_of_nan_gives_a_valid_id_and_leaves_the_others_alone(device):
-    logits, settings = torch.randn(3, 9001), [(1, 5, 0.9, 0.1)] * 3
-    expected = sample_torch(logits, draws(settings))[1]
+@pytest.mark.parametrize("settings", [(0, 0, 1, 0), (1, 5, 0.9, 0.1)])
+def test_a_logit_that_is_not_finite_voids_its_row_alone_which_still_gives_a_valid_id(device, settings):
+    logits, settings = torch.randn(6, 9001), [settings] * 6
+    expected = sample_torch(logits, draws(settings))[0, 1]
     logits[0], logits[2] = torch.nan, -torch.inf
-    for chosen in sample_triton(logits.to(device), draws(settings, device)), sample_torch(logits, draws(settings)):
+    logits[3, 9000], logits[4, 4096], logits[5, 7] = torch.nan, torch.inf, -torch.inf
+    for chosen, void in (
+        sample_triton(logits.to(device), draws(settings, device)),
+        sample_torch(logits, draws(settings)),
+    ):
         assert chosen[1] == expected
+        assert void.tolist() == [1, 0, 1, 1, 1, 1]
         assert all(0 <= token < 9001 for token in chosen.tolist())
+
+
+def test_hiding_tokens_voids_no_row_and_hides_no_nan(device):
+    raw, settings = torch.randn(2, 9001), [(1, 0, 1, 0)] * 2
+    raw[1, 5000] = torch.nan
+    hidden = raw.clone().index_fill_(1, torch.arange(10, 9001), -torch.inf)
+    on_device = sample_triton(hidden.to(device), draws(settings, device), raw.to(device))
+    for chosen, void in on_device, sample_torch(hidden, draws(settings), raw):
+        assert (int(chosen[0]) < 10, void.tolist()) == (True, [0, 1])
 
 
 @pytest.mark.parametrize("top", [0, 5])

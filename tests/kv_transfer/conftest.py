@@ -12,7 +12,7 @@ from ekiden.engine.engine import Engine
 from ekiden.prefill_service.service import PrefillService
 from ekiden.router.request import Request
 from ekiden.router.router import Router
-from tests.in_one_loop import joined, until
+from tests.in_one_loop import WEIGHTS, joined, until
 from tests.plans import memory_for, plan_for
 
 BLOCKS = 12
@@ -56,7 +56,7 @@ def paired(engines, tiny):
     @asynccontextmanager
     async def start():
         checkpoint = Checkpoint(str(tiny))
-        workers = PrefillService(checkpoint, engines[0], True), DecodeService(checkpoint, engines[1], True)
+        workers = PrefillService(checkpoint, engines[0], WEIGHTS), DecodeService(checkpoint, engines[1], WEIGHTS)
         async with joined(checkpoint, workers) as (router, _):
             yield (pair := Pair(router, *workers))
             await pair.idle()

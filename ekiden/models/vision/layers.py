@@ -7,11 +7,12 @@ from typing import cast, get_args
 import torch
 
 from ekiden.core.errors import StartupError
-from ekiden.kernels.dense import Activation, Merge, dense
-from ekiden.kernels.packed import Packed
+from ekiden.kernels.dense import FORMS, Activation, Merge, dense
+from ekiden.kernels.packed import Packed, new_rows
 from ekiden.kernels.patch_attention import attend_patches
 from ekiden.kernels.patch_norm import normalize
 from ekiden.kernels.patch_rope import rotate_patches
+from ekiden.models.invariance import pin_form, sample_rows
 from ekiden.models.parts import Shape
 from ekiden.models.vision.patches import PatchBatch
 from ekiden.models.weights import Weights
@@ -29,11 +30,25 @@ class Dense:
         self.weight = weights.take({f"{name}.weight": shape for name in listed}, aligned_rows=True).flatten(1)
         self._bias = weights.take({f"{name}.bias": shape[:1] for name in listed}) if bias else None
         self._activation = cast(Activation, activation)
+        self._form: int | None = None
 
     def __call__(
         self, x: torch.Tensor, packed: Packed, out: torch.Tensor | None = None, merge: Merge = "replace"
     ) -> torch.Tensor:
-        return dense(x, self.weight, self._bias, packed, self._activation, out, merge)
+        return dense(x, self.weight, self._bias, packed, self._activation, out, merge, self._form)
+
+    def check(self, merge: Merge = "replace") -> list[str]:
+        """On a GPU, check the tiles of its GEMM. Returns the kernel if it needs a slower form."""
+        x = sample_rows(self.weight.shape, self.weight.dtype, self.weight.device)
+        packed = Packed(len(x), x.new_full((1,), len(x), dtype=torch.int32), ())
+
+        def run(x: torch.Tensor, form: int) -> torch.Tensor:
+            rows, out = new_rows(x, *x.shape).copy_(x), new_rows(x, len(x), len(self.weight)).fill_(0.3)
+            return dense(rows, self.weight, self._bias, packed, self._activation, out, merge, form)
+
+        kernel = f"the vision tower's GEMM with a {len(self.weight)}x{x.shape[1]} weight"
+        self._form = pin_form(kernel, run, FORMS, x)
+        return [] if self._form is None else [kernel]
 
 
 class PatchNorm:
@@ -71,6 +86,10 @@ class Block:
         normed = self.mlp_norm(x, packed)
         inner = self.up(normed, packed, self.gate(normed, packed), "multiply") if self.gate else self.up(normed, packed)
         self.down(inner, packed, x, "add")
+
+    def check(self) -> list[str]:
+        mlp = [*self.gate.check(), *self.up.check("multiply")] if self.gate else self.up.check()
+        return [*self.qkv.check(), *self.out.check("add"), *mlp, *self.down.check("add")]
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from PIL import Image
 
 from ekiden.core.errors import StartupError
 from ekiden.kernels.packed import new_rows
+from ekiden.kernels.patch_attention import kernel_is_sound
 from ekiden.models.vision.layers import Block, Dense, Merger
 from ekiden.models.vision.patches import PatchBatch, Patches, PatchShape, Resizer
 from ekiden.models.weights import Weights
@@ -55,6 +56,16 @@ class Tower:
         greatest = max(patches // self.shape.per_token, self.whole_budget * self.resizer.max_tokens)
         return min(_LEAST_BUDGET, greatest), greatest
 
+    def check(self) -> list[str]:
+        """On a GPU, check every kernel. Returns those that need a slower form to be batch-invariant."""
+        heads, weight = self.blocks[0].heads, self.stem.weight
+        if not kernel_is_sound(heads, self.hidden_size // heads, weight.dtype, weight.device):
+            raise StartupError("this Triton miscompiles the vision tower's attention for this GPU: install another")
+        kernels = self.stem.check("replace" if self.positions is None else "add")
+        kernels += [kernel for block in self.blocks for kernel in block.check()]
+        kernels += [kernel for _, merger in self.mergers for layer in merger.layers for kernel in layer.check()]
+        return list(dict.fromkeys(kernels))
+
     def prepare(self, picture: Image.Image) -> Patches:
         """The host's share of the work, for any thread."""
         return self.shape.cut(self.resizer(picture))
@@ -95,5 +106,6 @@ class Tower:
         """[row or column, cosines or sines, speed]. Half of a head turns with the row, and half with the column."""
         pairs = self.hidden_size // self.blocks[0].heads // 4
         speeds = 1.0 / self.rope_theta ** (torch.arange(pairs, dtype=torch.float32) / pairs)  # type: ignore[operator]
-        angles = torch.arange(self.resizer.max_tokens * self.shape.merge, dtype=torch.float32)[:, None] * speeds
+        longest = max(self.resizer.max_tokens, _LEAST_BUDGET)
+        angles = torch.arange(longest * self.shape.merge, dtype=torch.float32)[:, None] * speeds
         return torch.stack([angles.cos(), angles.sin()], dim=1).to(self.stem.weight.device)

@@ -1,0 +1,74 @@
+"""At start, holds every kernel that has several forms to the same bits. One that fails runs in a slower form."""
+
+import logging
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from ekiden.cache.blocks import SPARE_BLOCK
+from ekiden.engine.runner import Runner
+from ekiden.engine.shapes import StepShapes
+from ekiden.kernels.attention_plan import Chunks
+from ekiden.models.invariance import no_invariant_form, same_bits
+from ekiden.models.linear import choose_forms
+from ekiden.models.model import Model
+from ekiden.scheduler.step import Step
+
+log = logging.getLogger(__name__)
+
+# Within the first segment of attention, across the border to the second, and past a round of folding.
+_CONTEXT_LENGTHS = 64, 540, 2600
+_QUERY_TOKENS, _RANDOM_BLOCKS = 64, 7
+# Tokens at a time: few and many take different forms of split attention, and an odd count moves them in their tiles.
+_SPLIT_CHUNKS, _TILED_CHUNK = (4, 16), 13
+
+
+def check_gemms(model: Model, shapes: StepShapes) -> list[str]:
+    """Choose the forms of every GEMM. Returns those that need a slower one."""
+    dtype = model.weights.dtype
+    slow = choose_forms(model.linears, dtype, shapes.library_rows(shapes.max_step_tokens))
+    slow += choose_forms([model.vocabulary.head], dtype, shapes.library_rows(shapes.max_samples))
+    return slow + (model.check_mlps() if shapes.on_gpu else [])
+
+
+def check_attention(runner: Runner, model: Model, shapes: StepShapes) -> list[str]:
+    """On a GPU, compare attention split by segment with attention by tiles, and use only tiles if they differ.
+
+    It runs on the real pool and block table, as their strides are compiled into the kernels.
+    """
+    if not shapes.on_gpu:
+        return []
+    inputs, heads, device = runner.inputs, model.heads, runner.storage.memory.device
+    generator = torch.Generator(device).manual_seed(0)
+    blocks = range(SPARE_BLOCK + 1, min(len(runner.storage.bytes), _RANDOM_BLOCKS + 1))
+    for pages in runner.cache[model.first_attention]:
+        if pages is not None:
+            pages[blocks.start : blocks.stop].normal_(generator=generator)
+    table = range(model.layout.blocks_for(shapes.max_length))
+    inputs.update(Step(table_writes=[(0, index, blocks[index % len(blocks)]) for index in table]))
+    count = min(_QUERY_TOKENS, shapes.max_step_tokens, shapes.max_length)
+    queries = torch.randn(count, heads.queries, heads.width, generator=generator, device=device).to(model.weights.dtype)
+
+    def attend(split: bool, chunk: int) -> torch.Tensor:
+        inputs.splits_attention, results = split, []
+        for end in (min(length, shapes.max_length) for length in _CONTEXT_LENGTHS):
+            for start in range(end - count, end, chunk):
+                tokens = min(chunk, end - start)
+                batch = inputs.prepare(Chunks(*np.array([[0], [start], [tokens]], np.int32))).batch
+                results.append(model.attend(queries[batch.places.positions % count], batch, runner.cache)[:tokens])
+        return torch.cat(results)
+
+    expected = attend(False, count)
+    if not same_bits(attend(False, _TILED_CHUNK), expected):
+        raise no_invariant_form("attention")
+    agrees = all(same_bits(attend(True, chunk), expected) for chunk in _SPLIT_CHUNKS)
+    inputs.splits_attention = agrees
+    inputs.update(Step(table_writes=[(0, index, SPARE_BLOCK) for index in table]))
+    runner.storage.zero(blocks)
+    return [] if agrees else ["attention"]
+
+
+def log_fallbacks(kernels: Iterable[str]) -> None:
+    for kernel in kernels:
+        log.warning("the bits of %s depend on the batch on this device; using a slower form", kernel)

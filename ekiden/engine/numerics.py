@@ -1,0 +1,59 @@
+"""Identifies a worker's numerics by what its kernels compute, so that no version has to be raised by hand."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+import triton
+
+from ekiden.cache.layout import PAGE_TOKENS
+from ekiden.core.grammars import Grammars
+from ekiden.core.sampling import MAX_LOGPROBS, Sampling
+from ekiden.engine.plan import Plan
+from ekiden.engine.runner import Runner
+from ekiden.engine.shapes import StepShapes
+from ekiden.models.model import Model
+from ekiden.scheduler.sequence import Sequence
+from ekiden.scheduler.step import Step
+
+_CHUNK_TOKENS = 16
+# Past several segments of attention, and past the 2,048 positions that sparse attention chooses.
+_CONTEXT_BLOCKS = 33
+_GREEDY = Sampling(max_tokens=1, logprobs=MAX_LOGPROBS, prompt_logprobs=MAX_LOGPROBS)
+_SAMPLINGS = (
+    _GREEDY._replace(seed=1, temperature=100),
+    _GREEDY._replace(seed=2, choice=1, temperature=10, top_k=50, top_p=0.9, min_p=0.01),
+    _GREEDY._replace(repetition_penalty=2, presence_penalty=1, frequency_penalty=1, logit_bias=((0, 1),)),
+)
+
+
+def library_versions() -> str:
+    return f"torch {torch.__version__} and Triton {triton.__version__}"
+
+
+def identify_numerics(outputs: bytes) -> str:
+    """A probe is only a sample of what the libraries compute, so their versions count too."""
+    return f"{hashlib.sha256(outputs).hexdigest()[:16]} on {library_versions()}"
+
+
+def probe_numerics(plan: Plan, model: Model, grammars: Grammars) -> str:
+    """Score and sample a fixed prompt. It has a runner of its own, so neither the role nor any limit matters."""
+    length = (_CONTEXT_BLOCKS + 1) * PAGE_TOKENS
+    shapes = StepShapes(plan.shapes.on_gpu, length, _CHUNK_TOKENS, _CHUNK_TOKENS, samples=True, eager=True)
+    budget = replace(plan.budget, embedding_pool_bytes=0, slots=min(plan.budget.slots, 1))
+    budget = replace(budget, memory_bytes=budget.memory_for(2 * PAGE_TOKENS))
+    runner = Runner(replace(plan, budget=budget, shapes=shapes), model, grammars)
+    runner.inputs.splits_attention = False
+    return identify_numerics(repr([runner.launch(step).wait() for step in _probe_steps(model.vocab_size)]).encode())
+
+
+def _probe_steps(vocab_size: int) -> Iterator[Step]:
+    """A short chunk, and then single tokens after a long context, which is that chunk's block many times over."""
+    context = _CONTEXT_BLOCKS * PAGE_TOKENS
+    tokens = [position * 7919 % vocab_size for position in range(context + len(_SAMPLINGS))]
+    block_table = [(0, index, 1) for index in range(_CONTEXT_BLOCKS)] + [(0, _CONTEXT_BLOCKS, 2)]
+    prompt = Sequence(tokens[:_CHUNK_TOKENS], _CHUNK_TOKENS, _GREEDY, row=0)
+    yield Step(joined=[prompt], table_writes=block_table, chunks=[(0, 0, _CHUNK_TOKENS, True)])
+    for position, sampling in enumerate(_SAMPLINGS, context):
+        yield Step(joined=[Sequence(tokens[: position + 1], context, sampling, row=0)], chunks=[(0, position, 1, True)])

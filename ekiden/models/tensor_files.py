@@ -1,0 +1,119 @@
+"""What a checkpoint's safetensors files hold, whichever layers will ask for it."""
+
+import hashlib
+import os
+import re
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import StartupError
+from ekiden.core.progress import Progress
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# Vision models nest their parts, depending on the family and on the transformers that saved them.
+# Nemotron-H has names of its own.
+_RENAMED = {
+    r"^model\.(language_model|text_model)\.|^backbone\.": "model.",
+    r"^model\.visual\.": "visual.",
+    r"^model\.embeddings?\.": "model.embed_tokens.",
+    r"^model\.norm_f\.": "model.norm.",
+}
+_TOWER = "visual.", "model.vision_model.", "model.connector."
+# Tensors that no layer reads, though the answer is right without them.
+_UNNEEDED = re.compile(
+    r"""
+    \.rotary_(pos_)?emb\.(inv_freq|cos_cached|sin_cached)$ | \.position_ids$  # They follow from the config.
+    | \.(input_(global_)?|output_|activation_|[qkv]_|kv_|prob_)scale$  # Activations and the KV cache stay unquantised,
+    | \.(input|output|[qkv])_zero_point$ | _quantizer\._amax$ | \.[kv]_bias$
+    | \.weight_(zero_point|shape)$  # and only symmetric weights are accepted.
+    | ^(model\.)?mtp\.  # Multi-token prediction.
+    """,
+    re.VERBOSE,
+)
+_MAX_HASHING_THREADS = 16
+
+
+class StoredTensor(NamedTuple):
+    path: Path
+    name: str  # In its file.
+    shape: tuple[int, ...]
+    dtype: str  # As safetensors spells it.
+
+    def read(self) -> torch.Tensor:
+        with open_tensors(self.path) as file:
+            return file.get_tensor(self.name)
+
+
+@contextmanager
+def open_tensors(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise StartupError(f"{path} is damaged or cut off: {error}") from None
+
+
+def list_tensors(paths: Collection[Path]) -> dict[str, StoredTensor]:
+    """Read the files' headers. Tensors are listed under the names that layers know them by."""
+    tensors = {}
+    for path in paths:
+        with open_tensors(path) as file:
+            for name in file.keys():  # noqa: SIM118 (it is no dict)
+                header = file.get_slice(name)
+                tensors[_common_name(name)] = StoredTensor(path, name, tuple(header.get_shape()), header.get_dtype())
+    return tensors
+
+
+def refuse_unexplained(checkpoint: Checkpoint, stored: Collection[str], used: Collection[str]) -> None:
+    """Refuse tensors that should shape the answer, and that no layer reads: a classifier's head, or an adapter.
+
+    `used` are those of the language model or of the vision tower, and the other's are not judged.
+    """
+    is_tower = any(name.startswith(_TOWER) for name in used)
+    # DeepSeek and GLM number their layers of multi-token prediction after the others.
+    mtp_layers = tuple(name.partition("eh_proj.")[0] for name in stored if ".eh_proj." in name)
+    unexplained = sorted(
+        name
+        for name in stored
+        if name not in used
+        and not (checkpoint.has_vision and name.startswith(_TOWER) != is_tower)
+        and not (name == HEAD or name.startswith(mtp_layers) or _UNNEEDED.search(name))
+        and not (".indexer." in name and "indexer_types" in checkpoint.config)  # A layer may share another's.
+    )
+    if unexplained:
+        saved_as = f", saved as {classes}," if (classes := checkpoint.config.get("architectures")) else ""
+        raise StartupError(
+            f"{checkpoint.name}{saved_as} holds {len(unexplained)} tensors that a {checkpoint.config['model_type']} "
+            f"language model with its config.json has no place for, the first being {unexplained[0]}"
+        )
+
+
+def digest_weights(checkpoint: Checkpoint) -> str:
+    """Identify the weights by every tensor's name, type, shape and bytes, however they are sharded or loaded."""
+    digests: list[bytes] = []
+    with ThreadPoolExecutor(min(_MAX_HASHING_THREADS, len(os.sched_getaffinity(0)))) as threads:
+        for path in Progress(checkpoint.weight_files(), "identifying the weights"):
+            with open_tensors(path) as file:
+                digests += threads.map(partial(_digest_tensor, file), file.keys())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
+
+
+def _digest_tensor(file: Any, name: str) -> bytes:
+    tensor = file.get_tensor(name)
+    digest = hashlib.sha256(f"{_common_name(name)} {tensor.dtype} {tuple(tensor.shape)}".encode())
+    digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.digest()
+
+
+def _common_name(name: str) -> str:
+    for pattern, replacement in _RENAMED.items():
+        name = re.sub(pattern, replacement, name)
+    return name

@@ -1,0 +1,131 @@
+"""A folder means what it means to transformers, or is refused at start by its cause."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from ekiden import LLM, SamplingParams, StartupError
+from tests.checkpoints import EOS, assert_float32_agrees, edit_checkpoint, load_reference, random_prompt
+
+PROMPT = random_prompt(20, seed=0)
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def start(model, device="cpu", **settings):
+    return LLM(model, device=device, memory="700MiB" if device == "cpu" else "3GiB", **settings)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("model.layers.1.mlp.down_proj.weight", torch.nan),
+        ("model.layers.0.self_attn.k_proj.weight", torch.inf),
+        ("model.norm.weight", -torch.inf),
+        (EMBEDDING, torch.nan),
+    ],
+)
+def test_a_weight_that_is_not_finite_is_refused_by_name(tiny, tmp_path, device, name, value):
+    model = edit_checkpoint(tiny, tmp_path / "model", lambda tensors: tensors[name].view(-1)[77].fill_(value))
+    with pytest.raises(StartupError, match=f"{name} in .* is not finite"):
+        start(model, device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_weight_that_the_dtype_cannot_hold_is_refused_by_name(tiny, tmp_path, device):
+    model = edit_checkpoint(tiny, tmp_path / "model", lambda tensors: tensors[HEAD][3, 3].fill_(1e5))
+    with pytest.raises(StartupError, match=f"{HEAD} in .* too large for float16. Change --dtype"):
+        start(model, device, dtype="float16")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("form", "part", "byte"), [("fp8", "weight", 0x7F), ("nvfp4", "weight_scale", 0xFF)])
+def test_a_nan_among_quantised_bytes_is_refused_by_name(tiny, tmp_path, device, form, part, byte):
+    from ekiden.core.checkpoint import Checkpoint
+    from ekiden.models.quantize import quantize_checkpoint
+
+    quantize_checkpoint(Checkpoint(str(tiny)), tmp_path / form, form)
+    name = f"model.layers.1.self_attn.o_proj.{part}"
+    model = edit_checkpoint(tmp_path / form, tmp_path / "model", lambda t: t[name].view(torch.uint8)[5, 1].fill_(byte))
+    with pytest.raises(StartupError, match=f"{name} in .* is not finite"):
+        start(model, device)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        pytest.param(lambda tensors: tensors.update({HEAD: tensors[EMBEDDING].flip(0)}), id="another head"),
+        pytest.param(lambda tensors: tensors.update({HEAD: tensors[EMBEDDING].clone()}), id="a copy"),
+        pytest.param(lambda tensors: tensors.update({HEAD: tensors.pop(EMBEDDING)}), id="only the head"),
+    ],
+)
+def test_a_tied_model_with_a_stored_head_is_read_as_transformers_reads_it(checkpoint, tmp_path, edit):
+    assert_float32_agrees(edit_checkpoint(checkpoint("llama3-tied"), tmp_path / "model", edit), [PROMPT], "cpu")
+
+
+def test_a_reranker_is_refused_by_name(checkpoint, tmp_path):
+    model = edit_checkpoint(checkpoint("llama3-tied"), tmp_path / "model")
+    AutoModelForSequenceClassification.from_pretrained(model, num_labels=1).save_pretrained(model)
+    with pytest.raises(StartupError, match=r"LlamaForSequenceClassification.* the first being score\.weight"):
+        start(model)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.layers.0.self_attn.q_proj.bias",
+        "model.layers.0.mlp.up_proj.lora_A.weight",
+        "model.layers.0.mlp.up_proj.pre_quant_scale",
+        "model.layers.2.input_layernorm.weight",
+        "visual.merger.weight",
+    ],
+)
+def test_a_tensor_that_nothing_explains_is_refused(tiny, tmp_path, name):
+    model = edit_checkpoint(tiny, tmp_path / "model", lambda tensors: tensors.update({name: torch.ones(8)}))
+    with pytest.raises(StartupError, match=f"has no place for, the first being {name}"):
+        start(model)
+
+
+def test_tensors_that_do_not_shape_the_answer_are_passed_over(tiny, tmp_path, llm):
+    names = (
+        "model.layers.0.self_attn.rotary_emb.inv_freq model.layers.0.self_attn.k_scale mtp.layers.0.norm.weight "
+        "model.layers.1.mlp.up_proj.input_scale model.layers.2.eh_proj.weight model.layers.2.input_layernorm.weight"
+    )
+    model = edit_checkpoint(tiny, tmp_path / "model", lambda t: t.update({n: torch.ones(8) for n in names.split()}))
+    with start(model) as served:
+        assert served.generate(PROMPT, SamplingParams(seed=0)) == llm.generate(PROMPT, SamplingParams(seed=0))
+
+
+@pytest.mark.parametrize("generation_config", ["replaces", "repeats", "is missing"])
+def test_an_answer_ends_where_transformers_ends_it(tiny, tmp_path, llm, generation_config):
+    greedy = llm.generate(PROMPT, SamplingParams(temperature=0))[0].outputs[0].token_ids
+    model = edit_checkpoint(tiny, tmp_path / "model", eos_token_id=greedy[2])
+    ends = {"replaces": [EOS], "repeats": [EOS, greedy[2]]}.get(generation_config)
+    (model / "generation_config.json").unlink()
+    if ends:
+        (model / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
+    expected = load_reference(model).generate(torch.tensor([PROMPT]), max_new_tokens=16)[0, len(PROMPT) :].tolist()
+    assert (len(expected) == 16) is (generation_config == "replaces")
+    with start(model) as served:
+        assert served.generate(PROMPT, SamplingParams(temperature=0))[0].outputs[0].token_ids == expected
+
+
+def test_a_generation_config_that_does_not_sample_is_greedy(tiny, tmp_path):
+    model = edit_checkpoint(tiny, tmp_path / "model")
+    (model / "generation_config.json").write_text(json.dumps({"do_sample": False, "eos_token_id": EOS}))
+    expected = load_reference(model).generate(torch.tensor([PROMPT]), max_new_tokens=16)[0, len(PROMPT) :].tolist()
+    with start(model) as served:
+        assert served.generate(PROMPT)[0].outputs[0].token_ids == expected
+
+
+def test_the_latent_norms_take_the_configs_epsilon(checkpoint, tmp_path):
+    def shrink_latents(tensors):  # Until their variance is near the epsilon, which then matters.
+        for name, tensor in tensors.items():
+            if name.endswith(("q_a_proj.weight", "kv_a_proj_with_mqa.weight")):
+                tensor *= 2**-8
+
+    model = edit_checkpoint(checkpoint("glm"), tmp_path / "model", shrink_latents, rms_norm_eps=1e-5)
+    assert_float32_agrees(model, [PROMPT], "cpu")

@@ -242,7 +242,9 @@ async def test_a_full_queue_is_refused_and_a_missing_encoder_is_not_awaited_for_
 async def test_a_new_router_allows_a_while_for_its_first_encoder(started, monkeypatch):
     def without_an_encoder(expected):
         return joined(
-            started.model, [type(one)(started.model, one.engine, True) for one in (trio.prefill, trio.decode)], expected
+            started.model,
+            [type(one)(started.model, one.engine, WEIGHTS) for one in (trio.prefill, trio.decode)],
+            expected,
         )
 
     async with started() as trio:

@@ -37,10 +37,10 @@ def resident_bytes():
 def count_threads():
     """Without those of gRPC's pool and of the bounded executors, which start them on demand.
 
-    A second executor of the same name repeats its threads' names, so it does count.
+    A second executor of a kind repeats the names of the first one's threads, so it does count.
     """
     native = [name.read_text().strip() for name in Path("/proc/self/task").glob("*/comm")]
-    pooled = {thread.name for thread in threading.enumerate() if re.fullmatch(r"(asyncio|ekiden-\w+)_\d+", thread.name)}
+    pooled = {thread.name for thread in threading.enumerate() if re.fullmatch(r"(uvloop|ekiden-\w+)_\d+", thread.name)}
     return len(native) - native.count("event_engine") - len(pooled)
 
 

@@ -42,6 +42,22 @@ def test_a_planted_leak_of_each_kind_fails_the_run(tmp_path, program):
     }
 
 
+def test_a_pool_that_fills_is_no_leak_of_threads_but_a_second_pool_is():
+    program = """
+import asyncio, time, uvloop
+from tests.chaos.probe import count_threads
+async def fill_the_pool():
+    await asyncio.gather(*(asyncio.to_thread(time.sleep, 0.05) for _ in range(3)))
+    print(count_threads())
+loops = [uvloop.new_event_loop(), uvloop.new_event_loop()]
+print(count_threads())
+for loop in loops:
+    loop.run_until_complete(fill_the_pool())
+"""
+    before, filled, doubled = map(int, subprocess.check_output([sys.executable, "-c", program]).split())
+    assert before == filled < doubled
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from kernel_limits import memset_rate, noise, seconds
 
-from ekiden.kernels.attention_plan import GpuAttentionPlan, list_parts
-from ekiden.kernels.indexer import select
-from ekiden.kernels.latent_attention import LatentQueries, attend_latents
-from ekiden.kernels.paging import LatentPages, TokenPlaces
-from ekiden.kernels.recurrent import Dynamics, scan
+from ekiden.kernels.attention.dsa_indexer import select
+from ekiden.kernels.attention.kv_cache import LatentPages, TokenPlaces
+from ekiden.kernels.attention.metadata import GpuAttentionMetadata, list_parts
+from ekiden.kernels.attention.mla import LatentQueries, mla_attention
+from ekiden.kernels.ssm.mamba2 import SsmParams, scan
 
 BATCH = 64
 # Each measurement goes through this many layers' cache, so that the L2 cache does not hold it.
@@ -29,14 +29,16 @@ def latent_attention(length: int, sparse: bool) -> float:
     layers = [LatentPages(*(part.unflatten(1, (64, -1)) for part in pool)) for pool in pools]
     places = TokenPlaces(on_gpu(torch.randperm(blocks).view(BATCH, -1)), on_gpu(rows), on_gpu([length - 1] * BATCH), 64)
     parts, first_parts = map(on_gpu, list_parts(rows, np.full(BATCH, (TOP_K if sparse else length) - 1)))
-    plan = GpuAttentionPlan(parts, first_parts, parts[:0], torch.empty(len(parts), HEADS, LATENT + 4, device="cuda"))
+    plan = GpuAttentionMetadata(
+        parts, first_parts, parts[:0], torch.empty(len(parts), HEADS, LATENT + 4, device="cuda")
+    )
     queries = LatentQueries(noise(BATCH, HEADS, LATENT), noise(BATCH, HEADS, ROTARY), 0.05)
     indexing = noise(BATCH, INDEX_HEADS, INDEX_WIDTH), noise(BATCH, INDEX_HEADS)
 
     def run() -> None:
         for pages in layers:
             selection = select(*indexing, pages.index_keys, places, TOP_K) if sparse else None
-            attend_latents(queries, pages, places, plan, selection)
+            mla_attention(queries, pages, places, plan, selection)
 
     return seconds(run) / LAYERS
 
@@ -44,7 +46,7 @@ def latent_attention(length: int, sparse: bool) -> float:
 def recurrent_scan(sequences: int, tokens: int) -> float:
     layers = torch.zeros(LAYERS, sequences, MAMBA_HEADS, MAMBA_WIDTH, MAMBA_DEPTH, device="cuda")
     mixed = noise(sequences * tokens, MAMBA_HEADS * MAMBA_WIDTH + 2 * GROUPS * MAMBA_DEPTH)
-    steps, dynamics = noise(len(mixed), MAMBA_HEADS), Dynamics(*noise(3, MAMBA_HEADS).float(), 0.0, 100.0)
+    steps, dynamics = noise(len(mixed), MAMBA_HEADS), SsmParams(*noise(3, MAMBA_HEADS).float(), 0.0, 100.0)
     runs = on_gpu([(index * tokens, tokens, index, 0, 0) for index in range(sequences)])
     return seconds(lambda: [scan(mixed, steps, dynamics, states, runs) for states in layers]) / LAYERS
 

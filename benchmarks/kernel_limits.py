@@ -7,13 +7,13 @@ from functools import partial
 import numpy as np
 import torch
 
-from ekiden.kernels.attention import TILE_ROWS, attend
-from ekiden.kernels.attention_plan import Chunks, GpuAttentionPlan, list_parts, list_tiles
-from ekiden.kernels.matmul import FEW_ROWS, library_rows, matmul
+from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces
+from ekiden.kernels.attention.metadata import Chunks, GpuAttentionMetadata, list_parts, list_tiles
+from ekiden.kernels.attention.paged import TILE_ROWS, attend
+from ekiden.kernels.gemm.matmul import FEW_ROWS, library_rows, matmul
 from ekiden.kernels.norm import add_norm
-from ekiden.kernels.paging import KVPages, TokenPlaces
-from ekiden.kernels.sample import Draws, sample
-from ekiden.kernels.zero import BlockZeroer
+from ekiden.kernels.sampling.sample import Draws, sample
+from ekiden.kernels.zero_blocks import BlockZeroer
 
 HIDDEN, INNER, VOCAB, HEADS, KV_HEADS, WIDTH = 4096, 12288, 151_936, 32, 8, 128
 # Each measurement goes through this many layers' data, so that the L2 cache does not hold it.
@@ -75,7 +75,7 @@ def attention_case(sequences: int, context: int, count: int) -> Case:
     tiled = Chunks(*np.array([[0], [context - count], [len(rows) - split]], np.int32))
     lists = *list_parts(rows[:split], positions[:split]), list_tiles(tiled, 0, TILE_ROWS * KV_HEADS // HEADS)
     parts, first_parts, tiles, *where = (torch.from_numpy(values).cuda() for values in (*lists, rows, positions))
-    plan = GpuAttentionPlan(parts, first_parts, tiles, torch.empty(len(parts), HEADS, WIDTH + 4, device="cuda"))
+    plan = GpuAttentionMetadata(parts, first_parts, tiles, torch.empty(len(parts), HEADS, WIDTH + 4, device="cuda"))
     queries, places = noise(len(rows), HEADS, WIDTH), TokenPlaces(table, *where, 64)
 
     def run() -> None:

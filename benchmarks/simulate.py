@@ -15,7 +15,7 @@ from itertools import count, cycle
 
 from ekiden.cache.blocks import BlockPool, short_key
 from ekiden.cache.layout import PAGE_TOKENS
-from ekiden.router.placement import Demand, Placement
+from ekiden.router.placement.policy import Demand, Placement
 from ekiden.scheduler.sequence import decode_load
 
 PREFILL_SECONDS_PER_TOKEN = 0.023 / 1024

@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from kernel_limits import HIDDEN, INNER, KV_HEADS, WIDTH, memset_rate, noise, seconds
 
-from ekiden.kernels.general_matmul import general_matmul
-from ekiden.kernels.latent_tail import add_projection
-from ekiden.kernels.matmul import FEW_ROWS, library_rows, matmul
+from ekiden.kernels.gemm.grouped import grouped_gemm
+from ekiden.kernels.gemm.matmul import FEW_ROWS, library_rows, matmul
+from ekiden.kernels.gemm.quantized import Matrix, Quantized, spread
+from ekiden.kernels.moe.latent_tail import add_projection
+from ekiden.kernels.moe.routing import choose_experts, combine, dispatch_tokens
 from ekiden.kernels.norm import add_norm
-from ekiden.kernels.quantized import Matrix, Quantized, spread
-from ekiden.kernels.routing import choose_experts, combine, list_visits
 
 # Each measurement goes through this many layers' weights, so that the L2 cache does not hold them.
 LAYERS = 8
@@ -38,7 +38,7 @@ def dense_layers() -> None:
         for weight in weights:
             x, gating = inputs[weight.shape[1]], weight.shape[0] == 2 * INNER
             if isinstance(weight, Quantized):
-                general_matmul(x, weight, gating)
+                grouped_gemm(x, weight, gating)
             else:
                 matmul(x, weight, gating=gating, library=len(x) > FEW_ROWS)
 
@@ -58,8 +58,8 @@ def expert_layers(byte_rate: float) -> None:
         chosen = []
         for router, up, down in layers:
             ids, shares = choose_experts(matmul(x, router), TOP_K, normalize=True)
-            routes = list_visits(ids, EXPERTS)
-            combine(general_matmul(general_matmul(x, up, True, routes), down, False, routes), shares)
+            routes = dispatch_tokens(ids, EXPERTS)
+            combine(grouped_gemm(grouped_gemm(x, up, True, routes), down, False, routes), shares)
             chosen.append(ids)
         return chosen
 

@@ -93,7 +93,7 @@ class DecodeService(EngineWorker):
 
     async def _visit(self, submit: Submit, sequence: Sequence, outbox: Outbox) -> None:
         """Serve the sequence, for as long as this worker takes it."""
-        task, unwanted = asyncio.current_task(), not self.door.admits(submit.ticket)
+        task, unwanted = asyncio.current_task(), not self.gate.admits(submit.ticket)
 
         def send_away(urgent: bool) -> None:
             nonlocal unwanted
@@ -102,7 +102,7 @@ class DecodeService(EngineWorker):
 
         try:
             if not unwanted:
-                with self.door.visit(send_away), self.tracer.span("decode", submit.trace) as span:
+                with self.gate.visit(send_away), self.tracer.span("decode", submit.trace) as span:
                     span.attributes |= {"choice": submit.sampling.choice, "given_tokens": len(submit.tokens)}
                     await self._serve(submit, sequence, outbox, span)
                     made = len(sequence.tokens) - len(submit.tokens)

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from ekiden.kernels.launch import stage
-from ekiden.kernels.packed import Packed
-from ekiden.kernels.patch_attention import Segments, list_segment_tiles
+from ekiden.kernels.vision.attention import Segments, list_segment_tiles
+from ekiden.kernels.vision.packed import Packed
 from ekiden.models.vision.patches import PatchBatch, Patches
 from ekiden.models.vision.tower import Tower
 

@@ -16,7 +16,7 @@ from ekiden.engine.kernel_checks import log_fallbacks
 from ekiden.engine.memory import check_free, check_reserve, explain_out_of_memory
 from ekiden.engine.numerics import identify_numerics
 from ekiden.engine.runner import Launched
-from ekiden.engine.turns import Seat, Turns
+from ekiden.engine.time_slicer import SlicerRow, TimeSlicer
 from ekiden.kernels.launch import stage
 from ekiden.models.registry import build_tower
 from ekiden.models.vision.patches import Patches, Tiles
@@ -33,15 +33,15 @@ class EncoderRunner:
     numerics: str
     fallbacks: list[str]  # The kernels that run in a slower form.
 
-    def __init__(self, checkpoint: Checkpoint, plan: EncoderPlan, seat: Seat | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint, plan: EncoderPlan, slicer_row: SlicerRow | None = None) -> None:
         self.plan = plan
-        self._turns: Turns | None = None
+        self._time_slicer: TimeSlicer | None = None
         self._launcher = ThreadPoolExecutor(1, "ekiden-launch")
         self._waiter = ThreadPoolExecutor(1, "ekiden-wait")
         check_free([plan], runtime_held=True)
         with explain_out_of_memory(plan):
             self._launcher.submit(self._start, checkpoint).result()
-        self._turns = Turns(seat, plan.device) if seat else None
+        self._time_slicer = TimeSlicer(slicer_row, plan.device) if slicer_row else None
 
     def submit(self, images: Sequence[Patches], blocks: Sequence[list[int]]) -> Future[object]:
         """One of `graphs.pack`'s batches, and each image's blocks. They are final once this is done."""
@@ -50,10 +50,10 @@ class EncoderRunner:
 
     def _launch(self, images: Sequence[Patches], blocks: Sequence[list[int]]) -> Launched:
         loaded, page = self.graphs.load(images), self.storage.layout.page_tokens
-        turn = self._turns.take() if self._turns else None
+        time_slice = self._time_slicer.take() if self._time_slicer else None
         embeddings = self.graphs.run(loaded)
-        if turn and turn.near_end:
-            turn.near_end.record()
+        if time_slice and time_slice.near_end:
+            time_slice.near_end.record()
         self.storage.zero([block for own in blocks for block in own])
         rows = [
             (np.array(own)[:, None] * page + np.arange(page)).ravel()[: image.tokens]
@@ -63,7 +63,7 @@ class EncoderRunner:
         pool, values = self.storage.rows.view(torch.int64), torch.cat(list(embeddings)).view(torch.int64)
         pool.index_copy_(0, stage(np.concatenate(rows), self.plan.device), values)
         finished = torch.cuda.current_stream().record_event() if self.plan.device.type == "cuda" else None
-        return Launched(finished, turn=turn)
+        return Launched(finished, time_slice=time_slice)
 
     def _start(self, checkpoint: Checkpoint) -> None:
         plan = self.plan

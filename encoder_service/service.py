@@ -18,7 +18,7 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import Membership
 from ekiden.encoder_service.batcher import Batcher, Demand
 from ekiden.encoder_service.cache import EmbeddingCache
-from ekiden.encoder_service.pictures import PictureError, decode_picture, open_picture
+from ekiden.encoder_service.image_decoding import PictureError, decode_picture, open_picture
 from ekiden.encoder_service.plan import DECODING_THREADS, MAX_QUEUED_BYTES, MAX_QUEUED_IMAGES, EncoderPlan
 from ekiden.encoder_service.runner import EncoderRunner
 from ekiden.kv_transfer.transport import TransferError
@@ -59,7 +59,7 @@ class EncoderService(Lender):
     @classmethod
     def load(cls, options: WorkerOptions) -> Self:
         assert isinstance(options.plan, EncoderPlan)
-        runner = EncoderRunner(options.checkpoint, options.plan, options.seat)
+        runner = EncoderRunner(options.checkpoint, options.plan, options.slicer_row)
         return cls(options.checkpoint, runner, digest_weights(options.checkpoint))
 
     @property
@@ -116,7 +116,7 @@ class EncoderService(Lender):
             if image.again:
                 self.cache.expect(entry, time.monotonic(), siblings)
             return entry.encoded
-        if not self.door.admits(image.ticket):
+        if not self.gate.admits(image.ticket):
             await context.abort(grpc.StatusCode.ABORTED, f"{self.id} takes no work now")
         if job := self._jobs.get(digest):
             self._counts["image_cache_hits"] += 1
@@ -129,7 +129,7 @@ class EncoderService(Lender):
         assert job
         job.callers += 1
         try:
-            with self.door.visit():
+            with self.gate.visit():
                 return await asyncio.shield(job.task)
         except PictureError as error:
             self._counts["images_refused"] += 1

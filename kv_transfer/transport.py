@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ekiden.cache.storage import CacheStorage
 from ekiden.core.errors import StartupError
-from ekiden.kv_transfer.mappings import Mappings
+from ekiden.kv_transfer.cuda_ipc import CudaIpcMappings
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ class Transport:
             os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
         os.environ.setdefault("UCX_NET_DEVICES", "lo")  # Unless `confine_ucx` has opened an interface.
         self._pool = pool  # The registration must not outlive it.
-        self._mappings = Mappings(pool.device)
+        self._mappings = CudaIpcMappings(pool.device)
         self.block_bytes, self._slot_bytes = storage.layout.block_bytes, storage.layout.slot_bytes
         self.on_gpu = pool.is_cuda
         self.received_bytes, self.read_seconds = 0, 0.0  # Of hand-offs.

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ekiden.core.errors import EkidenError, OverloadedError
-from ekiden.router.generation import Generation
 from ekiden.router.metrics import Metrics
+from ekiden.router.outputs.generation import Generation
 
 MAX_SEQUENCES = 4096
 

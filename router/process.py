@@ -13,9 +13,9 @@ from ekiden.core.errors import UnavailableError
 from ekiden.core.membership import open_membership
 from ekiden.core.rpc import join_address, listen, make_server
 from ekiden.core.signals import stop_events
-from ekiden.router.fleet import Fleet
-from ekiden.router.grpc_gateway import GrpcGateway
-from ekiden.router.http.app import make_app
+from ekiden.router.fleet.fleet import Fleet
+from ekiden.router.gateways.grpc.service import GrpcGateway
+from ekiden.router.gateways.http.app import make_app
 from ekiden.router.options import RouterOptions
 from ekiden.router.router import Router
 

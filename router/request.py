@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ekiden.core.errors import InvalidRequestError
-from ekiden.router.prompts import Prompt
+from ekiden.router.inputs.processor import Prompt
 
 
 @dataclass(frozen=True)

@@ -18,22 +18,22 @@ from ekiden.core.tokenizer import Tokenizer
 from ekiden.core.tracing import Span, Tracer, read_trace
 from ekiden.protos.internal_pb2 import Trace
 from ekiden.router.admission import Admission
-from ekiden.router.answers import Answers
-from ekiden.router.auth import ApiKeys
 from ekiden.router.chat.conversation import Conversation
-from ekiden.router.choice import Submission
-from ekiden.router.encoders import Encoders
-from ekiden.router.fleet import Fleet
-from ekiden.router.generation import Generation
-from ekiden.router.grammar_check import GrammarCheck
+from ekiden.router.context import RequestContext
+from ekiden.router.fleet.fleet import Fleet
+from ekiden.router.fleet.waiting import WORKER_WAIT_SECONDS
+from ekiden.router.gateways.auth import ApiKeys
+from ekiden.router.inputs.encoders import Encoders
+from ekiden.router.inputs.processor import InputProcessor
 from ekiden.router.metrics import Metrics
 from ekiden.router.options import RouterOptions
-from ekiden.router.prompts import Prompts
+from ekiden.router.outputs.generation import Generation
+from ekiden.router.outputs.grammar_compiler import GrammarCompiler
+from ekiden.router.outputs.planner import OutputPlanner
 from ekiden.router.provenance import Provenance
+from ekiden.router.recovery.choice import Submission
+from ekiden.router.recovery.quarantine import Quarantine
 from ekiden.router.request import Request
-from ekiden.router.trials import Trials
-from ekiden.router.visit import Visit
-from ekiden.router.waiting import WORKER_WAIT_SECONDS
 
 _BODY_BYTES = 16 * 2**20
 _BODY_BYTES_WITH_IMAGES = 32 * 2**20
@@ -56,13 +56,13 @@ class Router:
         self.fleet = fleet
         self.tokenizer = Tokenizer(checkpoint)
         self.metrics, self._tracer = Metrics(), Tracer("router", f"{socket.gethostname()}-{os.getpid()}")
-        self.admission, self._trials = Admission(options.max_queue, self.metrics), Trials(self.metrics)
+        self.admission, self._quarantine = Admission(options.max_queue, self.metrics), Quarantine(self.metrics)
         self.max_body_bytes = _BODY_BYTES_WITH_IMAGES if checkpoint.has_vision else _BODY_BYTES
-        self.grammars = GrammarCheck(str(checkpoint.folder.absolute()))
-        self._prompts = Prompts(
+        self.grammars = GrammarCompiler(str(checkpoint.folder.absolute()))
+        self._prompts = InputProcessor(
             self.tokenizer, Encoders(fleet, self.metrics), options.image_hosts, options.chat_date, self.metrics
         )
-        self._answers = Answers(self.tokenizer, self._prompts.dialect, self.grammars)
+        self._answers = OutputPlanner(self.tokenizer, self._prompts.dialect, self.grammars)
         self._defaults, self.api_keys = checkpoint.sampling_defaults, ApiKeys(options.api_keys)
         tokenizer = self.tokenizer
         inputs = (
@@ -91,10 +91,10 @@ class Router:
             async with AsyncExitStack() as held:
                 span = held.enter_context(self._tracer.span("request", trace or read_trace({})))
                 patience = math.inf if request.deadline else WORKER_WAIT_SECONDS
-                visit = self._visit(tenant, request.cache_salt, request.priority, patience, span)
+                context = self._context(tenant, request.cache_salt, request.priority, patience, span)
                 try:
                     async with asyncio.timeout_at(due):
-                        generation = await self._start(request, visit, held)
+                        generation = await self._start(request, context, held)
                 except TimeoutError:
                     raise late from None
                 except InvalidRequestError as error:
@@ -115,8 +115,8 @@ class Router:
         with self.admission.admit(1):
             if isinstance(prompt, str):
                 return await asyncio.to_thread(self.tokenizer.encode, prompt, longest, add_special_tokens)
-            visit = self._visit(tenant, "", 0, WORKER_WAIT_SECONDS, Span(read_trace({})))
-            async with self._prompts.open(prompt, visit, longest, lambda length: None) as (ids, _):
+            context = self._context(tenant, "", 0, WORKER_WAIT_SECONDS, Span(read_trace({})))
+            async with self._prompts.open(prompt, context, longest, lambda length: None) as (ids, _):
                 return ids
 
     async def detokenize(self, model: str, tokens: Sequence[int]) -> str:
@@ -126,10 +126,10 @@ class Router:
         check_ids("tokens", tokens, limits.vocab_size)
         return await asyncio.to_thread(self.tokenizer.decode, tokens)
 
-    def _visit(self, tenant: str, cache_salt: str, priority: int, patience: float, span: Span) -> Visit:
+    def _context(self, tenant: str, cache_salt: str, priority: int, patience: float, span: Span) -> RequestContext:
         # Workers see only a digest, which no other pair of tenant and salt can produce.
         scope = hashlib.sha256(repr((tenant, cache_salt)).encode()).hexdigest()
-        return Visit(scope, time.monotonic(), priority, patience, span, Provenance(self._inputs_digest))
+        return RequestContext(scope, time.monotonic(), priority, patience, span, Provenance(self._inputs_digest))
 
     def _limits(self, model: str) -> ModelLimits:
         if model and model != self.model:
@@ -138,7 +138,7 @@ class Router:
             raise UnavailableError(NOT_READY)
         return ModelLimits(self.fleet.vocab_size, self.fleet.max_model_len, self.tokenizer.eos_token_ids)
 
-    async def _start(self, request: Request, visit: Visit, held: AsyncExitStack) -> Generation:
+    async def _start(self, request: Request, context: RequestContext, held: AsyncExitStack) -> Generation:
         if len(request.cache_salt.encode(errors="replace")) > MAX_SALT_BYTES:
             raise InvalidRequestError("cache_salt", f"must be at most {MAX_SALT_BYTES} bytes")
         # An answer to a conversation ends by itself.
@@ -158,11 +158,13 @@ class Router:
         for prompt in request.prompts:
             if request.prompt_logprobs is not None and isinstance(prompt, Conversation) and prompt.images:
                 raise InvalidRequestError("prompt_logprobs", "cannot go with images")
-            opening = self._prompts.open(prompt, visit, limits.max_model_len, check_length, request.add_special_tokens)
+            opening = self._prompts.open(
+                prompt, context, limits.max_model_len, check_length, request.add_special_tokens
+            )
             ids, images = await held.enter_async_context(opening)
-            submission = Submission(ids, images, visit, self.fleet, self._trials, self.metrics)
+            submission = Submission(ids, images, context, self.fleet, self._quarantine, self.metrics)
             planned.append(
-                (submission, await self._answers.plan(request, prompt, ids, params, limits, visit.cache_salt))
+                (submission, await self._answers.plan(request, prompt, ids, params, limits, context.cache_salt))
             )
         if (top := request.prompt_logprobs) is not None:
             entries = sum(len(submission.prompt) for submission, _ in planned) * params.n * (1 + top)

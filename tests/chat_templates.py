@@ -5,7 +5,7 @@ import json
 import random
 
 from ekiden.router.chat.conversation import Conversation, Tool, ToolCall, Turn
-from ekiden.router.image_files import ImageSource
+from ekiden.router.inputs.image_files import ImageSource
 from tests.checkpoints import write_tokenizer
 
 IMAGE, IMAGE_ID = "<|image|>", 258

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 
 import httpx
 
-from ekiden.cli.layout import lay_out
+from ekiden.cli.worker_layout import lay_out
 from ekiden.core.access import Access
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import FixedMembership
@@ -14,8 +14,8 @@ from ekiden.core.settings import EngineSettings
 from ekiden.decode_service.service import DecodeService
 from ekiden.encoder_service.service import EncoderService
 from ekiden.prefill_service.service import PrefillService
-from ekiden.router.fleet import Fleet
-from ekiden.router.http.app import make_app
+from ekiden.router.fleet.fleet import Fleet
+from ekiden.router.gateways.http.app import make_app
 from ekiden.router.options import RouterOptions
 from ekiden.router.router import Router
 from ekiden.worker.options import WorkerOptions

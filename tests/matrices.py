@@ -2,7 +2,7 @@
 
 import torch
 
-from ekiden.kernels.quantized import Quantized, spread
+from ekiden.kernels.gemm.quantized import Quantized, spread
 
 FORMS = "plain", "nvfp4", "nvfp4-dividing", "fp8", "fp8-blocks"
 

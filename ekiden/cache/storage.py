@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ekiden.cache.layout import CacheGroup, CacheLayout, Extent, Segment
-from ekiden.kernels.zero import BlockZeroer
+from ekiden.kernels.zero_blocks import BlockZeroer
 
 
 class CacheStorage:

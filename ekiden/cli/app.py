@@ -136,16 +136,16 @@ def _add_worker_command(role: "Role") -> None:
         open_membership(redis, access)
         with listen(host, port, "--port"):
             listen(host, metrics_port or 0, "--metrics-port").close()
-        from ekiden.cli.hosts import parse_spread, run_other_host
-        from ekiden.cli.layout import lay_out, log_memory
+        from ekiden.cli.tp_hosts import parse_topology, run_other_host
+        from ekiden.cli.worker_layout import lay_out, log_memory
         from ekiden.worker.options import WorkerOptions
 
-        spread = parse_spread(
+        topology = parse_topology(
             1 if role == "encoder" else settings.tp, tp_hosts, tp_host_index, tp_leader, access.secret
         )
         checkpoint = Checkpoint(model)
         if tp_host_index:
-            run_other_host(checkpoint, settings, spread, tp_host_index, host)
+            run_other_host(checkpoint, settings, topology, tp_host_index, host)
         placed = lay_out(checkpoint, settings, [role])
         log_memory(placed)
         options = WorkerOptions(
@@ -156,7 +156,7 @@ def _add_worker_command(role: "Role") -> None:
             port,
             advertise_host,
             metrics_port,
-            spread=spread,
+            topology=topology,
             drain_seconds=drain_seconds,
             access=access,
         )
@@ -179,7 +179,7 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Show where each role's memory would go, from config.json alone."""
-    from ekiden.cli.layout import describe, lay_out, memory_table
+    from ekiden.cli.worker_layout import describe, lay_out, memory_table
     from ekiden.core.checkpoint import Checkpoint
 
     checkpoint = Checkpoint(model, download_weights=False)

@@ -9,15 +9,15 @@ from pathlib import Path
 import torch
 
 from ekiden.cli.flags import LOOPBACK
-from ekiden.cli.layout import Placed, lay_out, log_memory
 from ekiden.cli.supervisor import Child
+from ekiden.cli.worker_layout import Placed, lay_out, log_memory
 from ekiden.core.membership import ROLES, Directory, Role
 from ekiden.core.settings import EngineSettings, format_size
-from ekiden.engine.group import host_devices
 from ekiden.engine.memory import check_free
 from ekiden.engine.plan import DevicePlan, Plan
-from ekiden.engine.sharing import SharedWeights
-from ekiden.engine.turns import make_seats
+from ekiden.engine.shared_weights import SharedWeights
+from ekiden.engine.time_slicer import make_slicer_rows
+from ekiden.engine.tp_leader import host_devices
 from ekiden.models.registry import build_model
 from ekiden.models.tensor_files import digest_weights
 from ekiden.models.weights import Weights
@@ -72,11 +72,11 @@ def assign_children(
     }
     digest = digest_weights(checkpoint) if held else ""
     crowded = {device: len(plans) for device, plans in neighbours.items() if len(plans) > 1}
-    seats = {device: make_seats(folder / f"turns-{device}", count) for device, count in crowded.items()}
+    slicer_rows = {device: make_slicer_rows(folder / f"turns-{device}", count) for device, count in crowded.items()}
     host = options.host if isinstance(directory, str) else LOOPBACK
     for child, (role, plan), address in zip(workers, placed, sockets, strict=True):
         shared = tuple(map(SharedWeights.offer, held.get(plan.device, ()) if role != "encoder" else ()))
-        seat = seats[plan.device].pop() if plan.device in seats else None
+        slicer_row = slicer_rows[plan.device].pop() if plan.device in slicer_rows else None
         child.assign(
             WorkerOptions(
                 checkpoint,
@@ -86,7 +86,7 @@ def assign_children(
                 socket_address=address,
                 shared=shared,
                 shared_digest=digest if shared else "",
-                seat=seat,
+                slicer_row=slicer_row,
                 drain_seconds=options.drain_seconds,
                 access=options.access,
             )

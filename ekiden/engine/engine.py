@@ -13,19 +13,19 @@ from ekiden.core.errors import StartupError
 from ekiden.core.grammars import Grammars
 from ekiden.core.progress import Progress
 from ekiden.engine.devices import use_device, watch_peak
-from ekiden.engine.group import Spread, lead
 from ekiden.engine.kernel_checks import check_attention, check_gemms, log_fallbacks
 from ekiden.engine.memory import check_free, check_reserve, explain_out_of_memory
 from ekiden.engine.numerics import probe_numerics
 from ekiden.engine.plan import Plan
 from ekiden.engine.runner import Launched, Runner
-from ekiden.engine.sharing import SharedWeights
-from ekiden.engine.turns import Seat, Turns
+from ekiden.engine.shared_weights import SharedWeights
+from ekiden.engine.time_slicer import SlicerRow, TimeSlicer
+from ekiden.engine.tp_leader import TpTopology, lead
 from ekiden.engine.warmup import warmup_steps
 from ekiden.models.registry import build_model
 from ekiden.models.weights import CpuWeights, GpuWeights, Weights, open_weights
+from ekiden.parallel.followers import RankError, TpFollowers
 from ekiden.parallel.ranks import Ranks
-from ekiden.parallel.team import RankError, Team
 from ekiden.scheduler.scheduler import Scheduler, SchedulerLimits
 from ekiden.scheduler.step import Step, StepResult
 
@@ -47,8 +47,8 @@ class Engine:
         checkpoint: Checkpoint,
         plan: Plan,
         shared: Sequence[SharedWeights] = (),
-        seat: Seat | None = None,
-        spread: Spread | None = None,
+        slicer_row: SlicerRow | None = None,
+        topology: TpTopology | None = None,
         ranks: Ranks | None = None,
     ) -> None:
         """`shared` has an entry for each rank. Given `ranks`, it is one of the others; else it starts them."""
@@ -60,20 +60,23 @@ class Engine:
         self._launcher = ThreadPoolExecutor(1, "ekiden-launch")
         self._waiter = ThreadPoolExecutor(1, "ekiden-wait")
         check_free([plan], weights_held=bool(shared), runtime_held=True)
-        self._group = lead(checkpoint, plan, spread or Spread(), shared) if plan.tp > 1 and not ranks else None
-        self.team: Team | None = self._group.team if self._group else None
+        self._group = lead(checkpoint, plan, topology or TpTopology(), shared) if plan.tp > 1 and not ranks else None
+        self.followers: TpFollowers | None = self._group.followers if self._group else None
         ranks = self._group.ranks if self._group else ranks or Ranks()
         started = self._launcher.submit(self._start, checkpoint, shared[ranks.rank] if shared else None, ranks)
         with explain_out_of_memory(plan):
             self._await_start(started)
-        self.runner.turns, self.runner.team = Turns(seat, plan.device) if seat else None, self.team
+        self.runner.time_slicer, self.runner.followers = (
+            TimeSlicer(slicer_row, plan.device) if slicer_row else None,
+            self.followers,
+        )
 
     @property
     def counts(self) -> dict[str, int]:
         names = "preemptions", "prefix_lookup_tokens", "prefix_hit_tokens"
         return {**self.runner.counts, **{name: getattr(self.scheduler, name) for name in names}}
 
-    def prepare_grammars(self) -> None:
+    def preload_grammar_tokenizer(self) -> None:
         """Not on a CPU, whose budget has no room for a tokenizer that may never be used."""
         if self.plan.shapes.samples and self.plan.shapes.on_gpu:
             self.grammars.prepare()
@@ -95,8 +98,8 @@ class Engine:
         try:
             result = self.in_flight[0].result()
         except RuntimeError:
-            if self.team and wait([self.team.lost], _REASON_SECONDS).done:
-                raise RankError(self.team.lost.result()) from None
+            if self.followers and wait([self.followers.lost], _REASON_SECONDS).done:
+                raise RankError(self.followers.lost.result()) from None
             raise
         self.in_flight.popleft()
         self.scheduler.commit(result)
@@ -114,23 +117,23 @@ class Engine:
         if not (group := self._group):
             return started.result()
         try:
-            wait([started, group.team.lost], return_when=FIRST_COMPLETED)  # type: ignore[arg-type]
-            if not group.team.lost.done():
+            wait([started, group.followers.lost], return_when=FIRST_COMPLETED)  # type: ignore[arg-type]
+            if not group.followers.lost.done():
                 started.result()
                 for rank, answer in enumerate(group.started, 1):
                     if (theirs := answer.result()) != self.numerics:
                         raise StartupError(f"rank {rank} has the numerics {theirs}, and the first {self.numerics}")
                 return None
         except BaseException as error:
-            if isinstance(error, StartupError) or not wait([group.team.lost], _REASON_SECONDS).done:
+            if isinstance(error, StartupError) or not wait([group.followers.lost], _REASON_SECONDS).done:
                 self._dismiss_ranks()
                 raise
         self._dismiss_ranks()
-        raise StartupError(group.team.lost.result())
+        raise StartupError(group.followers.lost.result())
 
     def _dismiss_ranks(self) -> None:
         if self._group:
-            self._group.team.close()
+            self._group.followers.close()
             for process in self._group.processes:
                 process.kill()
                 process.wait()

@@ -7,14 +7,22 @@ import torch
 
 from ekiden.cache.blocks import SPARE_BLOCK
 from ekiden.cache.layout import round_up
-from ekiden.engine.angles import Angles
-from ekiden.engine.runs import Runs
+from ekiden.engine.rope_cache import RopeCache
 from ekiden.engine.shapes import GRAPH_PROMPTS, StepShapes
-from ekiden.kernels.attention import TILE_ROWS
-from ekiden.kernels.attention_plan import Chunks, GpuAttentionPlan, Ints, choose_split, list_parts, list_tiles, spread
-from ekiden.kernels.attention_torch import CpuAttentionPlan
+from ekiden.engine.ssm_metadata import SsmMetadata
+from ekiden.kernels.attention.kv_cache import KVPages, LatentPages, TokenPlaces
+from ekiden.kernels.attention.metadata import (
+    Chunks,
+    GpuAttentionMetadata,
+    Ints,
+    choose_split,
+    list_parts,
+    list_tiles,
+    spread,
+)
+from ekiden.kernels.attention.paged import TILE_ROWS
+from ekiden.kernels.attention.paged_torch import CpuAttentionMetadata
 from ekiden.kernels.launch import stage
-from ekiden.kernels.paging import KVPages, LatentPages, TokenPlaces
 from ekiden.models.layers import Batch
 from ekiden.models.model import Model
 from ekiden.scheduler.step import Step
@@ -49,8 +57,8 @@ class Inputs:
         rows, blocks = shapes.max_requests + 1, model.layout.blocks_for(shapes.max_length)
         self.tokens = torch.zeros(rows, shapes.max_length + 1, dtype=torch.int32, device=device)
         self._block_table = torch.full((rows, blocks), SPARE_BLOCK, dtype=torch.int32, device=device)
-        self._angles = Angles(model, shapes, device)
-        self._runs = Runs(shapes, slots, self._page_tokens, device) if slots else None
+        self._rope_cache = RopeCache(model, shapes, device)
+        self._ssm_metadata = SsmMetadata(shapes, slots, self._page_tokens, device) if slots else None
         parts = shapes.attention_parts
         self._partials = torch.empty(parts, model.heads.queries, model.heads.width + 4, device=device)
         tokens = round_up(shapes.padded(shapes.max_step_tokens), 4)
@@ -60,7 +68,7 @@ class Inputs:
 
     def update(self, step: Step) -> None:
         for sequence in step.joined:
-            self._angles.join(sequence)
+            self._rope_cache.join(sequence)
         if step.joined:
             rows = np.array([sequence.row for sequence in step.joined])
             owner, positions = spread(np.array([len(sequence.tokens) for sequence in step.joined]))
@@ -68,8 +76,8 @@ class Inputs:
             self._write(self.tokens, np.stack([rows[owner], positions, tokens]))
         if step.table_writes:
             self._write(self._block_table, np.array(step.table_writes).T)
-        if self._runs:
-            self._runs.update(step.slot_writes)
+        if self._ssm_metadata:
+            self._ssm_metadata.update(step.slot_writes)
 
     def token_ids(self, batch: Batch) -> torch.Tensor:
         return self.tokens[batch.places.rows, batch.places.positions]
@@ -79,9 +87,9 @@ class Inputs:
             return self._prepare_on_gpu(chunks, 0)
         rows, positions = _list_tokens(chunks)
         places = TokenPlaces(self._block_table, torch.from_numpy(rows), torch.from_numpy(positions), self._page_tokens)
-        plan = CpuAttentionPlan(places, self._pages, self._group) if isinstance(self._pages, KVPages) else None
-        runs = self._runs.describe(chunks, len(chunks.rows)) if self._runs else None
-        batch = Batch(places, plan, self._angles.look_up(rows, positions, places.positions), runs)
+        plan = CpuAttentionMetadata(places, self._pages, self._group) if isinstance(self._pages, KVPages) else None
+        runs = self._ssm_metadata.describe(chunks, len(chunks.rows)) if self._ssm_metadata else None
+        batch = Batch(places, plan, self._rope_cache.look_up(rows, positions, places.positions), runs)
         return Prepared(batch, np.cumsum(chunks.counts) - 1, False)
 
     def padding(self, size: int) -> Batch:
@@ -109,10 +117,15 @@ class Inputs:
 
         by_token, by_tile, by_part = self._buffer.tensor_split([3 * stride, 3 * stride + 4 * room.tiles])
         views = by_token.view(3, stride)[:, : room.tokens]
-        attention = GpuAttentionPlan(by_part, views[2, : room.split], by_tile.view(room.tiles, 4), self._partials)
+        attention = GpuAttentionMetadata(by_part, views[2, : room.split], by_tile.view(room.tiles, 4), self._partials)
         places = TokenPlaces(self._block_table, views[0], views[1], self._page_tokens)
-        angles = self._angles.look_up(per_token[0, : room.tokens], per_token[1, : room.tokens], views[1])
-        batch = Batch(places, attention, angles, self._runs.describe(ordered, room.sequences) if self._runs else None)
+        angles = self._rope_cache.look_up(per_token[0, : room.tokens], per_token[1, : room.tokens], views[1])
+        batch = Batch(
+            places,
+            attention,
+            angles,
+            self._ssm_metadata.describe(ordered, room.sequences) if self._ssm_metadata else None,
+        )
         return Prepared(batch, last_tokens, replayable)
 
     def _pad(self, step: _Room, least_tokens: int) -> tuple[_Room, bool]:

@@ -9,7 +9,7 @@ import torch
 from ekiden.cache.blocks import SPARE_BLOCK
 from ekiden.engine.runner import Runner
 from ekiden.engine.shapes import StepShapes
-from ekiden.kernels.attention_plan import Chunks
+from ekiden.kernels.attention.metadata import Chunks
 from ekiden.models.invariance import no_invariant_form, same_bits
 from ekiden.models.linear import choose_forms
 from ekiden.models.model import Model

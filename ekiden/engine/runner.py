@@ -10,17 +10,17 @@ import torch
 
 from ekiden.cache.storage import CacheStorage, EmbeddingStorage
 from ekiden.core.grammars import Grammars
+from ekiden.engine.grammar_bitmasks import GrammarBitmasks
 from ekiden.engine.graphs import Graphs
-from ekiden.engine.guides import Guides
 from ekiden.engine.inputs import Inputs
 from ekiden.engine.plan import Plan
 from ekiden.engine.sampler import Report, Sampled, Sampler
-from ekiden.engine.turns import Turn, Turns
-from ekiden.kernels.attention_plan import Chunks, Ints
+from ekiden.engine.time_slicer import TimeSlice, TimeSlicer
+from ekiden.kernels.attention.metadata import Chunks, Ints
 from ekiden.kernels.launch import stage
 from ekiden.models.layers import Batch, ImageTokens
 from ekiden.models.model import Model
-from ekiden.parallel.team import Team
+from ekiden.parallel.followers import TpFollowers
 from ekiden.scheduler.step import Step, StepResult
 
 
@@ -28,13 +28,13 @@ from ekiden.scheduler.step import Step, StepResult
 class Launched:
     finished: torch.cuda.Event | None
     sampled: Sampled | None = None
-    turn: Turn | None = None
+    time_slice: TimeSlice | None = None
     others: Sequence[Future[None]] = ()  # The same work on the other ranks.
     scores: Sequence[Report] = ()
 
     def wait(self) -> StepResult:
-        if self.turn:
-            self.turn.end()
+        if self.time_slice:
+            self.time_slice.end()
         if self.finished:
             self.finished.synchronize()
         for other in self.others:
@@ -48,8 +48,8 @@ class Runner:
 
     def __init__(self, plan: Plan, model: Model, grammars: Grammars) -> None:
         self._shapes, self._device, self._model = plan.shapes, plan.device, model
-        self.turns: Turns | None = None
-        self.team: Team | None = None  # The other ranks, once they have warmed up by themselves.
+        self.time_slicer: TimeSlicer | None = None
+        self.followers: TpFollowers | None = None  # The other ranks, once they have warmed up by themselves.
         self.counts = Counter(graph_steps=0, eager_steps=0, blocks_zeroed=0)
         self.storage = CacheStorage(model.layout, plan.budget.blocks, plan.device, plan.budget.slots)
         self.embeddings = None
@@ -57,7 +57,7 @@ class Runner:
             self.embeddings = EmbeddingStorage(layout, size // layout.block_bytes, plan.dtype, plan.device)
         self.cache = model.view_cache(self.storage)
         self.inputs = Inputs(model, plan.shapes, self.cache[model.first_attention], plan.budget.slots)
-        self._sampler = Sampler(self.inputs.tokens, Guides(grammars, model.vocab_size))
+        self._sampler = Sampler(self.inputs.tokens, GrammarBitmasks(grammars, model.vocab_size))
         self._graphs: Graphs | None = None
 
     def capture_graphs(self) -> None:
@@ -82,13 +82,13 @@ class Runner:
         sampling = np.flatnonzero(samples)
         scored, offsets = self._sampler.list_scored(chunks)
         # Only now, so that the device does not idle while the host prepares.
-        turn = self.turns.take() if self.turns else None
+        time_slice = self.time_slicer.take() if self.time_slicer else None
         others = self._relay(step)
-        near_end = turn.near_end.record if turn and turn.near_end else None
+        near_end = time_slice.near_end.record if time_slice and time_slice.near_end else None
         batch = replace(prepared.batch, images=images, near_end=near_end)
         hidden = self._run(batch, prepared.replayable and not images, bool(len(sampling) or len(scored)))
         if hidden is None:
-            return Launched(self._mark(), None, turn, others)
+            return Launched(self._mark(), None, time_slice, others)
 
         scores, sampled, most = list[Report](), None, max(1, self._shapes.max_samples)
         for start in range(0, len(scored), most):  # The reserve holds no more logits than that.
@@ -98,16 +98,18 @@ class Runner:
         if len(sampling):
             logits = self._logits(hidden, prepared.last_tokens[sampling])
             sampled = self._sampler.sample(logits, rows[sampling], (starts + counts)[sampling])
-        return Launched(self._mark(), sampled, turn, others, scores)
+        return Launched(self._mark(), sampled, time_slice, others, scores)
 
     def zero_embeddings(self, pages: list[int]) -> Launched:
         assert self.embeddings
         self.embeddings.zero(pages)
         self.counts["blocks_zeroed"] += len(pages)
-        return Launched(self._mark(), others=self.team.ask("zero_embeddings", pages=pages) if self.team else ())
+        return Launched(
+            self._mark(), others=self.followers.ask("zero_embeddings", pages=pages) if self.followers else ()
+        )
 
     def _relay(self, step: Step) -> Sequence[Future[None]]:
-        return self.team.ask("step", **step.to_message()) if self.team else ()
+        return self.followers.ask("step", **step.to_message()) if self.followers else ()
 
     def _gather_images(self, step: Step, first_tokens: Ints) -> ImageTokens:
         assert self.embeddings

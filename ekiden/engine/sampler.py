@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 
 from ekiden.core.sampling import MAX_STOP_TOKENS, TokenLogprobs
-from ekiden.engine.guides import Guides
+from ekiden.engine.grammar_bitmasks import GrammarBitmasks
 from ekiden.engine.shapes import COPIED_ROWS
-from ekiden.kernels.attention_plan import Chunks, Ints, spread
+from ekiden.kernels.attention.metadata import Chunks, Ints, spread
 from ekiden.kernels.launch import stage
-from ekiden.kernels.logprobs import logprobs
-from ekiden.kernels.sample import Draws, mix, sample
+from ekiden.kernels.sampling.logprobs import logprobs
+from ekiden.kernels.sampling.sample import Draws, mix, sample
 from ekiden.scheduler.sequence import Failure, Sequence
 from ekiden.scheduler.step import StepResult
 
@@ -68,8 +68,8 @@ class Sampled:
 class Sampler:
     """A token depends on its logits, its sequence's settings and history, and its position. Nothing else."""
 
-    def __init__(self, tokens: torch.Tensor, guides: Guides) -> None:
-        self._tokens, self._device, self._guides = tokens, tokens.device, guides
+    def __init__(self, tokens: torch.Tensor, bitmasks: GrammarBitmasks) -> None:
+        self._tokens, self._device, self._bitmasks = tokens, tokens.device, bitmasks
         self._rows = np.zeros(len(tokens), _ROW)
         self._stop_ids = np.zeros((len(tokens), MAX_STOP_TOKENS), np.int64)
         self._biases = [np.empty((0, 2))] * len(tokens)
@@ -92,7 +92,7 @@ class Sampler:
         )
         self._stop_ids[sequence.row] = np.resize(own.stop_token_ids, MAX_STOP_TOKENS)
         self._biases[sequence.row] = np.array(own.logit_bias).reshape(-1, 2)
-        self._guides.join(sequence)
+        self._bitmasks.join(sequence)
 
     def sample(self, logits: torch.Tensor, rows: Ints, positions: Ints) -> Sampled:
         """Choose the tokens at these positions, and append them to their rows."""
@@ -119,12 +119,12 @@ class Sampler:
         for some in _in_groups((penalised | state["biased"]) & ~state["guided"]):
             draw_again(some)
         if len(guided := np.flatnonzero(state["guided"])):
-            masks, failures = self._guides.masks(rows[guided].tolist())
+            masks, failures = self._bitmasks.masks(rows[guided].tolist())
             for some, own in zip(
                 _in_groups(state["guided"]), stage(masks, self._device).split(COPIED_ROWS), strict=True
             ):
                 draw_again(some, own)
-            self._guides.advance(chosen[stage(guided, self._device)])
+            self._bitmasks.advance(chosen[stage(guided, self._device)])
             failed.update(guided[failures].tolist())
         self._tokens.view(-1)[self._flat(rows, positions)] = chosen
         reports = self._report(logits, chosen, state["logprobs"], np.arange(len(rows)))

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ekiden.cache.layout import round_up
-from ekiden.kernels.attention_plan import SEGMENT_TOKENS
-from ekiden.kernels.matmul import FEW_ROWS
+from ekiden.kernels.attention.metadata import SEGMENT_TOKENS
+from ekiden.kernels.gemm.matmul import FEW_ROWS
 from ekiden.models.layers import StepSize
 from ekiden.models.model import Model
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ekiden.core.sampling import MAX_LOGPROBS, Sampling
 from ekiden.engine.shapes import StepShapes
-from ekiden.kernels.matmul import FEW_ROWS
+from ekiden.kernels.gemm.matmul import FEW_ROWS
 from ekiden.scheduler.sequence import Sequence
 from ekiden.scheduler.step import Step
 

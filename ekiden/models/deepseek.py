@@ -3,22 +3,22 @@
 from transformers import PreTrainedConfig
 
 from ekiden.core.errors import StartupError
-from ekiden.models.experts import GroupedMlp
-from ekiden.models.latent import Indexer, LatentAttention
 from ekiden.models.layers import GatedMlp, Mlp, layer_index
+from ekiden.models.mla import Indexer, MlaAttention
+from ekiden.models.moe import SharedExpertsMoe
 from ekiden.models.weights import Weights
 
 
-def deepseek_v3(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[LatentAttention, Mlp]:
+def deepseek_v3(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[MlaAttention, Mlp]:
     dense = layer_index(name) < config.first_k_dense_replace
-    return LatentAttention(config, weights, f"{name}.self_attn"), _mlp(config, weights, name, dense)
+    return MlaAttention(config, weights, f"{name}.self_attn"), _mlp(config, weights, name, dense)
 
 
-def deepseek_v32(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[LatentAttention, Mlp]:
+def deepseek_v32(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[MlaAttention, Mlp]:
     return _sparse(config, weights, name, Indexer(config, weights, f"{name}.self_attn.indexer", interleaved=False))
 
 
-def glm_moe_dsa(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[LatentAttention, Mlp]:
+def glm_moe_dsa(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[MlaAttention, Mlp]:
     kinds = config.indexer_types
     if len(kinds) < config.num_hidden_layers or kinds[0] != "full":
         raise StartupError("indexer_types in config.json must have an entry for each layer, and start with a full one")
@@ -27,12 +27,14 @@ def glm_moe_dsa(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[
     return _sparse(config, weights, name, indexer)
 
 
-def _sparse(
-    config: PreTrainedConfig, weights: Weights, name: str, indexer: Indexer | None
-) -> tuple[LatentAttention, Mlp]:
-    attention = LatentAttention(config, weights, f"{name}.self_attn", indexer=indexer, sparse=True)
+def _sparse(config: PreTrainedConfig, weights: Weights, name: str, indexer: Indexer | None) -> tuple[MlaAttention, Mlp]:
+    attention = MlaAttention(config, weights, f"{name}.self_attn", indexer=indexer, sparse=True)
     return attention, _mlp(config, weights, name, config.mlp_layer_types[layer_index(name)] != "sparse")
 
 
 def _mlp(config: PreTrainedConfig, weights: Weights, name: str, dense: bool) -> Mlp:
-    return GatedMlp(config, weights, f"{name}.mlp", bias=False) if dense else GroupedMlp(config, weights, f"{name}.mlp")
+    return (
+        GatedMlp(config, weights, f"{name}.mlp", bias=False)
+        if dense
+        else SharedExpertsMoe(config, weights, f"{name}.mlp")
+    )

@@ -2,10 +2,10 @@
 
 import torch
 
-from ekiden.kernels.latent_tail import FORMS, add_projection
-from ekiden.kernels.matmul import pack
+from ekiden.kernels.gemm.matmul import pack
+from ekiden.kernels.moe.latent_tail import FORMS, add_projection
 from ekiden.models.invariance import pin_form, sample_rows
-from ekiden.models.parts import Part
+from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
 
 
@@ -15,15 +15,15 @@ class LatentTail:
     def __init__(self, weights: Weights, up: str, norm: str | None, hidden: int, latent: int, eps: float = 0.0) -> None:
         self._ranks, self._eps = weights.ranks, eps
         self._columns = weights.ranks.share(hidden, "hidden size")
-        self._weight = pack(weights.take({f"{up}.weight": Part((hidden, latent), self._columns)}))
+        self._weight = pack(weights.take({f"{up}.weight": Shard((hidden, latent), self._columns)}))
         self._gain = weights.take({f"{norm}.weight": (latent,)}) if norm else None
         self._form: int | None = None
 
     def __call__(self, routed: torch.Tensor, shared: torch.Tensor) -> torch.Tensor:
         """Both are this rank's parts. `shared` is overwritten."""
         own = shared[:, self._columns.start : self._columns.stop]
-        add_projection(own, self._ranks.sum(routed), self._weight, self._gain, self._eps, self._form)
-        return self._ranks.sum(shared)
+        add_projection(own, self._ranks.all_reduce(routed), self._weight, self._gain, self._eps, self._form)
+        return self._ranks.all_reduce(shared)
 
     def check(self, dtype: torch.dtype) -> list[str]:
         def run(latent: torch.Tensor, form: int) -> torch.Tensor:

@@ -10,12 +10,12 @@ from transformers import PreTrainedConfig
 
 from ekiden.cache.layout import CacheGroup, Segment
 from ekiden.core.errors import StartupError
-from ekiden.kernels.attention import AttentionPlan, attend
+from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces
+from ekiden.kernels.attention.paged import AttentionMetadata, attend
+from ekiden.kernels.attention.rope import HeadNorm, rotate_and_cache
 from ekiden.kernels.norm import add_norm
-from ekiden.kernels.paging import KVPages, TokenPlaces
-from ekiden.kernels.rope import HeadNorm, rotate_and_cache
 from ekiden.models.linear import Linear
-from ekiden.models.parts import Part
+from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
 from ekiden.parallel.ranks import Ranks
 
@@ -30,7 +30,7 @@ class Batch:
     """One step's tokens, of any number of sequences, end to end."""
 
     places: TokenPlaces
-    attention: AttentionPlan | None  # Latent attention needs none on a CPU.
+    attention: AttentionMetadata | None  # Latent attention needs none on a CPU.
     angles: torch.Tensor  # [tokens, head width], of the rotary embedding.
     runs: torch.Tensor | None = None  # For recurrent layers.
     images: ImageTokens | None = None
@@ -131,10 +131,10 @@ class Attention(Mixer):
     ) -> None:
         heads, hidden, self._ranks = Heads.of(config), config.hidden_size, weights.ranks
         queries, kv = (range(own.start * heads.width, own.stop * heads.width) for own in heads.share(weights.ranks))
-        wide, narrow = heads.queries * heads.width, Part((heads.kv * heads.width, hidden), kv)
-        parts = {f"{name}.q_proj": Part((wide, hidden), queries), f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
+        wide, narrow = heads.queries * heads.width, Shard((heads.kv * heads.width, hidden), kv)
+        parts = {f"{name}.q_proj": Shard((wide, hidden), queries), f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
         self._qkv = Linear.fused(weights, parts, qkv_bias)
-        self._out = Linear.fused(weights, {f"{name}.o_proj": Part((hidden, wide), None, queries)}, out_bias)
+        self._out = Linear.fused(weights, {f"{name}.o_proj": Shard((hidden, wide), None, queries)}, out_bias)
         self.linears = self._qkv, self._out
         self.heads = Heads(len(queries) // heads.width, len(kv) // heads.width, heads.width)
         segments = tuple(Segment(one, len(kv)) for one in KVPages._fields)
@@ -157,7 +157,7 @@ class Attention(Mixer):
         return rotate_and_cache(self._qkv(x), batch.angles, self._norm, pages, batch.places)
 
     def __call__(self, x: torch.Tensor, batch: Batch, pages: KVPages) -> torch.Tensor:
-        return self._ranks.sum(self._out(self.attend(self.write_cache(x, batch, pages), batch, pages)))
+        return self._ranks.all_reduce(self._out(self.attend(self.write_cache(x, batch, pages), batch, pages)))
 
     def attend(self, queries: torch.Tensor, batch: Batch, pages: KVPages) -> torch.Tensor:
         assert batch.attention
@@ -171,13 +171,13 @@ class GatedMlp(Mlp):
         check_activation(config)
         hidden, inner, self._ranks = config.hidden_size, inner or config.intermediate_size, weights.ranks
         own = weights.ranks.share(inner, "MLP width")
-        parts = dict.fromkeys([f"{name}.gate_proj", f"{name}.up_proj"], Part((inner, hidden), own))
+        parts = dict.fromkeys([f"{name}.gate_proj", f"{name}.up_proj"], Shard((inner, hidden), own))
         self._up = Linear.fused(weights, parts, bias, gating=True)
-        self._down = Linear.fused(weights, {f"{name}.down_proj": Part((hidden, inner), None, own)}, bias)
+        self._down = Linear.fused(weights, {f"{name}.down_proj": Shard((hidden, inner), None, own)}, bias)
         self.linears = self._up, self._down
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self._ranks.sum(self.own_part(x))
+        return self._ranks.all_reduce(self.own_part(x))
 
     def own_part(self, x: torch.Tensor) -> torch.Tensor:
         return self._down(self._up(x))

@@ -8,11 +8,11 @@ import torch
 
 from ekiden.core.errors import StartupError
 from ekiden.kernels.activation import gate
-from ekiden.kernels.general_matmul import HEIGHTS, general_matmul, is_accurate
-from ekiden.kernels.matmul import FORMS, library_is_stable, library_rows, matmul, pack
-from ekiden.kernels.quantized import FP8_BLOCK, NVFP4_GROUP, Matrix, Quantized
+from ekiden.kernels.gemm.grouped import HEIGHTS, grouped_gemm, is_accurate
+from ekiden.kernels.gemm.matmul import FORMS, library_is_stable, library_rows, matmul, pack
+from ekiden.kernels.gemm.quantized import FP8_BLOCK, NVFP4_GROUP, Matrix, Quantized
 from ekiden.models.invariance import pin_form, sample_rows
-from ekiden.models.parts import Part
+from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
 
 _FP8 = torch.float8_e4m3fn
@@ -35,11 +35,13 @@ class Linear:
         self.forms = Forms()
 
     @classmethod
-    def fused(cls, weights: Weights, modules: Mapping[str, Part], bias: bool = False, gating: bool = False) -> "Linear":
+    def fused(
+        cls, weights: Weights, modules: Mapping[str, Shard], bias: bool = False, gating: bool = False
+    ) -> "Linear":
         """Several of the checkpoint's projections as one."""
         weight, biases = take_matrix(weights, modules), None
         if bias:
-            biases = weights.take({f"{name}.bias": Part(part.shape[:1], part.rows) for name, part in modules.items()})
+            biases = weights.take({f"{name}.bias": Shard(part.shape[:1], part.rows) for name, part in modules.items()})
         # Where the ranks' products are added up, only the first adds the bias.
         later = any(part.columns and part.columns.start for part in modules.values())
         return cls(weight, None if later else biases, gating)
@@ -54,7 +56,7 @@ class Linear:
         weight, (form, library_rows) = self.weight, self.forms
         if isinstance(weight, Quantized):
             if x.is_cuda:
-                return general_matmul(x, weight, gating, height=form)
+                return grouped_gemm(x, weight, gating, height=form)
             weight = pack(weight.unpack())
         return matmul(x, weight, gating=gating, library=x.shape[0] in library_rows, form=form)
 
@@ -80,8 +82,8 @@ class Linear:
             return Forms(None, _ANY_ROWS if stable else ()), stable
         x = sample_rows(weight.shape, dtype, device)
         if isinstance(weight, Quantized):
-            form = pin_form(self.kernel, lambda x, form: general_matmul(x, weight, gating, height=form), HEIGHTS, x)
-            check_accuracy(self.kernel, weight, x[0], general_matmul(x, weight, gating, height=form)[0], gating)
+            form = pin_form(self.kernel, lambda x, form: grouped_gemm(x, weight, gating, height=form), HEIGHTS, x)
+            check_accuracy(self.kernel, weight, x[0], grouped_gemm(x, weight, gating, height=form)[0], gating)
             return Forms(form), form is None
         form = pin_form(self.kernel, lambda x, form: matmul(x, weight, gating=gating, form=form), FORMS, x)
         wanted = row_counts if dtype.itemsize == 2 else ()
@@ -106,7 +108,7 @@ def check_accuracy(
         raise StartupError(f"on this GPU, Triton miscompiles {kernel}: install another version")
 
 
-def take_matrix(weights: Weights, modules: Mapping[str, Part], for_kernel: bool = True) -> Matrix:
+def take_matrix(weights: Weights, modules: Mapping[str, Shard], for_kernel: bool = True) -> Matrix:
     """The weights of these modules, joined along their rows. They stay packed, `for_kernel` or for `unpack`."""
     weights.matrices.append(modules)
     first, *others = modules
@@ -122,7 +124,7 @@ def take_matrix(weights: Weights, modules: Mapping[str, Part], for_kernel: bool 
 
     def by_rows(tensor: str, whole: bool) -> torch.Tensor:
         parts = {
-            f"{name}.{tensor}": Part((1 if whole else part.shape[0], 1), part.kept_rows, None, part.shape[0] ** whole)
+            f"{name}.{tensor}": Shard((1 if whole else part.shape[0], 1), part.kept_rows, None, part.shape[0] ** whole)
             for name, part in modules.items()
         }
         return weights.take(parts, dtype=torch.float32)
@@ -141,7 +143,7 @@ def take_matrix(weights: Weights, modules: Mapping[str, Part], for_kernel: bool 
     return Quantized(codes, None, by_rows(own.scale, own.kind == "fp8 by tensor"))
 
 
-def _narrow(part: Part, unit: int, stretch: int) -> Part:
+def _narrow(part: Shard, unit: int, stretch: int) -> Shard:
     """The same part of a tensor that has one value for each `unit` columns and `stretch` rows."""
     rows, columns = part.shape
     kept = part.columns and range(part.columns.start // unit, -(-part.columns.stop // unit))

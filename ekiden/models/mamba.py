@@ -8,11 +8,11 @@ from transformers import PreTrainedConfig
 
 from ekiden.cache.layout import CacheGroup, Segment
 from ekiden.core.errors import StartupError
-from ekiden.kernels.gated_norm import gated_norm
-from ekiden.kernels.recurrent import Dynamics, StatePages, convolve, scan
+from ekiden.kernels.ssm.gated_norm import gated_norm
+from ekiden.kernels.ssm.mamba2 import SsmParams, StatePages, convolve, scan
 from ekiden.models.layers import Batch, Mixer, StepSize
 from ekiden.models.linear import Linear
-from ekiden.models.parts import Part
+from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
 from ekiden.parallel.ranks import Ranks
 
@@ -27,19 +27,19 @@ class Mamba(Mixer):
         mixed = inner, groups * depth, groups * depth
         own_heads, own_inner, own_mixed = ranks.padded_share(heads), ranks.padded_share(inner), _shares(ranks, mixed)
 
-        inputs = Part((inner + sum(mixed) + heads, hidden), _shares(ranks, (inner, *mixed, heads)))
+        inputs = Shard((inner + sum(mixed) + heads, hidden), _shares(ranks, (inner, *mixed, heads)))
         self._in = Linear.fused(weights, {f"{name}.in_proj": inputs}, config.use_bias)
-        self._taps = weights.take({f"{name}.conv1d.weight": Part((sum(mixed), 1, taps), own_mixed)})[:, 0]
+        self._taps = weights.take({f"{name}.conv1d.weight": Shard((sum(mixed), 1, taps), own_mixed)})[:, 0]
         self._bias = None
         if config.use_conv_bias:
-            self._bias = weights.take({f"{name}.conv1d.bias": Part((sum(mixed),), own_mixed)})
-        rates, bias, skip = (
-            weights.take({f"{name}.{part}": Part((heads,), own_heads)}, dtype=torch.float32)
+            self._bias = weights.take({f"{name}.conv1d.bias": Shard((sum(mixed),), own_mixed)})
+        rates, bias, D = (
+            weights.take({f"{name}.{part}": Shard((heads,), own_heads)}, dtype=torch.float32)
             for part in ("A_log", "dt_bias", "D")
         )
-        self._dynamics = Dynamics(rates, bias, skip, *map(float, config.time_step_limit))
-        self._gain = weights.take({f"{name}.norm.weight": Part((inner,), own_inner)}).view(own_groups, -1)
-        outputs = Part((hidden, inner), None, own_inner)
+        self._dynamics = SsmParams(rates, bias, D, *map(float, config.time_step_limit))
+        self._gain = weights.take({f"{name}.norm.weight": Shard((inner,), own_inner)}).view(own_groups, -1)
+        outputs = Shard((hidden, inner), None, own_inner)
         self._out = Linear.fused(weights, {f"{name}.out_proj": outputs}, config.use_bias)
 
         self._ranks, self._eps, self._widths = ranks, config.rms_norm_eps, [len(own_inner), len(own_mixed), len(rates)]
@@ -60,7 +60,7 @@ class Mamba(Mixer):
         return scan(mixed, steps, self._dynamics, pages.states, batch.runs), gates
 
     def __call__(self, x: torch.Tensor, batch: Batch, pages: StatePages) -> torch.Tensor:
-        return self._ranks.sum(self._out(gated_norm(*self.write_cache(x, batch, pages), self._gain, self._eps)))
+        return self._ranks.all_reduce(self._out(gated_norm(*self.write_cache(x, batch, pages), self._gain, self._eps)))
 
     def working_bytes(self, size: StepSize) -> int:
         return 0 if size.on_gpu else 4 * (8 * size.tokens * self._widths[1] + 2 * self._shapes[1].numel())

@@ -2,14 +2,14 @@
 
 from transformers import PreTrainedConfig
 
-from ekiden.models.experts import SparseMlp
 from ekiden.models.layers import Attention
+from ekiden.models.moe import MoeMlp
 from ekiden.models.weights import Weights
 
 
-def mixtral(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[Attention, SparseMlp]:
+def mixtral(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[Attention, MoeMlp]:
     inner, names = config.intermediate_size, ("w1", "w3", "w2")
     return (
         Attention(config, weights, f"{name}.self_attn", qkv_bias=False, out_bias=False, head_norm=False),
-        SparseMlp(config, weights, f"{name}.block_sparse_moe", inner=inner, normalize=True, names=names),
+        MoeMlp(config, weights, f"{name}.block_sparse_moe", inner=inner, normalize=True, names=names),
     )

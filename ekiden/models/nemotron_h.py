@@ -5,12 +5,12 @@ from transformers import PreTrainedConfig
 
 from ekiden.core.errors import StartupError
 from ekiden.kernels.activation import square_relu
-from ekiden.models.experts import Experts, GroupedRouter
 from ekiden.models.latent_tail import LatentTail
 from ekiden.models.layers import Attention, Mixer, Mlp, layer_index
 from ekiden.models.linear import Linear
 from ekiden.models.mamba import Mamba
-from ekiden.models.parts import Part
+from ekiden.models.moe import Experts, GroupedRouter
+from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
 
 
@@ -36,12 +36,12 @@ class _Dense(Mlp):
             raise StartupError(f"the activation {config.mlp_hidden_act!r} is not supported in Nemotron-H; relu2 is")
         hidden, inner, self._ranks = config.hidden_size, inner or config.intermediate_size, weights.ranks
         own = weights.ranks.share(inner, "MLP width")
-        self._up = Linear.fused(weights, {f"{name}.up_proj": Part((inner, hidden), own)}, config.mlp_bias)
-        self._down = Linear.fused(weights, {f"{name}.down_proj": Part((hidden, inner), None, own)}, config.mlp_bias)
+        self._up = Linear.fused(weights, {f"{name}.up_proj": Shard((inner, hidden), own)}, config.mlp_bias)
+        self._down = Linear.fused(weights, {f"{name}.down_proj": Shard((hidden, inner), None, own)}, config.mlp_bias)
         self.linears = self._up, self._down
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self._ranks.sum(self.own_part(x))
+        return self._ranks.all_reduce(self.own_part(x))
 
     def own_part(self, x: torch.Tensor) -> torch.Tensor:
         return self._down(square_relu(self._up(x)))
@@ -61,7 +61,7 @@ class _Sparse(Mlp):
         self._shared = _Dense(config, weights, f"{name}.shared_experts", config.moe_shared_expert_intermediate_size)
         self._latent: tuple[Linear, LatentTail] | None = None
         if latent:
-            narrow = Linear.fused(weights, {f"{name}.fc1_latent_proj": Part((latent, hidden))})
+            narrow = Linear.fused(weights, {f"{name}.fc1_latent_proj": Shard((latent, hidden))})
             self._latent = narrow, LatentTail(weights, f"{name}.fc2_latent_proj", None, hidden, latent)
         self.linears = *self._shared.linears, *self._experts.linears, *(self._latent[:1] if self._latent else ())
         self.values_per_token = self._router.top_k * self._experts.values_per_visit + 8 * count + 2 * hidden
@@ -69,7 +69,7 @@ class _Sparse(Mlp):
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         choice, shared = self._router(x), self._shared.own_part(x)
         if not self._latent:
-            return self._ranks.sum(self._experts(x, *choice).add_(shared))
+            return self._ranks.all_reduce(self._experts(x, *choice).add_(shared))
         narrow, tail = self._latent
         return tail(self._experts(narrow(x), *choice), shared)
 

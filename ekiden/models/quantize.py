@@ -15,8 +15,8 @@ from safetensors.torch import save_file
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
-from ekiden.kernels.quantized import E2M1, NVFP4_GROUP
-from ekiden.models.formats import COMPRESSED_NVFP4
+from ekiden.kernels.gemm.quantized import E2M1, NVFP4_GROUP
+from ekiden.models.quant_formats import COMPRESSED_NVFP4
 from ekiden.models.registry import build_model
 from ekiden.models.tensor_files import StoredTensor, open_tensors
 from ekiden.models.weights import Weights

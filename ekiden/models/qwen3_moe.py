@@ -2,8 +2,8 @@
 
 from transformers import PreTrainedConfig
 
-from ekiden.models.experts import SparseMlp
 from ekiden.models.layers import Attention, GatedMlp, Mlp, layer_index
+from ekiden.models.moe import MoeMlp
 from ekiden.models.weights import Weights
 
 
@@ -13,4 +13,4 @@ def qwen3_moe(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[At
     if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
         return attention, GatedMlp(config, weights, f"{name}.mlp", bias=False)
     inner = config.moe_intermediate_size
-    return attention, SparseMlp(config, weights, f"{name}.mlp", inner=inner, normalize=config.norm_topk_prob)
+    return attention, MoeMlp(config, weights, f"{name}.mlp", inner=inner, normalize=config.norm_topk_prob)

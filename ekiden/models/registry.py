@@ -9,11 +9,11 @@ from transformers import AutoConfig, PreTrainedConfig
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
 from ekiden.models.deepseek import deepseek_v3, deepseek_v32, glm_moe_dsa
-from ekiden.models.formats import read_formats
 from ekiden.models.llama import llama
 from ekiden.models.mixtral import mixtral
 from ekiden.models.model import Architecture, ImageFormat, Model
 from ekiden.models.nemotron_h import nemotron_h, respell_nemotron_h
+from ekiden.models.quant_formats import read_formats
 from ekiden.models.qwen2 import qwen2
 from ekiden.models.qwen3 import qwen3
 from ekiden.models.qwen3_moe import qwen3_moe

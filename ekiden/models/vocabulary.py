@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.models.linear import Linear
-from ekiden.models.parts import Part
+from ekiden.models.shards import Shard
 from ekiden.models.tensor_files import EMBEDDING, HEAD, list_tensors
 from ekiden.models.weights import Weights
 
@@ -34,7 +34,7 @@ class Vocabulary:
     def __init__(self, config: PreTrainedConfig, weights: Weights, tying: Tying) -> None:
         self._ranks, self._size = weights.ranks, config.vocab_size
         self._own = weights.ranks.padded_share(self._size)
-        part = Part((self._size, config.hidden_size), self._own)
+        part = Shard((self._size, config.hidden_size), self._own)
         self._table = weights.take({tying.table: part})
         self.tied = tying.tied
         self.head = Linear(self._table) if self.tied else Linear.fused(weights, {"lm_head": part})
@@ -44,10 +44,10 @@ class Vocabulary:
             return torch.nn.functional.embedding(tokens, self._table)
         rows = (tokens - self._own.start).clamp_(0, len(self._own) - 1)
         vectors = torch.nn.functional.embedding(rows, self._table)
-        return self._ranks.sum(vectors.masked_fill_((rows + self._own.start != tokens)[:, None], 0))
+        return self._ranks.all_reduce(vectors.masked_fill_((rows + self._own.start != tokens)[:, None], 0))
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         own = self.head(hidden)
         if self._ranks.size == 1:
             return own
-        return self._ranks.gather(own).transpose(0, 1).flatten(1)[:, : self._size].contiguous()
+        return self._ranks.all_gather(own).transpose(0, 1).flatten(1)[:, : self._size].contiguous()

@@ -12,9 +12,9 @@ from ekiden.cache.layout import round_up
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
 from ekiden.core.progress import Progress
-from ekiden.kernels.quantized import SPREAD_COLUMNS, spread
-from ekiden.models.formats import Formats
-from ekiden.models.parts import Part, Shape
+from ekiden.kernels.gemm.quantized import SPREAD_COLUMNS, spread
+from ekiden.models.quant_formats import Formats
+from ekiden.models.shards import Shape, Shard
 from ekiden.models.tensor_files import StoredTensor, list_tensors, open_tensors, refuse_unexplained
 from ekiden.parallel.ranks import Ranks
 
@@ -41,8 +41,8 @@ class Weights:
         self.dtype, self.ranks = dtype, ranks
         self.nbytes = 0
         self.formats: Formats = lambda module: None
-        self.matrices: list[Mapping[str, Part]] = []  # The modules that may be quantised, as they are joined.
-        self._parts: dict[str, Part] = {}
+        self.matrices: list[Mapping[str, Shard]] = []  # The modules that may be quantised, as they are joined.
+        self._parts: dict[str, Shard] = {}
         self._places: dict[str, _Place] = {}
 
     @property
@@ -53,7 +53,7 @@ class Weights:
 
     def take(
         self,
-        parts: Mapping[str, Shape | Part],
+        parts: Mapping[str, Shape | Shard],
         aligned_rows: bool = False,
         dtype: torch.dtype | None = None,
         spreads: bool = False,
@@ -62,7 +62,7 @@ class Weights:
 
         With `aligned_rows`, each row starts at a multiple of 8 values. With `spreads`, a GPU has NVFP4 codes `spread`.
         """
-        own = {name: part if isinstance(part, Part) else Part(part) for name, part in parts.items()}
+        own = {name: part if isinstance(part, Shard) else Shard(part) for name, part in parts.items()}
         dtype, shapes = dtype or self.dtype, [part.kept_shape for part in own.values()]
         unit = SPREAD_COLUMNS // 2 if spreads else 8 if aligned_rows else 1
         row_stride = round_up(math.prod(shapes[0][1:]), unit)

@@ -9,7 +9,7 @@ from torch import distributed
 
 from ekiden.core.errors import StartupError
 from ekiden.core.network import confine_nccl, find_interface
-from ekiden.kernels.rank_sum import sum_ranks
+from ekiden.kernels.all_reduce import sum_ranks
 
 dist: Any = distributed  # Its classes are not typed.
 # Ranks wait this long for the slowest to load. A dead or frozen one is noticed by its channel instead.
@@ -48,21 +48,21 @@ class Ranks:
         length = -(-count // self.size)
         return range(self.rank * length, (self.rank + 1) * length)
 
-    def gather(self, x: torch.Tensor) -> torch.Tensor:
+    def all_gather(self, x: torch.Tensor) -> torch.Tensor:
         """[ranks, *x.shape]"""
         out = x.new_empty(self.size, *x.shape)
         self.backend._allgather_base(_as_bytes(out), _as_bytes(x)).wait()
         return out
 
-    def sum(self, x: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         """Only bytes are exchanged. Each value is added up in the order of the ranks, whatever the size of `x`."""
         if self.size == 1:
             return x
         if x.nbytes * self.size <= _SMALL_BYTES or x.shape[-1] % self.size:
-            return sum_ranks(self.gather(x).flatten(1)).view(x.shape)
+            return sum_ranks(self.all_gather(x).flatten(1)).view(x.shape)
         parts = torch.empty_like(x)
         self.backend.alltoall_base(_as_bytes(parts), _as_bytes(x), [], []).wait()
-        return self.gather(sum_ranks(parts.view(self.size, -1))).view(x.shape)
+        return self.all_gather(sum_ranks(parts.view(self.size, -1))).view(x.shape)
 
 
 def _as_bytes(x: torch.Tensor) -> torch.Tensor:

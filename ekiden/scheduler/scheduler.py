@@ -9,7 +9,7 @@ from operator import attrgetter
 
 from ekiden.cache.blocks import BlockPool
 from ekiden.scheduler.sequence import EndReason, Sequence, State
-from ekiden.scheduler.states import States
+from ekiden.scheduler.ssm_slots import SsmSlots
 from ekiden.scheduler.step import Step, StepResult
 
 _in_turn = attrgetter("priority", "arrival")
@@ -32,7 +32,7 @@ class Scheduler:
     def __init__(self, limits: SchedulerLimits) -> None:
         self.limits = limits
         self.pool = BlockPool(limits.blocks)
-        self.states = States(limits.slots, limits.page_tokens, limits.prefix_cache) if limits.slots else None
+        self.ssm_slots = SsmSlots(limits.slots, limits.page_tokens, limits.prefix_cache) if limits.slots else None
         self.waiting: list[Sequence] = []
         self.receiving: list[Sequence] = []
         self.running: list[Sequence] = []
@@ -58,8 +58,8 @@ class Scheduler:
         self.receiving.remove(sequence)
         sequence.computed = sequence.scheduled = sequence.reusable
         self._publish(sequence)
-        if self.states:
-            self.states.received(sequence)
+        if self.ssm_slots:
+            self.ssm_slots.received(sequence)
         self._start(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -114,7 +114,7 @@ class Scheduler:
             self._release(sequence)
 
     def _needs_block(self, sequence: Sequence) -> bool:
-        return sequence.length > len(sequence.blocks) * self.limits.page_tokens and sequence.wanted > 0
+        return sequence.length > len(sequence.blocks) * self.limits.page_tokens and sequence.num_new_tokens > 0
 
     def _make_room(self) -> bool:
         """Preempt the sequences that are last in turn, never the first, until the rest can grow."""
@@ -134,7 +134,7 @@ class Scheduler:
             return
         spares = sum(sequence.sampling is not None for sequence in (*self.running, *self.receiving))
         # Whoever cannot be computed yet is better off waiting: the prefix cache may gain its blocks.
-        backlog = sum(sequence.wanted for sequence in self.running)
+        backlog = sum(sequence.num_new_tokens for sequence in self.running)
         page = self.limits.page_tokens
         for sequence in list(self.waiting):
             sibling = sequence.sibling
@@ -160,8 +160,8 @@ class Scheduler:
             self.pool.hold(shared)
             self._map(sequence, shared, step)
             self._allocate(sequence, missing, step, partial)
-            if self.states:
-                self.states.admit(sequence, sibling, receives, step)
+            if self.ssm_slots:
+                self.ssm_slots.admit(sequence, sibling, receives, step)
             step.joined.append(sequence)
             self._changed[sequence] = None
             spares += sequence.sampling is not None
@@ -170,11 +170,11 @@ class Scheduler:
                 self.receiving.append(sequence)
             else:
                 self._start(sequence)
-                backlog += sequence.wanted
+                backlog += sequence.num_new_tokens
 
     def _can_fork(self, sibling: Sequence, tokens: int) -> bool:
         """Recurrent state serves only until it has moved on."""
-        return sibling.state is State.RUNNING and not (self.states and sibling.scheduled > tokens)
+        return sibling.state is State.RUNNING and not (self.ssm_slots and sibling.scheduled > tokens)
 
     def _find_cache(self, sequence: Sequence, sibling: Sequence | None) -> tuple[list[int], int, int | None]:
         """Whole blocks to share, the tokens that need no computing, and a partial block to copy."""
@@ -185,21 +185,25 @@ class Scheduler:
         if sibling:
             return sibling.blocks[:whole], sequence.reusable, sibling.blocks[whole] if rest else None
         shared = self.pool.match(sequence.keys(whole, page)) if self.limits.prefix_cache else []
-        if self.states:
-            del shared[self.states.usable(sequence, len(shared)) :]
+        if self.ssm_slots:
+            del shared[self.ssm_slots.usable(sequence, len(shared)) :]
         return shared, len(shared) * page, None
 
     def _share_tokens(self, step: Step) -> None:
         """Streams get their one token first, so that a long prompt does not stall them."""
         left = self.limits.max_step_tokens
-        ready = [(wanted, sequence) for sequence in self.running if (wanted := sequence.wanted)]
-        for wanted, sequence in sorted(ready, key=lambda entry: entry[0] > 1):
+        ready = [(num_new_tokens, sequence) for sequence in self.running if (num_new_tokens := sequence.num_new_tokens)]
+        for num_new_tokens, sequence in sorted(ready, key=lambda entry: entry[0] > 1):
             if not left:
                 return
             if self._needs_block(sequence):
                 continue
-            count = self.states.advance(sequence, min(wanted, left), step) if self.states else min(wanted, left)
-            samples = count == wanted and sequence.sampling is not None
+            count = (
+                self.ssm_slots.advance(sequence, min(num_new_tokens, left), step)
+                if self.ssm_slots
+                else min(num_new_tokens, left)
+            )
+            samples = count == num_new_tokens and sequence.sampling is not None
             if sequence.embeddings:
                 self._changed[sequence] = None
                 slots = enumerate(map(sequence.embeddings.get, range(sequence.scheduled, sequence.scheduled + count)))
@@ -207,7 +211,7 @@ class Scheduler:
             step.sequences.append(sequence)
             step.chunks.append((sequence.row, sequence.scheduled, count, samples))
             sequence.scheduled += count
-            sequence.unseen += samples
+            sequence.num_output_placeholders += samples
             left -= count
 
     def _start(self, sequence: Sequence) -> None:
@@ -236,7 +240,7 @@ class Scheduler:
     def _append(self, sequence: Sequence, token: int) -> None:
         assert sequence.sampling
         sequence.tokens.append(token)
-        sequence.unseen -= 1
+        sequence.num_output_placeholders -= 1
         if token in sequence.sampling.stop_token_ids:
             self._end(sequence, "stop")
         elif len(sequence.tokens) - sequence.prompt_length >= sequence.sampling.max_tokens:
@@ -256,7 +260,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
-        if self.states:
-            self.states.release(sequence)
+        if self.ssm_slots:
+            self.ssm_slots.release(sequence)
         self._free_rows.append(sequence.row)
         sequence.blocks = []

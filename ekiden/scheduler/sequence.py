@@ -60,7 +60,7 @@ class Sequence:
     cached: int = 0  # Tokens that were in the cache at admission.
     computed: int = 0  # Tokens whose cache is written.
     scheduled: int = 0  # The same, once the steps in flight have run.
-    unseen: int = 0  # Tokens that steps in flight will sample.
+    num_output_placeholders: int = 0  # Tokens that steps in flight will sample.
     published: int = 0  # Blocks offered to the prefix cache.
     embedded: int = 0  # With images, it can be computed only this far,
     embeddings: Mapping[int, int] = field(default_factory=dict)  # from these rows of the embedding pool, by position.
@@ -68,7 +68,7 @@ class Sequence:
 
     @property
     def length(self) -> int:
-        return len(self.tokens) + self.unseen
+        return len(self.tokens) + self.num_output_placeholders
 
     @property
     def reusable(self) -> int:
@@ -86,7 +86,7 @@ class Sequence:
         return self.images[-1].end if self.images else 0
 
     @property
-    def wanted(self) -> int:
+    def num_new_tokens(self) -> int:
         """How many tokens the next step could compute."""
         if self.sampling and self.length - self.prompt_length >= self.sampling.max_tokens:
             return 0

@@ -27,18 +27,18 @@ class EngineWorker(Worker):
         self.engine, pool = engine, engine.runner.storage
         super().__init__(checkpoint, engine.plan, weights_digest, engine.numerics, pool, self.relay("storage"))
         self.fingerprint["tp"] = str(engine.plan.tp)
-        if engine.scheduler.states:  # They are handed off, or not.
+        if engine.scheduler.ssm_slots:  # They are handed off, or not.
             self.fingerprint["snapshots"] = str(engine.plan.prefix_cache)
         self.loop = EngineLoop(engine)
 
     @classmethod
     def load(cls, options: WorkerOptions) -> Self:
         assert isinstance(options.plan, Plan)
-        engine = Engine(options.checkpoint, options.plan, options.shared, options.seat, options.spread)
-        if engine.team:
-            engine.team.lost.add_done_callback(_exit)
-        engine.prepare_grammars()
-        other_hosts = engine.team.ask("digest_weights") if engine.team else []
+        engine = Engine(options.checkpoint, options.plan, options.shared, options.slicer_row, options.topology)
+        if engine.followers:
+            engine.followers.lost.add_done_callback(_exit)
+        engine.preload_grammar_tokenizer()
+        other_hosts = engine.followers.ask("digest_weights") if engine.followers else []
         weights_digest = options.shared_digest or digest_weights(options.checkpoint)
         for rank, answer in enumerate(other_hosts, 1):
             if (theirs := answer.result()) not in (None, weights_digest):
@@ -47,7 +47,7 @@ class EngineWorker(Worker):
 
     def relay(self, pool: str) -> Relay | None:
         """For the transport of the runner's pool of this name."""
-        return partial(self.engine.team.ask, pool=pool) if self.engine.team else None
+        return partial(self.engine.followers.ask, pool=pool) if self.engine.followers else None
 
     @property
     def busy_since(self) -> float | None:
@@ -72,7 +72,7 @@ class EngineWorker(Worker):
             waiting=len(scheduler.waiting),
             queued_tokens=scheduler.queued_tokens,
             blocks=scheduler.pool.counts()._asdict(),
-            slots=scheduler.states.pool.counts()._asdict() if scheduler.states else None,
+            slots=scheduler.ssm_slots.pool.counts()._asdict() if scheduler.ssm_slots else None,
             counts=self.engine.counts,
         )
         status.MergeFrom(super().status())

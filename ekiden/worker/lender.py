@@ -35,7 +35,7 @@ class Lender(Worker):
         return self.fingerprint
 
     def lends_to(self, ticket: str) -> bool:
-        return self.door.admits(ticket)
+        return self.gate.admits(ticket)
 
     @abstractmethod
     def lend(self, opening: LeaseMessage.Open, offer: Offer) -> AbstractAsyncContextManager[Loan]:
@@ -59,7 +59,7 @@ class Lender(Worker):
             await context.abort(grpc.StatusCode.ABORTED, f"{self.id} takes no work now")
         await begin_reply(context)
         try:
-            with self.door.visit(), self.tracer.span(self.loan_name, first.open.trace) as span:
+            with self.gate.visit(), self.tracer.span(self.loan_name, first.open.trace) as span:
                 first.open.trace.CopyFrom(span.trace)
                 async with (
                     lease.grant(messages) as released,

@@ -25,7 +25,7 @@ async def monitored(worker: Worker, host: str, port: int) -> AsyncIterator[None]
         return web.json_response({"status": "ok"})
 
     async def health(request: web.Request) -> web.Response:
-        return web.json_response({"status": "draining"}, status=503) if worker.door.draining else await live(request)
+        return web.json_response({"status": "draining"}, status=503) if worker.gate.draining else await live(request)
 
     @web.middleware
     async def refuse_other_sites(request: web.Request, handler: Handler) -> web.StreamResponse:

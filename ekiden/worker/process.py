@@ -78,7 +78,7 @@ async def _serve_until_stopped(worker: Worker, options: WorkerOptions, on_ready:
         on_ready()
         await stop.wait()
         log.info("draining for up to %g s", options.drain_seconds)
-        ways_out = [asyncio.create_task(work) for work in (worker.door.drain(options.drain_seconds), hurry.wait())]
+        ways_out = [asyncio.create_task(work) for work in (worker.gate.drain(options.drain_seconds), hurry.wait())]
         await asyncio.wait(ways_out, return_when=asyncio.FIRST_COMPLETED)
         await asyncio.sleep(_LINGER_SECONDS)
         for task in watchdog, *ways_out:

@@ -25,7 +25,7 @@ from ekiden.engine.plan import DevicePlan
 from ekiden.kv_transfer import lease, transport
 from ekiden.protos.internal_pb2 import Empty, LeaseMessage, WorkerNews, WorkerStatus
 from ekiden.protos.internal_pb2_grpc import add_WorkerServicer_to_server
-from ekiden.worker.door import Door
+from ekiden.worker.admission_gate import AdmissionGate
 from ekiden.worker.options import WorkerOptions
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -67,7 +67,7 @@ class Worker(ABC):
         if checkpoint.has_vision:
             self.fingerprint["image processor"] = checkpoint.image_settings_digest
         self._watchers: set[asyncio.Event] = set()
-        self.door = Door(self.announce)
+        self.gate = AdmissionGate(self.announce)
 
     @classmethod
     @abstractmethod
@@ -119,8 +119,8 @@ class Worker(ABC):
             fingerprint=self.fingerprint,
             weights_bytes=self._plan.budget.weights_bytes,
             reserve_bytes=self._plan.budget.reserve_bytes,
-            draining=self.door.draining,
-            reserved=bool(self.door.ticket),
+            draining=self.gate.draining,
+            reserved=bool(self.gate.ticket),
         )
 
     def announce(self) -> None:
@@ -154,11 +154,11 @@ class Worker(ABC):
 
     async def Reserve(self, messages: AsyncIterator[LeaseMessage], context: Context) -> None:
         first = await anext(messages, None)
-        if not first or first.open.lender != self.id or not self.door.admits(""):
+        if not first or first.open.lender != self.id or not self.gate.admits(""):
             return
         await begin_reply(context)
         with suppress(TimeoutError):  # The router is gone.
-            async with lease.grant(messages) as released, self.door.reserve(first.open.ticket):
+            async with lease.grant(messages) as released, self.gate.reserve(first.open.ticket):
                 while self.busy_since is not None:  # noqa: ASYNC110 (the last steps of others may still kill it)
                     await asyncio.sleep(0.002)
                 await context.write(Empty())

@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Field, StrictBool
 
 from ekiden.core.constraints import JsonObject
 from ekiden.core.errors import InvalidRequestError
-from ekiden.router.image_files import ImageSource
+from ekiden.router.inputs.image_files import ImageSource
 
 MAX_MESSAGES = 4096
 MAX_PARTS = 16384

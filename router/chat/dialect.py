@@ -16,7 +16,7 @@ from ekiden.core.tokenizer import Tokenizer
 from ekiden.router.chat import rewrites, samples
 from ekiden.router.chat.conversation import ROLES, Conversation, Turn
 from ekiden.router.chat.formats import DEFAULT_FORMAT, FORMATS, ToolFormat
-from ekiden.router.chat.rewrites import Rewrite, Turns, join_texts
+from ekiden.router.chat.rewrites import Rewrite, TimeSlicer, join_texts
 from ekiden.router.chat.tracer import Tracer
 
 log = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ class Dialect:
         texts = {self._template.render(draft.messages, variables, day, **draft.options) for day in (today, other_day)}
         return len(texts) > 1
 
-    def _prepare(self, turns: Turns) -> Iterator[Turn]:
+    def _prepare(self, turns: TimeSlicer) -> Iterator[Turn]:
         """Join each turn's texts, and name a result only if its place does not show which call it answers."""
         shows_ids = "tool_call_id" in self._template.source
         calls: dict[str, tuple[int, str]] = {}
@@ -177,7 +177,7 @@ class Dialect:
                 return form, as_text
         return None, False
 
-    def _render_sample(self, turns: Turns, arguments_as_text: bool | None = None) -> str:
+    def _render_sample(self, turns: TimeSlicer, arguments_as_text: bool | None = None) -> str:
         as_text = self._arguments_as_text if arguments_as_text is None else arguments_as_text
         for as_parts in bool(self._image_token), not self._image_token:
             with suppress(InvalidRequestError):
@@ -211,7 +211,7 @@ def _rewrites_in_order(tool_format: ToolFormat) -> dict[str, Rewrite]:
     }
 
 
-def _messages(turns: Turns, as_parts: bool, arguments_as_text: bool) -> list[Message]:
+def _messages(turns: TimeSlicer, as_parts: bool, arguments_as_text: bool) -> list[Message]:
     """Calls are numbered, so that their random ids change no prompt. Mixtral's template wants nine characters."""
     messages, count = [], 0
     known: dict[str, Message] = {}

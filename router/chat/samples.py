@@ -3,7 +3,7 @@
 from typing import Any
 
 from ekiden.router.chat.conversation import ROLES, Conversation, Tool, ToolCall, Turn
-from ekiden.router.image_files import ImageSource
+from ekiden.router.inputs.image_files import ImageSource
 
 TOOL = Tool(name="sample", description="a", parameters={"type": "object", "properties": {"key": {"type": "string"}}})
 CALL = ToolCall("", "sample", {"key": "value"})

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from ekiden import LLM
-from ekiden.cli.layout import describe
+from ekiden.cli.worker_layout import describe
 from ekiden.models.registry import ARCHITECTURES, VISION_ARCHITECTURES
 from tests.checkpoints import SMALL_MODELS, assert_greedy_agrees, load_reference, random_prompt
 from tests.in_one_loop import running, until

@@ -11,7 +11,7 @@ import pytest
 
 from ekiden.core.access import Access
 from ekiden.core.membership import RedisMembership, follow
-from ekiden.router.sharing import SharedPlacements
+from ekiden.router.placement.shared import SharedPlacements
 from tests.certificates import write_certificates
 from tests.checkpoints import random_prompt, write_checkpoint
 from tests.in_one_loop import until
@@ -134,7 +134,7 @@ async def test_talking_to_redis_can_be_cancelled_at_any_moment(by_hand, task):
 
 
 async def test_a_subscription_that_dies_without_a_word_is_made_again(by_hand, monkeypatch):
-    monkeypatch.setattr("ekiden.router.sharing._RETRY_SECONDS", 0.05)
+    monkeypatch.setattr("ekiden.router.placement.shared._RETRY_SECONDS", 0.05)
     by_hand.start_redis()
     connections, heard = [], []
 

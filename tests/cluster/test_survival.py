@@ -92,7 +92,7 @@ def start(tiny):
         async with joined(checkpoint, workers) as (router, members):
             await (cluster := Cluster(router, members, checkpoint, workers)).paired()
             yield cluster
-            await until(lambda: not any(worker.status().blocks["held"] or worker.door.ticket for worker in workers))
+            await until(lambda: not any(worker.status().blocks["held"] or worker.gate.ticket for worker in workers))
             assert cluster.count("sequences") == cluster.count("queued") == 0
 
     yield started
@@ -185,7 +185,7 @@ async def test_a_draining_decode_worker_finishes_or_hands_over(start, seconds, r
         expected, asking = await cluster.ask(), asyncio.create_task(cluster.ask())
         worker = await cluster.holder("decode", generated=10)
         handoffs = worker.status().counts["handoffs"]
-        await worker.door.drain(seconds)
+        await worker.gate.drain(seconds)
         assert await asking == expected
         assert cluster.count("resubmissions_total", reason="handed_over") == resubmitted
         await asyncio.gather(*(cluster.ask(max_tokens=1) for _ in range(4)))
@@ -200,7 +200,7 @@ async def test_a_draining_prefill_worker_finishes_its_loans_and_turns_others_awa
         worker = await cluster.holder("prefill")
         link = cluster.router.fleet.prefills[worker.id]
         link.update = lambda status: None  # As if the news were late.
-        draining = asyncio.create_task(worker.door.drain(20))
+        draining = asyncio.create_task(worker.gate.drain(20))
         others = asyncio.gather(*(cluster.ask(n=1, max_tokens=1) for _ in range(4)))
         await until(lambda: cluster.count("resubmissions_total", reason="handed_over"))
         link.status.draining = True
@@ -220,12 +220,12 @@ async def test_a_request_that_kills_workers_runs_alone_after_two_and_fails_with_
         poison = asyncio.create_task(client.post("/v1/completions", json=body))
         for role in first_role, first_role, "decode":
             victim = await cluster.holder(role)
-            if victim.door.ticket:
+            if victim.gate.ticket:
                 assert len(victim.engine.scheduler.sequences) == 1
                 break
             await cluster.remove(victim)
             await cluster.revive(victim, wait=False)
-        assert victim.door.ticket
+        assert victim.gate.ticket
         await cluster.remove(victim)
         reply = await poison
         assert (reply.status_code, reply.headers["x-should-retry"]) == (500, "false")
@@ -263,17 +263,17 @@ async def test_a_worker_that_falls_silent_is_taken_out_though_it_answers_pings(s
     async with start(1) as cluster:
         expected, asking = await cluster.ask(), asyncio.create_task(cluster.ask())
         gate = hold_up((await cluster.holder("decode", generated=5)).engine.runner, "launch")
-        monkeypatch.setattr("ekiden.router.fleet._TICK_SECONDS", 0.05)
+        monkeypatch.setattr("ekiden.router.fleet.fleet._TICK_SECONDS", 0.05)
         monkeypatch.setattr("ekiden.worker.worker._QUIET_SECONDS", 999)
         cluster.role("decode")[0].announce()
         await until(lambda: cluster.count("resubmissions_total", reason="worker_lost"))
-        monkeypatch.setattr("ekiden.router.fleet._TICK_SECONDS", 999)
+        monkeypatch.setattr("ekiden.router.fleet.fleet._TICK_SECONDS", 999)
         gate.set()
         assert await asking == expected
 
 
 async def test_suspects_wait_for_a_worker_side_by_side_and_a_routers_own_fault_ends_a_request(start, monkeypatch):
-    monkeypatch.setattr("ekiden.router.choice.DEATHS_BEFORE_TRIAL", 1)
+    monkeypatch.setattr("ekiden.router.recovery.choice.DEATHS_BEFORE_TRIAL", 1)
     monkeypatch.setattr("ekiden.router.router.WORKER_WAIT_SECONDS", 0.5)
     async with start(1) as cluster:
         asking = asyncio.gather(*(cluster.ask(n=1) for _ in range(4)), return_exceptions=True)

@@ -20,7 +20,7 @@ from ekiden.encoder_service.service import EncoderService
 from ekiden.engine.engine import Engine
 from ekiden.prefill_service.service import PrefillService
 from ekiden.router.chat.conversation import Conversation, Turn
-from ekiden.router.image_files import ImageFiles, ImageSource
+from ekiden.router.inputs.image_files import ImageFiles, ImageSource
 from ekiden.router.request import Request
 from ekiden.router.router import Router
 from ekiden.worker.monitoring import monitored
@@ -255,7 +255,7 @@ async def test_a_new_router_allows_a_while_for_its_first_encoder(started, monkey
         await members.add(EncoderService(started.model, trio.encoder.runner, WEIGHTS))
         assert await asking == answer
     for expected, seconds in (True, 600), (False, 0.2):
-        monkeypatch.setattr("ekiden.router.fleet.WORKER_WAIT_SECONDS", seconds)
+        monkeypatch.setattr("ekiden.router.fleet.fleet.WORKER_WAIT_SECONDS", seconds)
         async with without_an_encoder(expected) as (trio.router, _):
             with pytest.raises(UnavailableError, match="no encoder is up"):
                 await trio.ask(FILES[0])
@@ -284,7 +284,7 @@ async def test_an_image_that_kills_encoders_is_tried_alone_and_then_refused(star
         gate, asking = hold_up(service, "decode_picture"), asyncio.create_task(trio.ask(FILES[0]))
         for alone in False, False, True:
             await until(lambda: trio.encoder.status().waiting)
-            assert bool(trio.encoder.door.ticket) is alone
+            assert bool(trio.encoder.gate.ticket) is alone
             await trio.members.remove(trio.encoder)
             trio.encoder = EncoderService(started.model, trio.encoder.runner, WEIGHTS)
             await trio.members.add(trio.encoder)
@@ -331,7 +331,7 @@ async def test_a_prompt_that_cannot_fit_is_refused_before_all_its_images_are_enc
 
 
 async def test_files_that_no_queue_could_hold_together_are_a_bad_request(started, monkeypatch):
-    monkeypatch.setattr("ekiden.router.prompts.MAX_BYTES_OF_ALL_IMAGES", len(FILES[0]) + 1)
+    monkeypatch.setattr("ekiden.router.inputs.processor.MAX_BYTES_OF_ALL_IMAGES", len(FILES[0]) + 1)
     async with started() as trio:
         with pytest.raises(InvalidRequestError, match="bytes in all"):
             await trio.ask(*FILES[:2])

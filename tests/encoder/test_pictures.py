@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin
 
-from ekiden.encoder_service.pictures import PictureError, decode_picture, open_picture
+from ekiden.encoder_service.image_decoding import PictureError, decode_picture, open_picture
 from tests.vision import file_of, picture, png_that_claims
 
 COLOURS = picture(40, 24, seed=0)

@@ -11,7 +11,10 @@ import torch
 from ekiden import LLM, SamplingParams, StartupError
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.engine.engine import Engine
-from ekiden.kernels import attention, latent_attention, matmul, norm, sample
+from ekiden.kernels import norm
+from ekiden.kernels.attention import mla, paged
+from ekiden.kernels.gemm import matmul
+from ekiden.kernels.sampling import sample
 from tests.checkpoints import random_prompt
 from tests.plans import plan_for
 
@@ -46,11 +49,11 @@ def test_on_a_cpu_no_count_of_rows_goes_unchecked(tiny, monkeypatch, caplog, uns
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "module", "forms"),
-    [("qwen3", attention, range(5, 999)), ("qwen3", attention, range(1, 5)), ("glm", latent_attention, range(1, 999))],
+    [("qwen3", paged, range(5, 999)), ("qwen3", paged, range(1, 5)), ("glm", mla, range(1, 999))],
     ids=["from five streams", "up to four streams", "latent"],
 )
 def test_attention_whose_split_form_differs_runs_by_tiles(checkpoint, monkeypatch, caplog, name, module, forms):
-    fold_parts = attention.fold_parts
+    fold_parts = paged.fold_parts
 
     def differing(plan, lasts, out, shape):
         fold_parts(plan, lasts, out, shape)
@@ -79,14 +82,14 @@ def plant_in_first_form(monkeypatch, kernel):
 
         monkeypatch.setattr(matmul, "matmul_triton", differing)
     elif kernel == "grouped GEMM":
-        experts = importlib.import_module("ekiden.models.experts")
-        original = experts.general_matmul
+        experts = importlib.import_module("ekiden.models.moe")
+        original = experts.grouped_gemm
 
         def differing(x, weight, gating, routes, height=None):
             out = original(x, weight, gating, routes, height)
             return nudge(out) if routes.visits is None else out
 
-        monkeypatch.setattr(experts, "general_matmul", differing)
+        monkeypatch.setattr(experts, "grouped_gemm", differing)
     else:
         tail = importlib.import_module("ekiden.models.latent_tail")
         original = tail.add_projection

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ekiden import StartupError
-from ekiden.cli.layout import lay_out
+from ekiden.cli.worker_layout import lay_out
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.settings import EngineSettings
 from ekiden.engine import plan as planning

@@ -14,7 +14,7 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.engine.engine import Engine
 from ekiden.engine.inputs import Inputs
 from ekiden.engine.shapes import GRAPH_PROMPTS, StepShapes
-from ekiden.kernels.attention_plan import Chunks
+from ekiden.kernels.attention.metadata import Chunks
 from ekiden.models.quantize import quantize_checkpoint
 from ekiden.models.registry import build_model
 from ekiden.models.weights import Weights

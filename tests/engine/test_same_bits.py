@@ -54,9 +54,9 @@ def test_from_cache_that_prefill_or_decoding_made(make_llm, alone):
     assert generate(llm, REQUESTS) == alone
     assert generate(llm, REQUESTS) == alone
 
-    turn = [(REQUESTS[2][0] + alone[2][0].token_ids + [1, 2, 3], REQUESTS[2][1])]
+    time_slice = [(REQUESTS[2][0] + alone[2][0].token_ids + [1, 2, 3], REQUESTS[2][1])]
     zeroed = llm._engine.counts["blocks_zeroed"]
-    assert generate(llm, turn) == generate(cold, turn)
+    assert generate(llm, time_slice) == generate(cold, time_slice)
     assert llm._engine.counts["blocks_zeroed"] - zeroed == 2, "of five blocks, the first turn made three"
 
 

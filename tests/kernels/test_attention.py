@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from ekiden.kernels import attention
-from ekiden.kernels.attention import TILE_ROWS, attend
-from ekiden.kernels.attention_plan import Chunks, GpuAttentionPlan, choose_split, list_parts, list_tiles
-from ekiden.kernels.attention_torch import CpuAttentionPlan
-from ekiden.kernels.paging import KVPages, TokenPlaces
-from ekiden.kernels.rope import rotate_and_cache_torch, rotate_and_cache_triton
+from ekiden.kernels.attention import paged
+from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces
+from ekiden.kernels.attention.metadata import Chunks, GpuAttentionMetadata, choose_split, list_parts, list_tiles
+from ekiden.kernels.attention.paged import TILE_ROWS, attend
+from ekiden.kernels.attention.paged_torch import CpuAttentionMetadata
+from ekiden.kernels.attention.rope import rotate_and_cache_torch, rotate_and_cache_triton
 
 
 class Context:
@@ -37,14 +37,14 @@ class Context:
         places = TokenPlaces(self.table, self._tensor(rows), self._tensor(positions), 64)
         _, heads, width = self.queries.shape
         if form == "torch":
-            plan = CpuAttentionPlan(places, self.pages, self.group)
+            plan = CpuAttentionMetadata(places, self.pages, self.group)
         else:
             split = len(rows) if form == "parts" else 0
             parts, first_parts = list_parts(rows[:split], positions[:split])
             chunks = Chunks(*np.array([[0], [start], [len(rows) - split]], np.int32))
             tiles = list_tiles(chunks, 0, TILE_ROWS // self.group)
             partials = torch.full((len(parts), heads, width + 4), torch.nan, device=self.device)
-            plan = GpuAttentionPlan(*map(self._tensor, (parts, first_parts, tiles)), partials)
+            plan = GpuAttentionMetadata(*map(self._tensor, (parts, first_parts, tiles)), partials)
         return attend(self.queries[start:end].clone(), self.pages, places, plan)
 
     def _tensor(self, values):
@@ -63,7 +63,7 @@ def test_the_kernels_attend_across_block_and_segment_borders(device, half, heads
 def test_the_loads_of_older_gpus_give_the_same_bits(device, half, monkeypatch):
     context = Context(560, 6, 2, 64, half, device)
     described = context.run("tiles", 500, 550)
-    monkeypatch.setattr(attention, "is_before_hopper", lambda _: True)
+    monkeypatch.setattr(paged, "is_before_hopper", lambda _: True)
     assert torch.equal(context.run("tiles", 500, 550), described)
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from ekiden.kernels.activation import gate_torch, gate_triton
-from ekiden.kernels.matmul import library_is_stable, library_rows, matmul, matmul_torch, matmul_triton, pack
+from ekiden.kernels.gemm.matmul import library_is_stable, library_rows, matmul, matmul_torch, matmul_triton, pack
 
 
 @pytest.mark.parametrize("gating", [False, True])

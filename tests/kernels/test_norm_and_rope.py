@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces
+from ekiden.kernels.attention.rope import HeadNorm, rotate_and_cache_torch, rotate_and_cache_triton
 from ekiden.kernels.norm import add_norm_torch, add_norm_triton
-from ekiden.kernels.paging import KVPages, TokenPlaces
-from ekiden.kernels.rope import HeadNorm, rotate_and_cache_torch, rotate_and_cache_triton
 
 
 @pytest.mark.parametrize("adding", [False, True])

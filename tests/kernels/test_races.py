@@ -5,7 +5,8 @@ import re
 import pytest
 import torch
 
-from ekiden.kernels import general_matmul, latent_tail
+from ekiden.kernels.gemm import grouped
+from ekiden.kernels.moe import latent_tail
 from ekiden.models.linear import Linear, choose_forms
 from tests.matrices import random_matrix
 
@@ -22,7 +23,7 @@ def assert_each_product_is_awaited(kernel, computes_its_operand):
 @pytest.mark.parametrize(("form", "instruction"), [("nvfp4", r"mul\.bf16x2"), ("fp8", r"\.e4m3x2")])
 def test_no_product_is_in_flight_while_the_next_weights_are_unpacked(device, half, form, instruction):
     assert not choose_forms([Linear(random_matrix(form, 256, 2048, half, device))], half, range(0))
-    assert_each_product_is_awaited(general_matmul._general_matmul, instruction)
+    assert_each_product_is_awaited(grouped._grouped_gemm, instruction)
 
 
 def test_no_product_is_in_flight_while_the_next_latents_are_scaled(device, half):

@@ -3,8 +3,8 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from ekiden.kernels.logprobs import logprobs_torch, logprobs_triton
-from ekiden.kernels.sample import Draws, mix, sample_torch, sample_triton
+from ekiden.kernels.sampling.logprobs import logprobs_torch, logprobs_triton
+from ekiden.kernels.sampling.sample import Draws, mix, sample_torch, sample_triton
 from tests.distributions import assert_follows
 
 # Temperature, top-k, top-p, min-p.

@@ -2,7 +2,7 @@ import pytest
 import torch
 import triton
 
-from ekiden.kernels.zero import BlockZeroer
+from ekiden.kernels.zero_blocks import BlockZeroer
 
 
 @pytest.fixture(params=["zero_triton", "zero_torch"])

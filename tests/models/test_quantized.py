@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 from ekiden import LLM, SamplingParams, StartupError
 from ekiden.core.checkpoint import Checkpoint
-from ekiden.models.formats import read_formats
 from ekiden.models.linear import take_matrix
+from ekiden.models.quant_formats import read_formats
 from ekiden.models.quantize import quantize_checkpoint, to_nvfp4
 from ekiden.models.registry import build_model
 from ekiden.models.weights import GpuWeights, Weights, open_weights

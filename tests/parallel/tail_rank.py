@@ -18,7 +18,7 @@ def check_sums(ranks):
         own = parts.to(dtype)
         expected = sum(own[1:], own[0].float()).to(dtype)
         for rows in 1, 7, 300:
-            assert torch.equal(ranks.sum(own[ranks.rank, :rows].clone()), expected[:rows])
+            assert torch.equal(ranks.all_reduce(own[ranks.rank, :rows].clone()), expected[:rows])
 
 
 def check_tail(ranks, path):
@@ -29,7 +29,7 @@ def check_tail(ranks, path):
             routed, shared = parts_of(ranks.size, tokens, scale)
             actual = tail(routed[ranks.rank].clone(), shared[ranks.rank].clone())
             assert actual.is_contiguous()
-            assert torch.equal(ranks.gather(actual), actual.expand(ranks.size, -1, -1))
+            assert torch.equal(ranks.all_gather(actual), actual.expand(ranks.size, -1, -1))
             if ranks.rank == 0:
                 assert_tail_close(actual, plain_form(routed, shared, path, eps))
 

@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from ekiden import LLM, EkidenError, SamplingParams, StartupError
-from ekiden.cli.hosts import parse_spread
-from ekiden.cli.layout import lay_out
+from ekiden.cli.tp_hosts import parse_topology
+from ekiden.cli.worker_layout import lay_out
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.settings import EngineSettings
 from ekiden.engine import plan as planning
 from ekiden.engine.devices import Memory
-from ekiden.engine.group import Spread
+from ekiden.engine.tp_leader import TpTopology
 from ekiden.parallel import channel
-from ekiden.parallel.team import RankError, Team
+from ekiden.parallel.followers import RankError, TpFollowers
 from tests.checkpoints import assert_float32_agrees, random_prompt
 from tests.plans import plan_for
 
@@ -61,13 +61,13 @@ def test_workers_take_runs_of_gpus(tiny, monkeypatch, gpus, firsts):
 
 
 def test_where_hosts_meet():
-    assert parse_spread(4, 2, 1, " [::1]:29500 ") == Spread(2, "::1", 29500)
+    assert parse_topology(4, 2, 1, " [::1]:29500 ") == TpTopology(2, "::1", 29500)
     for arguments, cause in [
         ((4, 3, 0, "a:1"), "must divide"), ((4, 2, 2, "a:1"), "must be below"),
         *(((4, 2, 0, leader), "HOST:PORT") for leader in ("", "a", "a:b", "tcp://a:1")),
     ]:  # fmt: skip
         with pytest.raises(StartupError, match=cause):
-            parse_spread(*arguments)
+            parse_topology(*arguments)
 
 
 def test_a_dead_rank_is_an_error_and_not_a_wait(tiny):
@@ -85,9 +85,9 @@ def test_a_silent_rank_is_lost_and_a_slow_one_is_not(monkeypatch):
     monkeypatch.setattr(channel, "_SIGN_OF_LIFE_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         follower = channel.Channel(socket.create_connection(listener.getsockname()))
-        team = Team({1: channel.Channel(listener.accept()[0])})
-    (answer,) = team.ask("step")
+        followers = TpFollowers({1: channel.Channel(listener.accept()[0])})
+    (answer,) = followers.ask("step")
     threading.Timer(1, follower.send, [{"id": follower.receive()["id"], "result": 7}]).start()
     assert answer.result() == 7
     with follower._sending, pytest.raises(RankError, match=r"rank 1 has been silent for 0\.5 s"):
-        team.ask("step")[0].result()
+        followers.ask("step")[0].result()

@@ -7,8 +7,8 @@ import torch
 import triton
 from safetensors.torch import load_file
 
-from ekiden.kernels.latent_tail import add_projection_torch, add_projection_triton
-from ekiden.kernels.rank_sum import sum_ranks_torch, sum_ranks_triton
+from ekiden.kernels.all_reduce import sum_ranks_torch, sum_ranks_triton
+from ekiden.kernels.moe.latent_tail import add_projection_torch, add_projection_triton
 from ekiden.parallel.ranks import Ranks
 from tests.tail import CASES, HIDDEN, TOKENS, assert_tail_close, parts_of, plain_form, write_tail
 
@@ -81,7 +81,7 @@ def test_nccl_takes_our_calls_and_is_captured_in_a_graph():
         ranks.backend.alltoall_base(
             (parts := torch.empty_like(x)).view(torch.uint8), x.view(torch.uint8), [], []
         ).wait()
-        return ranks.gather(parts)
+        return ranks.all_gather(parts)
 
     assert torch.equal(run()[0], x)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):

@@ -3,10 +3,10 @@
 import json
 
 from ekiden.protos import inference_pb2 as api
-from ekiden.router.grpc_messages import to_prompt
-from ekiden.router.http.anthropic import MessagesBody
-from ekiden.router.http.openai_requests import ChatBody
-from ekiden.router.http.responses import ResponsesBody
+from ekiden.router.gateways.grpc.messages import to_prompt
+from ekiden.router.gateways.http.anthropic import MessagesBody
+from ekiden.router.gateways.http.openai_requests import ChatBody
+from ekiden.router.gateways.http.responses import ResponsesBody
 
 ASK = {"role": "user", "content": "a", "name": "Ann"}
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from benchmarks.simulate import Simulation
 from ekiden.cache.blocks import BlockPool
-from ekiden.router.placement import Demand, Placement
-from ekiden.router.roster import Roster
+from ekiden.router.placement.policy import Demand, Placement
+from ekiden.router.placement.prefix_index import PrefixIndex
 
 KEYS = list(range(100, 130))
 CONVERSATION = Demand(KEYS, 30 * 64 + 1, 4096)
@@ -56,7 +56,7 @@ def test_a_burst_through_two_routers_is_spread_without_any_report():
 
 
 def test_a_report_replaces_only_the_placements_that_it_can_cover():
-    roster = Roster()
+    roster = PrefixIndex()
     for id_ in "ab":
         roster.add(id_, id_)
     roster.note_load("b", 5, 0)
@@ -77,7 +77,7 @@ def test_only_workers_that_fit_and_have_paired_are_chosen():
 
 @given(st.lists(st.tuples(st.integers(0, 11), st.sampled_from("ssssl"), st.lists(st.integers(0, 1), max_size=4))))
 def test_the_roster_follows_each_pool_through_evictions_and_departures(events):
-    roster, pools = Roster(), {}
+    roster, pools = PrefixIndex(), {}
     for number, kind, path in events:
         keys, id_ = [bytes([1, *path[: depth + 1]]) for depth in range(len(path))], str(number)
         if kind == "l":

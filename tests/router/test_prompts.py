@@ -14,7 +14,7 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.router.chat.conversation import Conversation, Tool, ToolCall, Turn
 from ekiden.router.chat.dialect import Dialect
-from ekiden.router.image_files import ImageSource
+from ekiden.router.inputs.image_files import ImageSource
 from tests.chat_templates import IMAGE, IMAGE_ID, TEMPLATES, VISION_TEMPLATES, random_conversation, write_chat_folder
 
 TOOL = Tool(name="weather", description="Looks outside.")

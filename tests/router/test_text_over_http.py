@@ -10,7 +10,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from ekiden import SamplingParams
-from ekiden.cli.layout import lay_out
+from ekiden.cli.worker_layout import lay_out
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.settings import EngineSettings
 from ekiden.decode_service.service import DecodeService

@@ -150,7 +150,7 @@ def test_whatever_happens_every_sequence_ends_with_the_right_tokens_and_no_block
             break
     assert arriving == active == [], "no progress"
     assert scheduler.pool.counts().held == 0
-    assert not scheduler.states or scheduler.states.pool.counts().held == 0
+    assert not scheduler.ssm_slots or scheduler.ssm_slots.pool.counts().held == 0
 
 
 def start(blocks=20, max_step_tokens=8, slots=0):

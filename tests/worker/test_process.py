@@ -3,7 +3,7 @@ import secrets
 
 import pytest
 
-from ekiden.cli.layout import lay_out
+from ekiden.cli.worker_layout import lay_out
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.settings import EngineSettings
 from ekiden.decode_service.service import DecodeService

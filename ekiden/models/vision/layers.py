@@ -7,13 +7,13 @@ from typing import cast, get_args
 import torch
 
 from ekiden.core.errors import StartupError
-from ekiden.kernels.dense import FORMS, Activation, Merge, dense
-from ekiden.kernels.packed import Packed, new_rows
-from ekiden.kernels.patch_attention import attend_patches
-from ekiden.kernels.patch_norm import normalize
-from ekiden.kernels.patch_rope import rotate_patches
+from ekiden.kernels.vision.attention import attend_patches
+from ekiden.kernels.vision.linear import FORMS, Activation, Merge, dense
+from ekiden.kernels.vision.norm import normalize
+from ekiden.kernels.vision.packed import Packed, new_rows
+from ekiden.kernels.vision.rope import rotate_patches
 from ekiden.models.invariance import pin_form, sample_rows
-from ekiden.models.parts import Shape
+from ekiden.models.shards import Shape
 from ekiden.models.vision.patches import PatchBatch
 from ekiden.models.weights import Weights
 

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from ekiden.kernels.attention_plan import Ints
-from ekiden.kernels.packed import Packed
-from ekiden.kernels.patch_attention import Segments
+from ekiden.kernels.attention.metadata import Ints
+from ekiden.kernels.vision.attention import Segments
+from ekiden.kernels.vision.packed import Packed
 
 
 class Tiles(NamedTuple):

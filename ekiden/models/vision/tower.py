@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 
 from ekiden.core.errors import StartupError
-from ekiden.kernels.packed import new_rows
-from ekiden.kernels.patch_attention import kernel_is_sound
+from ekiden.kernels.vision.attention import kernel_is_sound
+from ekiden.kernels.vision.packed import new_rows
 from ekiden.models.vision.layers import Block, Dense, Merger
 from ekiden.models.vision.patches import PatchBatch, Patches, PatchShape, Resizer
 from ekiden.models.weights import Weights

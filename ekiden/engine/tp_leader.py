@@ -1,0 +1,148 @@
+"""How the ranks of one worker find each other. The first starts those on its own host, and gives all their plan."""
+
+import logging
+import os
+import queue
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import StartupError
+from ekiden.core.rpc import PROTOCOL_VERSION, differences, join_address, listen
+from ekiden.engine.devices import device_kind
+from ekiden.engine.numerics import library_versions
+from ekiden.engine.plan import Plan
+from ekiden.engine.shared_weights import SharedWeights
+from ekiden.parallel.channel import Channel, ChannelClosedError
+from ekiden.parallel.followers import TpFollowers
+from ekiden.parallel.handshake import Acceptor
+from ekiden.parallel.ranks import Ranks
+from ekiden.parallel.store import host_store
+
+log = logging.getLogger(__name__)
+
+JOIN_SECONDS = 600
+SECRET_VARIABLE = "EKIDEN_RANKS_SECRET"  # Not an argument, which other users could read.
+
+
+@dataclass(frozen=True)
+class TpTopology:
+    """The hosts of a worker's ranks, where on the first they meet, and the secret that they prove there."""
+
+    hosts: int = 1
+    host: str = "127.0.0.1"
+    port: int = 0
+    secret: str = field(default_factory=secrets.token_hex, repr=False, compare=False)
+
+
+class TpGroup(NamedTuple):
+    ranks: Ranks
+    followers: TpFollowers
+    started: list[Any]  # Each other rank's future numerics.
+    processes: list[subprocess.Popen[bytes]]
+
+
+def terms(checkpoint: Checkpoint, size: int, device: torch.device) -> dict[str, str]:
+    """What all ranks must have in common."""
+    versions = {"protocol": str(PROTOCOL_VERSION), "libraries": library_versions()}
+    return {"config": checkpoint.config_digest, "tp": str(size), "device": device_kind(device), **versions}
+
+
+def gpu_id(device: torch.device) -> str | None:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+def host_devices(first: torch.device, count: int) -> list[torch.device]:
+    if first.type == "cpu":
+        return [first] * count
+    if first.index + count > (gpus := torch.cuda.device_count()):
+        raise StartupError(f"--tp needs {count} GPUs on this host from {first} on, and PyTorch sees {gpus}")
+    return [torch.device("cuda", first.index + offset) for offset in range(count)]
+
+
+def start_rank(model: str, topology: TpTopology, rank: int, size: int, device: torch.device) -> subprocess.Popen[bytes]:
+    arguments = model, topology.hosts, topology.host, topology.port, rank, size, device
+    command = [sys.executable, "-P", "-m", "ekiden.engine.tp_follower", *map(str, arguments)]
+    environment = os.environ | {SECRET_VARIABLE: topology.secret}
+    # In its own group it does not see the terminal's Ctrl-C, and ends with the first rank instead.
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, process_group=0)
+
+
+def lead(checkpoint: Checkpoint, plan: Plan, topology: TpTopology, shared: Sequence[SharedWeights]) -> TpGroup:
+    devices = host_devices(plan.device, plan.tp // topology.hosts)
+    with ExitStack() as undo:
+        callers: queue.SimpleQueue[socket.socket] = queue.SimpleQueue()
+        with closing(
+            Acceptor(listen(topology.host, topology.port, "--tp-leader"), topology.secret, callers.put)
+        ) as meeting:
+            here = TpTopology(topology.hosts, meeting.host, meeting.port, topology.secret)
+            processes = [start_rank(checkpoint.name, here, *place) for place in _places(devices, plan.tp)]
+            for process in processes:
+                undo.callback(process.wait)
+                undo.callback(process.kill)
+            if topology.hosts > 1:
+                log.info("waiting at %s for the ranks of other hosts", join_address(here.host, here.port))
+            channels, gpus = _admit(callers, processes, terms(checkpoint, plan.tp, plan.device), plan.tp, undo)
+
+        nccl = len({gpu_id(plan.device), *gpus}) == plan.tp
+        if plan.device.type == "cuda" and not nccl:
+            if not plan.shapes.eager:
+                raise StartupError(
+                    "ranks share a GPU, which NCCL refuses. To try that slowly through gloo, give --eager"
+                )
+            log.warning("ranks share a GPU, so they use gloo, which is slow, in place of NCCL")
+        followers, (store, tunnel) = TpFollowers(channels), host_store(here.host, here.secret)
+        followers.lost.add_done_callback(lambda _: tunnel.close())
+        started = followers.ask(
+            "start",
+            store_port=tunnel.port,
+            nccl=nccl,
+            dtype=str(plan.dtype).removeprefix("torch."),
+            sizes={name: value for name, value in asdict(plan.budget).items() if name != "layout"},
+            shapes=asdict(plan.shapes),
+            shared=[(one.handle.hex(), one.offset, one.size) for one in shared],
+        )
+        ranks = Ranks.connect(0, plan.tp, store, channels[plan.tp - 1].own_address, nccl)
+        if nccl:  # Its kernels would wait for ever.
+            followers.lost.add_done_callback(lambda _: ranks.backend.abort())
+        undo.pop_all()
+    return TpGroup(ranks, followers, started, processes)
+
+
+def _places(devices: Sequence[torch.device], size: int) -> list[tuple[int, int, torch.device]]:
+    return [(rank, size, device) for rank, device in enumerate(devices) if rank]
+
+
+def _admit(
+    callers: queue.SimpleQueue[socket.socket],
+    processes: Sequence[subprocess.Popen[bytes]],
+    ours: dict[str, str],
+    size: int,
+    undo: ExitStack,
+) -> tuple[dict[int, Channel], list[str | None]]:
+    channels: dict[int, Channel] = {}
+    gpus, deadline = [], time.monotonic() + JOIN_SECONDS
+    while missing := sorted(set(range(1, size)) - channels.keys()):
+        if any(process.poll() is not None for process in processes):
+            raise StartupError("one of this host's ranks ended before it had joined")
+        if time.monotonic() > deadline:
+            raise StartupError(f"rank {missing[0]} did not join within {JOIN_SECONDS} s. Is its host started?")
+        with suppress(queue.Empty, ChannelClosedError):
+            undo.callback((channel := Channel(callers.get(timeout=0.1))).close)
+            hello = channel.receive()
+            if problem := differences(ours, hello.get("terms", {})):
+                raise StartupError(f"rank {hello.get('rank')} does not match the first: {problem}")
+            if hello["rank"] in channels:
+                raise StartupError(f"rank {hello['rank']} has joined twice. Give each host its own --tp-host-index")
+            channels[hello["rank"]] = channel
+            gpus.append(hello["gpu"])
+    return channels, gpus

@@ -1,0 +1,161 @@
+"""Mixtures of experts. Each rank has a share of every expert's inner width."""
+
+from collections.abc import Sequence
+
+import torch
+from transformers import PreTrainedConfig
+
+from ekiden.core.errors import StartupError
+from ekiden.kernels.activation import square_relu
+from ekiden.kernels.gemm.grouped import HEIGHTS, grouped_gemm
+from ekiden.kernels.gemm.matmul import FORMS, matmul_in_float32
+from ekiden.kernels.gemm.quantized import Matrix, Quantized
+from ekiden.kernels.moe.routing import Groups, Routes, choose_experts, choose_in_groups, combine, dispatch_tokens
+from ekiden.models.invariance import pin_form, sample_rows
+from ekiden.models.layers import GatedMlp, check_activation
+from ekiden.models.linear import Linear, check_accuracy, take_matrix
+from ekiden.models.shards import Shard
+from ekiden.models.weights import Weights
+
+GATED_NAMES = "gate_proj", "up_proj", "down_proj"
+
+
+class Experts:
+    """MLPs of one shape. `names` are those of each one's gate, value and output. Without a gate, ReLU is squared."""
+
+    def __init__(
+        self, weights: Weights, name: str, count: int, width: int, inner: int, names: Sequence[str] = GATED_NAMES
+    ) -> None:
+        own, each = weights.ranks.share(inner, "experts' width"), [f"{name}.{index}" for index in range(count)]
+        up = take_matrix(weights, {f"{one}.{part}": Shard((inner, width), own) for one in each for part in names[:-1]})
+        down = take_matrix(weights, {f"{one}.{names[-1]}": Shard((width, inner), None, own) for one in each})
+        self.values_per_visit = len(own) + width
+        self._count, self._stacks, self._gating, self.linears = count, (up, down), len(names) > 2, []
+        self._height: int | None = None  # If the grouped GEMM is pinned to one.
+        if (up.codes if isinstance(up, Quantized) else up).is_cpu:
+            self.linears = [*_split(up, count, self._gating), *_split(down, count, gating=False)]
+            del self._stacks  # The layers have copies, in the matrix library's layout.
+
+    def __call__(self, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+        """This rank's part of each token's weighted sum over its experts."""
+        if x.is_cuda:
+            routes, (up, down) = dispatch_tokens(ids, self._count, always=self._height is not None), self._stacks
+            inner = self._activate(grouped_gemm(x, up, self._gating, routes, self._height))
+            return combine(grouped_gemm(inner, down, False, routes, self._height), shares)
+        answers = x.new_empty(ids.numel(), x.shape[1])
+        for expert in ids.unique().tolist():
+            visits = (ids.flatten() == expert).nonzero()[:, 0]
+            inner = self._activate(self.linears[expert](x[visits // ids.shape[1]]))
+            answers[visits] = self.linears[self._count + expert](inner)
+        return combine(answers, shares)
+
+    def check(self, dtype: torch.dtype, top_k: int) -> list[str]:
+        up, down = self._stacks
+        pinned = self._pin_height(up, dtype, top_k, self._gating, 1), self._pin_height(down, dtype, top_k, False, top_k)
+        self._height = None if pinned == (None, None) else HEIGHTS - 1
+        return [] if self._height is None else ["the experts' grouped GEMM"]
+
+    def _pin_height(
+        self, stack: Matrix, dtype: torch.dtype, top_k: int, gating: bool, rows_per_token: int
+    ) -> int | None:
+        """Send some tokens to the first experts in every form: each height, with their visits listed or not."""
+        device = (stack.codes if isinstance(stack, Quantized) else stack).device
+        x = sample_rows(
+            torch.Size([stack.shape[0] // self._count * top_k, rows_per_token * stack.shape[1]]), dtype, device
+        )
+        ids = torch.arange(top_k, dtype=torch.int32, device=device).repeat(len(x), 1)
+        forms = [(Routes(ids, self._count), 0)]
+        forms += [(dispatch_tokens(ids, self._count, always=True), height) for height in range(HEIGHTS)]
+
+        def run(x: torch.Tensor, form: int) -> torch.Tensor:
+            return grouped_gemm(x.view(-1, stack.shape[1]), stack, gating, *forms[form]).view(len(x), top_k, -1)
+
+        kernel = f"the grouped GEMM with a {stack.shape[0]}x{stack.shape[1]} weight"
+        pinned = pin_form(kernel, run, len(forms), x)
+        check_accuracy(kernel, stack, x[0, : stack.shape[1]], run(x, len(forms) - 1)[0, 0], gating, self._count)
+        return pinned
+
+    def _activate(self, inner: torch.Tensor) -> torch.Tensor:
+        return inner if self._gating else square_relu(inner)
+
+
+class MoeMlp:
+    """A router chooses each token's experts."""
+
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        weights: Weights,
+        name: str,
+        *,
+        inner: int,
+        normalize: bool,
+        names: Sequence[str] = GATED_NAMES,
+    ) -> None:
+        check_activation(config)
+        count, self._top_k, self._normalize = config.num_experts, config.num_experts_per_tok, normalize
+        if self._top_k > count:
+            raise StartupError(f"config.json sends a token to {self._top_k} experts, and has only {count}")
+        self._ranks = weights.ranks
+        self._router = Linear(weights.take({f"{name}.gate.weight": (count, config.hidden_size)}))
+        self._experts = Experts(weights, f"{name}.experts", count, config.hidden_size, inner, names)
+        self.linears: Sequence[Linear] = self._router, *self._experts.linears
+        self.values_per_token = self._top_k * self._experts.values_per_visit + 2 * count
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return self._ranks.all_reduce(self._experts(x, *choose_experts(self._router(x), self._top_k, self._normalize)))
+
+    def check(self, dtype: torch.dtype) -> list[str]:
+        return self._experts.check(dtype, self._top_k)
+
+
+class GroupedRouter:
+    """DeepSeek's, which first chooses among groups of experts."""
+
+    def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
+        count, self.top_k = config.n_routed_experts, config.num_experts_per_tok
+        own = self._groups = Groups(
+            config.n_group, config.topk_group, config.num_experts_per_tok, bool(config.norm_topk_prob),
+            float(config.routed_scaling_factor),
+        )  # fmt: skip
+        members = count // own.total
+        if count % own.total or members < 2 or own.chosen > own.total or own.top_k > own.chosen * members:
+            raise StartupError(
+                f"config.json sends a token to {own.top_k} experts in {own.chosen} of {own.total} groups, which "
+                f"{count} experts do not allow"
+            )
+        self._weight = weights.take({f"{name}.weight": (count, config.hidden_size)})
+        self._bias = weights.take({f"{name}.e_score_correction_bias": (count,)}, dtype=torch.float32)
+        self._form: int | None = None
+
+    def __call__(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return choose_in_groups(matmul_in_float32(x, self._weight, self._form), self._bias, self._groups)
+
+    def check(self, dtype: torch.dtype) -> list[str]:
+        kernel, x = "the router's GEMM", sample_rows(self._weight.shape, dtype, self._weight.device)
+        self._form = pin_form(kernel, lambda x, form: matmul_in_float32(x, self._weight, form), FORMS, x)
+        return [] if self._form is None else [kernel]
+
+
+class SharedExpertsMoe:
+    """Routed experts, beside shared ones that take every token."""
+
+    def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
+        count, hidden, inner = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
+        self._ranks, self._router = weights.ranks, GroupedRouter(config, weights, f"{name}.gate")
+        self._experts = Experts(weights, f"{name}.experts", count, hidden, inner)
+        shared = inner * config.n_shared_experts
+        self._shared = GatedMlp(config, weights, f"{name}.shared_experts", bias=False, inner=shared)
+        self.linears: Sequence[Linear] = *self._shared.linears, *self._experts.linears
+        self.values_per_token = self._router.top_k * self._experts.values_per_visit + 8 * count + hidden
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return self._ranks.all_reduce(self._experts(x, *self._router(x)).add_(self._shared.own_part(x)))
+
+    def check(self, dtype: torch.dtype) -> list[str]:
+        return self._router.check(dtype) + self._experts.check(dtype, self._router.top_k)
+
+
+def _split(stack: Matrix, count: int, gating: bool) -> list[Linear]:
+    rows = stack.shape[0] // count
+    return [Linear(stack[index * rows : (index + 1) * rows], gating=gating) for index in range(count)]

@@ -1,0 +1,71 @@
+"""How a step's attention is divided into work. It is planned once per step on the host, and used by every layer."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+# The softmax runs over fixed segments of the context, which then fold in order. Changing this changes bits.
+SEGMENT_TOKENS = 512
+# Longer chunks go by tiles, which read the context once for many tokens.
+_SHORT_CHUNK = 64
+_SHORT_CHUNK_PARTS = 256
+
+Ints = NDArray[np.int32]
+
+
+class Chunks(NamedTuple):
+    """The tokens that a step computes: `counts` of them from position `starts`, for the sequence in each row."""
+
+    rows: Ints
+    starts: Ints
+    counts: Ints
+
+    def take(self, which: NDArray[np.intp] | slice) -> "Chunks":
+        return Chunks(self.rows[which], self.starts[which], self.counts[which])
+
+
+@dataclass(frozen=True)
+class GpuAttentionMetadata:
+    """The step's first `len(first_parts)` tokens are split into one part per segment. The rest go by tiles."""
+
+    parts: torch.Tensor  # [1 + parts, 4]: their count, then (token, row, position, segment's slot in `partials`)
+    first_parts: torch.Tensor  # [split tokens]: the slot of the token's first segment, or -1 for padding
+    tiles: torch.Tensor  # [tiles, 4]: (first token, row, first position, tokens), or zeros for padding
+    partials: torch.Tensor  # [slots, heads, head width + 4]: a part's weighted values, maximum and sum
+
+
+def spread(counts: Ints) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """For items that come in runs of these lengths: each item's run, and its place in that run."""
+    runs = np.repeat(np.arange(len(counts)), counts)
+    return runs, np.arange(len(runs)) - (np.cumsum(counts) - counts)[runs]
+
+
+def choose_split(chunks: Chunks, slots: int) -> NDArray[np.bool_]:
+    """Which chunks to split by segment: the short ones, as far as their partial results fit into `slots`."""
+    parts = chunks.counts * ((chunks.starts + chunks.counts - 1) // SEGMENT_TOKENS + 1)
+    short = (chunks.counts == 1) | ((chunks.counts <= _SHORT_CHUNK) & (parts <= _SHORT_CHUNK_PARTS))
+    return short & (np.cumsum(parts * short) <= slots)
+
+
+def list_parts(rows: Ints, positions: Ints) -> tuple[Ints, Ints]:
+    """`parts` and `first_parts` for these tokens. Long parts come first, so that short ones fill the tail."""
+    segments = positions // SEGMENT_TOKENS + 1
+    tokens, segment = spread(segments)
+    parts = np.stack([tokens, rows[tokens], positions[tokens], np.arange(len(tokens))], axis=1)
+    lengths = np.minimum(positions[tokens] + 1 - segment * SEGMENT_TOKENS, SEGMENT_TOKENS)
+    listed = np.concatenate([np.full((1, 4), len(parts)), parts[np.argsort(-lengths, kind="stable")]])
+    return listed.astype(np.int32), (np.cumsum(segments) - segments).astype(np.int32)
+
+
+def list_tiles(chunks: Chunks, first_token: int, tile_tokens: int) -> Ints:
+    """`tiles` for chunks whose tokens lie in order from `first_token`. Those with the longest context come first."""
+    chunk, tile = spread(-(-chunks.counts // tile_tokens))
+    skipped = tile * tile_tokens
+    tokens = first_token + (np.cumsum(chunks.counts) - chunks.counts)[chunk] + skipped
+    positions = chunks.starts[chunk] + skipped
+    sizes = np.minimum(chunks.counts[chunk] - skipped, tile_tokens)
+    tiles = np.stack([tokens, chunks.rows[chunk], positions, sizes], axis=1)
+    return tiles[np.argsort(-positions, kind="stable")].astype(np.int32)

@@ -1,0 +1,178 @@
+"""Attention over cached latents, which all heads share as both their keys and their values.
+
+Prefill and decode use this one form. As in attention.py, a token's softmax runs over fixed segments that fold in order.
+With a selection, the segments are those of the token's list of positions. The torch form computes each token alone.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ekiden.kernels.attention.kv_cache import LatentPages, TokenPlaces
+from ekiden.kernels.attention.metadata import GpuAttentionMetadata
+from ekiden.kernels.attention.paged import SEGMENT, Shape, empty_state, finish, fold, fold_parts
+from ekiden.kernels.launch import await_inputs, launch_options
+
+_HEAD_ROWS = 16
+
+
+class LatentQueries(NamedTuple):
+    latent: torch.Tensor  # [tokens, heads, the latent's width]
+    rotary: torch.Tensor  # [tokens, heads, the rotary key's width], which may be a view.
+    scale: float
+
+
+def mla_attention(
+    queries: LatentQueries,
+    pages: LatentPages,
+    places: TokenPlaces,
+    plan: GpuAttentionMetadata | None,
+    selection: torch.Tensor | None,
+) -> torch.Tensor:
+    """`selection` is [tokens, top k]: the positions that each attends to, as far as it has that many."""
+    if plan:
+        return mla_attention_triton(queries, pages, places, plan, selection)
+    out, whole = torch.empty_like(queries.latent), torch.cat(queries[:2], dim=2).float()
+    for token, (row, position) in enumerate(zip(places.rows.tolist(), places.positions.tolist(), strict=True)):
+        seen = torch.arange(position + 1) if selection is None else selection[token, : position + 1]
+        slots = places.block_table[row, seen // places.page_size], seen % places.page_size
+        keys = torch.cat([pages.latents[slots], pages.rotary[slots]], dim=1).float()[None, None]
+        own = whole[token].clone()[None, None]  # A copy is aligned alike wherever the token lay.
+        attended = torch.nn.functional.scaled_dot_product_attention(own, keys, keys, scale=queries.scale)
+        out[token] = attended[0, 0, :, : out.shape[2]]
+    return out
+
+
+def mla_attention_triton(
+    queries: LatentQueries,
+    pages: LatentPages,
+    places: TokenPlaces,
+    plan: GpuAttentionMetadata,
+    selection: torch.Tensor | None,
+) -> torch.Tensor:
+    """The plan's parts must count in the selection, if there is one. Its tiles are not used."""
+    (tokens, heads, width), rotary, out = queries.latent.shape, queries.rotary, torch.empty_like(queries.latent)
+    shape = Shape(
+        places.block_table.stride(0), pages.latents.stride(0), places.page_size, heads, heads, width,
+        triton.next_power_of_2(width), math.log2(math.e) * queries.scale,
+    )  # fmt: skip
+    top_k, split, options = (
+        0 if selection is None else selection.shape[1],
+        len(plan.first_parts),
+        launch_options(out.device),
+    )
+    lasts = places.positions.clamp(max=top_k - 1) if top_k else places.positions
+
+    def launch(programs: int, parts: torch.Tensor | None) -> None:
+        _attend[triton.cdiv(heads, _HEAD_ROWS), programs](
+            *queries[:2], pages.latents, pages.rotary, places.block_table, places.rows, lasts, selection, parts,
+            plan.first_parts, plan.partials, out, split, shape, *rotary.stride()[:2], rotary.shape[2], top_k,
+            _HEAD_ROWS, 32 if out.itemsize == 2 else 16, max(16, triton.next_power_of_2(rotary.shape[2])),
+            num_warps=4, num_stages=4 if top_k else 3, **options,
+        )  # fmt: skip
+
+    if split:
+        launch(max(3 * split, min(32 * split, 256)), plan.parts)
+        fold_parts(plan, lasts, out, shape)
+    if tokens > split:
+        launch(tokens - split, None)
+    return out
+
+
+@triton.jit
+def _attend_segment(
+    queries: tl.tuple,
+    latents: tl.tensor,
+    rotary: tl.tensor,
+    blocks: tl.tensor,
+    listed: tl.tensor,
+    start: int,
+    length: int,
+    SHAPE: tl.constexpr,
+    ROTARY: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tuple:
+    lane, rotary_lane = tl.arange(0, SHAPE.tile_width)[None, :], tl.arange(0, queries[1].shape[1])[None, :]
+    weighted, peak, total = empty_state(queries[0].shape[0], SHAPE.tile_width)
+    for first in range(start, tl.minimum(start + SEGMENT, length), KEYS):
+        present = first + tl.arange(0, KEYS) < length
+        if listed is None:
+            page = tl.load(blocks + first // SHAPE.page).to(tl.int64) * SHAPE.block_stride
+            slot = first % SHAPE.page + tl.arange(0, KEYS)[:, None]
+        else:
+            position = tl.load(listed + tl.minimum(first + tl.arange(0, KEYS), length - 1)).to(tl.uint32)
+            page = tl.load(blocks + position // SHAPE.page).to(tl.int64)[:, None] * SHAPE.block_stride
+            slot = (position % SHAPE.page).to(tl.int32)[:, None]
+        wanted = lane < SHAPE.width
+        if listed is None:  # A later token's NaN would survive its weight of 0. A list repeats its last key instead.
+            wanted = wanted & present[:, None]
+        values = tl.load(latents + page + (slot * SHAPE.width + lane), wanted, other=0.0)
+        turned = tl.load(rotary + page + (slot * ROTARY + rotary_lane), rotary_lane < ROTARY, other=0.0)
+        scores = tl.dot(queries[1], turned.T, tl.dot(queries[0], values.T, input_precision="ieee"), "ieee")
+        scores = tl.where(present[None, :], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SHAPE.scale)
+        weights, decay = tl.exp2(tl.fma(scores, SHAPE.scale, -new_peak[:, None])), tl.exp2(peak - new_peak)
+        peak, total = new_peak, tl.fma(total, decay, tl.sum(weights, axis=1))
+        weighted = tl.dot(weights.to(values.dtype), values, weighted * decay[:, None], "ieee")
+    return weighted, peak, total
+
+
+@triton.jit(do_not_specialize=["split"])
+def _attend(
+    latent_queries: tl.tensor,
+    rotary_queries: tl.tensor,
+    latents: tl.tensor,
+    rotary: tl.tensor,
+    block_table: tl.tensor,
+    rows: tl.tensor,
+    lasts: tl.tensor,
+    selection: tl.tensor,
+    parts: tl.tensor,
+    first_parts: tl.tensor,
+    partials: tl.tensor,
+    out: tl.tensor,
+    split: int,
+    SHAPE: tl.constexpr,
+    ROTARY_TOKEN: tl.constexpr,
+    ROTARY_HEAD: tl.constexpr,
+    ROTARY: tl.constexpr,
+    TOP_K: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    TILE_ROTARY: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """With `parts`, a program takes segments of the first `split` tokens. Without, it takes one of the others whole."""
+    head = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    lane, rotary_lane = tl.arange(0, SHAPE.tile_width)[None, :], tl.arange(0, TILE_ROTARY)[None, :]
+    real = head < SHAPE.heads
+    inside = real[:, None] & (lane < SHAPE.width)
+    await_inputs(OVERLAP)
+    for index in range(tl.program_id(1), tl.num_programs(1) if parts is None else tl.load(parts), tl.num_programs(1)):
+        token = tl.cast(split + index if parts is None else tl.load(parts + 4 + index * 4), tl.int64)
+        blocks, length = block_table + tl.load(rows + token) * SHAPE.table_stride, tl.load(lasts + token) + 1
+        listed = None if selection is None else selection + token * TOP_K
+        at = (token * SHAPE.heads + head)[:, None] * SHAPE.width + lane
+        turned = rotary_queries + token * ROTARY_TOKEN + head[:, None] * ROTARY_HEAD + rotary_lane
+        queries = (
+            tl.load(latent_queries + at, inside, other=0.0),
+            tl.load(turned, real[:, None] & (rotary_lane < ROTARY), other=0.0),
+        )
+        if parts is None:
+            state = empty_state(ROWS, SHAPE.tile_width)
+            for start in range(0, length, SEGMENT):
+                state = fold(
+                    state, _attend_segment(queries, latents, rotary, blocks, listed, start, length, SHAPE, ROTARY, KEYS)
+                )
+            tl.store(out + at, finish(state), inside)
+        else:
+            slot = tl.load(parts + 7 + index * 4)
+            start = (slot - tl.load(first_parts + token)) * SEGMENT
+            state = _attend_segment(queries, latents, rotary, blocks, listed, start, length, SHAPE, ROTARY, KEYS)
+            result = partials + (slot * SHAPE.heads + head).to(tl.int64) * (SHAPE.width + 4)
+            tl.store(result[:, None] + lane, state[0], inside)
+            tl.store(result + SHAPE.width, state[1], real)
+            tl.store(result + SHAPE.width + 1, state[2], real)

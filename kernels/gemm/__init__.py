@@ -1,0 +1,1 @@
+"""Batch-invariant GEMMs: dense, quantised, grouped and batched."""

@@ -1,0 +1,1 @@
+"""State-space layers: Mamba-2's convolution, scan and gated norm."""

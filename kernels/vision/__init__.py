@@ -1,0 +1,1 @@
+"""The kernels of vision towers, which work on packed images."""

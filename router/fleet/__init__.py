@@ -1,0 +1,1 @@
+"""The workers that a router can reach, and its links to them."""

@@ -1,0 +1,167 @@
+"""The workers that this router can reach."""
+
+import asyncio
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import grpc
+
+from ekiden.core.membership import ROLES, Membership, RedisMembership, Role, follow
+from ekiden.core.rpc import PROTOCOL_VERSION, differences
+from ekiden.protos.internal_pb2 import Empty, WorkerNews, WorkerStatus
+from ekiden.protos.internal_pb2_grpc import WorkerStub
+from ekiden.router.fleet.links import DecodeLink, EncoderLink, WorkerLink
+from ekiden.router.fleet.waiting import WORKER_WAIT_SECONDS
+from ekiden.router.placement.policy import Placement
+from ekiden.router.placement.prefix_index import PrefixIndex
+from ekiden.router.placement.shared import SharedPlacements
+from ekiden.router.provenance import Provenance
+
+log = logging.getLogger(__name__)
+
+_DESCRIBE_SECONDS = 2
+_TICK_SECONDS, _SILENT_TICKS = 0.5, 17
+_LINKS = {"prefill": WorkerLink, "decode": DecodeLink, "encoder": EncoderLink}
+
+
+class Fleet:
+    def __init__(self, config_digest: str, expected: Mapping[Role, int]) -> None:
+        """It has not started until the `expected` workers have all been seen at once, and have shaken hands."""
+        self.shared = SharedPlacements()
+        self.placement = Placement[DecodeLink, WorkerLink](self.shared.tell)
+        encoders = PrefixIndex[EncoderLink]()
+        self.decodes, self.prefills = self.placement.decodes.members, self.placement.prefills.members
+        self.encoders = encoders.members
+        self.changed = asyncio.Event()
+        self.vocab_size = self.max_model_len = 0  # Of the usable workers, or of the last ones. 0 until it has started.
+        self.ready = False
+        self.last_ready = 0.0
+        self._indexes: dict[str, PrefixIndex[Any]] = {
+            "prefill": self.placement.prefills, "decode": self.placement.decodes, "encoder": encoders
+        }  # fmt: skip
+        self._required = {"config": config_digest, "protocol": str(PROTOCOL_VERSION)}
+        self._expected = expected
+        # Workers join a new router in any order, so unless it is told of them, it allows a while for an encoder.
+        self.encoder_due = 0.0 if expected else math.inf
+        self.has_seen_an_encoder = False
+
+    @property
+    def workers(self) -> list[WorkerLink]:
+        return [*self.prefills.values(), *self.decodes.values(), *self.encoders.values()]
+
+    def usable_encoders(self, provenance: Provenance) -> list[EncoderLink]:
+        """The encoders that can serve a request. All have one set of weights and settings, so any gives one answer."""
+        paired = set[str]().union(*(prefill.peers for prefill in self.prefills.values()))
+        served = Counter(decode.weights for decode in self.decodes.values() if not decode.status.draining)
+        # While a whole role is away its part of this cannot be judged, and requests wait for it later.
+        fitting = [
+            link
+            for link in self.encoders.values()
+            if (link.id in paired or not self.prefills)
+            and (link.weights == provenance.weights if provenance.weights else link.weights in served or not served)
+            and provenance.image_settings in (None, link.image_settings)
+        ]
+        # Every router prefers the same ones: with the weights of most decode workers, and the least tokens an image.
+        fitting.sort(key=lambda link: (link.status.draining, -served[link.weights], link.weights, link.image_settings))
+        return [x for x in fitting if (x.weights, x.image_settings) == (fitting[0].weights, fitting[0].image_settings)]
+
+    async def run(self, membership: Membership) -> None:
+        def hear(worker: str, blocks: int) -> None:
+            self.placement.note_placement(worker, blocks, time.monotonic())
+
+        sharing = [self.shared.run(membership, hear)] if isinstance(membership, RedisMembership) else []
+        await asyncio.gather(*sharing, *(follow(membership, role, self._attend) for role in ROLES))
+
+    async def describe(self, seconds: float = _DESCRIBE_SECONDS) -> list[WorkerStatus]:
+        """Asks each worker now. One that does not answer is left out."""
+        calls = (worker.stub.Describe(Empty(), timeout=seconds) for worker in self.workers)
+        return [
+            reply for reply in await asyncio.gather(*calls, return_exceptions=True) if isinstance(reply, WorkerStatus)
+        ]
+
+    async def _attend(self, channel: grpc.aio.Channel) -> None:
+        stream = WorkerStub(channel).Watch(Empty())
+        first = await stream.read()
+        if first is grpc.aio.EOF or (status := first.status).id in self._indexes[status.role].members:
+            return
+        if differing := [key for key, value in self._required.items() if status.fingerprint[key] != value]:
+            log.warning("ignoring %s on %s: it has another %s", status.id, status.host, " and ".join(differing))
+            while await stream.read() is not grpc.aio.EOF:
+                pass
+        else:
+            await self._keep(_LINKS[status.role](channel, status), first, stream)
+
+    async def _keep(self, link: WorkerLink, first: WorkerNews, stream: Any) -> None:
+        """Use the worker until one of its streams ends, or it falls silent."""
+
+        silent_ticks = 0
+
+        async def watch() -> None:
+            nonlocal silent_ticks
+            while (news := await stream.read()) is not grpc.aio.EOF:
+                silent_ticks = 0
+                self._hear(link, news)
+
+        async def await_silence() -> None:
+            """gRPC answers pings even for a blocked event loop. Ticks spare it this router's stalls."""
+            nonlocal silent_ticks
+            while (silent_ticks := silent_ticks + 1) <= _SILENT_TICKS:  # noqa: ASYNC110
+                await asyncio.sleep(_TICK_SECONDS)
+
+        streams = [asyncio.create_task(watch()), asyncio.create_task(await_silence())]
+        if isinstance(link, DecodeLink):
+            streams.append(asyncio.create_task(link.run()))
+        alike = (other for other in self.workers if isinstance(other, EncoderLink) == isinstance(link, EncoderLink))
+        if (other := next(alike, None)) and (unlike := differences(other.status.fingerprint, link.status.fingerprint)):
+            log.warning("%s gives other answers than %s: %s", link.id, other.id, unlike)
+        index = self._indexes[link.status.role]
+        index.add(link.id, link)
+        self.has_seen_an_encoder |= isinstance(link, EncoderLink)
+        log.info("%s has joined", link.id)
+        self._hear(link, first)
+        try:
+            await asyncio.wait(streams, return_when=asyncio.FIRST_COMPLETED)
+            log.log(logging.INFO if link.status.draining else logging.WARNING, "%s is gone", link.id)
+        finally:
+            index.remove(link.id)
+            self._note_change()
+            link.abandon()
+            for task in streams:
+                task.cancel()
+            for outcome in await asyncio.gather(*streams, return_exceptions=True):
+                if isinstance(outcome, Exception) and not isinstance(outcome, grpc.RpcError):
+                    log.error("the link to %s failed", link.id, exc_info=outcome)
+
+    def _hear(self, link: WorkerLink, news: WorkerNews) -> None:
+        index = self._indexes[link.status.role]
+        index.note_load(link.id, news.load, time.monotonic())
+        index.note_blocks(link.id, news.stored, news.evicted)
+        if news.HasField("status"):
+            link.update(news.status)
+            self._note_change()
+
+    def _note_change(self) -> None:
+        decodes, prefills, encoders = (self._expected.get(role, 0) for role in ("decode", "prefill", "encoder"))
+        if (
+            sum(len(decode.status.links) >= prefills for decode in self.decodes.values()) >= decodes
+            and sum(len(prefill.status.links) >= encoders for prefill in self.prefills.values()) >= prefills
+            and len(self.encoders) >= encoders
+        ):
+            self._expected = {}
+        if self.ready:
+            self.last_ready = time.monotonic()
+        self.ready = not self._expected and any(not decode.status.draining for decode in self.decodes.values())
+        if self.ready:
+            self.encoder_due = min(self.encoder_due, time.monotonic() + WORKER_WAIT_SECONDS)
+            paired = (
+                prefill
+                for prefill in self.prefills.values()
+                if any(prefill.id in decode.peers for decode in self.decodes.values())
+            )
+            statuses = [worker.status for worker in (*self.decodes.values(), *paired)]
+            self.vocab_size, self.max_model_len = statuses[0].vocab_size, min(one.max_model_len for one in statuses)
+        self.changed.set()

@@ -1,0 +1,52 @@
+"""The metrics that a router gives of its workers."""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ekiden.core.membership import ROLES
+from ekiden.core.worker_metrics import WorkerMetrics
+from ekiden.protos.internal_pb2 import WorkerStatus
+from ekiden.router.fleet.fleet import Fleet
+
+# An inference gateway asks 20 times a second, and the workers need not be asked as often.
+_FRESH_SECONDS = 0.2
+_ANSWER_SECONDS = 0.5
+
+
+class FleetMetrics:
+    def __init__(self, fleet: Fleet, each_worker: bool) -> None:
+        self._fleet, self._each_worker = fleet, each_worker
+        self._statuses: list[WorkerStatus] = []
+        self._asked = -math.inf
+        self._asking = asyncio.Lock()
+
+    async def refresh(self) -> None:
+        async with self._asking:
+            if time.monotonic() - self._asked > _FRESH_SECONDS:
+                self._statuses = await self._fleet.describe(_ANSWER_SECONDS)
+                self._asked = time.monotonic()
+
+    def collect(self) -> Iterator[Metric]:
+        reached = Counter(worker.status.role for worker in self._fleet.workers)
+        workers = GaugeMetricFamily("ekiden_workers", "Workers that this router can reach.", labels=["role"])
+        for role in ROLES:
+            workers.add_metric([role], reached[role])
+        yield workers
+        yield CounterMetricFamily("ekiden_placements_heard", "Other routers' placements.", self._fleet.shared.heard)
+
+        decodes = [status for status in self._statuses if status.role == "decode"]
+        # A sequence that waits at prefill already has its blocks at decode, and counts as running there.
+        at_prefill = sum(status.waiting for status in self._statuses if status.role == "prefill")
+        waiting = sum(status.waiting for status in decodes) + at_prefill
+        running = max(0, sum(status.running for status in decodes) - at_prefill)
+        held, total = (sum(status.blocks[state] for status in decodes) for state in ("held", "total"))
+        yield GaugeMetricFamily("vllm:num_requests_waiting", "Sequences that wait for a worker's room.", waiting)
+        yield GaugeMetricFamily("vllm:num_requests_running", "Sequences that workers compute.", running)
+        yield GaugeMetricFamily("vllm:kv_cache_usage_perc", "The share of decode's blocks held.", held / max(1, total))
+        if self._each_worker:
+            yield from WorkerMetrics(self._statuses).collect()

@@ -1,0 +1,1 @@
+"""The ways in: HTTP and gRPC, and the keys that admit a client."""

@@ -1,0 +1,131 @@
+"""What the bodies of all requests share."""
+
+import dataclasses
+import json
+from itertools import count
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field, ValidationError
+
+from ekiden.core.constraints import JsonObject
+from ekiden.core.errors import InvalidRequestError
+from ekiden.core.request import first_problem
+from ekiden.core.sampling import SamplingParams
+from ekiden.core.unsupported import Unsupported
+from ekiden.router.gateways.http.fields import Fields, Many, Text, UnlessEmpty, agreed
+from ekiden.router.gateways.http.output_format import PLAIN_TEXT, OutputFormat
+from ekiden.router.gateways.http.unsupported_fields import GENERATION_FIELDS
+from ekiden.router.inputs.processor import Prompt
+from ekiden.router.request import Request
+
+SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} - {"logprobs"}
+_LONGEST_DEADLINE = 7 * 24 * 3600
+# Parsing holds up every stream, and arrays and objects cost the most.
+_MAX_BRACKETS = 2**19
+# Other names for the fields of `SamplingParams`, and for the keys of its `structured_outputs`.
+_SYNONYMS = {
+    "max_completion_tokens": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "sampling_seed": "seed",
+    "stop_sequences": "stop",
+}
+_STRUCTURE_SYNONYMS = {
+    "ebnf": "grammar",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "json_schema": "json",
+    "regex": "regex",
+}
+
+
+class Body(Fields):
+    model: Annotated[str, Field(max_length=4096)] = ""
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self:
+        if raw.count(b"[") + raw.count(b"{") > _MAX_BRACKETS:
+            raise InvalidRequestError("body", f"must have at most {_MAX_BRACKETS} opening brackets and braces")
+        try:
+            fields = json.loads(raw)
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequestError("body", f"is not valid JSON: {error}") from None
+        if not isinstance(fields, dict):
+            raise InvalidRequestError("body", "must be a JSON object")
+        try:
+            return cls.model_validate(fields, context=count())
+        except ValidationError as error:
+            raise first_problem(error) from None
+
+
+class GenerationBody(Body):
+    """Every API also takes the fields of `SamplingParams`, which the router checks."""
+
+    unsupported: ClassVar[Unsupported] = GENERATION_FIELDS
+
+    stream: bool = False
+    return_token_ids: bool = False
+    cache_salt: UnlessEmpty[Text] = None
+    extra_key: UnlessEmpty[Text] = None  # SGLang's name for it.
+    priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
+    deadline_seconds: Annotated[float, Field(gt=0, le=_LONGEST_DEADLINE)] | None = None
+
+    max_completion_tokens: int | None = None
+    max_new_tokens: int | None = None
+    max_output_tokens: int | None = None
+    min_new_tokens: int | None = None
+    sampling_seed: int | None = None
+    stop_sequences: UnlessEmpty[Many[str]] = None
+
+    response_format: OutputFormat = PLAIN_TEXT
+    ebnf: UnlessEmpty[str] = None
+    guided_choice: UnlessEmpty[Many[str]] = None
+    guided_grammar: UnlessEmpty[str] = None
+    guided_json: UnlessEmpty[JsonObject] = None
+    guided_regex: UnlessEmpty[str] = None
+    json_schema: UnlessEmpty[JsonObject] = None
+    regex: UnlessEmpty[str] = None
+
+    def request(self) -> Request:
+        raise NotImplementedError
+
+    def _output_formats(self) -> dict[str, OutputFormat]:
+        """By their places in this body."""
+        return {"response_format": self.response_format}
+
+    def _request(self, prompts: list[Prompt], logprobs: int | None = None, **more: Any) -> Request:
+        settings = {name: agreed(by_place) for name, by_place in self._sampling_by_place().items()}
+        sampling = {name: value for name, (_, value) in settings.items() if value is not None}
+        places = {name: place for name, (place, _) in settings.items() if place not in ("", name)}
+        salt_place, salt = agreed({"cache_salt": self.cache_salt, "extra_key": self.extra_key})
+        return Request(
+            self.model,
+            prompts,
+            sampling | {"logprobs": logprobs},
+            salt or "",
+            places | {"cache_salt": salt_place},
+            self.priority,
+            self.deadline_seconds,
+            **more,
+        )
+
+    def _sampling_by_place(self) -> dict[str, dict[str, Any]]:
+        """For each field of `SamplingParams`, what the body has under each of its names."""
+        settings = {name: {name: (self.model_extra or {}).get(name)} for name in sorted(SAMPLING_FIELDS)}
+        for synonym, name in _SYNONYMS.items():
+            settings[name][synonym] = getattr(self, synonym)
+        for name, defaults in ("min_tokens", (0,)), ("stop", ("", [])):  # These contradict no other name.
+            settings[name] = {place: value for place, value in settings[name].items() if value not in defaults}
+        structures = settings["structured_outputs"]
+        for synonym, key in _STRUCTURE_SYNONYMS.items():
+            if (value := getattr(self, synonym)) is not None:
+                structures[synonym] = {key: value}
+        structures |= {place: form.structure(place) for place, form in self._output_formats().items()}
+        return settings
+
+    def _check_one_choice(self) -> None:
+        if (self.model_extra or {}).get("n", 1) != 1:
+            raise InvalidRequestError("n", "must be 1, as this API has no room for more")

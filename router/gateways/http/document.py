@@ -1,0 +1,34 @@
+"""The OpenAPI document. Bodies are read by hand, so FastAPI cannot see them."""
+
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import TypeAdapter
+
+from ekiden.core.sampling import SamplingParams
+from ekiden.router.gateways.http.answer import STATUS
+from ekiden.router.gateways.http.body import SAMPLING_FIELDS, Body, GenerationBody
+from ekiden.router.gateways.http.reply import Json
+
+_REFERENCE = "#/components/schemas/{model}"
+
+
+def describe_api(app: FastAPI, bodies: Mapping[str, type[Body]]) -> Json:
+    document = app.openapi()
+    classes: set[Any] = {SamplingParams, *bodies.values()}
+    kinds = [(kind, "validation", TypeAdapter[Any](kind)) for kind in classes]
+    references, definitions = TypeAdapter.json_schemas(kinds, ref_template=_REFERENCE)  # type: ignore[arg-type]
+    schemas = definitions["$defs"]
+    sampling = {name: own for name, own in schemas["SamplingParams"]["properties"].items() if name in SAMPLING_FIELDS}
+    errors = {str(code): {"description": HTTPStatus(code).phrase} for code in sorted({*STATUS.values(), 408, 413})}
+    for path, body in bodies.items():
+        operation = document["paths"][path]["post"]
+        content = {"application/json": {"schema": references[body, "validation"]}}
+        operation |= {"requestBody": {"required": True, "content": content}, "security": [{}, {"key": []}]}
+        operation["responses"] |= errors
+        if issubclass(body, GenerationBody):
+            schemas[body.__name__]["properties"] |= sampling
+    document["components"] = {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
+    return document

@@ -1,0 +1,109 @@
+"""A prompt's images. Their files are kept until the request ends, in case an encoder loses their embeddings."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+from ekiden.cache.layout import PAGE_TOKENS, round_up
+from ekiden.core.errors import InvalidRequestError, OverloadedError
+from ekiden.core.images import PromptImage
+from ekiden.core.tokenizer import Tokenizer
+from ekiden.protos.internal_pb2 import Encoded
+from ekiden.router.context import RequestContext
+from ekiden.router.fleet.links import EncoderLink
+from ekiden.router.inputs.encoders import Encoders, ImageFile
+
+_BUSY_SECONDS, _SLOW_SECONDS, _ROUNDS = 0.5, 1.0, 4
+_Result = TypeVar("_Result")
+
+
+class PromptImages:
+    def __init__(self, files: Sequence[ImageFile], encoders: Encoders, context: RequestContext) -> None:
+        self.placed: tuple[PromptImage, ...] = ()
+        self.numerics: set[str] = set()  # Of the encoders that have them.
+        self._files, self._encoders, self._context = files, encoders, context
+
+    @property
+    def encoders_are_up(self) -> bool:
+        return {image.encoder for image in self.placed} <= {
+            link.id for link in self._encoders.usable(self._context.provenance)
+        }
+
+    async def place(self, prompt: list[int], tokenizer: Tokenizer, check_length: Callable[[int], None]) -> list[int]:
+        """Have the images encoded, and return the prompt with their tokens in place of the one that marks each."""
+        marker, length, expanded, placed = tokenizer.image_token_id, len(prompt), [], []
+
+        async def encode(file: ImageFile) -> tuple[Encoded, EncoderLink]:
+            """Once the prompt is too long, the images that still wait are spared."""
+            nonlocal length
+            encoded, link = await self._encode(file)
+            markup = tokenizer.encode_markup(encoded.text)
+            length += len(markup) - 1 + sum(token == marker for token in markup) * (encoded.rows * encoded.columns - 1)
+            check_length(length)
+            return encoded, link
+
+        started = time.monotonic()
+        replies = await gather(map(encode, self._files))
+        marks = [index for index, token in enumerate(prompt) if token == marker]
+        for (encoded, link), after, mark in zip(replies, [-1, *marks], marks, strict=False):
+            expanded += prompt[after + 1 : mark]
+            starts = []
+            for token in tokenizer.encode_markup(encoded.text):
+                if token == marker:
+                    starts.append(len(expanded))
+                expanded += [token] * (encoded.rows * encoded.columns if token == marker else 1)
+            placed.append(PromptImage(encoded.digest, tuple(starts), encoded.rows, encoded.columns, link.id))
+        self.placed, self.numerics = tuple(placed), {link.numerics for _, link in replies}
+
+        sizes: Counter[str] = Counter()
+        for image in {image.digest: image for image in placed}.values():
+            sizes[image.encoder] += round_up(len(image.starts) * image.rows * image.columns, PAGE_TOKENS)
+        for _, link in replies:
+            if (size := sizes[link.id]) > (most := link.status.max_model_len):
+                raise InvalidRequestError("messages", f"their images have {size} tokens, and an encoder holds {most}")
+        if self._may_have_lost_one(started):
+            await self.refresh()
+        return expanded + prompt[marks[-1] + 1 :]
+
+    async def refresh(self) -> None:
+        """Make sure that an encoder has each of them."""
+        for _ in range(_ROUNDS):
+            started = time.monotonic()
+            replies = await gather(map(self._encode_patiently, self._files))
+            if not self._may_have_lost_one(started):
+                break
+        # Encoders with other numerics give other digests, and the same settings give the same places.
+        self.placed = tuple(
+            image._replace(digest=encoded.digest, encoder=link.id)
+            for image, (encoded, link) in zip(self.placed, replies, strict=True)
+        )
+        self.numerics = {link.numerics for _, link in replies}
+
+    def _may_have_lost_one(self, started: float) -> bool:
+        """While the last waited for room, an older prompt may have taken that of the first."""
+        return len(self._files) > 1 and time.monotonic() - started > _SLOW_SECONDS
+
+    async def _encode_patiently(self, file: ImageFile) -> tuple[Encoded, EncoderLink]:
+        """A request that is under way waits for room in an encoder's queue."""
+        due = time.monotonic() + self._context.patience
+        while time.monotonic() < due:
+            with suppress(OverloadedError):
+                return await self._encode(file)
+            await asyncio.sleep(_BUSY_SECONDS)
+        return await self._encode(file)
+
+    async def _encode(self, file: ImageFile) -> tuple[Encoded, EncoderLink]:
+        return await self._encoders.encode(file, self._files, self._context, again=bool(self.placed))
+
+
+async def gather(calls: Iterable[Awaitable[_Result]]) -> list[_Result]:
+    """Unlike asyncio's, the first failure cancels the rest."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -1,0 +1,1 @@
+"""From generated tokens to the reply, and the grammars that constrain them."""

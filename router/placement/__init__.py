@@ -1,0 +1,1 @@
+"""KV-cache-aware load balancing: which workers get a sequence."""

@@ -1,0 +1,1 @@
+"""Failover: resubmitting a sequence, and quarantining requests that may kill workers."""

@@ -1,0 +1,125 @@
+"""The kernels of latent and sparse attention, and of the routing in groups, against their torch forms."""
+
+import numpy as np
+import pytest
+import torch
+
+from ekiden.kernels.attention import dsa_indexer
+from ekiden.kernels.attention.kv_cache import LatentPages, TokenPlaces
+from ekiden.kernels.attention.metadata import GpuAttentionMetadata, list_parts
+from ekiden.kernels.attention.mla import LatentQueries, mla_attention
+from ekiden.kernels.attention.mla_rope import RowForm, rotate_and_cache_latents, rotate_rows_torch, rotate_rows_triton
+from ekiden.kernels.gemm.batched import batched_gemm_torch, batched_gemm_triton
+from ekiden.kernels.moe import routing
+
+
+def moved(value, device):
+    if isinstance(value, tuple):
+        return type(value)(*(moved(one, device) for one in value))
+    return value.to(device) if isinstance(value, torch.Tensor) else value
+
+
+def pages_in(pool, *widths):
+    return LatentPages(*(part.unflatten(1, (64, -1)) for part in pool.split([64 * one for one in widths], dim=1)))
+
+
+def places_at(positions, table, device="cpu"):
+    positions = torch.tensor(positions, dtype=torch.int32, device=device)
+    return TokenPlaces(table[None].int().to(device), torch.zeros_like(positions), positions, 64)
+
+
+def attend_on_device(queries, pages, places, selection, split):
+    lasts = places.positions[:split].cpu().numpy().clip(max=None if selection is None else selection.shape[1] - 1)
+    parts, first_parts = (
+        torch.from_numpy(one).to(places.rows.device) for one in list_parts(np.zeros_like(lasts), lasts)
+    )
+    _, heads, width = queries.latent.shape
+    partials = torch.full((len(parts), heads, width + 4), torch.nan, device=parts.device)
+    return mla_attention(
+        queries, pages, places, GpuAttentionMetadata(parts, first_parts, parts[:0], partials), selection
+    )
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_queries_and_cached_rows(device, half, interleaved):
+    angles, x, (gain, bias) = torch.randn(3, 16), torch.randn(3, 2, 40).to(half), torch.randn(2, 40).to(half)
+    actual = rotate_rows_triton(x.to(device), angles.to(device), RowForm(24, interleaved))
+    torch.testing.assert_close(actual.cpu(), rotate_rows_torch(x, angles, RowForm(24, interleaved)))
+    for form, widths in (RowForm(24, interleaved, gain[:24]), (24, 16)), (RowForm(0, interleaved, gain, bias), (40,)):
+        pool, rows, table = torch.zeros(3, 64 * 40, dtype=half), x[:, 0].contiguous(), torch.tensor([2, 0])
+        on_device = pool.to(device, copy=True)
+        ours, theirs = (
+            [one.unflatten(1, (64, -1)) for one in own.split([64 * w for w in widths], 1)] for own in (on_device, pool)
+        )
+        rotate_rows_triton(
+            rows.to(device)[:, None],
+            angles.to(device),
+            moved(form, device),
+            ours,
+            places_at([0, 63, 70], table, device),
+        )
+        rotate_and_cache_latents(rows, angles, form, theirs, places_at([0, 63, 70], table))
+        assert pool.count_nonzero() == 3 * 40
+        torch.testing.assert_close(on_device.cpu(), pool)
+
+
+def test_each_head_has_its_own_matrix_in_any_view(device, half):
+    x, weight = torch.randn(35, 3, 96).to(half), (torch.randn(3, 100, 70) / 8).to(half)
+    expected = torch.einsum("thd,hdc->thc", x[..., :72].double(), weight[:, :72].double())
+    for form, where in (batched_gemm_triton, device), (batched_gemm_torch, "cpu"):
+        actual = form(x.to(where)[..., :72], weight.to(where)[:, :72].transpose(1, 2))
+        torch.testing.assert_close(actual.cpu().double(), expected, atol=0.03, rtol=0.02)
+
+
+@pytest.mark.parametrize("top_k", [None, 520])
+@pytest.mark.parametrize("split", [0, 4])
+def test_attention_across_block_and_segment_borders(device, half, top_k, split):
+    positions, table, pool = [0, 64, 512, 700], torch.randperm(13)[:11], torch.randn(13, 64 * 64).to(half)
+    pool[[block for block in range(13) if block not in table]] = torch.nan
+    queries = LatentQueries(torch.randn(4, 3, 48).to(half), torch.randn(4, 3, 16).to(half), 0.2)
+    selection = None
+    if top_k:
+        selection = torch.stack([*[torch.arange(top_k)] * 3, torch.randperm(701)[:top_k].sort().values]).int()
+    expected = mla_attention(queries, pages_in(pool, 48, 16), places_at(positions, table), None, selection)
+    operands = moved(queries, device), pages_in(pool.to(device), 48, 16), places_at(positions, table, device)
+    actual = attend_on_device(*operands, moved(selection, device), split)
+    torch.testing.assert_close(actual.cpu(), expected, atol=0.03, rtol=0.02)
+
+
+def test_the_indexer_takes_the_best_and_of_equals_the_earliest(device, half, monkeypatch):
+    """Small integers make every sum exact, and many scores equal."""
+    monkeypatch.setattr(dsa_indexer, "SCORED_TOKENS", 3)
+    queries, weights, keys = (torch.randint(-1, 2, shape).to(half) for shape in ((5, 3, 24), (5, 3), (70, 64, 24)))
+    positions, table = [0, 49, 50, 200, 4300], torch.randperm(70)
+    weights[3] = 0
+    expected = dsa_indexer.select_torch(queries, weights, keys, places_at(positions, table), 50)
+    operands = (one.to(device) for one in (queries, weights, keys))
+    assert torch.equal(dsa_indexer.select_triton(*operands, places_at(positions, table, device), 50).cpu(), expected)
+    assert expected[3].tolist() == list(range(50)) != expected[4].tolist()
+
+
+@pytest.mark.parametrize("groups", [routing.Groups(3, 2, 5, True, 2.5), routing.Groups(1, 1, 4, False, 1.0)])
+def test_both_forms_choose_alike_in_groups(device, groups):
+    logits, bias = torch.randn(12, 18), torch.randn(18) / 4
+    expected_ids, expected = routing.choose_in_groups_torch(logits, bias, groups)
+    ids, weights = routing.choose_in_groups_triton(logits.to(device), bias.to(device), groups)
+    assert torch.equal(ids.cpu(), expected_ids)
+    torch.testing.assert_close(weights.cpu(), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [16, 128])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_on_a_gpu_a_tokens_bits_do_not_depend_on_the_kernel(device, half, heads, sparse):
+    def noise(*shape):
+        return torch.randn(shape, device=device).to(half)
+
+    places, pages = (
+        places_at(range(0, 2800, 7), torch.randperm(44), device),
+        pages_in(noise(44, 64 * 704), 512, 64, 128),
+    )
+    selection = (
+        dsa_indexer.select(noise(400, 32, 128), noise(400, 32), pages.index_keys, places, 2048) if sparse else None
+    )
+    operands = LatentQueries(noise(400, heads, 512), noise(400, heads, 64), 0.07), pages, places, selection
+    assert torch.equal(attend_on_device(*operands, split=0), attend_on_device(*operands, split=400))

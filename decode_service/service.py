@@ -108,7 +108,7 @@ class DecodeService(EngineWorker):
                     made = len(sequence.tokens) - len(submit.tokens)
                     span.attributes |= {"cached_tokens": sequence.cached, "made_tokens": made}
         finally:
-            sequence.state = State.ENDED  # Also if the scheduler never had it, or its siblings would wait for ever.
+            self.loop.remove(sequence)  # Also if the scheduler never had it, or its siblings would wait for ever.
             if unwanted:  # Only now, so that no token follows.
                 outbox.end(submit.id, "handed_over")
 
@@ -132,10 +132,11 @@ class DecodeService(EngineWorker):
             if sequence.end_reason:
                 outbox.end(submit.id, sequence.end_reason)
 
+        matcher = None
         if grammar := submit.sampling.grammar:
             generated = sequence.tokens[sequence.prompt_length :]
             try:
-                sequence.matcher = await asyncio.to_thread(self.engine.grammars.matcher, grammar, generated)
+                matcher = await asyncio.to_thread(self.engine.grammars.matcher, grammar, generated)
             except InvalidRequestError as error:  # The router has compiled it, so the fault is this worker's.
                 log.error(
                     "a grammar cannot be used: %s",
@@ -143,7 +144,7 @@ class DecodeService(EngineWorker):
                 )
                 outbox.end(submit.id, "grammar_unusable")
                 return
-        with self.loop.hold(sequence, report):
+        with self.loop.hold(sequence, report, matcher):
             await self.loop.until(sequence, lambda: sequence.state is not State.WAITING)
             span.note("admitted")
             if sequence.state is State.RECEIVING:
@@ -196,8 +197,7 @@ class DecodeService(EngineWorker):
                 self._counts["handoffs_failed"] += 1
                 outbox.end(submit.id, "handoff_failed")  # Now, while a stalled read may still have to end.
                 return None
-        sequence.cached = max(sequence.cached, received.cached_tokens)
-        self.loop.received(sequence)
+        self.loop.received(sequence, received.cached_tokens)
         self._counts.update(handoffs=1, blocks_received=len(targets))
         self._handoff_seconds += received.seconds_since_computed
         return received

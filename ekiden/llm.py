@@ -127,12 +127,10 @@ class LLM:
 
 def _run(engine: Engine, active: dict[Sequence, tuple[Completion, Detokenizer]], bar: Progress) -> None:
     scheduler, task = engine.scheduler, bar.add_task("Generating", total=len(active))
-    for sequence in active:
-        if sequence.sampling and sequence.sampling.grammar:
-            sequence.matcher = engine.grammars.matcher(sequence.sampling.grammar)
     try:
         for sequence in active:
-            scheduler.add(sequence)
+            grammar = sequence.sampling and sequence.sampling.grammar
+            scheduler.add(sequence, engine.grammars.matcher(grammar) if grammar else None)
         while active:
             engine.fill()
             if engine.in_flight:

@@ -4,8 +4,12 @@ import math
 import time
 from bisect import insort
 from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
+
+from llguidance import LLMatcher
 
 from ekiden.cache.blocks import BlockPool
 from ekiden.scheduler.sequence import EndReason, Sequence, State
@@ -50,20 +54,33 @@ class Scheduler:
     def sequences(self) -> list[Sequence]:
         return [*self.waiting, *self.receiving, *self.running]
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: Sequence, matcher: LLMatcher | None = None) -> None:
+        """Queue a sequence. Pass the matcher of its grammar, so that no step waits for one to be compiled."""
+        sequence.matcher = matcher
         insort(self.waiting, sequence, key=_in_turn)
 
-    def received(self, sequence: Sequence) -> None:
-        """The sequence's blocks now hold all its tokens but the last."""
+    def received(self, sequence: Sequence, cached_tokens: int = 0) -> None:
+        """Start a sequence whose KV hand-off is complete: its blocks hold all its tokens but the last.
+
+        `cached_tokens` is how many of them the prefill worker found in its prefix cache.
+        """
         self.receiving.remove(sequence)
+        sequence.cached = max(sequence.cached, cached_tokens)
         sequence.computed = sequence.scheduled = sequence.reusable
         self._publish(sequence)
         if self.ssm_slots:
             self.ssm_slots.received(sequence)
         self._start(sequence)
 
+    def set_embeddings(self, sequence: Sequence, rows: Mapping[int, int], end: int) -> None:
+        """Let steps compute the sequence's images up to token `end`, from these embedding pool rows by position."""
+        sequence.embeddings, sequence.embedded = rows, end
+
     def remove(self, sequence: Sequence) -> None:
-        """Let go of a sequence in any state. While it is receiving, no read may still be writing to its blocks."""
+        """End a sequence in any state, even one that was never added, so that its siblings stop waiting for it.
+
+        While it is receiving, no read may still be writing to its blocks.
+        """
         if sequence.state is not State.ENDED:
             self._end(sequence, "removed")
 
@@ -250,7 +267,8 @@ class Scheduler:
         state, sequence.state, sequence.end_reason = sequence.state, State.ENDED, reason
         self._changed[sequence] = None
         if state is State.WAITING:
-            self.waiting.remove(sequence)
+            with suppress(ValueError):  # It was never added.
+                self.waiting.remove(sequence)
             return
         (self.running if state is State.RUNNING else self.receiving).remove(sequence)
         if self._in_flight:  # Those steps may still zero, write or copy its blocks.

@@ -43,8 +43,9 @@ class Sequence:
     sibling: "Sequence | None" = None  # A choice of the same prompt, whose cache it waits for.
     images: tuple[PromptImage, ...] = ()
     priority: int = 0  # The lowest goes first, and of those the oldest.
-    matcher: LLMatcher | None = None  # Of its grammar, made beforehand so that no step waits for that.
 
+    # Only the scheduler writes these.
+    matcher: LLMatcher | None = None  # Of its grammar, made beforehand so that no step waits for that.
     state: State = State.WAITING
     end_reason: EndReason | None = None
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # Of the tokens generated here, if asked for.

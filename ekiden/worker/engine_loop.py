@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 
+from llguidance import LLMatcher
+
 from ekiden.engine.engine import Engine
 from ekiden.scheduler.sequence import Sequence
 from ekiden.scheduler.step import StepResult
@@ -20,18 +22,24 @@ class EngineLoop:
         self._waiters: dict[Sequence, dict[asyncio.Event, Callable[[], bool]]] = {}
 
     @contextmanager
-    def hold(self, sequence: Sequence, on_change: Callable[[], None] | None = None) -> Iterator[None]:
+    def hold(
+        self, sequence: Sequence, on_change: Callable[[], None] | None = None, matcher: LLMatcher | None = None
+    ) -> Iterator[None]:
         """The sequence is with the scheduler, and may have blocks, exactly as long as the `with` lasts."""
         if on_change:
             self._listeners[sequence] = on_change
-        self._scheduler.add(sequence)
+        self._scheduler.add(sequence, matcher)
         self._wake.set()
         try:
             yield
         finally:
             self._listeners.pop(sequence, None)
-            self._scheduler.remove(sequence)
-            self._wake.set()
+            self.remove(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """End a sequence, even one that was never held, so that its siblings stop waiting for it."""
+        self._scheduler.remove(sequence)
+        self._wake.set()
 
     async def until(self, sequence: Sequence, condition: Callable[[], bool]) -> None:
         if condition():
@@ -48,15 +56,16 @@ class EngineLoop:
     @contextmanager
     def embed(self, sequence: Sequence, rows: Mapping[int, int], end: int) -> Iterator[None]:
         """Steps that are scheduled while the `with` lasts may compute up to `end`, from these rows of the pool."""
-        sequence.embeddings, sequence.embedded = rows, end
+        self._scheduler.set_embeddings(sequence, rows, end)
         self._wake.set()
         try:
             yield
         finally:
-            sequence.embeddings, sequence.embedded = {}, 0
+            self._scheduler.set_embeddings(sequence, {}, 0)
 
-    def received(self, sequence: Sequence) -> None:
-        self._scheduler.received(sequence)
+    def received(self, sequence: Sequence, cached_tokens: int) -> None:
+        """Start a sequence whose KV hand-off is complete."""
+        self._scheduler.received(sequence, cached_tokens)
         self._wake.set()
 
     async def run(self) -> None:

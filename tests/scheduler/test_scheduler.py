@@ -224,3 +224,12 @@ def test_a_recurrent_model_resumes_at_a_prompts_end_an_answers_end_and_where_pro
     assert run(first.tokens[:18]).cached == 16
     assert run([*first.tokens, 5]).cached == 28
     assert [run([*system, *[question] * 9]).cached for question in (3, 4)] == [0, 8]
+
+
+def test_a_choice_stops_waiting_for_a_sibling_that_is_removed_without_having_been_added():
+    scheduler, device = start()
+    first = Sequence([1] * 10, 10, Sampling(5))
+    second = add(scheduler, 10, 5, sibling=first)
+    assert device.schedule() is None
+    scheduler.remove(first)
+    assert device.schedule().joined == [second]

@@ -1,7 +1,6 @@
 """Passes through a model captured as CUDA graphs, one for each padded count of tokens."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -45,24 +44,24 @@ class Graphs:
 
     def __init__(
         self,
-        run: Callable[[Batch], torch.Tensor | None],
+        run: Callable[[Batch, Cut | None], torch.Tensor | None],
         padding: Callable[[int], Batch],
         sizes: Iterable[int],
         cuts: bool,
     ) -> None:
         def make_pass(size: int) -> Callable[[Cut], torch.Tensor | None]:
             batch = padding(size)  # Only just before its capture, as batches share their buffer.
-            return lambda cut: run(replace(batch, near_end=cut if cuts else None))
+            return lambda cut: run(batch, cut if cuts else None)
 
         order = sorted(sizes, reverse=True)
         self._graphs = dict(zip(order, capture(map(make_pass, order), len(order)), strict=True))
 
-    def replay(self, batch: Batch) -> torch.Tensor | None:
+    def replay(self, batch: Batch, near_end: Cut | None) -> torch.Tensor | None:
         """The output is valid until the next replay."""
         (first, *rest), output = self._graphs[len(batch.places.rows)]
         first.replay()
-        if batch.near_end:
-            batch.near_end()
+        if near_end:
+            near_end()
         for graph in rest:
             graph.replay()
         return output

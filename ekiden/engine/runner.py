@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ import torch
 from ekiden.cache.storage import CacheStorage, EmbeddingStorage
 from ekiden.core.grammars import Grammars
 from ekiden.engine.grammar_bitmasks import GrammarBitmasks
-from ekiden.engine.graphs import Graphs
+from ekiden.engine.graphs import Cut, Graphs
 from ekiden.engine.inputs import Inputs
 from ekiden.engine.plan import Plan
 from ekiden.engine.sampler import Report, Sampled, Sampler
@@ -22,6 +23,9 @@ from ekiden.models.layers import Batch, ImageTokens
 from ekiden.models.model import Model
 from ekiden.parallel.followers import TpFollowers
 from ekiden.scheduler.step import Step, StepResult
+
+# A time slice ends this many sublayers, about one layer, before its forward pass does.
+_SUBLAYERS_AFTER_CUT = 2
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ class Runner:
 
     def capture_graphs(self) -> None:
         samples = self._shapes.samples  # If not, no step needs logits, so none follow a graph to fill its turn's end.
-        run = self._forward if samples else self._write_cache
+        run = partial(self._forward, needs_logits=samples)
         self._graphs = Graphs(run, self.inputs.padding, self._shapes.graph_sizes, cuts=not samples)
 
     def launch(self, step: Step) -> Launched:
@@ -85,8 +89,8 @@ class Runner:
         time_slice = self.time_slicer.take() if self.time_slicer else None
         others = self._relay(step)
         near_end = time_slice.near_end.record if time_slice and time_slice.near_end else None
-        batch = replace(prepared.batch, images=images, near_end=near_end)
-        hidden = self._run(batch, prepared.replayable and not images, bool(len(sampling) or len(scored)))
+        batch = replace(prepared.batch, images=images)
+        hidden = self._run(batch, near_end, prepared.replayable and not images, bool(len(sampling) or len(scored)))
         if hidden is None:
             return Launched(self._mark(), None, time_slice, others)
 
@@ -125,14 +129,23 @@ class Runner:
     def _mark(self) -> torch.cuda.Event | None:
         return torch.cuda.current_stream().record_event() if self._shapes.on_gpu else None
 
-    def _run(self, batch: Batch, replays: bool, needs_logits: bool) -> torch.Tensor | None:
+    def _run(self, batch: Batch, near_end: Cut | None, replays: bool, needs_logits: bool) -> torch.Tensor | None:
         self.counts["graph_steps" if replays else "eager_steps"] += 1
         if replays and self._graphs:
-            return self._graphs.replay(batch)
-        return (self._forward if needs_logits else self._write_cache)(batch)
+            return self._graphs.replay(batch, near_end)
+        return self._forward(batch, near_end, needs_logits)
 
-    def _forward(self, batch: Batch) -> torch.Tensor:
-        return self._model.forward(self.inputs.token_ids(batch), batch, self.cache)
-
-    def _write_cache(self, batch: Batch) -> None:
-        self._model.write_cache(self.inputs.token_ids(batch), batch, self.cache)
+    def _forward(self, batch: Batch, near_end: Cut | None, needs_logits: bool) -> torch.Tensor | None:
+        """Run the model, and call `near_end` when about a layer's work is left. Returns any final hidden states."""
+        model = self._model
+        end = model.num_sublayers if needs_logits else model.last_mixer
+        cut = max(0, end - _SUBLAYERS_AFTER_CUT)
+        state = model.embed(self.inputs.token_ids(batch), batch)
+        model.run_sublayers(range(cut), state, batch, self.cache)
+        if near_end:
+            near_end()
+        model.run_sublayers(range(cut, end), state, batch, self.cache)
+        if needs_logits:
+            return model.final_norm(state)
+        model.write_last_cache(state, batch, self.cache)
+        return None

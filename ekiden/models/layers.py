@@ -1,7 +1,7 @@
 """The layers that models are made of."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -34,7 +34,6 @@ class Batch:
     angles: torch.Tensor  # [tokens, head width], of the rotary embedding.
     runs: torch.Tensor | None = None  # For recurrent layers.
     images: ImageTokens | None = None
-    near_end: Callable[[], None] | None = None  # To call when about a layer's work is left.
     selection: list[torch.Tensor] = field(default_factory=list)  # What the last indexer chose, for the layers after it.
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +40,15 @@ class _Part(NamedTuple):
     body: Mixer | Mlp
 
 
+@dataclass
+class HiddenState:
+    """A forward pass between two sublayers."""
+
+    residual: torch.Tensor
+    update: torch.Tensor | None = None  # The last sublayer's output, which the next norm adds to the residual.
+    mlps_run: int = 0
+
+
 class Model:
     def __init__(
         self,
@@ -66,6 +75,7 @@ class Model:
             self._parts += map(_Part, norms, bodies)
         self._final_norm = Norm(config, weights, "model.norm")
         self._mixers = {index: body for index, (_, body) in enumerate(self._parts) if isinstance(body, Mixer)}
+        self.num_sublayers, self.last_mixer = len(self._parts), max(self._mixers, default=0)
         self._mlps = [body for _, body in self._parts if not isinstance(body, Mixer)]
         self.values_per_token = max((mlp.values_per_token for mlp in self._mlps), default=0)
         self.linears = [linear for _, body in self._parts for linear in body.linears]
@@ -102,29 +112,30 @@ class Model:
             earlier.update(own.name for own in mixer.cache)
         return views
 
-    def forward(self, tokens: torch.Tensor, batch: Batch, cache: Mapping[int, Any]) -> torch.Tensor:
-        """Write the tokens' cache, and return what the vocabulary turns into logits."""
-        return self._final_norm(*self._run(len(self._parts), tokens, batch, cache))
-
-    def write_cache(self, tokens: torch.Tensor, batch: Batch, cache: Mapping[int, Any]) -> None:
-        """`forward` for a step that samples nothing, and so ends with the last mixer's cache."""
-        last = max(self._mixers)
-        x = self._parts[last].norm(*self._run(last, tokens, batch, cache))
-        self._mixers[last].write_cache(x, batch, cache[last])
-
-    def _run(
-        self, count: int, tokens: torch.Tensor, batch: Batch, cache: Mapping[int, Any]
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        residual, update, level = self.vocabulary.embed(tokens), None, 0
+    def embed(self, tokens: torch.Tensor, batch: Batch) -> HiddenState:
+        """Begin a forward pass. `run_sublayers` follows, and then `final_norm` or `write_last_cache`."""
+        state = HiddenState(self.vocabulary.embed(tokens))
         if images := batch.images:
-            residual[images.indexes] = images.embeddings[0]
-        for index, (norm, body) in enumerate(self._parts[:count]):
-            if batch.near_end and index == max(0, count - 2):
-                batch.near_end()
+            state.residual[images.indexes] = images.embeddings[0]
+        return state
+
+    def run_sublayers(self, indexes: range, state: HiddenState, batch: Batch, cache: Mapping[int, Any]) -> None:
+        """Advance `state` through these sublayers, which write the tokens' KV cache."""
+        for index in indexes:
+            norm, body = self._parts[index]
             if isinstance(body, Mixer):
-                update = body(norm(residual, update), batch, cache[index])
+                state.update = body(norm(state.residual, state.update), batch, cache[index])
                 continue
-            update, level = body(norm(residual, update)), level + 1
-            if images and level < len(images.embeddings):
-                update[images.indexes] += images.embeddings[level]
-        return residual, update
+            state.update = body(norm(state.residual, state.update))
+            state.mlps_run += 1
+            if (images := batch.images) and state.mlps_run < len(images.embeddings):
+                state.update[images.indexes] += images.embeddings[state.mlps_run]
+
+    def final_norm(self, state: HiddenState) -> torch.Tensor:
+        """End a pass that has run all sublayers. Returns the hidden states that the LM head turns into logits."""
+        return self._final_norm(state.residual, state.update)
+
+    def write_last_cache(self, state: HiddenState, batch: Batch, cache: Mapping[int, Any]) -> None:
+        """End a pass that needs no logits, and has run the sublayers before `last_mixer`: write that one's cache."""
+        x = self._parts[self.last_mixer].norm(state.residual, state.update)
+        self._mixers[self.last_mixer].write_cache(x, batch, cache[self.last_mixer])

@@ -31,10 +31,10 @@ class Batch:
 
     places: TokenPlaces
     attention: AttentionMetadata | None  # Latent attention needs none on a CPU.
-    angles: torch.Tensor  # [tokens, head width], of the rotary embedding.
-    runs: torch.Tensor | None = None  # For recurrent layers.
+    cos_sin: torch.Tensor  # [tokens, head width], of the rotary embedding.
+    ssm_metadata: torch.Tensor | None = None  # For recurrent layers.
     images: ImageTokens | None = None
-    selection: list[torch.Tensor] = field(default_factory=list)  # What the last indexer chose, for the layers after it.
+    topk_indices: list[torch.Tensor] = field(default_factory=list)  # The last DSA indexer's, for the layers after it.
 
 
 class StepSize(NamedTuple):
@@ -153,7 +153,7 @@ class Attention(Mixer):
 
     def write_cache(self, x: torch.Tensor, batch: Batch, pages: KVPages) -> torch.Tensor:
         """Returns the queries."""
-        return rotate_and_cache(self._qkv(x), batch.angles, self._norm, pages, batch.places)
+        return rotate_and_cache(self._qkv(x), batch.cos_sin, self._norm, pages, batch.places)
 
     def __call__(self, x: torch.Tensor, batch: Batch, pages: KVPages) -> torch.Tensor:
         return self._ranks.all_reduce(self._out(self.attend(self.write_cache(x, batch, pages), batch, pages)))
@@ -176,9 +176,9 @@ class GatedMlp(Mlp):
         self.linears = self._up, self._down
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self._ranks.all_reduce(self.own_part(x))
+        return self._ranks.all_reduce(self.partial_output(x))
 
-    def own_part(self, x: torch.Tensor) -> torch.Tensor:
+    def partial_output(self, x: torch.Tensor) -> torch.Tensor:
         return self._down(self._up(x))
 
 

@@ -54,10 +54,10 @@ class Mamba(Mixer):
 
     def write_cache(self, x: torch.Tensor, batch: Batch, pages: StatePages) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the heads' outputs, and their gates."""
-        assert batch.runs is not None
+        assert batch.ssm_metadata is not None
         gates, mixed, steps = self._in(x).split(self._widths, dim=1)
-        mixed = convolve(mixed, self._taps, self._bias, pages.windows, batch.runs)
-        return scan(mixed, steps, self._dynamics, pages.states, batch.runs), gates
+        mixed = convolve(mixed, self._taps, self._bias, pages.windows, batch.ssm_metadata)
+        return scan(mixed, steps, self._dynamics, pages.states, batch.ssm_metadata), gates
 
     def __call__(self, x: torch.Tensor, batch: Batch, pages: StatePages) -> torch.Tensor:
         return self._ranks.all_reduce(self._out(gated_norm(*self.write_cache(x, batch, pages), self._gain, self._eps)))

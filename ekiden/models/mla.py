@@ -38,12 +38,12 @@ class Indexer:
         self.linears = self._queries, self._keys, self._weights
 
     def write_cache(self, x: torch.Tensor, batch: Batch, keys: torch.Tensor) -> None:
-        rotate_and_cache_latents(self._keys(x), batch.angles, self._key_form, [keys], batch.places)
+        rotate_and_cache_latents(self._keys(x), batch.cos_sin, self._key_form, [keys], batch.places)
 
     def __call__(self, x: torch.Tensor, compressed: torch.Tensor, batch: Batch, keys: torch.Tensor) -> torch.Tensor:
         """The model's constant factors are left out, as they change no order."""
         queries = rotate_queries(
-            self._queries(compressed).unflatten(1, (self._heads, -1)), batch.angles, self._query_form
+            self._queries(compressed).unflatten(1, (self._heads, -1)), batch.cos_sin, self._query_form
         )
         return select(queries, self._weights(x), keys, batch.places, self._top_k)
 
@@ -119,7 +119,7 @@ class MlaAttention(Mixer):
 
     def write_cache(self, x: torch.Tensor, batch: Batch, pages: LatentPages) -> None:
         rotate_and_cache_latents(
-            self._latents(x), batch.angles, self._latent_form, [pages.latents, pages.rotary], batch.places
+            self._latents(x), batch.cos_sin, self._latent_form, [pages.latents, pages.rotary], batch.places
         )
         if self._indexer and pages.index_keys is not None:
             self._indexer.write_cache(x, batch, pages.index_keys)
@@ -128,13 +128,13 @@ class MlaAttention(Mixer):
         self.write_cache(x, batch, pages)
         compressed = add_norm(self._compress(x), None, self._query_gain, self._eps) if self._compress else x
         if self._indexer and pages.index_keys is not None:
-            batch.selection[:] = [self._indexer(x, compressed, batch, pages.index_keys)]
+            batch.topk_indices[:] = [self._indexer(x, compressed, batch, pages.index_keys)]
         by_head = self._queries(compressed).unflatten(1, (self.heads.queries, -1))
-        plain, rotary = rotate_queries(by_head, batch.angles, self._query_form).tensor_split([self._plain], dim=2)
+        plain, rotary = rotate_queries(by_head, batch.cos_sin, self._query_form).tensor_split([self._plain], dim=2)
         expanding = self._expanding.unpack().to(x.dtype) if isinstance(self._expanding, Quantized) else self._expanding
         to_keys, to_values = expanding.unflatten(0, (self.heads.queries, -1)).tensor_split([self._plain], dim=1)
         queries = LatentQueries(batched_gemm(plain, to_keys.transpose(1, 2)), rotary, self._scale)
-        attended = self._attend(queries, batch, pages, batch.selection[0] if self.most_keys else None)
+        attended = self._attend(queries, batch, pages, batch.topk_indices[0] if self.most_keys else None)
         return self._ranks.all_reduce(self._out(batched_gemm(attended, to_values).flatten(1)))
 
     def attend(self, queries: torch.Tensor, batch: Batch, pages: LatentPages) -> torch.Tensor:

@@ -150,7 +150,7 @@ class SharedExpertsMoe:
         self.values_per_token = self._router.top_k * self._experts.values_per_visit + 8 * count + hidden
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self._ranks.all_reduce(self._experts(x, *self._router(x)).add_(self._shared.own_part(x)))
+        return self._ranks.all_reduce(self._experts(x, *self._router(x)).add_(self._shared.partial_output(x)))
 
     def check(self, dtype: torch.dtype) -> list[str]:
         return self._router.check(dtype) + self._experts.check(dtype, self._router.top_k)

@@ -41,9 +41,9 @@ class _Dense(Mlp):
         self.linears = self._up, self._down
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self._ranks.all_reduce(self.own_part(x))
+        return self._ranks.all_reduce(self.partial_output(x))
 
-    def own_part(self, x: torch.Tensor) -> torch.Tensor:
+    def partial_output(self, x: torch.Tensor) -> torch.Tensor:
         return self._down(square_relu(self._up(x)))
 
 
@@ -67,7 +67,7 @@ class _Sparse(Mlp):
         self.values_per_token = self._router.top_k * self._experts.values_per_visit + 8 * count + 2 * hidden
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        choice, shared = self._router(x), self._shared.own_part(x)
+        choice, shared = self._router(x), self._shared.partial_output(x)
         if not self._latent:
             return self._ranks.all_reduce(self._experts(x, *choice).add_(shared))
         narrow, tail = self._latent

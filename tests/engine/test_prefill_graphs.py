@@ -33,7 +33,13 @@ def inputs(checkpoint):
 
 
 def addresses(batch):
-    tensors = batch.places.rows, batch.places.positions, batch.angles, batch.runs, *vars(batch.attention).values()
+    tensors = (
+        batch.places.rows,
+        batch.places.positions,
+        batch.cos_sin,
+        batch.ssm_metadata,
+        *vars(batch.attention).values(),
+    )
     return [(tensor.data_ptr(), tensor.shape) for tensor in tensors]
 
 
@@ -48,7 +54,7 @@ def test_a_step_fits_its_graph_and_its_tiles_cover_each_token_once(inputs, count
         for offset in range(count)
     ]
     assert sorted(covered) == list(enumerate(tokens))
-    assert [count for count in batch.runs[:, 1].tolist() if count] == counts
+    assert [count for count in batch.ssm_metadata[:, 1].tolist() if count] == counts
     assert replayable == (len(counts) <= GRAPH_PROMPTS and len(tokens) <= 2048)
     assert not replayable or addresses(batch) == addresses(inputs.padding(len(batch.places.rows)))
 

@@ -8,7 +8,7 @@ from kernel_limits import HIDDEN, INNER, KV_HEADS, WIDTH, memset_rate, noise, se
 
 from ekiden.kernels.gemm.grouped import grouped_gemm
 from ekiden.kernels.gemm.matmul import FEW_ROWS, library_rows, matmul
-from ekiden.kernels.gemm.quantized import Matrix, Quantized, spread
+from ekiden.kernels.gemm.quantized import Matrix, Quantized, swizzle
 from ekiden.kernels.moe.latent_tail import add_projection
 from ekiden.kernels.moe.routing import choose_experts, combine, dispatch_tokens
 from ekiden.kernels.norm import add_norm
@@ -24,7 +24,7 @@ def matrix(form: str, rows: int, depth: int) -> Matrix:
     scales = torch.full((rows, 1), depth**-0.5, device="cuda")
     if form == "nvfp4":
         codes = torch.randint(256, (rows, depth // 2), dtype=torch.uint8, device="cuda")
-        return Quantized(spread(codes), noise(rows, depth // 16).abs().to(torch.float8_e4m3fn), scales)
+        return Quantized(swizzle(codes), noise(rows, depth // 16).abs().to(torch.float8_e4m3fn), scales)
     values = noise(rows, depth)
     return Quantized(values.to(torch.float8_e4m3fn), None, scales) if form == "fp8" else values * depth**-0.5
 

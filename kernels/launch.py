@@ -44,7 +44,7 @@ def await_inputs(OVERLAP: tl.constexpr, ADMIT: tl.constexpr = True) -> None:
 
 
 @triton.jit
-def await_product(total: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
+def await_dot(total: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
     """For a loop that computes its product's left operand, and leaves the running sum alone.
 
     Triton 3.6 would put the next operand into registers that the last product still reads. Any use makes it wait.

@@ -2,7 +2,7 @@
 
 import torch
 
-from ekiden.kernels.gemm.quantized import Quantized, spread
+from ekiden.kernels.gemm.quantized import Quantized, swizzle
 
 FORMS = "plain", "nvfp4", "nvfp4-dividing", "fp8", "fp8-blocks"
 
@@ -18,7 +18,7 @@ def random_matrix(form, rows, depth, dtype, device):
         codes = torch.randint(256, (rows, depth // 2), dtype=torch.uint8, device=device)
         groups = about(200, -(-depth // 128) * 8).to(torch.float8_e4m3fn)[:, : depth // 16]
         scales, divides = about(size / 600, 1), form.endswith("dividing")
-        return Quantized(spread(codes), groups, 1 / scales if divides else scales, divides)
+        return Quantized(swizzle(codes), groups, 1 / scales if divides else scales, divides)
     codes = (torch.randn(rows, depth, device=device) * 50).to(torch.float8_e4m3fn)
     if form == "fp8":
         return Quantized(codes, None, about(size / 50, 1))

@@ -16,9 +16,9 @@ from ekiden.kernels.attention.metadata import (
     GpuAttentionMetadata,
     Ints,
     choose_split,
+    expand_counts,
     list_parts,
     list_tiles,
-    spread,
 )
 from ekiden.kernels.attention.paged import TILE_ROWS
 from ekiden.kernels.attention.paged_torch import CpuAttentionMetadata
@@ -71,7 +71,7 @@ class Inputs:
             self._rope_cache.join(sequence)
         if step.joined:
             rows = np.array([sequence.row for sequence in step.joined])
-            owner, positions = spread(np.array([len(sequence.tokens) for sequence in step.joined]))
+            owner, positions = expand_counts(np.array([len(sequence.tokens) for sequence in step.joined]))
             tokens = np.concatenate([sequence.tokens for sequence in step.joined])
             self._write(self.tokens, np.stack([rows[owner], positions, tokens]))
         if step.table_writes:
@@ -147,5 +147,5 @@ class Inputs:
 
 def _list_tokens(chunks: Chunks) -> tuple[Ints, Ints]:
     """Each token's row and position."""
-    chunk, offset = spread(chunks.counts)
+    chunk, offset = expand_counts(chunks.counts)
     return chunks.rows[chunk], (chunks.starts[chunk] + offset).astype(np.int32)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ekiden.core.sampling import MAX_STOP_TOKENS, TokenLogprobs
 from ekiden.engine.grammar_bitmasks import GrammarBitmasks
 from ekiden.engine.shapes import COPIED_ROWS
-from ekiden.kernels.attention.metadata import Chunks, Ints, spread
+from ekiden.kernels.attention.metadata import Chunks, Ints, expand_counts
 from ekiden.kernels.launch import stage
 from ekiden.kernels.sampling.logprobs import logprobs
 from ekiden.kernels.sampling.sample import Draws, mix, sample
@@ -134,7 +134,7 @@ class Sampler:
         """The chunk of each token whose logits score the next token of a prompt, and its place in that chunk."""
         state = self._rows[chunks.rows]
         counts = np.clip(state["prompt_length"] - 1 - chunks.starts, 0, chunks.counts)
-        return spread(counts * (state["prompt_logprobs"] >= 0))
+        return expand_counts(counts * (state["prompt_logprobs"] >= 0))
 
     def score(self, logits: torch.Tensor, rows: Ints, positions: Ints, owners: Indexes) -> list[Report]:
         """The logprobs of the prompt tokens at these positions."""

@@ -120,7 +120,7 @@ def take_matrix(weights: Weights, modules: Mapping[str, Shard], for_kernel: bool
 
     def by_columns(tensor: str, unit: int, dtype: torch.dtype, stretch: int = 0) -> torch.Tensor:
         parts = {f"{name}.{tensor}": _narrow(part, unit, stretch) for name, part in modules.items()}
-        return weights.take(parts, dtype is _FP8, dtype, spreads=for_kernel and dtype is torch.uint8)
+        return weights.take(parts, dtype is _FP8, dtype, swizzled=for_kernel and dtype is torch.uint8)
 
     def by_rows(tensor: str, whole: bool) -> torch.Tensor:
         parts = {

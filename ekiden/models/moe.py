@@ -29,7 +29,7 @@ class Experts:
         own, each = weights.ranks.share(inner, "experts' width"), [f"{name}.{index}" for index in range(count)]
         up = take_matrix(weights, {f"{one}.{part}": Shard((inner, width), own) for one in each for part in names[:-1]})
         down = take_matrix(weights, {f"{one}.{names[-1]}": Shard((width, inner), None, own) for one in each})
-        self.values_per_visit = len(own) + width
+        self.values_per_assignment = len(own) + width
         self._count, self._stacks, self._gating, self.linears = count, (up, down), len(names) > 2, []
         self._height: int | None = None  # If the grouped GEMM is pinned to one.
         if (up.codes if isinstance(up, Quantized) else up).is_cpu:
@@ -44,9 +44,9 @@ class Experts:
             return combine(grouped_gemm(inner, down, False, routes, self._height), shares)
         answers = x.new_empty(ids.numel(), x.shape[1])
         for expert in ids.unique().tolist():
-            visits = (ids.flatten() == expert).nonzero()[:, 0]
-            inner = self._activate(self.linears[expert](x[visits // ids.shape[1]]))
-            answers[visits] = self.linears[self._count + expert](inner)
+            assignments = (ids.flatten() == expert).nonzero()[:, 0]
+            inner = self._activate(self.linears[expert](x[assignments // ids.shape[1]]))
+            answers[assignments] = self.linears[self._count + expert](inner)
         return combine(answers, shares)
 
     def check(self, dtype: torch.dtype, top_k: int) -> list[str]:
@@ -58,7 +58,7 @@ class Experts:
     def _pin_height(
         self, stack: Matrix, dtype: torch.dtype, top_k: int, gating: bool, rows_per_token: int
     ) -> int | None:
-        """Send some tokens to the first experts in every form: each height, with their visits listed or not."""
+        """Send some tokens to the first experts in every form: each height, with their assignments listed or not."""
         device = (stack.codes if isinstance(stack, Quantized) else stack).device
         x = sample_rows(
             torch.Size([stack.shape[0] // self._count * top_k, rows_per_token * stack.shape[1]]), dtype, device
@@ -100,7 +100,7 @@ class MoeMlp:
         self._router = Linear(weights.take({f"{name}.gate.weight": (count, config.hidden_size)}))
         self._experts = Experts(weights, f"{name}.experts", count, config.hidden_size, inner, names)
         self.linears: Sequence[Linear] = self._router, *self._experts.linears
-        self.values_per_token = self._top_k * self._experts.values_per_visit + 2 * count
+        self.values_per_token = self._top_k * self._experts.values_per_assignment + 2 * count
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return self._ranks.all_reduce(self._experts(x, *choose_experts(self._router(x), self._top_k, self._normalize)))
@@ -147,7 +147,7 @@ class SharedExpertsMoe:
         shared = inner * config.n_shared_experts
         self._shared = GatedMlp(config, weights, f"{name}.shared_experts", bias=False, inner=shared)
         self.linears: Sequence[Linear] = *self._shared.linears, *self._experts.linears
-        self.values_per_token = self._router.top_k * self._experts.values_per_visit + 8 * count + hidden
+        self.values_per_token = self._router.top_k * self._experts.values_per_assignment + 8 * count + hidden
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return self._ranks.all_reduce(self._experts(x, *self._router(x)).add_(self._shared.partial_output(x)))

@@ -64,7 +64,7 @@ class _Sparse(Mlp):
             narrow = Linear.fused(weights, {f"{name}.fc1_latent_proj": Shard((latent, hidden))})
             self._latent = narrow, LatentTail(weights, f"{name}.fc2_latent_proj", None, hidden, latent)
         self.linears = *self._shared.linears, *self._experts.linears, *(self._latent[:1] if self._latent else ())
-        self.values_per_token = self._router.top_k * self._experts.values_per_visit + 8 * count + 2 * hidden
+        self.values_per_token = self._router.top_k * self._experts.values_per_assignment + 8 * count + 2 * hidden
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         choice, shared = self._router(x), self._shared.partial_output(x)

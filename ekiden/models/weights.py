@@ -12,14 +12,14 @@ from ekiden.cache.layout import round_up
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
 from ekiden.core.progress import Progress
-from ekiden.kernels.gemm.quantized import SPREAD_COLUMNS, spread
+from ekiden.kernels.gemm.quantized import SWIZZLE_COLUMNS, swizzle
 from ekiden.models.quant_formats import Formats
 from ekiden.models.shards import Shape, Shard
 from ekiden.models.tensor_files import StoredTensor, list_tensors, open_tensors, refuse_unexplained
 from ekiden.parallel.ranks import Ranks
 
 _ALIGNMENT = 256
-_SPREAD_BYTES = 4 * 2**20  # At a time, as no budget counts the several times as many that spreading takes.
+_SWIZZLE_BYTES = 4 * 2**20  # At a time, as no budget counts the several times as many that swizzling takes.
 _FLOAT_TYPES = ("BF16", "F16", "F32")
 _PACKED_TYPES = {torch.uint8: ("U8",), torch.float8_e4m3fn: ("F8_E4M3",)}
 _ALONE = Ranks()
@@ -31,7 +31,7 @@ class _Place(NamedTuple):
     shape: Shape
     row_stride: int
     dtype: torch.dtype
-    spreads: bool
+    swizzled: bool
 
 
 class Weights:
@@ -56,24 +56,24 @@ class Weights:
         parts: Mapping[str, Shape | Shard],
         aligned_rows: bool = False,
         dtype: torch.dtype | None = None,
-        spreads: bool = False,
+        swizzled: bool = False,
     ) -> torch.Tensor:
         """The checkpoint's tensors of these names, joined along their first dimension.
 
-        With `aligned_rows`, each row starts at a multiple of 8 values. With `spreads`, a GPU has NVFP4 codes `spread`.
+        With `aligned_rows`, each row starts at a multiple of 8 values. With `swizzled`, a GPU has NVFP4 codes swizzled.
         """
         own = {name: part if isinstance(part, Shard) else Shard(part) for name, part in parts.items()}
         dtype, shapes = dtype or self.dtype, [part.kept_shape for part in own.values()]
-        unit = SPREAD_COLUMNS // 2 if spreads else 8 if aligned_rows else 1
+        unit = SWIZZLE_COLUMNS // 2 if swizzled else 8 if aligned_rows else 1
         row_stride = round_up(math.prod(shapes[0][1:]), unit)
         start = end = self.nbytes
         for name, shape in zip(own, shapes, strict=True):
-            self._places[name] = _Place(end, shape, row_stride, dtype, spreads)
+            self._places[name] = _Place(end, shape, row_stride, dtype, swizzled)
             end += shape[0] * row_stride * dtype.itemsize
         self._parts |= own
         self.nbytes = round_up(end, _ALIGNMENT)
         whole = sum(shape[0] for shape in shapes), *shapes[0][1:]
-        return self._fetch(list(own), _Place(start, whole, row_stride, dtype, spreads))
+        return self._fetch(list(own), _Place(start, whole, row_stride, dtype, swizzled))
 
     def locate(self, checkpoint: Checkpoint) -> dict[str, StoredTensor]:
         """Find each tensor in the files' headers, and refuse files that do not match the config."""
@@ -114,19 +114,19 @@ class Weights:
 
     def _fill(self, memory: torch.Tensor, place: _Place, stored: StoredTensor, values: torch.Tensor) -> None:
         target = self._view(memory, place)[: len(values)]
-        if not place.spreads:
+        if not place.swizzled:
             _copy_finite(target, values, stored)
             return
-        rows = max(1, _SPREAD_BYTES // place.row_stride)
+        rows = max(1, _SWIZZLE_BYTES // place.row_stride)
         for own, codes in zip(target.split(rows), values.split(rows), strict=True):
-            own[:] = spread(codes.to(memory.device))
+            own[:] = swizzle(codes.to(memory.device))
 
     def _fetch(self, names: list[str], place: _Place) -> torch.Tensor:
         return torch.empty(place.shape, dtype=place.dtype, device="meta")
 
     def _view(self, memory: torch.Tensor, place: _Place) -> torch.Tensor:
         rows = memory[place.offset :][: place.shape[0] * place.row_stride * place.dtype.itemsize].view(place.dtype)
-        if place.spreads:
+        if place.swizzled:
             return rows.view(-1, place.row_stride).view(torch.int32)
         return rows.view(-1, place.row_stride)[:, : math.prod(place.shape[1:])].view(place.shape)
 

@@ -37,7 +37,7 @@ class GpuAttentionMetadata:
     partials: torch.Tensor  # [slots, heads, head width + 4]: a part's weighted values, maximum and sum
 
 
-def spread(counts: Ints) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+def expand_counts(counts: Ints) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """For items that come in runs of these lengths: each item's run, and its place in that run."""
     runs = np.repeat(np.arange(len(counts)), counts)
     return runs, np.arange(len(runs)) - (np.cumsum(counts) - counts)[runs]
@@ -53,7 +53,7 @@ def choose_split(chunks: Chunks, slots: int) -> NDArray[np.bool_]:
 def list_parts(rows: Ints, positions: Ints) -> tuple[Ints, Ints]:
     """`parts` and `first_parts` for these tokens. Long parts come first, so that short ones fill the tail."""
     segments = positions // SEGMENT_TOKENS + 1
-    tokens, segment = spread(segments)
+    tokens, segment = expand_counts(segments)
     parts = np.stack([tokens, rows[tokens], positions[tokens], np.arange(len(tokens))], axis=1)
     lengths = np.minimum(positions[tokens] + 1 - segment * SEGMENT_TOKENS, SEGMENT_TOKENS)
     listed = np.concatenate([np.full((1, 4), len(parts)), parts[np.argsort(-lengths, kind="stable")]])
@@ -62,7 +62,7 @@ def list_parts(rows: Ints, positions: Ints) -> tuple[Ints, Ints]:
 
 def list_tiles(chunks: Chunks, first_token: int, tile_tokens: int) -> Ints:
     """`tiles` for chunks whose tokens lie in order from `first_token`. Those with the longest context come first."""
-    chunk, tile = spread(-(-chunks.counts // tile_tokens))
+    chunk, tile = expand_counts(-(-chunks.counts // tile_tokens))
     skipped = tile * tile_tokens
     tokens = first_token + (np.cumsum(chunks.counts) - chunks.counts)[chunk] + skipped
     positions = chunks.starts[chunk] + skipped

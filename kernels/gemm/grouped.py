@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ekiden.kernels.activation import gate_torch, gated
 from ekiden.kernels.gemm.matmul import Tile
 from ekiden.kernels.gemm.quantized import FP8_BLOCK, NVFP4_SHORTFALL, Matrix, Quantized, unpack_nvfp4
-from ekiden.kernels.launch import await_inputs, await_product, launch_options
+from ekiden.kernels.launch import await_dot, await_inputs, launch_options
 from ekiden.kernels.moe.routing import Routes
 
 Form = Literal["plain", "fp8", "nvfp4"]
@@ -63,25 +63,25 @@ def grouped_gemm(
 ) -> torch.Tensor:
     """With `routes`, `weight` holds the experts end to end, and the result has a row for each visit.
 
-    `x` then has a row for each token, or one for each visit. NVFP4 codes must be `spread`.
+    `x` then has a row for each token, or one for each visit. NVFP4 codes must be swizzled.
     """
     experts, (tokens, top_k) = (routes.experts, routes.ids.shape) if routes else (1, (len(x), 1))
-    visits, columns, depth = tokens * top_k, weight.shape[0] // experts, weight.shape[1]
+    assignments, columns, depth = tokens * top_k, weight.shape[0] // experts, weight.shape[1]
     codes, groups, scales, divides, form = _operands(weight)
-    height = sum(visits > most * experts for most in ROW_CLASSES) if height is None else height
+    height = sum(assignments > most * experts for most in ROW_CLASSES) if height is None else height
     tile = choose_tile(height, form, weight.shape[0], x.itemsize, x.device)
-    out = x.new_empty(visits, columns // 2 if gating else columns)
+    out = x.new_empty(assignments, columns // 2 if gating else columns)
     # Each expert may end on a tile that it does not fill.
-    row_tiles = min(visits, (visits + experts * (tile.rows - 1)) // tile.rows)
-    if routes and routes.visits is None:
-        row_tiles = visits
+    row_tiles = min(assignments, (assignments + experts * (tile.rows - 1)) // tile.rows)
+    if routes and routes.assignments is None:
+        row_tiles = assignments
     # Many rows that lie together go by the copy engine, which leaves the threads to unpack.
     described = not routes and height > 0 and depth * x.itemsize % 16 == 0
     filled = form != "plain" and tile.columns < _WIDE
     _grouped_gemm[(row_tiles * triton.cdiv(columns, tile.columns),)](
         TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]) if described else x, codes, groups, scales,
-        routes and routes.ids, routes and routes.visits, routes and routes.counts, out, tokens, visits // len(x),
-        columns, depth, experts, triton.next_power_of_2(experts), codes.stride(0),
+        routes and routes.ids, routes and routes.assignments, routes and routes.counts, out, tokens,
+        assignments // len(x), columns, depth, experts, triton.next_power_of_2(experts), codes.stride(0),
         0 if groups is None else groups.stride(0), form, divides, gating, *tile[:3], described, filled,
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(x.device),
     )  # fmt: skip
@@ -171,11 +171,11 @@ def _grouped_gemm(
     groups: tl.tensor,
     scales: tl.tensor,
     ids: tl.tensor,
-    visits: tl.tensor,
+    assignments: tl.tensor,
     counts: tl.tensor,
     out: tl.tensor,
     tokens: int,
-    VISITS_PER_ROW: tl.constexpr,
+    ASSIGNMENTS_PER_ROW: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -211,14 +211,17 @@ def _grouped_gemm(
     row = first + tl.arange(0, TILE_ROWS)[:, None]
     present = row < count
     if counts is not None:
-        row = tl.load(visits + expert * tokens + row, present, other=0)
+        row = tl.load(assignments + expert * tokens + row, present, other=0)
     row = row.to(tl.int64)
 
     column = tl.minimum(column_tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS), COLUMNS - 1)
     if GATING:  # Put each gate beside its value.
         column = column // 2 + column % 2 * (COLUMNS // 2)
     column = (expert * COLUMNS + column).to(tl.int64)
-    inputs, own_codes = None if DESCRIBED else x + row // VISITS_PER_ROW * DEPTH, codes + column[:, None] * CODES_STRIDE
+    inputs, own_codes = (
+        None if DESCRIBED else x + row // ASSIGNMENTS_PER_ROW * DEPTH,
+        codes + column[:, None] * CODES_STRIDE,
+    )
     own_groups = None if groups is None else groups + column[:, None] * GROUPS_STRIDE
     scale = None if scales is None else tl.load(scales + column)[None, :]
     wide: tl.constexpr = 2 * TILE_COLUMNS if FILLED else TILE_COLUMNS
@@ -236,7 +239,7 @@ def _grouped_gemm(
         if FORM == "plain":
             total = tl.dot(values, weights.T, total, input_precision="ieee")
         else:
-            total = await_product(tl.dot(weights, values.T, total, input_precision="ieee"), OVERLAP)
+            total = await_dot(tl.dot(weights, values.T, total, input_precision="ieee"), OVERLAP)
     if FILLED:
         total = _drop_filling(total)
     if FORM != "plain":

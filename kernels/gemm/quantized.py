@@ -12,9 +12,9 @@ E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # Bit 3 of a code is its sign.
 # The kernel's NVFP4 values are smaller by this factor, as the whole one would overflow.
 NVFP4_SHORTFALL = tl.constexpr(256.0)
 
-# On a GPU, NVFP4 codes are spread over words, so that a thread loads just the ones that its matrix instructions take.
+# On a GPU, NVFP4 codes are swizzled over words, so that a thread loads just the ones that its matrix instructions take.
 # Of each 32 columns, word t holds the pairs t, t + 4, t + 8 and t + 12, with the even column in its low half.
-SPREAD_COLUMNS = 32
+SWIZZLE_COLUMNS = 32
 # The bit of a half at which each of those pairs has its magnitude, and its sign. bfloat16 wants them at 6 and 15.
 _MAGNITUDES, _SIGNS = tl.constexpr((6, 3, 0, 9)), tl.constexpr((15, 12, 14, 13))
 
@@ -35,7 +35,7 @@ _FACTORS = tl.constexpr("""{
 class Quantized:
     """A matrix whose values are code * group scale * row scale."""
 
-    codes: torch.Tensor  # FP8, or NVFP4: uint8 with an even column in each low nibble, or `spread` over int32.
+    codes: torch.Tensor  # FP8, or NVFP4: uint8 with an even column in each low nibble, or swizzled into int32.
     group_scales: torch.Tensor | None  # FP8 for each 16 columns of NVFP4, or float32 for each 128 of FP8.
     row_scales: torch.Tensor | None  # float32, [rows, 1]. Matrices that are joined each bring their own.
     divides: bool = False  # Whether the row scales divide instead.
@@ -78,9 +78,9 @@ class Quantized:
 Matrix = torch.Tensor | Quantized
 
 
-def spread(codes: torch.Tensor) -> torch.Tensor:
+def swizzle(codes: torch.Tensor) -> torch.Tensor:
     """NVFP4 bytes as the kernel's words. Zeros fill the last four."""
-    pairs = torch.nn.functional.pad(codes, (0, -codes.shape[1] % (SPREAD_COLUMNS // 2))).unflatten(1, (-1, 4, 4))
+    pairs = torch.nn.functional.pad(codes, (0, -codes.shape[1] % (SWIZZLE_COLUMNS // 2))).unflatten(1, (-1, 4, 4))
     words = torch.zeros_like(pairs[:, :, 0], dtype=torch.int32)
     for own, magnitude, sign in zip(pairs.unbind(2), _MAGNITUDES.value, _SIGNS.value, strict=True):
         halves = own.int() * 0x1001
@@ -89,7 +89,7 @@ def spread(codes: torch.Tensor) -> torch.Tensor:
 
 
 def _gather(words: torch.Tensor) -> torch.Tensor:
-    """Undoes `spread`."""
+    """Undoes `swizzle`."""
     pairs = []
     for magnitude, sign in zip(_MAGNITUDES.value, _SIGNS.value, strict=True):
         halves = words >> magnitude & 0x70007 | words >> sign - 3 & 0x80008
@@ -113,7 +113,7 @@ def _byte_values(nvfp4: bool, device: torch.device) -> torch.Tensor:
 
 @triton.jit
 def unpack_nvfp4(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:
-    """From words of spread codes and of four scales, code * group scale / NVFP4_SHORTFALL, exactly.
+    """From words of swizzled codes and of four scales, code * group scale / NVFP4_SHORTFALL, exactly.
 
     A small float's bits, put at the low end of a wider one's exponent, are its value times a power of two.
     """

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ekiden.kernels.gemm.matmul import FEW_ROWS, Tile, matmul_torch
-from ekiden.kernels.launch import await_inputs, await_product, launch_options
+from ekiden.kernels.launch import await_dot, await_inputs, launch_options
 from ekiden.kernels.norm import norm_torch
 
 _TILES = Tile(16, 16, 256, warps=4, stages=5), Tile(64, 128, 64, warps=4, stages=3)
@@ -85,7 +85,7 @@ def _add_projection(
         if gain is not None:
             squares = tl.dot(x, x.T, squares, input_precision="ieee")
             x *= tl.load(gain + depth, depth < DEPTH, other=0.0)[None, :]
-        total = await_product(tl.dot(x, tile, total, input_precision="ieee"), OVERLAP)
+        total = await_dot(tl.dot(x, tile, total, input_precision="ieee"), OVERLAP)
     if gain is not None:
         own = tl.sum(tl.where(lane[:, None] == lane[None, :], squares, 0.0), axis=1)
         total *= tl.rsqrt(own / DEPTH + EPS)[:, None]

@@ -20,7 +20,7 @@ class Routes(NamedTuple):
 
     ids: torch.Tensor  # [tokens, top_k]
     experts: int
-    visits: torch.Tensor | None = None  # [experts, tokens]: each expert's visits, then anything.
+    assignments: torch.Tensor | None = None  # [experts, tokens]: each expert's assignments, then anything.
     counts: torch.Tensor | None = None  # [experts]
 
 
@@ -92,7 +92,9 @@ def dispatch_tokens(ids: torch.Tensor, experts: int, always: bool = False) -> Ro
     if not always and (tokens == 1 or 8 * tokens * top_k <= experts):
         return Routes(ids, experts)
     routes = Routes(ids, experts, ids.new_empty(experts, tokens), ids.new_empty(experts))
-    _dispatch_tokens[(experts,)](ids, routes.visits, routes.counts, tokens, top_k, 512, **launch_options(ids.device))
+    _dispatch_tokens[(experts,)](
+        ids, routes.assignments, routes.counts, tokens, top_k, 512, **launch_options(ids.device)
+    )
     return routes
 
 
@@ -191,7 +193,7 @@ def _choose(
 @triton.jit(do_not_specialize=["tokens"])
 def _dispatch_tokens(
     ids: tl.tensor,
-    visits: tl.tensor,
+    assignments: tl.tensor,
     counts: tl.tensor,
     tokens: int,
     TOP_K: tl.constexpr,
@@ -203,7 +205,7 @@ def _dispatch_tokens(
     for start in range(0, tokens * TOP_K, TILE):
         visit = start + tl.arange(0, TILE)
         mine = (tl.load(ids + visit, visit < tokens * TOP_K, other=-1) == expert).to(tl.int32)
-        tl.store(visits + expert * tokens + count + tl.cumsum(mine) - 1, visit, mine > 0)
+        tl.store(assignments + expert * tokens + count + tl.cumsum(mine) - 1, visit, mine > 0)
         count += tl.sum(mine)
     tl.store(counts + expert, count)
 

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
-from ekiden.kernels.attention.metadata import Ints, spread
+from ekiden.kernels.attention.metadata import Ints, expand_counts
 from ekiden.kernels.launch import await_inputs, launch_options
 
 # Changing how many keys a tile has changes bits.
@@ -29,7 +29,7 @@ class Segments(NamedTuple):
 def list_segment_tiles(lengths: Ints) -> Ints:
     """Those of long segments come first, so that short ones fill the tail."""
     ends = np.cumsum(lengths)
-    segment, tile = spread(-(-lengths // QUERY_ROWS))
+    segment, tile = expand_counts(-(-lengths // QUERY_ROWS))
     starts = (ends - lengths)[segment]
     tiles = np.stack([starts + tile * QUERY_ROWS, starts, ends[segment], tile], axis=1)
     longest_first = tiles[np.argsort(-lengths[segment], kind="stable")]

@@ -87,7 +87,7 @@ def plant_in_first_form(monkeypatch, kernel):
 
         def differing(x, weight, gating, routes, height=None):
             out = original(x, weight, gating, routes, height)
-            return nudge(out) if routes.visits is None else out
+            return nudge(out) if routes.assignments is None else out
 
         monkeypatch.setattr(experts, "grouped_gemm", differing)
     else:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ekiden.kernels.gemm.grouped import grouped_gemm, is_accurate
-from ekiden.kernels.gemm.quantized import Quantized, spread
+from ekiden.kernels.gemm.quantized import Quantized, swizzle
 from ekiden.kernels.moe import routing
 from tests.matrices import FORMS, random_matrix
 
@@ -20,10 +20,10 @@ def exactly(x, weight, gating=False):
 
 
 @pytest.mark.parametrize("depth", [16, 48, 64])
-def test_spread_codes_unpack_to_the_same_values(depth):
+def test_swizzled_codes_unpack_to_the_same_values(depth):
     weight = random_matrix("nvfp4", 5, depth, torch.float32, "cpu")
     codes = torch.randint(256, (5, depth // 2), dtype=torch.uint8)
-    assert torch.equal(replace(weight, codes=spread(codes)).unpack(), replace(weight, codes=codes).unpack())
+    assert torch.equal(replace(weight, codes=swizzle(codes)).unpack(), replace(weight, codes=codes).unpack())
 
 
 def test_the_codes_of_nvfp4():
@@ -43,7 +43,7 @@ def test_every_code_times_every_scale_is_exact_in_the_kernel(device, half):
     codes = (nibbles[::2] + 16 * nibbles[1::2]).to(torch.uint8).repeat(127, 1)
     scales = torch.arange(127, dtype=torch.uint8, device=device)[:, None].repeat(1, 8).view(torch.float8_e4m3fn)
     weight = Quantized(codes, scales, torch.ones(127, 1, device=device))
-    on_gpu = replace(weight, codes=spread(codes))
+    on_gpu = replace(weight, codes=swizzle(codes))
     assert torch.equal(grouped_gemm(torch.eye(128, dtype=half, device=device), on_gpu).float(), weight.unpack().T)
 
 
@@ -88,7 +88,7 @@ def test_each_token_is_multiplied_by_its_own_experts(device, half, form):
     ]
     torch.testing.assert_close(answers.double(), torch.cat(expected), atol=0.05, rtol=0.03)
     alone = routing.dispatch_tokens(ids[1:2], experts)
-    assert alone.visits is None
+    assert alone.assignments is None
     assert torch.equal(grouped_gemm(grouped_gemm(x[1:2], up, True, alone), down, False, alone), answers[2:4])
     torch.testing.assert_close(routing.combine_triton(answers, shares), routing.combine_torch(answers, shares))
 

@@ -145,7 +145,7 @@ def test_recurrent_and_latent_layers_can_be_quantised(checkpoint, tmp_path, name
 @pytest.mark.parametrize("for_kernel", [False, True])
 def test_the_layout_for_a_gpu_holds_the_same_values(checkpoint, tmp_path, monkeypatch, for_kernel):
     """Some of this model's matrices are 48 wide, which fills neither a word of scales nor four of codes."""
-    monkeypatch.setattr("ekiden.models.weights._SPREAD_BYTES", 1000)
+    monkeypatch.setattr("ekiden.models.weights._SWIZZLE_BYTES", 1000)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
     quantize_checkpoint(Checkpoint(str(checkpoint("nemotron-h"))), tmp_path / "out", "nvfp4")
     model, (matrices, expected) = (

@@ -1,7 +1,7 @@
-"""The engine in the caller's process."""
+"""Offline inference: the engine in the caller's process."""
 
 import threading
-from collections.abc import Sequence as Many
+from collections import abc
 from dataclasses import dataclass, field, replace
 from operator import index
 from pathlib import Path
@@ -22,7 +22,7 @@ from ekiden.engine.engine import Engine
 from ekiden.engine.plan import plan_workers
 from ekiden.scheduler.sequence import Sequence
 
-Prompt = str | Many[int]
+Prompt = str | abc.Sequence[int]
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Result:
 
 
 class LLM:
-    """Takes the engine's flags as arguments. Calls from several threads run one after another."""
+    """Generates text offline. It takes the engine's flags as arguments. Calls from several threads run one by one."""
 
     def __init__(
         self,
@@ -70,32 +70,33 @@ class LLM:
 
     def generate(
         self,
-        prompts: Prompt | Many[Prompt],
-        params: SamplingParams | Many[SamplingParams] | None = None,
+        prompts: Prompt | abc.Sequence[Prompt],
+        params: SamplingParams | abc.Sequence[SamplingParams] | None = None,
         *,
         progress: bool = True,
     ) -> list[Result]:
         """One result for each prompt, in order. A prompt is text or token ids; `params` is for all, or one each."""
         single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], int))
-        listed: list[Prompt] = [prompts] if single else list(prompts)  # type: ignore[list-item, arg-type]
+        all_prompts: list[Prompt] = [prompts] if single else list(prompts)  # type: ignore[list-item, arg-type]
         if params is None:
             params = parse_params(self._defaults)
-        each = [params] * len(listed) if isinstance(params, SamplingParams) else params
-        if len(each) != len(listed):
-            raise InvalidRequestError("params", f"there are {len(each)} for {len(listed)} prompts")
+        all_params = [params] * len(all_prompts) if isinstance(params, SamplingParams) else params
+        if len(all_params) != len(all_prompts):
+            raise InvalidRequestError("params", f"there are {len(all_params)} for {len(all_prompts)} prompts")
 
         results, active = [], {}
-        for prompt, own in zip(listed, each, strict=True):
+        for prompt, prompt_params in zip(all_prompts, all_params, strict=True):
             ids = self._encode(prompt)
             results.append(Result(prompt, ids, []))
             first = None
-            grammar = bundle(own.structured_outputs.to_lark()) if own.structured_outputs else ""
-            ends = self._tokenizer.eos_token_ids if grammar else self._tokenizer.completion_eos_token_ids
-            for sampling in plan_choices(ids, own, replace(self._limits, eos_token_ids=ends), grammar=grammar):
+            grammar = bundle(prompt_params.structured_outputs.to_lark()) if prompt_params.structured_outputs else ""
+            eos_token_ids = self._tokenizer.eos_token_ids if grammar else self._tokenizer.completion_eos_token_ids
+            limits = replace(self._limits, eos_token_ids=eos_token_ids)
+            for sampling in plan_choices(ids, prompt_params, limits, grammar=grammar):
                 sequence = Sequence(list(ids), len(ids), sampling, sibling=first)
                 first = first or sequence
-                results[-1].outputs.append(Completion(logprobs=None if own.logprobs is None else []))
-                active[sequence] = results[-1].outputs[-1], Detokenizer(self._tokenizer, own)
+                results[-1].outputs.append(Completion(logprobs=None if prompt_params.logprobs is None else []))
+                active[sequence] = results[-1].outputs[-1], Detokenizer(self._tokenizer, prompt_params)
 
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
         with self._lock, Progress(*columns, console=Console(stderr=True), disable=not progress) as bar:
@@ -126,6 +127,7 @@ class LLM:
 
 
 def _run(engine: Engine, active: dict[Sequence, tuple[Completion, Detokenizer]], bar: Progress) -> None:
+    """Step the engine until every sequence has ended, filling in their completions."""
     scheduler, task = engine.scheduler, bar.add_task("Generating", total=len(active))
     try:
         for sequence in active:
@@ -141,9 +143,9 @@ def _run(engine: Engine, active: dict[Sequence, tuple[Completion, Detokenizer]],
                 if sequence.end_reason == "non_finite":
                     raise NonFiniteError
                 if sequence.end_reason == "preempted":
-                    again = sequence.resubmitted()
-                    active[again] = active.pop(sequence)
-                    scheduler.add(again)
+                    resumed = sequence.resubmitted()
+                    active[resumed] = active.pop(sequence)
+                    scheduler.add(resumed)
                 elif _take_tokens(sequence, *active[sequence]):
                     scheduler.remove(sequence)
                     del active[sequence]
@@ -155,14 +157,17 @@ def _run(engine: Engine, active: dict[Sequence, tuple[Completion, Detokenizer]],
             engine.collect()
 
 
-def _take_tokens(sequence: Sequence, completion: Completion, text: Detokenizer) -> bool:
-    """Returns whether the completion is whole. A step adds at most one token."""
+def _take_tokens(sequence: Sequence, completion: Completion, detokenizer: Detokenizer) -> bool:
+    """Add the sequence's new token, if any, to its completion, and return whether that is finished.
+
+    A step adds at most one token.
+    """
     if len(sequence.tokens) > sequence.prompt_length + len(completion.token_ids):
         completion.token_ids.append(sequence.tokens[-1])
-        completion.text += text.add(sequence.tokens[-1])
+        completion.text += detokenizer.add(sequence.tokens[-1])
         if completion.logprobs is not None:
             completion.logprobs.append(sequence.logprobs[-1])
-    if text.stopped or sequence.end_reason:
-        completion.text += text.flush()
-        completion.finish_reason = text.finish_reason(sequence.end_reason)
+    if detokenizer.stopped or sequence.end_reason:
+        completion.text += detokenizer.flush()
+        completion.finish_reason = detokenizer.finish_reason(sequence.end_reason)
     return completion.finish_reason is not None

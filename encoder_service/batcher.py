@@ -15,7 +15,7 @@ from ekiden.encoder_service.runner import EncoderRunner
 from ekiden.models.vision.patches import Patches
 from ekiden.protos.internal_pb2 import Encoded
 
-# A CPU gains nothing from a second, which could then no longer be cancelled.
+# A CPU gains nothing from a second batch, which could then no longer be cancelled.
 _BATCHES_IN_FLIGHT = {"cuda": 2, "cpu": 1}
 # Room can also come with no event, when an embedding has been awaited long enough.
 _RETRY_SECONDS = 0.5
@@ -23,14 +23,16 @@ _RETRY_SECONDS = 0.5
 
 @dataclass
 class Demand:
-    """Of the prompts that want an image: when the first came, and the digests of all their images."""
+    """The prompts that want an image: when the first arrived, and the digests of all their images."""
 
     arrival: float
     siblings: set[bytes]
 
 
 @dataclass(eq=False)
-class _Order:
+class _Job:
+    """An image to encode, shared by all who ask for it."""
+
     encoded: Encoded
     patches: Patches
     demand: Demand
@@ -41,48 +43,48 @@ class _Order:
 class Batcher:
     def __init__(self, runner: EncoderRunner, cache: EmbeddingCache) -> None:
         self._runner, self._cache = runner, cache
-        self._orders: dict[bytes, _Order] = {}  # By digest: those that wait, and those that run.
-        self._waiting: list[_Order] = []
-        self._in_flight: deque[tuple[asyncio.Future[object], dict[_Order, Entry]]] = deque()
+        self._jobs: dict[bytes, _Job] = {}  # By digest: those that wait, and those that run.
+        self._waiting: list[_Job] = []
+        self._in_flight: deque[tuple[asyncio.Future[object], dict[_Job, Entry]]] = deque()
         self._changed = asyncio.Event()
         self.busy_since: float | None = None
         self.counts = Counter(images_encoded=0, image_batches=0, blocks_zeroed=0)
 
     @property
     def running(self) -> int:
-        return len(self._orders) - len(self._waiting)
+        return len(self._jobs) - len(self._waiting)
 
     def wake(self) -> None:
         self._changed.set()
 
     async def encode(self, encoded: Encoded, patches: Patches, demand: Demand) -> None:
-        """Returns once the image is in the cache. If its batch has started, a cancel leaves it to get there."""
+        """Wait until the image's embedding is in the cache. Once its batch has started, a cancel does not stop it."""
         if self._cache.find(encoded.digest):
             return
-        if not (order := self._orders.get(encoded.digest)):
-            order = self._orders[encoded.digest] = _Order(encoded, patches, demand)
-            insort(self._waiting, order, key=lambda order: order.demand.arrival)
+        if not (job := self._jobs.get(encoded.digest)):
+            job = self._jobs[encoded.digest] = _Job(encoded, patches, demand)
+            insort(self._waiting, job, key=lambda job: job.demand.arrival)
             self.wake()
-        order.callers += 1
+        job.callers += 1
         try:
-            await order.done.wait()
+            await job.done.wait()
         finally:
-            order.callers -= 1
-            if not order.callers and order in self._waiting:
-                self._waiting.remove(order)
-                del self._orders[encoded.digest]
+            job.callers -= 1
+            if not job.callers and job in self._waiting:
+                self._waiting.remove(job)
+                del self._jobs[encoded.digest]
 
     async def run(self) -> None:
-        """A failed batch ends this, and with it the worker."""
-        most = _BATCHES_IN_FLIGHT[self._runner.plan.device.type]
+        """Launch and finish batches for ever. A failed batch ends this, and with it the worker."""
+        max_in_flight = _BATCHES_IN_FLIGHT[self._runner.plan.device.type]
         while True:
             self._changed.clear()
             while self._in_flight and self._in_flight[0][0].done():
                 self._finish(*self._in_flight.popleft())
                 self.busy_since = None
-            while len(self._in_flight) < most and (batch := self._next_batch()):
+            while len(self._in_flight) < max_in_flight and (batch := self._next_batch()):
                 blocks = [entry.blocks for entry in batch.values()]
-                running = asyncio.wrap_future(self._runner.submit([order.patches for order in batch], blocks))
+                running = asyncio.wrap_future(self._runner.submit([job.patches for job in batch], blocks))
                 running.add_done_callback(lambda _: self.wake())
                 self._in_flight.append((running, batch))
             if self._in_flight and self.busy_since is None:
@@ -91,25 +93,25 @@ class Batcher:
                 async with asyncio.timeout(_RETRY_SECONDS if self._waiting else None):
                     await self._changed.wait()
 
-    def _next_batch(self) -> dict[_Order, Entry]:
-        """It starts with the oldest image, so none that needs more room is passed over for ever."""
-        batch: dict[_Order, Entry] = {}
-        packed = self._runner.graphs.pack([order.patches.tokens for order in self._waiting])
-        spared = {digest for _, running in self._in_flight for order in running for digest in order.demand.siblings}
-        for order in [self._waiting[index] for index in packed[0]] if packed else ():
-            blocks = self._runner.storage.layout.blocks_for(order.patches.tokens)
-            spared |= order.demand.siblings
-            if not (entry := self._cache.allocate(order.encoded, blocks, time.monotonic(), spared)):
+    def _next_batch(self) -> dict[_Job, Entry]:
+        """Pick the next batch and allocate its blocks. It starts with the oldest image, so no large one starves."""
+        batch: dict[_Job, Entry] = {}
+        packed = self._runner.graphs.pack([job.patches.tokens for job in self._waiting])
+        spared = {digest for _, running in self._in_flight for job in running for digest in job.demand.siblings}
+        for job in [self._waiting[index] for index in packed[0]] if packed else ():
+            blocks = self._runner.storage.layout.blocks_for(job.patches.tokens)
+            spared |= job.demand.siblings
+            if not (entry := self._cache.allocate(job.encoded, blocks, time.monotonic(), spared)):
                 break
-            self._waiting.remove(order)
-            batch[order] = entry
+            self._waiting.remove(job)
+            batch[job] = entry
         return batch
 
-    def _finish(self, running: asyncio.Future[object], batch: dict[_Order, Entry]) -> None:
+    def _finish(self, running: asyncio.Future[object], batch: dict[_Job, Entry]) -> None:
         running.result()
         self.counts["image_batches"] += 1
-        for order, entry in batch.items():
+        for job, entry in batch.items():
             self.counts.update(images_encoded=1, blocks_zeroed=len(entry.blocks))
-            self._cache.publish(entry, time.monotonic(), order.demand.siblings)
-            del self._orders[order.encoded.digest]
-            order.done.set()
+            self._cache.publish(entry, time.monotonic(), job.demand.siblings)
+            del self._jobs[job.encoded.digest]
+            job.done.set()

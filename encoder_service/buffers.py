@@ -1,4 +1,4 @@
-"""A tower's inputs and outputs at fixed addresses, as graphs need them."""
+"""A vision tower's inputs and outputs at fixed addresses, as CUDA graphs need them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -41,7 +41,7 @@ class Buffers:
         return PatchBatch(packed, segments=segments, **inputs)
 
     def fill(self, images: Sequence[Patches]) -> PatchBatch:
-        """What lies past the images is stale, and no tile of attention covers it."""
+        """Copy the images in. What lies past them is stale, and no attention tile covers it."""
         batch = self.view(sum(image.tokens for image in images), images)
         for name, buffer in self._per_patch.items():
             _copy_in(buffer, [getattr(image, name) for image in images])
@@ -59,7 +59,7 @@ class Buffers:
 
 
 def _copy_in(buffer: torch.Tensor, parts: Sequence[NDArray[Any]]) -> None:
-    """Joins them straight in pinned memory, which PyTorch reuses once the copy has run."""
+    """Concatenate arrays into the buffer, by way of pinned memory that PyTorch reuses once the copy has run."""
     target = buffer[: sum(map(len, parts))]
     host = torch.empty(target.shape, dtype=torch.from_numpy(parts[0]).dtype, pin_memory=target.is_cuda)
     np.concatenate(parts, out=host.numpy())

@@ -1,4 +1,4 @@
-"""Which images' embeddings are in the pool, and who needs them to stay."""
+"""The encoder cache: which images' embeddings are in the pool, and which of them must stay."""
 
 from collections import OrderedDict
 from collections.abc import Set
@@ -21,7 +21,7 @@ class Entry:
 
 
 class EmbeddingCache:
-    """An image is there whole, or not at all."""
+    """An LRU cache of embeddings, by their image's digest. An image is there whole, or not at all."""
 
     def __init__(self, total: int) -> None:
         self._total = total
@@ -38,20 +38,21 @@ class EmbeddingCache:
         return self._entries.get(digest)
 
     def allocate(self, encoded: Encoded, blocks: int, now: float, spared: Set[bytes] = frozenset()) -> Entry | None:
-        """Blocks with stale content, which nobody finds before `publish`. None if there is no room yet.
+        """Allocate blocks for an image, evicting others. Returns None if there is no room yet.
 
-        The `spared` images stay, unless it could never fit beside them.
+        Their content is stale, and nobody finds them before `publish`. The `spared` images stay, unless this one could
+        never fit beside them.
         """
         if blocks + sum(len(self._entries[digest].blocks) for digest in spared & self._entries.keys()) > self._total:
             spared = frozenset()
-        victims, room = [], len(self._free)
+        victims, available = [], len(self._free)
         for entry in self._entries.values():
-            if room >= blocks:
+            if available >= blocks:
                 break
             if not entry.holders and entry.awaited_until <= now and entry.encoded.digest not in spared:
                 victims.append(entry)
-                room += len(entry.blocks)
-        if room < blocks:
+                available += len(entry.blocks)
+        if available < blocks:
             return None
         for entry in victims:
             self._free += self._entries.pop(entry.encoded.digest).blocks
@@ -62,11 +63,15 @@ class EmbeddingCache:
         self.expect(entry, now, siblings)
 
     def expect(self, entry: Entry, now: float, siblings: Set[bytes]) -> None:
+        """Protect the entry from eviction for a grace period, in which prefill should fetch it."""
         entry.awaited_until, entry.siblings = now + GRACE_SECONDS, siblings
         self.note_progress(entry, now)
 
     def note_progress(self, entry: Entry, now: float) -> None:
-        """Prefill comes once a prompt has all its images, and takes them in turn. The rest wait anew."""
+        """Restart the grace period of the prompt's other images.
+
+        Prefill comes once a prompt has all its images, and fetches them one by one.
+        """
         for sibling in filter(None, map(self._entries.get, entry.siblings)):
             if sibling.awaited_until:
                 sibling.awaited_until = now + GRACE_SECONDS

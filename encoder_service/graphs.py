@@ -1,4 +1,4 @@
-"""Runs a tower on packed images, from one CUDA graph for each budget of tokens."""
+"""Runs a vision tower on packed images, from one CUDA graph for each token budget."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class GraphStatistics(NamedTuple):
         return self.hits / max(1, self.hits + self.misses)
 
 
-class Loaded(NamedTuple):
+class LoadedBatch(NamedTuple):
     images: Sequence[Patches]
     buffers: Buffers
     batch: PatchBatch
@@ -31,7 +31,7 @@ class Loaded(NamedTuple):
 
 
 class EncoderGraphs:
-    """Make it and call it on one thread, whose current stream it uses."""
+    """Packs and encodes images. Make it and call it on one thread, whose current stream it uses."""
 
     def __init__(self, tower: Tower, budgets: Sequence[int], max_images: int, eager: bool) -> None:
         """With `eager`, as on a CPU, images are packed in the same way and count as misses."""
@@ -55,14 +55,14 @@ class EncoderGraphs:
             embeddings.update(zip(batch, self.run(self.load([images[index] for index in batch])), strict=True))
         return [embeddings[index] for index in range(len(images))]
 
-    def load(self, images: Sequence[Patches]) -> Loaded:
-        """The host's share of one of `pack`'s batches. It must run before the next is loaded."""
+    def load(self, images: Sequence[Patches]) -> LoadedBatch:
+        """Copy one of `pack`'s batches into the input buffers. It must run before the next is loaded."""
         tokens = sum(image.tokens for image in images)
         budget = find_budget(self._budgets, tokens)
         buffers = self._buffers if budget else Buffers(self._tower, tokens)
-        return Loaded(images, buffers, buffers.fill(images), budget)
+        return LoadedBatch(images, buffers, buffers.fill(images), budget)
 
-    def run(self, loaded: Loaded) -> Sequence[torch.Tensor]:
+    def run(self, loaded: LoadedBatch) -> Sequence[torch.Tensor]:
         images, buffers, batch, budget = loaded
         if budget in self._graphs:
             (graph,), _ = self._graphs[budget]

@@ -1,30 +1,31 @@
-"""Which images are encoded together, and under which budget of tokens."""
+"""Which images are encoded together, and under which token budget."""
 
 from collections.abc import Sequence
 
 
 def default_budgets(least: int, greatest: int) -> tuple[int, ...]:
-    """They double from the least, and the greatest is always there."""
+    """Token budgets that double from the least, and always include the greatest."""
     return (*(least << step for step in range(greatest.bit_length()) if least << step < greatest), greatest)
 
 
 def find_budget(budgets: Sequence[int], tokens: int) -> int | None:
-    """The smallest that holds them."""
+    """The smallest budget that holds this many tokens, if any does."""
     return min((budget for budget in budgets if budget >= tokens), default=None)
 
 
 def pack(sizes: Sequence[int], budget: int, max_images: int) -> list[list[int]]:
-    """Batches of indexes. Each starts with the oldest image left, and takes every later one that still fits.
+    """Pack images into batches of indexes, first fit.
 
-    An image that is larger than the budget goes alone.
+    Each starts with the oldest image left, and takes every later one that still fits. An image that is larger than the
+    budget goes alone.
     """
     batches: list[list[int]] = []
-    rooms: list[int] = []
+    free_tokens: list[int] = []
     for index, size in enumerate(sizes):
-        fitting = (at for at, room in enumerate(rooms) if size <= room and len(batches[at]) < max_images)
-        if (at := next(fitting, len(batches))) == len(batches):
+        fitting = (batch for batch, free in enumerate(free_tokens) if size <= free and len(batches[batch]) < max_images)
+        if (batch := next(fitting, len(batches))) == len(batches):
             batches.append([])
-            rooms.append(budget)
-        batches[at].append(index)
-        rooms[at] -= size
+            free_tokens.append(budget)
+        batches[batch].append(index)
+        free_tokens[batch] -= size
     return batches

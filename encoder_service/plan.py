@@ -22,7 +22,7 @@ MAX_QUEUED_IMAGES = 1024
 MAX_QUEUED_BYTES = MAX_BYTES_OF_ALL_IMAGES
 DECODING_THREADS = {"cuda": 8, "cpu": 1}
 _BATCH_IMAGES = {"cuda": 32, "cpu": 8}
-# The first takes about as long as a prefill step, for which streams on the same GPU pause too. The second is faster.
+# On a shared GPU a batch takes about as long as a prefill step, for which decoding pauses too. Larger ones are faster.
 _BATCH_PATCHES, _BATCH_PATCHES_ALONE = 8192, 32768
 # The picture, its alpha and two copies.
 _DECODING_BYTES = 13 * MAX_IMAGE_PIXELS
@@ -44,56 +44,61 @@ class EncoderPlan(DevicePlan):
 
 
 def plan_encoder(checkpoint: Checkpoint, settings: EngineSettings, neighbours: int = 0) -> EncoderPlan:
-    """`neighbours` counts the other workers on its device."""
+    """Plan an encoder that shares its device with `neighbours` other workers."""
     device = choose_device(settings.device)
     tower = build_tower(checkpoint, Weights(choose_dtype(checkpoint, settings, device)), settings.max_image_tokens)
-    dtype, largest = tower.weights.dtype, tower.resizer.max_tokens
+    dtype, max_image_tokens = tower.weights.dtype, tower.resizer.max_tokens
     alone = device.type == "cuda" and not neighbours
     patches = _BATCH_PATCHES_ALONE if alone else _BATCH_PATCHES
     plan = EncoderPlan(
         device,
         dtype,
         Budget(embedding_layout(tower.embedding_size, dtype), 0, tower.weights.nbytes, 0),
-        largest,
+        max_image_tokens,
         settings.max_batch_images or _BATCH_IMAGES[device.type],
         tuple(sorted(set(settings.image_budgets))) or default_budgets(*tower.budget_range(patches)),
         settings.eager or device.type == "cpu",
     )
     reserve = round_up(RUNTIME_BYTES[device.type] + _working_bytes(tower, plan), 2**20)
     budget = replace(plan.budget, reserve_bytes=reserve)
-    least, fixed = budget.memory_for(largest), budget.weights_bytes + reserve
+    min_memory, fixed = budget.memory_for(max_image_tokens), budget.weights_bytes + reserve
     if settings.memory is not None:
         memory = given_memory(settings.memory, device)
     elif alone:
         memory = usable_memory(device)
     else:
         cache = _SHARED_CACHE_BYTES if device.type == "cuda" else CPU_CACHE_BYTES
-        memory = max(fixed + cache, budget.memory_for(2 * largest))
-    if memory < least:
+        memory = max(fixed + cache, budget.memory_for(2 * max_image_tokens))
+    if memory < min_memory:
         raise StartupError(
-            f"an encoder has {format_size(memory)} of memory and needs {format_size(least)}: "
+            f"an encoder has {format_size(memory)} of memory and needs {format_size(min_memory)}: "
             f"{format_size(budget.weights_bytes)} of weights, a reserve of {format_size(reserve)} and "
-            f"{format_size(least - fixed)} of cache for an image of {largest} tokens. "
+            f"{format_size(min_memory - fixed)} of cache for an image of {max_image_tokens} tokens. "
             "Raise --memory, or lower --max-image-tokens or --image-budgets"
         )
     return replace(plan, budget=replace(budget, memory_bytes=memory))
 
 
 def _working_bytes(tower: Tower, plan: EncoderPlan) -> int:
-    """An upper bound on all but the weights and the pool."""
-    on_gpu, shape, greatest = plan.device.type == "cuda", tower.shape, plan.graph_budgets[-1]
-    item, pixels = plan.dtype.itemsize if on_gpu else 4, 3 * shape.size**2
+    """An upper bound on all memory but the weights and the pool."""
+    on_gpu, shape, max_budget = plan.device.type == "cuda", tower.shape, plan.graph_budgets[-1]
+    item_bytes, pixels = plan.dtype.itemsize if on_gpu else 4, 3 * shape.size**2
     inner = len(tower.blocks[0].up.weight)
-    # The torch forms also keep each result beside its target, and copy attention's inputs.
+    # The CPU's kernels also keep each result beside its target, and copy attention's inputs.
     widths = 6 * tower.hidden_size + inner if on_gpu else 10 * tower.hidden_size + 2 * inner
-    patch = (widths + tower.stem.weight.shape[1]) * item + 10 * pixels + 1024
-    token = shape.per_token * patch + 2 * tower.embedding_size * item
+    patch_bytes = (widths + tower.stem.weight.shape[1]) * item_bytes + 10 * pixels + 1024
+    token_bytes = shape.per_token * patch_bytes + 2 * tower.embedding_size * item_bytes
     # Graphs keep their memory and their buffers while a larger image runs eagerly.
-    working = (greatest + max(greatest, plan.max_image_tokens)) * token + SLACK_BYTES
+    working = (max_budget + max(max_budget, plan.max_image_tokens)) * token_bytes + SLACK_BYTES
     if on_gpu:
         return working
     prepared = plan.max_prepared * plan.max_image_tokens * shape.per_token * (pixels + 48)
     widened = max(layer.weight.numel() for _, merger in tower.mergers for layer in merger.layers) * 8
     return (
-        working - greatest * token + prepared + widened + MAX_QUEUED_BYTES + DECODING_THREADS["cpu"] * _DECODING_BYTES
+        working
+        - max_budget * token_bytes
+        + prepared
+        + widened
+        + MAX_QUEUED_BYTES
+        + DECODING_THREADS["cpu"] * _DECODING_BYTES
     )

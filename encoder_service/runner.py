@@ -31,7 +31,7 @@ class EncoderRunner:
     graphs: EncoderGraphs
     storage: EmbeddingStorage
     numerics: str
-    fallbacks: list[str]  # The kernels that run in a slower form.
+    fallbacks: list[str]  # The kernels that use a slower fallback to be batch-invariant.
 
     def __init__(self, checkpoint: Checkpoint, plan: EncoderPlan, slicer_row: SlicerRow | None = None) -> None:
         self.plan = plan
@@ -44,20 +44,20 @@ class EncoderRunner:
         self._time_slicer = TimeSlicer(slicer_row, plan.device) if slicer_row else None
 
     def submit(self, images: Sequence[Patches], blocks: Sequence[list[int]]) -> Future[object]:
-        """One of `graphs.pack`'s batches, and each image's blocks. They are final once this is done."""
+        """Encode one of `graphs.pack`'s batches into each image's blocks. They are final once the future is done."""
         launched = self._launcher.submit(self._launch, images, blocks)
         return self._waiter.submit(lambda: launched.result().wait())
 
     def _launch(self, images: Sequence[Patches], blocks: Sequence[list[int]]) -> Launched:
-        loaded, page = self.graphs.load(images), self.storage.layout.page_tokens
+        loaded, page_tokens = self.graphs.load(images), self.storage.layout.page_tokens
         time_slice = self._time_slicer.take() if self._time_slicer else None
         embeddings = self.graphs.run(loaded)
         if time_slice and time_slice.near_end:
             time_slice.near_end.record()
-        self.storage.zero([block for own in blocks for block in own])
+        self.storage.zero([block for image_blocks in blocks for block in image_blocks])
         rows = [
-            (np.array(own)[:, None] * page + np.arange(page)).ravel()[: image.tokens]
-            for image, own in zip(images, blocks, strict=True)
+            (np.array(image_blocks)[:, None] * page_tokens + np.arange(page_tokens)).ravel()[: image.tokens]
+            for image, image_blocks in zip(images, blocks, strict=True)
         ]
         # As wide words, since PyTorch copies a value at a time.
         pool, values = self.storage.rows.view(torch.int64), torch.cat(list(embeddings)).view(torch.int64)
@@ -68,8 +68,8 @@ class EncoderRunner:
     def _start(self, checkpoint: Checkpoint) -> None:
         plan = self.plan
         use_device(plan.device)
-        wanted = build_tower(checkpoint, Weights(plan.dtype), plan.max_image_tokens).weights
-        weights = open_weights(wanted, checkpoint, plan.device)
+        declared = build_tower(checkpoint, Weights(plan.dtype), plan.max_image_tokens).weights
+        weights = open_weights(declared, checkpoint, plan.device)
         self.tower = build_tower(checkpoint, weights, plan.max_image_tokens)
         with watch_peak(plan.device) as peak:
             self.fallbacks = self.tower.check() if plan.device.type == "cuda" else []

@@ -1,1 +1,1 @@
-"""The cache: its layout, its budget, who owns its blocks, and its bytes."""
+"""The paged KV cache: its layout, its memory budget, its block pool and its storage."""

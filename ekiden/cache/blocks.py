@@ -1,4 +1,4 @@
-"""Who owns each block, and which blocks can be found again by their content."""
+"""The KV cache's block pool: reference counts, and the prefix cache, which finds blocks by a hash of their content."""
 
 import hashlib
 from array import array
@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+# Padding reads and writes these, and no sequence gets them.
 SPARE_BLOCK = 0
 SPARE_SLOT = -1
 
@@ -19,27 +20,30 @@ class BlockCounts(NamedTuple):
 
 
 def salt_key(salt: str) -> bytes:
-    """The key that comes before a sequence's first block."""
+    """The parent key of a sequence's first block."""
     return hashlib.sha256(b"salt:" + salt.encode()).digest()
 
 
 def block_key(previous: bytes, tokens: Sequence[int], images: bytes = b"") -> bytes:
-    """Covers everything that shapes the block. A cryptographic hash, as users choose the input."""
+    """Hash everything that determines a block's KV cache. The hash is cryptographic, as users choose the input."""
     return hashlib.sha256(previous + array("I", tokens).tobytes() + images).digest()
 
 
 def short_key(key: bytes) -> int:
-    """What routers know a block by. A collision costs no more than a poor placement."""
+    """The 64 bits of a key that routers' prefix indexes keep. A collision costs no more than a poor placement."""
     return int.from_bytes(key[:8], "little")
 
 
 class BlockPool:
-    """A block is held by some sequences, or else cached if it has a key, or else free. So is a slot."""
+    """Allocates KV cache blocks or SSM slots, and evicts the least recently used cached ones.
+
+    A block is held while sequences refer to it, or else cached if it has a key, or else free.
+    """
 
     def __init__(self, total: int, first: int = SPARE_BLOCK + 1) -> None:
         self._total = total
         self._free = list(reversed(range(first, first + total)))
-        self._holders: dict[int, int] = {}
+        self._ref_counts: dict[int, int] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: dict[int, bytes] = {}
@@ -50,11 +54,14 @@ class BlockPool:
         return len(self._free) + len(self._cached)
 
     def counts(self) -> BlockCounts:
-        return BlockCounts(self._total, len(self._free), len(self._cached), len(self._holders))
+        return BlockCounts(self._total, len(self._free), len(self._cached), len(self._ref_counts))
 
     @contextmanager
     def journal(self) -> Iterator[dict[bytes, bool]]:
-        """Gives the keys that have come (True) or gone since its reader last cleared it. At first all have come."""
+        """Track the keys that were added (True) or evicted since the reader last cleared the dict.
+
+        It starts with all present keys as added.
+        """
         self._journals[reader := object()] = dict.fromkeys(self._block_by_key, True)
         try:
             yield self._journals[reader]
@@ -62,7 +69,7 @@ class BlockPool:
             del self._journals[reader]
 
     def match(self, keys: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest known prefix. They are not held yet."""
+        """The blocks of the longest cached prefix. They are not held yet."""
         blocks = []
         for key in keys:
             if key not in self._block_by_key:
@@ -75,12 +82,16 @@ class BlockPool:
         return self.available - sum(block in self._cached for block in blocks)
 
     def hold(self, blocks: Iterable[int]) -> None:
+        """Add a reference to each block, which protects it from eviction."""
         for block in blocks:
             self._cached.pop(block, None)
-            self._holders[block] = self._holders.get(block, 0) + 1
+            self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
 
     def allocate(self, count: int) -> list[int]:
-        """Blocks with stale content, which the caller must have zeroed. In order, so that neighbours move as one."""
+        """Allocate and hold blocks. Their content is stale, so the caller must zero them.
+
+        They are sorted, so that a transfer can move neighbours as one range.
+        """
         if count > self.available:
             raise ValueError(f"{count} blocks were asked for, and {self.available} are available")
         blocks = sorted(self._free.pop() if self._free else self._evict() for _ in range(count))
@@ -88,7 +99,7 @@ class BlockPool:
         return blocks
 
     def publish(self, block: int, key: bytes) -> None:
-        """Let others find a held block that is full and final."""
+        """Add a held block that is full and final to the prefix cache."""
         if key not in self._block_by_key and block not in self._key_by_block:
             self._block_by_key[key], self._key_by_block[block] = block, key
             self._record(key, True)
@@ -97,11 +108,12 @@ class BlockPool:
         return block in self._key_by_block
 
     def release(self, blocks: Sequence[int]) -> None:
+        """Drop a reference to each of a sequence's blocks."""
         # A sequence's last block is evicted first: it is useless without the ones before it.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if not self._holders[block]:
-                del self._holders[block]
+            self._ref_counts[block] -= 1
+            if not self._ref_counts[block]:
+                del self._ref_counts[block]
                 if block in self._key_by_block:
                     self._cached[block] = None
                 else:
@@ -114,7 +126,7 @@ class BlockPool:
         return block
 
     def _record(self, key: bytes, present: bool) -> None:
-        """Opposite changes cancel, so a journal that nobody reads stays within twice the pool."""
+        """Note a change in every journal. Opposite changes cancel, so an unread one stays within twice the pool."""
         for journal in self._journals.values():
             if journal.pop(key, None) is None:
                 journal[key] = present

@@ -1,4 +1,4 @@
-"""Where one worker's memory goes."""
+"""How one worker's memory is divided between weights, activations, the KV cache and SSM state."""
 
 from dataclasses import dataclass, replace
 
@@ -9,7 +9,7 @@ TYPICAL_TOKENS = 4096
 
 
 def slots_per_request(prefix_cache: bool) -> int:
-    """The live state, and a snapshot, without which no prefix could be reused."""
+    """SSM slots that a request needs: its live state, and a snapshot, without which no prefix could be reused."""
     return 2 if prefix_cache else 1
 
 
@@ -33,7 +33,7 @@ class Budget:
 
     @property
     def state_bytes(self) -> int:
-        """The slots, and a spare."""
+        """The bytes of the SSM slots, with the spare."""
         return (self.slots + 1) * self.layout.slot_bytes
 
     @property
@@ -54,10 +54,10 @@ class Budget:
         blocks = (self.layout.blocks_for(tokens) + 1) * self.layout.block_bytes
         return self.memory_bytes - self.cache_bytes + self.state_bytes + blocks
 
-    def with_slots(self, each: int, longest: int, most: int | None = None) -> "Budget":
-        """With `each` slots for a request, as many as leave one sequence its `longest` tokens, and at least one's."""
-        layout, least = self.layout, replace(self, slots=each)
-        typical = layout.blocks_for(min(longest, TYPICAL_TOKENS)) * layout.block_bytes
-        balanced = self.cache_bytes // (each * layout.slot_bytes + typical) * each
-        affordable = each + (self.memory_bytes - least.memory_for(longest)) // layout.slot_bytes
-        return replace(self, slots=max(each, min(balanced, affordable, most or balanced)))
+    def with_slots(self, per_request: int, max_length: int, max_slots: int | None = None) -> "Budget":
+        """Add SSM slots: for at least one request, and no more than leave `max_length` tokens of KV cache."""
+        layout, minimal = self.layout, replace(self, slots=per_request)
+        typical_kv_bytes = layout.blocks_for(min(max_length, TYPICAL_TOKENS)) * layout.block_bytes
+        balanced = self.cache_bytes // (per_request * layout.slot_bytes + typical_kv_bytes) * per_request
+        affordable = per_request + (self.memory_bytes - minimal.memory_for(max_length)) // layout.slot_bytes
+        return replace(self, slots=max(per_request, min(balanced, affordable, max_slots or balanced)))

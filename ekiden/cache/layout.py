@@ -1,4 +1,7 @@
-"""What a model keeps per token and per sequence. Budget, allocation, zeroing and transfer all derive from it."""
+"""The layout of the KV cache (per token) and of SSM state (per sequence).
+
+Budget, allocation, zeroing and transfer all derive from it.
+"""
 
 import json
 from dataclasses import asdict, dataclass
@@ -15,19 +18,21 @@ def round_up(value: int, multiple: int) -> int:
 
 @dataclass(frozen=True)
 class Segment:
+    """One tensor that a layer caches, such as its keys."""
+
     name: str
     width: int  # Values per token or sequence, without padding.
 
 
 @dataclass(frozen=True)
 class CacheGroup:
-    """Layers that keep the same segments."""
+    """Layers that cache the same segments."""
 
     name: str
     layers: int
     segments: tuple[Segment, ...]
     item_bytes: int
-    per_sequence: bool = False  # Then it lies in slots, not in blocks.
+    per_sequence: bool = False  # SSM state, which lies in slots, not in blocks.
 
 
 class Extent(NamedTuple):
@@ -39,7 +44,10 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """A block or a slot holds a page of every segment of every layer, side by side, so it moves as one piece."""
+    """Where each page lies in a block or a slot.
+
+    Each holds a page of every segment of every layer, side by side, so a KV hand-off moves it as one piece.
+    """
 
     groups: tuple[CacheGroup, ...]
     page_tokens: int = PAGE_TOKENS
@@ -62,7 +70,9 @@ class CacheLayout:
         return -(-tokens // self.page_tokens)
 
     def group_extent(self, group: CacheGroup) -> Extent:
-        before = (one for one in self.groups[: self.groups.index(group)] if one.per_sequence == group.per_sequence)
+        before = (
+            other for other in self.groups[: self.groups.index(group)] if other.per_sequence == group.per_sequence
+        )
         return Extent(sum(map(self._group_bytes, before)), self._group_bytes(group))
 
     def page_extent(self, group: CacheGroup, layer: int, segment: Segment) -> Extent:
@@ -71,7 +81,7 @@ class CacheLayout:
         return Extent(start + layer * size // group.layers + before, self._page_bytes(group, segment))
 
     def describe(self) -> str:
-        """What peers compare. It gives logical widths, beside the rule that pads them."""
+        """The layout as JSON, for peers to compare. It gives logical widths, beside the rule that pads them."""
         return json.dumps(asdict(self), separators=(",", ":"))
 
     def _page_bytes(self, group: CacheGroup, segment: Segment) -> int:

@@ -1,4 +1,4 @@
-"""The pool's bytes."""
+"""The device memory of the KV cache, of SSM state and of images' embeddings."""
 
 from collections.abc import Sequence
 
@@ -15,10 +15,10 @@ class CacheStorage:
     """
 
     def __init__(self, layout: CacheLayout, blocks: int, device: torch.device, slots: int = 0) -> None:
-        self.layout, before = layout, (slots + 1) * layout.slot_bytes
-        self.memory = torch.zeros(before + (blocks + 1) * layout.block_bytes, dtype=torch.uint8, device=device)
-        self.slots = self.memory[:before].view(slots + 1, layout.slot_bytes)
-        self.bytes = self.memory[before:].view(blocks + 1, layout.block_bytes)
+        self.layout, slots_bytes = layout, (slots + 1) * layout.slot_bytes
+        self.memory = torch.zeros(slots_bytes + (blocks + 1) * layout.block_bytes, dtype=torch.uint8, device=device)
+        self.slots = self.memory[:slots_bytes].view(slots + 1, layout.slot_bytes)
+        self.bytes = self.memory[slots_bytes:].view(blocks + 1, layout.block_bytes)
         segments: dict[bool, list[torch.Tensor]] = {}
         for group in layout.groups:
             view = self._view(group, layout.group_extent(group), torch.int32)
@@ -28,7 +28,7 @@ class CacheStorage:
             zeroer.warm_up()
 
     def pages(self, group: CacheGroup, layer: int, segment: Segment, dtype: torch.dtype) -> torch.Tensor:
-        """[blocks or slots, values of a page]"""
+        """A [blocks or slots, values of a page] view of one layer's segment."""
         return self._view(group, self.layout.page_extent(group, layer, segment), dtype)
 
     def zero(self, ids: Sequence[int]) -> None:

@@ -13,7 +13,7 @@ import torch
 
 from ekiden.core.errors import StartupError
 
-# oneDNN and PyTorch each keep a kernel for every shape of product. Their default of 1,024 takes hundreds of MiB.
+# oneDNN and PyTorch each keep a kernel for every GEMM shape. Their default of 1,024 takes hundreds of MiB.
 _KERNEL_CACHES, _CACHED_KERNELS = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), 32
 # The limit, the usage, the statistics, and the line in them for file cache that can be dropped: cgroup v2, then v1.
 _CGROUP_FILES = (
@@ -33,7 +33,7 @@ class Memory(NamedTuple):
 
 
 @dataclass
-class Peak:
+class PeakMemory:
     growth: int = 0
 
 
@@ -45,7 +45,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def use_device(device: torch.device) -> None:
-    """Set up the calling thread to drive it."""
+    """Set up the calling thread to drive the device."""
     torch.set_grad_enabled(False)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -64,7 +64,7 @@ def device_memory(device: torch.device) -> Memory:
 
 
 def host_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> Memory:
-    """In a container, what its limit leaves."""
+    """The host's free and total memory. In a container, what its cgroup limit leaves."""
     machine = psutil.virtual_memory()
     for limit_file, usage_file, statistics_file, droppable in _CGROUP_FILES:
         if (cgroup / limit_file).exists() and (limit := (cgroup / limit_file).read_text().strip()).isdigit():
@@ -75,9 +75,9 @@ def host_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> Memory:
 
 
 @contextmanager
-def watch_peak(device: torch.device) -> Iterator[Peak]:
-    """How far this process's memory rose within the `with`: its tensors on a GPU, or its resident set."""
-    peak = Peak()
+def watch_peak(device: torch.device) -> Iterator[PeakMemory]:
+    """Measure how far this process's memory rises within the `with`: its tensors on a GPU, or its resident set."""
+    peak = PeakMemory()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
@@ -100,7 +100,7 @@ def watch_peak(device: torch.device) -> Iterator[Peak]:
 
 
 def device_kind(device: torch.device) -> str:
-    """Devices of one kind give the same bits."""
+    """The device's model. Devices of one kind give the same bits."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"CPU with {torch.backends.cpu.get_cpu_capability()}"

@@ -1,4 +1,4 @@
-"""A scheduler and a runner, with the next step prepared while the last one runs."""
+"""The engine core: a scheduler and a model runner, with the next step scheduled while the last one runs."""
 
 import gc
 import os
@@ -20,7 +20,7 @@ from ekiden.engine.plan import Plan
 from ekiden.engine.runner import Launched, Runner
 from ekiden.engine.shared_weights import SharedWeights
 from ekiden.engine.time_slicer import SlicerRow, TimeSlicer
-from ekiden.engine.tp_leader import TpTopology, lead
+from ekiden.engine.tp_leader import TpTopology, start_tp_group
 from ekiden.engine.warmup import warmup_steps
 from ekiden.models.registry import build_model
 from ekiden.models.weights import CpuWeights, GpuWeights, Weights, open_weights
@@ -31,11 +31,15 @@ from ekiden.scheduler.step import Step, StepResult
 
 _STEPS_IN_FLIGHT = 2
 # A collective may fail a moment before its rank's channel says why.
-_REASON_SECONDS = 2
+_LOSS_REASON_SECONDS = 2
 
 
 class Engine:
-    """The scheduler belongs to the caller's thread, and needs no lock. The device is driven from two others."""
+    """Runs the scheduler's steps on one device, or on one TP group.
+
+    The scheduler belongs to the caller's thread, and needs no lock. One more thread launches steps, and another waits
+    for them.
+    """
 
     runner: Runner
     numerics: str
@@ -51,7 +55,10 @@ class Engine:
         topology: TpTopology | None = None,
         ranks: Ranks | None = None,
     ) -> None:
-        """`shared` has an entry for each rank. Given `ranks`, it is one of the others; else it starts them."""
+        """Load the model, check its kernels, capture CUDA graphs and warm up.
+
+        `shared` has an entry for each rank. Given `ranks`, this is a TP follower; otherwise it starts its followers.
+        """
         self.plan = plan
         shapes, budget = plan.shapes, plan.budget
         sizes = budget.blocks, budget.layout.page_tokens, shapes.max_requests, shapes.max_step_tokens
@@ -60,9 +67,11 @@ class Engine:
         self._launcher = ThreadPoolExecutor(1, "ekiden-launch")
         self._waiter = ThreadPoolExecutor(1, "ekiden-wait")
         check_free([plan], weights_held=bool(shared), runtime_held=True)
-        self._group = lead(checkpoint, plan, topology or TpTopology(), shared) if plan.tp > 1 and not ranks else None
-        self.followers: TpFollowers | None = self._group.followers if self._group else None
-        ranks = self._group.ranks if self._group else ranks or Ranks()
+        self._tp_group = (
+            start_tp_group(checkpoint, plan, topology or TpTopology(), shared) if plan.tp > 1 and not ranks else None
+        )
+        self.followers: TpFollowers | None = self._tp_group.followers if self._tp_group else None
+        ranks = self._tp_group.ranks if self._tp_group else ranks or Ranks()
         started = self._launcher.submit(self._start, checkpoint, shared[ranks.rank] if shared else None, ranks)
         with explain_out_of_memory(plan):
             self._await_start(started)
@@ -77,12 +86,12 @@ class Engine:
         return {**self.runner.counts, **{name: getattr(self.scheduler, name) for name in names}}
 
     def preload_grammar_tokenizer(self) -> None:
-        """Not on a CPU, whose budget has no room for a tokenizer that may never be used."""
+        """Load the tokenizer that grammars need. On a CPU this waits for first use, to save memory."""
         if self.plan.shapes.samples and self.plan.shapes.on_gpu:
             self.grammars.prepare()
 
     def fill(self) -> None:
-        """Start as many steps as may be in flight."""
+        """Schedule and submit as many steps as may be in flight."""
         while len(self.in_flight) < _STEPS_IN_FLIGHT and (step := self.scheduler.schedule()):
             self.in_flight.append(self.submit(step))
 
@@ -90,7 +99,7 @@ class Engine:
         return self._waiter.submit(_wait, self._launcher.submit(self.runner.launch, step))
 
     def zero_embeddings(self, pages: list[int]) -> Future[StepResult]:
-        """Once this is done, so is every step that was in flight, and none can read these pages any more."""
+        """Zero pages of the embedding pool. Once that is done, so is every earlier step that could read them."""
         return self._waiter.submit(_wait, self._launcher.submit(self.runner.zero_embeddings, pages))
 
     def collect(self) -> None:
@@ -98,43 +107,44 @@ class Engine:
         try:
             result = self.in_flight[0].result()
         except RuntimeError:
-            if self.followers and wait([self.followers.lost], _REASON_SECONDS).done:
+            if self.followers and wait([self.followers.lost], _LOSS_REASON_SECONDS).done:
                 raise RankError(self.followers.lost.result()) from None
             raise
         self.in_flight.popleft()
         self.scheduler.commit(result)
 
     def close(self) -> None:
-        """Return the memory."""
+        """Stop the threads and any TP followers, and free the device's memory."""
         self._waiter.shutdown()
         self._launcher.shutdown()
-        self._dismiss_ranks()
+        self._stop_followers()
         del self.runner
         gc.collect()
         torch.cuda.empty_cache()
 
     def _await_start(self, started: Future[None]) -> None:
-        if not (group := self._group):
+        """Wait until this rank and its followers have started, and check that their numerics agree."""
+        if not (group := self._tp_group):
             return started.result()
         try:
             wait([started, group.followers.lost], return_when=FIRST_COMPLETED)  # type: ignore[arg-type]
             if not group.followers.lost.done():
                 started.result()
-                for rank, answer in enumerate(group.started, 1):
-                    if (theirs := answer.result()) != self.numerics:
+                for rank, future in enumerate(group.started, 1):
+                    if (theirs := future.result()) != self.numerics:
                         raise StartupError(f"rank {rank} has the numerics {theirs}, and the first {self.numerics}")
                 return None
         except BaseException as error:
-            if isinstance(error, StartupError) or not wait([group.followers.lost], _REASON_SECONDS).done:
-                self._dismiss_ranks()
+            if isinstance(error, StartupError) or not wait([group.followers.lost], _LOSS_REASON_SECONDS).done:
+                self._stop_followers()
                 raise
-        self._dismiss_ranks()
+        self._stop_followers()
         raise StartupError(group.followers.lost.result())
 
-    def _dismiss_ranks(self) -> None:
-        if self._group:
-            self._group.followers.close()
-            for process in self._group.processes:
+    def _stop_followers(self) -> None:
+        if self._tp_group:
+            self._tp_group.followers.close()
+            for process in self._tp_group.processes:
                 process.kill()
                 process.wait()
 

@@ -1,4 +1,4 @@
-"""Passes through a model captured as CUDA graphs, one for each padded count of tokens."""
+"""Forward passes captured as CUDA graphs, one for each padded number of tokens."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -15,9 +15,10 @@ Cut = Callable[[], None]
 def capture(
     passes: Iterable[Callable[[Cut], _Output]], count: int
 ) -> Iterator[tuple[list[torch.cuda.CUDAGraph], _Output]]:
-    """On the current stream. With the largest pass first, the others fit into its memory.
+    """Capture each pass on the current stream, and yield its CUDA graphs and its output.
 
-    A pass that calls its argument is cut there, and becomes two graphs.
+    With the largest pass first, the others fit into its memory. A pass that calls its argument is cut there, and
+    becomes two graphs.
     """
     graphs: list[torch.cuda.CUDAGraph] = []
 
@@ -40,7 +41,10 @@ def capture(
 
 
 class Graphs:
-    """With `cuts`, a pass is two graphs, and `near_end` is called between them. Without, it is called at the end."""
+    """A model's CUDA graphs, by padded size.
+
+    With `cuts`, a pass is two graphs, and `replay` calls `near_end` between them. Without, it calls it at the end.
+    """
 
     def __init__(
         self,
@@ -53,11 +57,11 @@ class Graphs:
             batch = padding(size)  # Only just before its capture, as batches share their buffer.
             return lambda cut: run(batch, cut if cuts else None)
 
-        order = sorted(sizes, reverse=True)
-        self._graphs = dict(zip(order, capture(map(make_pass, order), len(order)), strict=True))
+        largest_first = sorted(sizes, reverse=True)
+        self._graphs = dict(zip(largest_first, capture(map(make_pass, largest_first), len(largest_first)), strict=True))
 
     def replay(self, batch: Batch, near_end: Cut | None) -> torch.Tensor | None:
-        """The output is valid until the next replay."""
+        """Replay the graphs of the batch's size. The output is valid until the next replay."""
         (first, *rest), output = self._graphs[len(batch.places.rows)]
         first.replay()
         if near_end:

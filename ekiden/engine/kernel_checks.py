@@ -1,4 +1,7 @@
-"""At start, holds every kernel that has several forms to the same bits. One that fails runs in a slower form."""
+"""The check at start that kernels are batch-invariant: all forms of one must give the same bits.
+
+A kernel that fails runs in a slower form.
+"""
 
 import logging
 from collections.abc import Iterable
@@ -17,7 +20,7 @@ from ekiden.scheduler.step import Step
 
 log = logging.getLogger(__name__)
 
-# Within the first segment of attention, across the border to the second, and past a round of folding.
+# Within the first segment of attention, across the boundary to the second, and past a round of merging partials.
 _CONTEXT_LENGTHS = 64, 540, 2600
 _QUERY_TOKENS, _RANDOM_BLOCKS = 64, 7
 # Tokens at a time: few and many take different forms of split attention, and an odd count moves them in their tiles.
@@ -25,17 +28,17 @@ _SPLIT_CHUNKS, _TILED_CHUNK = (4, 16), 13
 
 
 def check_gemms(model: Model, shapes: StepShapes) -> list[str]:
-    """Choose the forms of every GEMM. Returns those that need a slower one."""
+    """Choose batch-invariant forms for every GEMM. Returns those that need a slower one."""
     dtype = model.weights.dtype
-    slow = choose_forms(model.linears, dtype, shapes.library_rows(shapes.max_step_tokens))
-    slow += choose_forms([model.vocabulary.head], dtype, shapes.library_rows(shapes.max_samples))
-    return slow + (model.check_mlps() if shapes.on_gpu else [])
+    fallbacks = choose_forms(model.linears, dtype, shapes.library_rows(shapes.max_step_tokens))
+    fallbacks += choose_forms([model.vocabulary.head], dtype, shapes.library_rows(shapes.max_samples))
+    return fallbacks + (model.check_mlps() if shapes.on_gpu else [])
 
 
 def check_attention(runner: Runner, model: Model, shapes: StepShapes) -> list[str]:
-    """On a GPU, compare attention split by segment with attention by tiles, and use only tiles if they differ.
+    """On a GPU, compare split-KV attention with tiled attention, and use only the tiled form if they differ.
 
-    It runs on the real pool and block table, as their strides are compiled into the kernels.
+    It runs on the real KV cache and block table, as their strides are compiled into the kernels.
     """
     if not shapes.on_gpu:
         return []
@@ -71,4 +74,4 @@ def check_attention(runner: Runner, model: Model, shapes: StepShapes) -> list[st
 
 def log_fallbacks(kernels: Iterable[str]) -> None:
     for kernel in kernels:
-        log.warning("the bits of %s depend on the batch on this device; using a slower form", kernel)
+        log.warning("%s is not batch-invariant on this device; using a slower form", kernel)

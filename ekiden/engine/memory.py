@@ -1,4 +1,4 @@
-"""Holds a live device to its plan."""
+"""Checks and limits that keep a device's real memory use within its plan."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +17,9 @@ def check_free(plans: Sequence[DevicePlan], weights_held: bool = False, runtime_
     sharing = [plan for plan in plans if isinstance(plan, Plan) and device.type == "cuda"]
     weights = sum(plan.budget.weights_bytes for plan in plans) - sum(plan.budget.weights_bytes for plan in sharing[1:])
     needed = (
-        sum(plan.own_bytes for plan in plans) + (not weights_held) * weights - runtime_held * RUNTIME_BYTES[device.type]
+        sum(plan.bytes_without_weights for plan in plans)
+        + (not weights_held) * weights
+        - runtime_held * RUNTIME_BYTES[device.type]
     )
     if needed > (free := device_memory(device).free):
         raise StartupError(
@@ -28,7 +30,10 @@ def check_free(plans: Sequence[DevicePlan], weights_held: bool = False, runtime_
 
 
 def check_reserve(plan: DevicePlan, used: int, flags: str = "--max-step-tokens or --max-requests") -> None:
-    """`used` is what the largest step took. On a CPU that includes what the libraries took for themselves."""
+    """Refuse to start if the largest step has `used` more memory than the plan reserves.
+
+    On a CPU, `used` includes what the libraries took for themselves.
+    """
     allowed = plan.budget.reserve_bytes - (RUNTIME_BYTES["cuda"] if plan.device.type == "cuda" else 0)
     if used > allowed:
         raise StartupError(
@@ -37,9 +42,11 @@ def check_reserve(plan: DevicePlan, used: int, flags: str = "--max-step-tokens o
 
 
 def limit_memory(plan: DevicePlan, weights_shared: bool) -> None:
-    """Past its budget, this process's PyTorch frees the memory that it keeps for reuse instead of taking more."""
+    """Cap PyTorch's GPU allocator at the budget, past which it frees its cached memory instead of taking more."""
     if plan.device.type == "cuda":
-        tensors = plan.own_bytes - RUNTIME_BYTES["cuda"] + (0 if weights_shared else plan.budget.weights_bytes)
+        tensors = (
+            plan.bytes_without_weights - RUNTIME_BYTES["cuda"] + (0 if weights_shared else plan.budget.weights_bytes)
+        )
         torch.cuda.empty_cache()
         total = torch.cuda.get_device_properties(plan.device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, tensors / total), plan.device)

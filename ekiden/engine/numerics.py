@@ -18,7 +18,7 @@ from ekiden.scheduler.sequence import Sequence
 from ekiden.scheduler.step import Step
 
 _CHUNK_TOKENS = 16
-# Past several segments of attention, and past the 2,048 positions that sparse attention chooses.
+# Past several segments of attention, and past the 2,048 positions that DSA selects.
 _CONTEXT_BLOCKS = 33
 _GREEDY = Sampling(max_tokens=1, logprobs=MAX_LOGPROBS, prompt_logprobs=MAX_LOGPROBS)
 _SAMPLINGS = (
@@ -33,12 +33,15 @@ def library_versions() -> str:
 
 
 def identify_numerics(outputs: bytes) -> str:
-    """A probe is only a sample of what the libraries compute, so their versions count too."""
+    """Name numerics by a hash of a probe's outputs and, as a probe is only a sample, by the libraries' versions."""
     return f"{hashlib.sha256(outputs).hexdigest()[:16]} on {library_versions()}"
 
 
 def probe_numerics(plan: Plan, model: Model, grammars: Grammars) -> str:
-    """Score and sample a fixed prompt. It has a runner of its own, so neither the role nor any limit matters."""
+    """Identify the numerics by scoring and sampling a fixed prompt.
+
+    It uses a separate runner, so neither the role nor any limit matters.
+    """
     length = (_CONTEXT_BLOCKS + 1) * PAGE_TOKENS
     shapes = StepShapes(plan.shapes.on_gpu, length, _CHUNK_TOKENS, _CHUNK_TOKENS, samples=True, eager=True)
     budget = replace(plan.budget, embedding_pool_bytes=0, slots=min(plan.budget.slots, 1))

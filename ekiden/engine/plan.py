@@ -23,8 +23,8 @@ RUNTIME_BYTES = {"cuda": 1280 * 2**20, "cpu": 448 * 2**20}
 _NCCL_BYTES = 2**30
 _DEFAULT_REQUESTS = {"cuda": 512, "cpu": 64}
 _DEFAULT_STEP_TOKENS = {"cuda": 2048, "cpu": 512}
-# Where prefill and decode take turns on a GPU, every stream pauses for a whole prefill step.
-_STEP_TOKENS_IN_TURNS = 1024
+# Where prefill and decode time-slice a GPU, decoding pauses for a whole prefill step.
+_TIME_SLICED_STEP_TOKENS = 1024
 CPU_CACHE_BYTES = 2**30
 _USABLE_SHARE_OF_GPU = 0.98
 # Beside a decode worker, prefill keeps little more than the prompts in flight.
@@ -40,8 +40,7 @@ class DevicePlan:
     budget: Budget
 
     @property
-    def own_bytes(self) -> int:
-        """What the worker takes beside the weights."""
+    def bytes_without_weights(self) -> int:
         return self.budget.reserve_bytes + self.budget.pool_bytes
 
 
@@ -57,49 +56,52 @@ class Plan(DevicePlan):
 
 
 def plan_workers(
-    checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[bool], taken: int = 0
+    checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[bool], encoder_bytes: int = 0
 ) -> list[Plan]:
-    """Plans for workers on one device. `samplers` says for each whether it samples tokens, or only makes cache.
+    """Plan the workers on one device. `samplers` says for each whether it samples, or only computes KV cache.
 
-    `taken` is the memory that encoders will use there.
+    `encoder_bytes` is the memory that encoders will use there.
     """
-    plans = _plan(checkpoint, settings, samplers, taken)
+    plans = _plan(checkpoint, settings, samplers, encoder_bytes)
     for plan in plans:
-        if problem := _lack_of_cache(plan.budget, settings):
-            raise StartupError(problem + _advise_ranks(checkpoint, settings, samplers, taken))
+        if problem := _kv_cache_shortfall(plan.budget, settings):
+            raise StartupError(problem + _suggest_tp(checkpoint, settings, samplers, encoder_bytes))
     return plans
 
 
-def _advise_ranks(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[bool], taken: int) -> str:
+def _suggest_tp(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[bool], encoder_bytes: int) -> str:
     for tp in range(settings.tp + 1, MAX_RANKS + 1) if choose_device(settings.device).type == "cuda" else ():
         with suppress(StartupError):  # It does not divide the model.
-            plans = _plan(checkpoint, replace(settings, tp=tp), samplers, taken)
-            if not any(_lack_of_cache(plan.budget, settings) for plan in plans):
+            plans = _plan(checkpoint, replace(settings, tp=tp), samplers, encoder_bytes)
+            if not any(_kv_cache_shortfall(plan.budget, settings) for plan in plans):
                 return f". The least --tp at which it fits is {tp}"
     return ""
 
 
-def _plan(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[bool], taken: int) -> list[Plan]:
+def _plan(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[bool], encoder_bytes: int) -> list[Plan]:
     device = choose_device(settings.device)
     model = build_model(checkpoint, Weights(choose_dtype(checkpoint, settings, device), Ranks(0, settings.tp)))
     if device.type == "cuda" and len(set(samplers)) > 1 and not settings.max_step_tokens:
-        settings = replace(settings, max_step_tokens=_STEP_TOKENS_IN_TURNS)
+        settings = replace(settings, max_step_tokens=_TIME_SLICED_STEP_TOKENS)
     plans = [_plan_without_cache(model, settings, device, samples) for samples in samplers]
     return [
-        _take_slots(replace(plan, budget=replace(plan.budget, memory_bytes=memory)), settings)
-        for plan, memory in zip(plans, _share_memory(plans, settings, taken), strict=True)
+        _add_ssm_slots(replace(plan, budget=replace(plan.budget, memory_bytes=memory)), settings)
+        for plan, memory in zip(plans, _divide_memory(plans, settings, encoder_bytes), strict=True)
     ]
 
 
-def _take_slots(plan: Plan, settings: EngineSettings) -> Plan:
-    """Slots that no request uses keep snapshots, so they are of no use without prefix caching."""
+def _add_ssm_slots(plan: Plan, settings: EngineSettings) -> Plan:
+    """Give part of a hybrid model's cache memory to SSM slots, and cap its requests at what those hold.
+
+    Slots that no request uses keep snapshots, so they are of no use without prefix caching.
+    """
     if not plan.budget.slots:
         return plan
-    shapes, each = plan.shapes, slots_per_request(plan.prefix_cache)
+    shapes, per_request = plan.shapes, slots_per_request(plan.prefix_cache)
     # Unless a length is asked for, the longest sequence may have up to half of the cache.
     half = max(TYPICAL_TOKENS, plan.budget.kv_tokens // 2)
     longest = settings.max_model_len or min(shapes.max_length, half)
-    budget = plan.budget.with_slots(each, longest, None if plan.prefix_cache else shapes.max_requests)
+    budget = plan.budget.with_slots(per_request, longest, None if plan.prefix_cache else shapes.max_requests)
     requests = min(shapes.max_requests, admission_cap(budget.slots, plan.prefix_cache))
     return replace(plan, budget=budget, shapes=replace(shapes, max_requests=requests))
 
@@ -143,7 +145,8 @@ def usable_memory(gpu: torch.device) -> int:
     return int(device_memory(gpu).free * _USABLE_SHARE_OF_GPU)
 
 
-def _share_memory(plans: Sequence[Plan], settings: EngineSettings, taken: int) -> list[int]:
+def _divide_memory(plans: Sequence[Plan], settings: EngineSettings, encoder_bytes: int) -> list[int]:
+    """Each worker's memory, weights included. On a GPU, decode workers get most of the KV cache."""
     device = plans[0].device
     if settings.memory is not None:
         return [given_memory(settings.memory, device)] * len(plans)
@@ -152,16 +155,21 @@ def _share_memory(plans: Sequence[Plan], settings: EngineSettings, taken: int) -
         return [max(plan.budget.memory_bytes + CPU_CACHE_BYTES, plan.budget.memory_for(asked)) for plan in plans]
 
     fixed = sum(plan.budget.reserve_bytes + plan.budget.embedding_pool_bytes for plan in plans)
-    cache = usable_memory(device) - taken - plans[0].budget.weights_bytes - fixed
-    samplers = sum(plan.shapes.samples for plan in plans)
-    others, even = len(plans) - samplers, cache // len(plans)
-    one_prompt = plans[0].budget.memory_for(plans[0].shapes.max_length) - plans[0].budget.memory_bytes
-    small = min(even, max(one_prompt, int(cache * _PREFILL_SHARE / max(others, 1)))) if samplers else even
-    large = (cache - others * small) // max(samplers, 1)
-    return [plan.budget.memory_bytes + (large if plan.shapes.samples else small) for plan in plans]
+    kv_bytes = usable_memory(device) - encoder_bytes - plans[0].budget.weights_bytes - fixed
+    num_decode = sum(plan.shapes.samples for plan in plans)
+    num_prefill, even_bytes = len(plans) - num_decode, kv_bytes // len(plans)
+    prompt_bytes = plans[0].budget.memory_for(plans[0].shapes.max_length) - plans[0].budget.memory_bytes
+    prefill_bytes = (
+        min(even_bytes, max(prompt_bytes, int(kv_bytes * _PREFILL_SHARE / max(num_prefill, 1))))
+        if num_decode
+        else even_bytes
+    )
+    decode_bytes = (kv_bytes - num_prefill * prefill_bytes) // max(num_decode, 1)
+    return [plan.budget.memory_bytes + (decode_bytes if plan.shapes.samples else prefill_bytes) for plan in plans]
 
 
-def _lack_of_cache(budget: Budget, settings: EngineSettings) -> str | None:
+def _kv_cache_shortfall(budget: Budget, settings: EngineSettings) -> str | None:
+    """The error message if the KV cache cannot hold one sequence."""
     tokens = settings.max_model_len or budget.layout.page_tokens
     if budget.kv_tokens < tokens:
         cache = budget.memory_for(tokens) - budget.weights_bytes - budget.reserve_bytes

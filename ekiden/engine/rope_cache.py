@@ -1,4 +1,4 @@
-"""The rotary embedding's angles for each token of a step, looked up once for all layers."""
+"""The RoPE cache: the cosines and sines of each token of a step, looked up once for all layers."""
 
 import numpy as np
 import torch
@@ -12,7 +12,10 @@ from ekiden.scheduler.sequence import Sequence
 
 
 class RopeCache:
-    """Under M-RoPE, the tokens up to a sequence's last image have three positions each, and the rest an offset."""
+    """The table of every position, and each row's M-RoPE positions.
+
+    Under M-RoPE, the tokens up to a sequence's last image have three positions each, and the rest an offset.
+    """
 
     def __init__(self, model: Model, shapes: StepShapes, device: torch.device) -> None:
         self._table = model.rotary.table(shapes.max_length).to(device)
@@ -31,13 +34,13 @@ class RopeCache:
             self._images_ends[row] = sequence.images_end
 
     def look_up(self, rows: Ints, positions: Ints, positions_on_device: torch.Tensor) -> torch.Tensor:
-        """[tokens, head width], always at the same address."""
+        """These tokens' cosines and sines, as [tokens, head width], always at the same address."""
         out = self._out[: len(rows)]
         if self._axes is None or not self._images_ends[rows].any():
             return torch.index_select(self._table, 0, positions_on_device, out=out)
-        turned = np.repeat((positions + self._offsets[rows])[:, None], 3, axis=1).astype(np.int64)
-        early = positions < self._images_ends[rows]
-        for row in np.unique(rows[early]):
-            own = early & (rows == row)
-            turned[own] = self._positions[row][:, positions[own]].T
-        return torch.gather(self._table, 0, stage(turned, out.device).index_select(1, self._axes), out=out)
+        mrope_positions = np.repeat((positions + self._offsets[rows])[:, None], 3, axis=1).astype(np.int64)
+        before_offset = positions < self._images_ends[rows]
+        for row in np.unique(rows[before_offset]):
+            in_row = before_offset & (rows == row)
+            mrope_positions[in_row] = self._positions[row][:, positions[in_row]].T
+        return torch.gather(self._table, 0, stage(mrope_positions, out.device).index_select(1, self._axes), out=out)

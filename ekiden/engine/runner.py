@@ -1,4 +1,7 @@
-"""Carries out steps on the device. On a GPU it only queues work, and only a grammar waits for the step before."""
+"""The model runner: it launches each step's forward pass and sampling on the device.
+
+On a GPU it only queues work, and only a grammar waits for the step before.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +18,7 @@ from ekiden.engine.grammar_bitmasks import GrammarBitmasks
 from ekiden.engine.graphs import Cut, Graphs
 from ekiden.engine.inputs import Inputs
 from ekiden.engine.plan import Plan
-from ekiden.engine.sampler import Report, Sampled, Sampler
+from ekiden.engine.sampler import PendingLogprobs, PendingSamples, Sampler
 from ekiden.engine.time_slicer import TimeSlice, TimeSlicer
 from ekiden.kernels.attention.metadata import Chunks, Ints
 from ekiden.kernels.launch import stage
@@ -30,30 +33,32 @@ _SUBLAYERS_AFTER_CUT = 2
 
 @dataclass(frozen=True)
 class Launched:
+    """A step that is queued on the device, with its pending results."""
+
     finished: torch.cuda.Event | None
-    sampled: Sampled | None = None
+    sampled: PendingSamples | None = None
     time_slice: TimeSlice | None = None
-    others: Sequence[Future[None]] = ()  # The same work on the other ranks.
-    scores: Sequence[Report] = ()
+    follower_steps: Sequence[Future[None]] = ()  # The same step on the TP followers.
+    scores: Sequence[PendingLogprobs] = ()  # Prompt logprobs.
 
     def wait(self) -> StepResult:
         if self.time_slice:
             self.time_slice.end()
         if self.finished:
             self.finished.synchronize()
-        for other in self.others:
-            other.result()
+        for future in self.follower_steps:
+            future.result()
         result = self.sampled.read() if self.sampled else StepResult([], {})
-        return replace(result, prompt_logprobs=[entry for report in self.scores for entry in report.read()])
+        return replace(result, prompt_logprobs=[entry for pending in self.scores for entry in pending.read()])
 
 
 class Runner:
-    """Make it and call it on one thread, whose current stream it uses."""
+    """Owns the KV cache and runs steps. Make it and call it on one thread, whose current stream it uses."""
 
     def __init__(self, plan: Plan, model: Model, grammars: Grammars) -> None:
         self._shapes, self._device, self._model = plan.shapes, plan.device, model
         self.time_slicer: TimeSlicer | None = None
-        self.followers: TpFollowers | None = None  # The other ranks, once they have warmed up by themselves.
+        self.followers: TpFollowers | None = None  # Set once they have warmed up by themselves.
         self.counts = Counter(graph_steps=0, eager_steps=0, blocks_zeroed=0)
         self.storage = CacheStorage(model.layout, plan.budget.blocks, plan.device, plan.budget.slots)
         self.embeddings = None
@@ -65,11 +70,12 @@ class Runner:
         self._graphs: Graphs | None = None
 
     def capture_graphs(self) -> None:
-        samples = self._shapes.samples  # If not, no step needs logits, so none follow a graph to fill its turn's end.
+        samples = self._shapes.samples  # If not, no logits follow a graph to end its time slice, so the graph is cut.
         run = partial(self._forward, needs_logits=samples)
         self._graphs = Graphs(run, self.inputs.padding, self._shapes.graph_sizes, cuts=not samples)
 
     def launch(self, step: Step) -> Launched:
+        """Queue a step: table writes, block copies and zeroing, the forward pass, then logprobs and sampling."""
         self.inputs.update(step)
         for sequence in step.joined:
             self._sampler.join(sequence)
@@ -77,7 +83,7 @@ class Runner:
         self.storage.zero(step.zero)
         self.counts["blocks_zeroed"] += len(step.zero)
         if not step.chunks:
-            return Launched(self._mark(), others=self._relay(step))
+            return Launched(self._record_event(), follower_steps=self._send_to_followers(step))
 
         rows, starts, counts, samples = np.array(step.chunks, np.int32).T
         prepared = self.inputs.prepare(chunks := Chunks(rows, starts, counts))
@@ -87,32 +93,33 @@ class Runner:
         scored, offsets = self._sampler.list_scored(chunks)
         # Only now, so that the device does not idle while the host prepares.
         time_slice = self.time_slicer.take() if self.time_slicer else None
-        others = self._relay(step)
+        follower_steps = self._send_to_followers(step)
         near_end = time_slice.near_end.record if time_slice and time_slice.near_end else None
         batch = replace(prepared.batch, images=images)
         hidden = self._run(batch, near_end, prepared.replayable and not images, bool(len(sampling) or len(scored)))
         if hidden is None:
-            return Launched(self._mark(), None, time_slice, others)
+            return Launched(self._record_event(), None, time_slice, follower_steps)
 
-        scores, sampled, most = list[Report](), None, max(1, self._shapes.max_samples)
-        for start in range(0, len(scored), most):  # The reserve holds no more logits than that.
-            own, offset = scored[start : start + most], offsets[start : start + most]
-            places = rows[own], starts[own] + offset + 1
-            scores += self._sampler.score(self._logits(hidden, first_tokens[own] + offset), *places, own)
+        scores, sampled, max_rows = list[PendingLogprobs](), None, max(1, self._shapes.max_samples)
+        for start in range(0, len(scored), max_rows):  # The reserve holds no more logits than that.
+            chunk_ids, offset = scored[start : start + max_rows], offsets[start : start + max_rows]
+            places = rows[chunk_ids], starts[chunk_ids] + offset + 1
+            scores += self._sampler.score(self._logits(hidden, first_tokens[chunk_ids] + offset), *places, chunk_ids)
         if len(sampling):
             logits = self._logits(hidden, prepared.last_tokens[sampling])
             sampled = self._sampler.sample(logits, rows[sampling], (starts + counts)[sampling])
-        return Launched(self._mark(), sampled, time_slice, others, scores)
+        return Launched(self._record_event(), sampled, time_slice, follower_steps, scores)
 
     def zero_embeddings(self, pages: list[int]) -> Launched:
         assert self.embeddings
         self.embeddings.zero(pages)
         self.counts["blocks_zeroed"] += len(pages)
         return Launched(
-            self._mark(), others=self.followers.ask("zero_embeddings", pages=pages) if self.followers else ()
+            self._record_event(),
+            follower_steps=self.followers.ask("zero_embeddings", pages=pages) if self.followers else (),
         )
 
-    def _relay(self, step: Step) -> Sequence[Future[None]]:
+    def _send_to_followers(self, step: Step) -> Sequence[Future[None]]:
         return self.followers.ask("step", **step.to_message()) if self.followers else ()
 
     def _gather_images(self, step: Step, first_tokens: Ints) -> ImageTokens:
@@ -123,10 +130,10 @@ class Runner:
         return ImageTokens(indexes, by_token.transpose(0, 1))
 
     def _logits(self, hidden: torch.Tensor, tokens: Ints) -> torch.Tensor:
-        wanted = stage(np.resize(tokens, self._shapes.padded(len(tokens))), self._device)
-        return self._model.vocabulary.logits(hidden.index_select(0, wanted))[: len(tokens)]
+        indexes = stage(np.resize(tokens, self._shapes.padded(len(tokens))), self._device)
+        return self._model.vocabulary.logits(hidden.index_select(0, indexes))[: len(tokens)]
 
-    def _mark(self) -> torch.cuda.Event | None:
+    def _record_event(self) -> torch.cuda.Event | None:
         return torch.cuda.current_stream().record_event() if self._shapes.on_gpu else None
 
     def _run(self, batch: Batch, near_end: Cut | None, replays: bool, needs_logits: bool) -> torch.Tensor | None:

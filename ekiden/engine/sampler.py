@@ -1,4 +1,7 @@
-"""From logits to tokens, for every sequence of a step at once."""
+"""Sampling: from logits to tokens, for every sequence of a step at once.
+
+Logit biases, penalties and grammar bitmasks are applied here. The kernel does temperature, top-k, top-p and min-p.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,7 +24,7 @@ from ekiden.scheduler.step import StepResult
 Indexes = NDArray[np.intp]
 _ROW = np.dtype(
     [
-        ("stream", np.uint64),
+        ("stream", np.uint64),  # Of random numbers: a hash of the seed and the choice.
         ("settings", np.float32, 4),  # As in `Draws`.
         ("penalties", np.float32, 3),  # Repetition, presence, frequency.
         ("prompt_length", np.int32),
@@ -36,37 +39,37 @@ _ROW = np.dtype(
 _NO_PENALTIES = (1, 0, 0)
 
 
-class Report(NamedTuple):
+class PendingLogprobs(NamedTuple):
     """Logprobs, in copies to the host that may still be under way."""
 
-    owners: list[int]
-    tops: list[int]
+    result_indexes: list[int]
+    top_counts: list[int]
     ids: torch.Tensor
     values: torch.Tensor
 
     def read(self) -> Iterator[tuple[int, TokenLogprobs]]:
-        for owner, top, ids, values in zip(
-            self.owners, self.tops, self.ids.tolist(), self.values.tolist(), strict=True
+        for index, top, ids, values in zip(
+            self.result_indexes, self.top_counts, self.ids.tolist(), self.values.tolist(), strict=True
         ):
-            yield owner, TokenLogprobs(values[0], dict(zip(ids[1 : top + 1], values[1:], strict=False)))
+            yield index, TokenLogprobs(values[0], dict(zip(ids[1 : top + 1], values[1:], strict=False)))
 
 
 @dataclass(frozen=True)
-class Sampled:
+class PendingSamples:
     drawn: torch.Tensor  # As `sample` gives it.
-    reports: list[Report]
+    logprobs: list[PendingLogprobs]
     failed_grammars: set[int]
 
     def read(self) -> StepResult:
-        by_index = dict(entry for report in self.reports for entry in report.read())
-        tokens, void = self.drawn.numpy()
+        by_index = dict(entry for pending in self.logprobs for entry in pending.read())
+        tokens, non_finite = self.drawn.numpy()
         failures: dict[int, Failure] = dict.fromkeys(self.failed_grammars, "grammar_failed")
-        failures.update(dict.fromkeys(void.nonzero()[0].tolist(), "non_finite"))
+        failures.update(dict.fromkeys(non_finite.nonzero()[0].tolist(), "non_finite"))
         return StepResult(tokens.tolist(), by_index, failures)
 
 
 class Sampler:
-    """A token depends on its logits, its sequence's settings and history, and its position. Nothing else."""
+    """Batch-invariant sampling: a token depends only on its logits, position, and sequence's settings and history."""
 
     def __init__(self, tokens: torch.Tensor, bitmasks: GrammarBitmasks) -> None:
         self._tokens, self._device, self._bitmasks = tokens, tokens.device, bitmasks
@@ -76,26 +79,26 @@ class Sampler:
         self._bits = stage(1 << np.arange(8, dtype=np.uint8), self._device)
 
     def join(self, sequence: Sequence) -> None:
-        if not (own := sequence.sampling):
+        if not (sampling := sequence.sampling):
             return
-        seed, choice = np.array([[own.seed], [own.choice]], np.uint64)
+        seed, choice = np.array([[sampling.seed], [sampling.choice]], np.uint64)
         self._rows[sequence.row] = (
             mix(mix(seed, np.zeros_like(seed)), choice)[0],
-            (own.temperature, own.top_k, own.top_p, own.min_p),
-            (own.repetition_penalty, own.presence_penalty, own.frequency_penalty),
+            (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p),
+            (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty),
             sequence.prompt_length,
-            sequence.prompt_length + own.min_tokens if own.stop_token_ids else 0,
-            -1 if own.logprobs is None else own.logprobs,
-            own.prompt_logprobs if sequence.scores_prompt else -1,
-            bool(own.logit_bias),
-            bool(own.grammar),
+            sequence.prompt_length + sampling.min_tokens if sampling.stop_token_ids else 0,
+            -1 if sampling.logprobs is None else sampling.logprobs,
+            sampling.prompt_logprobs if sequence.scores_prompt else -1,
+            bool(sampling.logit_bias),
+            bool(sampling.grammar),
         )
-        self._stop_ids[sequence.row] = np.resize(own.stop_token_ids, MAX_STOP_TOKENS)
-        self._biases[sequence.row] = np.array(own.logit_bias).reshape(-1, 2)
+        self._stop_ids[sequence.row] = np.resize(sampling.stop_token_ids, MAX_STOP_TOKENS)
+        self._biases[sequence.row] = np.array(sampling.logit_bias).reshape(-1, 2)
         self._bitmasks.join(sequence)
 
-    def sample(self, logits: torch.Tensor, rows: Ints, positions: Ints) -> Sampled:
-        """Choose the tokens at these positions, and append them to their rows."""
+    def sample(self, logits: torch.Tensor, rows: Ints, positions: Ints) -> PendingSamples:
+        """Sample the tokens at these positions, and append them to their rows."""
         state = self._rows[rows]
         keys = mix(state["stream"], positions.astype(np.uint64)).view(np.int64)
         draws = Draws(stage(keys, self._device), stage(state["settings"], self._device))
@@ -103,59 +106,67 @@ class Sampler:
         chosen, failed = drawn[0], set[int]()
         penalised = (state["penalties"] != _NO_PENALTIES).any(axis=1) | (positions < state["min_length"])
 
-        def draw_again(some: Indexes, masks: torch.Tensor | None = None) -> None:
-            which = stage(some, self._device)
-            adjusted = (raw := logits[which]).to(torch.float32, copy=True)
-            if state["biased"][some].any():
-                self._add_biases(adjusted, rows[some])
-            if penalised[some].any():  # For the other rows this changes no bit.
-                adjusted = self._penalise(adjusted, rows[some], positions[some])
+        def resample(group: Indexes, masks: torch.Tensor | None = None) -> None:
+            indexes = stage(group, self._device)
+            adjusted = (raw := logits[indexes]).to(torch.float32, copy=True)
+            if state["biased"][group].any():
+                self._add_biases(adjusted, rows[group])
+            if penalised[group].any():  # For the other rows this changes no bit.
+                adjusted = self._penalise(adjusted, rows[group], positions[group])
             if masks is not None:
                 adjusted.masked_fill_(
                     (masks[:, :, None] & self._bits).flatten(1)[:, : logits.shape[1]] == 0, -torch.inf
                 )
-            drawn[:, which] = sample(adjusted, Draws(draws.keys[which], draws.settings[which]), raw)
+            drawn[:, indexes] = sample(adjusted, Draws(draws.keys[indexes], draws.settings[indexes]), raw)
 
-        for some in _in_groups((penalised | state["biased"]) & ~state["guided"]):
-            draw_again(some)
+        for group in _in_groups((penalised | state["biased"]) & ~state["guided"]):
+            resample(group)
         if len(guided := np.flatnonzero(state["guided"])):
             masks, failures = self._bitmasks.masks(rows[guided].tolist())
-            for some, own in zip(
+            for group, group_masks in zip(
                 _in_groups(state["guided"]), stage(masks, self._device).split(COPIED_ROWS), strict=True
             ):
-                draw_again(some, own)
+                resample(group, group_masks)
             self._bitmasks.advance(chosen[stage(guided, self._device)])
             failed.update(guided[failures].tolist())
-        self._tokens.view(-1)[self._flat(rows, positions)] = chosen
-        reports = self._report(logits, chosen, state["logprobs"], np.arange(len(rows)))
-        return Sampled(_to_host(drawn), reports, failed)
+        self._tokens.view(-1)[self._flat_indexes(rows, positions)] = chosen
+        pending = self._gather_logprobs(logits, chosen, state["logprobs"], np.arange(len(rows)))
+        return PendingSamples(_to_host(drawn), pending, failed)
 
     def list_scored(self, chunks: Chunks) -> tuple[Indexes, Indexes]:
-        """The chunk of each token whose logits score the next token of a prompt, and its place in that chunk."""
+        """List the tokens whose logits give prompt logprobs: the chunk of each, and its offset in that chunk."""
         state = self._rows[chunks.rows]
         counts = np.clip(state["prompt_length"] - 1 - chunks.starts, 0, chunks.counts)
         return expand_counts(counts * (state["prompt_logprobs"] >= 0))
 
-    def score(self, logits: torch.Tensor, rows: Ints, positions: Ints, owners: Indexes) -> list[Report]:
+    def score(
+        self, logits: torch.Tensor, rows: Ints, positions: Ints, result_indexes: Indexes
+    ) -> list[PendingLogprobs]:
         """The logprobs of the prompt tokens at these positions."""
-        given = self._tokens.view(-1)[self._flat(rows, positions)]
-        return self._report(logits, given, self._rows["prompt_logprobs"][rows], owners)
+        given = self._tokens.view(-1)[self._flat_indexes(rows, positions)]
+        return self._gather_logprobs(logits, given, self._rows["prompt_logprobs"][rows], result_indexes)
 
-    def _flat(self, rows: Ints, positions: Ints) -> torch.Tensor:
+    def _flat_indexes(self, rows: Ints, positions: Ints) -> torch.Tensor:
         return stage(rows.astype(np.int64) * self._tokens.shape[1] + positions, self._device)
 
-    def _report(self, logits: torch.Tensor, chosen: torch.Tensor, tops: Ints, owners: Indexes) -> list[Report]:
-        reports = []
-        for some in _in_groups(tops >= 0):
-            which = stage(some, self._device)
-            ids, values = logprobs(logits[which], chosen[which], int(tops[some].max()))
-            reports.append(Report(owners[some].tolist(), tops[some].tolist(), _to_host(ids), _to_host(values)))
-        return reports
+    def _gather_logprobs(
+        self, logits: torch.Tensor, chosen: torch.Tensor, top_counts: Ints, result_indexes: Indexes
+    ) -> list[PendingLogprobs]:
+        pending = []
+        for group in _in_groups(top_counts >= 0):
+            indexes = stage(group, self._device)
+            ids, values = logprobs(logits[indexes], chosen[indexes], int(top_counts[group].max()))
+            pending.append(
+                PendingLogprobs(
+                    result_indexes[group].tolist(), top_counts[group].tolist(), _to_host(ids), _to_host(values)
+                )
+            )
+        return pending
 
     def _add_biases(self, logits: torch.Tensor, rows: Ints) -> None:
-        own = [self._biases[row] for row in rows]
-        ids, biases = np.concatenate(own).T
-        places = np.repeat(np.arange(len(own)) * logits.shape[1], list(map(len, own))) + ids.astype(np.int64)
+        by_row = [self._biases[row] for row in rows]
+        ids, biases = np.concatenate(by_row).T
+        places = np.repeat(np.arange(len(by_row)) * logits.shape[1], list(map(len, by_row))) + ids.astype(np.int64)
         logits.view(-1)[stage(places, self._device)] += stage(biases.astype(np.float32), self._device)
 
     def _penalise(self, logits: torch.Tensor, rows: Ints, lengths: Ints) -> torch.Tensor:
@@ -179,6 +190,7 @@ class Sampler:
 
 
 def _in_groups(selected: NDArray[np.bool_]) -> Iterator[Indexes]:
+    """The selected indexes, in groups of at most `COPIED_ROWS`."""
     indexes = np.flatnonzero(selected)
     return (indexes[start : start + COPIED_ROWS] for start in range(0, len(indexes), COPIED_ROWS))
 

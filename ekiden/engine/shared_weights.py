@@ -1,4 +1,4 @@
-"""One copy of the weights for all the workers on a GPU. Its holder must outlive them."""
+"""One copy of the weights for all the workers on a GPU, by CUDA IPC. Its holder must outlive them."""
 
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -11,7 +11,7 @@ from ekiden.core.errors import StartupError
 
 @dataclass(frozen=True)
 class SharedWeights:
-    """Where another process holds them."""
+    """A CUDA IPC handle to weights that another process holds."""
 
     handle: bytes
     offset: int
@@ -27,7 +27,7 @@ class SharedWeights:
         return cls(bytes(handle.reserved), weights.data_ptr() - int(base), weights.nbytes)
 
     def open(self, device: torch.device) -> torch.Tensor:
-        """The mapping lasts as long as this process. Unlike torch's own sharing, it survives a killed worker."""
+        """Map the weights for the life of this process. Unlike torch's own sharing, this survives a killed worker."""
         from cuda.bindings import driver
 
         handle = driver.CUipcMemHandle()

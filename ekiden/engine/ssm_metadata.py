@@ -1,4 +1,4 @@
-"""Where each sequence's recurrent state lies, and which of a step's tokens advance it."""
+"""SSM metadata: the slots of each sequence's Mamba state, and which of a step's tokens advance it."""
 
 import numpy as np
 import torch
@@ -21,12 +21,12 @@ class SsmMetadata:
             self._slots[row, index] = slot
 
     def describe(self, chunks: Chunks, size: int) -> torch.Tensor:
-        """For chunks whose tokens lie in this order, padded to `size`, and always at the same address."""
+        """The metadata of chunks whose tokens lie in this order, padded to `size` and always at the same address."""
         live, snapshot = self._slots[chunks.rows].T
-        last_border = (chunks.starts + chunks.counts) // self._page_tokens * self._page_tokens
-        after = np.maximum(last_border - chunks.starts, 0) * (snapshot != SPARE_SLOT)
+        last_boundary = (chunks.starts + chunks.counts) // self._page_tokens * self._page_tokens
+        snapshot_after = np.maximum(last_boundary - chunks.starts, 0) * (snapshot != SPARE_SLOT)
         counts = chunks.counts * (chunks.rows != self._padding_row)
         fields = np.cumsum(chunks.counts) - chunks.counts, counts, live % self._pool_rows, snapshot % self._pool_rows
-        runs = np.zeros((size, RUN_FIELDS), np.int32)
-        runs[: len(counts)] = np.stack([*fields, after], axis=1)
-        return self._out[: len(runs)].copy_(stage(runs, self._out.device))
+        metadata = np.zeros((size, RUN_FIELDS), np.int32)
+        metadata[: len(counts)] = np.stack([*fields, snapshot_after], axis=1)
+        return self._out[: len(metadata)].copy_(stage(metadata, self._out.device))

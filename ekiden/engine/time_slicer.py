@@ -1,8 +1,8 @@
-"""Workers on one device take turns, a step each.
+"""GPU time-slicing: the workers on one device, also a CPU, run one step each in turn.
 
 Left alone, a GPU's driver would switch between them every few milliseconds, and a CPU's cores would be fought over.
-Both waste time, and stretch each decode step to twice its length. Turns are only advice, and every claim expires: a
-race or a dead worker costs a little speed, and blocks nobody.
+Both waste time, and stretch each decode step to twice its length. Time slices are only advisory, and every claim
+expires: a race or a dead worker costs a little speed, and blocks nobody.
 """
 
 import threading
@@ -21,17 +21,17 @@ _POLL_SECONDS = {"cuda": 0.0001, "cpu": 0.002}
 class SlicerRow(NamedTuple):
     """A worker's row in the file that all the workers on a device map."""
 
-    board: Path
+    path: Path
     row: int
 
 
-def make_slicer_rows(board: Path, workers: int) -> list[SlicerRow]:
-    np.zeros((workers, 2)).tofile(board)
-    return [SlicerRow(board, row) for row in range(workers)]
+def make_slicer_rows(path: Path, workers: int) -> list[SlicerRow]:
+    np.zeros((workers, 2)).tofile(path)
+    return [SlicerRow(path, row) for row in range(workers)]
 
 
 class TimeSlice(NamedTuple):
-    """On a GPU its holder records `near_end` when about a layer's work is left."""
+    """The use of the device for one step. On a GPU the runner records `near_end` when about a layer's work is left."""
 
     time_slicer: "TimeSlicer"
     near_end: torch.cuda.Event | None
@@ -39,38 +39,41 @@ class TimeSlice(NamedTuple):
     def end(self) -> None:
         if self.near_end:  # The next worker needs about as long to get its first kernel to the GPU.
             self.near_end.synchronize()
-        self.time_slicer.hand_on()
+        self.time_slicer.release()
 
 
 class TimeSlicer:
-    """A row holds two times, or zeros: since when its worker has waited, and since when it has had its turn."""
+    """A first-come, first-served claim on a device, through a file that its workers map.
+
+    A row holds two times, or zeros: since when its worker has waited, and since when it has had the device.
+    """
 
     def __init__(self, slicer_row: SlicerRow, device: torch.device) -> None:
-        self._kind = device.type
-        board = np.asarray(np.memmap(slicer_row.board, np.float64, "r+")).reshape(-1, 2)
-        self._mine = board[slicer_row.row]
-        self._others = [row for index, row in enumerate(board) if index != slicer_row.row]
-        self._mine[:] = 0
-        self._steps = 0
+        self._device_type = device.type
+        table = np.asarray(np.memmap(slicer_row.path, np.float64, "r+")).reshape(-1, 2)
+        self._row = table[slicer_row.row]
+        self._other_rows = [row for index, row in enumerate(table) if index != slicer_row.row]
+        self._row[:] = 0
+        self._held_slices = 0
         self._lock = threading.Lock()
 
     def take(self) -> TimeSlice:
-        """Wait for those who came first. While nobody else wants the device, steps queue up behind each other."""
-        self._mine[0] = since = time.monotonic()
+        """Wait for the workers that came first, and take a time slice. While no other waits, several can be held."""
+        self._row[0] = since = time.monotonic()
         while self._must_wait(since):
-            time.sleep(_POLL_SECONDS[self._kind])
+            time.sleep(_POLL_SECONDS[self._device_type])
         with self._lock:
-            self._steps += 1
-            self._mine[1] = time.monotonic()
-        self._mine[0] = 0
-        return TimeSlice(self, torch.cuda.Event() if self._kind == "cuda" else None)
+            self._held_slices += 1
+            self._row[1] = time.monotonic()
+        self._row[0] = 0
+        return TimeSlice(self, torch.cuda.Event() if self._device_type == "cuda" else None)
 
-    def hand_on(self) -> None:
+    def release(self) -> None:
         with self._lock:
-            self._steps -= 1
-            if not self._steps:
-                self._mine[1] = 0
+            self._held_slices -= 1
+            if not self._held_slices:
+                self._row[1] = 0
 
     def _must_wait(self, since: float) -> bool:
-        expired = time.monotonic() - CLAIM_SECONDS[self._kind]
-        return any(expired < waiting < since or expired < running for waiting, running in self._others)
+        expired = time.monotonic() - CLAIM_SECONDS[self._device_type]
+        return any(expired < waiting < since or expired < running for waiting, running in self._other_rows)

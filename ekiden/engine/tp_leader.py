@@ -1,4 +1,4 @@
-"""How the ranks of one worker find each other. The first starts those on its own host, and gives all their plan."""
+"""The TP leader, a worker's first rank: it starts the followers on its host, and sends every follower its plan."""
 
 import logging
 import os
@@ -36,7 +36,7 @@ SECRET_VARIABLE = "EKIDEN_RANKS_SECRET"  # Not an argument, which other users co
 
 @dataclass(frozen=True)
 class TpTopology:
-    """The hosts of a worker's ranks, where on the first they meet, and the secret that they prove there."""
+    """How many hosts a worker's ranks are on, the leader's address, and the secret that they prove there."""
 
     hosts: int = 1
     host: str = "127.0.0.1"
@@ -47,12 +47,12 @@ class TpTopology:
 class TpGroup(NamedTuple):
     ranks: Ranks
     followers: TpFollowers
-    started: list[Any]  # Each other rank's future numerics.
+    started: list[Any]  # For each follower, a future of its numerics.
     processes: list[subprocess.Popen[bytes]]
 
 
-def terms(checkpoint: Checkpoint, size: int, device: torch.device) -> dict[str, str]:
-    """What all ranks must have in common."""
+def rank_fingerprint(checkpoint: Checkpoint, size: int, device: torch.device) -> dict[str, str]:
+    """What all ranks of a worker must have in common."""
     versions = {"protocol": str(PROTOCOL_VERSION), "libraries": library_versions()}
     return {"config": checkpoint.config_digest, "tp": str(size), "device": device_kind(device), **versions}
 
@@ -77,21 +77,27 @@ def start_rank(model: str, topology: TpTopology, rank: int, size: int, device: t
     return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, process_group=0)
 
 
-def lead(checkpoint: Checkpoint, plan: Plan, topology: TpTopology, shared: Sequence[SharedWeights]) -> TpGroup:
+def start_tp_group(
+    checkpoint: Checkpoint, plan: Plan, topology: TpTopology, shared: Sequence[SharedWeights]
+) -> TpGroup:
+    """Start this host's followers, wait for all to join, and connect the process group."""
     devices = host_devices(plan.device, plan.tp // topology.hosts)
     with ExitStack() as undo:
-        callers: queue.SimpleQueue[socket.socket] = queue.SimpleQueue()
+        connections: queue.SimpleQueue[socket.socket] = queue.SimpleQueue()
         with closing(
-            Acceptor(listen(topology.host, topology.port, "--tp-leader"), topology.secret, callers.put)
-        ) as meeting:
-            here = TpTopology(topology.hosts, meeting.host, meeting.port, topology.secret)
-            processes = [start_rank(checkpoint.name, here, *place) for place in _places(devices, plan.tp)]
+            Acceptor(listen(topology.host, topology.port, "--tp-leader"), topology.secret, connections.put)
+        ) as acceptor:
+            bound = TpTopology(topology.hosts, acceptor.host, acceptor.port, topology.secret)
+            processes = [
+                start_rank(checkpoint.name, bound, *follower) for follower in _local_followers(devices, plan.tp)
+            ]
             for process in processes:
                 undo.callback(process.wait)
                 undo.callback(process.kill)
             if topology.hosts > 1:
-                log.info("waiting at %s for the ranks of other hosts", join_address(here.host, here.port))
-            channels, gpus = _admit(callers, processes, terms(checkpoint, plan.tp, plan.device), plan.tp, undo)
+                log.info("waiting at %s for the ranks of other hosts", join_address(bound.host, bound.port))
+            fingerprint = rank_fingerprint(checkpoint, plan.tp, plan.device)
+            channels, gpus = _accept_followers(connections, processes, fingerprint, plan.tp, undo)
 
         nccl = len({gpu_id(plan.device), *gpus}) == plan.tp
         if plan.device.type == "cuda" and not nccl:
@@ -100,7 +106,7 @@ def lead(checkpoint: Checkpoint, plan: Plan, topology: TpTopology, shared: Seque
                     "ranks share a GPU, which NCCL refuses. To try that slowly through gloo, give --eager"
                 )
             log.warning("ranks share a GPU, so they use gloo, which is slow, in place of NCCL")
-        followers, (store, tunnel) = TpFollowers(channels), host_store(here.host, here.secret)
+        followers, (store, tunnel) = TpFollowers(channels), host_store(bound.host, bound.secret)
         followers.lost.add_done_callback(lambda _: tunnel.close())
         started = followers.ask(
             "start",
@@ -109,23 +115,24 @@ def lead(checkpoint: Checkpoint, plan: Plan, topology: TpTopology, shared: Seque
             dtype=str(plan.dtype).removeprefix("torch."),
             sizes={name: value for name, value in asdict(plan.budget).items() if name != "layout"},
             shapes=asdict(plan.shapes),
-            shared=[(one.handle.hex(), one.offset, one.size) for one in shared],
+            shared=[(weights.handle.hex(), weights.offset, weights.size) for weights in shared],
         )
-        ranks = Ranks.connect(0, plan.tp, store, channels[plan.tp - 1].own_address, nccl)
+        ranks = Ranks.connect(0, plan.tp, store, channels[plan.tp - 1].local_address, nccl)
         if nccl:  # Its kernels would wait for ever.
             followers.lost.add_done_callback(lambda _: ranks.backend.abort())
         undo.pop_all()
     return TpGroup(ranks, followers, started, processes)
 
 
-def _places(devices: Sequence[torch.device], size: int) -> list[tuple[int, int, torch.device]]:
+def _local_followers(devices: Sequence[torch.device], size: int) -> list[tuple[int, int, torch.device]]:
+    """The rank, TP size and device of each follower on the leader's host."""
     return [(rank, size, device) for rank, device in enumerate(devices) if rank]
 
 
-def _admit(
-    callers: queue.SimpleQueue[socket.socket],
+def _accept_followers(
+    connections: queue.SimpleQueue[socket.socket],
     processes: Sequence[subprocess.Popen[bytes]],
-    ours: dict[str, str],
+    fingerprint: dict[str, str],
     size: int,
     undo: ExitStack,
 ) -> tuple[dict[int, Channel], list[str | None]]:
@@ -137,9 +144,9 @@ def _admit(
         if time.monotonic() > deadline:
             raise StartupError(f"rank {missing[0]} did not join within {JOIN_SECONDS} s. Is its host started?")
         with suppress(queue.Empty, ChannelClosedError):
-            undo.callback((channel := Channel(callers.get(timeout=0.1))).close)
+            undo.callback((channel := Channel(connections.get(timeout=0.1))).close)
             hello = channel.receive()
-            if problem := differences(ours, hello.get("terms", {})):
+            if problem := differences(fingerprint, hello.get("terms", {})):
                 raise StartupError(f"rank {hello.get('rank')} does not match the first: {problem}")
             if hello["rank"] in channels:
                 raise StartupError(f"rank {hello['rank']} has joined twice. Give each host its own --tp-host-index")

@@ -1,4 +1,4 @@
-"""Steps that run before any request: they compile every kernel, and the first is as large as a step can be."""
+"""Warm-up steps, run before any request. They compile every kernel, and the first is as large as a step can be."""
 
 from collections.abc import Iterator
 
@@ -15,9 +15,9 @@ _EVERY_OPTION = Sampling(
 
 
 def warmup_steps(shapes: StepShapes, images: bool) -> Iterator[Step]:
-    """No row has blocks yet, so all of them read and write the spare one."""
-    most = min(shapes.max_requests, shapes.max_step_tokens)
-    largest = _step(shapes, most, shapes.max_step_tokens)
+    """Yield the warm-up steps. No row has blocks yet, so all of them read and write the spare block."""
+    max_sequences = min(shapes.max_requests, shapes.max_step_tokens)
+    largest = _step(shapes, max_sequences, shapes.max_step_tokens)
     if images:
         largest.embedded = [
             (index, token, 0) for index, chunk in enumerate(largest.chunks) for token in range(chunk[2])
@@ -25,13 +25,13 @@ def warmup_steps(shapes: StepShapes, images: bool) -> Iterator[Step]:
     yield largest
     if shapes.on_gpu:
         for tokens in 1, FEW_ROWS // 4, FEW_ROWS:
-            yield _step(shapes, min(most, tokens), min(tokens, shapes.max_step_tokens))
+            yield _step(shapes, min(max_sequences, tokens), min(tokens, shapes.max_step_tokens))
         yield _step(shapes, 1, shapes.max_step_tokens)
         yield Step(chunks=[(0, 0, 1, False)])
 
 
 def _step(shapes: StepShapes, sequences: int, tokens: int) -> Step:
-    """Tokens that the others cannot take go to the first sequences."""
+    """A step of this many sequences and tokens. The first sequences take all that they can, and the rest one each."""
     step = Step()
     for row in range(sequences):
         count = min(tokens - (sequences - 1 - row), shapes.max_length - 1)

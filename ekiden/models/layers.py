@@ -22,23 +22,23 @@ from ekiden.parallel.ranks import Ranks
 
 class ImageTokens(NamedTuple):
     indexes: torch.Tensor  # Into the batch.
-    embeddings: torch.Tensor  # [levels, tokens, the model's width]
+    embeddings: torch.Tensor  # [levels, tokens, hidden size]
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One step's tokens, of any number of sequences, end to end."""
+    """The flattened tokens of one step, of any number of sequences, with the metadata that layers need."""
 
     places: TokenPlaces
-    attention: AttentionMetadata | None  # Latent attention needs none on a CPU.
-    cos_sin: torch.Tensor  # [tokens, head width], of the rotary embedding.
-    ssm_metadata: torch.Tensor | None = None  # For recurrent layers.
+    attention: AttentionMetadata | None  # MLA needs none on a CPU.
+    cos_sin: torch.Tensor  # [tokens, head width]: RoPE's cosines, then its sines.
+    ssm_metadata: torch.Tensor | None = None  # For Mamba layers.
     images: ImageTokens | None = None
     topk_indices: list[torch.Tensor] = field(default_factory=list)  # The last DSA indexer's, for the layers after it.
 
 
 class StepSize(NamedTuple):
-    """The most that a step can have."""
+    """Upper bounds on the size of a step."""
 
     tokens: int
     requests: int
@@ -47,6 +47,8 @@ class StepSize(NamedTuple):
 
 
 class Heads(NamedTuple):
+    """The numbers of query heads and KV heads, and the head dimension."""
+
     queries: int
     kv: int
     width: int
@@ -64,27 +66,28 @@ class Heads(NamedTuple):
 
     @property
     def group(self) -> int:
+        """The GQA group size: query heads for each KV head."""
         return self.queries // self.kv
 
     def share(self, ranks: Ranks) -> tuple[range, range]:
-        """A rank's query heads and KV heads. With fewer KV heads than ranks, several ranks each have a copy of one."""
+        """A TP rank's query heads and KV heads. With fewer KV heads than ranks, each is replicated on several."""
         queries = ranks.share(self.queries, "count of heads")
         if ranks.size % self.kv:
             return queries, ranks.share(self.kv, "count of KV heads")
-        return queries, range(own := queries.start // self.group, own + 1)
+        return queries, range(kv_head := queries.start // self.group, kv_head + 1)
 
 
 class Mixer(ABC):
-    """A layer that looks at earlier tokens, through the cache that it declares."""
+    """An attention or SSM layer: it reads earlier tokens through the KV cache or the state that it declares."""
 
     heads: Heads | None = None  # Of this rank, if it attends.
-    most_keys: int | None = None  # That one token attends to.
+    most_keys: int | None = None  # The most keys that one token attends to, under DSA.
     linears: Sequence[Linear]
     cache: Sequence[CacheGroup]  # Each of one layer.
 
     @abstractmethod
     def view(self, pages: Sequence[torch.Tensor], page_tokens: int) -> Any:
-        """Its form of its pages, from [blocks or slots, values of a page] for each segment."""
+        """Shape its pages for its kernels, from a [blocks or slots, values of a page] tensor for each segment."""
 
     @abstractmethod
     def write_cache(self, x: torch.Tensor, batch: Batch, pages: Any) -> object: ...
@@ -94,7 +97,7 @@ class Mixer(ABC):
 
     @abstractmethod
     def working_bytes(self, size: StepSize) -> int:
-        """What it holds beside its linear layers' inputs and outputs."""
+        """The memory that it needs beside its linear layers' inputs and outputs."""
 
     def attend(self, queries: torch.Tensor, batch: Batch, pages: Any) -> torch.Tensor:
         """If it has `heads`, run its attention kernel alone on [tokens, heads, width] queries, and write no cache."""
@@ -102,13 +105,15 @@ class Mixer(ABC):
 
 
 class Mlp(Protocol):
+    """A dense MLP or an MoE layer."""
+
     linears: Sequence[Linear]
-    values_per_token: int  # What it holds at once, beside its linear layers' outputs.
+    values_per_token: int  # The activations that it holds at once, beside its linear layers' outputs.
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor: ...
 
     def check(self, dtype: torch.dtype) -> list[str]:
-        """On a GPU, check its kernels beside those of `linears`. Returns those that need a slower form."""
+        """On a GPU, check that its other kernels than `linears` are batch-invariant. Returns the fallbacks."""
         return []
 
 
@@ -118,25 +123,33 @@ class Norm:
         self._eps = config.rms_norm_eps
 
     def __call__(self, residual: torch.Tensor, update: torch.Tensor | None) -> torch.Tensor:
-        """Adds `update` to `residual` first."""
+        """Add `update` to `residual` in place, and return the RMSNorm of the sum."""
         return add_norm(residual, update, self._weight, self._eps)
 
 
 class Attention(Mixer):
+    """Multi-head or grouped-query attention (GQA) with RoPE, over the paged KV cache."""
+
     heads: Heads
 
     def __init__(
         self, config: PreTrainedConfig, weights: Weights, name: str, *, qkv_bias: bool, out_bias: bool, head_norm: bool
     ) -> None:
         heads, hidden, self._ranks = Heads.of(config), config.hidden_size, weights.ranks
-        queries, kv = (range(own.start * heads.width, own.stop * heads.width) for own in heads.share(weights.ranks))
-        wide, narrow = heads.queries * heads.width, Shard((heads.kv * heads.width, hidden), kv)
-        parts = {f"{name}.q_proj": Shard((wide, hidden), queries), f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
+        queries, kv = (
+            range(shard.start * heads.width, shard.stop * heads.width) for shard in heads.share(weights.ranks)
+        )
+        query_width, kv_shard = heads.queries * heads.width, Shard((heads.kv * heads.width, hidden), kv)
+        parts = {
+            f"{name}.q_proj": Shard((query_width, hidden), queries),
+            f"{name}.k_proj": kv_shard,
+            f"{name}.v_proj": kv_shard,
+        }
         self._qkv = Linear.fused(weights, parts, qkv_bias)
-        self._out = Linear.fused(weights, {f"{name}.o_proj": Shard((hidden, wide), None, queries)}, out_bias)
+        self._out = Linear.fused(weights, {f"{name}.o_proj": Shard((hidden, query_width), None, queries)}, out_bias)
         self.linears = self._qkv, self._out
         self.heads = Heads(len(queries) // heads.width, len(kv) // heads.width, heads.width)
-        segments = tuple(Segment(one, len(kv)) for one in KVPages._fields)
+        segments = tuple(Segment(field_name, len(kv)) for field_name in KVPages._fields)
         self.cache = [CacheGroup("kv", 1, segments, weights.dtype.itemsize)]
         self._norm = None
         if head_norm:
@@ -144,15 +157,15 @@ class Attention(Mixer):
             self._norm = HeadNorm(query, key, config.rms_norm_eps)
 
     def view(self, pages: Sequence[torch.Tensor], page_tokens: int) -> KVPages:
-        return KVPages(*(one.unflatten(1, (self.heads.kv, page_tokens, self.heads.width)) for one in pages))
+        return KVPages(*(segment.unflatten(1, (self.heads.kv, page_tokens, self.heads.width)) for segment in pages))
 
     def working_bytes(self, size: StepSize) -> int:
-        """The torch form gathers a sequence's keys and values, and builds masks."""
+        """The memory in which the CPU's kernel gathers a sequence's keys and values, and builds masks."""
         masked_rows = max(size.tokens, 8 * size.requests) * self.heads.group
         return 0 if size.on_gpu else size.length * (4 * self.heads.kv * self.heads.width + masked_rows) * 4
 
     def write_cache(self, x: torch.Tensor, batch: Batch, pages: KVPages) -> torch.Tensor:
-        """Returns the queries."""
+        """Project and apply RoPE, write the keys and values to the KV cache, and return the queries."""
         return rotate_and_cache(self._qkv(x), batch.cos_sin, self._norm, pages, batch.places)
 
     def __call__(self, x: torch.Tensor, batch: Batch, pages: KVPages) -> torch.Tensor:
@@ -164,21 +177,24 @@ class Attention(Mixer):
 
 
 class GatedMlp(Mlp):
+    """A SwiGLU MLP."""
+
     values_per_token = 0
 
     def __init__(self, config: PreTrainedConfig, weights: Weights, name: str, *, bias: bool, inner: int = 0) -> None:
         check_activation(config)
         hidden, inner, self._ranks = config.hidden_size, inner or config.intermediate_size, weights.ranks
-        own = weights.ranks.share(inner, "MLP width")
-        parts = dict.fromkeys([f"{name}.gate_proj", f"{name}.up_proj"], Shard((inner, hidden), own))
+        shard = weights.ranks.share(inner, "MLP width")
+        parts = dict.fromkeys([f"{name}.gate_proj", f"{name}.up_proj"], Shard((inner, hidden), shard))
         self._up = Linear.fused(weights, parts, bias, gating=True)
-        self._down = Linear.fused(weights, {f"{name}.down_proj": Shard((hidden, inner), None, own)}, bias)
+        self._down = Linear.fused(weights, {f"{name}.down_proj": Shard((hidden, inner), None, shard)}, bias)
         self.linears = self._up, self._down
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         return self._ranks.all_reduce(self.partial_output(x))
 
     def partial_output(self, x: torch.Tensor) -> torch.Tensor:
+        """This TP rank's term of the output, before the all-reduce."""
         return self._down(self._up(x))
 
 

@@ -16,7 +16,7 @@ from ekiden.models.rotary import Rotary
 from ekiden.models.vocabulary import Tying, Vocabulary
 from ekiden.models.weights import Weights
 
-# Makes the parts of the layer whose tensors' names start with the given prefix: attention and an MLP, or just one.
+# Builds the sublayers of the layer whose tensors' names start with the given prefix: attention and an MLP, or just one.
 Architecture = Callable[[PreTrainedConfig, Weights, str], Sequence[Mixer | Mlp]]
 _NORMS = {1: ["norm"], 2: ["input_layernorm", "post_attention_layernorm"]}
 
@@ -25,16 +25,16 @@ class ImageFormat(NamedTuple):
     """How a language model takes in images."""
 
     levels: int = 1  # The first replaces a token's embedding, and the others are added after the first layers.
-    axes: tuple[int, ...] = ()  # With M-RoPE, whether each pair of a head turns with the time, the row or the column.
+    axes: tuple[int, ...] = ()  # With M-RoPE, whether each pair of a head rotates with the time, the row or the column.
 
 
 def embedding_layout(values: int, dtype: torch.dtype) -> CacheLayout:
-    """For pools of images' embeddings, with this many values for a token."""
+    """The layout of a pool of images' embeddings, with this many values for a token."""
     return CacheLayout((CacheGroup("embeddings", 1, (Segment("levels", values),), dtype.itemsize),))
 
 
-class _Part(NamedTuple):
-    """It adds body(norm(residual)) to the residual."""
+class _Sublayer(NamedTuple):
+    """Half of a transformer layer, or all of a hybrid model's. It adds body(norm(residual)) to the residual."""
 
     norm: Norm
     body: Mixer | Mlp
@@ -68,48 +68,54 @@ class Model:
         self.embedding_layout = embedding_layout(images.levels * self.hidden_size, weights.dtype) if images else None
 
         self.vocabulary = Vocabulary(config, weights, tying)
-        self._parts: list[_Part] = []
+        self._sublayers: list[_Sublayer] = []
         for name in (f"model.layers.{index}" for index in range(config.num_hidden_layers)):
             bodies = architecture(config, weights, name)
             norms = (Norm(config, weights, f"{name}.{norm}") for norm in _NORMS[len(bodies)])
-            self._parts += map(_Part, norms, bodies)
+            self._sublayers += map(_Sublayer, norms, bodies)
         self._final_norm = Norm(config, weights, "model.norm")
-        self._mixers = {index: body for index, (_, body) in enumerate(self._parts) if isinstance(body, Mixer)}
-        self.num_sublayers, self.last_mixer = len(self._parts), max(self._mixers, default=0)
-        self._mlps = [body for _, body in self._parts if not isinstance(body, Mixer)]
+        self._mixers = {index: body for index, (_, body) in enumerate(self._sublayers) if isinstance(body, Mixer)}
+        self.num_sublayers, self.last_mixer = len(self._sublayers), max(self._mixers, default=0)
+        self._mlps = [body for _, body in self._sublayers if not isinstance(body, Mixer)]
         self.values_per_token = max((mlp.values_per_token for mlp in self._mlps), default=0)
-        self.linears = [linear for _, body in self._parts for linear in body.linears]
+        self.linears = [linear for _, body in self._sublayers for linear in body.linears]
 
         attending = ((index, mixer.heads, mixer.most_keys) for index, mixer in self._mixers.items() if mixer.heads)
         if not (first := next(attending, None)):
             raise StartupError("a model with no attention layer is not supported")
         self.first_attention, self.heads, self.most_keys = first
-        kept = Counter(group for mixer in self._mixers.values() for group in mixer.cache)
-        self.layout = CacheLayout(tuple(replace(group, layers=layers) for group, layers in kept.items()), alignment=8)
+        layers_by_group = Counter(group for mixer in self._mixers.values() for group in mixer.cache)
+        self.layout = CacheLayout(
+            tuple(replace(group, layers=layers) for group, layers in layers_by_group.items()), alignment=8
+        )
 
     def mixing_bytes(self, size: StepSize) -> int:
+        """The most working memory that any attention or SSM layer needs for such a step."""
         return max(mixer.working_bytes(size) for mixer in self._mixers.values())
 
     def check_mlps(self) -> list[str]:
-        """On a GPU, check the kernels that are not those of `linears`. Returns those that need a slower form."""
-        return list(dict.fromkeys(what for mlp in self._mlps for what in mlp.check(self.weights.dtype)))
+        """On a GPU, check that the MLPs' other kernels than `linears` are batch-invariant. Returns the fallbacks."""
+        return list(dict.fromkeys(kernel for mlp in self._mlps for kernel in mlp.check(self.weights.dtype)))
 
     def attend(self, x: torch.Tensor, batch: Batch, cache: Mapping[int, Any]) -> torch.Tensor:
         """Run only the first attention layer's kernel, on [tokens, heads, width] queries."""
         return self._mixers[self.first_attention].attend(x, batch, cache[self.first_attention])
 
     def view_cache(self, storage: CacheStorage) -> dict[int, Any]:
-        """Each mixer's pages, by its place in the model. A group counts only the layers that keep it."""
-        views, earlier = {}, Counter[str]()
-        groups, types = {group.name: group for group in self.layout.groups}, {2: self.weights.dtype, 4: torch.float32}
+        """Each mixer's view of the KV cache or SSM state, by its sublayer's index.
+
+        A cache group numbers only the layers that keep it.
+        """
+        views, layers_seen = {}, Counter[str]()
+        groups, dtypes = {group.name: group for group in self.layout.groups}, {2: self.weights.dtype, 4: torch.float32}
         for index, mixer in self._mixers.items():
             pages = [
-                storage.pages(groups[own.name], earlier[own.name], segment, types[own.item_bytes])
-                for own in mixer.cache
-                for segment in own.segments
+                storage.pages(groups[group.name], layers_seen[group.name], segment, dtypes[group.item_bytes])
+                for group in mixer.cache
+                for segment in group.segments
             ]
             views[index] = mixer.view(pages, self.layout.page_tokens)
-            earlier.update(own.name for own in mixer.cache)
+            layers_seen.update(group.name for group in mixer.cache)
         return views
 
     def embed(self, tokens: torch.Tensor, batch: Batch) -> HiddenState:
@@ -122,7 +128,7 @@ class Model:
     def run_sublayers(self, indexes: range, state: HiddenState, batch: Batch, cache: Mapping[int, Any]) -> None:
         """Advance `state` through these sublayers, which write the tokens' KV cache."""
         for index in indexes:
-            norm, body = self._parts[index]
+            norm, body = self._sublayers[index]
             if isinstance(body, Mixer):
                 state.update = body(norm(state.residual, state.update), batch, cache[index])
                 continue
@@ -137,5 +143,5 @@ class Model:
 
     def write_last_cache(self, state: HiddenState, batch: Batch, cache: Mapping[int, Any]) -> None:
         """End a pass that needs no logits, and has run the sublayers before `last_mixer`: write that one's cache."""
-        x = self._parts[self.last_mixer].norm(state.residual, state.update)
+        x = self._sublayers[self.last_mixer].norm(state.residual, state.update)
         self._mixers[self.last_mixer].write_cache(x, batch, cache[self.last_mixer])

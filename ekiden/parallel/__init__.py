@@ -1,1 +1,1 @@
-"""The ranks of one worker: their collectives, and how the first directs the others."""
+"""Tensor parallelism (TP): the collectives between a worker's ranks, and how the leader directs its followers."""

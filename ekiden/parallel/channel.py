@@ -1,4 +1,4 @@
-"""JSON messages between a worker's first rank and one of its others."""
+"""JSON messages between a worker's TP leader (its first rank) and one follower."""
 
 import socket
 import threading
@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 
 SILENCE_SECONDS = 30
-_SIGN_OF_LIFE_SECONDS = 1
+_HEARTBEAT_SECONDS = 1
 _MAX_MESSAGE_BYTES = 2**30
 
 
@@ -19,24 +19,25 @@ class ChannelClosedError(Exception):
 
 
 class Channel:
-    """Any thread may send, and one receives."""
+    """Messages and heartbeats over a connection that has passed the handshake. Any thread may send; one receives."""
 
     def __init__(self, connected: socket.socket) -> None:
         connected.setblocking(True)
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.own_address: str = connected.getsockname()[0]
+        self.local_address: str = connected.getsockname()[0]
         self._socket, self._messages = connected, Connection(connected.dup().detach())
-        self._sending = threading.Lock()
-        threading.Thread(target=self._show_life, daemon=True).start()
+        self._send_lock = threading.Lock()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
     def send(self, message: object) -> bool:
-        """A failure is also seen by whoever receives, and is theirs to report."""
-        with self._sending, suppress(OSError):
+        """Send a message, and return whether that worked. The receiving thread also sees a failure, and reports it."""
+        with self._send_lock, suppress(OSError):
             self._messages.send_bytes(orjson.dumps(message, default=list))
             return True
         return False
 
     def receive(self) -> dict[str, Any]:
+        """Wait for the next message. Raises `ChannelClosedError` if the peer has ended or sends no heartbeat."""
         try:
             while self._messages.poll(SILENCE_SECONDS):
                 if isinstance(message := orjson.loads(self._messages.recv_bytes(_MAX_MESSAGE_BYTES)), dict):
@@ -49,6 +50,6 @@ class Channel:
         with self._socket, suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def _show_life(self) -> None:
+    def _send_heartbeats(self) -> None:
         while self.send(None):
-            time.sleep(_SIGN_OF_LIFE_SECONDS)
+            time.sleep(_HEARTBEAT_SECONDS)

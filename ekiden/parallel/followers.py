@@ -1,4 +1,4 @@
-"""A worker's other ranks, as its first sees them. It gives each order to all, and loses all if it loses one."""
+"""The TP leader's calls to its followers. Each call goes to all of them, and losing one loses all."""
 
 import threading
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from ekiden.parallel.channel import Channel, ChannelClosedError
 
 
 class RankError(EkidenError):
-    """A rank could not carry out an order."""
+    """A TP follower failed a call, or was lost."""
 
 
 class TpFollowers:
@@ -19,22 +19,25 @@ class TpFollowers:
         self.lost: Future[str] = Future()  # The reason. It is cancelled by `close`.
         self._channels = dict(sorted(channels.items()))
         self._ids = count()
-        self._awaited: dict[int, Future[Any]] = {}
+        self._pending: dict[int, Future[Any]] = {}
         self._lock = threading.RLock()
         for rank, channel in channels.items():
             threading.Thread(target=self._listen, args=(rank, channel), daemon=True).start()
 
-    def ask(self, order: str, **arguments: object) -> list[Future[Any]]:
-        """Each rank's answer. They start on their orders in the order given."""
-        answers: list[Future[Any]] = []
+    def ask(self, method: str, **arguments: object) -> list[Future[Any]]:
+        """Call a method of `TpFollower` on every follower, and return a future for each.
+
+        A follower starts calls in the order in which they were made.
+        """
+        futures: list[Future[Any]] = []
         for channel in self._channels.values():
             with self._lock:
                 id_ = next(self._ids)
-                answers.append(self._awaited.setdefault(id_, Future()))
+                futures.append(self._pending.setdefault(id_, Future()))
                 if self.lost.done():
-                    self._fail_awaited()
-            channel.send({"id": id_, "order": order, "arguments": arguments})
-        return answers
+                    self._fail_pending()
+            channel.send({"id": id_, "order": method, "arguments": arguments})
+        return futures
 
     def close(self) -> None:
         self._end(None)
@@ -43,11 +46,11 @@ class TpFollowers:
         try:
             while "fatal" not in (reply := channel.receive()):
                 with self._lock:
-                    answer = self._awaited.pop(reply["id"], None)
-                if answer and "error" in reply:
-                    answer.set_exception(RankError(f"rank {rank}: {reply['error']}"))
-                elif answer:
-                    answer.set_result(reply["result"])
+                    future = self._pending.pop(reply["id"], None)
+                if future and "error" in reply:
+                    future.set_exception(RankError(f"rank {rank}: {reply['error']}"))
+                elif future:
+                    future.set_result(reply["result"])
             self._end(f"rank {rank}: {reply['fatal']}")
         except ChannelClosedError as error:
             self._end(f"rank {rank} {error}")
@@ -58,9 +61,9 @@ class TpFollowers:
                 self.lost.set_result(reason) if reason else self.lost.cancel()
                 for channel in self._channels.values():
                     channel.close()
-            self._fail_awaited()
+            self._fail_pending()
 
-    def _fail_awaited(self) -> None:
-        while self._awaited:
+    def _fail_pending(self) -> None:
+        while self._pending:
             reason = "the ranks have been shut down" if self.lost.cancelled() else self.lost.result()
-            self._awaited.popitem()[1].set_exception(RankError(reason))
+            self._pending.popitem()[1].set_exception(RankError(reason))

@@ -1,4 +1,4 @@
-"""Connections between ranks, on which both ends prove that they know the secret without sending it."""
+"""The HMAC handshake between TP ranks, in which both ends prove that they know the secret without sending it."""
 
 import hmac
 import logging
@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 _HANDSHAKE_SECONDS = 10
 _MAX_PENDING = 128  # Further callers wait in the listener's backlog.
-_BYTES = 32  # Of a nonce, and of a proof.
+_NONCE_BYTES = 32  # A proof is as long.
 
 
 class WrongSecretError(ConnectionError):
@@ -53,10 +53,10 @@ class Acceptor:
 
 
 def connect(host: str, port: int, secret: str) -> socket.socket:
-    """A connection to an `Acceptor` that has the same secret."""
+    """Connect to an `Acceptor`. Raises `WrongSecretError` unless it has the same secret."""
     connection = socket.create_connection((host, port), _HANDSHAKE_SECONDS)
     try:
-        nonces = _receive(connection) + (nonce := secrets.token_bytes(_BYTES))
+        nonces = _receive(connection) + (nonce := secrets.token_bytes(_NONCE_BYTES))
         connection.sendall(nonce + _proof(secret, b"caller", nonces))
         if not hmac.compare_digest(_receive(connection), _proof(secret, b"acceptor", nonces)):
             raise WrongSecretError("it has another --cluster-secret")
@@ -68,12 +68,12 @@ def connect(host: str, port: int, secret: str) -> socket.socket:
 
 
 def _check_caller(connection: socket.socket, secret: str) -> None:
-    """The caller proves itself first, so that a stranger gets nothing against which to test guesses."""
+    """Run the acceptor's side. The caller proves itself first, so a stranger gets nothing to test guesses against."""
     connection.settimeout(_HANDSHAKE_SECONDS)
-    connection.sendall(nonce := secrets.token_bytes(_BYTES))
+    connection.sendall(nonce := secrets.token_bytes(_NONCE_BYTES))
     nonces = nonce + _receive(connection)
     if not hmac.compare_digest(_receive(connection), _proof(secret, b"caller", nonces)):
-        connection.sendall(bytes(_BYTES))  # So that it can tell a refusal from a broken connection.
+        connection.sendall(bytes(_NONCE_BYTES))  # So that it can tell a refusal from a broken connection.
         raise WrongSecretError("it has another --cluster-secret")
     connection.sendall(_proof(secret, b"acceptor", nonces))
     connection.settimeout(None)
@@ -85,8 +85,8 @@ def _proof(secret: str, side: bytes, nonces: bytes) -> bytes:
 
 def _receive(connection: socket.socket) -> bytes:
     received = b""
-    while len(received) < _BYTES:
-        if not (piece := connection.recv(_BYTES - len(received))):
+    while len(received) < _NONCE_BYTES:
+        if not (piece := connection.recv(_NONCE_BYTES - len(received))):
             raise ConnectionError("the connection was closed")
         received += piece
     return received

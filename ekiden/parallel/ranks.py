@@ -1,4 +1,4 @@
-"""One rank's place among those that share a model, and the collectives between them."""
+"""A TP rank's shard of the model, and the collectives between ranks: all-gather and a batch-invariant all-reduce."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,52 +13,56 @@ from ekiden.kernels.all_reduce import sum_ranks
 
 dist: Any = distributed  # Its classes are not typed.
 # Ranks wait this long for the slowest to load. A dead or frozen one is noticed by its channel instead.
-_WAIT = timedelta(hours=2)
-# Up to here one exchange of everything is faster than two of a share each.
-_SMALL_BYTES = 2**20
+_TIMEOUT = timedelta(hours=2)
+# Up to this size a one-shot all-reduce (one all-gather) is faster than a two-shot one (all-to-all, then all-gather).
+_ONE_SHOT_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """Without a backend it only says who keeps which share, as a plan needs."""
+    """This rank's place in its TP group. Without a backend it only computes shards, as a plan needs."""
 
     rank: int = 0
     size: int = 1
     backend: Any = None
 
     @classmethod
-    def connect(cls, rank: int, size: int, store: Any, own_address: str, nccl: bool) -> "Ranks":
-        """Join the others. Whichever the backend, its sockets listen only on the interface of `own_address`."""
+    def connect(cls, rank: int, size: int, store: Any, local_address: str, nccl: bool) -> "Ranks":
+        """Join the process group. NCCL's or gloo's sockets listen only on the interface of `local_address`."""
         if nccl:
-            confine_nccl(find_interface(own_address))
+            confine_nccl(find_interface(local_address))
             settings = dist.ProcessGroupNCCL.Options()
-            settings._timeout = _WAIT
+            settings._timeout = _TIMEOUT
             return cls(rank, size, dist.ProcessGroupNCCL(store, rank, size, settings))
         options: Any = dist.ProcessGroupGloo._Options()
-        options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname=own_address)], _WAIT
+        options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname=local_address)], _TIMEOUT
         return cls(rank, size, dist.ProcessGroupGloo(store, rank, size, options))
 
     def share(self, count: int, what: str) -> range:
+        """This rank's shard of `count` items. `what` names them in the error if they do not divide evenly."""
         if count % self.size:
             raise StartupError(f"--tp is {self.size}, which does not divide the model's {what} of {count}")
         return self.padded_share(count)
 
     def padded_share(self, count: int) -> range:
-        """All are equally long, so the last may reach past the end."""
+        """This rank's shard of `count` items, padded: all are equally long, so the last may reach past the end."""
         length = -(-count // self.size)
         return range(self.rank * length, (self.rank + 1) * length)
 
     def all_gather(self, x: torch.Tensor) -> torch.Tensor:
-        """[ranks, *x.shape]"""
+        """Every rank's `x`, as [ranks, *x.shape]."""
         out = x.new_empty(self.size, *x.shape)
         self.backend._allgather_base(_as_bytes(out), _as_bytes(x)).wait()
         return out
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
-        """Only bytes are exchanged. Each value is added up in the order of the ranks, whatever the size of `x`."""
+        """Sum `x` over the ranks. This all-reduce is batch-invariant, which NCCL's is not.
+
+        The backend only moves bytes. Each value is added up in the order of the ranks, whatever the size of `x`.
+        """
         if self.size == 1:
             return x
-        if x.nbytes * self.size <= _SMALL_BYTES or x.shape[-1] % self.size:
+        if x.nbytes * self.size <= _ONE_SHOT_BYTES or x.shape[-1] % self.size:
             return sum_ranks(self.all_gather(x).flatten(1)).view(x.shape)
         parts = torch.empty_like(x)
         self.backend.alltoall_base(_as_bytes(parts), _as_bytes(x), [], []).wait()

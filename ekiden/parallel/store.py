@@ -1,6 +1,7 @@
-"""torch's store, in which ranks tell each other their addresses.
+"""torch's TCPStore, the rendezvous in which TP ranks tell each other their addresses.
 
-It takes no key, so it listens only on loopback, and the other ranks reach it through a tunnel that asks for the secret.
+It has no authentication, so it listens only on loopback, and followers reach it through a tunnel that asks for the
+secret.
 """
 
 import socket
@@ -18,7 +19,7 @@ _LOOPBACK = "127.0.0.1"
 
 
 def host_store(host: str, secret: str) -> tuple[Any, Acceptor]:
-    """The store, and the end of the tunnel on `host`, which the caller must close."""
+    """Start the store. Returns it and the end of its tunnel on `host`, which the caller must close."""
     listener = socket.create_server((_LOOPBACK, 0))  # Left to itself, it would listen on every interface.
     address = listener.getsockname()
     store = dist.TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
@@ -28,7 +29,7 @@ def host_store(host: str, secret: str) -> tuple[Any, Acceptor]:
 
 
 def join_store(host: str, port: int, secret: str) -> Any:
-    """A client of the store whose tunnel ends at that address. Its own end lasts as long as the process."""
+    """Connect to the store whose tunnel ends at that address. The local end lasts as long as the process."""
     listener = socket.create_server((_LOOPBACK, 0))
 
     def forward() -> None:

@@ -1,1 +1,1 @@
-"""Who computes what in each step. Plain Python."""
+"""The scheduler: which tokens of which sequences each step computes. Plain Python."""

@@ -1,4 +1,7 @@
-"""Continuous batching. It knows no phases, only tokens computed and tokens wanted."""
+"""Continuous batching, with chunked prefill, prefix caching and preemption.
+
+It knows no prefill or decode phase, only how many tokens of a sequence are computed and how many are still to be.
+"""
 
 import math
 import time
@@ -16,7 +19,7 @@ from ekiden.scheduler.sequence import EndReason, Sequence, State
 from ekiden.scheduler.ssm_slots import SsmSlots
 from ekiden.scheduler.step import Step, StepResult
 
-_in_turn = attrgetter("priority", "arrival")
+_queue_order = attrgetter("priority", "arrival")
 
 
 @dataclass(frozen=True)
@@ -27,11 +30,14 @@ class SchedulerLimits:
     max_step_tokens: int
     prefix_cache: bool = True
     max_receiving: int = 64
-    slots: int = 0  # Of a recurrent model, enough for `max_requests`.
+    slots: int = 0  # SSM state slots of a hybrid model, enough for `max_requests`.
 
 
 class Scheduler:
-    """Steps may be scheduled before earlier ones are committed. They run, and are committed, in order."""
+    """Admits sequences, allocates their KV cache blocks and plans each step. Nothing else writes a `Sequence`.
+
+    Steps may be scheduled before earlier ones are committed. They run, and are committed, in order.
+    """
 
     def __init__(self, limits: SchedulerLimits) -> None:
         self.limits = limits
@@ -47,8 +53,8 @@ class Scheduler:
 
     @property
     def queued_tokens(self) -> int:
-        """Those of prompts, whose cache is still to come."""
-        return sum(max(0, one.reusable - one.computed) for one in self.sequences)
+        """Prompt tokens whose KV cache is still to be computed or received."""
+        return sum(max(0, sequence.reusable - sequence.computed) for sequence in self.sequences)
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -57,7 +63,7 @@ class Scheduler:
     def add(self, sequence: Sequence, matcher: LLMatcher | None = None) -> None:
         """Queue a sequence. Pass the matcher of its grammar, so that no step waits for one to be compiled."""
         sequence.matcher = matcher
-        insort(self.waiting, sequence, key=_in_turn)
+        insort(self.waiting, sequence, key=_queue_order)
 
     def received(self, sequence: Sequence, cached_tokens: int = 0) -> None:
         """Start a sequence whose KV hand-off is complete: its blocks hold all its tokens but the last.
@@ -67,7 +73,7 @@ class Scheduler:
         self.receiving.remove(sequence)
         sequence.cached = max(sequence.cached, cached_tokens)
         sequence.computed = sequence.scheduled = sequence.reusable
-        self._publish(sequence)
+        self._cache_full_blocks(sequence)
         if self.ssm_slots:
             self.ssm_slots.received(sequence)
         self._start(sequence)
@@ -90,21 +96,22 @@ class Scheduler:
         return list(changed)
 
     def schedule(self) -> Step | None:
-        if not self._make_room():
+        """Plan the next step. Returns None if nothing can be done now."""
+        if not self._preempt_until_fit():
             return None
         step = Step()
         for sequence in self.running:
             if self._needs_block(sequence) and self.pool.available:
                 self._allocate(sequence, 1, step)
         self._admit(step)
-        self._share_tokens(step)
+        self._schedule_tokens(step)
         if not (step.chunks or step.joined or step.zero):
             return None
         self._in_flight.append(step)
         return step
 
     def commit(self, result: StepResult) -> None:
-        """Take in the result of the oldest step in flight."""
+        """Apply the result of the oldest step in flight to its sequences."""
         step = self._in_flight.popleft()
         for sequence in step.joined:
             sequence.zeroed = True
@@ -120,21 +127,24 @@ class Scheduler:
                 continue
             self._changed[sequence] = None
             sequence.computed = start + count
-            self._publish(sequence)
+            self._cache_full_blocks(sequence)
             if samples and sampled in result.failures:
                 self._end(sequence, result.failures[sampled])
             elif samples:
                 if sampled in result.logprobs:
                     sequence.logprobs.append(result.logprobs[sampled])
-                self._append(sequence, result.tokens[sampled])
+                self._append_token(sequence, result.tokens[sampled])
         for sequence in step.retired:
             self._release(sequence)
 
     def _needs_block(self, sequence: Sequence) -> bool:
         return sequence.length > len(sequence.blocks) * self.limits.page_tokens and sequence.num_new_tokens > 0
 
-    def _make_room(self) -> bool:
-        """Preempt the sequences that are last in turn, never the first, until the rest can grow."""
+    def _preempt_until_fit(self) -> bool:
+        """Preempt the last sequences in queue order, never the first, until the rest can get their next block.
+
+        Returns False if the steps in flight must be committed first.
+        """
         while sum(map(self._needs_block, self.running)) > self.pool.available:
             if self._in_flight:
                 return False  # Steps in flight may free blocks, and may still write to a victim's.
@@ -146,25 +156,27 @@ class Scheduler:
         return True
 
     def _admit(self, step: Step) -> None:
-        """Admit in turn, each sequence only with all its blocks and a spare for each that can grow."""
+        """Admit sequences in queue order, each only with all its blocks and a spare for each that can grow."""
         if not self.waiting:
             return
         spares = sum(sequence.sampling is not None for sequence in (*self.running, *self.receiving))
-        # Whoever cannot be computed yet is better off waiting: the prefix cache may gain its blocks.
+        # A sequence that cannot be computed yet is better off waiting: the prefix cache may gain its blocks.
         backlog = sum(sequence.num_new_tokens for sequence in self.running)
-        page = self.limits.page_tokens
+        page_tokens = self.limits.page_tokens
         for sequence in list(self.waiting):
             sibling = sequence.sibling
             if sibling and sibling.state is not State.ENDED and sibling.computed < sequence.reusable:
                 continue
             sibling = sibling if sibling and self._can_fork(sibling, sequence.reusable) else None
-            shared, cached, partial = self._find_cache(sequence, sibling)
-            missing = -(-len(sequence.tokens) // page) - len(shared)
-            receives = sequence.may_receive and (sequence.reusable - cached >= page or cached < sequence.images_end)
+            shared, cached, partial = self._find_cached_prefix(sequence, sibling)
+            num_new_blocks = -(-len(sequence.tokens) // page_tokens) - len(shared)
+            receives = sequence.may_receive and (
+                sequence.reusable - cached >= page_tokens or cached < sequence.images_end
+            )
             full = (
                 len(self.receiving) >= self.limits.max_receiving if receives else backlog >= self.limits.max_step_tokens
             )
-            if full or not self._free_rows or missing + spares > self.pool.available_beside(shared):
+            if full or not self._free_rows or num_new_blocks + spares > self.pool.available_beside(shared):
                 return
 
             self.waiting.remove(sequence)
@@ -175,8 +187,8 @@ class Scheduler:
                 self.prefix_lookup_tokens += sequence.reusable
                 self.prefix_hit_tokens += cached
             self.pool.hold(shared)
-            self._map(sequence, shared, step)
-            self._allocate(sequence, missing, step, partial)
+            self._extend_block_table(sequence, shared, step)
+            self._allocate(sequence, num_new_blocks, step, partial)
             if self.ssm_slots:
                 self.ssm_slots.admit(sequence, sibling, receives, step)
             step.joined.append(sequence)
@@ -190,35 +202,42 @@ class Scheduler:
                 backlog += sequence.num_new_tokens
 
     def _can_fork(self, sibling: Sequence, tokens: int) -> bool:
-        """Recurrent state serves only until it has moved on."""
+        """Whether the sibling's cache of this many tokens can be shared. SSM state cannot, once it has moved on."""
         return sibling.state is State.RUNNING and not (self.ssm_slots and sibling.scheduled > tokens)
 
-    def _find_cache(self, sequence: Sequence, sibling: Sequence | None) -> tuple[list[int], int, int | None]:
-        """Whole blocks to share, the tokens that need no computing, and a partial block to copy."""
-        page = self.limits.page_tokens
-        whole, rest = divmod(sequence.reusable, page)
+    def _find_cached_prefix(self, sequence: Sequence, sibling: Sequence | None) -> tuple[list[int], int, int | None]:
+        """Returns full blocks to share, the number of cached tokens, and any partial block to copy."""
+        page_tokens = self.limits.page_tokens
+        full_blocks, extra_tokens = divmod(sequence.reusable, page_tokens)
         if sequence.scores_prompt:
             return [], 0, None
         if sibling:
-            return sibling.blocks[:whole], sequence.reusable, sibling.blocks[whole] if rest else None
-        shared = self.pool.match(sequence.keys(whole, page)) if self.limits.prefix_cache else []
+            return (
+                sibling.blocks[:full_blocks],
+                sequence.reusable,
+                sibling.blocks[full_blocks] if extra_tokens else None,
+            )
+        shared = self.pool.match(sequence.keys(full_blocks, page_tokens)) if self.limits.prefix_cache else []
         if self.ssm_slots:
-            del shared[self.ssm_slots.usable(sequence, len(shared)) :]
-        return shared, len(shared) * page, None
+            del shared[self.ssm_slots.reusable_blocks(sequence, len(shared)) :]
+        return shared, len(shared) * page_tokens, None
 
-    def _share_tokens(self, step: Step) -> None:
-        """Streams get their one token first, so that a long prompt does not stall them."""
-        left = self.limits.max_step_tokens
+    def _schedule_tokens(self, step: Step) -> None:
+        """Divide the step's token budget among the running sequences, cutting long prompts (chunked prefill).
+
+        Decoding sequences get their one token first, so that a long prompt does not stall them.
+        """
+        token_budget = self.limits.max_step_tokens
         ready = [(num_new_tokens, sequence) for sequence in self.running if (num_new_tokens := sequence.num_new_tokens)]
         for num_new_tokens, sequence in sorted(ready, key=lambda entry: entry[0] > 1):
-            if not left:
+            if not token_budget:
                 return
             if self._needs_block(sequence):
                 continue
             count = (
-                self.ssm_slots.advance(sequence, min(num_new_tokens, left), step)
+                self.ssm_slots.advance(sequence, min(num_new_tokens, token_budget), step)
                 if self.ssm_slots
-                else min(num_new_tokens, left)
+                else min(num_new_tokens, token_budget)
             )
             samples = count == num_new_tokens and sequence.sampling is not None
             if sequence.embeddings:
@@ -229,32 +248,34 @@ class Scheduler:
             step.chunks.append((sequence.row, sequence.scheduled, count, samples))
             sequence.scheduled += count
             sequence.num_output_placeholders += samples
-            left -= count
+            token_budget -= count
 
     def _start(self, sequence: Sequence) -> None:
         sequence.state, sequence.started = State.RUNNING, time.monotonic()
-        insort(self.running, sequence, key=_in_turn)
+        insort(self.running, sequence, key=_queue_order)
 
-    def _allocate(self, sequence: Sequence, count: int, step: Step, first_from: int | None = None) -> None:
+    def _allocate(self, sequence: Sequence, count: int, step: Step, copy_from: int | None = None) -> None:
+        """Give the sequence new blocks, which the step zeroes. With `copy_from`, the first is a copy of that block."""
         blocks = self.pool.allocate(count)
-        if first_from is not None:
-            step.copies.append((first_from, blocks[0]))
-        step.zero += blocks[first_from is not None :]
-        self._map(sequence, blocks, step)
+        if copy_from is not None:
+            step.copies.append((copy_from, blocks[0]))
+        step.zero += blocks[copy_from is not None :]
+        self._extend_block_table(sequence, blocks, step)
 
-    def _map(self, sequence: Sequence, blocks: list[int], step: Step) -> None:
+    def _extend_block_table(self, sequence: Sequence, blocks: list[int], step: Step) -> None:
         step.table_writes += [(sequence.row, index, block) for index, block in enumerate(blocks, len(sequence.blocks))]
         sequence.blocks += blocks
 
-    def _publish(self, sequence: Sequence) -> None:
-        full = sequence.computed // self.limits.page_tokens
-        if self.limits.prefix_cache and full > sequence.published:
-            keys = sequence.keys(full, self.limits.page_tokens)
-            for index in range(sequence.published, full):
+    def _cache_full_blocks(self, sequence: Sequence) -> None:
+        """Publish the sequence's newly filled blocks to the prefix cache."""
+        full_blocks = sequence.computed // self.limits.page_tokens
+        if self.limits.prefix_cache and full_blocks > sequence.published:
+            keys = sequence.keys(full_blocks, self.limits.page_tokens)
+            for index in range(sequence.published, full_blocks):
                 self.pool.publish(sequence.blocks[index], keys[index])
-            sequence.published = full
+            sequence.published = full_blocks
 
-    def _append(self, sequence: Sequence, token: int) -> None:
+    def _append_token(self, sequence: Sequence, token: int) -> None:
         assert sequence.sampling
         sequence.tokens.append(token)
         sequence.num_output_placeholders -= 1
@@ -264,6 +285,7 @@ class Scheduler:
             self._end(sequence, "length")
 
     def _end(self, sequence: Sequence, reason: EndReason) -> None:
+        """Take the sequence out of its queue, and release its blocks once no step in flight uses them."""
         state, sequence.state, sequence.end_reason = sequence.state, State.ENDED, reason
         self._changed[sequence] = None
         if state is State.WAITING:

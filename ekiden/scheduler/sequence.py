@@ -25,41 +25,44 @@ def decode_load(tokens: int, page_tokens: int) -> int:
 
 class State(Enum):
     WAITING = auto()
-    RECEIVING = auto()  # It has its blocks, and someone else fills them.
+    RECEIVING = auto()  # It has its blocks, and a KV hand-off fills them.
     RUNNING = auto()
     ENDED = auto()
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Without `sampling` it only makes cache, and keeps it until it is removed."""
+    """A choice's tokens, progress and KV cache blocks.
+
+    Without `sampling`, as on a prefill worker, it only computes its KV cache, and keeps that until it is removed.
+    """
 
     tokens: list[int]  # The prompt, and what has been generated here or elsewhere.
     prompt_length: int
     sampling: Sampling | None = None
     cache_salt: str = ""
     arrival: float = field(default_factory=time.monotonic)
-    may_receive: bool = False  # Whether its cache can come from another worker.
-    sibling: "Sequence | None" = None  # A choice of the same prompt, whose cache it waits for.
+    may_receive: bool = False  # Whether its KV cache can come from another worker.
+    sibling: "Sequence | None" = None  # A choice of the same prompt, whose KV cache it waits for.
     images: tuple[PromptImage, ...] = ()
     priority: int = 0  # The lowest goes first, and of those the oldest.
 
     # Only the scheduler writes these.
-    matcher: LLMatcher | None = None  # Of its grammar, made beforehand so that no step waits for that.
+    matcher: LLMatcher | None = None  # Of its grammar.
     state: State = State.WAITING
     end_reason: EndReason | None = None
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # Of the tokens generated here, if asked for.
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # From the prompt's second token on.
     started: float = 0.0  # When it began to run.
-    row: int = -1
-    blocks: list[int] = field(default_factory=list)
-    slots: list[int] = field(default_factory=list)  # Of a recurrent model: its live state, and any snapshot.
+    row: int = -1  # In the runner's persistent tables, from admission on.
+    blocks: list[int] = field(default_factory=list)  # Its block table.
+    slots: list[int] = field(default_factory=list)  # Of a hybrid model: its live SSM state, and any snapshot.
     snapshot_at: int = 0  # Tokens that its snapshot covers, once the steps in flight have run.
     branches_at: int = 0  # Tokens whose blocks were cached, with or without a snapshot.
-    forked: bool = False  # Whether it got its cache from its sibling.
+    forked: bool = False  # Whether it got its KV cache from its sibling.
     zeroed: bool = False  # Whether the blocks that it was admitted with have been cleared.
-    cached: int = 0  # Tokens that were in the cache at admission.
-    computed: int = 0  # Tokens whose cache is written.
+    cached: int = 0  # Tokens that were found in a prefix cache, or taken from its sibling.
+    computed: int = 0  # Tokens whose KV cache is written.
     scheduled: int = 0  # The same, once the steps in flight have run.
     num_output_placeholders: int = 0  # Tokens that steps in flight will sample.
     published: int = 0  # Blocks offered to the prefix cache.
@@ -69,16 +72,17 @@ class Sequence:
 
     @property
     def length(self) -> int:
+        """Its number of tokens, with those that steps in flight will sample."""
         return len(self.tokens) + self.num_output_placeholders
 
     @property
     def reusable(self) -> int:
-        """How many tokens may come from a cache. The last one must be computed to be sampled from."""
+        """How many tokens' KV cache may be reused or received. The last token must be computed to be sampled from."""
         return len(self.tokens) - (self.sampling is not None)
 
     @property
     def scores_prompt(self) -> bool:
-        """Then all of the prompt must be computed here."""
+        """Whether prompt logprobs are still to be computed. Then none of the prompt may come from a cache."""
         asked = self.sampling is not None and self.sampling.prompt_logprobs is not None
         return asked and len(self.tokens) == self.prompt_length
 
@@ -96,15 +100,17 @@ class Sequence:
         return self.length - self.scheduled
 
     def resubmitted(self) -> "Sequence":
-        """A new sequence that goes on where this one ended, from the same place in the queue."""
-        own = self.prompt_length, self.sampling, self.cache_salt, self.arrival
-        return Sequence(list(self.tokens), *own, images=self.images, priority=self.priority)
+        """A new sequence that resumes this one after a preemption, from the same place in the queue."""
+        request = self.prompt_length, self.sampling, self.cache_salt, self.arrival
+        return Sequence(list(self.tokens), *request, images=self.images, priority=self.priority)
 
     def keys(self, blocks: int, page_tokens: int) -> list[bytes]:
         """The prefix-cache keys of the first `blocks` blocks."""
         for index in range(len(self._keys), blocks):
             previous = self._keys[-1] if self._keys else salt_key(self.cache_salt)
             start, end = index * page_tokens, (index + 1) * page_tokens
-            shown = [image._replace(encoder="") for image in self.images if image.starts[0] < end and start < image.end]
-            self._keys.append(block_key(previous, self.tokens[start:end], repr(shown).encode() if shown else b""))
+            images = [
+                image._replace(encoder="") for image in self.images if image.starts[0] < end and start < image.end
+            ]
+            self._keys.append(block_key(previous, self.tokens[start:end], repr(images).encode() if images else b""))
         return self._keys[:blocks]

@@ -1,7 +1,6 @@
 """What the scheduler asks of the runner, and what comes back."""
 
-from collections.abc import Mapping
-from collections.abc import Sequence as Many
+from collections import abc
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,28 +11,37 @@ from ekiden.scheduler.sequence import Failure, Sequence
 
 @dataclass(eq=False)
 class Step:
-    """The runner works through the fields in order. A sequence keeps its row, so a step carries only changes."""
+    """The scheduler's output for one forward pass. The runner works through the fields in order.
 
-    joined: list[Sequence] = field(default_factory=list)
+    A sequence keeps its row in the runner's persistent tables, so a step carries only changes.
+    """
+
+    joined: list[Sequence] = field(default_factory=list)  # Newly admitted.
     table_writes: list[tuple[int, int, int]] = field(default_factory=list)  # Row, index, block.
     slot_writes: list[tuple[int, int, int]] = field(default_factory=list)  # Row, 0 for live or 1 for snapshot, slot.
     copies: list[tuple[int, int]] = field(default_factory=list)  # Source and target: blocks, or slots.
-    zero: list[int] = field(default_factory=list)  # Whatever else has a new owner.
+    zero: list[int] = field(default_factory=list)  # The other newly allocated blocks and slots.
     chunks: list[tuple[int, int, int, bool]] = field(default_factory=list)  # Row, start, count, whether to sample.
     embedded: list[tuple[int, int, int]] = field(default_factory=list)  # Chunk, token in it, row of the embedding pool.
 
-    # The scheduler's own notes.
+    # For the scheduler alone.
     sequences: list[Sequence] = field(default_factory=list)  # One for each chunk.
     retired: list[Sequence] = field(default_factory=list)  # To be released once this step has run.
 
     def to_message(self) -> dict[str, Any]:
-        """What the runner of another rank needs."""
+        """Serialise what the runner of a TP follower needs."""
         joined = [
-            (one.row, one.tokens, one.prompt_length, one.sampling, [image[1:] for image in one.images])
-            for one in self.joined
+            (
+                sequence.row,
+                sequence.tokens,
+                sequence.prompt_length,
+                sequence.sampling,
+                [image[1:] for image in sequence.images],
+            )
+            for sequence in self.joined
         ]
-        plain = "table_writes", "slot_writes", "copies", "zero", "chunks", "embedded"
-        return {"joined": joined, **{name: getattr(self, name) for name in plain}}
+        plain_fields = "table_writes", "slot_writes", "copies", "zero", "chunks", "embedded"
+        return {"joined": joined, **{name: getattr(self, name) for name in plain_fields}}
 
     @classmethod
     def from_message(cls, fields: dict[str, Any]) -> "Step":
@@ -51,5 +59,5 @@ class Step:
 class StepResult:
     tokens: list[int]  # One for each chunk that samples.
     logprobs: dict[int, TokenLogprobs]  # By index into `tokens`.
-    failures: Mapping[int, Failure] = field(default_factory=dict)  # Why the token with this index is void.
-    prompt_logprobs: Many[tuple[int, TokenLogprobs]] = ()  # In order, each with the index of its chunk.
+    failures: abc.Mapping[int, Failure] = field(default_factory=dict)  # Why the token with this index is invalid.
+    prompt_logprobs: abc.Sequence[tuple[int, TokenLogprobs]] = ()  # In order, each with the index of its chunk.

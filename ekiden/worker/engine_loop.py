@@ -25,7 +25,7 @@ class EngineLoop:
     def hold(
         self, sequence: Sequence, on_change: Callable[[], None] | None = None, matcher: LLMatcher | None = None
     ) -> Iterator[None]:
-        """The sequence is with the scheduler, and may have blocks, exactly as long as the `with` lasts."""
+        """Add the sequence to the scheduler, and remove it when the `with` ends. Only meanwhile may it have blocks."""
         if on_change:
             self._listeners[sequence] = on_change
         self._scheduler.add(sequence, matcher)
@@ -42,6 +42,7 @@ class EngineLoop:
         self._wake.set()
 
     async def until(self, sequence: Sequence, condition: Callable[[], bool]) -> None:
+        """Wait for `condition`, which is tested whenever the sequence changes."""
         if condition():
             return
         waiters = self._waiters.setdefault(sequence, {})
@@ -55,7 +56,7 @@ class EngineLoop:
 
     @contextmanager
     def embed(self, sequence: Sequence, rows: Mapping[int, int], end: int) -> Iterator[None]:
-        """Steps that are scheduled while the `with` lasts may compute up to `end`, from these rows of the pool."""
+        """Let steps that are scheduled during the `with` compute up to `end`, from these embedding pool rows."""
         self._scheduler.set_embeddings(sequence, rows, end)
         self._wake.set()
         try:
@@ -69,20 +70,20 @@ class EngineLoop:
         self._wake.set()
 
     async def run(self) -> None:
-        """A failed step ends this, and with it the worker."""
-        engine, clock = self._engine, asyncio.get_running_loop()
+        """Schedule and commit steps for ever. A failed step ends this, and with it the worker."""
+        engine, event_loop = self._engine, asyncio.get_running_loop()
         watched: Future[StepResult] | None = None
 
         def wake(_: object) -> None:
             with suppress(RuntimeError):  # A step can outlast the event loop.
-                clock.call_soon_threadsafe(self._wake.set)
+                event_loop.call_soon_threadsafe(self._wake.set)
 
         while True:
             self._wake.clear()
             while engine.in_flight and engine.in_flight[0].done():
                 engine.collect()
             engine.fill()
-            self._tell()
+            self._notify()
             if not engine.in_flight:
                 self.busy_since = None
             elif engine.in_flight[0] is not watched:
@@ -90,7 +91,7 @@ class EngineLoop:
                 watched.add_done_callback(wake)
             await self._wake.wait()
 
-    def _tell(self) -> None:
+    def _notify(self) -> None:
         for sequence in self._scheduler.take_changed():
             if listener := self._listeners.get(sequence):
                 listener()

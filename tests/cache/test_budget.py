@@ -77,10 +77,10 @@ def test_the_budget_is_the_bytes_allocated_and_not_one_more_block_fits(layout, t
 @given(layouts)
 def test_pages_cover_a_block_once_and_zeroing_covers_every_group(layout):
     storage = CacheStorage(layout, 2, torch.device("cpu"))
-    for own in layout.groups:
-        for layer in range(own.layers):
-            for segment in own.segments:
-                storage.pages(own, layer, segment, torch.uint8).add_(1)
+    for cache_group in layout.groups:
+        for layer in range(cache_group.layers):
+            for segment in cache_group.segments:
+                storage.pages(cache_group, layer, segment, torch.uint8).add_(1)
     storage.zero([1])
     assert [row.unique().tolist() for row in storage.bytes] == [[1], [0], [1]]
 

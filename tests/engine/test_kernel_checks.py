@@ -68,7 +68,7 @@ def test_attention_whose_split_form_differs_runs_by_tiles(checkpoint, monkeypatc
         assert (llm.generate([random_prompt(600, seed=1)], PARAMS, progress=False), llm._engine.numerics) == expected
         counts = llm._engine.counts
         assert (counts["matmul_fallbacks"], counts["graph_steps"] > counts["eager_steps"]) == (1, True)
-    assert "the bits of attention depend on the batch" in caplog.text
+    assert "attention is not batch-invariant" in caplog.text
 
 
 def plant_in_first_form(monkeypatch, kernel):

@@ -96,8 +96,10 @@ def test_the_generation_config_gives_defaults_and_end_tokens(llm, tiny, tmp_path
     shutil.copytree(tiny, tmp_path / "model")
     config = {"top_k": 1, "eos_token_id": [EOS, greedy[2], 9999, -1]}
     (tmp_path / "model/generation_config.json").write_text(json.dumps(config), encoding="utf-8-sig")
-    with LLM(tmp_path / "model", device="cpu", memory="700MiB") as own:
-        assert own.generate(PROMPT)[0].outputs[0].token_ids == greedy[: greedy.index(greedy[2]) + 1]
-        assert len(first(own, ignore_eos=False, min_tokens=16).token_ids) == 16, "ids that the model lacks are ignored"
+    with LLM(tmp_path / "model", device="cpu", memory="700MiB") as llm_copy:
+        assert llm_copy.generate(PROMPT)[0].outputs[0].token_ids == greedy[: greedy.index(greedy[2]) + 1]
+        assert len(first(llm_copy, ignore_eos=False, min_tokens=16).token_ids) == 16, (
+            "ids that the model lacks are ignored"
+        )
     with pytest.raises(EkidenError, match="shut down"):
-        own.generate(PROMPT)
+        llm_copy.generate(PROMPT)

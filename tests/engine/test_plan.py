@@ -47,7 +47,7 @@ def test_workers_divide_their_gpus_and_count_the_weights_once(qwen3_8b, monkeypa
     assert [plan.device.index for _, plan in placed] == [0, 1 % gpus, 0]
     for gpu in range(gpus):
         plans = [plan for _, plan in placed if plan.device.index == gpu]
-        assert 76 * GIB < plans[0].budget.weights_bytes + sum(plan.own_bytes for plan in plans) < 78 * GIB
+        assert 76 * GIB < plans[0].budget.weights_bytes + sum(plan.bytes_without_weights for plan in plans) < 78 * GIB
     assert 40960 <= placed[0].plan.budget.kv_tokens < placed[2].plan.budget.kv_tokens / 2
 
 

@@ -1,4 +1,4 @@
-"""A worker that only makes cache replays graphs for whole steps of prompts."""
+"""A prefill worker replays CUDA graphs for whole steps of prompts."""
 
 from contextlib import closing
 

@@ -55,17 +55,23 @@ def test_answers_keep_to_their_grammar_with_the_same_bits_in_any_batch(tight):
     structures = [*STRUCTURES, (None, lambda text: True)] * 7
     params = [
         SamplingParams(
-            seed=seed, max_tokens=700 if own else 200, logprobs=1, structured_outputs=own, **others[seed % 4]
+            seed=seed,
+            max_tokens=700 if structure else 200,
+            logprobs=1,
+            structured_outputs=structure,
+            **others[seed % 4],
         )
-        for seed, (own, _) in enumerate(structures)
+        for seed, (structure, _) in enumerate(structures)
     ]
     prompts = [random_prompt(50, seed) for seed in range(len(params))]
     together = answers(tight, prompts, params)
     assert tight._engine.scheduler.preemptions
-    for answer, (own, is_valid) in zip(together, structures, strict=True):
-        assert answer.finish_reason == "stop" or not own
+    for answer, (structure, is_valid) in zip(together, structures, strict=True):
+        assert answer.finish_reason == "stop" or not structure
         assert is_valid(answer.text), answer.text
-    assert [answers(tight, [one], own)[0] for one, own in zip(prompts[-7:], params[-7:], strict=True)] == together[-7:]
+    assert [
+        answers(tight, [prompt], options)[0] for prompt, options in zip(prompts[-7:], params[-7:], strict=True)
+    ] == together[-7:]
 
 
 def test_a_grammar_chooses_the_likeliest_allowed_token(llm, tiny):

@@ -19,21 +19,21 @@ def test_a_worker_queues_steps_only_while_nobody_else_waits(workers, monkeypatch
     with ThreadPoolExecutor() as threads:
         first.take()
         first.take()
-        seconds_turn = threads.submit(second.take)
-        wait_for(lambda: second._mine[0])
+        seconds_slice = threads.submit(second.take)
+        wait_for(lambda: second._row[0])
         firsts_next = threads.submit(first.take)
-        first.hand_on()
+        first.release()
         with pytest.raises(TimeoutError):
-            seconds_turn.result(0.1)
-        first.hand_on()
-        seconds_turn.result(10)
+            seconds_slice.result(0.1)
+        first.release()
+        seconds_slice.result(10)
         with pytest.raises(TimeoutError):
             firsts_next.result(0.1)
-        second.hand_on()
+        second.release()
         firsts_next.result(10)
 
 
-def test_a_frozen_workers_turn_expires(workers):
+def test_a_frozen_workers_time_slice_expires(workers):
     frozen, other = workers
     frozen.take()
     with ThreadPoolExecutor() as threads:

@@ -15,10 +15,10 @@ def check_sums(ranks):
     """Both ways of exchanging give a row the bits of a sum in the order of the ranks."""
     parts = torch.randn(ranks.size, 300, 1024, generator=torch.Generator().manual_seed(0))
     for dtype in torch.float32, torch.bfloat16:
-        own = parts.to(dtype)
-        expected = sum(own[1:], own[0].float()).to(dtype)
+        typed_parts = parts.to(dtype)
+        expected = sum(typed_parts[1:], typed_parts[0].float()).to(dtype)
         for rows in 1, 7, 300:
-            assert torch.equal(ranks.all_reduce(own[ranks.rank, :rows].clone()), expected[:rows])
+            assert torch.equal(ranks.all_reduce(typed_parts[ranks.rank, :rows].clone()), expected[:rows])
 
 
 def check_tail(ranks, path):

@@ -40,7 +40,7 @@ def test_biases_a_tied_head_and_fewer_kv_heads_than_ranks(checkpoint, name, tp):
 def test_a_rank_has_only_its_shard_and_its_own_heads_cache(checkpoint):
     whole, half, quarter = (plan_for(checkpoint("qwen3-moe"), device="cpu", tp=tp).budget for tp in (1, 2, 4))
     assert 0.5 < half.weights_bytes / whole.weights_bytes < 0.52
-    assert [one.layout.bytes_per_token for one in (whole, half, quarter)] == [1536, 768, 768]
+    assert [model.layout.bytes_per_token for model in (whole, half, quarter)] == [1536, 768, 768]
 
 
 @pytest.mark.parametrize(
@@ -82,12 +82,12 @@ def test_a_dead_rank_is_an_error_and_not_a_wait(tiny):
 
 def test_a_silent_rank_is_lost_and_a_slow_one_is_not(monkeypatch):
     monkeypatch.setattr(channel, "SILENCE_SECONDS", 0.5)
-    monkeypatch.setattr(channel, "_SIGN_OF_LIFE_SECONDS", 0.05)
+    monkeypatch.setattr(channel, "_HEARTBEAT_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         follower = channel.Channel(socket.create_connection(listener.getsockname()))
         followers = TpFollowers({1: channel.Channel(listener.accept()[0])})
     (answer,) = followers.ask("step")
     threading.Timer(1, follower.send, [{"id": follower.receive()["id"], "result": 7}]).start()
     assert answer.result() == 7
-    with follower._sending, pytest.raises(RankError, match=r"rank 1 has been silent for 0\.5 s"):
+    with follower._send_lock, pytest.raises(RankError, match=r"rank 1 has been silent for 0\.5 s"):
         followers.ask("step")[0].result()

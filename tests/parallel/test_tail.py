@@ -31,7 +31,9 @@ def test_both_forms_of_the_tails_kernel_touch_only_their_columns(normed):
     torch.manual_seed(0)
     out, latent, weight, gain = (torch.randn(shape).half() for shape in ((19, 120), (19, 72), (40, 72), (72,)))
     actual, operands = out.to(DEVICE, copy=True), (latent, weight / 8, gain if normed else None)
-    add_projection_triton(actual[:, 40:80], *(one if one is None else one.to(DEVICE) for one in operands), 0.1)
+    add_projection_triton(
+        actual[:, 40:80], *(operand if operand is None else operand.to(DEVICE) for operand in operands), 0.1
+    )
     add_projection_torch(out[:, 40:80], *operands, 0.1)
     torch.testing.assert_close(actual.cpu(), out, atol=0.01, rtol=0.01)
 
@@ -51,8 +53,8 @@ def test_on_a_gpu_each_ranks_shard_passes_and_replays_from_a_graph(tmp_path, mon
     def run(routed, shared):
         latent = sum_ranks_triton(routed.flatten(1)).view(routed.shape[1:])
         for rank, weight in enumerate(stored["up.weight"].split(width)):
-            own = shared[rank, :, rank * width : (rank + 1) * width]
-            add_projection_triton(own, latent, weight, stored["norm.weight"] if eps else None, eps)
+            shard = shared[rank, :, rank * width : (rank + 1) * width]
+            add_projection_triton(shard, latent, weight, stored["norm.weight"] if eps else None, eps)
         return sum_ranks_triton(shared.flatten(1)).view(shared.shape[1:])
 
     run(*(part.cuda() for part in parts_of(size, 1, scale)))

@@ -96,8 +96,10 @@ def random_request(rng, longest, arrival):
     sampling, remote = Sampling(rng.randint(1, longest - len(prompt)), stop_token_ids=(STOP,)), rng.random() < 0.5
     choices = []
     for choice in range(rng.choice([1, 1, 3])):
-        own, first = sampling._replace(choice=choice), choices[0] if choices else None
-        choices.append(Sequence(list(prompt), len(prompt), own, arrival=arrival, may_receive=remote, sibling=first))
+        choice_sampling, first = sampling._replace(choice=choice), choices[0] if choices else None
+        choices.append(
+            Sequence(list(prompt), len(prompt), choice_sampling, arrival=arrival, may_receive=remote, sibling=first)
+        )
     return choices
 
 

@@ -1,4 +1,4 @@
-"""Time a decode step's latent attention, sparse attention and recurrent scan on a GPU."""
+"""Time a decode step's MLA, DSA and Mamba-2 scan on a GPU."""
 
 from functools import partial
 
@@ -21,15 +21,15 @@ MAMBA_HEADS, MAMBA_WIDTH, MAMBA_DEPTH, GROUPS = 128, 64, 128, 8  # Nemotron-H-8B
 on_gpu = partial(torch.as_tensor, dtype=torch.int32, device="cuda")
 
 
-def latent_attention(length: int, sparse: bool) -> float:
-    """Seconds for a layer. Sparse attention includes its indexer."""
+def time_mla(length: int, sparse: bool) -> float:
+    """Return the seconds that one layer takes. With `sparse` it is DSA, and includes the indexer."""
     blocks, rows = BATCH * length // 64, np.arange(BATCH)
     widths = [64 * width for width in (LATENT, ROTARY, INDEX_WIDTH)]
     pools = (noise(blocks, sum(widths)).split(widths, dim=1) for _ in range(LAYERS))
     layers = [LatentPages(*(part.unflatten(1, (64, -1)) for part in pool)) for pool in pools]
     places = TokenPlaces(on_gpu(torch.randperm(blocks).view(BATCH, -1)), on_gpu(rows), on_gpu([length - 1] * BATCH), 64)
     parts, first_parts = map(on_gpu, list_parts(rows, np.full(BATCH, (TOP_K if sparse else length) - 1)))
-    plan = GpuAttentionMetadata(
+    metadata = GpuAttentionMetadata(
         parts, first_parts, parts[:0], torch.empty(len(parts), HEADS, LATENT + 4, device="cuda")
     )
     queries = LatentQueries(noise(BATCH, HEADS, LATENT), noise(BATCH, HEADS, ROTARY), 0.05)
@@ -38,30 +38,30 @@ def latent_attention(length: int, sparse: bool) -> float:
     def run() -> None:
         for pages in layers:
             selection = select(*indexing, pages.index_keys, places, TOP_K) if sparse else None
-            mla_attention(queries, pages, places, plan, selection)
+            mla_attention(queries, pages, places, metadata, selection)
 
     return seconds(run) / LAYERS
 
 
-def recurrent_scan(sequences: int, tokens: int) -> float:
+def time_ssm_scan(sequences: int, tokens: int) -> float:
     layers = torch.zeros(LAYERS, sequences, MAMBA_HEADS, MAMBA_WIDTH, MAMBA_DEPTH, device="cuda")
-    mixed = noise(sequences * tokens, MAMBA_HEADS * MAMBA_WIDTH + 2 * GROUPS * MAMBA_DEPTH)
-    steps, dynamics = noise(len(mixed), MAMBA_HEADS), SsmParams(*noise(3, MAMBA_HEADS).float(), 0.0, 100.0)
+    xBC = noise(sequences * tokens, MAMBA_HEADS * MAMBA_WIDTH + 2 * GROUPS * MAMBA_DEPTH)
+    dt, ssm = noise(len(xBC), MAMBA_HEADS), SsmParams(*noise(3, MAMBA_HEADS).float(), 0.0, 100.0)
     runs = on_gpu([(index * tokens, tokens, index, 0, 0) for index in range(sequences)])
-    return seconds(lambda: [scan(mixed, steps, dynamics, states, runs) for states in layers]) / LAYERS
+    return seconds(lambda: [scan(xBC, dt, ssm, states, runs) for states in layers]) / LAYERS
 
 
 def main() -> None:
     byte_rate = memset_rate()
     for length in 4096, 65536:
-        dense, sparse = (latent_attention(length, form) for form in (False, True))
+        dense, sparse = (time_mla(length, is_sparse) for is_sparse in (False, True))
         share = BATCH * length * (LATENT + ROTARY) * 2 / dense / byte_rate
-        print(f"latent attention, {length} tokens: {dense * 1e6:.0f} µs, {share:.0%} of memset")
-        print(f"sparse attention, {length} tokens: {sparse * 1e6:.0f} µs ({dense / sparse:.1f}x)")
-    step = recurrent_scan(BATCH, 1)
+        print(f"MLA, {length} tokens: {dense * 1e6:.0f} µs, {share:.0%} of memset")
+        print(f"DSA, {length} tokens: {sparse * 1e6:.0f} µs ({dense / sparse:.1f}x)")
+    step = time_ssm_scan(BATCH, 1)
     share = BATCH * MAMBA_HEADS * MAMBA_WIDTH * MAMBA_DEPTH * 4 * 2 / step / byte_rate
-    print(f"recurrent step: {step * 1e6:.0f} µs, {share:.0%} of memset")
-    print(f"recurrent scan of 2048 tokens: {recurrent_scan(1, 2048) * 1e6:.0f} µs")
+    print(f"SSM step: {step * 1e6:.0f} µs, {share:.0%} of memset")
+    print(f"SSM scan of 2048 tokens: {time_ssm_scan(1, 2048) * 1e6:.0f} µs")
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ def seconds(work: Callable[[], object], graph: bool = True) -> float:
 
 
 def memset_rate() -> float:
-    """Bytes a second. The best of several, as the driver may still be clearing memory that was freed."""
+    """Measure memset in bytes a second. It takes the best of several, as the driver may still be clearing memory."""
     pool = torch.empty(2**32, dtype=torch.uint8, device="cuda")
     rate = pool.nbytes / min(seconds(pool.zero_, graph=False) for _ in range(20))
     print(f"{torch.cuda.get_device_name()}: memset {rate / 1e12:.2f} TB/s")
@@ -75,12 +75,12 @@ def attention_case(sequences: int, context: int, count: int) -> Case:
     tiled = Chunks(*np.array([[0], [context - count], [len(rows) - split]], np.int32))
     lists = *list_parts(rows[:split], positions[:split]), list_tiles(tiled, 0, TILE_ROWS * KV_HEADS // HEADS)
     parts, first_parts, tiles, *where = (torch.from_numpy(values).cuda() for values in (*lists, rows, positions))
-    plan = GpuAttentionMetadata(parts, first_parts, tiles, torch.empty(len(parts), HEADS, WIDTH + 4, device="cuda"))
+    metadata = GpuAttentionMetadata(parts, first_parts, tiles, torch.empty(len(parts), HEADS, WIDTH + 4, device="cuda"))
     queries, places = noise(len(rows), HEADS, WIDTH), TokenPlaces(table, *where, 64)
 
     def run() -> None:
         for layer in range(LAYERS):
-            attend(queries, KVPages(pool[:, layer, 0], pool[:, layer, 1]), places, plan)
+            attend(queries, KVPages(pool[:, layer, 0], pool[:, layer, 1]), places, metadata)
 
     name = f"attention, {sequences} x {count} tokens at {context}"
     return (
@@ -95,8 +95,8 @@ def cases() -> Iterator[Case]:
     yield from matmul_cases()
     for shape in (1, 1152, 1), (64, 1152, 1), (256, 1152, 1), (16, 8320, 1), (1, 1024, 1024), (1, 8192, 1024):
         yield attention_case(*shape)
-    rows, gain = noise(LAYERS, 2, 1024, HIDDEN), noise(HIDDEN)
-    yield "add and norm, 1024 rows", lambda: [add_norm(*pair, gain, 1e-6) for pair in rows], 2 * rows.nbytes, 0
+    rows, gamma = noise(LAYERS, 2, 1024, HIDDEN), noise(HIDDEN)
+    yield "add and norm, 1024 rows", lambda: [add_norm(*pair, gamma, 1e-6) for pair in rows], 2 * rows.nbytes, 0
     logits = noise(256, VOCAB)
     for top_p in 1.0, 0.9:
         draws = Draws(torch.arange(256).cuda(), torch.tensor([[0.7, 0, top_p, 0]] * 256).cuda())
@@ -107,7 +107,7 @@ def main() -> None:
     square, pool = noise(8192, 8192), torch.ones(512, 9 * 2**18, dtype=torch.int32, device="cuda")
     operations_rate = 2 * 8192**3 / seconds(lambda: square @ square)
     byte_rate = memset_rate()
-    print(f"a large product: {operations_rate / 1e12:.0f} TFLOP/s")
+    print(f"a large GEMM: {operations_rate / 1e12:.0f} TFLOP/s")
     zeroing = seconds(partial(BlockZeroer([pool]).zero, torch.randperm(512).tolist()), graph=False)
     print(f"{'zeroing 512 blocks':42}{zeroing * 1e3:8.3f} ms {pool.nbytes / byte_rate / zeroing:5.0%} of memset")
     for name, work, moved, operations in cases():

@@ -1,4 +1,4 @@
-"""Time the kernels of quantised weights, of experts and of the latent tail on a GPU."""
+"""Time quantised GEMMs, the MoE's grouped GEMM and the latent MoE's tail on a GPU."""
 
 from collections.abc import Callable
 from functools import partial
@@ -30,7 +30,7 @@ def matrix(form: str, rows: int, depth: int) -> Matrix:
 
 
 def dense_layers() -> None:
-    """A layer of Qwen3-8B, as the engine runs each form."""
+    """Time the GEMMs of a Qwen3-8B layer, as the engine runs each weight format."""
     forms = {form: [matrix(form, *shape) for shape in DENSE_SHAPES * LAYERS] for form in ("bf16", "fp8", "nvfp4")}
     library_rows(noise(16, 16), [])
 
@@ -45,21 +45,23 @@ def dense_layers() -> None:
     for rows in 1, 64, 256, 1024:
         inputs = {depth: noise(rows, depth) for depth in (HIDDEN, INNER)}
         taken = {form: seconds(partial(run, weights, inputs)) / LAYERS for form, weights in forms.items()}
-        cells = (f"{form} {own * 1e6:.0f} µs ({taken['bf16'] / own:.2f}x)" for form, own in taken.items())
-        print(f"a layer's products, {rows} rows:", ", ".join(cells))
+        cells = (
+            f"{form} {duration * 1e6:.0f} µs ({taken['bf16'] / duration:.2f}x)" for form, duration in taken.items()
+        )
+        print(f"a layer's GEMMs, {rows} rows:", ", ".join(cells))
 
 
 def expert_layers(byte_rate: float) -> None:
-    """With the router, the choice and the sum."""
+    """Time an MoE layer, with its router, top-k and combine."""
     shapes = (EXPERTS, EXPERT_WIDTH), (EXPERTS * 2 * EXPERT_INNER, EXPERT_WIDTH), (EXPERTS * EXPERT_WIDTH, EXPERT_INNER)
     layers = [[matrix("bf16", *shape) for shape in shapes] for _ in range(LAYERS)]
 
     def run(x: torch.Tensor) -> list[torch.Tensor]:
         chosen = []
         for router, up, down in layers:
-            ids, shares = choose_experts(matmul(x, router), TOP_K, normalize=True)
+            ids, routing_weights = choose_experts(matmul(x, router), TOP_K, normalize=True)
             routes = dispatch_tokens(ids, EXPERTS)
-            combine(grouped_gemm(grouped_gemm(x, up, True, routes), down, False, routes), shares)
+            combine(grouped_gemm(grouped_gemm(x, up, True, routes), down, False, routes), routing_weights)
             chosen.append(ids)
         return chosen
 
@@ -71,14 +73,14 @@ def expert_layers(byte_rate: float) -> None:
 
 
 def latent_tails() -> None:
-    """A rank's computing, without the reductions."""
-    weights, gain = [noise(TAIL_HIDDEN, TAIL_LATENT) / 64 for _ in range(4 * LAYERS)], noise(TAIL_LATENT)
+    """Time one rank's share of the tail, without the all-reduces."""
+    weights, gamma = [noise(TAIL_HIDDEN, TAIL_LATENT) / 64 for _ in range(4 * LAYERS)], noise(TAIL_LATENT)
 
     def plain(latent: torch.Tensor, shared: torch.Tensor, weight: torch.Tensor) -> None:
-        shared += torch.mm(add_norm(latent, None, gain, 1e-5), weight.T)
+        shared += torch.mm(add_norm(latent, None, gamma, 1e-5), weight.T)
 
     def fused(width: int, latent: torch.Tensor, shared: torch.Tensor, weight: torch.Tensor) -> None:
-        add_projection(shared[:, :width], latent, weight[:width], gain, 1e-5)
+        add_projection(shared[:, :width], latent, weight[:width], gamma, 1e-5)
 
     def time(form: Callable[..., None], tokens: int) -> float:
         latent, shared = noise(tokens, TAIL_LATENT), noise(tokens, TAIL_HIDDEN)
@@ -86,7 +88,7 @@ def latent_tails() -> None:
 
     for tokens in 1, 16, 1024:
         whole, shards = time(plain, tokens), {tp: time(partial(fused, TAIL_HIDDEN // tp), tokens) for tp in (8, 16)}
-        cells = (f"TP {tp} {own * 1e6:.1f} µs ({whole / own:.1f}x)" for tp, own in shards.items())
+        cells = (f"TP {tp} {duration * 1e6:.1f} µs ({whole / duration:.1f}x)" for tp, duration in shards.items())
         print(f"latent tail, {tokens} tokens: plain {whole * 1e6:.1f} µs,", ", ".join(cells))
 
 

@@ -1,4 +1,4 @@
-"""The MLPs' activations. Each output depends on one or two inputs alone, so its bits are stable."""
+"""MLP activations: SwiGLU and squared ReLU. They are elementwise, and so batch-invariant."""
 
 import torch
 import triton
@@ -8,12 +8,12 @@ from ekiden.kernels.launch import await_inputs, launch_options
 
 
 def square_relu(x: torch.Tensor) -> torch.Tensor:
-    """In place."""
+    """Apply squared ReLU in place."""
     return x.relu_().square_()
 
 
 def gate(gate_up: torch.Tensor) -> torch.Tensor:
-    """SiLU of a gate, times a value. Rows hold the gates, then the values."""
+    """SwiGLU (SiLU-and-mul): silu(gate) * up. Each row holds the gate half, then the up half."""
     return gate_triton(gate_up) if gate_up.is_cuda else gate_torch(gate_up)
 
 
@@ -33,16 +33,17 @@ def gate_triton(gate_up: torch.Tensor) -> torch.Tensor:
 
 @triton.jit
 def gated(gates: tl.tensor, values: tl.tensor) -> tl.tensor:
-    wide = gates.to(tl.float32)
-    return (wide / (1.0 + tl.exp(-wide)) * values.to(tl.float32)).to(gates.dtype)
+    """SwiGLU on a tile, in float32. The GEMM kernels fuse it into their epilogue."""
+    gates_fp32 = gates.to(tl.float32)
+    return (gates_fp32 / (1.0 + tl.exp(-gates_fp32)) * values.to(tl.float32)).to(gates.dtype)
 
 
 @triton.jit
 def _gate(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    inside = columns < WIDTH
+    mask = columns < WIDTH
     await_inputs(OVERLAP)
-    gates = tl.load(gate_up + row * 2 * WIDTH + columns, inside)
-    values = tl.load(gate_up + row * 2 * WIDTH + WIDTH + columns, inside)
-    tl.store(out + row * WIDTH + columns, gated(gates, values), inside)
+    gates = tl.load(gate_up + row * 2 * WIDTH + columns, mask)
+    values = tl.load(gate_up + row * 2 * WIDTH + WIDTH + columns, mask)
+    tl.store(out + row * WIDTH + columns, gated(gates, values), mask)

@@ -1,4 +1,7 @@
-"""Adds up the ranks' parts in float32, in the order of the ranks, which a collective library would not keep."""
+"""The reduction of a tensor-parallel all-reduce.
+
+It adds in float32 and in rank order, which a collective library would not keep, and so is batch-invariant.
+"""
 
 import torch
 import triton
@@ -6,7 +9,7 @@ import triton.language as tl
 
 
 def sum_ranks(parts: torch.Tensor) -> torch.Tensor:
-    """From [ranks, values] to [values]."""
+    """Sum the ranks' partial results, from [ranks, values] to [values]."""
     return (sum_ranks_triton if parts.is_cuda else sum_ranks_torch)(parts)
 
 
@@ -23,9 +26,9 @@ def sum_ranks_triton(parts: torch.Tensor) -> torch.Tensor:
 
 @triton.jit
 def _sum_ranks(parts: tl.tensor, out: tl.tensor, count: int, RANKS: tl.constexpr, TILE: tl.constexpr) -> None:
-    at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    total = tl.load(parts + at, at < count).to(tl.float32)
+    offsets = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    acc = tl.load(parts + offsets, offsets < count).to(tl.float32)
     for _ in tl.static_range(1, RANKS):
         parts += count
-        total += tl.load(parts + at, at < count).to(tl.float32)
-    tl.store(out + at, total, at < count)
+        acc += tl.load(parts + offsets, offsets < count).to(tl.float32)
+    tl.store(out + offsets, acc, offsets < count)

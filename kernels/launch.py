@@ -1,4 +1,4 @@
-"""What the kernels share about being launched: staging their inputs, and what may overlap."""
+"""Launch support for all kernels: host-to-device copies, and programmatic dependent launch (PDL)."""
 
 from functools import cache
 from typing import Any
@@ -24,29 +24,33 @@ def is_before_hopper(device: torch.device) -> bool:
 
 @cache
 def launch_options(device: torch.device) -> dict[str, bool]:
-    """Options for a kernel that calls `await_inputs`. The compiler may not fuse arithmetic, as that changes bits."""
+    """Return the options for a kernel that calls `await_inputs`: PDL from Hopper on, and no FMA fusion.
+
+    The compiler may not fuse arithmetic, as that changes bits.
+    """
     overlap = device.type == "cuda" and not is_before_hopper(device)
     return {"OVERLAP": overlap, "launch_pdl": overlap, "enable_fp_fusion": False}
 
 
 @triton.jit
-def await_inputs(OVERLAP: tl.constexpr, ADMIT: tl.constexpr = True) -> None:
-    """Wait for the kernel before this one, then let the next one start as far as its own call of this function.
+def await_inputs(OVERLAP: tl.constexpr, LAUNCH_NEXT: tl.constexpr = True) -> None:
+    """The PDL barrier: wait for the previous kernel, then let the next one run as far as its own barrier.
 
-    Ahead of this call a kernel writes nothing, and reads nothing that the kernel before it writes.
-    Without `ADMIT` the next one waits for the end. Its programs would take the first places that fall free, and so
-    crowd on a few multiprocessors, which slows a kernel that arithmetic limits, such as a quantised product.
+    Ahead of this call a kernel writes nothing, and reads nothing that the previous kernel writes. Without `LAUNCH_NEXT`
+    the next one waits for the end. Its programs would take the first places that fall free, and so crowd on a few SMs,
+    which slows a compute-bound kernel such as a quantised GEMM.
     """
     if OVERLAP:
         gdc_wait()
-        if ADMIT:
+        if LAUNCH_NEXT:
             gdc_launch_dependents()
 
 
 @triton.jit
-def await_dot(total: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
-    """For a loop that computes its product's left operand, and leaves the running sum alone.
+def await_dot(acc: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
+    """Wait for an asynchronous `tl.dot` (wgmma), and return its accumulator unchanged.
 
-    Triton 3.6 would put the next operand into registers that the last product still reads. Any use makes it wait.
+    A loop needs this if it computes the dot's left operand and does not otherwise touch the accumulator. Triton 3.6
+    would put the next operand into registers that the last dot still reads. Any use of the result makes it wait.
     """
-    return tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, False, 1) if HOPPER else total
+    return tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, False, 1) if HOPPER else acc

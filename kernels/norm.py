@@ -1,4 +1,4 @@
-"""Residual add and RMS norm. One program sums one row, always in the same order, so its bits are stable."""
+"""Fused residual add and RMSNorm. One program sums one row, always in the same order, so it is batch-invariant."""
 
 import torch
 import triton
@@ -8,14 +8,14 @@ from ekiden.kernels.launch import await_inputs, launch_options
 
 
 def add_norm(residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    """Add `update` to `residual` in place, and return the norm of the sum."""
+    """Add `update` to `residual` in place, and return the RMSNorm of the sum."""
     return (add_norm_triton if residual.is_cuda else add_norm_torch)(residual, update, weight, eps)
 
 
 def norm_torch(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    wide = x.float()
-    scale = (wide * wide).sum(dim=-1, keepdim=True).div_(x.shape[-1]).add_(eps).rsqrt_()
-    return (wide * scale).mul_(weight).to(x.dtype)
+    x_fp32 = x.float()
+    scale = (x_fp32 * x_fp32).sum(dim=-1, keepdim=True).div_(x.shape[-1]).add_(eps).rsqrt_()
+    return (x_fp32 * scale).mul_(weight).to(x.dtype)
 
 
 def add_norm_torch(
@@ -49,13 +49,13 @@ def _add_norm(
     OVERLAP: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, TILE)
-    inside = columns < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    gain = tl.load(weight + columns, inside).to(tl.float32)
+    mask = columns < WIDTH
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    gamma = tl.load(weight + columns, mask).to(tl.float32)
     await_inputs(OVERLAP)
-    x = tl.load(residual + at, inside, other=0.0)
+    x = tl.load(residual + offsets, mask, other=0.0)
     if update is not None:
-        x = (x.to(tl.float32) + tl.load(update + at, inside, other=0.0).to(tl.float32)).to(x.dtype)
-        tl.store(residual + at, x, inside)
-    wide = x.to(tl.float32)
-    tl.store(out + at, wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + EPS) * gain, inside)
+        x = (x.to(tl.float32) + tl.load(update + offsets, mask, other=0.0).to(tl.float32)).to(x.dtype)
+        tl.store(residual + offsets, x, mask)
+    x_fp32 = x.to(tl.float32)
+    tl.store(out + offsets, x_fp32 * tl.rsqrt(tl.sum(x_fp32 * x_fp32) / WIDTH + EPS) * gamma, mask)

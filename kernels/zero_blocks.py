@@ -1,4 +1,4 @@
-"""Clear blocks before reuse: stale bytes would leak a prompt, and a stale NaN survives an attention mask."""
+"""Zero KV cache blocks before reuse: stale bytes would leak a prompt, and a stale NaN survives an attention mask."""
 
 from collections.abc import Sequence
 
@@ -50,5 +50,5 @@ def _zero(table: tl.tensor, blocks: tl.tensor, PIECES: tl.constexpr, WORDS: tl.c
     block = tl.load(blocks + tl.program_id(0) // PIECES).to(tl.int64)
     page = (tl.load(segment) + block * tl.load(segment + 1) * 4).to(tl.pointer_type(tl.int32))
     length = tl.load(segment + 2) // ALIGN * ALIGN
-    at = (tl.program_id(0) % PIECES).to(tl.int64) * WORDS + tl.arange(0, WORDS)
-    tl.store(tl.multiple_of(page, ALIGN * 4) + at, 0, at < length)
+    offsets = (tl.program_id(0) % PIECES).to(tl.int64) * WORDS + tl.arange(0, WORDS)
+    tl.store(tl.multiple_of(page, ALIGN * 4) + offsets, 0, offsets < length)

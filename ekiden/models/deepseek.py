@@ -1,4 +1,4 @@
-"""DeepSeek-V3, and the two families that add sparse attention to it: DeepSeek-V3.2 and GLM."""
+"""DeepSeek-V3 (MLA and MoE), and the two families that add sparse attention (DSA) to it: DeepSeek-V3.2 and GLM."""
 
 from transformers import PreTrainedConfig
 
@@ -15,7 +15,7 @@ def deepseek_v3(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[
 
 
 def deepseek_v32(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[MlaAttention, Mlp]:
-    return _sparse(config, weights, name, Indexer(config, weights, f"{name}.self_attn.indexer", interleaved=False))
+    return _dsa_layer(config, weights, name, Indexer(config, weights, f"{name}.self_attn.indexer", interleaved=False))
 
 
 def glm_moe_dsa(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[MlaAttention, Mlp]:
@@ -24,10 +24,12 @@ def glm_moe_dsa(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[
         raise StartupError("indexer_types in config.json must have an entry for each layer, and start with a full one")
     shared = kinds[layer_index(name)] == "shared"
     indexer = None if shared else Indexer(config, weights, f"{name}.self_attn.indexer", interleaved=True)
-    return _sparse(config, weights, name, indexer)
+    return _dsa_layer(config, weights, name, indexer)
 
 
-def _sparse(config: PreTrainedConfig, weights: Weights, name: str, indexer: Indexer | None) -> tuple[MlaAttention, Mlp]:
+def _dsa_layer(
+    config: PreTrainedConfig, weights: Weights, name: str, indexer: Indexer | None
+) -> tuple[MlaAttention, Mlp]:
     attention = MlaAttention(config, weights, f"{name}.self_attn", indexer=indexer, sparse=True)
     return attention, _mlp(config, weights, name, config.mlp_layer_types[layer_index(name)] != "sparse")
 

@@ -1,4 +1,4 @@
-"""Linear layers, on weights in any format, of which a rank may keep some rows or some columns."""
+"""Linear layers on plain or quantised weights, which tensor parallelism may shard by rows or by columns."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
@@ -22,12 +22,12 @@ _ANY_ROWS = range(2**31)
 class Forms(NamedTuple):
     """The forms of its GEMM that a layer may use."""
 
-    pinned: int | None = None  # The only one of the Triton kernel's.
+    pinned: int | None = None  # The Triton kernel's only allowed form, if it is pinned.
     library_rows: Collection[int] = ()  # The row counts that go to cuBLASLt or oneDNN.
 
 
 class Linear:
-    """With `gating`, the first half of the outputs gates the second."""
+    """A linear layer. With `gating` it applies SwiGLU: the first half of the outputs gates the second."""
 
     def __init__(self, weight: Matrix, bias: torch.Tensor | None = None, gating: bool = False) -> None:
         self.weight = weight if isinstance(weight, Quantized) else pack(weight)
@@ -38,21 +38,23 @@ class Linear:
     def fused(
         cls, weights: Weights, modules: Mapping[str, Shard], bias: bool = False, gating: bool = False
     ) -> "Linear":
-        """Several of the checkpoint's projections as one."""
+        """Load several of the checkpoint's projections as one GEMM."""
         weight, biases = take_matrix(weights, modules), None
         if bias:
-            biases = weights.take({f"{name}.bias": Shard(part.shape[:1], part.rows) for name, part in modules.items()})
-        # Where the ranks' products are added up, only the first adds the bias.
-        later = any(part.columns and part.columns.start for part in modules.values())
-        return cls(weight, None if later else biases, gating)
+            biases = weights.take(
+                {f"{name}.bias": Shard(shard.shape[:1], shard.rows) for name, shard in modules.items()}
+            )
+        # Where an all-reduce sums the ranks' outputs, only the first rank adds the bias.
+        skips_bias = any(shard.columns and shard.columns.start for shard in modules.values())
+        return cls(weight, None if skips_bias else biases, gating)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         if self._bias is None:
-            return self._multiply(x, self._gating)
-        out = self._multiply(x, False).add_(self._bias)
+            return self._gemm(x, self._gating)
+        out = self._gemm(x, False).add_(self._bias)
         return gate(out) if self._gating else out
 
-    def _multiply(self, x: torch.Tensor, gating: bool) -> torch.Tensor:
+    def _gemm(self, x: torch.Tensor, gating: bool) -> torch.Tensor:
         weight, (form, library_rows) = self.weight, self.forms
         if isinstance(weight, Quantized):
             if x.is_cuda:
@@ -62,7 +64,7 @@ class Linear:
 
     @property
     def kernel(self) -> str:
-        """Names its GEMM. Layers with the same name run the same compiled code."""
+        """The name of this layer's GEMM. Layers with the same name run the same compiled code."""
         weight = self.weight
         kind = f"{weight.format} " if isinstance(weight, Quantized) else ""
         return f"the {'gated ' * self._fuses_gate}GEMM with a {kind}{weight.shape[0]}x{weight.shape[1]} weight"
@@ -86,9 +88,9 @@ class Linear:
             check_accuracy(self.kernel, weight, x[0], grouped_gemm(x, weight, gating, height=form)[0], gating)
             return Forms(form), form is None
         form = pin_form(self.kernel, lambda x, form: matmul(x, weight, gating=gating, form=form), FORMS, x)
-        wanted = row_counts if dtype.itemsize == 2 else ()
-        agreed = library_rows(weight, wanted, gating)
-        return Forms(form, agreed), form is None and len(agreed) == len(wanted)
+        candidates = row_counts if dtype.itemsize == 2 else ()
+        agreed = library_rows(weight, candidates, gating)
+        return Forms(form, agreed), form is None and len(agreed) == len(candidates)
 
 
 def choose_forms(linears: Iterable[Linear], dtype: torch.dtype, row_counts: range) -> list[str]:
@@ -104,48 +106,54 @@ def choose_forms(linears: Iterable[Linear], dtype: torch.dtype, row_counts: rang
 def check_accuracy(
     kernel: str, weight: Matrix, x: torch.Tensor, out: torch.Tensor, gating: bool, experts: int = 1
 ) -> None:
+    """Refuse to start if the grouped GEMM's output row is far from the torch form's."""
     if not is_accurate(weight, x, out, gating, experts):
         raise StartupError(f"on this GPU, Triton miscompiles {kernel}: install another version")
 
 
 def take_matrix(weights: Weights, modules: Mapping[str, Shard], for_kernel: bool = True) -> Matrix:
-    """The weights of these modules, joined along their rows. They stay packed, `for_kernel` or for `unpack`."""
+    """Take these modules' weights, concatenated along their rows.
+
+    Quantised weights stay packed: in the GEMM kernel's layout with `for_kernel`, or else only for `unpack`.
+    """
     weights.matrices.append(modules)
     first, *others = modules
-    own = weights.formats(first)
-    if other := next((name for name in others if weights.formats(name) != own), None):
+    quant = weights.formats(first)
+    if other := next((name for name in others if weights.formats(name) != quant), None):
         raise StartupError(f"{first} and {other} run as one matrix, so they must be quantised alike")
-    if not own:
-        return weights.take({f"{name}.weight": part for name, part in modules.items()})
+    if not quant:
+        return weights.take({f"{name}.weight": shard for name, shard in modules.items()})
 
-    def by_columns(tensor: str, unit: int, dtype: torch.dtype, stretch: int = 0) -> torch.Tensor:
-        parts = {f"{name}.{tensor}": _narrow(part, unit, stretch) for name, part in modules.items()}
-        return weights.take(parts, dtype is _FP8, dtype, swizzled=for_kernel and dtype is torch.uint8)
+    def take_packed(tensor: str, unit: int, dtype: torch.dtype, row_repeat: int = 0) -> torch.Tensor:
+        shards = {f"{name}.{tensor}": _packed_shard(shard, unit, row_repeat) for name, shard in modules.items()}
+        return weights.take(shards, dtype is _FP8, dtype, swizzled=for_kernel and dtype is torch.uint8)
 
-    def by_rows(tensor: str, whole: bool) -> torch.Tensor:
-        parts = {
-            f"{name}.{tensor}": Shard((1 if whole else part.shape[0], 1), part.kept_rows, None, part.shape[0] ** whole)
-            for name, part in modules.items()
+    def take_row_scales(tensor: str, per_tensor: bool) -> torch.Tensor:
+        shards = {
+            f"{name}.{tensor}": Shard(
+                (1 if per_tensor else shard.shape[0], 1), shard.kept_rows, None, shard.shape[0] ** per_tensor
+            )
+            for name, shard in modules.items()
         }
-        return weights.take(parts, dtype=torch.float32)
+        return weights.take(shards, dtype=torch.float32)
 
-    unit = {"nvfp4": NVFP4_GROUP, "fp8 by block": FP8_BLOCK}.get(own.kind, 1)
-    if (width := modules[first].kept_shape[1]) % unit and (own.kind == "nvfp4" or width != modules[first].shape[1]):
+    unit = {"nvfp4": NVFP4_GROUP, "fp8 by block": FP8_BLOCK}.get(quant.kind, 1)
+    if (width := modules[first].kept_shape[1]) % unit and (quant.kind == "nvfp4" or width != modules[first].shape[1]):
         raise StartupError(
             f"{first} has a scale for each {unit} columns, and with --tp {weights.ranks.size} a rank has {width}"
         )
-    if own.kind == "nvfp4":
-        codes, groups = by_columns(own.codes, 2, torch.uint8), by_columns(own.scale, unit, _FP8)
-        return Quantized(codes, groups, by_rows(own.tensor_scale, True), own.divides)
-    codes = by_columns(own.codes, 1, _FP8)
-    if own.kind == "fp8 by block":  # Each row gets its block's scales, so matrices can be joined and cut at any row.
-        return Quantized(codes, by_columns(own.scale, unit, torch.float32, FP8_BLOCK), None)
-    return Quantized(codes, None, by_rows(own.scale, own.kind == "fp8 by tensor"))
+    if quant.kind == "nvfp4":
+        codes, groups = take_packed(quant.codes, 2, torch.uint8), take_packed(quant.scale, unit, _FP8)
+        return Quantized(codes, groups, take_row_scales(quant.tensor_scale, True), quant.divides)
+    codes = take_packed(quant.codes, 1, _FP8)
+    if quant.kind == "fp8 by block":  # Each row gets its block's scales, so matrices can be joined and cut at any row.
+        return Quantized(codes, take_packed(quant.scale, unit, torch.float32, FP8_BLOCK), None)
+    return Quantized(codes, None, take_row_scales(quant.scale, quant.kind == "fp8 by tensor"))
 
 
-def _narrow(part: Shard, unit: int, stretch: int) -> Shard:
-    """The same part of a tensor that has one value for each `unit` columns and `stretch` rows."""
-    rows, columns = part.shape
-    kept = part.columns and range(part.columns.start // unit, -(-part.columns.stop // unit))
-    shape = -(-rows // (stretch or 1)), -(-columns // unit)
-    return replace(part, shape=shape, rows=part.kept_rows, columns=kept, stretch=stretch)
+def _packed_shard(shard: Shard, unit: int, row_repeat: int) -> Shard:
+    """Map a weight's shard to that of a tensor with one value for each `unit` columns and `row_repeat` rows."""
+    rows, columns = shard.shape
+    kept = shard.columns and range(shard.columns.start // unit, -(-shard.columns.stop // unit))
+    shape = -(-rows // (row_repeat or 1)), -(-columns // unit)
+    return replace(shard, shape=shape, rows=shard.kept_rows, columns=kept, row_repeat=row_repeat)

@@ -1,4 +1,4 @@
-"""Mamba-2: a mixer that keeps a state of fixed size for each sequence. Each rank has some groups of its heads."""
+"""Mamba-2: an SSM layer, with a state of fixed size for each sequence. Each rank has some groups of its heads."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -16,59 +16,66 @@ from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
 from ekiden.parallel.ranks import Ranks
 
+# Of the convolution's state and the SSM's. Peers compare them before a KV hand-off, as part of the cache layout.
+_SEGMENT_NAMES = "windows", "states"
+
 
 class Mamba(Mixer):
     def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
-        heads, width, depth = config.mamba_num_heads, config.mamba_head_dim, config.ssm_state_size
+        heads, head_dim, d_state = config.mamba_num_heads, config.mamba_head_dim, config.ssm_state_size
         groups, taps, hidden, ranks = config.n_groups, config.conv_kernel, config.hidden_size, weights.ranks
         if heads % groups or not 2 <= taps <= 16 or config.mamba_hidden_act != "silu":
             raise StartupError("Mamba layers need groups of equally many heads, a conv_kernel from 2 to 16, and silu")
-        own_groups, inner = len(ranks.share(groups, "count of Mamba groups")), heads * width
-        mixed = inner, groups * depth, groups * depth
-        own_heads, own_inner, own_mixed = ranks.padded_share(heads), ranks.padded_share(inner), _shares(ranks, mixed)
+        local_groups, inner = len(ranks.share(groups, "count of Mamba groups")), heads * head_dim
+        xBC_sizes = inner, groups * d_state, groups * d_state
+        local_heads, local_inner = ranks.padded_share(heads), ranks.padded_share(inner)
+        conv_rows = _local_rows(ranks, xBC_sizes)
 
-        inputs = Shard((inner + sum(mixed) + heads, hidden), _shares(ranks, (inner, *mixed, heads)))
-        self._in = Linear.fused(weights, {f"{name}.in_proj": inputs}, config.use_bias)
-        self._taps = weights.take({f"{name}.conv1d.weight": Shard((sum(mixed), 1, taps), own_mixed)})[:, 0]
-        self._bias = None
+        in_shard = Shard((inner + sum(xBC_sizes) + heads, hidden), _local_rows(ranks, (inner, *xBC_sizes, heads)))
+        self._in_proj = Linear.fused(weights, {f"{name}.in_proj": in_shard}, config.use_bias)
+        self._conv_weight = weights.take({f"{name}.conv1d.weight": Shard((sum(xBC_sizes), 1, taps), conv_rows)})[:, 0]
+        self._conv_bias = None
         if config.use_conv_bias:
-            self._bias = weights.take({f"{name}.conv1d.bias": Shard((sum(mixed),), own_mixed)})
-        rates, bias, D = (
-            weights.take({f"{name}.{part}": Shard((heads,), own_heads)}, dtype=torch.float32)
+            self._conv_bias = weights.take({f"{name}.conv1d.bias": Shard((sum(xBC_sizes),), conv_rows)})
+        A_log, dt_bias, D = (
+            weights.take({f"{name}.{part}": Shard((heads,), local_heads)}, dtype=torch.float32)
             for part in ("A_log", "dt_bias", "D")
         )
-        self._dynamics = SsmParams(rates, bias, D, *map(float, config.time_step_limit))
-        self._gain = weights.take({f"{name}.norm.weight": Shard((inner,), own_inner)}).view(own_groups, -1)
-        outputs = Shard((hidden, inner), None, own_inner)
-        self._out = Linear.fused(weights, {f"{name}.out_proj": outputs}, config.use_bias)
+        self._ssm = SsmParams(A_log, dt_bias, D, *map(float, config.time_step_limit))
+        self._gamma = weights.take({f"{name}.norm.weight": Shard((inner,), local_inner)}).view(local_groups, -1)
+        out_shard = Shard((hidden, inner), None, local_inner)
+        self._out_proj = Linear.fused(weights, {f"{name}.out_proj": out_shard}, config.use_bias)
 
-        self._ranks, self._eps, self._widths = ranks, config.rms_norm_eps, [len(own_inner), len(own_mixed), len(rates)]
-        self._shapes = torch.Size([taps - 1, len(own_mixed)]), torch.Size([len(own_heads), width, depth])
-        self.linears = self._in, self._out
-        segments = tuple(map(Segment, StatePages._fields, (shape.numel() for shape in self._shapes)))
+        self._ranks, self._eps = ranks, config.rms_norm_eps
+        self._widths = [len(local_inner), len(conv_rows), len(A_log)]
+        self._shapes = torch.Size([taps - 1, len(conv_rows)]), torch.Size([len(local_heads), head_dim, d_state])
+        self.linears = self._in_proj, self._out_proj
+        segments = tuple(map(Segment, _SEGMENT_NAMES, (shape.numel() for shape in self._shapes)))
         self.cache = [CacheGroup("state", 1, segments, torch.float32.itemsize, per_sequence=True)]
 
     def view(self, pages: Sequence[torch.Tensor], page_tokens: int) -> StatePages:
-        shaped = (one[:, : shape.numel()].unflatten(1, shape) for one, shape in zip(pages, self._shapes, strict=True))
+        shaped = (page[:, : shape.numel()].unflatten(1, shape) for page, shape in zip(pages, self._shapes, strict=True))
         return StatePages(*shaped)
 
     def write_cache(self, x: torch.Tensor, batch: Batch, pages: StatePages) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the heads' outputs, and their gates."""
+        """Advance the convolution and SSM states. Returns the heads' outputs, and their gates."""
         assert batch.ssm_metadata is not None
-        gates, mixed, steps = self._in(x).split(self._widths, dim=1)
-        mixed = convolve(mixed, self._taps, self._bias, pages.windows, batch.ssm_metadata)
-        return scan(mixed, steps, self._dynamics, pages.states, batch.ssm_metadata), gates
+        gates, xBC, dt = self._in_proj(x).split(self._widths, dim=1)
+        xBC = convolve(xBC, self._conv_weight, self._conv_bias, pages.conv_states, batch.ssm_metadata)
+        return scan(xBC, dt, self._ssm, pages.ssm_states, batch.ssm_metadata), gates
 
     def __call__(self, x: torch.Tensor, batch: Batch, pages: StatePages) -> torch.Tensor:
-        return self._ranks.all_reduce(self._out(gated_norm(*self.write_cache(x, batch, pages), self._gain, self._eps)))
+        return self._ranks.all_reduce(
+            self._out_proj(gated_norm(*self.write_cache(x, batch, pages), self._gamma, self._eps))
+        )
 
     def working_bytes(self, size: StepSize) -> int:
         return 0 if size.on_gpu else 4 * (8 * size.tokens * self._widths[1] + 2 * self._shapes[1].numel())
 
 
-def _shares(ranks: Ranks, sizes: Sequence[int]) -> Sequence[int]:
-    """This rank's rows of a tensor that holds parts of these sizes end to end."""
+def _local_rows(ranks: Ranks, sizes: Sequence[int]) -> Sequence[int]:
+    """Return this rank's rows of a tensor that holds parts of these sizes end to end."""
     if ranks.size == 1:
         return range(sum(sizes))
-    own = ((sum(sizes[:index]), ranks.padded_share(size)) for index, size in enumerate(sizes))
-    return tuple(chain(*(range(start + share.start, start + share.stop) for start, share in own)))
+    shards = ((sum(sizes[:index]), ranks.padded_share(size)) for index, size in enumerate(sizes))
+    return tuple(chain(*(range(start + rows.start, start + rows.stop) for start, rows in shards)))

@@ -1,4 +1,4 @@
-"""Mixtral: Llama with experts in place of the MLP."""
+"""Mixtral: Llama with an MoE in place of the MLP."""
 
 from transformers import PreTrainedConfig
 

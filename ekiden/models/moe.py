@@ -1,4 +1,4 @@
-"""Mixtures of experts. Each rank has a share of every expert's inner width."""
+"""Mixture-of-experts (MoE) layers. Under tensor parallelism, each rank has a shard of every expert's inner width."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from ekiden.kernels.activation import square_relu
 from ekiden.kernels.gemm.grouped import HEIGHTS, grouped_gemm
 from ekiden.kernels.gemm.matmul import FORMS, matmul_in_float32
 from ekiden.kernels.gemm.quantized import Matrix, Quantized
-from ekiden.kernels.moe.routing import Groups, Routes, choose_experts, choose_in_groups, combine, dispatch_tokens
+from ekiden.kernels.moe.routing import GroupedTopK, Routes, choose_experts, choose_in_groups, combine, dispatch_tokens
 from ekiden.models.invariance import pin_form, sample_rows
 from ekiden.models.layers import GatedMlp, check_activation
 from ekiden.models.linear import Linear, check_accuracy, take_matrix
@@ -21,35 +21,41 @@ GATED_NAMES = "gate_proj", "up_proj", "down_proj"
 
 
 class Experts:
-    """MLPs of one shape. `names` are those of each one's gate, value and output. Without a gate, ReLU is squared."""
+    """The routed experts: MLPs of one shape, run as grouped GEMMs on a GPU and one by one on a CPU.
+
+    `names` are those of an expert's gate, up and down projections. Without a gate, the activation is squared ReLU.
+    """
 
     def __init__(
         self, weights: Weights, name: str, count: int, width: int, inner: int, names: Sequence[str] = GATED_NAMES
     ) -> None:
-        own, each = weights.ranks.share(inner, "experts' width"), [f"{name}.{index}" for index in range(count)]
-        up = take_matrix(weights, {f"{one}.{part}": Shard((inner, width), own) for one in each for part in names[:-1]})
-        down = take_matrix(weights, {f"{one}.{names[-1]}": Shard((width, inner), None, own) for one in each})
-        self.values_per_assignment = len(own) + width
+        rows, experts = weights.ranks.share(inner, "experts' width"), [f"{name}.{index}" for index in range(count)]
+        up = take_matrix(
+            weights, {f"{expert}.{part}": Shard((inner, width), rows) for expert in experts for part in names[:-1]}
+        )
+        down = take_matrix(weights, {f"{expert}.{names[-1]}": Shard((width, inner), None, rows) for expert in experts})
+        self.values_per_assignment = len(rows) + width
         self._count, self._stacks, self._gating, self.linears = count, (up, down), len(names) > 2, []
         self._height: int | None = None  # If the grouped GEMM is pinned to one.
         if (up.codes if isinstance(up, Quantized) else up).is_cpu:
-            self.linears = [*_split(up, count, self._gating), *_split(down, count, gating=False)]
-            del self._stacks  # The layers have copies, in the matrix library's layout.
+            self.linears = [*_split_experts(up, count, self._gating), *_split_experts(down, count, gating=False)]
+            del self._stacks  # The layers have copies, in oneDNN's layout.
 
-    def __call__(self, x: torch.Tensor, ids: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-        """This rank's part of each token's weighted sum over its experts."""
+    def __call__(self, x: torch.Tensor, ids: torch.Tensor, routing_weights: torch.Tensor) -> torch.Tensor:
+        """Return this rank's partial sum of each token's weighted expert outputs, before the all-reduce."""
         if x.is_cuda:
             routes, (up, down) = dispatch_tokens(ids, self._count, always=self._height is not None), self._stacks
             inner = self._activate(grouped_gemm(x, up, self._gating, routes, self._height))
-            return combine(grouped_gemm(inner, down, False, routes, self._height), shares)
-        answers = x.new_empty(ids.numel(), x.shape[1])
+            return combine(grouped_gemm(inner, down, False, routes, self._height), routing_weights)
+        outputs = x.new_empty(ids.numel(), x.shape[1])
         for expert in ids.unique().tolist():
             assignments = (ids.flatten() == expert).nonzero()[:, 0]
             inner = self._activate(self.linears[expert](x[assignments // ids.shape[1]]))
-            answers[assignments] = self.linears[self._count + expert](inner)
-        return combine(answers, shares)
+            outputs[assignments] = self.linears[self._count + expert](inner)
+        return combine(outputs, routing_weights)
 
     def check(self, dtype: torch.dtype, top_k: int) -> list[str]:
+        """Check that the grouped GEMM's forms are batch-invariant. Returns its name if it needs a slower form."""
         up, down = self._stacks
         pinned = self._pin_height(up, dtype, top_k, self._gating, 1), self._pin_height(down, dtype, top_k, False, top_k)
         self._height = None if pinned == (None, None) else HEIGHTS - 1
@@ -80,7 +86,7 @@ class Experts:
 
 
 class MoeMlp:
-    """A router chooses each token's experts."""
+    """An MoE layer with a softmax top-k router, as in Mixtral and Qwen3."""
 
     def __init__(
         self,
@@ -110,19 +116,24 @@ class MoeMlp:
 
 
 class GroupedRouter:
-    """DeepSeek's, which first chooses among groups of experts."""
+    """DeepSeek's grouped top-k router, which first chooses among groups of experts."""
 
     def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
         count, self.top_k = config.n_routed_experts, config.num_experts_per_tok
-        own = self._groups = Groups(
+        groups = self._groups = GroupedTopK(
             config.n_group, config.topk_group, config.num_experts_per_tok, bool(config.norm_topk_prob),
             float(config.routed_scaling_factor),
         )  # fmt: skip
-        members = count // own.total
-        if count % own.total or members < 2 or own.chosen > own.total or own.top_k > own.chosen * members:
+        members = count // groups.num_groups
+        if (
+            count % groups.num_groups
+            or members < 2
+            or groups.top_groups > groups.num_groups
+            or groups.top_k > groups.top_groups * members
+        ):
             raise StartupError(
-                f"config.json sends a token to {own.top_k} experts in {own.chosen} of {own.total} groups, which "
-                f"{count} experts do not allow"
+                f"config.json sends a token to {groups.top_k} experts in {groups.top_groups} of {groups.num_groups} "
+                f"groups, which {count} experts do not allow"
             )
         self._weight = weights.take({f"{name}.weight": (count, config.hidden_size)})
         self._bias = weights.take({f"{name}.e_score_correction_bias": (count,)}, dtype=torch.float32)
@@ -138,7 +149,7 @@ class GroupedRouter:
 
 
 class SharedExpertsMoe:
-    """Routed experts, beside shared ones that take every token."""
+    """An MoE layer with routed experts, beside shared ones that take every token."""
 
     def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
         count, hidden, inner = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
@@ -156,6 +167,6 @@ class SharedExpertsMoe:
         return self._router.check(dtype) + self._experts.check(dtype, self._router.top_k)
 
 
-def _split(stack: Matrix, count: int, gating: bool) -> list[Linear]:
+def _split_experts(stack: Matrix, count: int, gating: bool) -> list[Linear]:
     rows = stack.shape[0] // count
     return [Linear(stack[index * rows : (index + 1) * rows], gating=gating) for index in range(count)]

@@ -1,4 +1,4 @@
-"""Nemotron-H. A layer is one of Mamba-2, attention without positions, an MLP, or a mixture of experts."""
+"""Nemotron-H. A layer is one of Mamba-2, attention without RoPE, an MLP, or an MoE."""
 
 import torch
 from transformers import PreTrainedConfig
@@ -20,24 +20,24 @@ def nemotron_h(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[M
         return (Mamba(config, weights, name),)
     if kind == "full_attention":
         return (Attention(config, weights, name, qkv_bias=False, out_bias=False, head_norm=False),)
-    return (_Sparse(config, weights, name) if kind == "moe" else _Dense(config, weights, name),)
+    return (_Moe(config, weights, name) if kind == "moe" else _Relu2Mlp(config, weights, name),)
 
 
-def respell_nemotron_h(config: PreTrainedConfig) -> None:
-    """Published configs give a rope_theta, which the model ignores."""
+def normalize_nemotron_h_config(config: PreTrainedConfig) -> None:
+    """Give the config the fields that the shared layers read. The model ignores the rope_theta of published configs."""
     config.rms_norm_eps, config.rope_parameters = config.layer_norm_epsilon, None
 
 
-class _Dense(Mlp):
+class _Relu2Mlp(Mlp):
     values_per_token = 0
 
     def __init__(self, config: PreTrainedConfig, weights: Weights, name: str, inner: int = 0) -> None:
         if config.mlp_hidden_act != "relu2":
             raise StartupError(f"the activation {config.mlp_hidden_act!r} is not supported in Nemotron-H; relu2 is")
         hidden, inner, self._ranks = config.hidden_size, inner or config.intermediate_size, weights.ranks
-        own = weights.ranks.share(inner, "MLP width")
-        self._up = Linear.fused(weights, {f"{name}.up_proj": Shard((inner, hidden), own)}, config.mlp_bias)
-        self._down = Linear.fused(weights, {f"{name}.down_proj": Shard((hidden, inner), None, own)}, config.mlp_bias)
+        rows = weights.ranks.share(inner, "MLP width")
+        self._up = Linear.fused(weights, {f"{name}.up_proj": Shard((inner, hidden), rows)}, config.mlp_bias)
+        self._down = Linear.fused(weights, {f"{name}.down_proj": Shard((hidden, inner), None, rows)}, config.mlp_bias)
         self.linears = self._up, self._down
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
@@ -47,8 +47,8 @@ class _Dense(Mlp):
         return self._down(square_relu(self._up(x)))
 
 
-class _Sparse(Mlp):
-    """With a moe_latent_size, the routed experts work in that narrow space."""
+class _Moe(Mlp):
+    """Nemotron-H's MoE. With a moe_latent_size it is a latent MoE: the routed experts work in that narrow space."""
 
     def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
         hidden, latent, count = config.hidden_size, config.moe_latent_size, config.n_routed_experts
@@ -58,20 +58,20 @@ class _Sparse(Mlp):
         self._experts = Experts(
             weights, f"{name}.experts", count, latent or hidden, config.moe_intermediate_size, ("up_proj", "down_proj")
         )
-        self._shared = _Dense(config, weights, f"{name}.shared_experts", config.moe_shared_expert_intermediate_size)
+        self._shared = _Relu2Mlp(config, weights, f"{name}.shared_experts", config.moe_shared_expert_intermediate_size)
         self._latent: tuple[Linear, LatentTail] | None = None
         if latent:
-            narrow = Linear.fused(weights, {f"{name}.fc1_latent_proj": Shard((latent, hidden))})
-            self._latent = narrow, LatentTail(weights, f"{name}.fc2_latent_proj", None, hidden, latent)
+            to_latent = Linear.fused(weights, {f"{name}.fc1_latent_proj": Shard((latent, hidden))})
+            self._latent = to_latent, LatentTail(weights, f"{name}.fc2_latent_proj", None, hidden, latent)
         self.linears = *self._shared.linears, *self._experts.linears, *(self._latent[:1] if self._latent else ())
         self.values_per_token = self._router.top_k * self._experts.values_per_assignment + 8 * count + 2 * hidden
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        choice, shared = self._router(x), self._shared.partial_output(x)
+        routing, shared = self._router(x), self._shared.partial_output(x)
         if not self._latent:
-            return self._ranks.all_reduce(self._experts(x, *choice).add_(shared))
-        narrow, tail = self._latent
-        return tail(self._experts(narrow(x), *choice), shared)
+            return self._ranks.all_reduce(self._experts(x, *routing).add_(shared))
+        to_latent, tail = self._latent
+        return tail(self._experts(to_latent(x), *routing), shared)
 
     def check(self, dtype: torch.dtype) -> list[str]:
         tail = self._latent[1].check(dtype) if self._latent else []

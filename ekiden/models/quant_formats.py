@@ -11,7 +11,10 @@ from ekiden.kernels.gemm.quantized import FP8_BLOCK, NVFP4_GROUP
 
 
 class Format(NamedTuple):
-    """With the names of its tensors. Scales of inputs and of the cache are ignored: both keep the model's dtype."""
+    """A quantisation format, with the names of its tensors.
+
+    Scales of activations and of the KV cache are ignored: both keep the model's dtype.
+    """
 
     kind: Literal["nvfp4", "fp8 by tensor", "fp8 by channel", "fp8 by block"]
     codes: str = "weight"
@@ -36,6 +39,7 @@ class _UnsupportedError(Exception):
 
 
 def read_formats(checkpoint: Checkpoint) -> Formats:
+    """Read the checkpoint's quantisation config, and refuse a format that is not supported."""
     config = checkpoint.config.get("quantization_config")
     # Most models lack this file, and must start from their cache while the hub is away.
     if not config and checkpoint.seems_to_have("hf_quant_config.json"):
@@ -47,9 +51,9 @@ def read_formats(checkpoint: Checkpoint) -> Formats:
         if (method := config.get("quant_method")) not in readers:
             raise _UnsupportedError(method)
         return readers[method](config)
-    except _UnsupportedError as what:
+    except _UnsupportedError as scheme:
         raise StartupError(
-            f"{checkpoint.name} is quantised with {what}, which is not supported. NVFP4 and FP8 (E4M3) weights are"
+            f"{checkpoint.name} is quantised with {scheme}, which is not supported. NVFP4 and FP8 (E4M3) weights are"
         ) from None
     except (AttributeError, KeyError, TypeError, re.error) as error:
         raise StartupError(f"the quantization_config of {checkpoint.name} is not valid: {error!r}") from None
@@ -62,21 +66,21 @@ def _compressed_tensors(config: Mapping[str, Any]) -> Formats:
     rules: list[tuple[str, Format | None]] = []
     for group in (config.get("config_groups") or {}).values():
         if group.get("weights"):
-            own = _compressed_format(group["weights"])
+            quant = _compressed_format(group["weights"])
             if (layout := group.get("format") or config.get("format")) not in _COMPRESSED_LAYOUTS:
                 raise _UnsupportedError(f"compressed-tensors' format {layout}")
-            rules += [(target, own) for target in group["targets"]]
+            rules += [(target, quant) for target in group["targets"]]
     # As in that library, a name goes before a pattern, and both before the class.
     rules.sort(key=lambda rule: (rule[0] == "Linear", rule[0].startswith("re:")))
     rules = [*((target, None) for target in config.get("ignore") or ()), *rules]
     patterns = [
         (
             re.compile(".*" if target == "Linear" else target[3:] if target[:3] == "re:" else f"{re.escape(target)}$"),
-            own,
+            quant,
         )
-        for target, own in rules
+        for target, quant in rules
     ]
-    return lambda module: next((own for pattern, own in patterns if any(map(pattern.match, _names(module)))), None)
+    return lambda module: next((quant for pattern, quant in patterns if any(map(pattern.match, _names(module)))), None)
 
 
 def _compressed_format(weights: Mapping[str, Any]) -> Format:
@@ -94,9 +98,9 @@ def _fp8(config: Mapping[str, Any]) -> Formats:
     block, kind = config.get("weight_block_size"), config.get("fmt", "e4m3")
     if kind != "e4m3" or block not in (None, [FP8_BLOCK] * 2):
         raise _UnsupportedError(f"FP8 {kind} in blocks of {block}")
-    own = Format("fp8 by block", scale="weight_scale_inv") if block else Format("fp8 by tensor")
+    quant = Format("fp8 by block", scale="weight_scale_inv") if block else Format("fp8 by tensor")
     return _all_but(
-        own, ["lm_head", *(config.get("ignored_layers") or ()), *(config.get("modules_to_not_convert") or ())]
+        quant, ["lm_head", *(config.get("ignored_layers") or ()), *(config.get("modules_to_not_convert") or ())]
     )
 
 
@@ -108,15 +112,18 @@ def _modelopt(config: Mapping[str, Any]) -> Formats:
     return _all_but(_MODELOPT[algorithm], [*(config.get("ignore") or ()), *(config.get("exclude_modules") or ())])
 
 
-def _all_but(own: Format, left: Iterable[str]) -> Formats:
-    """Those left are modules, their parents or their last names, with * for anything."""
-    patterns = [f"*.{one}.*" for one in left]
+def _all_but(quant: Format, ignored: Iterable[str]) -> Formats:
+    """Give this format to all but the `ignored`: modules, their parents or their last names, with * for anything."""
+    patterns = [f"*.{entry}.*" for entry in ignored]
     return lambda module: (
-        None if any(fnmatchcase(f".{name}.", pattern) for name in _names(module) for pattern in patterns) else own
+        None if any(fnmatchcase(f".{name}.", pattern) for name in _names(module) for pattern in patterns) else quant
     )
 
 
 def _names(module: str) -> list[str]:
-    """Vision models nest their language model, and Nemotron-H calls it a backbone."""
+    """List the names that a config may have for a module.
+
+    Vision models nest their language model, and Nemotron-H calls it a backbone.
+    """
     nested = (module.replace("model.", f"model.{inner}.", 1) for inner in ("language_model", "text_model"))
     return [module, module.replace("model.", "backbone.", 1), *nested]

@@ -40,7 +40,10 @@ _OTHER_FILES = (
 
 
 def quantize_checkpoint(checkpoint: Checkpoint, out: Path, form: str, device: torch.device | str = "cpu") -> None:
-    """Embeddings, the head, routers and vision towers stay as they are. `out` appears whole, or not at all."""
+    """Write a copy of the checkpoint to `out`, with its linear layers quantised to `form`.
+
+    Embeddings, the head, routers and vision towers stay as they are. `out` appears whole, or not at all.
+    """
     if form not in _SCHEMES:
         raise StartupError(f"--format is {form!r}, and must be {' or '.join(_SCHEMES)}")
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
@@ -48,27 +51,28 @@ def quantize_checkpoint(checkpoint: Checkpoint, out: Path, form: str, device: to
     weights = build_model(checkpoint, Weights(torch.float32)).weights
     if any(weights.formats(module) for joined in weights.matrices for module in joined):
         raise StartupError(f"{checkpoint.name} is already quantised")
-    largest = _largest_values(weights, weights.locate(checkpoint), NVFP4_GROUP if form == "nvfp4" else 1)
+    amax = _find_amax(weights, weights.locate(checkpoint), NVFP4_GROUP if form == "nvfp4" else 1)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".ekiden-", dir=out.parent) as scratch:
             (folder := Path(scratch, "model")).mkdir()
-            _write(checkpoint, folder, form, largest, torch.device(device))
+            _write(checkpoint, folder, form, amax, torch.device(device))
             folder.rename(out.resolve())
     except torch.OutOfMemoryError:
         raise StartupError(f"{device} has too little free memory. Use --device cpu") from None
     except (OSError, SafetensorError) as error:
         raise StartupError(f"{out} could not be written: {error}") from None
-    log.info("wrote %s, with %d matrices in %s", out, len(largest), form)
+    log.info("wrote %s, with %d matrices in %s", out, len(amax), form)
 
 
-def to_nvfp4(weight: torch.Tensor, largest: float) -> dict[str, torch.Tensor]:
-    tensor_scale = torch.tensor([_FP8_MAX * E2M1[-1] / (largest or 1)], device=weight.device)
+def to_nvfp4(weight: torch.Tensor, amax: float) -> dict[str, torch.Tensor]:
+    """Quantise a weight to NVFP4, rounding ties to even. `amax` sets the tensor's global scale."""
+    tensor_scale = torch.tensor([_FP8_MAX * E2M1[-1] / (amax or 1)], device=weight.device)
     groups = weight.float().unflatten(1, (-1, NVFP4_GROUP)) * tensor_scale
     scales = _divide(groups.abs().amax(dim=2), E2M1[-1]).clamp_(2**-9, _FP8_MAX).to(_FP8)
     values = groups.div_(scales.float()[:, :, None]).flatten(1)
-    borders = torch.tensor([(low + high) / 2 for low, high in pairwise(E2M1)], device=weight.device)
-    below, above = (torch.bucketize(values.abs(), borders, out_int32=True, right=side) for side in (False, True))
+    midpoints = torch.tensor([(low + high) / 2 for low, high in pairwise(E2M1)], device=weight.device)
+    below, above = (torch.bucketize(values.abs(), midpoints, out_int32=True, right=side) for side in (False, True))
     even = torch.where(below % 2 == 0, below, above).to(torch.uint8)  # They differ only at a tie.
     codes = even + 8 * (values < 0).to(torch.uint8)
     names = COMPRESSED_NVFP4
@@ -76,19 +80,23 @@ def to_nvfp4(weight: torch.Tensor, largest: float) -> dict[str, torch.Tensor]:
 
 
 def to_fp8(weight: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Quantise a weight to FP8 E4M3, with a scale for each output channel."""
     # Readers keep these scales in the model's dtype, so they are rounded before they are used.
     scales = _divide(weight.abs().amax(dim=1, keepdim=True), _FP8_MAX).clamp_(min=torch.finfo(weight.dtype).tiny)
     return {"weight": (weight.float() / scales).clamp_(-_FP8_MAX, _FP8_MAX).to(_FP8), "weight_scale": scales}
 
 
 def _divide(values: torch.Tensor, by: float) -> torch.Tensor:
-    """For a plain number, a GPU would multiply by its reciprocal, and round otherwise than a CPU."""
+    """Divide with the same bits on every device. For a plain number, a GPU would multiply by its reciprocal."""
     return values / values.new_full((1,), by)
 
 
-def _largest_values(weights: Weights, files: Mapping[str, StoredTensor], unit: int) -> dict[str, float]:
-    """By stored name. Neighbours that run as one matrix get one value, as other engines need a single scale."""
-    largest: dict[str, float] = {}
+def _find_amax(weights: Weights, files: Mapping[str, StoredTensor], unit: int) -> dict[str, float]:
+    """Find the largest magnitude of each weight to be quantised, by stored name.
+
+    Projections that run as one fused matrix get one value, as other engines need a single scale.
+    """
+    amax: dict[str, float] = {}
     for joined in weights.matrices:
         if "lm_head" in joined or next(iter(joined.values())).shape[1] % unit:
             continue
@@ -98,21 +106,21 @@ def _largest_values(weights: Weights, files: Mapping[str, StoredTensor], unit: i
             if not (value := stored.read().abs().max()).isfinite():
                 raise StartupError(f"{stored.name} in {stored.path} holds a value that is not finite")
             by_parent.setdefault(module.rpartition(".")[0], {})[stored.name] = float(value)
-        largest |= {name: max(own.values()) for own in by_parent.values() for name in own}
-    return largest
+        amax |= {name: max(siblings.values()) for siblings in by_parent.values() for name in siblings}
+    return amax
 
 
-def _write(checkpoint: Checkpoint, folder: Path, form: str, largest: Mapping[str, float], device: torch.device) -> None:
-    homes: dict[str, str] = {}
+def _write(checkpoint: Checkpoint, folder: Path, form: str, amax: Mapping[str, float], device: torch.device) -> None:
+    weight_map: dict[str, str] = {}
     ignored, size, paths = {"lm_head"}, 0, checkpoint.weight_files()
 
     def convert(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
         with open_tensors(path) as file:
             for name in file.keys():  # noqa: SIM118 (it is no dict)
                 module, tensor = name.removesuffix(".weight"), file.get_tensor(name)
-                if name in largest:
+                if name in amax:
                     tensor = tensor.to(device)
-                    parts = to_nvfp4(tensor, largest[name]) if form == "nvfp4" else to_fp8(tensor)
+                    parts = to_nvfp4(tensor, amax[name]) if form == "nvfp4" else to_fp8(tensor)
                     yield from ((f"{module}.{part}", values.cpu()) for part, values in parts.items())
                     continue
                 if tensor.dim() == 2 and module != name:
@@ -122,10 +130,10 @@ def _write(checkpoint: Checkpoint, folder: Path, form: str, largest: Mapping[str
     for number, path in enumerate(paths, 1):
         log.info("quantising file %d of %d", number, len(paths))
         save_file(tensors := dict(convert(path)), folder / path.name, {"format": "pt"})
-        homes |= dict.fromkeys(tensors, path.name)
+        weight_map |= dict.fromkeys(tensors, path.name)
         size += sum(tensor.nbytes for tensor in tensors.values())
     if paths[0].name != "model.safetensors":
-        index = {"metadata": {"total_size": size}, "weight_map": homes}
+        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
     layout, scheme = _SCHEMES[form]

@@ -1,4 +1,4 @@
-"""Qwen3 with experts in place of the MLP, in all or some of its layers."""
+"""Qwen3 with an MoE in place of the MLP, in all or some of its layers."""
 
 from transformers import PreTrainedConfig
 

@@ -1,4 +1,4 @@
-"""From a checkpoint's config to its model."""
+"""The registry of architectures, which builds a model from a checkpoint's config."""
 
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -12,7 +12,7 @@ from ekiden.models.deepseek import deepseek_v3, deepseek_v32, glm_moe_dsa
 from ekiden.models.llama import llama
 from ekiden.models.mixtral import mixtral
 from ekiden.models.model import Architecture, ImageFormat, Model
-from ekiden.models.nemotron_h import nemotron_h, respell_nemotron_h
+from ekiden.models.nemotron_h import nemotron_h, normalize_nemotron_h_config
 from ekiden.models.quant_formats import read_formats
 from ekiden.models.qwen2 import qwen2
 from ekiden.models.qwen3 import qwen3
@@ -44,7 +44,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     "nemotron_h": nemotron_h,
 }
 # These give a config the fields that the shared layers read.
-_RESPELLINGS = {"nemotron_h": respell_nemotron_h}
+_CONFIG_NORMALIZERS = {"nemotron_h": normalize_nemotron_h_config}
 _ATTENTION_TYPES = {"full_attention", "indexed_attention", "deepseek_sparse_attention"}
 _OTHER_LAYER_TYPES = {"nemotron_h": {"linear_attention", "mlp", "moe"}}
 VISION_ARCHITECTURES = {
@@ -66,7 +66,7 @@ _TOWER_SIZES = (
 
 
 def build_model(checkpoint: Checkpoint, weights: Weights) -> Model:
-    """The language model alone. With plain `Weights` it has its shapes and sizes, and cannot run."""
+    """Build the language model alone. With plain `Weights` it has its shapes and sizes, and cannot run."""
     config = _read_config(checkpoint)
     vision = VISION_ARCHITECTURES.get(config.model_type)
     text = config.text_config if vision else config
@@ -74,14 +74,15 @@ def build_model(checkpoint: Checkpoint, weights: Weights) -> Model:
     _check_type(checkpoint, text_type, ARCHITECTURES)
     _check_sizes(checkpoint, text, _SIZES)
     _check_layers(text, _ATTENTION_TYPES | _OTHER_LAYER_TYPES.get(text_type, set()))
-    if text_type in _RESPELLINGS:
-        _RESPELLINGS[text_type](text)
+    if text_type in _CONFIG_NORMALIZERS:
+        _CONFIG_NORMALIZERS[text_type](text)
     weights.formats = read_formats(checkpoint)
     images = vision.image_format(config) if vision else None
     return Model(ARCHITECTURES[text_type], text, weights, read_tying(checkpoint, config), images)
 
 
 def build_tower(checkpoint: Checkpoint, weights: Weights, max_image_tokens: int | None) -> Tower:
+    """Build a vision model's tower, which an encoder runs."""
     config = _read_config(checkpoint)
     if config.model_type not in VISION_ARCHITECTURES:
         raise StartupError(f"{checkpoint.name} is a text model, and has nothing for an encoder to run")
@@ -101,7 +102,7 @@ def _read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
 
 
 def _read_infinity(fields: dict[str, Any]) -> Any:
-    """transformers writes it as an object."""
+    """Decode a float that is not finite, which transformers writes as a JSON object."""
     return float(fields["__float__"]) if "__float__" in fields else fields
 
 

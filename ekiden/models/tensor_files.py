@@ -1,4 +1,4 @@
-"""What a checkpoint's safetensors files hold, whichever layers will ask for it."""
+"""Lists, checks and hashes the tensors in a checkpoint's safetensors files."""
 
 import hashlib
 import os
@@ -34,7 +34,7 @@ _UNNEEDED = re.compile(
     | \.(input_(global_)?|output_|activation_|[qkv]_|kv_|prob_)scale$  # Activations and the KV cache stay unquantised,
     | \.(input|output|[qkv])_zero_point$ | _quantizer\._amax$ | \.[kv]_bias$
     | \.weight_(zero_point|shape)$  # and only symmetric weights are accepted.
-    | ^(model\.)?mtp\.  # Multi-token prediction.
+    | ^(model\.)?mtp\.  # Multi-token prediction (MTP).
     """,
     re.VERBOSE,
 )

@@ -1,4 +1,4 @@
-"""From tokens to vectors, and from vectors to logits. Each rank has a share of the vocabulary."""
+"""The token embedding and the LM head, which tensor parallelism shards by vocabulary."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,10 @@ class Tying(NamedTuple):
 
 
 def read_tying(checkpoint: Checkpoint, config: PreTrainedConfig) -> Tying:
-    """As in transformers, a tied model may store either tensor, and is not tied if it stores two that differ."""
+    """Find whether the LM head is tied to the embedding.
+
+    As in transformers, a tied model may store either tensor, and is not tied if it stores two that differ.
+    """
     if not config.tie_word_embeddings:
         return Tying(False)
     stored = list_tensors(checkpoint.weight_files(required=False))
@@ -33,21 +36,21 @@ def read_tying(checkpoint: Checkpoint, config: PreTrainedConfig) -> Tying:
 class Vocabulary:
     def __init__(self, config: PreTrainedConfig, weights: Weights, tying: Tying) -> None:
         self._ranks, self._size = weights.ranks, config.vocab_size
-        self._own = weights.ranks.padded_share(self._size)
-        part = Shard((self._size, config.hidden_size), self._own)
-        self._table = weights.take({tying.table: part})
+        self._local_ids = weights.ranks.padded_share(self._size)
+        shard = Shard((self._size, config.hidden_size), self._local_ids)
+        self._table = weights.take({tying.table: shard})
         self.tied = tying.tied
-        self.head = Linear(self._table) if self.tied else Linear.fused(weights, {"lm_head": part})
+        self.head = Linear(self._table) if self.tied else Linear.fused(weights, {"lm_head": shard})
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
         if self._ranks.size == 1:
             return torch.nn.functional.embedding(tokens, self._table)
-        rows = (tokens - self._own.start).clamp_(0, len(self._own) - 1)
-        vectors = torch.nn.functional.embedding(rows, self._table)
-        return self._ranks.all_reduce(vectors.masked_fill_((rows + self._own.start != tokens)[:, None], 0))
+        rows = (tokens - self._local_ids.start).clamp_(0, len(self._local_ids) - 1)
+        embeddings = torch.nn.functional.embedding(rows, self._table)
+        return self._ranks.all_reduce(embeddings.masked_fill_((rows + self._local_ids.start != tokens)[:, None], 0))
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        own = self.head(hidden)
+        local_logits = self.head(hidden)
         if self._ranks.size == 1:
-            return own
-        return self._ranks.all_gather(own).transpose(0, 1).flatten(1)[:, : self._size].contiguous()
+            return local_logits
+        return self._ranks.all_gather(local_logits).transpose(0, 1).flatten(1)[:, : self._size].contiguous()

@@ -1,6 +1,7 @@
-"""Sparse attention's choice of the positions that each token attends to.
+"""The indexer of DeepSeek sparse attention (DSA): it selects the top-k positions that each token attends to.
 
-A score depends on one token and one key. Of equal scores the earliest wins, and positions are listed in order.
+It is batch-invariant: a score depends on one token and one key, ties go to the earliest position, and positions are
+listed in order.
 """
 
 import torch
@@ -11,7 +12,7 @@ from ekiden.kernels.attention.kv_cache import TokenPlaces
 from ekiden.kernels.launch import await_inputs, launch_options
 from ekiden.kernels.moe.routing import ordered_bits
 
-# So many tokens' scores are held at once.
+# The most query tokens whose scores are held at once.
 SCORED_TOKENS = 256
 _PROGRAMS = 2048
 
@@ -19,7 +20,10 @@ _PROGRAMS = 2048
 def select(
     queries: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor, places: TokenPlaces, top_k: int
 ) -> torch.Tensor:
-    """[tokens, top_k], from queries [tokens, heads, width] and a weight for each. An early token's list is shorter."""
+    """Return each token's top-k positions, [tokens, top_k]. An early token's list is shorter.
+
+    `queries` is [tokens, heads, head dim], and `weights` has a weight for each token and head.
+    """
     return (select_triton if queries.is_cuda else select_torch)(queries, weights, keys, places, top_k)
 
 
@@ -29,8 +33,10 @@ def select_torch(
     selection = torch.arange(top_k, dtype=torch.int32).repeat(len(queries), 1)
     for token, (row, position) in enumerate(zip(places.rows.tolist(), places.positions.tolist(), strict=True)):
         if position >= top_k:
-            own = keys[places.block_table[row, : position // places.page_size + 1]].flatten(0, 1)[: position + 1]
-            scores = (own.float() @ queries[token].float().clone().T).relu_().mul_(weights[token]).sum(dim=1)
+            context_keys = keys[places.block_table[row, : position // places.page_size + 1]].flatten(0, 1)[
+                : position + 1
+            ]
+            scores = (context_keys.float() @ queries[token].float().clone().T).relu_().mul_(weights[token]).sum(dim=1)
             selection[token] = scores.argsort(descending=True, stable=True)[:top_k].sort().values
     return selection
 
@@ -38,18 +44,18 @@ def select_torch(
 def select_triton(
     queries: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor, places: TokenPlaces, top_k: int
 ) -> torch.Tensor:
-    (tokens, heads, width), table, options = queries.shape, places.block_table, launch_options(queries.device)
-    selection, longest = table.new_empty(tokens, top_k), table.shape[1] * places.page_size
-    scores = table.new_empty(min(tokens, SCORED_TOKENS), longest)
+    (tokens, heads, head_dim), table, options = queries.shape, places.block_table, launch_options(queries.device)
+    selection, max_length = table.new_empty(tokens, top_k), table.shape[1] * places.page_size
+    scores = table.new_empty(min(tokens, SCORED_TOKENS), max_length)
     for first in range(0, tokens, SCORED_TOKENS):
         count = min(tokens - first, SCORED_TOKENS)
-        # A graph fixes the grid before the lengths are known, so programs loop over a token's blocks.
+        # A CUDA graph fixes the grid before the lengths are known, so programs loop over a token's blocks.
         _score[count, min(table.shape[1], _PROGRAMS // count)](
             queries, weights, keys, table, places.rows, places.positions, scores, first, table.stride(0),
-            keys.stride(0), places.page_size, longest, heads, width, top_k,
-            max(16, triton.next_power_of_2(heads)), max(16, triton.next_power_of_2(width)), **options,
+            keys.stride(0), places.page_size, max_length, heads, head_dim, top_k,
+            max(16, triton.next_power_of_2(heads)), max(16, triton.next_power_of_2(head_dim)), **options,
         )  # fmt: skip
-        _select[(count,)](scores, places.positions, selection, first, longest, top_k, 8192, num_warps=16, **options)
+        _select[(count,)](scores, places.positions, selection, first, max_length, top_k, 8192, num_warps=16, **options)
     return selection
 
 
@@ -66,34 +72,37 @@ def _score(
     TABLE_STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     PAGE: tl.constexpr,
-    LONGEST: tl.constexpr,
+    MAX_LENGTH: tl.constexpr,
     HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     TOP_K: tl.constexpr,
     TILE_HEADS: tl.constexpr,
-    TILE_WIDTH: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """Score a token against its cached keys: the weighted sum over heads of ReLU(q · k), stored as `ordered_bits`."""
     token = (first + tl.program_id(0)).to(tl.int64)
-    head, lane, slot = tl.arange(0, TILE_HEADS)[None, :], tl.arange(0, TILE_WIDTH), tl.arange(0, PAGE)
+    head, lane, slot = tl.arange(0, TILE_HEADS)[None, :], tl.arange(0, PADDED_DIM), tl.arange(0, PAGE)
     await_inputs(OVERLAP)
     position, blocks = tl.load(positions + token), block_table + tl.load(rows + token) * TABLE_STRIDE
     if position >= TOP_K:
-        inside = (head < HEADS) & (lane < WIDTH)[:, None]
-        own = tl.load(queries + (token * HEADS + head) * WIDTH + lane[:, None], inside, other=0.0)
+        mask = (head < HEADS) & (lane < HEAD_DIM)[:, None]
+        query = tl.load(queries + (token * HEADS + head) * HEAD_DIM + lane[:, None], mask, other=0.0)
         weight = tl.load(weights + token * HEADS + head, head < HEADS, other=0.0).to(tl.float32)
         for index in range(tl.program_id(1), position // PAGE + 1, tl.num_programs(1)):
             page = keys + tl.load(blocks + index).to(tl.int64) * BLOCK_STRIDE
-            tile = tl.load(page + slot[:, None] * WIDTH + lane[None, :], (lane < WIDTH)[None, :], other=0.0)
-            total = tl.sum(tl.maximum(tl.dot(tile, own, input_precision="ieee"), 0.0) * weight, axis=1)
-            tl.store(scores + tl.program_id(0).to(tl.int64) * LONGEST + index * PAGE + slot, ordered_bits(total))
+            key_tile = tl.load(page + slot[:, None] * HEAD_DIM + lane[None, :], (lane < HEAD_DIM)[None, :], other=0.0)
+            key_scores = tl.sum(tl.maximum(tl.dot(key_tile, query, input_precision="ieee"), 0.0) * weight, axis=1)
+            tl.store(
+                scores + tl.program_id(0).to(tl.int64) * MAX_LENGTH + index * PAGE + slot, ordered_bits(key_scores)
+            )
 
 
 @triton.jit
-def _load_scores(own: tl.tensor, start: int, length: int, TILE: tl.constexpr) -> tl.tensor:
-    at = start + tl.arange(0, TILE)
+def _load_scores(token_scores: tl.tensor, start: int, length: int, TILE: tl.constexpr) -> tl.tensor:
+    offsets = start + tl.arange(0, TILE)
     # With a mask that is the same for 16 neighbours, a thread loads several at once.
-    return tl.where(at < length, tl.load(own + at, at < tl.cdiv(length, 16) * 16), -(2**31))
+    return tl.where(offsets < length, tl.load(token_scores + offsets, offsets < tl.cdiv(length, 16) * 16), -(2**31))
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -102,45 +111,50 @@ def _select(
     positions: tl.tensor,
     selection: tl.tensor,
     first: int,
-    LONGEST: tl.constexpr,
+    MAX_LENGTH: tl.constexpr,
     TOP_K: tl.constexpr,
     TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Finds the least chosen score by bisection, then lists those above it and the first that equal it."""
-    token, own = (first + tl.program_id(0)).to(tl.int64), scores + tl.program_id(0).to(tl.int64) * LONGEST
-    listed = selection + token * TOP_K
+    """Find the k-th highest score by bisection, then list the positions above it and the earliest that tie with it."""
+    token, token_scores = (first + tl.program_id(0)).to(tl.int64), scores + tl.program_id(0).to(tl.int64) * MAX_LENGTH
+    selected = selection + token * TOP_K
     await_inputs(OVERLAP)
     length = tl.load(positions + token) + 1
     if length <= TOP_K:
         for start in range(0, TOP_K, TILE):
             tl.store(
-                listed + start + tl.arange(0, TILE), start + tl.arange(0, TILE), start + tl.arange(0, TILE) < TOP_K
+                selected + start + tl.arange(0, TILE), start + tl.arange(0, TILE), start + tl.arange(0, TILE) < TOP_K
             )
     else:
-        # `reached` scores, TOP_K or more, reach `least`. `above` scores, fewer than TOP_K, reach `least + 2 * step`.
-        least, step = tl.full((), -(2**31), tl.int64), tl.full((), 2**31, tl.int64)
+        # `reached` scores, TOP_K or more, reach `threshold`.
+        # `above` scores, fewer than TOP_K, reach `threshold + 2 * step`.
+        threshold, step = tl.full((), -(2**31), tl.int64), tl.full((), 2**31, tl.int64)
         reached, above = length, tl.zeros((), tl.int32)
         while (step > 0) & (reached > TOP_K):
-            reach = tl.zeros((TILE,), tl.int32)
+            hits = tl.zeros((TILE,), tl.int32)
             for start in range(0, length, TILE):
-                reach += (_load_scores(own, start, length, TILE) >= (least + step).to(tl.int32)).to(tl.int32)
-            count = tl.sum(reach)
+                hits += (_load_scores(token_scores, start, length, TILE) >= (threshold + step).to(tl.int32)).to(
+                    tl.int32
+                )
+            count = tl.sum(hits)
             if count >= TOP_K:
-                least, reached = least + step, count
+                threshold, reached = threshold + step, count
             else:
                 above = count
             step >>= 1
-        filled, wanted = tl.zeros((), tl.int32), tl.where(reached > TOP_K, TOP_K - above, TOP_K)
+        filled, ties_left = tl.zeros((), tl.int32), tl.where(reached > TOP_K, TOP_K - above, TOP_K)
         for start in range(0, length, TILE):
-            score = _load_scores(own, start, length, TILE)
-            at = start + tl.arange(0, TILE)
+            score = _load_scores(token_scores, start, length, TILE)
+            offsets = start + tl.arange(0, TILE)
             # One scan counts both the higher scores, in the low half of a word, and the tied ones.
             marks = tl.where(
-                score > least.to(tl.int32), 1, tl.where((score == least.to(tl.int32)) & (at < length), 2**16, 0)
+                score > threshold.to(tl.int32),
+                1,
+                tl.where((score == threshold.to(tl.int32)) & (offsets < length), 2**16, 0),
             )
-            so_far, total = tl.cumsum(marks), tl.sum(marks)
-            place = filled + (so_far & 0xFFFF) + tl.minimum(so_far >> 16, wanted) - 1
-            tl.store(listed + place, at, (marks == 1) | ((marks > 1) & (so_far >> 16 <= wanted)))
-            taken = tl.minimum(total >> 16, wanted)
-            filled, wanted = filled + (total & 0xFFFF) + taken, wanted - taken
+            prefix_sum, total = tl.cumsum(marks), tl.sum(marks)
+            out_index = filled + (prefix_sum & 0xFFFF) + tl.minimum(prefix_sum >> 16, ties_left) - 1
+            tl.store(selected + out_index, offsets, (marks == 1) | ((marks > 1) & (prefix_sum >> 16 <= ties_left)))
+            taken = tl.minimum(total >> 16, ties_left)
+            filled, ties_left = filled + (total & 0xFFFF) + taken, ties_left - taken

@@ -1,4 +1,4 @@
-"""Where a step's tokens lie in the paged cache."""
+"""Views of the paged KV cache, and the slot mapping of a step's tokens."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,14 +8,14 @@ import torch
 
 
 class KVPages(NamedTuple):
-    """One layer's keys and values: views into the pool, [blocks, KV heads, tokens of a block, head width]."""
+    """One layer's KV cache: views into the pool, [blocks, KV heads, tokens of a block, head dim]."""
 
     keys: torch.Tensor
     values: torch.Tensor
 
 
 class LatentPages(NamedTuple):
-    """One layer's cache under latent attention: views into the pool, [blocks, tokens of a block, width]."""
+    """One MLA layer's KV cache: views into the pool, [blocks, tokens of a block, width]."""
 
     latents: torch.Tensor
     rotary: torch.Tensor
@@ -24,7 +24,10 @@ class LatentPages(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenPlaces:
-    """A sequence keeps one row of `block_table` while it lives. Padding has a row that points at the spare block."""
+    """Where each of a step's tokens lies in the KV cache.
+
+    A sequence keeps one row of `block_table` while it lives. Padding has a row that points at the spare block.
+    """
 
     block_table: torch.Tensor  # [rows, blocks of a sequence]
     rows: torch.Tensor  # [tokens]
@@ -33,6 +36,6 @@ class TokenPlaces:
 
     @cached_property
     def slots(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each token's block, and its place in that block."""
+        """The slot mapping: each token's block, and its offset in that block."""
         blocks = self.block_table[self.rows, self.positions // self.page_size]
         return blocks.long(), self.positions.long() % self.page_size

@@ -1,4 +1,8 @@
-"""How a step's attention is divided into work. It is planned once per step on the host, and used by every layer."""
+"""Attention metadata: how a step's attention is divided into work.
+
+It is planned once per step on the host, and used by every layer. A *part* is one token against one segment of its
+context, as in split-KV (flash-decoding). A *tile* is a run of a prefill chunk's tokens against their whole context.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,7 +21,10 @@ Ints = NDArray[np.int32]
 
 
 class Chunks(NamedTuple):
-    """The tokens that a step computes: `counts` of them from position `starts`, for the sequence in each row."""
+    """The tokens that a step computes: `counts` of them from position `starts`, for the sequence in each row.
+
+    A chunk is a piece of a prompt under chunked prefill, or the single token of a decode.
+    """
 
     rows: Ints
     starts: Ints
@@ -29,7 +36,10 @@ class Chunks(NamedTuple):
 
 @dataclass(frozen=True)
 class GpuAttentionMetadata:
-    """The step's first `len(first_parts)` tokens are split into one part per segment. The rest go by tiles."""
+    """The work lists of the Triton attention kernels.
+
+    The step's first `len(first_parts)` tokens are split into one part per segment. The rest go by tiles.
+    """
 
     parts: torch.Tensor  # [1 + parts, 4]: their count, then (token, row, position, segment's slot in `partials`)
     first_parts: torch.Tensor  # [split tokens]: the slot of the token's first segment, or -1 for padding
@@ -38,30 +48,30 @@ class GpuAttentionMetadata:
 
 
 def expand_counts(counts: Ints) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """For items that come in runs of these lengths: each item's run, and its place in that run."""
+    """For items in consecutive runs of these lengths, return each item's run and its offset in that run."""
     runs = np.repeat(np.arange(len(counts)), counts)
     return runs, np.arange(len(runs)) - (np.cumsum(counts) - counts)[runs]
 
 
 def choose_split(chunks: Chunks, slots: int) -> NDArray[np.bool_]:
-    """Which chunks to split by segment: the short ones, as far as their partial results fit into `slots`."""
+    """Choose the chunks that run split-KV: the short ones, as far as their partial results fit into `slots`."""
     parts = chunks.counts * ((chunks.starts + chunks.counts - 1) // SEGMENT_TOKENS + 1)
     short = (chunks.counts == 1) | ((chunks.counts <= _SHORT_CHUNK) & (parts <= _SHORT_CHUNK_PARTS))
     return short & (np.cumsum(parts * short) <= slots)
 
 
 def list_parts(rows: Ints, positions: Ints) -> tuple[Ints, Ints]:
-    """`parts` and `first_parts` for these tokens. Long parts come first, so that short ones fill the tail."""
+    """Build `parts` and `first_parts` for these tokens. Long parts come first, so that short ones fill the tail."""
     segments = positions // SEGMENT_TOKENS + 1
     tokens, segment = expand_counts(segments)
     parts = np.stack([tokens, rows[tokens], positions[tokens], np.arange(len(tokens))], axis=1)
     lengths = np.minimum(positions[tokens] + 1 - segment * SEGMENT_TOKENS, SEGMENT_TOKENS)
-    listed = np.concatenate([np.full((1, 4), len(parts)), parts[np.argsort(-lengths, kind="stable")]])
-    return listed.astype(np.int32), (np.cumsum(segments) - segments).astype(np.int32)
+    with_count = np.concatenate([np.full((1, 4), len(parts)), parts[np.argsort(-lengths, kind="stable")]])
+    return with_count.astype(np.int32), (np.cumsum(segments) - segments).astype(np.int32)
 
 
 def list_tiles(chunks: Chunks, first_token: int, tile_tokens: int) -> Ints:
-    """`tiles` for chunks whose tokens lie in order from `first_token`. Those with the longest context come first."""
+    """Build `tiles` for chunks whose tokens lie in order from `first_token`. The longest contexts come first."""
     chunk, tile = expand_counts(-(-chunks.counts // tile_tokens))
     skipped = tile * tile_tokens
     tokens = first_token + (np.cumsum(chunks.counts) - chunks.counts)[chunk] + skipped

@@ -1,7 +1,8 @@
-"""Attention over cached latents, which all heads share as both their keys and their values.
+"""Multi-head latent attention (MLA) with absorbed weights: all heads share the cached latents as keys and values.
 
-Prefill and decode use this one form. As in attention.py, a token's softmax runs over fixed segments that fold in order.
-With a selection, the segments are those of the token's list of positions. The torch form computes each token alone.
+Prefill and decode use the same kernel. It is batch-invariant as paged.py is: a token's softmax runs over fixed segments
+that fold in order. Under DSA, the segments are those of the token's selected positions. The torch form computes each
+token alone.
 """
 
 import math
@@ -20,6 +21,8 @@ _HEAD_ROWS = 16
 
 
 class LatentQueries(NamedTuple):
+    """MLA's queries: the part absorbed into the latent space, the RoPE part, and the softmax scale."""
+
     latent: torch.Tensor  # [tokens, heads, the latent's width]
     rotary: torch.Tensor  # [tokens, heads, the rotary key's width], which may be a view.
     scale: float
@@ -29,19 +32,22 @@ def mla_attention(
     queries: LatentQueries,
     pages: LatentPages,
     places: TokenPlaces,
-    plan: GpuAttentionMetadata | None,
+    metadata: GpuAttentionMetadata | None,
     selection: torch.Tensor | None,
 ) -> torch.Tensor:
-    """`selection` is [tokens, top k]: the positions that each attends to, as far as it has that many."""
-    if plan:
-        return mla_attention_triton(queries, pages, places, plan, selection)
-    out, whole = torch.empty_like(queries.latent), torch.cat(queries[:2], dim=2).float()
+    """Run MLA over the KV cache, and return [tokens, heads, the latent's width].
+
+    `selection` is DSA's, [tokens, top k]: the positions that each token attends to, as far as it has that many.
+    """
+    if metadata:
+        return mla_attention_triton(queries, pages, places, metadata, selection)
+    out, full_queries = torch.empty_like(queries.latent), torch.cat(queries[:2], dim=2).float()
     for token, (row, position) in enumerate(zip(places.rows.tolist(), places.positions.tolist(), strict=True)):
-        seen = torch.arange(position + 1) if selection is None else selection[token, : position + 1]
-        slots = places.block_table[row, seen // places.page_size], seen % places.page_size
+        key_positions = torch.arange(position + 1) if selection is None else selection[token, : position + 1]
+        slots = places.block_table[row, key_positions // places.page_size], key_positions % places.page_size
         keys = torch.cat([pages.latents[slots], pages.rotary[slots]], dim=1).float()[None, None]
-        own = whole[token].clone()[None, None]  # A copy is aligned alike wherever the token lay.
-        attended = torch.nn.functional.scaled_dot_product_attention(own, keys, keys, scale=queries.scale)
+        query = full_queries[token].clone()[None, None]  # A copy is aligned alike wherever the token lay.
+        attended = torch.nn.functional.scaled_dot_product_attention(query, keys, keys, scale=queries.scale)
         out[token] = attended[0, 0, :, : out.shape[2]]
     return out
 
@@ -50,10 +56,10 @@ def mla_attention_triton(
     queries: LatentQueries,
     pages: LatentPages,
     places: TokenPlaces,
-    plan: GpuAttentionMetadata,
+    metadata: GpuAttentionMetadata,
     selection: torch.Tensor | None,
 ) -> torch.Tensor:
-    """The plan's parts must count in the selection, if there is one. Its tiles are not used."""
+    """Launch the MLA kernel. With a selection, the metadata's parts must index into it. Its tiles are not used."""
     (tokens, heads, width), rotary, out = queries.latent.shape, queries.rotary, torch.empty_like(queries.latent)
     shape = Shape(
         places.block_table.stride(0), pages.latents.stride(0), places.page_size, heads, heads, width,
@@ -61,22 +67,22 @@ def mla_attention_triton(
     )  # fmt: skip
     top_k, split, options = (
         0 if selection is None else selection.shape[1],
-        len(plan.first_parts),
+        len(metadata.first_parts),
         launch_options(out.device),
     )
-    lasts = places.positions.clamp(max=top_k - 1) if top_k else places.positions
+    last_keys = places.positions.clamp(max=top_k - 1) if top_k else places.positions
 
     def launch(programs: int, parts: torch.Tensor | None) -> None:
         _attend[triton.cdiv(heads, _HEAD_ROWS), programs](
-            *queries[:2], pages.latents, pages.rotary, places.block_table, places.rows, lasts, selection, parts,
-            plan.first_parts, plan.partials, out, split, shape, *rotary.stride()[:2], rotary.shape[2], top_k,
+            *queries[:2], pages.latents, pages.rotary, places.block_table, places.rows, last_keys, selection, parts,
+            metadata.first_parts, metadata.partials, out, split, shape, *rotary.stride()[:2], rotary.shape[2], top_k,
             _HEAD_ROWS, 32 if out.itemsize == 2 else 16, max(16, triton.next_power_of_2(rotary.shape[2])),
             num_warps=4, num_stages=4 if top_k else 3, **options,
         )  # fmt: skip
 
     if split:
-        launch(max(3 * split, min(32 * split, 256)), plan.parts)
-        fold_parts(plan, lasts, out, shape)
+        launch(max(3 * split, min(32 * split, 256)), metadata.parts)
+        fold_parts(metadata, last_keys, out, shape)
     if tokens > split:
         launch(tokens - split, None)
     return out
@@ -88,36 +94,37 @@ def _attend_segment(
     latents: tl.tensor,
     rotary: tl.tensor,
     blocks: tl.tensor,
-    listed: tl.tensor,
+    selected: tl.tensor,
     start: int,
     length: int,
     SHAPE: tl.constexpr,
     ROTARY: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tl.tuple:
-    lane, rotary_lane = tl.arange(0, SHAPE.tile_width)[None, :], tl.arange(0, queries[1].shape[1])[None, :]
-    weighted, peak, total = empty_state(queries[0].shape[0], SHAPE.tile_width)
+    """The online softmax over one segment of the context, or of the `selected` positions."""
+    lane, rotary_lane = tl.arange(0, SHAPE.padded_dim)[None, :], tl.arange(0, queries[1].shape[1])[None, :]
+    acc, row_max, row_sum = empty_state(queries[0].shape[0], SHAPE.padded_dim)
     for first in range(start, tl.minimum(start + SEGMENT, length), KEYS):
         present = first + tl.arange(0, KEYS) < length
-        if listed is None:
+        if selected is None:
             page = tl.load(blocks + first // SHAPE.page).to(tl.int64) * SHAPE.block_stride
             slot = first % SHAPE.page + tl.arange(0, KEYS)[:, None]
         else:
-            position = tl.load(listed + tl.minimum(first + tl.arange(0, KEYS), length - 1)).to(tl.uint32)
+            position = tl.load(selected + tl.minimum(first + tl.arange(0, KEYS), length - 1)).to(tl.uint32)
             page = tl.load(blocks + position // SHAPE.page).to(tl.int64)[:, None] * SHAPE.block_stride
             slot = (position % SHAPE.page).to(tl.int32)[:, None]
-        wanted = lane < SHAPE.width
-        if listed is None:  # A later token's NaN would survive its weight of 0. A list repeats its last key instead.
-            wanted = wanted & present[:, None]
-        values = tl.load(latents + page + (slot * SHAPE.width + lane), wanted, other=0.0)
-        turned = tl.load(rotary + page + (slot * ROTARY + rotary_lane), rotary_lane < ROTARY, other=0.0)
-        scores = tl.dot(queries[1], turned.T, tl.dot(queries[0], values.T, input_precision="ieee"), "ieee")
+        latent_mask = lane < SHAPE.head_dim
+        if selected is None:  # A later token's NaN would survive its weight of 0. A list repeats its last key instead.
+            latent_mask = latent_mask & present[:, None]
+        values = tl.load(latents + page + (slot * SHAPE.head_dim + lane), latent_mask, other=0.0)
+        rope_keys = tl.load(rotary + page + (slot * ROTARY + rotary_lane), rotary_lane < ROTARY, other=0.0)
+        scores = tl.dot(queries[1], rope_keys.T, tl.dot(queries[0], values.T, input_precision="ieee"), "ieee")
         scores = tl.where(present[None, :], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SHAPE.scale)
-        weights, decay = tl.exp2(tl.fma(scores, SHAPE.scale, -new_peak[:, None])), tl.exp2(peak - new_peak)
-        peak, total = new_peak, tl.fma(total, decay, tl.sum(weights, axis=1))
-        weighted = tl.dot(weights.to(values.dtype), values, weighted * decay[:, None], "ieee")
-    return weighted, peak, total
+        new_max = tl.maximum(row_max, tl.max(scores, axis=1) * SHAPE.scale)
+        weights, decay = tl.exp2(tl.fma(scores, SHAPE.scale, -new_max[:, None])), tl.exp2(row_max - new_max)
+        row_max, row_sum = new_max, tl.fma(row_sum, decay, tl.sum(weights, axis=1))
+        acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], "ieee")
+    return acc, row_max, row_sum
 
 
 @triton.jit(do_not_specialize=["split"])
@@ -128,7 +135,7 @@ def _attend(
     rotary: tl.tensor,
     block_table: tl.tensor,
     rows: tl.tensor,
-    lasts: tl.tensor,
+    last_keys: tl.tensor,
     selection: tl.tensor,
     parts: tl.tensor,
     first_parts: tl.tensor,
@@ -145,34 +152,39 @@ def _attend(
     TILE_ROTARY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """With `parts`, a program takes segments of the first `split` tokens. Without, it takes one of the others whole."""
+    """Attend for `ROWS` heads.
+
+    With `parts`, a program takes segments of the first `split` tokens (split-KV). Without, it takes one of the other
+    tokens whole.
+    """
     head = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    lane, rotary_lane = tl.arange(0, SHAPE.tile_width)[None, :], tl.arange(0, TILE_ROTARY)[None, :]
-    real = head < SHAPE.heads
-    inside = real[:, None] & (lane < SHAPE.width)
+    lane, rotary_lane = tl.arange(0, SHAPE.padded_dim)[None, :], tl.arange(0, TILE_ROTARY)[None, :]
+    head_mask = head < SHAPE.heads
+    mask = head_mask[:, None] & (lane < SHAPE.head_dim)
     await_inputs(OVERLAP)
     for index in range(tl.program_id(1), tl.num_programs(1) if parts is None else tl.load(parts), tl.num_programs(1)):
         token = tl.cast(split + index if parts is None else tl.load(parts + 4 + index * 4), tl.int64)
-        blocks, length = block_table + tl.load(rows + token) * SHAPE.table_stride, tl.load(lasts + token) + 1
-        listed = None if selection is None else selection + token * TOP_K
-        at = (token * SHAPE.heads + head)[:, None] * SHAPE.width + lane
-        turned = rotary_queries + token * ROTARY_TOKEN + head[:, None] * ROTARY_HEAD + rotary_lane
+        blocks, length = block_table + tl.load(rows + token) * SHAPE.table_stride, tl.load(last_keys + token) + 1
+        selected = None if selection is None else selection + token * TOP_K
+        offsets = (token * SHAPE.heads + head)[:, None] * SHAPE.head_dim + lane
+        rope_ptrs = rotary_queries + token * ROTARY_TOKEN + head[:, None] * ROTARY_HEAD + rotary_lane
         queries = (
-            tl.load(latent_queries + at, inside, other=0.0),
-            tl.load(turned, real[:, None] & (rotary_lane < ROTARY), other=0.0),
+            tl.load(latent_queries + offsets, mask, other=0.0),
+            tl.load(rope_ptrs, head_mask[:, None] & (rotary_lane < ROTARY), other=0.0),
         )
         if parts is None:
-            state = empty_state(ROWS, SHAPE.tile_width)
+            state = empty_state(ROWS, SHAPE.padded_dim)
             for start in range(0, length, SEGMENT):
                 state = fold(
-                    state, _attend_segment(queries, latents, rotary, blocks, listed, start, length, SHAPE, ROTARY, KEYS)
+                    state,
+                    _attend_segment(queries, latents, rotary, blocks, selected, start, length, SHAPE, ROTARY, KEYS),
                 )
-            tl.store(out + at, finish(state), inside)
+            tl.store(out + offsets, finish(state), mask)
         else:
             slot = tl.load(parts + 7 + index * 4)
             start = (slot - tl.load(first_parts + token)) * SEGMENT
-            state = _attend_segment(queries, latents, rotary, blocks, listed, start, length, SHAPE, ROTARY, KEYS)
-            result = partials + (slot * SHAPE.heads + head).to(tl.int64) * (SHAPE.width + 4)
-            tl.store(result[:, None] + lane, state[0], inside)
-            tl.store(result + SHAPE.width, state[1], real)
-            tl.store(result + SHAPE.width + 1, state[2], real)
+            state = _attend_segment(queries, latents, rotary, blocks, selected, start, length, SHAPE, ROTARY, KEYS)
+            partial = partials + (slot * SHAPE.heads + head).to(tl.int64) * (SHAPE.head_dim + 4)
+            tl.store(partial[:, None] + lane, state[0], mask)
+            tl.store(partial + SHAPE.head_dim, state[1], head_mask)
+            tl.store(partial + SHAPE.head_dim + 1, state[2], head_mask)

@@ -1,6 +1,6 @@
-"""From projections to latent attention's and the indexer's inputs: a norm, a rotation, and the write into the cache.
+"""Fused norm, RoPE and KV cache write for MLA and the DSA indexer.
 
-Each row is worked on alone, so its bits are stable. Pairs turn where they lie, in queries and keys alike.
+Each row is computed alone, so it is batch-invariant. Pairs are rotated where they lie, in queries and keys alike.
 """
 
 from collections.abc import Sequence
@@ -15,57 +15,66 @@ from ekiden.kernels.launch import await_inputs, launch_options
 from ekiden.kernels.vision.norm import normalize_torch
 
 
-class RowForm(NamedTuple):
-    start: int  # Of the values that turn.
+class RopeLayout(NamedTuple):
+    """Which values of a row RoPE rotates, and the norm that comes before it."""
+
+    start: int  # The first value that RoPE rotates.
     interleaved: bool  # Whether a pair is two neighbours, or one value of each half.
-    gain: torch.Tensor | None = None  # Of a norm over as many of the first values: a layer norm if there is a bias.
+    gamma: torch.Tensor | None = None  # Normalises as many leading values: LayerNorm with a bias, else RMSNorm.
     bias: torch.Tensor | None = None
     eps: float = 1e-6
 
 
-def rotate_queries(x: torch.Tensor, angles: torch.Tensor, form: RowForm) -> torch.Tensor:
-    """[tokens, heads, width]"""
-    return rotate_rows_triton(x, angles, form) if x.is_cuda else rotate_rows_torch(x, angles, form)
+def rotate_queries(x: torch.Tensor, cos_sin: torch.Tensor, layout: RopeLayout) -> torch.Tensor:
+    """Apply RoPE to queries, [tokens, heads, width]."""
+    return rotate_rows_triton(x, cos_sin, layout) if x.is_cuda else rotate_rows_torch(x, cos_sin, layout)
 
 
 def rotate_and_cache_latents(
-    x: torch.Tensor, angles: torch.Tensor, form: RowForm, pages: Sequence[torch.Tensor], places: TokenPlaces
+    x: torch.Tensor, cos_sin: torch.Tensor, layout: RopeLayout, pages: Sequence[torch.Tensor], places: TokenPlaces
 ) -> None:
-    """A row of `x` is divided among one or two views into the pool, [blocks, tokens of a block, width]."""
+    """Normalise each row of `x`, apply RoPE, and write it to the KV cache.
+
+    A row is divided among `pages`: one or two views into the pool, [blocks, tokens of a block, width].
+    """
     if x.is_cuda:
-        rotate_rows_triton(x[:, None], angles, form, pages, places)
+        rotate_rows_triton(x[:, None], cos_sin, layout, pages, places)
         return
-    rows = rotate_rows_torch(x[:, None], angles, form)[:, 0]
-    for cache, new in zip(pages, rows.split([cache.shape[2] for cache in pages], dim=1), strict=True):
-        cache.index_put_(places.slots, new)
+    rows = rotate_rows_torch(x[:, None], cos_sin, layout)[:, 0]
+    for cache, columns in zip(pages, rows.split([cache.shape[2] for cache in pages], dim=1), strict=True):
+        cache.index_put_(places.slots, columns)
 
 
-def rotate_rows_torch(x: torch.Tensor, angles: torch.Tensor, form: RowForm) -> torch.Tensor:
-    wide = x.to(torch.float32, copy=True)
-    if form.gain is not None:
-        normed, bias = wide[..., : len(form.gain)], None if form.bias is None else form.bias.float()
-        normed[:] = normalize_torch(normed.contiguous(), form.gain.float(), bias, form.eps)
-    turning, (cos, sin) = wide[..., form.start : form.start + angles.shape[1]], angles[:, None].chunk(2, dim=2)
-    low, high = (turning[..., ::2], turning[..., 1::2]) if form.interleaved else turning.chunk(2, dim=2)
+def rotate_rows_torch(x: torch.Tensor, cos_sin: torch.Tensor, layout: RopeLayout) -> torch.Tensor:
+    x_fp32 = x.to(torch.float32, copy=True)
+    if layout.gamma is not None:
+        normed, bias = x_fp32[..., : len(layout.gamma)], None if layout.bias is None else layout.bias.float()
+        normed[:] = normalize_torch(normed.contiguous(), layout.gamma.float(), bias, layout.eps)
+    rope_part, (cos, sin) = (
+        x_fp32[..., layout.start : layout.start + cos_sin.shape[1]],
+        cos_sin[:, None].chunk(2, dim=2),
+    )
+    low, high = (rope_part[..., ::2], rope_part[..., 1::2]) if layout.interleaved else rope_part.chunk(2, dim=2)
     low[:], high[:] = low * cos - high * sin, high * cos + low * sin
-    return wide.to(x.dtype)
+    return x_fp32.to(x.dtype)
 
 
 def rotate_rows_triton(
     x: torch.Tensor,
-    angles: torch.Tensor,
-    form: RowForm,
+    cos_sin: torch.Tensor,
+    layout: RopeLayout,
     pages: Sequence[torch.Tensor] = (),
     places: TokenPlaces | None = None,
 ) -> torch.Tensor:
     tokens, heads, width = x.shape
     out = pages[0] if pages else torch.empty_like(x)
     table = (places.block_table, places.rows, places.positions) if places else (None, None, None)
-    _turn[tokens, heads](
-        x, angles, form.gain, form.bias, out, pages[-1] if pages else out, *table,
+    _norm_and_rotate[tokens, heads](
+        x, cos_sin, layout.gamma, layout.bias, out, pages[-1] if pages else out, *table,
         places.block_table.stride(0) if places else 0, out.stride(0), out.shape[1], out.shape[2], width,
-        0 if form.gain is None else len(form.gain), form.eps, form.start, angles.shape[1], form.interleaved,
-        triton.next_power_of_2(width), num_warps=1 if width <= 256 else 4, **launch_options(x.device),
+        0 if layout.gamma is None else len(layout.gamma), layout.eps, layout.start, cos_sin.shape[1],
+        layout.interleaved, triton.next_power_of_2(width), num_warps=1 if width <= 256 else 4,
+        **launch_options(x.device),
     )  # fmt: skip
     return out
 
@@ -74,7 +83,7 @@ def rotate_rows_triton(
 def _load_normed(
     row: tl.tensor,
     lane: tl.tensor,
-    gain: tl.tensor,
+    gamma: tl.tensor,
     bias: tl.tensor,
     mean: float,
     scale: float,
@@ -82,8 +91,8 @@ def _load_normed(
     NORMED: tl.constexpr,
 ) -> tl.tensor:
     values = tl.load(row + lane, lane < WIDTH, other=0.0).to(tl.float32)
-    if gain is not None:
-        normed = (values - mean) * scale * tl.load(gain + lane, lane < NORMED, other=0.0).to(tl.float32)
+    if gamma is not None:
+        normed = (values - mean) * scale * tl.load(gamma + lane, lane < NORMED, other=0.0).to(tl.float32)
         if bias is not None:
             normed += tl.load(bias + lane, lane < NORMED, other=0.0).to(tl.float32)
         values = tl.where(lane < NORMED, normed, values)
@@ -91,10 +100,10 @@ def _load_normed(
 
 
 @triton.jit
-def _turn(
+def _norm_and_rotate(
     x: tl.tensor,
-    angles: tl.tensor,
-    gain: tl.tensor,
+    cos_sin: tl.tensor,
+    gamma: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     second: tl.tensor,
@@ -109,34 +118,37 @@ def _turn(
     NORMED: tl.constexpr,
     EPS: tl.constexpr,
     START: tl.constexpr,
-    TURNING: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The target is [tokens, heads, width], or with a block table [blocks, tokens of a block, width]."""
+    """Process one head of one token.
+
+    `out` is [tokens, heads, width], or with a block table [blocks, tokens of a block, width].
+    """
     token, head, lane = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, TILE)
-    row, half = x + (token * tl.num_programs(1) + head) * WIDTH, TURNING // 2
-    turns, within = (lane >= START) & (lane < START + TURNING), lane - START
+    row, half = x + (token * tl.num_programs(1) + head) * WIDTH, ROPE_DIM // 2
+    rotates, rope_lane = (lane >= START) & (lane < START + ROPE_DIM), lane - START
     if INTERLEAVED:
-        pair, is_low, distance = within // 2, within % 2 == 0, 1
+        pair, is_low, distance = rope_lane // 2, rope_lane % 2 == 0, 1
     else:
-        pair, is_low, distance = within % half, within < half, half
+        pair, is_low, distance = rope_lane % half, rope_lane < half, half
     await_inputs(OVERLAP)
 
     mean, scale = 0.0, 1.0
-    if gain is not None:
+    if gamma is not None:
         raw = tl.load(row + lane, lane < NORMED, other=0.0).to(tl.float32)
         if bias is not None:
             mean = tl.sum(raw) / NORMED
             raw = tl.where(lane < NORMED, raw - mean, 0.0)
         scale = tl.rsqrt(tl.sum(raw * raw) / NORMED + EPS)
-    partner = tl.where(turns, tl.where(is_low, lane + distance, lane - distance), lane)
-    own = _load_normed(row, lane, gain, bias, mean, scale, WIDTH, NORMED)
-    other = _load_normed(row, partner, gain, bias, mean, scale, WIDTH, NORMED)
-    cos = tl.load(angles + token * TURNING + pair, turns, other=1.0)
-    sin = tl.load(angles + token * TURNING + half + pair, turns, other=0.0)
-    result = own * cos + tl.where(is_low, -other, other) * sin
+    partner = tl.where(rotates, tl.where(is_low, lane + distance, lane - distance), lane)
+    value = _load_normed(row, lane, gamma, bias, mean, scale, WIDTH, NORMED)
+    partner_value = _load_normed(row, partner, gamma, bias, mean, scale, WIDTH, NORMED)
+    cos = tl.load(cos_sin + token * ROPE_DIM + pair, rotates, other=1.0)
+    sin = tl.load(cos_sin + token * ROPE_DIM + half + pair, rotates, other=0.0)
+    result = value * cos + tl.where(is_low, -partner_value, partner_value) * sin
 
     outer, inner = token, head
     if block_table is not None:

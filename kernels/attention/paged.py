@@ -1,9 +1,9 @@
-"""Causal attention over the paged cache.
+"""Paged attention: causal multi-head or grouped-query attention (GQA) over the KV cache.
 
-A token's bits are stable because every path does the same arithmetic in the same order: the softmax runs block by
-block over fixed segments of the context, and the segments fold in order. A tile of many tokens folds as it goes; a
-lone token has each segment computed in parallel, and folded afterwards. A masked block changes nothing, as long as
-its values are finite, which zeroing and rope.py ensure.
+It is batch-invariant because every path does the same arithmetic in the same order: an online softmax runs block by
+block over fixed segments of the context, and the segments fold in order. A tile of prefill tokens folds as it goes; a
+decode token has its segments computed in parallel (split-KV), and folded afterwards. A masked block changes nothing, as
+long as its values are finite, which zero_blocks.py and rope.py ensure.
 """
 
 import math
@@ -31,77 +31,85 @@ _FEW_TOKENS = 4
 
 
 class Shape(NamedTuple):
+    """The compile-time constants of the attention kernels. `group` is the count of query heads per KV head."""
+
     table_stride: int
     block_stride: int
     page: int
     heads: int
     group: int
-    width: int
-    tile_width: int
+    head_dim: int
+    padded_dim: int
     scale: float
 
 
-def attend(queries: torch.Tensor, pages: KVPages, places: TokenPlaces, plan: AttentionMetadata) -> torch.Tensor:
-    """Queries are [tokens, heads, width], and their keys and values are already in the cache."""
-    if isinstance(plan, CpuAttentionMetadata):
-        return attend_torch(queries, pages, plan)
-    return attend_triton(queries, pages, places, plan)
+def attend(queries: torch.Tensor, pages: KVPages, places: TokenPlaces, metadata: AttentionMetadata) -> torch.Tensor:
+    """Run paged attention for queries, [tokens, heads, head dim], whose keys and values are in the KV cache."""
+    if isinstance(metadata, CpuAttentionMetadata):
+        return attend_torch(queries, pages, metadata)
+    return attend_triton(queries, pages, places, metadata)
 
 
 def attend_triton(
-    queries: torch.Tensor, pages: KVPages, places: TokenPlaces, plan: GpuAttentionMetadata
+    queries: torch.Tensor, pages: KVPages, places: TokenPlaces, metadata: GpuAttentionMetadata
 ) -> torch.Tensor:
-    _, heads, width = queries.shape
+    _, heads, head_dim = queries.shape
     _, kv_heads, page, _ = pages.keys.shape
     shape = Shape(
-        places.block_table.stride(0), pages.keys.stride(0), page, heads, heads // kv_heads, width,
-        triton.next_power_of_2(width), math.log2(math.e) / math.sqrt(width),
+        places.block_table.stride(0), pages.keys.stride(0), page, heads, heads // kv_heads, head_dim,
+        triton.next_power_of_2(head_dim), math.log2(math.e) / math.sqrt(head_dim),
     )  # fmt: skip
     out = torch.empty_like(queries)
     # Five stages keep two blocks in flight behind the look-up of their ids.
-    options = {"num_stages": 5 if width * out.itemsize <= 256 else 1, **launch_options(out.device)}
-    if split := len(plan.first_parts):
+    options = {"num_stages": 5 if head_dim * out.itemsize <= 256 else 1, **launch_options(out.device)}
+    if split := len(metadata.first_parts):
         rows = TILE_ROWS if split <= _FEW_TOKENS else max(16, triton.next_power_of_2(shape.group))
-        # A graph fixes the grid before the parts are known. Programs loop if there are more.
+        # A CUDA graph fixes the grid before the parts are known. Programs loop if there are more.
         programs = max(3 * split, min(32 * split, 256))
         _attend_parts[kv_heads, programs](
-            queries, *pages, places.block_table, plan.parts, plan.first_parts, plan.partials, shape, rows,
+            queries, *pages, places.block_table, metadata.parts, metadata.first_parts, metadata.partials, shape, rows,
             num_warps=rows // 16, **options,
         )  # fmt: skip
-        fold_parts(plan, places.positions, out, shape)
-    if len(plan.tiles):
-        pointers, box = is_before_hopper(out.device), [1, 1, page, shape.tile_width]
-        pools = pages if pointers else [TensorDescriptor.from_tensor(pool, box) for pool in pages]
-        _attend_tiles[kv_heads, len(plan.tiles)](
-            queries, *pools, places.block_table, plan.tiles, out, shape, TILE_ROWS, pointers,
+        fold_parts(metadata, places.positions, out, shape)
+    if len(metadata.tiles):
+        pointers, block_shape = is_before_hopper(out.device), [1, 1, page, shape.padded_dim]
+        pools = pages if pointers else [TensorDescriptor.from_tensor(pool, block_shape) for pool in pages]
+        _attend_tiles[kv_heads, len(metadata.tiles)](
+            queries, *pools, places.block_table, metadata.tiles, out, shape, TILE_ROWS, pointers,
             num_warps=TILE_ROWS // 16, **options,
         )  # fmt: skip
     return out.flatten(1)
 
 
-def fold_parts(plan: GpuAttentionMetadata, lasts: torch.Tensor, out: torch.Tensor, shape: Shape) -> None:
-    """Fill the split tokens' rows of `out`. `lasts` has the index of each token's last key."""
-    _fold_parts[len(plan.first_parts), triton.cdiv(shape.heads, 4)](
-        plan.partials, plan.first_parts, lasts, out, shape, 4, num_stages=1, **launch_options(out.device)
+def fold_parts(metadata: GpuAttentionMetadata, last_keys: torch.Tensor, out: torch.Tensor, shape: Shape) -> None:
+    """Merge split-KV's partial results into their tokens' rows of `out`. `last_keys` indexes each token's last key."""
+    _fold_parts[len(metadata.first_parts), triton.cdiv(shape.heads, 4)](
+        metadata.partials, metadata.first_parts, last_keys, out, shape, 4, num_stages=1, **launch_options(out.device)
     )
 
 
 @triton.jit
-def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    """The state of a softmax: weighted values, maximum and sum of weights."""
-    weighted = tl.zeros((ROWS, WIDTH), tl.float32)
-    return weighted, tl.full((ROWS,), _NO_MAXIMUM, tl.float32), tl.zeros((ROWS,), tl.float32)
+def empty_state(ROWS: tl.constexpr, HEAD_DIM: tl.constexpr) -> tl.tuple:
+    """The initial state of an online softmax: weighted values, row maximum and sum of weights."""
+    acc = tl.zeros((ROWS, HEAD_DIM), tl.float32)
+    return acc, tl.full((ROWS,), _NO_MAXIMUM, tl.float32), tl.zeros((ROWS,), tl.float32)
 
 
 @triton.jit
 def fold(state: tl.tuple, segment: tl.tuple) -> tl.tuple:
-    peak = tl.maximum(state[1], segment[1])
-    old, new = tl.exp2(state[1] - peak), tl.exp2(segment[1] - peak)
-    return tl.fma(state[0], old[:, None], segment[0] * new[:, None]), peak, tl.fma(state[2], old, segment[2] * new)
+    """Merge a segment's softmax state into the running one."""
+    row_max = tl.maximum(state[1], segment[1])
+    state_scale, segment_scale = tl.exp2(state[1] - row_max), tl.exp2(segment[1] - row_max)
+    return (
+        tl.fma(state[0], state_scale[:, None], segment[0] * segment_scale[:, None]),
+        row_max,
+        tl.fma(state[2], state_scale, segment[2] * segment_scale),
+    )
 
 
 @triton.jit
 def finish(state: tl.tuple) -> tl.tensor:
+    """Normalise a softmax state into attention's output."""
     return state[0] * (1.0 / state[2])[:, None]
 
 
@@ -109,17 +117,18 @@ def finish(state: tl.tuple) -> tl.tensor:
 def _load_page(
     pool: tl.tensor, block: tl.tensor, tokens: int, SHAPE: tl.constexpr, POINTERS: tl.constexpr
 ) -> tl.tensor:
-    """By pointers only `tokens` are read, which pays where memory is the limit.
+    """Load one KV head's page of a block.
 
-    Otherwise `pool` is a descriptor, whose copies leave the registers to the arithmetic. Older GPUs only emulate those.
+    With `POINTERS` only `tokens` are read, which pays where memory is the limit. Otherwise `pool` is a TMA descriptor,
+    whose copies leave the registers to the arithmetic. GPUs before Hopper only emulate those.
     """
     if POINTERS:
-        slot, lane = tl.arange(0, SHAPE.page)[:, None], tl.arange(0, SHAPE.tile_width)[None, :]
-        in_page = tl.program_id(0) * SHAPE.page * SHAPE.width + slot * SHAPE.width + lane
-        wanted = (lane < SHAPE.width) & (slot < tokens)
-        page = tl.load(pool + block.to(tl.int64) * SHAPE.block_stride + in_page, wanted, other=0.0)
+        slot, lane = tl.arange(0, SHAPE.page)[:, None], tl.arange(0, SHAPE.padded_dim)[None, :]
+        in_page = tl.program_id(0) * SHAPE.page * SHAPE.head_dim + slot * SHAPE.head_dim + lane
+        mask = (lane < SHAPE.head_dim) & (slot < tokens)
+        page = tl.load(pool + block.to(tl.int64) * SHAPE.block_stride + in_page, mask, other=0.0)
     else:
-        page = pool.load([block, tl.program_id(0), 0, 0]).reshape(SHAPE.page, SHAPE.tile_width)
+        page = pool.load([block, tl.program_id(0), 0, 0]).reshape(SHAPE.page, SHAPE.padded_dim)
     return page
 
 
@@ -136,22 +145,22 @@ def _attend_segment(
     MASKED: tl.constexpr,
     POINTERS: tl.constexpr,
 ) -> tl.tuple:
-    """The softmax over the positions from `start` to `end`, for queries that see up to their `positions`."""
+    """The online softmax over the positions from `start` to `end`, for queries that see up to their `positions`."""
     slot = tl.arange(0, SHAPE.page)
-    weighted, peak, total = empty_state(query.shape[0], SHAPE.tile_width)
+    acc, row_max, row_sum = empty_state(query.shape[0], SHAPE.padded_dim)
     for index in range(start // SHAPE.page, tl.cdiv(end, SHAPE.page)):
-        block, left = tl.load(blocks + index), end - index * SHAPE.page
-        scores = tl.dot(query, _load_page(keys, block, left, SHAPE, POINTERS).T, input_precision="ieee")
+        block, remaining = tl.load(blocks + index), end - index * SHAPE.page
+        scores = tl.dot(query, _load_page(keys, block, remaining, SHAPE, POINTERS).T, input_precision="ieee")
         if MASKED:
             scores = tl.where(slot[None, :] <= (positions - index * SHAPE.page)[:, None], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SHAPE.scale)
-        weights = tl.exp2(tl.fma(scores, SHAPE.scale, -new_peak[:, None]))
-        decay = tl.exp2(peak - new_peak)
-        total = tl.fma(total, decay, tl.sum(weights, axis=1))
-        page_values = _load_page(values, block, left, SHAPE, POINTERS)
-        weighted = tl.dot(weights.to(query.dtype), page_values, weighted * decay[:, None], input_precision="ieee")
-        peak = new_peak
-    return weighted, peak, total
+        new_max = tl.maximum(row_max, tl.max(scores, axis=1) * SHAPE.scale)
+        weights = tl.exp2(tl.fma(scores, SHAPE.scale, -new_max[:, None]))
+        decay = tl.exp2(row_max - new_max)
+        row_sum = tl.fma(row_sum, decay, tl.sum(weights, axis=1))
+        page_values = _load_page(values, block, remaining, SHAPE, POINTERS)
+        acc = tl.dot(weights.to(query.dtype), page_values, acc * decay[:, None], input_precision="ieee")
+        row_max = new_max
+    return acc, row_max, row_sum
 
 
 @triton.jit
@@ -167,28 +176,29 @@ def _attend_tiles(
     POINTERS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """The prefill kernel: a program takes one KV head of one tile of tokens through their whole context."""
     tile = tiles + tl.program_id(1) * 4
     first_token, first_position, count = tl.load(tile), tl.load(tile + 2), tl.load(tile + 3)
     blocks = block_table + tl.load(tile + 1) * SHAPE.table_stride
-    row, lane = tl.arange(0, ROWS), tl.arange(0, SHAPE.tile_width)
+    row, lane = tl.arange(0, ROWS), tl.arange(0, SHAPE.padded_dim)
     token, head = row // SHAPE.group, tl.program_id(0) * SHAPE.group + row % SHAPE.group
-    at = ((first_token + token).to(tl.int64) * SHAPE.heads + head)[:, None] * SHAPE.width + lane[None, :]
-    inside = (token < count)[:, None] & (lane < SHAPE.width)[None, :]
+    offsets = ((first_token + token).to(tl.int64) * SHAPE.heads + head)[:, None] * SHAPE.head_dim + lane[None, :]
+    mask = (token < count)[:, None] & (lane < SHAPE.head_dim)[None, :]
     await_inputs(OVERLAP)
 
-    query = tl.load(queries + at, inside, other=0.0)
+    query = tl.load(queries + offsets, mask, other=0.0)
     positions, end = first_position + token, first_position + count
-    seen_by_all = first_position // SEGMENT * SEGMENT
-    state = empty_state(ROWS, SHAPE.tile_width)
-    for start in range(0, seen_by_all, SEGMENT):
+    unmasked_end = first_position // SEGMENT * SEGMENT
+    state = empty_state(ROWS, SHAPE.padded_dim)
+    for start in range(0, unmasked_end, SEGMENT):
         segment = _attend_segment(
             query, positions, keys, values, blocks, start, start + SEGMENT, SHAPE, False, POINTERS
         )
         state = fold(state, segment)
-    for start in range(seen_by_all, end, SEGMENT):
+    for start in range(unmasked_end, end, SEGMENT):
         stop = tl.minimum(start + SEGMENT, end)
         state = fold(state, _attend_segment(query, positions, keys, values, blocks, start, stop, SHAPE, True, POINTERS))
-    tl.store(out + at, finish(state), inside)
+    tl.store(out + offsets, finish(state), mask)
 
 
 @triton.jit
@@ -204,10 +214,11 @@ def _attend_parts(
     ROWS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    row, lane = tl.arange(0, ROWS), tl.arange(0, SHAPE.tile_width)
+    """The split-KV decode kernel: a program takes one KV head of one token through one segment at a time."""
+    row, lane = tl.arange(0, ROWS), tl.arange(0, SHAPE.padded_dim)
     head = tl.program_id(0) * SHAPE.group + row
-    real = row < SHAPE.group
-    inside = real[:, None] & (lane < SHAPE.width)[None, :]
+    head_mask = row < SHAPE.group
+    mask = head_mask[:, None] & (lane < SHAPE.head_dim)[None, :]
     count = tl.load(parts)
     await_inputs(OVERLAP)
 
@@ -217,15 +228,15 @@ def _attend_parts(
         blocks = block_table + tl.load(part + 1) * SHAPE.table_stride
         start = (slot - tl.load(first_parts + token)) * SEGMENT
         query = tl.load(
-            queries + (token * SHAPE.heads + head)[:, None] * SHAPE.width + lane[None, :], inside, other=0.0
+            queries + (token * SHAPE.heads + head)[:, None] * SHAPE.head_dim + lane[None, :], mask, other=0.0
         )
         end = tl.minimum(start + SEGMENT, position + 1)
         positions = tl.full((ROWS,), position, tl.int32)
-        weighted, peak, total = _attend_segment(query, positions, keys, values, blocks, start, end, SHAPE, True, True)
-        result = partials + (slot * SHAPE.heads + head) * (SHAPE.width + 4)
-        tl.store(result[:, None] + lane[None, :], weighted, inside)
-        tl.store(result + SHAPE.width, peak, real)
-        tl.store(result + SHAPE.width + 1, total, real)
+        acc, row_max, row_sum = _attend_segment(query, positions, keys, values, blocks, start, end, SHAPE, True, True)
+        partial = partials + (slot * SHAPE.heads + head) * (SHAPE.head_dim + 4)
+        tl.store(partial[:, None] + lane[None, :], acc, mask)
+        tl.store(partial + SHAPE.head_dim, row_max, head_mask)
+        tl.store(partial + SHAPE.head_dim + 1, row_sum, head_mask)
 
 
 @triton.jit
@@ -239,20 +250,20 @@ def _fold_parts(
     OVERLAP: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
-    head, lane = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS), tl.arange(0, SHAPE.tile_width)
+    head, lane = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS), tl.arange(0, SHAPE.padded_dim)
     first, segments = tl.load(first_parts + token), tl.load(positions + token) // SEGMENT + 1
     # Masks come from comparing vectors: Triton's interpreter can turn a broadcast scalar comparison into integers.
-    real = (head < SHAPE.heads) & (tl.full(head.shape, first, tl.int32) >= 0)
-    inside = real[:, None] & (lane < SHAPE.width)[None, :]
+    head_mask = (head < SHAPE.heads) & (tl.full(head.shape, first, tl.int32) >= 0)
+    mask = head_mask[:, None] & (lane < SHAPE.head_dim)[None, :]
     await_inputs(OVERLAP)
 
-    state = empty_state(TILE_HEADS, SHAPE.tile_width)
+    state = empty_state(TILE_HEADS, SHAPE.padded_dim)
     # Four at a time, so that their loads overlap. Folding an empty segment changes nothing.
     for base in range(0, segments, 4):
         for step in tl.static_range(4):
-            part = partials + ((first + base + step) * SHAPE.heads + head) * (SHAPE.width + 4)
+            part = partials + ((first + base + step) * SHAPE.heads + head) * (SHAPE.head_dim + 4)
             present = tl.full(head.shape, base + step, tl.int32) < segments
-            weighted = tl.load(part[:, None] + lane[None, :], inside & present[:, None], other=0.0)
-            peak = tl.load(part + SHAPE.width, real & present, other=_NO_MAXIMUM)
-            state = fold(state, (weighted, peak, tl.load(part + SHAPE.width + 1, real & present, other=0.0)))
-    tl.store(out + (token * SHAPE.heads + head)[:, None] * SHAPE.width + lane[None, :], finish(state), inside)
+            acc = tl.load(part[:, None] + lane[None, :], mask & present[:, None], other=0.0)
+            row_max = tl.load(part + SHAPE.head_dim, head_mask & present, other=_NO_MAXIMUM)
+            state = fold(state, (acc, row_max, tl.load(part + SHAPE.head_dim + 1, head_mask & present, other=0.0)))
+    tl.store(out + (token * SHAPE.heads + head)[:, None] * SHAPE.head_dim + lane[None, :], finish(state), mask)

@@ -1,6 +1,6 @@
-"""From the q, k, v projection to attention's inputs: per-head norm, rotation, and the write into the cache.
+"""Fused QK norm, RoPE and KV cache write, from the output of the QKV projection.
 
-Each head of each token is worked on alone, so its bits are stable.
+Each head of each token is computed alone, so it is batch-invariant.
 """
 
 from typing import NamedTuple
@@ -15,28 +15,33 @@ from ekiden.kernels.norm import norm_torch
 
 
 class HeadNorm(NamedTuple):
+    """The weights of QK norm: an RMSNorm over each head of the queries and of the keys."""
+
     query: torch.Tensor
     key: torch.Tensor
     eps: float
 
 
 def rotate_and_cache(
-    qkv: torch.Tensor, angles: torch.Tensor, norm: HeadNorm | None, pages: KVPages, places: TokenPlaces
+    qkv: torch.Tensor, cos_sin: torch.Tensor, norm: HeadNorm | None, pages: KVPages, places: TokenPlaces
 ) -> torch.Tensor:
-    """Return the queries, [tokens, heads, width]. `angles` holds each token's cosines, then its sines."""
-    return (rotate_and_cache_triton if qkv.is_cuda else rotate_and_cache_torch)(qkv, angles, norm, pages, places)
+    """Apply QK norm and RoPE, write keys and values to the KV cache, and return the queries.
+
+    The queries are [tokens, heads, head dim]. `cos_sin` holds each token's cosines, then its sines.
+    """
+    return (rotate_and_cache_triton if qkv.is_cuda else rotate_and_cache_torch)(qkv, cos_sin, norm, pages, places)
 
 
 def rotate_and_cache_torch(
-    qkv: torch.Tensor, angles: torch.Tensor, norm: HeadNorm | None, pages: KVPages, places: TokenPlaces
+    qkv: torch.Tensor, cos_sin: torch.Tensor, norm: HeadNorm | None, pages: KVPages, places: TokenPlaces
 ) -> torch.Tensor:
-    _, kv_heads, _, width = pages.keys.shape
-    turning, values = qkv.float().unflatten(1, (-1, width)).tensor_split([-kv_heads], dim=1)
+    _, kv_heads, _, head_dim = pages.keys.shape
+    qk, values = qkv.float().unflatten(1, (-1, head_dim)).tensor_split([-kv_heads], dim=1)
     if norm:
-        queries, keys = turning.tensor_split([-kv_heads], dim=1)
-        turning = torch.cat([norm_torch(queries, norm.query, norm.eps), norm_torch(keys, norm.key, norm.eps)], dim=1)
-    cos, sin = angles.unsqueeze(1).chunk(2, dim=-1)
-    low, high = turning.chunk(2, dim=-1)
+        queries, keys = qk.tensor_split([-kv_heads], dim=1)
+        qk = torch.cat([norm_torch(queries, norm.query, norm.eps), norm_torch(keys, norm.key, norm.eps)], dim=1)
+    cos, sin = cos_sin.unsqueeze(1).chunk(2, dim=-1)
+    low, high = qk.chunk(2, dim=-1)
     rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
     queries, keys = rotated.tensor_split([-kv_heads], dim=1)
     for cache, new in (pages.keys, keys), (pages.values, values.to(qkv.dtype)):
@@ -45,15 +50,15 @@ def rotate_and_cache_torch(
 
 
 def rotate_and_cache_triton(
-    qkv: torch.Tensor, angles: torch.Tensor, norm: HeadNorm | None, pages: KVPages, places: TokenPlaces
+    qkv: torch.Tensor, cos_sin: torch.Tensor, norm: HeadNorm | None, pages: KVPages, places: TokenPlaces
 ) -> torch.Tensor:
-    _, kv_heads, page_size, width = pages.keys.shape
-    all_heads = qkv.shape[1] // width
-    queries = qkv.new_empty(len(qkv), all_heads - 2 * kv_heads, width)
+    _, kv_heads, page_size, head_dim = pages.keys.shape
+    all_heads = qkv.shape[1] // head_dim
+    queries = qkv.new_empty(len(qkv), all_heads - 2 * kv_heads, head_dim)
     _rotate_and_cache[len(qkv), triton.cdiv(all_heads, 16)](
-        qkv, angles, queries, *pages, places.block_table, places.rows, places.positions, *(norm or (None, None, 0.0)),
-        places.block_table.stride(0), pages.keys.stride(0), page_size, queries.shape[1], kv_heads, width,
-        16, triton.next_power_of_2(width // 2), **launch_options(qkv.device),
+        qkv, cos_sin, queries, *pages, places.block_table, places.rows, places.positions, *(norm or (None, None, 0.0)),
+        places.block_table.stride(0), pages.keys.stride(0), page_size, queries.shape[1], kv_heads, head_dim,
+        16, triton.next_power_of_2(head_dim // 2), **launch_options(qkv.device),
     )  # fmt: skip
     return queries
 
@@ -66,61 +71,63 @@ def _is_finite(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _rotate_and_cache(
     qkv: tl.tensor,
-    angles: tl.tensor,
+    cos_sin: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     block_table: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
-    query_gain: tl.tensor,
-    key_gain: tl.tensor,
+    query_gamma: tl.tensor,
+    key_gamma: tl.tensor,
     EPS: tl.constexpr,
     TABLE_STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     PAGE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_HALF: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    half: tl.constexpr = WIDTH // 2
+    half: tl.constexpr = HEAD_DIM // 2
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
     lane = tl.arange(0, TILE_HALF)[None, :]
     in_head = lane < half
-    inside = in_head & (head < HEADS + 2 * KV_HEADS)
+    mask = in_head & (head < HEADS + 2 * KV_HEADS)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
 
     position = tl.load(positions + token)
     block = tl.load(block_table + tl.load(rows + token) * TABLE_STRIDE + position // PAGE).to(tl.int64)
-    cos = tl.load(angles + token * WIDTH + lane, in_head)
-    sin = tl.load(angles + token * WIDTH + half + lane, in_head)
-    if query_gain is not None:
-        gain_low = tl.where(is_query, tl.load(query_gain + lane, in_head), tl.load(key_gain + lane, in_head))
+    cos = tl.load(cos_sin + token * HEAD_DIM + lane, in_head)
+    sin = tl.load(cos_sin + token * HEAD_DIM + half + lane, in_head)
+    if query_gamma is not None:
+        gamma_low = tl.where(is_query, tl.load(query_gamma + lane, in_head), tl.load(key_gamma + lane, in_head))
         upper = half + lane
-        gain_high = tl.where(is_query, tl.load(query_gain + upper, in_head), tl.load(key_gain + upper, in_head))
+        gamma_high = tl.where(is_query, tl.load(query_gamma + upper, in_head), tl.load(key_gamma + upper, in_head))
     await_inputs(OVERLAP)
 
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * WIDTH + lane
-    raw_low = tl.load(source, inside, other=0.0).to(tl.float32)
-    raw_high = tl.load(source + half, inside, other=0.0).to(tl.float32)
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + lane
+    raw_low = tl.load(source, mask, other=0.0).to(tl.float32)
+    raw_high = tl.load(source + half, mask, other=0.0).to(tl.float32)
     low, high = raw_low, raw_high
-    if query_gain is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, axis=1, keep_dims=True) / WIDTH + EPS)
-        low, high = low * scale * gain_low.to(tl.float32), high * scale * gain_high.to(tl.float32)
+    if query_gamma is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, axis=1, keep_dims=True) / HEAD_DIM + EPS)
+        low, high = low * scale * gamma_low.to(tl.float32), high * scale * gamma_high.to(tl.float32)
 
     # Attention can hide a later token's NaN key, but not its NaN value: 0 x NaN. So the key stands in for the value.
     is_key = ~is_query & ~is_value
-    value_low = tl.load(source + KV_HEADS * WIDTH, in_head & is_key, other=0.0).to(tl.float32)
-    value_high = tl.load(source + KV_HEADS * WIDTH + half, in_head & is_key, other=0.0).to(tl.float32)
+    value_low = tl.load(source + KV_HEADS * HEAD_DIM, in_head & is_key, other=0.0).to(tl.float32)
+    value_high = tl.load(source + KV_HEADS * HEAD_DIM + half, in_head & is_key, other=0.0).to(tl.float32)
     low = tl.where(_is_finite(value_low) & _is_finite(value_high), low, float("nan"))
     raw_low, raw_high = tl.where(_is_finite(raw_low), raw_low, 0.0), tl.where(_is_finite(raw_high), raw_high, 0.0)
-    slot = block * BLOCK_STRIDE + position % PAGE * WIDTH
-    key_at = keys + slot + (head - HEADS) * PAGE * WIDTH
-    value_at = values + slot + (head - HEADS - KV_HEADS) * PAGE * WIDTH
-    target = tl.where(is_query, queries + (token * HEADS + head) * WIDTH, tl.where(is_value, value_at, key_at)) + lane
-    tl.store(target, tl.where(is_value, raw_low, low * cos - high * sin), inside)
-    tl.store(target + half, tl.where(is_value, raw_high, high * cos + low * sin), inside)
+    slot = block * BLOCK_STRIDE + position % PAGE * HEAD_DIM
+    key_ptrs = keys + slot + (head - HEADS) * PAGE * HEAD_DIM
+    value_ptrs = values + slot + (head - HEADS - KV_HEADS) * PAGE * HEAD_DIM
+    target = (
+        tl.where(is_query, queries + (token * HEADS + head) * HEAD_DIM, tl.where(is_value, value_ptrs, key_ptrs)) + lane
+    )
+    tl.store(target, tl.where(is_value, raw_low, low * cos - high * sin), mask)
+    tl.store(target + half, tl.where(is_value, raw_high, high * cos + low * sin), mask)

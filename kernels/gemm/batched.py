@@ -1,4 +1,4 @@
-"""Each head's values times that head's own matrix. The inner dimension is never split, so a row's bits are stable."""
+"""Batched GEMM with a matrix for each head, for MLA. There is no split-K, so it is batch-invariant."""
 
 import torch
 import triton
@@ -9,13 +9,15 @@ from ekiden.kernels.launch import await_inputs, launch_options
 
 
 def batched_gemm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """[tokens, heads, depth] and [heads, columns, depth] give [tokens, heads, columns]. Both may be any view."""
+    """Multiply [tokens, heads, depth] by [heads, columns, depth] into [tokens, heads, columns]. Any view will do."""
     return (batched_gemm_triton if x.is_cuda else batched_gemm_torch)(x, weight)
 
 
 def batched_gemm_torch(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    products = [matmul_torch(rows, own.contiguous()) for rows, own in zip(x.unbind(1), weight, strict=True)]
-    return torch.stack(products, dim=1)
+    outputs = [
+        matmul_torch(rows, head_weight.contiguous()) for rows, head_weight in zip(x.unbind(1), weight, strict=True)
+    ]
+    return torch.stack(outputs, dim=1)
 
 
 def batched_gemm_triton(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -46,12 +48,14 @@ def _batched_gemm(
 ) -> None:
     token, head = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None], tl.program_id(2)
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
-    left, right = x + token * X_TOKEN + head * X_HEAD, weight + head * WEIGHT_HEAD + column * WEIGHT_COLUMN
-    total = tl.zeros((ROWS, TILE), tl.float32)
+    x_ptrs, weight_ptrs = x + token * X_TOKEN + head * X_HEAD, weight + head * WEIGHT_HEAD + column * WEIGHT_COLUMN
+    acc = tl.zeros((ROWS, TILE), tl.float32)
     await_inputs(OVERLAP)
     for start in range(0, DEPTH, TILE):
         depth = start + tl.arange(0, TILE)
-        a = tl.load(left + depth[None, :], (token < tokens) & (depth < DEPTH)[None, :], other=0.0)
-        b = tl.load(right + depth[:, None] * WEIGHT_DEPTH, (column < COLUMNS) & (depth < DEPTH)[:, None], other=0.0)
-        total = tl.dot(a, b, total, input_precision="ieee")
-    tl.store(out + (token * tl.num_programs(2) + head) * COLUMNS + column, total, (token < tokens) & (column < COLUMNS))
+        a = tl.load(x_ptrs + depth[None, :], (token < tokens) & (depth < DEPTH)[None, :], other=0.0)
+        b = tl.load(
+            weight_ptrs + depth[:, None] * WEIGHT_DEPTH, (column < COLUMNS) & (depth < DEPTH)[:, None], other=0.0
+        )
+        acc = tl.dot(a, b, acc, input_precision="ieee")
+    tl.store(out + (token * tl.num_programs(2) + head) * COLUMNS + column, acc, (token < tokens) & (column < COLUMNS))

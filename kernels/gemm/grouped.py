@@ -1,8 +1,8 @@
-"""The matrix products that no library does: on quantised weights, and on each token's own experts.
+"""The grouped GEMM of MoE experts, which also runs dense GEMMs on quantised weights.
 
-As in matmul.py, the inner dimension is never split. So a row's bits depend on neither the tile nor the rows beside it.
-Quantised weights are the left operand of Hopper's wide instruction in every tile: for the narrow one, Triton would
-reorder the inner dimension. The torch forms are `Quantized.unpack` and a product for each expert.
+As in matmul.py there is no split-K, so it is batch-invariant: a row's bits depend on neither the tile nor the rows
+beside it. Quantised weights are the left operand of Hopper's wgmma in every tile, as for the narrower mma Triton would
+reorder the inner dimension. The torch forms are `Quantized.unpack` and a GEMM for each expert.
 """
 
 from functools import cache
@@ -19,22 +19,22 @@ from ekiden.kernels.gemm.quantized import FP8_BLOCK, NVFP4_SHORTFALL, Matrix, Qu
 from ekiden.kernels.launch import await_dot, await_inputs, launch_options
 from ekiden.kernels.moe.routing import Routes
 
-Form = Literal["plain", "fp8", "nvfp4"]
+WeightFormat = Literal["plain", "fp8", "nvfp4"]
 _BYTES_PER_WEIGHT = {"plain": 2, "fp8": 1, "nvfp4": 0.5}
 _FP8_BLOCK = tl.constexpr(FP8_BLOCK)
-# The greatest mean count of an expert's rows for each height of tile but the last.
+# A tile's height is its class of row counts. These are the most rows per expert, on average, of each but the last.
 ROW_CLASSES = 16, 64, 512
 HEIGHTS = len(ROW_CLASSES) + 1
-# Hopper's wide instruction takes this many columns. A narrower quantised tile is filled up with zeros.
-_WIDE = 64
+# Hopper's wgmma takes this many columns. A narrower quantised tile is padded with zeros.
+_WGMMA_COLUMNS = 64
 # Rows, columns, depth, warps and stages. Quantised tiles are small, so that one unpacks while another multiplies.
 TILES = {
     "plain": ((16, 64, 128, 4, 4), (64, 64, 128, 4, 3), (128, 128, 64, 8, 3), (128, 128, 64, 8, 3)),
     "fp8": ((16, 64, 256, 4, 3), (64, 64, 128, 4, 4), (128, 64, 128, 4, 3), (256, 64, 64, 4, 3)),
     "nvfp4": ((16, 64, 256, 4, 3), (64, 64, 256, 4, 3), (128, 64, 128, 4, 3), (256, 64, 64, 4, 3)),
 }
-# By form and height, for a matrix so narrow that these give each program a multiprocessor, and deep steps then pay.
-LONE_TILES = {
+# By format and height, for a matrix so narrow that each program gets an SM to itself, where deep steps pay.
+NARROW_TILES = {
     ("fp8", 0): [(16, 32, 512, 4, 4)],
     ("nvfp4", 0): [(16, 32, 512, 4, 5), (16, 64, 512, 4, 4)],
     ("nvfp4", 1): [(32, 64, 512, 4, 3)],
@@ -42,8 +42,13 @@ LONE_TILES = {
 
 
 @cache
-def choose_tile(height: int, form: Form, all_columns: int, item_bytes: int, device: torch.device) -> Tile:
-    """`height` indexes ROW_CLASSES, or is one more. `all_columns` counts those of every expert."""
+def choose_tile(
+    height: int, weight_format: WeightFormat, all_columns: int, item_bytes: int, device: torch.device
+) -> Tile:
+    """Choose the tile and its pipeline depth.
+
+    `height` indexes ROW_CLASSES, or is one more. `all_columns` counts those of every expert.
+    """
     if device.type != "cuda" or item_bytes == 4:
         return Tile(16, 32, 64, warps=4, stages=1)
     gpu: Any = torch.cuda.get_device_properties(device)
@@ -51,38 +56,42 @@ def choose_tile(height: int, form: Form, all_columns: int, item_bytes: int, devi
     def programs(tile: Tile) -> int:
         return triton.cdiv(ROW_CLASSES[height], tile.rows) * triton.cdiv(all_columns, tile.columns)
 
-    lone = map(Tile._make, LONE_TILES.get((form, height), []) if gpu.major == 9 else [])
-    tile = next((one for one in lone if programs(one) <= gpu.multi_processor_count), Tile(*TILES[form][height]))
-    stage_bytes = (tile.rows * item_bytes + tile.columns * _BYTES_PER_WEIGHT[form]) * tile.depth
-    room = gpu.shared_memory_per_block_optin - tile.rows * tile.columns * item_bytes
-    return tile._replace(stages=max(1, min(tile.stages, int(room // stage_bytes))))
+    narrow_tiles = map(Tile._make, NARROW_TILES.get((weight_format, height), []) if gpu.major == 9 else [])
+    tile = next(
+        (narrow for narrow in narrow_tiles if programs(narrow) <= gpu.multi_processor_count),
+        Tile(*TILES[weight_format][height]),
+    )
+    stage_bytes = (tile.rows * item_bytes + tile.columns * _BYTES_PER_WEIGHT[weight_format]) * tile.depth
+    shared_bytes = gpu.shared_memory_per_block_optin - tile.rows * tile.columns * item_bytes
+    return tile._replace(stages=max(1, min(tile.stages, int(shared_bytes // stage_bytes))))
 
 
 def grouped_gemm(
     x: torch.Tensor, weight: Matrix, gating: bool = False, routes: Routes | None = None, height: int | None = None
 ) -> torch.Tensor:
-    """With `routes`, `weight` holds the experts end to end, and the result has a row for each visit.
+    """Compute x @ weight.T, with SwiGLU fused if `gating`. `height` pins the tile. NVFP4 codes must be swizzled.
 
-    `x` then has a row for each token, or one for each visit. NVFP4 codes must be swizzled.
+    With `routes`, `weight` holds the experts end to end, and the result has a row for each assignment of a token to an
+    expert. `x` then has a row for each token, or one for each assignment.
     """
     experts, (tokens, top_k) = (routes.experts, routes.ids.shape) if routes else (1, (len(x), 1))
-    assignments, columns, depth = tokens * top_k, weight.shape[0] // experts, weight.shape[1]
-    codes, groups, scales, divides, form = _operands(weight)
-    height = sum(assignments > most * experts for most in ROW_CLASSES) if height is None else height
-    tile = choose_tile(height, form, weight.shape[0], x.itemsize, x.device)
-    out = x.new_empty(assignments, columns // 2 if gating else columns)
+    out_rows, columns, depth = tokens * top_k, weight.shape[0] // experts, weight.shape[1]
+    codes, groups, scales, divides, weight_format = _operands(weight)
+    height = sum(out_rows > limit * experts for limit in ROW_CLASSES) if height is None else height
+    tile = choose_tile(height, weight_format, weight.shape[0], x.itemsize, x.device)
+    out = x.new_empty(out_rows, columns // 2 if gating else columns)
     # Each expert may end on a tile that it does not fill.
-    row_tiles = min(assignments, (assignments + experts * (tile.rows - 1)) // tile.rows)
+    row_tiles = min(out_rows, (out_rows + experts * (tile.rows - 1)) // tile.rows)
     if routes and routes.assignments is None:
-        row_tiles = assignments
-    # Many rows that lie together go by the copy engine, which leaves the threads to unpack.
-    described = not routes and height > 0 and depth * x.itemsize % 16 == 0
-    filled = form != "plain" and tile.columns < _WIDE
+        row_tiles = out_rows
+    # Many contiguous rows are loaded by TMA, which leaves the threads to unpack.
+    use_tma = not routes and height > 0 and depth * x.itemsize % 16 == 0
+    padded = weight_format != "plain" and tile.columns < _WGMMA_COLUMNS
     _grouped_gemm[(row_tiles * triton.cdiv(columns, tile.columns),)](
-        TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]) if described else x, codes, groups, scales,
+        TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]) if use_tma else x, codes, groups, scales,
         routes and routes.ids, routes and routes.assignments, routes and routes.counts, out, tokens,
-        assignments // len(x), columns, depth, experts, triton.next_power_of_2(experts), codes.stride(0),
-        0 if groups is None else groups.stride(0), form, divides, gating, *tile[:3], described, filled,
+        out_rows // len(x), columns, depth, experts, triton.next_power_of_2(experts), codes.stride(0),
+        0 if groups is None else groups.stride(0), weight_format, divides, gating, *tile[:3], use_tma, padded,
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(x.device),
     )  # fmt: skip
     return out
@@ -93,12 +102,13 @@ def is_accurate(weight: Matrix, x: torch.Tensor, out: torch.Tensor, gating: bool
     count = min(64, len(out))
     parts = [weight[start : start + count] for start in ((0, weight.shape[0] // experts // 2) if gating else (0,))]
     values = torch.cat([part.unpack() if isinstance(part, Quantized) else part.float() for part in parts])
-    product = (values * x.float()).sum(dim=1)
-    expected = gate_torch(product) if gating else product
+    projected = (values * x.float()).sum(dim=1)
+    expected = gate_torch(projected) if gating else projected
     return bool((out[:count] - expected).norm() <= 0.05 * expected.norm())
 
 
-def _operands(weight: Matrix) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, bool, Form]:
+def _operands(weight: Matrix) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, bool, WeightFormat]:
+    """Return the codes, group scales, row scales, whether those divide, and the format, as the kernel takes them."""
     if not isinstance(weight, Quantized):
         return weight, None, None, False, "plain"
     if not weight.is_nvfp4:
@@ -114,11 +124,11 @@ def _operands(weight: Matrix) -> tuple[torch.Tensor, torch.Tensor | None, torch.
 def _load_columns(
     rows: tl.tensor, start: int, COUNT: tl.constexpr, END: tl.constexpr, present: tl.tensor = None
 ) -> tl.tensor:
-    at = start + tl.arange(0, COUNT)[None, :]
-    inside = present
+    offsets = start + tl.arange(0, COUNT)[None, :]
+    mask = present
     if END % COUNT:
-        inside = at < END if present is None else present & (at < END)
-    return tl.load(rows + at) if inside is None else tl.load(rows + at, inside, other=0.0)
+        mask = offsets < END if present is None else present & (offsets < END)
+    return tl.load(rows + offsets) if mask is None else tl.load(rows + offsets, mask, other=0.0)
 
 
 @triton.jit
@@ -128,18 +138,18 @@ def _load_weights(
     start: int,
     DEPTH: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
-    FORM: tl.constexpr,
+    FORMAT: tl.constexpr,
     DTYPE: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> tl.tensor:
-    """[columns, TILE_DEPTH], with all but the row scales applied."""
-    if FORM == "nvfp4":
+    """Load and dequantise a tile, [columns, TILE_DEPTH], with all but the row scales applied."""
+    if FORMAT == "nvfp4":
         words = _load_columns(codes, start // 8, TILE_DEPTH // 8, (DEPTH + 31) // 32 * 4)
         scales = _load_columns(groups, start // 64, TILE_DEPTH // 64, (DEPTH + 63) // 64)
         weights = unpack_nvfp4(words, scales, DTYPE, HOPPER)
     else:
         weights = _load_columns(codes, start, TILE_DEPTH, DEPTH)
-        if FORM == "fp8":  # Straight to bfloat16, it would go through a slow unit, a value at a time.
+        if FORMAT == "fp8":  # Straight to bfloat16, it would go through a slow unit, a value at a time.
             weights = weights.to(tl.float32)
         if groups is not None:
             blocks: tl.constexpr = (TILE_DEPTH + _FP8_BLOCK - 1) // _FP8_BLOCK
@@ -150,18 +160,19 @@ def _load_weights(
 
 
 @triton.jit
-def _fill(weights: tl.tensor) -> tl.tensor:
-    """Eight rows of zeros after each eight. A warp multiplies 16 rows, so each has half as much to unpack."""
+def _pad_rows(weights: tl.tensor) -> tl.tensor:
+    """Insert eight rows of zeros after each eight. A warp multiplies 16 rows, so each has half as much to unpack."""
     rows: tl.constexpr = weights.shape[0]
     pairs = tl.join(weights, tl.zeros_like(weights)).reshape(rows // 8, 8, weights.shape[1], 2)
     return pairs.permute(0, 3, 1, 2).reshape(2 * rows, weights.shape[1])
 
 
 @triton.jit
-def _drop_filling(total: tl.tensor) -> tl.tensor:
-    rows: tl.constexpr = total.shape[0] // 2
-    pairs = total.reshape(rows // 8, 2, 8, total.shape[1]).permute(0, 2, 3, 1)
-    return tl.split(pairs.reshape(rows, total.shape[1], 2))[0]
+def _drop_padding(acc: tl.tensor) -> tl.tensor:
+    """Undo `_pad_rows` on the accumulator."""
+    rows: tl.constexpr = acc.shape[0] // 2
+    pairs = acc.reshape(rows // 8, 2, 8, acc.shape[1]).permute(0, 2, 3, 1)
+    return tl.split(pairs.reshape(rows, acc.shape[1], 2))[0]
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -182,23 +193,23 @@ def _grouped_gemm(
     TILE_EXPERTS: tl.constexpr,
     CODES_STRIDE: tl.constexpr,
     GROUPS_STRIDE: tl.constexpr,
-    FORM: tl.constexpr,
+    FORMAT: tl.constexpr,
     DIVIDES: tl.constexpr,
     GATING: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
-    DESCRIBED: tl.constexpr,
-    FILLED: tl.constexpr,
+    USE_TMA: tl.constexpr,
+    PADDED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    across: tl.constexpr = (COLUMNS + TILE_COLUMNS - 1) // TILE_COLUMNS
-    row_tile, column_tile = tl.program_id(0) // across, tl.program_id(0) % across
-    await_inputs(OVERLAP, ADMIT=FORM == "plain" or not GATING)  # Another product follows a gated one at once.
+    column_tiles: tl.constexpr = (COLUMNS + TILE_COLUMNS - 1) // TILE_COLUMNS
+    row_tile, column_tile = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles
+    await_inputs(OVERLAP, LAUNCH_NEXT=FORMAT == "plain" or not GATING)  # Another GEMM follows a gated one at once.
     expert, count = 0, tokens
     if counts is not None:
-        each = tl.arange(0, TILE_EXPERTS)
-        sizes = tl.load(counts + each, each < EXPERTS, other=0)
+        expert_ids = tl.arange(0, TILE_EXPERTS)
+        sizes = tl.load(counts + expert_ids, expert_ids < EXPERTS, other=0)
         tiles = tl.cdiv(sizes, TILE_ROWS)
         earlier = tl.cumsum(tiles) <= row_tile
         expert, row_tile = tl.sum(earlier.to(tl.int32)), row_tile - tl.sum(tl.where(earlier, tiles, 0))
@@ -218,41 +229,41 @@ def _grouped_gemm(
     if GATING:  # Put each gate beside its value.
         column = column // 2 + column % 2 * (COLUMNS // 2)
     column = (expert * COLUMNS + column).to(tl.int64)
-    inputs, own_codes = (
-        None if DESCRIBED else x + row // ASSIGNMENTS_PER_ROW * DEPTH,
+    x_ptrs, code_ptrs = (
+        None if USE_TMA else x + row // ASSIGNMENTS_PER_ROW * DEPTH,
         codes + column[:, None] * CODES_STRIDE,
     )
-    own_groups = None if groups is None else groups + column[:, None] * GROUPS_STRIDE
+    group_ptrs = None if groups is None else groups + column[:, None] * GROUPS_STRIDE
     scale = None if scales is None else tl.load(scales + column)[None, :]
-    wide: tl.constexpr = 2 * TILE_COLUMNS if FILLED else TILE_COLUMNS
-    total = tl.zeros((TILE_ROWS, wide) if FORM == "plain" else (wide, TILE_ROWS), tl.float32)
+    acc_columns: tl.constexpr = 2 * TILE_COLUMNS if PADDED else TILE_COLUMNS
+    acc = tl.zeros((TILE_ROWS, acc_columns) if FORMAT == "plain" else (acc_columns, TILE_ROWS), tl.float32)
     for step in range((DEPTH + TILE_DEPTH - 1) // TILE_DEPTH):
-        if DESCRIBED:
+        if USE_TMA:
             values = x.load([first, step * TILE_DEPTH])
         else:
-            values = _load_columns(inputs, step * TILE_DEPTH, TILE_DEPTH, DEPTH, present)
+            values = _load_columns(x_ptrs, step * TILE_DEPTH, TILE_DEPTH, DEPTH, present)
         weights = _load_weights(
-            own_codes, own_groups, step * TILE_DEPTH, DEPTH, TILE_DEPTH, FORM, values.dtype, OVERLAP
+            code_ptrs, group_ptrs, step * TILE_DEPTH, DEPTH, TILE_DEPTH, FORMAT, values.dtype, OVERLAP
         )
-        if FILLED:
-            weights = _fill(weights)
-        if FORM == "plain":
-            total = tl.dot(values, weights.T, total, input_precision="ieee")
+        if PADDED:
+            weights = _pad_rows(weights)
+        if FORMAT == "plain":
+            acc = tl.dot(values, weights.T, acc, input_precision="ieee")
         else:
-            total = await_dot(tl.dot(weights, values.T, total, input_precision="ieee"), OVERLAP)
-    if FILLED:
-        total = _drop_filling(total)
-    if FORM != "plain":
-        total = total.T
+            acc = await_dot(tl.dot(weights, values.T, acc, input_precision="ieee"), OVERLAP)
+    if PADDED:
+        acc = _drop_padding(acc)
+    if FORMAT != "plain":
+        acc = acc.T
 
     if scale is not None:
         if DIVIDES:
             scale = 1.0 / scale
-        total *= scale * (NVFP4_SHORTFALL if FORM == "nvfp4" else 1.0)
-    result = total.to(out.dtype.element_ty)
+        acc *= scale * (NVFP4_SHORTFALL if FORMAT == "nvfp4" else 1.0)
+    result = acc.to(out.dtype.element_ty)
     if GATING:
         gates, values = tl.split(tl.reshape(result, (TILE_ROWS, TILE_COLUMNS // 2, 2)))
         result = gated(gates, values)
     width: tl.constexpr = COLUMNS // 2 if GATING else COLUMNS
-    at = column_tile * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
-    tl.store(out + row * width + at, result, present & (at < width))
+    offsets = column_tile * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
+    tl.store(out + row * width + offsets, result, present & (offsets < width))

@@ -1,7 +1,7 @@
-"""x @ weight.T, where a row's bits do not depend on the other rows.
+"""The batch-invariant GEMM, x @ weight.T: a row's bits do not depend on the other rows.
 
-The kernel never splits the inner dimension, so each output is one running sum in one order, whatever the tile.
-Libraries choose their order by the shape, so they are used only where a check at start finds that it is the same.
+The kernel has no split-K, so each output is one running sum in one order, whatever the tile. cuBLASLt and oneDNN choose
+their order by the shape, so they are used only where a check at start finds that it is the same.
 """
 
 from bisect import bisect_left
@@ -16,7 +16,7 @@ import triton.language as tl
 from ekiden.kernels.activation import gate, gated
 from ekiden.kernels.launch import await_inputs, launch_options
 
-# Up to here a product only streams its weights, which Triton does faster than cuBLASLt without split-K.
+# Up to here a GEMM only streams its weights, which Triton does faster than cuBLASLt without split-K.
 FEW_ROWS = 64
 # The most rows for each of the kernel's tiles but the last.
 _TILE_ROWS = 16, FEW_ROWS
@@ -24,12 +24,14 @@ FORMS = len(_TILE_ROWS) + 1
 # oneDNN is called with no other counts of rows, so that each can be checked at start.
 CPU_ROWS = 2, 4, 6, 8, 12, 16, 24, 32, 40, 48, 64, 80, 96, 128
 _FIXED_ROWS = (16,)
-# About what memory could deliver while the kernel before a product ends.
-_EARLY_BYTES = 2**22
+# About what memory could deliver while the kernel before a GEMM ends.
+_PREFETCH_BYTES = 2**22
 _LINE_BYTES = tl.constexpr(64)
 
 
 class Tile(NamedTuple):
+    """A GEMM's launch configuration. `rows`, `columns` and `depth` are the tile's M, N and K."""
+
     rows: int
     columns: int
     depth: int
@@ -40,29 +42,32 @@ class Tile(NamedTuple):
 def matmul(
     x: torch.Tensor, weight: torch.Tensor, *, gating: bool = False, library: bool = False, form: int | None = None
 ) -> torch.Tensor:
-    """Multiply, and with `gating` apply `gate` to the product. `form` pins the kernel's tile.
+    """Compute x @ weight.T, with SwiGLU fused if `gating`. `form` pins the kernel's tile.
 
     `library` leaves the tiling to cuBLASLt or oneDNN. That is faster, and allowed only as far as `library_rows` or
     `library_is_stable` says.
     """
     if x.is_cuda and not library:
         return matmul_triton(x, weight, gating, form=form)
-    product = torch.mm(x, weight.T) if x.is_cuda else matmul_torch(x, weight, library)
-    return gate(product) if gating else product
+    out = torch.mm(x, weight.T) if x.is_cuda else matmul_torch(x, weight, library)
+    return gate(out) if gating else out
 
 
 def matmul_in_float32(x: torch.Tensor, weight: torch.Tensor, form: int | None = None) -> torch.Tensor:
-    """The sums, before they would be rounded to a narrow type."""
+    """Compute x @ weight.T, and return the float32 accumulator without rounding it."""
     return matmul_triton(x, weight, dtype=torch.float32, form=form) if x.is_cuda else matmul_torch(x.float(), weight)
 
 
 def pack(weight: torch.Tensor) -> torch.Tensor:
-    """The form in which `matmul` wants a weight. On a CPU in float32, that is a copy in oneDNN's own layout."""
+    """Prepack a weight for `matmul`. On a CPU in float32, that makes a copy in oneDNN's layout."""
     return torch.ops.mkldnn._reorder_linear_weight(weight) if weight.is_cpu and weight.itemsize == 4 else weight
 
 
 def library_rows(weight: torch.Tensor, row_counts: Iterable[int], gating: bool = False) -> frozenset[int]:
-    """The row counts at which cuBLASLt, which is faster on many rows, gives exactly the Triton kernel's bits."""
+    """Find the row counts at which cuBLASLt, which is faster on many rows, gives exactly the Triton kernel's bits.
+
+    This also sets torch's process-wide choice of cuBLASLt, without reduced-precision reductions.
+    """
     torch.backends.cuda.preferred_blas_library("cublaslt")
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = (False, False)
@@ -78,7 +83,7 @@ def library_rows(weight: torch.Tensor, row_counts: Iterable[int], gating: bool =
 
 
 def library_is_stable(weight: torch.Tensor) -> bool:
-    """Whether oneDNN gives a row the same bits at every count of `CPU_ROWS`, which depends on CPU and version."""
+    """Whether oneDNN is batch-invariant over the counts in `CPU_ROWS`, which depends on CPU and version."""
     x = torch.randn(CPU_ROWS[-1], weight.shape[1], generator=torch.Generator().manual_seed(0))
     expected, shifted = _one_dnn(x, weight).roll(1, 0), x.roll(1, 0)
     return all(torch.equal(_one_dnn(shifted[:rows], weight), expected[:rows]) for rows in CPU_ROWS)
@@ -86,13 +91,13 @@ def library_is_stable(weight: torch.Tensor) -> bool:
 
 def matmul_torch(x: torch.Tensor, weight: torch.Tensor, library: bool = False) -> torch.Tensor:
     """Call oneDNN on padded pieces: of any count in `CPU_ROWS` with `library`, or else all of one shape."""
-    wide, counts = weight if weight.is_mkldnn else weight.float(), CPU_ROWS if library else _FIXED_ROWS
-    products = []
+    weight_fp32, counts = weight if weight.is_mkldnn else weight.float(), CPU_ROWS if library else _FIXED_ROWS
+    outputs = []
     for piece in x.float().split(counts[-1]):
         padding = counts[bisect_left(counts, len(piece))] - len(piece)
         padded = torch.cat([piece, piece.new_zeros(padding, piece.shape[1])]) if padding else piece.contiguous()
-        products.append(_one_dnn(padded, wide)[: len(piece)])
-    return (products[0] if len(products) == 1 else torch.cat(products)).to(x.dtype)
+        outputs.append(_one_dnn(padded, weight_fp32)[: len(piece)])
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(x.dtype)
 
 
 def _one_dnn(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -101,18 +106,18 @@ def _one_dnn(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 @cache
 def choose_tile(form: int, columns: int, item_bytes: int, device: torch.device) -> Tile:
-    """Tuned on an H100. A narrow weight needs narrow tiles to reach every multiprocessor, and so deep pipelines."""
+    """Choose the tile, as tuned on an H100. A narrow weight needs narrow tiles to fill the SMs, so deep pipelines."""
     gpu: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
     if not gpu or item_bytes == 4:
         return Tile(32, 64, 32, warps=4, stages=2)
-    share = columns / gpu.multi_processor_count
+    columns_per_sm = columns / gpu.multi_processor_count
     if form == FORMS - 1:
         tile = Tile(128, 128, 64, warps=8, stages=4)
-    elif share > 64:
+    elif columns_per_sm > 64:
         tile = Tile(16, 64, 128, warps=4, stages=3) if form == 0 else Tile(64, 128, 64, warps=4, stages=3)
-    elif share > 32:
+    elif columns_per_sm > 32:
         tile = Tile(16, 64, 128, warps=4, stages=6) if form == 0 else Tile(64, 32, 128, warps=4, stages=4)
-    elif share < 4 and form == 0:
+    elif columns_per_sm < 4 and form == 0:
         tile = Tile(16, 16, 512, warps=2, stages=5)
     else:
         tile = Tile(16, 32, 256, warps=4, stages=6) if form == 0 else Tile(64, 32, 128, warps=4, stages=6)
@@ -131,10 +136,10 @@ def matmul_triton(
     tile = choose_tile(bisect_left(_TILE_ROWS, rows) if form is None else form, columns, x.itemsize, x.device)
     out = x.new_empty(rows, columns // 2 if gating else columns, dtype=dtype)
     grid = triton.cdiv(rows, tile.rows), triton.cdiv(columns, tile.columns)
-    most_lines = min(_EARLY_BYTES // columns, depth * x.itemsize) // _LINE_BYTES.value
-    early_lines = next(count for count in (16, 8, 4, 2, 1, 0) if count <= most_lines)
+    max_lines = min(_PREFETCH_BYTES // columns, depth * x.itemsize) // _LINE_BYTES.value
+    prefetch_lines = next(count for count in (16, 8, 4, 2, 1, 0) if count <= max_lines)
     _matmul[grid](
-        x, weight, out, rows, columns, depth, gating, tile.rows, tile.columns, tile.depth, early_lines,
+        x, weight, out, rows, columns, depth, gating, tile.rows, tile.columns, tile.depth, prefetch_lines,
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(x.device),
     )  # fmt: skip
     return out
@@ -152,7 +157,7 @@ def _matmul(
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
-    EARLY_LINES: tl.constexpr,
+    PREFETCH_LINES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     row = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)[:, None]
@@ -160,28 +165,28 @@ def _matmul(
     if GATING:  # Put each gate beside its value.
         column = column // 2 + column % 2 * (COLUMNS // 2)
     weight_rows = weight + column.to(tl.int64) * DEPTH
-    if OVERLAP and EARLY_LINES:
-        lines = weight_rows.to(tl.int64)[:, None] + tl.arange(0, EARLY_LINES)[None, :] * _LINE_BYTES
+    if OVERLAP and PREFETCH_LINES:
+        lines = weight_rows.to(tl.int64)[:, None] + tl.arange(0, PREFETCH_LINES)[None, :] * _LINE_BYTES
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
     await_inputs(OVERLAP)
 
     depth = tl.arange(0, TILE_DEPTH)
-    left = x + row * DEPTH + depth[None, :]
-    right = weight_rows[None, :] + depth[:, None]
-    total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
+    x_ptrs = x + row * DEPTH + depth[None, :]
+    weight_ptrs = weight_rows[None, :] + depth[:, None]
+    acc = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
     for start in range(0, DEPTH, TILE_DEPTH):
         if DEPTH % TILE_DEPTH == 0:
-            a, b = tl.load(left + start, row < rows, other=0.0), tl.load(right + start)
+            a, b = tl.load(x_ptrs + start, row < rows, other=0.0), tl.load(weight_ptrs + start)
         else:
-            inside = start + depth < DEPTH
-            a = tl.load(left + start, (row < rows) & inside[None, :], other=0.0)
-            b = tl.load(right + start, inside[:, None], other=0.0)
-        total = tl.dot(a, b, total, input_precision="ieee")
+            mask = start + depth < DEPTH
+            a = tl.load(x_ptrs + start, (row < rows) & mask[None, :], other=0.0)
+            b = tl.load(weight_ptrs + start, mask[:, None], other=0.0)
+        acc = tl.dot(a, b, acc, input_precision="ieee")
 
-    result = total.to(out.dtype.element_ty)
+    result = acc.to(out.dtype.element_ty)
     if GATING:
         gates, values = tl.split(tl.reshape(result, (TILE_ROWS, TILE_COLUMNS // 2, 2)))
         result = gated(gates, values)
     width: tl.constexpr = COLUMNS // 2 if GATING else COLUMNS
-    at = tl.program_id(1) * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
-    tl.store(out + row * width + at, result, (row < rows) & (at < width))
+    offsets = tl.program_id(1) * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
+    tl.store(out + row * width + offsets, result, (row < rows) & (offsets < width))

@@ -1,4 +1,4 @@
-"""Weights that stay packed in memory, as NVFP4 or FP8, and how a matrix product unpacks a tile of them."""
+"""Weight-only quantisation: matrices that stay packed as NVFP4 or FP8, and how a GEMM dequantises a tile."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -33,7 +33,7 @@ _FACTORS = tl.constexpr("""{
 
 @dataclass(frozen=True)
 class Quantized:
-    """A matrix whose values are code * group scale * row scale."""
+    """A quantised matrix, whose values are code * group scale * row scale."""
 
     codes: torch.Tensor  # FP8, or NVFP4: uint8 with an even column in each low nibble, or swizzled into int32.
     group_scales: torch.Tensor | None  # FP8 for each 16 columns of NVFP4, or float32 for each 128 of FP8.
@@ -57,12 +57,14 @@ class Quantized:
         return torch.Size([len(self.codes), NVFP4_GROUP * self.group_scales.shape[1]])
 
     def __getitem__(self, rows: slice) -> "Quantized":
-        groups, own = (None if scales is None else scales[rows] for scales in (self.group_scales, self.row_scales))
-        return replace(self, codes=self.codes[rows], group_scales=groups, row_scales=own)
+        group_scales, row_scales = (
+            None if scales is None else scales[rows] for scales in (self.group_scales, self.row_scales)
+        )
+        return replace(self, codes=self.codes[rows], group_scales=group_scales, row_scales=row_scales)
 
     def unpack(self) -> torch.Tensor:
-        """The torch form, in float32."""
-        codes = _gather(self.codes)[:, : self.shape[1] // 2] if self.codes.dtype == torch.int32 else self.codes
+        """Dequantise the whole matrix to float32. This is the torch form."""
+        codes = _unswizzle(self.codes)[:, : self.shape[1] // 2] if self.codes.dtype == torch.int32 else self.codes
         values = _look_up(codes, _byte_values(self.is_nvfp4, codes.device)).view(self.shape)
         if self.group_scales is None:
             assert self.row_scales is not None
@@ -79,17 +81,17 @@ Matrix = torch.Tensor | Quantized
 
 
 def swizzle(codes: torch.Tensor) -> torch.Tensor:
-    """NVFP4 bytes as the kernel's words. Zeros fill the last four."""
+    """Reorder NVFP4 bytes into the int32 words that the kernel loads. Zeros pad the last four."""
     pairs = torch.nn.functional.pad(codes, (0, -codes.shape[1] % (SWIZZLE_COLUMNS // 2))).unflatten(1, (-1, 4, 4))
     words = torch.zeros_like(pairs[:, :, 0], dtype=torch.int32)
-    for own, magnitude, sign in zip(pairs.unbind(2), _MAGNITUDES.value, _SIGNS.value, strict=True):
-        halves = own.int() * 0x1001
+    for pair, magnitude, sign in zip(pairs.unbind(2), _MAGNITUDES.value, _SIGNS.value, strict=True):
+        halves = pair.int() * 0x1001
         words |= (halves & 0x70007) << magnitude | (halves & 0x80008) << sign - 3
     return words.flatten(1)
 
 
-def _gather(words: torch.Tensor) -> torch.Tensor:
-    """Undoes `swizzle`."""
+def _unswizzle(words: torch.Tensor) -> torch.Tensor:
+    """Undo `swizzle`."""
     pairs = []
     for magnitude, sign in zip(_MAGNITUDES.value, _SIGNS.value, strict=True):
         halves = words >> magnitude & 0x70007 | words >> sign - 3 & 0x80008
@@ -103,7 +105,7 @@ def _look_up(codes: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
 
 @cache
 def _byte_values(nvfp4: bool, device: torch.device) -> torch.Tensor:
-    """What each byte stands for. A pair of NVFP4 values is one word, so that it is looked up at once."""
+    """Build the table from a byte to its value. A pair of NVFP4 values is one word, so it takes one look-up."""
     byte = torch.arange(256, device=device)
     if not nvfp4:
         return byte.to(torch.uint8).view(torch.float8_e4m3fn).float()
@@ -113,7 +115,7 @@ def _byte_values(nvfp4: bool, device: torch.device) -> torch.Tensor:
 
 @triton.jit
 def unpack_nvfp4(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:
-    """From words of swizzled codes and of four scales, code * group scale / NVFP4_SHORTFALL, exactly.
+    """Dequantise words of swizzled codes and of four scales to code * group scale / NVFP4_SHORTFALL, exactly.
 
     A small float's bits, put at the low end of a wider one's exponent, are its value times a power of two.
     """
@@ -134,9 +136,11 @@ def unpack_nvfp4(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, HOPPE
 
 @triton.jit
 def _pairs(words: tl.tensor, TO: tl.constexpr) -> tl.tensor:
-    """[rows, groups, 8] in the order of the columns, with each half's magnitude at bit TO and its sign on top."""
-    own = words.to(tl.uint32, bitcast=True).reshape(words.shape[0], words.shape[1] // 4, 4)
-    pairs = tl.join(tl.join(_pair(own, 0, TO), _pair(own, 2, TO)), tl.join(_pair(own, 1, TO), _pair(own, 3, TO)))
+    """Extract [rows, groups, 8] pairs in column order, each half with its magnitude at bit TO and its sign on top."""
+    quads = words.to(tl.uint32, bitcast=True).reshape(words.shape[0], words.shape[1] // 4, 4)
+    pairs = tl.join(
+        tl.join(_pair(quads, 0, TO), _pair(quads, 2, TO)), tl.join(_pair(quads, 1, TO), _pair(quads, 3, TO))
+    )
     return pairs.permute(0, 1, 3, 4, 2).reshape(words.shape[0], words.shape[1] // 2, 8)
 
 

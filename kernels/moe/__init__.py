@@ -1,1 +1,1 @@
-"""Mixture-of-experts routing, and the latent MoE's tail."""
+"""Mixture-of-experts (MoE) routing, and the latent MoE's tail."""

@@ -1,6 +1,7 @@
-"""A rank's share of a latent mixture of experts' tail: RMS norm, product and add in one kernel.
+"""One rank's shard of the latent MoE's tail: RMSNorm, up-projection GEMM and add in one kernel.
 
-The norm's factor is applied after the product. Its squares are summed by a product too, so in one order for any tile.
+The norm's factor is applied after the GEMM. Its squares are summed by a `tl.dot` too, and so in one order for any tile,
+which makes it batch-invariant.
 """
 
 import torch
@@ -19,28 +20,31 @@ def add_projection(
     out: torch.Tensor,
     latent: torch.Tensor,
     weight: torch.Tensor,
-    gain: torch.Tensor | None,
+    gamma: torch.Tensor | None,
     eps: float,
     form: int | None = None,
 ) -> None:
-    """out += norm(latent) @ weight.T, with no norm if there is no gain. `out` may be some columns of a wider matrix."""
+    """Compute out += RMSNorm(latent) @ weight.T, with no norm if there is no `gamma`.
+
+    `out` may be some columns of a wider matrix. `form` pins the tile.
+    """
     if out.is_cuda:
-        add_projection_triton(out, latent, weight, gain, eps, form)
+        add_projection_triton(out, latent, weight, gamma, eps, form)
     else:
-        add_projection_torch(out, latent, weight, gain, eps)
+        add_projection_torch(out, latent, weight, gamma, eps)
 
 
 def add_projection_torch(
-    out: torch.Tensor, latent: torch.Tensor, weight: torch.Tensor, gain: torch.Tensor | None, eps: float
+    out: torch.Tensor, latent: torch.Tensor, weight: torch.Tensor, gamma: torch.Tensor | None, eps: float
 ) -> None:
-    out += matmul_torch(latent if gain is None else norm_torch(latent, gain, eps), weight)
+    out += matmul_torch(latent if gamma is None else norm_torch(latent, gamma, eps), weight)
 
 
 def add_projection_triton(
     out: torch.Tensor,
     latent: torch.Tensor,
     weight: torch.Tensor,
-    gain: torch.Tensor | None,
+    gamma: torch.Tensor | None,
     eps: float,
     form: int | None = None,
 ) -> None:
@@ -50,7 +54,7 @@ def add_projection_triton(
     else:
         tile = _TILES[rows > FEW_ROWS if form is None else form]
     _add_projection[triton.cdiv(rows, tile.rows), triton.cdiv(columns, tile.columns)](
-        out, latent, weight, gain, rows, eps, out.stride(0), columns, depth, *tile[:3],
+        out, latent, weight, gamma, rows, eps, out.stride(0), columns, depth, *tile[:3],
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(out.device),
     )  # fmt: skip
 
@@ -60,7 +64,7 @@ def _add_projection(
     out: tl.tensor,
     latent: tl.tensor,
     weight: tl.tensor,
-    gain: tl.tensor,
+    gamma: tl.tensor,
     rows: int,
     EPS: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
@@ -74,20 +78,20 @@ def _add_projection(
     lane = tl.arange(0, TILE_ROWS)
     row = (tl.program_id(0) * TILE_ROWS + lane).to(tl.int64)[:, None]
     column = tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
-    total, squares = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32), tl.zeros((TILE_ROWS, TILE_ROWS), tl.float32)
+    acc, squares = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32), tl.zeros((TILE_ROWS, TILE_ROWS), tl.float32)
     await_inputs(OVERLAP)
     for start in range(0, DEPTH, TILE_DEPTH):
         depth = start + tl.arange(0, TILE_DEPTH)
         x = tl.load(latent + row * DEPTH + depth[None, :], (row < rows) & (depth < DEPTH)[None, :], other=0.0)
-        tile = tl.load(
+        weight_tile = tl.load(
             weight + column * DEPTH + depth[:, None], (column < COLUMNS) & (depth < DEPTH)[:, None], other=0.0
         )
-        if gain is not None:
+        if gamma is not None:
             squares = tl.dot(x, x.T, squares, input_precision="ieee")
-            x *= tl.load(gain + depth, depth < DEPTH, other=0.0)[None, :]
-        total = await_dot(tl.dot(x, tile, total, input_precision="ieee"), OVERLAP)
-    if gain is not None:
-        own = tl.sum(tl.where(lane[:, None] == lane[None, :], squares, 0.0), axis=1)
-        total *= tl.rsqrt(own / DEPTH + EPS)[:, None]
-    at, inside = out + row * OUT_STRIDE + column, (row < rows) & (column < COLUMNS)
-    tl.store(at, tl.load(at, inside).to(tl.float32) + total, inside)
+            x *= tl.load(gamma + depth, depth < DEPTH, other=0.0)[None, :]
+        acc = await_dot(tl.dot(x, weight_tile, acc, input_precision="ieee"), OVERLAP)
+    if gamma is not None:
+        sum_of_squares = tl.sum(tl.where(lane[:, None] == lane[None, :], squares, 0.0), axis=1)
+        acc *= tl.rsqrt(sum_of_squares / DEPTH + EPS)[:, None]
+    out_ptrs, mask = out + row * OUT_STRIDE + column, (row < rows) & (column < COLUMNS)
+    tl.store(out_ptrs, tl.load(out_ptrs, mask).to(tl.float32) + acc, mask)

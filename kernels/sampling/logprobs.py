@@ -1,6 +1,6 @@
-"""Log-probabilities of the chosen and the likeliest tokens.
+"""Logprobs of the sampled token and of the top tokens.
 
-One program sums one row, and ties go to the lower id, so the result is stable.
+One program sums one row, and ties go to the lower id, so it is batch-invariant.
 """
 
 import torch
@@ -11,18 +11,18 @@ from ekiden.kernels.sampling.sample import load_logits
 
 
 def logprobs(logits: torch.Tensor, chosen: torch.Tensor, top: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Ids and log-probabilities, [rows, 1 + top]: the chosen token, then the likeliest in order."""
+    """Return ids and logprobs, [rows, 1 + top]: the chosen token, then the likeliest in order."""
     return (logprobs_triton if logits.is_cuda else logprobs_torch)(logits, chosen, top)
 
 
 def logprobs_torch(logits: torch.Tensor, chosen: torch.Tensor, top: int) -> tuple[torch.Tensor, torch.Tensor]:
-    left = logits.to(torch.float32, copy=True)
+    remaining = logits.to(torch.float32, copy=True)
     ids = [chosen.long().unsqueeze(1)]
     for _ in range(top):
-        ids.append(left.argmax(dim=1, keepdim=True))
-        left.scatter_(1, ids[-1], -torch.inf)
-    listed = torch.cat(ids, dim=1)
-    return listed.int(), logits.float().log_softmax(dim=1).gather(1, listed)
+        ids.append(remaining.argmax(dim=1, keepdim=True))
+        remaining.scatter_(1, ids[-1], -torch.inf)
+    all_ids = torch.cat(ids, dim=1)
+    return all_ids.int(), logits.float().log_softmax(dim=1).gather(1, all_ids)
 
 
 def logprobs_triton(logits: torch.Tensor, chosen: torch.Tensor, top: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -35,15 +35,15 @@ def logprobs_triton(logits: torch.Tensor, chosen: torch.Tensor, top: int) -> tup
 
 @triton.jit
 def _next_best(row: tl.tensor, last: float, last_id: int, VOCAB: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
-    """The logit and id that follow `last` and `last_id` in the ranking."""
+    """Find the logit and id that follow `last` and `last_id` in the ranking."""
     best, best_ids = tl.full((TILE,), float("-inf"), tl.float32), tl.zeros((TILE,), tl.int32)
     for start in range(0, VOCAB, TILE):
         ids = start + tl.arange(0, TILE)
         x = load_logits(row, ids, VOCAB)
         better = (x > best) & ((x < last) | ((x == last) & (ids > last_id)))
         best, best_ids = tl.where(better, x, best), tl.where(better, ids, best_ids)
-    peak = tl.max(best)
-    return peak, tl.min(tl.where(best == peak, best_ids, VOCAB - 1))
+    max_logit = tl.max(best)
+    return max_logit, tl.min(tl.where(best == max_logit, best_ids, VOCAB - 1))
 
 
 @triton.jit(do_not_specialize=["top"])
@@ -57,19 +57,19 @@ def _logprobs(
     TILE: tl.constexpr,
 ) -> None:
     row = logits + tl.program_id(0).to(tl.int64) * VOCAB
-    peak, best_id = _next_best(row, float("inf"), -1, VOCAB, TILE)
-    mass = tl.zeros((TILE,), tl.float32)
+    max_logit, best_id = _next_best(row, float("inf"), -1, VOCAB, TILE)
+    exp_sum = tl.zeros((TILE,), tl.float32)
     for start in range(0, VOCAB, TILE):
-        mass += tl.exp(load_logits(row, start + tl.arange(0, TILE), VOCAB) - peak)
-    log_mass = tl.log(tl.sum(mass))
+        exp_sum += tl.exp(load_logits(row, start + tl.arange(0, TILE), VOCAB) - max_logit)
+    log_sum = tl.log(tl.sum(exp_sum))
 
-    at = tl.program_id(0) * (1 + top)
+    offset = tl.program_id(0) * (1 + top)
     token = tl.load(chosen + tl.program_id(0))
-    tl.store(ids + at, token)
-    tl.store(values + at, tl.load(row + token).to(tl.float32) - peak - log_mass)
-    best = peak
+    tl.store(ids + offset, token)
+    tl.store(values + offset, tl.load(row + token).to(tl.float32) - max_logit - log_sum)
+    best = max_logit
     for rank in range(top):
         if rank > 0:
             best, best_id = _next_best(row, best, best_id, VOCAB, TILE)
-        tl.store(ids + at + 1 + rank, best_id)
-        tl.store(values + at + 1 + rank, best - peak - log_mass)
+        tl.store(ids + offset + 1 + rank, best_id)
+        tl.store(values + offset + 1 + rank, best - max_logit - log_sum)

@@ -1,8 +1,8 @@
-"""Draw one token from each row of logits, without sorting.
+"""Sampling by the Gumbel-max trick: one token from each row of logits, without sorting.
 
 The token with the greatest logit / temperature + Gumbel noise is a sample of the softmax. The noise is a hash of the
-row's key and the token id, and each row is worked on alone, so the draw is stable. Top-k, top-p and min-p come down
-to one least logit per row; tokens that tie with it are kept.
+row's key and the token id, and each row is computed alone, so it is batch-invariant. Top-k, top-p and min-p come down
+to one threshold per row; tokens that tie with it are kept.
 """
 
 import math
@@ -21,14 +21,14 @@ _TILE = 4096
 
 
 class Draws(NamedTuple):
-    """One row for each row of logits."""
+    """The sampling parameters and RNG keys of a batch, with one row for each row of logits."""
 
     keys: torch.Tensor  # int64, from `mix`
     settings: torch.Tensor  # float32 [rows, 4]: temperature (0 is greedy), top-k (0 is off), top-p, min-p
 
 
 def mix(keys: NDArray[np.uint64], counters: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Output number `counters` of the SplitMix64 generators that start from `keys`."""
+    """Hash keys with counters: return output number `counters` of the SplitMix64 generators seeded with `keys`."""
     z = keys + (counters + np.uint64(1)) * np.uint64(_STEP)
     for shift, multiplier in (30, _FIRST), (27, _SECOND):
         z ^= z >> np.uint64(shift)
@@ -38,9 +38,9 @@ def mix(keys: NDArray[np.uint64], counters: NDArray[np.uint64]) -> NDArray[np.ui
 
 
 def sample(logits: torch.Tensor, draws: Draws, raw: torch.Tensor | None = None) -> torch.Tensor:
-    """Return [2, rows]: each row's token, and 1 if the model's logits were not all finite, which voids the token.
+    """Sample each row. Return [2, rows]: the tokens, and 1 where a token is invalid as a logit was not finite.
 
-    `raw` are the model's logits, if `logits` have had tokens hidden.
+    `raw` are the model's logits, if `logits` have had tokens masked.
     """
     return (sample_triton if logits.is_cuda else sample_torch)(logits, draws, raw)
 
@@ -48,39 +48,40 @@ def sample(logits: torch.Tensor, draws: Draws, raw: torch.Tensor | None = None) 
 def sample_torch(logits: torch.Tensor, draws: Draws, raw: torch.Tensor | None = None) -> torch.Tensor:
     ids = np.arange(logits.shape[1], dtype=np.uint64)
     keys = draws.keys.numpy().view(np.uint64)
-    chosen, void = [], [not np.isfinite(row.float().numpy()).all() for row in (logits if raw is None else raw)]
+    chosen, invalid = [], [not np.isfinite(row.float().numpy()).all() for row in (logits if raw is None else raw)]
     for row, (temperature, top_k, top_p, min_p) in enumerate(draws.settings.tolist()):
         scores = logits[row].float().numpy()
-        if temperature > 0 and not void[row]:
+        if temperature > 0 and not invalid[row]:
             scores = (scores - scores.max()) / temperature
-            scores[scores < _least_kept(scores, int(top_k), top_p, min_p)] = -np.inf
+            scores[scores < _threshold(scores, int(top_k), top_p, min_p)] = -np.inf
             bits = (mix(keys[row : row + 1], ids) >> np.uint64(32)).astype(np.uint32)
             uniform = np.minimum((bits.astype(np.float32) + 0.5) * 2.0**-32, _BELOW_ONE)
             scores -= np.log(-torch.from_numpy(-uniform).log1p_().numpy())  # NumPy's log1p has no AVX2 form.
         chosen.append(scores.argmax())
-    return torch.tensor([chosen, void], dtype=torch.int32)
+    return torch.tensor([chosen, invalid], dtype=torch.int32)
 
 
-def _least_kept(scores: NDArray[np.float32], top_k: int, top_p: float, min_p: float) -> float:
-    least = np.partition(scores, -top_k)[-top_k] if 0 < top_k < len(scores) else -math.inf
-    if top_p < 1 and len(ranked := np.sort(scores[scores >= least])[::-1]):
+def _threshold(scores: NDArray[np.float32], top_k: int, top_p: float, min_p: float) -> float:
+    """Return the lowest score that top-k, top-p and min-p keep."""
+    threshold = np.partition(scores, -top_k)[-top_k] if 0 < top_k < len(scores) else -math.inf
+    if top_p < 1 and len(ranked := np.sort(scores[scores >= threshold])[::-1]):
         mass = np.cumsum(np.exp(ranked), dtype=np.float64)
-        least = ranked[np.searchsorted(mass, top_p * mass[-1])]
-    return max(least, math.log(min_p)) if min_p > 0 else least
+        threshold = ranked[np.searchsorted(mass, top_p * mass[-1])]
+    return max(threshold, math.log(min_p)) if min_p > 0 else threshold
 
 
 def sample_triton(logits: torch.Tensor, draws: Draws, raw: torch.Tensor | None = None) -> torch.Tensor:
     rows, vocab = logits.shape
     tiles = triton.cdiv(vocab, _TILE)
-    least = logits.new_empty(rows, dtype=torch.float32)
+    threshold = logits.new_empty(rows, dtype=torch.float32)
     scores = logits.new_empty(rows, tiles, dtype=torch.float32)
     ids = logits.new_empty(rows, tiles, dtype=torch.int32)
     chosen = logits.new_empty(2, rows, dtype=torch.int32)
-    _find_least[(rows,)](logits, draws.settings, least, vocab, 2 * _TILE, num_warps=16)
-    _race[rows, tiles](
-        logits, raw, *draws, least, scores, ids, vocab, _TILE, _STEP, _FIRST, _SECOND, _BELOW_ONE, num_warps=8
+    _find_threshold[(rows,)](logits, draws.settings, threshold, vocab, 2 * _TILE, num_warps=16)
+    _gumbel_max_tiles[rows, tiles](
+        logits, raw, *draws, threshold, scores, ids, vocab, _TILE, _STEP, _FIRST, _SECOND, _BELOW_ONE, num_warps=8
     )
-    _pick[(rows,)](scores, ids, chosen, vocab, tiles, triton.next_power_of_2(tiles), num_warps=1)
+    _reduce_tiles[(rows,)](scores, ids, chosen, vocab, tiles, triton.next_power_of_2(tiles), num_warps=1)
     return chosen
 
 
@@ -90,62 +91,75 @@ def load_logits(row: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def _weigh_above(
-    row: tl.tensor, pivot: float, peak: float, sharpness: float, VOCAB: tl.constexpr, TILE: tl.constexpr
+def _mass_above(
+    row: tl.tensor, pivot: float, max_logit: float, inv_temperature: float, VOCAB: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
-    """The weight of the logits from `pivot` up, the least of them, and the greatest of the others."""
-    weight = tl.zeros((TILE,), tl.float32)
+    """Return the unnormalised probability of the logits from `pivot` up, their minimum, and the others' maximum."""
+    mass = tl.zeros((TILE,), tl.float32)
     above, below = tl.full((TILE,), float("inf"), tl.float32), tl.full((TILE,), float("-inf"), tl.float32)
     for start in range(0, VOCAB, TILE):
         x = load_logits(row, start + tl.arange(0, TILE), VOCAB)
         counted = (x >= pivot) & (x > float("-inf"))
-        weight += tl.where(counted, tl.exp((tl.where(counted, x, peak) - peak) * sharpness), 0.0)
+        mass += tl.where(counted, tl.exp((tl.where(counted, x, max_logit) - max_logit) * inv_temperature), 0.0)
         above = tl.where(counted, tl.minimum(above, x), above)
         below = tl.where(counted, below, tl.maximum(below, x))
-    return tl.sum(weight), tl.min(above), tl.max(below)
+    return tl.sum(mass), tl.min(above), tl.max(below)
 
 
 @triton.jit
 def _bisect(
-    row: tl.tensor, low: float, peak: float, sharpness: float, wanted: float, VOCAB: tl.constexpr, TILE: tl.constexpr
+    row: tl.tensor,
+    low: float,
+    max_logit: float,
+    inv_temperature: float,
+    target: float,
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> float:
-    """The greatest logit from which up the weight reaches `wanted`. Both bounds move to logits, so it ends."""
-    high = peak
+    """Find the greatest logit from which up the mass reaches `target`. Both bounds move to logits, so it ends."""
+    high = max_logit
     while low < high:
         middle = 0.5 * low + 0.5 * high
-        weight, above, below = _weigh_above(row, tl.where(middle > low, middle, high), peak, sharpness, VOCAB, TILE)
-        low, high = tl.where(weight >= wanted, above, low), tl.where(weight >= wanted, high, below)
+        mass, above, below = _mass_above(
+            row, tl.where(middle > low, middle, high), max_logit, inv_temperature, VOCAB, TILE
+        )
+        low, high = tl.where(mass >= target, above, low), tl.where(mass >= target, high, below)
     return low
 
 
 @triton.jit
-def _find_least(
+def _find_threshold(
     logits: tl.tensor, settings: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
 ) -> None:
     row = logits + tl.program_id(0).to(tl.int64) * VOCAB
-    mine = settings + tl.program_id(0) * 4
-    temperature, top_k, top_p, min_p = tl.load(mine), tl.load(mine + 1), tl.load(mine + 2), tl.load(mine + 3)
-    least = tl.full((), float("-inf"), tl.float32)
+    row_settings = settings + tl.program_id(0) * 4
+    temperature, top_k, top_p, min_p = (
+        tl.load(row_settings),
+        tl.load(row_settings + 1),
+        tl.load(row_settings + 2),
+        tl.load(row_settings + 3),
+    )
+    threshold = tl.full((), float("-inf"), tl.float32)
     if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
-        _, _, peak = _weigh_above(row, float("inf"), 0.0, 0.0, VOCAB, TILE)
-        _, least, _ = _weigh_above(row, least, peak, 0.0, VOCAB, TILE)
-        if top_k > 0:  # At no sharpness each token weighs one.
-            least = _bisect(row, least, peak, 0.0, top_k, VOCAB, TILE)
+        _, _, max_logit = _mass_above(row, float("inf"), 0.0, 0.0, VOCAB, TILE)
+        _, threshold, _ = _mass_above(row, threshold, max_logit, 0.0, VOCAB, TILE)
+        if top_k > 0:  # At an inverse temperature of 0, the mass is a count of tokens.
+            threshold = _bisect(row, threshold, max_logit, 0.0, top_k, VOCAB, TILE)
         if top_p < 1:
-            mass, _, _ = _weigh_above(row, least, peak, 1 / temperature, VOCAB, TILE)
-            least = _bisect(row, least, peak, 1 / temperature, top_p * mass, VOCAB, TILE)
+            mass, _, _ = _mass_above(row, threshold, max_logit, 1 / temperature, VOCAB, TILE)
+            threshold = _bisect(row, threshold, max_logit, 1 / temperature, top_p * mass, VOCAB, TILE)
         if min_p > 0:
-            least = tl.minimum(peak, tl.maximum(least, peak + temperature * tl.log(min_p)))
-    tl.store(out + tl.program_id(0), least)
+            threshold = tl.minimum(max_logit, tl.maximum(threshold, max_logit + temperature * tl.log(min_p)))
+    tl.store(out + tl.program_id(0), threshold)
 
 
 @triton.jit
-def _race(
+def _gumbel_max_tiles(
     logits: tl.tensor,
     raw: tl.tensor,
     keys: tl.tensor,
     settings: tl.tensor,
-    least: tl.tensor,
+    threshold: tl.tensor,
     best_scores: tl.tensor,
     best_ids: tl.tensor,
     VOCAB: tl.constexpr,
@@ -155,6 +169,7 @@ def _race(
     SECOND: tl.constexpr,
     BELOW_ONE: tl.constexpr,
 ) -> None:
+    """Find the best noisy score in each tile of the vocabulary. Its id is -1 if a logit there is not finite."""
     row = tl.program_id(0).to(tl.int64)
     ids = tl.program_id(1) * TILE + tl.arange(0, TILE)
     scores = load_logits(logits + row * VOCAB, ids, VOCAB)
@@ -167,22 +182,23 @@ def _race(
         z = (z ^ (z >> 27)) * SECOND
         u = tl.minimum((((z ^ (z >> 31)) >> 32).to(tl.uint32).to(tl.float32) + 0.5) * 2.0**-32, BELOW_ONE)
         # An unlikely token wins only with a tiny u, where 1 - u has no precision left and the series has.
-        wait = tl.where(u < 2.0**-6, u * (1 + u * (0.5 + u * (1 / 3 + u * 0.25))), -tl.log(1 - u))
-        scores = tl.where(scores >= tl.load(least + row), scores - temperature * tl.log(wait), float("-inf"))
+        exponential = tl.where(u < 2.0**-6, u * (1 + u * (0.5 + u * (1 / 3 + u * 0.25))), -tl.log(1 - u))
+        scores = tl.where(scores >= tl.load(threshold + row), scores - temperature * tl.log(exponential), float("-inf"))
     best, index = tl.max(tl.where(finite > 0, scores, 0.0), axis=0, return_indices=True)
-    at = row * tl.num_programs(1) + tl.program_id(1)
-    tl.store(best_scores + at, best)
-    tl.store(best_ids + at, tl.where(finite > 0, tl.program_id(1) * TILE + index, -1))
+    offset = row * tl.num_programs(1) + tl.program_id(1)
+    tl.store(best_scores + offset, best)
+    tl.store(best_ids + offset, tl.where(finite > 0, tl.program_id(1) * TILE + index, -1))
 
 
 @triton.jit
-def _pick(
+def _reduce_tiles(
     scores: tl.tensor, ids: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr, TILES: tl.constexpr, PADDED: tl.constexpr
 ) -> None:
+    """Pick each row's token from its tiles' winners."""
     first, tiles = tl.program_id(0) * TILES, tl.arange(0, PADDED)
     winner = tl.argmax(tl.load(scores + first + tiles, tiles < TILES, other=float("-inf")), axis=0)
-    void = tl.min(tl.load(ids + first + tiles, tiles < TILES, other=0)) < 0
-    # A void token must still be one that the next step can look up.
+    invalid = tl.min(tl.load(ids + first + tiles, tiles < TILES, other=0)) < 0
+    # An invalid token must still be one that the next step can look up.
     token = tl.minimum(tl.load(ids + first + tl.minimum(winner, TILES - 1)), VOCAB - 1)
     tl.store(out + tl.program_id(0), tl.maximum(token, 0))
-    tl.store(out + tl.num_programs(0) + tl.program_id(0), void.to(tl.int32))
+    tl.store(out + tl.num_programs(0) + tl.program_id(0), invalid.to(tl.int32))

@@ -1,1 +1,1 @@
-"""State-space layers: Mamba-2's convolution, scan and gated norm."""
+"""State-space (SSM) layers: Mamba-2's causal convolution, selective scan and gated norm."""

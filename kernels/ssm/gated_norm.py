@@ -1,4 +1,4 @@
-"""A value times SiLU of its gate, then an RMS norm of each group. One program sums one group of one token."""
+"""Mamba-2's gated RMSNorm. One program sums one group of one token, so it is batch-invariant."""
 
 import torch
 import triton
@@ -9,20 +9,23 @@ from ekiden.kernels.launch import await_inputs, launch_options
 from ekiden.kernels.norm import norm_torch
 
 
-def gated_norm(x: torch.Tensor, gates: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
-    """`gain` is [groups, width of one]. `gates` may be some columns of a wider matrix."""
-    return (gated_norm_triton if x.is_cuda else gated_norm_torch)(x, gates, gain, eps)
+def gated_norm(x: torch.Tensor, gates: torch.Tensor, gamma: torch.Tensor, eps: float) -> torch.Tensor:
+    """Return the RMSNorm of each group of x * silu(gates).
+
+    `gamma` is [groups, group width]. `gates` may be some columns of a wider matrix.
+    """
+    return (gated_norm_triton if x.is_cuda else gated_norm_torch)(x, gates, gamma, eps)
 
 
-def gated_norm_torch(x: torch.Tensor, gates: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
+def gated_norm_torch(x: torch.Tensor, gates: torch.Tensor, gamma: torch.Tensor, eps: float) -> torch.Tensor:
     gated = gate_torch(torch.cat([gates, x], dim=1).float())
-    return norm_torch(gated.unflatten(1, gain.shape), gain, eps).flatten(1).to(x.dtype)
+    return norm_torch(gated.unflatten(1, gamma.shape), gamma, eps).flatten(1).to(x.dtype)
 
 
-def gated_norm_triton(x: torch.Tensor, gates: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
-    out, (groups, width) = torch.empty_like(x), gain.shape
+def gated_norm_triton(x: torch.Tensor, gates: torch.Tensor, gamma: torch.Tensor, eps: float) -> torch.Tensor:
+    out, (groups, width) = torch.empty_like(x), gamma.shape
     _gated_norm[len(x), groups](
-        x, gates, gain, out, eps, gates.stride(0), groups, width, triton.next_power_of_2(width),
+        x, gates, gamma, out, eps, gates.stride(0), groups, width, triton.next_power_of_2(width),
         **launch_options(x.device),
     )  # fmt: skip
     return out
@@ -32,7 +35,7 @@ def gated_norm_triton(x: torch.Tensor, gates: torch.Tensor, gain: torch.Tensor, 
 def _gated_norm(
     x: tl.tensor,
     gates: tl.tensor,
-    gain: tl.tensor,
+    gamma: tl.tensor,
     out: tl.tensor,
     EPS: tl.constexpr,
     GATES_STRIDE: tl.constexpr,
@@ -42,11 +45,11 @@ def _gated_norm(
     OVERLAP: tl.constexpr,
 ) -> None:
     token, lane = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
-    column, inside = tl.program_id(1) * WIDTH + lane, lane < WIDTH
-    own_gain = tl.load(gain + column, inside).to(tl.float32)
+    column, mask = tl.program_id(1) * WIDTH + lane, lane < WIDTH
+    group_gamma = tl.load(gamma + column, mask).to(tl.float32)
     await_inputs(OVERLAP)
-    gate = tl.load(gates + token * GATES_STRIDE + column, inside, other=0.0).to(tl.float32)
-    value = tl.load(x + token * GROUPS * WIDTH + column, inside, other=0.0).to(tl.float32)
+    gate = tl.load(gates + token * GATES_STRIDE + column, mask, other=0.0).to(tl.float32)
+    value = tl.load(x + token * GROUPS * WIDTH + column, mask, other=0.0).to(tl.float32)
     gated = gate / (1.0 + tl.exp(-gate)) * value
-    result = gated * tl.rsqrt(tl.sum(gated * gated) / WIDTH + EPS) * own_gain
-    tl.store(out + token * GROUPS * WIDTH + column, result, inside)
+    result = gated * tl.rsqrt(tl.sum(gated * gated) / WIDTH + EPS) * group_gamma
+    tl.store(out + token * GROUPS * WIDTH + column, result, mask)

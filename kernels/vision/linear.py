@@ -1,7 +1,6 @@
-"""A vision tower's linear layer, with its bias, its activation, and what its result is merged into.
+"""A vision tower's GEMM, with a fused epilogue: bias, activation, and an add or multiply into the output.
 
-The kernel never splits the inner dimension, so a row's bits depend on neither the tile nor the other rows. The torch
-form computes each image alone.
+The kernel is persistent and has no split-K, so it is batch-invariant. The torch form computes each image alone.
 """
 
 from bisect import bisect_right
@@ -24,8 +23,8 @@ _TILES = (
     Tile(128, 128, 64, warps=8, stages=5),
     Tile(256, 128, 64, warps=8, stages=3),
 )
-# The outputs for each multiprocessor from which the next tile is taken.
-_TILE_SHARES = 64 * 64, 6 * 128 * 128
+# The outputs per SM from which the next tile is taken.
+_OUTPUTS_PER_SM = 64 * 64, 6 * 128 * 128
 FORMS = len(_TILES)
 # oneDNN's own activations, unlike torch's, round alike wherever a value lies.
 _ONE_DNN = {
@@ -46,6 +45,7 @@ def dense(
     merge: Merge = "replace",
     form: int | None = None,
 ) -> torch.Tensor:
+    """Compute activation(x @ weight.T + bias), and `merge` it into `out`. `form` pins the tile."""
     out = new_rows(x, len(x), len(weight)) if out is None else out
     if x.is_cuda:
         dense_triton(x, weight, bias, packed, activation, out, merge, form)
@@ -64,24 +64,29 @@ def dense_torch(
     merge: Merge,
 ) -> None:
     function, variant = _ONE_DNN[activation]
-    wide = weight.float().contiguous(), None if bias is None else bias.float()
+    weight_and_bias = weight.float().contiguous(), None if bias is None else bias.float()
     for rows, target in zip(packed.split(x), packed.split(out), strict=True):
-        result = torch.ops.mkldnn._linear_pointwise.default(rows.float().contiguous(), *wide, function, [], variant)
+        result = torch.ops.mkldnn._linear_pointwise.default(
+            rows.float().contiguous(), *weight_and_bias, function, [], variant
+        )
         (target.add_ if merge == "add" else target.mul_ if merge == "multiply" else target.copy_)(result)
 
 
 @cache
 def choose_tile(rows: int, columns: int, item_bytes: int, device: torch.device, form: int | None) -> tuple[Tile, int]:
-    """Also the count of programs. Tuned on an H100: a larger tile spares the L2 cache, and wastes more of a wave."""
+    """Choose the tile and the count of programs.
+
+    Tuned on an H100: a larger tile spares the L2 cache, and wastes more of a wave.
+    """
     if device.type != "cuda":
         return Tile(32, 64, 32, warps=4, stages=2), 3
     gpu: Any = torch.cuda.get_device_properties(device)
-    share = rows * columns / gpu.multi_processor_count
+    outputs_per_sm = rows * columns / gpu.multi_processor_count
     if item_bytes == 4:
         return Tile(32, 64, 32, warps=4, stages=2), 4 * gpu.multi_processor_count
-    tile = _TILES[bisect_right(_TILE_SHARES, share) if form is None else form]
-    room = gpu.shared_memory_per_block_optin // item_bytes - tile.rows * tile.columns
-    stages = max(1, min(tile.stages, room // ((tile.rows + tile.columns) * tile.depth)))
+    tile = _TILES[bisect_right(_OUTPUTS_PER_SM, outputs_per_sm) if form is None else form]
+    shared_items = gpu.shared_memory_per_block_optin // item_bytes - tile.rows * tile.columns
+    stages = max(1, min(tile.stages, shared_items // ((tile.rows + tile.columns) * tile.depth)))
     return tile._replace(stages=stages), gpu.multi_processor_count
 
 
@@ -118,8 +123,8 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _finish(
-    total: tl.tensor,
+def _epilogue(
+    acc: tl.tensor,
     out: tl.tensor_descriptor,
     bias: tl.tensor,
     row: int,
@@ -129,14 +134,14 @@ def _finish(
     MERGE: tl.constexpr,
 ) -> None:
     if bias is not None:
-        at = column + tl.arange(0, total.shape[1])
-        total += tl.load(bias + at, at < columns, other=0.0).to(tl.float32)[None, :]
-    total = _activate(total, ACTIVATION)
+        offsets = column + tl.arange(0, acc.shape[1])
+        acc += tl.load(bias + offsets, offsets < columns, other=0.0).to(tl.float32)[None, :]
+    acc = _activate(acc, ACTIVATION)
     if MERGE == "add":
-        total += out.load([row, column]).to(tl.float32)
+        acc += out.load([row, column]).to(tl.float32)
     elif MERGE == "multiply":
-        total *= out.load([row, column]).to(tl.float32)
-    out.store([row, column], total.to(out.dtype))
+        acc *= out.load([row, column]).to(tl.float32)
+    out.store([row, column], acc.to(out.dtype))
 
 
 @triton.jit(do_not_specialize=["rows_per_token", "columns", "depth"])
@@ -156,16 +161,16 @@ def _dense(
     TILE_DEPTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    across = tl.cdiv(columns, TILE_COLUMNS)
-    tiles = tl.cdiv(tl.load(real_tokens) * rows_per_token, TILE_ROWS) * across
+    column_tiles = tl.cdiv(columns, TILE_COLUMNS)
+    tiles = tl.cdiv(tl.load(real_tokens) * rows_per_token, TILE_ROWS) * column_tiles
     await_inputs(OVERLAP)
     # Flattened, the loops load a program's next tile while it finishes the last.
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        row, column = tile // across * TILE_ROWS, tile % across * TILE_COLUMNS
-        total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
+        row, column = tile // column_tiles * TILE_ROWS, tile % column_tiles * TILE_COLUMNS
+        acc = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
         for start in range(0, depth, TILE_DEPTH):
-            total = tl.dot(x.load([row, start]), weight.load([column, start]).T, total, input_precision="ieee")
+            acc = tl.dot(x.load([row, start]), weight.load([column, start]).T, acc, input_precision="ieee")
         # In halves, it leaves shared memory for those loads.
-        left, right = total.reshape(TILE_ROWS, 2, TILE_COLUMNS // 2).permute(0, 2, 1).split()
-        _finish(left, out, bias, row, column, columns, ACTIVATION, MERGE)
-        _finish(right, out, bias, row, column + TILE_COLUMNS // 2, columns, ACTIVATION, MERGE)
+        left, right = acc.reshape(TILE_ROWS, 2, TILE_COLUMNS // 2).permute(0, 2, 1).split()
+        _epilogue(left, out, bias, row, column, columns, ACTIVATION, MERGE)
+        _epilogue(right, out, bias, row, column + TILE_COLUMNS // 2, columns, ACTIVATION, MERGE)

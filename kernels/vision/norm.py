@@ -1,4 +1,4 @@
-"""A vision tower's norm: a layer norm if it has a bias, or else an RMS norm. Each row is summed alone, in one order."""
+"""A vision tower's LayerNorm and RMSNorm. Each row is summed alone, in one order, so they are batch-invariant."""
 
 import torch
 import triton
@@ -10,24 +10,25 @@ from ekiden.kernels.vision.packed import Packed
 
 
 def normalize(
-    x: torch.Tensor, gain: torch.Tensor, bias: torch.Tensor | None, eps: float, packed: Packed
+    x: torch.Tensor, gamma: torch.Tensor, bias: torch.Tensor | None, eps: float, packed: Packed
 ) -> torch.Tensor:
-    return normalize_triton(x, gain, bias, eps, packed) if x.is_cuda else normalize_torch(x, gain, bias, eps)
+    """Apply LayerNorm if there is a bias, or else RMSNorm."""
+    return normalize_triton(x, gamma, bias, eps, packed) if x.is_cuda else normalize_torch(x, gamma, bias, eps)
 
 
-def normalize_torch(x: torch.Tensor, gain: torch.Tensor, bias: torch.Tensor | None, eps: float) -> torch.Tensor:
+def normalize_torch(x: torch.Tensor, gamma: torch.Tensor, bias: torch.Tensor | None, eps: float) -> torch.Tensor:
     if bias is None:
-        return norm_torch(x, gain, eps)
-    return torch.nn.functional.layer_norm(x, gain.shape, gain, bias, eps)
+        return norm_torch(x, gamma, eps)
+    return torch.nn.functional.layer_norm(x, gamma.shape, gamma, bias, eps)
 
 
 def normalize_triton(
-    x: torch.Tensor, gain: torch.Tensor, bias: torch.Tensor | None, eps: float, packed: Packed
+    x: torch.Tensor, gamma: torch.Tensor, bias: torch.Tensor | None, eps: float, packed: Packed
 ) -> torch.Tensor:
     rows, width = x.shape
     out, tile = torch.empty_like(x), triton.next_power_of_2(width)
     _normalize[(rows,)](
-        x, gain, bias, out, packed.real_tokens, rows // packed.tokens, eps, width, tile,
+        x, gamma, bias, out, packed.real_tokens, rows // packed.tokens, eps, width, tile,
         num_warps=min(8, max(1, tile // 1024)), **launch_options(x.device),
     )  # fmt: skip
     return out
@@ -36,7 +37,7 @@ def normalize_triton(
 @triton.jit(do_not_specialize=["rows_per_token"])
 def _normalize(
     x: tl.tensor,
-    gain: tl.tensor,
+    gamma: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     real_tokens: tl.tensor,
@@ -50,11 +51,11 @@ def _normalize(
     await_inputs(OVERLAP)
     if tl.program_id(0) < rows:
         columns = tl.arange(0, TILE)
-        inside, at = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
-        row = tl.load(x + at, inside, other=0.0).to(tl.float32)
+        mask, offsets = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
+        row = tl.load(x + offsets, mask, other=0.0).to(tl.float32)
         if bias is not None:
-            row = tl.where(inside, row - tl.sum(row) / WIDTH, 0.0)
-        row *= tl.rsqrt(tl.sum(row * row) / WIDTH + EPS) * tl.load(gain + columns, inside).to(tl.float32)
+            row = tl.where(mask, row - tl.sum(row) / WIDTH, 0.0)
+        row *= tl.rsqrt(tl.sum(row * row) / WIDTH + EPS) * tl.load(gamma + columns, mask).to(tl.float32)
         if bias is not None:
-            row += tl.load(bias + columns, inside).to(tl.float32)
-        tl.store(out + at, row, inside)
+            row += tl.load(bias + columns, mask).to(tl.float32)
+        tl.store(out + offsets, row, mask)

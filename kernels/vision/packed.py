@@ -6,19 +6,20 @@ import torch
 
 
 class Packed(NamedTuple):
-    """A tensor of the batch has the same number of rows for each token: one, or one for each of its patches."""
+    """The sizes of a packed batch of images.
+
+    A tensor of the batch has the same number of rows for each token: one, or one for each of its patches.
+    """
 
     tokens: int  # With the padding.
-    real_tokens: (
-        torch.Tensor
-    )  # Kernels read it from the device and stop there, so padding costs a graph next to nothing.
-    images: tuple[int, ...]  # The tokens of each. A graph does not know them.
+    real_tokens: torch.Tensor  # Kernels read it on the device and stop there, so a CUDA graph's padding is cheap.
+    images: tuple[int, ...]  # The tokens of each. A CUDA graph does not know them.
 
     def split(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """Each image's rows, in a batch without padding."""
+        """Split a batch without padding into each image's rows."""
         return x.split([tokens * len(x) // self.tokens for tokens in self.images])
 
 
 def new_rows(like: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    """An empty matrix whose rows start at multiples of 16 bytes, as tensor descriptors need."""
+    """Allocate a matrix whose rows start at multiples of 16 bytes, as TMA descriptors need."""
     return like.new_empty(rows, -(-columns // 8) * 8)[:, :columns]

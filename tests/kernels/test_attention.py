@@ -13,7 +13,7 @@ from ekiden.kernels.attention.rope import rotate_and_cache_torch, rotate_and_cac
 
 
 class Context:
-    """One sequence's queries and cache, in scattered blocks. Every block beside its own is NaN."""
+    """One sequence's queries and KV cache, in scattered blocks. Every block beside its own is NaN."""
 
     def __init__(self, length, heads, kv_heads, width, dtype, device):
         blocks = -(-length // 64)
@@ -37,15 +37,15 @@ class Context:
         places = TokenPlaces(self.table, self._tensor(rows), self._tensor(positions), 64)
         _, heads, width = self.queries.shape
         if form == "torch":
-            plan = CpuAttentionMetadata(places, self.pages, self.group)
+            metadata = CpuAttentionMetadata(places, self.pages, self.group)
         else:
             split = len(rows) if form == "parts" else 0
             parts, first_parts = list_parts(rows[:split], positions[:split])
             chunks = Chunks(*np.array([[0], [start], [len(rows) - split]], np.int32))
             tiles = list_tiles(chunks, 0, TILE_ROWS // self.group)
             partials = torch.full((len(parts), heads, width + 4), torch.nan, device=self.device)
-            plan = GpuAttentionMetadata(*map(self._tensor, (parts, first_parts, tiles)), partials)
-        return attend(self.queries[start:end].clone(), self.pages, places, plan)
+            metadata = GpuAttentionMetadata(*map(self._tensor, (parts, first_parts, tiles)), partials)
+        return attend(self.queries[start:end].clone(), self.pages, places, metadata)
 
     def _tensor(self, values):
         return torch.from_numpy(values).to(self.device)
@@ -62,9 +62,9 @@ def test_the_kernels_attend_across_block_and_segment_borders(device, half, heads
 
 def test_the_loads_of_older_gpus_give_the_same_bits(device, half, monkeypatch):
     context = Context(560, 6, 2, 64, half, device)
-    described = context.run("tiles", 500, 550)
+    by_tma = context.run("tiles", 500, 550)
     monkeypatch.setattr(paged, "is_before_hopper", lambda _: True)
-    assert torch.equal(context.run("tiles", 500, 550), described)
+    assert torch.equal(context.run("tiles", 500, 550), by_tma)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "width"), [(9, 3, 64), (8, 2, 128), (2, 1, 24), (1, 1, 16)])

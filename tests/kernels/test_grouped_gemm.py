@@ -1,4 +1,4 @@
-"""Products on quantised weights and on experts, and the routing around them."""
+"""The grouped GEMM, on quantised weights and on MoE experts, and the routing around it."""
 
 from dataclasses import replace
 
@@ -11,12 +11,12 @@ from ekiden.kernels.moe import routing
 from tests.matrices import FORMS, random_matrix
 
 
-def exactly(x, weight, gating=False):
-    product = x.double() @ (weight.unpack() if isinstance(weight, Quantized) else weight).double().T
+def reference_gemm(x, weight, gating=False):
+    out = x.double() @ (weight.unpack() if isinstance(weight, Quantized) else weight).double().T
     if gating:
-        gates, values = product.chunk(2, dim=1)
+        gates, values = out.chunk(2, dim=1)
         return torch.nn.functional.silu(gates) * values
-    return product
+    return out
 
 
 @pytest.mark.parametrize("depth", [16, 48, 64])
@@ -52,7 +52,7 @@ def test_every_code_times_every_scale_is_exact_in_the_kernel(device, half):
 def test_quantised_shapes_that_fill_no_tile(device, half, form, rows, gating):
     x, weight = torch.randn(rows, 208, device=device).to(half), random_matrix(form, 74, 208, half, device)
     actual = grouped_gemm(x, weight, gating)
-    torch.testing.assert_close(actual.double(), exactly(x, weight, gating), atol=0.04, rtol=0.03)
+    torch.testing.assert_close(actual.double(), reference_gemm(x, weight, gating), atol=0.04, rtol=0.03)
 
 
 @pytest.mark.parametrize("normalize", [False, True])
@@ -66,7 +66,7 @@ def test_both_forms_choose_alike_and_the_first_of_equals_wins(device, half, norm
     assert routing.choose_experts_torch(torch.tensor([[1.0, 2, 1, 2, 1]]), 3, normalize)[0].tolist() == [[1, 3, 0]]
 
 
-def test_a_row_of_nan_still_visits_distinct_experts(device, half):
+def test_a_row_of_nan_is_still_routed_to_distinct_experts(device, half):
     logits = torch.tensor([[torch.nan] * 5, [-torch.nan] * 5, [-torch.inf] * 5], dtype=half, device=device)
     assert routing.choose_experts_triton(logits, 3, True)[0].tolist() == [[0, 1, 2]] * 3
 
@@ -74,23 +74,27 @@ def test_a_row_of_nan_still_visits_distinct_experts(device, half):
 @pytest.mark.parametrize("form", ["plain", "nvfp4"])
 def test_each_token_is_multiplied_by_its_own_experts(device, half, form):
     tokens, experts = 21, 5
-    x, shares = torch.randn(tokens, 64, device=device).to(half), torch.rand(tokens, 2, device=device)
+    x, routing_weights = torch.randn(tokens, 64, device=device).to(half), torch.rand(tokens, 2, device=device)
     up, down = (random_matrix(form, experts * rows, depth, half, device) for rows, depth in ((96, 64), (40, 48)))
     ids = torch.tensor([[3, token % 3 * 2] for token in range(tokens)], dtype=torch.int32, device=device)
     routes = routing.dispatch_tokens(ids, experts)
     assert routes.counts.tolist() == [7, 0, 7, 21, 7]
 
-    answers = grouped_gemm(grouped_gemm(x, up, True, routes), down, False, routes)
+    outputs = grouped_gemm(grouped_gemm(x, up, True, routes), down, False, routes)
     expected = [
-        exactly(exactly(x[[token]], up[96 * expert : 96 * (expert + 1)], True), down[40 * expert : 40 * (expert + 1)])
-        for token, own in enumerate(ids.tolist())
-        for expert in own
+        reference_gemm(
+            reference_gemm(x[[token]], up[96 * expert : 96 * (expert + 1)], True), down[40 * expert : 40 * (expert + 1)]
+        )
+        for token, token_experts in enumerate(ids.tolist())
+        for expert in token_experts
     ]
-    torch.testing.assert_close(answers.double(), torch.cat(expected), atol=0.05, rtol=0.03)
+    torch.testing.assert_close(outputs.double(), torch.cat(expected), atol=0.05, rtol=0.03)
     alone = routing.dispatch_tokens(ids[1:2], experts)
     assert alone.assignments is None
-    assert torch.equal(grouped_gemm(grouped_gemm(x[1:2], up, True, alone), down, False, alone), answers[2:4])
-    torch.testing.assert_close(routing.combine_triton(answers, shares), routing.combine_torch(answers, shares))
+    assert torch.equal(grouped_gemm(grouped_gemm(x[1:2], up, True, alone), down, False, alone), outputs[2:4])
+    torch.testing.assert_close(
+        routing.combine_triton(outputs, routing_weights), routing.combine_torch(outputs, routing_weights)
+    )
 
 
 @pytest.mark.parametrize("gating", [False, True])
@@ -110,7 +114,7 @@ def test_on_a_gpu_a_rows_bits_do_not_depend_on_the_batch(device, form, shape, ga
         torch.randn(1024, shape[1], device=device).bfloat16(),
     )
     whole = grouped_gemm(x, weight, gating)
-    torch.testing.assert_close(whole.double(), exactly(x, weight, gating), atol=0.06, rtol=0.03)
+    torch.testing.assert_close(whole.double(), reference_gemm(x, weight, gating), atol=0.06, rtol=0.03)
     for rows in 1, 16, 17, 64, 65, 300, 513:
         assert torch.equal(grouped_gemm(x[100 : 100 + rows], weight, gating), whole[100 : 100 + rows])
 
@@ -121,9 +125,9 @@ def test_on_a_gpu_a_tokens_bits_do_not_depend_on_who_shares_its_experts(device, 
     weight, x = random_matrix(form, 128 * 1536, 2048, torch.bfloat16, device), torch.randn(2048, 2048, device=device)
     ids = routing.choose_experts(torch.randn(2048, 128, device=device), 8, True)[0]
 
-    def answer(tokens):
+    def run(tokens):
         return grouped_gemm(x[:tokens].bfloat16(), weight, True, routing.dispatch_tokens(ids[:tokens], 128))
 
-    whole = answer(2048)
+    whole = run(2048)
     for tokens in 1, 2, 5, 64, 300:
-        assert torch.equal(answer(tokens), whole[: 8 * tokens])
+        assert torch.equal(run(tokens), whole[: 8 * tokens])

@@ -1,4 +1,4 @@
-"""The kernels of latent and sparse attention, and of the routing in groups, against their torch forms."""
+"""The kernels of MLA, DSA and grouped top-k routing, against their torch forms."""
 
 import numpy as np
 import pytest
@@ -8,19 +8,24 @@ from ekiden.kernels.attention import dsa_indexer
 from ekiden.kernels.attention.kv_cache import LatentPages, TokenPlaces
 from ekiden.kernels.attention.metadata import GpuAttentionMetadata, list_parts
 from ekiden.kernels.attention.mla import LatentQueries, mla_attention
-from ekiden.kernels.attention.mla_rope import RowForm, rotate_and_cache_latents, rotate_rows_torch, rotate_rows_triton
+from ekiden.kernels.attention.mla_rope import (
+    RopeLayout,
+    rotate_and_cache_latents,
+    rotate_rows_torch,
+    rotate_rows_triton,
+)
 from ekiden.kernels.gemm.batched import batched_gemm_torch, batched_gemm_triton
 from ekiden.kernels.moe import routing
 
 
 def moved(value, device):
     if isinstance(value, tuple):
-        return type(value)(*(moved(one, device) for one in value))
+        return type(value)(*(moved(field, device) for field in value))
     return value.to(device) if isinstance(value, torch.Tensor) else value
 
 
 def pages_in(pool, *widths):
-    return LatentPages(*(part.unflatten(1, (64, -1)) for part in pool.split([64 * one for one in widths], dim=1)))
+    return LatentPages(*(part.unflatten(1, (64, -1)) for part in pool.split([64 * width for width in widths], dim=1)))
 
 
 def places_at(positions, table, device="cpu"):
@@ -29,9 +34,9 @@ def places_at(positions, table, device="cpu"):
 
 
 def attend_on_device(queries, pages, places, selection, split):
-    lasts = places.positions[:split].cpu().numpy().clip(max=None if selection is None else selection.shape[1] - 1)
+    last_keys = places.positions[:split].cpu().numpy().clip(max=None if selection is None else selection.shape[1] - 1)
     parts, first_parts = (
-        torch.from_numpy(one).to(places.rows.device) for one in list_parts(np.zeros_like(lasts), lasts)
+        torch.from_numpy(array).to(places.rows.device) for array in list_parts(np.zeros_like(last_keys), last_keys)
     )
     _, heads, width = queries.latent.shape
     partials = torch.full((len(parts), heads, width + 4), torch.nan, device=parts.device)
@@ -42,23 +47,27 @@ def attend_on_device(queries, pages, places, selection, split):
 
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_queries_and_cached_rows(device, half, interleaved):
-    angles, x, (gain, bias) = torch.randn(3, 16), torch.randn(3, 2, 40).to(half), torch.randn(2, 40).to(half)
-    actual = rotate_rows_triton(x.to(device), angles.to(device), RowForm(24, interleaved))
-    torch.testing.assert_close(actual.cpu(), rotate_rows_torch(x, angles, RowForm(24, interleaved)))
-    for form, widths in (RowForm(24, interleaved, gain[:24]), (24, 16)), (RowForm(0, interleaved, gain, bias), (40,)):
+    cos_sin, x, (gamma, bias) = torch.randn(3, 16), torch.randn(3, 2, 40).to(half), torch.randn(2, 40).to(half)
+    actual = rotate_rows_triton(x.to(device), cos_sin.to(device), RopeLayout(24, interleaved))
+    torch.testing.assert_close(actual.cpu(), rotate_rows_torch(x, cos_sin, RopeLayout(24, interleaved)))
+    for layout, widths in (
+        (RopeLayout(24, interleaved, gamma[:24]), (24, 16)),
+        (RopeLayout(0, interleaved, gamma, bias), (40,)),
+    ):
         pool, rows, table = torch.zeros(3, 64 * 40, dtype=half), x[:, 0].contiguous(), torch.tensor([2, 0])
         on_device = pool.to(device, copy=True)
         ours, theirs = (
-            [one.unflatten(1, (64, -1)) for one in own.split([64 * w for w in widths], 1)] for own in (on_device, pool)
+            [part.unflatten(1, (64, -1)) for part in memory.split([64 * w for w in widths], 1)]
+            for memory in (on_device, pool)
         )
         rotate_rows_triton(
             rows.to(device)[:, None],
-            angles.to(device),
-            moved(form, device),
+            cos_sin.to(device),
+            moved(layout, device),
             ours,
             places_at([0, 63, 70], table, device),
         )
-        rotate_and_cache_latents(rows, angles, form, theirs, places_at([0, 63, 70], table))
+        rotate_and_cache_latents(rows, cos_sin, layout, theirs, places_at([0, 63, 70], table))
         assert pool.count_nonzero() == 3 * 40
         torch.testing.assert_close(on_device.cpu(), pool)
 
@@ -93,12 +102,12 @@ def test_the_indexer_takes_the_best_and_of_equals_the_earliest(device, half, mon
     positions, table = [0, 49, 50, 200, 4300], torch.randperm(70)
     weights[3] = 0
     expected = dsa_indexer.select_torch(queries, weights, keys, places_at(positions, table), 50)
-    operands = (one.to(device) for one in (queries, weights, keys))
+    operands = (tensor.to(device) for tensor in (queries, weights, keys))
     assert torch.equal(dsa_indexer.select_triton(*operands, places_at(positions, table, device), 50).cpu(), expected)
     assert expected[3].tolist() == list(range(50)) != expected[4].tolist()
 
 
-@pytest.mark.parametrize("groups", [routing.Groups(3, 2, 5, True, 2.5), routing.Groups(1, 1, 4, False, 1.0)])
+@pytest.mark.parametrize("groups", [routing.GroupedTopK(3, 2, 5, True, 2.5), routing.GroupedTopK(1, 1, 4, False, 1.0)])
 def test_both_forms_choose_alike_in_groups(device, groups):
     logits, bias = torch.randn(12, 18), torch.randn(18) / 4
     expected_ids, expected = routing.choose_in_groups_torch(logits, bias, groups)

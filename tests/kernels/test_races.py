@@ -13,20 +13,20 @@ from tests.matrices import random_matrix
 pytestmark = pytest.mark.gpu
 
 
-def assert_each_product_is_awaited(kernel, computes_its_operand):
-    compiled = (one.asm["ptx"] for one in kernel.device_caches[0][0].values())
+def assert_each_dot_is_awaited(kernel, computes_its_operand):
+    compiled = (binary.asm["ptx"] for binary in kernel.device_caches[0][0].values())
     texts = [ptx for ptx in compiled if re.search(computes_its_operand, ptx)]
     assert texts
     assert not any(re.search(r"wgmma\.wait_group\.sync\.aligned [1-9]", ptx) for ptx in texts)
 
 
 @pytest.mark.parametrize(("form", "instruction"), [("nvfp4", r"mul\.bf16x2"), ("fp8", r"\.e4m3x2")])
-def test_no_product_is_in_flight_while_the_next_weights_are_unpacked(device, half, form, instruction):
+def test_no_dot_is_in_flight_while_the_next_weights_are_unpacked(device, half, form, instruction):
     assert not choose_forms([Linear(random_matrix(form, 256, 2048, half, device))], half, range(0))
-    assert_each_product_is_awaited(grouped._grouped_gemm, instruction)
+    assert_each_dot_is_awaited(grouped._grouped_gemm, instruction)
 
 
-def test_no_product_is_in_flight_while_the_next_latents_are_scaled(device, half):
+def test_no_dot_is_in_flight_while_the_next_latents_are_scaled(device, half):
     out, latent, weight = torch.randn(3, 512, 512, device=device).to(half)
     latent_tail.add_projection(out, latent, weight, weight[0], 1e-5)
-    assert_each_product_is_awaited(latent_tail._add_projection, "rsqrt")
+    assert_each_dot_is_awaited(latent_tail._add_projection, "rsqrt")

@@ -53,27 +53,27 @@ def test_both_forms_draw_the_same_tokens(device, half):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("settings", [(0, 0, 1, 0), (1, 5, 0.9, 0.1)])
-def test_a_logit_that_is_not_finite_voids_its_row_alone_which_still_gives_a_valid_id(device, settings):
+def test_a_logit_that_is_not_finite_invalidates_its_row_alone_which_still_gives_a_valid_id(device, settings):
     logits, settings = torch.randn(6, 9001), [settings] * 6
     expected = sample_torch(logits, draws(settings))[0, 1]
     logits[0], logits[2] = torch.nan, -torch.inf
     logits[3, 9000], logits[4, 4096], logits[5, 7] = torch.nan, torch.inf, -torch.inf
-    for chosen, void in (
+    for chosen, invalid in (
         sample_triton(logits.to(device), draws(settings, device)),
         sample_torch(logits, draws(settings)),
     ):
         assert chosen[1] == expected
-        assert void.tolist() == [1, 0, 1, 1, 1, 1]
+        assert invalid.tolist() == [1, 0, 1, 1, 1, 1]
         assert all(0 <= token < 9001 for token in chosen.tolist())
 
 
-def test_hiding_tokens_voids_no_row_and_hides_no_nan(device):
+def test_masking_tokens_invalidates_no_row_and_hides_no_nan(device):
     raw, settings = torch.randn(2, 9001), [(1, 0, 1, 0)] * 2
     raw[1, 5000] = torch.nan
     hidden = raw.clone().index_fill_(1, torch.arange(10, 9001), -torch.inf)
     on_device = sample_triton(hidden.to(device), draws(settings, device), raw.to(device))
-    for chosen, void in on_device, sample_torch(hidden, draws(settings), raw):
-        assert (int(chosen[0]) < 10, void.tolist()) == (True, [0, 1])
+    for chosen, invalid in on_device, sample_torch(hidden, draws(settings), raw):
+        assert (int(chosen[0]) < 10, invalid.tolist()) == (True, [0, 1])
 
 
 @pytest.mark.parametrize("top", [0, 5])

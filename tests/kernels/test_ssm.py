@@ -4,8 +4,8 @@ import torch
 from ekiden.kernels.ssm.gated_norm import gated_norm_torch, gated_norm_triton
 from ekiden.kernels.ssm.mamba2 import SsmParams, convolve_torch, convolve_triton, scan_torch, scan_triton
 
-HEADS, WIDTH, DEPTH, GROUPS, TAPS = 4, 40, 12, 2, 4
-CHANNELS = HEADS * WIDTH + 2 * GROUPS * DEPTH
+HEADS, HEAD_DIM, D_STATE, GROUPS, TAPS = 4, 40, 12, 2, 4
+CHANNELS = HEADS * HEAD_DIM + 2 * GROUPS * D_STATE
 # One token, padding, a snapshot among the first tokens, and one at the end of more than a tile.
 RUNS = [(0, 1, 3, 5, 0), (0, 0, 6, 6, 0), (1, 5, 0, 4, 2), (6, 19, 1, 2, 19)]
 
@@ -14,13 +14,13 @@ RUNS = [(0, 1, 3, 5, 0), (0, 0, 6, 6, 0), (1, 5, 0, 4, 2), (6, 19, 1, 2, 19)]
 def layer(device, half):
     """Gives a function that runs both kernels, or both torch forms, on a pool with a gap between its slots."""
     taps, bias = torch.randn(CHANNELS, TAPS).to(device, half), torch.randn(CHANNELS).to(device, half)
-    dynamics = SsmParams(*torch.randn(3, HEADS, device=device), 1e-4, 3.0)
+    ssm = SsmParams(*torch.randn(3, HEADS, device=device), 1e-4, 3.0)
 
     def run(forms, projected, pool, runs):
-        windows, states, _ = pool.split([(TAPS - 1) * CHANNELS, HEADS * WIDTH * DEPTH, 8], dim=1)
+        conv_states, states, _ = pool.split([(TAPS - 1) * CHANNELS, HEADS * HEAD_DIM * D_STATE, 8], dim=1)
         runs = torch.tensor(runs, dtype=torch.int32, device=device)
-        mixed = forms[0](projected[:, :CHANNELS], taps, bias, windows.unflatten(1, (TAPS - 1, -1)), runs)
-        return forms[1](mixed, projected[:, CHANNELS:], dynamics, states.unflatten(1, (HEADS, WIDTH, DEPTH)), runs)
+        xBC = forms[0](projected[:, :CHANNELS], taps, bias, conv_states.unflatten(1, (TAPS - 1, -1)), runs)
+        return forms[1](xBC, projected[:, CHANNELS:], ssm, states.unflatten(1, (HEADS, HEAD_DIM, D_STATE)), runs)
 
     return run
 
@@ -29,7 +29,7 @@ def layer(device, half):
 def inputs(device, half):
     projected = torch.randn(25, CHANNELS + HEADS).to(device, half)
     projected[:, CHANNELS:] *= 6
-    return projected, torch.randn(7, (TAPS - 1) * CHANNELS + HEADS * WIDTH * DEPTH + 8, device=device)
+    return projected, torch.randn(7, (TAPS - 1) * CHANNELS + HEADS * HEAD_DIM * D_STATE + 8, device=device)
 
 
 def test_the_kernels_agree_with_their_torch_forms_and_touch_only_their_slots(layer, inputs):
@@ -55,6 +55,6 @@ def test_chunks_change_no_bit_and_a_snapshot_is_the_state_at_its_token(layer, in
 
 
 def test_the_gated_norm_agrees_with_its_torch_form(device, half):
-    x, wider, gain = (torch.randn(shape).to(device, half) for shape in ((5, 144), (5, 200), (3, 48)))
-    arguments = x, wider[:, :144], gain, 1e-5
+    x, wider, gamma = (torch.randn(shape).to(device, half) for shape in ((5, 144), (5, 200), (3, 48)))
+    arguments = x, wider[:, :144], gamma, 1e-5
     torch.testing.assert_close(gated_norm_triton(*arguments), gated_norm_torch(*arguments), atol=0.02, rtol=0.02)

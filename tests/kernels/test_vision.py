@@ -53,17 +53,17 @@ def test_both_forms_of_a_dense_layer(device, half, activation, merge):
 
 @pytest.mark.parametrize("centred", [False, True])
 def test_both_forms_of_the_norm_agree(device, half, centred):
-    x, (gain, bias) = (torch.randn(8, 144) + 2).to(half), torch.randn(2, 144).to(half)
-    on_device = gain.to(device), bias.to(device) if centred else None
+    x, (gamma, bias) = (torch.randn(8, 144) + 2).to(half), torch.randn(2, 144).to(half)
+    on_device = gamma.to(device), bias.to(device) if centred else None
     actual = normalize_triton(padded(x, 12, device), *on_device, 1e-6, packed(2, 3, device))
-    torch.testing.assert_close(actual[:8].cpu(), normalize_torch(x, gain, bias if centred else None, 1e-6))
+    torch.testing.assert_close(actual[:8].cpu(), normalize_torch(x, gamma, bias if centred else None, 1e-6))
 
 
 def test_both_forms_of_rope_agree(device, half):
-    qkv, angles = torch.randn(8, 3 * 3 * 72).to(half), torch.randn(12, 72)
+    qkv, cos_sin = torch.randn(8, 3 * 3 * 72).to(half), torch.randn(12, 72)
     on_device = padded(qkv, 12, device)
-    rotate_patches_triton(on_device, angles.to(device), packed(2, 3, device))
-    rotate_patches_torch(qkv, angles[:8])
+    rotate_patches_triton(on_device, cos_sin.to(device), packed(2, 3, device))
+    rotate_patches_torch(qkv, cos_sin[:8])
     torch.testing.assert_close(on_device[:8].cpu(), qkv)
 
 
@@ -71,8 +71,8 @@ def test_both_forms_of_rope_agree(device, half):
 def test_patches_attend_within_their_segment_only(device, half, width):
     lengths = [4, 132, 64, *[4] * 20, 36]
     qkv = torch.randn(sum(lengths), 3 * 2 * width).to(half)
-    by_head = [own.double().unflatten(1, (3, 2, width)).permute(1, 2, 0, 3) for own in qkv.split(lengths)]
-    expected = torch.cat([scaled_dot_product_attention(*own).transpose(0, 1).flatten(1) for own in by_head])
+    by_head = [segment.double().unflatten(1, (3, 2, width)).permute(1, 2, 0, 3) for segment in qkv.split(lengths)]
+    expected = torch.cat([scaled_dot_product_attention(*segment).transpose(0, 1).flatten(1) for segment in by_head])
     on_device = attend_patches_triton(padded(qkv, 400, device), 2, segments(lengths, device))[: len(qkv)].cpu()
     for actual in on_device, attend_patches_torch(qkv, 2, segments(lengths, "cpu")):
         torch.testing.assert_close(actual.double(), expected, atol=0.02, rtol=0.02)

@@ -137,7 +137,7 @@ def test_what_quantize_writes_is_read_by_the_library_and_served(checkpoint, tmp_
 
 
 @pytest.mark.parametrize("name", ["nemotron-h", "deepseek-v32"])
-def test_recurrent_and_latent_layers_can_be_quantised(checkpoint, tmp_path, name):
+def test_mamba_and_mla_layers_can_be_quantised(checkpoint, tmp_path, name):
     quantize_checkpoint(Checkpoint(str(checkpoint(name))), out := tmp_path / "out", "nvfp4")
     assert_float32_agrees(out, PROMPTS, "cpu", load_reference(write_unpacked(out, tmp_path / "plain")))
 
@@ -159,9 +159,9 @@ def test_the_layout_for_a_gpu_holds_the_same_values(checkpoint, tmp_path, monkey
 
     take_all(wanted := Weights(torch.float32))
     loaded = take_all(GpuWeights(torch.float32, wanted.load(model, torch.device("cpu")), Ranks()))
-    assert {one.codes.dtype for one in loaded} == {torch.int32 if for_kernel else torch.uint8}
-    assert 48 in {one.shape[1] for one in loaded}
-    assert all(torch.equal(one.unpack(), values) for one, values in zip(loaded, expected, strict=True))
+    assert {matrix.codes.dtype for matrix in loaded} == {torch.int32 if for_kernel else torch.uint8}
+    assert 48 in {matrix.shape[1] for matrix in loaded}
+    assert all(torch.equal(matrix.unpack(), values) for matrix, values in zip(loaded, expected, strict=True))
 
 
 def test_transformers_loads_what_quantize_writes_and_the_budget_counts_it_packed(checkpoint, tmp_path):
@@ -172,7 +172,7 @@ def test_transformers_loads_what_quantize_writes_and_the_budget_counts_it_packed
     )
     name = "model.layers.1.mlp.down_proj.weight"
     assert torch.equal(loaded.state_dict()[name], unpack_with_library(out)[name])
-    plain, packed = (plan_for(one, device="cuda", memory="8GiB").budget.weights_bytes for one in (source, out))
+    plain, packed = (plan_for(folder, device="cuda", memory="8GiB").budget.weights_bytes for folder in (source, out))
     values, rows = 2 * 256 * (384 + 256 + 1024 + 512), 2 * (384 + 256 + 1024 + 256)
     assert plain - packed == values * (2 - 0.5 - 1 / 16) - 4 * rows
 

@@ -15,19 +15,19 @@ from ekiden.models.vision.tower import Tower
 from ekiden.models.weights import Weights
 
 # The tokenizer has names for this many rows and columns.
-_MOST_TILES_ACROSS = 6
+_MAX_TILES_ACROSS = 6
 
 
 class TileResizer:
     def __init__(self, settings: Mapping[str, Any], side: int, tile_tokens: int, max_tokens: int | None) -> None:
-        # It takes seconds, which only an encoder should pay.
+        # The import takes seconds, which only an encoder should pay.
         from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
         self.processor = Idefics3ImageProcessorPil.from_dict(dict(settings))
         if max_tokens and max_tokens < tile_tokens:
             raise StartupError(f"--max-image-tokens is {max_tokens}, but this model's least is {tile_tokens}")
         longest = self.processor.size["longest_edge"] if self.processor.do_image_splitting else side
-        across = min(-(-longest // side), _MOST_TILES_ACROSS)
+        across = min(-(-longest // side), _MAX_TILES_ACROSS)
         if max_tokens:
             across = min(across, max(1, math.isqrt(max_tokens // tile_tokens - 1)))
         self.max_tokens = (across**2 + (across > 1)) * tile_tokens
@@ -49,20 +49,20 @@ class TileResizer:
 
 
 def idefics3(config: PreTrainedConfig, weights: Weights, settings: Mapping[str, Any], max_tokens: int | None) -> Tower:
-    own, root = config.vision_config, "model.vision_model"
-    width, inner, eps = own.hidden_size, own.intermediate_size, own.layer_norm_eps
-    shape = PatchShape(own.patch_size, config.scale_factor, learned=own.image_size // own.patch_size)
+    vision, root = config.vision_config, "model.vision_model"
+    width, inner, eps = vision.hidden_size, vision.intermediate_size, vision.layer_norm_eps
+    shape = PatchShape(vision.patch_size, config.scale_factor, learned=vision.image_size // vision.patch_size)
     blocks = [
         Block(
-            own.num_attention_heads,
+            vision.num_attention_heads,
             PatchNorm(weights, f"{name}.layer_norm1", width, eps),
             Dense(weights, [f"{name}.self_attn.{part}_proj" for part in "qkv"], (width, width)),
             Dense(weights, f"{name}.self_attn.out_proj", (width, width)),
             PatchNorm(weights, f"{name}.layer_norm2", width, eps),
-            Dense(weights, f"{name}.mlp.fc1", (inner, width), own.hidden_act),
+            Dense(weights, f"{name}.mlp.fc1", (inner, width), vision.hidden_act),
             Dense(weights, f"{name}.mlp.fc2", (width, inner)),
         )
-        for name in (f"{root}.encoder.layers.{index}" for index in range(own.num_hidden_layers))
+        for name in (f"{root}.encoder.layers.{index}" for index in range(vision.num_hidden_layers))
     ]
     projection = (config.text_config.hidden_size, width * shape.per_token)
     merger = Merger(
@@ -71,7 +71,7 @@ def idefics3(config: PreTrainedConfig, weights: Weights, settings: Mapping[str, 
     )
     return Tower(
         weights,
-        TileResizer(settings, own.image_size, shape.learned**2 // shape.per_token, max_tokens),
+        TileResizer(settings, vision.image_size, shape.learned**2 // shape.per_token, max_tokens),
         shape,
         Dense(weights, f"{root}.embeddings.patch_embedding", (width, 3, shape.size, shape.size)),
         blocks,

@@ -19,16 +19,16 @@ from ekiden.models.weights import Weights
 
 
 class Dense:
-    """With several names, their projections side by side."""
+    """A linear layer with a fused activation. Several names are loaded side by side as one GEMM."""
 
     def __init__(
         self, weights: Weights, names: str | Sequence[str], shape: Shape, activation: str = "none", bias: bool = True
     ) -> None:
         if activation not in get_args(Activation):
             raise StartupError(f"the vision tower's activation {activation!r} is not supported")
-        listed = [names] if isinstance(names, str) else names
-        self.weight = weights.take({f"{name}.weight": shape for name in listed}, aligned_rows=True).flatten(1)
-        self._bias = weights.take({f"{name}.bias": shape[:1] for name in listed}) if bias else None
+        modules = [names] if isinstance(names, str) else names
+        self.weight = weights.take({f"{name}.weight": shape for name in modules}, aligned_rows=True).flatten(1)
+        self._bias = weights.take({f"{name}.bias": shape[:1] for name in modules}) if bias else None
         self._activation = cast(Activation, activation)
         self._form: int | None = None
 
@@ -52,19 +52,21 @@ class Dense:
 
 
 class PatchNorm:
-    """A layer norm, or else an RMS norm. One that is wider than a patch spans a token's patches."""
+    """LayerNorm if `centred`, or else RMSNorm. One that is wider than a patch spans a token's patches."""
 
     def __init__(self, weights: Weights, name: str, width: int, eps: float = 1e-6, centred: bool = True) -> None:
-        self._gain = weights.take({f"{name}.weight": (width,)})
+        self._gamma = weights.take({f"{name}.weight": (width,)})
         self._bias = weights.take({f"{name}.bias": (width,)}) if centred else None
         self._eps = eps
 
     def __call__(self, x: torch.Tensor, packed: Packed) -> torch.Tensor:
-        return normalize(x.view(-1, len(self._gain)), self._gain, self._bias, self._eps, packed)
+        return normalize(x.view(-1, len(self._gamma)), self._gamma, self._bias, self._eps, packed)
 
 
 @dataclass(frozen=True)
 class Block:
+    """One transformer block of a ViT."""
+
     heads: int
     attention_norm: PatchNorm
     qkv: Dense
@@ -75,12 +77,12 @@ class Block:
     gate: Dense | None = None
     windowed: bool = False
 
-    def __call__(self, x: torch.Tensor, batch: PatchBatch, angles: torch.Tensor | None) -> None:
-        """Adds to `x` in place."""
+    def __call__(self, x: torch.Tensor, batch: PatchBatch, cos_sin: torch.Tensor | None) -> None:
+        """Add the outputs of attention and of the MLP to `x`, in place."""
         packed = batch.packed
         qkv = self.qkv(self.attention_norm(x, packed), packed)
-        if angles is not None:
-            rotate_patches(qkv, angles, packed)
+        if cos_sin is not None:
+            rotate_patches(qkv, cos_sin, packed)
         self.out(attend_patches(qkv, self.heads, batch.segments[self.windowed]), packed, x, "add")
         del qkv
         normed = self.mlp_norm(x, packed)
@@ -94,7 +96,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Merger:
-    """From each token's patches to one level of its embedding."""
+    """The patch merger (projector), from each token's patches to one level of its embedding."""
 
     norm: PatchNorm
     layers: Sequence[Dense]

@@ -46,7 +46,7 @@ class Patches:
 
 
 class PatchBatch(NamedTuple):
-    """The same, for several images end to end on the device."""
+    """The fields of `Patches`, for several images end to end on the device."""
 
     packed: Packed
     pixels: torch.Tensor
@@ -68,6 +68,7 @@ class PatchShape:
         return self.merge**2
 
     def cut(self, tiles: Tiles) -> Patches:
+        """Cut the tiles into patches, ordered by window and then by token."""
         count, height, width, _ = tiles.pixels.shape
         size, merge, side = self.size, self.merge, self.size * self.merge
         rows, columns = height // side, width // side
@@ -77,20 +78,20 @@ class PatchShape:
         if self.window:
             windows = (tile * rows + row // self.window) * columns + column // self.window
             segments.append(np.unique(windows, return_counts=True)[1].astype(np.int32) * self.per_token)
-        listed = np.argsort(windows, kind="stable")
-        tile, row, column = tile[listed], row[listed], column[listed]
+        window_order = np.argsort(windows, kind="stable")
+        tile, row, column = tile[window_order], row[window_order], column[window_order]
 
-        whole = tiles.pixels[:, : rows * side, : columns * side]
-        by_token = whole.reshape(count, rows, merge, size, columns, merge, size * 3).transpose(0, 1, 4, 2, 5, 3, 6)
+        cropped = tiles.pixels[:, : rows * side, : columns * side]
+        by_token = cropped.reshape(count, rows, merge, size, columns, merge, size * 3).transpose(0, 1, 4, 2, 5, 3, 6)
         pixels = by_token[tile, row, column].reshape(-1, size * size * 3)
         within = np.indices((merge, merge)).reshape(2, -1).T
         places = (np.stack([row, column], axis=1)[:, None] * merge + within).reshape(-1, 2).astype(np.int32)
         taps, weights = self._interpolate(places, np.array([rows, columns]) * merge)
         grid = count, rows, columns
-        return Patches(tiles.text, grid, pixels, places, taps, weights, tuple(segments), np.argsort(listed))
+        return Patches(tiles.text, grid, pixels, places, taps, weights, tuple(segments), np.argsort(window_order))
 
     def _interpolate(self, places: Ints, sides: NDArray[np.intp]) -> tuple[Ints, NDArray[np.float32]]:
-        """Bilinearly, with the corners of the grid on those of the learned table."""
+        """Find each patch's four learned positions and bilinear weights, with the corners of both grids aligned."""
         exact = places * (self.learned - 1) / np.maximum(sides - 1, 1)
         below = exact.astype(np.int32)
         rows, columns = np.stack([below, np.minimum(below + 1, self.learned - 1)]).T

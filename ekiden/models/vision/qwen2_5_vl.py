@@ -21,22 +21,27 @@ def qwen2_5_vl_format(config: PreTrainedConfig) -> ImageFormat:
 def qwen2_5_vl(
     config: PreTrainedConfig, weights: Weights, settings: Mapping[str, Any], max_tokens: int | None
 ) -> Tower:
-    own = config.vision_config
-    width, inner, size, merge = own.hidden_size, own.intermediate_size, own.patch_size, own.spatial_merge_size
-    shape = PatchShape(size, merge, window=own.window_size // (size * merge))
+    vision = config.vision_config
+    width, inner, size, merge = (
+        vision.hidden_size,
+        vision.intermediate_size,
+        vision.patch_size,
+        vision.spatial_merge_size,
+    )
+    shape = PatchShape(size, merge, window=vision.window_size // (size * merge))
     blocks = [
         Block(
-            own.num_heads,
+            vision.num_heads,
             PatchNorm(weights, f"{name}.norm1", width, centred=False),
             Dense(weights, f"{name}.attn.qkv", (3 * width, width)),
             Dense(weights, f"{name}.attn.proj", (width, width)),
             PatchNorm(weights, f"{name}.norm2", width, centred=False),
             Dense(weights, f"{name}.mlp.up_proj", (inner, width)),
             Dense(weights, f"{name}.mlp.down_proj", (width, inner)),
-            gate=Dense(weights, f"{name}.mlp.gate_proj", (inner, width), own.hidden_act),
-            windowed=index not in own.fullatt_block_indexes,
+            gate=Dense(weights, f"{name}.mlp.gate_proj", (inner, width), vision.hidden_act),
+            windowed=index not in vision.fullatt_block_indexes,
         )
-        for index, name in ((index, f"visual.blocks.{index}") for index in range(own.depth))
+        for index, name in ((index, f"visual.blocks.{index}") for index in range(vision.depth))
     ]
     merged = width * shape.per_token
     merger = Merger(
@@ -46,6 +51,6 @@ def qwen2_5_vl(
             Dense(weights, "visual.merger.mlp.2", (config.text_config.hidden_size, merged)),
         ],
     )
-    stem = Dense(weights, "visual.patch_embed.proj", (width, 3, own.temporal_patch_size, size, size), bias=False)
+    stem = Dense(weights, "visual.patch_embed.proj", (width, 3, vision.temporal_patch_size, size, size), bias=False)
     resizer = QwenResizer(settings, shape, max_tokens)
-    return Tower(weights, resizer, shape, stem, blocks, [(own.depth - 1, merger)], rope_theta=10_000.0)
+    return Tower(weights, resizer, shape, stem, blocks, [(vision.depth - 1, merger)], rope_theta=10_000.0)

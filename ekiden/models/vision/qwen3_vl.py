@@ -1,4 +1,4 @@
-"""Qwen3-VL: features from inside the tower (deepstack) join the first layers, and the axes of M-RoPE take turns."""
+"""Qwen3-VL: features from inside the tower (deepstack) join the first layers, and M-RoPE's axes interleave."""
 
 import math
 from collections.abc import Mapping
@@ -23,9 +23,9 @@ def qwen3_vl_format(config: PreTrainedConfig) -> ImageFormat:
 
 
 def qwen3_vl(config: PreTrainedConfig, weights: Weights, settings: Mapping[str, Any], max_tokens: int | None) -> Tower:
-    own = config.vision_config
-    width, inner, size = own.hidden_size, own.intermediate_size, own.patch_size
-    shape = PatchShape(size, own.spatial_merge_size, learned=math.isqrt(own.num_position_embeddings))
+    vision = config.vision_config
+    width, inner, size = vision.hidden_size, vision.intermediate_size, vision.patch_size
+    shape = PatchShape(size, vision.spatial_merge_size, learned=math.isqrt(vision.num_position_embeddings))
     merged = width * shape.per_token
 
     def merger(name: str, norm_width: int) -> Merger:
@@ -35,27 +35,27 @@ def qwen3_vl(config: PreTrainedConfig, weights: Weights, settings: Mapping[str, 
 
     blocks = [
         Block(
-            own.num_heads,
+            vision.num_heads,
             PatchNorm(weights, f"{name}.norm1", width),
             Dense(weights, f"{name}.attn.qkv", (3 * width, width)),
             Dense(weights, f"{name}.attn.proj", (width, width)),
             PatchNorm(weights, f"{name}.norm2", width),
-            Dense(weights, f"{name}.mlp.linear_fc1", (inner, width), own.hidden_act),
+            Dense(weights, f"{name}.mlp.linear_fc1", (inner, width), vision.hidden_act),
             Dense(weights, f"{name}.mlp.linear_fc2", (width, inner)),
         )
-        for name in (f"visual.blocks.{index}" for index in range(own.depth))
+        for name in (f"visual.blocks.{index}" for index in range(vision.depth))
     ]
     deepstack = [
         (follows, merger(f"visual.deepstack_merger_list.{level}", merged))
-        for level, follows in enumerate(own.deepstack_visual_indexes)
+        for level, follows in enumerate(vision.deepstack_visual_indexes)
     ]
     return Tower(
         weights,
         QwenResizer(settings, shape, max_tokens),
         shape,
-        Dense(weights, "visual.patch_embed.proj", (width, 3, own.temporal_patch_size, size, size)),
+        Dense(weights, "visual.patch_embed.proj", (width, 3, vision.temporal_patch_size, size, size)),
         blocks,
-        [(own.depth - 1, merger("visual.merger", width)), *deepstack],
-        positions=weights.take({"visual.pos_embed.weight": (own.num_position_embeddings, width)}),
+        [(vision.depth - 1, merger("visual.merger", width)), *deepstack],
+        positions=weights.take({"visual.pos_embed.weight": (vision.num_position_embeddings, width)}),
         rope_theta=10_000.0,
     )

@@ -1,4 +1,4 @@
-"""A vision transformer, put together from an architecture's layers."""
+"""A vision transformer (ViT), put together from an architecture's layers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from ekiden.models.vision.layers import Block, Dense, Merger
 from ekiden.models.vision.patches import PatchBatch, Patches, PatchShape, Resizer
 from ekiden.models.weights import Weights
 
-_LEAST_BUDGET = 64
+_MIN_BUDGET = 64
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Tower:
     mergers: Sequence[tuple[int, Merger]]  # One for each level of the embedding, with the block that it follows.
     positions: torch.Tensor | None = None
     rope_theta: float | None = None
-    whole_budget: bool = False  # Whether most pictures come out at the largest size, which a graph must then hold.
+    whole_budget: bool = False  # Whether most pictures come out at the largest size, which a CUDA graph must then hold.
 
     def __post_init__(self) -> None:
         heads = self.blocks[0].heads
@@ -52,9 +52,9 @@ class Tower:
         return len(self.mergers) * self.level_size
 
     def budget_range(self, patches: int) -> tuple[int, int]:
-        """The least and the greatest count of tokens that is worth a graph, for batches of about this many patches."""
+        """Return the fewest and most tokens that are worth a CUDA graph, for batches of about this many patches."""
         greatest = max(patches // self.shape.per_token, self.whole_budget * self.resizer.max_tokens)
-        return min(_LEAST_BUDGET, greatest), greatest
+        return min(_MIN_BUDGET, greatest), greatest
 
     def check(self) -> list[str]:
         """On a GPU, check every kernel. Returns those that need a slower form to be batch-invariant."""
@@ -67,17 +67,17 @@ class Tower:
         return list(dict.fromkeys(kernels))
 
     def prepare(self, picture: Image.Image) -> Patches:
-        """The host's share of the work, for any thread."""
+        """Resize a picture and cut it into patches, on the host. Any thread may call this."""
         return self.shape.cut(self.resizer(picture))
 
     def forward(self, batch: PatchBatch, out: torch.Tensor) -> None:
         """Fill `out`, [tokens, levels * the model's width], as far as the tokens are real."""
-        x, angles = self._embed(batch), None
+        x, cos_sin = self._embed(batch), None
         if self.rope_theta:
-            angles = self._angle_table[batch.places].transpose(1, 2).flatten(1)
+            cos_sin = self._rope_cache[batch.places].transpose(1, 2).flatten(1)
         levels = out.chunk(len(self.mergers), dim=1)
         for index, block in enumerate(self.blocks):
-            block(x, batch, angles)
+            block(x, batch, cos_sin)
             for (follows, merger), level in zip(self.mergers, levels, strict=True):
                 if follows == index:
                     merger(x, batch.packed, level)
@@ -96,16 +96,21 @@ class Tower:
 
     @cached_property
     def _normalization(self) -> torch.Tensor:
-        own = self.resizer.processor
-        mean, deviation = torch.tensor([own.image_mean, own.image_std] if own.do_normalize else [[0.0] * 3, [1.0] * 3])
-        scale = (own.rescale_factor if own.do_rescale else 1) / deviation
+        processor = self.resizer.processor
+        mean, deviation = torch.tensor(
+            [processor.image_mean, processor.image_std] if processor.do_normalize else [[0.0] * 3, [1.0] * 3]
+        )
+        scale = (processor.rescale_factor if processor.do_rescale else 1) / deviation
         return torch.stack([scale, -mean / deviation]).view(2, 3, 1, 1).to(self.stem.weight.device)
 
     @cached_property
-    def _angle_table(self) -> torch.Tensor:
-        """[row or column, cosines or sines, speed]. Half of a head turns with the row, and half with the column."""
+    def _rope_cache(self) -> torch.Tensor:
+        """The 2D RoPE table, [row or column, cosines or sines, frequency].
+
+        Half of a head rotates with the row, and half with the column.
+        """
         pairs = self.hidden_size // self.blocks[0].heads // 4
-        speeds = 1.0 / self.rope_theta ** (torch.arange(pairs, dtype=torch.float32) / pairs)  # type: ignore[operator]
-        longest = max(self.resizer.max_tokens, _LEAST_BUDGET)
-        angles = torch.arange(longest * self.shape.merge, dtype=torch.float32)[:, None] * speeds
+        inv_freq = 1.0 / self.rope_theta ** (torch.arange(pairs, dtype=torch.float32) / pairs)  # type: ignore[operator]
+        longest = max(self.resizer.max_tokens, _MIN_BUDGET)
+        angles = torch.arange(longest * self.shape.merge, dtype=torch.float32)[:, None] * inv_freq
         return torch.stack([angles.cos(), angles.sin()], dim=1).to(self.stem.weight.device)

@@ -17,7 +17,7 @@ _CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
 
 
 class Options(TypedDict, total=False):
-    """docs/api.md describes each."""
+    """The options of a request. docs/api.md describes each."""
 
     n: int
     max_tokens: int
@@ -48,16 +48,16 @@ class Options(TypedDict, total=False):
 
 
 class Client:
-    """A failed call raises `grpc.RpcError`. For TLS, give `grpc.ssl_channel_credentials()`."""
+    """A blocking client. A failed call raises `grpc.RpcError`. For TLS, give `grpc.ssl_channel_credentials()`."""
 
     def __init__(
         self, address: str = "localhost:50051", *, api_key: str = "", credentials: grpc.ChannelCredentials | None = None
     ) -> None:
-        self._channel = _open(grpc, address, credentials)
+        self._channel = _open_channel(grpc, address, credentials)
         self._stub, self._metadata = InferenceStub(self._channel), _metadata(api_key)
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Iterator[GenerateResponse]:
-        """The pieces as they come. Leaving the loop stops the work."""
+        """Yield the responses as they come. Leaving the loop stops the work."""
         call = self._stub.Generate(
             _request(prompt, options), timeout=options.get("deadline_seconds"), metadata=self._metadata
         )
@@ -67,8 +67,8 @@ class Client:
             call.cancel()
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> list[GenerateResponse]:
-        """Each choice, whole."""
-        return _join(self.stream(prompt, **options))
+        """Return one whole response for each choice."""
+        return _merge_by_choice(self.stream(prompt, **options))
 
     def tokenize(self, prompt: Prompt, **options: Unpack[Options]) -> list[int]:
         return list(self._stub.Tokenize(_request(prompt, options), metadata=self._metadata).token_ids)
@@ -87,12 +87,12 @@ class Client:
 
 
 class AsyncClient:
-    """As `Client`. Make it in the event loop that will use it."""
+    """`Client` for asyncio. Make it in the event loop that will use it."""
 
     def __init__(
         self, address: str = "localhost:50051", *, api_key: str = "", credentials: grpc.ChannelCredentials | None = None
     ) -> None:
-        self._channel = _open(grpc.aio, address, credentials)
+        self._channel = _open_channel(grpc.aio, address, credentials)
         self._stub, self._metadata = InferenceStub(self._channel), _metadata(api_key)
 
     async def stream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncIterator[GenerateResponse]:
@@ -100,13 +100,13 @@ class AsyncClient:
             _request(prompt, options), timeout=options.get("deadline_seconds"), metadata=self._metadata
         )
         try:
-            async for piece in call:
-                yield piece
+            async for response in call:
+                yield response
         finally:
             call.cancel()
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> list[GenerateResponse]:
-        return _join([piece async for piece in self.stream(prompt, **options)])
+        return _merge_by_choice([response async for response in self.stream(prompt, **options)])
 
     async def tokenize(self, prompt: Prompt, **options: Unpack[Options]) -> list[int]:
         return list((await self._stub.Tokenize(_request(prompt, options), metadata=self._metadata)).token_ids)
@@ -124,10 +124,10 @@ class AsyncClient:
         await self.close()
 
 
-def _open(flavour: Any, address: str, credentials: grpc.ChannelCredentials | None) -> Any:
+def _open_channel(grpc_module: Any, address: str, credentials: grpc.ChannelCredentials | None) -> Any:
     if credentials:
-        return flavour.secure_channel(address, credentials, _CHANNEL_OPTIONS)
-    return flavour.insecure_channel(address, _CHANNEL_OPTIONS)
+        return grpc_module.secure_channel(address, credentials, _CHANNEL_OPTIONS)
+    return grpc_module.insecure_channel(address, _CHANNEL_OPTIONS)
 
 
 def _metadata(api_key: str) -> list[tuple[str, str]]:
@@ -135,10 +135,10 @@ def _metadata(api_key: str) -> list[tuple[str, str]]:
 
 
 def _request(prompt: Prompt, options: Options) -> api.GenerateRequest:
-    fields: dict[str, Any] = _as_text(options, "chat_template_kwargs")
+    fields: dict[str, Any] = _dump_json_field(options, "chat_template_kwargs")
     fields.pop("deadline_seconds", None)
-    fields["tools"] = [_as_text(tool, "parameters") for tool in fields.get("tools") or ()]
-    fields["structured_outputs"] = _as_text(fields.get("structured_outputs"), "json")
+    fields["tools"] = [_dump_json_field(tool, "parameters") for tool in fields.get("tools") or ()]
+    fields["structured_outputs"] = _dump_json_field(fields.get("structured_outputs"), "json")
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
     is_chat = len(prompt) > 0 and isinstance(prompt[0], Message | Mapping)
@@ -147,20 +147,22 @@ def _request(prompt: Prompt, options: Options) -> api.GenerateRequest:
     return api.GenerateRequest(sampling=sampling, **fields)
 
 
-def _as_text(fields: Any, name: str) -> Any:
-    """The protos carry JSON as text."""
+def _dump_json_field(fields: Any, name: str) -> Any:
+    """Serialise the field `name`, as the protos carry JSON as text."""
     if not isinstance(fields, Mapping):
         return fields
-    return {key: json.dumps(own) if key == name and isinstance(own, Mapping) else own for key, own in fields.items()}
+    return {
+        key: json.dumps(value) if key == name and isinstance(value, Mapping) else value for key, value in fields.items()
+    }
 
 
-def _join(pieces: Iterable[GenerateResponse]) -> list[GenerateResponse]:
+def _merge_by_choice(responses: Iterable[GenerateResponse]) -> list[GenerateResponse]:
     choices: dict[int, GenerateResponse] = {}
-    for piece in pieces:
-        whole = choices.setdefault(piece.index, GenerateResponse())
-        text, reasoning = whole.text + piece.text, whole.reasoning + piece.reasoning
-        whole.MergeFrom(piece)
+    for response in responses:
+        whole = choices.setdefault(response.index, GenerateResponse())
+        text, reasoning = whole.text + response.text, whole.reasoning + response.reasoning
+        whole.MergeFrom(response)
         whole.text, whole.reasoning = text, reasoning
-    for whole in choices.values():  # The last piece has what is true of the whole call.
-        whole.MergeFrom(GenerateResponse(usage=piece.usage, system_fingerprint=piece.system_fingerprint))
+    for whole in choices.values():  # The last response has what is true of the whole call.
+        whole.MergeFrom(GenerateResponse(usage=response.usage, system_fingerprint=response.system_fingerprint))
     return [choices[index] for index in sorted(choices)]

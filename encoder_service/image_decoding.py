@@ -1,4 +1,4 @@
-"""From an image file to what a viewer would show. This is the only place that reads one."""
+"""Decodes an image file into what a viewer would show. This is the only place that reads one."""
 
 import io
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from ekiden.core.images import MAX_IMAGE_PIXELS
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 # Editors write metadata far beyond Pillow's default. Its limit on all of a file's text stays.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
-_TURNS = dict(
+_EXIF_TRANSPOSES = dict(
     enumerate(
         ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2
     )
@@ -24,15 +24,15 @@ _TAG = ExifTags.Base
 _MAX_TIFF_DIRECTORIES = 64
 # What stands for white in files that do not say. One is taken if the brightest value is over a sixteenth of it.
 _USUAL_WHITES = 1, 255, 65535
-_NO_DATA = 1e38  # Maps mark their gaps with the greatest floats.
+_NO_DATA = 1e38  # Maps mark missing data with the greatest floats.
 
 
 class PictureError(Exception):
-    """The file is at fault."""
+    """The image file is invalid, or over a limit."""
 
 
 def open_picture(file: bytes) -> Image.Image:
-    """Reads only the header, and goes by that and not by any MIME type."""
+    """Open an image. It reads only the header, and goes by that and not by any MIME type."""
     too_large = PictureError(f"must have at most {MAX_IMAGE_PIXELS} pixels")
     try:
         picture = Image.open(io.BytesIO(file), formats=_FORMATS)
@@ -50,15 +50,15 @@ def open_picture(file: bytes) -> Image.Image:
 
 
 def decode_picture(picture: Image.Image) -> Image.Image:
-    """The picture, or an animation's first frame, upright and over white, in 8-bit sRGB."""
+    """Decode the image, or an animation's first frame, upright and over white, in 8-bit sRGB."""
     try:
         if picture.info.get("default_image"):  # It stands in for an animated PNG in programs that cannot play one.
             picture.seek(1)
         opaque = _colour_key_mask(picture)
-        _mend_byte_order(picture)
+        _fix_byte_order(picture)
         picture.load()
-        transposition, profile = _turn(picture), picture.info.get("icc_profile")
-        picture = _narrow(picture)
+        transposition, profile = _exif_transpose(picture), picture.info.get("icc_profile")
+        picture = _to_8_bits(picture)
         if opaque:
             picture.putalpha(opaque)
         picture = picture if transposition is None else picture.transpose(transposition)
@@ -71,7 +71,7 @@ def decode_picture(picture: Image.Image) -> Image.Image:
 
 
 def _only_page(tiff: TiffImagePlugin.TiffImageFile) -> int:
-    """The index of the one picture that is no thumbnail, smaller copy or mask."""
+    """Return the index of the one page that is no thumbnail, smaller copy or mask."""
     pages: list[int] = []
     for index in range(_MAX_TIFF_DIRECTORIES):
         try:
@@ -85,8 +85,11 @@ def _only_page(tiff: TiffImagePlugin.TiffImageFile) -> int:
     raise PictureError("is a TIFF of several pages: send each page as an image of its own")
 
 
-def _mend_byte_order(picture: Image.Image) -> None:
-    """libtiff unpacks a compressed file in the machine's byte order, and Pillow would swap some kinds again."""
+def _fix_byte_order(picture: Image.Image) -> None:
+    """Keep Pillow from swapping a TIFF's bytes twice.
+
+    libtiff unpacks a compressed file in the machine's byte order, and Pillow would swap some kinds again.
+    """
     if isinstance(picture, TiffImagePlugin.TiffImageFile) and picture.use_load_libtiff:
         (tile,) = picture.tile
         assert isinstance(tile.args, tuple)
@@ -95,7 +98,10 @@ def _mend_byte_order(picture: Image.Image) -> None:
 
 
 def _colour_key_mask(picture: Image.Image) -> Image.Image | None:
-    """Where a PNG differs from its transparent colour. Pillow would compare that with samples of another depth."""
+    """Return where a PNG differs from its transparent colour.
+
+    Pillow would compare that with samples of another depth.
+    """
     if not isinstance(picture, PngImagePlugin.PngImageFile) or picture.mode not in ("L", "I;16", "RGB"):
         return None
     if (key := picture.info.pop("transparency", None)) is None:
@@ -110,7 +116,10 @@ def _colour_key_mask(picture: Image.Image) -> Image.Image | None:
 
 
 def _low_bytes(png: PngImagePlugin.PngImageFile) -> Image.Image:
-    """Of 16-bit colours Pillow keeps the high bytes. Read in the other byte order, the file gives the low ones."""
+    """Read the low bytes of a 16-bit PNG.
+
+    Of 16-bit colours Pillow keeps the high bytes. Read in the other byte order, the file gives the low ones.
+    """
     assert png.fp
     low = Image.open(png.fp, formats=["PNG"])
     low.seek(png.tell())
@@ -123,14 +132,17 @@ def _differs(picture: Image.Image, colour: np.ndarray) -> np.ndarray:
     return (samples != colour.astype(samples.dtype)).any(axis=2)
 
 
-def _turn(picture: Image.Image) -> Image.Transpose | None:
-    """What sets it upright. Pillow's own function writes the EXIF back, which fails on cameras' untidy tags."""
+def _exif_transpose(picture: Image.Image) -> Image.Transpose | None:
+    """Return the transposition that sets an image upright.
+
+    Pillow's `exif_transpose` writes the EXIF back, which fails on cameras' untidy tags.
+    """
     with suppress(Exception):  # Viewers too show a picture whose EXIF is damaged.
-        return Image.Transpose[_TURNS[picture.getexif()[_TAG.Orientation]]]
+        return Image.Transpose[_EXIF_TRANSPOSES[picture.getexif()[_TAG.Orientation]]]
     return None
 
 
-def _narrow(picture: Image.Image) -> Image.Image:
+def _to_8_bits(picture: Image.Image) -> Image.Image:
     """Scales deep or signed greys to 8 bits. Pillow would clip them."""
     tags: Mapping[int, Any] = picture.tag_v2 if isinstance(picture, TiffImagePlugin.TiffImageFile) else {}
     is_signed = tags.get(_TAG.SampleFormat, (1,))[0] == 2
@@ -151,13 +163,13 @@ def _narrow(picture: Image.Image) -> Image.Image:
 
 
 def _guess_range(values: np.ndarray) -> tuple[float, float]:
-    """Black and white, for floats and for signed or 32-bit integers: a usual range, or else that of the values."""
+    """Guess black and white for floats and signed or 32-bit integers: a usual range, or else that of the values."""
     known = (values > -_NO_DATA) & (values < _NO_DATA)
-    least, most = float(values.min(where=known, initial=np.inf)), float(values.max(where=known, initial=-np.inf))
+    lowest, highest = float(values.min(where=known, initial=np.inf)), float(values.max(where=known, initial=-np.inf))
     for white in _USUAL_WHITES:
-        if least >= 0 and white / 16 < most <= white:
+        if lowest >= 0 and white / 16 < highest <= white:
             return 0, white
-    return (least, most) if least < most else (0, 255)
+    return (lowest, highest) if lowest < highest else (0, 255)
 
 
 def _to_srgb(picture: Image.Image, profile: bytes | None) -> Image.Image:

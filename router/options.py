@@ -27,18 +27,18 @@ class RouterOptions:
     grpc_port: int = 0
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     anonymous: bool = False  # Whether it may serve other machines, and under any name, without a key.
-    identity: "Identity | None" = None  # Of its gateways.
+    identity: "Identity | None" = None  # The gateways' TLS certificate and key.
     served_model_name: str = ""
     image_hosts: tuple[str, ...] = ()
     chat_date: date | None = None  # What chat templates take for today, in place of UTC's date.
     max_queue: int = DEFAULT_QUEUE
     drain_seconds: float = ROUTER_DRAIN_SECONDS
-    worker_metrics: bool = False  # Whether it serves those too, as the workers have no port for them.
+    worker_metrics: bool = False  # Whether it serves the workers' metrics too, as they have no port.
     expected: Mapping["Role", int] = field(default_factory=dict)  # Workers to wait for before the first request.
 
 
 def parse_hosts(text: str) -> tuple[str, ...]:
-    """Names, in which * stands for anything, or addresses."""
+    """Parse `--image-hosts`: names, in which * stands for anything, or addresses."""
     hosts = tuple(host.strip("[]") for host in text.lower().replace(",", " ").split())
     for host in hosts:
         if not re.fullmatch(r"[a-z\d*._-]+|[\da-f]*:[\da-f]*:[\da-f:.]*", host):

@@ -33,7 +33,7 @@ class _HttpServer(uvicorn.Server):
 
 
 def run_router(options: RouterOptions, on_ready: Callable[[], None]) -> None:
-    """Serves until SIGTERM or SIGINT. It then takes no connection, and requests that outlast the drain get an error."""
+    """Serve until SIGTERM or SIGINT. It then takes no connection, and requests that outlast the drain get an error."""
     uvloop.run(_serve(options, on_ready))
 
 
@@ -73,11 +73,11 @@ async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
 
     async def end_drain() -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(hurry.wait(), options.drain_seconds)
+            await asyncio.wait_for(stop_now.wait(), options.drain_seconds)
         router.admission.fail_all(UnavailableError("the router is shutting down"))
         await asyncio.sleep(_GRACE_SECONDS)
 
-    stop, hurry = stop_events()
+    stop, stop_now = stop_events()
     gc.freeze()
     log.info("waiting for workers")
     async with asyncio.TaskGroup() as group:

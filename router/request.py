@@ -1,4 +1,4 @@
-"""The one request into which every front end translates."""
+"""The one request type into which every gateway translates."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -27,6 +27,6 @@ class Request:
         return (self.echo or self.prompt_logprobs is not None) and self.sampling.get("max_tokens") == 0
 
     def rename(self, error: InvalidRequestError) -> InvalidRequestError:
-        """As the client knows its field."""
+        """Return the error with its field named as the client gave it."""
         name = error.field.partition(".")[0]
         return InvalidRequestError(self.places[name], error.problem) if name in self.places else error

@@ -95,14 +95,14 @@ class LoadClient:
                     chunks.append(time.perf_counter())
                     token_ids += choices[0].get("token_ids") or ()
                 usage = event.get("usage") or usage
-        wanted, counted = body["max_tokens"], usage.get("completion_tokens")
-        if counted != wanted:
-            raise EkidenError(f"{wanted} tokens were asked for, and the server counted {counted}")
+        max_tokens, counted = body["max_tokens"], usage.get("completion_tokens")
+        if counted != max_tokens:
+            raise EkidenError(f"{max_tokens} tokens were asked for, and the server counted {counted}")
         if not chunks:
             raise EkidenError(f"the server counted {counted} tokens, and streamed no text")
-        if body.get("return_token_ids") and len(token_ids) != wanted:
-            raise EkidenError(f"several turns need return_token_ids, which gave {len(token_ids)} of {wanted} ids")
-        return Timing(sent, chunks, usage.get("prompt_tokens", 0), wanted), token_ids
+        if body.get("return_token_ids") and len(token_ids) != max_tokens:
+            raise EkidenError(f"several turns need return_token_ids, which gave {len(token_ids)} of {max_tokens} ids")
+        return Timing(sent, chunks, usage.get("prompt_tokens", 0), max_tokens), token_ids
 
 
 @asynccontextmanager

@@ -15,7 +15,7 @@ class Timing(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """A request within both counts towards goodput."""
+    """The SLOs for TTFT and TPOT. A request within both counts towards goodput."""
 
     ttft_ms: float | None = None
     tpot_ms: float | None = None
@@ -35,8 +35,8 @@ def summarize(timings: Sequence[Timing], seconds: float, limits: Limits) -> Figu
         "prompt_tokens": sum(timing.prompt_tokens for timing in timings),
     }
     if limits != Limits():
-        most_ttft, most_tpot = (float("inf") if limit is None else limit for limit in limits)
-        good = sum(ttft <= most_ttft and tpot <= most_tpot for ttft, tpot in zip(ttfts, tpots, strict=True))
+        max_ttft, max_tpot = (float("inf") if limit is None else limit for limit in limits)
+        good = sum(ttft <= max_ttft and tpot <= max_tpot for ttft, tpot in zip(ttfts, tpots, strict=True))
         figures["goodput_per_s"] = good / seconds
     return {name: round(value, 2) for name, value in figures.items()}
 

@@ -121,7 +121,7 @@ def _add_worker_command(role: "Role") -> None:
         metrics_port: Annotated[
             int | None, flag("metrics-port", "An HTTP port for metrics and probes.", min=1, max=65535)
         ] = None,
-        tp_hosts: Annotated[int, flag("tp-hosts", "Hosts over which the --tp ranks are spread.", min=1)] = 1,
+        tp_hosts: Annotated[int, flag("tp-hosts", "Hosts over which the --tp ranks are split.", min=1)] = 1,
         tp_host_index: Annotated[int, flag("tp-host-index", "This host's place among them, from 0.", min=0)] = 0,
         tp_leader: Annotated[str, flag("tp-leader", "HOST:PORT on host 0, where the ranks meet.")] = "",
         drain_seconds: DrainSeconds = WORKER_DRAIN_SECONDS,
@@ -185,7 +185,7 @@ def plan(
     checkpoint = Checkpoint(model, download_weights=False)
     placed = lay_out(checkpoint, settings, _roles(checkpoint, prefill, decode, encoder))
     if as_json:
-        print(json.dumps({role: describe(own) for role, own in placed}, indent=2))
+        print(json.dumps({role: describe(worker_plan) for role, worker_plan in placed}, indent=2))
     else:
         Console().print(memory_table(placed))
 
@@ -194,7 +194,7 @@ def plan(
 def quantize(
     model: Model,
     out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
-    form: Annotated[
+    weight_format: Annotated[
         str, flag("format", "fp8 with a scale for each row, or nvfp4, which can spoil a small model.")
     ] = "fp8",
     device: Annotated[str, flag("device", "cpu, cuda or cuda:N. A GPU writes the same files, sooner.")] = "cpu",
@@ -207,7 +207,7 @@ def quantize(
 
     start_logging("quantize")
     device_memory(chosen := choose_device(EngineSettings(device).device))  # Refuses one that is not there.
-    quantize_checkpoint(Checkpoint(model), out.expanduser(), form.lower(), chosen)
+    quantize_checkpoint(Checkpoint(model), out.expanduser(), weight_format.lower(), chosen)
 
 
 app.command()(bench)
@@ -232,6 +232,7 @@ def doctor(redis: Redis = "", as_json: Json = False) -> None:
 
 
 def _roles(checkpoint: "Checkpoint", prefill: int, decode: int, encoder: int | None) -> "list[Role]":
+    """Return the role of each worker that these counts ask for."""
     encoder = checkpoint.has_vision if encoder is None else encoder
     if encoder and not checkpoint.has_vision:
         raise StartupError(f"--encoder is {encoder}, but {checkpoint.name} is a text model, and has no encoder")

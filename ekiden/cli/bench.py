@@ -31,7 +31,7 @@ def bench(
     prompt_tokens: Annotated[int | None, flag("prompt-tokens", "Tokens of each prompt.", min=1)] = None,
     output_tokens: Annotated[int | None, flag("output-tokens", "Tokens of each answer.", min=1)] = None,
     shared_prefix: Annotated[int | None, flag("shared-prefix", "Tokens with which all prompts start.", min=0)] = None,
-    max_ttft_ms: Annotated[float | None, flag("max-ttft-ms", "For goodput: the longest time to a first token.")] = None,
+    max_ttft_ms: Annotated[float | None, flag("max-ttft-ms", "For goodput: the longest time to first token.")] = None,
     max_tpot_ms: Annotated[float | None, flag("max-tpot-ms", "For goodput: the longest mean time per token.")] = None,
     vocab: Annotated[int, flag("vocab", "Prompts' token ids stay below this.", min=FIRST_TOKEN + 1)] = 32_000,
     seed: Annotated[int | None, flag("seed", "Repeats the prompts, which a server may then have cached.")] = None,

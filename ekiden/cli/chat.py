@@ -18,20 +18,21 @@ from ekiden.core.errors import EkidenError
 
 _HELP = "/image FILE adds a picture to your next message, /new starts again, and /quit or Ctrl-D ends."
 _SILENCE_SECONDS = 600
-_LARGEST_FILE = 24 * 2**20  # In base64, the largest body.
+_MAX_FILE_BYTES = 24 * 2**20  # In base64, the largest body.
 # A model must not be able to drive the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-class Chat:
+class ChatSession:
     def __init__(self, remote: Remote, system: str, fields: dict[str, Any]) -> None:
         self._remote, self._fields = remote, fields
-        self._opening = [{"role": "system", "content": system}] if system else []
+        self._system_messages = [{"role": "system", "content": system}] if system else []
         self._messages: list[dict[str, Any]] = []
         self._images: list[dict[str, Any]] = []
         self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 
-    def take(self, line: str) -> None:
+    def handle_line(self, line: str) -> None:
+        """Run a slash command, or send the line as a message."""
         command, _, rest = line.partition(" ")
         if command == "/image":
             self._images.append({"type": "image_url", "image_url": {"url": _image_url(rest.strip())}})
@@ -43,11 +44,14 @@ class Chat:
             self._answer(line)
 
     def _answer(self, text: str) -> None:
-        """A message that is refused is forgotten, with its pictures. Ctrl-C keeps the answer so far."""
+        """Send a message, and print the answer as it streams.
+
+        A message that is refused is forgotten, with its images. Ctrl-C keeps the answer so far.
+        """
         question, self._images = {"role": "user", "content": [*self._images, {"type": "text", "text": text}]}, []
         answer, reasoned = "", False
         with suppress(KeyboardInterrupt):
-            for delta in self._stream([*self._opening, *self._messages, question]):
+            for delta in self._stream([*self._system_messages, *self._messages, question]):
                 if reasoning := delta.get("reasoning"):
                     self._console.print(_CONTROL.sub("", reasoning), end="", style="dim")
                     reasoned = True
@@ -71,14 +75,14 @@ class Chat:
 
 
 def _image_url(typed: str) -> str:
-    """Takes a URL, or a path as it is typed or as a terminal quotes a dropped file."""
+    """Return an image's URL, given a URL or a path, as it is typed or as a terminal quotes a dropped file."""
     if re.match(r"https?://|data:", typed):
         return typed
     try:
         if not (path := Path(typed).expanduser()).exists():
             path = Path(" ".join(shlex.split(typed))).expanduser()
-        if not path.is_file() or path.stat().st_size > _LARGEST_FILE:
-            raise EkidenError(f"{typed or 'FILE'} must be a file of at most {_LARGEST_FILE >> 20} MiB")
+        if not path.is_file() or path.stat().st_size > _MAX_FILE_BYTES:
+            raise EkidenError(f"{typed or 'FILE'} must be a file of at most {_MAX_FILE_BYTES >> 20} MiB")
         return "data:;base64," + base64.b64encode(path.read_bytes()).decode()
     except (OSError, ValueError, RuntimeError) as error:
         raise EkidenError(f"{typed} cannot be read: {error}") from None
@@ -95,23 +99,25 @@ def chat(
     seed: Annotated[int | None, flag("seed", "Repeats the answers.")] = None,
 ) -> None:
     """Chat with the router at this host and port. Each line is a message."""
-    remote, notes, is_terminal = (
+    remote, stderr, is_terminal = (
         Remote(host, port, tls, api_key),
         Console(stderr=True, markup=False),
         sys.stdin.isatty(),
     )
     model = remote.get("/v1/models")["data"][0]["id"]
-    own = Chat(remote, system, {"model": model, "temperature": temperature, "max_tokens": max_tokens, "seed": seed})
+    session = ChatSession(
+        remote, system, {"model": model, "temperature": temperature, "max_tokens": max_tokens, "seed": seed}
+    )
     if is_terminal:
         import readline  # noqa: F401 (it gives `input` editing and history)
 
-        notes.print(f"{model}. {_HELP}", style="dim", highlight=False)
+        stderr.print(f"{model}. {_HELP}", style="dim", highlight=False)
     with suppress(EOFError, KeyboardInterrupt):
         while (line := input("> " if is_terminal else "").strip().removeprefix("\ufeff")) != "/quit":
             try:
                 if line:
-                    own.take(line)
+                    session.handle_line(line)
             except EkidenError as error:
                 if not is_terminal:
                     raise
-                notes.print(str(error), style="red", highlight=False)
+                stderr.print(str(error), style="red", highlight=False)

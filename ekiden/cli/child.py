@@ -14,8 +14,8 @@ from ekiden.core.errors import StartupError
 from ekiden.core.logs import start_logging
 
 
-def _end_with(launcher: Connection) -> None:
-    """However the launcher ends, even by SIGKILL, its end of the connection closes."""
+def _exit_with_launcher(launcher: Connection) -> None:
+    """Exit once the launcher has gone. However it ends, even by SIGKILL, its end of the connection closes."""
     launcher.poll(None)
     os._exit(1)
 
@@ -26,7 +26,7 @@ def main(role: str, descriptor: str) -> None:
     run = load_service(role)
     with suppress(EOFError, ConnectionError):
         options = launcher.recv()
-        threading.Thread(target=_end_with, args=[launcher], daemon=True).start()
+        threading.Thread(target=_exit_with_launcher, args=[launcher], daemon=True).start()
         try:
             run(options, lambda: launcher.send(None))
         except StartupError as error:

@@ -12,7 +12,7 @@ _BYTE_ORDER_MARK = "\ufeff"
 
 
 def read_api_keys(context: typer.Context, flag: typer.CallbackParam, given: list[str] | None) -> list[str]:
-    """A value has one key on each line. Spaces and commas may be part of a key, so they separate nothing."""
+    """Return the keys, one from each line of a value. Spaces and commas may be part of a key, and separate nothing."""
     source = context.get_parameter_source(str(flag.name))
     if not (source and source.name == "COMMANDLINE"):  # Typer has split the variable at its spaces.
         given = [os.environ[str(flag.envvar)]] if flag.envvar in os.environ else []
@@ -25,7 +25,7 @@ def read_api_keys(context: typer.Context, flag: typer.CallbackParam, given: list
 
 
 def read_client_key(given: str | None) -> str | None:
-    """The first key, so that a client can run with its server's EKIDEN_API_KEY."""
+    """Return the first key, so that a client can run with its server's EKIDEN_API_KEY."""
     return next(iter(_lines(given or "")), None)
 
 
@@ -33,18 +33,21 @@ def read_secret(flag: typer.CallbackParam, given: str | None) -> str | None:
     if given is None and flag.envvar not in os.environ:
         return None
     if not (secret := (given or "").removeprefix(_BYTE_ORDER_MARK).strip()):
-        raise _empty(flag)
+        raise _empty_value_error(flag)
     return secret
 
 
 def read_tls_path(flag: typer.CallbackParam, given: Path | None) -> Path | None:
     if given is None and flag.envvar in os.environ:
-        raise _empty(flag)
+        raise _empty_value_error(flag)
     return given
 
 
-def _empty(flag: typer.CallbackParam) -> StartupError:
-    """Typer takes an empty variable for none, so a script's unset variable would drop a guard without a word."""
+def _empty_value_error(flag: typer.CallbackParam) -> StartupError:
+    """Return the error for an empty value.
+
+    Typer takes an empty variable for none, so a script's unset variable would drop a guard without a word.
+    """
     return StartupError(f"{flag.opts[0]} or {flag.envvar} is empty. Give it a value, or leave it out")
 
 

@@ -38,11 +38,13 @@ def examine(redis_url: str) -> Iterator[Finding]:
     yield check_memlock()
     yield check_shared_memory()
     yield check_redis(redis_url)
-    roomy = [f"cuda:{index}" for index in range(torch.cuda.device_count()) if _free_bytes(index) > _SCRATCH_BYTES]
-    if torch.cuda.is_available() and not roomy:
+    gpus_with_room = [
+        f"cuda:{index}" for index in range(torch.cuda.device_count()) if _free_bytes(index) > _SCRATCH_BYTES
+    ]
+    if torch.cuda.is_available() and not gpus_with_room:
         found = f"none has {format_size(_SCRATCH_BYTES)} free, so only the CPU's transfer is tried"
         yield Finding("GPUs", "warning", found, "Run this again while no worker is running.")
-    devices = roomy or ["cpu"]
+    devices = gpus_with_room or ["cpu"]
     yield from check_transfer(devices[0], devices[-1])
 
 
@@ -81,7 +83,7 @@ def check_rdma() -> Finding:
     states = sorted(RDMA_PORTS.glob("*/ports/*/state"))
     active = [f"{path.parts[-4]}:{path.parts[-2]}" for path in states if "ACTIVE" in path.read_text()]
     if not states:
-        return Finding("RDMA", "note", "no device, so hand-offs between machines will use TCP")
+        return Finding("RDMA", "note", "no device, so KV hand-offs between machines will use TCP")
     if not active:
         return Finding("RDMA", "warning", "no port is active", "Check the cables, and the subnet manager or the link.")
     if not any(environment.RDMA_DEVICES.glob("uverbs*")):
@@ -91,13 +93,13 @@ def check_rdma() -> Finding:
 
 
 def check_memlock() -> Finding:
-    _, most = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    if most == resource.RLIM_INFINITY or environment.may_lock_any_memory():
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    if hard_limit == resource.RLIM_INFINITY or environment.may_lock_any_memory():
         return Finding("memlock", "ok", "unlimited")
     if not any(environment.RDMA_DEVICES.glob("uverbs*")):
-        return Finding("memlock", "ok", f"{format_size(most)}, which only RDMA would mind")
+        return Finding("memlock", "ok", f"{format_size(hard_limit)}, which only RDMA would mind")
     return Finding(
-        "memlock", "warning", format_size(most), "Set `ulimit -l unlimited`, or add the capability IPC_LOCK."
+        "memlock", "warning", format_size(hard_limit), "Set `ulimit -l unlimited`, or add the capability IPC_LOCK."
     )
 
 

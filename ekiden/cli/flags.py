@@ -26,7 +26,10 @@ def flag(name: str, help: str, **options: Any) -> Any:
 
 
 def drop_service_links() -> None:
-    """For a Service named ekiden, Kubernetes sets EKIDEN_PORT to a URL, which was never meant as the flag."""
+    """Remove Kubernetes' service links from the environment.
+
+    For a Service named ekiden, Kubernetes sets EKIDEN_PORT to a URL, which was never meant as the flag.
+    """
     for name, value in list(os.environ.items()):
         if re.fullmatch(r"EKIDEN_(\w+_)?PORT", name) and re.match(r"(tcp|udp|sctp)://", value):
             del os.environ[name]
@@ -100,7 +103,7 @@ def _gateway(
     ] = None,
     max_queue: MaxQueue = DEFAULT_QUEUE,
 ) -> dict[str, Any]:
-    """Fields of `RouterOptions`. It refuses now what would otherwise fail after the model has loaded."""
+    """Return the gateways' fields of `RouterOptions`. It refuses now what would fail after the model has loaded."""
     from ekiden.core.access import Identity
     from ekiden.core.rpc import is_loopback, listen
 
@@ -133,10 +136,13 @@ def _engine_settings(
     ] = None,
     max_model_len: Annotated[int | None, _engine_flag("max-model-len", "Tokens of a prompt and its answer.")] = None,
     max_requests: Annotated[int | None, _engine_flag("max-requests", "Sequences that a worker runs at once.")] = None,
-    max_step_tokens: Annotated[int | None, _engine_flag("max-step-tokens", "Tokens that one step computes.")] = None,
+    max_step_tokens: Annotated[
+        int | None,
+        _engine_flag("max-step-tokens", "Tokens that one step computes. Longer prompts get chunked prefill."),
+    ] = None,
     eager: Annotated[bool, _engine_flag("eager", "Capture no CUDA graphs.")] = False,
-    no_prefix_cache: Annotated[bool, _engine_flag("no-prefix-cache", "Reuse no cache between requests.")] = False,
-    tp: Annotated[int, _engine_flag("tp", "Devices over which each prefill or decode worker is split.")] = 1,
+    no_prefix_cache: Annotated[bool, _engine_flag("no-prefix-cache", "Reuse no KV cache between requests.")] = False,
+    tp: Annotated[int, _engine_flag("tp", "Tensor parallelism: devices of each prefill or decode worker.")] = 1,
     max_image_tokens: Annotated[int | None, _engine_flag("max-image-tokens", "Larger images are scaled down.")] = None,
     max_batch_images: Annotated[
         int | None, _engine_flag("max-batch-images", "Images that are encoded at once.")
@@ -160,17 +166,17 @@ _GROUPS: dict[str, Callable[..., Any]] = {
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """A parameter with a group's name stands for that group's flags, and gets what they make."""
-    own = inspect.signature(command).parameters
-    groups = {name: inspect.signature(make).parameters for name, make in _GROUPS.items() if name in own}
+    """Give a command groups of flags. A parameter with a group's name stands for them, and gets what they make."""
+    declared = inspect.signature(command).parameters
+    groups = {name: inspect.signature(make).parameters for name, make in _GROUPS.items() if name in declared}
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        made = {name: _GROUPS[name](**{one: arguments.pop(one) for one in flags}) for name, flags in groups.items()}
+        made = {name: _GROUPS[name](**{key: arguments.pop(key) for key in flags}) for name, flags in groups.items()}
         command(**made, **arguments)
 
-    parameters = [one for name, one in own.items() if name not in groups]
-    parameters += [one for flags in groups.values() for one in flags.values()]
+    parameters = [parameter for name, parameter in declared.items() if name not in groups]
+    parameters += [parameter for flags in groups.values() for parameter in flags.values()]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run

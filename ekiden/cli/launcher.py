@@ -37,13 +37,16 @@ def assign_children(
     options: RouterOptions,
     folder: Path,
 ) -> list[torch.Tensor]:
-    """Returns the weights that workers share, which the caller must keep while they run."""
+    """Plan the workers, and send each child its options.
+
+    Returns the weights that workers share, which the caller must keep while they run.
+    """
     checkpoint = options.checkpoint
     placed = lay_out(checkpoint, settings, roles)
     check_allocator(placed[0].plan.device)
     host_devices(placed[0].plan.device, settings.tp)
-    neighbours = _by_device(placed)
-    for plans in neighbours.values():
+    plans_by_device = _by_device(placed)
+    for plans in plans_by_device.values():
         # On a CPU all ranks draw on the same memory. On GPUs each checks its own as it starts.
         check_free([plan for plan in plans for _ in range(_ranks_sharing_memory(plan))])
     log_memory(placed)
@@ -55,7 +58,7 @@ def assign_children(
     # Without Redis, each worker has a socket that a restart can take over, and that no other program can.
     sockets = [None if options.directory else f"unix-abstract:ekiden-{role}-{secrets.token_hex(8)}" for role in roles]
     directory: Directory = options.directory or {
-        role: [address for address, own in zip(sockets, roles, strict=True) if address and own == role]
+        role: [address for address, owner in zip(sockets, roles, strict=True) if address and owner == role]
         for role in ROLES
     }
     access = options.access
@@ -65,17 +68,21 @@ def assign_children(
     router.assign(replace(options, expected=Counter(roles)), on_restart=options)
 
     sharers = Counter(plan.device for role, plan in placed if role != "encoder" and plan.device.type == "cuda")
-    held = {
-        first: [one.load(checkpoint, own) for one, own in zip(shards, host_devices(first, settings.tp), strict=True)]
+    shared_weights = {
+        first: [
+            shard.load(checkpoint, gpu) for shard, gpu in zip(shards, host_devices(first, settings.tp), strict=True)
+        ]
         for first, count in sharers.items()
         if count > 1
     }
-    digest = digest_weights(checkpoint) if held else ""
-    crowded = {device: len(plans) for device, plans in neighbours.items() if len(plans) > 1}
-    slicer_rows = {device: make_slicer_rows(folder / f"turns-{device}", count) for device, count in crowded.items()}
+    digest = digest_weights(checkpoint) if shared_weights else ""
+    time_sliced = {device: len(plans) for device, plans in plans_by_device.items() if len(plans) > 1}
+    slicer_rows = {
+        device: make_slicer_rows(folder / f"time-slicer-{device}", count) for device, count in time_sliced.items()
+    }
     host = options.host if isinstance(directory, str) else LOOPBACK
     for child, (role, plan), address in zip(workers, placed, sockets, strict=True):
-        shared = tuple(map(SharedWeights.offer, held.get(plan.device, ()) if role != "encoder" else ()))
+        shared = tuple(map(SharedWeights.offer, shared_weights.get(plan.device, ()) if role != "encoder" else ()))
         slicer_row = slicer_rows[plan.device].pop() if plan.device in slicer_rows else None
         child.assign(
             WorkerOptions(
@@ -91,7 +98,7 @@ def assign_children(
                 access=options.access,
             )
         )
-    return [memory for own in held.values() for memory in own]
+    return [memory for by_rank in shared_weights.values() for memory in by_rank]
 
 
 def _ranks_sharing_memory(plan: DevicePlan) -> int:

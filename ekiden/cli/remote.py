@@ -1,4 +1,4 @@
-"""Calls of a running router's HTTP routes."""
+"""A small HTTP client for a running router."""
 
 import http.client
 import json

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def load_service(role: str) -> Callable[[Any, Callable[[], None]], None]:
-    """A function of the service's options, and of what to call once it is ready."""
+    """Import a service's entry point: a function of its options, and of what to call once it is ready."""
     if role == "router":
         from ekiden.router.process import run_router
 

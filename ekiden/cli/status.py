@@ -38,7 +38,7 @@ def status(
 
 
 def _watch(remote: Remote, as_json: bool) -> None:
-    """It outlasts a restart of the router. Only a terminal is drawn over."""
+    """Show the workers every second. It outlasts a restart of the router. Only a terminal is drawn over."""
     console = Console()
     with Live(console=console, auto_refresh=False, redirect_stdout=False) as screen:
         while True:

@@ -13,11 +13,11 @@ from ekiden.core.errors import StartupError
 log = logging.getLogger(__name__)
 
 _STOP_SECONDS = 5
-_LONGEST_PAUSE_SECONDS = 30
+_MAX_BACKOFF_SECONDS = 30
 
 
 class Child:
-    """It starts at once, so that its imports overlap the launcher's work, and waits for its options."""
+    """A service's process. It starts before it has its options, so that its imports overlap the launcher's work."""
 
     def __init__(self, role: str) -> None:
         self.role = role
@@ -28,11 +28,12 @@ class Child:
         self._spawn()
 
     def assign(self, options: Any, on_restart: Any = None) -> None:
+        """Send it its options. After a restart it gets `on_restart`, or else the same again."""
         self._options = on_restart or options
-        with suppress(ConnectionError):  # `hear` reports its death.
+        with suppress(ConnectionError):  # `receive` reports its death.
             self.connection.send(options)
 
-    def hear(self) -> str | None:
+    def receive(self) -> str | None:
         """Take its next message. Returns why it ended, if it did."""
         try:
             problem = self.connection.recv()
@@ -45,9 +46,9 @@ class Child:
             self.ready, self._failed_starts = True, 0
         return problem
 
-    def plan_restart(self) -> None:
+    def schedule_restart(self) -> None:
         self.end()
-        self.restart_at = time.monotonic() + min(2**self._failed_starts - 1, _LONGEST_PAUSE_SECONDS)
+        self.restart_at = time.monotonic() + min(2**self._failed_starts - 1, _MAX_BACKOFF_SECONDS)
         self._failed_starts += 1
 
     def restart(self) -> None:
@@ -61,25 +62,27 @@ class Child:
         self.connection.close()
 
     def _spawn(self) -> None:
-        self.connection, theirs = Pipe()
-        command = [sys.executable, "-P", "-m", "ekiden.cli.child", self.role, str(theirs.fileno())]
+        self.connection, child_end = Pipe()
+        command = [sys.executable, "-P", "-m", "ekiden.cli.child", self.role, str(child_end.fileno())]
         # In its own group it does not see the terminal's Ctrl-C, and is stopped in order instead.
-        self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], process_group=0)
-        theirs.close()
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, pass_fds=[child_end.fileno()], process_group=0
+        )
+        child_end.close()
 
 
 def supervise(children: list[Child]) -> None:
-    """Runs until it is interrupted. A death before every child has been ready is a failed start."""
+    """Restart children that die, until interrupted. A death before every child has been ready is a failed start."""
     while True:
         pauses = [child.restart_at - time.monotonic() for child in children if child.restart_at is not None]
         alive = [child.connection for child in children if child.restart_at is None]
-        heard = wait(alive, min(pauses, default=None))
+        readable = wait(alive, min(pauses, default=None))
         for child in children:
-            if child.connection in heard and (problem := child.hear()):
+            if child.connection in readable and (problem := child.receive()):
                 if not all(other.ready for other in children):
                     raise StartupError(problem)
                 log.warning("%s; starting it again", problem)
-                child.plan_restart()
+                child.schedule_restart()
             elif child.restart_at is not None and child.restart_at <= time.monotonic():
                 child.restart()
 

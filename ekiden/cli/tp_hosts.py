@@ -1,4 +1,4 @@
-"""A worker whose ranks are spread over several hosts. The first host's process is the worker."""
+"""Tensor parallelism over several hosts. The first host's process is the worker."""
 
 import logging
 import os
@@ -44,7 +44,7 @@ def parse_topology(tp: int, hosts: int, index: int, leader: str, secret: str = "
 def run_other_host(
     checkpoint: Checkpoint, settings: EngineSettings, topology: TpTopology, index: int, host: str
 ) -> NoReturn:
-    """Runs this host's ranks until one ends. They get all other settings from the first."""
+    """Run this host's TP followers until one ends. They get all other settings from the leader."""
     if not (is_loopback(host) or is_wildcard(host)):  # Otherwise they use the interface on which they meet.
         confine_ucx(find_interface(host))
     count = settings.tp // topology.hosts

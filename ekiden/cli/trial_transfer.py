@@ -32,20 +32,20 @@ def _pattern(device: torch.device) -> torch.Tensor:
     return torch.arange(_BLOCKS * _BLOCK_BYTES // 4, dtype=torch.int32, device=device).view(torch.uint8)
 
 
-def _lend(device: str) -> None:
-    transport, storage = _open("lender", device)
+def _offer_memory(device: str) -> None:
+    transport, storage = _open("source", device)
     storage.memory.copy_(_pattern(storage.memory.device))
     storage.memory[-1].item()  # Waits for the device.
     print(json.dumps(transport.pools[0]), flush=True)
     sys.stdin.read()
 
 
-async def _read(device: str, lenders_device: str) -> float:
-    command, pipe = [sys.executable, "-P", "-m", __spec__.name, lenders_device], subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe) as lender:  # noqa: ASYNC220
-        assert lender.stdout
+async def _read(device: str, source_device: str) -> float:
+    command, pipe = [sys.executable, "-P", "-m", __spec__.name, source_device], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe) as source:  # noqa: ASYNC220
+        assert source.stdout
         transport, storage = _open("reader", device)
-        if not (line := next((line for line in lender.stdout if line.startswith(b'["lender"')), None)):
+        if not (line := next((line for line in source.stdout if line.startswith(b'["source"')), None)):
             raise TransferError("the other process could not offer its memory")
         transport.add_peer(peer := [RemotePool(*json.loads(line))])
         storage.memory[-1].item()
@@ -63,7 +63,7 @@ if __name__ == "__main__":
     confine_ucx(LOOPBACK_INTERFACE, rdma=True)  # RDMA devices that UCX cannot open are among the things to find.
     try:
         if len(sys.argv) == 2:
-            _lend(sys.argv[1])
+            _offer_memory(sys.argv[1])
         else:
             print(f"rate {asyncio.run(_read(*sys.argv[1:]))}", flush=True)
     except (StartupError, TransferError) as error:

@@ -26,23 +26,34 @@ class Placed(NamedTuple):
 
 
 def lay_out(checkpoint: Checkpoint, settings: EngineSettings, roles: Sequence[Role]) -> list[Placed]:
-    """Workers take the visible GPUs in turn, unless `--device` names one. With `--tp`, each takes a run of them."""
+    """Give each worker a device and a memory plan.
+
+    Workers take the visible GPUs round-robin, unless `--device` names one. With `--tp`, each takes consecutive ones.
+    """
     any_gpu = choose_device(settings.device).type == "cuda" and ":" not in settings.device
-    runs = torch.cuda.device_count() // settings.tp if any_gpu else 0
-    devices = [f"cuda:{index % runs * settings.tp}" if runs else settings.device for index in range(len(roles))]
+    gpu_groups = torch.cuda.device_count() // settings.tp if any_gpu else 0
+    devices = [
+        f"cuda:{index % gpu_groups * settings.tp}" if gpu_groups else settings.device for index in range(len(roles))
+    ]
     plans: dict[int, Plan | EncoderPlan] = {}
     for device in dict.fromkeys(devices):
-        own, here = replace(settings, device=device), [index for index, home in enumerate(devices) if home == device]
-        encoders = {index: plan_encoder(checkpoint, own, len(here) - 1) for index in here if roles[index] == "encoder"}
+        on_device = replace(settings, device=device)
+        indices = [index for index, assigned in enumerate(devices) if assigned == device]
+        encoders = {
+            index: plan_encoder(checkpoint, on_device, len(indices) - 1)
+            for index in indices
+            if roles[index] == "encoder"
+        }
         plans |= encoders
-        if others := [index for index in here if index not in encoders]:
-            taken = sum(plan.budget.memory_bytes for plan in encoders.values())
+        if others := [index for index in indices if index not in encoders]:
+            encoder_bytes = sum(plan.budget.memory_bytes for plan in encoders.values())
             samplers = [roles[index] == "decode" for index in others]
-            plans |= zip(others, plan_workers(checkpoint, own, samplers, taken), strict=True)
+            plans |= zip(others, plan_workers(checkpoint, on_device, samplers, encoder_bytes), strict=True)
     return [Placed(role, plans[index]) for index, role in enumerate(roles)]
 
 
 def describe(plan: Plan | EncoderPlan) -> dict[str, int | str]:
+    """Return a plan's figures, as `ekiden plan --json` prints them."""
     budget = plan.budget
     common: dict[str, int | str] = {
         "device": str(plan.device),

@@ -1,4 +1,4 @@
-"""Who may call a worker: those who know the cluster's secret and, with mutual TLS, have its authority's certificate."""
+"""Authenticates calls to workers, by the cluster's secret and, with mutual TLS, by a certificate of its CA."""
 
 import asyncio
 import hmac
@@ -25,7 +25,7 @@ _REFUSED_SECONDS = 5
 
 
 class Identity(NamedTuple):
-    """The files of a certificate chain, its key, and the authority that peers must have theirs from."""
+    """The TLS files: a certificate chain, its key, and the CA that must have signed peers' certificates."""
 
     certificate: Path
     key: Path
@@ -33,10 +33,11 @@ class Identity(NamedTuple):
 
     @classmethod
     def in_folder(cls, folder: Path) -> "Identity":
-        """As in a Kubernetes Secret."""
+        """Return the files in a folder, under the names that a Kubernetes Secret gives them."""
         return cls(folder / "tls.crt", folder / "tls.key", folder / "ca.crt")
 
     def check(self, flags: str) -> "Identity":
+        """Return it, or raise a StartupError that names `flags` if its files do not load together."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
             context.load_cert_chain(self.certificate, self.key, password="")
@@ -62,47 +63,52 @@ class Identity(NamedTuple):
 
 @dataclass(frozen=True)
 class Access:
+    """The cluster's credentials, with which workers listen and their callers connect."""
+
     secret: str = field(default="", repr=False)
     identity: Identity | None = None
 
     def make_server(self, address: str) -> tuple[grpc.aio.Server, int]:
-        guards = [_Guard(self._token)] if self.secret else []
+        guards = [_AuthInterceptor(self._token)] if self.secret else []
         return make_server(address, credentials=self.identity.for_server() if self.identity else None, guards=guards)
 
     @asynccontextmanager
     async def connect(self, address: str) -> AsyncIterator[grpc.aio.Channel]:
-        """A failed call ends the `with`. Unless it was a refusal, that only means that the worker is gone."""
+        """Open a channel to a worker.
+
+        A failed call ends the `with`. Unless it was a refusal, that only means that the worker is gone.
+        """
         credentials = self.identity.for_client() if self.identity else None
         async with open_channel(address, credentials, WORKER_NAME) as channel:
             try:
-                yield cast(grpc.aio.Channel, _Signed(channel, self._token)) if self.secret else channel
+                yield cast(grpc.aio.Channel, _AuthenticatedChannel(channel, self._token)) if self.secret else channel
             except grpc.aio.AioRpcError as error:
                 if error.code() is grpc.StatusCode.UNAUTHENTICATED or "handshake" in str(error.details()).lower():
                     log.warning("cannot use the worker at %s: %s", address, error.details())
                     await asyncio.sleep(_REFUSED_SECONDS)
 
     def sign(self, text: str) -> str:
-        """A signature that only those who know the secret can make."""
+        """Return an HMAC of the text, which only those who know the secret can make."""
         return hmac.new(self.secret.encode(errors="surrogateescape"), text.encode(), "sha256").hexdigest()
 
     @property
     def _token(self) -> str:
-        """What calls carry. It is a valid header whatever the secret, and does not let its reader sign."""
+        """The token that calls carry. It is a valid header whatever the secret, and does not let its reader sign."""
         return self.sign("calls")
 
 
-class _Signed:
+class _AuthenticatedChannel:
     """A channel whose calls carry the token. An interceptor would put a task in the way of each message."""
 
     def __init__(self, channel: grpc.aio.Channel, token: str) -> None:
         self._channel, self._metadata = channel, ((_HEADER, token),)
 
-    def __getattr__(self, kind_of_call: str) -> Callable[..., Any]:
-        make = getattr(self._channel, kind_of_call)
+    def __getattr__(self, call_type: str) -> Callable[..., Any]:
+        make = getattr(self._channel, call_type)
         return lambda *arguments, **options: partial(make(*arguments, **options), metadata=self._metadata)
 
 
-class _Guard(grpc.aio.ServerInterceptor):
+class _AuthInterceptor(grpc.aio.ServerInterceptor):
     def __init__(self, token: str) -> None:
         self._token = token.encode()
 

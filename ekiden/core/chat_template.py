@@ -74,7 +74,10 @@ def utc_today() -> date:
 
 
 def _read_sources(checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerFast) -> dict[str, str]:
-    """The templates by name. A vision model has only its processor's, as the tokenizer's may be for text alone."""
+    """Return the templates by name.
+
+    A vision model has only its processor's, as the tokenizer's may be for text alone.
+    """
     sources = tokenizer.chat_template or {}
     sources = {"default": sources} if isinstance(sources, str) else dict(sources)
     if not checkpoint.has_vision:

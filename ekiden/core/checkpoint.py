@@ -21,10 +21,12 @@ _SAMPLING_DEFAULTS = {
 
 
 class Checkpoint:
+    """A model's config and files. From the hub, each file is downloaded when it is first needed."""
+
     def __init__(self, name: str, download_weights: bool = True) -> None:
         self.name, self._download_weights = name, download_weights
         self.folder = Path(name).expanduser()
-        self._unknown: set[str] = set()
+        self._not_found: set[str] = set()
         self._on_hub = not self.folder.is_dir()
         if self._on_hub:
             self.folder = self._download_config().parent
@@ -34,7 +36,7 @@ class Checkpoint:
 
     @property
     def config_digest(self) -> str:
-        """Tells apart models that share a Redis, without reading their weights."""
+        """A hash of config.json. It tells apart models that share a Redis, without reading their weights."""
         return _digest_json(self.config)
 
     @property
@@ -43,7 +45,7 @@ class Checkpoint:
 
     @property
     def image_settings(self) -> dict[str, Any]:
-        """The image processor's. Empty if the checkpoint has none."""
+        """The image processor's config. Empty if the checkpoint has none."""
         nested = self.read_json("processor_config.json").get("image_processor")
         return nested or self.read_json("preprocessor_config.json")
 
@@ -53,7 +55,7 @@ class Checkpoint:
 
     @property
     def eos_token_ids(self) -> tuple[int, ...]:
-        """As in transformers, those of generation_config.json replace those of config.json."""
+        """The EOS token ids. As in transformers, those of generation_config.json replace those of config.json."""
         sources = self._generation_config, self.config, self.config.get("text_config") or {}
         ids: Any = next(
             (source["eos_token_id"] for source in sources if source.get("eos_token_id") not in (None, [])), []
@@ -72,7 +74,7 @@ class Checkpoint:
         return self.read_json("generation_config.json")
 
     def weight_files(self, required: bool = True) -> list[Path]:
-        """The safetensors files. Unless they are `required`, a checkpoint that is only a config has none."""
+        """Return the safetensors files. Unless they are `required`, a checkpoint that is only a config has none."""
         if not (self._download_weights or any(self.folder.glob("*.safetensors"))):
             return []
         if single := self.find("model.safetensors"):
@@ -82,14 +84,17 @@ class Checkpoint:
             raise StartupError(f"{self.name} has no model.safetensors or index of shards; only safetensors are loaded")
         if not self._download_weights:
             return [path for shard in shards if (path := self.folder / shard).exists()]
+        # Not snapshot_download: its threads would make Ctrl-C wait until the shards under way have arrived.
         return [self.require(shard) for shard in Progress(shards, "fetching shards")]
 
     def require(self, filename: str) -> Path:
+        """Return a file's path, as `find` does, or raise a StartupError if the model lacks it."""
         if path := self.find(filename):
             return path
         raise StartupError(f"{self.name} lacks the file {filename}")
 
     def find(self, filename: str) -> Path | None:
+        """Return a file's path, or None if the model lacks it. It is downloaded unless it is cached."""
         path = self.folder / filename
         # The folder is named after its commit, so every file comes from the same one.
         commit = self.folder.name
@@ -98,20 +103,20 @@ class Checkpoint:
                 hf_hub_download(self.name, filename, revision=commit, tqdm_class=Progress)
             except OSError as error:
                 if not self._is_absent(filename, error):
-                    raise self._explain(error, filename) from None
+                    raise self._download_error(error, filename) from None
         return path if path.exists() else None
 
     def seems_to_have(self, filename: str) -> bool:
-        """Also false if the hub cannot be asked, which is tried only once."""
-        if filename not in self._unknown:
+        """Whether the model has the file. Also false if the hub cannot be asked, which is tried only once."""
+        if filename not in self._not_found:
             with suppress(StartupError):
                 if self.find(filename):
                     return True
-        self._unknown.add(filename)
+        self._not_found.add(filename)
         return False
 
     def read_json(self, filename: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
+        """Return the JSON object in a file, or {} if there is no such file."""
         path = self.find(filename)
         try:
             content = json.loads(path.read_bytes()) if path else {}
@@ -137,9 +142,9 @@ class Checkpoint:
         try:
             return Path(hf_hub_download(self.name, "config.json"))
         except (HFValidationError, OSError) as error:
-            raise self._explain(error, "config.json") from None
+            raise self._download_error(error, "config.json") from None
 
-    def _explain(self, error: Exception, filename: str) -> StartupError:
+    def _download_error(self, error: Exception, filename: str) -> StartupError:
         if isinstance(error, HFValidationError):
             return StartupError(f"{self.name} is not a folder, and not the name of a model on the hub")
         if isinstance(error, GatedRepoError):

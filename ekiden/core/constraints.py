@@ -1,4 +1,4 @@
-"""What an answer may be held to, as users give it, and as the grammars that llguidance takes."""
+"""Structured outputs: the constraints that users give, and the grammars that llguidance takes for them."""
 
 from typing import Annotated, Any, Self
 
@@ -25,8 +25,8 @@ def _check_json(value: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"must be at most {MAX_GRAMMAR_BYTES} bytes")
     level: list[Any] = [value]
     for _ in range(MAX_JSON_DEPTH):
-        inner = (one for own in level for one in (own.values() if isinstance(own, dict) else own))
-        if not (level := [one for one in inner if isinstance(one, dict | list)]):
+        children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
             return value
     raise ValueError(f"must be at most {MAX_JSON_DEPTH} deep")
 
@@ -35,7 +35,7 @@ def _parse_text(value: object) -> object:
     return orjson.loads(value) if isinstance(value, str) else value
 
 
-# Also as text.
+# A JSON object of bounded size and depth, which may also be given as text.
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_parse_text), AfterValidator(_check_json)]
 _Source = Annotated[str, Field(max_length=MAX_GRAMMAR_BYTES)]
 
@@ -58,7 +58,7 @@ class Structure(BaseModel):
         return self
 
     def to_lark(self) -> str:
-        """A grammar in GBNF stays so."""
+        """Return the constraint as a Lark grammar. One that was given in GBNF stays so."""
         if self.grammar is not None:
             return self.grammar
         if self.choice:
@@ -69,6 +69,7 @@ class Structure(BaseModel):
 
 
 def json_rule(schema: dict[str, Any]) -> str:
+    """Return the body of a Lark rule that matches JSON of this schema."""
     return f"%json {orjson.dumps(schema | {'x-guidance': _SPACING}).decode()}"
 
 
@@ -78,12 +79,13 @@ def check_size(characters: int, field: str) -> None:
 
 
 def quote(text: str) -> str:
+    """Return the text as a Lark string literal."""
     return orjson.dumps(text).decode().replace("\x7f", r"\u007f")
 
 
 def bundle(start: str, cache_salt: str = "", **parts: str) -> str:
-    """One grammar of several in Lark or GBNF, which refer to each other as @name. A salt makes it unlike any other."""
-    named = [{"name": name, "lark_grammar": _as_lark(own)} for name, own in {"start": start, **parts}.items()]
+    """Join grammars in Lark or GBNF, which refer to each other as @name. A salt makes the result unlike any other."""
+    named = [{"name": name, "lark_grammar": _as_lark(source)} for name, source in {"start": start, **parts}.items()]
     if cache_salt:
         named[0]["lark_grammar"] += f"\n// {quote(cache_salt)}"
     return orjson.dumps({"grammars": named}).decode()
@@ -92,5 +94,5 @@ def bundle(start: str, cache_salt: str = "", **parts: str) -> str:
 def _as_lark(source: str) -> str:
     try:
         return any_to_lark(source) if "::=" in source else source
-    except Exception as error:  # It raises a bare one.
+    except Exception as error:  # llguidance raises a bare Exception.
         raise InvalidRequestError("structured_outputs", f"is not valid GBNF: {str(error)[:200]}") from None

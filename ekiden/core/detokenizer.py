@@ -1,4 +1,4 @@
-"""Generated tokens to text, a token at a time. Streamed and whole answers both come from here, so they agree."""
+"""Incremental detokenization, with stop strings. Streamed and whole answers both come from here, so they agree."""
 
 import codecs
 from collections.abc import Sequence, Set
@@ -16,14 +16,14 @@ class TextDecoder:
     def __init__(self, tokenizer: Tokenizer, starts_text: bool, hidden: Set[int] = frozenset()) -> None:
         """Unless the tokens start a text, they continue one. Those that are `hidden` have no text."""
         self.at_start = starts_text
-        self.offset = 0  # Of the character in which the last token starts.
+        self.offset = 0  # The index of the character in which the last token starts.
         self.hidden = hidden
         self._tokenizer, self._length = tokenizer, 0
         # Byte fallback gives U+FFFD for each invalid byte, and byte-level BPE for each invalid sequence.
         self._utf8 = _UTF8("surrogateescape" if tokenizer.has_byte_fallback else "replace")
 
     def add(self, token: int) -> str:
-        """The characters that this token completes."""
+        """Decode a token, and return the characters that it completes."""
         data = b""
         if token not in self.hidden:
             data = self._tokenizer.token_bytes(token, self.at_start)
@@ -68,7 +68,7 @@ class _StopSearch:
 
 
 class Detokenizer:
-    """Holds text back while it may be the start of a character or of a stop string."""
+    """Turns an answer's tokens into text, held back while it may be the start of a character or a stop string."""
 
     def __init__(
         self, tokenizer: Tokenizer, params: SamplingParams, shown: Set[int] = frozenset(), starts_text: bool = False
@@ -94,27 +94,27 @@ class Detokenizer:
         return self._decoder.is_inside_character
 
     def add(self, token: int) -> str:
-        """The text that this token makes certain. Sets `stopped` at a stop string, which is left out."""
+        """Return the text that this token makes certain. Sets `stopped` at a stop string, which is left out."""
         self._tokens_until_stops -= 1
-        new = self._decoder.add(token)
+        new_text = self._decoder.add(token)
         if not self._has_stops or self._tokens_until_stops > 0:
-            return new
+            return new_text
         if token in self._decoder.hidden:
             self._special_search.add(self._spell(token), visible=False)
         else:
-            self._special_search.add(new)
-            self._text_search.add(new)
+            self._special_search.add(new_text)
+            self._text_search.add(new_text)
         searches = [self._text_search, self._special_search]
         earliest = max([search for search in searches if search.found] or searches, key=lambda search: search.held)
-        text = self._held + new
+        text = self._held + new_text
         end = len(text) - earliest.held
         self.stopped, self._held = earliest.found, text[end:]
         return text[:end]
 
     def flush(self) -> str:
-        """What is still held back when the tokens end."""
+        """Return what is still held back when the tokens end."""
         return "" if self.stopped else self._held + self._decoder.flush()
 
     def finish_reason(self, engine_reason: object) -> FinishReason:
-        """A stop string wins, even in the last token allowed."""
+        """Return the finish reason for the client. A stop string wins, even in the last token allowed."""
         return "length" if engine_reason == "length" and not self.stopped else "stop"

@@ -15,11 +15,14 @@ MAX_IMAGE_PIXELS = 2**26
 
 
 class PromptImage(NamedTuple):
-    """Its tokens lie in runs, one for each tile, which may have text between them."""
+    """Where an image's placeholder tokens are.
+
+    Its tokens lie in runs, one for each tile, which may have text between them.
+    """
 
     digest: bytes  # Covers the file, and all that shapes its embedding.
-    starts: tuple[int, ...]  # Of the runs.
-    rows: int  # Of tokens in a tile.
+    starts: tuple[int, ...]  # The position of each run's first token.
+    rows: int  # Rows and columns of tokens in a tile.
     columns: int
     encoder: str = ""  # The id of a worker that has had its embedding.
 
@@ -35,12 +38,12 @@ class PromptImage(NamedTuple):
         return self.starts[-1] + self.rows * self.columns
 
     def positions(self) -> list[int]:
-        """Where each row of its embedding belongs."""
+        """Return the position in the prompt of each row of its embedding."""
         return [start + offset for start in self.starts for offset in range(self.rows * self.columns)]
 
 
 def rotary_positions(images: Sequence[PromptImage]) -> tuple[NDArray[np.int32], int]:
-    """M-RoPE's time, row and column for each token up to the last image's end, and the offset of all that follow.
+    """Return M-RoPE's time, row and column for each token up to the last image's end, and the offset of the rest.
 
     Text has one position on all three axes. A tile takes up only as many positions as its longer side has tokens.
     """

@@ -38,7 +38,7 @@ def advertised_host(host: str, advertise_host: str | None) -> str:
 
 
 def find_interface(host: str, advertise_host: str | None = None) -> Interface:
-    """The interface of a host name or address. For a wildcard it is that of the advertised name."""
+    """Return the interface of a host name or address. For a wildcard it is that of the advertised name."""
     addresses, interfaces = (
         _resolve(advertised_host(host, advertise_host) if is_wildcard(host) else host),
         _interfaces(),
@@ -90,7 +90,7 @@ def confine_nccl(interface: Interface) -> None:
 
 
 def usable_rdma_ports() -> list[str]:
-    """The active ports, as in mlx5_0:1. A container also sees those of devices that it has not been given."""
+    """Return the active RDMA ports, as in mlx5_0:1, except those of devices that a container sees and was not given."""
     return [
         f"{device.name}:{state.parent.name}"
         for device in sorted(RDMA_PORTS.glob("*"))

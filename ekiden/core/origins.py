@@ -1,4 +1,4 @@
-"""Tells the HTTP requests that another site's page has made a browser send. A server without a key refuses them."""
+"""Detects HTTP requests that another site's page made a browser send (CSRF). A server without a key refuses them."""
 
 import socket
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""How far a long step of the start has come. Processes share one terminal or log, where bars would garble."""
+"""Reports the progress of a long start-up step. Processes share one terminal or log, where bars would garble."""
 
 import logging
 import threading
@@ -12,30 +12,30 @@ _QUIET_SECONDS = 2.0
 
 
 class Progress(tqdm):  # type: ignore[type-arg]
-    """Lines of the log where Ekiden's is shown, and elsewhere a bar. A step that is soon over shows nothing."""
+    """A tqdm that writes log lines where Ekiden's log is shown, and elsewhere a bar. A quick step shows nothing."""
 
     monitor_interval = 0
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        self._logs, self._logged = log.isEnabledFor(logging.INFO), -1.0
-        options |= {"delay": _QUIET_SECONDS, "disable": False if self._logs else None}
-        if self._logs:
+        self._to_log, self._last_logged = log.isEnabledFor(logging.INFO), -1.0
+        options |= {"delay": _QUIET_SECONDS, "disable": False if self._to_log else None}
+        if self._to_log:
             line = "{desc}: {percentage:.0f}% ({n_fmt} of {total_fmt}, {remaining} left)"
             options |= {"mininterval": _QUIET_SECONDS, "miniters": 1, "position": 0, "leave": True, "bar_format": line}
-            options["file"] = _Nowhere()
+            options["file"] = _NullFile()
         super().__init__(*arguments, **options)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        if not self._logs:
+        if not self._to_log:
             super().display(msg, pos)
-        elif self.total and self.n != self._logged:
-            self._logged = self.n
+        elif self.total and self.n != self._last_logged:
+            self._last_logged = self.n
             log.info("%s", str(self))
 
 
-class _Nowhere:
+class _NullFile:
     def write(self, text: str) -> None:
-        """For the line break with which a bar ends."""
+        """Discard the line break with which a bar ends."""
 
 
 Progress.set_lock(threading.RLock())  # tqdm's own would start a process to track its semaphore.

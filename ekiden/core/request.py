@@ -1,4 +1,4 @@
-"""The one place where a request is checked against the model. Workers trust what leaves here."""
+"""Validates a request against the model. This is the only place that does, and workers trust its result."""
 
 import secrets
 from collections.abc import Mapping, Sequence
@@ -10,8 +10,8 @@ from pydantic import ValidationError
 from ekiden.core.errors import InvalidRequestError
 from ekiden.core.sampling import MAX_STOP_TOKENS, Sampling, SamplingParams
 
-# Below this, dividing by the temperature overflows, and the draw is the greedy one in all but name.
-_LEAST_TEMPERATURE = 1e-5
+# Below this, dividing by the temperature overflows, and sampling is greedy in all but name.
+_MIN_TEMPERATURE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class ModelLimits:
 
 
 def first_problem(error: ValidationError, *place: str) -> InvalidRequestError:
-    """The first of pydantic's complaints. A validator may name a field within its object by raising our own error."""
+    """Convert pydantic's first error to ours. A validator may name a field within its object by raising ours."""
     problem = error.errors(include_input=False)[0]
     if isinstance(cause := problem.get("ctx", {}).get("error"), InvalidRequestError):
         return InvalidRequestError(".".join(map(str, (*place, *problem["loc"], cause.field))), cause.problem)
@@ -43,7 +43,7 @@ def plan_choices(
     prompt_field: str = "prompt",
     grammar: str = "",
 ) -> list[Sampling]:
-    """One `Sampling` for each of the request's choices. Draws a seed if none came."""
+    """Validate a request, and return a `Sampling` for each of its choices. Draws a seed if none was given."""
     if not prompt:
         raise InvalidRequestError(prompt_field, "must hold at least one token")
     max_tokens = check_room(len(prompt), params, limits, prompt_field)
@@ -56,13 +56,13 @@ def plan_choices(
         )
     if params.min_tokens > max_tokens:
         raise InvalidRequestError("min_tokens", f"must not exceed max_tokens, which is {max_tokens}")
-    # A checkpoint may name end tokens that its model does not have.
-    end_ids = (id_ for id_ in limits.eos_token_ids if 0 <= id_ < limits.vocab_size and not params.ignore_eos)
-    stop_ids = {*params.stop_token_ids, *end_ids}
+    # A checkpoint may name EOS tokens that its model does not have.
+    eos_ids = (id_ for id_ in limits.eos_token_ids if 0 <= id_ < limits.vocab_size and not params.ignore_eos)
+    stop_ids = {*params.stop_token_ids, *eos_ids}
     if len(stop_ids) > MAX_STOP_TOKENS:
         raise InvalidRequestError("stop_token_ids", f"at most {MAX_STOP_TOKENS}, with the model's end tokens")
 
-    greedy = params.temperature < _LEAST_TEMPERATURE or params.top_k == 1 or params.top_p == 0
+    greedy = params.temperature < _MIN_TEMPERATURE or params.top_k == 1 or params.top_p == 0
     sampling = Sampling(
         max_tokens=max_tokens,
         seed=secrets.randbits(64) if params.seed is None else params.seed % 2**64,
@@ -89,7 +89,10 @@ def check_room(
     prompt_field: str,
     whole: bool = True,
 ) -> int:
-    """Returns how many tokens to generate. A prompt whose images are still being encoded is not `whole`."""
+    """Check that prompt and answer fit the context length, and return how many tokens to generate.
+
+    A prompt whose images are still being encoded is not `whole`.
+    """
     room = limits.max_model_len - length
     context = f"the context length is {limits.max_model_len} tokens, and the prompt has {length}"
     context += "" if whole else " or more"

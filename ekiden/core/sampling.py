@@ -1,4 +1,4 @@
-"""How to generate, and what comes back with each token."""
+"""Sampling parameters, and the logprobs that come back with each token."""
 
 from typing import Annotated, Literal, NamedTuple
 
@@ -31,14 +31,14 @@ def _as_stop_list(stop: object) -> object:
     return () if stop is None else stop
 
 
-def _few_biases(biases: object) -> object:
-    """Before each is checked, which would take long."""
+def _limit_biases(biases: object) -> object:
+    """Refuse too many biases before each is validated, which would take long."""
     if isinstance(biases, dict) and len(biases) > MAX_BIASES:
         raise ValueError(f"must have at most {MAX_BIASES} tokens")
     return biases
 
 
-def _supported_structure(structure: object) -> object:
+def _refuse_unsupported_structure(structure: object) -> object:
     if isinstance(structure, dict):
         refuse_unsupported(structure, _UNSUPPORTED_IN_STRUCTURE)
     return structure
@@ -46,7 +46,7 @@ def _supported_structure(structure: object) -> object:
 
 @dataclass(frozen=True, kw_only=True, config=ConfigDict(allow_inf_nan=False, extra="forbid"))
 class SamplingParams:
-    """docs/api.md describes each field."""
+    """A request's sampling parameters. docs/api.md describes each field."""
 
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: Annotated[int, Field(ge=1)] | None = 16
@@ -63,12 +63,12 @@ class SamplingParams:
     stop_token_ids: Annotated[tuple[int, ...], Field(max_length=MAX_STOP_TOKENS)] = ()
     ignore_eos: bool = False
     logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
-    logit_bias: Annotated[dict[int, _Bias], BeforeValidator(_few_biases)] | None = None
-    structured_outputs: Annotated[Structure | None, BeforeValidator(_supported_structure)] = None
+    logit_bias: Annotated[dict[int, _Bias], BeforeValidator(_limit_biases)] | None = None
+    structured_outputs: Annotated[Structure | None, BeforeValidator(_refuse_unsupported_structure)] = None
 
 
 class Sampling(NamedTuple):
-    """What a worker needs to continue one choice: checked, and with nothing left to a default."""
+    """The sampling parameters of one choice, as a worker gets them: validated, and with no default left open."""
 
     max_tokens: int
     seed: int = 0

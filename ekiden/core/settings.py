@@ -13,7 +13,7 @@ MAX_RANKS = 64
 
 @dataclass(frozen=True)
 class EngineSettings:
-    """None leaves the choice to the plan."""
+    """The engine's settings. None leaves the choice to the plan."""
 
     device: str = "auto"
     dtype: str = "auto"
@@ -36,15 +36,15 @@ class EngineSettings:
         if self.tp > MAX_RANKS:
             raise StartupError(f"--tp is {self.tp}, and must be at most {MAX_RANKS}")
         counts = "max_requests", "max_step_tokens", "max_image_tokens", "max_batch_images", "tp"
-        for name, least in ({"max_model_len": 2} | dict.fromkeys(counts, 1)).items():
-            if (value := getattr(self, name)) is not None and value < least:
-                raise StartupError(f"--{name.replace('_', '-')} is {value}, and must be at least {least}")
+        for name, minimum in ({"max_model_len": 2} | dict.fromkeys(counts, 1)).items():
+            if (value := getattr(self, name)) is not None and value < minimum:
+                raise StartupError(f"--{name.replace('_', '-')} is {value}, and must be at least {minimum}")
         if self.memory is not None:
             parse_memory(self.memory)
 
 
 def parse_memory(memory: str | float) -> int | float:
-    """Bytes as an int, or a fraction of the device as a float."""
+    """Parse `--memory` into bytes as an int, or a fraction of the device as a float."""
     text = str(memory).strip()
     if re.fullmatch(r"0?\.\d*[1-9]\d*|1(\.0*)?", text):
         return float(text)

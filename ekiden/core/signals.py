@@ -10,7 +10,7 @@ ROUTER_DRAIN_SECONDS = 3600
 
 
 def stop_events() -> tuple[asyncio.Event, asyncio.Event]:
-    """Set by the next SIGTERM or SIGINT, which asks for a drain, and by the one after, which cuts it short."""
+    """Return events for the next SIGTERM or SIGINT, which asks for a drain, and the one after, which cuts it short."""
     first, second = asyncio.Event(), asyncio.Event()
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, lambda: (second if first.is_set() else first).set())

@@ -27,7 +27,7 @@ _BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 
 
 class Tokenizer:
-    """Safe to call from several threads."""
+    """A checkpoint's tokenizer and chat template. Safe to call from several threads."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         checkpoint.require("tokenizer.json")
@@ -57,15 +57,15 @@ class Tokenizer:
         self._token_bytes: dict[tuple[int, bool], bytes] = {}
         self._longest_token = max(map(len, self._backend.get_vocab()))
         # transformers' generate heeds only the checkpoint's end tokens. The tokenizer's stands in where there are none.
-        own_eos = () if loaded.eos_token_id is None else (loaded.eos_token_id,)
-        self.completion_eos_token_ids = checkpoint.eos_token_ids or own_eos
+        tokenizer_eos = () if loaded.eos_token_id is None else (loaded.eos_token_id,)
+        self.completion_eos_token_ids = checkpoint.eos_token_ids or tokenizer_eos
         # A conversation or a grammar must also end with the assistant's turn, which many fine-tunes forget to list.
-        turn_end = own_eos if own_eos and self._ends_turns_with(loaded.eos_token) else ()
+        turn_end = tokenizer_eos if tokenizer_eos and self._ends_turns_with(loaded.eos_token) else ()
         self.eos_token_ids = tuple(sorted({*self.completion_eos_token_ids, *turn_end}))
 
     @property
     def chat_template(self) -> str:
-        """Its source, or that of all if there are several."""
+        """The chat template's source, or that of all if there are several."""
         return self.template.source
 
     def to_json(self) -> str:
@@ -75,17 +75,17 @@ class Tokenizer:
         return self._backend.decode(ids, skip_special_tokens=False)
 
     def has_token(self, token: int) -> bool:
-        """A model's vocabulary is often padded beyond its tokenizer's."""
+        """Whether the tokenizer knows the id. A model's vocabulary is often padded beyond its tokenizer's."""
         return self._backend.id_to_token(token) is not None
 
     def token_bytes(self, token: int, first: bool = False) -> bytes:
-        """What the token adds to a text's UTF-8. SentencePiece drops the space before the `first` token of a text."""
+        """Return the UTF-8 that the token adds to a text. SentencePiece drops the space before a text's `first`."""
         if (token, first) not in self._token_bytes:
             self._token_bytes[token, first] = self._find_bytes(token, first)
         return self._token_bytes[token, first]
 
     def spell(self, token: int, first: bool = False) -> str:
-        """`token_bytes` as text, with U+FFFD for a part of a character."""
+        """Return `token_bytes` as text, with U+FFFD for a part of a character."""
         return self.token_bytes(token, first).decode(errors="replace")
 
     def encode(self, text: str, max_tokens: int, add_special_tokens: bool = True) -> list[int]:
@@ -99,7 +99,7 @@ class Tokenizer:
         return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def token_offsets(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Where in a raw prompt each of its tokens starts. A token that `encode` adds takes no room."""
+        """Return where in a raw prompt each of its tokens starts. A token that `encode` adds takes no room."""
         offsets, reached = [], 0
         for start, end in self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets:
             # Some tokenizers leave a token's leading space out of its span.
@@ -194,6 +194,9 @@ def _tokenizer_class(checkpoint: Checkpoint) -> Any:
 
 
 def _is_byte_level(checkpoint: Checkpoint) -> bool:
-    """DeepSeek's tokenizers are, though they name Llama's class, which would make SentencePiece of them."""
+    """Whether the tokenizer is byte-level BPE.
+
+    DeepSeek's are, though they name Llama's class, which would make SentencePiece of them.
+    """
     spec = checkpoint.read_json("tokenizer.json")
     return '"ByteLevel"' in json.dumps([spec.get("pre_tokenizer"), spec.get("decoder")])

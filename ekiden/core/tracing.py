@@ -1,4 +1,4 @@
-"""One trace and one id for a request, in every service. A span's parent is always passed, and never global."""
+"""OpenTelemetry traces and request ids, in every service. A span's parent is always passed, and never global."""
 
 import asyncio
 import logging
@@ -23,34 +23,38 @@ Value = str | int | float | bool
 
 
 def read_trace(headers: Mapping[str, str]) -> Trace:
-    """Goes on with a client's trace, and keeps its id if that is fit for a log."""
+    """Continue a client's trace from its headers, and keep its request id if that is fit for a log."""
     given, parent, state = (headers.get(name, "") for name in ("x-request-id", "traceparent", "tracestate"))
     id_ = given if re.fullmatch(r"[\w.:-]{1,128}", given, re.ASCII) else f"req_{secrets.token_hex(12)}"
     return Trace(request_id=id_, traceparent=parent[:128], tracestate=state[:512])
 
 
 def about(trace: Trace) -> dict[str, str]:
-    """The `extra` of a log record."""
+    """Return the request id and the trace id, as the `extra` of a log record."""
     found = re.match(r"\w\w-([\da-f]{32})-", trace.traceparent)
     return {"request_id": trace.request_id} | ({"trace_id": found[1]} if found else {})
 
 
 class Span:
     def __init__(self, trace: Trace, exported: "otel.Span | None" = None) -> None:
-        self.trace = trace  # For its children.
+        self.trace = trace  # The parent for its child spans.
         self.attributes: dict[str, Value] = {}
         self._exported = exported
 
     def note(self, event: str, **attributes: Value) -> None:
+        """Add an event to the span."""
         if self._exported:
             self._exported.add_event(event, attributes)
 
 
 class Tracer:
-    """Exports over OTLP if OpenTelemetry's variables name an endpoint. A span is also a line of the debug log."""
+    """Makes spans, and exports them over OTLP if OpenTelemetry's variables name an endpoint.
+
+    A span is also a line of the debug log.
+    """
 
     def __init__(self, role: str, instance: str) -> None:
-        self._provider = _open_provider(f"ekiden-{role}", instance) if _setting("ENDPOINT") else None
+        self._provider = _open_provider(f"ekiden-{role}", instance) if _otlp_setting("ENDPOINT") else None
         self._tracer = self._provider.get_tracer("ekiden") if self._provider else None
 
     def flush(self) -> None:
@@ -82,11 +86,15 @@ class Tracer:
         from opentelemetry import context, trace
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-        headers, own = TraceContextTextMapPropagator(), dict[str, str]()
-        above = headers.extract({"traceparent": parent.traceparent, "tracestate": parent.tracestate}, context.Context())
-        exported = self._tracer.start_span(name, above, trace.SpanKind.SERVER, {"request_id": parent.request_id})
-        headers.inject(own, trace.set_span_in_context(exported, above))
-        return Span(Trace(request_id=parent.request_id, **own), exported)
+        propagator, carrier = TraceContextTextMapPropagator(), dict[str, str]()
+        parent_context = propagator.extract(
+            {"traceparent": parent.traceparent, "tracestate": parent.tracestate}, context.Context()
+        )
+        exported = self._tracer.start_span(
+            name, parent_context, trace.SpanKind.SERVER, {"request_id": parent.request_id}
+        )
+        propagator.inject(carrier, trace.set_span_in_context(exported, parent_context))
+        return Span(Trace(request_id=parent.request_id, **carrier), exported)
 
 
 def _end(span: "otel.Span", attributes: Mapping[str, Value]) -> None:
@@ -98,7 +106,7 @@ def _end(span: "otel.Span", attributes: Mapping[str, Value]) -> None:
     span.end()
 
 
-def _setting(name: str) -> str:
+def _otlp_setting(name: str) -> str:
     return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
 
 
@@ -109,7 +117,7 @@ def _open_provider(service: str, instance: str) -> "TracerProvider":
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    if (protocol := _setting("PROTOCOL").strip() or "grpc") not in ("grpc", "http/protobuf"):
+    if (protocol := _otlp_setting("PROTOCOL").strip() or "grpc") not in ("grpc", "http/protobuf"):
         raise StartupError(f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol}, and must be grpc or http/protobuf")
     provider = TracerProvider(resource=Resource.create({"service.name": service, "service.instance.id": instance}))
     provider.add_span_processor(BatchSpanProcessor(OverGrpc() if protocol == "grpc" else OverHttp()))

@@ -8,14 +8,14 @@ from prometheus_client.metrics_core import Metric
 from ekiden.protos.internal_pb2 import WorkerStatus
 
 # Those that end in _total are counters.
-_MEANINGS = {
+_HELP = {
     "running": "Sequences or images that it works on.",
     "waiting": "Sequences or images that wait for room.",
     "queued_tokens": "Prompt tokens that it has yet to compute or receive.",
     "pool_usage_ratio": "The share of its blocks, or of its slots, that are held.",
-    "blocks": "Blocks of its pool.",
+    "blocks": "Blocks of its KV cache, or of an encoder's pool.",
     "slots": "Slots of recurrent state.",
-    "memory_bytes": "Its budget.",
+    "memory_bytes": "Its memory budget.",
     "blocks_zeroed_total": "Blocks cleared before reuse.",
     "graph_steps_total": "Steps replayed from a CUDA graph.",
     "eager_steps_total": "Steps launched kernel by kernel.",
@@ -29,20 +29,20 @@ _MEANINGS = {
     "link_bytes_per_second": "The rate of a link when it was made.",
     "links_refused": "Peers with which it does not pair.",
     "handoffs_total": "Prompts taken over from prefill.",
-    "handoffs_failed_total": "Hand-offs that failed.",
+    "handoffs_failed_total": "KV hand-offs that failed.",
     "handoff_seconds_total": "Time from prefill's end until decoding may start.",
     "blocks_received_total": "Blocks taken over from prefill.",
     "local_prefills_total": "Prompts that decode computed itself.",
     "embedding_pages_held": "Pages of the embedding pool that are in use.",
     "embedding_pages_received_total": "Pages pulled from encoders.",
     "embedding_pulls_failed_total": "Pulls from encoders that failed.",
-    "images_encoded_total": "Images that went through the tower.",
+    "images_encoded_total": "Images that went through the vision encoder.",
     "image_batches_total": "Batches of images.",
     "image_cache_hits_total": "Images that were cached or already under way.",
     "images_refused_total": "Files that could not be decoded.",
     "graph_hits_total": "Images encoded by a CUDA graph.",
     "graph_misses_total": "Images encoded without one.",
-    "graphs_captured": "CUDA graphs of the tower.",
+    "graphs_captured": "CUDA graphs of the vision encoder.",
 }
 
 
@@ -53,30 +53,33 @@ class WorkerMetrics:
     def collect(self) -> Iterable[Metric]:
         metrics: dict[str, Metric] = {}
         for status in self.statuses:
-            for figure, value, labels in _figures(status):
-                name, kind = (figure, "gauge") if figure in _MEANINGS else (f"{figure}_total", "counter")
-                if figure not in metrics:
-                    metrics[figure] = Metric(f"ekiden_worker_{figure}", _MEANINGS[name], kind)
-                metrics[figure].add_sample(
+            for metric, value, labels in _samples(status):
+                name, kind = (metric, "gauge") if metric in _HELP else (f"{metric}_total", "counter")
+                if metric not in metrics:
+                    metrics[metric] = Metric(f"ekiden_worker_{metric}", _HELP[name], kind)
+                metrics[metric].add_sample(
                     f"ekiden_worker_{name}", {"role": status.role, "worker": status.id, **labels}, value
                 )
         return metrics.values()
 
 
 def pool_usage(status: WorkerStatus) -> float:
-    """Of its blocks or its slots, whichever are scarcer."""
+    """Return the share of a worker's KV cache blocks or state slots that are held, whichever is greater."""
     return max(pool["held"] / pool["total"] for pool in (status.blocks, status.slots) if pool)
 
 
-def _figures(status: WorkerStatus) -> Iterator[tuple[str, float, dict[str, str]]]:
-    plain = {"running": status.running, "waiting": status.waiting, **dict(sorted(status.counts.items()))}
+def _samples(status: WorkerStatus) -> Iterator[tuple[str, float, dict[str, str]]]:
+    counts = {"running": status.running, "waiting": status.waiting, **dict(sorted(status.counts.items()))}
     measured = {"pool_usage_ratio": pool_usage(status)}
     if status.role != "encoder":
-        plain |= {"queued_tokens": status.queued_tokens, "links_refused": sum(bool(x.refusal) for x in status.links)}
+        counts |= {
+            "queued_tokens": status.queued_tokens,
+            "links_refused": sum(bool(link.refusal) for link in status.links),
+        }
         measured["read_seconds"] = status.read_seconds
     if status.role == "decode":
         measured["handoff_seconds"] = status.handoff_seconds
-    yield from ((figure, value, {}) for figure, value in (*plain.items(), *measured.items()))
+    yield from ((metric, value, {}) for metric, value in (*counts.items(), *measured.items()))
     for state in "free", "cached", "held":
         yield "blocks", status.blocks[state], {"state": state}
         if status.slots:

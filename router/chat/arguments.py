@@ -1,4 +1,4 @@
-"""The values of a call's arguments. Where strings stand without quotes, only the schema can say whether 12 is one."""
+"""Parses the values of a tool call's arguments. Where strings have no quotes, only the schema says if 12 is one."""
 
 import json
 import math
@@ -18,7 +18,7 @@ PYTHON_WORDS = {"True": True, "False": False, "None": None}
 
 
 def _integer(text: str) -> int | orjson.Fragment:
-    """orjson writes the replies, and takes what 64 bits cannot hold only as ready JSON."""
+    """Parse an integer. orjson writes the replies, and takes what 64 bits cannot hold only as ready JSON."""
     return int(text) if len(text) <= 20 and -(2**63) <= int(text) < 2**64 else orjson.Fragment(text)
 
 
@@ -45,7 +45,7 @@ def read_arguments(texts: Mapping[str, str], schema: ToolSchema) -> Arguments:
 
 
 def value_variants(schema: ToolSchema, parent: Variant, key: str | None, patterns: Sequence[str] = ()) -> list[Variant]:
-    """Those of a property. One that has a string's keywords and no type is a string."""
+    """Return the variants of a property's schema. One that has a string's keywords and no type is a string."""
     variants = schema.variants(schema.property_schemas(parent, key, patterns))
     is_untyped = len(variants) == 1 and not variants[0].all("type") and variants[0].enum is None
     if is_untyped and any(map(variants[0].all, ("pattern", "minLength", "maxLength"))):
@@ -54,7 +54,7 @@ def value_variants(schema: ToolSchema, parent: Variant, key: str | None, pattern
 
 
 def read_value(text: str, variants: Sequence[Variant]) -> Any:
-    """The text itself, unless it spells a value of another type that the schema allows, or no string is allowed."""
+    """Return the text itself, unless it spells a value of another type that is allowed, or no string is allowed."""
     word = text.strip(SPACE)
     if word in PYTHON_WORDS and any(orjson.dumps(text) in (variant.enum or ()) for variant in variants):
         return text
@@ -71,5 +71,5 @@ def read_value(text: str, variants: Sequence[Variant]) -> Any:
 
 
 def _may_be(text: str, variants: Sequence[Variant]) -> bool:
-    """False if only other strings are allowed."""
+    """Whether the text may be the value. It may not if only other strings are allowed."""
     return any(v.enum is None or v.types != {"string"} or orjson.dumps(text) in v.enum for v in variants)

@@ -1,4 +1,4 @@
-"""A conversation, in the one form that every front end gives."""
+"""A conversation, in the one form that every gateway gives."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,8 +18,8 @@ ToolName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
 ROLES = "system", "user", "assistant", "tool"  # A template sees only these: "developer" becomes "system".
 
 
-def _few_variables(variables: object) -> object:
-    """Before each is checked, which would take long."""
+def _limit_variables(variables: object) -> object:
+    """Drop null variables, and refuse too many before each is validated, which would take long."""
     if not isinstance(variables, dict):
         return variables
     if len(variables) > MAX_TEMPLATE_VARIABLES:
@@ -27,11 +27,11 @@ def _few_variables(variables: object) -> object:
     return {name: value for name, value in variables.items() if value is not None}
 
 
-TemplateVariables = Annotated[dict[str, StrictBool | int | float | str], BeforeValidator(_few_variables)]
+TemplateVariables = Annotated[dict[str, StrictBool | int | float | str], BeforeValidator(_limit_variables)]
 
 
 def check_counts(messages: int, parts: Iterable[int], tools: int) -> None:
-    """`parts` has each message's count of parts and calls."""
+    """Refuse too many messages, parts or tools. `parts` has each message's count of parts and calls."""
     if not 1 <= messages <= MAX_MESSAGES:
         raise InvalidRequestError("messages", f"there must be from 1 to {MAX_MESSAGES}")
     if sum(parts) > MAX_PARTS:
@@ -47,7 +47,7 @@ class Tool(BaseModel):
     strict: bool | None = None
 
     def describe(self) -> dict[str, Any]:
-        """As chat templates take it."""
+        """Return the tool as chat templates take it."""
         schema = self.parameters or {"type": "object", "properties": {}}
         function = {"name": self.name, "description": self.description or "", "parameters": schema}
         return {"type": "function", "function": function}

@@ -16,7 +16,7 @@ from ekiden.core.tokenizer import Tokenizer
 from ekiden.router.chat import rewrites, samples
 from ekiden.router.chat.conversation import ROLES, Conversation, Turn
 from ekiden.router.chat.formats import DEFAULT_FORMAT, FORMATS, ToolFormat
-from ekiden.router.chat.rewrites import Rewrite, TimeSlicer, join_texts
+from ekiden.router.chat.rewrites import Rewrite, Turns, join_texts
 from ekiden.router.chat.tracer import Tracer
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Dialect:
     """Puts all of a conversation into a prompt, whatever the template.
 
     A conversation is rendered as it is, if that loses nothing. Otherwise it gets the rewrites that samples of each
-    kind have shown this template to need. The last resort leaves only the user and the assistant, taking turns.
+    kind have shown this template to need. The last resort leaves only alternating user and assistant messages.
     """
 
     def __init__(self, tokenizer: Tokenizer, on_fallback: Callable[[], None] = lambda: None) -> None:
@@ -46,14 +46,14 @@ class Dialect:
         self._image_id = -1 if tokenizer.image_token_id is None else tokenizer.image_token_id
         self._image_token = "" if tokenizer.image_token_id is None else tokenizer.decode([self._image_id])
         self.reasons = END_THINK in tokenizer.chat_template
-        own_format, self._arguments_as_text = self._find_format()
-        self.format = own_format or DEFAULT_FORMAT
+        template_format, self._arguments_as_text = self._find_format()
+        self.format = template_format or DEFAULT_FORMAT
         markup = "".join(self.format.markup) + THINK + END_THINK
         self.markup_ids = {id_ for text, id_ in tokenizer.added_tokens.items() if text in markup}
         self._rewrites = _rewrites_in_order(self.format)
 
         # These need no trace: the answer's parser knows only some formats, and a flag has no room for a mark.
-        always = set() if own_format else {"tools as text", "calls as text"}
+        always = set() if template_format else {"tools as text", "calls as text"}
         if self._render_sample(samples.FAILED_CALL) == self._render_sample(samples.ONE_CALL):
             always.add("errors as text")
         needed = self._find_rewrites(always)
@@ -69,7 +69,7 @@ class Dialect:
         today: date | None = None,
         record: Callable[[str], object] = lambda fact: None,
     ) -> list[int]:
-        """The prompt, with one token for each image. If it depends on the date, that is passed to `record`."""
+        """Return the prompt's ids, with one for each image. If it depends on the date, that is passed to `record`."""
         conversation.check()
         conversation, today = replace(conversation, turns=list(self._prepare(conversation.turns))), today or utc_today()
         self._check_size(conversation, max_tokens)
@@ -97,7 +97,7 @@ class Dialect:
         texts = {self._template.render(draft.messages, variables, day, **draft.options) for day in (today, other_day)}
         return len(texts) > 1
 
-    def _prepare(self, turns: TimeSlicer) -> Iterator[Turn]:
+    def _prepare(self, turns: Turns) -> Iterator[Turn]:
         """Join each turn's texts, and name a result only if its place does not show which call it answers."""
         shows_ids = "tool_call_id" in self._template.source
         calls: dict[str, tuple[int, str]] = {}
@@ -117,7 +117,7 @@ class Dialect:
             yield turn._replace(role="system" if turn.role == "developer" else turn.role, parts=parts, name=name)
 
     def _check_size(self, conversation: Conversation, max_tokens: int) -> None:
-        """Before anything is rendered."""
+        """Refuse a conversation that is far too long, before anything is rendered."""
         texts = (part for turn in conversation.turns for part in (turn.name, *turn.parts) if isinstance(part, str))
         calls = [call.arguments for turn in conversation.turns for call in turn.calls]
         tools = [tool.describe() for tool in conversation.tools]
@@ -161,6 +161,7 @@ class Dialect:
         return plan
 
     def _carries(self, sample: Conversation, plan: set[str]) -> bool:
+        """Whether the template renders all of the sample under this plan."""
         with suppress(InvalidRequestError):
             text = self._trace(sample, Tracer(sample.turns, sample.tools), plan)
             _check_images(sample, text.count(self._image_token) if self._image_token else 0)
@@ -168,7 +169,7 @@ class Dialect:
         return False
 
     def _find_format(self) -> tuple[ToolFormat | None, bool]:
-        """The format in which the template writes a call, and whether it wants the arguments as JSON text."""
+        """Find the format in which the template writes a call, and whether it wants the arguments as JSON text."""
         texts = {as_text: self._render_sample(samples.ONE_CALL, as_text) for as_text in (False, True)}
         _, name, arguments = samples.CALL
         for spaces_count, as_text, form in product((True, False), texts, FORMATS.values()):
@@ -177,7 +178,7 @@ class Dialect:
                 return form, as_text
         return None, False
 
-    def _render_sample(self, turns: TimeSlicer, arguments_as_text: bool | None = None) -> str:
+    def _render_sample(self, turns: Turns, arguments_as_text: bool | None = None) -> str:
         as_text = self._arguments_as_text if arguments_as_text is None else arguments_as_text
         for as_parts in bool(self._image_token), not self._image_token:
             with suppress(InvalidRequestError):
@@ -211,8 +212,11 @@ def _rewrites_in_order(tool_format: ToolFormat) -> dict[str, Rewrite]:
     }
 
 
-def _messages(turns: TimeSlicer, as_parts: bool, arguments_as_text: bool) -> list[Message]:
-    """Calls are numbered, so that their random ids change no prompt. Mixtral's template wants nine characters."""
+def _messages(turns: Turns, as_parts: bool, arguments_as_text: bool) -> list[Message]:
+    """Convert turns to the template's messages.
+
+    Calls are numbered, so that their random ids change no prompt. Mixtral's template wants nine characters.
+    """
     messages, count = [], 0
     known: dict[str, Message] = {}
     for turn in turns:
@@ -232,7 +236,7 @@ def _messages(turns: TimeSlicer, as_parts: bool, arguments_as_text: bool) -> lis
 
 
 def _content(turn: Turn, as_parts: bool) -> str | list[dict[str, str]]:
-    """Texts that touch are joined, or they could spell a special token between them."""
+    """Return a message's content. Texts that touch are joined, or they could spell a special token between them."""
     parts = join_texts(turn.parts)
     if all(isinstance(part, str) for part in parts) and (not as_parts or (turn.calls and not parts)):
         return "".join(map(str, parts))

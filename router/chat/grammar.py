@@ -12,11 +12,11 @@ from ekiden.router.chat.formats import ToolFormat
 from ekiden.router.chat.lark import LarkBuilder
 from ekiden.router.chat.pair_grammar import PairGrammar
 from ekiden.router.chat.schemas import ToolSchema
-from ekiden.router.chat.splitter import Expectation, Stage, holds_calls
+from ekiden.router.chat.splitter import Expectation, Stage, constrains_calls
 
 
 def needs_grammar(expected: Expectation) -> bool:
-    return holds_calls(expected.conversation)
+    return constrains_calls(expected.conversation)
 
 
 class AnswerGrammar:
@@ -25,7 +25,7 @@ class AnswerGrammar:
         self._lark = LarkBuilder(tokens)
 
     def write(self, expected: Expectation, structured: bool) -> str:
-        """In Lark. If it is `structured`, it refers to the grammar @content."""
+        """Return the grammar in Lark. If it is `structured`, it refers to the grammar @content."""
         lark, body = self._lark, "@content"
         if format_ := expected.format:
             if expected.conversation.tool_choice.mode == "required":
@@ -37,7 +37,9 @@ class AnswerGrammar:
                 body = f"({lark.without(expected.openers.markers, prose)} | {self._calls(expected, format_, prose)})"
         if expected.stage is not Stage.CONTENT:
             reasoning = rf"{lark.until(END_THINK)} /\n{{1,2}}/?"
-            body = f"{reasoning if expected.stage is Stage.REASONING else f'({lark.say(THINK)} {reasoning})?'} {body}"
+            body = (
+                f"{reasoning if expected.stage is Stage.REASONING else f'({lark.literal(THINK)} {reasoning})?'} {body}"
+            )
         return lark.source(body)
 
     def _prose(self, expected: Expectation, format_: ToolFormat) -> str:
@@ -46,26 +48,25 @@ class AnswerGrammar:
         return self._lark.terminal(" & ".join(["TEXT", *(f"~(SPACE {quote(start)} REST)" for start in starts)]))
 
     def _calls(self, expected: Expectation, format_: ToolFormat, prose: str = "") -> str:
-        """One or more, after any `prose`."""
+        """Return the expression for one or more tool calls, after any `prose`."""
         lark, tools, choice = self._lark, expected.conversation.callable_tools, expected.conversation.tool_choice
         if format_.is_bare:
             return lark.rule(" | ".join(self._bare_call(format_, tool, prose) for tool in tools))
         opener = format_.opener
-        # A call whose opener is spelt out, in place of its token, is held like any other.
+        # A call whose opener is spelt out, in place of its token, is constrained like any other.
         opening = lark.lazy(f"{prose} {quote(opener)}")
         if lark.is_token(opener):
-            opening = f"({opening} | {lark.until(opener, prose)})" if prose else lark.say(opener)
+            opening = f"({opening} | {lark.until(opener, prose)})" if prose else lark.literal(opener)
         call = lark.rule(" | ".join(self._call(format_, tool) for tool in tools))
-        more = f"({lark.say((format_.separator or '') + format_.before)} {call})*"
-        first = lark.say((format_.first + format_.before).removeprefix(opener))
-        return (
-            f"{opening} {first} {call} {more if choice.parallel and not choice.name else ''} {lark.say(format_.last)}"
-        )
+        more = f"({lark.literal((format_.separator or '') + format_.before)} {call})*"
+        first = lark.literal((format_.first + format_.before).removeprefix(opener))
+        last = lark.literal(format_.last)
+        return f"{opening} {first} {call} {more if choice.parallel and not choice.name else ''} {last}"
 
     def _call(self, format_: ToolFormat, tool: Tool) -> str:
         head, tail = format_.around_arguments(tool.name)
-        say = self._lark.say
-        return f"{say(head.removeprefix(format_.before))} {self._arguments(format_, tool)} {say(tail)}"
+        literal = self._lark.literal
+        return f"{literal(head.removeprefix(format_.before))} {self._arguments(format_, tool)} {literal(tail)}"
 
     def _bare_call(self, format_: ToolFormat, tool: Tool, prose: str) -> str:
         head, tail = format_.around_arguments(tool.name)

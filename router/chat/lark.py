@@ -11,7 +11,10 @@ _TERMINALS = "TEXT: /(?s:.*)/", r"SPACE: /[ \t\r\n]*/", r"REST: ~/[^\s\S]/"
 
 
 class LarkBuilder:
-    """Methods give expressions. llguidance's lexer takes the longest match and never goes back, which shapes them."""
+    """Collects a grammar's rules and terminals. Its methods return Lark expressions.
+
+    llguidance's lexer takes the longest match and never goes back, which shapes them.
+    """
 
     def __init__(self, tokens: Mapping[str, int]) -> None:
         """`tokens` are the markup that llguidance matches only by id."""
@@ -27,23 +30,23 @@ class LarkBuilder:
     def is_token(self, markup: str) -> bool:
         return markup in self._tokens
 
-    def say(self, markup: str) -> str:
-        """Exactly this."""
+    def literal(self, markup: str) -> str:
+        """Match exactly this markup."""
         pieces = filter(None, self._token.split(markup))
         return " ".join(f"<[{self._tokens[piece]}]>" if piece in self._tokens else quote(piece) for piece in pieces)
 
     def until(self, markup: str, text: str = "TEXT") -> str:
-        """A `text`, up to and with the first such markup."""
+        """Match a `text`, up to and with the first such markup."""
         if self.is_token(markup):
-            return f"{self.without([markup], text)} {self.say(markup)}"
+            return f"{self.without([markup], text)} {self.literal(markup)}"
         return self.lazy(f"{text} {quote(markup)}")
 
     def without(self, markups: Iterable[str], text: str = "TEXT") -> str:
-        """A `text` that spells none of them."""
+        """Match a `text` that spells none of the markups."""
         return self.terminal(f"{text} & ~(TEXT ({' | '.join(map(quote, markups))}) REST)")
 
     def lazy(self, body: str) -> str:
-        """A lexeme that ends as soon as it matches, and with that rules out all longer ones."""
+        """Define a lexeme that ends as soon as it matches, and with that rules out all longer ones."""
         return self._define("rule", "[lazy]", body)
 
     def rule(self, body: str) -> str:

@@ -31,7 +31,7 @@ _UNNAMED_KEY = r"/[^<>\s\x1c-\x1f]+( [^<>\s\x1c-\x1f]+)*/"
 
 
 class PairGrammar:
-    """It allows only arguments that are valid as the parser reads them. A keyword that it cannot enforce is a 400."""
+    """Allows only arguments that are valid as the parser reads them. A keyword that it cannot enforce is a 400."""
 
     def __init__(self, lark: LarkBuilder, opener: str, pair: Pair, tool: Tool, schema: Schema) -> None:
         self._lark, self._opener, self._pair, self._tool = lark, opener, pair, tool
@@ -67,14 +67,18 @@ class PairGrammar:
                 rules.append(self._pair_rule(quote(key) if key else "", value) + "?" * (key not in parent.required))
             elif self._tool.strict and key in parent.required:
                 raise UnenforceableError(f"required {key[:40]!r}")
-        if any(not isinstance(least, int) or least > len(parent.required) for least in parent.all("minProperties")):
+        if any(
+            not isinstance(minimum, int) or minimum > len(parent.required) for minimum in parent.all("minProperties")
+        ):
             raise UnenforceableError("minProperties")
-        if any(not isinstance(most, int) or unnamed or most < len(rules) for most in parent.all("maxProperties")):
+        if any(
+            not isinstance(maximum, int) or unnamed or maximum < len(rules) for maximum in parent.all("maxProperties")
+        ):
             raise UnenforceableError("maxProperties")
         return " ".join([*rules, f"({' | '.join(unnamed)})*"] if unnamed else rules) or '""'
 
     def _unnamed_pairs(self, parent: Variant) -> Iterator[str]:
-        """Properties that the schema invites without naming them."""
+        """Yield the rules for properties that the schema allows without naming them."""
         terminals = {pattern: search_terminal(pattern, "patternProperties") for pattern in parent.key_patterns}
         is_open = parent.all("additionalProperties") or not parent.all("properties")
         groups: list[list[str]] = [[]] if is_open else []
@@ -85,8 +89,8 @@ class PairGrammar:
                 yield self._pair_rule(self._lark.terminal(" & ".join(key + named)), value)
 
     def _pair_rule(self, key: str, value: str) -> str:
-        say = self._lark.say
-        return self._lark.rule(f"{say(self._pair.before)} {key} {say(self._pair.between)} {value}")
+        literal = self._lark.literal
+        return self._lark.rule(f"{literal(self._pair.before)} {key} {literal(self._pair.between)} {value}")
 
     def _value(self, parent: Variant, key: str | None, patterns: Sequence[str] = ()) -> str:
         """A property's value with its closing markup, or "" if it can have none."""
@@ -97,7 +101,7 @@ class PairGrammar:
         if other_types := sorted({kind for variant in variants for kind in variant.types} - {"string"}):
             whole = schema.standalone(schema.property_schemas(parent, key, patterns))
             rule = self._lark.rule(json_rule({"type": other_types} | whole if strings else whole))
-            options.append(f"{rule} {self._lark.say(self._pair.after)}")
+            options.append(f"{rule} {self._lark.literal(self._pair.after)}")
         if len(strings) > 1 and any(variant.all("oneOf") for variant in strings) and not _are_distinct(strings):
             raise UnenforceableError("oneOf")
         if strings:
@@ -137,10 +141,10 @@ class PairGrammar:
         return self._lark.terminal(" & ".join(terms))
 
     def _closed(self, string: str) -> str:
-        """The string and its closing markup. What is text of that joins its lexeme, which so knows where it ends."""
+        """Match the string and its closing markup. What is text of that joins its lexeme, to show where it ends."""
         lead, closing, trail = self._pair.after.partition(self._pair.after.strip())
         joined, rest = (lead, closing + trail) if self._lark.is_token(closing) else (lead + closing, trail)
-        return f"{self._lark.terminal(f'({string}) {quote(joined)}' if joined else string)} {self._lark.say(rest)}"
+        return f"{self._lark.terminal(f'({string}) {quote(joined)}' if joined else string)} {self._lark.literal(rest)}"
 
 
 def _refuse(variant: Variant, *keywords: str) -> None:

@@ -21,7 +21,7 @@ _UNTIL_MARKUP = re.compile(r'(?:"(?:[^"\\]++|\\.)*+"|[^"<]++)++', re.DOTALL)  # 
 _MALFORMED = ValueError, RecursionError, TypeError
 
 
-class Found(NamedTuple):
+class CallMatch(NamedTuple):
     """A call, and where it stands with all its markup."""
 
     call: Call
@@ -37,18 +37,18 @@ class CallParser:
         start = _spaced(format_.before) or rf'\{{\s*+"(?:{"|".join(_CALL_KEYS)})"'
         self._start = re.compile(rf"(?P<first>{_spaced(format_.first) or '(?!)'}\s*+)?(?P<call>{start})")
 
-    def find(self, text: str, skip_malformed: bool = True) -> Iterator[Found]:
-        """The well-formed calls, in order."""
+    def find(self, text: str, skip_malformed: bool = True) -> Iterator[CallMatch]:
+        """Yield the well-formed tool calls, in order."""
         at = failures = 0
         next_start: int | None = _skip("", text, 0)
-        while sign := self._start.search(text, at):
-            start, at = sign.start("call"), sign.end()
+        while opening := self._start.search(text, at):
+            start, at = opening.start("call"), opening.end()
             offset, scope = 0, text
             if failures >= _MAX_LONG_ATTEMPTS:
                 following = self._start.search(text, at)
                 offset, scope = start, text[start : following.start() if following else None]
             # JSON in the midst of other text is a call only if it has all the looks of one.
-            is_marked = bool(self._format.before or sign["first"]) or start == next_start
+            is_marked = bool(self._format.before or opening["first"]) or start == next_start
             try:
                 call, length = self._read_call(scope, start - offset, is_marked)
             except _MALFORMED:
@@ -57,7 +57,7 @@ class CallParser:
                 failures += 1
                 continue
             at, next_start = self._skip_punctuation(text, offset + length)
-            yield Found(call, sign.start(), at)
+            yield CallMatch(call, opening.start(), at)
 
     def _read_call(self, text: str, at: int, is_marked: bool) -> tuple[Call, int]:
         form = self._format
@@ -134,13 +134,13 @@ class CallParser:
 
 
 def _spaced(markup: str) -> str:
-    """A pattern for it with any space between its parts."""
+    """Return a pattern for the markup with any space between its parts."""
     return r"\s*+".join(map(re.escape, re.sub(r"(?<=[>\]])", " ", markup).split()))
 
 
 @cache
 def _loose(markup: str) -> re.Pattern[str]:
-    """Also with any space around it."""
+    """Compile `_spaced`, with any space around it too."""
     return re.compile(rf"\s*+{_spaced(markup)}\s*+")
 
 

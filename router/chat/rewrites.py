@@ -9,8 +9,8 @@ from ekiden.router.chat.formats import ToolFormat
 from ekiden.router.inputs.image_files import ImageSource
 
 END_THINK = "</think>"
-TimeSlicer = Sequence[Turn]
-Rewrite = Callable[[TimeSlicer], Iterable[Turn]]
+Turns = Sequence[Turn]
+Rewrite = Callable[[Turns], Iterable[Turn]]
 Part = str | ImageSource
 _TOOLS_TEXT = """You can call these functions:
 {tools}
@@ -28,7 +28,7 @@ def join_texts(parts: Iterable[Part], separator: str = "") -> list[Part]:
     return joined
 
 
-def describe_tools(turns: TimeSlicer, tools: Sequence[Tool], tool_format: ToolFormat) -> TimeSlicer:
+def describe_tools(turns: Turns, tools: Sequence[Tool], tool_format: ToolFormat) -> Turns:
     """List the tools at the end of the opening system message."""
     listed = "\n".join(json.dumps(tool.describe()["function"], ensure_ascii=False) for tool in tools)
     text = _TOOLS_TEXT.format(tools=listed, example=tool_format.write([("name", {"argument": "value"})]))
@@ -37,35 +37,35 @@ def describe_tools(turns: TimeSlicer, tools: Sequence[Tool], tool_format: ToolFo
     return [Turn("system", [text]), *turns]
 
 
-def names_as_text(role: str, turns: TimeSlicer) -> Iterator[Turn]:
+def names_as_text(role: str, turns: Turns) -> Iterator[Turn]:
     for turn in turns:
         yield _labelled(turn, turn.name)._replace(name="") if turn.name and turn.role == role else turn
 
 
-def errors_as_text(turns: TimeSlicer) -> Iterator[Turn]:
+def errors_as_text(turns: Turns) -> Iterator[Turn]:
     for turn in turns:
         yield _labelled(turn, "Error")._replace(is_error=False) if turn.is_error else turn
 
 
-def merge_opening_systems(turns: TimeSlicer) -> TimeSlicer:
+def merge_opening_systems(turns: Turns) -> Turns:
     count = _count_opening_systems(turns)
     return [_merged(turns[:count]), *turns[count:]] if count else turns
 
 
-def later_systems_as_user(turns: TimeSlicer) -> Iterator[Turn]:
-    """They keep their place, so that the prompt before them stays cached."""
+def later_systems_as_user(turns: Turns) -> Iterator[Turn]:
+    """Give later system messages to the user. They keep their place, so that the prefix before them stays cached."""
     count = _count_opening_systems(turns)
     for index, turn in enumerate(turns):
         is_later = turn.role == "system" and index >= count
         yield turn._replace(role="user", parts=["<system>\n", *turn.parts, "\n</system>"]) if is_later else turn
 
 
-def opening_systems_as_user(turns: TimeSlicer) -> TimeSlicer:
+def opening_systems_as_user(turns: Turns) -> Turns:
     count = _count_opening_systems(turns)
     return [*(turn._replace(role="user") for turn in turns[:count]), *turns[count:]]
 
 
-def split_text_from_calls(turns: TimeSlicer) -> Iterator[Turn]:
+def split_text_from_calls(turns: Turns) -> Iterator[Turn]:
     for turn in turns:
         if turn.calls and turn.parts:
             yield turn._replace(calls=())
@@ -74,13 +74,13 @@ def split_text_from_calls(turns: TimeSlicer) -> Iterator[Turn]:
             yield turn
 
 
-def split_calls(turns: TimeSlicer) -> Iterator[Turn]:
+def split_calls(turns: Turns) -> Iterator[Turn]:
     for turn in turns:
         yield turn._replace(calls=turn.calls[:1])
         yield from (Turn("assistant", [], calls=[call]) for call in turn.calls[1:])
 
 
-def calls_as_text(tool_format: ToolFormat, applies: Callable[[Turn], object], turns: TimeSlicer) -> Iterator[Turn]:
+def calls_as_text(tool_format: ToolFormat, applies: Callable[[Turn], object], turns: Turns) -> Iterator[Turn]:
     """Write the calls of the turns to which it `applies` as the model would, and their results as the user's text."""
     rewritten = False
     for are_results, run in _runs(turns, lambda turn: turn.role == "tool"):
@@ -95,15 +95,15 @@ def calls_as_text(tool_format: ToolFormat, applies: Callable[[Turn], object], tu
                 yield turn
 
 
-def stray_results_as_user(turns: TimeSlicer) -> Iterator[Turn]:
-    """Results that follow no call, as when a client has cut its history short."""
+def stray_results_as_user(turns: Turns) -> Iterator[Turn]:
+    """Give the user the results that follow no call, as when a client has cut its history short."""
     after_calls = False
     for are_results, run in _runs(turns, lambda turn: turn.role == "tool"):
         yield from [_results_as_user(run)] if are_results and not after_calls else run
         after_calls = bool(run[-1].calls)
 
 
-def images_to_user(role: str, turns: TimeSlicer) -> Iterator[Turn]:
+def images_to_user(role: str, turns: Turns) -> Iterator[Turn]:
     """Show a role's images in a user turn: before the assistant's turns, and after those of a tool or the system."""
     for run_role, group in groupby(turns, lambda turn: turn.role):
         run = list(group)
@@ -113,24 +113,24 @@ def images_to_user(role: str, turns: TimeSlicer) -> Iterator[Turn]:
         yield from run
 
 
-def open_with_user(turns: TimeSlicer) -> TimeSlicer:
+def open_with_user(turns: Turns) -> Turns:
     count = _count_opening_systems(turns)
     if count < len(turns) and turns[count].role == "user":
         return turns
     return [*turns[:count], Turn("user", []), *turns[count:]]
 
 
-def merge_repeated_roles(turns: TimeSlicer) -> Iterator[Turn]:
-    """For templates in which the user and the assistant must alternate."""
+def merge_repeated_roles(turns: Turns) -> Iterator[Turn]:
+    """Merge consecutive turns of one role, for templates in which the user and the assistant must alternate."""
     for role, run in _runs(turns, lambda turn: "tool" if turn.calls else turn.role):
         yield from [_merged(run)] if role in ("user", "assistant") else run
 
 
-def _runs(turns: TimeSlicer, key: Callable[[Turn], object]) -> Iterator[tuple[object, TimeSlicer]]:
+def _runs(turns: Turns, key: Callable[[Turn], object]) -> Iterator[tuple[object, Turns]]:
     return ((value, list(run)) for value, run in groupby(turns, key))
 
 
-def _count_opening_systems(turns: TimeSlicer) -> int:
+def _count_opening_systems(turns: Turns) -> int:
     return next((index for index, turn in enumerate(turns) if turn.role != "system"), len(turns))
 
 
@@ -143,7 +143,7 @@ def _labelled(turn: Turn, label: str) -> Turn:
     return turn._replace(parts=[f"{label}: ", *parts])
 
 
-def _merged(turns: TimeSlicer) -> Turn:
+def _merged(turns: Turns) -> Turn:
     if len(turns) == 1:
         return turns[0]
     labelled = (_labelled(turn, turn.name) if turn.name else turn for turn in turns)
@@ -151,8 +151,8 @@ def _merged(turns: TimeSlicer) -> Turn:
     return Turn(turns[0].role, parts[1:], "\n\n".join(turn.reasoning for turn in turns if turn.reasoning))
 
 
-def _results_as_user(results: TimeSlicer) -> Turn:
-    """Results in a row make one turn, as some templates want the roles to alternate."""
+def _results_as_user(results: Turns) -> Turn:
+    """Make one user turn of consecutive results, as some templates want the roles to alternate."""
     labelled = names_as_text("tool", list(errors_as_text(results)))
     parts = [part for turn in labelled for part in ("\n", "<tool_response>\n", *turn.parts, "\n</tool_response>")]
     return Turn("user", parts[1:])

@@ -38,7 +38,7 @@ class Variant:
     enum: dict[bytes, Any] | None = None  # The only values allowed, by their JSON.
 
     def all(self, keyword: str) -> list[Any]:
-        """The keyword's value in each part that has it."""
+        """Return the keyword's value in each part that has it."""
         return [part[keyword] for part in self.parts if keyword in part]
 
     @cached_property
@@ -80,7 +80,7 @@ class ToolSchema:
         return variants
 
     def property_schemas(self, parent: Variant, key: str | None, patterns: Sequence[str] = ()) -> list[Any]:
-        """All that hold for a property. With no `key`, for one that is not named and matches just `patterns`."""
+        """Return the schemas of a property. With no `key`, those of an unnamed one that matches just `patterns`."""
         if len(parent.key_patterns) > _MAX_PATTERNS:
             raise TooComplexError
         self._spend(len(parent.parts) * (1 + len(parent.key_patterns)))
@@ -121,7 +121,7 @@ class ToolSchema:
         return whole | {"$defs": {str(index): copy(target) for index, target in enumerate(targets)}}
 
     def outline(self) -> Schema:
-        """Only its types, keys and enums, which a grammar can always follow."""
+        """Return a schema with only the types, keys and enums, which a grammar can always follow."""
         return self._outline([self._root], _OUTLINE_DEPTH, "object")
 
     def _outline(self, schemas: Sequence[Any], depth: int, only_type: str = "") -> Schema:
@@ -227,7 +227,7 @@ class ToolSchema:
 
 @lru_cache(2 * _MAX_PATTERNS)
 def searcher(pattern: str) -> Callable[[str], bool] | None:
-    """Whether a text has a match, by Rust's engine, which takes linear time. None if that cannot read the pattern."""
+    """Compile a test for a match, by Rust's engine, which takes linear time. None if that cannot read the pattern."""
     try:
         return SchemaValidator(core_schema.str_schema(pattern=pattern, regex_engine="rust-regex")).isinstance_python
     except SchemaError:

@@ -12,7 +12,7 @@ from ekiden.router.chat.arguments import SPACE
 from ekiden.router.chat.conversation import Conversation, ToolCall
 from ekiden.router.chat.dialect import END_THINK, THINK, Dialect
 from ekiden.router.chat.formats import ToolFormat
-from ekiden.router.chat.parser import CallParser, Found
+from ekiden.router.chat.parser import CallMatch, CallParser
 
 
 class Stage(Enum):
@@ -32,7 +32,7 @@ class Markers:
         self._initials, self._longest = {marker[0] for marker in markers}, max(map(len, markers), default=0)
 
     def find(self, text: str) -> tuple[int, str]:
-        """Where the first is, and which. If there is none, where one may yet begin."""
+        """Return where the first marker is, and which. If there is none, where one may yet begin."""
         if found := self._whole.search(text):
             return found.start(), found[0]
         starts = (at for at in range(max(0, len(text) - self._longest), len(text)) if text[at] in self._initials)
@@ -53,7 +53,7 @@ class Expectation:
     conversation: Conversation
     format: ToolFormat | None
     structured: bool = False  # Then it is calls or content, and the content may hold any markup.
-    constrained: bool = False  # A grammar holds its calls, so text that it leaves free is never one.
+    constrained: bool = False  # A grammar constrains its calls, so text that it leaves free is never one.
 
     @classmethod
     def of(
@@ -65,7 +65,7 @@ class Expectation:
         elif dialect.reasons and not end.endswith(END_THINK) and conversation.ending != "last turn":
             stage = Stage.UNDECIDED
         format_ = dialect.format if conversation.callable_tools else None
-        return cls(stage, conversation, format_, structured, structured or holds_calls(conversation))
+        return cls(stage, conversation, format_, structured, structured or constrains_calls(conversation))
 
     @property
     def is_plain(self) -> bool:
@@ -84,13 +84,16 @@ class Expectation:
         return _END_THINK if self.constrained else Markers([END_THINK, *self.openers.markers])
 
 
-def holds_calls(conversation: Conversation) -> bool:
-    """Whether its tools call for a grammar."""
+def constrains_calls(conversation: Conversation) -> bool:
+    """Whether the conversation's tool calls must follow a grammar."""
     return conversation.tool_choice.mode == "required" or any(tool.strict for tool in conversation.callable_tools)
 
 
 class Splitter:
-    """Only space around markup is dropped. Calls come at the end, as only a whole one is known not to be content."""
+    """The streaming parser of reasoning and tool calls.
+
+    Only space around markup is dropped. Calls come at the end, as only a whole one is known not to be content.
+    """
 
     def __init__(self, expected: Expectation) -> None:
         self._expected, self._stage = expected, expected.stage
@@ -103,7 +106,7 @@ class Splitter:
         return self._stage in (Stage.REASONING, Stage.DRAFT)
 
     def add(self, text: str) -> tuple[str, str]:
-        """The reasoning and the content that are now certain."""
+        """Take more text, and return the reasoning and the content that are now certain."""
         if not text:
             return "", ""
         self._held.append(text)
@@ -128,14 +131,14 @@ class Splitter:
         return reasoning, content
 
     def finish(self, cut_off: bool = False) -> tuple[str, str, list[ToolCall]]:
-        """The rest of the reasoning and of the content, and the calls. Reasoning that is `cut_off` has made none."""
+        """Return the rest of the reasoning and of the content, and the calls. Reasoning that is `cut_off` made none."""
         held = "".join(self._held)
         may_call = self._stage is Stage.CALLS or (self._stage is Stage.DRAFT and not cut_off)
         if not (found := self._find_calls(held) if may_call else []):
             return (held.rstrip(), "", []) if self.is_reasoning else ("", held, [])
         lead = held[: found[0].start].rstrip()
-        gaps = [held[left.end : right.start] for left, right in pairwise(found)] + [held[found[-1].end :]]
-        prose = "".join(f"\n{text}" for gap in gaps if (text := gap.strip()))
+        between_calls = [held[left.end : right.start] for left, right in pairwise(found)] + [held[found[-1].end :]]
+        prose = "".join(f"\n{text}" for segment in between_calls if (text := segment.strip()))
         calls = [ToolCall(f"call_{secrets.token_hex(12)}", *call) for call, _, _ in found]
         if self.is_reasoning:
             return lead, prose[1:], calls
@@ -147,7 +150,7 @@ class Splitter:
             return END_THINK in "".join(piece[-len(END_THINK) - len(text) :] for piece in self._held[-len(END_THINK) :])
         return self._stage is not Stage.CALLS and not (text.isspace() and len(self._held) > 1)
 
-    def _find_calls(self, text: str) -> list[Found]:
+    def _find_calls(self, text: str) -> list[CallMatch]:
         conversation, format_ = self._expected.conversation, self._expected.format
         assert format_
         parser = CallParser(format_, {tool.name: tool.parameters or {} for tool in conversation.tools})

@@ -21,9 +21,13 @@ _OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _HEX = "[0-9A-Fa-f]"
 
 
-def _groups(least: int, most: int) -> str:
-    """So many of an IPv6 address's groups."""
-    return f"(?:{_HEX}{{1,4}}(?::{_HEX}{{1,4}}){{{max(least - 1, 0)},{most - 1}}}){'?' * (not least)}" if most else ""
+def _groups(minimum: int, maximum: int) -> str:
+    """Return a pattern for so many of an IPv6 address's groups."""
+    return (
+        f"(?:{_HEX}{{1,4}}(?::{_HEX}{{1,4}}){{{max(minimum - 1, 0)},{maximum - 1}}}){'?' * (not minimum)}"
+        if maximum
+        else ""
+    )
 
 
 def _uri_character(also: str) -> str:
@@ -49,11 +53,11 @@ _REGEX_PIECE = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]?|.", re.DOTALL)  # A
 
 
 class UnenforceableError(Exception):
-    """Its argument names the keyword."""
+    """No grammar can enforce a keyword of the schema. Its argument names the keyword."""
 
 
 def string_terminals(variant: Variant) -> Iterator[str]:
-    """All that a string must match, apart from its `enum`."""
+    """Yield the terminals that a string must match, apart from its `enum`."""
     for keyword, repeat in ("minLength", "{%d,}"), ("maxLength", "{0,%d}"):
         for length in variant.all(keyword):
             if type(length) not in (int, float) or not 0 <= length < 2**31:
@@ -68,7 +72,7 @@ def string_terminals(variant: Variant) -> Iterator[str]:
 
 
 def search_terminal(pattern: object, keyword: str) -> str:
-    """Texts that have a match somewhere. Lark's regular expressions match the whole text."""
+    """Return a terminal for texts that have a match somewhere. Lark's regular expressions match the whole text."""
     if not isinstance(pattern, str) or not searcher(pattern):
         raise UnenforceableError(keyword)
     branches: list[list[str]] = [[]]

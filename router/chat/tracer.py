@@ -12,7 +12,10 @@ _INDEX_DIGITS = 8
 
 
 class Tracer:
-    """`turns` and `tools` are the marked copy. A mark is digits, which survive trimming and escaping."""
+    """Marks each piece of a conversation.
+
+    `turns` and `tools` are the marked copy. A mark is digits, which survive trimming and escaping.
+    """
 
     def __init__(self, turns: Sequence[Turn], tools: Sequence[Tool]) -> None:
         self._prefix = str(10**18 + secrets.randbelow(10**18))

@@ -1,4 +1,4 @@
-"""Which clients a router admits, and whose cache each may use."""
+"""API keys: which clients a router admits, and whose prefix cache each may use."""
 
 import hashlib
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ class UnauthorizedError(EkidenError):
 
 
 class ApiKeys:
-    """It compares digests, so the time that a check takes says nothing about a key."""
+    """The keys that admit clients. It compares digests, so the time that a check takes says nothing about a key."""
 
     def __init__(self, keys: Iterable[str]) -> None:
         self._digests = frozenset(map(_digest, keys))

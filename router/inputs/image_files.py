@@ -1,4 +1,4 @@
-"""From what a request says of an image to its file."""
+"""Reads the file of an image in a request, from bytes, a data: URL or an allowed host."""
 
 import asyncio
 from collections.abc import Collection
@@ -35,7 +35,9 @@ class ImageFiles:
             content = source.content
             if isinstance(content, str):
                 is_data = content[:64].lstrip().lower().startswith("data:")
-                content = await (asyncio.to_thread(_decode, content) if is_data else self._fetch(content.strip()))
+                content = await (
+                    asyncio.to_thread(_decode_data_url, content) if is_data else self._fetch(content.strip())
+                )
             if not 0 < len(content) <= MAX_IMAGE_BYTES:
                 raise ValueError(_TOO_LARGE if content else "is empty")
         except ValueError as error:
@@ -43,21 +45,21 @@ class ImageFiles:
         return content
 
     async def _fetch(self, location: str) -> bytes:
-        url = self._check(URL(location) if len(location) <= _MAX_URL_LENGTH else URL())
+        url = self._check_url(URL(location) if len(location) <= _MAX_URL_LENGTH else URL())
         try:
             async with asyncio.timeout(FETCH_SECONDS), aiohttp.ClientSession() as http:
                 for _ in range(1 + MAX_REDIRECTS):
                     async with http.get(url, allow_redirects=False) as reply:
                         if reply.status not in (301, 302, 303, 307, 308):
                             return await _download(reply)
-                        url = self._check(url.join(URL(reply.headers.get("location", ""))))
+                        url = self._check_url(url.join(URL(reply.headers.get("location", ""))))
         except TimeoutError:
             raise ValueError(f"did not arrive from {url.host} within {FETCH_SECONDS} s") from None
         except aiohttp.ClientError as error:
             raise ValueError(f"could not be fetched from {url.host}: {type(error).__name__}") from None
         raise ValueError(f"was redirected more than {MAX_REDIRECTS} times")
 
-    def _check(self, url: URL) -> URL:
+    def _check_url(self, url: URL) -> URL:
         if url.scheme not in ("http", "https") or not url.raw_host:
             raise ValueError("must be a URL that starts with data:image/...;base64, or with http")
         if not any(fnmatchcase(url.raw_host, host) for host in self._hosts):
@@ -65,8 +67,11 @@ class ImageFiles:
         return url
 
 
-def _decode(url: str) -> bytes:
-    """Takes line breaks, missing padding, the URL-safe alphabet and percent signs, as browsers and tools write them."""
+def _decode_data_url(url: str) -> bytes:
+    """Decode a data: URL.
+
+    Takes line breaks, missing padding, the URL-safe alphabet and percent signs, as browsers and tools write them.
+    """
     header, _, text = url.partition(",")
     if not header.rstrip().lower().endswith(";base64"):
         raise ValueError("a data: URL must start with data:image/...;base64,")

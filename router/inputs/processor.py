@@ -32,7 +32,7 @@ class InputProcessor:
         self._chat_date = chat_date
         self._tokenizer, self._encoders, self._files = tokenizer, encoders, ImageFiles(image_hosts)
         self.dialect = Dialect(tokenizer, metrics.template_fallbacks.inc)
-        self._held: dict[object, int] = {}  # The bytes of each open prompt's files.
+        self._image_bytes: dict[object, int] = {}  # The bytes of each open prompt's files.
 
     @asynccontextmanager
     async def open(
@@ -43,7 +43,7 @@ class InputProcessor:
         check_length: Callable[[int], None],
         add_special_tokens: bool = True,
     ) -> AsyncIterator[tuple[list[int], PromptImages | None]]:
-        """What is cheap to refuse comes first."""
+        """Tokenize a prompt and encode its images, which are held until the `with` ends. Cheap checks come first."""
         sources = prompt.images if isinstance(prompt, Conversation) else []
         if sources and self._tokenizer.image_token_id is None:
             raise InvalidRequestError(sources[0].field, "this is a text model, and takes no images")
@@ -61,23 +61,23 @@ class InputProcessor:
         if ids[-1] == self._tokenizer.image_token_id:
             raise InvalidRequestError("messages", "the prompt must not end with an image")
         check_length(len(ids))
-        self._held[holder := object()] = 0
+        self._image_bytes[prompt_key := object()] = 0
         try:
-            files = await gather(self._read(source, context.cache_salt, holder) for source in sources)
+            files = await gather(self._read(source, context.cache_salt, prompt_key) for source in sources)
             images = PromptImages(files, self._encoders, context)
             yield await images.place(ids, self._tokenizer, check_length), images
         finally:
-            del self._held[holder]
+            del self._image_bytes[prompt_key]
 
-    async def _read(self, source: ImageSource, cache_salt: str, holder: object) -> ImageFile:
+    async def _read(self, source: ImageSource, cache_salt: str, prompt_key: object) -> ImageFile:
         content = await self._files.read(source)
-        if self._held[holder] + len(content) > MAX_BYTES_OF_ALL_IMAGES:
+        if self._image_bytes[prompt_key] + len(content) > MAX_BYTES_OF_ALL_IMAGES:
             raise InvalidRequestError(
                 "messages", f"their images must have at most {MAX_BYTES_OF_ALL_IMAGES} bytes in all"
             )
-        if sum(self._held.values()) + len(content) > MAX_HELD_IMAGE_BYTES:
+        if sum(self._image_bytes.values()) + len(content) > MAX_HELD_IMAGE_BYTES:
             raise OverloadedError(f"this router already holds its limit of {MAX_HELD_IMAGE_BYTES} bytes of images")
-        self._held[holder] += len(content)
+        self._image_bytes[prompt_key] += len(content)
         return await asyncio.to_thread(ImageFile.of, source.field, content, cache_salt)
 
     def _tokenize(

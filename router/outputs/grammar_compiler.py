@@ -137,7 +137,7 @@ def _serve(checkpoint: Checkpoint) -> None:
     by_size: dict[int, Grammars] = {}
     for line in sys.stdin.buffer:
         question = orjson.loads(line)
-        grammars = by_size.setdefault(size := question["vocab_size"], Grammars(checkpoint, size, kept=0))
+        grammars = by_size.setdefault(size := question["vocab_size"], Grammars(checkpoint, size, cache_size=0))
         try:
             try:
                 _ = grammars.tokenizer

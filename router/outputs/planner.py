@@ -1,4 +1,4 @@
-"""For each choice of a prompt: what its worker is asked, and how its tokens are read."""
+"""Prepares each choice of a prompt: the sampling parameters for its worker, and the processor of its output."""
 
 import asyncio
 from dataclasses import replace
@@ -18,7 +18,7 @@ from ekiden.router.outputs.generation import Echo, OutputProcessor, ReasoningBud
 from ekiden.router.outputs.grammar_compiler import GrammarCompiler
 from ekiden.router.request import Request
 
-_PROMPT_END = 16  # Tokens in which a template may have begun the model's reasoning.
+_PROMPT_END_TOKENS = 16  # Tokens in which a template may have begun the model's reasoning.
 
 
 def starts_text(request: Request, prompt: Prompt) -> bool:
@@ -45,9 +45,10 @@ class OutputPlanner:
     ) -> list[tuple[Sampling, OutputProcessor]]:
         field, expected, echo = "prompt", None, None
         if isinstance(prompt, Conversation):
-            prompt_end, structured = self._tokenizer.decode(ids[-_PROMPT_END:]), params.structured_outputs is not None
-            own = Expectation.of(prompt, self._dialect, prompt_end, structured)
-            field, expected = "messages", None if own.is_plain else own
+            prompt_end = self._tokenizer.decode(ids[-_PROMPT_END_TOKENS:])
+            structured = params.structured_outputs is not None
+            expectation = Expectation.of(prompt, self._dialect, prompt_end, structured)
+            field, expected = "messages", None if expectation.is_plain else expectation
         grammar = await self._compile(params.structured_outputs, expected, limits.vocab_size, cache_salt)
         if not (grammar or isinstance(prompt, Conversation)):
             limits = replace(limits, eos_token_ids=self._tokenizer.completion_eos_token_ids)
@@ -58,17 +59,17 @@ class OutputPlanner:
             text = prompt if isinstance(prompt, str) else await asyncio.to_thread(self._tokenizer.decode, ids)
             echo = Echo(text, ids, ())
         shown = self._dialect.markup_ids if expected else frozenset[int]()
-        is_new = starts_text(request, prompt)
-        texts = (Detokenizer(self._tokenizer, params, shown, is_new) for _ in samplings)
+        starts_new_text = starts_text(request, prompt)
+        detokenizers = (Detokenizer(self._tokenizer, params, shown, starts_new_text) for _ in samplings)
         budget = self._budget(request.reasoning_budget, expected, samplings[0])
-        readers = (
-            OutputProcessor(text, Splitter(expected) if expected else None, echo, request.only_echo, budget)
-            for text in texts
+        processors = (
+            OutputProcessor(detokenizer, Splitter(expected) if expected else None, echo, request.only_echo, budget)
+            for detokenizer in detokenizers
         )
-        return list(zip(samplings, readers, strict=True))
+        return list(zip(samplings, processors, strict=True))
 
     def _budget(self, tokens: int | None, expected: Expectation | None, sampling: Sampling) -> ReasoningBudget | None:
-        """The budget, if the answer could outrun it."""
+        """Return the reasoning budget, if the answer could outrun it."""
         if tokens is None or tokens >= sampling.max_tokens or not expected or expected.stage is Stage.CONTENT:
             return None
         if sampling.logprobs is not None:
@@ -78,7 +79,7 @@ class OutputPlanner:
     async def _compile(
         self, structure: Structure | None, expected: Expectation | None, vocab_size: int, cache_salt: str
     ) -> str:
-        """The answer's grammar, if it has one."""
+        """Compile the answer's grammar. Returns "" if it has none."""
         sources = {"start": structure.to_lark()} if structure else {}
         if expected and (structure or needs_grammar(expected)):
             by_id = await self._grammars.tokens_by_id(vocab_size, sorted(self._dialect.markup_ids))

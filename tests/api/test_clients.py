@@ -44,8 +44,8 @@ def gpt(thinker):
 def claude(thinker):
     with anthropic.Anthropic(
         base_url=thinker.url, api_key="none", max_retries=0, _strict_response_validation=True
-    ) as own:
-        yield own
+    ) as started:
+        yield started
 
 
 @pytest.fixture
@@ -66,8 +66,8 @@ def test_one_seeded_request_gives_the_same_answer_over_every_front_end(thinker, 
     assert (choice.message.reasoning_content, choice.message.content, choice.token_ids) == answer
     assert whole.system_fingerprint == wanted.system_fingerprint
     chunks = [chunk.choices[0] for chunk in gpt.chat.completions.create(**chat, stream=True)]
-    texts = ("".join(getattr(one.delta, name, "") for one in chunks) for name in ("reasoning", "content"))
-    assert (*texts, [token for one in chunks for token in one.token_ids]) == answer
+    texts = ("".join(getattr(chunk.delta, name, "") for chunk in chunks) for name in ("reasoning", "content"))
+    assert (*texts, [token for chunk in chunks for token in chunk.token_ids]) == answer
 
     with claude.messages.stream(**chat) as stream:
         (ending,) = (event.delta for event in stream if event.type == "message_delta")
@@ -143,7 +143,7 @@ def test_tool_choice_decides_whether_there_are_calls(gpt):
         tools = [{"type": "function", "function": FUNCTION}, {"type": "function", "function": {"name": "now"}}]
         request = {"model": MODEL, "messages": ASK, "max_tokens": 250, "n": 4, "tools": tools, "tool_choice": choice}
         reply = gpt.chat.completions.create(**request, **SEEDED, **fields)
-        return [len(one.message.tool_calls or ()) for one in reply.choices]
+        return [len(choice.message.tool_calls or ()) for choice in reply.choices]
 
     assert min(counts := ask("required")) >= 1 and max(counts) > 1  # noqa: PT018
     assert ask("required", parallel_tool_calls=False) == [1] * 4

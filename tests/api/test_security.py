@@ -83,13 +83,15 @@ async def test_a_worker_wants_both_the_secret_and_a_certificate(guarded, program
 
     with redis.Redis(port=guarded.redis_port, decode_responses=True) as client:
         (address,) = client.zrange("ekiden:workers:decode", 0, -1)
-    own = Identity.in_folder(guarded.tls)
-    stranger = Identity.in_folder(write_certificates(program("openssl"), tmp_path))._replace(authority=own.authority)
-    assert await answers(Access(SECRET, own)) == "decode"
-    assert await answers(Access("", own)) == await answers(Access("wrong", own)) == "UNAUTHENTICATED"
+    identity = Identity.in_folder(guarded.tls)
+    stranger = Identity.in_folder(write_certificates(program("openssl"), tmp_path))._replace(
+        authority=identity.authority
+    )
+    assert await answers(Access(SECRET, identity)) == "decode"
+    assert await answers(Access("", identity)) == await answers(Access("wrong", identity)) == "UNAUTHENTICATED"
     assert await answers(Access(SECRET)) == await answers(Access(SECRET, stranger)) == "UNAVAILABLE"
     anonymous, name = (
-        grpc.ssl_channel_credentials(own.authority.read_bytes()),
+        grpc.ssl_channel_credentials(identity.authority.read_bytes()),
         ("grpc.ssl_target_name_override", WORKER_NAME),
     )
     with grpc.secure_channel(address, anonymous, [name]) as channel, pytest.raises(grpc.RpcError, match="UNAVAILABLE"):

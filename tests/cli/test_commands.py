@@ -26,11 +26,13 @@ def test_every_flag_is_a_variable():
 def test_the_plan_is_what_the_cluster_reports(cluster, tiny):
     plan = json.loads(run("plan", tiny, "--device", "cpu", "--max-step-tokens", 100, "--json", EKIDEN_MEMORY="700MiB"))
     for worker in json.loads(run("status", "--port", cluster.port, "--json"))["workers"]:
-        own = plan.pop(worker["role"])
-        assert all(own[key] == worker[key] for key in ("weights_bytes", "reserve_bytes", "pool_bytes", "max_model_len"))
-        assert own["kv_tokens"] == worker["blocks"]["total"] * 64
-        assert own["pool_bytes"] == (own["kv_tokens"] + 64) * own["kv_bytes_per_token"]
-        assert (own["embedding_pool_bytes"], own["max_requests"]) == (0, 64)
+        planned = plan.pop(worker["role"])
+        assert all(
+            planned[key] == worker[key] for key in ("weights_bytes", "reserve_bytes", "pool_bytes", "max_model_len")
+        )
+        assert planned["kv_tokens"] == worker["blocks"]["total"] * 64
+        assert planned["pool_bytes"] == (planned["kv_tokens"] + 64) * planned["kv_bytes_per_token"]
+        assert (planned["embedding_pool_bytes"], planned["max_requests"]) == (0, 64)
     assert plan == {}
 
 

@@ -19,7 +19,7 @@ def test_it_measures_a_transfer_and_says_how_to_mend_a_wrong_password(program, t
         command = ekiden("doctor", "--json", "--redis", cluster.redis_url.replace("//", "//:hidden@"))
         done = subprocess.run(command, capture_output=True, text=True, check=False)
     *findings, transports, transfer = json.loads(done.stdout)
-    (failure,) = (one for one in findings if one["state"] == "failed")
+    (failure,) = (finding for finding in findings if finding["state"] == "failed")
     assert (done.returncode, failure["subject"], "PASSWORD" in failure["remedy"]) == (1, "Redis", True)
     assert "hidden" not in done.stdout + done.stderr
     assert {"cma", "sysv", "posix", "tcp", "cuda_ipc"} & set(transports["found"].split(", "))

@@ -73,10 +73,10 @@ def test_stop_strings_wait_for_min_tokens(tokenizer):
 def test_a_word_keeps_the_space_that_sentencepiece_drops_at_the_start(tmp_path):
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁in": 0, "▁Paris": 1, "</s>": 2}, unk_token="</s>"))
     backend.decoder = tokenizers.decoders.Metaspace()
-    own = saved(backend, tmp_path)
-    assert stream(own, [1, 2, 0]) == [" Paris", "", " in", ""]
+    loaded = saved(backend, tmp_path)
+    assert stream(loaded, [1, 2, 0]) == [" Paris", "", " in", ""]
     with pytest.raises(InvalidRequestError, match="no chat template"):
-        own.encode_chat([{"role": "user", "content": "in"}], 99)
+        loaded.encode_chat([{"role": "user", "content": "in"}], 99)
 
 
 @pytest.mark.parametrize("start", ["a", "日本", "😀\n", "é😀😀"])

@@ -58,7 +58,7 @@ def test_ranks_of_two_hosts_prove_the_secret_and_stay_where_they_met(machine, ti
 def test_the_doctors_transfer_stays_on_loopback(machine):
     lend = f"sleep 240 | {sys.executable} -m ekiden.cli.trial_transfer cpu"
     machine.start(["timeout", 240, "sh", "-c", lend])  # timeout passes a signal on to both.
-    wait_for(lambda: '["lender"' in machine.log.read_text(), 120)
+    wait_for(lambda: '["source"' in machine.log.read_text(), 120)
     assert set(machine.listeners()) == {LOOPBACK}
 
 

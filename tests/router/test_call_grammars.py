@@ -65,7 +65,7 @@ class Model:
                 return self.tokenizer.decode(tokens)
             if mask.sum() > 3 and rng.random() < 0.7:  # Free text would never end by chance.
                 tries = rng.sample(spellings, 8)
-                more = next((one for one in tries if matcher.validate_tokens(one) == len(one)), more)
+                more = next((tokens for tokens in tries if matcher.validate_tokens(tokens) == len(tokens)), more)
             assert matcher.consume_tokens(more)
             tokens += more
 

@@ -1,4 +1,4 @@
-"""Between the public protos and the router's own requests and pieces."""
+"""Converts the public protos to the router's requests, and its deltas to protos."""
 
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -44,7 +44,7 @@ def to_request(message: api.GenerateRequest, deadline: float | None) -> Request:
     return Request(
         message.model,
         [to_prompt(message)],
-        {"max_tokens": None} | _given(message.sampling),
+        {"max_tokens": None} | _set_fields(message.sampling),
         message.cache_salt,
         priority=message.priority,
         deadline=deadline,
@@ -66,14 +66,14 @@ def to_prompt(message: api.GenerateRequest) -> Prompt:
             if value:
                 raise InvalidRequestError(name, "can go only with messages")
         return message.prompt or list(message.prompt_token_ids)
-    parts = (len(one.parts) + len(one.tool_calls) for one in message.messages)
+    parts = (len(turn.parts) + len(turn.tool_calls) for turn in message.messages)
     check_counts(len(message.messages), parts, len(message.tools))
     if (choice := message.tool_choice).mode not in _MODES:
         raise InvalidRequestError("tool_choice.mode", "is not known")
     return Conversation(
-        [_to_turn(one, f"messages.{index}") for index, one in enumerate(message.messages)],
-        _check(_VARIABLES, message.chat_template_kwargs or "{}", "chat_template_kwargs"),
-        _check(_TOOLS, list(map(_given, message.tools)), "tools"),
+        [_to_turn(turn, f"messages.{index}") for index, turn in enumerate(message.messages)],
+        _validate(_VARIABLES, message.chat_template_kwargs or "{}", "chat_template_kwargs"),
+        _validate(_TOOLS, list(map(_set_fields, message.tools)), "tools"),
         ToolChoice("required", choice.name, False)
         if choice.name
         else ToolChoice(_MODES[choice.mode], "", not choice.at_most_one),
@@ -82,7 +82,10 @@ def to_prompt(message: api.GenerateRequest) -> Prompt:
 
 
 def to_response(delta: Delta) -> api.GenerateResponse:
-    calls = (api.ToolCall(id=id_, name=name, arguments=orjson.dumps(own).decode()) for id_, name, own in delta.calls)
+    calls = (
+        api.ToolCall(id=id_, name=name, arguments=orjson.dumps(arguments).decode())
+        for id_, name, arguments in delta.calls
+    )
     return api.GenerateResponse(
         index=delta.index,
         text=delta.text,
@@ -103,26 +106,31 @@ def _to_turn(message: api.Message, place: str) -> Turn:
             raise InvalidRequestError(f"{place}.parts.{index}", "must have text, an image or an image_url")
         parts.append(part.text if kind == "text" else ImageSource(f"{place}.parts.{index}.{kind}", getattr(part, kind)))
     calls = [
-        ToolCall(call.id, call.name, _check(_ARGUMENTS, call.arguments or {}, f"{place}.tool_calls.{index}.arguments"))
+        ToolCall(
+            call.id, call.name, _validate(_ARGUMENTS, call.arguments or {}, f"{place}.tool_calls.{index}.arguments")
+        )
         for index, call in enumerate(message.tool_calls)
     ]
     return Turn(message.role, parts, message.reasoning, calls, message.tool_call_id, message.name, message.is_error)
 
 
 def _to_logprobs(entries: Iterable[TokenLogprobs]) -> list[api.TokenLogprobs]:
-    return [api.TokenLogprobs(logprob=own, top_token_ids=top.keys(), top_logprobs=top.values()) for own, top in entries]
+    return [
+        api.TokenLogprobs(logprob=logprob, top_token_ids=top.keys(), top_logprobs=top.values())
+        for logprob, top in entries
+    ]
 
 
-def _given(message: Message) -> dict[str, Any]:
+def _set_fields(message: Message) -> dict[str, Any]:
     def plain(field: Any, value: Any) -> Any:
         if field.is_repeated:
             return dict(value) if field.message_type else list(value)
-        return _given(value) if field.message_type else value
+        return _set_fields(value) if field.message_type else value
 
     return {field.name: plain(field, value) for field, value in message.ListFields()}
 
 
-def _check(kind: TypeAdapter[_Value], value: object, place: str) -> _Value:
+def _validate(kind: TypeAdapter[_Value], value: object, place: str) -> _Value:
     try:
         return kind.validate_python(value)
     except ValidationError as error:

@@ -35,7 +35,7 @@ STATUS = {
 
 
 class Answer(Response):
-    """Generates while it is being sent, and stops as soon as the client hangs up."""
+    """A response that generates while it is being sent, and stops as soon as the client hangs up."""
 
     def __init__(self, router: Router, request: Request, reply: Reply[Any], stream: bool, tenant: str) -> None:
         super().__init__()
@@ -73,7 +73,7 @@ class Answer(Response):
         events = reply.begin(generation.usage)
         try:
             while True:
-                events += await asyncio.to_thread(self._pieces, deltas) if echoes else self._pieces(deltas)
+                events += await asyncio.to_thread(self._chunks, deltas) if echoes else self._chunks(deltas)
                 if generation.finished:
                     break
                 if events:
@@ -81,22 +81,22 @@ class Answer(Response):
                 events, deltas = b"", await generation.next()
             events += reply.end(generation.usage)
         except EkidenError as error:
-            await send({"type": "http.response.body", "body": reply.broken(describe_error(error, type(reply))[1])})
+            await send({"type": "http.response.body", "body": reply.error_event(describe_error(error, type(reply))[1])})
             self._has_ended = True
             raise
         await send({"type": "http.response.body", "body": events})
 
-    def _pieces(self, deltas: list[Delta]) -> bytes:
-        return b"".join(map(self._reply.piece, deltas))
+    def _chunks(self, deltas: list[Delta]) -> bytes:
+        return b"".join(map(self._reply.chunk, deltas))
 
 
 def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(orjson.dumps(body), status, headers, media_type="application/json")
 
 
-def describe_error(error: EkidenError | HTTPException, shape: type[Reply[Any]]) -> tuple[int, Json]:
+def describe_error(error: EkidenError | HTTPException, reply_type: type[Reply[Any]]) -> tuple[int, Json]:
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     else:
         status, message = next(code for kind, code in STATUS.items() if isinstance(error, kind)), str(error)
-    return status, shape.error(status, printable(message), error)
+    return status, reply_type.error(status, printable(message), error)

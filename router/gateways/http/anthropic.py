@@ -107,7 +107,7 @@ class Message(Fields):
     output_config: MessageConfig = MessageConfig()
 
     def read(self, place: str) -> Iterator[Turn]:
-        """Each result of a tool is a turn of its own."""
+        """Yield the message's turns. Each result of a tool is a turn of its own."""
         if self.output_config.effort and not self.content:  # It only changes the effort.
             return
         parts, reasoning, calls, has_results = [], [], [], False
@@ -137,7 +137,7 @@ class CustomTool(Fields):
     strict: bool = False
 
     def read(self) -> Tool:
-        """Templates have no place for the examples but the description."""
+        """Convert it to a `Tool`. Templates have no place for the examples but the description."""
         lines = self.description, *(f"Example input: {as_text(example)}" for example in self.input_examples)
         description = "\n".join(filter(None, lines))
         return Tool(name=self.name, description=description, parameters=self.input_schema, strict=self.strict)
@@ -209,7 +209,7 @@ class MessagesReply(Reply[MessagesBody]):
     def begin(self, usage: Usage) -> bytes:
         return named_event({"type": "message_start", "message": self._message(usage._replace(completion_tokens=0))})
 
-    def piece(self, delta: Delta) -> bytes:
+    def chunk(self, delta: Delta) -> bytes:
         self._so_far.extend(delta)
         events = []
         if delta.reasoning:
@@ -228,7 +228,7 @@ class MessagesReply(Reply[MessagesBody]):
         ending = {"type": "message_delta", "delta": self._ending(self._so_far), "usage": _usage(usage)}
         return b"".join(map(named_event, [*self._close(), ending, {"type": "message_stop"}]))
 
-    def broken(self, error: Json) -> bytes:
+    def error_event(self, error: Json) -> bytes:
         return named_event(error)
 
     @staticmethod

@@ -43,11 +43,14 @@ _COUNTING: dict[str, type[Body]] = {
 }  # fmt: skip
 # OpenAI's and Anthropic's clients read the second.
 _RETRY, _NO_RETRY = {"retry-after": "1"}, {"x-should-retry": "false"}
-_ADVICE = {429: _RETRY, 503: _RETRY, 500: _NO_RETRY, 504: _NO_RETRY}
+_RETRY_HEADERS = {429: _RETRY, 503: _RETRY, 500: _NO_RETRY, 504: _NO_RETRY}
 
 
 def make_app(router: Router, worker_metrics: bool = False, any_host: bool = True) -> FastAPI:
-    """Without a key it refuses other sites' pages and, unless `any_host`, names that are not this machine's."""
+    """Build the app.
+
+    Without a key it refuses other sites' pages and, unless `any_host`, names that are not this machine's.
+    """
     app = FastAPI(title="Ekiden", openapi_url=None)
     if not router.api_keys.required:
         app.add_middleware(_refusing_other_sites, any_host)
@@ -61,45 +64,45 @@ def make_app(router: Router, worker_metrics: bool = False, any_host: bool = True
         return router.api_keys.authenticate(headers.get("authorization", ""), headers.get("x-api-key", ""))
 
     async def read(request: Request, parse: Callable[[bytes], _Parsed]) -> _Parsed:
-        """A full queue refuses before the body costs anything."""
+        """Read and parse a body. A full queue refuses before the body costs anything."""
         try:
             router.admission.check()
         except OverloadedError as error:
             router.metrics.count_error(error)
             raise
-        raw = await _read(request, router.max_body_bytes)
+        raw = await _read_body(request, router.max_body_bytes)
         return parse(raw) if len(raw) <= _SMALL_BODY_BYTES else await asyncio.to_thread(parse, raw)
 
-    def add_generating(path: str, kind: type[GenerationBody], shape: type[Reply[Any]]) -> None:
+    def add_generating(path: str, body_type: type[GenerationBody], reply_type: type[Reply[Any]]) -> None:
         def parse(tenant: str, raw: bytes) -> Answer:
-            body = kind.parse(raw)
-            return Answer(router, body.request(), shape(router, body), body.stream, tenant)
+            body = body_type.parse(raw)
+            return Answer(router, body.request(), reply_type(router, body), body.stream, tenant)
 
         @app.post(path)
         async def generate(request: Request) -> Response:
             return await read(request, partial(parse, authorize(request)))
 
     def describe_model() -> Json:
-        longest = router.fleet.max_model_len or None
+        max_model_len = router.fleet.max_model_len or None
         return {
             "id": router.model,
             "object": "model",
             "created": started,
             "owned_by": "ekiden",
-            "max_model_len": longest,
+            "max_model_len": max_model_len,
         }
 
     @cache
     def document() -> Json:
-        return describe_api(app, {path: kind for path, (kind, _) in _GENERATING.items()} | _COUNTING)
+        return describe_api(app, {path: body_type for path, (body_type, _) in _GENERATING.items()} | _COUNTING)
 
     @app.exception_handler(EkidenError)
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: EkidenError | HTTPException) -> Response:
         return _error_response(request.scope["path"], error)
 
-    for path, shapes in _GENERATING.items():
-        add_generating(path, *shapes)
+    for path, types in _GENERATING.items():
+        add_generating(path, *types)
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
@@ -114,8 +117,10 @@ def make_app(router: Router, worker_metrics: bool = False, any_host: bool = True
         body = await read(request, TokenizeBody.parse)
         tokens = await router.tokenize(body.model, await asyncio.to_thread(body.read), body.add_special_tokens, tenant)
         texts = await asyncio.to_thread(list, map(router.tokenizer.spell, tokens)) if body.return_token_strs else None
-        longest = router.fleet.max_model_len
-        return json_response({"count": len(tokens), "max_model_len": longest, "tokens": tokens, "token_strs": texts})
+        max_model_len = router.fleet.max_model_len
+        return json_response(
+            {"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens, "token_strs": texts}
+        )
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
@@ -167,7 +172,7 @@ def make_app(router: Router, worker_metrics: bool = False, any_host: bool = True
 
 def _error_response(path: str, error: EkidenError | HTTPException) -> Response:
     status, body = describe_error(error, MessagesReply if path.startswith("/v1/messages") else Reply)
-    return json_response(body, status, _ADVICE.get(status))
+    return json_response(body, status, _RETRY_HEADERS.get(status))
 
 
 def _refusing_other_sites(app: ASGIApp, any_host: bool) -> ASGIApp:
@@ -199,7 +204,7 @@ def _with_request_ids(app: ASGIApp) -> ASGIApp:
     return serve
 
 
-async def _read(request: Request, limit: int) -> bytes:
+async def _read_body(request: Request, limit: int) -> bytes:
     too_large = HTTPException(413, f"body: must be at most {limit} bytes")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large

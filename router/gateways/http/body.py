@@ -62,7 +62,10 @@ class Body(Fields):
 
 
 class GenerationBody(Body):
-    """Every API also takes the fields of `SamplingParams`, which the router checks."""
+    """The fields of any request to generate.
+
+    Every API also takes the fields of `SamplingParams`, which the router checks.
+    """
 
     unsupported: ClassVar[Unsupported] = GENERATION_FIELDS
 
@@ -93,7 +96,7 @@ class GenerationBody(Body):
         raise NotImplementedError
 
     def _output_formats(self) -> dict[str, OutputFormat]:
-        """By their places in this body."""
+        """Return the output formats, by their places in this body."""
         return {"response_format": self.response_format}
 
     def _request(self, prompts: list[Prompt], logprobs: int | None = None, **more: Any) -> Request:

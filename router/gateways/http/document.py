@@ -21,7 +21,9 @@ def describe_api(app: FastAPI, bodies: Mapping[str, type[Body]]) -> Json:
     kinds = [(kind, "validation", TypeAdapter[Any](kind)) for kind in classes]
     references, definitions = TypeAdapter.json_schemas(kinds, ref_template=_REFERENCE)  # type: ignore[arg-type]
     schemas = definitions["$defs"]
-    sampling = {name: own for name, own in schemas["SamplingParams"]["properties"].items() if name in SAMPLING_FIELDS}
+    sampling = {
+        name: schema for name, schema in schemas["SamplingParams"]["properties"].items() if name in SAMPLING_FIELDS
+    }
     errors = {str(code): {"description": HTTPStatus(code).phrase} for code in sorted({*STATUS.values(), 408, 413})}
     for path, body in bodies.items():
         operation = document["paths"][path]["post"]

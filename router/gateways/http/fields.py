@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationIn
 from ekiden.core.errors import InvalidRequestError
 from ekiden.core.unsupported import Unsupported, refuse_unsupported
 
-_MAX_OBJECTS = 2**16  # That are checked one by one, so not those of schemas.
+_MAX_OBJECTS = 2**16  # Objects that are validated one by one, so not those of schemas.
 
 _Item = TypeVar("_Item")
 Many = Annotated[list[_Item], Field(fail_fast=True)]
@@ -17,7 +17,10 @@ UnlessEmpty = Annotated[_Item | None, BeforeValidator(lambda value: None if valu
 
 
 class Fields(BaseModel):
-    """A declared field is honoured, one in `unsupported` is refused, and any other is ignored. Null means absent."""
+    """A JSON object of a request.
+
+    A declared field is honoured, one in `unsupported` is refused, and any other is ignored. Null means absent.
+    """
 
     model_config = ConfigDict(extra="allow")
     unsupported: ClassVar[Unsupported] = {}
@@ -38,14 +41,14 @@ def text_as_parts(kind: str = "text") -> BeforeValidator:
 
 
 def required(value: _Item | None, place: str) -> _Item:
-    """For a field that only some types of its object need."""
+    """Return the value of a field that only some types of its object need, or refuse its absence."""
     if value is None:
         raise InvalidRequestError(place, "Field required")
     return value
 
 
 def agreed(by_place: Mapping[str, _Item | None]) -> tuple[str, _Item | None]:
-    """The place and the value of a setting that has several names. Two that differ are refused, so neither wins."""
+    """Return the place and value of a setting that has several names. Two that differ are refused, so neither wins."""
     given = [(place, value) for place, value in by_place.items() if value is not None]
     for place, value in given[1:]:
         if value != given[0][1]:

@@ -1,4 +1,4 @@
-"""Generated pieces in the shapes of OpenAI's completion and chat replies."""
+"""OpenAI's completion and chat replies, whole and streamed."""
 
 import time
 from abc import abstractmethod
@@ -54,7 +54,7 @@ class _ChoicesReply(Reply[_Body]):
         }
         return self._envelope(deltas) | {"usage": counts}
 
-    def piece(self, delta: Delta) -> bytes:
+    def chunk(self, delta: Delta) -> bytes:
         if delta.text or delta.finish_reason or delta.logprobs or delta.reasoning or delta.echo or self._with_ids:
             return event(self._envelope([delta]))
         return b""
@@ -136,7 +136,7 @@ class CompletionReply(_ChoicesReply[CompletionBody]):
         return top
 
     def _ranked(self, given: int, entry: TokenLogprobs | None) -> Json | None:
-        """As vLLM has it. Only the listed alternatives have a rank."""
+        """Return an entry of `prompt_logprobs`, as vLLM has it. Only the listed alternatives have a rank."""
         if not entry:
             return None
         ranks = {token: rank for rank, token in enumerate(entry.top, 1)}
@@ -153,9 +153,9 @@ class ChatReply(_ChoicesReply[ChatBody]):
     def __init__(self, router: Router, body: ChatBody) -> None:
         super().__init__(router, body)
         self._opened: set[int] = set()
-        is_new = body.logprobs and starts_text(request := body.request(), request.prompts[0])
+        starts_new_text = body.logprobs and starts_text(request := body.request(), request.prompts[0])
         self._decoders: dict[int, TextDecoder] = defaultdict(
-            lambda: TextDecoder(self._tokenizer, is_new, self._tokenizer.special_ids)
+            lambda: TextDecoder(self._tokenizer, starts_new_text, self._tokenizer.special_ids)
         )
 
     def _content(self, delta: Delta) -> Json:

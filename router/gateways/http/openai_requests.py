@@ -18,11 +18,11 @@ from ekiden.router.gateways.http.unsupported_fields import GENERATION_FIELDS, PR
 from ekiden.router.inputs.image_files import ImageSource
 from ekiden.router.request import Request
 
-Top = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
 def _as_arguments(given: object) -> object:
-    """Agents send back whatever a model once wrote."""
+    """Parse a call's arguments leniently, as agents send back whatever a model once wrote."""
     if not isinstance(given, str):
         return given
     with suppress(ValueError):
@@ -46,8 +46,8 @@ class CompletionBody(OpenAiBody):
     unsupported: ClassVar[Unsupported] = GENERATION_FIELDS | {"add_generation_prompt": (True, False)}
 
     prompt: Annotated[Any, Field(description="Text, token ids, or a list of either.", examples=["Once upon a"])]
-    logprobs: Annotated[Top | None, BeforeValidator(lambda value: None if value is False else value)] = None
-    prompt_logprobs: Top | None = None
+    logprobs: Annotated[TopLogprobs | None, BeforeValidator(lambda value: None if value is False else value)] = None
+    prompt_logprobs: TopLogprobs | None = None
     echo: bool = False
     add_special_tokens: bool = True
 
@@ -192,7 +192,7 @@ class Chat(ToolOptions, ReasoningOptions):
 class ChatBody(OpenAiBody, Chat):
     messages: Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: bool = False
-    top_logprobs: Top = 0
+    top_logprobs: TopLogprobs = 0
 
     def request(self) -> Request:
         if self.top_logprobs and not self.logprobs:

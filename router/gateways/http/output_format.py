@@ -29,7 +29,10 @@ def _as_named_schema(given: object) -> object:
 
 
 class OutputFormat(Fields):
-    """Chat has the schema within `json_schema`, and the other APIs have it beside `type`. Each takes both."""
+    """A format for the answer.
+
+    Chat has the schema within `json_schema`, and the other APIs have it beside `type`. Each takes both.
+    """
 
     type: Literal["text", "json_object", "json_schema"]
     content: Annotated[JsonObject | None, Field(alias="schema")] = None
@@ -41,7 +44,7 @@ class OutputFormat(Fields):
         return {"type": "text"} if fields == {} else fields
 
     def structure(self, place: str) -> dict[str, Any] | None:
-        """The same, as `structured_outputs`."""
+        """Return the same constraint as `structured_outputs`."""
         wrapped = self.json_schema.content if self.json_schema else None
         schema_place, schema = agreed({f"{place}.schema": self.content, f"{place}.json_schema": wrapped})
         if self.type == "text":

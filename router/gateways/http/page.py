@@ -1,4 +1,4 @@
-"""The live page. It holds no data, and asks the same routes as any client."""
+"""Serves the live status page. It holds no data, and asks the same routes as any client."""
 
 from importlib.resources import files
 

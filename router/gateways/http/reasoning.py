@@ -45,7 +45,10 @@ class ReasoningOptions(Fields):
     chat_template_kwargs: TemplateVariables = {}
 
     def template_variables(self, output_effort: str | None = None) -> TemplateVariables:
-        """`output_effort` is Anthropic's, which does not turn reasoning on as OpenAI's effort does."""
+        """Return the chat template's variables.
+
+        `output_effort` is Anthropic's, which does not turn reasoning on as OpenAI's effort does.
+        """
         kwargs = self.chat_template_kwargs
         efforts: dict[str, Any] = {
             "reasoning_effort": self.reasoning_effort or None,

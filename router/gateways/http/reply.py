@@ -1,4 +1,4 @@
-"""What each API's reply must do."""
+"""The base class of each API's reply, and server-sent events."""
 
 import secrets
 from abc import ABC, abstractmethod
@@ -17,7 +17,7 @@ _OPENAI_ERRORS = {401: "authentication_error", 429: "rate_limit_error", 504: "ti
 
 
 class Reply(ABC, Generic[_Body]):
-    """Either `whole` is called, or the others in turn, which give server-sent events."""
+    """Formats a generation for one API: by `whole`, or as server-sent events by `begin`, `chunk` and `end`."""
 
     def __init__(self, router: Router, body: _Body) -> None:
         self._router, self._body = router, body
@@ -29,18 +29,18 @@ class Reply(ABC, Generic[_Body]):
         return b""
 
     @abstractmethod
-    def piece(self, delta: Delta) -> bytes: ...
+    def chunk(self, delta: Delta) -> bytes: ...
 
     @abstractmethod
     def end(self, usage: Usage) -> bytes: ...
 
-    def broken(self, error: Json) -> bytes:
-        """In place of the end."""
+    def error_event(self, error: Json) -> bytes:
+        """Return what ends a failed stream, in place of `end`."""
         return event(error)
 
     @staticmethod
     def error(status: int, message: str, cause: Exception) -> Json:
-        """As OpenAI has it."""
+        """Return an error's body, as OpenAI has it."""
         kind = _OPENAI_ERRORS.get(status, "server_error" if status >= 500 else "invalid_request_error")
         field = printable(cause.field) if isinstance(cause, InvalidRequestError) else None
         code = "model_not_found" if isinstance(cause, UnknownModelError) else None
@@ -64,5 +64,5 @@ def as_text(value: Json) -> str:
 
 
 def printable(text: str) -> str:
-    """An error may quote the request, lone surrogates and all."""
+    """Replace lone surrogates, which an error may quote from the request."""
     return text.encode(errors="replace").decode()

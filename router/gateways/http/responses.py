@@ -74,7 +74,7 @@ class FunctionTool(Tool, Fields):
     output_schema: JsonObject | None = None
 
     def read(self) -> Tool:
-        """Templates have no place for the output's schema but the description."""
+        """Convert it to a `Tool`. Templates have no place for the output's schema but the description."""
         if not self.output_schema:
             return self
         lines = self.description, f"Output schema: {as_text(self.output_schema)}"
@@ -137,7 +137,7 @@ class ResponsesBody(GenerationBody, ToolOptions, ReasoningOptions):
 
 
 class ResponsesReply(Reply[ResponsesBody]):
-    """A whole reply is what the events of a stream add up to."""
+    """Formats a response. A whole reply is what the events of a stream add up to."""
 
     def __init__(self, router: Router, body: ResponsesBody) -> None:
         super().__init__(router, body)
@@ -146,32 +146,32 @@ class ResponsesReply(Reply[ResponsesBody]):
         self._open = ""  # The type of the last item's part, while that may grow.
 
     def whole(self, deltas: list[Delta], usage: Usage) -> Json:
-        self._take(deltas[0])
+        self._events_for(deltas[0])
         return self._response(usage)
 
     def begin(self, usage: Usage) -> bytes:
-        return self._send([{"type": kind, "response": self._response()} for kind in ("created", "in_progress")])
+        return self._serialize([{"type": kind, "response": self._response()} for kind in ("created", "in_progress")])
 
-    def piece(self, delta: Delta) -> bytes:
-        return self._send(self._take(delta))
+    def chunk(self, delta: Delta) -> bytes:
+        return self._serialize(self._events_for(delta))
 
     def end(self, usage: Usage) -> bytes:
         response = self._response(usage)
-        return self._send([{"type": response["status"], "response": response}])
+        return self._serialize([{"type": response["status"], "response": response}])
 
-    def broken(self, error: Json) -> bytes:
-        """With the key "error", OpenAI's client raises."""
+    def error_event(self, error: Json) -> bytes:
+        """Return the events of a failure. With the key "error", OpenAI's client raises."""
         failure = {"status": "failed", "error": {"code": "server_error", "message": error["error"]["message"]}}
         first = named_event({**error["error"], **error, "type": "error", "sequence_number": next(self._numbers)})
-        return first + self._send([{"type": "failed", "response": self._response() | failure}])
+        return first + self._serialize([{"type": "failed", "response": self._response() | failure}])
 
-    def _send(self, events: list[Json]) -> bytes:
+    def _serialize(self, events: list[Json]) -> bytes:
         numbered = (
-            {**one, "type": f"response.{one['type']}", "sequence_number": next(self._numbers)} for one in events
+            {**event, "type": f"response.{event['type']}", "sequence_number": next(self._numbers)} for event in events
         )
         return b"".join(map(named_event, numbered))
 
-    def _take(self, delta: Delta) -> list[Json]:
+    def _events_for(self, delta: Delta) -> list[Json]:
         self._so_far.extend(delta)
         events = self._add("reasoning_text", delta.reasoning) if delta.reasoning else []
         if delta.text or (delta.finish_reason and not (self._items or delta.calls)):
@@ -184,8 +184,8 @@ class ResponsesReply(Reply[ResponsesBody]):
                 self._begin_item(
                     {"id": new_id("fc_"), "type": "function_call", "call_id": id_, "name": name, "arguments": ""}
                 ),
-                self._about_item("function_call_arguments.delta", delta=text),
-                self._about_item("function_call_arguments.done", arguments=text, name=name),
+                self._item_event("function_call_arguments.delta", delta=text),
+                self._item_event("function_call_arguments.done", arguments=text, name=name),
                 self._end_item(arguments=text, status="completed"),
             ]
         return events
@@ -198,8 +198,8 @@ class ResponsesReply(Reply[ResponsesBody]):
                 item = {"id": new_id("msg_"), "type": "message", "role": "assistant", "content": []}
             events = [*self._close("completed"), self._begin_item(item)]
             self._open = kind
-            events.append(self._about_item("content_part.added", content_index=0, part=self._part("")))
-        return [*events, self._about_item(f"{kind}.delta", content_index=0, delta=text, logprobs=[])]
+            events.append(self._item_event("content_part.added", content_index=0, part=self._part("")))
+        return [*events, self._item_event(f"{kind}.delta", content_index=0, delta=text, logprobs=[])]
 
     def _close(self, status: str) -> list[Json]:
         if not self._open:
@@ -207,8 +207,8 @@ class ResponsesReply(Reply[ResponsesBody]):
         part = self._part(self._so_far.text if self._open == "output_text" else self._so_far.reasoning)
         kind, self._open = self._open, ""
         return [
-            self._about_item(f"{kind}.done", content_index=0, text=part["text"], logprobs=[]),
-            self._about_item("content_part.done", content_index=0, part=part),
+            self._item_event(f"{kind}.done", content_index=0, text=part["text"], logprobs=[]),
+            self._item_event("content_part.done", content_index=0, part=part),
             self._end_item(content=[part], status=status),
         ]
 
@@ -219,7 +219,7 @@ class ResponsesReply(Reply[ResponsesBody]):
         self._items.append(item | {"status": "in_progress"})
         return {"type": "output_item.added", "output_index": len(self._items) - 1, "item": self._items[-1]}
 
-    def _about_item(self, kind: str, **fields: Any) -> Json:
+    def _item_event(self, kind: str, **fields: Any) -> Json:
         return {"type": kind, "output_index": len(self._items) - 1, "item_id": self._items[-1]["id"], **fields}
 
     def _end_item(self, **fields: Any) -> Json:
@@ -227,7 +227,7 @@ class ResponsesReply(Reply[ResponsesBody]):
         return {"type": "output_item.done", "output_index": len(self._items) - 1, "item": self._items[-1]}
 
     def _response(self, usage: Usage | None = None) -> Json:
-        """With `usage` it has ended."""
+        """Return the response object. With `usage` it has ended."""
         body, choice = self._body, self._body.read_choice()
         tools = [tool.model_dump(include=set(FunctionTool.model_fields)) for tool in body.tools]
         response = {

@@ -1,4 +1,7 @@
-"""Tries each new grammar in a process of its own, as a hostile one can crash llguidance or keep it busy for minutes."""
+"""Compiles each new grammar in a subprocess, as a hostile one can crash llguidance or keep it busy for minutes.
+
+A pool from `multiprocessing` or pebble would leave its busy process, and warnings, behind a killed router.
+"""
 
 import asyncio
 import hashlib
@@ -24,129 +27,134 @@ COMPILE_SECONDS = 2
 MAX_WAITING = 256
 WAIT_SECONDS = 30
 _START_SECONDS = 120
-_KEPT_BYTES = 64 * 2**20
+_MAX_CACHE_BYTES = 64 * 2**20
 # A quarter of what the threads of a worker have at least, so that what passes here is safe there.
 _STACK_BYTES = 2**19
 
 
-class _Compiler(NamedTuple):
+class _Subprocess(NamedTuple):
     process: subprocess.Popen[bytes]
-    answers: asyncio.StreamReader
-    questions: asyncio.StreamWriter
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
 
     @classmethod
     async def start(cls, model: str) -> Self:
-        """Not by the event loop: uvloop may fork, and a fork of a process that serves gRPC can crash or hang."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            streams = await asyncio.open_unix_connection(sock=ours, limit=16 * MAX_GRAMMAR_BYTES)
-            command, end = [sys.executable, "-P", "-m", __name__, model], theirs.fileno()
-            return cls(subprocess.Popen(command, stdin=end, stdout=end, start_new_session=True), *streams)  # noqa: ASYNC220
+        """Start it with Popen, as uvloop may fork, and a fork of a process that serves gRPC can crash or hang."""
+        parent_end, child_end = socket.socketpair()
+        with child_end:
+            streams = await asyncio.open_unix_connection(sock=parent_end, limit=16 * MAX_GRAMMAR_BYTES)
+            command, fd = [sys.executable, "-P", "-m", __name__, model], child_end.fileno()
+            return cls(subprocess.Popen(command, stdin=fd, stdout=fd, start_new_session=True), *streams)  # noqa: ASYNC220
 
     @property
     def is_alive(self) -> bool:
-        return self.process.poll() is None and not self.questions.is_closing()
+        return self.process.poll() is None and not self.writer.is_closing()
 
-    async def end(self) -> None:
+    async def kill(self) -> None:
         self.process.kill()
-        self.questions.close()
+        self.writer.close()
         await asyncio.to_thread(self.process.wait)
 
 
 class GrammarCompiler:
+    """Sends jobs to the subprocess one at a time, as lines of JSON, and keeps the replies in a cache."""
+
     def __init__(self, model: str) -> None:
         self._model = model
-        self._compiler: _Compiler | None = None
-        self._turn, self._waiting = asyncio.Lock(), set[asyncio.Task[Any]]()
-        self._verdicts: OrderedDict[bytes, bytes] = OrderedDict()
-        self._kept_bytes = 0
+        self._subprocess: _Subprocess | None = None
+        self._lock, self._waiting = asyncio.Lock(), set[asyncio.Task[Any]]()
+        self._cache: OrderedDict[bytes, bytes] = OrderedDict()
+        self._cache_bytes = 0
 
     async def tokens_by_id(self, vocab_size: int, ids: list[int]) -> list[int]:
-        """Those of these tokens that a grammar cannot give as text."""
-        return (await self._ask({"vocab_size": vocab_size, "ids": ids}, "model"))["ids"]
+        """Return those of these tokens that a grammar can match only by id, and not as text."""
+        return (await self._call({"vocab_size": vocab_size, "ids": ids}, "model"))["ids"]
 
     async def compile(self, vocab_size: int, sources: Mapping[str, str], field: str, cache_salt: str = "") -> str:
-        """The grammar as workers take it. It names the salt, so no cache tells one tenant of another's grammars."""
+        """Return the grammar as workers take it. It has the salt, so no cache tells a tenant of another's grammars."""
         check_size(sum(map(len, sources.values())), field)
-        return (await self._ask({"vocab_size": vocab_size, "sources": sources, "salt": cache_salt}, field))["grammar"]
+        return (await self._call({"vocab_size": vocab_size, "sources": sources, "salt": cache_salt}, field))["grammar"]
 
     async def close(self) -> None:
         for task in self._waiting:
             task.cancel()
-        await self._dismiss()
+        await self._stop_subprocess()
 
-    async def _dismiss(self) -> None:
-        compiler, self._compiler = self._compiler, None
-        if compiler:
-            await compiler.end()
+    async def _stop_subprocess(self) -> None:
+        process, self._subprocess = self._subprocess, None
+        if process:
+            await process.kill()
 
-    async def _ask(self, question: Mapping[str, Any], field: str) -> Any:
-        line = orjson.dumps(question, option=orjson.OPT_APPEND_NEWLINE)
-        if not (verdict := self._verdicts.get(key := hashlib.sha256(line).digest())):
+    async def _call(self, job: Mapping[str, Any], field: str) -> Any:
+        line = orjson.dumps(job, option=orjson.OPT_APPEND_NEWLINE)
+        if not (reply := self._cache.get(key := hashlib.sha256(line).digest())):
             if len(self._waiting) >= MAX_WAITING:
                 raise OverloadedError(f"{MAX_WAITING} grammars are already waiting to be compiled")
-            self._waiting.add(task := asyncio.create_task(self._judge(key, line)))
+            self._waiting.add(task := asyncio.create_task(self._run_job(key, line)))
             task.add_done_callback(self._waiting.remove)
-            verdict = await asyncio.shield(task)  # Or a hang-up would leave its verdict for the next question.
-        if problem := (answer := orjson.loads(verdict)).get("problem"):
+            reply = await asyncio.shield(task)  # Or a hang-up would leave its reply for the next job.
+        if problem := (result := orjson.loads(reply)).get("problem"):
             raise InvalidRequestError(field, problem)
-        if problem := answer.get("trouble"):
-            raise (OverloadedError if self._compiler else UnavailableError)(problem)
-        return answer
+        if problem := result.get("unavailable"):
+            raise (OverloadedError if self._subprocess else UnavailableError)(problem)
+        return result
 
-    async def _judge(self, key: bytes, line: bytes) -> bytes:
-        arrival = (clock := asyncio.get_running_loop()).time()
-        async with self._turn:
-            if key in self._verdicts:
-                return self._verdicts[key]
-            if clock.time() - arrival > WAIT_SECONDS:
-                return orjson.dumps({"trouble": f"the grammar has waited {WAIT_SECONDS} s to be compiled"})
-            if not (self._compiler and self._compiler.is_alive):
-                await self._dismiss()
-                self._compiler = await _Compiler.start(self._model)
-            self._compiler.questions.write(line)
-            if not await self._hear(_START_SECONDS):
-                return orjson.dumps({"trouble": "the process that compiles grammars did not start"})
-            if not (verdict := await self._hear(COMPILE_SECONDS)):
+    async def _run_job(self, key: bytes, line: bytes) -> bytes:
+        arrival = (loop := asyncio.get_running_loop()).time()
+        async with self._lock:
+            if key in self._cache:
+                return self._cache[key]
+            if loop.time() - arrival > WAIT_SECONDS:
+                return orjson.dumps({"unavailable": f"the grammar has waited {WAIT_SECONDS} s to be compiled"})
+            if not (self._subprocess and self._subprocess.is_alive):
+                await self._stop_subprocess()
+                self._subprocess = await _Subprocess.start(self._model)
+            self._subprocess.writer.write(line)
+            if not await self._read_line(_START_SECONDS):
+                return orjson.dumps({"unavailable": "the process that compiles grammars did not start"})
+            if not (reply := await self._read_line(COMPILE_SECONDS)):
                 return orjson.dumps({"problem": f"is nested too deeply, or takes over {COMPILE_SECONDS} s to compile"})
-            self._verdicts[key], self._kept_bytes = verdict, self._kept_bytes + len(verdict)
-            while self._kept_bytes > _KEPT_BYTES:
-                self._kept_bytes -= len(self._verdicts.popitem(last=False)[1])
-            return verdict
+            self._cache[key], self._cache_bytes = reply, self._cache_bytes + len(reply)
+            while self._cache_bytes > _MAX_CACHE_BYTES:
+                self._cache_bytes -= len(self._cache.popitem(last=False)[1])
+            return reply
 
-    async def _hear(self, seconds: float) -> bytes:
-        assert self._compiler
+    async def _read_line(self, seconds: float) -> bytes:
+        """Read a line from the subprocess. If none comes in time, kill it and return an empty one."""
+        assert self._subprocess
         try:
-            line = await asyncio.wait_for(self._compiler.answers.readline(), seconds)
+            line = await asyncio.wait_for(self._subprocess.reader.readline(), seconds)
         except (TimeoutError, ConnectionError, ValueError):
             line = b""
         if not line:
-            await self._dismiss()
+            await self._stop_subprocess()
         return line
 
 
-def _answer(question: dict[str, Any], grammars: Grammars) -> dict[str, Any]:
-    if "ids" in question:
-        return {"ids": list(filter(grammars.tokenizer.is_special_token, question["ids"]))}
-    grammars.matcher(grammar := bundle(**question["sources"], cache_salt=question["salt"]))
+def _do_job(job: dict[str, Any], grammars: Grammars) -> dict[str, Any]:
+    if "ids" in job:
+        return {"ids": list(filter(grammars.tokenizer.is_special_token, job["ids"]))}
+    grammars.matcher(grammar := bundle(**job["sources"], cache_salt=job["salt"]))
     return {"grammar": grammar}
 
 
 def _serve(checkpoint: Checkpoint) -> None:
-    """An empty line says that the work on a question begins, and the next has the answer."""
+    """Run the subprocess's jobs. An empty line says that the tokenizer is loaded, and the next has the result."""
     by_size: dict[int, Grammars] = {}
     for line in sys.stdin.buffer:
-        question = orjson.loads(line)
-        grammars = by_size.setdefault(size := question["vocab_size"], Grammars(checkpoint, size, cache_size=0))
+        job = orjson.loads(line)
+        grammars = by_size.setdefault(size := job["vocab_size"], Grammars(checkpoint, size, cache_size=0))
         try:
             try:
                 _ = grammars.tokenizer
             finally:
                 print(flush=True)
-            answer = _answer(question, grammars)
+            signal.alarm(2 * COMPILE_SECONDS)  # It ends this process if no router is left to enforce the limit.
+            result = _do_job(job, grammars)
         except InvalidRequestError as error:
-            answer = {"problem": error.problem}
-        print(json.dumps(answer), flush=True)
+            result = {"problem": error.problem}
+        signal.alarm(0)
+        print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":

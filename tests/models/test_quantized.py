@@ -154,7 +154,7 @@ def test_the_layout_for_a_gpu_holds_the_same_values(checkpoint, tmp_path, monkey
     )
 
     def take_all(weights):
-        weights.formats = read_formats(model)
+        build_model(model, weights)  # Loading refuses a checkpoint with tensors that nothing has taken.
         return [take_matrix(weights, joined, for_kernel) for joined in matrices]
 
     take_all(wanted := Weights(torch.float32))

@@ -70,7 +70,11 @@ def cluster_table(workers: list[dict[str, Any]]) -> Table:
     if any(worker["role"] == "encoder" for worker in workers):
         headings.append("images")
         keys.append("images_encoded")
-    table = Table(*headings, box=None, caption=None if workers else "No worker has joined.")
+    caption = None if workers else "No worker has joined."
+    table = Table(*headings, box=None, padding=(0, 1, 0, 0), pad_edge=False, caption=caption)
+    table.columns[0].no_wrap = True  # A narrow terminal must not cut the ids, by which logs and metrics name workers.
+    for column in table.columns[1:]:
+        column.overflow = "fold"
     for worker in workers:
         blocks = "{held}/{total}".format(**worker["blocks"])
         figures = (worker.get(key, "") for key in keys)

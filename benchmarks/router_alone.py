@@ -49,7 +49,7 @@ class PretendDecode:
             await asyncio.sleep(0.5)
             yield WorkerNews()
 
-    async def Reserve(self, messages: Any, context: Any) -> None:
+    async def Quarantine(self, messages: Any, context: Any) -> None:
         """It never dies, so nothing is tried on it."""
 
     async def Generate(self, commands: AsyncIterator[Commands], context: Any) -> AsyncIterator[Outputs]:

@@ -83,7 +83,7 @@ class DecodeService(EngineWorker):
                     outbox.acknowledged.set()
                 for submit in batch.submits:
                     sequence = _to_sequence(submit, active[submit.sibling][0] if submit.sibling in active else None)
-                    task = group.create_task(self._visit(submit, sequence, outbox))
+                    task = group.create_task(self._admit(submit, sequence, outbox))
                     task.add_done_callback(partial(forget, submit.id))
                     active[submit.id] = sequence, task
                 for id_ in active.keys() & batch.cancels:
@@ -91,18 +91,18 @@ class DecodeService(EngineWorker):
             for task in reporting, *(task for _, task in active.values()):
                 task.cancel()
 
-    async def _visit(self, submit: Submit, sequence: Sequence, outbox: Outbox) -> None:
+    async def _admit(self, submit: Submit, sequence: Sequence, outbox: Outbox) -> None:
         """Serve the sequence, for as long as this worker takes it."""
-        task, unwanted = asyncio.current_task(), not self.gate.admits(submit.ticket)
+        task, unwanted = asyncio.current_task(), self.gate.draining
 
-        def send_away(urgent: bool) -> None:
+        def hand_over(urgent: bool) -> None:
             nonlocal unwanted
             if task and (urgent or sequence.state is State.WAITING):
                 unwanted = task.cancel()
 
         try:
             if not unwanted:
-                with self.gate.visit(send_away), self.tracer.span("decode", submit.trace) as span:
+                with self.gate.admit(hand_over), self.tracer.span("decode", submit.trace) as span:
                     span.attributes |= {"choice": submit.sampling.choice, "given_tokens": len(submit.tokens)}
                     await self._serve(submit, sequence, outbox, span)
                     made = len(sequence.tokens) - len(submit.tokens)
@@ -155,8 +155,7 @@ class DecodeService(EngineWorker):
                 self._local_prefills["prompt_logprobs"] += 1
             elif not sequence.forked:
                 short = submitted - 1 - sequence.cached < self._layout.page_tokens
-                told_to = "alone" if submit.ticket else "handoffs_failed" if submit.after_failures else ""
-                self._local_prefills["short" if short else told_to or "no_prefill_worker"] += 1
+                self._local_prefills["short" if short else submit.local_reason or "no_prefill_worker"] += 1
             await self.loop.until(sequence, lambda: sequence.state is State.ENDED)
 
     async def _receive(self, submit: Submit, sequence: Sequence, outbox: Outbox, trace: Trace) -> Received | None:
@@ -181,7 +180,6 @@ class DecodeService(EngineWorker):
             first_block=first,
             blocks=len(targets),
             prompt=prompt,
-            ticket=submit.ticket,
             trace=trace,
         )
         async with Handoff(self.transport, peer) as handoff:

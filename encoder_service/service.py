@@ -70,7 +70,8 @@ class EncoderService(Lender):
     def busy_since(self) -> float | None:
         return self._batcher.busy_since
 
-    def lends_to(self, ticket: str) -> bool:
+    @property
+    def is_lending(self) -> bool:
         """Lending is no new work, and the images are those that it took earlier."""
         return True
 
@@ -116,7 +117,7 @@ class EncoderService(Lender):
             if image.again:
                 self.cache.expect(entry, time.monotonic(), siblings)
             return entry.encoded
-        if not self.gate.admits(image.ticket):
+        if self.gate.draining:
             await context.abort(grpc.StatusCode.ABORTED, f"{self.id} takes no work now")
         if job := self._jobs.get(digest):
             self._counts["image_cache_hits"] += 1
@@ -129,7 +130,7 @@ class EncoderService(Lender):
         assert job
         job.callers += 1
         try:
-            with self.gate.visit():
+            with self.gate.admit():
                 return await asyncio.shield(job.task)
         except PictureError as error:
             self._counts["images_refused"] += 1

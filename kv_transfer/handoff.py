@@ -24,7 +24,7 @@ GIVE_UP_SECONDS = 60.0
 
 
 class TurnedAwayError(TransferError):
-    """The lender drains, or is reserved for another request."""
+    """The lender drains."""
 
 
 @dataclass(eq=False)

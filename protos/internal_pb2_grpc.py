@@ -45,8 +45,8 @@ class WorkerStub:
                 request_serializer=ekiden_dot_protos_dot_internal__pb2.Empty.SerializeToString,
                 response_deserializer=ekiden_dot_protos_dot_internal__pb2.WorkerNews.FromString,
                 _registered_method=True)
-        self.Reserve = channel.stream_stream(
-                '/ekiden.internal.Worker/Reserve',
+        self.Quarantine = channel.stream_stream(
+                '/ekiden.internal.Worker/Quarantine',
                 request_serializer=ekiden_dot_protos_dot_internal__pb2.LeaseMessage.SerializeToString,
                 response_deserializer=ekiden_dot_protos_dot_internal__pb2.Empty.FromString,
                 _registered_method=True)
@@ -69,8 +69,8 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Reserve(self, request_iterator, context):
-        """A lease on the whole worker. It answers once it has no other work, and then takes only work with the ticket.
+    def Quarantine(self, request_iterator, context):
+        """A lease on the worker's one quarantine slot, under which a router runs suspects. It answers once the slot is free.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -89,8 +89,8 @@ def add_WorkerServicer_to_server(servicer, server):
                     request_deserializer=ekiden_dot_protos_dot_internal__pb2.Empty.FromString,
                     response_serializer=ekiden_dot_protos_dot_internal__pb2.WorkerNews.SerializeToString,
             ),
-            'Reserve': grpc.stream_stream_rpc_method_handler(
-                    servicer.Reserve,
+            'Quarantine': grpc.stream_stream_rpc_method_handler(
+                    servicer.Quarantine,
                     request_deserializer=ekiden_dot_protos_dot_internal__pb2.LeaseMessage.FromString,
                     response_serializer=ekiden_dot_protos_dot_internal__pb2.Empty.SerializeToString,
             ),
@@ -161,7 +161,7 @@ class Worker:
             _registered_method=True)
 
     @staticmethod
-    def Reserve(request_iterator,
+    def Quarantine(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -174,7 +174,7 @@ class Worker:
         return grpc.experimental.stream_stream(
             request_iterator,
             target,
-            '/ekiden.internal.Worker/Reserve',
+            '/ekiden.internal.Worker/Quarantine',
             ekiden_dot_protos_dot_internal__pb2.LeaseMessage.SerializeToString,
             ekiden_dot_protos_dot_internal__pb2.Empty.FromString,
             options,

@@ -13,8 +13,8 @@ from ekiden.core.errors import (
     OverloadedError,
     UnavailableError,
 )
+from ekiden.router.recovery.reasons import RETRIED
 
-_RESUBMISSION_REASONS = "preempted", "needs_prefill", "handoff_failed", "worker_lost", "encoder_lost", "handed_over"
 _CAUSES = {
     InvalidRequestError: "invalid",
     OverloadedError: "overloaded",
@@ -53,8 +53,10 @@ class Metrics:
         self.template_fallbacks = counter("template_fallbacks", "Conversations that became two roles' plain text.")
         self.sequences = Gauge("ekiden_sequences", "Choices of the requests under way.", registry=registry)
         self.queued = Gauge("ekiden_queued", "Those of them that wait for a first token.", registry=registry)
-        self.quarantine = counter("trials", "Times that a request ran alone, after two deaths.")
-        self.reserved = Gauge("ekiden_reserved", "Workers that it holds for a trial.", ["worker"], registry=registry)
+        self.trials = counter("trials", "Times that a sequence or an image ran in quarantine, after two deaths.")
+        self.reserved = Gauge(
+            "ekiden_reserved", "Workers whose quarantine slot it holds.", ["worker"], registry=registry
+        )
         self.itl = histogram("token_gap", "Between two tokens of a choice.", _GAP_BUCKETS)
         self._ttft = histogram("ttft", "From a request's arrival to a choice's first token.", _TTFT_BUCKETS)
         parts = histogram("ttft_part", "The parts of the time to a first token.", _TTFT_BUCKETS, "part")
@@ -62,7 +64,7 @@ class Metrics:
         # A series that starts only with its first event hides that event from rate().
         self._parts = [parts.labels(part) for part in TtftParts._fields]
         self._errors = {kind: errors.labels(cause) for kind, cause in _CAUSES.items()}
-        for reason in _RESUBMISSION_REASONS:
+        for reason in RETRIED:
             self.resubmissions.labels(reason)
 
     def observe_ttft(self, parts: TtftParts) -> None:

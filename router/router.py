@@ -60,7 +60,11 @@ class Router:
         self.max_body_bytes = _BODY_BYTES_WITH_IMAGES if checkpoint.has_vision else _BODY_BYTES
         self.grammars = GrammarCompiler(str(checkpoint.folder.absolute()))
         self._prompts = InputProcessor(
-            self.tokenizer, Encoders(fleet, self.metrics), options.image_hosts, options.chat_date, self.metrics
+            self.tokenizer,
+            Encoders(fleet, self._quarantine, self.metrics),
+            options.image_hosts,
+            options.chat_date,
+            self.metrics,
         )
         self._answers = OutputPlanner(self.tokenizer, self._prompts.dialect, self.grammars)
         self._defaults, self.api_keys = checkpoint.sampling_defaults, ApiKeys(options.api_keys)

@@ -50,4 +50,4 @@ class FatalRequestError(InternalError):
     """Sending it again would kill more workers."""
 
     def __init__(self) -> None:
-        super().__init__("two workers died while they had this request, and a third while it had no other")
+        super().__init__("workers keep dying while they run this request, also when it is the only one under suspicion")

@@ -123,6 +123,8 @@ class RedisMembership:
             if cost not in self._failing and _MEMBERS_COST not in self._failing:
                 log.warning("Redis cannot be used, so %s; trying again: %s", cost, error)
             self._failing.add(cost)
+            if isinstance(error, redis.ReadOnlyError):  # After a failover, its address leads to the new primary.
+                await self._redis.connection_pool.disconnect(inuse_connections=False)
         else:
             if cost == _MEMBERS_COST and cost in self._failing:
                 log.info("Redis is back")

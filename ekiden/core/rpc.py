@@ -12,6 +12,7 @@ from ekiden.core.errors import StartupError
 
 # Raise it with any change to what internal.proto means.
 PROTOCOL_VERSION = 6
+_PENDING_CALLS = 2**14
 _INTERNAL_MESSAGE_BYTES = 256 * 2**20
 
 
@@ -44,6 +45,9 @@ def make_server(
         "grpc.max_receive_message_length": message_bytes,
         "grpc.http2.min_ping_interval_without_data_ms": 500,
         "grpc.keepalive_time_ms": 10_000,
+        # Past these, gRPC cancels calls that the event loop has yet to take, with no reason given.
+        "grpc.server.max_pending_requests": _PENDING_CALLS,
+        "grpc.server.max_pending_requests_hard_limit": _PENDING_CALLS,
         "grpc.so_reuseport": 0,  # Or a second server would quietly share the port.
     }
     server = grpc.aio.server(interceptors=guards, options=list(options.items()))

@@ -1,57 +1,42 @@
-"""Which work a worker takes: any, none while it drains, or only one request's while it is reserved for that."""
+"""A worker's admission gate: it takes work until it drains, and knows what work it still has."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
-# Asks a piece of work to go elsewhere. If that is not urgent, only work that has not begun does.
-SendAway = Callable[[bool], None]
+# Asks a piece of work to go to another worker. Unless that is urgent, only work that has not begun does.
+HandOver = Callable[[bool], None]
 
 
 class AdmissionGate:
-    def __init__(self, on_change: Callable[[], None]) -> None:
+    def __init__(self, on_drain: Callable[[], None]) -> None:
         self.draining = False
-        self.ticket = ""
-        self._on_change = on_change
-        self._inside: dict[object, SendAway] = {}
+        self._on_drain = on_drain
+        self._admitted: dict[object, HandOver] = {}
         self._empty = asyncio.Event()
         self._empty.set()
 
-    def admits(self, ticket: str) -> bool:
-        return not self.draining and ticket == self.ticket
-
     @contextmanager
-    def visit(self, send_away: SendAway = lambda urgent: None) -> Iterator[None]:
-        self._inside[visitor := object()] = send_away
+    def admit(self, hand_over: HandOver = lambda urgent: None) -> Iterator[None]:
+        """Count a piece of work as this worker's while the `with` lasts."""
+        self._admitted[work := object()] = hand_over
         self._empty.clear()
         try:
             yield
         finally:
-            del self._inside[visitor]
-            if not self._inside:
+            del self._admitted[work]
+            if not self._admitted:
                 self._empty.set()
 
     async def drain(self, seconds: float) -> None:
+        """Hand over the work that waits, give the rest this long to finish, and then hand that over too."""
         self.draining = True
-        self._on_change()
-        self._send_away(urgent=False)
+        self._on_drain()
+        self._hand_over(urgent=False)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._empty.wait(), seconds)
-        self._send_away(urgent=True)
+        self._hand_over(urgent=True)
 
-    @asynccontextmanager
-    async def reserve(self, ticket: str) -> AsyncIterator[None]:
-        """Is entered once all other work has left."""
-        self.ticket = ticket
-        self._on_change()
-        try:
-            self._send_away(urgent=True)
-            await self._empty.wait()
-            yield
-        finally:
-            self.ticket = ""
-            self._on_change()
-
-    def _send_away(self, urgent: bool) -> None:
-        for send_away in list(self._inside.values()):
-            send_away(urgent)
+    def _hand_over(self, urgent: bool) -> None:
+        for hand_over in list(self._admitted.values()):
+            hand_over(urgent)

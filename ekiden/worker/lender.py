@@ -34,8 +34,9 @@ class Lender(Worker):
         """What a borrower must have in common with it."""
         return self.fingerprint
 
-    def lends_to(self, ticket: str) -> bool:
-        return self.gate.admits(ticket)
+    @property
+    def is_lending(self) -> bool:
+        return not self.gate.draining
 
     @abstractmethod
     def lend(self, opening: LeaseMessage.Open, offer: Offer) -> AbstractAsyncContextManager[Loan]:
@@ -55,11 +56,11 @@ class Lender(Worker):
             return
         if first.open.lender != self.id:
             await context.abort(grpc.StatusCode.NOT_FOUND, f"this is {self.id}, not {first.open.lender}")
-        if not self.lends_to(first.open.ticket):
+        if not self.is_lending:
             await context.abort(grpc.StatusCode.ABORTED, f"{self.id} takes no work now")
         await begin_reply(context)
         try:
-            with self.gate.visit(), self.tracer.span(self.loan_name, first.open.trace) as span:
+            with self.gate.admit(), self.tracer.span(self.loan_name, first.open.trace) as span:
                 first.open.trace.CopyFrom(span.trace)
                 async with (
                     lease.grant(messages) as released,

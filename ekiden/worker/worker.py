@@ -67,6 +67,7 @@ class Worker(ABC):
         if checkpoint.has_vision:
             self.fingerprint["image processor"] = checkpoint.image_settings_digest
         self._watchers: set[asyncio.Event] = set()
+        self._quarantine_slot = asyncio.Lock()
         self.gate = AdmissionGate(self.announce)
 
     @classmethod
@@ -120,7 +121,7 @@ class Worker(ABC):
             weights_bytes=self._plan.budget.weights_bytes,
             reserve_bytes=self._plan.budget.reserve_bytes,
             draining=self.gate.draining,
-            reserved=bool(self.gate.ticket),
+            reserved=self._quarantine_slot.locked(),
         )
 
     def announce(self) -> None:
@@ -152,14 +153,13 @@ class Worker(ABC):
         finally:
             self._watchers.remove(changed)
 
-    async def Reserve(self, messages: AsyncIterator[LeaseMessage], context: Context) -> None:
+    async def Quarantine(self, messages: AsyncIterator[LeaseMessage], context: Context) -> None:
+        """Grant the slot to one cohort of suspects at a time, so that a death points at that cohort."""
         first = await anext(messages, None)
-        if not first or first.open.lender != self.id or not self.gate.admits(""):
+        if not first or first.open.lender != self.id:
             return
         await begin_reply(context)
         with suppress(TimeoutError):  # The router is gone.
-            async with lease.grant(messages) as released, self.gate.reserve(first.open.ticket):
-                while self.busy_since is not None:  # noqa: ASYNC110 (the last steps of others may still kill it)
-                    await asyncio.sleep(0.002)
+            async with lease.grant(messages) as released, self._quarantine_slot:
                 await context.write(Empty())
                 await released.wait()

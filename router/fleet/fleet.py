@@ -53,6 +53,10 @@ class Fleet:
     def workers(self) -> list[WorkerLink]:
         return [*self.prefills.values(), *self.decodes.values(), *self.encoders.values()]
 
+    def serves(self, weights: str | None) -> bool:
+        """Whether a decode worker with these weights, or with any, takes work."""
+        return any(link.takes() and weights in (None, link.weights) for link in self.decodes.values())
+
     def usable_encoders(self, provenance: Provenance) -> list[EncoderLink]:
         """The encoders that can serve a request. All have one set of weights and settings, so any gives one answer."""
         paired = set[str]().union(*(prefill.peers for prefill in self.prefills.values()))

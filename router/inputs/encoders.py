@@ -5,14 +5,12 @@ import hashlib
 import time
 from collections import OrderedDict
 from collections.abc import Collection
-from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 
 import grpc
 
 from ekiden.cache.blocks import salt_key
-from ekiden.core.errors import FatalRequestError, InvalidRequestError, OverloadedError, UnavailableError
+from ekiden.core.errors import InvalidRequestError, OverloadedError, UnavailableError
 from ekiden.core.rpc import cancelled_by_grpc
 from ekiden.protos.internal_pb2 import Encoded, Image
 from ekiden.router.context import RequestContext
@@ -20,10 +18,12 @@ from ekiden.router.fleet.fleet import Fleet
 from ekiden.router.fleet.links import EncoderLink
 from ekiden.router.fleet.waiting import RETRY_SECONDS, Wait
 from ekiden.router.metrics import Metrics
-from ekiden.router.recovery.quarantine import DEATHS_BEFORE_TRIAL, Quarantine
+from ekiden.router.recovery.quarantine import DEATHS_BEFORE_QUARANTINE, Quarantine, Trial
+from ekiden.router.recovery.reasons import EndReason
 
 ENCODE_SECONDS = 600
 _REMEMBERED_IMAGES = 2**16
+_MAX_BROKEN_CALLS, _NEWS_POLLS = 5, 10
 
 
 @dataclass(frozen=True)
@@ -42,62 +42,51 @@ class ImageFile:
 class Encoders:
     """An image goes to the encoder that last had it, or else to the least loaded."""
 
-    def __init__(self, fleet: Fleet, metrics: Metrics) -> None:
-        self.usable, self._fleet, self._quarantine, self._metrics = (
-            fleet.usable_encoders,
-            fleet,
-            Quarantine(metrics),
-            metrics,
-        )
+    def __init__(self, fleet: Fleet, quarantine: Quarantine, metrics: Metrics) -> None:
+        self.usable, self._fleet, self._quarantine, self._metrics = fleet.usable_encoders, fleet, quarantine, metrics
         self._homes: OrderedDict[bytes, str] = OrderedDict()
 
     async def encode(
         self, file: ImageFile, siblings: Collection[ImageFile], context: RequestContext, again: bool
     ) -> tuple[Encoded, EncoderLink]:
-        async def find() -> list[EncoderLink]:
-            wait = Wait(context.patience, usable := partial(self.usable, context.provenance))
-            while not (links := [link for link in usable() if link.takes()]):
-                await wait.pause(
-                    "encoder with fitting weights and settings" if self._fleet.encoders else "encoder worker"
-                )
-            context.provenance.image_settings = links[0].image_settings
-            return [self._choose(links, file.key)]
+        """Have an image encoded, on another encoder if one drains or dies."""
+        deaths = broken_calls = 0
+        while True:
+            home, is_suspect = self._homes.get(file.key), deaths >= DEATHS_BEFORE_QUARANTINE
+            link = await self._find(file, context)
+            with Trial(context.suspicion) as trial:
+                if is_suspect and not await self._quarantine.enter(trial, context, [link]):
+                    await asyncio.sleep(RETRY_SECONDS)
+                    continue
+                age, keys = time.monotonic() - context.arrival, [sibling.key for sibling in siblings]
+                image = Image(key=file.key, siblings=keys, age_seconds=age, trace=context.span.trace, again=again)
+                link.load += 1
+                try:
+                    if encoded := await _call(link, image, file, known=link.id == home):
+                        return encoded, link
+                    await _await_news(link)
+                finally:
+                    link.load -= 1
+                reason = EndReason.ENCODER_LOST if link.died else EndReason.HANDED_OVER
+                self._metrics.resubmissions.labels(reason).inc()
+                context.span.note("resubmitted", reason=reason.value, worker=link.id)
+                if link.died and is_suspect:
+                    trial.judge()
+            deaths += link.died
+            broken_calls += not (link.gone or link.status.draining)
+            if broken_calls >= _MAX_BROKEN_CALLS:
+                raise OverloadedError(f"{link.id} is up, and has dropped {broken_calls} calls for one image")
 
+    async def _find(self, file: ImageFile, context: RequestContext) -> EncoderLink:
         while not self._fleet.has_seen_an_encoder:
             if time.monotonic() > self._fleet.encoder_due:
                 raise UnavailableError("no encoder is up")
             await asyncio.sleep(RETRY_SECONDS)
-        deaths = 0
-        while True:
-            home, alone = self._homes.get(file.key), deaths >= DEATHS_BEFORE_TRIAL
-            async with (
-                self._quarantine.alone(find, context.span) if alone else nullcontext((await find(), "")) as (
-                    (link,),
-                    ticket,
-                )
-            ):
-                age, keys = time.monotonic() - context.arrival, [one.key for one in siblings]
-                image = Image(
-                    key=file.key, siblings=keys, age_seconds=age, ticket=ticket, trace=context.span.trace, again=again
-                )
-                link.load += 1
-                try:
-                    return await _call(link, image, file, known=link.id == home), link
-                except grpc.aio.AioRpcError as error:
-                    _raise_if_final(error, file)
-                    turned_away = error.code() is grpc.StatusCode.ABORTED or link.status.draining
-                except asyncio.CancelledError:
-                    if not cancelled_by_grpc():
-                        raise
-                    turned_away = link.status.draining
-                finally:
-                    link.load -= 1
-            if alone and not turned_away:
-                raise FatalRequestError
-            deaths += not turned_away
-            self._metrics.resubmissions.labels(reason := "handed_over" if turned_away else "encoder_lost").inc()
-            context.span.note("resubmitted", reason=reason, worker=link.id)
-            await asyncio.sleep(RETRY_SECONDS)  # Lets the news arrive.
+        wait = Wait(context.patience)
+        while not (links := [link for link in self.usable(context.provenance) if link.takes()]):
+            await wait.pause("encoder with fitting weights and settings" if self._fleet.encoders else "encoder worker")
+        context.provenance.image_settings = links[0].image_settings
+        return self._choose(links, file.key)
 
     def _choose(self, links: Collection[EncoderLink], key: bytes) -> EncoderLink:
         home = self._homes.pop(key, None)
@@ -113,14 +102,27 @@ class Encoders:
         return link
 
 
-async def _call(link: EncoderLink, image: Image, file: ImageFile, known: bool) -> Encoded:
+async def _call(link: EncoderLink, image: Image, file: ImageFile, known: bool) -> Encoded | None:
+    """None if the call broke, or was turned away."""
     try:
         image.file = b"" if known else file.content
         return await link.encoder.Encode(image, timeout=ENCODE_SECONDS)
     except grpc.aio.AioRpcError as error:
         if known and error.code() is grpc.StatusCode.NOT_FOUND:
             return await _call(link, image, file, known=False)
-        raise
+        _raise_if_final(error, file)
+    except (asyncio.CancelledError, grpc.aio.UsageError):  # The second means that its channel has been closed.
+        if not cancelled_by_grpc():
+            raise
+    return None
+
+
+async def _await_news(link: EncoderLink) -> None:
+    """A broken call is no death. Only the encoder's own stream tells of one, a moment later."""
+    for _ in range(_NEWS_POLLS):
+        if link.gone or link.status.draining:
+            return
+        await asyncio.sleep(RETRY_SECONDS)
 
 
 def _raise_if_final(error: grpc.aio.AioRpcError, file: ImageFile) -> None:

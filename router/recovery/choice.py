@@ -1,48 +1,47 @@
-"""One choice of a request, across however many workers it takes.
+"""One choice of a request, across however many workers it takes. `Choice._generate` is the router's retry loop.
 
 Recovery is resubmission: the prompt and the tokens so far go to any worker, and the stream goes on as it would have.
 """
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
+from typing import Any, NamedTuple
 
 from ekiden.cache.blocks import short_key
 from ekiden.cache.layout import PAGE_TOKENS
-from ekiden.core.errors import (
-    EkidenError,
-    FatalRequestError,
-    GrammarFailedError,
-    InvalidRequestError,
-    NonFiniteError,
-    UnavailableError,
-)
+from ekiden.core.errors import EkidenError, GrammarFailedError, InvalidRequestError, NonFiniteError, UnavailableError
 from ekiden.core.sampling import Sampling, TokenLogprobs
 from ekiden.core.tracing import about
 from ekiden.protos import internal_pb2
 from ekiden.router.context import RequestContext
 from ekiden.router.fleet.fleet import Fleet
-from ekiden.router.fleet.links import DecodeLink, WorkerLink, read_logprobs
+from ekiden.router.fleet.links import DecodeLink, TokenStream, WorkerLink, read_logprobs
 from ekiden.router.fleet.waiting import RETRY_SECONDS, Wait
 from ekiden.router.inputs.images import PromptImages
 from ekiden.router.metrics import Metrics, TtftParts
 from ekiden.router.placement.policy import Demand
-from ekiden.router.recovery.quarantine import DEATHS_BEFORE_TRIAL, Quarantine
+from ekiden.router.recovery.quarantine import DEATHS_BEFORE_QUARANTINE, Quarantine, Trial
+from ekiden.router.recovery.reasons import RETRIED, EndReason
 from ekiden.scheduler.sequence import Sequence
 
 log = logging.getLogger(__name__)
 
-# After this many failed hand-offs in a row, decode computes a text prompt itself. With images, it is given up later.
+# After this many failed KV hand-offs in a row, decode computes a text prompt itself. With images, it is given up later.
 HANDOFF_ATTEMPTS = 2
 IMAGE_HANDOFF_ATTEMPTS = 5
-# The same bits would kill a worker at the same token, so a trial is over once it is this far past that one.
+# The same bits would kill a worker at the same token, so a suspect is cleared once it is this far past that one.
 TRIAL_TOKENS = 8
 _NEWS_SECONDS = 0.01
 
-Route = tuple[DecodeLink, WorkerLink | None]
+
+class Route(NamedTuple):
+    decode: DecodeLink
+    prefill: WorkerLink | None
+    local_reason: str = ""  # Why decode computes the prompt, though a prefill worker could.
 
 
 @dataclass(frozen=True)
@@ -57,53 +56,55 @@ class Submission:
     metrics: Metrics
 
 
+class _Attempt(NamedTuple):
+    route: Route
+    stream: TokenStream
+    numerics: frozenset[str]  # Of its decode worker and its images' encoders.
+
+
+@dataclass
+class _Setbacks:
+    """What earlier attempts have taught."""
+
+    deaths: int = 0
+    failed_handoffs: int = 0  # In a row.
+    needs_prefill: bool = False
+    avoid: WorkerLink | None = None  # The prefill worker of the last failed hand-off.
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.deaths >= DEATHS_BEFORE_QUARANTINE
+
+
 class Choice:
     def __init__(self, submission: Submission, sampling: Sampling, on_news: Callable[["Choice"], None]) -> None:
         self.tokens: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: Iterable[TokenLogprobs] = ()  # To be read once.
         self.cached_tokens = 0
-        self.end: str | EkidenError | None = None
-        self._submission, self._sampling, self._on_news = submission, sampling, on_news
-        self._route: Route | None = None
-        self._numerics: set[str] = set()  # Of the workers on its route.
-        self._fills_context = len(submission.prompt) + sampling.max_tokens >= submission.fleet.max_model_len
+        self.end: EndReason | EkidenError | None = None
+        self._submission, self._context, self._sampling = submission, submission.context, sampling
+        self._on_news = on_news
+        self._task: asyncio.Task[None] | None = None
+        self._attempt: _Attempt | None = None
+        self._numerics: frozenset[str] | None = None  # That have made its last tokens.
         self._failure: EkidenError | None = None  # Also if it came after the end, which `force` may undo.
-        self._id = 0
-        self._failed_handoffs = 0  # In a row.
-        self._deaths = 0
-        self._trial: asyncio.Event | None = None  # Set when it is over.
-        self._cleared_at = 0
-        self._encode_seconds = time.monotonic() - submission.context.arrival
+        self._encode_seconds = time.monotonic() - self._context.arrival
         self._last_token_at = 0.0
-        self._retry: asyncio.Task[None] | None = None
 
     def start(self, siblings: list["Choice"]) -> None:
-        """All go to one decode worker, and share one hand-off. Without a worker, each waits for itself."""
-        if route := self._submission.fleet.placement.place(self._demand(1 + len(siblings)), time.monotonic()):
-            self._submit(route)
-            for other in siblings:
-                other._submit(route, sibling=self._id)
-        else:
-            for choice in self, *siblings:
-                choice._retry = asyncio.create_task(choice._recover(None, "", alone=False))
+        """Send all to one decode worker, where they share one hand-off. Without a worker, each waits for itself."""
+        if placed := self._submission.fleet.placement.place(self._demand(1 + len(siblings)), time.monotonic()):
+            first = self._submit(route := Route(*placed))
+            for sibling in siblings:
+                sibling._submit(route, first.stream.id)
+        for choice in self, *siblings:
+            choice._task = asyncio.create_task(choice._run())
 
     def cancel(self) -> None:
-        if self._retry:
-            self._retry.cancel()
-        if self._route:
-            self._route[0].cancel(self._id)
-
-    def force(self, position: int, tokens: list[int]) -> None:
-        """Put these tokens in place of all from `position` on, and go on after them."""
-        self.cancel()
-        self._end_trial()
-        self.tokens[position:] = tokens[: self._sampling.max_tokens - position]
-        if self._failure:
-            raise self._failure
-        self._route, self.end = None, "length" if len(self.tokens) == self._sampling.max_tokens else None
-        if not self.end:
-            self._retry = asyncio.create_task(self._recover(None, "", alone=False))
+        if self._task:
+            self._task.cancel()
+        self._withdraw()
 
     def fail(self, error: EkidenError) -> None:
         self._failure = error
@@ -111,157 +112,203 @@ class Choice:
             self.cancel()
             self._finish(error)
 
-    def on_start(self, start: internal_pb2.Outputs.Start) -> None:
-        assert self._route
-        decode, provenance = self._route[0], self._submission.context.provenance
-        if provenance.weights not in (None, decode.weights):  # Another choice has begun under other weights.
-            decode.cancel(self._id)
-            self.on_end("handed_over")
-            return
-        provenance.weights = decode.weights
-        for numerics in self._numerics:
-            provenance.record(numerics)
-        if not self.tokens:
-            self.cached_tokens, self.prompt_logprobs = start.cached_tokens, map(read_logprobs, start.prompt_logprobs)
-            known = self._encode_seconds, start.prefill_seconds, start.transfer_seconds
-            queue = max(0.0, time.monotonic() - self._submission.context.arrival - sum(known))
-            self._submission.metrics.observe_ttft(parts := TtftParts(*known, queue))
-            self._submission.context.span.note("first token", choice=self._sampling.choice, **parts._asdict())
-        self._failed_handoffs = 0
+    def force(self, position: int, tokens: list[int]) -> None:
+        """Put these tokens in place of all from `position` on, and go on after them."""
+        if self._failure:
+            raise self._failure
+        self.cancel()
+        self.tokens[position:] = tokens[: self._sampling.max_tokens - position]
+        self.end = EndReason.LENGTH if len(self.tokens) == self._sampling.max_tokens else None
+        self._task = None if self.end else asyncio.create_task(self._run())
 
-    def on_token(self, token: int, logprobs: TokenLogprobs | None) -> None:
-        now = time.monotonic()
-        if self.tokens:
-            self._submission.metrics.itl.observe(now - self._last_token_at)
-        self._last_token_at = now
-        self.tokens.append(token)
-        if logprobs:
-            self.logprobs.append(logprobs)
-        if self._trial and len(self.tokens) >= self._cleared_at:
-            self._end_trial()
-            self._deaths = 0
-        self._on_news(self)
-
-    def on_end(self, reason: str) -> None:
-        assert self._route
-        (decode, prefill), self._route, alone = self._route, None, self._end_trial()
-        if reason in ("stop", "length"):
-            self._finish(reason)
-        elif reason == "grammar_failed":
-            self._finish(GrammarFailedError())
-        elif reason == "non_finite":
-            self._finish(NonFiniteError())
-        elif reason == "grammar_unusable":
-            self._finish(UnavailableError(f"{decode.id} cannot use grammars; its log says why"))
-        else:
-            self._submission.metrics.resubmissions.labels(reason).inc()
-            self._submission.context.span.note("resubmitted", reason=reason, worker=decode.id, tokens=len(self.tokens))
-            self._retry = asyncio.create_task(self._recover(prefill, reason, alone))
-
-    async def _recover(self, prefill: WorkerLink | None, reason: str, alone: bool) -> None:
-        own, died = self._submission, reason == "worker_lost"
+    async def _run(self) -> None:
         try:
-            if reason == "handoff_failed":
-                died = await self._count_failed_handoff(prefill)
-            elif reason == "handed_over":
-                await asyncio.sleep(_NEWS_SECONDS)
-            if died and alone:
-                raise FatalRequestError
-            self._deaths += died
-            if own.images:
-                await own.images.refresh()
-            find = partial(self._find_route, prefill if reason == "handoff_failed" else None, reason == "needs_prefill")
-            if self._deaths < DEATHS_BEFORE_TRIAL:
-                self._submit(await find())
-                return
-            async with own.quarantine.alone(find, own.context.span) as (route, ticket):
-                self._trial, self._cleared_at = asyncio.Event(), len(self.tokens) + TRIAL_TOKENS
-                self._submit(route, ticket=ticket)
-                await self._trial.wait()
-        except EkidenError as error:  # The request was valid, whatever another encoder says.
-            self._finish(UnavailableError(str(error)) if isinstance(error, InvalidRequestError) else error)
+            end: EndReason | EkidenError = await self._generate()
+        except EkidenError as error:
+            end = error
         except Exception:  # Nothing awaits this task, and its client would wait for ever.
-            log.exception("a sequence could not be submitted again", extra=about(own.context.span.trace))
-            self._finish(UnavailableError("the router could not submit the request again"))
+            log.exception("a sequence could not be submitted again", extra=about(self._context.span.trace))
+            end = UnavailableError("the router could not submit the request again")
+        self._withdraw()
+        self._finish(end)
 
-    async def _count_failed_handoff(self, prefill: WorkerLink | None) -> bool:
-        """Returns whether the prefill worker has died, the news of which takes a moment."""
-        await asyncio.sleep(RETRY_SECONDS * (1 + self._failed_handoffs))
-        if prefill and prefill.died:
-            return True
-        self._failed_handoffs += 1
-        if self._failed_handoffs >= IMAGE_HANDOFF_ATTEMPTS:
-            raise UnavailableError(f"gave up after {IMAGE_HANDOFF_ATTEMPTS} failed hand-offs in a row")
-        return False
-
-    async def _find_route(self, avoid: WorkerLink | None, needs_prefill: bool) -> Route:
-        own, suspect = self._submission, self._deaths >= DEATHS_BEFORE_TRIAL
-        wait, demand = Wait(own.context.patience, lambda: own.fleet.workers), self._demand()
+    async def _generate(self) -> EndReason:
+        """Submit the sequence until a worker finishes it, or until retrying is of no use."""
+        setbacks = _Setbacks()
         while True:
-            if own.images and not own.images.encoders_are_up:
-                await own.images.refresh()
-                demand = self._demand()
-            room = own.fleet.max_model_len - len(own.prompt)
-            if self._fills_context and len(self.tokens) < room < self._sampling.max_tokens:  # A new worker has less.
-                self._sampling = self._sampling._replace(max_tokens=room)
-                demand = self._demand()
-            demand = demand._replace(
-                avoid=avoid, keys=() if suspect else demand.keys, weights=own.context.provenance.weights
-            )
-            if route := own.fleet.placement.place(demand, time.monotonic(), needs_prefill):
-                local = not own.images and (suspect or self._failed_handoffs >= HANDOFF_ATTEMPTS)
-                return route[0], None if local else route[1]
-            await wait.pause(self._describe_missing(needs_prefill))
+            with Trial(self._context.suspicion) as trial:
+                if not (attempt := self._attempt):
+                    if not (route := await self._find_route(setbacks)):
+                        return EndReason.LENGTH
+                    if setbacks.is_suspect and not await self._enter_quarantine(trial, route):
+                        continue
+                    attempt = self._submit(route)
+                decode, prefill, _ = attempt.route
 
-    def _describe_missing(self, needs_prefill: bool) -> str:
-        fleet, weights = self._submission.fleet, self._submission.context.provenance.weights
-        if fleet.ready and weights and all(decode.weights != weights for decode in fleet.decodes.values()):
-            return f"decode worker with the weights that began this answer ({weights})"
-        return "prefill worker" if needs_prefill and fleet.ready else "decode worker"
+                tokens_before = len(self.tokens)
+                if setbacks.is_suspect and not await self._follow(attempt, until=tokens_before + TRIAL_TOKENS):
+                    setbacks.deaths = 0
+                    trial.close()
+                reason = await self._follow(attempt)
+                assert reason
+                self._withdraw()
+                if reason not in RETRIED:
+                    return _check_final(reason, decode)
+
+                self._submission.metrics.resubmissions.labels(reason).inc()
+                self._context.span.note("resubmitted", reason=reason.value, worker=decode.id, tokens=len(self.tokens))
+                if len(self.tokens) > tokens_before:
+                    setbacks.failed_handoffs = 0
+                setbacks.needs_prefill, setbacks.avoid = reason is EndReason.NEEDS_PREFILL, None
+                died = reason is EndReason.WORKER_LOST
+                if reason is EndReason.HANDED_OVER:
+                    await asyncio.sleep(_NEWS_SECONDS)
+                elif reason is EndReason.HANDOFF_FAILED:
+                    # This also lets the news of a death arrive.
+                    await asyncio.sleep(RETRY_SECONDS * (1 + setbacks.failed_handoffs))
+                    died, setbacks.avoid = bool(prefill and prefill.died), prefill
+                    setbacks.failed_handoffs += not died
+                if setbacks.failed_handoffs >= IMAGE_HANDOFF_ATTEMPTS:
+                    raise UnavailableError(f"gave up after {IMAGE_HANDOFF_ATTEMPTS} failed hand-offs in a row")
+                if died:
+                    if setbacks.is_suspect:
+                        trial.judge()
+                    setbacks.deaths += 1
+
+    async def _find_route(self, setbacks: _Setbacks) -> Route | None:
+        """Wait for workers that can take the sequence. None if those that are left have no room for another token."""
+        fleet, images, prompt = self._submission.fleet, self._submission.images, self._submission.prompt
+        if images:
+            await images.refresh()
+        wait, demand = Wait(self._context.patience), self._demand()
+        while True:
+            if images and not images.encoders_are_up:
+                await images.refresh()
+                demand = self._demand()
+            keys = () if setbacks.is_suspect else demand.keys  # So that a suspect does not seek out one worker.
+            longest, weights = len(prompt) + self._sampling.max_tokens, self._context.provenance.weights
+            demand = demand._replace(keys=keys, longest=longest, avoid=setbacks.avoid, weights=weights)
+            if placed := fleet.placement.place(demand, time.monotonic(), setbacks.needs_prefill):
+                if not images and (setbacks.is_suspect or setbacks.failed_handoffs >= HANDOFF_ATTEMPTS):
+                    return Route(placed[0], None, "alone" if setbacks.is_suspect else "handoffs_failed")
+                return Route(*placed)
+            if fleet.serves(weights) and fleet.max_model_len < longest:  # A smaller worker has replaced a larger.
+                if (room := fleet.max_model_len - len(prompt)) > len(self.tokens):
+                    self._sampling = self._sampling._replace(max_tokens=room)
+                    continue
+                if self.tokens:
+                    return None
+                raise UnavailableError(f"the workers that are left hold only {fleet.max_model_len} tokens")
+            if fleet.ready and not fleet.serves(weights):
+                await wait.pause(f"decode worker with the weights that began this answer ({weights})")
+            else:
+                await wait.pause("prefill worker" if setbacks.needs_prefill and fleet.ready else "decode worker")
+
+    async def _enter_quarantine(self, trial: Trial, route: Route) -> bool:
+        """Returns whether the route is still good once it is the suspect's turn."""
+        if not await self._submission.quarantine.enter(trial, self._context, filter(None, route[:2])):
+            await asyncio.sleep(_NEWS_SECONDS)
+            return False
+        return self._context.provenance.weights in (None, route.decode.weights)
 
     def _demand(self, choices: int = 1) -> Demand:
-        own, tokens = self._submission, self._submission.prompt + self.tokens
-        images = own.images.placed if own.images else ()
-        keys = Sequence(tokens, 0, cache_salt=own.context.cache_salt, images=images).keys(
-            (len(tokens) - 1) // PAGE_TOKENS, PAGE_TOKENS
+        prompt, images = self._submission.prompt, self._submission.images.placed if self._submission.images else ()
+        sequence = Sequence(prompt + self.tokens, 0, cache_salt=self._context.cache_salt, images=images)
+        keys = sequence.keys((len(sequence.tokens) - 1) // PAGE_TOKENS, PAGE_TOKENS)
+        return Demand(
+            list(map(short_key, keys)),
+            len(sequence.tokens),
+            len(prompt) + self._sampling.max_tokens,
+            choices,
+            {image.encoder for image in images},
+            weights=self._context.provenance.weights,
         )
-        longest = len(own.prompt) + self._sampling.max_tokens
-        return Demand(list(map(short_key, keys)), len(tokens), longest, choices, {image.encoder for image in images})
 
-    def _submit(self, route: Route, sibling: int = 0, ticket: str = "") -> None:
-        own, (decode, prefill) = self._submission, route
-        numerics = {decode.numerics, *(own.images.numerics if own.images else ())}
-        if self.tokens and numerics != self._numerics:
-            own.metrics.foreign_resumptions.inc()
-        self._numerics, sampling = numerics, self._sampling._asdict()
-        sampling["logit_bias"] = dict(self._sampling.logit_bias)
+    def _submit(self, route: Route, sibling: int = 0) -> _Attempt:
+        prompt, images, context = self._submission.prompt, self._submission.images, self._context
+        sampling: dict[str, Any] = self._sampling._asdict() | {"logit_bias": dict(self._sampling.logit_bias)}
         if self.tokens:
             sampling["prompt_logprobs"] = None
         elif self._sampling.prompt_logprobs is not None:  # It needs the logits of every token.
-            prefill, sibling = None, 0
+            route, sibling = route._replace(prefill=None), 0
         submit = internal_pb2.Submit(
-            tokens=own.prompt + self.tokens,
-            prompt_length=len(own.prompt),
+            tokens=prompt + self.tokens,
+            prompt_length=len(prompt),
             sampling=internal_pb2.Sampling(**sampling),
-            cache_salt=own.context.cache_salt,
-            age_seconds=time.monotonic() - own.context.arrival,
-            priority=own.context.priority,
-            prefill=prefill.id if prefill else "",
+            cache_salt=context.cache_salt,
+            age_seconds=time.monotonic() - context.arrival,
+            priority=context.priority,
+            prefill=route.prefill.id if route.prefill else "",
+            local_reason=route.local_reason,
             sibling=sibling,
-            images=[image.to_proto() for image in own.images.placed] if own.images else (),
-            ticket=ticket,
-            trace=own.context.span.trace,
-            after_failures=self._failed_handoffs >= HANDOFF_ATTEMPTS,
+            images=[image.to_proto() for image in images.placed] if images else (),
+            trace=context.span.trace,
         )
-        self._route, self._id = (decode, prefill), decode.submit(submit, self)
+        numerics = frozenset({route.decode.numerics, *(images.numerics if images else ())})
+        self._attempt = _Attempt(route, route.decode.submit(submit), numerics)
+        context.provenance.begin_attempt(self, route.decode.weights)
+        return self._attempt
 
-    def _end_trial(self) -> bool:
-        """Returns whether it was alone."""
-        trial, self._trial = self._trial, None
-        if trial:
-            trial.set()
-        return trial is not None
+    def _withdraw(self) -> None:
+        if self._attempt:
+            self._attempt.route.decode.cancel(self._attempt.stream)
+            self._context.provenance.end_attempt(self)
+            self._attempt = None
 
-    def _finish(self, end: str | EkidenError) -> None:
-        self.end = end
+    async def _follow(self, attempt: _Attempt, until: float = math.inf) -> EndReason | None:
+        """Take the attempt's tokens as they come. Returns why it ended, or None once the choice has `until` tokens."""
+        stream = attempt.stream
+        while True:
+            if stream.start:
+                self._note_start(attempt, stream.start)
+                stream.start = None
+            if stream.tokens:
+                self._take_tokens(stream)
+            if len(self.tokens) >= until:
+                return None
+            if stream.end:
+                return stream.end
+            await stream.wait()
+
+    def _note_start(self, attempt: _Attempt, start: internal_pb2.Outputs.Start) -> None:
+        metrics = self._submission.metrics
+        self._context.provenance.pin(attempt.route.decode.weights, attempt.numerics)
+        if self._numerics is None:
+            self.cached_tokens, self.prompt_logprobs = start.cached_tokens, map(read_logprobs, start.prompt_logprobs)
+            known = self._encode_seconds, start.prefill_seconds, start.transfer_seconds
+            queue = max(0.0, time.monotonic() - self._context.arrival - sum(known))
+            metrics.observe_ttft(parts := TtftParts(*known, queue))
+            self._context.span.note("first token", choice=self._sampling.choice, **parts._asdict())
+        elif attempt.numerics != self._numerics:
+            metrics.foreign_resumptions.inc()
+        self._numerics = attempt.numerics
+
+    def _take_tokens(self, stream: TokenStream) -> None:
+        now = time.monotonic()
+        for token in stream.tokens:
+            if self.tokens:
+                self._submission.metrics.itl.observe(now - self._last_token_at)
+            self._last_token_at = now
+            self.tokens.append(token)
+        self.logprobs += stream.logprobs
+        stream.tokens.clear()
+        stream.logprobs.clear()
         self._on_news(self)
+
+    def _finish(self, end: EndReason | EkidenError) -> None:
+        # The request was valid, whatever another encoder says of its images.
+        is_late_refusal = isinstance(end, InvalidRequestError) and not isinstance(end, GrammarFailedError)
+        self.end = UnavailableError(str(end)) if is_late_refusal else end
+        self._on_news(self)
+
+
+def _check_final(reason: EndReason, decode: DecodeLink) -> EndReason:
+    """Raise the error that a final reason stands for, if it stands for one."""
+    match reason:
+        case EndReason.GRAMMAR_FAILED:
+            raise GrammarFailedError
+        case EndReason.GRAMMAR_UNUSABLE:
+            raise UnavailableError(f"{decode.id} cannot use grammars; its log says why")
+        case EndReason.NON_FINITE:
+            raise NonFiniteError
+    return reason

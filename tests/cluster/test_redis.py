@@ -8,9 +8,10 @@ import time
 from contextlib import ExitStack, closing, suppress
 
 import pytest
+import redis
 
 from ekiden.core.access import Access
-from ekiden.core.membership import RedisMembership, follow
+from ekiden.core.membership import RedisMembership, follow, open_membership
 from ekiden.router.placement.shared import SharedPlacements
 from tests.certificates import write_certificates
 from tests.checkpoints import random_prompt, write_checkpoint
@@ -165,3 +166,29 @@ async def test_a_subscription_that_dies_without_a_word_is_made_again(by_hand, mo
             task.cancel()
         for connection in connections:
             connection.close()
+
+
+async def test_after_a_failover_behind_one_address_workers_register_with_the_new_primary(program, tmp_path):
+    async def forward(reader, writer):
+        async def pipe(source, target):
+            with closing(target), suppress(ConnectionError):
+                while data := await source.read(65536):
+                    target.write(data)
+
+        answers, questions = await asyncio.open_connection("127.0.0.1", primary.redis_port)
+        await asyncio.gather(pipe(reader, questions), pipe(answers, writer))
+
+    with ExitStack() as stack:
+        old, new = (ByHand(stack, tmp_path, None, program("redis-server")) for _ in range(2))
+        for server in old, new:
+            server.start_redis()
+        primary, proxy = old, await asyncio.start_server(forward, "127.0.0.1", 0)
+        stack.callback(proxy.close)
+        await until(lambda: old.log.read_text().count("Ready to accept") == 2)
+        membership = open_membership(f"redis://127.0.0.1:{proxy.sockets[0].getsockname()[1]}", Access())
+        async with membership.register("decode", "127.0.0.1:1"):
+            await until(lambda: old.registered("decode"))
+            primary = new
+            with redis.Redis("127.0.0.1", old.redis_port) as demoted:
+                demoted.replicaof("127.0.0.1", new.redis_port)
+            await until(lambda: new.registered("decode"))

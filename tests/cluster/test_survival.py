@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import math
 import secrets
 from contextlib import asynccontextmanager, closing
 
@@ -11,12 +12,15 @@ import pytest
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import FatalRequestError, UnavailableError
+from ekiden.core.tracing import Span
 from ekiden.decode_service.service import DecodeService
 from ekiden.engine.engine import Engine
 from ekiden.kv_transfer.transport import TransferError
 from ekiden.prefill_service.service import PrefillService
+from ekiden.protos.internal_pb2 import Trace
 from ekiden.router.admission import Admission
 from ekiden.router.metrics import Metrics
+from ekiden.router.recovery.quarantine import Quarantine, Trial
 from ekiden.router.request import Request
 from tests.checkpoints import random_prompt
 from tests.in_one_loop import WEIGHTS, client_of, joined, until
@@ -92,7 +96,9 @@ def start(tiny):
         async with joined(checkpoint, workers) as (router, members):
             await (cluster := Cluster(router, members, checkpoint, workers)).paired()
             yield cluster
-            await until(lambda: not any(worker.status().blocks["held"] or worker.gate.ticket for worker in workers))
+            await until(
+                lambda: not any(worker.status().blocks["held"] or worker.status().reserved for worker in workers)
+            )
             assert cluster.count("sequences") == cluster.count("queued") == 0
 
     yield started
@@ -135,11 +141,12 @@ async def test_requests_wait_for_the_only_worker_to_restart_or_for_their_deadlin
         assert (await client.get("/ready")).status_code == 503
 
 
-async def test_an_answer_without_a_limit_ends_where_a_smaller_replacement_is_full(start, tiny):
+@pytest.mark.parametrize("max_tokens", [None, 1500])
+async def test_an_answer_ends_where_a_smaller_replacement_is_full(start, tiny, max_tokens):
     plan = plan_for(tiny, device="cpu", memory="700MiB", max_step_tokens=100, max_model_len=len(PROMPT) + 150)
     with closing(Engine(Checkpoint(str(tiny)), plan)) as smaller:
         async with start(1) as cluster:
-            expected, under_way = await cluster.ask(), asyncio.create_task(cluster.ask(max_tokens=None))
+            expected, under_way = await cluster.ask(), asyncio.create_task(cluster.ask(max_tokens=max_tokens))
             await cluster.remove(dead := await cluster.holder("decode", generated=5))
             dead.engine = smaller
             await cluster.revive(dead)
@@ -211,26 +218,81 @@ async def test_a_draining_prefill_worker_finishes_its_loans_and_turns_others_awa
         assert not any(one.status().counts["handoffs_failed"] for one in cluster.role("decode"))
 
 
-@pytest.mark.parametrize("first_role", ["prefill", "decode"])
-async def test_a_request_that_kills_workers_runs_alone_after_two_and_fails_with_the_third(start, first_role):
+async def kill_whoever_runs(cluster, prompt, request, roles=("decode",)):
+    """Until the request has ended. Returns the count of deaths."""
+
+    def victims():
+        workers = (worker for worker in cluster.workers if worker.role in roles)
+        return [
+            worker for worker in workers if any(x.tokens[:9] == prompt[:9] for x in worker.engine.scheduler.running)
+        ]
+
+    for deaths in range(20):
+        await until(lambda: victims() or request.done())
+        if request.done():
+            return deaths
+        await cluster.remove(victim := victims()[0])
+        await cluster.revive(victim, wait=False)
+    return math.inf
+
+
+def ask_poison(client):
+    body = {"prompt": PROMPT * 7, "max_tokens": 500, "ignore_eos": True}
+    return asyncio.create_task(client.post("/v1/completions", json=body))
+
+
+@pytest.mark.parametrize("roles", [["prefill", "decode"], ["decode"]])
+async def test_a_request_that_kills_workers_fails_with_the_third(start, roles):
     async with start() as cluster, client_of(cluster.router) as client:
-        expected = await cluster.ask(OTHER, max_tokens=400)
-        innocents = asyncio.gather(*(cluster.ask(OTHER, max_tokens=400) for _ in range(2)))
-        body = {"prompt": PROMPT * 7, "max_tokens": 500, "ignore_eos": True}
-        poison = asyncio.create_task(client.post("/v1/completions", json=body))
-        for role in first_role, first_role, "decode":
-            victim = await cluster.holder(role)
-            if victim.gate.ticket:
-                assert len(victim.engine.scheduler.sequences) == 1
-                break
-            await cluster.remove(victim)
-            await cluster.revive(victim, wait=False)
-        assert victim.gate.ticket
-        await cluster.remove(victim)
+        poison = ask_poison(client)
+        assert await kill_whoever_runs(cluster, PROMPT, poison, roles) == 3
         reply = await poison
         assert (reply.status_code, reply.headers["x-should-retry"]) == (500, "false")
         assert reply.json()["error"]["message"] == str(FatalRequestError())
-        assert await innocents == [expected] * 2
+
+
+async def test_bisection_finds_it_among_innocent_requests_which_keep_their_bits(start):
+    async with start(1) as cluster, client_of(cluster.router) as client:
+        expected = await cluster.ask(OTHER, n=1, max_tokens=100)
+        innocents = asyncio.gather(*(cluster.ask(OTHER, n=1, max_tokens=100) for _ in range(3)))
+        # Two to become suspects, two to halve the four of them twice, and two beside those that were cleared.
+        poison = ask_poison(client)
+        assert await kill_whoever_runs(cluster, PROMPT, poison) <= 6
+        assert (await poison).status_code == 500
+        assert await innocents == [expected] * 3
+
+
+async def test_many_suspects_are_cleared_together_and_others_are_served_meanwhile(start, hold_up):
+    async with start(1) as cluster:
+        expected, (worker,) = await cluster.ask([1, 2], n=1, max_tokens=12), cluster.role("decode")
+        gate = hold_up(worker.engine.runner, "launch")
+        suspects = asyncio.gather(*(cluster.ask([1, 2], n=1, max_tokens=12) for _ in range(30)))
+        for _ in range(2):
+            await until(lambda: len(worker.engine.scheduler.sequences) == 30)
+            await cluster.restart(cluster.role("decode")[0])
+        await until(lambda: len(worker.engine.scheduler.sequences) == 30)
+        newcomer = asyncio.create_task(cluster.ask([1, 2], n=1, max_tokens=12))
+        await until(lambda: len(worker.engine.scheduler.sequences) == 31)
+        assert cluster.role("decode")[0].status().reserved
+        gate.set()
+        assert [*await suspects, await newcomer] == [expected] * 31
+        assert cluster.count("resubmissions_total", reason="worker_lost") == 60
+        assert cluster.count("resubmissions_total", reason="handed_over") == 0
+
+
+async def test_of_two_routers_one_waits_for_the_quarantine_slot(start):
+    async with start(1) as cluster:
+        (link,), (worker,) = cluster.router.fleet.decodes.values(), cluster.role("decode")
+        contexts = [cluster.router._context("", "", 0, 1, Span(Trace())) for _ in range(2)]
+        with Trial(contexts[0].suspicion) as first, Trial(contexts[1].suspicion) as second:
+            assert await Quarantine(Metrics()).enter(first, contexts[0], [link])
+            waiting = asyncio.create_task(Quarantine(Metrics()).enter(second, contexts[1], [link]))
+            await asyncio.sleep(0.2)
+            assert not waiting.done()
+            first.close()
+            assert await waiting
+            await asyncio.sleep(0.2)
+            assert worker.status().reserved
 
 
 async def test_a_request_that_only_saw_two_deaths_is_cleared_by_its_trial(start):
@@ -273,19 +335,17 @@ async def test_a_worker_that_falls_silent_is_taken_out_though_it_answers_pings(s
 
 
 async def test_suspects_wait_for_a_worker_side_by_side_and_a_routers_own_fault_ends_a_request(start, monkeypatch):
-    monkeypatch.setattr("ekiden.router.recovery.choice.DEATHS_BEFORE_TRIAL", 1)
+    monkeypatch.setattr("ekiden.router.recovery.choice.DEATHS_BEFORE_QUARANTINE", 1)
     monkeypatch.setattr("ekiden.router.router.WORKER_WAIT_SECONDS", 0.5)
     async with start(1) as cluster:
         asking = asyncio.gather(*(cluster.ask(n=1) for _ in range(4)), return_exceptions=True)
         await until(lambda: len(cluster.role("decode")[0].engine.scheduler.running) == 4)
         await cluster.remove(dead := cluster.role("decode")[0])
-        await asyncio.sleep(0.2)
-        assert not cluster.router._trials._turn.locked()
         assert set(map(type, await asking)) == {UnavailableError}
 
         await cluster.revive(dead)
         asking = asyncio.create_task(cluster.ask())
-        monkeypatch.setattr(cluster.router._trials, "alone", None)
+        monkeypatch.setattr(cluster.router._quarantine, "enter", None)
         await cluster.remove(await cluster.holder("decode", generated=5))
         with pytest.raises(UnavailableError, match="could not submit"):
             await asking

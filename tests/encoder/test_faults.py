@@ -6,6 +6,7 @@ import threading
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
+import grpc
 import httpx
 import pytest
 
@@ -279,12 +280,31 @@ async def test_measuring_a_new_link_overwrites_no_embedding_that_a_step_still_ne
         assert await asking == expected
 
 
+async def test_calls_that_a_living_encoder_drops_are_no_deaths(started, monkeypatch):
+    monkeypatch.setattr("ekiden.router.inputs.encoders._NEWS_POLLS", 1)
+    async with started() as trio:
+        expected, answer, drops = await trio.ask(FILES[0]), trio.encoder._answer, [1, 2, 3]
+
+        async def drop(image, context):
+            if drops and drops.pop():
+                await context.abort(grpc.StatusCode.CANCELLED, "")
+            return await answer(image, context)
+
+        monkeypatch.setattr(trio.encoder, "_answer", drop)
+        assert await trio.ask(FILES[0]) == expected
+        count = trio.router.metrics.registry.get_sample_value
+        assert count("ekiden_resubmissions_total", {"reason": "encoder_lost"}) == count("ekiden_trials_total") == 0
+        drops += range(1, 9)
+        with pytest.raises(OverloadedError, match="has dropped 5 calls"):
+            await trio.ask(FILES[0])
+
+
 async def test_an_image_that_kills_encoders_is_tried_alone_and_then_refused(started, hold_up):
     async with started() as trio:
         gate, asking = hold_up(service, "decode_picture"), asyncio.create_task(trio.ask(FILES[0]))
         for alone in False, False, True:
             await until(lambda: trio.encoder.status().waiting)
-            assert bool(trio.encoder.gate.ticket) is alone
+            assert trio.encoder.status().reserved is alone
             await trio.members.remove(trio.encoder)
             trio.encoder = EncoderService(started.model, trio.encoder.runner, WEIGHTS)
             await trio.members.add(trio.encoder)

@@ -224,7 +224,7 @@ async def test_a_decode_call_that_fails_in_the_middle_of_its_first_report_says_s
             await asyncio.sleep(0)
             raise RuntimeError("a fault")
 
-        monkeypatch.setattr(pair.decode, "_visit", fail_while_reporting)
+        monkeypatch.setattr(pair.decode, "_admit", fail_while_reporting)
         (link,) = pair.router.fleet.decodes.values()
         call = link._decode.Generate()
         await call.write(Commands(submits=[Submit(tokens=[1], prompt_length=1)]))

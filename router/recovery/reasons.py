@@ -1,0 +1,31 @@
+"""Why an attempt at a sequence, or at an image, has ended."""
+
+from enum import StrEnum, auto
+
+
+class EndReason(StrEnum):
+    """Decode workers send these by name. Those that are retried label `ekiden_resubmissions_total`."""
+
+    STOP = auto()
+    LENGTH = auto()
+
+    GRAMMAR_FAILED = auto()
+    GRAMMAR_UNUSABLE = auto()
+    NON_FINITE = auto()
+
+    PREEMPTED = auto()
+    NEEDS_PREFILL = auto()  # It has images that decode's KV cache lacks, and was given no prefill worker.
+    HANDOFF_FAILED = auto()
+    HANDED_OVER = auto()  # The worker drains, or turned it away without dying.
+    WORKER_LOST = auto()
+    ENCODER_LOST = auto()
+
+
+RETRIED = (
+    EndReason.PREEMPTED,
+    EndReason.NEEDS_PREFILL,
+    EndReason.HANDOFF_FAILED,
+    EndReason.HANDED_OVER,
+    EndReason.WORKER_LOST,
+    EndReason.ENCODER_LOST,
+)

@@ -93,7 +93,7 @@ class DecodeService(EngineWorker):
 
     async def _admit(self, submit: Submit, sequence: Sequence, outbox: Outbox) -> None:
         """Serve the sequence, for as long as this worker takes it."""
-        task, unwanted = asyncio.current_task(), self.gate.draining
+        task, unwanted = asyncio.current_task(), self.gate.draining and not submit.replaces
 
         def hand_over(urgent: bool) -> None:
             nonlocal unwanted

@@ -225,7 +225,7 @@ class PromptImage(_message.Message):
     def __init__(self, digest: _Optional[bytes] = ..., starts: _Optional[_Iterable[int]] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., encoder: _Optional[str] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("id", "tokens", "prompt_length", "sampling", "cache_salt", "age_seconds", "prefill", "sibling", "images", "priority", "local_reason", "trace")
+    __slots__ = ("id", "tokens", "prompt_length", "sampling", "cache_salt", "age_seconds", "prefill", "sibling", "images", "priority", "local_reason", "replaces", "trace")
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -237,6 +237,7 @@ class Submit(_message.Message):
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     LOCAL_REASON_FIELD_NUMBER: _ClassVar[int]
+    REPLACES_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
     id: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -249,8 +250,9 @@ class Submit(_message.Message):
     images: _containers.RepeatedCompositeFieldContainer[PromptImage]
     priority: int
     local_reason: str
+    replaces: bool
     trace: Trace
-    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., age_seconds: _Optional[float] = ..., prefill: _Optional[str] = ..., sibling: _Optional[int] = ..., images: _Optional[_Iterable[_Union[PromptImage, _Mapping]]] = ..., priority: _Optional[int] = ..., local_reason: _Optional[str] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., age_seconds: _Optional[float] = ..., prefill: _Optional[str] = ..., sibling: _Optional[int] = ..., images: _Optional[_Iterable[_Union[PromptImage, _Mapping]]] = ..., priority: _Optional[int] = ..., local_reason: _Optional[str] = ..., replaces: _Optional[bool] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
 
 class Commands(_message.Message):
     __slots__ = ("submits", "cancels", "acknowledged")

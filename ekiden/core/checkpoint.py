@@ -11,13 +11,8 @@ from huggingface_hub import hf_hub_download, is_offline_mode, model_info, try_to
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
 from ekiden.core.errors import StartupError
+from ekiden.core.generation_config import read_sampling_defaults
 from ekiden.core.progress import Progress
-
-_SAMPLING_DEFAULTS = {
-    **{name: name for name in ("temperature", "top_k", "top_p", "min_p")},
-    **{name: name for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")},
-    "stop_strings": "stop",
-}
 
 
 class Checkpoint:
@@ -64,10 +59,8 @@ class Checkpoint:
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:
-        """The fields of `SamplingParams` that generation_config.json sets."""
-        config = self._generation_config
-        defaults = {field: config[key] for key, field in _SAMPLING_DEFAULTS.items() if config.get(key) is not None}
-        return defaults | ({"temperature": 0.0} if config.get("do_sample") is False else {})
+        """The fields of `SamplingParams` that generation_config.json sets, or config.json if there is none."""
+        return read_sampling_defaults(self._generation_config or self.config, self.name)
 
     @cached_property
     def _generation_config(self) -> dict[str, Any]:
@@ -77,9 +70,12 @@ class Checkpoint:
         """Return the safetensors files. Unless they are `required`, a checkpoint that is only a config has none."""
         if not (self._download_weights or any(self.folder.glob("*.safetensors"))):
             return []
-        if single := self.find("model.safetensors"):
+        named = self.config.get("transformers_weights") or ""  # The config may name either file.
+        if named.endswith(".safetensors"):
+            return [self.require(named)]
+        if not named and (single := self.find("model.safetensors")):
             return [single]
-        shards = sorted(set(self.read_json("model.safetensors.index.json").get("weight_map", {}).values()))
+        shards = sorted(set(self.read_json(named or "model.safetensors.index.json").get("weight_map", {}).values()))
         if required and not shards:
             raise StartupError(f"{self.name} has no model.safetensors or index of shards; only safetensors are loaded")
         if not self._download_weights:

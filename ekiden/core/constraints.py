@@ -1,25 +1,31 @@
 """Structured outputs: the constraints that users give, and the grammars that llguidance takes for them."""
 
+import json
+import math
+from collections.abc import Callable
 from typing import Annotated, Any, Self
 
 import orjson
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import from_json
 
 from ekiden.core.errors import InvalidRequestError
 
 MAX_GRAMMAR_BYTES = 2**20
 MAX_JSON_DEPTH = 64
 _MAX_CHOICES = 16384
+_BOUNDS = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
+_MAPS_OF_SCHEMAS = "properties", "patternProperties", "$defs", "definitions"
 # Where any whitespace is allowed, a model may write nothing else until its tokens run out.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def _check_json(value: dict[str, Any]) -> dict[str, Any]:
+def _check_json(value: dict[str, Any], dump: Callable[[Any], bytes] = orjson.dumps) -> dict[str, Any]:
     try:
-        size = len(orjson.dumps(value))
-    except TypeError as error:
+        size = len(dump(value))
+    except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"must be JSON, at most {MAX_JSON_DEPTH} deep, with integers of 64 bits ({error})") from None
     if size > MAX_GRAMMAR_BYTES:
         raise ValueError(f"must be at most {MAX_GRAMMAR_BYTES} bytes")
@@ -31,12 +37,23 @@ def _check_json(value: dict[str, Any]) -> dict[str, Any]:
     raise ValueError(f"must be at most {MAX_JSON_DEPTH} deep")
 
 
+def _check_arguments(value: dict[str, Any]) -> dict[str, Any]:
+    return _check_json(value, lambda value: json.dumps(value, ensure_ascii=False, allow_nan=False).encode())
+
+
+def parse_json(text: str) -> Any:
+    """Parse JSON with every digit of its integers, where orjson would round those beyond 64 bits."""
+    return from_json(text, allow_inf_nan=False)
+
+
 def _parse_text(value: object) -> object:
-    return orjson.loads(value) if isinstance(value, str) else value
+    return parse_json(value) if isinstance(value, str) else value
 
 
 # A JSON object of bounded size and depth, which may also be given as text.
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_parse_text), AfterValidator(_check_json)]
+# The same for a call's arguments, whose integers may have any size.
+JsonArguments = Annotated[dict[str, Any], BeforeValidator(_parse_text), AfterValidator(_check_arguments)]
 _Source = Annotated[str, Field(max_length=MAX_GRAMMAR_BYTES)]
 
 
@@ -70,7 +87,37 @@ class Structure(BaseModel):
 
 def json_rule(schema: dict[str, Any]) -> str:
     """Return the body of a Lark rule that matches JSON of this schema."""
-    return f"%json {orjson.dumps(schema | {'x-guidance': _SPACING}).decode()}"
+    return f"%json {orjson.dumps(_for_doubles(schema) | {'x-guidance': _SPACING}).decode()}"
+
+
+def _for_doubles(schema: Any) -> Any:
+    """llguidance reads every number as a double. Move bounds inwards to one, and refuse values that none holds."""
+    if isinstance(schema, list):
+        return list(map(_for_doubles, schema))
+    if not isinstance(schema, dict):
+        return schema
+    fitted = {}
+    for keyword, value in schema.items():
+        if keyword in _BOUNDS and isinstance(value, int) and _is_inexact(value):
+            inwards = _BOUNDS[keyword]
+            is_outside = float(value) < value if inwards > 0 else float(value) > value
+            value = math.nextafter(float(value), inwards) if is_outside else float(value)
+        elif keyword in ("const", "enum", "multipleOf") and _is_inexact(value):
+            raise InvalidRequestError(
+                "structured_outputs", f"its {keyword} has an integer beyond 2^53, which cannot be enforced"
+            )
+        elif keyword in _MAPS_OF_SCHEMAS and isinstance(value, dict):
+            value = {name: _for_doubles(member) for name, member in value.items()}
+        else:
+            value = _for_doubles(value)
+        fitted[keyword] = value
+    return fitted
+
+
+def _is_inexact(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_is_inexact, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and float(value) != value
 
 
 def check_size(characters: int, field: str) -> None:

@@ -57,6 +57,9 @@ class _StopSearch:
         """How many of the answer's last characters are in the tail."""
         return sum(self._visible)
 
+    def clear(self) -> None:
+        self._tail, self._visible = "", []
+
     def add(self, text: str, visible: bool = True) -> None:
         tail = self._tail + text
         if matches := [(at, stop) for stop in self._stops if (at := tail.find(stop)) >= 0]:
@@ -114,6 +117,13 @@ class Detokenizer:
     def flush(self) -> str:
         """Return what is still held back when the tokens end."""
         return "" if self.stopped else self._held + self._decoder.flush()
+
+    def interrupt(self) -> str:
+        """Return what is held back, as other text comes in between. No stop string matches across that."""
+        text, self._held = self.flush(), ""
+        for search in self._text_search, self._special_search:
+            search.clear()
+        return text
 
     def finish_reason(self, engine_reason: object) -> FinishReason:
         """Return the finish reason for the client. A stop string wins, even in the last token allowed."""

@@ -81,6 +81,8 @@ def _suggest_tp(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequ
 def _plan(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[bool], encoder_bytes: int) -> list[Plan]:
     device = choose_device(settings.device)
     model = build_model(checkpoint, Weights(choose_dtype(checkpoint, settings, device), Ranks(0, settings.tp)))
+    if model.most_keys and model.weights.dtype is torch.float16:
+        raise StartupError("in float16, sparse attention's indexer could overflow unnoticed. Give --dtype bfloat16")
     if device.type == "cuda" and len(set(samplers)) > 1 and not settings.max_step_tokens:
         settings = replace(settings, max_step_tokens=_TIME_SLICED_STEP_TOKENS)
     plans = [_plan_without_cache(model, settings, device, samples) for samples in samplers]

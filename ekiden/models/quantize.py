@@ -144,7 +144,9 @@ def _write(checkpoint: Checkpoint, folder: Path, form: str, amax: Mapping[str, f
         "quant_method": "compressed-tensors", "quantization_status": "compressed", "format": layout,
         "config_groups": {"group_0": group}, "ignore": sorted(ignored),
     }  # fmt: skip
-    (folder / "config.json").write_text(json.dumps(checkpoint.config | {"quantization_config": quantization}, indent=2))
+    config = checkpoint.config | {"quantization_config": quantization}
+    config.pop("transformers_weights", None)  # Its files have the usual index.
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
     for source in filter(None, map(checkpoint.find, _OTHER_FILES)):
         (target := folder / source.relative_to(checkpoint.folder)).parent.mkdir(exist_ok=True)
         shutil.copyfile(source, target)

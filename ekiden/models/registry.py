@@ -114,6 +114,8 @@ def _check_type(checkpoint: Checkpoint, model_type: str, supported: Collection[s
 
 
 def _check_layers(config: PreTrainedConfig, supported: set[str]) -> None:
+    if not getattr(config, "is_causal", True):
+        raise StartupError("config.json has is_causal false, and only causal attention is supported")
     kinds = set(getattr(config, "layer_types", None) or ())
     if "linear_attention" in kinds and getattr(config, "index_topk", None):
         raise StartupError("recurrent layers cannot be combined with sparse attention (DSA)")

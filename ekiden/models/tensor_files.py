@@ -63,12 +63,14 @@ def open_tensors(path: Path) -> Iterator[Any]:
 
 def list_tensors(paths: Collection[Path]) -> dict[str, StoredTensor]:
     """Read the files' headers. Tensors are listed under the names that layers know them by."""
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for path in paths:
         with open_tensors(path) as file:
             for name in file.keys():  # noqa: SIM118 (it is no dict)
                 header = file.get_slice(name)
-                tensors[_common_name(name)] = StoredTensor(path, name, tuple(header.get_shape()), header.get_dtype())
+                if (twin := tensors.get(common := _common_name(name))) and twin.name != name:
+                    raise StartupError(f"{path} holds {name} beside {twin.name}, and only one of them can be meant")
+                tensors[common] = StoredTensor(path, name, tuple(header.get_shape()), header.get_dtype())
     return tensors
 
 

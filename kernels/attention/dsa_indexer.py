@@ -92,7 +92,9 @@ def _score(
         for index in range(tl.program_id(1), position // PAGE + 1, tl.num_programs(1)):
             page = keys + tl.load(blocks + index).to(tl.int64) * BLOCK_STRIDE
             key_tile = tl.load(page + slot[:, None] * HEAD_DIM + lane[None, :], (lane < HEAD_DIM)[None, :], other=0.0)
-            key_scores = tl.sum(tl.maximum(tl.dot(key_tile, query, input_precision="ieee"), 0.0) * weight, axis=1)
+            # A NaN ranks first, so that a token which is not finite is selected and shows in the logits.
+            by_head = tl.maximum(tl.dot(key_tile, query, input_precision="ieee"), 0.0, tl.PropagateNan.ALL)
+            key_scores = tl.sum(by_head * weight, axis=1)
             tl.store(
                 scores + tl.program_id(0).to(tl.int64) * MAX_LENGTH + index * PAGE + slot, ordered_bits(key_scores)
             )

@@ -60,6 +60,9 @@ class Expectation:
         cls, conversation: Conversation, dialect: Dialect, prompt_end: str, structured: bool = False
     ) -> "Expectation":
         stage, end = Stage.CONTENT, prompt_end.rstrip()
+        if conversation.ending == "last turn":  # Its reasoning may have begun long before the prompt's end.
+            said = "".join(part for part in conversation.turns[-1].parts if isinstance(part, str))
+            end = THINK if said.rfind(THINK) > said.rfind(END_THINK) else end
         if dialect.reasons and end.endswith(THINK):
             stage = Stage.REASONING
         elif dialect.reasons and not end.endswith(END_THINK) and conversation.ending != "last turn":

@@ -9,6 +9,7 @@ from ekiden.core.detokenizer import Detokenizer
 from ekiden.core.errors import EkidenError
 from ekiden.core.sampling import FinishReason, Sampling, TokenLogprobs
 from ekiden.router.chat.conversation import ToolCall
+from ekiden.router.chat.dialect import END_THINK
 from ekiden.router.chat.splitter import Splitter
 from ekiden.router.provenance import Provenance
 from ekiden.router.recovery.choice import Choice, Submission
@@ -80,8 +81,8 @@ class OutputProcessor:
         start, text, delta = self.taken, self.text, Delta(self.index, echo=echo)
         while self.taken < len(choice.tokens) and not text.stopped:
             if self.budget and self._has_spent(self.budget):
-                choice.force(self.taken, self.budget.closing)
-                self.budget = None
+                self._close_reasoning(choice, self.budget, delta)
+                continue
             piece = text.add(choice.tokens[self.taken])
             self.taken += 1
             if self.splitter:
@@ -93,6 +94,13 @@ class OutputProcessor:
         if text.stopped or choice.end:
             self._finish(delta, text.finish_reason(choice.end))
         return delta
+
+    def _close_reasoning(self, choice: Choice, budget: ReasoningBudget, delta: Delta) -> None:
+        """The closing tokens are not the model's, so they meet none of the request's stops."""
+        assert self.splitter
+        choice.force(self.taken, budget.closing)
+        self.budget, self.taken = None, len(choice.tokens)
+        self._split(self.text.interrupt() + END_THINK, delta, self.splitter)
 
     def _has_spent(self, budget: ReasoningBudget) -> bool:
         """A grammar lets no character be cut, so that may take up to three tokens more."""

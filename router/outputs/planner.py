@@ -70,10 +70,20 @@ class OutputPlanner:
 
     def _budget(self, tokens: int | None, expected: Expectation | None, sampling: Sampling) -> ReasoningBudget | None:
         """Return the reasoning budget, if the answer could outrun it."""
-        if tokens is None or tokens >= sampling.max_tokens or not expected or expected.stage is Stage.CONTENT:
+        if expected and expected.conversation.template_variables.get("enable_thinking") is False:
+            tokens = 0  # The template may have no such switch.
+        # Anthropic wants a budget below max_tokens, so one less is how its clients say that there is none.
+        if (
+            tokens is None
+            or tokens >= max(1, sampling.max_tokens - 1)
+            or not expected
+            or expected.stage is Stage.CONTENT
+        ):
             return None
         if sampling.logprobs is not None:
-            raise InvalidRequestError("reasoning_budget", "cannot go with logprobs, which the closing tokens lack")
+            raise InvalidRequestError(
+                "logprobs", "cannot go with reasoning that has to be cut short: its closing tokens have none"
+            )
         return ReasoningBudget(tokens, self._tokenizer.encode_markup(f"\n{END_THINK}"))
 
     async def _compile(

@@ -116,10 +116,14 @@ class Choice:
         """Put these tokens in place of all from `position` on, and go on after them."""
         if self._failure:
             raise self._failure
+        attempt = self._attempt
         self.cancel()
         self.tokens[position:] = tokens[: self._sampling.max_tokens - position]
         self.end = EndReason.LENGTH if len(self.tokens) == self._sampling.max_tokens else None
-        self._task = None if self.end else asyncio.create_task(self._run())
+        if not self.end:
+            if attempt:  # Its worker may be draining, and the last one with its weights.
+                self._submit(attempt.route, replaces=True)
+            self._task = asyncio.create_task(self._run())
 
     async def _run(self) -> None:
         try:
@@ -224,7 +228,7 @@ class Choice:
             weights=self._context.provenance.weights,
         )
 
-    def _submit(self, route: Route, sibling: int = 0) -> _Attempt:
+    def _submit(self, route: Route, sibling: int = 0, replaces: bool = False) -> _Attempt:
         prompt, images, context = self._submission.prompt, self._submission.images, self._context
         sampling: dict[str, Any] = self._sampling._asdict() | {"logit_bias": dict(self._sampling.logit_bias)}
         if self.tokens:
@@ -241,6 +245,7 @@ class Choice:
             prefill=route.prefill.id if route.prefill else "",
             local_reason=route.local_reason,
             sibling=sibling,
+            replaces=replaces,
             images=[image.to_proto() for image in images.placed] if images else (),
             trace=context.span.trace,
         )

@@ -120,7 +120,10 @@ NESTED = [
     (RESPONSES, "tools.0.async", {"tools": [{"type": "function", "name": "a", "async": True}]}),
     (RESPONSES, "logprobs", {"logprobs": True}),
     (MESSAGES, "output_config.task_budget", {"output_config": {"task_budget": {"type": "tokens", "total": 9}}}),
-    (CHAT, "thinking_token_budget", {"thinking_token_budget": 2, "logprobs": True}),
+    (CHAT, "logprobs", {"thinking_token_budget": 2, "logprobs": True}),
+    (CHAT, "tools.0.strict", {"tools": [{"function": {"name": "f"}, "strict": True}]}),
+    (CHAT, "tools.0.function.input_schema", {"tools": [{"function": {"name": "f", "input_schema": {}}}]}),
+    (CHAT, "json_schema", {"json_schema": {"enum": [2**53 + 1]}}),
     (MESSAGES, "messages.0.content.0.signature",
      {"messages": user(content=[{"type": "thinking", "thinking": "", "signature": "ekiden:é"}])}),
     (COMPLETIONS, "top_logprobs", {"top_logprobs": 2}),
@@ -210,13 +213,42 @@ def test_a_reasoning_budget_closes_the_reasoning_and_the_answer_goes_on(thinker,
     assert re.fullmatch("[a-z]{4}", content) if structure else len(ids) == 30
     assert answer(thinker, MESSAGES, thinking={"type": "enabled", "budget_tokens": budget}, **fields) == (content, ids)
     assert (
-        answer(thinker, CHAT, thinking_token_budget=budget, **fields | {"max_tokens": closed + 1})[1]
-        == ids[: closed + 1]
+        answer(thinker, CHAT, thinking_token_budget=budget, **fields | {"max_tokens": closed + 2})[1]
+        == ids[: closed + 2]
     )
 
 
+def test_the_tokens_that_close_the_reasoning_meet_no_stop(thinker):
+    fields = {"max_tokens": 20, "logit_bias": {257: -100, 258: -100, 198: -100}, "thinking_token_budget": 0}
+    content, ids = answer(thinker, CHAT, **fields)
+    assert ids[:2] == [198, 258]
+    assert (
+        answer(thinker, CHAT, stop="\n", **fields)
+        == answer(thinker, CHAT, stop_token_ids=[258], **fields)
+        == (content, ids)
+    )
+
+
+def test_a_continued_message_goes_on_with_its_reasoning(thinker):
+    messages = [*ASK, {"role": "assistant", "content": "<think>Let me see, as this may take a while"}]
+    reply = post(thinker, CHAT, messages=messages, continue_final_message=True, logit_bias={258: -100}).json()
+    assert reply["usage"]["completion_tokens_details"]["reasoning_tokens"] == reply["usage"]["completion_tokens"]
+
+
+def test_large_integers_keep_their_digits_and_their_bounds(thinker):
+    call = {"id": "a", "function": {"name": "f", "arguments": '{"wei": 100000000000000000001}'}}
+    messages = [
+        *ASK,
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": "b"},
+    ]
+    assert "100000000000000000001" in prompt_text(thinker, messages=messages)
+    schema = {"type": "integer", "minimum": 2**53 + 1, "maximum": 2**53 + 3}
+    assert answer(thinker, CHAT, json_schema=schema, max_tokens=30, **NO_REASONING)[0] == str(2**53 + 2)
+
+
 def test_a_reasoning_budget_that_cannot_bind_passes(thinker):
-    as_claude_code = {"type": "enabled", "budget_tokens": 6}
+    as_claude_code = {"type": "enabled", "budget_tokens": 5}
     assert answer(thinker, MESSAGES, thinking=as_claude_code) == answer(thinker, MESSAGES)
     assert answer(thinker, CHAT, thinking_token_budget=1, **NO_REASONING) == answer(thinker, CHAT, **NO_REASONING)
     assert post(thinker, COUNT, max_tokens=None, thinking=as_claude_code).status_code == 200

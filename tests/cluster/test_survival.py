@@ -346,7 +346,8 @@ async def test_suspects_wait_for_a_worker_side_by_side_and_a_routers_own_fault_e
         await cluster.revive(dead)
         asking = asyncio.create_task(cluster.ask())
         monkeypatch.setattr(cluster.router._quarantine, "enter", None)
-        await cluster.remove(await cluster.holder("decode", generated=5))
+        monkeypatch.setattr("ekiden.router.recovery.choice.Wait.pause", lambda *_: asyncio.sleep(0.05))
+        await cluster.restart(await cluster.holder("decode", generated=5))
         with pytest.raises(UnavailableError, match="could not submit"):
             await asking
 

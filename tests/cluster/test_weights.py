@@ -13,7 +13,7 @@ from ekiden.decode_service.service import DecodeService
 from ekiden.encoder_service.service import EncoderService
 from ekiden.prefill_service.service import PrefillService
 from ekiden.router.request import Request
-from tests.checkpoints import edit_checkpoint, overflow_at, random_prompt
+from tests.checkpoints import edit_checkpoint, overflow_at, random_prompt, write_tokenizer
 from tests.in_one_loop import client_of, joined, load_worker, until
 from tests.servers import bits
 from tests.vision import data_url, picture
@@ -177,3 +177,37 @@ async def test_encoders_with_different_limits_give_one_answer(checkpoint, load, 
         replies = [reply.json() for reply in await asyncio.gather(*(ask_about(client, seed) for seed in range(8)))]
         assert len({(reply["usage"]["prompt_tokens"], reply["system_fingerprint"]) for reply in replies}) == 1
     assert "max image tokens is" in caplog.text
+
+
+@pytest.fixture(scope="module")
+def always_thinks(tiny, tmp_path_factory):
+    """Its template has no switch for reasoning."""
+    model = edit_checkpoint(tiny, tmp_path_factory.mktemp("thinks") / "model")
+    write_tokenizer(
+        model, "{# </think> #}{% for m in messages %}{{ m.content }}{% endfor %}<think>", added=["</think>"]
+    )
+    return model
+
+
+THINKING = {"messages": [{"role": "user", "content": "a"}], "ignore_eos": True, "logit_bias": {258: -100}, "seed": 0}
+
+
+async def test_a_draining_worker_keeps_a_stream_whose_reasoning_is_closed(always_thinks, load):
+    worker = load(DecodeService, always_thinks)
+    async with cluster_of(always_thinks, worker) as (_, _, client):
+        body = THINKING | {"max_tokens": 150, "thinking_token_budget": 100, "deadline_seconds": 30}
+        asking = asyncio.create_task(client.post("/v1/chat/completions", json=body))
+        await until(lambda: worker.engine.scheduler.running)
+        draining = asyncio.create_task(worker.gate.drain(60))
+        assert (await asking).json()["usage"]["completion_tokens"] == 150
+        await draining
+
+
+async def test_reasoning_that_is_turned_off_is_off_whatever_the_template(always_thinks, load):
+    async with cluster_of(always_thinks, load(DecodeService, always_thinks)) as (_, _, client):
+        reply = await client.post(
+            "/v1/chat/completions", json=THINKING | {"max_tokens": 20, "reasoning_effort": "none"}
+        )
+        message = reply.json()["choices"][0]["message"]
+        assert message["content"]
+        assert "reasoning" not in message

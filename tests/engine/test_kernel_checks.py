@@ -137,7 +137,7 @@ def test_the_numerics_depend_on_neither_the_role_nor_the_limits(checkpoint, devi
     model = checkpoint(name)
     small = numerics_of(model, device, max_step_tokens=3, max_requests=2, max_model_len=16, eager=True)
     assert numerics_of(model, device, samples=False, max_step_tokens=100) == small
-    assert numerics_of(model, device, max_step_tokens=100, dtype="float16") != small
+    assert numerics_of(model, device, max_step_tokens=100, dtype="bfloat16" if device == "cpu" else "float32") != small
 
 
 @pytest.mark.parametrize("change", ["norm", "noise"])

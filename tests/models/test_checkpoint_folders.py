@@ -129,3 +129,44 @@ def test_the_latent_norms_take_the_configs_epsilon(checkpoint, tmp_path):
 
     model = edit_checkpoint(checkpoint("glm"), tmp_path / "model", shrink_latents, rms_norm_eps=1e-5)
     assert_float32_agrees(model, [PROMPT], "cpu")
+
+
+@pytest.mark.parametrize("key", ["suppress_tokens", "bad_words_ids", "sequence_bias"])
+def test_a_token_that_the_generation_config_bans_is_not_drawn(tiny, tmp_path, llm, key):
+    first = llm.generate(PROMPT, SamplingParams(temperature=0))[0].outputs[0].token_ids[0]
+    model = edit_checkpoint(tiny, tmp_path / "model")
+    ban = {"suppress_tokens": [first], "bad_words_ids": [[first]], "sequence_bias": [[[first], -1000.0]]}[key]
+    (model / "generation_config.json").write_text(json.dumps({"do_sample": False, "eos_token_id": EOS, key: ban}))
+    expected = load_reference(model).generate(torch.tensor([PROMPT]), max_new_tokens=16)[0, len(PROMPT) :].tolist()
+    with start(model) as served:
+        assert served.generate(PROMPT)[0].outputs[0].token_ids == expected
+
+
+@pytest.mark.parametrize("setting", [{"bad_words_ids": [[1, 2]]}, {"no_repeat_ngram_size": 3}, {"min_new_tokens": 8}])
+def test_a_generation_config_that_cannot_be_honoured_is_refused_by_name(tiny, tmp_path, setting):
+    model = edit_checkpoint(tiny, tmp_path / "model")
+    (model / "generation_config.json").write_text(json.dumps({"num_beams": 1, "typical_p": 1.0} | setting))
+    with pytest.raises(StartupError, match=f"sets {next(iter(setting))} to"):
+        start(model)
+
+
+def test_the_file_that_the_config_names_holds_the_weights(tiny, tmp_path):
+    tuned = edit_checkpoint(tiny, tmp_path / "tuned", lambda tensors: tensors[HEAD].neg_())
+    model = edit_checkpoint(tiny, tmp_path / "model", transformers_weights="tuned.safetensors")
+    (tuned / "model.safetensors").rename(model / "tuned.safetensors")
+    assert_float32_agrees(model, [PROMPT], "cpu")
+
+
+def test_two_spellings_of_one_tensor_are_refused(tiny, tmp_path):
+    model = edit_checkpoint(
+        tiny, tmp_path / "model", lambda t: t.update({"model.text_model.norm.weight": torch.ones(128)})
+    )
+    with pytest.raises(StartupError, match="only one of them can be meant"):
+        start(model)
+
+
+def test_attention_that_is_not_causal_and_sparse_attention_in_float16_are_refused(tiny, checkpoint, tmp_path):
+    with pytest.raises(StartupError, match="is_causal"):
+        start(edit_checkpoint(tiny, tmp_path / "model", is_causal=False))
+    with pytest.raises(StartupError, match="indexer could overflow"):
+        start(checkpoint("glm"), dtype="float16")

@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 
 from ekiden.models.latent_tail import LatentTail
-from ekiden.models.weights import CpuWeights, Stored
+from ekiden.models.tensor_files import list_tensors
+from ekiden.models.weights import CpuWeights
 from ekiden.parallel.ranks import Ranks
 from tests.tail import CASES, HIDDEN, LATENT, TOKENS, assert_tail_close, parts_of, plain_form
 
@@ -22,7 +23,7 @@ def check_sums(ranks):
 
 
 def check_tail(ranks, path):
-    weights = CpuWeights(torch.bfloat16, {name: Stored(path, name) for name in ("up.weight", "norm.weight")}, ranks)
+    weights = CpuWeights(torch.bfloat16, list_tensors([path]), ranks)
     for scale, eps in CASES:
         tail = LatentTail(weights, "up", "norm" if eps else None, HIDDEN, LATENT, eps)
         for tokens in TOKENS:

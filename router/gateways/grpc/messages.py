@@ -7,7 +7,7 @@ import orjson
 from google.protobuf.message import Message
 from pydantic import Json, TypeAdapter, ValidationError
 
-from ekiden.core.constraints import JsonObject
+from ekiden.core.constraints import JsonArguments
 from ekiden.core.errors import InvalidRequestError
 from ekiden.core.request import first_problem
 from ekiden.core.sampling import TokenLogprobs
@@ -27,7 +27,7 @@ from ekiden.router.outputs.generation import Delta
 from ekiden.router.request import Request
 
 _Value = TypeVar("_Value")
-_TOOLS, _ARGUMENTS = TypeAdapter(list[Tool]), TypeAdapter[dict[str, Any]](JsonObject)
+_TOOLS, _ARGUMENTS = TypeAdapter(list[Tool]), TypeAdapter[dict[str, Any]](JsonArguments)
 _VARIABLES = TypeAdapter[TemplateVariables](Json[TemplateVariables])
 _MODES: dict[int, Any] = {
     api.ToolChoice.MODE_AUTO: "auto", api.ToolChoice.MODE_NONE: "none", api.ToolChoice.MODE_REQUIRED: "required"

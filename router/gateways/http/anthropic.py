@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from ekiden.core.constraints import JsonObject
+from ekiden.core.constraints import JsonArguments, JsonObject
 from ekiden.core.errors import InvalidRequestError
 from ekiden.core.unsupported import EMPTY, NULL, Unsupported
 from ekiden.router.chat.conversation import (
@@ -73,7 +73,7 @@ class Block(Content):
     signature: str = ""
     id: str = ""
     name: Text | None = None
-    input: JsonObject = {}
+    input: JsonArguments = {}
     tool_use_id: str = ""
     content: Contents = []
     is_error: bool = False

@@ -3,10 +3,9 @@
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal
 
-import orjson
 from pydantic import BeforeValidator, Field, StrictInt
 
-from ekiden.core.constraints import JsonObject
+from ekiden.core.constraints import JsonArguments, parse_json
 from ekiden.core.errors import InvalidRequestError
 from ekiden.core.sampling import MAX_CHOICES, MAX_LOGPROBS
 from ekiden.core.unsupported import EMPTY, FALSE, NULL, Unsupported
@@ -26,12 +25,12 @@ def _as_arguments(given: object) -> object:
     if not isinstance(given, str):
         return given
     with suppress(ValueError):
-        if isinstance(parsed := orjson.loads(given.strip() or "null"), dict | None):
+        if isinstance(parsed := parse_json(given.strip() or "null"), dict | None):
             return parsed or {}
     return {"malformed": given}
 
 
-Arguments = Annotated[JsonObject, BeforeValidator(_as_arguments)]
+Arguments = Annotated[JsonArguments, BeforeValidator(_as_arguments)]
 
 
 class StreamOptions(Fields):
@@ -139,9 +138,16 @@ class Message(Fields):
         return Turn(role, parts, reasoning or "", calls, self.tool_call_id, self.name, self.is_error)
 
 
+class Function(Tool, Fields):
+    unsupported: ClassVar[Unsupported] = {"input_schema": NULL}
+
+
 class FunctionTool(Fields):
+    # They belong in `function`.
+    unsupported: ClassVar[Unsupported] = {"strict": FALSE, "parameters": NULL, "input_schema": NULL}
+
     type: Literal["function"] = "function"
-    function: Tool
+    function: Function
 
 
 class Name(Fields):

@@ -67,9 +67,9 @@ class ReasoningOptions(Fields):
         return variables | ({"reasoning_effort": effort} if effort else {}) | kwargs
 
     def with_budget(self, request: Request) -> Request:
-        place, budget = agreed(
+        _, budget = agreed(
             {"thinking_token_budget": self.thinking_token_budget, "thinking.budget_tokens": self.thinking.budget_tokens}
         )
         if budget is None or budget == _NO_BUDGET:
             return request
-        return replace(request, reasoning_budget=budget, places={**request.places, "reasoning_budget": place})
+        return replace(request, reasoning_budget=budget)

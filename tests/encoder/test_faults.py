@@ -198,7 +198,8 @@ async def test_a_call_whose_channel_closes_is_tried_again(started, hold_up):
         await until(lambda: trio.encoder.status().waiting)
         calls[0].cancel()  # As closing its channel does.
         gate.set()
-        assert (await asking, trio.resubmissions("encoder_lost")) == (expected, 1)
+        assert await asking == expected
+        assert (trio.resubmissions("handed_over"), trio.resubmissions("encoder_lost")) == (1, 0), "nobody has died"
 
 
 async def test_an_exception_on_one_image_is_no_death_and_harms_no_other(started, monkeypatch):

@@ -1,6 +1,7 @@
 import gc
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ from safetensors.torch import load_file
 from ekiden import LLM, SamplingParams, StartupError
 from ekiden.cache.storage import CacheStorage
 from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import NonFiniteError
 from ekiden.engine.plan import RUNTIME_BYTES
 from ekiden.engine.shapes import StepShapes
 from ekiden.models.quantize import quantize_checkpoint
@@ -28,12 +30,20 @@ def answers_over_a_pool_of_nan(llm):
     return llm.generate(PROMPTS, PARAMS, progress=False)
 
 
-def test_stale_nan_in_free_blocks_changes_nothing_only_because_of_zeroing(make_llm, monkeypatch):
+def count_partly_stale_blocks(llm):
+    stale = llm._engine.runner.storage.bytes[1:].view(torch.int32) == -1
+    return int((stale.any(dim=1) & ~stale.all(dim=1)).sum())
+
+
+def test_stale_nan_in_free_blocks_changes_nothing_and_is_zeroed_before_reuse(make_llm, monkeypatch):
     llm = make_llm(prefix_cache=False)
     expected = llm.generate(PROMPTS, PARAMS, progress=False)
     assert answers_over_a_pool_of_nan(llm) == expected
+    assert count_partly_stale_blocks(llm) == 0
     monkeypatch.setattr(CacheStorage, "zero", lambda *_: None)
-    assert answers_over_a_pool_of_nan(llm) != expected
+    with suppress(NonFiniteError):  # On a GPU, a masked NaN reaches the logits.
+        answers_over_a_pool_of_nan(llm)
+    assert count_partly_stale_blocks(llm) > 0
 
 
 def test_the_plan_is_the_bytes_that_are_allocated(make_llm, model, settings):

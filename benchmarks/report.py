@@ -74,7 +74,8 @@ def markdown(results: Results) -> str:
         for case in measured
         if case.vllm["prompt_tokens"] != case.ekiden["prompt_tokens"]
     ]
-    return _table(rows) + "".join(unequal) + "\n" + _table(hosts)
+    plot = "![The table's ratios, case by case](against-vllm.png)\n\n" if measured else ""
+    return plot + _table(rows) + "".join(unequal) + "\n" + _table(hosts)
 
 
 def write_tables(results: Results, page: Path) -> None:

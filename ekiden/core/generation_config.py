@@ -7,7 +7,7 @@ from ekiden.core.errors import StartupError
 
 _SAME_NAMES = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
 # Settings that would change the answer and cannot be honoured, with the value that asks for nothing.
-_UNSUPPORTED = {
+_UNSUPPORTED: dict[str, object] = {
     "num_beams": 1, "no_repeat_ngram_size": 0, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None,
     "min_length": 0, "min_new_tokens": 0, "penalty_alpha": 0, "guidance_scale": 1, "begin_suppress_tokens": [],
     "forced_bos_token_id": None, "forced_eos_token_id": None, "exponential_decay_length_penalty": None,
@@ -37,7 +37,7 @@ def read_sampling_defaults(config: Mapping[str, Any], model: str) -> dict[str, A
     for key, entries in biases.items():
         for entry in entries:
             match entry:
-                case [[int(id_)], int(bias) | float(bias)]:
+                case [[int(id_)], bias] if isinstance(bias, int | float):
                     defaults.setdefault("logit_bias", {})[id_] = min(max(bias, _BANNED), -_BANNED)
                 case _:
                     raise refuse(key)

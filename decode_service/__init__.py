@@ -1,1 +1,1 @@
-"""Takes over prompts' cache, and generates tokens."""
+"""The decode worker: it receives each prompt's KV cache from prefill, and generates tokens."""

@@ -1,4 +1,4 @@
-"""Collects what one router is to be told, so that a step costs one message and not one for each token."""
+"""Batches the outputs for one router, so that a step costs one message and not one for each token."""
 
 import asyncio
 
@@ -15,6 +15,7 @@ class Outbox:
         self.acknowledged.set()
 
     async def take(self) -> Outputs:
+        """Return the pending outputs, once there are any and the router has acknowledged the previous message."""
         await self.acknowledged.wait()
         await self._filled.wait()
         self.acknowledged.clear()
@@ -23,7 +24,7 @@ class Outbox:
         return outputs
 
     def start(self, id_: int, sequence: Sequence, prefill_seconds: float = 0.0, transfer_seconds: float = 0.0) -> None:
-        """Before a sequence's first tokens."""
+        """Queue a sequence's cache hits, timings and prompt logprobs. Call it before its first tokens."""
         self._outputs.starts.add(
             id=id_,
             cached_tokens=sequence.cached,
@@ -37,7 +38,7 @@ class Outbox:
         self._filled.set()
 
     def tokens(self, id_: int, sequence: Sequence, start: int) -> None:
-        """The sequence's tokens from `start` on."""
+        """Queue the sequence's tokens from position `start` on."""
         outputs = self._outputs
         for index in range(start - len(sequence.tokens), 0):
             if sequence.logprobs:

@@ -1,4 +1,4 @@
-"""Decode takes over a prompt's cache, computes its last token, and does all the sampling."""
+"""The decode service: it pulls a prompt's KV cache, computes its last token, and does all the sampling."""
 
 import asyncio
 import logging
@@ -18,13 +18,13 @@ from ekiden.core.sampling import Sampling
 from ekiden.core.tracing import Span, about
 from ekiden.decode_service.outbox import Outbox
 from ekiden.engine.engine import Engine
-from ekiden.kv_transfer.handoff import Handoff, Received, TurnedAwayError
+from ekiden.kv_transfer.handoff import Handoff, LenderDrainingError, Received
 from ekiden.kv_transfer.peers import Peers
 from ekiden.kv_transfer.transport import TransferError
 from ekiden.protos.internal_pb2 import Commands, LeaseMessage, Submit, Trace, WorkerStatus
 from ekiden.protos.internal_pb2_grpc import add_DecodeServicer_to_server
 from ekiden.scheduler.sequence import Sequence, State, decode_load
-from ekiden.worker.engine_worker import EngineWorker, traffic
+from ekiden.worker.engine_worker import EngineWorker, transfer_status
 from ekiden.worker.worker import Context, Work
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class DecodeService(EngineWorker):
 
     @property
     def load_blocks(self) -> int:
-        return sum(decode_load(len(one.tokens), self._layout.page_tokens) for one in self.engine.scheduler.sequences)
+        return sum(decode_load(len(seq.tokens), self._layout.page_tokens) for seq in self.engine.scheduler.sequences)
 
     def add_to(self, server: grpc.aio.Server) -> None:
         super().add_to(server)
@@ -54,17 +54,18 @@ class DecodeService(EngineWorker):
 
     def status(self) -> WorkerStatus:
         status = super().status()
-        own = WorkerStatus(
+        decode_status = WorkerStatus(
             counts=self._counts,
             local_prefills=self._local_prefills,
             links=self.peers.links.values(),
             handoff_seconds=self._handoff_seconds,
         )
-        status.MergeFrom(own)
-        status.MergeFrom(traffic(self.transport))
+        status.MergeFrom(decode_status)
+        status.MergeFrom(transfer_status(self.transport))
         return status
 
     async def Generate(self, commands: AsyncIterator[Commands], context: Context) -> None:
+        """Serve one router's stream of submissions and cancellations. When it ends, its sequences are cancelled."""
         outbox = Outbox()
         active: dict[int, tuple[Sequence, asyncio.Task[None]]] = {}
 
@@ -92,43 +93,43 @@ class DecodeService(EngineWorker):
                 task.cancel()
 
     async def _admit(self, submit: Submit, sequence: Sequence, outbox: Outbox) -> None:
-        """Serve the sequence, for as long as this worker takes it."""
-        task, unwanted = asyncio.current_task(), self.gate.draining and not submit.replaces
+        """Serve the sequence under the admission gate. If the worker drains, hand it back to the router."""
+        task, handed_over = asyncio.current_task(), self.gate.draining and not submit.replaces
 
         def hand_over(urgent: bool) -> None:
-            nonlocal unwanted
+            nonlocal handed_over
             if task and (urgent or sequence.state is State.WAITING):
-                unwanted = task.cancel()
+                handed_over = task.cancel()
 
         try:
-            if not unwanted:
+            if not handed_over:
                 with self.gate.admit(hand_over), self.tracer.span("decode", submit.trace) as span:
                     span.attributes |= {"choice": submit.sampling.choice, "given_tokens": len(submit.tokens)}
                     await self._serve(submit, sequence, outbox, span)
-                    made = len(sequence.tokens) - len(submit.tokens)
-                    span.attributes |= {"cached_tokens": sequence.cached, "made_tokens": made}
+                    num_generated = len(sequence.tokens) - len(submit.tokens)
+                    span.attributes |= {"cached_tokens": sequence.cached, "made_tokens": num_generated}
         finally:
             self.loop.remove(sequence)  # Also if the scheduler never had it, or its siblings would wait for ever.
-            if unwanted:  # Only now, so that no token follows.
+            if handed_over:  # Only now, so that no token follows.
                 outbox.end(submit.id, "handed_over")
 
     async def _serve(self, submit: Submit, sequence: Sequence, outbox: Outbox, span: Span) -> None:
-        """One sequence, from the queue to its end. Whatever goes wrong, it is the router that tries again."""
-        told = submitted = len(sequence.tokens)
+        """Run one sequence: queue, KV hand-off or local prefill, then decoding. The router does all retries."""
+        num_reported = num_submitted = len(sequence.tokens)
         received = Received(0, 0.0, 0.0)
 
         def report() -> None:
-            nonlocal told
-            if len(sequence.tokens) > told:
-                if told == submitted:
+            nonlocal num_reported
+            if len(sequence.tokens) > num_reported:
+                if num_reported == num_submitted:
                     span.note("first token")
-                    computing = received.computing_seconds + time.monotonic() - sequence.started
-                    outbox.start(submit.id, sequence, computing, received.seconds_since_computed)
-                outbox.tokens(submit.id, sequence, told)
-                told = len(sequence.tokens)
+                    prefill_seconds = received.computing_seconds + time.monotonic() - sequence.started
+                    outbox.start(submit.id, sequence, prefill_seconds, received.seconds_since_computed)
+                outbox.tokens(submit.id, sequence, num_reported)
+                num_reported = len(sequence.tokens)
             if sequence.end_reason == "non_finite":
                 self._counts["non_finite_sequences"] += 1
-                log.error("a sequence's logits are not finite, within %d tokens", told, extra=about(span.trace))
+                log.error("a sequence's logits are not finite, within %d tokens", num_reported, extra=about(span.trace))
             if sequence.end_reason:
                 outbox.end(submit.id, sequence.end_reason)
 
@@ -154,20 +155,23 @@ class DecodeService(EngineWorker):
             elif submit.sampling.HasField("prompt_logprobs"):
                 self._local_prefills["prompt_logprobs"] += 1
             elif not sequence.forked:
-                short = submitted - 1 - sequence.cached < self._layout.page_tokens
+                short = num_submitted - 1 - sequence.cached < self._layout.page_tokens
                 self._local_prefills["short" if short else submit.local_reason or "no_prefill_worker"] += 1
             await self.loop.until(sequence, lambda: sequence.state is State.ENDED)
 
     async def _receive(self, submit: Submit, sequence: Sequence, outbox: Outbox, trace: Trace) -> Received | None:
-        """Pull the blocks that the sequence lacks. Returns only once no read can write to them."""
-        if not submit.prefill:  # Its images are not all in the cache here, and only prefill can compute them.
+        """Do the KV hand-off: pull the blocks that the sequence lacks from its prefill worker.
+
+        Returns None after telling the router of a failure, and only once no read can still write to the blocks.
+        """
+        if not submit.prefill:  # Its images are not all in the KV cache here, and only prefill computes them.
             outbox.end(submit.id, "needs_prefill")
             return None
         if not (peer := self.peers.paired.get(submit.prefill)):
-            outbox.end(submit.id, "handed_over")  # It has left while the sequence waited here.
+            outbox.end(submit.id, "handed_over")  # The prefill worker left while the sequence waited here.
             return None
-        first = sequence.cached // self._layout.page_tokens
-        targets = sequence.blocks[first : self._layout.blocks_for(sequence.reusable)]
+        first_block = sequence.cached // self._layout.page_tokens
+        targets = sequence.blocks[first_block : self._layout.blocks_for(sequence.reusable)]
         prompt = LeaseMessage.Prompt(
             tokens=sequence.tokens[:-1],
             cache_salt=sequence.cache_salt,
@@ -177,7 +181,7 @@ class DecodeService(EngineWorker):
         )
         opening = LeaseMessage.Open(
             lender=submit.prefill,
-            first_block=first,
+            first_block=first_block,
             blocks=len(targets),
             prompt=prompt,
             trace=trace,
@@ -187,7 +191,7 @@ class DecodeService(EngineWorker):
                 received = await handoff.pull(
                     opening, targets + sequence.slots, partial(self.loop.until, sequence, lambda: sequence.zeroed)
                 )
-            except TurnedAwayError:
+            except LenderDrainingError:
                 outbox.end(submit.id, "handed_over")
                 return None
             except TransferError as error:
@@ -202,12 +206,12 @@ class DecodeService(EngineWorker):
 
 
 def _to_sequence(submit: Submit, sibling: Sequence | None) -> Sequence:
-    own = submit.sampling
-    sampling = Sampling(*(getattr(own, name) for name in Sampling._fields))._replace(
-        stop_token_ids=tuple(own.stop_token_ids),
-        logprobs=own.logprobs if own.HasField("logprobs") else None,
-        prompt_logprobs=own.prompt_logprobs if own.HasField("prompt_logprobs") else None,
-        logit_bias=tuple(own.logit_bias.items()),
+    proto = submit.sampling
+    sampling = Sampling(*(getattr(proto, name) for name in Sampling._fields))._replace(
+        stop_token_ids=tuple(proto.stop_token_ids),
+        logprobs=proto.logprobs if proto.HasField("logprobs") else None,
+        prompt_logprobs=proto.prompt_logprobs if proto.HasField("prompt_logprobs") else None,
+        logit_bias=tuple(proto.logit_bias.items()),
     )
     return Sequence(
         list(submit.tokens),

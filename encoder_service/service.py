@@ -1,4 +1,4 @@
-"""An encoder decodes images, encodes each once, and lends their embeddings to prefill."""
+"""The encoder service: it decodes images, runs the vision tower once on each, and lends the embeddings to prefill."""
 
 import asyncio
 import hashlib
@@ -32,6 +32,8 @@ from ekiden.worker.worker import Context, Work
 
 @dataclass
 class _Job:
+    """An image that is being encoded, shared by all the calls that ask for it."""
+
     task: asyncio.Task[Encoded]
     file_bytes: int
     demand: Demand
@@ -46,7 +48,7 @@ class EncoderService(Lender):
         plan = runner.plan
         super().__init__(checkpoint, plan, weights_digest, runner.numerics, runner.storage)
         self.runner = runner
-        PIL.Image.init()  # Or the first request would wait for its readers to be imported.
+        PIL.Image.init()  # Or the first request would wait for Pillow's plugins to be imported.
         self.cache = EmbeddingCache(plan.budget.blocks)
         self.fingerprint |= {"max image tokens": str(plan.max_image_tokens), "Pillow": PIL.__version__}
         self._digest_prefix = json.dumps(self.fingerprint, sort_keys=True).encode()
@@ -63,8 +65,8 @@ class EncoderService(Lender):
         return cls(options.checkpoint, runner, digest_weights(options.checkpoint))
 
     @property
-    def terms(self) -> Mapping[str, str]:
-        return self.embedding_terms(self.runner.storage.layout)
+    def pairing_fingerprint(self) -> Mapping[str, str]:
+        return self.embedding_fingerprint(self.runner.storage.layout)
 
     @property
     def busy_since(self) -> float | None:
@@ -72,7 +74,7 @@ class EncoderService(Lender):
 
     @property
     def is_lending(self) -> bool:
-        """Lending is no new work, and the images are those that it took earlier."""
+        """Always true: a draining encoder still lends the embeddings of images that it accepted earlier."""
         return True
 
     def add_to(self, server: grpc.aio.Server) -> None:
@@ -101,16 +103,17 @@ class EncoderService(Lender):
         return status
 
     async def Encode(self, image: Image, context: Context) -> Encoded:
-        if not (image.file or self._knows(self._digest(image.key))):
+        if not (image.file or self._is_cached_or_queued(self._digest(image.key))):
             await context.abort(grpc.StatusCode.NOT_FOUND, "send the file")
         with self.tracer.span("encode", image.trace) as span:
-            span.attributes["cached"] = self._knows(self._digest(image.key))
+            span.attributes["cached"] = self._is_cached_or_queued(self._digest(image.key))
             return await self._answer(image, context)
 
-    def _knows(self, digest: bytes) -> bool:
+    def _is_cached_or_queued(self, digest: bytes) -> bool:
         return digest in self._jobs or self.cache.find(digest) is not None
 
     async def _answer(self, image: Image, context: Context) -> Encoded:
+        """Reply from the embedding cache, or wait for the image's job, which is started if there is none."""
         file, digest, siblings = image.file, self._digest(image.key), set(map(self._digest, image.siblings))
         if entry := self.cache.find(digest):
             self._counts["image_cache_hits"] += 1
@@ -143,6 +146,7 @@ class EncoderService(Lender):
 
     @asynccontextmanager
     async def lend(self, opening: LeaseMessage.Open, offer: Offer) -> AsyncIterator[Loan]:
+        """Offer an embedding's blocks, and keep them from eviction until the `with` ends."""
         if not (entry := self.cache.find(opening.image)):
             raise TransferError(f"{self.id} no longer has the image")
         end = opening.first_block + opening.blocks

@@ -1,1 +1,1 @@
-"""Moves blocks between workers: leases, the hand-off and NIXL."""
+"""Moves KV cache blocks and embeddings between workers: leases, the KV hand-off and NIXL."""

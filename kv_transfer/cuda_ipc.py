@@ -13,7 +13,7 @@ import torch
 
 
 class CudaIpcMappings:
-    """Make it before UCX starts."""
+    """Holds a memory view of each peer's pool. Create it before UCX starts, as it sets a UCX variable."""
 
     def __init__(self, device: torch.device) -> None:
         self.host = ""  # Equal for the GPUs that CUDA IPC may join.
@@ -34,6 +34,9 @@ class CudaIpcMappings:
             agent.releaseMemView(view)
 
     def _use_device(self) -> None:
-        """UCX allocates a view in the calling thread's context, which any call of the runtime makes current."""
+        """Make the GPU's CUDA context current in this thread, as UCX allocates views in it.
+
+        Any runtime call does that.
+        """
         torch.cuda.set_device(self._device)
         torch.cuda.current_stream().query()

@@ -1,4 +1,4 @@
-"""The receiving side of a hand-off: a pull under a lease. The lending side is in worker/lender.py."""
+"""The receiving side of a KV hand-off: a pull under a lease. The lending side is in ekiden/worker/lender.py."""
 
 import asyncio
 import logging
@@ -23,27 +23,30 @@ STALL_SECONDS = 10.0
 GIVE_UP_SECONDS = 60.0
 
 
-class TurnedAwayError(TransferError):
-    """The lender drains."""
+class LenderDrainingError(TransferError):
+    """The lender refused the lease because it is draining."""
 
 
 @dataclass(eq=False)
 class Peer:
-    """One lifetime of a process that lends blocks."""
+    """A paired process that lends blocks. A restarted worker is a new peer."""
 
     stub: LenderStub
-    pools: Sequence[RemotePool]  # One for each of its ranks.
+    pools: Sequence[RemotePool]  # One for each of its TP ranks.
     handoffs: set["Handoff"] = field(default_factory=set)
 
 
 class Received(NamedTuple):
     cached_tokens: int
-    seconds_since_computed: float  # The confirmation's way back is taken as half of the round trip.
+    seconds_since_computed: float  # Includes the confirmation's latency, taken as half of the round trip.
     computing_seconds: float
 
 
 class Handoff:
-    """Leaving its `async with` waits until nothing can write to the target blocks, even when cancelled."""
+    """One transfer from a peer.
+
+    Leaving its `async with` waits until nothing can write to the target blocks, even when cancelled.
+    """
 
     def __init__(self, transport: Transport, peer: Peer) -> None:
         self._transport, self._peer = transport, peer
@@ -67,7 +70,7 @@ class Handoff:
     async def pull(
         self, opening: LeaseMessage.Open, targets: Sequence[int], zeroed: Callable[[], Awaitable[object]]
     ) -> Received:
-        """Fill `targets` as the lender finishes their sources. They are good only if this returns."""
+        """Read blocks into `targets` as the lender offers them. Their contents are valid only if this returns."""
         release = asyncio.Event()
         call = self._peer.stub.Lease(lease.keep(opening, release))
         try:
@@ -80,17 +83,21 @@ class Handoff:
                 self._transport.received_bytes += int(self._transport.sizes(sources).sum())
                 filled += len(sources)
             release.set()
-            released = time.monotonic()
+            released_at = time.monotonic()
             event = await _next_event(call)
             if not event.HasField("confirmation"):
                 raise TransferError("the lender did not confirm that it held the blocks")
-            word, way_back = event.confirmation, (time.monotonic() - released) / 2
-            return Received(word.cached_tokens, word.seconds_since_computed + way_back, word.computing_seconds)
+            confirmation, one_way_seconds = event.confirmation, (time.monotonic() - released_at) / 2
+            return Received(
+                confirmation.cached_tokens,
+                confirmation.seconds_since_computed + one_way_seconds,
+                confirmation.computing_seconds,
+            )
         finally:
             call.cancel()
 
     async def read(self, sources: Sequence[int], targets: Sequence[int]) -> float:
-        """Returns the seconds that it took."""
+        """Copy the peer's `sources` into the local `targets`, and return the seconds that it took."""
         self._read = self._transport.read(self._peer.pools, sources, targets)
         try:
             async with asyncio.timeout(STALL_SECONDS):
@@ -104,8 +111,8 @@ async def _next_event(call: "grpc.aio.StreamStreamCall[LeaseMessage, LeaseEvent]
     try:
         event = await call.read()
     except grpc.aio.AioRpcError as error:
-        kind = TurnedAwayError if error.code() is grpc.StatusCode.ABORTED else TransferError
-        raise kind(f"the lease ended: {error.details()}") from None
+        error_type = LenderDrainingError if error.code() is grpc.StatusCode.ABORTED else TransferError
+        raise error_type(f"the lease ended: {error.details()}") from None
     except asyncio.CancelledError:
         if not cancelled_by_grpc():
             raise

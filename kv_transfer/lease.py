@@ -1,4 +1,4 @@
-"""A lease lasts while its gRPC call is open and its holder shows signs of life. Both of its ends are here."""
+"""Both ends of a lease, which lasts while its gRPC call is open and its holder sends heartbeats."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -7,13 +7,16 @@ from contextlib import asynccontextmanager
 from ekiden.protos.internal_pb2 import LeaseMessage
 
 LEASE_SECONDS = 10.0
-_SIGNS_PER_LEASE = 5
+_HEARTBEATS_PER_LEASE = 5
 
 
 @asynccontextmanager
 async def grant(messages: AsyncIterator[LeaseMessage]) -> AsyncIterator[asyncio.Event]:
-    """The lender's end. The event is the holder's release. If the holder is gone, the body gets a TimeoutError."""
-    released, clock = asyncio.Event(), asyncio.get_running_loop()
+    """Grant a lease, and yield an event that is set on its release.
+
+    If the holder is gone, the body is cancelled and the `with` raises TimeoutError.
+    """
+    released, loop = asyncio.Event(), asyncio.get_running_loop()
 
     async def listen(expiry: asyncio.Timeout) -> None:
         async for message in messages:
@@ -22,9 +25,9 @@ async def grant(messages: AsyncIterator[LeaseMessage]) -> AsyncIterator[asyncio.
             if message.release:
                 released.set()
                 return
-            expiry.reschedule(clock.time() + LEASE_SECONDS)
+            expiry.reschedule(loop.time() + LEASE_SECONDS)
         if not expiry.expired():
-            expiry.reschedule(clock.time())
+            expiry.reschedule(loop.time())
 
     async with asyncio.timeout(LEASE_SECONDS) as expiry:
         listening = asyncio.create_task(listen(expiry))
@@ -35,11 +38,11 @@ async def grant(messages: AsyncIterator[LeaseMessage]) -> AsyncIterator[asyncio.
 
 
 async def keep(opening: LeaseMessage.Open, release: asyncio.Event) -> AsyncIterator[LeaseMessage]:
-    """The holder's end: the messages that open the lease, keep it, and release it."""
+    """Yield the holder's messages: the opening, heartbeats until `release` is set, and then the release."""
     yield LeaseMessage(open=opening)
     while not release.is_set():
         try:
-            async with asyncio.timeout(LEASE_SECONDS / _SIGNS_PER_LEASE):
+            async with asyncio.timeout(LEASE_SECONDS / _HEARTBEATS_PER_LEASE):
                 await release.wait()
         except TimeoutError:
             yield LeaseMessage()

@@ -1,4 +1,4 @@
-"""A worker's links to those that lend it blocks. They shake hands when discovered, not on a user's request."""
+"""A worker's links to the peers that lend it blocks. The handshake happens on discovery, so no request pays for it."""
 
 import asyncio
 import logging
@@ -19,12 +19,14 @@ log = logging.getLogger(__name__)
 _PROBES = 5
 # UCX makes its streams and events when a read first needs them.
 _WARM_UP_BLOCKS = 16
-SLOW_FOR_GPUS = 2e9
+SLOW_FOR_GPUS = 2e9  # In bytes per second.
 _SMALL_PROBE_BYTES = 4 * 2**20
 _RETRY_SECONDS = 10
 
 
 class Peers:
+    """The lenders that a worker has paired with. `scratch` lends a block for bandwidth probes to read into."""
+
     def __init__(
         self,
         transport: Transport,
@@ -32,7 +34,6 @@ class Peers:
         on_change: Callable[[], None],
         scratch: Callable[[], AbstractAsyncContextManager[list[int]]] = lambda: nullcontext([SPARE_BLOCK]),
     ) -> None:
-        """`scratch` lends a block that a link can be measured into."""
         self._scratch = scratch
         self.paired: dict[str, Peer] = {}
         self.links: dict[str, Link] = {}
@@ -52,11 +53,12 @@ class Peers:
             self._on_change()
 
     async def _stay_paired(self, stub: LenderStub, info: PeerInfo, lifetime: grpc.aio.Call) -> None:
+        """Check the peer's fingerprint, and stay connected by NIXL until the peer and its hand-offs have ended."""
         if refusal := differences(self._fingerprint, info.fingerprint):
             self._refuse(info.id, refusal)
             await lifetime.code()
             return
-        peer = Peer(stub, [RemotePool(*(getattr(one, name) for name in RemotePool._fields)) for one in info.pools])
+        peer = Peer(stub, [RemotePool(*(getattr(pool, name) for name in RemotePool._fields)) for pool in info.pools])
         try:
             await asyncio.to_thread(self._transport.add_peer, peer.pools)
             self.links[info.id] = await self._measure(info.id, peer)
@@ -75,7 +77,10 @@ class Peers:
         self._transport.remove_peer(peer.pools)
 
     async def _measure(self, id_: str, peer: Peer) -> Link:
-        """Read its spare block, which also sets up the connection before a request needs it."""
+        """Probe the link's bandwidth by reading the peer's spare block.
+
+        This also connects before a request needs it.
+        """
         async with self._scratch() as target, Handoff(self._transport, peer) as probe:
             await probe.read([SPARE_BLOCK] * _WARM_UP_BLOCKS, target * _WARM_UP_BLOCKS)
             mapped = self._transport.keep_mapped(peer.pools)

@@ -1,4 +1,4 @@
-"""Reads of whole blocks and slots from another worker's pool, by NIXL over UCX."""
+"""One-sided reads of KV cache blocks and SSM slots from another worker's pool, by NIXL over UCX."""
 
 import asyncio
 import logging
@@ -26,7 +26,7 @@ _PROGRESS_TIMEOUT_MICROSECONDS = 10_000
 _NIXL_ERRORS = tuple(
     value for value in vars(nixl._bindings).values() if isinstance(value, type) and issubclass(value, Exception)
 )
-# Gives an order to the transports of a worker's other ranks.
+# Sends a command to the transports of a worker's TP followers, and returns a future for each.
 Relay = Callable[..., list[Future[Any]]]
 
 
@@ -39,15 +39,15 @@ class RemotePool(NamedTuple):
     nixl_metadata: str
     address: int  # Of block 0.
     device_index: int
-    host: str  # Empty for a CPU's.
+    host: str  # The kernel's boot id, or empty for a pool on a CPU.
 
 
 class Read:
-    """NIXL cannot abort a read, so until `ended` its destination may be written at any time."""
+    """A NIXL read in flight. NIXL cannot abort it, so until `ended` its destination may be written at any time."""
 
     def __init__(self, agent: nixl.nixlAgent, handle: int) -> None:
         self.started = time.monotonic()
-        self.others: Sequence[Future[None]] = ()  # The same read on the other ranks.
+        self.follower_reads: Sequence[Future[None]] = ()  # The same read on the other TP ranks.
         self._agent = agent
         self._handle: int | None = handle
         self._error: Exception | None = None
@@ -57,12 +57,12 @@ class Read:
     def ended(self) -> bool:
         if self._handle is not None:
             self._advance()
-        return self._handle is None and all(other.done() for other in self.others)
+        return self._handle is None and all(read.done() for read in self.follower_reads)
 
     async def wait(self) -> None:
         while not self.ended:  # noqa: ASYNC110 (NIXL can only be polled)
             await asyncio.sleep(0 if time.monotonic() - self.started < _SPIN_SECONDS else 0.001)
-        if error := self._error or next(filter(None, (other.exception() for other in self.others)), None):
+        if error := self._error or next(filter(None, (read.exception() for read in self.follower_reads)), None):
             raise TransferError(f"the read failed: {error}")
 
     def _advance(self, post: bool = False) -> None:
@@ -80,13 +80,13 @@ class Read:
 class Transport:
     """Lets peers read this worker's pool, and reads theirs into it. Nobody writes into another's memory.
 
-    Each rank has its own, which reads from the peer's rank of the same number, or from its only one.
+    Each TP rank has a transport, which reads from the peer's rank of the same number, or from the peer's only rank.
     """
 
     def __init__(self, name: str, storage: CacheStorage, rank: int = 0, relay: Relay | None = None) -> None:
         self._rank, pool = rank, storage.memory
         self._relay: Relay = relay or (lambda order, **arguments: [])
-        opened = self._relay("open", name=name)
+        follower_pools = self._relay("open", name=name)
         if pool.is_cuda:
             # Without this, a read between GPUs crawls through the host at under 1 GB/s, and UCX does not say so.
             os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
@@ -97,7 +97,7 @@ class Transport:
         self.on_gpu = pool.is_cuda
         self.received_bytes, self.read_seconds = 0, 0.0  # Of hand-offs.
         address, device_index = storage.bytes.data_ptr(), pool.device.index or 0
-        self._kind = nixl.VRAM_SEG if self.on_gpu else nixl.DRAM_SEG
+        self._memory_type = nixl.VRAM_SEG if self.on_gpu else nixl.DRAM_SEG
 
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = True, _PROGRESS_TIMEOUT_MICROSECONDS
@@ -106,25 +106,29 @@ class Transport:
             self._agent = nixl.nixlAgent(name, config)
             self._agent.createBackend("UCX", {})
             region = (pool.data_ptr(), pool.nbytes, device_index, "")
-            self._agent.registerMem(nixl.nixlRegDList(self._kind, [region]), [])
+            self._agent.registerMem(nixl.nixlRegDList(self._memory_type, [region]), [])
         except _NIXL_ERRORS as error:
             raise StartupError(
                 f"NIXL could not register the cache with UCX: {error}. Check the UCX_* variables"
             ) from None
-        own = RemotePool(name, self._agent.getLocalMD().hex(), address, device_index, self._mappings.host)
-        self.pools = [own, *(RemotePool(*other.result()) for other in opened)]
+        local_pool = RemotePool(name, self._agent.getLocalMD().hex(), address, device_index, self._mappings.host)
+        self.pools = [local_pool, *(RemotePool(*reply.result()) for reply in follower_pools)]
 
     def add_peer(self, peer: Sequence[RemotePool]) -> None:
-        others = wait(self._relay("add_peer", peer=peer)).done
+        """Load the peer's NIXL metadata on every TP rank."""
+        replies = wait(self._relay("add_peer", peer=peer)).done
         try:
             self._agent.loadRemoteMD(bytes.fromhex(self._partner(peer).nixl_metadata))
         except _NIXL_ERRORS as error:
             raise TransferError(f"UCX cannot reach it: {error}") from None
-        if failure := next(filter(None, (other.exception() for other in others)), None):
+        if failure := next(filter(None, (reply.exception() for reply in replies)), None):
             raise TransferError(str(failure))
 
     def keep_mapped(self, peer: Sequence[RemotePool]) -> bool:
-        """Only after a read from it, as NIXL would wait for the connection without end. Returns whether it is."""
+        """Keep a same-host peer's pool mapped through CUDA IPC, and return whether it is.
+
+        Call it only after a read from the peer, or NIXL would wait for ever for the connection.
+        """
         self._relay("keep_mapped", peer=_without_metadata(peer))
         if not (partner := self._partner(peer)).host or partner.host != self._mappings.host:
             return False
@@ -136,30 +140,32 @@ class Transport:
         return True
 
     def remove_peer(self, peer: Sequence[RemotePool]) -> None:
-        """Only once every read from it has ended."""
+        """Forget the peer on every TP rank. Call it only once every read from it has ended."""
         self._relay("remove_peer", peer=_without_metadata(peer))
         self._mappings.release(self._agent, self._partner(peer).agent)
         with suppress(*_NIXL_ERRORS):  # NIXL forgets a peer by itself when a read finds it dead.
             self._agent.invalidateRemoteMD(self._partner(peer).agent)
 
     def read(self, peer: Sequence[RemotePool], sources: Sequence[int], targets: Sequence[int]) -> Read:
+        """Start copying the peer's `sources` into the local `targets`, on every TP rank."""
         read = self._read(self._partner(peer), sources, targets)
-        read.others = self._relay("read", peer=_without_metadata(peer), sources=sources, targets=targets)
+        read.follower_reads = self._relay("read", peer=_without_metadata(peer), sources=sources, targets=targets)
         return read
 
     def sizes(self, ids: ArrayLike) -> NDArray[np.int64]:
+        """Return the size in bytes of each id. A negative id is an SSM slot, and any other a block."""
         return np.where(np.less(ids, 0), self._slot_bytes, self.block_bytes)
 
     def _partner(self, peer: Sequence[RemotePool]) -> RemotePool:
         return peer[self._rank % len(peer)]
 
     def _read(self, peer: RemotePool, sources: Sequence[int], targets: Sequence[int]) -> Read:
-        # Each descriptor costs a call of the driver, so neighbours on both sides become one.
+        # Each descriptor costs a call of the driver, so runs that are contiguous on both sides are merged.
         pairs = np.array([targets, sources], np.int64)
         starts = np.flatnonzero((np.diff(pairs, prepend=pairs[:, :1]) != 1).any(axis=0))
         lengths = np.diff(starts, append=len(targets))
         local, remote = (
-            self._describe(pool, own[starts], lengths) for pool, own in zip((self.pools[0], peer), pairs, strict=True)
+            self._describe(pool, ids[starts], lengths) for pool, ids in zip((self.pools[0], peer), pairs, strict=True)
         )
         try:
             return Read(self._agent, self._agent.createXferReq(nixl.NIXL_READ, local, remote, peer.agent, b"", []))
@@ -169,7 +175,7 @@ class Transport:
     def _describe(self, pool: RemotePool, starts: NDArray[np.int64], lengths: NDArray[np.intp]) -> nixl.nixlXferDList:
         sizes = self.sizes(starts)
         columns = pool.address + starts * sizes, lengths * sizes, pool.device_index
-        return nixl.nixlXferDList(self._kind, np.stack(np.broadcast_arrays(*columns), axis=1).astype(np.uint64))
+        return nixl.nixlXferDList(self._memory_type, np.stack(np.broadcast_arrays(*columns), axis=1).astype(np.uint64))
 
 
 def _without_metadata(peer: Sequence[RemotePool]) -> list[RemotePool]:

@@ -1,1 +1,1 @@
-"""Computes the cache of prompts, and lends it to decode workers."""
+"""The prefill worker: it computes each prompt's KV cache, and lends it to decode workers."""

@@ -1,4 +1,4 @@
-"""Pulls images' embeddings from encoders, a chunk at a time, under the same lease as decode pulls blocks."""
+"""Pulls image embeddings from encoders, a chunk at a time, with the same lease protocol as the KV hand-off."""
 
 import asyncio
 import logging
@@ -36,12 +36,12 @@ class Embeddings:
         engine: Engine,
         loop: EngineLoop,
         transport: Transport,
-        terms: Mapping[str, str],
+        fingerprint: Mapping[str, str],
         on_link_change: Callable[[], None],
     ) -> None:
         self._engine, self._loop, self.transport = engine, loop, transport
         self.pages = EmbeddingPages(engine.plan.budget.embedding_pool_bytes // transport.block_bytes)
-        self.peers = Peers(transport, terms, on_link_change, self._scratch)
+        self.peers = Peers(transport, fingerprint, on_link_change, self._scratch)
         self._counts = Counter(embedding_pages_received=0, embedding_pulls_failed=0)
 
     @property
@@ -49,43 +49,44 @@ class Embeddings:
         return {**self._counts, "embedding_pages_held": self.pages.total - len(self.pages.free)}
 
     async def feed(self, sequence: Sequence, trace: Trace) -> None:
-        """Let the sequence advance through its images, as far each time as the pool has pages."""
+        """Supply chunked prefill with the sequence's image embeddings, as many pages at a time as the pool has free."""
         await self._loop.until(sequence, lambda: sequence.state is State.RUNNING)
-        wanted = [page for page in _list_pages(sequence.images) if page.positions[-1] >= sequence.cached]
-        while wanted:
-            async with self.pages.take(len(wanted), sequence.arrival) as targets:
-                chunk, wanted = wanted[: len(targets)], wanted[len(targets) :]
+        remaining = [page for page in _list_pages(sequence.images) if page.positions[-1] >= sequence.cached]
+        while remaining:
+            async with self.pages.take(len(remaining), sequence.arrival) as targets:
+                chunk, remaining = remaining[: len(targets)], remaining[len(targets) :]
                 await self._pull(chunk, targets, trace)
                 rows = {
                     position: target * PAGE_TOKENS + offset
                     for page, target in zip(chunk, targets, strict=True)
                     for offset, position in enumerate(page.positions)
                 }
-                with self._loop.embed(sequence, rows, wanted[0].positions[0] if wanted else sequence.images_end):
-                    # Whoever gets the pages next waits for the steps in flight, as it zeroes them.
+                with self._loop.embed(sequence, rows, remaining[0].positions[0] if remaining else sequence.images_end):
+                    # Being scheduled is enough: the pages' next user zeroes them, which waits for the steps in flight.
                     await self._loop.until(sequence, lambda: sequence.scheduled > chunk[-1].positions[-1])  # noqa: B023
 
     @asynccontextmanager
     async def _scratch(self) -> AsyncIterator[list[int]]:
-        """A page to measure a link into. Until it has been zeroed, a step in flight may still read it."""
+        """Lend a page for a link's bandwidth probe. It is zeroed first, as a step in flight may still read it."""
         async with self.pages.take(1, arrival=0) as pages:
             await asyncio.shield(asyncio.wrap_future(self._engine.zero_embeddings(pages)))
             yield pages
 
     async def _pull(self, chunk: list[_Page], targets: list[int], trace: Trace) -> None:
+        """Zero the `targets`, and fill them with the chunk's pages under one lease for each image."""
         zeroed = asyncio.wrap_future(self._engine.zero_embeddings(targets))
         try:
             async with asyncio.TaskGroup() as group:
-                for image, listed in groupby(zip(chunk, targets, strict=True), lambda pair: pair[0].image):
-                    pages, own = zip(*listed, strict=True)
+                for image, pairs in groupby(zip(chunk, targets, strict=True), lambda pair: pair[0].image):
+                    pages, image_targets = zip(*pairs, strict=True)
                     opening = LeaseMessage.Open(
                         lender=image.encoder,
                         first_block=pages[0].number,
-                        blocks=len(own),
+                        blocks=len(image_targets),
                         image=image.digest,
                         trace=trace,
                     )
-                    group.create_task(self._pull_image(opening, own, zeroed))
+                    group.create_task(self._pull_image(opening, image_targets, zeroed))
         except* TransferError as failures:
             log.warning("an image's embedding could not be pulled: %s", failures.exceptions[0], extra=about(trace))
             self._counts["embedding_pulls_failed"] += 1

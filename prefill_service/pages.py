@@ -1,4 +1,4 @@
-"""Who has the pages of the embedding pool."""
+"""Allocates the pages of prefill's embedding pool."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -6,7 +6,10 @@ from contextlib import asynccontextmanager
 
 
 class EmbeddingPages:
-    """The oldest sequence goes first. Nobody waits while holding pages, so nobody waits for ever."""
+    """A page allocator that serves the oldest sequence first.
+
+    Nobody waits while holding pages, so it cannot deadlock.
+    """
 
     def __init__(self, total: int) -> None:
         self.total = total
@@ -14,16 +17,16 @@ class EmbeddingPages:
         self._waiting: dict[asyncio.Event, float] = {}
 
     @asynccontextmanager
-    async def take(self, most: int, arrival: float) -> AsyncIterator[list[int]]:
-        """As many pages as are free, from one up to `most`."""
-        self._waiting[mine := asyncio.Event()] = arrival
+    async def take(self, max_pages: int, arrival: float) -> AsyncIterator[list[int]]:
+        """Hold as many pages as are free, at least one and at most `max_pages`, while the `with` lasts."""
+        self._waiting[waiter := asyncio.Event()] = arrival
         try:
-            while not (self.free and self._oldest() is mine):
-                await mine.wait()
-                mine.clear()
-            pages, self.free = self.free[:most], self.free[most:]
+            while not (self.free and self._oldest() is waiter):
+                await waiter.wait()
+                waiter.clear()
+            pages, self.free = self.free[:max_pages], self.free[max_pages:]
         finally:
-            del self._waiting[mine]
+            del self._waiting[waiter]
             self._wake()
         try:
             yield pages

@@ -1,4 +1,4 @@
-"""Prefill makes cache, never tokens, and lends it to decode."""
+"""The prefill service: it computes a prompt's KV cache, and lends it to decode. It never samples a token."""
 
 import asyncio
 import time
@@ -13,7 +13,7 @@ from ekiden.kv_transfer.transport import TransferError, Transport
 from ekiden.prefill_service.embeddings import Embeddings
 from ekiden.protos.internal_pb2 import LeaseMessage, WorkerStatus
 from ekiden.scheduler.sequence import Sequence, State
-from ekiden.worker.engine_worker import EngineWorker, traffic
+from ekiden.worker.engine_worker import EngineWorker, transfer_status
 from ekiden.worker.lender import Lender, Loan, Offer
 from ekiden.worker.worker import Work
 
@@ -27,7 +27,7 @@ class PrefillService(EngineWorker, Lender):
         if storage := engine.runner.embeddings:
             transport = Transport(f"{self.id}-embeddings", storage, relay=self.relay("embeddings"))
             self.embeddings = Embeddings(
-                engine, self.loop, transport, self.embedding_terms(storage.layout), self.announce
+                engine, self.loop, transport, self.embedding_fingerprint(storage.layout), self.announce
             )
 
     @property
@@ -40,13 +40,14 @@ class PrefillService(EngineWorker, Lender):
 
     def status(self) -> WorkerStatus:
         status = super().status()
-        status.MergeFrom(traffic(self.embeddings.transport if self.embeddings else self.transport))
+        status.MergeFrom(transfer_status(self.embeddings.transport if self.embeddings else self.transport))
         if self.embeddings:
             status.MergeFrom(WorkerStatus(counts=self.embeddings.counts, links=self.embeddings.peers.links.values()))
         return status
 
     @asynccontextmanager
     async def lend(self, opening: LeaseMessage.Open, offer: Offer) -> AsyncIterator[Loan]:
+        """Run the prompt's chunked prefill, offer its blocks for the KV hand-off, and hold them during the `with`."""
         prompt = opening.prompt
         if len(prompt.tokens) > self.engine.plan.max_model_len:
             raise TransferError("the prompt does not fit into this worker's pool")
@@ -63,26 +64,29 @@ class PrefillService(EngineWorker, Lender):
                 async with asyncio.TaskGroup() as group:
                     if self.embeddings and sequence.images:
                         group.create_task(self.embeddings.feed(sequence, opening.trace))
-                    computed = await self._offer_blocks(sequence, opening.first_block, offer)
+                    computed_at = await self._offer_blocks(sequence, opening.first_block, offer)
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None
-            yield Loan(computed, sequence.cached, computed - sequence.started)
+            yield Loan(computed_at, sequence.cached, computed_at - sequence.started)
 
     async def _offer_blocks(self, sequence: Sequence, offered: int, offer: Offer) -> float:
-        """Name the blocks as their work on the device finishes. Returns the time at which the last one's did."""
+        """Offer each block once the device has finished it, then any SSM slots.
+
+        Returns the time at which the last block was finished.
+        """
         layout = self.engine.plan.budget.layout
-        total = layout.blocks_for(len(sequence.tokens))
+        num_blocks = layout.blocks_for(len(sequence.tokens))
 
-        def final() -> int:
-            return total if sequence.computed == len(sequence.tokens) else sequence.computed // layout.page_tokens
+        def num_final_blocks() -> int:
+            return num_blocks if sequence.computed == len(sequence.tokens) else sequence.computed // layout.page_tokens
 
-        computed = time.monotonic()
-        while offered < total:
-            await self.loop.until(sequence, lambda: sequence.state is State.RUNNING and final() > offered)  # noqa: B023
-            blocks, computed = sequence.blocks[offered : final()], time.monotonic()
+        computed_at = time.monotonic()
+        while offered < num_blocks:
+            await self.loop.until(sequence, lambda: sequence.state is State.RUNNING and num_final_blocks() > offered)  # noqa: B023
+            blocks, computed_at = sequence.blocks[offered : num_final_blocks()], time.monotonic()
             offered += len(blocks)
             await offer(blocks)
-        if sequence.slots:  # Even with nothing to compute, the live one has to be copied from a snapshot.
+        if sequence.slots:  # Even with nothing to compute, the live SSM state is copied from a snapshot.
             await self.loop.until(sequence, lambda: sequence.zeroed)
             await offer(sequence.slots)
-        return computed
+        return computed_at

@@ -63,7 +63,7 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Watch(self, request, context):
-        """All that a router needs to know now, and then the changes. The stream ends with the worker.
+        """The worker's status, load and prefix cache keys, and then their changes. The stream ends with the worker.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -262,7 +262,7 @@ class Decode:
 
 
 class LenderStub:
-    """Prefill lends a prompt's blocks to decode, and an encoder lends an image's to prefill.
+    """The KV hand-off: prefill lends a prompt's KV cache to decode. An encoder lends an embedding to prefill the same way.
     """
 
     def __init__(self, channel):
@@ -284,7 +284,7 @@ class LenderStub:
 
 
 class LenderServicer:
-    """Prefill lends a prompt's blocks to decode, and an encoder lends an image's to prefill.
+    """The KV hand-off: prefill lends a prompt's KV cache to decode. An encoder lends an embedding to prefill the same way.
     """
 
     def Pair(self, request, context):
@@ -323,7 +323,7 @@ def add_LenderServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Lender:
-    """Prefill lends a prompt's blocks to decode, and an encoder lends an image's to prefill.
+    """The KV hand-off: prefill lends a prompt's KV cache to decode. An encoder lends an embedding to prefill the same way.
     """
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""The router's limits on the requests that it has at once."""
+"""Admission control: the router's limits on the sequences that it has at once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ MAX_SEQUENCES = 4096
 
 
 class Admission:
-    """A request is in the queue until its first token, wherever it waits."""
+    """Counts active and queued sequences. A request is queued until its first token, wherever it waits."""
 
     def __init__(self, max_queue: int, metrics: Metrics) -> None:
         self._max_queue, self._metrics = max_queue, metrics
@@ -21,7 +21,10 @@ class Admission:
         metrics.queued.set_function(lambda: self._queued)
 
     def check(self, sequences: int = 1) -> None:
-        """An empty queue takes any request, which otherwise might never fit."""
+        """Raise OverloadedError if there is no room.
+
+        An empty queue takes any request, which otherwise might never fit.
+        """
         if self._sequences + sequences > MAX_SEQUENCES:
             raise OverloadedError(f"this router already has its limit of {MAX_SEQUENCES} sequences")
         if self._queued and self._queued + sequences > self._max_queue:
@@ -29,6 +32,7 @@ class Admission:
 
     @contextmanager
     def admit(self, sequences: int) -> Iterator[Generation]:
+        """Count a request while the `with` lasts, and cancel whatever it still runs at the end."""
         self.check(sequences)
         queued = sequences
 

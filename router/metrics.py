@@ -24,7 +24,7 @@ _CAUSES = {
     NonFiniteError: "non_finite",
 }
 _TTFT_BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180
-_GAP_BUCKETS = 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10
+_ITL_BUCKETS = 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10
 
 
 class TtftParts(NamedTuple):
@@ -38,32 +38,32 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"ekiden_{name}", meaning, labels, registry=registry)
+        def counter(name: str, description: str, *labels: str) -> Counter:
+            return Counter(f"ekiden_{name}", description, labels, registry=registry)
 
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
-            return Histogram(f"ekiden_{name}_seconds", meaning, labels, registry=registry, buckets=buckets)
+        def histogram(name: str, description: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
+            return Histogram(f"ekiden_{name}_seconds", description, labels, registry=registry, buckets=buckets)
 
         self.requests = counter("requests", "Requests that were accepted.")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of ended requests.")
-        self.cached_tokens = counter("cached_tokens", "Those of them that a prefix cache had.")
+        self.cached_tokens = counter("cached_tokens", "Prompt tokens of ended requests that hit a prefix cache.")
         self.generated_tokens = counter("generated_tokens", "Tokens of ended requests.")
         self.resubmissions = counter("resubmissions", "Sequences submitted again.", "reason")
         self.foreign_resumptions = counter("foreign_resumptions", "Sequences resumed under other numerics.")
         self.template_fallbacks = counter("template_fallbacks", "Conversations that became two roles' plain text.")
         self.sequences = Gauge("ekiden_sequences", "Choices of the requests under way.", registry=registry)
-        self.queued = Gauge("ekiden_queued", "Those of them that wait for a first token.", registry=registry)
+        self.queued = Gauge("ekiden_queued", "Choices that wait for their first token.", registry=registry)
         self.trials = counter("trials", "Times that a sequence or an image ran in quarantine, after two deaths.")
         self.reserved = Gauge(
             "ekiden_reserved", "Workers whose quarantine slot it holds.", ["worker"], registry=registry
         )
-        self.itl = histogram("token_gap", "Between two tokens of a choice.", _GAP_BUCKETS)
-        self._ttft = histogram("ttft", "From a request's arrival to a choice's first token.", _TTFT_BUCKETS)
-        parts = histogram("ttft_part", "The parts of the time to a first token.", _TTFT_BUCKETS, "part")
+        self.itl = histogram("token_gap", "ITL: the time between two tokens of a choice.", _ITL_BUCKETS)
+        self._ttft = histogram("ttft", "TTFT: from a request's arrival to a choice's first token.", _TTFT_BUCKETS)
+        parts = histogram("ttft_part", "The parts of TTFT.", _TTFT_BUCKETS, "part")
         errors = counter("errors", "Requests that failed.", "cause")
         # A series that starts only with its first event hides that event from rate().
         self._parts = [parts.labels(part) for part in TtftParts._fields]
-        self._errors = {kind: errors.labels(cause) for kind, cause in _CAUSES.items()}
+        self._errors = {error_type: errors.labels(cause) for error_type, cause in _CAUSES.items()}
         for reason in RETRIED:
             self.resubmissions.labels(reason)
 
@@ -73,6 +73,6 @@ class Metrics:
             histogram.observe(seconds)
 
     def count_error(self, error: EkidenError) -> None:
-        for kind, counter in self._errors.items():
-            if isinstance(error, kind):
+        for error_type, counter in self._errors.items():
+            if isinstance(error, error_type):
                 counter.inc()

@@ -1,4 +1,4 @@
-"""What both gateways share: every request is checked, tokenised and admitted here."""
+"""The core behind the HTTP and gRPC gateways: every request is checked, tokenised and admitted here."""
 
 import asyncio
 import hashlib
@@ -59,14 +59,14 @@ class Router:
         self.admission, self._quarantine = Admission(options.max_queue, self.metrics), Quarantine(self.metrics)
         self.max_body_bytes = _BODY_BYTES_WITH_IMAGES if checkpoint.has_vision else _BODY_BYTES
         self.grammars = GrammarCompiler(str(checkpoint.folder.absolute()))
-        self._prompts = InputProcessor(
+        self._input_processor = InputProcessor(
             self.tokenizer,
             Encoders(fleet, self._quarantine, self.metrics),
             options.image_hosts,
             options.chat_date,
             self.metrics,
         )
-        self._answers = OutputPlanner(self.tokenizer, self._prompts.dialect, self.grammars)
+        self._output_planner = OutputPlanner(self.tokenizer, self._input_processor.dialect, self.grammars)
         self._defaults, self.api_keys = checkpoint.sampling_defaults, ApiKeys(options.api_keys)
         tokenizer = self.tokenizer
         inputs = (
@@ -77,7 +77,7 @@ class Router:
 
     @property
     def accepts_requests(self) -> bool:
-        """Also for a while without a decode worker, which may be restarting."""
+        """Whether a decode worker is up, or was so recently that it may be restarting."""
         fleet = self.fleet
         return fleet.ready or (bool(fleet.max_model_len) and time.monotonic() - fleet.last_ready < WORKER_WAIT_SECONDS)
 
@@ -86,26 +86,26 @@ class Router:
         self, request: Request, trace: Trace | None = None, tenant: str = ""
     ) -> AsyncIterator[Generation]:
         """Start a request. Leaving the `async with` frees whatever it still holds, on every worker."""
-        clock, late = (
+        loop, deadline_error = (
             asyncio.get_running_loop(),
             DeadlineError(f"the deadline of {request.deadline or 0:g} s has passed"),
         )
-        due = None if request.deadline is None else clock.time() + request.deadline
+        due = None if request.deadline is None else loop.time() + request.deadline
         try:
-            async with AsyncExitStack() as held:
-                span = held.enter_context(self._tracer.span("request", trace or read_trace({})))
+            async with AsyncExitStack() as stack:
+                span = stack.enter_context(self._tracer.span("request", trace or read_trace({})))
                 patience = math.inf if request.deadline else WORKER_WAIT_SECONDS
                 context = self._context(tenant, request.cache_salt, request.priority, patience, span)
                 try:
                     async with asyncio.timeout_at(due):
-                        generation = await self._start(request, context, held)
+                        generation = await self._start(request, context, stack)
                 except TimeoutError:
-                    raise late from None
+                    raise deadline_error from None
                 except InvalidRequestError as error:
                     raise request.rename(error) from None
                 if due:
-                    held.callback(clock.call_at(due, generation.fail, late).cancel)
-                held.callback(lambda: span.attributes.update(generation.usage._asdict()))
+                    stack.callback(loop.call_at(due, generation.fail, deadline_error).cancel)
+                stack.callback(lambda: span.attributes.update(generation.usage._asdict()))
                 yield generation
         except EkidenError as error:
             self.metrics.count_error(error)
@@ -114,13 +114,13 @@ class Router:
     async def tokenize(
         self, model: str, prompt: str | Conversation, add_special_tokens: bool = True, tenant: str = ""
     ) -> list[int]:
-        """The tokens that a request would have. They may be more than the context holds."""
-        longest = self._limits(model).max_model_len
+        """Return the prompt tokens that a request would have. They may be more than the context holds."""
+        max_model_len = self._limits(model).max_model_len
         with self.admission.admit(1):
             if isinstance(prompt, str):
-                return await asyncio.to_thread(self.tokenizer.encode, prompt, longest, add_special_tokens)
+                return await asyncio.to_thread(self.tokenizer.encode, prompt, max_model_len, add_special_tokens)
             context = self._context(tenant, "", 0, WORKER_WAIT_SECONDS, Span(read_trace({})))
-            async with self._prompts.open(prompt, context, longest, lambda length: None) as (ids, _):
+            async with self._input_processor.open(prompt, context, max_model_len, lambda length: None) as (ids, _):
                 return ids
 
     async def detokenize(self, model: str, tokens: Sequence[int]) -> str:
@@ -142,7 +142,8 @@ class Router:
             raise UnavailableError(NOT_READY)
         return ModelLimits(self.fleet.vocab_size, self.fleet.max_model_len, self.tokenizer.eos_token_ids)
 
-    async def _start(self, request: Request, context: RequestContext, held: AsyncExitStack) -> Generation:
+    async def _start(self, request: Request, context: RequestContext, stack: AsyncExitStack) -> Generation:
+        """Validate and admit the request, prepare its prompts, and submit them. `stack` takes what must be released."""
         if len(request.cache_salt.encode(errors="replace")) > MAX_SALT_BYTES:
             raise InvalidRequestError("cache_salt", f"must be at most {MAX_SALT_BYTES} bytes")
         # An answer to a conversation ends by itself.
@@ -153,7 +154,7 @@ class Router:
             raise InvalidRequestError("prompt", f"the prompts times n must be at most {MAX_CHOICES}")
         if not (self.accepts_requests or request.deadline):
             raise UnavailableError(NOT_READY)
-        generation = held.enter_context(self.admission.admit(sequences))
+        generation = stack.enter_context(self.admission.admit(sequences))
         planned = []
 
         def check_length(length: int) -> None:
@@ -162,19 +163,19 @@ class Router:
         for prompt in request.prompts:
             if request.prompt_logprobs is not None and isinstance(prompt, Conversation) and prompt.images:
                 raise InvalidRequestError("prompt_logprobs", "cannot go with images")
-            opening = self._prompts.open(
+            opening = self._input_processor.open(
                 prompt, context, limits.max_model_len, check_length, request.add_special_tokens
             )
-            ids, images = await held.enter_async_context(opening)
+            ids, images = await stack.enter_async_context(opening)
             submission = Submission(ids, images, context, self.fleet, self._quarantine, self.metrics)
             planned.append(
-                (submission, await self._answers.plan(request, prompt, ids, params, limits, context.cache_salt))
+                (submission, await self._output_planner.plan(request, prompt, ids, params, limits, context.cache_salt))
             )
-        if (top := request.prompt_logprobs) is not None:
-            entries = sum(len(submission.prompt) for submission, _ in planned) * params.n * (1 + top)
-            if top > MAX_LOGPROBS or entries > MAX_PROMPT_LOGPROBS:
-                most = f"{MAX_LOGPROBS} for a token, and {MAX_PROMPT_LOGPROBS} in all"
-                raise InvalidRequestError("prompt_logprobs", f"must be at most {most}")
+        if (num_top_logprobs := request.prompt_logprobs) is not None:
+            entries = sum(len(submission.prompt) for submission, _ in planned) * params.n * (1 + num_top_logprobs)
+            if num_top_logprobs > MAX_LOGPROBS or entries > MAX_PROMPT_LOGPROBS:
+                limit = f"{MAX_LOGPROBS} for a token, and {MAX_PROMPT_LOGPROBS} in all"
+                raise InvalidRequestError("prompt_logprobs", f"must be at most {limit}")
         for submission, choices in planned:
             generation.add_prompt(submission, choices)
         self.metrics.requests.inc()

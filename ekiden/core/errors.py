@@ -32,7 +32,7 @@ class OverloadedError(EkidenError):
 
 
 class DeadlineError(EkidenError):
-    """The request's own time is up."""
+    """The request's deadline has passed."""
 
 
 class InternalError(EkidenError):
@@ -47,7 +47,7 @@ class NonFiniteError(InternalError):
 
 
 class FatalRequestError(InternalError):
-    """Sending it again would kill more workers."""
+    """Quarantine found that this request kills workers. Sending it again would kill more."""
 
     def __init__(self) -> None:
         super().__init__("workers keep dying while they run this request, also when it is the only one under suspicion")

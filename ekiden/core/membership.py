@@ -1,4 +1,4 @@
-"""Where the workers are: a fixed list from `ekiden serve`, or a Redis in which they register."""
+"""Service discovery: a fixed list of workers from `ekiden serve`, or a Redis in which they register."""
 
 import asyncio
 import hmac
@@ -26,7 +26,7 @@ Directory = str | Mapping[Role, Collection[str]]
 _TTL_SECONDS = 5
 _RENEW_SECONDS = 1
 _POLL_SECONDS = 0.2
-_MEMBERS_COST = "the known workers are kept"
+_DISCOVERY_IMPACT = "the known workers are kept"
 
 
 class FixedMembership:
@@ -42,10 +42,10 @@ class FixedMembership:
 
 
 class RedisMembership:
-    """A sorted set for each role, which scores an address by when it expires on Redis's own clock.
+    """Keeps a sorted set for each role, in which an address's score is its expiry time on Redis's clock.
 
-    With a cluster secret, an entry counts only beside a fresh signature. Or whoever can write to Redis could register
-    an address, and be sent prompts.
+    With a cluster secret, an entry counts only if it has an unexpired signature. Otherwise anyone who can write to
+    Redis could register an address, and be sent prompts.
     """
 
     def __init__(self, url: str, access: Access) -> None:
@@ -69,7 +69,7 @@ class RedisMembership:
         self._failing: set[str] = set()
 
     async def addresses(self, role: Role) -> Collection[str]:
-        """During an outage, the last known ones."""
+        """Return the role's registered addresses, or during a Redis outage the last known ones."""
         async with self.tolerating_outage() as client:
             now, _ = await client.time()
             listed = await client.zrangebyscore(registry_key(role), now, "+inf")
@@ -90,15 +90,15 @@ class RedisMembership:
         while True:
             async with self.tolerating_outage() as client:
                 now, _ = await client.time()
-                changes = client.pipeline().zadd(key := registry_key(role), {address: now + _TTL_SECONDS})
+                pipeline = client.pipeline().zadd(key := registry_key(role), {address: now + _TTL_SECONDS})
                 if self.access.secret:
                     signature = self._signature(role, address, now + _TTL_SECONDS)
-                    changes.set(_signature_key(role, address), signature, ex=_TTL_SECONDS + 2)
-                await changes.zremrangebyscore(key, 0, now - 1).expire(key, _TTL_SECONDS).execute()
+                    pipeline.set(_signature_key(role, address), signature, ex=_TTL_SECONDS + 2)
+                await pipeline.zremrangebyscore(key, 0, now - 1).expire(key, _TTL_SECONDS).execute()
             await asyncio.sleep(_RENEW_SECONDS)
 
     async def _signed(self, role: Role, addresses: list[str], now: int) -> list[str]:
-        """Those with a good signature. The others are logged once."""
+        """Return the addresses that have a valid signature. Each of the others is logged once."""
         signatures: Any = await self._redis.mget([_signature_key(role, address) for address in addresses])
         unsigned = set()
         for address, signature in zip(addresses, signatures, strict=True):
@@ -115,20 +115,23 @@ class RedisMembership:
         return f"{expiry} {self.access.sign(f'{role} at {address} until {expiry}')}"
 
     @asynccontextmanager
-    async def tolerating_outage(self, cost: str = _MEMBERS_COST) -> AsyncIterator[Any]:
-        """An error ends the `with`, and is logged once with what it costs."""
+    async def tolerating_outage(self, impact: str = _DISCOVERY_IMPACT) -> AsyncIterator[Any]:
+        """Yield the Redis client.
+
+        A Redis error ends the `with` without raising, and is logged once with its `impact`.
+        """
         try:
             yield self._redis
         except redis.RedisError as error:
-            if cost not in self._failing and _MEMBERS_COST not in self._failing:
-                log.warning("Redis cannot be used, so %s; trying again: %s", cost, error)
-            self._failing.add(cost)
+            if impact not in self._failing and _DISCOVERY_IMPACT not in self._failing:
+                log.warning("Redis cannot be used, so %s; trying again: %s", impact, error)
+            self._failing.add(impact)
             if isinstance(error, redis.ReadOnlyError):  # After a failover, its address leads to the new primary.
                 await self._redis.connection_pool.disconnect(inuse_connections=False)
         else:
-            if cost == _MEMBERS_COST and cost in self._failing:
+            if impact == _DISCOVERY_IMPACT and impact in self._failing:
                 log.info("Redis is back")
-            self._failing.discard(cost)
+            self._failing.discard(impact)
         raise_if_cancelled()
 
 
@@ -136,7 +139,10 @@ Membership = FixedMembership | RedisMembership
 
 
 def raise_if_cancelled() -> None:
-    """redis-py sends under `asyncio.wait_for`, which before Python 3.12 can swallow a cancellation."""
+    """Raise a cancellation that was swallowed.
+
+    redis-py sends under `asyncio.wait_for`, which can do that before Python 3.12.
+    """
     if (task := asyncio.current_task()) and task.cancelling():
         raise asyncio.CancelledError
 

@@ -17,7 +17,10 @@ _INTERNAL_MESSAGE_BYTES = 256 * 2**20
 
 
 def open_channel(address: str, credentials: grpc.ChannelCredentials | None = None, name: str = "") -> grpc.aio.Channel:
-    """A channel to a worker. Its calls fail within 8 s of the worker freezing. Its certificate must have the `name`."""
+    """Open a channel to a worker.
+
+    Its calls fail within 8 s of the worker freezing. With TLS, the worker's certificate must be for `name`.
+    """
     options = {
         "grpc.max_receive_message_length": _INTERNAL_MESSAGE_BYTES,
         "grpc.keepalive_time_ms": 2000,
@@ -40,7 +43,7 @@ def make_server(
     credentials: grpc.ServerCredentials | None = None,
     guards: Sequence[grpc.aio.ServerInterceptor] = (),
 ) -> tuple[grpc.aio.Server, int]:
-    """A server that is bound and not yet started, and its port."""
+    """Return a server that is bound but not yet started, and its port."""
     options = {
         "grpc.max_receive_message_length": message_bytes,
         "grpc.http2.min_ping_interval_without_data_ms": 500,
@@ -60,23 +63,30 @@ def make_server(
 
 
 async def begin_reply(context: "grpc.aio.ServicerContext[Any, Any]") -> None:
-    """Before a first write that may be cancelled. gRPC would then send the headers twice, and never end the call."""
+    """Send the reply's headers.
+
+    Call it before a first write that may be cancelled, or gRPC would send the headers twice and never end the call.
+    """
     await context.send_initial_metadata(())
 
 
 def cancelled_by_grpc() -> bool:
-    """A call also raises CancelledError when its channel closes or a write fails, though nobody cancelled the task."""
+    """Whether the CancelledError being handled came from gRPC, and not from cancelling this task.
+
+    A call also raises it when its channel closes or a write fails.
+    """
     task = asyncio.current_task()
     return not (task and task.cancelling())
 
 
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
+    """Describe the keys in which two fingerprints differ. The result is empty if they match."""
     differing = (key for key in sorted({*ours, *theirs}) if ours.get(key) != theirs.get(key))
     return "; ".join(f"{key} is {theirs.get(key)} there and {ours.get(key)} here" for key in differing)
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
-    """A listening socket, or an error that names the flag to change."""
+    """Return a listening socket, or raise an error that names the flag to change."""
     try:
         return socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-# Asks a piece of work to go to another worker. Unless that is urgent, only work that has not begun does.
+# Asks a piece of work to move to another worker. Its argument is `urgent`: without it, only queued work moves.
 HandOver = Callable[[bool], None]
 
 
@@ -29,7 +29,10 @@ class AdmissionGate:
                 self._empty.set()
 
     async def drain(self, seconds: float) -> None:
-        """Hand over the work that waits, give the rest this long to finish, and then hand that over too."""
+        """Stop admitting and hand over the queued work.
+
+        Running work gets `seconds` to finish, and is then handed over too.
+        """
         self.draining = True
         self._on_drain()
         self._hand_over(urgent=False)

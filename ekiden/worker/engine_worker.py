@@ -27,7 +27,7 @@ class EngineWorker(Worker):
         self.engine, pool = engine, engine.runner.storage
         super().__init__(checkpoint, engine.plan, weights_digest, engine.numerics, pool, self.relay("storage"))
         self.fingerprint["tp"] = str(engine.plan.tp)
-        if engine.scheduler.ssm_slots:  # They are handed off, or not.
+        if engine.scheduler.ssm_slots:  # Both sides must agree on whether SSM snapshots are handed off.
             self.fingerprint["snapshots"] = str(engine.plan.prefix_cache)
         self.loop = EngineLoop(engine)
 
@@ -38,15 +38,15 @@ class EngineWorker(Worker):
         if engine.followers:
             engine.followers.lost.add_done_callback(_exit)
         engine.preload_grammar_tokenizer()
-        other_hosts = engine.followers.ask("digest_weights") if engine.followers else []
+        follower_digests = engine.followers.ask("digest_weights") if engine.followers else []
         weights_digest = options.shared_digest or digest_weights(options.checkpoint)
-        for rank, answer in enumerate(other_hosts, 1):
-            if (theirs := answer.result()) not in (None, weights_digest):
-                raise StartupError(f"the host of rank {rank} has the weights {theirs}, and the first {weights_digest}")
+        for rank, reply in enumerate(follower_digests, 1):
+            if (digest := reply.result()) not in (None, weights_digest):
+                raise StartupError(f"the host of rank {rank} has the weights {digest}, and the first {weights_digest}")
         return cls(options.checkpoint, engine, weights_digest)
 
     def relay(self, pool: str) -> Relay | None:
-        """For the transport of the runner's pool of this name."""
+        """Return a function that sends transport commands for the named pool to the TP followers, if there are any."""
         return partial(self.engine.followers.ask, pool=pool) if self.engine.followers else None
 
     @property
@@ -79,11 +79,12 @@ class EngineWorker(Worker):
         return status
 
 
-def traffic(transport: Transport) -> WorkerStatus:
+def transfer_status(transport: Transport) -> WorkerStatus:
+    """Return a status that holds only the transport's counters."""
     return WorkerStatus(counts={"received_bytes": transport.received_bytes}, read_seconds=transport.read_seconds)
 
 
 def _exit(lost: Future[str]) -> None:
-    """At once, as the device's thread may be waiting for that rank."""
+    """Exit at once when a TP follower is lost, as the device's thread may be waiting for it in a collective."""
     log.critical("%s, so the whole worker ends", lost.result())
     os._exit(1)

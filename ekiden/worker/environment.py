@@ -1,4 +1,4 @@
-"""Settings of the machine under which hand-offs would fail later, and without saying why."""
+"""Start-up checks for machine settings under which KV hand-offs would fail later, with no clear error."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 SHARED_MEMORY = Path("/dev/shm")
 RDMA_DEVICES = Path("/dev/infiniband")
-LEAST_SHARED_MEMORY = 16 * 2**20
+MIN_SHARED_MEMORY_BYTES = 16 * 2**20
 # For UCX's queues and buffers.
 _LOCKED_BYTES = 2**30
 _CAP_IPC_LOCK = 14
@@ -27,29 +27,30 @@ def check_environment(plan: DevicePlan) -> None:
     check_allocator(plan.device)
     check_shared_memory()
     if any(RDMA_DEVICES.glob("uverbs*")) and not may_lock_any_memory():
-        _, most = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-        resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard_limit, hard_limit))
         needed = _LOCKED_BYTES + (plan.budget.pool_bytes if plan.device.type == "cpu" else 0)
-        if most != resource.RLIM_INFINITY and most < needed:
+        if hard_limit != resource.RLIM_INFINITY and hard_limit < needed:
             log.warning(
                 "only %s of memory may be locked, and RDMA may need %s. Set `ulimit -l unlimited`, or add IPC_LOCK",
-                *map(format_size, (most, needed)),
+                *map(format_size, (hard_limit, needed)),
             )
 
 
 def check_shared_memory() -> int:
-    """Returns the free bytes. Without any, UCX uses other means."""
+    """Refuse a nearly full /dev/shm, and return its free bytes. If there is no /dev/shm, UCX does without."""
     if not SHARED_MEMORY.is_dir():
         return 0
-    if (free := shutil.disk_usage(SHARED_MEMORY).free) < LEAST_SHARED_MEMORY:
+    if (free := shutil.disk_usage(SHARED_MEMORY).free) < MIN_SHARED_MEMORY_BYTES:
         raise StartupError(
-            f"{SHARED_MEMORY} has {format_size(free)} free, and UCX needs {format_size(LEAST_SHARED_MEMORY)} for each "
-            "worker. Give it more: --shm-size in Docker, or shmSize in the chart"
+            f"{SHARED_MEMORY} has {format_size(free)} free, and UCX needs {format_size(MIN_SHARED_MEMORY_BYTES)} "
+            "for each worker. Give it more: --shm-size in Docker, or shmSize in the chart"
         )
     return free
 
 
 def check_allocator(device: torch.device) -> None:
+    """Refuse PyTorch allocator settings whose memory CUDA IPC cannot share."""
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF") if device.type == "cuda" else ():
         if re.search(r"expandable_segments\s*:\s*True|cudaMallocAsync", os.environ.get(name, "")):
             raise StartupError(

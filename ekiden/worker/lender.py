@@ -1,4 +1,4 @@
-"""The lending side of a hand-off. kv_transfer has the other."""
+"""The lending side of a KV hand-off, or of an embedding's. The receiving side is in kv_transfer/handoff.py."""
 
 import asyncio
 import time
@@ -16,22 +16,22 @@ from ekiden.protos.internal_pb2 import Empty, LeaseEvent, LeaseMessage, PeerInfo
 from ekiden.protos.internal_pb2_grpc import add_LenderServicer_to_server
 from ekiden.worker.worker import Context, Worker
 
-# Tells the holder of the next blocks that are final.
+# Tells the lease's holder which blocks are final, and may be read next.
 Offer = Callable[[Sequence[int]], Awaitable[None]]
 
 
 class Loan(NamedTuple):
-    computed: float  # When the last block became final.
+    computed_at: float  # When the last block became final.
     cached_tokens: int = 0
     computing_seconds: float = 0.0
 
 
 class Lender(Worker):
-    loan_name: ClassVar[str]  # In a trace.
+    loan_name: ClassVar[str]  # The name of a lease's span in a trace.
 
     @property
-    def terms(self) -> Mapping[str, str]:
-        """What a borrower must have in common with it."""
+    def pairing_fingerprint(self) -> Mapping[str, str]:
+        """The fingerprint that a borrower must match to pair with this worker."""
         return self.fingerprint
 
     @property
@@ -40,18 +40,20 @@ class Lender(Worker):
 
     @abstractmethod
     def lend(self, opening: LeaseMessage.Open, offer: Offer) -> AbstractAsyncContextManager[Loan]:
-        """Entering offers all the blocks, or raises a TransferError. They are held until it is left."""
+        """Offer all the blocks on entry, or raise a TransferError, and hold them until the `with` ends."""
 
     def add_to(self, server: grpc.aio.Server) -> None:
         super().add_to(server)
         add_LenderServicer_to_server(self, server)
 
     async def Pair(self, request: Empty, context: Context) -> AsyncIterator[PeerInfo]:
+        """Send this worker's NIXL metadata, and keep the stream open so that the peer sees when the process ends."""
         pools = [PeerInfo.Pool(**pool._asdict()) for pool in self.transport.pools]
-        yield PeerInfo(id=self.id, fingerprint=self.terms, pools=pools)
+        yield PeerInfo(id=self.id, fingerprint=self.pairing_fingerprint, pools=pools)
         await asyncio.Event().wait()
 
     async def Lease(self, messages: AsyncIterator[LeaseMessage], context: Context) -> None:
+        """Lend blocks until the holder releases them, and then confirm that they were held throughout."""
         if not (first := await anext(messages, None)):
             return
         if first.open.lender != self.id:
@@ -73,9 +75,9 @@ class Lender(Worker):
             await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "its holder gave no sign of life")
         except TransferError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-        word = LeaseEvent.Confirmation(
+        confirmation = LeaseEvent.Confirmation(
             cached_tokens=loan.cached_tokens,
-            seconds_since_computed=time.monotonic() - loan.computed,
+            seconds_since_computed=time.monotonic() - loan.computed_at,
             computing_seconds=loan.computing_seconds,
         )
-        await context.write(LeaseEvent(confirmation=word))
+        await context.write(LeaseEvent(confirmation=confirmation))

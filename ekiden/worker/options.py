@@ -23,8 +23,8 @@ class WorkerOptions:
     metrics_port: int | None = None
     socket_address: str | None = None  # A Unix socket to listen on, in place of the host and port.
     topology: TpTopology | None = None
-    shared: tuple[SharedWeights, ...] = ()  # For each rank.
+    shared: tuple[SharedWeights, ...] = ()  # One for each TP rank.
     shared_digest: str = ""  # Identifies those weights, as their files may have changed since.
-    slicer_row: SlicerRow | None = None  # If it takes turns with others on its device.
+    slicer_row: SlicerRow | None = None  # Set if it shares its device with other workers by time-slicing.
     drain_seconds: float = WORKER_DRAIN_SECONDS
     access: Access = field(default_factory=Access)

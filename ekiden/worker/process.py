@@ -23,13 +23,13 @@ from ekiden.worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
-# Lets routers hear the last tokens, and that the end is no death.
+# Time for routers to receive the last tokens and the draining status, so that they do not count the exit as a death.
 _LINGER_SECONDS = 0.3
 _WATCHDOG_SECONDS = 5
 
 
 def run_worker(service: type[Worker], options: WorkerOptions, on_ready: Callable[[], None]) -> None:
-    """Ends the process after SIGTERM or SIGINT, once it has drained."""
+    """Load the model and serve. After SIGTERM or SIGINT, drain and end the process."""
     check_environment(options.plan)
     confine_ucx(find_interface(options.host, options.advertise_host))
     worker = service.load(options)
@@ -40,7 +40,7 @@ def run_worker(service: type[Worker], options: WorkerOptions, on_ready: Callable
 
 @asynccontextmanager
 async def serving(worker: Worker, options: WorkerOptions) -> AsyncIterator[None]:
-    """The worker answers calls, and is a member of the cluster, while the `with` lasts."""
+    """Serve gRPC calls, and keep the worker registered in the cluster, while the `with` lasts."""
     membership = open_membership(options.directory, options.access)
     server, port = options.access.make_server(options.socket_address or join_address(options.host, options.port))
     address = options.socket_address or join_address(advertised_host(options.host, options.advertise_host), port)
@@ -59,7 +59,10 @@ async def serving(worker: Worker, options: WorkerOptions) -> AsyncIterator[None]
 
 
 async def _serve_and_exit(worker: Worker, options: WorkerOptions, on_ready: Callable[[], None]) -> None:
-    """An orderly end would wait for threads that may be in a collective, or for a read from a frozen peer."""
+    """Serve until stopped, and exit without clean-up.
+
+    An orderly exit would wait for threads that may be in a collective, or for a read from a frozen peer.
+    """
     try:
         await _serve_until_stopped(worker, options, on_ready)
     except StartupError:
@@ -78,15 +81,20 @@ async def _serve_until_stopped(worker: Worker, options: WorkerOptions, on_ready:
         on_ready()
         await stop.wait()
         log.info("draining for up to %g s", options.drain_seconds)
-        ways_out = [asyncio.create_task(work) for work in (worker.gate.drain(options.drain_seconds), hurry.wait())]
-        await asyncio.wait(ways_out, return_when=asyncio.FIRST_COMPLETED)
+        exit_conditions = [
+            asyncio.create_task(work) for work in (worker.gate.drain(options.drain_seconds), hurry.wait())
+        ]
+        await asyncio.wait(exit_conditions, return_when=asyncio.FIRST_COMPLETED)
         await asyncio.sleep(_LINGER_SECONDS)
-        for task in watchdog, *ways_out:
+        for task in watchdog, *exit_conditions:
             task.cancel()
 
 
 async def _exit_if_stuck(worker: Worker) -> None:
-    """It still answers calls, so nothing else would take it out. Seen twice, as the process may just have thawed."""
+    """The watchdog: exit if the device is stuck. Such a worker still answers calls, so nothing else would remove it.
+
+    It must be seen stuck twice in a row, as the process may just have been resumed after a freeze.
+    """
     was_stuck = False
     while not (was_stuck and worker.is_stuck):
         was_stuck = worker.is_stuck

@@ -32,12 +32,12 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Work: TypeAlias = Coroutine[Any, Any, None]
 
 STUCK_SECONDS = {"cuda": 60, "cpu": 600}
-# Routers hear of changes this often, and of none this often.
-_NEWS_SECONDS, _QUIET_SECONDS = 0.02, 0.5
+# The interval between reports to routers while something changes, and between heartbeats while nothing does.
+_REPORT_SECONDS, _QUIET_SECONDS = 0.02, 0.5
 
 
 class Worker(ABC):
-    """A service adds its own calls, tasks and figures."""
+    """The base of the three services. Each adds its RPCs, background tasks and status fields."""
 
     role: ClassVar[Role]
 
@@ -77,12 +77,12 @@ class Worker(ABC):
 
     @abstractmethod
     def tasks(self, membership: Membership) -> list[Work]:
-        """What runs for as long as the worker does."""
+        """Return the background tasks, which run for as long as the worker does."""
 
     @property
     @abstractmethod
     def busy_since(self) -> float | None:
-        """When the device began the work that it is on."""
+        """When the device began its current work, or None if it is idle."""
 
     @property
     def stuck_seconds(self) -> float:
@@ -95,17 +95,21 @@ class Worker(ABC):
 
     @property
     def load_blocks(self) -> int:
-        """What routers compare among the workers of a role."""
+        """The load, in KV cache blocks, by which routers balance the workers of a role."""
         return 0
 
     def cache_journal(self) -> AbstractContextManager[dict[bytes, bool]]:
+        """Record which keys enter (True) and leave (False) the prefix cache while the `with` lasts."""
         return nullcontext({})
 
     def add_to(self, server: grpc.aio.Server) -> None:
         add_WorkerServicer_to_server(self, server)
 
-    def embedding_terms(self, layout: CacheLayout) -> dict[str, str]:
-        """What prefill and an encoder must agree on. An image's digest covers the rest, so their GPUs may differ."""
+    def embedding_fingerprint(self, layout: CacheLayout) -> dict[str, str]:
+        """Return what prefill and an encoder must agree on.
+
+        An image's digest covers the rest, so their GPUs may differ.
+        """
         common = {key: self.fingerprint[key] for key in ("config", "weights", "image processor", "dtype", "protocol")}
         return common | {"layout": layout.describe(), "device": self._plan.device.type}
 
@@ -133,6 +137,7 @@ class Worker(ABC):
         return self.status()
 
     async def Watch(self, request: Empty, context: Context) -> AsyncIterator[WorkerNews]:
+        """Stream the status, the load and the prefix cache's changes to a router."""
         self._watchers.add(changed := asyncio.Event())
         changed.set()
         load, due = 0, 0.0
@@ -148,7 +153,7 @@ class Worker(ABC):
                         journal.clear()
                         yield news
                     with suppress(TimeoutError):
-                        async with asyncio.timeout(_NEWS_SECONDS):
+                        async with asyncio.timeout(_REPORT_SECONDS):
                             await changed.wait()
         finally:
             self._watchers.remove(changed)

@@ -30,7 +30,7 @@ _LINKS = {"prefill": WorkerLink, "decode": DecodeLink, "encoder": EncoderLink}
 
 class Fleet:
     def __init__(self, config_digest: str, expected: Mapping[Role, int]) -> None:
-        """It has not started until the `expected` workers have all been seen at once, and have shaken hands."""
+        """The fleet first becomes ready once all the `expected` workers are up together, and have paired."""
         self.shared = SharedPlacements()
         self.placement = Placement[DecodeLink, WorkerLink](self.shared.tell)
         encoders = PrefixIndex[EncoderLink]()
@@ -45,7 +45,7 @@ class Fleet:
         }  # fmt: skip
         self._required = {"config": config_digest, "protocol": str(PROTOCOL_VERSION)}
         self._expected = expected
-        # Workers join a new router in any order, so unless it is told of them, it allows a while for an encoder.
+        # Workers join a new router in any order, so without `expected`, images may wait a while for a first encoder.
         self.encoder_due = 0.0 if expected else math.inf
         self.has_seen_an_encoder = False
 
@@ -58,36 +58,57 @@ class Fleet:
         return any(link.takes() and weights in (None, link.weights) for link in self.decodes.values())
 
     def usable_encoders(self, provenance: Provenance) -> list[EncoderLink]:
-        """The encoders that can serve a request. All have one set of weights and settings, so any gives one answer."""
+        """Return the encoders that can serve a request.
+
+        They share weights and settings, so all give the same answer.
+        """
         paired = set[str]().union(*(prefill.peers for prefill in self.prefills.values()))
-        served = Counter(decode.weights for decode in self.decodes.values() if not decode.status.draining)
-        # While a whole role is away its part of this cannot be judged, and requests wait for it later.
+        decodes_by_weights = Counter(decode.weights for decode in self.decodes.values() if not decode.status.draining)
+        # With no prefill or no decode worker up, that role's condition is skipped. Requests wait for the role later.
         fitting = [
             link
             for link in self.encoders.values()
             if (link.id in paired or not self.prefills)
-            and (link.weights == provenance.weights if provenance.weights else link.weights in served or not served)
+            and (
+                link.weights == provenance.weights
+                if provenance.weights
+                else link.weights in decodes_by_weights or not decodes_by_weights
+            )
             and provenance.image_settings in (None, link.image_settings)
         ]
         # Every router prefers the same ones: with the weights of most decode workers, and the least tokens an image.
-        fitting.sort(key=lambda link: (link.status.draining, -served[link.weights], link.weights, link.image_settings))
-        return [x for x in fitting if (x.weights, x.image_settings) == (fitting[0].weights, fitting[0].image_settings)]
+        fitting.sort(
+            key=lambda link: (
+                link.status.draining,
+                -decodes_by_weights[link.weights],
+                link.weights,
+                link.image_settings,
+            )
+        )
+        return [
+            link
+            for link in fitting
+            if (link.weights, link.image_settings) == (fitting[0].weights, fitting[0].image_settings)
+        ]
 
     async def run(self, membership: Membership) -> None:
-        def hear(worker: str, blocks: int) -> None:
+        """Discover workers and keep a link to each, until cancelled."""
+
+        def on_placement(worker: str, blocks: int) -> None:
             self.placement.note_placement(worker, blocks, time.monotonic())
 
-        sharing = [self.shared.run(membership, hear)] if isinstance(membership, RedisMembership) else []
+        sharing = [self.shared.run(membership, on_placement)] if isinstance(membership, RedisMembership) else []
         await asyncio.gather(*sharing, *(follow(membership, role, self._attend) for role in ROLES))
 
     async def describe(self, seconds: float = _DESCRIBE_SECONDS) -> list[WorkerStatus]:
-        """Asks each worker now. One that does not answer is left out."""
+        """Ask each worker for its status now. One that does not answer is left out."""
         calls = (worker.stub.Describe(Empty(), timeout=seconds) for worker in self.workers)
         return [
             reply for reply in await asyncio.gather(*calls, return_exceptions=True) if isinstance(reply, WorkerStatus)
         ]
 
     async def _attend(self, channel: grpc.aio.Channel) -> None:
+        """Watch the worker at the other end. One with another config or protocol is ignored."""
         stream = WorkerStub(channel).Watch(Empty())
         first = await stream.read()
         if first is grpc.aio.EOF or (status := first.status).id in self._indexes[status.role].members:
@@ -97,9 +118,9 @@ class Fleet:
             while await stream.read() is not grpc.aio.EOF:
                 pass
         else:
-            await self._keep(_LINKS[status.role](channel, status), first, stream)
+            await self._use_worker(_LINKS[status.role](channel, status), first, stream)
 
-    async def _keep(self, link: WorkerLink, first: WorkerNews, stream: Any) -> None:
+    async def _use_worker(self, link: WorkerLink, first: WorkerNews, stream: Any) -> None:
         """Use the worker until one of its streams ends, or it falls silent."""
 
         silent_ticks = 0
@@ -108,10 +129,14 @@ class Fleet:
             nonlocal silent_ticks
             while (news := await stream.read()) is not grpc.aio.EOF:
                 silent_ticks = 0
-                self._hear(link, news)
+                self._apply_report(link, news)
 
         async def await_silence() -> None:
-            """gRPC answers pings even for a blocked event loop. Ticks spare it this router's stalls."""
+            """Return once the worker has stopped reporting.
+
+            gRPC answers pings even for a blocked event loop, so keepalives miss that. Counting ticks, not time, keeps a
+            stall of this router from being blamed on the worker.
+            """
             nonlocal silent_ticks
             while (silent_ticks := silent_ticks + 1) <= _SILENT_TICKS:  # noqa: ASYNC110
                 await asyncio.sleep(_TICK_SECONDS)
@@ -119,14 +144,18 @@ class Fleet:
         streams = [asyncio.create_task(watch()), asyncio.create_task(await_silence())]
         if isinstance(link, DecodeLink):
             streams.append(asyncio.create_task(link.run()))
-        alike = (other for other in self.workers if isinstance(other, EncoderLink) == isinstance(link, EncoderLink))
-        if (other := next(alike, None)) and (unlike := differences(other.status.fingerprint, link.status.fingerprint)):
-            log.warning("%s gives other answers than %s: %s", link.id, other.id, unlike)
+        comparable = (
+            other for other in self.workers if isinstance(other, EncoderLink) == isinstance(link, EncoderLink)
+        )
+        if (other := next(comparable, None)) and (
+            mismatch := differences(other.status.fingerprint, link.status.fingerprint)
+        ):
+            log.warning("%s gives other answers than %s: %s", link.id, other.id, mismatch)
         index = self._indexes[link.status.role]
         index.add(link.id, link)
         self.has_seen_an_encoder |= isinstance(link, EncoderLink)
         log.info("%s has joined", link.id)
-        self._hear(link, first)
+        self._apply_report(link, first)
         try:
             await asyncio.wait(streams, return_when=asyncio.FIRST_COMPLETED)
             log.log(logging.INFO if link.status.draining else logging.WARNING, "%s is gone", link.id)
@@ -140,7 +169,7 @@ class Fleet:
                 if isinstance(outcome, Exception) and not isinstance(outcome, grpc.RpcError):
                     log.error("the link to %s failed", link.id, exc_info=outcome)
 
-    def _hear(self, link: WorkerLink, news: WorkerNews) -> None:
+    def _apply_report(self, link: WorkerLink, news: WorkerNews) -> None:
         index = self._indexes[link.status.role]
         index.note_load(link.id, news.load, time.monotonic())
         index.note_blocks(link.id, news.stored, news.evicted)
@@ -149,6 +178,7 @@ class Fleet:
             self._note_change()
 
     def _note_change(self) -> None:
+        """Recompute readiness and the model's limits after a worker has joined, left or changed."""
         decodes, prefills, encoders = (self._expected.get(role, 0) for role in ("decode", "prefill", "encoder"))
         if (
             sum(len(decode.status.links) >= prefills for decode in self.decodes.values()) >= decodes
@@ -167,5 +197,8 @@ class Fleet:
                 if any(prefill.id in decode.peers for decode in self.decodes.values())
             )
             statuses = [worker.status for worker in (*self.decodes.values(), *paired)]
-            self.vocab_size, self.max_model_len = statuses[0].vocab_size, min(one.max_model_len for one in statuses)
+            self.vocab_size, self.max_model_len = (
+                statuses[0].vocab_size,
+                min(status.max_model_len for status in statuses),
+            )
         self.changed.set()

@@ -14,16 +14,17 @@ from ekiden.router.recovery.reasons import EndReason
 
 # Submissions are split over messages at this size, which keeps each far below gRPC's limit.
 _MESSAGE_BYTES = 2**22
-_LEAVE_BITS_ALONE = "protocol", "snapshots"
+# The keys of a fingerprint that do not affect the bits of an answer.
+_NON_NUMERIC_KEYS = "protocol", "snapshots"
 
 
 class WorkerLink:
     def __init__(self, channel: grpc.aio.Channel, status: WorkerStatus) -> None:
         self.stub = WorkerStub(channel)
         self.id, self.weights = status.id, status.fingerprint["weights"]
-        self.numerics = repr(sorted(item for item in status.fingerprint.items() if item[0] not in _LEAVE_BITS_ALONE))
+        self.numerics = repr(sorted(item for item in status.fingerprint.items() if item[0] not in _NON_NUMERIC_KEYS))
         self.gone = self.died = False
-        self.load_at_death = math.inf  # This router's sequences or images that it had. Prefill's are not known.
+        self.load_at_death = math.inf  # How many of this router's sequences or images it had. Unknown for prefill.
         self.update(status)
 
     def update(self, status: WorkerStatus) -> None:
@@ -31,6 +32,7 @@ class WorkerLink:
         self.peers: Set[str] = {link.peer for link in status.links if not link.refusal}
 
     def takes(self, length: int = 0) -> bool:
+        """Whether the worker accepts new work of this many tokens."""
         return not self.status.draining and length <= self.status.max_model_len
 
     def abandon(self) -> None:
@@ -51,7 +53,7 @@ class EncoderLink(WorkerLink):
 
 
 class TokenStream:
-    """What a decode worker has said of one submitted sequence, and its reader has not yet taken."""
+    """Buffers a decode worker's outputs for one submitted sequence until they are read."""
 
     def __init__(self, id_: int) -> None:
         self.id = id_
@@ -59,19 +61,19 @@ class TokenStream:
         self.tokens: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
         self.end: EndReason | None = None
-        self.news = asyncio.Event()
+        self.updated = asyncio.Event()
 
     async def wait(self) -> None:
-        await self.news.wait()
-        self.news.clear()
+        await self.updated.wait()
+        self.updated.clear()
 
     def close(self, reason: EndReason) -> None:
         self.end = reason
-        self.news.set()
+        self.updated.set()
 
 
 class DecodeLink(WorkerLink):
-    """All sequences share one gRPC stream, as a call for each would cost 20 times as much per token."""
+    """Multiplexes all sequences over one gRPC stream, as a call for each would cost 20 times as much per token."""
 
     def __init__(self, channel: grpc.aio.Channel, status: WorkerStatus) -> None:
         super().__init__(channel, status)
@@ -86,7 +88,7 @@ class DecodeLink(WorkerLink):
     def submit(self, submit: Submit) -> TokenStream:
         submit.id = next(self._ids)
         stream = TokenStream(submit.id)
-        if self.gone:  # Since it was chosen.
+        if self.gone:  # It has left since placement chose it.
             stream.close(EndReason.HANDED_OVER)
         else:
             self._streams[submit.id], self._unsent_submits[submit.id] = stream, submit
@@ -111,8 +113,8 @@ class DecodeLink(WorkerLink):
         streams, self._streams = self._streams, {}
         self.load_at_death = len(streams.keys() - self._unsent_submits.keys())
         for id_, stream in streams.items():
-            was_there = self.died and id_ not in self._unsent_submits
-            stream.close(EndReason.WORKER_LOST if was_there else EndReason.HANDED_OVER)
+            was_lost = self.died and id_ not in self._unsent_submits
+            stream.close(EndReason.WORKER_LOST if was_lost else EndReason.HANDED_OVER)
 
     async def _commands(self) -> AsyncIterator[Commands]:
         # gRPC does not cancel the task that reads these when the call fails.
@@ -137,7 +139,7 @@ class DecodeLink(WorkerLink):
                 stream.tokens.append(token)
                 if index in logprobs:
                     stream.logprobs.append(logprobs[index])
-                stream.news.set()
+                stream.updated.set()
         for end in outputs.ends:
             if stream := streams.pop(end.id, None):
                 stream.close(EndReason(end.reason))

@@ -1,4 +1,4 @@
-"""The metrics that a router gives of its workers."""
+"""The metrics that a router exports about its workers."""
 
 import asyncio
 import math
@@ -14,22 +14,22 @@ from ekiden.protos.internal_pb2 import WorkerStatus
 from ekiden.router.fleet.fleet import Fleet
 
 # An inference gateway asks 20 times a second, and the workers need not be asked as often.
-_FRESH_SECONDS = 0.2
-_ANSWER_SECONDS = 0.5
+_STATUS_TTL_SECONDS = 0.2
+_DESCRIBE_SECONDS = 0.5
 
 
 class FleetMetrics:
     def __init__(self, fleet: Fleet, each_worker: bool) -> None:
         self._fleet, self._each_worker = fleet, each_worker
         self._statuses: list[WorkerStatus] = []
-        self._asked = -math.inf
-        self._asking = asyncio.Lock()
+        self._refreshed_at = -math.inf
+        self._refresh_lock = asyncio.Lock()
 
     async def refresh(self) -> None:
-        async with self._asking:
-            if time.monotonic() - self._asked > _FRESH_SECONDS:
-                self._statuses = await self._fleet.describe(_ANSWER_SECONDS)
-                self._asked = time.monotonic()
+        async with self._refresh_lock:
+            if time.monotonic() - self._refreshed_at > _STATUS_TTL_SECONDS:
+                self._statuses = await self._fleet.describe(_DESCRIBE_SECONDS)
+                self._refreshed_at = time.monotonic()
 
     def collect(self) -> Iterator[Metric]:
         reached = Counter(worker.status.role for worker in self._fleet.workers)

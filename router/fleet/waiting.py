@@ -5,7 +5,7 @@ import time
 
 from ekiden.core.errors import UnavailableError
 
-# Unless the request has a deadline.
+# How long a request without a deadline waits for a missing worker.
 WORKER_WAIT_SECONDS = 60.0
 RETRY_SECONDS = 0.1
 

@@ -40,11 +40,11 @@ class ImageFile:
 
 
 class Encoders:
-    """An image goes to the encoder that last had it, or else to the least loaded."""
+    """Routes each image to the encoder that last had it, or else to the least loaded."""
 
     def __init__(self, fleet: Fleet, quarantine: Quarantine, metrics: Metrics) -> None:
         self.usable, self._fleet, self._quarantine, self._metrics = fleet.usable_encoders, fleet, quarantine, metrics
-        self._homes: OrderedDict[bytes, str] = OrderedDict()
+        self._last_encoders: OrderedDict[bytes, str] = OrderedDict()
 
     async def encode(
         self, file: ImageFile, siblings: Collection[ImageFile], context: RequestContext, again: bool
@@ -52,7 +52,7 @@ class Encoders:
         """Have an image encoded, on another encoder if one drains or dies."""
         deaths = broken_calls = 0
         while True:
-            home, is_suspect = self._homes.get(file.key), deaths >= DEATHS_BEFORE_QUARANTINE
+            last_encoder, is_suspect = self._last_encoders.get(file.key), deaths >= DEATHS_BEFORE_QUARANTINE
             link = await self._find(file, context)
             with Trial(context.suspicion) as trial:
                 if is_suspect and not await self._quarantine.enter(trial, context, [link]):
@@ -62,9 +62,9 @@ class Encoders:
                 image = Image(key=file.key, siblings=keys, age_seconds=age, trace=context.span.trace, again=again)
                 link.load += 1
                 try:
-                    if encoded := await _call(link, image, file, known=link.id == home):
+                    if encoded := await _call(link, image, file, known=link.id == last_encoder):
                         return encoded, link
-                    await _await_news(link)
+                    await _await_departure(link)
                 finally:
                     link.load -= 1
                 reason = EndReason.ENCODER_LOST if link.died else EndReason.HANDED_OVER
@@ -78,6 +78,7 @@ class Encoders:
                 raise OverloadedError(f"{link.id} is up, and has dropped {broken_calls} calls for one image")
 
     async def _find(self, file: ImageFile, context: RequestContext) -> EncoderLink:
+        """Wait for a usable encoder, and choose one for the file."""
         while not self._fleet.has_seen_an_encoder:
             if time.monotonic() > self._fleet.encoder_due:
                 raise UnavailableError("no encoder is up")
@@ -89,21 +90,24 @@ class Encoders:
         return self._choose(links, file.key)
 
     def _choose(self, links: Collection[EncoderLink], key: bytes) -> EncoderLink:
-        home = self._homes.pop(key, None)
+        last_encoder = self._last_encoders.pop(key, None)
 
         def cost(link: EncoderLink) -> tuple[bool, int, bytes]:
-            # Routers break ties alike, so while encoders are idle they agree on an image's home without talking.
-            return link.id != home, link.load, hashlib.sha256(key + link.id.encode()).digest()
+            # Routers break ties alike, so while encoders are idle they choose the same one without talking.
+            return link.id != last_encoder, link.load, hashlib.sha256(key + link.id.encode()).digest()
 
         link = min(links, key=cost)
-        self._homes[key] = link.id
-        if len(self._homes) > _REMEMBERED_IMAGES:
-            self._homes.popitem(last=False)
+        self._last_encoders[key] = link.id
+        if len(self._last_encoders) > _REMEMBERED_IMAGES:
+            self._last_encoders.popitem(last=False)
         return link
 
 
 async def _call(link: EncoderLink, image: Image, file: ImageFile, known: bool) -> Encoded | None:
-    """None if the call broke, or was turned away."""
+    """Call Encode, without the file if the encoder should know it.
+
+    Returns None if the call broke or the encoder is draining.
+    """
     try:
         image.file = b"" if known else file.content
         return await link.encoder.Encode(image, timeout=ENCODE_SECONDS)
@@ -117,8 +121,11 @@ async def _call(link: EncoderLink, image: Image, file: ImageFile, known: bool) -
     return None
 
 
-async def _await_news(link: EncoderLink) -> None:
-    """A broken call is no death. Only the encoder's own stream tells of one, a moment later."""
+async def _await_departure(link: EncoderLink) -> None:
+    """Wait briefly to see whether the encoder has left or is draining.
+
+    A broken call does not prove a death. Only the encoder's Watch stream does, a moment later.
+    """
     for _ in range(_NEWS_POLLS):
         if link.gone or link.status.draining:
             return
@@ -126,6 +133,7 @@ async def _await_news(link: EncoderLink) -> None:
 
 
 def _raise_if_final(error: grpc.aio.AioRpcError, file: ImageFile) -> None:
+    """Raise the client's error for a status that is not retried."""
     match error.code():
         case grpc.StatusCode.INVALID_ARGUMENT:
             raise InvalidRequestError(file.field, str(error.details())) from None
@@ -133,5 +141,5 @@ def _raise_if_final(error: grpc.aio.AioRpcError, file: ImageFile) -> None:
             raise OverloadedError(error.details()) from None
         case grpc.StatusCode.DEADLINE_EXCEEDED:
             raise UnavailableError(f"an image was not encoded within {ENCODE_SECONDS} s") from None
-        case grpc.StatusCode.UNKNOWN:  # An exception there, and no death.
+        case grpc.StatusCode.UNKNOWN:  # The encoder raised an exception, and is still alive.
             raise UnavailableError(f"{file.field}: an encoder failed on it; its log says why") from None

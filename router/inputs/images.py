@@ -16,7 +16,7 @@ from ekiden.router.context import RequestContext
 from ekiden.router.fleet.links import EncoderLink
 from ekiden.router.inputs.encoders import Encoders, ImageFile
 
-_BUSY_SECONDS, _SLOW_SECONDS, _ROUNDS = 0.5, 1.0, 4
+_BUSY_SECONDS, _SLOW_SECONDS, _MAX_REFRESH_ROUNDS = 0.5, 1.0, 4
 _Result = TypeVar("_Result")
 
 
@@ -33,11 +33,11 @@ class PromptImages:
         }
 
     async def place(self, prompt: list[int], tokenizer: Tokenizer, check_length: Callable[[int], None]) -> list[int]:
-        """Have the images encoded, and return the prompt with their tokens in place of the one that marks each."""
+        """Have the images encoded, and return the prompt with each placeholder token expanded to its image's tokens."""
         marker, length, expanded, placed = tokenizer.image_token_id, len(prompt), [], []
 
         async def encode(file: ImageFile) -> tuple[Encoded, EncoderLink]:
-            """Once the prompt is too long, the images that still wait are spared."""
+            """Encode one image and check the length so far, so that an overlong prompt cancels the images that wait."""
             nonlocal length
             encoded, link = await self._encode(file)
             markup = tokenizer.encode_markup(encoded.text)
@@ -62,18 +62,18 @@ class PromptImages:
         for image in {image.digest: image for image in placed}.values():
             sizes[image.encoder] += round_up(len(image.starts) * image.rows * image.columns, PAGE_TOKENS)
         for _, link in replies:
-            if (size := sizes[link.id]) > (most := link.status.max_model_len):
-                raise InvalidRequestError("messages", f"their images have {size} tokens, and an encoder holds {most}")
-        if self._may_have_lost_one(started):
+            if (size := sizes[link.id]) > (limit := link.status.max_model_len):
+                raise InvalidRequestError("messages", f"their images have {size} tokens, and an encoder holds {limit}")
+        if self._may_have_been_evicted(started):
             await self.refresh()
         return expanded + prompt[marks[-1] + 1 :]
 
     async def refresh(self) -> None:
-        """Make sure that an encoder has each of them."""
-        for _ in range(_ROUNDS):
+        """Make sure that an encoder holds each image, uploading again those that were lost."""
+        for _ in range(_MAX_REFRESH_ROUNDS):
             started = time.monotonic()
-            replies = await gather(map(self._encode_patiently, self._files))
-            if not self._may_have_lost_one(started):
+            replies = await gather(map(self._encode_when_room, self._files))
+            if not self._may_have_been_evicted(started):
                 break
         # Encoders with other numerics give other digests, and the same settings give the same places.
         self.placed = tuple(
@@ -82,12 +82,12 @@ class PromptImages:
         )
         self.numerics = {link.numerics for _, link in replies}
 
-    def _may_have_lost_one(self, started: float) -> bool:
-        """While the last waited for room, an older prompt may have taken that of the first."""
+    def _may_have_been_evicted(self, started: float) -> bool:
+        """Whether encoding was so slow that an older prompt may have evicted the first image while the last waited."""
         return len(self._files) > 1 and time.monotonic() - started > _SLOW_SECONDS
 
-    async def _encode_patiently(self, file: ImageFile) -> tuple[Encoded, EncoderLink]:
-        """A request that is under way waits for room in an encoder's queue."""
+    async def _encode_when_room(self, file: ImageFile) -> tuple[Encoded, EncoderLink]:
+        """Encode an image, retrying while the encoder's queue is full, as the request is already under way."""
         due = time.monotonic() + self._context.patience
         while time.monotonic() < due:
             with suppress(OverloadedError):
@@ -100,7 +100,7 @@ class PromptImages:
 
 
 async def gather(calls: Iterable[Awaitable[_Result]]) -> list[_Result]:
-    """Unlike asyncio's, the first failure cancels the rest."""
+    """Like `asyncio.gather`, but the first failure cancels the rest."""
     tasks = [asyncio.ensure_future(call) for call in calls]
     try:
         return await asyncio.gather(*tasks)

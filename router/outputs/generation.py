@@ -14,11 +14,11 @@ from ekiden.router.chat.splitter import Splitter
 from ekiden.router.provenance import Provenance
 from ekiden.router.recovery.choice import Choice, Submission
 
-_LONGEST_CHARACTER = 4  # In bytes.
+_MAX_UTF8_BYTES = 4  # Of one character.
 
 
 class Echo(NamedTuple):
-    """A prompt, to be given back."""
+    """A prompt that is echoed in the reply."""
 
     text: str
     token_ids: Sequence[int]
@@ -63,12 +63,12 @@ class ReasoningBudget(NamedTuple):
 
 @dataclass(slots=True)
 class OutputProcessor:
-    """Turns one choice's tokens into pieces."""
+    """Turns one choice's tokens into deltas: detokenized text, reasoning and tool calls."""
 
     text: Detokenizer
     splitter: Splitter | None = None
     echo: Echo | None = None
-    only_echo: bool = False  # The one token that a worker must draw is not wanted.
+    only_echo: bool = False  # The one token that a worker must sample is not wanted.
     budget: ReasoningBudget | None = None
     index: int = 0
     taken: int = 0
@@ -96,17 +96,20 @@ class OutputProcessor:
         return delta
 
     def _close_reasoning(self, choice: Choice, budget: ReasoningBudget, delta: Delta) -> None:
-        """The closing tokens are not the model's, so they meet none of the request's stops."""
+        """Force the tokens that end the reasoning. They are not the model's, so no stop condition applies to them."""
         assert self.splitter
         choice.force(self.taken, budget.closing)
         self.budget, self.taken = None, len(choice.tokens)
         self._split(self.text.interrupt() + END_THINK, delta, self.splitter)
 
     def _has_spent(self, budget: ReasoningBudget) -> bool:
-        """A grammar lets no character be cut, so that may take up to three tokens more."""
+        """Whether the reasoning budget is used up.
+
+        A grammar lets no character be cut, so that may take up to three tokens more.
+        """
         over = self.reasoning_tokens - budget.tokens
         is_reasoning = self.splitter is not None and self.splitter.is_reasoning
-        return is_reasoning and over >= (_LONGEST_CHARACTER - 1 if self.text.is_inside_character else 0)
+        return is_reasoning and over >= (_MAX_UTF8_BYTES - 1 if self.text.is_inside_character else 0)
 
     def _finish(self, delta: Delta, reason: FinishReason) -> None:
         delta.finish_reason, delta.stop_string = reason, self.text.stopped
@@ -126,16 +129,16 @@ class OutputProcessor:
 
 
 class Generation:
-    """Tokens pile up here, at most `max_tokens` a choice, so a client that stops reading slows nobody."""
+    """Buffers a request's tokens, at most `max_tokens` a choice, so that a client that stops reading slows nobody."""
 
-    def __init__(self, on_first_news: Callable[[], None]) -> None:
-        self._on_first_news: Callable[[], None] | None = on_first_news
+    def __init__(self, on_first_update: Callable[[], None]) -> None:
+        self._on_first_update: Callable[[], None] | None = on_first_update
         self.choices: list[Choice] = []
-        self._firsts: list[tuple[Choice, int]] = []
+        self._first_choices: list[tuple[Choice, int]] = []
         self._unfinished: dict[Choice, OutputProcessor] = {}
-        self._readers: list[OutputProcessor] = []
-        self._with_news: dict[Choice, None] = {}
-        self._news = asyncio.Event()
+        self._processors: list[OutputProcessor] = []
+        self._updated_choices: dict[Choice, None] = {}
+        self._updated = asyncio.Event()
         self._provenance: Provenance | None = None
 
     @property
@@ -149,30 +152,31 @@ class Generation:
     @property
     def usage(self) -> Usage:
         return Usage(
-            sum(length for _, length in self._firsts),
-            sum(reader.taken for reader in self._readers),
-            sum(first.cached_tokens for first, _ in self._firsts),
-            sum(reader.reasoning_tokens for reader in self._readers),
+            sum(length for _, length in self._first_choices),
+            sum(processor.taken for processor in self._processors),
+            sum(first.cached_tokens for first, _ in self._first_choices),
+            sum(processor.reasoning_tokens for processor in self._processors),
         )
 
     def add_prompt(self, submission: Submission, choices: list[tuple[Sampling, OutputProcessor]]) -> None:
         self._provenance = submission.context.provenance
-        added = [Choice(submission, sampling, self._note_news) for sampling, _ in choices]
-        self._firsts.append((added[0], len(submission.prompt)))
-        for choice, (_, reader) in zip(added, choices, strict=True):
-            self._unfinished[choice], reader.index = reader, len(self.choices)
+        added = [Choice(submission, sampling, self._note_update) for sampling, _ in choices]
+        self._first_choices.append((added[0], len(submission.prompt)))
+        for choice, (_, processor) in zip(added, choices, strict=True):
+            self._unfinished[choice], processor.index = processor, len(self.choices)
             self.choices.append(choice)
-            self._readers.append(reader)
+            self._processors.append(processor)
         added[0].start(added[1:])
 
     async def next(self) -> list[Delta]:
-        """Everything that is new, as soon as anything is."""
-        await self._news.wait()
-        self._news.clear()
-        choices, self._with_news = self._with_news, {}
+        """Wait for any choice to advance, and return a delta for each that has."""
+        await self._updated.wait()
+        self._updated.clear()
+        choices, self._updated_choices = self._updated_choices, {}
         return [self._read(choice) for choice in choices]
 
     async def whole(self) -> list[Delta]:
+        """Wait for the request to end, and return each choice's complete answer."""
         answers = [Delta(index) for index in range(len(self.choices))]
         while not self.finished:
             for delta in await self.next():
@@ -189,12 +193,12 @@ class Generation:
         for choice in self._unfinished:
             choice.fail(error)
 
-    def _note_news(self, choice: Choice) -> None:
-        self._with_news[choice] = None
-        self._news.set()
-        if self._on_first_news:
-            self._on_first_news()
-            self._on_first_news = None
+    def _note_update(self, choice: Choice) -> None:
+        self._updated_choices[choice] = None
+        self._updated.set()
+        if self._on_first_update:
+            self._on_first_update()
+            self._on_first_update = None
 
     def _read(self, choice: Choice) -> Delta:
         if isinstance(choice.end, EkidenError):

@@ -1,4 +1,4 @@
-"""Which workers get a sequence. A worker's cost is its load, and the prompt's blocks that its cache lacks."""
+"""The placement policy. A worker's cost is its load, plus the prompt's blocks that its prefix cache lacks."""
 
 from collections.abc import Callable, Sequence, Set
 from typing import Generic, NamedTuple, Protocol, TypeVar
@@ -11,7 +11,7 @@ from ekiden.scheduler.sequence import decode_load
 # Decode's loads differ by whole sequences, which a conversation should not move for.
 PREFILL_MISS_COST, DECODE_MISS_COST = 2, 8
 # Prefill's queues are often empty, and then the first worker to have a system prompt would get all its conversations.
-PREFILL_PAST_COST = 128
+PREFILL_RECENT_WORK_COST = 128
 
 
 class Candidate(Protocol):
@@ -26,13 +26,15 @@ Prefill = TypeVar("Prefill", bound=Candidate)
 
 
 class Demand(NamedTuple):
-    keys: Sequence[int]  # Of the whole blocks that need not be computed again.
+    """What placement needs to know about a prompt."""
+
+    keys: Sequence[int]  # The prefix cache keys of its whole, reusable blocks.
     tokens: int
-    longest: int  # What it may grow to.
+    longest: int  # The length in tokens that it may grow to.
     choices: int = 1
-    encoders: Set[str] = frozenset()  # That have its images.
+    encoders: Set[str] = frozenset()  # The encoders that hold its images.
     avoid: object = None  # A prefill worker to take only if there is no other.
-    weights: str | None = None  # That have made its answer so far.
+    weights: str | None = None  # The digest of the weights that have generated its answer so far.
 
 
 class Placement(Generic[Decode, Prefill]):
@@ -41,6 +43,7 @@ class Placement(Generic[Decode, Prefill]):
         self._on_placement = on_placement
 
     def place(self, demand: Demand, now: float, needs_prefill: bool = False) -> tuple[Decode, Prefill | None] | None:
+        """Choose the cheapest decode worker that fits and a prefill worker paired with it, and add the load to them."""
         for id_, decode, cached in self.decodes.rank(demand.keys, DECODE_MISS_COST):
             if not decode.takes(demand.longest) or (demand.weights and demand.weights != decode.weights):
                 continue
@@ -53,13 +56,15 @@ class Placement(Generic[Decode, Prefill]):
         return None
 
     def note_placement(self, id_: str, blocks: int, now: float) -> None:
-        """Another router's."""
+        """Count a placement that another router has made."""
         for index in self.decodes, self.prefills:
             index.note_placement(id_, blocks, now)
 
     def _choose_prefill(self, demand: Demand, decode: Decode) -> tuple[str, Prefill, int] | None:
         avoided = None
-        for entry in self.prefills.rank(demand.keys, PREFILL_MISS_COST, PREFILL_PAST_COST) if decode.peers else ():
+        for entry in (
+            self.prefills.rank(demand.keys, PREFILL_MISS_COST, PREFILL_RECENT_WORK_COST) if decode.peers else ()
+        ):
             id_, prefill, _ = entry
             if id_ in decode.peers and prefill.takes(demand.longest) and demand.encoders <= prefill.peers:
                 if prefill is not demand.avoid:

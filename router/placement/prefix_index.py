@@ -10,18 +10,21 @@ import numpy as np
 Member = TypeVar("Member")
 # A worker's report covers a placement that is this old. Until then the placement counts beside the report.
 REPORT_LAG_SECONDS = 0.05
-# Past work fades over this time. Against a mean below this many blocks, it says little about a worker's share.
-_PAST_SECONDS, _PAST_FLOOR = 60, 256
+# Recent work decays over this time. Against a mean below this many blocks, it says little about a worker's share.
+_DECAY_SECONDS, _RECENT_WORK_FLOOR = 60, 256
 
 
 class PrefixIndex(Generic[Member]):
-    """Each worker has a seat: a place in the arrays, and a bit in each cached block's set of holders."""
+    """Ranks workers by load and prefix cache hits.
+
+    Each worker has a column: an index into the arrays, and a bit in each cached block's bitmask of holders.
+    """
 
     def __init__(self, seed: int | None = None) -> None:
         self.members: dict[str, Member] = {}
-        self._seats: dict[str, int] = {}
+        self._columns: dict[str, int] = {}
         self._ids: list[str | None] = []
-        self._loads, self._past, self._faded_at = np.zeros(0), np.zeros(0), 0.0
+        self._loads, self._recent_work, self._decayed_at = np.zeros(0), np.zeros(0), 0.0
         self._unreported: dict[str, deque[tuple[float, int]]] = {}
         self._holders: dict[int, int] = {}
         self._keys: dict[str, set[int]] = {}
@@ -30,62 +33,69 @@ class PrefixIndex(Generic[Member]):
     def add(self, id_: str, member: Member) -> None:
         if None not in self._ids:
             self._ids.append(None)
-            self._loads, self._past = np.append(self._loads, 0), np.append(self._past, 0)
-        seat = self._seats[id_] = self._ids.index(None)
-        self._ids[seat], self._loads[seat], self._past[seat] = id_, 0, self._mean_past()
+            self._loads, self._recent_work = np.append(self._loads, 0), np.append(self._recent_work, 0)
+        column = self._columns[id_] = self._ids.index(None)
+        self._ids[column], self._loads[column], self._recent_work[column] = id_, 0, self._mean_recent_work()
         self.members[id_], self._unreported[id_], self._keys[id_] = member, deque(), set()
 
     def remove(self, id_: str) -> None:
         self.note_blocks(id_, stored=(), evicted=list(self._keys[id_]))
-        seat = self._seats.pop(id_)
-        self._ids[seat], self._past[seat] = None, 0
+        column = self._columns.pop(id_)
+        self._ids[column], self._recent_work[column] = None, 0
         del self.members[id_], self._unreported[id_], self._keys[id_]
 
     def note_blocks(self, id_: str, stored: Iterable[int], evicted: Iterable[int]) -> None:
-        bit, own, holders = 1 << self._seats[id_], self._keys[id_], self._holders
+        bit, worker_keys, holders = 1 << self._columns[id_], self._keys[id_], self._holders
         for key in evicted:
-            own.discard(key)
+            worker_keys.discard(key)
             if others := holders.pop(key, 0) & ~bit:
                 holders[key] = others
         for key in stored:
-            own.add(key)
+            worker_keys.add(key)
             holders[key] = holders[key] | bit if key in holders else bit
 
     def note_load(self, id_: str, load: int, now: float) -> None:
+        """Set a worker's load to what it has reported, plus the placements too recent to be in that report."""
         unreported = self._unreported[id_]
         while unreported and unreported[0][0] < now - REPORT_LAG_SECONDS:
             unreported.popleft()
-        self._loads[self._seats[id_]] = load + sum(blocks for _, blocks in unreported)
+        self._loads[self._columns[id_]] = load + sum(blocks for _, blocks in unreported)
 
     def note_placement(self, id_: str, blocks: int, now: float) -> None:
-        """This router's or another's. So a burst does not pile on one worker."""
-        if id_ in self._seats:
+        """Add a placement, by any router, to the worker's load at once, so that a burst does not pile on one worker."""
+        if id_ in self._columns:
             self._unreported[id_].append((now, blocks))
-            self._loads[self._seats[id_]] += blocks
-            self._past *= math.exp((self._faded_at - now) / _PAST_SECONDS)
-            self._past[self._seats[id_]], self._faded_at = self._past[self._seats[id_]] + blocks, now
+            self._loads[self._columns[id_]] += blocks
+            self._recent_work *= math.exp((self._decayed_at - now) / _DECAY_SECONDS)
+            self._recent_work[self._columns[id_]] += blocks
+            self._decayed_at = now
 
-    def rank(self, keys: Sequence[int], miss_cost: float, past_cost: float = 0) -> Iterator[tuple[str, Member, int]]:
-        """The workers with their counts of cached blocks, cheapest first. Chance breaks ties, so routers differ.
+    def rank(
+        self, keys: Sequence[int], miss_cost: float, recent_work_cost: float = 0
+    ) -> Iterator[tuple[str, Member, int]]:
+        """Yield the workers with their counts of cached blocks, cheapest first.
 
-        `past_cost` is what it costs to have had the mean share of the last minute's work.
+        Ties break at random, so that routers differ. `recent_work_cost` is what it costs to have had the mean share of
+        the last minute's work.
         """
-        cached, past = self._match(keys), self._past * (past_cost / (self._mean_past() + _PAST_FLOOR))
-        for seat in np.argsort(self._loads + past - miss_cost * cached + self._random.random(len(cached))):
-            if id_ := self._ids[seat]:
-                yield id_, self.members[id_], int(cached[seat])
+        cached = self._match(keys)
+        recent_work = self._recent_work * (recent_work_cost / (self._mean_recent_work() + _RECENT_WORK_FLOOR))
+        for column in np.argsort(self._loads + recent_work - miss_cost * cached + self._random.random(len(cached))):
+            if id_ := self._ids[column]:
+                yield id_, self.members[id_], int(cached[column])
 
-    def _mean_past(self) -> float:
-        return float(self._past.sum()) / max(1, len(self.members))
+    def _mean_recent_work(self) -> float:
+        return float(self._recent_work.sum()) / max(1, len(self.members))
 
     def _match(self, keys: Sequence[int]) -> np.ndarray:
-        seats = len(self._ids)
-        cached, holding = np.zeros(seats), (1 << seats) - 1
+        """Return, for each column, how many of the leading `keys` that worker has cached."""
+        num_columns = len(self._ids)
+        cached, matching = np.zeros(num_columns), (1 << num_columns) - 1
         for count, key in enumerate([*keys, None]):
-            left = holding & self._holders.get(key, 0)  # type: ignore[arg-type]
-            if left != holding and count:
-                ending = np.frombuffer((holding ^ left).to_bytes(-(-seats // 8), "little"), np.uint8)
-                cached[np.unpackbits(ending, count=seats, bitorder="little").view(bool)] = count
-            if not (holding := left):
+            still_matching = matching & self._holders.get(key, 0)  # type: ignore[arg-type]
+            if still_matching != matching and count:
+                ending = np.frombuffer((matching ^ still_matching).to_bytes(-(-num_columns // 8), "little"), np.uint8)
+                cached[np.unpackbits(ending, count=num_columns, bitorder="little").view(bool)] = count
+            if not (matching := still_matching):
                 break
         return cached

@@ -11,11 +11,14 @@ from ekiden.core.membership import RedisMembership, raise_if_cancelled
 
 # Redis has one set of channels for all its databases. Other fleets' workers are unknown here, and so ignored.
 _CHANNEL = "ekiden:placements"
-_RETRY_SECONDS, _SILENCES = 1, 5
+_RETRY_SECONDS, _MAX_MISSED_PINGS = 1, 5
 
 
 class SharedPlacements:
-    """No request waits for it. What Redis does not take is dropped, as it would soon be stale."""
+    """Publishes and receives placements in the background.
+
+    No request waits for it, and what Redis does not take is dropped, as it would soon be stale.
+    """
 
     def __init__(self) -> None:
         self.heard = 0
@@ -24,6 +27,7 @@ class SharedPlacements:
         self._filled = asyncio.Event()
 
     def tell(self, worker: str, blocks: int) -> None:
+        """Queue one of this router's placements for publishing."""
         if self._unsent is not None:
             self._unsent[worker] += blocks
             self._filled.set()
@@ -46,15 +50,15 @@ class SharedPlacements:
         while True:
             async with redis.tolerating_outage("others' placements are unknown") as client, client.pubsub() as channel:
                 await channel.subscribe(_CHANNEL)
-                silences = 0
-                while silences < _SILENCES:  # Or the connection has died without a word.
+                missed_pings = 0
+                while missed_pings < _MAX_MISSED_PINGS:  # Past that, the connection has silently died.
                     raise_if_cancelled()
                     message = await channel.get_message(timeout=_RETRY_SECONDS)
-                    silences = 0 if message else silences + 1
+                    missed_pings = 0 if message else missed_pings + 1
                     if not message:
                         await channel.ping()
-                    elif message["type"] == "message" and (news := orjson.loads(message["data"]))[0] != self._id:
-                        for worker, blocks in news[1].items():
+                    elif message["type"] == "message" and (payload := orjson.loads(message["data"]))[0] != self._id:
+                        for worker, blocks in payload[1].items():
                             self.heard += 1
                             on_placement(worker, blocks)
             await asyncio.sleep(_RETRY_SECONDS)

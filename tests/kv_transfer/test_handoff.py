@@ -111,7 +111,7 @@ async def test_a_lease_that_ends_mid_read_is_not_trusted(paired, monkeypatch):
         expected = await pair.ask(PROMPT)
         with monkeypatch.context() as silent_holder:
             silent_holder.setattr(lease, "LEASE_SECONDS", 0.5)
-            silent_holder.setattr(lease, "_SIGNS_PER_LEASE", 0.01)
+            silent_holder.setattr(lease, "_HEARTBEATS_PER_LEASE", 0.01)
             asking, late = await ask_with_a_late_read(pair)
             await until(lambda: not pair.held(pair.prefill))
         for _ in range(3):  # These reuse every source block.

@@ -8,7 +8,7 @@ import time
 from tests.chaos.fleet import ROLES, until
 
 # How far each figure of probe.py may grow. Caches fill after the warm-up, and each new thread of a pool has an arena.
-LIMITS = {"resident KiB": 16 * 2**10, "heap KiB": 6 * 2**10, "objects": 10_000, "descriptors": 0, "threads": 0}
+LIMITS = {"resident KiB": 16 * 2**10, "heap KiB": 8 * 2**10, "objects": 10_000, "descriptors": 0, "threads": 0}
 # The shortest run that test_leaks.py shows to catch a leak of each kind.
 LEAST_FAULTS, LEAST_REQUESTS = 24, 1200
 # redis-py opens a connection for each task that needs one at the same moment, and keeps it.

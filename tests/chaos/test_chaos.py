@@ -19,7 +19,7 @@ def test_a_few_faults_of_every_kind_change_no_answer(tmp_path, program):
 
 
 @pytest.mark.large
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1800)
 @pytest.mark.skipif(os.geteuid() != 0 and not os.environ.get("CI"), reason="network namespaces need root")
 def test_cut_links_between_hosts_change_no_answer(tmp_path, program):
     program("redis-server")

@@ -144,13 +144,7 @@ class Fleet:
         streams = [asyncio.create_task(watch()), asyncio.create_task(await_silence())]
         if isinstance(link, DecodeLink):
             streams.append(asyncio.create_task(link.run()))
-        comparable = (
-            other for other in self.workers if isinstance(other, EncoderLink) == isinstance(link, EncoderLink)
-        )
-        if (other := next(comparable, None)) and (
-            mismatch := differences(other.status.fingerprint, link.status.fingerprint)
-        ):
-            log.warning("%s gives other answers than %s: %s", link.id, other.id, mismatch)
+        self._warn_if_unlike(link)
         index = self._indexes[link.status.role]
         index.add(link.id, link)
         self.has_seen_an_encoder |= isinstance(link, EncoderLink)
@@ -168,6 +162,13 @@ class Fleet:
             for outcome in await asyncio.gather(*streams, return_exceptions=True):
                 if isinstance(outcome, Exception) and not isinstance(outcome, grpc.RpcError):
                     log.error("the link to %s failed", link.id, exc_info=outcome)
+
+    def _warn_if_unlike(self, link: WorkerLink) -> None:
+        """Log how a joining worker's fingerprint differs from that of the first one of its kind."""
+        is_encoder = isinstance(link, EncoderLink)
+        other = next((other for other in self.workers if isinstance(other, EncoderLink) == is_encoder), None)
+        if other and (mismatch := differences(other.status.fingerprint, link.status.fingerprint)):
+            log.warning("%s gives other answers than %s: %s", link.id, other.id, mismatch)
 
     def _apply_report(self, link: WorkerLink, news: WorkerNews) -> None:
         index = self._indexes[link.status.role]

@@ -1,4 +1,4 @@
-"""The receiving side of a KV hand-off: a pull under a lease. The lending side is in ekiden/worker/lender.py."""
+"""The receiving side of a KV hand-off (KV transfer): a pull under a lease. ekiden/worker/lender.py lends."""
 
 import asyncio
 import logging

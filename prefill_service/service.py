@@ -47,7 +47,7 @@ class PrefillService(EngineWorker, Lender):
 
     @asynccontextmanager
     async def lend(self, opening: LeaseMessage.Open, offer: Offer) -> AsyncIterator[Loan]:
-        """Run the prompt's chunked prefill, offer its blocks for the KV hand-off, and hold them during the `with`."""
+        """Schedule the prompt, offer its blocks for the KV hand-off, and hold them during the `with`."""
         prompt = opening.prompt
         if len(prompt.tokens) > self.engine.plan.max_model_len:
             raise TransferError("the prompt does not fit into this worker's pool")

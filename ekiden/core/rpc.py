@@ -81,8 +81,10 @@ def cancelled_by_grpc() -> bool:
 
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
     """Describe the keys in which two fingerprints differ. The result is empty if they match."""
-    differing = (key for key in sorted({*ours, *theirs}) if ours.get(key) != theirs.get(key))
-    return "; ".join(f"{key} is {theirs.get(key)} there and {ours.get(key)} here" for key in differing)
+    differing = [key for key in sorted({*ours, *theirs}) if ours.get(key) != theirs.get(key)]
+    # The numerics come from a forward pass, so other weights or another dtype change them too. Name the cause.
+    causes = [key for key in differing if key != "numerics"] or differing
+    return "; ".join(f"{key} is {theirs.get(key)} there and {ours.get(key)} here" for key in causes)
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:

@@ -187,15 +187,15 @@ async def test_a_router_that_lags_gets_the_steps_it_missed_in_one_message(paired
 
         def dispatch_and_lag(outputs):
             if not sizes:
-                link._unsent.set = lambda: None  # Holds back the acknowledgement.
+                link._has_commands.set = lambda: None  # Holds back the acknowledgement.
             sizes.append(len(outputs.tokens))
             dispatch(outputs)
 
         link._dispatch = dispatch_and_lag
         asking = asyncio.create_task(pair.ask(PROMPT))
         await until(lambda: sizes and not pair.held(pair.decode))
-        del link._unsent.set
-        link._unsent.set()
+        del link._has_commands.set
+        link._has_commands.set()
         assert await asking == expected
         assert len(sizes) == 2
 

@@ -73,7 +73,7 @@ class PretendDecode:
                     if len(sequence.tokens) == 1:
                         outbox.start(id_, sequence)
                     outbox.tokens(id_, sequence, len(sequence.tokens) - 1)
-                    if not sequence.wanted:
+                    if not sequence.num_new_tokens:
                         outbox.end(id_, "length")
                         del running[id_]
 

@@ -70,7 +70,8 @@ def test_other_layouts_of_the_same_weights(written, tmp_path, layout):
         else:
             suffix = "_inv" if layout == "fp8-blocks" and name.endswith("weight_scale") else ""
             tensors[name.removesuffix("_packed") + suffix] = tensor.squeeze()
-    if layout.startswith("fp8"):
+    if layout.startswith("fp8"):  # This layout never quantises the head, so the head has no scales.
+        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("lm_head.")}
         tensors["lm_head.weight"] = theirs["lm_head.weight"]
     config = {
         "modelopt-file": None,
@@ -179,7 +180,7 @@ def test_transformers_loads_what_quantize_writes_and_the_budget_counts_it_packed
 
 def test_nvfp4_rounds_to_the_nearest_value_and_ties_to_even():
     row = torch.tensor([[6, 0.24, 0.25, 0.26, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 5.1, -0.75, -6, 0, 0, 0] + [0.0] * 16])
-    written = to_nvfp4(row, largest=6)
+    written = to_nvfp4(row, amax=6)
     codes = torch.stack([written["weight_packed"] % 16, written["weight_packed"] // 16], dim=2).flatten()
     assert codes.tolist() == [7, 0, 0, 1, 2, 2, 4, 4, 6, 6, 7, 10, 15, 0, 0, 0] + [0] * 16
     assert written["weight_global_scale"].item() == 2688 / 6

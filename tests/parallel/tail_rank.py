@@ -41,4 +41,4 @@ if __name__ == "__main__":
     group = Ranks.connect(rank, size, torch.distributed.FileStore(str(folder / "store"), size), "127.0.0.1", nccl=False)
     check_sums(group)
     check_tail(group, folder / "tail.safetensors")
-    group.gather(torch.zeros(1))  # Nobody leaves while the first still compares.
+    group.all_gather(torch.zeros(1))  # Nobody leaves while the first still compares.

@@ -136,6 +136,7 @@ def _add_worker_command(role: "Role") -> None:
         open_membership(redis, access)
         with listen(host, port, "--port"):
             listen(host, metrics_port or 0, "--metrics-port").close()
+        run = load_service(role)
         from ekiden.cli.tp_hosts import parse_topology, run_other_host
         from ekiden.cli.worker_layout import lay_out, log_memory
         from ekiden.worker.options import WorkerOptions
@@ -160,7 +161,7 @@ def _add_worker_command(role: "Role") -> None:
             drain_seconds=drain_seconds,
             access=access,
         )
-        load_service(role)(options, lambda: None)
+        run(options, lambda: None)
 
 
 _add_worker_command("prefill")

@@ -1,12 +1,24 @@
 """Each service's entry point, imported only when it is wanted: the router must not load torch."""
 
+import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+# A function of a service's options, and of what to call once it is ready.
+EntryPoint = Callable[[Any, Callable[[], None]], None]
 
-def load_service(role: str) -> Callable[[Any, Callable[[], None]], None]:
-    """Import a service's entry point: a function of its options, and of what to call once it is ready."""
+
+def load_service(role: str) -> EntryPoint:
+    """Import a service's entry point."""
+    gc.disable()  # Collections find next to nothing during these imports, and take a sixth of their time.
+    try:
+        return _import_service(role)
+    finally:
+        gc.enable()
+
+
+def _import_service(role: str) -> EntryPoint:
     if role == "router":
         from ekiden.router.process import run_router
 

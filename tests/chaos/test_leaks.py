@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.chaos.__main__ import main
 from tests.chaos.leaks import LEAST_FAULTS, LEAST_REQUESTS
 from tests.chaos.runs import run_chaos
 
@@ -67,8 +68,8 @@ for loop in loops:
         (["--faults", 0, "--no-leak-check"], "must be at least 1"),
     ],
 )
-def test_a_run_that_could_not_fail_is_refused(tmp_path, flags, cause):
-    command = [sys.executable, "-m", "tests.chaos", tmp_path, *map(str, flags)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 2
-    assert cause in done.stderr
+def test_a_run_that_could_not_fail_is_refused(tmp_path, monkeypatch, capsys, flags, cause):
+    monkeypatch.setattr(sys, "argv", ["chaos", str(tmp_path), *map(str, flags)])
+    with pytest.raises(SystemExit, match=r"^2$"):
+        main()
+    assert cause in capsys.readouterr().err

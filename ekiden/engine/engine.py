@@ -75,10 +75,8 @@ class Engine:
         started = self._launcher.submit(self._start, checkpoint, shared[ranks.rank] if shared else None, ranks)
         with explain_out_of_memory(plan):
             self._await_start(started)
-        self.runner.time_slicer, self.runner.followers = (
-            TimeSlicer(slicer_row, plan.device) if slicer_row else None,
-            self.followers,
-        )
+        self.runner.time_slicer = TimeSlicer(slicer_row, plan.device) if slicer_row else None
+        self.runner.followers = self.followers
 
     @property
     def counts(self) -> dict[str, int]:

@@ -29,6 +29,9 @@ from ekiden.worker.worker import Context, Work
 
 log = logging.getLogger(__name__)
 
+# Reading a longer prompt takes long enough that steps must get their turn before the next is read.
+_YIELD_TOKENS = 4096
+
 
 class DecodeService(EngineWorker):
     role = "decode"
@@ -87,6 +90,8 @@ class DecodeService(EngineWorker):
                     task = group.create_task(self._admit(submit, sequence, outbox))
                     task.add_done_callback(partial(forget, submit.id))
                     active[submit.id] = sequence, task
+                    if len(submit.tokens) > _YIELD_TOKENS:
+                        await asyncio.sleep(0)
                 for id_ in active.keys() & batch.cancels:
                     active[id_][1].cancel()
             for task in reporting, *(task for _, task in active.values()):
@@ -170,8 +175,7 @@ class DecodeService(EngineWorker):
         if not (peer := self.peers.paired.get(submit.prefill)):
             outbox.end(submit.id, "handed_over")  # The prefill worker left while the sequence waited here.
             return None
-        first_block = sequence.cached // self._layout.page_tokens
-        targets = sequence.blocks[first_block : self._layout.blocks_for(sequence.reusable)]
+        first_blocks, targets = self.engine.scheduler.kv_cache.missing_blocks(sequence)
         prompt = LeaseMessage.Prompt(
             tokens=sequence.tokens[:-1],
             cache_salt=sequence.cache_salt,
@@ -181,15 +185,16 @@ class DecodeService(EngineWorker):
         )
         opening = LeaseMessage.Open(
             lender=submit.prefill,
-            first_block=first_block,
-            blocks=len(targets),
+            first_blocks=first_blocks,
+            blocks=sum(map(len, targets)),
             prompt=prompt,
             trace=trace,
         )
+        received = None
         async with Handoff(self.transport, peer) as handoff:
             try:
                 received = await handoff.pull(
-                    opening, targets + sequence.slots, partial(self.loop.until, sequence, lambda: sequence.zeroed)
+                    opening, targets, partial(self.loop.until, sequence, lambda: sequence.zeroed)
                 )
             except LenderDrainingError:
                 outbox.end(submit.id, "handed_over")
@@ -199,8 +204,11 @@ class DecodeService(EngineWorker):
                 self._counts["handoffs_failed"] += 1
                 outbox.end(submit.id, "handoff_failed")  # Now, while a stalled read may still have to end.
                 return None
+            finally:
+                if not received:
+                    self.loop.abandon(sequence)
         self.loop.received(sequence, received.cached_tokens)
-        self._counts.update(handoffs=1, blocks_received=len(targets))
+        self._counts.update(handoffs=1, blocks_received=len(targets[0]))
         self._handoff_seconds += received.seconds_since_computed
         return received
 

@@ -85,7 +85,7 @@ class EncoderService(Lender):
         return [self._batcher.run()]
 
     def status(self) -> WorkerStatus:
-        graphs, pool_bytes = self.runner.graphs.statistics, self.runner.storage.bytes.nbytes
+        graphs, pool_bytes = self.runner.graphs.statistics, self.runner.storage.memory.nbytes
         graph_counts = {"graph_hits": graphs.hits, "graph_misses": graphs.misses, "graphs_captured": graphs.graphs}
         status = WorkerStatus(
             max_model_len=self.runner.plan.budget.kv_tokens,
@@ -149,11 +149,12 @@ class EncoderService(Lender):
         """Offer an embedding's blocks, and keep them from eviction until the `with` ends."""
         if not (entry := self.cache.find(opening.image)):
             raise TransferError(f"{self.id} no longer has the image")
-        end = opening.first_block + opening.blocks
+        (first,) = opening.first_blocks
+        end = first + opening.blocks
         entry.holders += 1
         self.cache.note_progress(entry, time.monotonic())
         try:
-            await offer(entry.blocks[opening.first_block : end])
+            await offer(entry.blocks[first:end], 0)
             yield Loan(time.monotonic())
         finally:
             entry.holders -= 1

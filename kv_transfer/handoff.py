@@ -68,20 +68,21 @@ class Handoff:
         self._peer.handoffs.remove(self)
 
     async def pull(
-        self, opening: LeaseMessage.Open, targets: Sequence[int], zeroed: Callable[[], Awaitable[object]]
+        self, opening: LeaseMessage.Open, targets: Sequence[Sequence[int]], zeroed: Callable[[], Awaitable[object]]
     ) -> Received:
-        """Read blocks into `targets` as the lender offers them. Their contents are valid only if this returns."""
+        """Fill each cache group's `targets` as the lender offers blocks. They are valid only if this returns."""
         release = asyncio.Event()
         call = self._peer.stub.Lease(lease.keep(opening, release))
         try:
-            filled = 0
-            while filled < len(targets):
-                sources = (await _next_event(call)).blocks
+            unfilled = list(targets)
+            while any(unfilled):
+                offer = await _next_event(call)
+                sources, group = list(offer.blocks), offer.group
                 await zeroed()
-                seconds = await self.read(sources, targets[filled : filled + len(sources)])
+                seconds = await self.read(sources, unfilled[group][: len(sources)], group)
                 self._transport.read_seconds += seconds
-                self._transport.received_bytes += int(self._transport.sizes(sources).sum())
-                filled += len(sources)
+                self._transport.received_bytes += len(sources) * self._transport.block_bytes[group]
+                unfilled[group] = unfilled[group][len(sources) :]
             release.set()
             released_at = time.monotonic()
             event = await _next_event(call)
@@ -96,9 +97,9 @@ class Handoff:
         finally:
             call.cancel()
 
-    async def read(self, sources: Sequence[int], targets: Sequence[int]) -> float:
+    async def read(self, sources: Sequence[int], targets: Sequence[int], group: int = 0) -> float:
         """Copy the peer's `sources` into the local `targets`, and return the seconds that it took."""
-        self._read = self._transport.read(self._peer.pools, sources, targets)
+        self._read = self._transport.read(self._peer.pools, sources, targets, group)
         try:
             async with asyncio.timeout(STALL_SECONDS):
                 await self._read.wait()

@@ -58,7 +58,11 @@ class Peers:
             self._refuse(info.id, refusal)
             await lifetime.code()
             return
-        peer = Peer(stub, [RemotePool(*(getattr(pool, name) for name in RemotePool._fields)) for pool in info.pools])
+        pools = [
+            RemotePool(pool.agent, pool.nixl_metadata, list(pool.addresses), pool.device_index, pool.host)
+            for pool in info.pools
+        ]
+        peer = Peer(stub, pools)
         try:
             await asyncio.to_thread(self._transport.add_peer, peer.pools)
             self.links[info.id] = await self._measure(info.id, peer)
@@ -85,10 +89,10 @@ class Peers:
             await probe.read([SPARE_BLOCK] * _WARM_UP_BLOCKS, target * _WARM_UP_BLOCKS)
             mapped = self._transport.keep_mapped(peer.pools)
             seconds = [await probe.read([SPARE_BLOCK], target) for _ in range(_PROBES)]
-        rate = self._transport.block_bytes / min(seconds)
+        rate = (size := self._transport.block_bytes[0]) / min(seconds)
         log.info("paired with %s: NIXL reads one block at %.2f GB/s", peer.pools[0].agent, rate / 1e9)
         # A small block measures only the latency.
-        if self._transport.on_gpu and rate < SLOW_FOR_GPUS and self._transport.block_bytes >= _SMALL_PROBE_BYTES:
+        if self._transport.on_gpu and rate < SLOW_FOR_GPUS and size >= _SMALL_PROBE_BYTES:
             log.warning("that is slow for GPUs: UCX is probably using TCP, not RDMA or CUDA IPC")
         return Link(peer=id_, bytes_per_second=rate, mapped=mapped)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import nixl
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from ekiden.cache.storage import CacheStorage
 from ekiden.core.errors import StartupError
@@ -37,7 +37,7 @@ class TransferError(Exception):
 class RemotePool(NamedTuple):
     agent: str
     nixl_metadata: str
-    address: int  # Of block 0.
+    addresses: Sequence[int]  # Of block 0 of each cache group.
     device_index: int
     host: str  # The kernel's boot id, or empty for a pool on a CPU.
 
@@ -93,10 +93,10 @@ class Transport:
         os.environ.setdefault("UCX_NET_DEVICES", "lo")  # Unless `confine_ucx` has opened an interface.
         self._pool = pool  # The registration must not outlive it.
         self._mappings = CudaIpcMappings(pool.device)
-        self.block_bytes, self._slot_bytes = storage.layout.block_bytes, storage.layout.slot_bytes
+        self.block_bytes = [group.block_bytes for group in storage.layout.groups]
         self.on_gpu = pool.is_cuda
         self.received_bytes, self.read_seconds = 0, 0.0  # Of hand-offs.
-        address, device_index = storage.bytes.data_ptr(), pool.device.index or 0
+        addresses, device_index = [rows.data_ptr() for rows in storage.pools], pool.device.index or 0
         self._memory_type = nixl.VRAM_SEG if self.on_gpu else nixl.DRAM_SEG
 
         config = nixl.nixlAgentConfig()
@@ -111,7 +111,7 @@ class Transport:
             raise StartupError(
                 f"NIXL could not register the cache with UCX: {error}. Check the UCX_* variables"
             ) from None
-        local_pool = RemotePool(name, self._agent.getLocalMD().hex(), address, device_index, self._mappings.host)
+        local_pool = RemotePool(name, self._agent.getLocalMD().hex(), addresses, device_index, self._mappings.host)
         self.pools = [local_pool, *(RemotePool(*reply.result()) for reply in follower_pools)]
 
     def add_peer(self, peer: Sequence[RemotePool]) -> None:
@@ -133,7 +133,7 @@ class Transport:
         if not (partner := self._partner(peer)).host or partner.host != self._mappings.host:
             return False
         try:
-            self._mappings.hold(self._agent, partner.agent, partner.address, partner.device_index)
+            self._mappings.hold(self._agent, partner.agent, partner.addresses[0], partner.device_index)
         except _NIXL_ERRORS as error:
             log.warning("%s is on this host, but its pool cannot be kept mapped: %s", partner.agent, error)
             return False
@@ -146,35 +146,36 @@ class Transport:
         with suppress(*_NIXL_ERRORS):  # NIXL forgets a peer by itself when a read finds it dead.
             self._agent.invalidateRemoteMD(self._partner(peer).agent)
 
-    def read(self, peer: Sequence[RemotePool], sources: Sequence[int], targets: Sequence[int]) -> Read:
-        """Start copying the peer's `sources` into the local `targets`, on every TP rank."""
-        read = self._read(self._partner(peer), sources, targets)
-        read.follower_reads = self._relay("read", peer=_without_metadata(peer), sources=sources, targets=targets)
+    def read(self, peer: Sequence[RemotePool], sources: Sequence[int], targets: Sequence[int], group: int = 0) -> Read:
+        """Start copying the peer's `sources` into the local `targets`, blocks of one cache group, on every TP rank."""
+        read = self._read(self._partner(peer), sources, targets, group)
+        read.follower_reads = self._relay(
+            "read", peer=_without_metadata(peer), sources=sources, targets=targets, group=group
+        )
         return read
-
-    def sizes(self, ids: ArrayLike) -> NDArray[np.int64]:
-        """Return the size in bytes of each id. A negative id is an SSM slot, and any other a block."""
-        return np.where(np.less(ids, 0), self._slot_bytes, self.block_bytes)
 
     def _partner(self, peer: Sequence[RemotePool]) -> RemotePool:
         return peer[self._rank % len(peer)]
 
-    def _read(self, peer: RemotePool, sources: Sequence[int], targets: Sequence[int]) -> Read:
+    def _read(self, peer: RemotePool, sources: Sequence[int], targets: Sequence[int], group: int) -> Read:
         # Each descriptor costs a call of the driver, so runs that are contiguous on both sides are merged.
         pairs = np.array([targets, sources], np.int64)
         starts = np.flatnonzero((np.diff(pairs, prepend=pairs[:, :1]) != 1).any(axis=0))
         lengths = np.diff(starts, append=len(targets))
         local, remote = (
-            self._describe(pool, ids[starts], lengths) for pool, ids in zip((self.pools[0], peer), pairs, strict=True)
+            self._describe(pool, group, ids[starts], lengths)
+            for pool, ids in zip((self.pools[0], peer), pairs, strict=True)
         )
         try:
             return Read(self._agent, self._agent.createXferReq(nixl.NIXL_READ, local, remote, peer.agent, b"", []))
         except _NIXL_ERRORS as error:
             raise TransferError(f"the read could not start: {error}") from None
 
-    def _describe(self, pool: RemotePool, starts: NDArray[np.int64], lengths: NDArray[np.intp]) -> nixl.nixlXferDList:
-        sizes = self.sizes(starts)
-        columns = pool.address + starts * sizes, lengths * sizes, pool.device_index
+    def _describe(
+        self, pool: RemotePool, group: int, starts: NDArray[np.int64], lengths: NDArray[np.intp]
+    ) -> nixl.nixlXferDList:
+        size = self.block_bytes[group]
+        columns = pool.addresses[group] + starts * size, lengths * size, pool.device_index
         return nixl.nixlXferDList(self._memory_type, np.stack(np.broadcast_arrays(*columns), axis=1).astype(np.uint64))
 
 

@@ -40,7 +40,7 @@ class Embeddings:
         on_link_change: Callable[[], None],
     ) -> None:
         self._engine, self._loop, self.transport = engine, loop, transport
-        self.pages = EmbeddingPages(engine.plan.budget.embedding_pool_bytes // transport.block_bytes)
+        self.pages = EmbeddingPages(engine.plan.budget.embedding_pool_bytes // transport.block_bytes[0])
         self.peers = Peers(transport, fingerprint, on_link_change, self._scratch)
         self._counts = Counter(embedding_pages_received=0, embedding_pulls_failed=0)
 
@@ -81,7 +81,7 @@ class Embeddings:
                     pages, image_targets = zip(*pairs, strict=True)
                     opening = LeaseMessage.Open(
                         lender=image.encoder,
-                        first_block=pages[0].number,
+                        first_blocks=[pages[0].number],
                         blocks=len(image_targets),
                         image=image.digest,
                         trace=trace,
@@ -99,7 +99,7 @@ class Embeddings:
         if not (peer := self.peers.paired.get(opening.lender)):
             raise TransferError(f"{opening.lender} is gone")
         async with Handoff(self.transport, peer) as handoff:
-            await handoff.pull(opening, targets, partial(asyncio.shield, zeroed))
+            await handoff.pull(opening, [targets], partial(asyncio.shield, zeroed))
 
 
 def _list_pages(images: tuple[PromptImage, ...]) -> list[_Page]:

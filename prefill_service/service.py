@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.images import PromptImage
@@ -12,7 +13,7 @@ from ekiden.engine.engine import Engine
 from ekiden.kv_transfer.transport import TransferError, Transport
 from ekiden.prefill_service.embeddings import Embeddings
 from ekiden.protos.internal_pb2 import LeaseMessage, WorkerStatus
-from ekiden.scheduler.sequence import Sequence, State
+from ekiden.scheduler.sequence import Sequence
 from ekiden.worker.engine_worker import EngineWorker, transfer_status
 from ekiden.worker.lender import Lender, Loan, Offer
 from ekiden.worker.worker import Work
@@ -64,29 +65,21 @@ class PrefillService(EngineWorker, Lender):
                 async with asyncio.TaskGroup() as group:
                     if self.embeddings and sequence.images:
                         group.create_task(self.embeddings.feed(sequence, opening.trace))
-                    computed_at = await self._offer_blocks(sequence, opening.first_block, offer)
+                    computed_at = await self._offer_blocks(sequence, opening, offer)
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None
             yield Loan(computed_at, sequence.cached, computed_at - sequence.started)
 
-    async def _offer_blocks(self, sequence: Sequence, offered: int, offer: Offer) -> float:
-        """Offer each block once the device has finished it, then any SSM slots.
-
-        Returns the time at which the last block was finished.
-        """
-        layout = self.engine.plan.budget.layout
-        num_blocks = layout.blocks_for(len(sequence.tokens))
-
-        def num_final_blocks() -> int:
-            return num_blocks if sequence.computed == len(sequence.tokens) else sequence.computed // layout.page_tokens
-
-        computed_at = time.monotonic()
-        while offered < num_blocks:
-            await self.loop.until(sequence, lambda: sequence.state is State.RUNNING and num_final_blocks() > offered)  # noqa: B023
-            blocks, computed_at = sequence.blocks[offered : num_final_blocks()], time.monotonic()
-            offered += len(blocks)
-            await offer(blocks)
-        if sequence.slots:  # Even with nothing to compute, the live SSM state is copied from a snapshot.
-            await self.loop.until(sequence, lambda: sequence.zeroed)
-            await offer(sequence.slots)
+    async def _offer_blocks(self, sequence: Sequence, opening: LeaseMessage.Open, offer: Offer) -> float:
+        """Offer each block once the device has finished it. Returns the time at which it finished the last."""
+        starts, num_left, computed_at = list(opening.first_blocks), opening.blocks, time.monotonic()
+        final_blocks = partial(self.engine.scheduler.kv_cache.final_blocks, sequence, starts)
+        while num_left > 0:
+            await self.loop.until(sequence, lambda: any(final_blocks()))
+            computed_at = time.monotonic()
+            for group, blocks in enumerate(final_blocks()):
+                if blocks:
+                    starts[group] += len(blocks)
+                    num_left -= len(blocks)
+                    await offer(blocks, group)
         return computed_at

@@ -21,7 +21,7 @@ class Trace(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "role", "host", "pid", "device", "transport", "fingerprint", "max_model_len", "vocab_size", "weights_bytes", "reserve_bytes", "pool_bytes", "running", "waiting", "blocks", "counts", "local_prefills", "links", "handoff_seconds", "embedding_pool_bytes", "graph_budgets", "graph_hit_rate", "queued_tokens", "read_seconds", "tp", "slots", "draining", "reserved")
+    __slots__ = ("id", "role", "host", "pid", "device", "transport", "fingerprint", "max_model_len", "vocab_size", "weights_bytes", "reserve_bytes", "pool_bytes", "running", "waiting", "blocks", "counts", "local_prefills", "links", "handoff_seconds", "embedding_pool_bytes", "graph_budgets", "graph_hit_rate", "queued_tokens", "read_seconds", "tp", "slots", "draining", "reserved", "window_blocks")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +57,13 @@ class WorkerStatus(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class WindowBlocksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
@@ -85,6 +92,7 @@ class WorkerStatus(_message.Message):
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     RESERVED_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     host: str
@@ -113,7 +121,8 @@ class WorkerStatus(_message.Message):
     slots: _containers.ScalarMap[str, int]
     draining: bool
     reserved: bool
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., transport: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., weights_bytes: _Optional[int] = ..., reserve_bytes: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., counts: _Optional[_Mapping[str, int]] = ..., local_prefills: _Optional[_Mapping[str, int]] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., handoff_seconds: _Optional[float] = ..., embedding_pool_bytes: _Optional[int] = ..., graph_budgets: _Optional[_Iterable[int]] = ..., graph_hit_rate: _Optional[float] = ..., queued_tokens: _Optional[int] = ..., read_seconds: _Optional[float] = ..., tp: _Optional[int] = ..., slots: _Optional[_Mapping[str, int]] = ..., draining: _Optional[bool] = ..., reserved: _Optional[bool] = ...) -> None: ...
+    window_blocks: _containers.ScalarMap[str, int]
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., transport: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., weights_bytes: _Optional[int] = ..., reserve_bytes: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., counts: _Optional[_Mapping[str, int]] = ..., local_prefills: _Optional[_Mapping[str, int]] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., handoff_seconds: _Optional[float] = ..., embedding_pool_bytes: _Optional[int] = ..., graph_budgets: _Optional[_Iterable[int]] = ..., graph_hit_rate: _Optional[float] = ..., queued_tokens: _Optional[int] = ..., read_seconds: _Optional[float] = ..., tp: _Optional[int] = ..., slots: _Optional[_Mapping[str, int]] = ..., draining: _Optional[bool] = ..., reserved: _Optional[bool] = ..., window_blocks: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class WorkerNews(_message.Message):
     __slots__ = ("status", "load", "stored", "evicted")
@@ -317,18 +326,18 @@ class Outputs(_message.Message):
 class PeerInfo(_message.Message):
     __slots__ = ("id", "fingerprint", "pools")
     class Pool(_message.Message):
-        __slots__ = ("agent", "nixl_metadata", "address", "device_index", "host")
+        __slots__ = ("agent", "nixl_metadata", "addresses", "device_index", "host")
         AGENT_FIELD_NUMBER: _ClassVar[int]
         NIXL_METADATA_FIELD_NUMBER: _ClassVar[int]
-        ADDRESS_FIELD_NUMBER: _ClassVar[int]
+        ADDRESSES_FIELD_NUMBER: _ClassVar[int]
         DEVICE_INDEX_FIELD_NUMBER: _ClassVar[int]
         HOST_FIELD_NUMBER: _ClassVar[int]
         agent: str
         nixl_metadata: str
-        address: int
+        addresses: _containers.RepeatedScalarFieldContainer[int]
         device_index: int
         host: str
-        def __init__(self, agent: _Optional[str] = ..., nixl_metadata: _Optional[str] = ..., address: _Optional[int] = ..., device_index: _Optional[int] = ..., host: _Optional[str] = ...) -> None: ...
+        def __init__(self, agent: _Optional[str] = ..., nixl_metadata: _Optional[str] = ..., addresses: _Optional[_Iterable[int]] = ..., device_index: _Optional[int] = ..., host: _Optional[str] = ...) -> None: ...
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -360,20 +369,20 @@ class LeaseMessage(_message.Message):
         priority: int
         def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., age_seconds: _Optional[float] = ..., images: _Optional[_Iterable[_Union[PromptImage, _Mapping]]] = ..., priority: _Optional[int] = ...) -> None: ...
     class Open(_message.Message):
-        __slots__ = ("lender", "first_block", "blocks", "prompt", "image", "trace")
+        __slots__ = ("lender", "first_blocks", "blocks", "prompt", "image", "trace")
         LENDER_FIELD_NUMBER: _ClassVar[int]
-        FIRST_BLOCK_FIELD_NUMBER: _ClassVar[int]
+        FIRST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
         BLOCKS_FIELD_NUMBER: _ClassVar[int]
         PROMPT_FIELD_NUMBER: _ClassVar[int]
         IMAGE_FIELD_NUMBER: _ClassVar[int]
         TRACE_FIELD_NUMBER: _ClassVar[int]
         lender: str
-        first_block: int
+        first_blocks: _containers.RepeatedScalarFieldContainer[int]
         blocks: int
         prompt: LeaseMessage.Prompt
         image: bytes
         trace: Trace
-        def __init__(self, lender: _Optional[str] = ..., first_block: _Optional[int] = ..., blocks: _Optional[int] = ..., prompt: _Optional[_Union[LeaseMessage.Prompt, _Mapping]] = ..., image: _Optional[bytes] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
+        def __init__(self, lender: _Optional[str] = ..., first_blocks: _Optional[_Iterable[int]] = ..., blocks: _Optional[int] = ..., prompt: _Optional[_Union[LeaseMessage.Prompt, _Mapping]] = ..., image: _Optional[bytes] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
     OPEN_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     open: LeaseMessage.Open
@@ -381,7 +390,7 @@ class LeaseMessage(_message.Message):
     def __init__(self, open: _Optional[_Union[LeaseMessage.Open, _Mapping]] = ..., release: _Optional[bool] = ...) -> None: ...
 
 class LeaseEvent(_message.Message):
-    __slots__ = ("blocks", "confirmation")
+    __slots__ = ("blocks", "group", "confirmation")
     class Confirmation(_message.Message):
         __slots__ = ("cached_tokens", "seconds_since_computed", "computing_seconds")
         CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -392,7 +401,9 @@ class LeaseEvent(_message.Message):
         computing_seconds: float
         def __init__(self, cached_tokens: _Optional[int] = ..., seconds_since_computed: _Optional[float] = ..., computing_seconds: _Optional[float] = ...) -> None: ...
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
     CONFIRMATION_FIELD_NUMBER: _ClassVar[int]
     blocks: _containers.RepeatedScalarFieldContainer[int]
+    group: int
     confirmation: LeaseEvent.Confirmation
-    def __init__(self, blocks: _Optional[_Iterable[int]] = ..., confirmation: _Optional[_Union[LeaseEvent.Confirmation, _Mapping]] = ...) -> None: ...
+    def __init__(self, blocks: _Optional[_Iterable[int]] = ..., group: _Optional[int] = ..., confirmation: _Optional[_Union[LeaseEvent.Confirmation, _Mapping]] = ...) -> None: ...

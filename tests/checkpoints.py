@@ -60,6 +60,12 @@ SMALL_MODELS = {
     },
     "llama-linear": {"model_type": "llama", "rope_parameters": {"rope_type": "linear", **_STRETCHED}},
     "llama-dynamic": {"model_type": "llama", "rope_parameters": {"rope_type": "dynamic", **_STRETCHED}},
+    "mistral": {"model_type": "mistral", "sliding_window": None, "head_dim": 48},
+    "mistral-window": {"model_type": "mistral", "sliding_window": 70},
+    "ministral": {
+        "model_type": "ministral", "head_dim": 32, "sliding_window": 20, "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    },
     "qwen2-sharded": {"model_type": "qwen2", "hidden_size": 168, "num_attention_heads": 7, "num_key_value_heads": 1},
     "qwen2-yarn": {"model_type": "qwen2", "rope_parameters": {"rope_type": "yarn", **_SHORT}},
     "qwen3": {"model_type": "qwen3", "head_dim": 64},
@@ -72,6 +78,8 @@ SMALL_MODELS = {
         "moe_intermediate_size": 40,
     },
     "mixtral": {"model_type": "mixtral", "num_local_experts": 4, "intermediate_size": 96},
+    "qwen2-window": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1},
+    "mixtral-window": {"model_type": "mixtral", "num_local_experts": 4, "intermediate_size": 96, "sliding_window": 33},
     # Wide enough for several blocks of FP8, also in each of two ranks.
     "qwen2-wide": {"model_type": "qwen2", "hidden_size": 256, "intermediate_size": 512, "num_key_value_heads": 1},
 }  # fmt: skip

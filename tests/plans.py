@@ -10,6 +10,7 @@ def plan_for(model, samples=True, **settings):
 
 
 def memory_for(model, blocks, samples=True, **settings):
-    """The `--memory` that gives a worker exactly this many blocks. A recurrent model turns some into slots."""
+    """The `--memory` that gives a worker exactly this many blocks. A hybrid model gives some to its other groups."""
     budget = plan_for(model, samples, **settings | {"memory": "64GiB"}).budget
-    return replace(budget, slots=min(budget.slots, 8)).memory_for(blocks * 64)
+    budget = replace(budget, side_blocks=[min(count, 8) for count in budget.side_blocks])
+    return budget.memory_for(0) + blocks * budget.layout.block_bytes

@@ -7,9 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-# Padding reads and writes these, and no sequence gets them.
+# Every pool has this block. Padding reads and writes it, and no sequence gets it.
 SPARE_BLOCK = 0
-SPARE_SLOT = -1
 
 
 class BlockCounts(NamedTuple):
@@ -40,14 +39,17 @@ class BlockPool:
     A block is held while sequences refer to it, or else cached if it has a key, or else free.
     """
 
-    def __init__(self, total: int, first: int = SPARE_BLOCK + 1) -> None:
+    def __init__(self, total: int) -> None:
         self._total = total
-        self._free = list(reversed(range(first, first + total)))
+        self._free = list(range(SPARE_BLOCK + total, SPARE_BLOCK, -1))
         self._ref_counts: dict[int, int] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: dict[int, bytes] = {}
         self._journals: dict[object, dict[bytes, bool]] = {}
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._block_by_key
 
     @property
     def available(self) -> int:
@@ -107,8 +109,8 @@ class BlockPool:
     def is_published(self, block: int) -> bool:
         return block in self._key_by_block
 
-    def release(self, blocks: Sequence[int]) -> None:
-        """Drop a reference to each of a sequence's blocks."""
+    def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
+        """Drop a reference to each of a sequence's blocks. With `evict_first`, they count as the least recent."""
         # A sequence's last block is evicted first: it is useless without the ones before it.
         for block in reversed(blocks):
             self._ref_counts[block] -= 1
@@ -116,6 +118,7 @@ class BlockPool:
                 del self._ref_counts[block]
                 if block in self._key_by_block:
                     self._cached[block] = None
+                    self._cached.move_to_end(block, last=not evict_first)
                 else:
                     self._free.append(block)
 

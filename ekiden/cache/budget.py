@@ -1,10 +1,12 @@
-"""How one worker's memory is divided between weights, activations, the KV cache and SSM state."""
+"""How one worker's memory is divided between weights, activations and the pools of the cache groups."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import mul
 
-from ekiden.cache.layout import CacheLayout
+from ekiden.cache.layout import CacheKind, CacheLayout
 
-# Memory is divided between blocks and slots as requests of this length would use it.
+# Memory is divided between cache groups as requests of this length would use it.
 TYPICAL_TOKENS = 4096
 
 
@@ -18,28 +20,53 @@ def admission_cap(slots: int, prefix_cache: bool, data_ranks: int = 1) -> int:
     return slots // slots_per_request(prefix_cache) // data_ranks * data_ranks
 
 
+def side_blocks_for(layout: CacheLayout, tokens: int, prefix_cache: bool) -> tuple[int, ...]:
+    """The blocks that a request takes in each group but the first.
+
+    These groups forget earlier tokens, so the prefix cache needs a second copy, from where the prompt ended.
+    """
+    copies = slots_per_request(prefix_cache)
+    return tuple(
+        copies
+        if group.kind is CacheKind.STATE
+        else min(copies * layout.blocks_held(group, tokens), layout.blocks_for(tokens))
+        for group in layout.groups[1:]
+    )
+
+
 @dataclass(frozen=True)
 class Budget:
+    """A worker's memory. The first cache group gets whatever the rest leaves."""
+
     layout: CacheLayout
     memory_bytes: int
     weights_bytes: int
     reserve_bytes: int
     embedding_pool_bytes: int = 0
-    slots: int = 0
+    side_blocks: Sequence[int] = ()  # For each further group.
 
     @property
     def cache_bytes(self) -> int:
         return self.memory_bytes - self.weights_bytes - self.reserve_bytes - self.embedding_pool_bytes
 
     @property
-    def state_bytes(self) -> int:
-        """The bytes of the SSM slots, with the spare."""
-        return (self.slots + 1) * self.layout.slot_bytes
+    def side_bytes(self) -> int:
+        """The bytes of the further groups' pools, with their spare blocks."""
+        return self._side_bytes([blocks + 1 for blocks in self.side_blocks])
 
     @property
     def blocks(self) -> int:
-        """Blocks for sequences. The pool has one more, the spare, which padded rows write to."""
-        return max(0, (self.cache_bytes - self.state_bytes) // self.layout.block_bytes - 1)
+        """The first group's blocks for sequences. Each pool has one more, the spare, which padded rows write to."""
+        return max(0, (self.cache_bytes - self.side_bytes) // self.layout.block_bytes - 1)
+
+    @property
+    def group_blocks(self) -> tuple[int, ...]:
+        return self.blocks, *self.side_blocks
+
+    @property
+    def slots(self) -> int:
+        """The SSM slots, if the model has recurrent state."""
+        return self.side_blocks[-1] if self.layout.groups[-1].kind is CacheKind.STATE else 0
 
     @property
     def kv_tokens(self) -> int:
@@ -47,17 +74,31 @@ class Budget:
 
     @property
     def pool_bytes(self) -> int:
-        return (self.blocks + 1) * self.layout.block_bytes + self.state_bytes + self.embedding_pool_bytes
+        return (self.blocks + 1) * self.layout.block_bytes + self.side_bytes + self.embedding_pool_bytes
+
+    def holds(self, tokens: int) -> bool:
+        """Whether a sequence of this length fits. Once a whole window does, any length does."""
+        return self.memory_for(tokens) <= self.memory_bytes
 
     def memory_for(self, tokens: int) -> int:
-        """The least `memory_bytes` that would hold this many tokens."""
-        blocks = (self.layout.blocks_for(tokens) + 1) * self.layout.block_bytes
-        return self.memory_bytes - self.cache_bytes + self.state_bytes + blocks
+        """The least `memory_bytes` that would hold a sequence of this length."""
+        blocks = self.layout.blocks_held(self.layout.groups[0], tokens) + 1
+        return self.memory_bytes - self.cache_bytes + self.side_bytes + blocks * self.layout.block_bytes
 
-    def with_slots(self, per_request: int, max_length: int, max_slots: int | None = None) -> "Budget":
-        """Add SSM slots: for at least one request, and no more than leave `max_length` tokens of KV cache."""
-        layout, minimal = self.layout, replace(self, slots=per_request)
-        typical_kv_bytes = layout.blocks_for(min(max_length, TYPICAL_TOKENS)) * layout.block_bytes
-        balanced = self.cache_bytes // (per_request * layout.slot_bytes + typical_kv_bytes) * per_request
-        affordable = per_request + (self.memory_bytes - minimal.memory_for(max_length)) // layout.slot_bytes
-        return replace(self, slots=max(per_request, min(balanced, affordable, max_slots or balanced)))
+    def balanced(self, max_length: int, prefix_cache: bool, max_requests: int | None = None) -> "Budget":
+        """Grow the further groups, until each holds as many typical requests as the first.
+
+        They stop short of that if the first would no longer hold `max_length` tokens.
+        """
+        layout, tokens = self.layout, min(max_length, TYPICAL_TOKENS)
+        each = side_blocks_for(layout, tokens, prefix_cache)
+        first_bytes = layout.blocks_held(layout.groups[0], tokens) * layout.block_bytes
+        balanced = self.cache_bytes // (first_bytes + self._side_bytes(each))
+        affordable = 1 + (self.memory_bytes - self.memory_for(max_length)) // self._side_bytes(each)
+        further = max(0, min(balanced, affordable, max_requests or balanced) - 1)
+        return replace(
+            self, side_blocks=[least + further * more for least, more in zip(self.side_blocks, each, strict=True)]
+        )
+
+    def _side_bytes(self, blocks: Sequence[int]) -> int:
+        return sum(map(mul, blocks, (group.block_bytes for group in self.layout.groups[1:])))

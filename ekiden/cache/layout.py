@@ -1,14 +1,16 @@
-"""The layout of the KV cache (per token) and of SSM state (per sequence).
+"""The layout of the cache: its groups, and where each page lies in a block of a group.
 
 Budget, allocation, zeroing and transfer all derive from it.
 """
 
 import json
 from dataclasses import asdict, dataclass
+from enum import StrEnum, auto
+from functools import cached_property
 from typing import NamedTuple
 
 PAGE_TOKENS = 64
-# So that the blocks, which follow the slots, are aligned for every kernel.
+# So that whatever follows a slot is aligned for every kernel.
 _SLOT_ALIGNMENT = 256
 
 
@@ -16,27 +18,53 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
+def window_span(window: int, page_tokens: int) -> int:
+    """How many blocks the tokens of one block attend to under a sliding window, their own included."""
+    return -(-(window - 1) // page_tokens) + 1
+
+
+class CacheKind(StrEnum):
+    FULL = auto()  # Full attention keeps a block for every page of tokens.
+    WINDOW = auto()  # Sliding-window attention keeps only the last of those.
+    STATE = auto()  # Recurrent (SSM) state has one size at any length. Its blocks are called slots.
+
+
 @dataclass(frozen=True)
 class Segment:
     """One tensor that a layer caches, such as its keys."""
 
     name: str
-    width: int  # Values per token or sequence, without padding.
+    width: int  # Values of one head, for a token or a sequence, without padding.
 
 
 @dataclass(frozen=True)
-class CacheGroup:
-    """Layers that cache the same segments."""
+class CacheSpec:
+    """What some layers cache, all in the same way."""
 
     name: str
     layers: int
     segments: tuple[Segment, ...]
     item_bytes: int
-    per_sequence: bool = False  # SSM state, which lies in slots, not in blocks.
+    heads: int = 1
+    window: int = 0  # With a sliding window, how many keys a token attends to, its own included.
+    recurrent: bool = False
+
+    @property
+    def kind(self) -> CacheKind:
+        return CacheKind.STATE if self.recurrent else CacheKind.WINDOW if self.window else CacheKind.FULL
+
+
+class CacheGroup(NamedTuple):
+    """The specs of one kind and window. They share a pool of blocks, and a block table."""
+
+    kind: CacheKind
+    window: int
+    specs: tuple[CacheSpec, ...]
+    block_bytes: int
 
 
 class Extent(NamedTuple):
-    """A range of bytes within a block or a slot."""
+    """A range of bytes."""
 
     offset: int
     size: int
@@ -44,23 +72,28 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """Where each page lies in a block or a slot.
+    """Where each page lies in a block.
 
-    Each holds a page of every segment of every layer, side by side, so a KV hand-off moves it as one piece.
+    A block holds its group's specs side by side, each as [head][layer][segment][token][value]. So a transfer moves a
+    whole block, or a range of its heads, as one descriptor.
     """
 
-    groups: tuple[CacheGroup, ...]
+    specs: tuple[CacheSpec, ...]
     page_tokens: int = PAGE_TOKENS
     alignment: int = 1  # Each segment's width is padded to a multiple of this many values.
     packing: int = 1  # A page's rows are stored this many at a time.
 
-    @property
-    def block_bytes(self) -> int:
-        return sum(self._group_bytes(group) for group in self.groups if not group.per_sequence)
+    @cached_property
+    def groups(self) -> tuple[CacheGroup, ...]:
+        """The cache groups: full attention, then windows from the widest, then recurrent state."""
+        kinds = dict.fromkeys((spec.kind, spec.window) for spec in self.specs)
+        ordered = sorted(kinds, key=lambda kind: (list(CacheKind).index(kind[0]), -kind[1]))
+        return tuple(self._group(*kind) for kind in ordered)
 
     @property
-    def slot_bytes(self) -> int:
-        return round_up(sum(self._group_bytes(group) for group in self.groups if group.per_sequence), _SLOT_ALIGNMENT)
+    def block_bytes(self) -> int:
+        """The size of a block of the first group."""
+        return self.groups[0].block_bytes
 
     @property
     def bytes_per_token(self) -> int:
@@ -69,24 +102,37 @@ class CacheLayout:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
 
-    def group_extent(self, group: CacheGroup) -> Extent:
-        before = (
-            other for other in self.groups[: self.groups.index(group)] if other.per_sequence == group.per_sequence
-        )
-        return Extent(sum(map(self._group_bytes, before)), self._group_bytes(group))
+    def blocks_held(self, group: CacheGroup, tokens: int) -> int:
+        """How many of a group's blocks a sequence of this length needs. A window takes one more while it slides."""
+        if group.kind is CacheKind.WINDOW:
+            return min(self.blocks_for(tokens), window_span(group.window, self.page_tokens) + 1)
+        return 1 if group.kind is CacheKind.STATE else self.blocks_for(tokens)
 
-    def page_extent(self, group: CacheGroup, layer: int, segment: Segment) -> Extent:
-        start, size = self.group_extent(group)
-        before = sum(self._page_bytes(group, other) for other in group.segments[: group.segments.index(segment)])
-        return Extent(start + layer * size // group.layers + before, self._page_bytes(group, segment))
+    def group_index(self, spec: CacheSpec) -> int:
+        return next(index for index, group in enumerate(self.groups) if spec in group.specs)
+
+    def spec_extent(self, spec: CacheSpec) -> Extent:
+        """Where a spec lies in a block of its group."""
+        specs = self.groups[self.group_index(spec)].specs
+        return Extent(sum(map(self._spec_bytes, specs[: specs.index(spec)])), self._spec_bytes(spec))
+
+    def page_extent(self, spec: CacheSpec, layer: int, segment: Segment) -> Extent:
+        """Where a layer's segment lies in one head's part of `spec_extent`."""
+        sizes, index = [self._page_bytes(spec, other) for other in spec.segments], spec.segments.index(segment)
+        return Extent(layer * sum(sizes) + sum(sizes[:index]), sizes[index])
 
     def describe(self) -> str:
         """The layout as JSON, for peers to compare. It gives logical widths, beside the rule that pads them."""
         return json.dumps(asdict(self), separators=(",", ":"))
 
-    def _page_bytes(self, group: CacheGroup, segment: Segment) -> int:
-        rows = 1 if group.per_sequence else round_up(self.page_tokens, self.packing)
-        return rows * round_up(segment.width, self.alignment) * group.item_bytes
+    def _group(self, kind: CacheKind, window: int) -> CacheGroup:
+        specs = tuple(spec for spec in self.specs if (spec.kind, spec.window) == (kind, window))
+        size = sum(map(self._spec_bytes, specs))
+        return CacheGroup(kind, window, specs, round_up(size, _SLOT_ALIGNMENT) if kind is CacheKind.STATE else size)
 
-    def _group_bytes(self, group: CacheGroup) -> int:
-        return group.layers * sum(self._page_bytes(group, segment) for segment in group.segments)
+    def _page_bytes(self, spec: CacheSpec, segment: Segment) -> int:
+        rows = 1 if spec.recurrent else round_up(self.page_tokens, self.packing)
+        return rows * round_up(segment.width, self.alignment) * spec.item_bytes
+
+    def _spec_bytes(self, spec: CacheSpec) -> int:
+        return spec.heads * spec.layers * sum(self._page_bytes(spec, segment) for segment in spec.segments)

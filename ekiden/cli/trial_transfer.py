@@ -11,7 +11,7 @@ import time
 
 import torch
 
-from ekiden.cache.layout import PAGE_TOKENS, CacheGroup, CacheLayout, Segment
+from ekiden.cache.layout import PAGE_TOKENS, CacheLayout, CacheSpec, Segment
 from ekiden.cache.storage import CacheStorage
 from ekiden.core.errors import StartupError
 from ekiden.core.network import LOOPBACK_INTERFACE, confine_ucx
@@ -23,8 +23,8 @@ _BLOCK_BYTES, _BLOCKS, _READS = 8 * 2**20, 8, 5
 def _open(name: str, device_name: str) -> tuple[Transport, CacheStorage]:
     if (device := torch.device(device_name)).type == "cuda":
         torch.cuda.set_device(device)
-    layout = CacheLayout((CacheGroup("trial", 1, (Segment("bytes", _BLOCK_BYTES // PAGE_TOKENS),), 1),))
-    storage = CacheStorage(layout, _BLOCKS - 1, device)
+    layout = CacheLayout((CacheSpec("trial", 1, (Segment("bytes", _BLOCK_BYTES // PAGE_TOKENS),), 1),))
+    storage = CacheStorage(layout, [_BLOCKS - 1], device)
     return Transport(name, storage), storage
 
 

@@ -9,6 +9,7 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
+from ekiden.cache.layout import CacheKind
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.logs import logs_json
 from ekiden.core.membership import Role
@@ -72,8 +73,9 @@ def describe(plan: Plan | EncoderPlan) -> dict[str, int | str]:
             "max_requests": plan.max_batch_images,
             "max_image_tokens": plan.max_image_tokens,
         }
-    if budget.slots:
-        common |= {"state_pool_bytes": budget.state_bytes, "state_slots": budget.slots}
+    for group, blocks in zip(budget.layout.groups[1:], budget.side_blocks, strict=True):
+        count = "state_slots" if group.kind is CacheKind.STATE else "window_blocks"
+        common |= {f"{group.kind}_pool_bytes": (blocks + 1) * group.block_bytes, count: blocks}
     return common | {
         "embedding_pool_bytes": budget.embedding_pool_bytes,
         "tp": plan.tp,

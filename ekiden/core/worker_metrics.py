@@ -1,6 +1,6 @@
 """Workers' statuses as Prometheus metrics, for a worker's own port and for a router's."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from prometheus_client.metrics_core import Metric
@@ -12,8 +12,9 @@ _HELP = {
     "running": "Sequences or images that it works on.",
     "waiting": "Sequences or images that wait for room.",
     "queued_tokens": "Prompt tokens that it has yet to compute or receive.",
-    "pool_usage_ratio": "The share of its blocks, or of its slots, that are held.",
+    "pool_usage_ratio": "The share of its fullest pool of blocks or slots that is held.",
     "blocks": "Blocks of its KV cache, or of an encoder's pool.",
+    "window_blocks": "Blocks of the layers with a sliding window, if others have full attention.",
     "slots": "Slots of recurrent state.",
     "memory_bytes": "Its memory budget.",
     "blocks_zeroed_total": "Blocks cleared before reuse.",
@@ -63,9 +64,15 @@ class WorkerMetrics:
         return metrics.values()
 
 
+def pools(status: WorkerStatus) -> dict[str, Mapping[str, int]]:
+    """Return the counts of each pool that a worker has."""
+    named = {"blocks": status.blocks, "window_blocks": status.window_blocks, "slots": status.slots}
+    return {name: counts for name, counts in named.items() if counts}
+
+
 def pool_usage(status: WorkerStatus) -> float:
-    """Return the share of a worker's KV cache blocks or state slots that are held, whichever is greater."""
-    return max(pool["held"] / pool["total"] for pool in (status.blocks, status.slots) if pool)
+    """Return the share of a worker's fullest pool that is held."""
+    return max(pool["held"] / pool["total"] for pool in pools(status).values())
 
 
 def _samples(status: WorkerStatus) -> Iterator[tuple[str, float, dict[str, str]]]:
@@ -81,9 +88,7 @@ def _samples(status: WorkerStatus) -> Iterator[tuple[str, float, dict[str, str]]
         measured["handoff_seconds"] = status.handoff_seconds
     yield from ((metric, value, {}) for metric, value in (*counts.items(), *measured.items()))
     for state in "free", "cached", "held":
-        yield "blocks", status.blocks[state], {"state": state}
-        if status.slots:
-            yield "slots", status.slots[state], {"state": state}
+        yield from ((name, pool[state], {"state": state}) for name, pool in pools(status).items())
     for part in "weights", "reserve", "pool":
         yield "memory_bytes", getattr(status, f"{part}_bytes"), {"part": part}
     for reason, count in status.local_prefills.items():

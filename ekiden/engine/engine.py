@@ -26,7 +26,7 @@ from ekiden.models.registry import build_model
 from ekiden.models.weights import CpuWeights, GpuWeights, Weights, open_weights
 from ekiden.parallel.followers import RankError, TpFollowers
 from ekiden.parallel.ranks import Ranks
-from ekiden.scheduler.scheduler import Scheduler, SchedulerLimits
+from ekiden.scheduler.scheduler import Scheduler
 from ekiden.scheduler.step import Step, StepResult
 
 _STEPS_IN_FLIGHT = 2
@@ -60,9 +60,7 @@ class Engine:
         `shared` has an entry for each rank. Given `ranks`, this is a TP follower; otherwise it starts its followers.
         """
         self.plan = plan
-        shapes, budget = plan.shapes, plan.budget
-        sizes = budget.blocks, budget.layout.page_tokens, shapes.max_requests, shapes.max_step_tokens
-        self.scheduler = Scheduler(SchedulerLimits(*sizes, plan.prefix_cache, slots=budget.slots))
+        self.scheduler = Scheduler(plan.scheduler_limits)
         self.in_flight: deque[Future[StepResult]] = deque()
         self._launcher = ThreadPoolExecutor(1, "ekiden-launch")
         self._waiter = ThreadPoolExecutor(1, "ekiden-wait")

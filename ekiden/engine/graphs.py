@@ -62,7 +62,7 @@ class Graphs:
 
     def replay(self, batch: Batch, near_end: Cut | None) -> torch.Tensor | None:
         """Replay the graphs of the batch's size. The output is valid until the next replay."""
-        (first, *rest), output = self._graphs[len(batch.places.rows)]
+        (first, *rest), output = self._graphs[len(batch.rows)]
         first.replay()
         if near_end:
             near_end()

@@ -16,7 +16,6 @@ from ekiden.kernels.attention.metadata import Chunks
 from ekiden.models.invariance import no_invariant_form, same_bits
 from ekiden.models.linear import choose_forms
 from ekiden.models.model import Model
-from ekiden.scheduler.step import Step
 
 log = logging.getLogger(__name__)
 
@@ -42,34 +41,44 @@ def check_attention(runner: Runner, model: Model, shapes: StepShapes) -> list[st
     """
     if not shapes.on_gpu:
         return []
+    agrees = [_forms_agree(runner, model, shapes, index) for index in range(len(runner.inputs.attention_groups))]
+    runner.inputs.splits_attention = all(agrees)
+    return [] if all(agrees) else ["attention"]
+
+
+def _forms_agree(runner: Runner, model: Model, shapes: StepShapes, group_index: int) -> bool:
+    """Whether split-KV attention gives the bits of tiled attention, in one cache group."""
     inputs, heads, device = runner.inputs, model.heads, runner.storage.memory.device
-    generator = torch.Generator(device).manual_seed(0)
-    blocks = range(SPARE_BLOCK + 1, min(len(runner.storage.bytes), _RANDOM_BLOCKS + 1))
-    for pages in runner.cache[model.first_attention]:
+    group, generator = inputs.attention_groups[group_index], torch.Generator(device).manual_seed(0)
+    blocks = range(SPARE_BLOCK + 1, min(len(runner.storage.pools[group_index]), _RANDOM_BLOCKS + 1))
+    for pages in runner.cache[model.first_attention[group.window]]:
         if pages is not None:
             pages[blocks.start : blocks.stop].normal_(generator=generator)
-    table = range(model.layout.blocks_for(shapes.max_length))
-    inputs.update(Step(table_writes=[(0, index, blocks[index % len(blocks)]) for index in table]))
+    table_length = model.layout.blocks_for(shapes.max_length)
+    group.update([(0, 0, [blocks[index % len(blocks)] for index in range(table_length)])])
     count = min(_QUERY_TOKENS, shapes.max_step_tokens, shapes.max_length)
     queries = torch.randn(count, heads.queries, heads.width, generator=generator, device=device).to(model.weights.dtype)
+    # A window's start, too, must cross from one segment to the next.
+    lengths = {min(length + shift, shapes.max_length) for length in _CONTEXT_LENGTHS for shift in (0, group.window)}
 
     def attend(split: bool, chunk: int) -> torch.Tensor:
         inputs.splits_attention, results = split, []
-        for end in (min(length, shapes.max_length) for length in _CONTEXT_LENGTHS):
+        for end in sorted(lengths):
             for start in range(end - count, end, chunk):
                 tokens = min(chunk, end - start)
                 batch = inputs.prepare(Chunks(*np.array([[0], [start], [tokens]], np.int32))).batch
-                results.append(model.attend(queries[batch.places.positions % count], batch, runner.cache)[:tokens])
+                results.append(
+                    model.attend(group.window, queries[batch.positions % count], batch, runner.cache)[:tokens]
+                )
         return torch.cat(results)
 
     expected = attend(False, count)
     if not same_bits(attend(False, _TILED_CHUNK), expected):
         raise no_invariant_form("attention")
     agrees = all(same_bits(attend(True, chunk), expected) for chunk in _SPLIT_CHUNKS)
-    inputs.splits_attention = agrees
-    inputs.update(Step(table_writes=[(0, index, SPARE_BLOCK) for index in table]))
-    runner.storage.zero(blocks)
-    return [] if agrees else ["attention"]
+    group.update([(0, 0, [SPARE_BLOCK] * table_length)])
+    runner.storage.zero(blocks, group_index)
+    return agrees
 
 
 def log_fallbacks(kernels: Iterable[str]) -> None:

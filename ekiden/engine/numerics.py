@@ -44,10 +44,12 @@ def probe_numerics(plan: Plan, model: Model, grammars: Grammars) -> str:
     """
     length = (_CONTEXT_BLOCKS + 1) * PAGE_TOKENS
     shapes = StepShapes(plan.shapes.on_gpu, length, _CHUNK_TOKENS, _CHUNK_TOKENS, samples=True, eager=True)
-    budget = replace(plan.budget, embedding_pool_bytes=0, slots=min(plan.budget.slots, 1))
+    budget = replace(plan.budget, embedding_pool_bytes=0, side_blocks=[2] * len(plan.budget.side_blocks))
     budget = replace(budget, memory_bytes=budget.memory_for(2 * PAGE_TOKENS))
     runner = Runner(replace(plan, budget=budget, shapes=shapes), model, grammars)
     runner.inputs.splits_attention = False
+    for group in runner.inputs.attention_groups:
+        group.update([(0, 0, [1] * _CONTEXT_BLOCKS + [2])])
     return identify_numerics(repr([runner.launch(step).wait() for step in _probe_steps(model.vocab_size)]).encode())
 
 
@@ -55,8 +57,7 @@ def _probe_steps(vocab_size: int) -> Iterator[Step]:
     """A short chunk, and then single tokens after a long context, which is that chunk's block many times over."""
     context = _CONTEXT_BLOCKS * PAGE_TOKENS
     tokens = [position * 7919 % vocab_size for position in range(context + len(_SAMPLINGS))]
-    block_table = [(0, index, 1) for index in range(_CONTEXT_BLOCKS)] + [(0, _CONTEXT_BLOCKS, 2)]
     prompt = Sequence(tokens[:_CHUNK_TOKENS], _CHUNK_TOKENS, _GREEDY, row=0)
-    yield Step(joined=[prompt], table_writes=block_table, chunks=[(0, 0, _CHUNK_TOKENS, True)])
+    yield Step(joined=[prompt], chunks=[(0, 0, _CHUNK_TOKENS, True)])
     for position, sampling in enumerate(_SAMPLINGS, context):
         yield Step(joined=[Sequence(tokens[: position + 1], context, sampling, row=0)], chunks=[(0, position, 1, True)])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ekiden.cache.budget import TYPICAL_TOKENS, Budget, admission_cap, slots_per_request
+from ekiden.cache.budget import TYPICAL_TOKENS, Budget, admission_cap, side_blocks_for
 from ekiden.cache.layout import round_up
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
@@ -17,6 +17,7 @@ from ekiden.models.model import Model
 from ekiden.models.registry import build_model
 from ekiden.models.weights import Weights
 from ekiden.parallel.ranks import Ranks
+from ekiden.scheduler.limits import GroupLimits, SchedulerLimits
 
 # What a process takes beside its tensors: the CUDA context with its kernels and graphs, or Python with its libraries.
 RUNTIME_BYTES = {"cuda": 1280 * 2**20, "cpu": 448 * 2**20}
@@ -52,7 +53,16 @@ class Plan(DevicePlan):
 
     @property
     def max_model_len(self) -> int:
-        return min(self.shapes.max_length, self.budget.kv_tokens)
+        return self.shapes.max_length if self.budget.holds(self.shapes.max_length) else self.budget.kv_tokens
+
+    @property
+    def scheduler_limits(self) -> SchedulerLimits:
+        layout, shapes = self.budget.layout, self.shapes
+        sizes = zip(layout.groups, self.budget.group_blocks, strict=True)
+        groups = tuple(GroupLimits(group.kind, blocks, group.window) for group, blocks in sizes)
+        return SchedulerLimits(
+            groups, layout.page_tokens, shapes.max_requests, shapes.max_step_tokens, self.prefix_cache
+        )
 
 
 def plan_workers(
@@ -87,25 +97,26 @@ def _plan(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[b
         settings = replace(settings, max_step_tokens=_TIME_SLICED_STEP_TOKENS)
     plans = [_plan_without_cache(model, settings, device, samples) for samples in samplers]
     return [
-        _add_ssm_slots(replace(plan, budget=replace(plan.budget, memory_bytes=memory)), settings)
+        _balance_groups(replace(plan, budget=replace(plan.budget, memory_bytes=memory)), settings)
         for plan, memory in zip(plans, _divide_memory(plans, settings, encoder_bytes), strict=True)
     ]
 
 
-def _add_ssm_slots(plan: Plan, settings: EngineSettings) -> Plan:
-    """Give part of a hybrid model's cache memory to SSM slots, and cap its requests at what those hold.
+def _balance_groups(plan: Plan, settings: EngineSettings) -> Plan:
+    """Divide a hybrid model's cache memory between its groups, and cap its requests at what any SSM slots hold.
 
-    Slots that no request uses keep snapshots, so they are of no use without prefix caching.
+    What no request uses of a window's blocks or of slots serves the prefix cache, so it is of no use without one.
     """
-    if not plan.budget.slots:
+    if not plan.budget.side_blocks:
         return plan
-    shapes, per_request = plan.shapes, slots_per_request(plan.prefix_cache)
+    shapes = plan.shapes
     # Unless a length is asked for, the longest sequence may have up to half of the cache.
     half = max(TYPICAL_TOKENS, plan.budget.kv_tokens // 2)
     longest = settings.max_model_len or min(shapes.max_length, half)
-    budget = plan.budget.with_slots(per_request, longest, None if plan.prefix_cache else shapes.max_requests)
-    requests = min(shapes.max_requests, admission_cap(budget.slots, plan.prefix_cache))
-    return replace(plan, budget=budget, shapes=replace(shapes, max_requests=requests))
+    budget = plan.budget.balanced(longest, plan.prefix_cache, None if plan.prefix_cache else shapes.max_requests)
+    if budget.slots:
+        shapes = replace(shapes, max_requests=min(shapes.max_requests, admission_cap(budget.slots, plan.prefix_cache)))
+    return replace(plan, budget=budget, shapes=shapes)
 
 
 def choose_dtype(checkpoint: Checkpoint, settings: EngineSettings, device: torch.device) -> torch.dtype:
@@ -132,8 +143,8 @@ def _plan_without_cache(model: Model, settings: EngineSettings, device: torch.de
     layout = None if samples else model.embedding_layout
     embeddings = layout.blocks_for(shapes.max_step_tokens) * layout.block_bytes if layout else 0
     weights = model.weights.nbytes
-    slots = slots_per_request(settings.prefix_cache) if model.layout.slot_bytes else 0
-    budget = Budget(model.layout, weights + reserve + embeddings, weights, reserve, embeddings, slots)
+    side_blocks = side_blocks_for(model.layout, shapes.max_length, settings.prefix_cache)
+    budget = Budget(model.layout, weights + reserve + embeddings, weights, reserve, embeddings, side_blocks)
     return Plan(device, model.weights.dtype, budget, shapes, settings.prefix_cache, settings.tp)
 
 
@@ -173,7 +184,7 @@ def _divide_memory(plans: Sequence[Plan], settings: EngineSettings, encoder_byte
 def _kv_cache_shortfall(budget: Budget, settings: EngineSettings) -> str | None:
     """The error message if the KV cache cannot hold one sequence."""
     tokens = settings.max_model_len or budget.layout.page_tokens
-    if budget.kv_tokens < tokens:
+    if not budget.holds(tokens):
         cache = budget.memory_for(tokens) - budget.weights_bytes - budget.reserve_bytes
         return (
             f"a worker has {format_size(budget.memory_bytes)} of memory and needs "

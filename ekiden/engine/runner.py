@@ -60,12 +60,12 @@ class Runner:
         self.time_slicer: TimeSlicer | None = None
         self.followers: TpFollowers | None = None  # Set once they have warmed up by themselves.
         self.counts = Counter(graph_steps=0, eager_steps=0, blocks_zeroed=0)
-        self.storage = CacheStorage(model.layout, plan.budget.blocks, plan.device, plan.budget.slots)
+        self.storage = CacheStorage(model.layout, plan.budget.group_blocks, plan.device)
         self.embeddings = None
         if (layout := model.embedding_layout) and (size := plan.budget.embedding_pool_bytes):
             self.embeddings = EmbeddingStorage(layout, size // layout.block_bytes, plan.dtype, plan.device)
         self.cache = model.view_cache(self.storage)
-        self.inputs = Inputs(model, plan.shapes, self.cache[model.first_attention], plan.budget.slots)
+        self.inputs = Inputs(model, plan.shapes, self.cache, plan.device)
         self._sampler = Sampler(self.inputs.tokens, GrammarBitmasks(grammars, model.vocab_size))
         self._graphs: Graphs | None = None
 
@@ -79,9 +79,10 @@ class Runner:
         self.inputs.update(step)
         for sequence in step.joined:
             self._sampler.join(sequence)
-        self.storage.copy(step.copies)
-        self.storage.zero(step.zero)
-        self.counts["blocks_zeroed"] += len(step.zero)
+        for group, changes in enumerate(step.blocks):
+            self.storage.copy(changes.copies, group)
+            self.storage.zero(changes.zero, group)
+            self.counts["blocks_zeroed"] += len(changes.zero)
         if not step.chunks:
             return Launched(self._record_event(), follower_steps=self._send_to_followers(step))
 

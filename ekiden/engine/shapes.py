@@ -77,7 +77,8 @@ class StepShapes:
         logits = (3 if ranks == 1 else 5) * self.padded(
             self.max_samples
         ) * model.vocab_size * item_bytes + logits_copies
-        tables = (self.max_requests + 1) * (self.max_length + 1 + model.layout.blocks_for(self.max_length)) * 4
+        block_tables = len(model.first_attention) * model.layout.blocks_for(self.max_length)
+        tables = (self.max_requests + 1) * (self.max_length + 1 + block_tables) * 4
         rope_cache = (self.max_length + self.padded(self.max_step_tokens)) * model.rotary.width * 4
         attention = self.attention_parts * heads.queries * (heads.width + 4) * 4
         for tokens in steps:

@@ -49,7 +49,7 @@ class TpFollower:
         self._transports: dict[str, Transport] = {}
 
     async def start(
-        self, store_port: int, nccl: bool, dtype: str, sizes: dict[str, int], shapes: dict[str, Any], shared: list[Any]
+        self, store_port: int, nccl: bool, dtype: str, sizes: dict[str, Any], shapes: dict[str, Any], shared: list[Any]
     ) -> str:
         position, torch_dtype = self._position, getattr(torch, dtype)
         if self._device.type == "cuda":
@@ -90,8 +90,8 @@ class TpFollower:
     async def remove_peer(self, pool: str, peer: list[Any]) -> None:
         self._transports[pool].remove_peer([RemotePool(*fields) for fields in peer])
 
-    async def read(self, pool: str, peer: list[Any], sources: list[int], targets: list[int]) -> None:
-        await self._transports[pool].read([RemotePool(*fields) for fields in peer], sources, targets).wait()
+    async def read(self, pool: str, peer: list[Any], sources: list[int], targets: list[int], group: int) -> None:
+        await self._transports[pool].read([RemotePool(*fields) for fields in peer], sources, targets, group).wait()
 
 
 def main(model: str, hosts: str, host: str, port: str, rank: str, size: str, device_name: str) -> None:

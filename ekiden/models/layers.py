@@ -1,14 +1,14 @@
 """The layers that models are made of."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from transformers import PreTrainedConfig
 
-from ekiden.cache.layout import CacheGroup, Segment
+from ekiden.cache.layout import CacheSpec, Segment
 from ekiden.core.errors import StartupError
 from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces
 from ekiden.kernels.attention.paged import AttentionMetadata, attend
@@ -17,6 +17,7 @@ from ekiden.kernels.norm import add_norm
 from ekiden.models.linear import Linear
 from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
+from ekiden.models.windows import NO_WINDOW, sliding_window
 from ekiden.parallel.ranks import Ranks
 
 
@@ -25,12 +26,20 @@ class ImageTokens(NamedTuple):
     embeddings: torch.Tensor  # [levels, tokens, hidden size]
 
 
+class GroupBatch(NamedTuple):
+    """A step as the attention layers of one cache group see it."""
+
+    places: TokenPlaces
+    metadata: AttentionMetadata | None  # MLA needs none on a CPU.
+
+
 @dataclass(frozen=True)
 class Batch:
     """The flattened tokens of one step, of any number of sequences, with the metadata that layers need."""
 
-    places: TokenPlaces
-    attention: AttentionMetadata | None  # MLA needs none on a CPU.
+    rows: torch.Tensor  # [tokens]: of each token's sequence, in the runner's tables.
+    positions: torch.Tensor  # [tokens]
+    groups: Mapping[int, GroupBatch]  # By sliding window.
     cos_sin: torch.Tensor  # [tokens, head width]: RoPE's cosines, then its sines.
     ssm_metadata: torch.Tensor | None = None  # For Mamba layers.
     images: ImageTokens | None = None
@@ -81,13 +90,14 @@ class Mixer(ABC):
     """An attention or SSM layer: it reads earlier tokens through the KV cache or the state that it declares."""
 
     heads: Heads | None = None  # Of this rank, if it attends.
+    window: int = NO_WINDOW
     most_keys: int | None = None  # The most keys that one token attends to, under DSA.
     linears: Sequence[Linear]
-    cache: Sequence[CacheGroup]  # Each of one layer.
+    cache: Sequence[CacheSpec]  # Each of one layer.
 
     @abstractmethod
     def view(self, pages: Sequence[torch.Tensor], page_tokens: int) -> Any:
-        """Shape its pages for its kernels, from a [blocks or slots, values of a page] tensor for each segment."""
+        """Shape its pages for its kernels, from a [blocks, heads, values of a page] tensor for each segment."""
 
     @abstractmethod
     def write_cache(self, x: torch.Tensor, batch: Batch, pages: Any) -> object: ...
@@ -128,7 +138,7 @@ class Norm:
 
 
 class Attention(Mixer):
-    """Multi-head or grouped-query attention (GQA) with RoPE, over the paged KV cache."""
+    """Multi-head or grouped-query attention (GQA) with RoPE, over the paged KV cache or a sliding window of it."""
 
     heads: Heads
 
@@ -149,15 +159,16 @@ class Attention(Mixer):
         self._out = Linear.fused(weights, {f"{name}.o_proj": Shard((hidden, query_width), None, queries)}, out_bias)
         self.linears = self._qkv, self._out
         self.heads = Heads(len(queries) // heads.width, len(kv) // heads.width, heads.width)
-        segments = tuple(Segment(field_name, len(kv)) for field_name in KVPages._fields)
-        self.cache = [CacheGroup("kv", 1, segments, weights.dtype.itemsize)]
+        self.window = sliding_window(config, layer_index(name.rpartition(".")[0]))
+        segments = tuple(Segment(field_name, heads.width) for field_name in KVPages._fields)
+        self.cache = [CacheSpec("kv", 1, segments, weights.dtype.itemsize, self.heads.kv, self.window)]
         self._norm = None
         if head_norm:
             query, key = (weights.take({f"{name}.{part}_norm.weight": (heads.width,)}) for part in "qk")
             self._norm = HeadNorm(query, key, config.rms_norm_eps)
 
     def view(self, pages: Sequence[torch.Tensor], page_tokens: int) -> KVPages:
-        return KVPages(*(segment.unflatten(1, (self.heads.kv, page_tokens, self.heads.width)) for segment in pages))
+        return KVPages(*(segment.unflatten(2, (page_tokens, self.heads.width)) for segment in pages))
 
     def working_bytes(self, size: StepSize) -> int:
         """The memory in which the CPU's kernel gathers a sequence's keys and values, and builds masks."""
@@ -166,14 +177,15 @@ class Attention(Mixer):
 
     def write_cache(self, x: torch.Tensor, batch: Batch, pages: KVPages) -> torch.Tensor:
         """Project and apply RoPE, write the keys and values to the KV cache, and return the queries."""
-        return rotate_and_cache(self._qkv(x), batch.cos_sin, self._norm, pages, batch.places)
+        return rotate_and_cache(self._qkv(x), batch.cos_sin, self._norm, pages, batch.groups[self.window].places)
 
     def __call__(self, x: torch.Tensor, batch: Batch, pages: KVPages) -> torch.Tensor:
         return self._ranks.all_reduce(self._out(self.attend(self.write_cache(x, batch, pages), batch, pages)))
 
     def attend(self, queries: torch.Tensor, batch: Batch, pages: KVPages) -> torch.Tensor:
-        assert batch.attention
-        return attend(queries, pages, batch.places, batch.attention)
+        places, metadata = batch.groups[self.window]
+        assert metadata
+        return attend(queries, pages, places, metadata)
 
 
 class GatedMlp(Mlp):

@@ -6,7 +6,7 @@ from itertools import chain
 import torch
 from transformers import PreTrainedConfig
 
-from ekiden.cache.layout import CacheGroup, Segment
+from ekiden.cache.layout import CacheSpec, Segment
 from ekiden.core.errors import StartupError
 from ekiden.kernels.ssm.gated_norm import gated_norm
 from ekiden.kernels.ssm.mamba2 import SsmParams, StatePages, convolve, scan
@@ -51,10 +51,12 @@ class Mamba(Mixer):
         self._shapes = torch.Size([taps - 1, len(conv_rows)]), torch.Size([len(local_heads), head_dim, d_state])
         self.linears = self._in_proj, self._out_proj
         segments = tuple(map(Segment, _SEGMENT_NAMES, (shape.numel() for shape in self._shapes)))
-        self.cache = [CacheGroup("state", 1, segments, torch.float32.itemsize, per_sequence=True)]
+        self.cache = [CacheSpec("state", 1, segments, torch.float32.itemsize, recurrent=True)]
 
     def view(self, pages: Sequence[torch.Tensor], page_tokens: int) -> StatePages:
-        shaped = (page[:, : shape.numel()].unflatten(1, shape) for page, shape in zip(pages, self._shapes, strict=True))
+        shaped = (
+            page[:, 0, : shape.numel()].unflatten(1, shape) for page, shape in zip(pages, self._shapes, strict=True)
+        )
         return StatePages(*shaped)
 
     def write_cache(self, x: torch.Tensor, batch: Batch, pages: StatePages) -> tuple[torch.Tensor, torch.Tensor]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from transformers import PreTrainedConfig
 
-from ekiden.cache.layout import CacheGroup, Segment
+from ekiden.cache.layout import CacheSpec, Segment
 from ekiden.core.errors import StartupError
 from ekiden.kernels.attention.dsa_indexer import SCORED_TOKENS, select
 from ekiden.kernels.attention.kv_cache import LatentPages
@@ -21,6 +21,7 @@ from ekiden.models.linear import Linear, take_matrix
 from ekiden.models.rotary import yarn_mscale
 from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
+from ekiden.models.windows import NO_WINDOW
 
 
 class Indexer:
@@ -38,14 +39,14 @@ class Indexer:
         self.linears = self._queries, self._keys, self._weights
 
     def write_cache(self, x: torch.Tensor, batch: Batch, keys: torch.Tensor) -> None:
-        rotate_and_cache_latents(self._keys(x), batch.cos_sin, self._key_layout, [keys], batch.places)
+        rotate_and_cache_latents(self._keys(x), batch.cos_sin, self._key_layout, [keys], batch.groups[NO_WINDOW].places)
 
     def __call__(self, x: torch.Tensor, q_latent: torch.Tensor, batch: Batch, keys: torch.Tensor) -> torch.Tensor:
         """Return each token's top-k positions. The model's constant factors are left out, as they change no order."""
         queries = rotate_queries(
             self._queries(q_latent).unflatten(1, (self._heads, -1)), batch.cos_sin, self._query_layout
         )
-        return select(queries, self._weights(x), keys, batch.places, self._top_k)
+        return select(queries, self._weights(x), keys, batch.groups[NO_WINDOW].places, self._top_k)
 
     def working_bytes(self, size: StepSize) -> int:
         scores = min(size.tokens, SCORED_TOKENS) if size.on_gpu else 2 * self.width + self._heads + 8
@@ -118,16 +119,18 @@ class MlaAttention(Mixer):
             "latent": (Segment("latents", latent), Segment("rotary", rope_dim)),
             **({"indexer": (Segment("keys", indexer.width),)} if indexer else {}),
         }
-        self.cache = [
-            CacheGroup(group, 1, segments, weights.dtype.itemsize) for group, segments in cache_segments.items()
-        ]
+        self.cache = [CacheSpec(spec, 1, segments, weights.dtype.itemsize) for spec, segments in cache_segments.items()]
 
     def view(self, pages: Sequence[torch.Tensor], page_tokens: int) -> LatentPages:
-        return LatentPages(*(page.unflatten(1, (page_tokens, -1)) for page in pages))
+        return LatentPages(*(page[:, 0].unflatten(1, (page_tokens, -1)) for page in pages))
 
     def write_cache(self, x: torch.Tensor, batch: Batch, pages: LatentPages) -> None:
         rotate_and_cache_latents(
-            self._kv_a_proj(x), batch.cos_sin, self._latent_layout, [pages.latents, pages.rotary], batch.places
+            self._kv_a_proj(x),
+            batch.cos_sin,
+            self._latent_layout,
+            [pages.latents, pages.rotary],
+            batch.groups[NO_WINDOW].places,
         )
         if self._indexer and pages.index_keys is not None:
             self._indexer.write_cache(x, batch, pages.index_keys)
@@ -157,8 +160,9 @@ class MlaAttention(Mixer):
     def _attend(
         queries: LatentQueries, batch: Batch, pages: LatentPages, selection: torch.Tensor | None
     ) -> torch.Tensor:
-        metadata = batch.attention if isinstance(batch.attention, GpuAttentionMetadata) else None
-        return mla_attention(queries, pages, batch.places, metadata, selection)
+        places, metadata = batch.groups[NO_WINDOW]
+        assert metadata is None or isinstance(metadata, GpuAttentionMetadata)
+        return mla_attention(queries, pages, places, metadata, selection)
 
     def working_bytes(self, size: StepSize) -> int:
         gathered = 0 if size.on_gpu else 4 * size.length * 4 * self.heads.width

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedConfig
 
-from ekiden.cache.layout import CacheGroup, CacheLayout, Segment
+from ekiden.cache.layout import CacheLayout, CacheSpec, Segment
 from ekiden.cache.storage import CacheStorage
 from ekiden.core.errors import StartupError
 from ekiden.models.layers import Batch, Heads, Mixer, Mlp, Norm, StepSize
@@ -30,7 +30,7 @@ class ImageFormat(NamedTuple):
 
 def embedding_layout(values: int, dtype: torch.dtype) -> CacheLayout:
     """The layout of a pool of images' embeddings, with this many values for a token."""
-    return CacheLayout((CacheGroup("embeddings", 1, (Segment("levels", values),), dtype.itemsize),))
+    return CacheLayout((CacheSpec("embeddings", 1, (Segment("levels", values),), dtype.itemsize),))
 
 
 class _Sublayer(NamedTuple):
@@ -80,14 +80,14 @@ class Model:
         self.values_per_token = max((mlp.values_per_token for mlp in self._mlps), default=0)
         self.linears = [linear for _, body in self._sublayers for linear in body.linears]
 
-        attending = ((index, mixer.heads, mixer.most_keys) for index, mixer in self._mixers.items() if mixer.heads)
-        if not (first := next(attending, None)):
+        attending = [(index, mixer, mixer.heads) for index, mixer in self._mixers.items() if mixer.heads]
+        if not attending:
             raise StartupError("a model with no attention layer is not supported")
-        self.first_attention, self.heads, self.most_keys = first
-        layers_by_group = Counter(group for mixer in self._mixers.values() for group in mixer.cache)
-        self.layout = CacheLayout(
-            tuple(replace(group, layers=layers) for group, layers in layers_by_group.items()), alignment=8
-        )
+        _, first, self.heads = attending[0]
+        self.most_keys = first.most_keys
+        self.first_attention = {mixer.window: index for index, mixer, _ in reversed(attending)}  # By window.
+        self._layers_by_spec = Counter(spec for mixer in self._mixers.values() for spec in mixer.cache)
+        self.layout = CacheLayout(tuple(map(self._with_all_layers, self._layers_by_spec)), alignment=8)
 
     def mixing_bytes(self, size: StepSize) -> int:
         """The most working memory that any attention or SSM layer needs for such a step."""
@@ -97,25 +97,25 @@ class Model:
         """On a GPU, check that the MLPs' other kernels than `linears` are batch-invariant. Returns the fallbacks."""
         return list(dict.fromkeys(kernel for mlp in self._mlps for kernel in mlp.check(self.weights.dtype)))
 
-    def attend(self, x: torch.Tensor, batch: Batch, cache: Mapping[int, Any]) -> torch.Tensor:
-        """Run only the first attention layer's kernel, on [tokens, heads, width] queries."""
-        return self._mixers[self.first_attention].attend(x, batch, cache[self.first_attention])
+    def attend(self, window: int, x: torch.Tensor, batch: Batch, cache: Mapping[int, Any]) -> torch.Tensor:
+        """Run only the kernel of the first attention layer with this window, on [tokens, heads, width] queries."""
+        index = self.first_attention[window]
+        return self._mixers[index].attend(x, batch, cache[index])
 
     def view_cache(self, storage: CacheStorage) -> dict[int, Any]:
         """Each mixer's view of the KV cache or SSM state, by its sublayer's index.
 
-        A cache group numbers only the layers that keep it.
+        A cache spec numbers only the layers that keep it.
         """
-        views, layers_seen = {}, Counter[str]()
-        groups, dtypes = {group.name: group for group in self.layout.groups}, {2: self.weights.dtype, 4: torch.float32}
+        views, layers_seen, dtypes = {}, Counter[CacheSpec](), {2: self.weights.dtype, 4: torch.float32}
         for index, mixer in self._mixers.items():
             pages = [
-                storage.pages(groups[group.name], layers_seen[group.name], segment, dtypes[group.item_bytes])
-                for group in mixer.cache
-                for segment in group.segments
+                storage.pages(self._with_all_layers(spec), layers_seen[spec], segment, dtypes[spec.item_bytes])
+                for spec in mixer.cache
+                for segment in spec.segments
             ]
             views[index] = mixer.view(pages, self.layout.page_tokens)
-            layers_seen.update(group.name for group in mixer.cache)
+            layers_seen.update(mixer.cache)
         return views
 
     def embed(self, tokens: torch.Tensor, batch: Batch) -> HiddenState:
@@ -145,3 +145,6 @@ class Model:
         """End a pass that needs no logits, and has run the sublayers before `last_mixer`: write that one's cache."""
         x = self._sublayers[self.last_mixer].norm(state.residual, state.update)
         self._mixers[self.last_mixer].write_cache(x, batch, cache[self.last_mixer])
+
+    def _with_all_layers(self, spec: CacheSpec) -> CacheSpec:
+        return replace(spec, layers=self._layers_by_spec[spec])

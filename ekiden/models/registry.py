@@ -10,6 +10,7 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
 from ekiden.models.deepseek import deepseek_v3, deepseek_v32, glm_moe_dsa
 from ekiden.models.llama import llama
+from ekiden.models.mistral import mistral
 from ekiden.models.mixtral import mixtral
 from ekiden.models.model import Architecture, ImageFormat, Model
 from ekiden.models.nemotron_h import nemotron_h, normalize_nemotron_h_config
@@ -23,6 +24,7 @@ from ekiden.models.vision.qwen3_vl import qwen3_vl, qwen3_vl_format
 from ekiden.models.vision.tower import Tower
 from ekiden.models.vocabulary import read_tying
 from ekiden.models.weights import Weights
+from ekiden.models.windows import sliding_window
 
 
 class VisionArchitecture(NamedTuple):
@@ -34,6 +36,8 @@ class VisionArchitecture(NamedTuple):
 
 ARCHITECTURES: dict[str, Architecture] = {
     "llama": llama,
+    "mistral": mistral,
+    "ministral": mistral,
     "qwen2": qwen2,
     "qwen3": qwen3,
     "qwen3_moe": qwen3_moe,
@@ -45,7 +49,7 @@ ARCHITECTURES: dict[str, Architecture] = {
 }
 # These give a config the fields that the shared layers read.
 _CONFIG_NORMALIZERS = {"nemotron_h": normalize_nemotron_h_config}
-_ATTENTION_TYPES = {"full_attention", "indexed_attention", "deepseek_sparse_attention"}
+_ATTENTION_TYPES = {"full_attention", "sliding_attention", "indexed_attention", "deepseek_sparse_attention"}
 _OTHER_LAYER_TYPES = {"nemotron_h": {"linear_attention", "mlp", "moe"}}
 VISION_ARCHITECTURES = {
     "idefics3": VisionArchitecture(idefics3),
@@ -121,9 +125,8 @@ def _check_layers(config: PreTrainedConfig, supported: set[str]) -> None:
         raise StartupError("recurrent layers cannot be combined with sparse attention (DSA)")
     if unsupported := kinds - supported:
         raise StartupError(f"layers of the type {unsupported.pop()} are not supported")
-    window = None if kinds else getattr(config, "sliding_window", None)
-    if window and window < config.max_position_embeddings:
-        raise StartupError(f"a sliding window of {window} tokens is not supported")
+    for layer in range(config.num_hidden_layers):
+        sliding_window(config, layer)  # It refuses a window in a type that has none.
 
 
 def _check_sizes(checkpoint: Checkpoint, config: PreTrainedConfig, names: Iterable[str]) -> None:

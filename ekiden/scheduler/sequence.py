@@ -1,9 +1,11 @@
 """One choice of one request, on one worker."""
 
 import time
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from operator import attrgetter
 from typing import Literal
 
 from llguidance import LLMatcher
@@ -16,6 +18,8 @@ Failure = Literal["grammar_failed", "non_finite"]
 EndReason = FinishReason | Failure | Literal["preempted", "removed"]
 # However short it is, a sequence takes a row of every step, which costs about as much as reading this many blocks.
 _ROW_BLOCKS = 4
+
+queue_order = attrgetter("priority", "arrival")
 
 
 def decode_load(tokens: int, page_tokens: int) -> int:
@@ -32,7 +36,7 @@ class State(Enum):
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """A choice's tokens, progress and KV cache blocks.
+    """A choice's tokens and progress.
 
     Without `sampling`, as on a prefill worker, it only computes its KV cache, and keeps that until it is removed.
     """
@@ -55,17 +59,17 @@ class Sequence:
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # From the prompt's second token on.
     started: float = 0.0  # When it began to run.
     row: int = -1  # In the runner's persistent tables, from admission on.
-    blocks: list[int] = field(default_factory=list)  # Its block table.
-    slots: list[int] = field(default_factory=list)  # Of a hybrid model: its live SSM state, and any snapshot.
-    snapshot_at: int = 0  # Tokens that its snapshot covers, once the steps in flight have run.
-    branches_at: int = 0  # Tokens whose blocks were cached, with or without a snapshot.
+    capacity: int = 0  # Tokens that the cache has made room for.
+    # Block boundaries where others are likely to resume: its prompt's last, and where it parts from other prompts.
+    resume_points: set[int] = field(default_factory=set)
     forked: bool = False  # Whether it got its KV cache from its sibling.
+    abandoned: bool = False  # Whether its KV hand-off was given up. It keeps its blocks until the last read has ended.
     zeroed: bool = False  # Whether the blocks that it was admitted with have been cleared.
     cached: int = 0  # Tokens that were found in a prefix cache, or taken from its sibling.
     computed: int = 0  # Tokens whose KV cache is written.
     scheduled: int = 0  # The same, once the steps in flight have run.
     num_output_placeholders: int = 0  # Tokens that steps in flight will sample.
-    published: int = 0  # Blocks offered to the prefix cache.
+    full_blocks: int = 0  # Those that the cache groups know to be filled.
     embedded: int = 0  # With images, it can be computed only this far,
     embeddings: Mapping[int, int] = field(default_factory=dict)  # from these rows of the embedding pool, by position.
     _keys: list[bytes] = field(default_factory=list)
@@ -85,6 +89,11 @@ class Sequence:
         """Whether prompt logprobs are still to be computed. Then none of the prompt may come from a cache."""
         asked = self.sampling is not None and self.sampling.prompt_logprobs is not None
         return asked and len(self.tokens) == self.prompt_length
+
+    @property
+    def is_going_on(self) -> bool:
+        """Whether more of its cache is to come, so that others may wait for it."""
+        return self.state is not State.ENDED and not self.abandoned
 
     @property
     def images_end(self) -> int:
@@ -114,3 +123,12 @@ class Sequence:
             ]
             self._keys.append(block_key(previous, self.tokens[start:end], repr(images).encode() if images else b""))
         return self._keys[:blocks]
+
+    def inherit_keys(self, sibling: "Sequence", blocks: int) -> None:
+        """Take the keys of the first `blocks` blocks from a sequence with the same prompt, in place of hashing it."""
+        self._keys = sibling._keys[:blocks]
+
+    def common_blocks(self, keys: list[bytes]) -> int:
+        """How many leading blocks it has in common with these keys. Each key covers all the blocks before it."""
+        indexes = range(min(len(keys), len(self._keys)))
+        return bisect_left(indexes, True, key=lambda index: keys[index] != self._keys[index])

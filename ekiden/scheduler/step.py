@@ -2,11 +2,21 @@
 
 from collections import abc
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ekiden.core.images import PromptImage
 from ekiden.core.sampling import Sampling, TokenLogprobs
 from ekiden.scheduler.sequence import Failure, Sequence
+
+TableWrite = tuple[int, int, list[int]]  # A row of a block table, an index in it, and the blocks from there on.
+
+
+class BlockChanges(NamedTuple):
+    """What a step does to one cache group before its forward pass, in this order."""
+
+    table_writes: list[TableWrite]
+    copies: list[tuple[int, int]]  # Source and target.
+    zero: list[int]  # The other newly allocated blocks.
 
 
 @dataclass(eq=False)
@@ -17,10 +27,7 @@ class Step:
     """
 
     joined: list[Sequence] = field(default_factory=list)  # Newly admitted.
-    table_writes: list[tuple[int, int, int]] = field(default_factory=list)  # Row, index, block.
-    slot_writes: list[tuple[int, int, int]] = field(default_factory=list)  # Row, 0 for live or 1 for snapshot, slot.
-    copies: list[tuple[int, int]] = field(default_factory=list)  # Source and target: blocks, or slots.
-    zero: list[int] = field(default_factory=list)  # The other newly allocated blocks and slots.
+    blocks: list[BlockChanges] = field(default_factory=list)  # For each cache group.
     chunks: list[tuple[int, int, int, bool]] = field(default_factory=list)  # Row, start, count, whether to sample.
     embedded: list[tuple[int, int, int]] = field(default_factory=list)  # Chunk, token in it, row of the embedding pool.
 
@@ -40,7 +47,7 @@ class Step:
             )
             for sequence in self.joined
         ]
-        plain_fields = "table_writes", "slot_writes", "copies", "zero", "chunks", "embedded"
+        plain_fields = "blocks", "chunks", "embedded"
         return {"joined": joined, **{name: getattr(self, name) for name in plain_fields}}
 
     @classmethod
@@ -52,7 +59,7 @@ class Step:
             )
             for row, tokens, prompt_length, sampling, images in fields["joined"]
         ]  # fmt: skip
-        return replace(cls(**fields), joined=joined)
+        return replace(cls(**fields), joined=joined, blocks=[BlockChanges(*changes) for changes in fields["blocks"]])
 
 
 @dataclass(frozen=True)

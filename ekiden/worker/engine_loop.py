@@ -69,6 +69,11 @@ class EngineLoop:
         self._scheduler.received(sequence, cached_tokens)
         self._wake.set()
 
+    def abandon(self, sequence: Sequence) -> None:
+        """Give up a sequence's KV hand-off."""
+        self._scheduler.abandon(sequence)
+        self._wake.set()
+
     async def run(self) -> None:
         """Schedule and commit steps for ever. A failed step ends this, and with it the worker."""
         engine, event_loop = self._engine, asyncio.get_running_loop()

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Self
 
+from ekiden.cache.layout import CacheKind
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
 from ekiden.core.membership import Membership
@@ -27,7 +28,7 @@ class EngineWorker(Worker):
         self.engine, pool = engine, engine.runner.storage
         super().__init__(checkpoint, engine.plan, weights_digest, engine.numerics, pool, self.relay("storage"))
         self.fingerprint["tp"] = str(engine.plan.tp)
-        if engine.scheduler.ssm_slots:  # Both sides must agree on whether SSM snapshots are handed off.
+        if engine.plan.budget.slots:  # Both sides must agree on whether SSM snapshots are handed off.
             self.fingerprint["snapshots"] = str(engine.plan.prefix_cache)
         self.loop = EngineLoop(engine)
 
@@ -54,14 +55,16 @@ class EngineWorker(Worker):
         return self.loop.busy_since
 
     def cache_journal(self) -> AbstractContextManager[dict[bytes, bool]]:
-        return self.engine.scheduler.pool.journal()
+        return self.engine.scheduler.kv_cache.groups[0].pool.journal()
 
     def tasks(self, membership: Membership) -> list[Work]:
         return [self.loop.run()]
 
     def status(self) -> WorkerStatus:
         runner, scheduler = self.engine.runner, self.engine.scheduler
-        embedding_bytes = runner.embeddings.bytes.nbytes if runner.embeddings else 0
+        embedding_bytes = runner.embeddings.memory.nbytes if runner.embeddings else 0
+        first, *others = scheduler.kv_cache.groups
+        side_pools = {group.kind: group.pool.counts()._asdict() for group in others}
         status = WorkerStatus(
             max_model_len=self.engine.plan.max_model_len,
             tp=self.engine.plan.tp,
@@ -71,8 +74,9 @@ class EngineWorker(Worker):
             running=len(scheduler.running) + len(scheduler.receiving),
             waiting=len(scheduler.waiting),
             queued_tokens=scheduler.queued_tokens,
-            blocks=scheduler.pool.counts()._asdict(),
-            slots=scheduler.ssm_slots.pool.counts()._asdict() if scheduler.ssm_slots else None,
+            blocks=first.pool.counts()._asdict(),
+            window_blocks=side_pools.get(CacheKind.WINDOW),
+            slots=side_pools.get(CacheKind.STATE),
             counts=self.engine.counts,
         )
         status.MergeFrom(super().status())

@@ -16,8 +16,8 @@ from ekiden.protos.internal_pb2 import Empty, LeaseEvent, LeaseMessage, PeerInfo
 from ekiden.protos.internal_pb2_grpc import add_LenderServicer_to_server
 from ekiden.worker.worker import Context, Worker
 
-# Tells the lease's holder which blocks are final, and may be read next.
-Offer = Callable[[Sequence[int]], Awaitable[None]]
+# Tells the lease's holder which blocks of which cache group are final, and may be read next.
+Offer = Callable[[Sequence[int], int], Awaitable[None]]
 
 
 class Loan(NamedTuple):
@@ -66,7 +66,9 @@ class Lender(Worker):
                 first.open.trace.CopyFrom(span.trace)
                 async with (
                     lease.grant(messages) as released,
-                    self.lend(first.open, lambda blocks: context.write(LeaseEvent(blocks=blocks))) as loan,
+                    self.lend(
+                        first.open, lambda blocks, group: context.write(LeaseEvent(blocks=blocks, group=group))
+                    ) as loan,
                 ):
                     span.attributes |= {"blocks": first.open.blocks, "cached_tokens": loan.cached_tokens}
                     span.note("offered")

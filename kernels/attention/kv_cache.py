@@ -24,7 +24,7 @@ class LatentPages(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenPlaces:
-    """Where each of a step's tokens lies in the KV cache.
+    """Where each of a step's tokens lies in one group of the KV cache.
 
     A sequence keeps one row of `block_table` while it lives. Padding has a row that points at the spare block.
     """
@@ -33,6 +33,7 @@ class TokenPlaces:
     rows: torch.Tensor  # [tokens]
     positions: torch.Tensor  # [tokens]
     page_size: int
+    window: int = 0  # With a sliding window, the keys that a token sees. Earlier entries of the table are stale.
 
     @cached_property
     def slots(self) -> tuple[torch.Tensor, torch.Tensor]:

@@ -53,19 +53,26 @@ def expand_counts(counts: Ints) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     return runs, np.arange(len(runs)) - (np.cumsum(counts) - counts)[runs]
 
 
-def choose_split(chunks: Chunks, slots: int) -> NDArray[np.bool_]:
+def _first_segments(positions: Ints, window: int) -> Ints:
+    """The first segment that a token at each position attends to."""
+    return np.maximum(positions + 1 - window, 0) // SEGMENT_TOKENS if window else np.zeros_like(positions)
+
+
+def choose_split(chunks: Chunks, slots: int, window: int = 0) -> NDArray[np.bool_]:
     """Choose the chunks that run split-KV: the short ones, as far as their partial results fit into `slots`."""
-    parts = chunks.counts * ((chunks.starts + chunks.counts - 1) // SEGMENT_TOKENS + 1)
+    last_segments = (chunks.starts + chunks.counts - 1) // SEGMENT_TOKENS
+    parts = chunks.counts * (last_segments + 1 - _first_segments(chunks.starts, window))
     short = (chunks.counts == 1) | ((chunks.counts <= _SHORT_CHUNK) & (parts <= _SHORT_CHUNK_PARTS))
     return short & (np.cumsum(parts * short) <= slots)
 
 
-def list_parts(rows: Ints, positions: Ints) -> tuple[Ints, Ints]:
+def list_parts(rows: Ints, positions: Ints, window: int = 0) -> tuple[Ints, Ints]:
     """Build `parts` and `first_parts` for these tokens. Long parts come first, so that short ones fill the tail."""
-    segments = positions // SEGMENT_TOKENS + 1
+    first_segments = _first_segments(positions, window)
+    segments = positions // SEGMENT_TOKENS + 1 - first_segments
     tokens, segment = expand_counts(segments)
     parts = np.stack([tokens, rows[tokens], positions[tokens], np.arange(len(tokens))], axis=1)
-    lengths = np.minimum(positions[tokens] + 1 - segment * SEGMENT_TOKENS, SEGMENT_TOKENS)
+    lengths = np.minimum(positions[tokens] + 1 - (first_segments[tokens] + segment) * SEGMENT_TOKENS, SEGMENT_TOKENS)
     with_count = np.concatenate([np.full((1, 4), len(parts)), parts[np.argsort(-lengths, kind="stable")]])
     return with_count.astype(np.int32), (np.cumsum(segments) - segments).astype(np.int32)
 

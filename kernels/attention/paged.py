@@ -1,4 +1,4 @@
-"""Paged attention: causal multi-head or grouped-query attention (GQA) over the KV cache.
+"""Paged attention: causal multi-head or grouped-query attention (GQA) over the KV cache, with any sliding window.
 
 It is batch-invariant because every path does the same arithmetic in the same order: an online softmax runs block by
 block over fixed segments of the context, and the segments fold in order. A tile of prefill tokens folds as it goes; a
@@ -41,6 +41,8 @@ class Shape(NamedTuple):
     head_dim: int
     padded_dim: int
     scale: float
+    head_stride: int = 0
+    window: int = 0
 
 
 def attend(queries: torch.Tensor, pages: KVPages, places: TokenPlaces, metadata: AttentionMetadata) -> torch.Tensor:
@@ -57,7 +59,7 @@ def attend_triton(
     _, kv_heads, page, _ = pages.keys.shape
     shape = Shape(
         places.block_table.stride(0), pages.keys.stride(0), page, heads, heads // kv_heads, head_dim,
-        triton.next_power_of_2(head_dim), math.log2(math.e) / math.sqrt(head_dim),
+        triton.next_power_of_2(head_dim), math.log2(math.e) / math.sqrt(head_dim), pages.keys.stride(1), places.window,
     )  # fmt: skip
     out = torch.empty_like(queries)
     # Five stages keep two blocks in flight behind the look-up of their ids.
@@ -114,6 +116,12 @@ def finish(state: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def _first_key(position: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """The first position in a token's sliding window."""
+    return tl.maximum(position + 1 - SHAPE.window, 0)
+
+
+@triton.jit
 def _load_page(
     pool: tl.tensor, block: tl.tensor, tokens: int, SHAPE: tl.constexpr, POINTERS: tl.constexpr
 ) -> tl.tensor:
@@ -124,7 +132,7 @@ def _load_page(
     """
     if POINTERS:
         slot, lane = tl.arange(0, SHAPE.page)[:, None], tl.arange(0, SHAPE.padded_dim)[None, :]
-        in_page = tl.program_id(0) * SHAPE.page * SHAPE.head_dim + slot * SHAPE.head_dim + lane
+        in_page = tl.program_id(0) * SHAPE.head_stride + slot * SHAPE.head_dim + lane
         mask = (lane < SHAPE.head_dim) & (slot < tokens)
         page = tl.load(pool + block.to(tl.int64) * SHAPE.block_stride + in_page, mask, other=0.0)
     else:
@@ -152,7 +160,11 @@ def _attend_segment(
         block, remaining = tl.load(blocks + index), end - index * SHAPE.page
         scores = tl.dot(query, _load_page(keys, block, remaining, SHAPE, POINTERS).T, input_precision="ieee")
         if MASKED:
-            scores = tl.where(slot[None, :] <= (positions - index * SHAPE.page)[:, None], scores, float("-inf"))
+            own_slots = (positions - index * SHAPE.page)[:, None]
+            visible = slot[None, :] <= own_slots
+            if SHAPE.window:
+                visible &= slot[None, :] > own_slots - SHAPE.window
+            scores = tl.where(visible, scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, axis=1) * SHAPE.scale)
         weights = tl.exp2(tl.fma(scores, SHAPE.scale, -new_max[:, None]))
         decay = tl.exp2(row_max - new_max)
@@ -188,16 +200,33 @@ def _attend_tiles(
 
     query = tl.load(queries + offsets, mask, other=0.0)
     positions, end = first_position + token, first_position + count
-    unmasked_end = first_position // SEGMENT * SEGMENT
+    unmasked_start, unmasked_end = 0, first_position // SEGMENT * SEGMENT
     state = empty_state(ROWS, SHAPE.padded_dim)
-    for start in range(0, unmasked_end, SEGMENT):
+    if SHAPE.window:  # The segments in which some token's window begins.
+        positions, first_key = tl.minimum(positions, end - 1), _first_key(first_position, SHAPE)
+        unmasked_start = tl.minimum(tl.cdiv(_first_key(end - 1, SHAPE), SEGMENT) * SEGMENT, unmasked_end)
+        for start in range(first_key // SEGMENT * SEGMENT, unmasked_start, SEGMENT):
+            segment = _attend_segment(
+                query,
+                positions,
+                keys,
+                values,
+                blocks,
+                tl.maximum(start, first_key),
+                start + SEGMENT,
+                SHAPE,
+                True,
+                POINTERS,
+            )
+            state = fold(state, segment)
+    for start in range(unmasked_start, unmasked_end, SEGMENT):
         segment = _attend_segment(
             query, positions, keys, values, blocks, start, start + SEGMENT, SHAPE, False, POINTERS
         )
         state = fold(state, segment)
     for start in range(unmasked_end, end, SEGMENT):
-        stop = tl.minimum(start + SEGMENT, end)
-        state = fold(state, _attend_segment(query, positions, keys, values, blocks, start, stop, SHAPE, True, POINTERS))
+        begin, stop = tl.maximum(start, first_key) if SHAPE.window else start, tl.minimum(start + SEGMENT, end)
+        state = fold(state, _attend_segment(query, positions, keys, values, blocks, begin, stop, SHAPE, True, POINTERS))
     tl.store(out + offsets, finish(state), mask)
 
 
@@ -227,10 +256,14 @@ def _attend_parts(
         token, position, slot = tl.load(part), tl.load(part + 2), tl.load(part + 3)
         blocks = block_table + tl.load(part + 1) * SHAPE.table_stride
         start = (slot - tl.load(first_parts + token)) * SEGMENT
+        if SHAPE.window:
+            start += _first_key(position, SHAPE) // SEGMENT * SEGMENT
         query = tl.load(
             queries + (token * SHAPE.heads + head)[:, None] * SHAPE.head_dim + lane[None, :], mask, other=0.0
         )
         end = tl.minimum(start + SEGMENT, position + 1)
+        if SHAPE.window:
+            start = tl.maximum(start, _first_key(position, SHAPE))
         positions = tl.full((ROWS,), position, tl.int32)
         acc, row_max, row_sum = _attend_segment(query, positions, keys, values, blocks, start, end, SHAPE, True, True)
         partial = partials + (slot * SHAPE.heads + head) * (SHAPE.head_dim + 4)
@@ -251,7 +284,10 @@ def _fold_parts(
 ) -> None:
     token = tl.program_id(0)
     head, lane = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS), tl.arange(0, SHAPE.padded_dim)
-    first, segments = tl.load(first_parts + token), tl.load(positions + token) // SEGMENT + 1
+    first, position = tl.load(first_parts + token), tl.load(positions + token)
+    segments = position // SEGMENT + 1
+    if SHAPE.window:
+        segments -= _first_key(position, SHAPE) // SEGMENT
     # Masks come from comparing vectors: Triton's interpreter can turn a broadcast scalar comparison into integers.
     head_mask = (head < SHAPE.heads) & (tl.full(head.shape, first, tl.int32) >= 0)
     mask = head_mask[:, None] & (lane < SHAPE.head_dim)[None, :]

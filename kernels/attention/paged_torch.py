@@ -2,6 +2,7 @@
 
 Library kernels choose their order of summation by shape. To be batch-invariant, a token is always computed in one
 shape, at one place in it, both fixed by its position: a tile of aligned positions, against the blocks up to its own.
+Under a sliding window, those begin with the first that any token of its block sees.
 """
 
 import math
@@ -29,25 +30,30 @@ class CpuAttentionMetadata:
         _, kv_heads, page_size, _ = pages.keys.shape
         # Eight rows at a time keep the library's buffers aligned alike in every thread.
         tile = 8 if group % 2 else 4
-        positions = places.positions.tolist()
+        positions, window = places.positions.tolist(), places.window
         token_blocks = zip(places.rows.tolist(), (position // page_size for position in positions), strict=True)
         by_shape = defaultdict(list)
         first_token = 0
         for (row, page), run in groupby(token_blocks):
             count, start = len(list(run)), positions[first_token]
             tiles = (start + count - 1) // tile - start // tile + 1
-            by_shape[page + 1, tiles, first_token if tiles > 1 else 0].append((row, first_token, start, count))
+            first_page = max(0, page * page_size + 1 - window) // page_size if window else 0
+            shape = page + 1 - first_page, tiles, first_token if tiles > 1 else 0
+            by_shape[shape].append((row, first_token, start, count, first_page))
             first_token += count
 
         block_stride, head_stride, _ = _page_strides(pages.keys)
         heads = torch.arange(kv_heads)[:, None]
         self.calls, sources, is_real = [], [], []
         for (blocks, tiles, _), runs in by_shape.items():
-            rows, firsts, starts, counts = torch.tensor(runs).T[:, :, None, None]
+            rows, firsts, starts, counts, first_pages = torch.tensor(runs).T[:, :, None, None]
             tile_positions = starts // tile * tile + torch.arange(tiles * tile).view(tiles, tile)
             nearest = tile_positions.clamp(starts, starts + counts - 1)
-            masked = torch.arange(blocks * page_size) > nearest.repeat_interleave(group, dim=2)[..., None]
-            page_ids = places.block_table[rows[:, 0], :blocks].long() * block_stride + heads * head_stride
+            keys = torch.arange(blocks * page_size)
+            own_keys = (nearest - first_pages * page_size).repeat_interleave(group, dim=2)[..., None]
+            masked = (keys > own_keys) | (keys <= own_keys - window) if window else keys > own_keys
+            block_ids = places.block_table[rows, first_pages + torch.arange(blocks)]
+            page_ids = block_ids.long() * block_stride + heads * head_stride
             batch = (len(runs), kv_heads) if tiles == 1 else (kv_heads, tiles)
             self.calls.append(_SdpaCall(page_ids.flatten(), batch, torch.where(masked, -torch.inf, 0.0)))
             sources.append(((firsts + nearest - starts).view(len(runs), 1, -1) * kv_heads + heads).flatten())

@@ -57,7 +57,7 @@ def rotate_and_cache_triton(
     queries = qkv.new_empty(len(qkv), all_heads - 2 * kv_heads, head_dim)
     _rotate_and_cache[len(qkv), triton.cdiv(all_heads, 16)](
         qkv, cos_sin, queries, *pages, places.block_table, places.rows, places.positions, *(norm or (None, None, 0.0)),
-        places.block_table.stride(0), pages.keys.stride(0), page_size, queries.shape[1], kv_heads, head_dim,
+        places.block_table.stride(0), *pages.keys.stride()[:2], page_size, queries.shape[1], kv_heads, head_dim,
         16, triton.next_power_of_2(head_dim // 2), **launch_options(qkv.device),
     )  # fmt: skip
     return queries
@@ -83,6 +83,7 @@ def _rotate_and_cache(
     EPS: tl.constexpr,
     TABLE_STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
     PAGE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -124,8 +125,8 @@ def _rotate_and_cache(
     low = tl.where(_is_finite(value_low) & _is_finite(value_high), low, float("nan"))
     raw_low, raw_high = tl.where(_is_finite(raw_low), raw_low, 0.0), tl.where(_is_finite(raw_high), raw_high, 0.0)
     slot = block * BLOCK_STRIDE + position % PAGE * HEAD_DIM
-    key_ptrs = keys + slot + (head - HEADS) * PAGE * HEAD_DIM
-    value_ptrs = values + slot + (head - HEADS - KV_HEADS) * PAGE * HEAD_DIM
+    key_ptrs = keys + slot + (head - HEADS) * HEAD_STRIDE
+    value_ptrs = values + slot + (head - HEADS - KV_HEADS) * HEAD_STRIDE
     target = (
         tl.where(is_query, queries + (token * HEADS + head) * HEAD_DIM, tl.where(is_value, value_ptrs, key_ptrs)) + lane
     )

@@ -88,14 +88,15 @@ class PrefixIndex(Generic[Member]):
         return float(self._recent_work.sum()) / max(1, len(self.members))
 
     def _match(self, keys: Sequence[int]) -> np.ndarray:
-        """Return, for each column, how many of the leading `keys` that worker has cached."""
+        """Return, for each column, the count of `keys` up to the last that its worker has cached.
+
+        The first may be missing: under a sliding window, a worker keeps only a prefix's last blocks.
+        """
         num_columns = len(self._ids)
-        cached, matching = np.zeros(num_columns), (1 << num_columns) - 1
-        for count, key in enumerate([*keys, None]):
-            still_matching = matching & self._holders.get(key, 0)  # type: ignore[arg-type]
-            if still_matching != matching and count:
-                ending = np.frombuffer((matching ^ still_matching).to_bytes(-(-num_columns // 8), "little"), np.uint8)
-                cached[np.unpackbits(ending, count=num_columns, bitorder="little").view(bool)] = count
-            if not (matching := still_matching):
-                break
+        cached, unmatched = np.zeros(num_columns), (1 << num_columns) - 1
+        for count, holders in zip(range(len(keys), 0, -1), map(self._holders.get, reversed(keys)), strict=True):
+            if holders and (matching := holders & unmatched):
+                bits = np.frombuffer(matching.to_bytes(-(-num_columns // 8), "little"), np.uint8)
+                cached[np.unpackbits(bits, count=num_columns, bitorder="little").view(bool)] = count
+                unmatched ^= matching
         return cached

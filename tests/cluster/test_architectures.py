@@ -6,6 +6,7 @@ import pytest
 
 from ekiden import LLM
 from ekiden.cli.worker_layout import describe
+from ekiden.core.worker_metrics import pool_usage
 from ekiden.models.registry import ARCHITECTURES, VISION_ARCHITECTURES
 from tests.checkpoints import SMALL_MODELS, assert_greedy_agrees, load_reference, random_prompt
 from tests.in_one_loop import running, until
@@ -33,12 +34,13 @@ async def test_the_plan_the_report_and_the_allocation_agree_to_the_byte(checkpoi
             assert 0 <= planned["memory_bytes"] - sum(planned[size] for size in sizes) < plan.budget.layout.block_bytes
 
 
-@pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v32", "glm", "nemotron-h"])
+@pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v32", "glm", "nemotron-h", "mistral-window", "ministral"])
 async def test_two_turns_over_stale_pools_agree_with_transformers_and_keep_their_bits(checkpoint, name):
     async with running(model := checkpoint(name)) as (client, workers):
         (prefill, _), (decode, _) = workers.values()
         for storage in prefill.engine.runner.storage, decode.engine.runner.storage:
-            storage.bytes[1:], storage.slots[:-1] = 0xFF, 0xFF
+            for pool in storage.pools:
+                pool[1:] = 0xFF
 
         async def ask(prompt):
             body = {"prompt": prompt, "return_token_ids": True, "ignore_eos": True} | FIELDS
@@ -51,10 +53,10 @@ async def test_two_turns_over_stale_pools_agree_with_transformers_and_keep_their
         assert (cached, decode.status().counts["handoffs"]) == (128, 3)
 
         await until(lambda: not decode.status().blocks["held"])
-        pool = decode.engine.scheduler.pool
+        pool = decode.engine.scheduler.kv_cache.groups[0].pool
         pool.release(pool.allocate(pool.available))
         assert await ask(PROMPTS[2]) == (answers[2], 256), "wholly from prefill's cache"
-        await until(lambda: not any(w.status().blocks["held"] or w.status().slots["held"] for w in (prefill, decode)))
+        await until(lambda: not any(pool_usage(worker.status()) for worker in (prefill, decode)))
         assert not decode.status().counts["handoffs_failed"]
 
     reference = load_reference(model)

@@ -93,7 +93,7 @@ async def test_stale_nan_in_every_pool_changes_nothing(started):
     async with started() as trio:
         expected = await trio.ask(FILES[0])
     async with started() as trio:
-        pools = trio.encoder.runner.storage.bytes, trio.prefill.engine.runner.embeddings.bytes
+        pools = trio.encoder.runner.storage.pools[0], trio.prefill.engine.runner.embeddings.pools[0]
         for pool in pools:
             pool.fill_(0xFF)
             assert pool.all()
@@ -160,7 +160,7 @@ async def test_an_embedding_that_was_evicted_is_uploaded_again(started, monkeypa
         expected, lend = await trio.ask(FILES[0]), trio.encoder.lend
 
         def evict_first(opening, offer):
-            if opening.first_block and not trio.resubmissions("handoff_failed"):  # In the middle of the image.
+            if opening.first_blocks[0] and not trio.resubmissions("handoff_failed"):  # In the middle of the image.
                 trio.encoder.cache._free += trio.encoder.cache._entries.pop(opening.image).blocks
                 if queue_is_full:
                     monkeypatch.setattr(service, "MAX_QUEUED_IMAGES", 0)

@@ -46,7 +46,7 @@ def test_an_interrupted_call_leaves_no_block_held(llm, monkeypatch):
         patch.setattr("ekiden.llm._take_tokens", interrupt)
         with pytest.raises(KeyboardInterrupt):
             first(llm)
-    assert llm._engine.scheduler.pool.counts().held == 0
+    assert llm._engine.scheduler.kv_cache.groups[0].pool.counts().held == 0
 
 
 def test_stop_tokens_end_the_answer_once_min_tokens_are_there(llm):

@@ -24,14 +24,14 @@ PARAMS = SamplingParams(max_tokens=70, seed=0, logprobs=1, ignore_eos=True, n=2)
 
 
 def answers_over_a_pool_of_nan(llm):
-    llm._engine.runner.storage.bytes[1:] = 0xFF
+    llm._engine.runner.storage.pools[0][1:] = 0xFF
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return llm.generate(PROMPTS, PARAMS, progress=False)
 
 
 def count_partly_stale_blocks(llm):
-    stale = llm._engine.runner.storage.bytes[1:].view(torch.int32) == -1
+    stale = llm._engine.runner.storage.pools[0][1:].view(torch.int32) == -1
     return int((stale.any(dim=1) & ~stale.all(dim=1)).sum())
 
 
@@ -50,8 +50,8 @@ def test_the_plan_is_the_bytes_that_are_allocated(make_llm, model, settings):
     memory = memory_for(model, 11, **settings) + 1000
     engine = make_llm(memory=memory)._engine
     budget = engine.plan.budget
-    assert engine.scheduler.pool.counts().total == 11
-    assert engine.runner.storage.bytes.untyped_storage().nbytes() == budget.pool_bytes
+    assert engine.scheduler.kv_cache.groups[0].pool.counts().total == 11
+    assert engine.runner.storage.pools[0].untyped_storage().nbytes() == budget.pool_bytes
     stored = sum(tensor.numel() for tensor in load_file(model / "model.safetensors").values())
     assert stored * engine.plan.dtype.itemsize == budget.weights_bytes
     assert budget.weights_bytes + budget.reserve_bytes + budget.pool_bytes == memory - 1000

@@ -99,7 +99,7 @@ def test_glm_pays_for_its_indexers_and_leaving_them_out_would_overrun(glm):
     budget = plan_for(glm, device="cuda", memory="80GiB", tp=4).budget
     assert budget.layout.bytes_per_token == 95_232
     assert budget.weights_bytes + budget.reserve_bytes + budget.pool_bytes <= 80 * GIB
-    careless = replace(budget, layout=replace(budget.layout, groups=budget.layout.groups[:1]))
+    careless = replace(budget, layout=replace(budget.layout, specs=budget.layout.specs[:1]))
     assert careless.layout.bytes_per_token == 89_856
     assert budget.weights_bytes + budget.reserve_bytes + careless.kv_tokens * 95_232 > 80 * GIB
 
@@ -115,7 +115,7 @@ def test_a_recurrent_model_admits_as_many_requests_as_it_has_slots_for(tmp_path,
     config = {"model_type": "nemotron_h", "hybrid_override_pattern": "M-M-M*-" * 8, "time_step_limit": [0.0, math.inf]}
     (tmp_path / "config.json").write_text(json.dumps(config | {"torch_dtype": "bfloat16"}))
     plan = plan_for(tmp_path, device="cuda", memory="80GiB", prefix_cache=prefix_cache)
-    assert plan.budget.layout.slot_bytes == 24 * (128 * 64 * 128 + 3 * 10240) * 4
+    assert plan.budget.layout.groups[-1].block_bytes == 24 * (128 * 64 * 128 + 3 * 10240) * 4
     assert 100 < plan.shapes.max_requests == plan.budget.slots // each < 512
     assert plan.budget.kv_tokens >= 4096 * plan.shapes.max_requests
 

@@ -28,17 +28,17 @@ def inputs(checkpoint):
     """As they are laid out for a GPU, of a model with both attention and recurrent layers."""
     model = build_model(Checkpoint(str(checkpoint("nemotron-h"))), Weights(torch.float32))
     shapes = StepShapes(on_gpu=True, max_length=3000, max_requests=64, max_step_tokens=2500, samples=False, eager=False)
-    cache = model.view_cache(CacheStorage(model.layout, 1, torch.device("cpu"), 1))
-    return Inputs(model, shapes, cache[model.first_attention], 1)
+    cache = model.view_cache(CacheStorage(model.layout, [1, 1], device := torch.device("cpu")))
+    return Inputs(model, shapes, cache, device)
 
 
 def addresses(batch):
     tensors = (
-        batch.places.rows,
-        batch.places.positions,
+        batch.rows,
+        batch.positions,
         batch.cos_sin,
         batch.ssm_metadata,
-        *vars(batch.attention).values(),
+        *vars(batch.groups[0].metadata).values(),
     )
     return [(tensor.data_ptr(), tensor.shape) for tensor in tensors]
 
@@ -50,13 +50,13 @@ def test_a_step_fits_its_graph_and_its_tiles_cover_each_token_once(inputs, count
     tokens = [(row, 37 * row + offset) for row, count in enumerate(counts) for offset in range(count)]
     covered = [
         (first + offset, (row, position + offset))
-        for first, row, position, count in batch.attention.tiles.tolist()
+        for first, row, position, count in batch.groups[0].metadata.tiles.tolist()
         for offset in range(count)
     ]
     assert sorted(covered) == list(enumerate(tokens))
     assert [count for count in batch.ssm_metadata[:, 1].tolist() if count] == counts
     assert replayable == (len(counts) <= GRAPH_PROMPTS and len(tokens) <= 2048)
-    assert not replayable or addresses(batch) == addresses(inputs.padding(len(batch.places.rows)))
+    assert not replayable or addresses(batch) == addresses(inputs.padding(len(batch.rows)))
 
 
 def make_cache(engine):
@@ -65,8 +65,7 @@ def make_cache(engine):
             engine.scheduler.add(Sequence(random_prompt(length, seed), length))
         while engine.fill() or engine.in_flight:
             engine.collect()
-    storage = engine.runner.storage
-    return torch.cat([storage.slots[:-1].flatten(), storage.bytes[1:200].flatten()])  # Not the spares.
+    return torch.cat([pool[1:200].flatten() for pool in engine.runner.storage.pools])  # Not the spares.
 
 
 @pytest.mark.gpu

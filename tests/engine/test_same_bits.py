@@ -80,7 +80,7 @@ def test_recurrent_state_through_chunks_snapshots_few_slots_and_preemption(make_
     expected = [generate(cold, [request])[0] for request in requests]
     limits = {"max_step_tokens": 37, "max_model_len": 640, "max_requests": 3}
     llm = make_llm(hybrid, memory=memory_for(hybrid, 40, **settings | limits), **limits)
-    pool = llm._engine.scheduler.pool
+    pool = llm._engine.scheduler.kv_cache.groups[0].pool
     pool.allocate(pool.available - 10)
     assert generate(llm, requests * 2) == expected * 2
     assert min(llm._engine.counts[name] for name in ("preemptions", "prefix_hit_tokens")) > 0

@@ -15,32 +15,38 @@ from ekiden.kernels.attention.rope import rotate_and_cache_torch, rotate_and_cac
 class Context:
     """One sequence's queries and KV cache, in scattered blocks. Every block beside its own is NaN."""
 
-    def __init__(self, length, heads, kv_heads, width, dtype, device):
+    def __init__(self, length, heads, kv_heads, width, dtype, device, window=0):
         blocks = -(-length // 64)
-        self.device, self.group = device, heads // kv_heads
+        self.device, self.group, self.window = device, heads // kv_heads, window
         self.queries = (torch.randn(length, heads, width, device=device) * 2).to(dtype)
         self.table = (torch.randperm(blocks + 2, device=device)[None, :blocks]).int()
         self.kv = torch.randn(blocks, 2, kv_heads, 64, width, device=device).to(dtype)
-        pool = torch.full((blocks + 2, *self.kv.shape[1:]), torch.nan, dtype=dtype, device=device)
-        pool[self.table[0]] = self.kv
-        self.pages = KVPages(pool[:, 0], pool[:, 1])
+        pool = torch.full((blocks + 2, kv_heads, 3, 64, width), torch.nan, dtype=dtype, device=device)
+        pool[self.table[0], :, :2] = self.kv.transpose(1, 2)
+        self.pages = KVPages(pool[:, :, 0], pool[:, :, 1])
+        self._other_block = next(block for block in range(blocks + 2) if block not in self.table)
 
     def expected(self):
         keys, values = self.kv.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, : len(self.queries)].double()
         queries = self.queries.transpose(0, 1).double()
-        out = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
+        visible = torch.ones(2 * [len(self.queries)], dtype=torch.bool, device=self.device).tril()
+        visible = visible.triu(1 - self.window) if self.window else visible
+        out = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
         return out.transpose(0, 1).flatten(1)
 
     def run(self, form, start, end):
         positions = np.arange(start, end, dtype=np.int32)
         rows = np.zeros_like(positions)
-        places = TokenPlaces(self.table, self._tensor(rows), self._tensor(positions), 64)
+        table = self.table.clone()
+        if self.window:  # The blocks that it has left belong to others by now.
+            table[0, : max(0, start // 64 * 64 + 1 - self.window) // 64] = self._other_block
+        places = TokenPlaces(table, self._tensor(rows), self._tensor(positions), 64, self.window)
         _, heads, width = self.queries.shape
         if form == "torch":
             metadata = CpuAttentionMetadata(places, self.pages, self.group)
         else:
             split = len(rows) if form == "parts" else 0
-            parts, first_parts = list_parts(rows[:split], positions[:split])
+            parts, first_parts = list_parts(rows[:split], positions[:split], self.window)
             chunks = Chunks(*np.array([[0], [start], [len(rows) - split]], np.int32))
             tiles = list_tiles(chunks, 0, TILE_ROWS // self.group)
             partials = torch.full((len(parts), heads, width + 4), torch.nan, device=self.device)
@@ -60,6 +66,17 @@ def test_the_kernels_attend_across_block_and_segment_borders(device, half, heads
     )
 
 
+@pytest.mark.parametrize(
+    ("window", "start", "end"),
+    [(1, 62, 66), (20, 0, 40), (20, 525, 535), (100, 605, 615), (600, 1105, 1117), (1100, 1605, 1617)],
+)
+def test_under_a_window_both_kernels_see_just_it(device, half, window, start, end):
+    context = Context(end, 4, 2, 16, half, device, window)
+    tiled = context.run("tiles", start, end)
+    torch.testing.assert_close(tiled.double(), context.expected()[start:], atol=0.03, rtol=0.02)
+    torch.testing.assert_close(context.run("parts", start, end), tiled, atol=0.01, rtol=0.01)
+
+
 def test_the_loads_of_older_gpus_give_the_same_bits(device, half, monkeypatch):
     context = Context(560, 6, 2, 64, half, device)
     by_tma = context.run("tiles", 500, 550)
@@ -67,9 +84,10 @@ def test_the_loads_of_older_gpus_give_the_same_bits(device, half, monkeypatch):
     assert torch.equal(context.run("tiles", 500, 550), by_tma)
 
 
+@pytest.mark.parametrize("window", [0, 1, 65, 200])
 @pytest.mark.parametrize(("heads", "kv_heads", "width"), [(9, 3, 64), (8, 2, 128), (2, 1, 24), (1, 1, 16)])
-def test_on_a_cpu_a_tokens_bits_do_not_depend_on_the_chunks(heads, kv_heads, width):
-    context = Context(700, heads, kv_heads, width, torch.float32, "cpu")
+def test_on_a_cpu_a_tokens_bits_do_not_depend_on_the_chunks(heads, kv_heads, width, window):
+    context = Context(700, heads, kv_heads, width, torch.float32, "cpu", window)
     whole = context.run("torch", 0, 700)
     torch.testing.assert_close(whole.double(), context.expected(), atol=1e-4, rtol=1e-4)
     for start, end in pairwise([0, 1, 2, 9, 63, 65, 130, 131, 511, 512, 513, 699, 700]):
@@ -81,8 +99,11 @@ def test_on_a_cpu_a_tokens_bits_do_not_depend_on_the_chunks(heads, kv_heads, wid
     ("heads", "kv_heads", "width", "dtype"),
     [(32, 8, 128, torch.bfloat16), (9, 3, 64, torch.bfloat16), (28, 4, 128, torch.float16), (4, 2, 64, torch.float32)],
 )
-def test_on_a_gpu_a_tokens_bits_depend_on_neither_the_chunks_nor_the_kernel(device, heads, kv_heads, width, dtype):
-    context = Context(2700, heads, kv_heads, width, dtype, device)
+@pytest.mark.parametrize("window", [0, 128, 1100])
+def test_on_a_gpu_a_tokens_bits_depend_on_neither_the_chunks_nor_the_kernel(
+    device, heads, kv_heads, width, dtype, window
+):
+    context = Context(2700, heads, kv_heads, width, dtype, device, window)
     whole = context.run("tiles", 0, 2700)
     torch.testing.assert_close(whole.double(), context.expected(), atol=0.03, rtol=0.02)
     assert torch.equal(context.run("parts", 0, 2700), whole)

@@ -26,7 +26,7 @@ class Pair:
 
     @staticmethod
     def held(worker):
-        return worker.engine.scheduler.pool.counts().held
+        return worker.engine.scheduler.kv_cache.groups[0].pool.counts().held
 
     async def ask(self, prompt, max_tokens=20):
         """Each call has its own salt, so it is never served from a cache."""

@@ -163,12 +163,12 @@ async def test_no_read_starts_before_the_source_is_written_and_the_target_is_zer
         storage = getattr(pair, side).engine.runner.storage
         zero = storage.zero
 
-        def zero_late(blocks):
+        def zero_late(blocks, group):
             """On a GPU the host goes on, and the stream waits."""
-            torch.cuda._sleep(5 * 10**8) if storage.bytes.is_cuda else time.sleep(0.3)
-            zero(blocks)
+            torch.cuda._sleep(5 * 10**8) if storage.pools[0].is_cuda else time.sleep(0.3)
+            zero(blocks, group)
 
-        monkeypatch.setattr(storage, "zero", lambda blocks: blocks and zero_late(blocks))
+        monkeypatch.setattr(storage, "zero", lambda blocks, group: blocks and zero_late(blocks, group))
         assert await pair.ask(PROMPT) == expected
         assert counts(pair) == (5, 0)
 

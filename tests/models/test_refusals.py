@@ -16,12 +16,14 @@ def folder(checkpoint, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, "'gpt2'. Ekiden supports llama, qwen2, qwen3"),
+        ({"model_type": "gpt2"}, "'gpt2'. Ekiden supports llama, mistral, "),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
+        ({"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_window in config.json must be at least 1"),
         (
-            {"use_sliding_window": True, "sliding_window": 8, "layer_types": None, "max_window_layers": 1},
-            "sliding_attention",
+            {"model_type": "llama", "layer_types": None, "sliding_window": 8},
+            "sliding window of 8 tokens is not supported in llama",
         ),
         ({"rope_parameters": {"rope_type": "new", "rope_theta": 1e4}}, "RoPE scaling 'new'"),
         ({"num_key_value_heads": 2}, "7 heads of width 24 on 2 KV heads"),

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ekiden.core.worker_metrics import pools
 from ekiden.protos.internal_pb2 import WorkerStatus
 from ekiden.router.gateways.http.reply import Json
 
@@ -13,9 +14,8 @@ def describe_worker(status: WorkerStatus) -> Json:
         for name in (*plain.split(), "embedding_pool_bytes", "running", "waiting", "draining", "reserved")
     }
     worker |= {name: status.fingerprint[name] for name in ("weights", "numerics")}
-    worker |= {"blocks": dict(sorted(status.blocks.items())), **dict(sorted(status.counts.items()))}
-    if status.slots:
-        worker["slots"] = dict(sorted(status.slots.items()))
+    worker |= {name: dict(sorted(counts.items())) for name, counts in pools(status).items()}
+    worker |= dict(sorted(status.counts.items()))
     if status.role == "decode":
         worker["handoff_seconds"] = status.handoff_seconds
         worker["local_prefills"] = sum(status.local_prefills.values())

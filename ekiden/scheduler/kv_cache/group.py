@@ -1,0 +1,98 @@
+"""What the managers of all kinds of cache have in common."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from ekiden.cache.blocks import BlockPool
+from ekiden.scheduler.limits import GroupLimits, SchedulerLimits
+from ekiden.scheduler.sequence import Sequence
+from ekiden.scheduler.step import BlockChanges
+
+
+class Admission(NamedTuple):
+    """Where a waiting sequence's cache would come from. It is valid until the pools next change."""
+
+    sequence: Sequence
+    keys: list[bytes]  # Of the blocks that it may take from the prefix cache.
+    cached: int  # Tokens that every group has.
+    known: int  # Tokens that the first group has. It is here that the sequence leaves the prompts seen before.
+    sibling: Sequence | None  # The choice that has these tokens, if it is forked from one.
+    receives: bool  # Whether the rest comes by a KV hand-off.
+
+    @property
+    def new_tokens(self) -> int:
+        return len(self.sequence.tokens) - self.cached
+
+
+class GroupManager(ABC):
+    """Keeps one cache group's pool, and each admitted sequence's block table in it.
+
+    Methods that take `changes` note there what the runner must do in the step that is being planned.
+    """
+
+    def __init__(self, group: GroupLimits, limits: SchedulerLimits) -> None:
+        self.kind, self.pool = group.kind, BlockPool(group.blocks)
+        self.tables: dict[Sequence, list[int]] = {}
+        self._page_tokens, self._prefix_cache = limits.page_tokens, limits.prefix_cache
+
+    @abstractmethod
+    def match(self, keys: list[bytes]) -> int:
+        """The most leading blocks after which a sequence could resume from the prefix cache."""
+
+    @abstractmethod
+    def can_fork(self, sibling: Sequence, tokens: int) -> bool:
+        """Whether a running sequence still has what it takes to resume after this many of its tokens."""
+
+    @abstractmethod
+    def fits(self, admission: Admission, spares: int) -> bool:
+        """Whether there is room for the sequence's prompt, and for `spares` other sequences to grow by a block."""
+
+    @abstractmethod
+    def allocate(self, admission: Admission, changes: BlockChanges) -> None:
+        """Give an admitted sequence its block table."""
+
+    @abstractmethod
+    def can_grow(self, sequences: list[Sequence]) -> bool:
+        """Whether all these sequences could become a block longer."""
+
+    @abstractmethod
+    def grow(self, sequence: Sequence, changes: BlockChanges) -> None: ...
+
+    def limit(self, sequence: Sequence, count: int) -> int:
+        """How many of the sequence's next `count` tokens one step may compute."""
+        return count
+
+    @abstractmethod
+    def advance(self, sequence: Sequence, count: int, changes: BlockChanges) -> None:
+        """Prepare for the sequence's next `count` tokens."""
+
+    @abstractmethod
+    def blocks_filled(self, sequence: Sequence, indexes: range) -> None:
+        """Note that the tokens of these blocks have been computed or received."""
+
+    @abstractmethod
+    def missing(self, sequence: Sequence) -> range:
+        """The indexes in a receiving sequence's table that its KV hand-off must fill."""
+
+    @abstractmethod
+    def num_final(self, sequence: Sequence) -> int:
+        """Up to which index a lender may offer the table of a sequence that does not sample."""
+
+    def free(self, sequence: Sequence) -> None:
+        self.pool.release(self.tables.pop(sequence))
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._page_tokens)
+
+    def _extend(self, sequence: Sequence, blocks: list[int], changes: BlockChanges) -> None:
+        if blocks:
+            changes.table_writes.append((sequence.row, len(self.tables[sequence]), blocks))
+            self.tables[sequence] += blocks
+
+    def _new_blocks(self, count: int, changes: BlockChanges, copy_from: int | None = None) -> list[int]:
+        """Allocate blocks, which the step zeroes. With `copy_from`, the first becomes a copy of that block."""
+        blocks = self.pool.allocate(count)
+        if copy_from is not None:
+            changes.copies.append((copy_from, blocks[0]))
+        changes.zero.extend(blocks[copy_from is not None :])
+        return blocks

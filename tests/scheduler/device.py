@@ -1,0 +1,164 @@
+"""A device in plain Python, whose cache holds tokens and whose samples hash the whole context."""
+
+from collections import deque
+
+from ekiden.cache.layout import CacheKind
+from ekiden.core.sampling import Sampling
+from ekiden.scheduler.limits import GroupLimits, SchedulerLimits
+from ekiden.scheduler.scheduler import Scheduler
+from ekiden.scheduler.sequence import Sequence
+from ekiden.scheduler.step import StepResult
+
+STALE = "stale"
+
+
+def full(blocks):
+    return GroupLimits(CacheKind.FULL, blocks)
+
+
+def window(blocks, tokens):
+    return GroupLimits(CacheKind.WINDOW, blocks, tokens)
+
+
+def state(slots):
+    return GroupLimits(CacheKind.STATE, slots)
+
+
+def next_token(context, choice):
+    return hash((choice, *context)) % 23
+
+
+def undisturbed(prompt, sampling):
+    tokens = list(prompt)
+    while len(tokens) - len(prompt) < sampling.max_tokens:
+        tokens.append(next_token(tokens, sampling.choice))
+        if tokens[-1] in sampling.stop_token_ids:
+            break
+    return tokens
+
+
+class Group:
+    """A pool and its block tables. An entry is a hash of all tokens up to its own, as real keys and values are."""
+
+    def __init__(self, limits, page):
+        self.limits, self.page, self.table = limits, page, {}
+        self.blocks = {block: [STALE] * page for block in range(1, limits.blocks + 1)}
+
+    def change(self, changes):
+        for row, first, blocks in changes.table_writes:
+            self.table |= {(row, index): block for index, block in enumerate(blocks, first)}
+        for source, target in changes.copies:
+            self.blocks[target] = list(self.blocks[source])
+        self.blocks |= {block: [None] * self.page for block in changes.zero}
+
+    def compute(self, row, entries, start, end):
+        page = self.page
+        if self.limits.kind is CacheKind.STATE:
+            live = self.blocks[self.table[row, 0]]
+            assert live[0] == (entries[start - 1] if start else None)
+            live[0] = entries[end - 1]
+            if (row, 1) in self.table and end // page * page > start:
+                self.blocks[self.table[row, 1]][0] = entries[end // page * page - 1]
+            return
+        for position in range(start, end):
+            self.blocks[self.table[row, position // page]][position % page] = entries[position]
+        # The CPU's kernel loads what the first token of a block sees.
+        first = max(0, start // page * page + 1 - self.limits.window) // page if self.limits.window else 0
+        seen = [entry for index in range(first, -(-end // page)) for entry in self.blocks[self.table[row, index]]]
+        assert STALE not in seen
+        assert seen[: end - first * page] == entries[first * page : end]
+
+    def handed_off(self, entries, index):
+        """What a KV hand-off of these entries has at this index of a table."""
+        if self.limits.kind is CacheKind.STATE:
+            end = len(entries) // self.page * self.page if index else len(entries)
+            return [entries[end - 1] if end else None] + [None] * (self.page - 1)
+        return (entries[index * self.page :] + [None] * self.page)[: self.page]
+
+
+def entries_of(tokens):
+    entries = []
+    for token in tokens:
+        entries.append(hash((entries[-1], token)) if entries else hash((token,)))
+    return entries
+
+
+class Device:
+    """Steps run late and in order, as on a GPU."""
+
+    def __init__(self, limits):
+        self.scheduler, self.queued = Scheduler(limits), deque()
+        self.groups = [Group(group, limits.page_tokens) for group in limits.groups]
+        self.tokens, self.entries, self.choices = {}, {}, {}
+        self.computed_tokens, self.most_held = 0, [0] * len(self.groups)
+
+    @classmethod
+    def of(cls, *groups, page=4, requests=8, step_tokens=8, **limits):
+        return cls(SchedulerLimits(groups, page, requests, step_tokens, **limits))
+
+    @property
+    def held(self):
+        return [group.pool.counts().held for group in self.scheduler.kv_cache.groups]
+
+    def table(self, sequence, group=0):
+        return self.scheduler.kv_cache.groups[group].tables[sequence]
+
+    def add(self, prompt, max_tokens=None, **fields):
+        """Queue a prompt, or one of that many ones."""
+        tokens = [1] * prompt if isinstance(prompt, int) else list(prompt)
+        self.scheduler.add(sequence := Sequence(tokens, len(tokens), max_tokens and Sampling(max_tokens), **fields))
+        return sequence
+
+    def schedule(self):
+        if step := self.scheduler.schedule():
+            assert sum(count for _, _, count, _ in step.chunks) <= self.scheduler.limits.max_step_tokens
+            self.queued.append(step)
+            self.most_held = list(map(max, self.most_held, self.held))
+        return step
+
+    def run(self):
+        step, sampled = self.queued.popleft(), []
+        for sequence in step.joined:
+            self.tokens[sequence.row], self.entries[sequence.row] = list(sequence.tokens), entries_of(sequence.tokens)
+            self.choices[sequence.row] = sequence.sampling and sequence.sampling.choice
+        for group, changes in zip(self.groups, step.blocks, strict=True):
+            group.change(changes)
+        for row, start, count, samples in step.chunks:
+            self.computed_tokens += count
+            for group in self.groups:
+                group.compute(row, self.entries[row], start, start + count)
+            if samples:
+                sampled.append(token := next_token(self.tokens[row][: start + count], self.choices[row]))
+                self.tokens[row].append(token)
+                self.entries[row].append(hash((self.entries[row][-1], token)))
+        self.scheduler.commit(StepResult(sampled, {}))
+
+    def step(self):
+        if step := self.schedule():
+            self.run()
+        return step
+
+    def drain(self):
+        while self.step():
+            pass
+
+    def deliver(self, sequence):
+        entries = entries_of(sequence.tokens[:-1])
+        for group, first, targets in zip(self.groups, *self.scheduler.kv_cache.missing_blocks(sequence), strict=True):
+            group.blocks |= {block: group.handed_off(entries, index) for index, block in enumerate(targets, first)}
+        self.scheduler.received(sequence)
+
+    def has_lent(self, sequence):
+        """Whether a lender could offer all of this sequence by now. Whatever it could offer must be right."""
+        entries, page, is_whole = entries_of(sequence.tokens), self.scheduler.limits.page_tokens, True
+        starts = [
+            max(0, len(entries) // page * page + 1 - group.limits.window) // page if group.limits.window else 0
+            for group in self.groups
+        ]
+        offers = self.scheduler.kv_cache.final_blocks(sequence, starts)
+        for group, first, blocks in zip(self.groups, starts, offers, strict=True):
+            for index, block in enumerate(blocks, first):
+                assert group.blocks[block] == group.handed_off(entries, index)
+            is_state = group.limits.kind is CacheKind.STATE
+            is_whole &= bool(blocks) if is_state else first + len(blocks) == -(-len(entries) // page)
+        return is_whole

@@ -1,0 +1,97 @@
+"""Random traffic over each kind of cache, and over their mixes."""
+
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ekiden.cache.budget import slots_per_request
+from ekiden.cache.layout import window_span
+from ekiden.core.sampling import Sampling
+from ekiden.scheduler import waiting_queue
+from ekiden.scheduler.sequence import Sequence
+from tests.scheduler.device import Device, full, state, undisturbed, window
+
+PAGE, STOP, LONGEST = 4, 0, 40
+
+
+def random_device(rng, kinds):
+    """Returns the device, and the longest sequence that it holds."""
+    requests, prefix_cache, groups, longest = rng.randint(1, 6), rng.random() < 0.7, [], LONGEST
+    for kind in kinds:
+        blocks, tokens = rng.randint(1, 18), rng.choice([1, 2, 4, 5, 9, 14])
+        if kind == "state":
+            groups.append(state(requests * slots_per_request(prefix_cache) + rng.choice([0, 1, 8])))
+        else:
+            groups.append(full(blocks) if kind == "full" else window(blocks, tokens))
+            if kind == "full" or blocks <= window_span(tokens, PAGE):
+                longest = min(longest, blocks * PAGE)
+    limits = {"prefix_cache": prefix_cache, "max_receiving": rng.randint(1, 3)}
+    return Device.of(*groups, page=PAGE, requests=requests, step_tokens=rng.randint(1, 20), **limits), longest
+
+
+def random_request(rng, longest, arrival):
+    length, others = rng.randint(1, longest - 1), rng.choice([0.02, 0.25])
+    prompt, place = [1 + (rng.random() < others) for _ in range(length)], {"arrival": arrival}
+    place["priority"] = rng.choice([0, 0, 0, -1])
+    if rng.random() < 0.2:
+        return [Sequence(prompt, length, **place)]
+    sampling, remote = Sampling(rng.randint(1, longest - length), stop_token_ids=(STOP,)), rng.random() < 0.5
+    choices = []
+    for choice in range(rng.choice([1, 1, 3])):
+        choice_sampling, first = sampling._replace(choice=choice), choices[0] if choices else None
+        choices.append(Sequence(list(prompt), length, choice_sampling, may_receive=remote, sibling=first, **place))
+    return choices
+
+
+@pytest.mark.parametrize(
+    "kinds", ["full", "window", "full window", "window window", "full state", "window state", "full window state"]
+)
+@settings(max_examples=250)
+@given(st.integers())
+def test_whatever_happens_every_sequence_ends_with_the_right_tokens_and_no_block_stays_held(kinds, seed):
+    rng = random.Random(seed)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(waiting_queue, "WORK_TOKENS", rng.choice([1, 30, 2**17]))
+        run_traffic(rng, *random_device(rng, kinds.split()))
+
+
+def run_traffic(rng, device, longest):
+    scheduler, active = device.scheduler, []
+    arriving = [random_request(rng, longest, arrival) for arrival in range(12)]
+    for _ in range(30_000):
+        match rng.choice(["arrive", "cancel", "deliver", *["schedule", "run"] * 3]):
+            case "arrive" if arriving:
+                for sequence in arriving.pop(0):
+                    scheduler.add(sequence)
+                    active.append(sequence)
+            case "cancel" if active and rng.random() < 0.02:
+                scheduler.remove(sequence := active.pop(rng.randrange(len(active))))
+                scheduler.remove(sequence)
+            case "deliver" if zeroed := [sequence for sequence in scheduler.receiving if sequence.zeroed]:
+                device.deliver(rng.choice(zeroed))
+            case "schedule" if len(device.queued) < 2:
+                first = next((sequence for sequence in scheduler.running if sequence.sampling), None)
+                could_go_on = active and not (device.queued or scheduler.receiving)
+                preemptions = scheduler.preemptions
+                assert device.schedule() or not could_go_on or scheduler.preemptions > preemptions, "the device idles"
+                assert not first or first.end_reason != "preempted"
+            case "run" if device.queued:
+                device.run()
+        assert len(scheduler.receiving) <= scheduler.limits.max_receiving
+        for sequence in (sequence for sequence in scheduler.take_changed() if sequence in active):
+            if sequence.end_reason == "preempted":
+                assert sequence.sampling
+                active[active.index(sequence)] = again = sequence.resubmitted()
+                scheduler.add(again)
+            elif sequence.end_reason:
+                assert sequence.tokens == undisturbed(sequence.tokens[: sequence.prompt_length], sequence.sampling)
+                active.remove(sequence)
+            elif not sequence.sampling and device.has_lent(sequence):
+                scheduler.remove(sequence)
+                active.remove(sequence)
+        if not (arriving or active or device.queued):
+            break
+    assert arriving == active == [], "no progress"
+    assert not any(device.held)

@@ -98,9 +98,10 @@ def cases() -> Iterator[Case]:
     rows, gamma = noise(LAYERS, 2, 1024, HIDDEN), noise(HIDDEN)
     yield "add and norm, 1024 rows", lambda: [add_norm(*pair, gamma, 1e-6) for pair in rows], 2 * rows.nbytes, 0
     logits = noise(256, VOCAB)
-    for top_p in 1.0, 0.9:
-        draws = Draws(torch.arange(256).cuda(), torch.tensor([[0.7, 0, top_p, 0]] * 256).cuda())
-        yield f"sampling, 256 rows, top-p {top_p}", partial(sample, logits, draws), logits.nbytes, 0
+    sequences = torch.arange(256, dtype=torch.int32).cuda()
+    for top_k, top_p in (0, 1.0), (20, 0.9), (0, 0.9):
+        draws = Draws(sequences.long(), torch.tensor([[0.7, top_k, top_p, 0]] * 256).cuda(), sequences, sequences)
+        yield f"sampling, 256 rows, top-k {top_k}, top-p {top_p}", partial(sample, logits, draws), logits.nbytes, 0
 
 
 def main() -> None:

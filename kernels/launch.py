@@ -17,6 +17,12 @@ def stage(values: NDArray[Any], device: torch.device) -> torch.Tensor:
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
+def stage_into(out: torch.Tensor, values: NDArray[Any]) -> None:
+    """Queue a copy into a tensor on the device, as `stage` does."""
+    host = torch.from_numpy(values)
+    out.copy_(host.pin_memory() if out.is_cuda else host, non_blocking=True)
+
+
 @cache
 def is_before_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) < (9, 0)

@@ -93,7 +93,8 @@ class Budget:
         layout, tokens = self.layout, min(max_length, TYPICAL_TOKENS)
         each = side_blocks_for(layout, tokens, prefix_cache)
         first_bytes = layout.blocks_held(layout.groups[0], tokens) * layout.block_bytes
-        balanced = self.cache_bytes // (first_bytes + self._side_bytes(each))
+        spare_bytes = sum(group.block_bytes for group in layout.groups)
+        balanced = (self.cache_bytes - spare_bytes) // (first_bytes + self._side_bytes(each))
         affordable = 1 + (self.memory_bytes - self.memory_for(max_length)) // self._side_bytes(each)
         further = max(0, min(balanced, affordable, max_requests or balanced) - 1)
         return replace(

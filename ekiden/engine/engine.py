@@ -1,10 +1,13 @@
 """The engine core: a scheduler and a model runner, with the next step scheduled while the last one runs."""
 
 import gc
+import logging
 import os
+import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 
 import torch
 
@@ -19,15 +22,18 @@ from ekiden.engine.numerics import probe_numerics
 from ekiden.engine.plan import Plan
 from ekiden.engine.runner import Launched, Runner
 from ekiden.engine.shared_weights import SharedWeights
+from ekiden.engine.step_size import choose_step_tokens
 from ekiden.engine.time_slicer import SlicerRow, TimeSlicer
 from ekiden.engine.tp_leader import TpTopology, start_tp_group
-from ekiden.engine.warmup import warmup_steps
+from ekiden.engine.warmup import timing_step, warmup_steps
 from ekiden.models.registry import build_model
 from ekiden.models.weights import CpuWeights, GpuWeights, Weights, open_weights
 from ekiden.parallel.followers import RankError, TpFollowers
 from ekiden.parallel.ranks import Ranks
 from ekiden.scheduler.scheduler import Scheduler
 from ekiden.scheduler.step import Step, StepResult
+
+log = logging.getLogger(__name__)
 
 _STEPS_IN_FLIGHT = 2
 # A collective may fail a moment before its rank's channel says why.
@@ -60,7 +66,6 @@ class Engine:
         `shared` has an entry for each rank. Given `ranks`, this is a TP follower; otherwise it starts its followers.
         """
         self.plan = plan
-        self.scheduler = Scheduler(plan.scheduler_limits)
         self.in_flight: deque[Future[StepResult]] = deque()
         self._launcher = ThreadPoolExecutor(1, "ekiden-launch")
         self._waiter = ThreadPoolExecutor(1, "ekiden-wait")
@@ -75,6 +80,13 @@ class Engine:
             self._await_start(started)
         self.runner.time_slicer = TimeSlicer(slicer_row, plan.device) if slicer_row else None
         self.runner.followers = self.followers
+        limits = plan.scheduler_limits
+        # A prefill worker with a GPU of its own makes no stream wait.
+        if plan.shapes.on_gpu and not ranks.rank and (plan.shapes.samples or slicer_row):
+            limits = replace(limits, max_step_tokens=choose_step_tokens(self._time_step, limits.max_step_tokens))
+            log.info("a step computes up to %d tokens", limits.max_step_tokens)
+        self.scheduler = Scheduler(limits)
+        self.runner.counts["graph_steps"] = self.runner.counts["eager_steps"] = 0
 
     @property
     def counts(self) -> dict[str, int]:
@@ -117,6 +129,11 @@ class Engine:
         del self.runner
         gc.collect()
         torch.cuda.empty_cache()
+
+    def _time_step(self, tokens: int) -> float:
+        step, start = timing_step(self.plan.shapes, tokens, self.vocab_size), time.perf_counter()
+        self.submit(step).result()
+        return time.perf_counter() - start
 
     def _await_start(self, started: Future[None]) -> None:
         """Wait until this rank and its followers have started, and check that their numerics agree."""
@@ -163,7 +180,6 @@ class Engine:
                 self.runner.launch(step).wait()
         log_fallbacks(fallbacks)
         self.runner.counts["matmul_fallbacks"] = len(fallbacks)
-        self.runner.counts["graph_steps"] = self.runner.counts["eager_steps"] = 0
         check_reserve(plan, peak.growth - plan.budget.pool_bytes)
 
 

@@ -1,12 +1,17 @@
-"""Forward passes captured as CUDA graphs, one for each padded number of tokens."""
+"""CUDA graphs. A step replays one for its layers, and then one for its LM head and sampler.
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+They are two because a step with prompts has many tokens and few samples, and because a time slice ends between them.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any, TypeVar, cast
 
 import torch
 
 from ekiden.core.progress import Progress
-from ekiden.models.layers import Batch
+from ekiden.engine.shapes import BatchShape
 
 _Output = TypeVar("_Output")
 Cut = Callable[[], None]
@@ -41,31 +46,48 @@ def capture(
 
 
 class Graphs:
-    """A model's CUDA graphs, by padded size.
+    """A model's CUDA graphs, which share their memory.
 
-    With `cuts`, a pass is two graphs, and `replay` calls `near_end` between them. Without, it calls it at the end.
+    Without `sample_sizes`, no graph follows the layers, so theirs is cut where the time slice should end.
     """
 
     def __init__(
         self,
-        run: Callable[[Batch, Cut | None], torch.Tensor | None],
-        padding: Callable[[int], Batch],
-        sizes: Iterable[int],
-        cuts: bool,
+        load_padding: Callable[[BatchShape], None],
+        run_layers: Callable[[BatchShape, Cut | None], object],
+        shapes: Sequence[BatchShape],
+        run_head: Callable[[int], torch.Tensor],
+        sample_sizes: Sequence[int],
     ) -> None:
-        def make_pass(size: int) -> Callable[[Cut], torch.Tensor | None]:
-            batch = padding(size)  # Only just before its capture, as batches share their buffer.
-            return lambda cut: run(batch, cut if cuts else None)
+        def layers(shape: BatchShape) -> Callable[[Cut], None]:
+            def run(cut: Cut) -> None:  # It returns nothing, so that later graphs reuse its output's memory.
+                run_layers(shape, None if sample_sizes else cut)
 
-        largest_first = sorted(sizes, reverse=True)
-        self._graphs = dict(zip(largest_first, capture(map(make_pass, largest_first), len(largest_first)), strict=True))
+            load_padding(shape)  # Only just before its capture, as batches share their buffer.
+            return run
 
-    def replay(self, batch: Batch, near_end: Cut | None) -> torch.Tensor | None:
-        """Replay the graphs of the batch's size. The output is valid until the next replay."""
-        (first, *rest), output = self._graphs[len(batch.rows)]
+        def head(size: int) -> Callable[[Cut], torch.Tensor]:
+            return lambda _: run_head(size)
+
+        shapes, self._sample_sizes = sorted(set(shapes), reverse=True), sample_sizes
+        passes: Iterable[Callable[[Cut], Any]] = chain(map(layers, shapes), map(head, reversed(sample_sizes)))
+        captured = list(capture(passes, len(shapes) + len(sample_sizes)))
+        self._layers = {shape: graphs for shape, (graphs, _) in zip(shapes, captured, strict=False)}
+        self._heads = captured[len(shapes) :][::-1]
+
+    def replay_layers(self, shape: BatchShape, near_end: Cut | None) -> None:
+        """Replay the layers, and call `near_end` at their cut, or else after them."""
+        first, *rest = self._layers[shape]
         first.replay()
         if near_end:
             near_end()
         for graph in rest:
             graph.replay()
-        return output
+
+    def replay_head(self, samples: int) -> torch.Tensor | None:
+        """Replay the head and the sampler, if a graph has that many rows. Its draws are valid until the next replay."""
+        if (index := bisect_left(self._sample_sizes, samples)) == len(self._heads):
+            return None
+        (graph,), drawn = self._heads[index]
+        graph.replay()
+        return cast(torch.Tensor, drawn)

@@ -1,129 +1,212 @@
-"""The runner's persistent input buffers (token ids, block tables), and each step's batch and attention metadata."""
+"""A step's inputs. The host packs its tokens and work lists into one buffer, and the device makes a batch of that.
 
-from collections.abc import Mapping
+Each list's address depends only on the batch's shape, so a CUDA graph of that shape finds it.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from ekiden.cache.blocks import SPARE_BLOCK
 from ekiden.cache.layout import CacheKind, round_up
-from ekiden.engine.attention_group import AttentionGroup, write_runs
-from ekiden.engine.rope_cache import RopeCache
-from ekiden.engine.shapes import GRAPH_PROMPTS, StepShapes
-from ekiden.engine.ssm_metadata import SsmMetadata
-from ekiden.kernels.attention.metadata import Chunks, Ints, choose_split, expand_counts, list_tiles
+from ekiden.engine.request_state import RequestState
+from ekiden.engine.shapes import BatchShape, StepShapes
+from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces
+from ekiden.kernels.attention.metadata import (
+    Chunks,
+    GpuAttentionMetadata,
+    Ints,
+    choose_split,
+    expand_counts,
+    list_parts,
+    list_tiles,
+    most_segments,
+)
 from ekiden.kernels.attention.paged import TILE_ROWS
-from ekiden.kernels.launch import stage
-from ekiden.models.layers import Batch, GroupBatch
+from ekiden.kernels.attention.paged_torch import CpuAttentionMetadata
+from ekiden.kernels.launch import stage_into
+from ekiden.kernels.sampling.sample import Draws
+from ekiden.kernels.ssm.mamba2 import RUN_FIELDS
+from ekiden.models.layers import Batch, GroupBatch, ImageTokens
 from ekiden.models.model import Model
-from ekiden.scheduler.step import Step
+
+_ALIGNMENT = 4  # Kernels are compiled for addresses aligned to 16 bytes.
+_CACHED_PACKINGS = 256
 
 
-class PreparedBatch(NamedTuple):
-    batch: Batch
-    last_tokens: Ints  # For each chunk, the index of its last token in the batch.
-    replayable: bool  # Whether the batch has the size and the addresses of a graph's.
+class Loaded(NamedTuple):
+    """A step whose inputs are on their way to the device."""
+
+    shape: BatchShape
+    first_tokens: Ints  # For each chunk, the index of its first token in the batch.
+    replayable: bool  # Whether the shape is a graph's.
 
 
-class _BatchShape(NamedTuple):
-    """The counts that fix a step's kernel grids and buffer addresses."""
+class _Packing(NamedTuple):
+    """Where each list lies in the buffer."""
 
-    tokens: int
-    split: int
-    tiles: int
-    sequences: int
+    sections: dict[str, slice]
+    padding: Ints  # The buffer's words for a batch of nothing but padding.
 
 
 class Inputs:
-    """Holds the sequences' tokens and block tables on the device, and prepares each step's batch.
-
-    Tokens stay on the device from being sampled to being embedded, so no step waits for the one before.
-    """
-
-    def __init__(self, model: Model, shapes: StepShapes, cache: Mapping[int, Any], device: torch.device) -> None:
-        self._shapes, self._device, layout = shapes, device, model.layout
-        self.splits_attention = True  # Whether short chunks may use split-KV attention, with segments in parallel.
+    def __init__(
+        self,
+        model: Model,
+        shapes: StepShapes,
+        state: RequestState,
+        cache: Mapping[int, Any],
+        embeddings: torch.Tensor | None = None,
+    ) -> None:
+        """`embeddings` are the rows of the pool of images' embeddings, if the worker has one."""
+        self._model, self._shapes, self._state, self._cache = model, shapes, state, cache
+        self._embeddings, device = embeddings, state.tokens.device
+        self._has_state = model.layout.groups[-1].kind is CacheKind.STATE
         self._tile_tokens = max(1, TILE_ROWS // model.heads.group)
-        self._padding_row = shapes.max_requests
-        self.tokens = torch.zeros(shapes.max_requests + 1, shapes.max_length + 1, dtype=torch.int32, device=device)
-        self._rope_cache = RopeCache(model, shapes, device)
-        self.attention_groups = [
-            AttentionGroup(model, shapes, group.window, cache[model.first_attention[group.window]])
-            for group in layout.groups
-            if group.kind is not CacheKind.STATE
-        ]
-        has_state = layout.groups[-1].kind is CacheKind.STATE
-        self._ssm_metadata = SsmMetadata(shapes, layout.page_tokens, device) if has_state else None
+        self._max_keys = model.most_keys or shapes.max_length
+        self._rope_table = model.rotary.table(shapes.max_length).to(device)
+        axes = model.images.axes if model.images else ()
+        self._mrope_axes = torch.tensor(2 * axes, device=device) if axes else None
         self._partials = torch.empty(shapes.attention_parts, model.heads.queries, model.heads.width + 4, device=device)
-        tokens = round_up(shapes.padded(shapes.max_step_tokens), 4)
-        self._buffer = torch.empty(2 * tokens + 4 * (tokens + GRAPH_PROMPTS), dtype=torch.int32, device=device)
+        self._packing = lru_cache(_CACHED_PACKINGS)(self._pack)
+        self.use_split_attention(True)
+        tokens = shapes.padded(shapes.max_step_tokens)
+        largest = self._packing(BatchShape(tokens, tokens, 2 * tokens, tokens, images=True))
+        self._buffer = torch.zeros(len(largest.padding) + 4 * len(self._partials), dtype=torch.int32, device=device)
+        self._sample_sections = largest.sections  # The samples' lists come first, at the same place in every shape.
 
-    def update(self, step: Step) -> None:
-        """Write the step's new sequences and blocks to the tables."""
-        for sequence in step.joined:
-            self._rope_cache.join(sequence)
-        write_runs(self.tokens, [(sequence.row, 0, sequence.tokens) for sequence in step.joined])
-        for group, changes in zip((*self.attention_groups, self._ssm_metadata), step.blocks, strict=False):
-            assert group
-            group.update(changes.table_writes)
+    def use_split_attention(self, allowed: bool) -> None:
+        """Set whether short chunks may use split-KV attention, with segments in parallel. Graphs depend on it."""
+        self._split_slots = len(self._partials) if allowed else 0
+        self.graph_shapes = self._shapes.graph_shapes(self._tile_tokens, allowed, self._embeddings is not None)
 
-    def token_ids(self, batch: Batch) -> torch.Tensor:
-        return self.tokens[batch.rows, batch.positions]
-
-    def prepare(self, chunks: Chunks) -> PreparedBatch:
-        if self._shapes.on_gpu:
-            return self._prepare_on_gpu(chunks, 0)
-        rows, positions = map(torch.from_numpy, host := _list_tokens(chunks))
-        groups = {group.window: group.on_cpu(rows, positions) for group in self.attention_groups}
-        ssm_metadata = self._ssm_metadata.describe(chunks, len(chunks.rows)) if self._ssm_metadata else None
-        batch = Batch(rows, positions, groups, self._rope_cache.look_up(*host, positions), ssm_metadata)
-        return PreparedBatch(batch, np.cumsum(chunks.counts) - 1, False)
-
-    def padding(self, size: int) -> Batch:
-        """A batch with the size and addresses of a graph's, which touches only the spare block."""
-        return self._prepare_on_gpu(Chunks(np.array([self._padding_row]), np.array([0]), np.array([1])), size).batch
-
-    def _prepare_on_gpu(self, chunks: Chunks, min_tokens: int) -> PreparedBatch:
-        widest = self.attention_groups[0].window  # No other group has more parts.
-        is_split = choose_split(chunks, len(self._partials) if self.splits_attention else 0, widest)
-        order = np.argsort(~is_split, kind="stable")
+    def load(self, chunks: Chunks, sampling: NDArray[np.intp], embedded: Sequence[tuple[int, int, int]] = ()) -> Loaded:
+        """Queue the copy of a step's lists. The chunks at `sampling` sample, and `embedded` is as in `Step`."""
+        order, num_split = self._order(chunks)
         ordered = chunks.take(order)
+        firsts = np.cumsum(ordered.counts) - ordered.counts
+        first_tokens = np.empty_like(chunks.counts)
+        first_tokens[order] = firsts
         rows, positions = _list_tokens(ordered)
-        last_tokens = np.empty_like(chunks.counts)
-        last_tokens[order] = np.cumsum(ordered.counts) - 1
-        split = int(chunks.counts[is_split].sum())
-        tiles = list_tiles(chunks.take(np.flatnonzero(~is_split)), split, self._tile_tokens)
-
-        shape, replayable = self._pad(_BatchShape(len(rows), split, len(tiles), len(order)), min_tokens)
-        stride = round_up(shape.tokens, 4)  # Kernels are compiled for addresses aligned to 16 bytes.
-        per_token = np.repeat(np.array([[self._padding_row], [0]], np.int32), stride, axis=1)
-        per_token[:, : len(rows)] = rows, positions
-        empty_tiles = np.zeros(4 * (shape.tiles - len(tiles)), np.int32)
-        words = stage(np.concatenate([per_token.ravel(), tiles.ravel(), empty_tiles]), self._device)
-        by_token, by_tile = self._buffer[: len(words)].copy_(words).tensor_split([2 * stride])
-
-        device_rows, device_positions = by_token.view(2, stride)[:, : shape.tokens]
-        work = rows[:split], positions[:split], shape.split, by_tile.view(shape.tiles, 4), self._partials
-        groups = {
-            group.window: GroupBatch(group.places(device_rows, device_positions), group.gpu_metadata(*work))
-            for group in self.attention_groups
+        split = len(rows) if num_split == len(firsts) else int(firsts[num_split])
+        lists: dict[str, NDArray[Any]] = {
+            "sample tokens": (first_tokens + chunks.counts - 1)[sampling],
+            "sample rows": chunks.rows[sampling],
+            "sample positions": (chunks.starts + chunks.counts)[sampling],
+            "rows": rows,
+            "positions": positions,
         }
-        cos_sin = self._rope_cache.look_up(per_token[0, : shape.tokens], per_token[1, : shape.tokens], device_positions)
-        ssm_metadata = self._ssm_metadata.describe(ordered, shape.sequences) if self._ssm_metadata else None
-        batch = Batch(device_rows, device_positions, groups, cos_sin, ssm_metadata)
-        return PreparedBatch(batch, last_tokens, replayable)
+        if self._shapes.on_gpu and split < len(rows):
+            lists["tiles"] = list_tiles(ordered.take(slice(num_split, None)), split, self._tile_tokens)
+        for window in self._state.block_tables if split else ():
+            last_keys = np.minimum(positions[:split], self._max_keys - 1)
+            lists[f"parts {window}"], lists[f"first parts {window}"] = list_parts(rows[:split], last_keys, window)
+        if self._mrope_axes is not None:
+            lists["mrope"] = self._state.mrope_positions(rows, positions)
+        if self._has_state:
+            lists["ssm"] = self._ssm_metadata(ordered, firsts)
+        if embedded:
+            chunk, offset, pool_row = np.array(embedded).T
+            lists["images"] = np.full(len(rows), -1)
+            lists["images"][first_tokens[chunk] + offset] = pool_row
 
-    def _pad(self, unpadded: _BatchShape, min_tokens: int) -> tuple[_BatchShape, bool]:
-        """Pad to the shape of the smallest CUDA graph that holds the step. Also returns whether there is one."""
-        size = next((size for size in self._shapes.graph_sizes if size >= max(unpadded.tokens, min_tokens)), None)
-        if size and self._shapes.samples and not self.splits_attention:
-            return _BatchShape(size, 0, size, size), True
-        if size and self._shapes.samples and not unpadded.tiles:
-            return _BatchShape(size, size, 0, size), True
-        if size and not self._shapes.samples and unpadded.sequences <= GRAPH_PROMPTS:
-            sequences = min(size, GRAPH_PROMPTS)  # Each may end in a partial tile.
-            return _BatchShape(size, 0, size // self._tile_tokens + sequences, sequences), True
-        return unpadded._replace(tokens=self._shapes.padded(unpadded.tokens)), False
+        exact = BatchShape(len(rows), split, len(lists.get("tiles", ())), len(firsts), bool(embedded))
+        graph = self.graph_shapes.holding(exact)
+        self._copy(shape := graph or exact._replace(tokens=self._shapes.padded(exact.tokens)), lists)
+        return Loaded(shape, first_tokens, graph is not None)
+
+    def load_padding(self, shape: BatchShape) -> None:
+        """Load a batch that touches only the spare blocks."""
+        self._copy(shape, {})
+
+    def batch(self, shape: BatchShape) -> Batch:
+        """The loaded batch. On a GPU this reads nothing on the host, so a graph can capture it."""
+        lists = {name: self._buffer[section] for name, section in self._packing(shape).sections.items()}
+        rows, positions, groups = lists["rows"], lists["positions"], {}
+        for window, table in self._state.block_tables.items():
+            places = TokenPlaces(table, rows, positions, self._model.layout.page_tokens, window)
+            groups[window] = GroupBatch(places, self._attention_metadata(places, lists))
+        if self._mrope_axes is None:
+            cos_sin = self._rope_table.index_select(0, positions)
+        else:
+            cos_sin = self._rope_table.gather(0, lists["mrope"].view(-1, 3).long().index_select(1, self._mrope_axes))
+        images = None
+        if shape.images and self._embeddings is not None:
+            images = ImageTokens(lists["images"], self._embeddings.unflatten(1, (-1, self._model.hidden_size)))
+        return Batch(rows, positions, groups, cos_sin, lists["ssm"].view(-1, RUN_FIELDS), images)
+
+    def sample_tokens(self, count: int) -> torch.Tensor:
+        """For the first `count` samples, the index in the batch of the token whose logits they are drawn from."""
+        return self._buffer[self._sample_sections["sample tokens"]][:count]
+
+    def draws(self, count: int) -> Draws:
+        rows, positions = (self._buffer[self._sample_sections[f"sample {name}"]] for name in ("rows", "positions"))
+        return Draws(self._state.streams, self._state.settings, rows[:count], positions[:count])
+
+    def _order(self, chunks: Chunks) -> tuple[NDArray[np.intp] | slice, int]:
+        """The chunks' order in the batch, which has those that run split-KV first, and the number of those."""
+        if not self._split_slots:
+            return slice(None), 0
+        widest = next(iter(self._state.block_tables))  # No other window has more parts.
+        most_tokens = max(self._shapes.largest_stream_size, self._shapes.max_samples)
+        is_split = choose_split(chunks, self._split_slots, widest, most_tokens)
+        num_split = np.count_nonzero(is_split)
+        return slice(None) if num_split == len(is_split) else np.argsort(~is_split, kind="stable"), int(num_split)
+
+    def _ssm_metadata(self, chunks: Chunks, first_tokens: Ints) -> Ints:
+        page_tokens, (live, snapshot) = self._model.layout.page_tokens, self._state.slots[chunks.rows].T
+        last_boundary = (chunks.starts + chunks.counts) // page_tokens * page_tokens
+        snapshot_after = np.maximum(last_boundary - chunks.starts, 0) * (snapshot != SPARE_BLOCK)
+        return np.array([first_tokens, chunks.counts, live, snapshot, snapshot_after]).T
+
+    def _attention_metadata(
+        self, places: TokenPlaces, lists: Mapping[str, torch.Tensor]
+    ) -> GpuAttentionMetadata | CpuAttentionMetadata | None:
+        if self._shapes.on_gpu:
+            parts, first_parts = lists[f"parts {places.window}"], lists[f"first parts {places.window}"]
+            return GpuAttentionMetadata(
+                parts, first_parts, lists["tiles"].view(len(lists["tiles"]) // 4, 4), self._partials
+            )
+        pages = self._cache[self._model.first_attention[places.window]]
+        return CpuAttentionMetadata(places, pages, self._model.heads.group) if isinstance(pages, KVPages) else None
+
+    def _pack(self, shape: BatchShape) -> _Packing:
+        """Give each list its place. The last, the widest window's parts, is as long as each step makes it."""
+        samples, padding_row = self._shapes.padded(self._shapes.max_samples), self._state.padding_row
+        widest, *narrower = self._state.block_tables
+        sizes_and_padding = {
+            "sample tokens": (samples, 0),
+            "sample rows": (samples, padding_row),
+            "sample positions": (samples, 1),
+            "rows": (shape.tokens, padding_row),
+            "positions": (shape.tokens, 0),
+            "mrope": (3 * shape.tokens * (self._mrope_axes is not None), 0),
+            "images": (shape.tokens * shape.images, -1),
+            "ssm": (RUN_FIELDS * shape.sequences * self._has_state, 0),
+            "tiles": (4 * shape.tiles, 0),
+            **{f"first parts {window}": (shape.split, -1) for window in self._state.block_tables},
+            **{f"parts {window}": (4 + 4 * shape.split * most_segments(window), 0) for window in narrower},
+            f"parts {widest}": (4, 0),
+        }
+        sections, end = {}, 0
+        for name, (size, _) in sizes_and_padding.items():
+            sections[name], end = slice(end, end + size), end + round_up(size, _ALIGNMENT)
+        words = [np.full(round_up(size, _ALIGNMENT), value, np.int32) for size, value in sizes_and_padding.values()]
+        return _Packing(sections | {f"parts {widest}": slice(end - 4, None)}, np.concatenate(words))
+
+    def _copy(self, shape: BatchShape, lists: Mapping[str, NDArray[Any]]) -> None:
+        sections, padding = self._packing(shape)
+        starts = [sections[name].start for name in lists]
+        ends = [start + values.size for start, values in zip(starts, lists.values(), strict=True)]
+        words = np.empty(max([len(padding), *ends]), np.int32)
+        words[: len(padding)] = padding
+        for start, end, values in zip(starts, ends, lists.values(), strict=True):
+            words[start:end] = values.ravel()
+        stage_into(self._buffer[: len(words)], words)
 
 
 def _list_tokens(chunks: Chunks) -> tuple[Ints, Ints]:

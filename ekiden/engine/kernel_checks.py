@@ -41,32 +41,34 @@ def check_attention(runner: Runner, model: Model, shapes: StepShapes) -> list[st
     """
     if not shapes.on_gpu:
         return []
-    agrees = [_forms_agree(runner, model, shapes, index) for index in range(len(runner.inputs.attention_groups))]
-    runner.inputs.splits_attention = all(agrees)
+    agrees = [_forms_agree(runner, model, shapes, index) for index in range(len(runner.state.block_tables))]
+    runner.inputs.use_split_attention(all(agrees))
     return [] if all(agrees) else ["attention"]
 
 
 def _forms_agree(runner: Runner, model: Model, shapes: StepShapes, group_index: int) -> bool:
     """Whether split-KV attention gives the bits of tiled attention, in one cache group."""
     inputs, heads, device = runner.inputs, model.heads, runner.storage.memory.device
-    group, generator = inputs.attention_groups[group_index], torch.Generator(device).manual_seed(0)
+    group, generator = model.layout.groups[group_index], torch.Generator(device).manual_seed(0)
     blocks = range(SPARE_BLOCK + 1, min(len(runner.storage.pools[group_index]), _RANDOM_BLOCKS + 1))
     for pages in runner.cache[model.first_attention[group.window]]:
         if pages is not None:
             pages[blocks.start : blocks.stop].normal_(generator=generator)
-    table_length = model.layout.blocks_for(shapes.max_length)
-    group.update([(0, 0, [blocks[index % len(blocks)] for index in range(table_length)])])
+    table = runner.state.block_tables[group.window][0]
+    table[:] = blocks.start + torch.arange(len(table), device=device) % len(blocks)
     count = min(_QUERY_TOKENS, shapes.max_step_tokens, shapes.max_length)
     queries = torch.randn(count, heads.queries, heads.width, generator=generator, device=device).to(model.weights.dtype)
     # A window's start, too, must cross from one segment to the next.
     lengths = {min(length + shift, shapes.max_length) for length in _CONTEXT_LENGTHS for shift in (0, group.window)}
 
     def attend(split: bool, chunk: int) -> torch.Tensor:
-        inputs.splits_attention, results = split, []
+        inputs.use_split_attention(split)
+        results = []
         for end in sorted(lengths):
             for start in range(end - count, end, chunk):
                 tokens = min(chunk, end - start)
-                batch = inputs.prepare(Chunks(*np.array([[0], [start], [tokens]], np.int32))).batch
+                chunks = Chunks(*np.array([[0], [start], [tokens]], np.int32))
+                batch = inputs.batch(inputs.load(chunks, sampling=np.empty(0, np.intp)).shape)
                 results.append(
                     model.attend(group.window, queries[batch.positions % count], batch, runner.cache)[:tokens]
                 )
@@ -76,7 +78,7 @@ def _forms_agree(runner: Runner, model: Model, shapes: StepShapes, group_index: 
     if not same_bits(attend(False, _TILED_CHUNK), expected):
         raise no_invariant_form("attention")
     agrees = all(same_bits(attend(True, chunk), expected) for chunk in _SPLIT_CHUNKS)
-    group.update([(0, 0, [SPARE_BLOCK] * table_length)])
+    table[:] = SPARE_BLOCK
     runner.storage.zero(blocks, group_index)
     return agrees
 

@@ -47,9 +47,9 @@ def probe_numerics(plan: Plan, model: Model, grammars: Grammars) -> str:
     budget = replace(plan.budget, embedding_pool_bytes=0, side_blocks=[2] * len(plan.budget.side_blocks))
     budget = replace(budget, memory_bytes=budget.memory_for(2 * PAGE_TOKENS))
     runner = Runner(replace(plan, budget=budget, shapes=shapes), model, grammars)
-    runner.inputs.splits_attention = False
-    for group in runner.inputs.attention_groups:
-        group.update([(0, 0, [1] * _CONTEXT_BLOCKS + [2])])
+    runner.inputs.use_split_attention(False)
+    for table in runner.state.block_tables.values():
+        table[0, :-1], table[0, -1] = 1, 2
     return identify_numerics(repr([runner.launch(step).wait() for step in _probe_steps(model.vocab_size)]).encode())
 
 

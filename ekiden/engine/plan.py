@@ -24,8 +24,7 @@ RUNTIME_BYTES = {"cuda": 1280 * 2**20, "cpu": 448 * 2**20}
 _NCCL_BYTES = 2**30
 _DEFAULT_REQUESTS = {"cuda": 512, "cpu": 64}
 _DEFAULT_STEP_TOKENS = {"cuda": 2048, "cpu": 512}
-# Where prefill and decode time-slice a GPU, decoding pauses for a whole prefill step.
-_TIME_SLICED_STEP_TOKENS = 1024
+_DEFAULT_GPU_PREFILL_TOKENS = 4096
 CPU_CACHE_BYTES = 2**30
 _USABLE_SHARE_OF_GPU = 0.98
 # Beside a decode worker, prefill keeps little more than the prompts in flight.
@@ -93,8 +92,6 @@ def _plan(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[b
     model = build_model(checkpoint, Weights(choose_dtype(checkpoint, settings, device), Ranks(0, settings.tp)))
     if model.most_keys and model.weights.dtype is torch.float16:
         raise StartupError("in float16, sparse attention's indexer could overflow unnoticed. Give --dtype bfloat16")
-    if device.type == "cuda" and len(set(samplers)) > 1 and not settings.max_step_tokens:
-        settings = replace(settings, max_step_tokens=_TIME_SLICED_STEP_TOKENS)
     plans = [_plan_without_cache(model, settings, device, samples) for samples in samplers]
     return [
         _balance_groups(replace(plan, budget=replace(plan.budget, memory_bytes=memory)), settings)
@@ -130,11 +127,13 @@ def _plan_without_cache(model: Model, settings: EngineSettings, device: torch.de
     longest = model.rotary.max_positions
     if (settings.max_model_len or 0) > longest:
         raise StartupError(f"--max-model-len is {settings.max_model_len}, but the model has only {longest} positions")
+    prefills_on_gpu = device.type == "cuda" and not samples
+    step_tokens = _DEFAULT_GPU_PREFILL_TOKENS if prefills_on_gpu else _DEFAULT_STEP_TOKENS[device.type]
     shapes = StepShapes(
         on_gpu=device.type == "cuda",
         max_length=settings.max_model_len or longest,
         max_requests=settings.max_requests or _DEFAULT_REQUESTS[device.type],
-        max_step_tokens=settings.max_step_tokens or _DEFAULT_STEP_TOKENS[device.type],
+        max_step_tokens=settings.max_step_tokens or step_tokens,
         samples=samples,
         eager=settings.eager,
     )

@@ -18,11 +18,12 @@ from ekiden.engine.grammar_bitmasks import GrammarBitmasks
 from ekiden.engine.graphs import Cut, Graphs
 from ekiden.engine.inputs import Inputs
 from ekiden.engine.plan import Plan
-from ekiden.engine.sampler import PendingLogprobs, PendingSamples, Sampler
+from ekiden.engine.request_state import RequestState
+from ekiden.engine.sampler import Indexes, PendingLogprobs, PendingSamples, Sampler, to_host
+from ekiden.engine.shapes import BatchShape
 from ekiden.engine.time_slicer import TimeSlice, TimeSlicer
 from ekiden.kernels.attention.metadata import Chunks, Ints
 from ekiden.kernels.launch import stage
-from ekiden.models.layers import Batch, ImageTokens
 from ekiden.models.model import Model
 from ekiden.parallel.followers import TpFollowers
 from ekiden.scheduler.step import Step, StepResult
@@ -65,20 +66,28 @@ class Runner:
         if (layout := model.embedding_layout) and (size := plan.budget.embedding_pool_bytes):
             self.embeddings = EmbeddingStorage(layout, size // layout.block_bytes, plan.dtype, plan.device)
         self.cache = model.view_cache(self.storage)
-        self.inputs = Inputs(model, plan.shapes, self.cache, plan.device)
-        self._sampler = Sampler(self.inputs.tokens, GrammarBitmasks(grammars, model.vocab_size))
+        self.state = RequestState(model, plan.shapes, plan.device)
+        embedding_rows = self.embeddings.rows if self.embeddings else None
+        self.inputs = Inputs(model, plan.shapes, self.state, self.cache, embedding_rows)
+        self._bitmasks = GrammarBitmasks(grammars, model.vocab_size)
+        self._sampler = Sampler(self.state, self._bitmasks)
+        # The layers leave the final hidden states of the tokens to sample from here, for the LM head.
+        max_rows = plan.shapes.padded(plan.shapes.max_samples)
+        self._to_sample = torch.zeros(max_rows, model.hidden_size, dtype=plan.dtype, device=plan.device)
         self._graphs: Graphs | None = None
 
     def capture_graphs(self) -> None:
-        samples = self._shapes.samples  # If not, no logits follow a graph to end its time slice, so the graph is cut.
-        run = partial(self._forward, needs_logits=samples)
-        self._graphs = Graphs(run, self.inputs.padding, self._shapes.graph_sizes, cuts=not samples)
+        if shapes := [*self.inputs.graph_shapes.streams, *self.inputs.graph_shapes.prompts]:
+            run_layers = partial(self._run_layers, needs_logits=self._shapes.samples)
+            self._graphs = Graphs(
+                self.inputs.load_padding, run_layers, shapes, self._run_plain_head, self._shapes.sample_sizes
+            )
 
     def launch(self, step: Step) -> Launched:
         """Queue a step: table writes, block copies and zeroing, the forward pass, then logprobs and sampling."""
-        self.inputs.update(step)
+        self.state.update(step)
         for sequence in step.joined:
-            self._sampler.join(sequence)
+            self._bitmasks.join(sequence)
         for group, changes in enumerate(step.blocks):
             self.storage.copy(changes.copies, group)
             self.storage.zero(changes.zero, group)
@@ -87,28 +96,24 @@ class Runner:
             return Launched(self._record_event(), follower_steps=self._send_to_followers(step))
 
         rows, starts, counts, samples = np.array(step.chunks, np.int32).T
-        prepared = self.inputs.prepare(chunks := Chunks(rows, starts, counts))
-        first_tokens = prepared.last_tokens - counts + 1
-        images = self._gather_images(step, first_tokens) if step.embedded else None
-        sampling = np.flatnonzero(samples)
+        chunks, sampling = Chunks(rows, starts, counts), samples.nonzero()[0]
+        loaded = self.inputs.load(chunks, sampling, step.embedded)
         scored, offsets = self._sampler.list_scored(chunks)
         # Only now, so that the device does not idle while the host prepares.
         time_slice = self.time_slicer.take() if self.time_slicer else None
         follower_steps = self._send_to_followers(step)
         near_end = time_slice.near_end.record if time_slice and time_slice.near_end else None
-        batch = replace(prepared.batch, images=images)
-        hidden = self._run(batch, near_end, prepared.replayable and not images, bool(len(sampling) or len(scored)))
-        if hidden is None:
-            return Launched(self._record_event(), None, time_slice, follower_steps)
-
-        scores, sampled, max_rows = list[PendingLogprobs](), None, max(1, self._shapes.max_samples)
-        for start in range(0, len(scored), max_rows):  # The reserve holds no more logits than that.
-            chunk_ids, offset = scored[start : start + max_rows], offsets[start : start + max_rows]
-            places = rows[chunk_ids], starts[chunk_ids] + offset + 1
-            scores += self._sampler.score(self._logits(hidden, first_tokens[chunk_ids] + offset), *places, chunk_ids)
-        if len(sampling):
-            logits = self._logits(hidden, prepared.last_tokens[sampling])
-            sampled = self._sampler.sample(logits, rows[sampling], (starts + counts)[sampling])
+        scores: list[PendingLogprobs] = []
+        if self._graphs and loaded.replayable and not len(scored):  # A graph keeps no other tokens' hidden states.
+            self.counts["graph_steps"] += 1
+            self._graphs.replay_layers(loaded.shape, near_end)
+        else:
+            self.counts["eager_steps"] += 1
+            hidden = self._run_layers(loaded.shape, near_end, needs_logits=bool(len(sampling) or len(scored)))
+            if hidden is not None:
+                tokens, positions = loaded.first_tokens[scored] + offsets, starts[scored] + offsets + 1
+                scores = self._score(hidden, tokens, rows[scored], positions, scored)
+        sampled = self._sample(rows[sampling], (starts + counts)[sampling]) if len(sampling) else None
         return Launched(self._record_event(), sampled, time_slice, follower_steps, scores)
 
     def zero_embeddings(self, pages: list[int]) -> Launched:
@@ -123,37 +128,47 @@ class Runner:
     def _send_to_followers(self, step: Step) -> Sequence[Future[None]]:
         return self.followers.ask("step", **step.to_message()) if self.followers else ()
 
-    def _gather_images(self, step: Step, first_tokens: Ints) -> ImageTokens:
-        assert self.embeddings
-        chunks, offsets, slots = np.array(step.embedded).T
-        indexes, rows = stage(np.stack([first_tokens[chunks] + offsets, slots]), self._device)
-        by_token = self.embeddings.rows.index_select(0, rows).view(len(rows), -1, self._model.hidden_size)
-        return ImageTokens(indexes, by_token.transpose(0, 1))
-
-    def _logits(self, hidden: torch.Tensor, tokens: Ints) -> torch.Tensor:
-        indexes = stage(np.resize(tokens, self._shapes.padded(len(tokens))), self._device)
-        return self._model.vocabulary.logits(hidden.index_select(0, indexes))[: len(tokens)]
-
     def _record_event(self) -> torch.cuda.Event | None:
-        return torch.cuda.current_stream().record_event() if self._shapes.on_gpu else None
+        return torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
 
-    def _run(self, batch: Batch, near_end: Cut | None, replays: bool, needs_logits: bool) -> torch.Tensor | None:
-        self.counts["graph_steps" if replays else "eager_steps"] += 1
-        if replays and self._graphs:
-            return self._graphs.replay(batch, near_end)
-        return self._forward(batch, near_end, needs_logits)
+    def _run_layers(self, shape: BatchShape, near_end: Cut | None, needs_logits: bool) -> torch.Tensor | None:
+        """Run the loaded batch, and call `near_end` when about a layer's work is left.
 
-    def _forward(self, batch: Batch, near_end: Cut | None, needs_logits: bool) -> torch.Tensor | None:
-        """Run the model, and call `near_end` when about a layer's work is left. Returns any final hidden states."""
-        model = self._model
+        Returns any final hidden states.
+        """
+        model, batch = self._model, self.inputs.batch(shape)
         end = model.num_sublayers if needs_logits else model.last_mixer
         cut = max(0, end - _SUBLAYERS_AFTER_CUT)
-        state = model.embed(self.inputs.token_ids(batch), batch)
+        state = model.embed(self.state.tokens[batch.rows, batch.positions], batch)
         model.run_sublayers(range(cut), state, batch, self.cache)
         if near_end:
             near_end()
         model.run_sublayers(range(cut, end), state, batch, self.cache)
-        if needs_logits:
-            return model.final_norm(state)
-        model.write_last_cache(state, batch, self.cache)
-        return None
+        if not needs_logits:
+            model.write_last_cache(state, batch, self.cache)
+            return None
+        hidden, count = model.final_norm(state), min(shape.sequences, len(self._to_sample))
+        torch.index_select(hidden, 0, self.inputs.sample_tokens(count), out=self._to_sample[:count])
+        return hidden
+
+    def _run_plain_head(self, count: int) -> torch.Tensor:
+        logits = self._model.vocabulary.logits(self._to_sample[:count])
+        return self._sampler.sample_plain(logits, self.inputs.draws(count))
+
+    def _sample(self, rows: Ints, positions: Ints) -> PendingSamples:
+        count, is_plain = len(rows), self._sampler.is_plain(rows, positions)
+        if self._graphs and is_plain and (drawn := self._graphs.replay_head(count)) is not None:
+            return PendingSamples(count, to_host(drawn))
+        logits = self._model.vocabulary.logits(self._to_sample[: self._shapes.padded(count)])[:count]
+        return self._sampler.sample(logits, self.inputs.draws(count), rows, positions)
+
+    def _score(
+        self, hidden: torch.Tensor, tokens: Ints, rows: Ints, positions: Ints, chunks: Indexes
+    ) -> list[PendingLogprobs]:
+        """The logprobs of the prompt tokens at these positions, from the logits of these tokens of the batch."""
+        scores, most = [], max(1, self._shapes.max_samples)  # The reserve holds no more logits than that.
+        for some in (slice(start, start + most) for start in range(0, len(tokens), most)):
+            indexes = stage(np.resize(tokens[some], self._shapes.padded(len(tokens[some]))), self._device)
+            logits = self._model.vocabulary.logits(hidden.index_select(0, indexes))[: len(tokens[some])]
+            scores += self._sampler.score(logits, rows[some], positions[some], chunks[some])
+        return scores

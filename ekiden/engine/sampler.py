@@ -1,9 +1,10 @@
 """Sampling: from logits to tokens, for every sequence of a step at once.
 
-Logit biases, penalties and grammar bitmasks are applied here. The kernel does temperature, top-k, top-p and min-p.
+The kernel does temperature, top-k, top-p and min-p, in a CUDA graph. Logit biases, penalties, grammar bitmasks and
+logprobs are applied here, eagerly.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,32 +12,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ekiden.core.sampling import MAX_STOP_TOKENS, TokenLogprobs
+from ekiden.core.sampling import TokenLogprobs
 from ekiden.engine.grammar_bitmasks import GrammarBitmasks
+from ekiden.engine.request_state import NO_PENALTIES, RequestState
 from ekiden.engine.shapes import COPIED_ROWS
 from ekiden.kernels.attention.metadata import Chunks, Ints, expand_counts
 from ekiden.kernels.launch import stage
 from ekiden.kernels.sampling.logprobs import logprobs
-from ekiden.kernels.sampling.sample import Draws, mix, sample
-from ekiden.scheduler.sequence import Failure, Sequence
+from ekiden.kernels.sampling.sample import Draws, sample
+from ekiden.scheduler.sequence import Failure
 from ekiden.scheduler.step import StepResult
 
 Indexes = NDArray[np.intp]
-_ROW = np.dtype(
-    [
-        ("stream", np.uint64),  # Of random numbers: a hash of the seed and the choice.
-        ("settings", np.float32, 4),  # As in `Draws`.
-        ("penalties", np.float32, 3),  # Repetition, presence, frequency.
-        ("prompt_length", np.int32),
-        ("min_length", np.int32),
-        ("logprobs", np.int32),
-        ("prompt_logprobs", np.int32),
-        ("biased", np.bool_),
-        ("guided", np.bool_),
-    ],
-    align=True,
-)
-_NO_PENALTIES = (1, 0, 0)
+_NONE_SCORED = np.empty(0, np.intp), np.empty(0, np.intp)
 
 
 class PendingLogprobs(NamedTuple):
@@ -56,13 +44,14 @@ class PendingLogprobs(NamedTuple):
 
 @dataclass(frozen=True)
 class PendingSamples:
-    drawn: torch.Tensor  # As `sample` gives it.
-    logprobs: list[PendingLogprobs]
-    failed_grammars: set[int]
+    count: int
+    drawn: torch.Tensor  # As `sample` gives it, and then any padding.
+    logprobs: Sequence[PendingLogprobs] = ()
+    failed_grammars: Collection[int] = ()
 
     def read(self) -> StepResult:
         by_index = dict(entry for pending in self.logprobs for entry in pending.read())
-        tokens, non_finite = self.drawn.numpy()
+        tokens, non_finite = self.drawn.numpy()[:, : self.count]
         failures: dict[int, Failure] = dict.fromkeys(self.failed_grammars, "grammar_failed")
         failures.update(dict.fromkeys(non_finite.nonzero()[0].tolist(), "non_finite"))
         return StepResult(tokens.tolist(), by_index, failures)
@@ -71,40 +60,25 @@ class PendingSamples:
 class Sampler:
     """Batch-invariant sampling: a token depends only on its logits, position, and sequence's settings and history."""
 
-    def __init__(self, tokens: torch.Tensor, bitmasks: GrammarBitmasks) -> None:
-        self._tokens, self._device, self._bitmasks = tokens, tokens.device, bitmasks
-        self._rows = np.zeros(len(tokens), _ROW)
-        self._stop_ids = np.zeros((len(tokens), MAX_STOP_TOKENS), np.int64)
-        self._biases = [np.empty((0, 2))] * len(tokens)
+    def __init__(self, state: RequestState, bitmasks: GrammarBitmasks) -> None:
+        self._state, self._device, self._bitmasks = state, state.tokens.device, bitmasks
         self._bits = stage(1 << np.arange(8, dtype=np.uint8), self._device)
 
-    def join(self, sequence: Sequence) -> None:
-        if not (sampling := sequence.sampling):
-            return
-        seed, choice = np.array([[sampling.seed], [sampling.choice]], np.uint64)
-        self._rows[sequence.row] = (
-            mix(mix(seed, np.zeros_like(seed)), choice)[0],
-            (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p),
-            (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty),
-            sequence.prompt_length,
-            sequence.prompt_length + sampling.min_tokens if sampling.stop_token_ids else 0,
-            -1 if sampling.logprobs is None else sampling.logprobs,
-            sampling.prompt_logprobs if sequence.scores_prompt else -1,
-            bool(sampling.logit_bias),
-            bool(sampling.grammar),
-        )
-        self._stop_ids[sequence.row] = np.resize(sampling.stop_token_ids, MAX_STOP_TOKENS)
-        self._biases[sequence.row] = np.array(sampling.logit_bias).reshape(-1, 2)
-        self._bitmasks.join(sequence)
+    def is_plain(self, rows: Ints, positions: Ints) -> bool:
+        """Whether `sample_plain` can draw all these tokens."""
+        return bool((positions >= self._state.plain_from[rows]).all())
 
-    def sample(self, logits: torch.Tensor, rows: Ints, positions: Ints) -> PendingSamples:
-        """Sample the tokens at these positions, and append them to their rows."""
-        state = self._rows[rows]
-        keys = mix(state["stream"], positions.astype(np.uint64)).view(np.int64)
-        draws = Draws(stage(keys, self._device), stage(state["settings"], self._device))
+    def sample_plain(self, logits: torch.Tensor, draws: Draws) -> torch.Tensor:
+        """Sample tokens, and append them to their rows. It reads nothing on the host, so a graph can capture it."""
+        self._append(drawn := sample(logits, draws), draws)
+        return drawn
+
+    def sample(self, logits: torch.Tensor, draws: Draws, rows: Ints, positions: Ints) -> PendingSamples:
+        """Sample tokens with all their options, and append them. `rows` and `positions` are those of `draws`."""
+        state = self._state.options[rows]
         drawn = logits.new_empty(2, len(rows), dtype=torch.int32) if state["guided"].all() else sample(logits, draws)
         chosen, failed = drawn[0], set[int]()
-        penalised = (state["penalties"] != _NO_PENALTIES).any(axis=1) | (positions < state["min_length"])
+        penalised = (state["penalties"] != NO_PENALTIES).any(axis=1) | (positions < state["min_length"])
 
         def resample(group: Indexes, masks: torch.Tensor | None = None) -> None:
             indexes = stage(group, self._device)
@@ -117,7 +91,8 @@ class Sampler:
                 adjusted.masked_fill_(
                     (masks[:, :, None] & self._bits).flatten(1)[:, : logits.shape[1]] == 0, -torch.inf
                 )
-            drawn[:, indexes] = sample(adjusted, Draws(draws.keys[indexes], draws.settings[indexes]), raw)
+            own_draws = draws._replace(rows=draws.rows[indexes], positions=draws.positions[indexes])
+            drawn[:, indexes] = sample(adjusted, own_draws, raw)
 
         for group in _in_groups((penalised | state["biased"]) & ~state["guided"]):
             resample(group)
@@ -129,25 +104,24 @@ class Sampler:
                 resample(group, group_masks)
             self._bitmasks.advance(chosen[stage(guided, self._device)])
             failed.update(guided[failures].tolist())
-        self._tokens.view(-1)[self._flat_indexes(rows, positions)] = chosen
+        self._append(drawn, draws)
         pending = self._gather_logprobs(logits, chosen, state["logprobs"], np.arange(len(rows)))
-        return PendingSamples(_to_host(drawn), pending, failed)
+        return PendingSamples(len(rows), to_host(drawn), pending, failed)
 
     def list_scored(self, chunks: Chunks) -> tuple[Indexes, Indexes]:
         """List the tokens whose logits give prompt logprobs: the chunk of each, and its offset in that chunk."""
-        state = self._rows[chunks.rows]
-        counts = np.clip(state["prompt_length"] - 1 - chunks.starts, 0, chunks.counts)
-        return expand_counts(counts * (state["prompt_logprobs"] >= 0))
+        unscored = self._state.scored_length[chunks.rows] - chunks.starts
+        return expand_counts(np.clip(unscored, 0, chunks.counts)) if unscored.max() > 0 else _NONE_SCORED
 
     def score(
         self, logits: torch.Tensor, rows: Ints, positions: Ints, result_indexes: Indexes
     ) -> list[PendingLogprobs]:
         """The logprobs of the prompt tokens at these positions."""
-        given = self._tokens.view(-1)[self._flat_indexes(rows, positions)]
-        return self._gather_logprobs(logits, given, self._rows["prompt_logprobs"][rows], result_indexes)
+        given = self._state.tokens[tuple(stage(np.array([rows, positions]), self._device))]
+        return self._gather_logprobs(logits, given, self._state.options["prompt_logprobs"][rows], result_indexes)
 
-    def _flat_indexes(self, rows: Ints, positions: Ints) -> torch.Tensor:
-        return stage(rows.astype(np.int64) * self._tokens.shape[1] + positions, self._device)
+    def _append(self, drawn: torch.Tensor, draws: Draws) -> None:
+        self._state.tokens[draws.rows, draws.positions] = drawn[0]
 
     def _gather_logprobs(
         self, logits: torch.Tensor, chosen: torch.Tensor, top_counts: Ints, result_indexes: Indexes
@@ -158,24 +132,24 @@ class Sampler:
             ids, values = logprobs(logits[indexes], chosen[indexes], int(top_counts[group].max()))
             pending.append(
                 PendingLogprobs(
-                    result_indexes[group].tolist(), top_counts[group].tolist(), _to_host(ids), _to_host(values)
+                    result_indexes[group].tolist(), top_counts[group].tolist(), to_host(ids), to_host(values)
                 )
             )
         return pending
 
     def _add_biases(self, logits: torch.Tensor, rows: Ints) -> None:
-        by_row = [self._biases[row] for row in rows]
+        by_row = [self._state.biases[row] for row in rows]
         ids, biases = np.concatenate(by_row).T
         places = np.repeat(np.arange(len(by_row)) * logits.shape[1], list(map(len, by_row))) + ids.astype(np.int64)
         logits.view(-1)[stage(places, self._device)] += stage(biases.astype(np.float32), self._device)
 
     def _penalise(self, logits: torch.Tensor, rows: Ints, lengths: Ints) -> torch.Tensor:
         """Apply the penalties, and hide stop tokens until `min_tokens` are there."""
-        state, longest = self._rows[rows], int(lengths.max())
+        state, longest = self._state.options[rows], int(lengths.max())
         repetition, presence, frequency = stage(state["penalties"].T[:, :, None], self._device)
         bounds = np.stack([rows, state["prompt_length"], lengths, state["min_length"]])[:, :, None]
         row, prompt_length, length, min_length = stage(bounds, self._device)
-        history = self._tokens[:, :longest][row[:, 0]].long()
+        history = self._state.tokens[:, :longest][row[:, 0]].long()
         position = torch.arange(longest, device=self._device)
 
         def occurrences(counted: torch.Tensor) -> torch.Tensor:
@@ -185,7 +159,7 @@ class Sampler:
         logits = torch.where(occurrences(position < length) > 0, repeated, logits)
         generated = occurrences((position >= prompt_length) & (position < length))
         logits -= frequency * generated + presence * (generated > 0)
-        stop_ids = stage(self._stop_ids[rows], self._device)
+        stop_ids = stage(self._state.stop_ids[rows], self._device)
         return logits.scatter_add_(1, stop_ids, torch.where(length < min_length, -torch.inf, 0.0).expand_as(stop_ids))
 
 
@@ -195,5 +169,5 @@ def _in_groups(selected: NDArray[np.bool_]) -> Iterator[Indexes]:
     return (indexes[start : start + COPIED_ROWS] for start in range(0, len(indexes), COPIED_ROWS))
 
 
-def _to_host(tensor: torch.Tensor) -> torch.Tensor:
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to("cpu", non_blocking=True)

@@ -1,11 +1,15 @@
 """How large a step can be, the sizes that it is padded to, and the memory that this takes."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter, ge
+from typing import NamedTuple
 
 from ekiden.cache.layout import round_up
 from ekiden.kernels.attention.metadata import SEGMENT_TOKENS
 from ekiden.kernels.gemm.matmul import FEW_ROWS
+from ekiden.kernels.sampling.top_k_top_p import CANDIDATES
 from ekiden.models.layers import StepSize
 from ekiden.models.model import Model
 
@@ -13,11 +17,36 @@ from ekiden.models.model import Model
 COPIED_ROWS = 32
 _ROW_STEP = 16
 _MAX_GRAPH_TOKENS = 512
-# A prefill graph has room for this many sequences. Larger steps outlast their launch by far, and need no graph.
-GRAPH_PROMPTS, _MAX_GRAPH_PROMPT_TOKENS = 32, 2048
+# A graph with prompts has room for this many. Larger steps outlast their launch by far, and need no graph.
+GRAPH_PROMPTS, _MAX_GRAPH_PROMPT_TOKENS = 32, 4096
 _MAX_PARTS = 8192
 # For the allocator's rounding, and the GEMM library's workspace.
 SLACK_BYTES = 128 * 2**20
+
+
+class BatchShape(NamedTuple):
+    """The counts that fix a forward pass's kernel grids and buffer addresses."""
+
+    tokens: int
+    split: int  # Tokens that may run split-KV attention.
+    tiles: int
+    sequences: int
+    images: bool = False
+
+
+class GraphShapes(NamedTuple):
+    """The batches that have a CUDA graph, each kind by size."""
+
+    streams: list[BatchShape]  # Of streams and short prompts.
+    prompts: list[BatchShape]  # Of prompts, and any streams beside them.
+
+    def holding(self, exact: BatchShape) -> BatchShape | None:
+        """The graph that a step is padded to, if it has one."""
+        for shapes in self:
+            index = bisect_left(shapes, exact.tokens, key=attrgetter("tokens"))
+            if index < len(shapes) and all(map(ge, shapes[index], exact)):
+                return shapes[index]
+        return None
 
 
 @dataclass(frozen=True)
@@ -33,18 +62,39 @@ class StepShapes:
     def max_samples(self) -> int:
         return min(self.max_requests, self.max_step_tokens) if self.samples else 0
 
+    @property
+    def largest_stream_size(self) -> int:
+        """The most tokens that a graph runs by split-KV attention."""
+        return self.padded(min(max(self.max_requests, FEW_ROWS), self.max_step_tokens, _MAX_GRAPH_TOKENS))
+
     @cached_property
-    def graph_sizes(self) -> tuple[int, ...]:
-        """The token counts that have a CUDA graph: of decode steps for a worker that samples, or else of prefill."""
-        if self.eager or not self.on_gpu:
-            return ()
-        if self.samples:
-            largest = self.padded(min(max(self.max_requests, FEW_ROWS), self.max_step_tokens, _MAX_GRAPH_TOKENS))
-            sizes = (1, 2, 4, 8, *range(_ROW_STEP, 256, _ROW_STEP), *range(256, largest, 2 * _ROW_STEP))
-        else:
-            largest = self.padded(min(self.max_step_tokens, _MAX_GRAPH_PROMPT_TOKENS))
-            sizes = (_ROW_STEP, *range(64, 1024, 64), *range(1024, largest, 128))
-        return (*(size for size in sizes if size < largest), largest)
+    def stream_sizes(self) -> tuple[int, ...]:
+        """The token counts of the graphs of streams."""
+        sizes = 1, 2, 4, 8, *range(_ROW_STEP, 256, _ROW_STEP), *range(256, _MAX_GRAPH_TOKENS, 2 * _ROW_STEP)
+        return self._graph_sizes(sizes, self.largest_stream_size) if self.samples else ()
+
+    @cached_property
+    def prompt_sizes(self) -> tuple[int, ...]:
+        """The token counts of the graphs with prompts."""
+        sizes = _ROW_STEP, *range(64, 1024, 64), *range(1024, 2048, 128), *range(2048, _MAX_GRAPH_PROMPT_TOKENS, 256)
+        return self._graph_sizes(sizes, self.padded(min(self.max_step_tokens, _MAX_GRAPH_PROMPT_TOKENS)))
+
+    @cached_property
+    def sample_sizes(self) -> tuple[int, ...]:
+        """The row counts of the graphs of the LM head and the sampler."""
+        largest = self.padded(min(self.max_samples, _MAX_GRAPH_TOKENS))
+        return self._graph_sizes(self.stream_sizes, largest) if self.samples else ()
+
+    def graph_shapes(self, tile_tokens: int, splits_attention: bool, images: bool) -> GraphShapes:
+        streams = [
+            BatchShape(size, size, 0, size) if splits_attention else BatchShape(size, 0, size, size)
+            for size in self.stream_sizes
+        ]
+        prompts, most_split = [], self.largest_stream_size if self.samples and splits_attention else 0
+        for size in self.prompt_sizes:
+            split, count = min(size, most_split), min(size, GRAPH_PROMPTS)  # Each may end in a partial tile.
+            prompts.append(BatchShape(size, split, size // tile_tokens + count, min(size, split + count), images))
+        return GraphShapes(streams, prompts)
 
     @property
     def attention_parts(self) -> int:
@@ -69,14 +119,14 @@ class StepShapes:
         if ranks > 1:  # The all-reduce's buffers.
             token_bytes += (ranks + 3) * model.hidden_size * item_bytes
         if model.images:  # Its embedding, and the look-up of its M-RoPE positions.
-            token_bytes += (model.images.levels + 1) * model.hidden_size * item_bytes + 8 * heads.width
-        steps = self.padded(self.max_step_tokens), *self.graph_sizes[-1:]  # Graphs have memory of their own.
+            token_bytes += 2 * model.hidden_size * item_bytes + 8 * heads.width
+        steps = self.padded(self.max_step_tokens), *self.prompt_sizes[-1:]  # Graphs have memory of their own.
         activations = sum(steps) * token_bytes
-        graph_outputs = sum(self.graph_sizes) * model.hidden_size * item_bytes if self.samples else 0
         logits_copies = min(self.max_samples, COPIED_ROWS) * (model.vocab_size * 8 + self.max_length * 6) * 4
-        logits = (3 if ranks == 1 else 5) * self.padded(
-            self.max_samples
-        ) * model.vocab_size * item_bytes + logits_copies
+        sample_bytes = (model.hidden_size + (3 if ranks == 1 else 5) * model.vocab_size) * item_bytes
+        graph_sample_bytes = (1 if ranks == 1 else 3) * model.vocab_size * item_bytes
+        logits = self.padded(self.max_samples) * sample_bytes + logits_copies
+        logits += sum(self.sample_sizes[-1:]) * (graph_sample_bytes + 2 * 4 * CANDIDATES)
         block_tables = len(model.first_attention) * model.layout.blocks_for(self.max_length)
         tables = (self.max_requests + 1) * (self.max_length + 1 + block_tables) * 4
         rope_cache = (self.max_length + self.padded(self.max_step_tokens)) * model.rotary.width * 4
@@ -87,4 +137,7 @@ class StepShapes:
             if model.weights.dtype.itemsize < 4 or model.vocabulary.tied:  # A tied head is packed into a copy.
                 activations += max(model.vocab_size, widest) * model.hidden_size * 4
             activations += model.weights.unpacking_bytes
-        return activations + graph_outputs + logits + tables + rope_cache + attention + SLACK_BYTES
+        return activations + logits + tables + rope_cache + attention + SLACK_BYTES
+
+    def _graph_sizes(self, sizes: tuple[int, ...], largest: int) -> tuple[int, ...]:
+        return (*(size for size in sizes if size < largest), largest) if self.on_gpu and not self.eager else ()

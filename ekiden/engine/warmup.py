@@ -8,6 +8,7 @@ from ekiden.kernels.gemm.matmul import FEW_ROWS
 from ekiden.scheduler.sequence import Sequence
 from ekiden.scheduler.step import Step
 
+_TIMED_PROMPT_TOKENS = 1024
 _EVERY_OPTION = Sampling(
     max_tokens=1, min_tokens=1, temperature=1, top_k=2, top_p=0.5, min_p=0.1, repetition_penalty=2,
     stop_token_ids=(0,), logprobs=MAX_LOGPROBS, logit_bias=((0, 1),),
@@ -28,6 +29,16 @@ def warmup_steps(shapes: StepShapes, images: bool) -> Iterator[Step]:
             yield _step(shapes, min(max_sequences, tokens), min(tokens, shapes.max_step_tokens))
         yield _step(shapes, 1, shapes.max_step_tokens)
         yield Step(chunks=[(0, 0, 1, False)])
+
+
+def timing_step(shapes: StepShapes, tokens: int, vocab_size: int) -> Step:
+    """A step of prompts of a usual length, whose tokens differ as they must to reach every expert of an MoE."""
+    step, length = Step(), min(_TIMED_PROMPT_TOKENS, shapes.max_length)
+    for row, start in zip(range(shapes.max_requests), range(0, tokens, length), strict=False):
+        prompt = [index * 7919 % vocab_size for index in range(start, min(start + length, tokens))]
+        step.joined.append(Sequence(prompt, len(prompt), row=row))
+        step.chunks.append((row, 0, len(prompt), False))
+    return step
 
 
 def _step(shapes: StepShapes, sequences: int, tokens: int) -> Step:

@@ -22,8 +22,15 @@ from ekiden.parallel.ranks import Ranks
 
 
 class ImageTokens(NamedTuple):
-    indexes: torch.Tensor  # Into the batch.
-    embeddings: torch.Tensor  # [levels, tokens, hidden size]
+    """Which tokens of a step are images'. It has the same shape whichever are, so a CUDA graph serves them all."""
+
+    rows: torch.Tensor  # [tokens]: in the pool, or -1 for text.
+    pool: torch.Tensor  # [rows, levels, hidden size]
+
+    def merge(self, x: torch.Tensor, level: int) -> torch.Tensor:
+        """Replace the image tokens' rows of `x` with their first level of embeddings, or add a later level to them."""
+        embeddings = self.pool[:, level].index_select(0, self.rows.clamp(min=0))
+        return torch.where(self.rows[:, None] >= 0, embeddings.add_(x) if level else embeddings, x)
 
 
 class GroupBatch(NamedTuple):
@@ -41,7 +48,7 @@ class Batch:
     positions: torch.Tensor  # [tokens]
     groups: Mapping[int, GroupBatch]  # By sliding window.
     cos_sin: torch.Tensor  # [tokens, head width]: RoPE's cosines, then its sines.
-    ssm_metadata: torch.Tensor | None = None  # For Mamba layers.
+    ssm_metadata: torch.Tensor  # For Mamba layers.
     images: ImageTokens | None = None
     topk_indices: list[torch.Tensor] = field(default_factory=list)  # The last DSA indexer's, for the layers after it.
 

@@ -61,7 +61,6 @@ class Mamba(Mixer):
 
     def write_cache(self, x: torch.Tensor, batch: Batch, pages: StatePages) -> tuple[torch.Tensor, torch.Tensor]:
         """Advance the convolution and SSM states. Returns the heads' outputs, and their gates."""
-        assert batch.ssm_metadata is not None
         gates, xBC, dt = self._in_proj(x).split(self._widths, dim=1)
         xBC = convolve(xBC, self._conv_weight, self._conv_bias, pages.conv_states, batch.ssm_metadata)
         return scan(xBC, dt, self._ssm, pages.ssm_states, batch.ssm_metadata), gates

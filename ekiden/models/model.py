@@ -120,10 +120,8 @@ class Model:
 
     def embed(self, tokens: torch.Tensor, batch: Batch) -> HiddenState:
         """Begin a forward pass. `run_sublayers` follows, and then `final_norm` or `write_last_cache`."""
-        state = HiddenState(self.vocabulary.embed(tokens))
-        if images := batch.images:
-            state.residual[images.indexes] = images.embeddings[0]
-        return state
+        embeddings = self.vocabulary.embed(tokens)
+        return HiddenState(batch.images.merge(embeddings, 0) if batch.images else embeddings)
 
     def run_sublayers(self, indexes: range, state: HiddenState, batch: Batch, cache: Mapping[int, Any]) -> None:
         """Advance `state` through these sublayers, which write the tokens' KV cache."""
@@ -134,8 +132,8 @@ class Model:
                 continue
             state.update = body(norm(state.residual, state.update))
             state.mlps_run += 1
-            if (images := batch.images) and state.mlps_run < len(images.embeddings):
-                state.update[images.indexes] += images.embeddings[state.mlps_run]
+            if (images := batch.images) and state.mlps_run < images.pool.shape[1]:
+                state.update = images.merge(state.update, state.mlps_run)
 
     def final_norm(self, state: HiddenState) -> torch.Tensor:
         """End a pass that has run all sublayers. Returns the hidden states that the LM head turns into logits."""

@@ -4,6 +4,7 @@ It is planned once per step on the host, and used by every layer. A *part* is on
 context, as in split-KV (flash-decoding). A *tile* is a run of a prefill chunk's tokens against their whole context.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,11 +39,12 @@ class Chunks(NamedTuple):
 class GpuAttentionMetadata:
     """The work lists of the Triton attention kernels.
 
-    The step's first `len(first_parts)` tokens are split into one part per segment. The rest go by tiles.
+    The step's first tokens, those with an entry in `first_parts`, are split into one part per segment. The rest go by
+    tiles.
     """
 
     parts: torch.Tensor  # [1 + parts, 4]: their count, then (token, row, position, segment's slot in `partials`)
-    first_parts: torch.Tensor  # [split tokens]: the slot of the token's first segment, or -1 for padding
+    first_parts: torch.Tensor  # [split tokens]: the slot of the token's first segment, or -1 if it is not split
     tiles: torch.Tensor  # [tiles, 4]: (first token, row, first position, tokens), or zeros for padding
     partials: torch.Tensor  # [slots, heads, head width + 4]: a part's weighted values, maximum and sum
 
@@ -58,12 +60,17 @@ def _first_segments(positions: Ints, window: int) -> Ints:
     return np.maximum(positions + 1 - window, 0) // SEGMENT_TOKENS if window else np.zeros_like(positions)
 
 
-def choose_split(chunks: Chunks, slots: int, window: int = 0) -> NDArray[np.bool_]:
-    """Choose the chunks that run split-KV: the short ones, as far as their partial results fit into `slots`."""
+def most_segments(window: int) -> int:
+    """How many segments a sliding window can touch."""
+    return (window - 2) // SEGMENT_TOKENS + 2
+
+
+def choose_split(chunks: Chunks, slots: int, window: int = 0, most_tokens: float = math.inf) -> NDArray[np.bool_]:
+    """Choose the chunks that run split-KV: the short ones, up to `most_tokens` and to `slots` partial results."""
     last_segments = (chunks.starts + chunks.counts - 1) // SEGMENT_TOKENS
     parts = chunks.counts * (last_segments + 1 - _first_segments(chunks.starts, window))
     short = (chunks.counts == 1) | ((chunks.counts <= _SHORT_CHUNK) & (parts <= _SHORT_CHUNK_PARTS))
-    return short & (np.cumsum(parts * short) <= slots)
+    return short & (np.cumsum(parts * short) <= slots) & (np.cumsum(chunks.counts * short) <= most_tokens)
 
 
 def list_parts(rows: Ints, positions: Ints, window: int = 0) -> tuple[Ints, Ints]:

@@ -59,7 +59,7 @@ def mla_attention_triton(
     metadata: GpuAttentionMetadata,
     selection: torch.Tensor | None,
 ) -> torch.Tensor:
-    """Launch the MLA kernel. With a selection, the metadata's parts must index into it. Its tiles are not used."""
+    """Launch the MLA kernel. With a selection, the metadata's parts must index into it. Tiles go token by token."""
     (tokens, heads, width), rotary, out = queries.latent.shape, queries.rotary, torch.empty_like(queries.latent)
     shape = Shape(
         places.block_table.stride(0), pages.latents.stride(0), places.page_size, heads, heads, width,
@@ -83,8 +83,8 @@ def mla_attention_triton(
     if split:
         launch(max(3 * split, min(32 * split, 256)), metadata.parts)
         fold_parts(metadata, last_keys, out, shape)
-    if tokens > split:
-        launch(tokens - split, None)
+    if tokens > split or len(metadata.tiles):
+        launch(tokens, None)
     return out
 
 
@@ -154,16 +154,21 @@ def _attend(
 ) -> None:
     """Attend for `ROWS` heads.
 
-    With `parts`, a program takes segments of the first `split` tokens (split-KV). Without, it takes one of the other
-    tokens whole.
+    With `parts`, a program takes segments of the tokens that are split (split-KV). Without, it takes its own token
+    whole, unless that is one of those.
     """
     head = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     lane, rotary_lane = tl.arange(0, SHAPE.padded_dim)[None, :], tl.arange(0, TILE_ROTARY)[None, :]
     head_mask = head < SHAPE.heads
     mask = head_mask[:, None] & (lane < SHAPE.head_dim)
     await_inputs(OVERLAP)
-    for index in range(tl.program_id(1), tl.num_programs(1) if parts is None else tl.load(parts), tl.num_programs(1)):
-        token = tl.cast(split + index if parts is None else tl.load(parts + 4 + index * 4), tl.int64)
+    if parts is None:
+        is_split = tl.load(first_parts + tl.program_id(1), tl.program_id(1) < split, other=-1) >= 0
+        count = tl.where(is_split, 0, tl.num_programs(1))
+    else:
+        count = tl.load(parts)
+    for index in range(tl.program_id(1), count, tl.num_programs(1)):
+        token = tl.cast(index if parts is None else tl.load(parts + 4 + index * 4), tl.int64)
         blocks, length = block_table + tl.load(rows + token) * SHAPE.table_stride, tl.load(last_keys + token) + 1
         selected = None if selection is None else selection + token * TOP_K
         offsets = (token * SHAPE.heads + head)[:, None] * SHAPE.head_dim + lane

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ekiden.kernels.sampling.sample import load_logits
+from ekiden.kernels.sampling.top_k_top_p import load_logits
 
 
 def logprobs(logits: torch.Tensor, chosen: torch.Tensor, top: int) -> tuple[torch.Tensor, torch.Tensor]:

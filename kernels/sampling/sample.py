@@ -14,6 +14,8 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
+from ekiden.kernels.sampling.top_k_top_p import find_thresholds, load_logits
+
 # SplitMix64's increment and multipliers.
 _STEP, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _BELOW_ONE = 1 - 2.0**-24
@@ -21,10 +23,12 @@ _TILE = 4096
 
 
 class Draws(NamedTuple):
-    """The sampling parameters and RNG keys of a batch, with one row for each row of logits."""
+    """What a batch draws with: two tables with a row for each sequence, and an entry for each row of logits."""
 
-    keys: torch.Tensor  # int64, from `mix`
-    settings: torch.Tensor  # float32 [rows, 4]: temperature (0 is greedy), top-k (0 is off), top-p, min-p
+    streams: torch.Tensor  # int64 [sequences]: of random numbers, from `mix`
+    settings: torch.Tensor  # float32 [sequences, 4]: temperature (0 is greedy), top-k (0 is off), top-p, min-p
+    rows: torch.Tensor  # int32: in those tables
+    positions: torch.Tensor  # int32: of the token to draw. With the stream it gives the draw's key.
 
 
 def mix(keys: NDArray[np.uint64], counters: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -47,9 +51,9 @@ def sample(logits: torch.Tensor, draws: Draws, raw: torch.Tensor | None = None) 
 
 def sample_torch(logits: torch.Tensor, draws: Draws, raw: torch.Tensor | None = None) -> torch.Tensor:
     ids = np.arange(logits.shape[1], dtype=np.uint64)
-    keys = draws.keys.numpy().view(np.uint64)
+    keys = mix(draws.streams[draws.rows].numpy().view(np.uint64), draws.positions.numpy().astype(np.uint64))
     chosen, invalid = [], [not np.isfinite(row.float().numpy()).all() for row in (logits if raw is None else raw)]
-    for row, (temperature, top_k, top_p, min_p) in enumerate(draws.settings.tolist()):
+    for row, (temperature, top_k, top_p, min_p) in enumerate(draws.settings[draws.rows].tolist()):
         scores = logits[row].float().numpy()
         if temperature > 0 and not invalid[row]:
             scores = (scores - scores.max()) / temperature
@@ -73,11 +77,10 @@ def _threshold(scores: NDArray[np.float32], top_k: int, top_p: float, min_p: flo
 def sample_triton(logits: torch.Tensor, draws: Draws, raw: torch.Tensor | None = None) -> torch.Tensor:
     rows, vocab = logits.shape
     tiles = triton.cdiv(vocab, _TILE)
-    threshold = logits.new_empty(rows, dtype=torch.float32)
+    threshold = find_thresholds(logits, draws.settings, draws.rows)
     scores = logits.new_empty(rows, tiles, dtype=torch.float32)
     ids = logits.new_empty(rows, tiles, dtype=torch.int32)
     chosen = logits.new_empty(2, rows, dtype=torch.int32)
-    _find_threshold[(rows,)](logits, draws.settings, threshold, vocab, 2 * _TILE, num_warps=16)
     _gumbel_max_tiles[rows, tiles](
         logits, raw, *draws, threshold, scores, ids, vocab, _TILE, _STEP, _FIRST, _SECOND, _BELOW_ONE, num_warps=8
     )
@@ -86,79 +89,23 @@ def sample_triton(logits: torch.Tensor, draws: Draws, raw: torch.Tensor | None =
 
 
 @triton.jit
-def load_logits(row: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
-    return tl.load(row + ids, ids < VOCAB, other=float("-inf")).to(tl.float32)
-
-
-@triton.jit
-def _mass_above(
-    row: tl.tensor, pivot: float, max_logit: float, inv_temperature: float, VOCAB: tl.constexpr, TILE: tl.constexpr
-) -> tl.tuple:
-    """Return the unnormalised probability of the logits from `pivot` up, their minimum, and the others' maximum."""
-    mass = tl.zeros((TILE,), tl.float32)
-    above, below = tl.full((TILE,), float("inf"), tl.float32), tl.full((TILE,), float("-inf"), tl.float32)
-    for start in range(0, VOCAB, TILE):
-        x = load_logits(row, start + tl.arange(0, TILE), VOCAB)
-        counted = (x >= pivot) & (x > float("-inf"))
-        mass += tl.where(counted, tl.exp((tl.where(counted, x, max_logit) - max_logit) * inv_temperature), 0.0)
-        above = tl.where(counted, tl.minimum(above, x), above)
-        below = tl.where(counted, below, tl.maximum(below, x))
-    return tl.sum(mass), tl.min(above), tl.max(below)
-
-
-@triton.jit
-def _bisect(
-    row: tl.tensor,
-    low: float,
-    max_logit: float,
-    inv_temperature: float,
-    target: float,
-    VOCAB: tl.constexpr,
-    TILE: tl.constexpr,
-) -> float:
-    """Find the greatest logit from which up the mass reaches `target`. Both bounds move to logits, so it ends."""
-    high = max_logit
-    while low < high:
-        middle = 0.5 * low + 0.5 * high
-        mass, above, below = _mass_above(
-            row, tl.where(middle > low, middle, high), max_logit, inv_temperature, VOCAB, TILE
-        )
-        low, high = tl.where(mass >= target, above, low), tl.where(mass >= target, high, below)
-    return low
-
-
-@triton.jit
-def _find_threshold(
-    logits: tl.tensor, settings: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
-) -> None:
-    row = logits + tl.program_id(0).to(tl.int64) * VOCAB
-    row_settings = settings + tl.program_id(0) * 4
-    temperature, top_k, top_p, min_p = (
-        tl.load(row_settings),
-        tl.load(row_settings + 1),
-        tl.load(row_settings + 2),
-        tl.load(row_settings + 3),
-    )
-    threshold = tl.full((), float("-inf"), tl.float32)
-    if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
-        _, _, max_logit = _mass_above(row, float("inf"), 0.0, 0.0, VOCAB, TILE)
-        _, threshold, _ = _mass_above(row, threshold, max_logit, 0.0, VOCAB, TILE)
-        if top_k > 0:  # At an inverse temperature of 0, the mass is a count of tokens.
-            threshold = _bisect(row, threshold, max_logit, 0.0, top_k, VOCAB, TILE)
-        if top_p < 1:
-            mass, _, _ = _mass_above(row, threshold, max_logit, 1 / temperature, VOCAB, TILE)
-            threshold = _bisect(row, threshold, max_logit, 1 / temperature, top_p * mass, VOCAB, TILE)
-        if min_p > 0:
-            threshold = tl.minimum(max_logit, tl.maximum(threshold, max_logit + temperature * tl.log(min_p)))
-    tl.store(out + tl.program_id(0), threshold)
+def _mix(
+    key: tl.tensor, counters: tl.tensor, STEP: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr
+) -> tl.tensor:
+    z = key + (counters + 1).to(tl.uint64) * STEP
+    z = (z ^ (z >> 30)) * FIRST
+    z = (z ^ (z >> 27)) * SECOND
+    return z ^ (z >> 31)
 
 
 @triton.jit
 def _gumbel_max_tiles(
     logits: tl.tensor,
     raw: tl.tensor,
-    keys: tl.tensor,
+    streams: tl.tensor,
     settings: tl.tensor,
+    sequences: tl.tensor,
+    positions: tl.tensor,
     threshold: tl.tensor,
     best_scores: tl.tensor,
     best_ids: tl.tensor,
@@ -175,12 +122,14 @@ def _gumbel_max_tiles(
     scores = load_logits(logits + row * VOCAB, ids, VOCAB)
     checked = scores if raw is None else load_logits(raw + row * VOCAB, ids, VOCAB)
     finite = tl.min(((tl.abs(checked) < float("inf")) | (ids >= VOCAB)).to(tl.int32))
-    temperature = tl.load(settings + row * 4)
+    sequence = tl.load(sequences + row)
+    temperature = tl.load(settings + sequence * 4)
     if temperature > 0:
-        z = tl.load(keys + row).to(tl.uint64, bitcast=True) + (ids + 1).to(tl.uint64) * STEP
-        z = (z ^ (z >> 30)) * FIRST
-        z = (z ^ (z >> 27)) * SECOND
-        u = tl.minimum((((z ^ (z >> 31)) >> 32).to(tl.uint32).to(tl.float32) + 0.5) * 2.0**-32, BELOW_ONE)
+        stream = tl.load(streams + sequence).to(tl.uint64, bitcast=True)
+        key = _mix(stream, tl.load(positions + row), STEP, FIRST, SECOND)
+        u = tl.minimum(
+            ((_mix(key, ids, STEP, FIRST, SECOND) >> 32).to(tl.uint32).to(tl.float32) + 0.5) * 2.0**-32, BELOW_ONE
+        )
         # An unlikely token wins only with a tiny u, where 1 - u has no precision left and the series has.
         exponential = tl.where(u < 2.0**-6, u * (1 + u * (0.5 + u * (1 / 3 + u * 0.25))), -tl.log(1 - u))
         scores = tl.where(scores >= tl.load(threshold + row), scores - temperature * tl.log(exponential), float("-inf"))

@@ -4,13 +4,12 @@ from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.engine.engine import Engine
-from ekiden.kernels.attention.metadata import Chunks
+from ekiden.engine.shapes import BatchShape, GraphShapes
 from ekiden.models.layers import Norm
 from ekiden.scheduler.step import Step
 from tests.plans import plan_for
@@ -63,13 +62,12 @@ def test_graphs_are_cut_there_unless_sampling_follows_them(runner, calls, monkey
         def replay(self):
             calls.append(self.captured)
 
-    prepared = runner.inputs.prepare(Chunks(*np.array([[0], [0], [3]], np.int32)))
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(runner, "_graphs", None)
     monkeypatch.setattr(runner, "_shapes", replace(runner._shapes, samples=samples))
-    monkeypatch.setitem(vars(runner._shapes), "graph_sizes", (3,))
-    monkeypatch.setattr(runner.inputs, "padding", lambda _: prepared.batch)
-    monkeypatch.setattr(runner.inputs, "prepare", lambda _: prepared._replace(replayable=True))
+    monkeypatch.setitem(vars(runner._shapes), "sample_sizes", (1,) if samples else ())
+    monkeypatch.setattr(runner.inputs, "graph_shapes", GraphShapes([], [BatchShape(3, 0, 0, 1)]))
+    monkeypatch.setattr(runner.inputs, "load_padding", lambda _: runner.launch(Step(chunks=[(0, 0, 3, False)])))
     with torch.no_grad():
         runner.capture_graphs()
         calls.clear()

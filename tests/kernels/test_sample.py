@@ -5,6 +5,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from ekiden.kernels.sampling.logprobs import logprobs_torch, logprobs_triton
 from ekiden.kernels.sampling.sample import Draws, mix, sample_torch, sample_triton
+from ekiden.kernels.sampling.top_k_top_p import find_thresholds
 from tests.distributions import assert_follows
 
 # Temperature, top-k, top-p, min-p.
@@ -12,8 +13,10 @@ SETTINGS = [(1, 0, 1, 0), (0.5, 0, 1, 0), (1.5, 7, 1, 0), (1, 0, 0.8, 0), (1, 0,
 
 
 def draws(settings, device="cpu"):
-    keys = mix(np.zeros(1, np.uint64), np.arange(len(settings), dtype=np.uint64)).view(np.int64)
-    return Draws(torch.from_numpy(keys).to(device), torch.tensor(settings, dtype=torch.float32, device=device))
+    """The tables are in reverse order."""
+    positions = torch.arange(len(settings), dtype=torch.int32, device=device)
+    table = torch.tensor(settings, dtype=torch.float32, device=device).flip(0)
+    return Draws(-(positions.long() % 3), table, positions.flip(0), positions)
 
 
 def expected_distribution(logits, temperature, top_k, top_p, min_p):
@@ -49,6 +52,24 @@ def test_both_forms_draw_the_same_tokens(device, half):
     hidden = logits.clone().index_fill_(1, torch.arange(5, 50), -torch.inf)
     chosen = sample_triton(hidden.to(device), draws(settings, device), logits.to(device))
     assert chosen.tolist() == sample_torch(hidden, draws(settings), logits).tolist()
+
+
+@pytest.mark.parametrize("shape", ["peaked", "flat", "mostly ties", "few allowed", "the best in one lane"])
+def test_the_thresholds_keep_what_transformers_keeps_wherever_the_candidates_suffice_or_not(device, shape):
+    logits = torch.randn(20_000, generator=torch.Generator().manual_seed(0)) * (0.3 if shape == "flat" else 4)
+    if shape == "mostly ties":
+        logits[10:] = logits.min()
+    elif shape == "few allowed":
+        logits[7:] = -torch.inf
+    elif shape == "the best in one lane":
+        logits[5::8192] += 30
+    settings = [(1, 2, 1, 0), (0.7, 50, 0.9, 0), (1, 0, 0.9, 0), (1, 9000, 1, 0)]
+    drawn = draws(settings, device)
+    thresholds = find_thresholds(logits.to(device).repeat(len(settings), 1), drawn.settings, drawn.rows)
+    for threshold, row in zip(thresholds.tolist(), settings, strict=True):
+        lowest_kept = logits[expected_distribution(logits, *row) > 0].min()
+        kept = int(((logits >= threshold) & logits.isfinite()).sum())
+        assert kept == pytest.approx(int((logits >= lowest_kept).sum()), rel=2e-4), "float32 may round a long sum"
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

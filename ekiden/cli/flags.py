@@ -138,7 +138,7 @@ def _engine_settings(
     max_requests: Annotated[int | None, _engine_flag("max-requests", "Sequences that a worker runs at once.")] = None,
     max_step_tokens: Annotated[
         int | None,
-        _engine_flag("max-step-tokens", "Tokens that one step computes. Longer prompts get chunked prefill."),
+        _engine_flag("max-step-tokens", "The most tokens in one step. Longer prompts get chunked prefill."),
     ] = None,
     eager: Annotated[bool, _engine_flag("eager", "Capture no CUDA graphs.")] = False,
     no_prefix_cache: Annotated[bool, _engine_flag("no-prefix-cache", "Reuse no KV cache between requests.")] = False,

@@ -96,6 +96,11 @@ REAL_SHAPES = {
         "model_type": "qwen3", "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 12288,
         "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
     },
+    "ministral-layers": {
+        "model_type": "ministral", "hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32,
+        "num_key_value_heads": 8, "head_dim": 128, "sliding_window": 100,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
     "deepseek-v3-layers": {"model_type": "deepseek_v3", **_WIDE_LATENT, "hidden_size": 7168},
     "glm-layers": {
         "model_type": "glm_moe_dsa", **_WIDE_LATENT, "hidden_size": 6144, "num_attention_heads": 64,

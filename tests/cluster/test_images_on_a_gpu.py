@@ -25,7 +25,8 @@ def test_bits_are_stable_and_the_error_in_bfloat16_is_at_most_twice_that_of_tran
             together = clients.map(lambda messages: cluster.chat(*messages, **FIELDS, cache_salt="new"), CONVERSATIONS)
             assert [bits(answer["choices"][0]) for answer in together] == list(map(bits, answers))
         assert [cluster.total(figure) for figure in ("graph_hits", "graph_misses", "handoffs")] == [24, 0, 20]
-        assert cluster.workers("prefill")[0]["graph_steps"] > 0
+        (prefill,) = cluster.workers("prefill")
+        assert (prefill["graph_steps"] > 0, prefill["eager_steps"]) == (True, 0)
         cluster.assert_no_fallback()
         cluster.assert_idle()
 

@@ -72,7 +72,7 @@ def test_killed_workers_change_no_stream_and_leave_no_memory_behind(expected, ch
         free, total = torch.cuda.mem_get_info()
         return total - free
 
-    with served(checkpoint("qwen3-8b-layers"), tmp_path, "--memory", "6GiB", "--decode", 2, device="cuda") as cluster:
+    with served(checkpoint("qwen3-8b-layers"), tmp_path, "--memory", "7GiB", "--decode", 2, device="cuda") as cluster:
         with ThreadPoolExecutor(len(PROMPTS)) as clients:
             answers = clients.map(lambda prompt: ask(cluster, prompt), PROMPTS * 4)
             kill(wait_for(lambda: next((one for one in cluster.workers("decode") if one["running"] > 4), None)))
@@ -96,7 +96,13 @@ def test_killed_workers_change_no_stream_and_leave_no_memory_behind(expected, ch
 
 
 @pytest.mark.parametrize(
-    ("name", "memory"), [("deepseek-v3-layers", "10GiB"), ("glm-layers", "8GiB"), ("nemotron-h-layers", "6GiB")]
+    ("name", "memory"),
+    [
+        ("deepseek-v3-layers", "14GiB"),
+        ("glm-layers", "11GiB"),
+        ("nemotron-h-layers", "7GiB"),
+        ("ministral-layers", "5GiB"),
+    ],
 )
 def test_other_kinds_of_cache_keep_their_bits_under_load_and_from_the_prefix_cache(checkpoint, tmp_path, name, memory):
     with LLM(checkpoint(name), memory=memory, eager=True, prefix_cache=False) as llm:

@@ -62,6 +62,10 @@ SMALL_MODELS = {
     "llama-dynamic": {"model_type": "llama", "rope_parameters": {"rope_type": "dynamic", **_STRETCHED}},
     "mistral": {"model_type": "mistral", "sliding_window": None, "head_dim": 48},
     "mistral-window": {"model_type": "mistral", "sliding_window": 70},
+    "mistral-yarn": {
+        "model_type": "mistral", "sliding_window": 80, "max_position_embeddings": 80,
+        "rope_parameters": {"rope_type": "yarn", **_STRETCHED, "factor": 32.0},
+    },
     "ministral": {
         "model_type": "ministral", "head_dim": 32, "sliding_window": 20, "num_hidden_layers": 3,
         "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],

@@ -187,7 +187,7 @@ def _tokenizer_class(checkpoint: Checkpoint) -> Any:
     name = (declared or checkpoint.config.get("tokenizer_class") or "").removesuffix("Fast")
     if model_type == "qwen2" or (model_type.startswith("qwen") and not name):
         name = "Qwen2Tokenizer"
-    if model_type == "mixtral" or (name == "LlamaTokenizer" and _is_byte_level(checkpoint)):
+    if model_type in ("mistral", "ministral", "mixtral") or (name == "LlamaTokenizer" and _is_byte_level(checkpoint)):
         return PreTrainedTokenizerFast
     found = getattr(transformers, name, None)
     return found if isinstance(found, type) and issubclass(found, PreTrainedTokenizerFast) else PreTrainedTokenizerFast

@@ -20,7 +20,8 @@ def sliding_window(config: PreTrainedConfig, layer: int) -> int:
         return NO_WINDOW
     if not isinstance(window, int) or window < 1:
         raise StartupError(f"sliding_window in config.json must be at least 1, and is {window}")
-    if window >= config.max_position_embeddings:
+    is_stretched = (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "yarn"
+    if window >= config.max_position_embeddings and not is_stretched:
         return NO_WINDOW
     if config.model_type not in _WITH_WINDOWS:
         raise StartupError(f"a sliding window of {window} tokens is not supported in {config.model_type}")

@@ -34,6 +34,10 @@ class TokenBudget:
         shorter = sum(tokens for tokens in self._prompts.values() if tokens <= wanted)
         return shorter < self._prompt_tokens // 2 and self._overtakes(sequence, wanted)
 
+    def starved(self) -> set[Sequence]:
+        """The prompts that others leave no tokens for."""
+        return self._prompts.keys() - {sequence for sequence, _ in self.divide()} if self._prompts else set()
+
     def divide(self) -> list[tuple[Sequence, int]]:
         """The sequences that get tokens, and how many."""
         counts = dict.fromkeys(sorted(self._prompts, key=queue_order), 0)

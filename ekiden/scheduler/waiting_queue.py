@@ -5,8 +5,9 @@ They go in queue order, but one that must wait holds up no other that could run.
 
 import math
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, filterfalse
 
 from ekiden.scheduler.kv_cache.group import Admission
 from ekiden.scheduler.kv_cache.manager import KVCacheManager
@@ -29,8 +30,12 @@ class _Entry:
     receives: bool = False
     overtaken_by: int = 0  # Tokens admitted while it has waited for memory.
 
-    def awaits_leader(self) -> bool:
-        if self.leader and not (self.leader.is_going_on and self.leader.computed < self.shared):
+    def awaits_leader(self, starved: set[Sequence]) -> bool:
+        if (leader := self.leader) and (
+            not leader.is_going_on
+            or leader.computed >= self.shared
+            or (leader in starved and leader is not self.sequence.sibling)
+        ):
             self.leader = None
         return self.leader is not None
 
@@ -74,9 +79,10 @@ class WaitingQueue:
         # By whether it receives: the most new tokens with which a sequence still stands a chance in this step.
         largest = {False: math.inf, True: math.inf}
         short_of_memory: list[_Entry] = []
+        starved = budget.starved()  # Nothing waits for these, as it might overtake them.
         for entry in list(self._entries):
             sequence = entry.sequence
-            if (entry.new_tokens is not None and entry.new_tokens > largest[entry.receives]) or entry.awaits_leader():
+            if (entry.new_tokens or -1) > largest[entry.receives] or entry.awaits_leader(starved):
                 continue
             if not rows or (short_of_memory and sequence.priority > short_of_memory[0].sequence.priority):
                 return
@@ -87,7 +93,7 @@ class WaitingQueue:
             is_new = entry.new_tokens is None
             work += len(sequence.tokens) * is_new
             admission = self._kv_cache.look_up(sequence)
-            if self._follow_leader(entry, admission, running, receiving):
+            if self._follow_leader(entry, admission, filterfalse(starved.__contains__, chain(running, receiving))):
                 continue
             entry.new_tokens, entry.receives = tokens, receives = admission.new_tokens, admission.receives
             if tokens > largest[receives]:
@@ -115,16 +121,11 @@ class WaitingQueue:
         num_long = sum(len(other.tokens) - other.cached > step_tokens for other in receiving)
         return len(receiving) < most and (tokens <= step_tokens or 2 * num_long < most)
 
-    def _follow_leader(
-        self, entry: _Entry, admission: Admission, running: list[Sequence], receiving: list[Sequence]
-    ) -> bool:
+    def _follow_leader(self, entry: _Entry, admission: Admission, others: Iterable[Sequence]) -> bool:
         """Let the sequence wait for one that is about to cache more of its prefix, if there is any."""
         if admission.cached == len(admission.keys) * self._limits.page_tokens or admission.sibling:
             return False
-        unfinished = (
-            other for other in (*running, *receiving) if other.computed < other.reusable and other.is_going_on
-        )
-        for other in unfinished:
+        for other in (other for other in others if other.computed < other.reusable and other.is_going_on):
             if (shared := self._awaited_tokens(admission, other)) > (entry.shared if entry.leader else 0):
                 entry.leader, entry.shared, entry.new_tokens = other, shared, None
         if entry.leader:
@@ -138,6 +139,8 @@ class WaitingQueue:
             return 0
         if other.images and shared <= other.images[0].starts[0]:  # It may be waiting for an encoder.
             return 0
-        if other.state is State.RECEIVING and 2 * (shared - admission.cached) < other.reusable - other.cached:
-            return 0  # A hand-off is cached only once it is whole, and most of this one is of no use.
-        return shared
+        if other.state is not State.RECEIVING:
+            return shared
+        # A hand-off is cached only once it is whole, so most of it must be of use.
+        is_mostly_shared = 2 * (shared - admission.cached) >= other.reusable - other.cached
+        return shared if is_mostly_shared and self._kv_cache.would_bring(other, shared) else 0

@@ -135,6 +135,27 @@ def test_requests_that_arrive_together_receive_their_shared_prefix_once(groups):
     assert max(received, device.most_held[0]) <= 128 + 16 * 2
 
 
+@every_kind
+@pytest.mark.parametrize("shared", [1000, 5000])
+def test_behind_a_shared_prefix_hand_offs_run_side_by_side(groups, shared):
+    device = Device.of(*groups, **REAL)
+    for index in range(16):
+        device.add([1] * shared + [2 + index] * 200, 1, may_receive=True)
+    device.drain()
+    device.deliver(device.scheduler.receiving[0])
+    device.drain()
+    assert len(device.scheduler.receiving) == 15
+
+
+def test_a_short_prompt_does_not_wait_for_a_shared_prefix_that_gets_no_tokens():
+    device = Device.of(full(3000), page=64, requests=16, step_tokens=512)
+    for prompt in [2] * 60_000, [1] * 1024 + [3] * 20_000, [4] * 19_000:
+        device.add(prompt, 1)
+        device.schedule()
+    short = device.add([1] * 1024 + [5] * 10, 1)
+    assert short in device.schedule().sequences
+
+
 def test_a_request_stops_waiting_for_a_shared_prefix_when_its_leader_is_cancelled():
     device = Device.of(full(1000), **REAL)
     leader, follower = device.add(8000, 1), device.add(8000, 1)

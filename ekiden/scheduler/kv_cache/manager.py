@@ -81,6 +81,11 @@ class KVCacheManager:
         for group in self.groups:
             group.free(sequence)
 
+    def would_bring(self, receiver: Sequence, tokens: int) -> bool:
+        """Whether a transfer will give the first group a block that it lacks: the last of the first `tokens`."""
+        first, keys = self.groups[0], receiver.keys(tokens // self._page_tokens, self._page_tokens)
+        return keys[-1] not in first.pool and len(keys) - 1 in first.missing(receiver)
+
     def missing_blocks(self, sequence: Sequence) -> tuple[list[int], list[list[int]]]:
         """What a receiving sequence lacks. For each group: the first index in its table, and the blocks to fill."""
         ranges = [(group.tables[sequence], group.missing(sequence)) for group in self.groups]

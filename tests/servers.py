@@ -1,11 +1,13 @@
 """Real Ekiden processes for tests."""
 
 import os
+import random
 import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import cycle
 
 import httpx
 import psutil
@@ -15,11 +17,14 @@ from prometheus_client.parser import text_string_to_metric_families
 from ekiden import SamplingParams
 
 FALLBACKS = "matmul_fallbacks", "handoffs_failed", "embedding_pulls_failed"
+# Below those that the kernel hands out, which another process could be given meanwhile. None comes twice in a run.
+_PORTS = cycle(random.SystemRandom().sample(range(10_000, 32_768), 20_000))
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", next(_PORTS))) as probe:
+            return probe.getsockname()[1]
 
 
 def wait_for(condition, seconds=60):

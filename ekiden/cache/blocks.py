@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -40,10 +40,12 @@ class BlockPool:
     """
 
     def __init__(self, total: int) -> None:
-        self._total = total
+        self.total = total
+        self.evictions = [0] * (total + 1)  # How often each block has lost its key.
+        self.unwritten = Counter[int]()  # Published blocks that steps in flight have yet to write.
         self._free = list(range(SPARE_BLOCK + total, SPARE_BLOCK, -1))
         self._ref_counts: dict[int, int] = {}
-        self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._cached: OrderedDict[int, bool] = OrderedDict()  # Least recent first, and whether worth keeping.
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: dict[int, bytes] = {}
         self._journals: dict[object, dict[bytes, bool]] = {}
@@ -51,12 +53,20 @@ class BlockPool:
     def __contains__(self, key: bytes) -> bool:
         return key in self._block_by_key
 
+    def is_written(self, key: bytes) -> bool:
+        """Whether a block has this key, and may be read from outside the order of the steps."""
+        return key in self._block_by_key and self._block_by_key[key] not in self.unwritten
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
     @property
     def available(self) -> int:
         return len(self._free) + len(self._cached)
 
     def counts(self) -> BlockCounts:
-        return BlockCounts(self._total, len(self._free), len(self._cached), len(self._ref_counts))
+        return BlockCounts(self.total, len(self._free), len(self._cached), len(self._ref_counts))
 
     @contextmanager
     def journal(self) -> Iterator[dict[bytes, bool]]:
@@ -96,7 +106,7 @@ class BlockPool:
         """
         if count > self.available:
             raise ValueError(f"{count} blocks were asked for, and {self.available} are available")
-        blocks = sorted(self._free.pop() if self._free else self._evict() for _ in range(count))
+        blocks = sorted(self._free.pop() if self._free else self._evict(next(iter(self._cached))) for _ in range(count))
         self.hold(blocks)
         return blocks
 
@@ -117,13 +127,29 @@ class BlockPool:
             if not self._ref_counts[block]:
                 del self._ref_counts[block]
                 if block in self._key_by_block:
-                    self._cached[block] = None
+                    self._cached[block] = not evict_first
                     self._cached.move_to_end(block, last=not evict_first)
                 else:
                     self._free.append(block)
 
-    def _evict(self) -> int:
-        block, _ = self._cached.popitem(last=False)
+    def touch(self, blocks: Sequence[int], evict_first: bool = False) -> None:
+        """Make those of these blocks that are not held the most recently used, or with `evict_first` the least."""
+        self.hold(blocks)
+        self.release(blocks, evict_first)
+
+    def evictable(self) -> Iterator[tuple[int, bytes, bool]]:
+        """The cached blocks that are written, in the order of eviction: each with its key, and if worth keeping."""
+        written = (entry for entry in self._cached.items() if entry[0] not in self.unwritten)
+        return ((block, self._key_by_block[block], is_worth_keeping) for block, is_worth_keeping in written)
+
+    def discard(self, block: int) -> None:
+        """Evict a block now, unless it is held."""
+        if block in self._cached:
+            self._free.append(self._evict(block))
+
+    def _evict(self, block: int) -> int:
+        del self._cached[block]
+        self.evictions[block] += 1
         del self._block_by_key[key := self._key_by_block.pop(block)]
         self._record(key, False)
         return block

@@ -10,6 +10,7 @@ class GroupLimits(NamedTuple):
     kind: CacheKind
     blocks: int  # Recurrent state must have enough for `max_requests`.
     window: int = 0
+    host_blocks: int = 0
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class Scheduler:
         self.waiting = WaitingQueue(limits, self.kv_cache)
         self.receiving: list[Sequence] = []
         self.running: list[Sequence] = []
-        self.preemptions = self.prefix_lookup_tokens = self.prefix_hit_tokens = 0
+        self.preemptions = self.prefix_lookup_tokens = self.prefix_hit_tokens = self.prompt_tokens_computed = 0
         self._free_rows = list(reversed(range(limits.max_requests)))
         self._in_flight: deque[Step] = deque()
         self._changed: dict[Sequence, None] = {}
@@ -44,7 +44,8 @@ class Scheduler:
 
     @property
     def sequences(self) -> list[Sequence]:
-        return [*self.waiting, *self.receiving, *self.running]
+        """All but the pulls."""
+        return [*self.waiting, *(sequence for sequence in self.receiving if not sequence.source), *self.running]
 
     def add(self, sequence: Sequence, matcher: LLMatcher | None = None) -> None:
         """Queue a sequence. Pass the matcher of its grammar, so that no step waits for one to be compiled."""
@@ -52,18 +53,19 @@ class Scheduler:
         self.waiting.add(sequence)
 
     def received(self, sequence: Sequence, cached_tokens: int = 0) -> None:
-        """Start a sequence whose KV hand-off is complete: its blocks hold all its tokens but the last.
+        """Start a sequence whose transfer is complete, and publish its blocks. A pull is then to be removed.
 
         `cached_tokens` is how many of them the prefill worker found in its prefix cache.
         """
-        self.receiving.remove(sequence)
         sequence.cached = max(sequence.cached, cached_tokens)
         sequence.computed = sequence.scheduled = sequence.reusable
         self.kv_cache.commit(sequence)
-        self._start(sequence)
+        if not sequence.source:
+            self.receiving.remove(sequence)
+            self._start(sequence)
 
     def abandon(self, sequence: Sequence) -> None:
-        """Note that a sequence's KV hand-off will not complete, so that no other waits for its blocks."""
+        """Note that a sequence's transfer will not complete, so that no other waits for its blocks."""
         sequence.abandoned = True
 
     def set_embeddings(self, sequence: Sequence, rows: Mapping[int, int], end: int) -> None:
@@ -87,7 +89,7 @@ class Scheduler:
         """Plan the next step. Returns None if nothing can be done now."""
         if not self._preempt_until_fit():
             return None
-        step = Step(blocks=[BlockChanges([], [], []) for _ in self.kv_cache.groups])
+        step = Step(blocks=[BlockChanges([], [], [], []) for _ in self.kv_cache.groups])
         for sequence in self._outgrown():
             if self.kv_cache.can_grow([sequence]):
                 self.kv_cache.grow(sequence, step)
@@ -106,6 +108,7 @@ class Scheduler:
     def commit(self, result: StepResult) -> None:
         """Apply the result of the oldest step in flight to its sequences."""
         step = self._in_flight.popleft()
+        self.kv_cache.note_written(step)
         for sequence in step.joined:
             sequence.zeroed = True
             self._changed[sequence] = None
@@ -116,6 +119,7 @@ class Scheduler:
         sampled = -1
         for sequence, (_, start, count, samples) in zip(step.sequences, step.chunks, strict=True):
             sampled += samples
+            self.prompt_tokens_computed += max(0, min(count, sequence.prompt_length - start))
             if sequence.state is State.ENDED:
                 continue
             self._changed[sequence] = None
@@ -156,7 +160,7 @@ class Scheduler:
         sequence.forked = admission.sibling is not None
         sequence.row, sequence.sibling = self._free_rows.pop(), None
         sequence.cached = sequence.computed = sequence.scheduled = admission.cached
-        if self.limits.prefix_cache and not sequence.forked:
+        if self.limits.prefix_cache and not (sequence.forked or sequence.source):
             self.prefix_lookup_tokens += sequence.reusable
             self.prefix_hit_tokens += admission.cached
         self.kv_cache.allocate(admission, step)
@@ -208,7 +212,7 @@ class Scheduler:
             self.waiting.discard(sequence)
             return
         (self.running if state is State.RUNNING else self.receiving).remove(sequence)
-        if self._in_flight:  # Those steps may still zero, write or copy its blocks.
+        if self._in_flight and (state is State.RUNNING or not sequence.zeroed):  # They may still use its blocks.
             self._in_flight[-1].retired.append(sequence)
         else:
             self._release(sequence)

@@ -29,9 +29,16 @@ def decode_load(tokens: int, page_tokens: int) -> int:
 
 class State(Enum):
     WAITING = auto()
-    RECEIVING = auto()  # It has its blocks, and a KV hand-off fills them.
+    RECEIVING = auto()  # It has its blocks, and a KV hand-off or a pull fills them.
     RUNNING = auto()
     ENDED = auto()
+
+
+class Source(Enum):
+    """Where a prefix can be pulled from."""
+
+    HOST = auto()  # This worker's host cache.
+    PEER = auto()
 
 
 @dataclass(eq=False, slots=True)
@@ -39,6 +46,7 @@ class Sequence:
     """A choice's tokens and progress.
 
     Without `sampling`, as on a prefill worker, it only computes its KV cache, and keeps that until it is removed.
+    One with a `source` is a *pull*: it stands in for a waiting sequence, and fills the prefix cache for it.
     """
 
     tokens: list[int]  # The prompt, and what has been generated here or elsewhere.
@@ -46,7 +54,12 @@ class Sequence:
     sampling: Sampling | None = None
     cache_salt: str = ""
     arrival: float = field(default_factory=time.monotonic)
-    may_receive: bool = False  # Whether its KV cache can come from another worker.
+    may_receive: bool = False  # Whether its KV cache can come by a hand-off,
+    local_tokens: float = 0  # and up to how many uncached tokens it computes them here all the same.
+    peer_tokens: int = 0  # The prefix that a peer has cached.
+    cache_tokens: int | None = None  # Without `sampling`, for how many of its tokens it makes KV cache, if not all.
+    top_scores: int | None = None  # With how many alternatives its prompt's tokens are scored, if they are.
+    source: Source | None = None
     sibling: "Sequence | None" = None  # A choice of the same prompt, whose KV cache it waits for.
     images: tuple[PromptImage, ...] = ()
     priority: int = 0  # The lowest goes first, and of those the oldest.
@@ -54,6 +67,8 @@ class Sequence:
     # Only the scheduler writes these.
     matcher: LLMatcher | None = None  # Of its grammar.
     state: State = State.WAITING
+    pull: "Sequence | None" = None  # The last that stood in for it.
+    may_restore: bool = True  # From the host cache. Each source is tried once.
     end_reason: EndReason | None = None
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # Of the tokens generated here, if asked for.
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # From the prompt's second token on.
@@ -63,7 +78,7 @@ class Sequence:
     # Block boundaries where others are likely to resume: its prompt's last, and where it parts from other prompts.
     resume_points: set[int] = field(default_factory=set)
     forked: bool = False  # Whether it got its KV cache from its sibling.
-    abandoned: bool = False  # Whether its KV hand-off was given up. It keeps its blocks until the last read has ended.
+    abandoned: bool = False  # Whether its transfer was given up. It keeps its blocks until the last read has ended.
     zeroed: bool = False  # Whether the blocks that it was admitted with have been cleared.
     cached: int = 0  # Tokens that were found in a prefix cache, or taken from its sibling.
     computed: int = 0  # Tokens whose KV cache is written.
@@ -74,6 +89,10 @@ class Sequence:
     embeddings: Mapping[int, int] = field(default_factory=dict)  # from these rows of the embedding pool, by position.
     _keys: list[bytes] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        if self.sampling and len(self.tokens) == self.prompt_length:
+            self.top_scores = self.sampling.prompt_logprobs
+
     @property
     def length(self) -> int:
         """Its number of tokens, with those that steps in flight will sample."""
@@ -82,13 +101,7 @@ class Sequence:
     @property
     def reusable(self) -> int:
         """How many tokens' KV cache may be reused or received. The last token must be computed to be sampled from."""
-        return len(self.tokens) - (self.sampling is not None)
-
-    @property
-    def scores_prompt(self) -> bool:
-        """Whether prompt logprobs are still to be computed. Then none of the prompt may come from a cache."""
-        asked = self.sampling is not None and self.sampling.prompt_logprobs is not None
-        return asked and len(self.tokens) == self.prompt_length
+        return len(self.tokens) - (self.sampling is not None) if self.cache_tokens is None else self.cache_tokens
 
     @property
     def is_going_on(self) -> bool:
@@ -106,12 +119,19 @@ class Sequence:
             return 0
         if self.images and max(self.scheduled, self.embedded) < self.images_end:
             return max(0, self.embedded - self.scheduled)
-        return self.length - self.scheduled
+        return (self.length if self.sampling else self.reusable) - self.scheduled
 
     def resubmitted(self) -> "Sequence":
         """A new sequence that resumes this one after a preemption, from the same place in the queue."""
         request = self.prompt_length, self.sampling, self.cache_salt, self.arrival
         return Sequence(list(self.tokens), *request, images=self.images, priority=self.priority)
+
+    def make_pull(self, source: Source, blocks: int, page_tokens: int) -> "Sequence":
+        """A pull of its first blocks. It has all the tokens, so that it takes the room that this one will need."""
+        place = self.cache_salt, self.arrival
+        pull = Sequence(self.tokens, 0, None, *place, priority=self.priority, images=self.images, source=source)
+        pull.cache_tokens, pull._keys = blocks * page_tokens, self.keys(blocks, page_tokens)
+        return pull
 
     def keys(self, blocks: int, page_tokens: int) -> list[bytes]:
         """The prefix-cache keys of the first `blocks` blocks."""

@@ -17,6 +17,7 @@ class BlockChanges(NamedTuple):
     table_writes: list[TableWrite]
     copies: list[tuple[int, int]]  # Source and target.
     zero: list[int]  # The other newly allocated blocks.
+    published: list[int]  # Snapshots that are in the prefix cache already, and that its forward pass writes.
 
 
 @dataclass(eq=False)
@@ -44,6 +45,7 @@ class Step:
                 sequence.prompt_length,
                 sequence.sampling,
                 [image[1:] for image in sequence.images],
+                sequence.top_scores,
             )
             for sequence in self.joined
         ]
@@ -54,10 +56,10 @@ class Step:
     def from_message(cls, fields: dict[str, Any]) -> "Step":
         joined = [
             Sequence(
-                tokens, prompt_length, sampling and Sampling(*sampling), row=row,
+                tokens, prompt_length, sampling and Sampling(*sampling), row=row, top_scores=top_scores,
                 images=tuple(PromptImage(b"", *image) for image in images),
             )
-            for row, tokens, prompt_length, sampling, images in fields["joined"]
+            for row, tokens, prompt_length, sampling, images, top_scores in fields["joined"]
         ]  # fmt: skip
         return replace(cls(**fields), joined=joined, blocks=[BlockChanges(*changes) for changes in fields["blocks"]])
 

@@ -12,7 +12,7 @@ from itertools import chain, filterfalse
 from ekiden.scheduler.kv_cache.group import Admission
 from ekiden.scheduler.kv_cache.manager import KVCacheManager
 from ekiden.scheduler.limits import SchedulerLimits
-from ekiden.scheduler.sequence import Sequence, State, queue_order
+from ekiden.scheduler.sequence import Sequence, Source, State, queue_order
 from ekiden.scheduler.token_budget import TokenBudget
 
 # Hashing a prompt, and writing it to the device, takes time. A step stops doing so after this many tokens.
@@ -95,6 +95,7 @@ class WaitingQueue:
             admission = self._kv_cache.look_up(sequence)
             if self._follow_leader(entry, admission, filterfalse(starved.__contains__, chain(running, receiving))):
                 continue
+            admission = self._kv_cache.plan_pull(admission) or admission
             entry.new_tokens, entry.receives = tokens, receives = admission.new_tokens, admission.receives
             if tokens > largest[receives]:
                 continue
@@ -102,7 +103,7 @@ class WaitingQueue:
                 largest[receives] = tokens - 1
                 continue
             if self._kv_cache.fits(admission, spares):
-                self.discard(sequence)
+                self._take_out(entry, admission.sequence)
                 yield admission
                 rows, spares = rows - 1, spares + (sequence.sampling is not None)
                 work += len(sequence.tokens) * (not is_new)
@@ -115,8 +116,20 @@ class WaitingQueue:
                     return
                 largest = {lane: min(most, credit) for lane, most in largest.items()}
 
+    def _take_out(self, entry: _Entry, admitted: Sequence) -> None:
+        """Remove an admitted sequence. If a pull is admitted in its place, it keeps its place and waits for that."""
+        sequence = entry.sequence
+        if admitted is sequence:
+            self.discard(sequence)
+            return
+        sequence.pull, entry.leader, entry.shared, entry.new_tokens = admitted, admitted, admitted.reusable, None
+        if admitted.source is Source.HOST:
+            sequence.may_restore = False
+        else:
+            sequence.peer_tokens = 0
+
     def _may_receive(self, tokens: int, receiving: list[Sequence]) -> bool:
-        """Whether another hand-off may begin. Half of them are kept for prompts that one step can compute."""
+        """Whether another transfer may begin. Half of them are kept for prompts that one step can compute."""
         most, step_tokens = self._limits.max_receiving, self._limits.max_step_tokens
         num_long = sum(len(other.tokens) - other.cached > step_tokens for other in receiving)
         return len(receiving) < most and (tokens <= step_tokens or 2 * num_long < most)

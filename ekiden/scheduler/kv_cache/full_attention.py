@@ -14,6 +14,9 @@ class FullAttentionManager(PagedManager):
         new_blocks = self._blocks_for(len(admission.sequence.tokens)) - len(shared)
         return new_blocks + spares <= self.pool.available_beside(shared)
 
+    def make_room(self, admission: Admission) -> bool:
+        return self._make_room(admission, self._blocks_for(len(admission.sequence.tokens)))
+
     def allocate(self, admission: Admission, changes: BlockChanges) -> None:
         self._make_table(admission, len(admission.sequence.tokens), changes)
 

@@ -1,9 +1,11 @@
 """What the managers of all kinds of cache have in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Container
 from typing import NamedTuple
 
 from ekiden.cache.blocks import BlockPool
+from ekiden.cache.tiers import Tiers
 from ekiden.scheduler.limits import GroupLimits, SchedulerLimits
 from ekiden.scheduler.sequence import Sequence
 from ekiden.scheduler.step import BlockChanges
@@ -17,7 +19,7 @@ class Admission(NamedTuple):
     cached: int  # Tokens that every group has.
     known: int  # Tokens that the first group has. It is here that the sequence leaves the prompts seen before.
     sibling: Sequence | None  # The choice that has these tokens, if it is forked from one.
-    receives: bool  # Whether the rest comes by a KV hand-off.
+    receives: bool  # Whether more comes by a KV hand-off or a pull.
 
     @property
     def new_tokens(self) -> int:
@@ -32,12 +34,13 @@ class GroupManager(ABC):
 
     def __init__(self, group: GroupLimits, limits: SchedulerLimits) -> None:
         self.kind, self.pool = group.kind, BlockPool(group.blocks)
+        self.tiers = Tiers(self.pool, group.host_blocks)
         self.tables: dict[Sequence, list[int]] = {}
         self._page_tokens, self._prefix_cache = limits.page_tokens, limits.prefix_cache
 
     @abstractmethod
-    def match(self, keys: list[bytes]) -> int:
-        """The most leading blocks after which a sequence could resume from the prefix cache."""
+    def match(self, keys: list[bytes], cached: Container[bytes]) -> int:
+        """The most leading blocks after which a sequence could resume from the `cached` ones."""
 
     @abstractmethod
     def can_fork(self, sibling: Sequence, tokens: int) -> bool:
@@ -46,6 +49,10 @@ class GroupManager(ABC):
     @abstractmethod
     def fits(self, admission: Admission, spares: int) -> bool:
         """Whether there is room for the sequence's prompt, and for `spares` other sequences to grow by a block."""
+
+    @abstractmethod
+    def make_room(self, admission: Admission) -> bool:
+        """Whether the blocks that it would evict have reached the host cache. If not, they will."""
 
     @abstractmethod
     def allocate(self, admission: Admission, changes: BlockChanges) -> None:
@@ -72,7 +79,11 @@ class GroupManager(ABC):
 
     @abstractmethod
     def missing(self, sequence: Sequence) -> range:
-        """The indexes in a receiving sequence's table that its KV hand-off must fill."""
+        """The indexes in a receiving sequence's table that its transfer must fill."""
+
+    @abstractmethod
+    def missing_keys(self, pull: Sequence) -> list[bytes]:
+        """The keys of a pull's `missing` blocks."""
 
     @abstractmethod
     def num_final(self, sequence: Sequence) -> int:

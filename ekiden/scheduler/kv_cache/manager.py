@@ -1,15 +1,17 @@
 """The KV cache manager: the scheduler's one view of all cache groups."""
 
-from collections import abc
+from collections import Counter, abc
 from itertools import cycle
 
 from ekiden.cache.layout import CacheKind, round_up
 from ekiden.scheduler.kv_cache.full_attention import FullAttentionManager
 from ekiden.scheduler.kv_cache.group import Admission, GroupManager
+from ekiden.scheduler.kv_cache.loan import CacheLoan
 from ekiden.scheduler.kv_cache.recurrent_state import RecurrentStateManager
+from ekiden.scheduler.kv_cache.scores import ScoreCache
 from ekiden.scheduler.kv_cache.sliding_window import SlidingWindowManager
 from ekiden.scheduler.limits import GroupLimits, SchedulerLimits
-from ekiden.scheduler.sequence import Sequence, State
+from ekiden.scheduler.sequence import Sequence, Source, State
 from ekiden.scheduler.step import Step
 
 _MANAGERS: dict[CacheKind, abc.Callable[[GroupLimits, SchedulerLimits], GroupManager]] = {
@@ -25,19 +27,42 @@ class KVCacheManager:
     def __init__(self, limits: SchedulerLimits) -> None:
         self.groups = [_MANAGERS[group.kind](group, limits) for group in limits.groups]
         self._page_tokens, self._prefix_cache = limits.page_tokens, limits.prefix_cache
+        self._pools, self._tiers = [group.pool for group in self.groups], [group.tiers for group in self.groups]
+        self._scores = ScoreCache()
+        self.has_host_cache = any(group.host_blocks for group in limits.groups)
 
     def look_up(self, sequence: Sequence) -> Admission:
         """Find a waiting sequence's longest prefix in its sibling or in the prefix cache. Nothing is held yet."""
-        page_tokens, tokens = self._page_tokens, 0 if sequence.scores_prompt else sequence.reusable
-        if (sibling := sequence.sibling) and not sequence.scores_prompt and self._can_fork(sibling, tokens):
+        page_tokens, tokens, top = self._page_tokens, sequence.reusable, sequence.top_scores
+        if (sibling := sequence.sibling) and top is None and self._can_fork(sibling, tokens):
             return Admission(sequence, [], tokens, tokens, sibling, receives=False)
         keys = sequence.keys(tokens // page_tokens, page_tokens) if self._prefix_cache else []
-        known, cached = (blocks * page_tokens for blocks in self._match(keys))
-        receives = sequence.may_receive and (sequence.reusable - cached >= page_tokens or cached < sequence.images_end)
-        return Admission(sequence, keys, cached, known, None, receives)
+        # A block's first score takes the logits of the token before it, so the last scored block is computed again.
+        usable = keys if top is None else keys[: max(0, self._scores.match(keys, top) - 1)]
+        known, cached = (blocks * page_tokens for blocks in self._match(usable, self._pools))
+        return Admission(sequence, keys, cached, known, None, self._hands_off(sequence, cached))
+
+    def match(self, keys: list[bytes]) -> int:
+        """The most leading blocks that could be lent, from the device or the host cache."""
+        return self._match(keys, self._tiers)[1]
+
+    def plan_pull(self, admission: Admission) -> Admission | None:
+        """Plan a pull in place of this admission, if the host cache or else a peer has a longer prefix."""
+        sequence, keys, page_tokens = admission.sequence, admission.keys, self._page_tokens
+        if not keys or sequence.top_scores is not None:
+            return None
+        if self.has_host_cache and sequence.may_restore and (blocks := self.match(keys)) * page_tokens > admission.cached:
+            source = Source.HOST
+        elif sequence.peer_tokens > admission.cached and not self._hands_off(sequence, sequence.peer_tokens):
+            source, blocks = Source.PEER, sequence.peer_tokens // page_tokens
+        else:
+            return None
+        return admission._replace(sequence=sequence.make_pull(source, blocks, page_tokens), receives=True)
 
     def fits(self, admission: Admission, spares: int) -> bool:
-        return all(group.fits(admission, spares) for group in self.groups)
+        if not all(group.fits(admission, spares) for group in self.groups):
+            return False
+        return not self.has_host_cache or False not in [group.make_room(admission) for group in self.groups]
 
     def allocate(self, admission: Admission, step: Step) -> None:
         sequence, page_tokens = admission.sequence, self._page_tokens
@@ -46,6 +71,9 @@ class KVCacheManager:
         if self._prefix_cache:
             points = admission.known, sequence.prompt_length - bool(sequence.sampling)
             sequence.resume_points = {point - point % page_tokens for point in points}
+        if sequence.top_scores is not None and admission.cached and not admission.receives:
+            scores = self._scores.get(admission.keys[: sequence.full_blocks + 1], sequence.top_scores)
+            sequence.prompt_logprobs = scores[: admission.cached]
         if admission.sibling:
             sequence.inherit_keys(admission.sibling, sequence.full_blocks)
         for group, changes in zip(self.groups, step.blocks, strict=True):
@@ -75,7 +103,15 @@ class KVCacheManager:
         if (full_blocks := sequence.computed // self._page_tokens) > sequence.full_blocks:
             for group in self.groups:
                 group.blocks_filled(sequence, range(sequence.full_blocks, full_blocks))
+            if sequence.prompt_logprobs and self._prefix_cache:
+                self._keep_scores(sequence, range(sequence.full_blocks, full_blocks))
             sequence.full_blocks = full_blocks
+
+    def note_written(self, step: Step) -> None:
+        """Note that a step has run, so that the snapshots that it took may be lent and offloaded."""
+        for pool, changes in zip(self._pools, step.blocks, strict=True):
+            if changes.published:
+                pool.unwritten -= Counter(changes.published)
 
     def free(self, sequence: Sequence) -> None:
         for group in self.groups:
@@ -91,6 +127,13 @@ class KVCacheManager:
         ranges = [(group.tables[sequence], group.missing(sequence)) for group in self.groups]
         return [lacks.start for _, lacks in ranges], [table[lacks.start : lacks.stop] for table, lacks in ranges]
 
+    def missing_keys(self, pull: Sequence) -> list[list[bytes]]:
+        """For each group, the keys of a pull's missing blocks."""
+        return [group.missing_keys(pull) for group in self.groups]
+
+    def lend(self, keys: abc.Sequence[abc.Sequence[bytes]]) -> CacheLoan:
+        return CacheLoan(self._tiers, keys)
+
     def final_blocks(self, sequence: Sequence, starts: abc.Sequence[int]) -> list[list[int]]:
         """For each group, the blocks from an index on that a lender may offer by now."""
         if sequence.state is not State.RUNNING:
@@ -101,12 +144,25 @@ class KVCacheManager:
     def _can_fork(self, sibling: Sequence, tokens: int) -> bool:
         return sibling.state is State.RUNNING and all(group.can_fork(sibling, tokens) for group in self.groups)
 
-    def _match(self, keys: list[bytes]) -> tuple[int, int]:
+    def _hands_off(self, sequence: Sequence, cached: int) -> bool:
+        """Whether the sequence would get the rest by a KV hand-off, if it had this many tokens."""
+        is_long = sequence.reusable - cached > max(sequence.local_tokens, self._page_tokens - 1)
+        return sequence.may_receive and (is_long or cached < sequence.images_end)
+
+    def _keep_scores(self, sequence: Sequence, indexes: range) -> None:
+        assert sequence.top_scores is not None
+        page_tokens, scores = self._page_tokens, sequence.prompt_logprobs  # The first token has none.
+        keys = sequence.keys(indexes.stop, page_tokens)
+        for index in range(indexes.start, min(indexes.stop, (len(scores) + 1) // page_tokens)):
+            own = scores[max(0, index * page_tokens - 1) : (index + 1) * page_tokens - 1]
+            self._scores.put(keys[index], sequence.top_scores, own)
+
+    def _match(self, keys: list[bytes], cached: abc.Sequence[abc.Container[bytes]]) -> tuple[int, int]:
         """The cached prefix in blocks: the first group's, and the longest at which every group can resume."""
-        groups = cycle(self.groups)
-        known = blocks = next(groups).match(keys)
-        agreeing = 1
-        while agreeing < len(self.groups):  # A window or a state that has some prefix may lack a shorter one.
-            matched = next(groups).match(keys[:blocks])
-            blocks, agreeing = matched, agreeing + 1 if matched == blocks else 1
-        return known, blocks
+        groups = cycle(zip(self.groups, cached, strict=True))
+        lengths: list[int] = []
+        # A window or a state that has some prefix may lack a shorter one.
+        while len(lengths) < len(self.groups) or lengths[-len(self.groups)] != lengths[-1]:
+            group, own = next(groups)
+            lengths.append(group.match(keys[: lengths[-1]] if lengths else keys, own))
+        return lengths[0], lengths[-1]

@@ -1,6 +1,7 @@
 """What full and sliding-window attention share: a block for each page of tokens, which a key of those tokens finds."""
 
 from abc import abstractmethod
+from collections.abc import Container
 
 from ekiden.cache.blocks import SPARE_BLOCK
 from ekiden.scheduler.kv_cache.group import Admission, GroupManager
@@ -18,11 +19,11 @@ class PagedManager(GroupManager):
     def _first_needed(self, tokens: int) -> int:
         """The index of the first block that a sequence needs once it has computed this many tokens."""
 
-    def match(self, keys: list[bytes]) -> int:
+    def match(self, keys: list[bytes], cached: Container[bytes]) -> int:
         end = len(keys)
         while True:
             first = self._first_needed(end * self._page_tokens)
-            found = first + len(self.pool.match(keys[first:end]))
+            found = next((index for index in range(first, end) if keys[index] not in cached), end)
             if found == end or not first:
                 return found
             end = found
@@ -40,13 +41,20 @@ class PagedManager(GroupManager):
     def missing(self, sequence: Sequence) -> range:
         return range(self._first_unshared[sequence], self._blocks_for(sequence.reusable))
 
+    def missing_keys(self, pull: Sequence) -> list[bytes]:
+        return pull.keys(self._blocks_for(pull.reusable), self._page_tokens)[self._first_unshared[pull] :]
+
     def num_final(self, sequence: Sequence) -> int:
-        is_whole = sequence.computed == len(sequence.tokens)
+        is_whole = sequence.computed == sequence.reusable
         return self._blocks_for(sequence.computed) if is_whole else sequence.computed // self._page_tokens
 
     def free(self, sequence: Sequence) -> None:
         self.pool.release([block for block in self.tables.pop(sequence) if block != SPARE_BLOCK])
         del self._first_unshared[sequence]
+
+    def _make_room(self, admission: Admission, blocks: int) -> bool:
+        shared = self._shared(admission)
+        return self.tiers.make_room(blocks - len(shared), shared)
 
     def _start_tokens(self, admission: Admission) -> int:
         """The tokens that the sequence will have in the cache before its first step."""

@@ -4,6 +4,8 @@ A sequence's table has its live slot and, with prefix caching, a snapshot of the
 The snapshots at its resume points are kept, and so is its very last.
 """
 
+from collections.abc import Container
+
 from ekiden.scheduler.kv_cache.group import Admission, GroupManager
 from ekiden.scheduler.limits import GroupLimits, SchedulerLimits
 from ekiden.scheduler.sequence import Sequence, State
@@ -19,14 +21,18 @@ class RecurrentStateManager(GroupManager):
         super().__init__(group, limits)
         self._snapshot_at: dict[Sequence, int] = {}  # Tokens that it covers, once the steps in flight have run.
 
-    def match(self, keys: list[bytes]) -> int:
-        return next((count for count in range(len(keys), 0, -1) if keys[count - 1] in self.pool), 0)
+    def match(self, keys: list[bytes], cached: Container[bytes]) -> int:
+        return next((count for count in range(len(keys), 0, -1) if keys[count - 1] in cached), 0)
 
     def can_fork(self, sibling: Sequence, tokens: int) -> bool:
         return sibling.scheduled <= tokens
 
     def fits(self, admission: Admission, spares: int) -> bool:
         return True
+
+    def make_room(self, admission: Admission) -> bool:
+        last_key = admission.keys[: admission.cached // self._page_tokens][-1:]
+        return self.tiers.make_room(2, self.pool.match(last_key))
 
     def allocate(self, admission: Admission, changes: BlockChanges) -> None:
         """Give the sequence its slots. Its state comes from its sibling, a KV hand-off or a snapshot, or is zero."""
@@ -60,6 +66,8 @@ class RecurrentStateManager(GroupManager):
             self._snapshot_at[sequence] = boundary
             if boundary in sequence.resume_points:  # Whoever finds it now copies it in a later step.
                 self._publish(sequence)
+                self.pool.unwritten[table[_SNAPSHOT]] += 1
+                changes.published.append(table[_SNAPSHOT])
 
     def blocks_filled(self, sequence: Sequence, indexes: range) -> None:
         if self._prefix_cache and sequence.state is State.RECEIVING:
@@ -67,11 +75,14 @@ class RecurrentStateManager(GroupManager):
             self._publish(sequence)
 
     def missing(self, sequence: Sequence) -> range:
-        return range(len(self.tables[sequence]))
+        return range(_SNAPSHOT if sequence.source else _LIVE, len(self.tables[sequence]))
+
+    def missing_keys(self, pull: Sequence) -> list[bytes]:
+        return [self._key(pull, pull.reusable)]
 
     def num_final(self, sequence: Sequence) -> int:
         # Even with nothing to compute, a step must first copy the live state from a snapshot.
-        return len(self.tables[sequence]) if sequence.zeroed and sequence.computed == len(sequence.tokens) else 0
+        return len(self.tables[sequence]) if sequence.zeroed and sequence.computed == sequence.reusable else 0
 
     def free(self, sequence: Sequence) -> None:
         if 0 < self._snapshot_at[sequence] <= sequence.computed:

@@ -31,6 +31,9 @@ class SlidingWindowManager(PagedManager):
     def fits(self, admission: Admission, spares: int) -> bool:
         return self._peak(admission.sequence, self._start_tokens(admission)) + spares <= self._unclaimed
 
+    def make_room(self, admission: Admission) -> bool:
+        return self._make_room(admission, self._peak(admission.sequence, self._start_tokens(admission)))
+
     def allocate(self, admission: Admission, changes: BlockChanges) -> None:
         tokens = self._start_tokens(admission)
         self._claim(admission.sequence, self._peak(admission.sequence, tokens))

@@ -1,0 +1,79 @@
+"""A cache group's two tiers: its pool on the device, and the host cache that takes over the blocks evicted from it."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from ekiden.cache.blocks import BlockPool
+
+# This share of the device's pool is kept free, so that an allocation seldom has to wait for a copy.
+_HEADROOM = 1 / 16
+_OFFLOAD_BLOCKS = 32
+
+
+class Place(NamedTuple):
+    """Where a cached block is. Its reader holds no reference, and must check afterwards that it was not evicted."""
+
+    on_host: bool
+    block: int
+    evictions: int  # Of that block, when it was found.
+
+
+class Offload(NamedTuple):
+    key: bytes
+    source: Place
+    target: int  # A block of the host cache.
+
+
+class Tiers:
+    """Blocks move to the host shortly before they would be evicted, so the two tiers hold different ones."""
+
+    def __init__(self, device: BlockPool, host_blocks: int) -> None:
+        self.device, self.host = device, BlockPool(host_blocks)
+        self._headroom = max(1, int(device.total * _HEADROOM)) if host_blocks else 0
+        self._wanted = 0  # Free blocks that a sequence waits for.
+
+    def __contains__(self, key: bytes) -> bool:
+        """Whether a block with this key can be copied now, from either tier."""
+        return self.device.is_written(key) or key in self.host
+
+    def find(self, key: bytes) -> Place:
+        """Locate a block that is there, and make it the last to be evicted."""
+        pool = self.device if self.device.is_written(key) else self.host
+        pool.touch(blocks := pool.match([key]))
+        return Place(pool is self.host, blocks[0], pool.evictions[blocks[0]])
+
+    def is_unchanged(self, place: Place) -> bool:
+        return (self.host if place.on_host else self.device).evictions[place.block] == place.evictions
+
+    def make_room(self, count: int, keep: Sequence[int]) -> bool:
+        """Whether `count` blocks can be allocated without losing a cached one. If not, offloads will see to that."""
+        count = min(count, self.device.available_beside(keep))
+        if not self.host.total or count <= self.device.free:
+            return True
+        self.device.touch(keep)
+        self._wanted = max(self._wanted, count)
+        return False
+
+    def begin_offload(self) -> list[Offload]:
+        """Free or list the next blocks that should leave the device. They stay cached there while they are copied."""
+        device, offloads = self.device, list[Offload]()
+        while not offloads and (excess := max(self._wanted, self._headroom) - device.free) > 0:
+            if not (oldest := list(islice(device.evictable(), min(excess, _OFFLOAD_BLOCKS, self.host.available)))):
+                break
+            for block, key, is_worth_keeping in oldest:
+                if is_worth_keeping and key not in self.host:
+                    offloads.append(Offload(key, Place(False, block, device.evictions[block]), *self.host.allocate(1)))
+                else:
+                    self.host.touch(self.host.match([key]))
+                    device.discard(block)
+        if not offloads:
+            self._wanted = 0
+        return offloads
+
+    def end_offload(self, offloads: Sequence[Offload]) -> None:
+        for key, source, target in offloads:
+            if self.is_unchanged(source):
+                self.host.publish(target, key)
+                self.device.discard(source.block)
+            self.host.release([target])

@@ -1,0 +1,72 @@
+"""Plans the copies to and from the host cache, which run beside the steps."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from ekiden.cache.tiers import Offload
+from ekiden.scheduler.kv_cache.loan import CacheLoan
+from ekiden.scheduler.scheduler import Scheduler
+from ekiden.scheduler.sequence import Sequence, Source
+
+
+class Move(NamedTuple):
+    """Blocks of one cache group to copy."""
+
+    group: int
+    from_host: bool
+    sources: list[int]
+    targets: list[int]
+
+
+class HostCopy(NamedTuple):
+    to_host: bool
+    moves: list[Move]
+    finish: Callable[[], None]  # To be called once they have been copied.
+
+
+class HostCopies:
+    """Offloads blocks that are about to be evicted, and restores those that a waiting sequence needs."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._kv_cache = scheduler, scheduler.kv_cache
+        self._offloading: set[int] = set()  # Cache groups.
+        self._restoring: set[Sequence] = set()
+        self.counts = {"blocks_offloaded": 0, "blocks_restored": 0}
+
+    def take(self) -> Iterator[HostCopy]:
+        """The copies that can begin now."""
+        for pull in list(self._scheduler.receiving):
+            if pull.source is Source.HOST and pull.zeroed and pull not in self._restoring:
+                yield from self._begin_restore(pull)
+        for index, group in enumerate(self._kv_cache.groups):
+            if index not in self._offloading and (offloads := group.tiers.begin_offload()):
+                self._offloading.add(index)
+                move = Move(index, False, [one.source.block for one in offloads], [one.target for one in offloads])
+                yield HostCopy(True, [move], partial(self._end_offload, index, offloads))
+
+    def _end_offload(self, group: int, offloads: list[Offload]) -> None:
+        self._offloading.remove(group)
+        self._kv_cache.groups[group].tiers.end_offload(offloads)
+        self.counts["blocks_offloaded"] += len(offloads)
+
+    def _begin_restore(self, pull: Sequence) -> Iterator[HostCopy]:
+        try:
+            loan = self._kv_cache.lend(self._kv_cache.missing_keys(pull))
+        except KeyError:  # It was evicted while the targets were being zeroed.
+            self._scheduler.remove(pull)
+            return
+        (_, unfilled), moves = self._kv_cache.missing_blocks(pull), []
+        for group, on_host, sources in loan.runs():
+            moves.append(Move(group, on_host, sources, unfilled[group][: len(sources)]))
+            del unfilled[group][: len(sources)]
+        self._restoring.add(pull)
+        yield HostCopy(False, moves, partial(self._end_restore, pull, loan))
+
+    def _end_restore(self, pull: Sequence, loan: CacheLoan) -> None:
+        self._restoring.remove(pull)
+        if loan.is_intact:
+            self._scheduler.received(pull)
+            loan.demote()
+            self.counts["blocks_restored"] += sum(len(run.blocks) for run in loan.runs() if run.on_host)
+        self._scheduler.remove(pull)

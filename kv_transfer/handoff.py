@@ -1,25 +1,24 @@
-"""The receiving side of a KV hand-off (KV transfer): a pull under a lease. ekiden/worker/lender.py lends."""
+"""The receiving side of every transfer: a pull under a lease. ekiden/worker/lender.py lends."""
 
 import asyncio
 import logging
+import math
 import os
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import grpc
 
 from ekiden.core.rpc import cancelled_by_grpc
 from ekiden.kv_transfer import lease
-from ekiden.kv_transfer.transport import Read, RemotePool, TransferError, Transport
-from ekiden.protos.internal_pb2 import LeaseEvent, LeaseMessage
-from ekiden.protos.internal_pb2_grpc import LenderStub
+from ekiden.kv_transfer.link import Link
+from ekiden.kv_transfer.transport import Piece, Read, TransferError
+from ekiden.protos.internal_pb2 import LeaseEvent, LeaseMessage, Outputs
 
 log = logging.getLogger(__name__)
 
-STALL_SECONDS = 10.0
 GIVE_UP_SECONDS = 60.0
 
 
@@ -27,62 +26,57 @@ class LenderDrainingError(TransferError):
     """The lender refused the lease because it is draining."""
 
 
-@dataclass(eq=False)
-class Peer:
-    """A paired process that lends blocks. A restarted worker is a new peer."""
-
-    stub: LenderStub
-    pools: Sequence[RemotePool]  # One for each of its TP ranks.
-    handoffs: set["Handoff"] = field(default_factory=set)
+class SlowLinkError(TransferError):
+    """The link works, but the rest of the blocks would take it too long."""
 
 
 class Received(NamedTuple):
-    cached_tokens: int
-    seconds_since_computed: float  # Includes the confirmation's latency, taken as half of the round trip.
-    computing_seconds: float
+    cached_tokens: int = 0
+    seconds_since_computed: float = 0.0  # Includes the confirmation's latency, taken as half of the round trip.
+    computing_seconds: float = 0.0
+    scores: Sequence[Outputs.Logprobs] = ()
 
 
 class Handoff:
-    """One transfer from a peer.
+    """One transfer over a link. It gives up once the rest would take more than `patience` seconds.
 
     Leaving its `async with` waits until nothing can write to the target blocks, even when cancelled.
     """
 
-    def __init__(self, transport: Transport, peer: Peer) -> None:
-        self._transport, self._peer = transport, peer
-        self._read: Read | None = None
+    def __init__(self, link: Link, patience: float = math.inf) -> None:
+        self._link, self._patience = link, patience
+        self._last_read: Read | None = None
+        self._bytes_left = 0
 
     async def __aenter__(self) -> Self:
-        self._peer.handoffs.add(self)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        while self._read and not self._read.ended:
-            if time.monotonic() - self._read.started > GIVE_UP_SECONDS:
-                log.critical(
-                    "a read from %s never ended, so its blocks can never be reused; exiting", self._peer.pools[0].agent
-                )
+        while self._last_read and not self._last_read.ended:
+            if time.monotonic() - self._last_read.started > GIVE_UP_SECONDS:
+                log.critical("a read from %s never ended, so its blocks can never be reused; exiting", self._link.peer)
                 os._exit(1)
             with suppress(asyncio.CancelledError):
                 await asyncio.sleep(0.005)
-        self._peer.handoffs.remove(self)
 
     async def pull(
         self, opening: LeaseMessage.Open, targets: Sequence[Sequence[int]], zeroed: Callable[[], Awaitable[object]]
     ) -> Received:
         """Fill each cache group's `targets` as the lender offers blocks. They are valid only if this returns."""
+        self._bytes_left = sum(len(own) * size for own, size in zip(targets, self._link.block_bytes, strict=True))
+        self._check_rate()
         release = asyncio.Event()
-        call = self._peer.stub.Lease(lease.keep(opening, release))
+        call = self._link.stub.Lease(lease.keep(opening, release))
         try:
             unfilled = list(targets)
             while any(unfilled):
                 offer = await _next_event(call)
                 sources, group = list(offer.blocks), offer.group
                 await zeroed()
-                seconds = await self.read(sources, unfilled[group][: len(sources)], group)
-                self._transport.read_seconds += seconds
-                self._transport.received_bytes += len(sources) * self._transport.block_bytes[group]
+                await self._read(Piece(sources, unfilled[group][: len(sources)], group, offer.on_host))
                 unfilled[group] = unfilled[group][len(sources) :]
+            scores = (await _next_event(call)).scores if opening.prompt.HasField("top_scores") else ()
+            await zeroed()
             release.set()
             released_at = time.monotonic()
             event = await _next_event(call)
@@ -93,19 +87,24 @@ class Handoff:
                 confirmation.cached_tokens,
                 confirmation.seconds_since_computed + one_way_seconds,
                 confirmation.computing_seconds,
+                scores,
             )
         finally:
             call.cancel()
 
-    async def read(self, sources: Sequence[int], targets: Sequence[int], group: int = 0) -> float:
-        """Copy the peer's `sources` into the local `targets`, and return the seconds that it took."""
-        self._read = self._transport.read(self._peer.pools, sources, targets, group)
-        try:
-            async with asyncio.timeout(STALL_SECONDS):
-                await self._read.wait()
-        except TimeoutError:
-            raise TransferError(f"a read has stalled for {STALL_SECONDS:.0f} s") from None
-        return time.monotonic() - self._read.started
+    async def _read(self, blocks: Piece) -> None:
+        def note_start(read: Read) -> None:
+            self._last_read = read
+
+        done = 0
+        while done < len(blocks.sources) * self._link.block_bytes[blocks.group]:
+            size = await self._link.read_next(blocks, done, note_start)
+            done, self._bytes_left = done + size, self._bytes_left - size
+            self._check_rate()
+
+    def _check_rate(self) -> None:
+        if (rate := self._link.rate) and self._bytes_left / rate > self._patience:
+            raise SlowLinkError(f"the link to {self._link.peer} reads only {rate / 1e6:.3g} MB/s")
 
 
 async def _next_event(call: "grpc.aio.StreamStreamCall[LeaseMessage, LeaseEvent]") -> LeaseEvent:

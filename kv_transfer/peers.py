@@ -1,102 +1,131 @@
-"""A worker's links to the peers that lend it blocks. The handshake happens on discovery, so no request pays for it."""
+"""A worker's links to the peers that it borrows blocks from. It pairs with one when it first needs to."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 import grpc
 
-from ekiden.cache.blocks import SPARE_BLOCK
+from ekiden.core.access import Access
 from ekiden.core.rpc import differences
-from ekiden.kv_transfer.handoff import Handoff, Peer
+from ekiden.kv_transfer.link import Link, Traffic
 from ekiden.kv_transfer.transport import RemotePool, TransferError, Transport
-from ekiden.protos.internal_pb2 import Empty, Link, PeerInfo
+from ekiden.protos import internal_pb2
 from ekiden.protos.internal_pb2_grpc import LenderStub
 
 log = logging.getLogger(__name__)
 
-_PROBES = 5
-# UCX makes its streams and events when a read first needs them.
-_WARM_UP_BLOCKS = 16
-SLOW_FOR_GPUS = 2e9  # In bytes per second.
-_SMALL_PROBE_BYTES = 4 * 2**20
-_RETRY_SECONDS = 10
+_PAIRING_SECONDS, _RETRY_SECONDS = 10, 10
+_POLL_SECONDS = 0.01
+_IDLE_POLL_SECONDS = 1
 
 
 class Peers:
-    """The lenders that a worker has paired with. `scratch` lends a block for bandwidth probes to read into."""
+    """A peer is one process lifetime. A pairing lasts until the peer ends or the link breaks."""
 
-    def __init__(
-        self,
-        transport: Transport,
-        fingerprint: Mapping[str, str],
-        on_change: Callable[[], None],
-        scratch: Callable[[], AbstractAsyncContextManager[list[int]]] = lambda: nullcontext([SPARE_BLOCK]),
-    ) -> None:
-        self._scratch = scratch
-        self.paired: dict[str, Peer] = {}
+    def __init__(self, transport: Transport, fingerprint: Mapping[str, str], on_change: Callable[[], None]) -> None:
         self.links: dict[str, Link] = {}
+        self.traffic = Traffic()
         self._transport, self._fingerprint, self._on_change = transport, fingerprint, on_change
+        self._refusals: dict[str, str] = {}
+        self._pairing: dict[str, asyncio.Event] = {}
+        self._wanted: asyncio.Queue[tuple[str, str]] = asyncio.Queue()
+        self._connecting = asyncio.Lock()
 
-    async def attend(self, channel: grpc.aio.Channel) -> None:
-        """Pair with the process at the other end, for as long as it lives."""
-        stub = LenderStub(channel)
-        lifetime = stub.Pair(Empty())
-        info = await lifetime.read()
-        if info is grpc.aio.EOF or info.id in self.links:
-            return
+    def status(self) -> internal_pb2.WorkerStatus:
+        """A status that holds only the links and their traffic."""
+        refused = (internal_pb2.Link(peer=peer, refusal=reason) for peer, reason in self._refusals.items())
+        return internal_pb2.WorkerStatus(
+            links=[*(link.status() for link in self.links.values()), *refused],
+            counts={"received_bytes": self.traffic.received_bytes},
+            read_seconds=self.traffic.read_seconds,
+        )
+
+    async def run(self, access: Access) -> None:
+        """Keep the pairings, until cancelled."""
+        async with asyncio.TaskGroup() as group:
+            while True:
+                group.create_task(self._attend(access, *await self._wanted.get()))
+
+    @asynccontextmanager
+    async def use(self, peer: str, address: str) -> AsyncIterator[Link]:
+        """Give a link to the peer, which stays connected while the `with` lasts, or raise a TransferError."""
+        if (link := self.links.get(peer)) and (link.broken or link.connection.is_outdated):
+            del self.links[peer]
+        if peer not in self.links and peer not in self._refusals:
+            if peer not in self._pairing:
+                self._pairing[peer] = asyncio.Event()
+                self._wanted.put_nowait((peer, address))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._pairing[peer].wait(), _PAIRING_SECONDS)
+        if not (link := self.links.get(peer)):
+            raise TransferError(f"{peer} does not pair: {self._refusals.get(peer, 'it does not answer')}")
+        link.users += 1
         try:
-            await self._stay_paired(stub, info, lifetime)
+            yield link
         finally:
-            self.links.pop(info.id, None)
+            link.users -= 1
+
+    async def _attend(self, access: Access, peer: str, address: str) -> None:
+        """Pair with the peer, and stay paired."""
+        paired = self._pairing[peer]
+
+        def end_pairing() -> None:
+            if not paired.is_set():
+                self._pairing.pop(peer).set()
             self._on_change()
 
-    async def _stay_paired(self, stub: LenderStub, info: PeerInfo, lifetime: grpc.aio.Call) -> None:
-        """Check the peer's fingerprint, and stay connected by NIXL until the peer and its hand-offs have ended."""
+        try:
+            async with access.connect(address) as channel:
+                lifetime = (stub := LenderStub(channel)).Pair(internal_pb2.Empty())
+                if (info := await lifetime.read()) is not grpc.aio.EOF and info.id == peer:
+                    self.links[peer] = link = await self._connect(stub, info)
+                    log.info("paired with %s", peer)
+                    end_pairing()
+                    await self._stay_paired(link, lifetime)
+        except TransferError as error:
+            log.warning("not pairing with %s: %s", peer, error)
+            self._refusals[peer] = str(error)
+            end_pairing()
+            await asyncio.sleep(_RETRY_SECONDS)
+            del self._refusals[peer]
+        finally:
+            end_pairing()
+
+    async def _connect(self, stub: LenderStub, info: internal_pb2.PeerInfo) -> Link:
         if refusal := differences(self._fingerprint, info.fingerprint):
-            self._refuse(info.id, refusal)
-            await lifetime.code()
-            return
+            raise TransferError(refusal)
         pools = [
-            RemotePool(pool.agent, pool.nixl_metadata, list(pool.addresses), pool.device_index, pool.host)
+            RemotePool(
+                pool.agent,
+                pool.nixl_metadata,
+                list(pool.addresses),
+                list(pool.host_cache_addresses),
+                pool.device_index,
+                pool.host,
+            )
             for pool in info.pools
         ]
-        peer = Peer(stub, pools)
-        try:
-            await asyncio.to_thread(self._transport.add_peer, peer.pools)
-            self.links[info.id] = await self._measure(info.id, peer)
-            self.paired[info.id] = peer
-            self._on_change()
-            await lifetime.code()
-            del self.paired[info.id], self.links[info.id]
-            self._on_change()
-            log.info("%s is gone", info.id)
-            while peer.handoffs:  # noqa: ASYNC110
-                await asyncio.sleep(0.01)
-        except TransferError as error:
-            self._refuse(info.id, str(error))
+        async with self._connecting:
+            connection = await asyncio.to_thread(self._transport.connect, pools)
+        return Link(info.id, stub, self._transport, connection, self.traffic, self._on_change)
+
+    async def _stay_paired(self, link: Link, lifetime: "grpc.aio.UnaryStreamCall[Any, Any]") -> None:
+        """Keep the link until the peer ends or it needs a new connection, and then until its reads have ended."""
+        lifetime.add_done_callback(lambda _: gone.set())
+        gone = asyncio.Event()
+        while not (gone.is_set() or link.broken or link.connection.is_outdated):
             with suppress(TimeoutError):
-                await asyncio.wait_for(lifetime.code(), _RETRY_SECONDS)
-        self._transport.remove_peer(peer.pools)
-
-    async def _measure(self, id_: str, peer: Peer) -> Link:
-        """Probe the link's bandwidth by reading the peer's spare block.
-
-        This also connects before a request needs it.
-        """
-        async with self._scratch() as target, Handoff(self._transport, peer) as probe:
-            await probe.read([SPARE_BLOCK] * _WARM_UP_BLOCKS, target * _WARM_UP_BLOCKS)
-            mapped = self._transport.keep_mapped(peer.pools)
-            seconds = [await probe.read([SPARE_BLOCK], target) for _ in range(_PROBES)]
-        rate = (size := self._transport.block_bytes[0]) / min(seconds)
-        log.info("paired with %s: NIXL reads one block at %.2f GB/s", peer.pools[0].agent, rate / 1e9)
-        # A small block measures only the latency.
-        if self._transport.on_gpu and rate < SLOW_FOR_GPUS and size >= _SMALL_PROBE_BYTES:
-            log.warning("that is slow for GPUs: UCX is probably using TCP, not RDMA or CUDA IPC")
-        return Link(peer=id_, bytes_per_second=rate, mapped=mapped)
-
-    def _refuse(self, peer: str, reason: str) -> None:
-        log.warning("not pairing with %s: %s", peer, reason)
-        self.links[peer] = Link(peer=peer, refusal=reason)
-        self._on_change()
+                async with asyncio.timeout(_IDLE_POLL_SECONDS):
+                    await gone.wait()
+            link.announce_rate()
+        if self.links.get(link.peer) is link:
+            del self.links[link.peer]
+            self._on_change()
+        if gone.is_set():
+            log.info("%s is gone", link.peer)
+        while link.users:  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+        link.connection.close()

@@ -1,4 +1,4 @@
-"""One-sided reads of KV cache blocks and SSM slots from another worker's pool, by NIXL over UCX."""
+"""One-sided reads of KV cache blocks and SSM slots from another worker's memory, by NIXL over UCX."""
 
 import asyncio
 import logging
@@ -7,15 +7,17 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from itertools import count
 from typing import Any, NamedTuple
 
 import nixl
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ekiden.cache.storage import CacheStorage
 from ekiden.core.errors import StartupError
-from ekiden.kv_transfer.cuda_ipc import CudaIpcMappings
+from ekiden.kv_transfer import cuda_ipc
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +39,20 @@ class TransferError(Exception):
 class RemotePool(NamedTuple):
     agent: str
     nixl_metadata: str
-    addresses: Sequence[int]  # Of block 0 of each cache group.
+    addresses: Sequence[int]  # Of block 0 of each cache group,
+    host_cache_addresses: Sequence[int]  # and the same in its host cache, if it has one.
     device_index: int
     host: str  # The kernel's boot id, or empty for a pool on a CPU.
+
+
+class Piece(NamedTuple):
+    """What one read copies: whole blocks of a cache group, or a part of one block."""
+
+    sources: Sequence[int]
+    targets: Sequence[int]
+    group: int = 0
+    from_host: bool = False  # Whether the sources are in the peer's host cache.
+    part: tuple[int, int] | None = None  # An offset and a size, in bytes.
 
 
 class Read:
@@ -50,7 +63,7 @@ class Read:
         self.follower_reads: Sequence[Future[None]] = ()  # The same read on the other TP ranks.
         self._agent = agent
         self._handle: int | None = handle
-        self._error: Exception | None = None
+        self._error: str | None = None
         self._advance(post=True)
 
     @property
@@ -71,113 +84,139 @@ class Read:
             if status == nixl.NIXL_IN_PROG:
                 return
         except _NIXL_ERRORS as error:
-            self._error = error
+            self._error = str(error)
         with suppress(*_NIXL_ERRORS):
             self._agent.releaseXferReq(self._handle)
-        self._handle = None
+        self._handle = self._agent = None
 
 
 class Transport:
-    """Lets peers read this worker's pool, and reads theirs into it. Nobody writes into another's memory.
+    """Lets peers read this worker's memory, and reads theirs into its pool. Nobody writes into another's memory.
 
     Each TP rank has a transport, which reads from the peer's rank of the same number, or from the peer's only rank.
     """
 
     def __init__(self, name: str, storage: CacheStorage, rank: int = 0, relay: Relay | None = None) -> None:
-        self._rank, pool = rank, storage.memory
-        self._relay: Relay = relay or (lambda order, **arguments: [])
-        follower_pools = self._relay("open", name=name)
-        if pool.is_cuda:
-            # Without this, a read between GPUs crawls through the host at under 1 GB/s, and UCX does not say so.
-            os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
+        self.rank, self.device = rank, storage.memory.device
+        self.relay: Relay = relay or (lambda order, **arguments: [])
+        follower_pools = self.relay("open", name=name)
         os.environ.setdefault("UCX_NET_DEVICES", "lo")  # Unless `confine_ucx` has opened an interface.
-        self._pool = pool  # The registration must not outlive it.
-        self._mappings = CudaIpcMappings(pool.device)
+        host = cuda_ipc.configure(self.device)
         self.block_bytes = [group.block_bytes for group in storage.layout.groups]
-        self.on_gpu = pool.is_cuda
-        self.received_bytes, self.read_seconds = 0, 0.0  # Of hand-offs.
-        addresses, device_index = [rows.data_ptr() for rows in storage.pools], pool.device.index or 0
-        self._memory_type = nixl.VRAM_SEG if self.on_gpu else nixl.DRAM_SEG
-
-        config = nixl.nixlAgentConfig()
-        config.useProgThread, config.pthrDelay = True, _PROGRESS_TIMEOUT_MICROSECONDS
-        config.syncMode = nixl.NIXL_THREAD_SYNC_RW
+        self._storage = storage  # A registration must not outlive it.
+        memories = [storage.memory, *([storage.host_memory] if storage.host_pools else [])]
         try:
-            self._agent = nixl.nixlAgent(name, config)
-            self._agent.createBackend("UCX", {})
-            region = (pool.data_ptr(), pool.nbytes, device_index, "")
-            self._agent.registerMem(nixl.nixlRegDList(self._memory_type, [region]), [])
+            self._lender = _make_agent(name, memories)
         except _NIXL_ERRORS as error:
             raise StartupError(
                 f"NIXL could not register the cache with UCX: {error}. Check the UCX_* variables"
             ) from None
-        local_pool = RemotePool(name, self._agent.getLocalMD().hex(), addresses, device_index, self._mappings.host)
+        addresses = ([rows.data_ptr() for rows in pools] for pools in (storage.pools, storage.host_pools))
+        local_pool = RemotePool(name, self._lender.getLocalMD().hex(), *addresses, self.device.index or 0, host)
         self.pools = [local_pool, *(RemotePool(*reply.result()) for reply in follower_pools)]
+        self.reader: nixl.nixlAgent | None = None
+        self._read_from: set[str] = set()
+        self._numbers = count()
 
-    def add_peer(self, peer: Sequence[RemotePool]) -> None:
-        """Load the peer's NIXL metadata on every TP rank."""
-        replies = wait(self._relay("add_peer", peer=peer)).done
+    def connect(self, peer: Sequence[RemotePool]) -> "Connection":
+        """Connect to a peer on every TP rank. It may block, and only one call may run at a time.
+
+        UCX closes a connection to a living peer only when its agent ends, and NIXL never revives a broken one. So
+        reads have an agent of their own, and a second connection to one peer starts a new one.
+        """
+        number, partner = next(self._numbers), peer[self.rank % len(peer)]
+        replies = wait(self.relay("connect", peer=peer, number=number)).done
+        connection = Connection(self, partner, number)
         try:
-            self._agent.loadRemoteMD(bytes.fromhex(self._partner(peer).nixl_metadata))
+            cuda_ipc.use_device(self.device)
+            if not self.reader or partner.agent in self._read_from:
+                self.reader = _make_agent(f"{self.pools[0].agent}-reader-{number}", [self._storage.memory])
+                self._read_from.clear()
+            self._read_from.add(partner.agent)
+            connection.agent = self.reader
+            self.reader.loadRemoteMD(bytes.fromhex(partner.nixl_metadata))
+            failure = next(filter(None, (reply.exception() for reply in replies)), None)
         except _NIXL_ERRORS as error:
-            raise TransferError(f"UCX cannot reach it: {error}") from None
-        if failure := next(filter(None, (reply.exception() for reply in replies)), None):
-            raise TransferError(str(failure))
+            failure = error
+        if failure:
+            connection.close()
+            raise TransferError(f"UCX cannot reach it: {failure}")
+        return connection
 
-    def keep_mapped(self, peer: Sequence[RemotePool]) -> bool:
+
+class Connection:
+    """A transport's connection to one peer."""
+
+    def __init__(self, transport: Transport, partner: RemotePool, number: int) -> None:
+        self._transport, self._partner, self._number = transport, partner, number
+        self.agent: Any = None
+        self._view: int | None = None
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether it keeps an agent alive that has been replaced."""
+        return self.agent is not self._transport.reader
+
+    def keep_mapped(self) -> bool:
         """Keep a same-host peer's pool mapped through CUDA IPC, and return whether it is.
 
         Call it only after a read from the peer, or NIXL would wait for ever for the connection.
         """
-        self._relay("keep_mapped", peer=_without_metadata(peer))
-        if not (partner := self._partner(peer)).host or partner.host != self._mappings.host:
-            return False
-        try:
-            self._mappings.hold(self._agent, partner.agent, partner.addresses[0], partner.device_index)
-        except _NIXL_ERRORS as error:
-            log.warning("%s is on this host, but its pool cannot be kept mapped: %s", partner.agent, error)
-            return False
-        return True
+        transport, partner = self._transport, self._partner
+        transport.relay("keep_mapped", number=self._number)
+        if partner.host and partner.host == transport.pools[0].host:
+            cuda_ipc.use_device(transport.device)
+            try:
+                first_byte = partner.addresses[0], 1, partner.device_index, partner.agent
+                self._view = self.agent.prepMemView(nixl.nixlRemoteDList(nixl.VRAM_SEG, [first_byte]))
+            except _NIXL_ERRORS as error:
+                log.warning("%s is on this host, but its pool cannot be kept mapped: %s", partner.agent, error)
+        return self._view is not None
 
-    def remove_peer(self, peer: Sequence[RemotePool]) -> None:
+    def close(self) -> None:
         """Forget the peer on every TP rank. Call it only once every read from it has ended."""
-        self._relay("remove_peer", peer=_without_metadata(peer))
-        self._mappings.release(self._agent, self._partner(peer).agent)
-        with suppress(*_NIXL_ERRORS):  # NIXL forgets a peer by itself when a read finds it dead.
-            self._agent.invalidateRemoteMD(self._partner(peer).agent)
+        self._transport.relay("disconnect", number=self._number)
+        cuda_ipc.use_device(self._transport.device)
+        if self._view:
+            self.agent.releaseMemView(self._view)
+        if self.agent:
+            with suppress(*_NIXL_ERRORS):  # NIXL forgets a peer by itself when a read finds it dead.
+                self.agent.invalidateRemoteMD(self._partner.agent)
+        self.agent = self._view = None
 
-    def read(self, peer: Sequence[RemotePool], sources: Sequence[int], targets: Sequence[int], group: int = 0) -> Read:
-        """Start copying the peer's `sources` into the local `targets`, blocks of one cache group, on every TP rank."""
-        read = self._read(self._partner(peer), sources, targets, group)
-        read.follower_reads = self._relay(
-            "read", peer=_without_metadata(peer), sources=sources, targets=targets, group=group
-        )
-        return read
-
-    def _partner(self, peer: Sequence[RemotePool]) -> RemotePool:
-        return peer[self._rank % len(peer)]
-
-    def _read(self, peer: RemotePool, sources: Sequence[int], targets: Sequence[int], group: int) -> Read:
+    def read(self, piece: Piece) -> Read:
+        """Start copying a piece from the peer, on every TP rank."""
         # Each descriptor costs a call of the driver, so runs that are contiguous on both sides are merged.
-        pairs = np.array([targets, sources], np.int64)
+        targets, sources = pairs = np.array([piece.targets, piece.sources], np.int64)
         starts = np.flatnonzero((np.diff(pairs, prepend=pairs[:, :1]) != 1).any(axis=0))
-        lengths = np.diff(starts, append=len(targets))
-        local, remote = (
-            self._describe(pool, group, ids[starts], lengths)
-            for pool, ids in zip((self.pools[0], peer), pairs, strict=True)
-        )
+        counts = np.diff(starts, append=len(targets))
+        local = self._describe(self._transport.pools[0], piece._replace(from_host=False), targets[starts], counts)
+        remote = self._describe(self._partner, piece, sources[starts], counts)
         try:
-            return Read(self._agent, self._agent.createXferReq(nixl.NIXL_READ, local, remote, peer.agent, b"", []))
+            read = Read(self.agent, self.agent.createXferReq(nixl.NIXL_READ, local, remote, self._partner.agent, b"", []))
         except _NIXL_ERRORS as error:
             raise TransferError(f"the read could not start: {error}") from None
+        read.follower_reads = self._transport.relay("read", number=self._number, piece=piece)
+        return read
 
     def _describe(
-        self, pool: RemotePool, group: int, starts: NDArray[np.int64], lengths: NDArray[np.intp]
+        self, pool: RemotePool, piece: Piece, starts: NDArray[np.int64], counts: NDArray[np.intp]
     ) -> nixl.nixlXferDList:
-        size = self.block_bytes[group]
-        columns = pool.addresses[group] + starts * size, lengths * size, pool.device_index
-        return nixl.nixlXferDList(self._memory_type, np.stack(np.broadcast_arrays(*columns), axis=1).astype(np.uint64))
+        block_bytes, on_gpu = self._transport.block_bytes[piece.group], bool(pool.host) and not piece.from_host
+        base = (pool.host_cache_addresses if piece.from_host else pool.addresses)[piece.group]
+        offset, sizes = piece.part or (0, counts * block_bytes)
+        columns = base + starts * block_bytes + offset, sizes, pool.device_index * on_gpu
+        descriptors = np.stack(np.broadcast_arrays(*columns), axis=1).astype(np.uint64)
+        return nixl.nixlXferDList(nixl.VRAM_SEG if on_gpu else nixl.DRAM_SEG, descriptors)
 
 
-def _without_metadata(peer: Sequence[RemotePool]) -> list[RemotePool]:
-    return [pool._replace(nixl_metadata="") for pool in peer]
+def _make_agent(name: str, memories: Sequence[torch.Tensor]) -> nixl.nixlAgent:
+    config = nixl.nixlAgentConfig()
+    config.useProgThread, config.pthrDelay = True, _PROGRESS_TIMEOUT_MICROSECONDS
+    config.syncMode = nixl.NIXL_THREAD_SYNC_RW
+    agent = nixl.nixlAgent(name, config)
+    agent.createBackend("UCX", {})
+    for memory in memories:
+        region = memory.data_ptr(), memory.nbytes, memory.device.index or 0, ""
+        agent.registerMem(nixl.nixlRegDList(nixl.VRAM_SEG if memory.is_cuda else nixl.DRAM_SEG, [region]), [])
+    return agent

@@ -1,8 +1,10 @@
 """Batches the outputs for one router, so that a step costs one message and not one for each token."""
 
 import asyncio
+import time
 
 from ekiden.core.sampling import TokenLogprobs
+from ekiden.kv_transfer.handoff import Received
 from ekiden.protos.internal_pb2 import Outputs
 from ekiden.scheduler.sequence import Sequence
 
@@ -23,14 +25,14 @@ class Outbox:
         outputs, self._outputs = self._outputs, Outputs()
         return outputs
 
-    def start(self, id_: int, sequence: Sequence, prefill_seconds: float = 0.0, transfer_seconds: float = 0.0) -> None:
+    def start(self, id_: int, sequence: Sequence, received: Received) -> None:
         """Queue a sequence's cache hits, timings and prompt logprobs. Call it before its first tokens."""
         self._outputs.starts.add(
             id=id_,
             cached_tokens=sequence.cached,
-            prefill_seconds=prefill_seconds,
-            transfer_seconds=transfer_seconds,
-            prompt_logprobs=map(_to_proto, sequence.prompt_logprobs),
+            prefill_seconds=received.computing_seconds + time.monotonic() - sequence.started,
+            transfer_seconds=received.seconds_since_computed,
+            prompt_logprobs=received.scores or map(TokenLogprobs.to_proto, sequence.prompt_logprobs),
         )
 
     def end(self, id_: int, reason: str) -> None:
@@ -42,11 +44,7 @@ class Outbox:
         outputs = self._outputs
         for index in range(start - len(sequence.tokens), 0):
             if sequence.logprobs:
-                outputs.logprobs[len(outputs.ids)].CopyFrom(_to_proto(sequence.logprobs[index]))
+                outputs.logprobs[len(outputs.ids)].CopyFrom(sequence.logprobs[index].to_proto())
             outputs.ids.append(id_)
             outputs.tokens.append(sequence.tokens[index])
         self._filled.set()
-
-
-def _to_proto(entry: TokenLogprobs) -> Outputs.Logprobs:
-    return Outputs.Logprobs(logprob=entry.logprob, top_ids=entry.top.keys(), top_logprobs=entry.top.values())

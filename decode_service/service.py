@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
 from functools import partial
 
 import grpc
@@ -12,20 +14,18 @@ import grpc
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import InvalidRequestError
 from ekiden.core.images import PromptImage
-from ekiden.core.membership import Membership, follow
 from ekiden.core.rpc import begin_reply
 from ekiden.core.sampling import Sampling
 from ekiden.core.tracing import Span, about
 from ekiden.decode_service.outbox import Outbox
 from ekiden.engine.engine import Engine
-from ekiden.kv_transfer.handoff import Handoff, LenderDrainingError, Received
-from ekiden.kv_transfer.peers import Peers
+from ekiden.kv_transfer.handoff import Handoff, LenderDrainingError, Received, SlowLinkError
 from ekiden.kv_transfer.transport import TransferError
-from ekiden.protos.internal_pb2 import Commands, LeaseMessage, Submit, Trace, WorkerStatus
+from ekiden.protos.internal_pb2 import Commands, Holder, LeaseMessage, Submit, Trace, WorkerStatus
 from ekiden.protos.internal_pb2_grpc import add_DecodeServicer_to_server
 from ekiden.scheduler.sequence import Sequence, State, decode_load
-from ekiden.worker.engine_worker import EngineWorker, transfer_status
-from ekiden.worker.worker import Context, Work
+from ekiden.worker.engine_worker import EngineWorker
+from ekiden.worker.worker import Context
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +38,9 @@ class DecodeService(EngineWorker):
 
     def __init__(self, checkpoint: Checkpoint, engine: Engine, weights_digest: str) -> None:
         super().__init__(checkpoint, engine, weights_digest)
-        self.peers = Peers(self.transport, self.fingerprint, self.announce)
         self._layout = engine.plan.budget.layout
         self._counts = Counter(handoffs=0, handoffs_failed=0, blocks_received=0, non_finite_sequences=0)
-        self._local_prefills = Counter(short=0, no_prefill_worker=0, handoffs_failed=0, alone=0, prompt_logprobs=0)
+        self._local_prefills = Counter(short=0, cheaper=0, no_prefill_worker=0, handoffs_failed=0, slow_link=0, alone=0)
         self._handoff_seconds = 0.0
 
     @property
@@ -52,19 +51,12 @@ class DecodeService(EngineWorker):
         super().add_to(server)
         add_DecodeServicer_to_server(self, server)
 
-    def tasks(self, membership: Membership) -> list[Work]:
-        return [*super().tasks(membership), follow(membership, "prefill", self.peers.attend)]
-
     def status(self) -> WorkerStatus:
         status = super().status()
         decode_status = WorkerStatus(
-            counts=self._counts,
-            local_prefills=self._local_prefills,
-            links=self.peers.links.values(),
-            handoff_seconds=self._handoff_seconds,
+            counts=self._counts, local_prefills=self._local_prefills, handoff_seconds=self._handoff_seconds
         )
         status.MergeFrom(decode_status)
-        status.MergeFrom(transfer_status(self.transport))
         return status
 
     async def Generate(self, commands: AsyncIterator[Commands], context: Context) -> None:
@@ -121,15 +113,14 @@ class DecodeService(EngineWorker):
     async def _serve(self, submit: Submit, sequence: Sequence, outbox: Outbox, span: Span) -> None:
         """Run one sequence: queue, KV hand-off or local prefill, then decoding. The router does all retries."""
         num_reported = num_submitted = len(sequence.tokens)
-        received = Received(0, 0.0, 0.0)
+        received = Received()
 
         def report() -> None:
             nonlocal num_reported
             if len(sequence.tokens) > num_reported:
                 if num_reported == num_submitted:
                     span.note("first token")
-                    prefill_seconds = received.computing_seconds + time.monotonic() - sequence.started
-                    outbox.start(submit.id, sequence, prefill_seconds, received.seconds_since_computed)
+                    outbox.start(submit.id, sequence, received)
                 outbox.tokens(submit.id, sequence, num_reported)
                 num_reported = len(sequence.tokens)
             if sequence.end_reason == "non_finite":
@@ -150,19 +141,24 @@ class DecodeService(EngineWorker):
                 )
                 outbox.end(submit.id, "grammar_unusable")
                 return
-        with self.loop.hold(sequence, report, matcher):
-            await self.loop.until(sequence, lambda: sequence.state is not State.WAITING)
-            span.note("admitted")
-            if sequence.state is State.RECEIVING:
-                if not (pulled := await self._receive(submit, sequence, outbox, span.trace)):
-                    return
-                received = pulled
-            elif submit.sampling.HasField("prompt_logprobs"):
-                self._local_prefills["prompt_logprobs"] += 1
-            elif not sequence.forked:
-                short = num_submitted - 1 - sequence.cached < self._layout.page_tokens
-                self._local_prefills["short" if short else submit.local_reason or "no_prefill_worker"] += 1
-            await self.loop.until(sequence, lambda: sequence.state is State.ENDED)
+        async with self.puller.pulling(sequence, self._holder_to_ask(submit, sequence), span.trace):
+            with self.loop.hold(sequence, report, matcher):
+                await self.loop.until(sequence, lambda: sequence.state is not State.WAITING)
+                span.note("admitted")
+                if sequence.state is State.RECEIVING:
+                    if not (handed := await self._receive(submit, sequence, outbox, span.trace)):
+                        return
+                    received = handed
+                elif not sequence.forked:
+                    short = num_submitted - 1 - sequence.cached < self._layout.page_tokens
+                    reason = "cheaper" if submit.prefill else submit.local_reason or "no_prefill_worker"
+                    self._local_prefills["short" if short else reason] += 1
+                await self.loop.until(sequence, lambda: sequence.state is State.ENDED)
+
+    def _holder_to_ask(self, submit: Submit, sequence: Sequence) -> Holder:
+        """The router's holder, unless a sibling brings the prefix, or prefill will be the one to need it."""
+        hands_off = self.engine.scheduler.kv_cache.hands_off(sequence, submit.holder.tokens)
+        return Holder() if sequence.sibling or hands_off else submit.holder
 
     async def _receive(self, submit: Submit, sequence: Sequence, outbox: Outbox, trace: Trace) -> Received | None:
         """Do the KV hand-off: pull the blocks that the sequence lacks from its prefill worker.
@@ -172,45 +168,54 @@ class DecodeService(EngineWorker):
         if not submit.prefill:  # Its images are not all in the KV cache here, and only prefill computes them.
             outbox.end(submit.id, "needs_prefill")
             return None
-        if not (peer := self.peers.paired.get(submit.prefill)):
-            outbox.end(submit.id, "handed_over")  # The prefill worker left while the sequence waited here.
-            return None
         first_blocks, targets = self.engine.scheduler.kv_cache.missing_blocks(sequence)
-        prompt = LeaseMessage.Prompt(
-            tokens=sequence.tokens[:-1],
-            cache_salt=sequence.cache_salt,
-            age_seconds=time.monotonic() - sequence.arrival,
-            images=submit.images,
-            priority=submit.priority,
-        )
         opening = LeaseMessage.Open(
             lender=submit.prefill,
             first_blocks=first_blocks,
             blocks=sum(map(len, targets)),
-            prompt=prompt,
+            prompt=self._to_prompt(submit, sequence),
             trace=trace,
         )
-        received = None
-        async with Handoff(self.transport, peer) as handoff:
+        must = submit.must_hand_off or sequence.cached < sequence.images_end
+        patience = math.inf if must else self.engine.pace.patience(sequence.reusable - sequence.cached)
+        async with AsyncExitStack() as reading:  # A failure is reported at once, while a stalled read has yet to end.
             try:
-                received = await handoff.pull(
-                    opening, targets, partial(self.loop.until, sequence, lambda: sequence.zeroed)
-                )
-            except LenderDrainingError:
-                outbox.end(submit.id, "handed_over")
-                return None
+                with self.loop.receiving(sequence):
+                    link = await reading.enter_async_context(self.peers.use(submit.prefill, submit.prefill_address))
+                    handoff = await reading.enter_async_context(Handoff(link, patience))
+                    zeroed = partial(self.loop.until, sequence, lambda: sequence.zeroed)
+                    received = await handoff.pull(opening, targets, zeroed)
             except TransferError as error:
-                log.warning("a hand-off from %s failed: %s", submit.prefill, error, extra=about(trace))
-                self._counts["handoffs_failed"] += 1
-                outbox.end(submit.id, "handoff_failed")  # Now, while a stalled read may still have to end.
+                outbox.end(submit.id, self._explain(error, submit.prefill, trace))
                 return None
-            finally:
-                if not received:
-                    self.loop.abandon(sequence)
         self.loop.received(sequence, received.cached_tokens)
         self._counts.update(handoffs=1, blocks_received=len(targets[0]))
         self._handoff_seconds += received.seconds_since_computed
         return received
+
+    def _to_prompt(self, submit: Submit, sequence: Sequence) -> LeaseMessage.Prompt:
+        own = Holder(id=self.id, address=self.address, tokens=sequence.cached)
+        is_best = sequence.cached >= submit.holder.tokens or submit.holder.id == submit.prefill
+        return LeaseMessage.Prompt(
+            tokens=sequence.tokens,
+            cache_salt=sequence.cache_salt,
+            age_seconds=time.monotonic() - sequence.arrival,
+            images=submit.images,
+            priority=submit.priority,
+            holder=own if is_best else submit.holder,
+            top_scores=sequence.top_scores,
+        )
+
+    def _explain(self, error: TransferError, prefill: str, trace: Trace) -> str:
+        """The reason that the router is given for a hand-off's end."""
+        if isinstance(error, LenderDrainingError):
+            return "handed_over"
+        if isinstance(error, SlowLinkError):
+            log.warning("a prompt is computed here, as %s", error, extra=about(trace))
+            return "slow_link"
+        log.warning("a hand-off from %s failed: %s", prefill, error, extra=about(trace))
+        self._counts["handoffs_failed"] += 1
+        return "handoff_failed"
 
 
 def _to_sequence(submit: Submit, sibling: Sequence | None) -> Sequence:
@@ -228,6 +233,7 @@ def _to_sequence(submit: Submit, sibling: Sequence | None) -> Sequence:
         submit.cache_salt,
         arrival=time.monotonic() - submit.age_seconds,
         may_receive=bool(submit.prefill or submit.images),
+        local_tokens=submit.local_tokens if submit.prefill else math.inf,
         sibling=sibling,
         images=tuple(map(PromptImage.from_proto, submit.images)),
         priority=submit.priority,

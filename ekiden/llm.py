@@ -2,6 +2,7 @@
 
 import threading
 from collections import abc
+from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import dataclass, field, replace
 from operator import index
 from pathlib import Path
@@ -19,7 +20,7 @@ from ekiden.core.sampling import FinishReason, SamplingParams, TokenLogprobs
 from ekiden.core.settings import EngineSettings
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.engine.engine import Engine
-from ekiden.engine.plan import plan_workers
+from ekiden.engine.plan import add_host_cache, plan_workers
 from ekiden.scheduler.sequence import Sequence
 
 Prompt = str | abc.Sequence[int]
@@ -56,15 +57,25 @@ class LLM:
         eager: bool = False,
         prefix_cache: bool = True,
         tp: int = 1,
+        host_cache: str | int = 0,
     ) -> None:
         settings = EngineSettings(
-            device, dtype, memory, max_model_len, max_requests, max_step_tokens, eager, prefix_cache, tp
+            device,
+            dtype,
+            memory,
+            max_model_len,
+            max_requests,
+            max_step_tokens,
+            eager,
+            prefix_cache,
+            tp,
+            host_cache=host_cache,
         )
         checkpoint = Checkpoint(str(model))
         (plan,) = plan_workers(checkpoint, settings, [True])
         self._tokenizer = Tokenizer(checkpoint)
         self._defaults = checkpoint.sampling_defaults
-        self._engine: Engine | None = Engine(checkpoint, plan)
+        self._engine: Engine | None = Engine(checkpoint, add_host_cache(plan, settings.host_cache_bytes))
         self._limits = ModelLimits(self._engine.vocab_size, plan.max_model_len, self._tokenizer.eos_token_ids)
         self._lock = threading.Lock()
 
@@ -137,6 +148,8 @@ def _run(engine: Engine, active: dict[Sequence, tuple[Completion, Detokenizer]],
             engine.fill()
             if engine.in_flight:
                 engine.collect()
+            else:
+                wait(engine.host_cache.in_flight, return_when=FIRST_COMPLETED)
             for sequence in filter(active.__contains__, scheduler.take_changed()):
                 if sequence.end_reason == "grammar_failed":
                     raise GrammarFailedError

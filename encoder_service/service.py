@@ -14,8 +14,8 @@ from typing import Self
 import grpc
 import PIL.Image
 
+from ekiden.core.access import Access
 from ekiden.core.checkpoint import Checkpoint
-from ekiden.core.membership import Membership
 from ekiden.encoder_service.batcher import Batcher, Demand
 from ekiden.encoder_service.cache import EmbeddingCache
 from ekiden.encoder_service.image_decoding import PictureError, decode_picture, open_picture
@@ -23,7 +23,7 @@ from ekiden.encoder_service.plan import DECODING_THREADS, MAX_QUEUED_BYTES, MAX_
 from ekiden.encoder_service.runner import EncoderRunner
 from ekiden.kv_transfer.transport import TransferError
 from ekiden.models.tensor_files import digest_weights
-from ekiden.protos.internal_pb2 import Encoded, Image, LeaseMessage, WorkerStatus
+from ekiden.protos.internal_pb2 import Encoded, Image, LeaseEvent, LeaseMessage, WorkerStatus
 from ekiden.protos.internal_pb2_grpc import add_EncoderServicer_to_server
 from ekiden.worker.lender import Lender, Loan, Offer
 from ekiden.worker.options import WorkerOptions
@@ -42,7 +42,6 @@ class _Job:
 
 class EncoderService(Lender):
     role = "encoder"
-    loan_name = "lend embedding"
 
     def __init__(self, checkpoint: Checkpoint, runner: EncoderRunner, weights_digest: str) -> None:
         plan = runner.plan
@@ -72,16 +71,11 @@ class EncoderService(Lender):
     def busy_since(self) -> float | None:
         return self._batcher.busy_since
 
-    @property
-    def is_lending(self) -> bool:
-        """Always true: a draining encoder still lends the embeddings of images that it accepted earlier."""
-        return True
-
     def add_to(self, server: grpc.aio.Server) -> None:
         super().add_to(server)
         add_EncoderServicer_to_server(self, server)
 
-    def tasks(self, membership: Membership) -> list[Work]:
+    def tasks(self, access: Access) -> list[Work]:
         return [self._batcher.run()]
 
     def status(self) -> WorkerStatus:
@@ -90,6 +84,7 @@ class EncoderService(Lender):
         status = WorkerStatus(
             max_model_len=self.runner.plan.budget.kv_tokens,
             tp=1,
+            embedding_fingerprint=self.pairing_fingerprint,
             pool_bytes=pool_bytes,
             embedding_pool_bytes=pool_bytes,
             running=self._batcher.running,
@@ -154,7 +149,7 @@ class EncoderService(Lender):
         entry.holders += 1
         self.cache.note_progress(entry, time.monotonic())
         try:
-            await offer(entry.blocks[first:end], 0)
+            await offer(LeaseEvent(blocks=entry.blocks[first:end]))
             yield Loan(time.monotonic())
         finally:
             entry.holders -= 1

@@ -63,7 +63,9 @@ class Link:
 
     def status(self) -> internal_pb2.Link:
         last_rate = max(self._rates, default=0)
-        return internal_pb2.Link(peer=self.peer, bytes_per_second=last_rate, recent=bool(self.rate), mapped=self._mapped)
+        return internal_pb2.Link(
+            peer=self.peer, bytes_per_second=last_rate, recent=bool(self.rate), mapped=self._mapped
+        )
 
     def announce_rate(self) -> None:
         """Tell the routers if the rate is no longer what they know, to within a factor of two."""
@@ -111,7 +113,9 @@ class Link:
         if seconds > _SLOW_SECONDS:
             self._piece_bytes = max(_LEAST_PIECE, int(size * _SLOW_SECONDS / 2 / seconds))
         elif seconds < _QUICK_SECONDS:
-            self._piece_bytes = min(max(self._piece_bytes, 4 * size), _MOST_MAPPED_PIECE if self._mapped else _MOST_PIECE)
+            self._piece_bytes = min(
+                max(self._piece_bytes, 4 * size), _MOST_MAPPED_PIECE if self._mapped else _MOST_PIECE
+            )
         if self._may_warn and not self._mapped and size >= _TELLING_PIECE and 0 < self.rate < SLOW_FOR_GPUS:
             self._may_warn = False
             log.warning("%s is read at %.2f GB/s: UCX is probably using TCP, not RDMA", self.peer, self.rate / 1e9)

@@ -114,8 +114,8 @@ class Peers:
 
     async def _stay_paired(self, link: Link, lifetime: "grpc.aio.UnaryStreamCall[Any, Any]") -> None:
         """Keep the link until the peer ends or it needs a new connection, and then until its reads have ended."""
-        lifetime.add_done_callback(lambda _: gone.set())
         gone = asyncio.Event()
+        lifetime.add_done_callback(lambda _: gone.set())
         while not (gone.is_set() or link.broken or link.connection.is_outdated):
             with suppress(TimeoutError):
                 async with asyncio.timeout(_IDLE_POLL_SECONDS):

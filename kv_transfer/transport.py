@@ -193,7 +193,9 @@ class Connection:
         local = self._describe(self._transport.pools[0], piece._replace(from_host=False), targets[starts], counts)
         remote = self._describe(self._partner, piece, sources[starts], counts)
         try:
-            read = Read(self.agent, self.agent.createXferReq(nixl.NIXL_READ, local, remote, self._partner.agent, b"", []))
+            read = Read(
+                self.agent, self.agent.createXferReq(nixl.NIXL_READ, local, remote, self._partner.agent, b"", [])
+            )
         except _NIXL_ERRORS as error:
             raise TransferError(f"the read could not start: {error}") from None
         read.follower_reads = self._transport.relay("read", number=self._number, piece=piece)

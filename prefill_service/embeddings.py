@@ -3,8 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
@@ -39,9 +38,9 @@ class Embeddings:
         fingerprint: Mapping[str, str],
         on_link_change: Callable[[], None],
     ) -> None:
-        self._engine, self._loop, self.transport = engine, loop, transport
+        self._engine, self._loop, self.fingerprint = engine, loop, fingerprint
         self.pages = EmbeddingPages(engine.plan.budget.embedding_pool_bytes // transport.block_bytes[0])
-        self.peers = Peers(transport, fingerprint, on_link_change, self._scratch)
+        self.peers = Peers(transport, fingerprint, on_link_change)
         self._counts = Counter(embedding_pages_received=0, embedding_pulls_failed=0)
 
     @property
@@ -65,13 +64,6 @@ class Embeddings:
                     # Being scheduled is enough: the pages' next user zeroes them, which waits for the steps in flight.
                     await self._loop.until(sequence, lambda: sequence.scheduled > chunk[-1].positions[-1])  # noqa: B023
 
-    @asynccontextmanager
-    async def _scratch(self) -> AsyncIterator[list[int]]:
-        """Lend a page for a link's bandwidth probe. It is zeroed first, as a step in flight may still read it."""
-        async with self.pages.take(1, arrival=0) as pages:
-            await asyncio.shield(asyncio.wrap_future(self._engine.zero_embeddings(pages)))
-            yield pages
-
     async def _pull(self, chunk: list[_Page], targets: list[int], trace: Trace) -> None:
         """Zero the `targets`, and fill them with the chunk's pages under one lease for each image."""
         zeroed = asyncio.wrap_future(self._engine.zero_embeddings(targets))
@@ -86,7 +78,7 @@ class Embeddings:
                         image=image.digest,
                         trace=trace,
                     )
-                    group.create_task(self._pull_image(opening, image_targets, zeroed))
+                    group.create_task(self._pull_image(image.encoder_address, opening, image_targets, zeroed))
         except* TransferError as failures:
             log.warning("an image's embedding could not be pulled: %s", failures.exceptions[0], extra=about(trace))
             self._counts["embedding_pulls_failed"] += 1
@@ -94,11 +86,9 @@ class Embeddings:
         self._counts["embedding_pages_received"] += len(targets)
 
     async def _pull_image(
-        self, opening: LeaseMessage.Open, targets: tuple[int, ...], zeroed: Awaitable[object]
+        self, address: str, opening: LeaseMessage.Open, targets: tuple[int, ...], zeroed: Awaitable[object]
     ) -> None:
-        if not (peer := self.peers.paired.get(opening.lender)):
-            raise TransferError(f"{opening.lender} is gone")
-        async with Handoff(self.transport, peer) as handoff:
+        async with self.peers.use(opening.lender, address) as link, Handoff(link) as handoff:
             await handoff.pull(opening, [targets], partial(asyncio.shield, zeroed))
 
 

@@ -2,25 +2,26 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 
+from ekiden.core.access import Access
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.images import PromptImage
-from ekiden.core.membership import Membership, follow
+from ekiden.core.sampling import TokenLogprobs
 from ekiden.engine.engine import Engine
 from ekiden.kv_transfer.transport import TransferError, Transport
 from ekiden.prefill_service.embeddings import Embeddings
-from ekiden.protos.internal_pb2 import LeaseMessage, WorkerStatus
-from ekiden.scheduler.sequence import Sequence
-from ekiden.worker.engine_worker import EngineWorker, transfer_status
-from ekiden.worker.lender import Lender, Loan, Offer
+from ekiden.protos.internal_pb2 import LeaseEvent, LeaseMessage, WorkerStatus
+from ekiden.scheduler.sequence import Sequence, State
+from ekiden.worker.engine_worker import EngineWorker
+from ekiden.worker.lender import Loan, Offer
 from ekiden.worker.worker import Work
 
 
-class PrefillService(EngineWorker, Lender):
-    role = loan_name = "prefill"
+class PrefillService(EngineWorker):
+    role = "prefill"
 
     def __init__(self, checkpoint: Checkpoint, engine: Engine, weights_digest: str) -> None:
         super().__init__(checkpoint, engine, weights_digest)
@@ -35,51 +36,69 @@ class PrefillService(EngineWorker, Lender):
     def load_blocks(self) -> int:
         return self.engine.plan.budget.layout.blocks_for(self.engine.scheduler.queued_tokens)
 
-    def tasks(self, membership: Membership) -> list[Work]:
-        encoders = [follow(membership, "encoder", self.embeddings.peers.attend)] if self.embeddings else []
-        return [*super().tasks(membership), *encoders]
+    def tasks(self, access: Access) -> list[Work]:
+        return [*super().tasks(access), *([self.embeddings.peers.run(access)] if self.embeddings else [])]
 
     def status(self) -> WorkerStatus:
         status = super().status()
-        status.MergeFrom(transfer_status(self.embeddings.transport if self.embeddings else self.transport))
         if self.embeddings:
-            status.MergeFrom(WorkerStatus(counts=self.embeddings.counts, links=self.embeddings.peers.links.values()))
+            from_encoders = self.embeddings.peers.status()
+            status.links.extend(from_encoders.links)
+            status.counts["received_bytes"] += from_encoders.counts["received_bytes"]
+            status.read_seconds += from_encoders.read_seconds
+            status.counts.update(self.embeddings.counts)
+            status.embedding_fingerprint.update(self.embeddings.fingerprint)
         return status
 
+    def lend(self, opening: LeaseMessage.Open, offer: Offer) -> AbstractAsyncContextManager[Loan]:  # type: ignore[override]
+        return self._hand_off(opening, offer) if opening.HasField("prompt") else super().lend(opening, offer)
+
     @asynccontextmanager
-    async def lend(self, opening: LeaseMessage.Open, offer: Offer) -> AsyncIterator[Loan]:
+    async def _hand_off(self, opening: LeaseMessage.Open, offer: Offer) -> AsyncIterator[Loan]:
         """Schedule the prompt, offer its blocks for the KV hand-off, and hold them during the `with`."""
         prompt = opening.prompt
         if len(prompt.tokens) > self.engine.plan.max_model_len:
             raise TransferError("the prompt does not fit into this worker's pool")
         sequence = Sequence(
             list(prompt.tokens),
-            len(prompt.tokens),
+            len(prompt.tokens) - 1,
+            cache_tokens=len(prompt.tokens) - 1,
             cache_salt=prompt.cache_salt,
             arrival=time.monotonic() - prompt.age_seconds,
             images=tuple(map(PromptImage.from_proto, prompt.images)),
             priority=prompt.priority,
+            top_scores=prompt.top_scores if prompt.HasField("top_scores") else None,
         )
-        with self.loop.hold(sequence):
-            try:
-                async with asyncio.TaskGroup() as group:
-                    if self.embeddings and sequence.images:
-                        group.create_task(self.embeddings.feed(sequence, opening.trace))
-                    computed_at = await self._offer_blocks(sequence, opening, offer)
-            except ExceptionGroup as failures:
-                raise failures.exceptions[0] from None
-            yield Loan(computed_at, sequence.cached, computed_at - sequence.started)
+        async with self.puller.pulling(sequence, prompt.holder, opening.trace):
+            with self.loop.hold(sequence):
+                try:
+                    async with asyncio.TaskGroup() as group:
+                        if self.embeddings and sequence.images:
+                            group.create_task(self.embeddings.feed(sequence, opening.trace))
+                        computed_at = await self._offer_blocks(sequence, opening, offer)
+                except ExceptionGroup as failures:
+                    raise failures.exceptions[0] from None
+                if sequence.top_scores is not None:
+                    await self._until(sequence, lambda: sequence.computed == sequence.reusable)
+                    await offer(LeaseEvent(scores=map(TokenLogprobs.to_proto, sequence.prompt_logprobs)))
+                yield Loan(computed_at, sequence.cached, max(0, computed_at - sequence.started))
 
     async def _offer_blocks(self, sequence: Sequence, opening: LeaseMessage.Open, offer: Offer) -> float:
         """Offer each block once the device has finished it. Returns the time at which it finished the last."""
-        starts, num_left, computed_at = list(opening.first_blocks), opening.blocks, time.monotonic()
+        starts, num_left = list(opening.first_blocks), opening.blocks
         final_blocks = partial(self.engine.scheduler.kv_cache.final_blocks, sequence, starts)
+        computed_at = time.monotonic()
         while num_left > 0:
-            await self.loop.until(sequence, lambda: any(final_blocks()))
+            await self._until(sequence, lambda: any(final_blocks()))
             computed_at = time.monotonic()
             for group, blocks in enumerate(final_blocks()):
                 if blocks:
                     starts[group] += len(blocks)
                     num_left -= len(blocks)
-                    await offer(blocks, group)
+                    await offer(LeaseEvent(blocks=blocks, group=group))
         return computed_at
+
+    async def _until(self, sequence: Sequence, condition: Callable[[], bool]) -> None:
+        await self.loop.until(sequence, lambda: sequence.state is State.ENDED or condition())
+        if sequence.state is State.ENDED:
+            raise TransferError("the prompt's logits are not finite")

@@ -21,7 +21,7 @@ class Trace(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "role", "host", "pid", "device", "transport", "fingerprint", "max_model_len", "vocab_size", "weights_bytes", "reserve_bytes", "pool_bytes", "running", "waiting", "blocks", "counts", "local_prefills", "links", "handoff_seconds", "embedding_pool_bytes", "graph_budgets", "graph_hit_rate", "queued_tokens", "read_seconds", "tp", "slots", "draining", "reserved", "window_blocks")
+    __slots__ = ("id", "role", "host", "pid", "device", "transport", "fingerprint", "max_model_len", "vocab_size", "weights_bytes", "reserve_bytes", "pool_bytes", "running", "waiting", "blocks", "counts", "local_prefills", "links", "handoff_seconds", "embedding_pool_bytes", "graph_budgets", "graph_hit_rate", "queued_tokens", "read_seconds", "tp", "slots", "draining", "reserved", "window_blocks", "host_blocks", "host_cache_bytes", "address", "shared_device", "block_bytes", "embedding_fingerprint")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +64,20 @@ class WorkerStatus(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class HostBlocksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class EmbeddingFingerprintEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +107,12 @@ class WorkerStatus(_message.Message):
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     RESERVED_FIELD_NUMBER: _ClassVar[int]
     WINDOW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    HOST_CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_DEVICE_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDING_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     host: str
@@ -122,31 +142,75 @@ class WorkerStatus(_message.Message):
     draining: bool
     reserved: bool
     window_blocks: _containers.ScalarMap[str, int]
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., transport: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., weights_bytes: _Optional[int] = ..., reserve_bytes: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., counts: _Optional[_Mapping[str, int]] = ..., local_prefills: _Optional[_Mapping[str, int]] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., handoff_seconds: _Optional[float] = ..., embedding_pool_bytes: _Optional[int] = ..., graph_budgets: _Optional[_Iterable[int]] = ..., graph_hit_rate: _Optional[float] = ..., queued_tokens: _Optional[int] = ..., read_seconds: _Optional[float] = ..., tp: _Optional[int] = ..., slots: _Optional[_Mapping[str, int]] = ..., draining: _Optional[bool] = ..., reserved: _Optional[bool] = ..., window_blocks: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    host_blocks: _containers.ScalarMap[str, int]
+    host_cache_bytes: int
+    address: str
+    shared_device: str
+    block_bytes: int
+    embedding_fingerprint: _containers.ScalarMap[str, str]
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., transport: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., weights_bytes: _Optional[int] = ..., reserve_bytes: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., counts: _Optional[_Mapping[str, int]] = ..., local_prefills: _Optional[_Mapping[str, int]] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., handoff_seconds: _Optional[float] = ..., embedding_pool_bytes: _Optional[int] = ..., graph_budgets: _Optional[_Iterable[int]] = ..., graph_hit_rate: _Optional[float] = ..., queued_tokens: _Optional[int] = ..., read_seconds: _Optional[float] = ..., tp: _Optional[int] = ..., slots: _Optional[_Mapping[str, int]] = ..., draining: _Optional[bool] = ..., reserved: _Optional[bool] = ..., window_blocks: _Optional[_Mapping[str, int]] = ..., host_blocks: _Optional[_Mapping[str, int]] = ..., host_cache_bytes: _Optional[int] = ..., address: _Optional[str] = ..., shared_device: _Optional[str] = ..., block_bytes: _Optional[int] = ..., embedding_fingerprint: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class WorkerNews(_message.Message):
-    __slots__ = ("status", "load", "stored", "evicted")
+    __slots__ = ("status", "load", "stored", "evicted", "pace")
     STATUS_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     STORED_FIELD_NUMBER: _ClassVar[int]
     EVICTED_FIELD_NUMBER: _ClassVar[int]
+    PACE_FIELD_NUMBER: _ClassVar[int]
     status: WorkerStatus
     load: int
     stored: _containers.RepeatedScalarFieldContainer[int]
     evicted: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, status: _Optional[_Union[WorkerStatus, _Mapping]] = ..., load: _Optional[int] = ..., stored: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ...) -> None: ...
+    pace: Pace
+    def __init__(self, status: _Optional[_Union[WorkerStatus, _Mapping]] = ..., load: _Optional[int] = ..., stored: _Optional[_Iterable[int]] = ..., evicted: _Optional[_Iterable[int]] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ...) -> None: ...
+
+class Pace(_message.Message):
+    __slots__ = ("step_seconds", "token_seconds", "sequences", "prompt_tokens")
+    STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    step_seconds: float
+    token_seconds: float
+    sequences: int
+    prompt_tokens: int
+    def __init__(self, step_seconds: _Optional[float] = ..., token_seconds: _Optional[float] = ..., sequences: _Optional[int] = ..., prompt_tokens: _Optional[int] = ...) -> None: ...
+
+class Holder(_message.Message):
+    __slots__ = ("id", "address", "tokens")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    address: str
+    tokens: int
+    def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., tokens: _Optional[int] = ...) -> None: ...
+
+class Keys(_message.Message):
+    __slots__ = ("keys",)
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Matched(_message.Message):
+    __slots__ = ("tokens",)
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    def __init__(self, tokens: _Optional[int] = ...) -> None: ...
 
 class Link(_message.Message):
-    __slots__ = ("peer", "bytes_per_second", "refusal", "mapped")
+    __slots__ = ("peer", "bytes_per_second", "refusal", "mapped", "recent")
     PEER_FIELD_NUMBER: _ClassVar[int]
     BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     MAPPED_FIELD_NUMBER: _ClassVar[int]
+    RECENT_FIELD_NUMBER: _ClassVar[int]
     peer: str
     bytes_per_second: float
     refusal: str
     mapped: bool
-    def __init__(self, peer: _Optional[str] = ..., bytes_per_second: _Optional[float] = ..., refusal: _Optional[str] = ..., mapped: _Optional[bool] = ...) -> None: ...
+    recent: bool
+    def __init__(self, peer: _Optional[str] = ..., bytes_per_second: _Optional[float] = ..., refusal: _Optional[str] = ..., mapped: _Optional[bool] = ..., recent: _Optional[bool] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("max_tokens", "seed", "choice", "min_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "stop_token_ids", "logprobs", "prompt_logprobs", "logit_bias", "grammar")
@@ -220,21 +284,23 @@ class Encoded(_message.Message):
     def __init__(self, digest: _Optional[bytes] = ..., text: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
 
 class PromptImage(_message.Message):
-    __slots__ = ("digest", "starts", "rows", "columns", "encoder")
+    __slots__ = ("digest", "starts", "rows", "columns", "encoder", "encoder_address")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     STARTS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     ENCODER_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     digest: bytes
     starts: _containers.RepeatedScalarFieldContainer[int]
     rows: int
     columns: int
     encoder: str
-    def __init__(self, digest: _Optional[bytes] = ..., starts: _Optional[_Iterable[int]] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., encoder: _Optional[str] = ...) -> None: ...
+    encoder_address: str
+    def __init__(self, digest: _Optional[bytes] = ..., starts: _Optional[_Iterable[int]] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., encoder: _Optional[str] = ..., encoder_address: _Optional[str] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("id", "tokens", "prompt_length", "sampling", "cache_salt", "age_seconds", "prefill", "sibling", "images", "priority", "local_reason", "replaces", "trace")
+    __slots__ = ("id", "tokens", "prompt_length", "sampling", "cache_salt", "age_seconds", "prefill", "sibling", "images", "priority", "local_reason", "replaces", "trace", "prefill_address", "local_tokens", "must_hand_off", "holder")
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -248,6 +314,10 @@ class Submit(_message.Message):
     LOCAL_REASON_FIELD_NUMBER: _ClassVar[int]
     REPLACES_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MUST_HAND_OFF_FIELD_NUMBER: _ClassVar[int]
+    HOLDER_FIELD_NUMBER: _ClassVar[int]
     id: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     prompt_length: int
@@ -261,7 +331,11 @@ class Submit(_message.Message):
     local_reason: str
     replaces: bool
     trace: Trace
-    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., age_seconds: _Optional[float] = ..., prefill: _Optional[str] = ..., sibling: _Optional[int] = ..., images: _Optional[_Iterable[_Union[PromptImage, _Mapping]]] = ..., priority: _Optional[int] = ..., local_reason: _Optional[str] = ..., replaces: _Optional[bool] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
+    prefill_address: str
+    local_tokens: float
+    must_hand_off: bool
+    holder: Holder
+    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., age_seconds: _Optional[float] = ..., prefill: _Optional[str] = ..., sibling: _Optional[int] = ..., images: _Optional[_Iterable[_Union[PromptImage, _Mapping]]] = ..., priority: _Optional[int] = ..., local_reason: _Optional[str] = ..., replaces: _Optional[bool] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., prefill_address: _Optional[str] = ..., local_tokens: _Optional[float] = ..., must_hand_off: _Optional[bool] = ..., holder: _Optional[_Union[Holder, _Mapping]] = ...) -> None: ...
 
 class Commands(_message.Message):
     __slots__ = ("submits", "cancels", "acknowledged")
@@ -326,18 +400,20 @@ class Outputs(_message.Message):
 class PeerInfo(_message.Message):
     __slots__ = ("id", "fingerprint", "pools")
     class Pool(_message.Message):
-        __slots__ = ("agent", "nixl_metadata", "addresses", "device_index", "host")
+        __slots__ = ("agent", "nixl_metadata", "addresses", "device_index", "host", "host_cache_addresses")
         AGENT_FIELD_NUMBER: _ClassVar[int]
         NIXL_METADATA_FIELD_NUMBER: _ClassVar[int]
         ADDRESSES_FIELD_NUMBER: _ClassVar[int]
         DEVICE_INDEX_FIELD_NUMBER: _ClassVar[int]
         HOST_FIELD_NUMBER: _ClassVar[int]
+        HOST_CACHE_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
         agent: str
         nixl_metadata: str
         addresses: _containers.RepeatedScalarFieldContainer[int]
         device_index: int
         host: str
-        def __init__(self, agent: _Optional[str] = ..., nixl_metadata: _Optional[str] = ..., addresses: _Optional[_Iterable[int]] = ..., device_index: _Optional[int] = ..., host: _Optional[str] = ...) -> None: ...
+        host_cache_addresses: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, agent: _Optional[str] = ..., nixl_metadata: _Optional[str] = ..., addresses: _Optional[_Iterable[int]] = ..., device_index: _Optional[int] = ..., host: _Optional[str] = ..., host_cache_addresses: _Optional[_Iterable[int]] = ...) -> None: ...
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -356,33 +432,44 @@ class PeerInfo(_message.Message):
 class LeaseMessage(_message.Message):
     __slots__ = ("open", "release")
     class Prompt(_message.Message):
-        __slots__ = ("tokens", "cache_salt", "age_seconds", "images", "priority")
+        __slots__ = ("tokens", "cache_salt", "age_seconds", "images", "priority", "holder", "top_scores")
         TOKENS_FIELD_NUMBER: _ClassVar[int]
         CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
         AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
         IMAGES_FIELD_NUMBER: _ClassVar[int]
         PRIORITY_FIELD_NUMBER: _ClassVar[int]
+        HOLDER_FIELD_NUMBER: _ClassVar[int]
+        TOP_SCORES_FIELD_NUMBER: _ClassVar[int]
         tokens: _containers.RepeatedScalarFieldContainer[int]
         cache_salt: str
         age_seconds: float
         images: _containers.RepeatedCompositeFieldContainer[PromptImage]
         priority: int
-        def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., age_seconds: _Optional[float] = ..., images: _Optional[_Iterable[_Union[PromptImage, _Mapping]]] = ..., priority: _Optional[int] = ...) -> None: ...
+        holder: Holder
+        top_scores: int
+        def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., age_seconds: _Optional[float] = ..., images: _Optional[_Iterable[_Union[PromptImage, _Mapping]]] = ..., priority: _Optional[int] = ..., holder: _Optional[_Union[Holder, _Mapping]] = ..., top_scores: _Optional[int] = ...) -> None: ...
+    class Cached(_message.Message):
+        __slots__ = ("groups",)
+        GROUPS_FIELD_NUMBER: _ClassVar[int]
+        groups: _containers.RepeatedCompositeFieldContainer[Keys]
+        def __init__(self, groups: _Optional[_Iterable[_Union[Keys, _Mapping]]] = ...) -> None: ...
     class Open(_message.Message):
-        __slots__ = ("lender", "first_blocks", "blocks", "prompt", "image", "trace")
+        __slots__ = ("lender", "first_blocks", "blocks", "prompt", "image", "cached", "trace")
         LENDER_FIELD_NUMBER: _ClassVar[int]
         FIRST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
         BLOCKS_FIELD_NUMBER: _ClassVar[int]
         PROMPT_FIELD_NUMBER: _ClassVar[int]
         IMAGE_FIELD_NUMBER: _ClassVar[int]
+        CACHED_FIELD_NUMBER: _ClassVar[int]
         TRACE_FIELD_NUMBER: _ClassVar[int]
         lender: str
         first_blocks: _containers.RepeatedScalarFieldContainer[int]
         blocks: int
         prompt: LeaseMessage.Prompt
         image: bytes
+        cached: LeaseMessage.Cached
         trace: Trace
-        def __init__(self, lender: _Optional[str] = ..., first_blocks: _Optional[_Iterable[int]] = ..., blocks: _Optional[int] = ..., prompt: _Optional[_Union[LeaseMessage.Prompt, _Mapping]] = ..., image: _Optional[bytes] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
+        def __init__(self, lender: _Optional[str] = ..., first_blocks: _Optional[_Iterable[int]] = ..., blocks: _Optional[int] = ..., prompt: _Optional[_Union[LeaseMessage.Prompt, _Mapping]] = ..., image: _Optional[bytes] = ..., cached: _Optional[_Union[LeaseMessage.Cached, _Mapping]] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
     OPEN_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     open: LeaseMessage.Open
@@ -390,7 +477,7 @@ class LeaseMessage(_message.Message):
     def __init__(self, open: _Optional[_Union[LeaseMessage.Open, _Mapping]] = ..., release: _Optional[bool] = ...) -> None: ...
 
 class LeaseEvent(_message.Message):
-    __slots__ = ("blocks", "group", "confirmation")
+    __slots__ = ("blocks", "group", "on_host", "scores", "confirmation")
     class Confirmation(_message.Message):
         __slots__ = ("cached_tokens", "seconds_since_computed", "computing_seconds")
         CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -402,8 +489,12 @@ class LeaseEvent(_message.Message):
         def __init__(self, cached_tokens: _Optional[int] = ..., seconds_since_computed: _Optional[float] = ..., computing_seconds: _Optional[float] = ...) -> None: ...
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
+    ON_HOST_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
     CONFIRMATION_FIELD_NUMBER: _ClassVar[int]
     blocks: _containers.RepeatedScalarFieldContainer[int]
     group: int
+    on_host: bool
+    scores: _containers.RepeatedCompositeFieldContainer[Outputs.Logprobs]
     confirmation: LeaseEvent.Confirmation
-    def __init__(self, blocks: _Optional[_Iterable[int]] = ..., group: _Optional[int] = ..., confirmation: _Optional[_Union[LeaseEvent.Confirmation, _Mapping]] = ...) -> None: ...
+    def __init__(self, blocks: _Optional[_Iterable[int]] = ..., group: _Optional[int] = ..., on_host: _Optional[bool] = ..., scores: _Optional[_Iterable[_Union[Outputs.Logprobs, _Mapping]]] = ..., confirmation: _Optional[_Union[LeaseEvent.Confirmation, _Mapping]] = ...) -> None: ...

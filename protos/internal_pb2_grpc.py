@@ -262,7 +262,7 @@ class Decode:
 
 
 class LenderStub:
-    """The KV hand-off: prefill lends a prompt's KV cache to decode. An encoder lends an embedding to prefill the same way.
+    """Every worker lends: prefill the KV cache of a prompt, it and decode any cached blocks, and an encoder an embedding.
     """
 
     def __init__(self, channel):
@@ -276,6 +276,11 @@ class LenderStub:
                 request_serializer=ekiden_dot_protos_dot_internal__pb2.Empty.SerializeToString,
                 response_deserializer=ekiden_dot_protos_dot_internal__pb2.PeerInfo.FromString,
                 _registered_method=True)
+        self.Match = channel.unary_unary(
+                '/ekiden.internal.Lender/Match',
+                request_serializer=ekiden_dot_protos_dot_internal__pb2.Keys.SerializeToString,
+                response_deserializer=ekiden_dot_protos_dot_internal__pb2.Matched.FromString,
+                _registered_method=True)
         self.Lease = channel.stream_stream(
                 '/ekiden.internal.Lender/Lease',
                 request_serializer=ekiden_dot_protos_dot_internal__pb2.LeaseMessage.SerializeToString,
@@ -284,11 +289,18 @@ class LenderStub:
 
 
 class LenderServicer:
-    """The KV hand-off: prefill lends a prompt's KV cache to decode. An encoder lends an embedding to prefill the same way.
+    """Every worker lends: prefill the KV cache of a prompt, it and decode any cached blocks, and an encoder an embedding.
     """
 
     def Pair(self, request, context):
         """One message, and then the stream stays open for as long as this process lives.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Match(self, request, context):
+        """The longest prefix that could be lent, of a prompt with these block keys.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -309,6 +321,11 @@ def add_LenderServicer_to_server(servicer, server):
                     request_deserializer=ekiden_dot_protos_dot_internal__pb2.Empty.FromString,
                     response_serializer=ekiden_dot_protos_dot_internal__pb2.PeerInfo.SerializeToString,
             ),
+            'Match': grpc.unary_unary_rpc_method_handler(
+                    servicer.Match,
+                    request_deserializer=ekiden_dot_protos_dot_internal__pb2.Keys.FromString,
+                    response_serializer=ekiden_dot_protos_dot_internal__pb2.Matched.SerializeToString,
+            ),
             'Lease': grpc.stream_stream_rpc_method_handler(
                     servicer.Lease,
                     request_deserializer=ekiden_dot_protos_dot_internal__pb2.LeaseMessage.FromString,
@@ -323,7 +340,7 @@ def add_LenderServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Lender:
-    """The KV hand-off: prefill lends a prompt's KV cache to decode. An encoder lends an embedding to prefill the same way.
+    """Every worker lends: prefill the KV cache of a prompt, it and decode any cached blocks, and an encoder an embedding.
     """
 
     @staticmethod
@@ -343,6 +360,33 @@ class Lender:
             '/ekiden.internal.Lender/Pair',
             ekiden_dot_protos_dot_internal__pb2.Empty.SerializeToString,
             ekiden_dot_protos_dot_internal__pb2.PeerInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Match(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ekiden.internal.Lender/Match',
+            ekiden_dot_protos_dot_internal__pb2.Keys.SerializeToString,
+            ekiden_dot_protos_dot_internal__pb2.Matched.FromString,
             options,
             channel_credentials,
             insecure,

@@ -32,6 +32,7 @@ class RouterOptions:
     image_hosts: tuple[str, ...] = ()
     chat_date: date | None = None  # What chat templates take for today, in place of UTC's date.
     max_queue: int = DEFAULT_QUEUE
+    always_hand_off: bool = False  # Whether prefill computes every prompt, whatever that costs.
     drain_seconds: float = ROUTER_DRAIN_SECONDS
     worker_metrics: bool = False  # Whether it serves the workers' metrics too, as they have no port.
     expected: Mapping["Role", int] = field(default_factory=dict)  # Workers to wait for before the first request.

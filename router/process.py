@@ -39,7 +39,7 @@ def run_router(options: RouterOptions, on_ready: Callable[[], None]) -> None:
 
 async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
     membership = open_membership(options.directory, options.access)
-    fleet = Fleet(options.checkpoint.config_digest, options.expected)
+    fleet = Fleet(options.checkpoint.config_digest, options.expected, options.always_hand_off)
     router = Router(options, fleet)
     http_socket = listen(options.host, options.port, "--port")
     tls, grpc_address = options.identity, join_address(options.host, options.grpc_port)

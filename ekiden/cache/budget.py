@@ -44,6 +44,7 @@ class Budget:
     reserve_bytes: int
     embedding_pool_bytes: int = 0
     side_blocks: Sequence[int] = ()  # For each further group.
+    host_blocks: Sequence[int] = ()  # For each group, if there is a host cache.
 
     @property
     def cache_bytes(self) -> int:
@@ -75,6 +76,17 @@ class Budget:
     @property
     def pool_bytes(self) -> int:
         return (self.blocks + 1) * self.layout.block_bytes + self.side_bytes + self.embedding_pool_bytes
+
+    @property
+    def host_cache_bytes(self) -> int:
+        groups = zip(self.layout.groups, self.host_blocks, strict=False)
+        return sum((blocks + 1) * group.block_bytes for group, blocks in groups)
+
+    def with_host_cache(self, size: int) -> "Budget":
+        """Add a host cache of at most this size, which the groups share as they do the device's memory."""
+        block_bytes = [group.block_bytes for group in self.layout.groups]
+        scale = (size - sum(block_bytes)) / sum(map(mul, self.group_blocks, block_bytes))
+        return replace(self, host_blocks=[max(0, int(blocks * scale)) for blocks in self.group_blocks])
 
     def holds(self, tokens: int) -> bool:
         """Whether a sequence of this length fits. Once a whole window does, any length does."""

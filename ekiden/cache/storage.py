@@ -1,22 +1,30 @@
 """The device memory of the KV cache, of SSM state and of images' embeddings."""
 
+import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from ekiden.cache.layout import CacheLayout, CacheSpec, Segment
+from ekiden.core.errors import StartupError
 from ekiden.kernels.zero_blocks import BlockZeroer
 
 
 class CacheStorage:
-    """One allocation, with a pool for each cache group. A pool has a row for each block, the spare first."""
+    """One allocation, with a pool for each cache group. A pool has a row for each block, the spare first.
 
-    def __init__(self, layout: CacheLayout, blocks: Sequence[int], device: torch.device) -> None:
+    The host cache is a second one of the same form. Its blocks need no zeroing, as each is written whole before use.
+    """
+
+    def __init__(
+        self, layout: CacheLayout, blocks: Sequence[int], device: torch.device, host_blocks: Sequence[int] = ()
+    ) -> None:
         self.layout = layout
-        sizes = [(count + 1) * group.block_bytes for group, count in zip(layout.groups, blocks, strict=True)]
-        self.memory = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
-        parts = zip(self.memory.split_with_sizes(sizes), layout.groups, strict=True)
-        self.pools = [part.view(-1, group.block_bytes) for part, group in parts]
+        self.memory, self.pools = _allocate(layout, blocks, device)
+        self.host_memory, self.host_pools = _allocate(layout, host_blocks, torch.device("cpu"))
+        if host_blocks and self.memory.is_cuda:
+            _pin(self.host_memory)
         self._zeroers = [
             BlockZeroer([self._spec_bytes(spec).view(torch.int32) for spec in group.specs]) for group in layout.groups
         ]
@@ -45,3 +53,20 @@ class EmbeddingStorage(CacheStorage):
     def __init__(self, layout: CacheLayout, pages: int, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(layout, [pages - 1], device)
         self.rows = self.memory.view(dtype).view(pages * layout.page_tokens, -1)
+
+
+def _allocate(
+    layout: CacheLayout, blocks: Sequence[int], device: torch.device
+) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    sizes = [(count + 1) * group.block_bytes for group, count in zip(layout.groups, blocks, strict=False)]
+    memory = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
+    parts = zip(memory.split_with_sizes(sizes), layout.groups, strict=False)
+    return memory, [part.view(-1, group.block_bytes) for part, group in parts]
+
+
+def _pin(memory: torch.Tensor) -> None:
+    """Page-lock host memory in place. PyTorch's own pinned allocations are rounded up to a power of two."""
+    runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    if status := int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
+        raise StartupError(f"CUDA cannot pin the host cache (error {status}). Lower --host-cache")
+    weakref.finalize(memory, runtime.cudaHostUnregister, memory.data_ptr()).atexit = False

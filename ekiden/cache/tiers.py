@@ -1,6 +1,7 @@
 """A cache group's two tiers: its pool on the device, and the host cache that takes over the blocks evicted from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import NamedTuple
 
@@ -36,6 +37,19 @@ class Tiers:
     def __contains__(self, key: bytes) -> bool:
         """Whether a block with this key can be copied now, from either tier."""
         return self.device.is_written(key) or key in self.host
+
+    @contextmanager
+    def journal(self) -> Iterator[Callable[[], dict[bytes, bool]]]:
+        """Give a function for the keys that have moved since its last call, each with whether a tier now has it."""
+        with self.device.journal() as on_device, self.host.journal() as on_host:
+
+            def take() -> dict[bytes, bool]:
+                changes = {key: key in self.device or key in self.host for key in (*on_device, *on_host)}
+                on_device.clear()
+                on_host.clear()
+                return changes
+
+            yield take
 
     def find(self, key: bytes) -> Place:
         """Locate a block that is there, and make it the last to be evicted."""

@@ -18,7 +18,7 @@ from ekiden.core.errors import StartupError
 from ekiden.core.membership import ROLES, open_membership, registry_key
 from ekiden.core.network import RDMA_PORTS
 from ekiden.core.settings import format_size
-from ekiden.kv_transfer.peers import SLOW_FOR_GPUS
+from ekiden.kv_transfer.link import SLOW_FOR_GPUS
 from ekiden.worker import environment
 
 TRANSFER_SECONDS = 120

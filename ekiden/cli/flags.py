@@ -102,6 +102,10 @@ def _gateway(
         flag("chat-date", "The day that chat templates print. By default, today in UTC.", formats=["%Y-%m-%d"]),
     ] = None,
     max_queue: MaxQueue = DEFAULT_QUEUE,
+    handoff: Annotated[
+        Literal["auto", "always"],
+        flag("handoff", "auto lets decode compute a prompt when that costs less.", case_sensitive=False),
+    ] = "auto",
 ) -> dict[str, Any]:
     """Return the gateways' fields of `RouterOptions`. It refuses now what would fail after the model has loaded."""
     from ekiden.core.access import Identity
@@ -121,7 +125,7 @@ def _gateway(
             "api_keys": tuple(api_keys or ()), "anonymous": anonymous,
             "identity": identity and identity.check("--tls-cert and --tls-key"),
             "served_model_name": served_model_name, "image_hosts": parse_hosts(image_hosts),
-            "chat_date": chat_date and chat_date.date(),
+            "chat_date": chat_date and chat_date.date(), "always_hand_off": handoff == "always",
         }  # fmt: skip
 
 
@@ -134,6 +138,9 @@ def _engine_settings(
         str | None,
         _engine_flag("memory", "All that one worker may use: a size such as 2GiB, or a fraction of the device."),
     ] = None,
+    host_cache: Annotated[
+        str, _engine_flag("host-cache", "Host memory for evicted KV cache, such as 64GiB. For several workers, in all.")
+    ] = "0",
     max_model_len: Annotated[int | None, _engine_flag("max-model-len", "Tokens of a prompt and its answer.")] = None,
     max_requests: Annotated[int | None, _engine_flag("max-requests", "Sequences that a worker runs at once.")] = None,
     max_step_tokens: Annotated[
@@ -153,7 +160,7 @@ def _engine_settings(
 ) -> EngineSettings:
     return EngineSettings(
         device, dtype, memory, max_model_len, max_requests, max_step_tokens, eager, not no_prefix_cache, tp,
-        max_image_tokens, max_batch_images, parse_budgets(image_budgets),
+        max_image_tokens, max_batch_images, parse_budgets(image_budgets), host_cache,
     )  # fmt: skip
 
 

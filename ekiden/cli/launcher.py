@@ -13,7 +13,7 @@ from ekiden.cli.supervisor import Child
 from ekiden.cli.worker_layout import Placed, lay_out, log_memory
 from ekiden.core.membership import ROLES, Directory, Role
 from ekiden.core.settings import EngineSettings, format_size
-from ekiden.engine.memory import check_free
+from ekiden.engine.memory import check_free, check_host_free
 from ekiden.engine.plan import DevicePlan, Plan
 from ekiden.engine.shared_weights import SharedWeights
 from ekiden.engine.time_slicer import make_slicer_rows
@@ -49,6 +49,7 @@ def assign_children(
     for plans in plans_by_device.values():
         # On a CPU all ranks draw on the same memory. On GPUs each checks its own as it starts.
         check_free([plan for plan in plans for _ in range(_ranks_sharing_memory(plan))])
+    check_host_free([plan for _, plan in placed for _ in range(settings.tp if isinstance(plan, Plan) else 1)])
     log_memory(placed)
     dtype = placed[0].plan.dtype
     shards = [build_model(checkpoint, Weights(dtype, Ranks(rank, settings.tp))).weights for rank in range(settings.tp)]

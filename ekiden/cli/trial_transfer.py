@@ -15,7 +15,7 @@ from ekiden.cache.layout import PAGE_TOKENS, CacheLayout, CacheSpec, Segment
 from ekiden.cache.storage import CacheStorage
 from ekiden.core.errors import StartupError
 from ekiden.core.network import LOOPBACK_INTERFACE, confine_ucx
-from ekiden.kv_transfer.transport import RemotePool, TransferError, Transport
+from ekiden.kv_transfer.transport import Piece, RemotePool, TransferError, Transport
 
 _BLOCK_BYTES, _BLOCKS, _READS = 8 * 2**20, 8, 5
 
@@ -47,13 +47,13 @@ async def _read(device: str, source_device: str) -> float:
         transport, storage = _open("reader", device)
         if not (line := next((line for line in source.stdout if line.startswith(b'["source"')), None)):
             raise TransferError("the other process could not offer its memory")
-        transport.add_peer(peer := [RemotePool(*json.loads(line))])
+        connection = transport.connect([RemotePool(*json.loads(line))])
         storage.memory[-1].item()
         seconds = []
         for _ in range(_READS):
-            await (read := transport.read(peer, range(_BLOCKS), range(_BLOCKS))).wait()
+            await (read := connection.read(Piece(range(_BLOCKS), range(_BLOCKS)))).wait()
             seconds.append(time.monotonic() - read.started)
-        transport.remove_peer(peer)
+        connection.close()
     if not torch.equal(storage.memory, _pattern(storage.memory.device)):
         raise TransferError("the bytes that arrived are not those that were sent")
     return storage.memory.nbytes / min(seconds)

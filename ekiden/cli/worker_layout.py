@@ -16,7 +16,7 @@ from ekiden.core.membership import Role
 from ekiden.core.settings import EngineSettings, format_size
 from ekiden.encoder_service.plan import EncoderPlan, plan_encoder
 from ekiden.engine.devices import choose_device
-from ekiden.engine.plan import Plan, plan_workers
+from ekiden.engine.plan import Plan, add_host_cache, plan_workers
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +50,11 @@ def lay_out(checkpoint: Checkpoint, settings: EngineSettings, roles: Sequence[Ro
             encoder_bytes = sum(plan.budget.memory_bytes for plan in encoders.values())
             samplers = [roles[index] == "decode" for index in others]
             plans |= zip(others, plan_workers(checkpoint, on_device, samplers, encoder_bytes), strict=True)
+    # Decode has whole conversations, and prefill can pull from it, so a second copy there would be wasted.
+    owners = [index for index, role in enumerate(roles) if role == ("decode" if "decode" in roles else "prefill")]
+    for index in owners:
+        assert isinstance(plan := plans[index], Plan)
+        plans[index] = add_host_cache(plan, settings.host_cache_bytes // len(owners))
     return [Placed(role, plans[index]) for index, role in enumerate(roles)]
 
 
@@ -63,6 +68,7 @@ def describe(plan: Plan | EncoderPlan) -> dict[str, int | str]:
         "weights_bytes": budget.weights_bytes,
         "reserve_bytes": budget.reserve_bytes,
         "pool_bytes": budget.pool_bytes,
+        "host_cache_bytes": 0 if isinstance(plan, EncoderPlan) else budget.host_cache_bytes * plan.tp,
     }
     if isinstance(plan, EncoderPlan):
         return common | {

@@ -25,10 +25,11 @@ class PromptImage(NamedTuple):
     rows: int  # Rows and columns of tokens in a tile.
     columns: int
     encoder: str = ""  # The id of a worker that has had its embedding.
+    encoder_address: str = ""
 
     @classmethod
     def from_proto(cls, image: internal_pb2.PromptImage) -> "PromptImage":
-        return cls(image.digest, tuple(image.starts), image.rows, image.columns, image.encoder)
+        return cls(image.digest, tuple(image.starts), image.rows, image.columns, image.encoder, image.encoder_address)
 
     def to_proto(self) -> internal_pb2.PromptImage:
         return internal_pb2.PromptImage(**self._asdict())

@@ -7,6 +7,7 @@ from pydantic.dataclasses import dataclass
 
 from ekiden.core.constraints import Structure
 from ekiden.core.unsupported import EMPTY, FALSE, NULL, Unsupported, refuse_unsupported
+from ekiden.protos.internal_pb2 import Outputs
 
 MAX_BIASES = 1024
 MAX_CHOICES = 128
@@ -93,3 +94,10 @@ class TokenLogprobs(NamedTuple):
 
     logprob: float
     top: dict[int, float]  # By token id, likeliest first.
+
+    @classmethod
+    def from_proto(cls, entry: Outputs.Logprobs) -> "TokenLogprobs":
+        return cls(entry.logprob, dict(zip(entry.top_ids, entry.top_logprobs, strict=True)))
+
+    def to_proto(self) -> Outputs.Logprobs:
+        return Outputs.Logprobs(logprob=self.logprob, top_ids=self.top.keys(), top_logprobs=self.top.values())

@@ -27,6 +27,7 @@ class EngineSettings:
     max_image_tokens: int | None = None
     max_batch_images: int | None = None
     image_budgets: tuple[int, ...] = ()
+    host_cache: str | int = 0
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -41,6 +42,16 @@ class EngineSettings:
                 raise StartupError(f"--{name.replace('_', '-')} is {value}, and must be at least {minimum}")
         if self.memory is not None:
             parse_memory(self.memory)
+        if self.host_cache_bytes and not self.prefix_cache:
+            raise StartupError("--host-cache extends the prefix cache, and cannot go with --no-prefix-cache")
+
+    @property
+    def host_cache_bytes(self) -> int:
+        if re.fullmatch(r"0+ ?([KMGT]I?)?B?|", text := str(self.host_cache).strip(), re.IGNORECASE):
+            return 0
+        if not (size := _parse_size(text)):
+            raise StartupError(f"--host-cache is {text!r}, and must be a size such as 64GiB, or 0")
+        return size
 
 
 def parse_memory(memory: str | float) -> int | float:
@@ -48,16 +59,20 @@ def parse_memory(memory: str | float) -> int | float:
     text = str(memory).strip()
     if re.fullmatch(r"0?\.\d*[1-9]\d*|1(\.0*)?", text):
         return float(text)
+    if not (size := _parse_size(text)):
+        raise StartupError(f"--memory is {text!r}, and must be a size such as 2GiB or a fraction such as 0.9")
+    return size
+
+
+def _parse_size(text: str) -> int | None:
     # Kubernetes writes 2Gi. pydantic would read the Gb of a hurried typist as gigabits.
     unit = re.sub(r"([KMGT]I?)B?$", r"\1B", text.upper())
     try:
         size = int(TypeAdapter(ByteSize).validate_python(unit))
     except ValidationError:
-        size = 0
+        return None
     # Less than a mebibyte is a number whose unit was forgotten.
-    if size < 2**20 or not re.fullmatch(r"[\d.]+ ?([KMGT]I?)?B?", unit):
-        raise StartupError(f"--memory is {text!r}, and must be a size such as 2GiB or a fraction such as 0.9")
-    return size
+    return size if size >= 2**20 and re.fullmatch(r"[\d.]+ ?([KMGT]I?)?B?", unit) else None
 
 
 def parse_budgets(text: str) -> tuple[int, ...]:

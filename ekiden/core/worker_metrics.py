@@ -16,6 +16,7 @@ _HELP = {
     "blocks": "Blocks of its KV cache, or of an encoder's pool.",
     "window_blocks": "Blocks of the layers with a sliding window, if others have full attention.",
     "slots": "Slots of recurrent state.",
+    "host_blocks": "Blocks of its host cache.",
     "memory_bytes": "Its memory budget.",
     "blocks_zeroed_total": "Blocks cleared before reuse.",
     "graph_steps_total": "Steps replayed from a CUDA graph.",
@@ -23,12 +24,19 @@ _HELP = {
     "preemptions_total": "Sequences that gave up their blocks.",
     "prefix_lookup_tokens_total": "Tokens looked for in its prefix cache.",
     "prefix_hit_tokens_total": "Tokens found in its prefix cache.",
+    "prompt_tokens_computed_total": "Prompt tokens that it has computed.",
+    "blocks_offloaded_total": "Blocks copied to its host cache.",
+    "blocks_restored_total": "Blocks copied back from its host cache.",
+    "pulls_total": "Prefixes pulled from peers.",
+    "pulled_tokens_total": "Tokens of those prefixes.",
+    "pulls_failed_total": "Prefixes that were computed because a pull failed.",
+    "pulls_too_slow_total": "Prefixes that were computed because that was quicker than their link.",
     "matmul_fallbacks_total": "Kernels that run in a slower form, to be batch-invariant.",
     "non_finite_sequences_total": "Sequences that failed because their logits were NaN or infinite.",
     "received_bytes_total": "Bytes that NIXL has read.",
     "read_seconds_total": "Time that those reads took.",
-    "link_bytes_per_second": "The rate of a link when it was made.",
-    "links_refused": "Peers with which it does not pair.",
+    "link_bytes_per_second": "The rate of a link's last reads.",
+    "links_refused": "Peers with which it could not pair.",
     "handoffs_total": "Prompts taken over from prefill.",
     "handoffs_failed_total": "KV hand-offs that failed.",
     "handoff_seconds_total": "Time from prefill's end until decoding may start.",
@@ -89,7 +97,9 @@ def _samples(status: WorkerStatus) -> Iterator[tuple[str, float, dict[str, str]]
     yield from ((metric, value, {}) for metric, value in (*counts.items(), *measured.items()))
     for state in "free", "cached", "held":
         yield from ((name, pool[state], {"state": state}) for name, pool in pools(status).items())
-    for part in "weights", "reserve", "pool":
+        if status.host_blocks:
+            yield "host_blocks", status.host_blocks[state], {"state": state}
+    for part in "weights", "reserve", "pool", "host_cache":
         yield "memory_bytes", getattr(status, f"{part}_bytes"), {"part": part}
     for reason, count in status.local_prefills.items():
         yield "local_prefills", count, {"reason": reason}

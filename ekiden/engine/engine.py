@@ -16,9 +16,11 @@ from ekiden.core.errors import StartupError
 from ekiden.core.grammars import Grammars
 from ekiden.core.progress import Progress
 from ekiden.engine.devices import use_device, watch_peak
+from ekiden.engine.host_cache import HostCache, HostCopier
 from ekiden.engine.kernel_checks import check_attention, check_gemms, log_fallbacks
-from ekiden.engine.memory import check_free, check_reserve, explain_out_of_memory
+from ekiden.engine.memory import check_free, check_host_free, check_reserve, explain_out_of_memory
 from ekiden.engine.numerics import probe_numerics
+from ekiden.engine.pace import Pace
 from ekiden.engine.plan import Plan
 from ekiden.engine.runner import Launched, Runner
 from ekiden.engine.shared_weights import SharedWeights
@@ -30,12 +32,14 @@ from ekiden.models.registry import build_model
 from ekiden.models.weights import CpuWeights, GpuWeights, Weights, open_weights
 from ekiden.parallel.followers import RankError, TpFollowers
 from ekiden.parallel.ranks import Ranks
+from ekiden.scheduler.host_copies import HostCopies
 from ekiden.scheduler.scheduler import Scheduler
 from ekiden.scheduler.step import Step, StepResult
 
 log = logging.getLogger(__name__)
 
 _STEPS_IN_FLIGHT = 2
+_TIMED_ON_A_CPU = 80  # Tokens.
 # A collective may fail a moment before its rank's channel says why.
 _LOSS_REASON_SECONDS = 2
 
@@ -65,11 +69,12 @@ class Engine:
 
         `shared` has an entry for each rank. Given `ranks`, this is a TP follower; otherwise it starts its followers.
         """
-        self.plan = plan
+        self.plan, self.pace = plan, Pace()
         self.in_flight: deque[Future[StepResult]] = deque()
         self._launcher = ThreadPoolExecutor(1, "ekiden-launch")
         self._waiter = ThreadPoolExecutor(1, "ekiden-wait")
         check_free([plan], weights_held=bool(shared), runtime_held=True)
+        check_host_free([plan])
         self._tp_group = (
             start_tp_group(checkpoint, plan, topology or TpTopology(), shared) if plan.tp > 1 and not ranks else None
         )
@@ -85,13 +90,25 @@ class Engine:
         if plan.shapes.on_gpu and not ranks.rank and (plan.shapes.samples or slicer_row):
             limits = replace(limits, max_step_tokens=choose_step_tokens(self._time_step, limits.max_step_tokens))
             log.info("a step computes up to %d tokens", limits.max_step_tokens)
-        self.scheduler = Scheduler(limits)
+        if not ranks.rank:  # So that the pace is known before the first request.
+            self.pace = Pace()
+            for tokens in (
+                1,
+                limits.max_step_tokens if plan.shapes.on_gpu else min(limits.max_step_tokens, _TIMED_ON_A_CPU),
+            ):
+                self._time_step(tokens)
+        self.scheduler, self.host_copier = Scheduler(limits), HostCopier(self.runner.storage)
+        self.host_cache = HostCache(HostCopies(self.scheduler), self.host_copier, self.followers)
         self.runner.counts["graph_steps"] = self.runner.counts["eager_steps"] = 0
 
     @property
     def counts(self) -> dict[str, int]:
-        names = "preemptions", "prefix_lookup_tokens", "prefix_hit_tokens"
-        return {**self.runner.counts, **{name: getattr(self.scheduler, name) for name in names}}
+        names = "preemptions", "prefix_lookup_tokens", "prefix_hit_tokens", "prompt_tokens_computed"
+        return {
+            **self.runner.counts,
+            **self.host_cache.counts,
+            **{name: getattr(self.scheduler, name) for name in names},
+        }
 
     def preload_grammar_tokenizer(self) -> None:
         """Load the tokenizer that grammars need. On a CPU this waits for first use, to save memory."""
@@ -99,12 +116,15 @@ class Engine:
             self.grammars.prepare()
 
     def fill(self) -> None:
-        """Schedule and submit as many steps as may be in flight."""
+        """Schedule and submit as many steps as may be in flight, and the copies to and from the host cache."""
+        self.host_cache.collect()
         while len(self.in_flight) < _STEPS_IN_FLIGHT and (step := self.scheduler.schedule()):
             self.in_flight.append(self.submit(step))
+        if self.plan.budget.host_blocks:
+            self.host_cache.start()
 
     def submit(self, step: Step) -> Future[StepResult]:
-        return self._waiter.submit(_wait, self._launcher.submit(self.runner.launch, step))
+        return self._waiter.submit(self._wait_and_time, step, self._launcher.submit(self.runner.launch, step))
 
     def zero_embeddings(self, pages: list[int]) -> Future[StepResult]:
         """Zero pages of the embedding pool. Once that is done, so is every earlier step that could read them."""
@@ -123,12 +143,18 @@ class Engine:
 
     def close(self) -> None:
         """Stop the threads and any TP followers, and free the device's memory."""
+        self.host_copier.close()
         self._waiter.shutdown()
         self._launcher.shutdown()
         self._stop_followers()
-        del self.runner
+        del self.runner, self.host_cache, self.host_copier
         gc.collect()
         torch.cuda.empty_cache()
+
+    def _wait_and_time(self, step: Step, launched: Future[Launched]) -> StepResult:
+        result = _wait(launched)
+        self.pace.note(step, launched.result().start, time.monotonic())
+        return result
 
     def _time_step(self, tokens: int) -> float:
         step, start = timing_step(self.plan.shapes, tokens, self.vocab_size), time.perf_counter()
@@ -180,7 +206,9 @@ class Engine:
                 self.runner.launch(step).wait()
         log_fallbacks(fallbacks)
         self.runner.counts["matmul_fallbacks"] = len(fallbacks)
-        check_reserve(plan, peak.growth - plan.budget.pool_bytes)
+        check_reserve(
+            plan, peak.growth - plan.budget.pool_bytes - plan.budget.host_cache_bytes * (not plan.shapes.on_gpu)
+        )
 
 
 def _wait(launched: Future[Launched]) -> StepResult:

@@ -7,7 +7,7 @@ import torch
 
 from ekiden.core.errors import StartupError
 from ekiden.core.settings import format_size
-from ekiden.engine.devices import device_memory
+from ekiden.engine.devices import device_memory, host_memory
 from ekiden.engine.plan import RUNTIME_BYTES, DevicePlan, Plan
 
 
@@ -26,6 +26,16 @@ def check_free(plans: Sequence[DevicePlan], weights_held: bool = False, runtime_
             f"{format_size(needed)} of memory is needed on {device}, and {format_size(free)} is free. "
             f"Lower --memory, which gives a worker {format_size(max(plan.budget.memory_bytes for plan in plans))}, "
             "or start fewer workers"
+        )
+
+
+def check_host_free(plans: Sequence[DevicePlan]) -> None:
+    """Refuse host caches that this machine's free memory does not hold. A plan counts once for each of its ranks."""
+    caches = sum(plan.budget.host_cache_bytes for plan in plans)
+    workers = sum(plan.budget.memory_bytes - RUNTIME_BYTES["cpu"] for plan in plans if plan.device.type == "cpu")
+    if caches and caches > (free := host_memory().free - workers):
+        raise StartupError(
+            f"the host cache takes {format_size(caches)}, and {format_size(free)} is free. Lower --host-cache"
         )
 
 

@@ -44,7 +44,9 @@ def probe_numerics(plan: Plan, model: Model, grammars: Grammars) -> str:
     """
     length = (_CONTEXT_BLOCKS + 1) * PAGE_TOKENS
     shapes = StepShapes(plan.shapes.on_gpu, length, _CHUNK_TOKENS, _CHUNK_TOKENS, samples=True, eager=True)
-    budget = replace(plan.budget, embedding_pool_bytes=0, side_blocks=[2] * len(plan.budget.side_blocks))
+    budget = replace(
+        plan.budget, embedding_pool_bytes=0, side_blocks=[2] * len(plan.budget.side_blocks), host_blocks=()
+    )
     budget = replace(budget, memory_bytes=budget.memory_for(2 * PAGE_TOKENS))
     runner = Runner(replace(plan, budget=budget, shapes=shapes), model, grammars)
     runner.inputs.use_split_attention(False)

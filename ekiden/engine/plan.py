@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 import torch
 
@@ -57,8 +58,8 @@ class Plan(DevicePlan):
     @property
     def scheduler_limits(self) -> SchedulerLimits:
         layout, shapes = self.budget.layout, self.shapes
-        sizes = zip(layout.groups, self.budget.group_blocks, strict=True)
-        groups = tuple(GroupLimits(group.kind, blocks, group.window) for group, blocks in sizes)
+        sizes = zip_longest(layout.groups, self.budget.group_blocks, self.budget.host_blocks)
+        groups = tuple(GroupLimits(group.kind, blocks, group.window, on_host or 0) for group, blocks, on_host in sizes)
         return SchedulerLimits(
             groups, layout.page_tokens, shapes.max_requests, shapes.max_step_tokens, self.prefix_cache
         )
@@ -76,6 +77,17 @@ def plan_workers(
         if problem := _kv_cache_shortfall(plan.budget, settings):
             raise StartupError(problem + _suggest_tp(checkpoint, settings, samplers, encoder_bytes))
     return plans
+
+
+def add_host_cache(plan: Plan, size: int) -> Plan:
+    """Give a worker a host cache of this size, which its TP ranks divide."""
+    if not size:
+        return plan
+    if not all((budget := plan.budget.with_host_cache(size // plan.tp)).host_blocks):
+        raise StartupError(
+            f"--host-cache gives a worker {format_size(size)}, which is too little for a block. Raise it"
+        )
+    return replace(plan, budget=budget)
 
 
 def _suggest_tp(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[bool], encoder_bytes: int) -> str:

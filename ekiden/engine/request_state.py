@@ -27,7 +27,6 @@ _OPTIONS = np.dtype(
         ("prompt_length", np.int32),
         ("min_length", np.int32),
         ("logprobs", np.int32),
-        ("prompt_logprobs", np.int32),
         ("biased", np.bool_),
         ("guided", np.bool_),
     ],
@@ -55,7 +54,8 @@ class RequestState:
         self.slots = np.full((rows, 2), SPARE_BLOCK, np.int32)  # Of SSM state: the live one, and the snapshot.
         self.options = np.zeros(rows, _OPTIONS)
         self.plain_from = np.zeros(rows, np.int32)  # The first position whose token needs none of the options.
-        self.scored_length = np.zeros(rows, np.int32)  # How many of its first tokens' logits give prompt logprobs.
+        self.scored_length = np.zeros(rows, np.int32)  # How many of its first tokens' logits give prompt logprobs,
+        self.top_scores = np.zeros(rows, np.int32)  # and with how many alternatives.
         self.stop_ids = np.zeros((rows, MAX_STOP_TOKENS), np.int64)
         self.biases = [np.empty((0, 2))] * rows
         self._streams, self._settings = np.zeros(rows, np.uint64), np.zeros((rows, 4), np.float32)
@@ -96,7 +96,8 @@ class RequestState:
         if sequence.images and self._has_mrope:
             self._mrope_positions[row], self._mrope_offsets[row] = rotary_positions(sequence.images)
             self._images_ends[row] = sequence.images_end
-        self.scored_length[row] = sequence.prompt_length - 1 if sequence.scores_prompt else 0
+        self.scored_length[row] = 0 if sequence.top_scores is None else len(sequence.tokens) - 1
+        self.top_scores[row] = sequence.top_scores or 0
         if sequence.sampling:
             self._set_sampling(row, sequence.prompt_length, sequence.sampling)
 
@@ -108,15 +109,7 @@ class RequestState:
         min_length = prompt_length + sampling.min_tokens if sampling.stop_token_ids else 0
         logprobs = -1 if sampling.logprobs is None else sampling.logprobs
         biased, guided = bool(sampling.logit_bias), bool(sampling.grammar)
-        self.options[row] = (
-            penalties,
-            prompt_length,
-            min_length,
-            logprobs,
-            sampling.prompt_logprobs or 0,
-            biased,
-            guided,
-        )
+        self.options[row] = penalties, prompt_length, min_length, logprobs, biased, guided
         is_plain = penalties == NO_PENALTIES and logprobs < 0 and not (biased or guided)
         self.plain_from[row] = min_length if is_plain else np.iinfo(np.int32).max
         self.stop_ids[row] = np.resize(sampling.stop_token_ids, MAX_STOP_TOKENS)

@@ -3,6 +3,7 @@
 On a GPU it only queues work, and only a grammar waits for the step before.
 """
 
+import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -41,6 +42,7 @@ class Launched:
     time_slice: TimeSlice | None = None
     follower_steps: Sequence[Future[None]] = ()  # The same step on the TP followers.
     scores: Sequence[PendingLogprobs] = ()  # Prompt logprobs.
+    start: float = 0.0  # When it got its turn on the device.
 
     def wait(self) -> StepResult:
         if self.time_slice:
@@ -61,7 +63,7 @@ class Runner:
         self.time_slicer: TimeSlicer | None = None
         self.followers: TpFollowers | None = None  # Set once they have warmed up by themselves.
         self.counts = Counter(graph_steps=0, eager_steps=0, blocks_zeroed=0)
-        self.storage = CacheStorage(model.layout, plan.budget.group_blocks, plan.device)
+        self.storage = CacheStorage(model.layout, plan.budget.group_blocks, plan.device, plan.budget.host_blocks)
         self.embeddings = None
         if (layout := model.embedding_layout) and (size := plan.budget.embedding_pool_bytes):
             self.embeddings = EmbeddingStorage(layout, size // layout.block_bytes, plan.dtype, plan.device)
@@ -101,7 +103,7 @@ class Runner:
         scored, offsets = self._sampler.list_scored(chunks)
         # Only now, so that the device does not idle while the host prepares.
         time_slice = self.time_slicer.take() if self.time_slicer else None
-        follower_steps = self._send_to_followers(step)
+        start, follower_steps = time.monotonic(), self._send_to_followers(step)
         near_end = time_slice.near_end.record if time_slice and time_slice.near_end else None
         scores: list[PendingLogprobs] = []
         if self._graphs and loaded.replayable and not len(scored):  # A graph keeps no other tokens' hidden states.
@@ -114,7 +116,7 @@ class Runner:
                 tokens, positions = loaded.first_tokens[scored] + offsets, starts[scored] + offsets + 1
                 scores = self._score(hidden, tokens, rows[scored], positions, scored)
         sampled = self._sample(rows[sampling], (starts + counts)[sampling]) if len(sampling) else None
-        return Launched(self._record_event(), sampled, time_slice, follower_steps, scores)
+        return Launched(self._record_event(), sampled, time_slice, follower_steps, scores, start)
 
     def zero_embeddings(self, pages: list[int]) -> Launched:
         assert self.embeddings
@@ -166,7 +168,7 @@ class Runner:
         self, hidden: torch.Tensor, tokens: Ints, rows: Ints, positions: Ints, chunks: Indexes
     ) -> list[PendingLogprobs]:
         """The logprobs of the prompt tokens at these positions, from the logits of these tokens of the batch."""
-        scores, most = [], max(1, self._shapes.max_samples)  # The reserve holds no more logits than that.
+        scores, most = [], self._shapes.max_scores  # The reserve holds no more logits than that.
         for some in (slice(start, start + most) for start in range(0, len(tokens), most)):
             indexes = stage(np.resize(tokens[some], self._shapes.padded(len(tokens[some]))), self._device)
             logits = self._model.vocabulary.logits(hidden.index_select(0, indexes))[: len(tokens[some])]

@@ -118,7 +118,7 @@ class Sampler:
     ) -> list[PendingLogprobs]:
         """The logprobs of the prompt tokens at these positions."""
         given = self._state.tokens[tuple(stage(np.array([rows, positions]), self._device))]
-        return self._gather_logprobs(logits, given, self._state.options["prompt_logprobs"][rows], result_indexes)
+        return self._gather_logprobs(logits, given, self._state.top_scores[rows], result_indexes)
 
     def _append(self, drawn: torch.Tensor, draws: Draws) -> None:
         self._state.tokens[draws.rows, draws.positions] = drawn[0]

@@ -63,6 +63,11 @@ class StepShapes:
         return min(self.max_requests, self.max_step_tokens) if self.samples else 0
 
     @property
+    def max_scores(self) -> int:
+        """How many tokens of a prompt are scored at a time."""
+        return max(self.max_samples, min(COPIED_ROWS, self.max_step_tokens))
+
+    @property
     def largest_stream_size(self) -> int:
         """The most tokens that a graph runs by split-KV attention."""
         return self.padded(min(max(self.max_requests, FEW_ROWS), self.max_step_tokens, _MAX_GRAPH_TOKENS))
@@ -122,10 +127,10 @@ class StepShapes:
             token_bytes += 2 * model.hidden_size * item_bytes + 8 * heads.width
         steps = self.padded(self.max_step_tokens), *self.prompt_sizes[-1:]  # Graphs have memory of their own.
         activations = sum(steps) * token_bytes
-        logits_copies = min(self.max_samples, COPIED_ROWS) * (model.vocab_size * 8 + self.max_length * 6) * 4
+        logits_copies = min(self.max_scores, COPIED_ROWS) * (model.vocab_size * 8 + self.max_length * 6) * 4
         sample_bytes = (model.hidden_size + (3 if ranks == 1 else 5) * model.vocab_size) * item_bytes
         graph_sample_bytes = (1 if ranks == 1 else 3) * model.vocab_size * item_bytes
-        logits = self.padded(self.max_samples) * sample_bytes + logits_copies
+        logits = self.padded(self.max_scores) * sample_bytes + logits_copies
         logits += sum(self.sample_sizes[-1:]) * (graph_sample_bytes + 2 * 4 * CANDIDATES)
         block_tables = len(model.first_attention) * model.layout.blocks_for(self.max_length)
         tables = (self.max_requests + 1) * (self.max_length + 1 + block_tables) * 4

@@ -49,7 +49,7 @@ class TimeSlicer:
     """
 
     def __init__(self, slicer_row: SlicerRow, device: torch.device) -> None:
-        self._device_type = device.type
+        self.path, self._device_type = slicer_row.path, device.type
         table = np.asarray(np.memmap(slicer_row.path, np.float64, "r+")).reshape(-1, 2)
         self._row = table[slicer_row.row]
         self._other_rows = [row for index, row in enumerate(table) if index != slicer_row.row]

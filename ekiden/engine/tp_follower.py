@@ -27,7 +27,7 @@ from ekiden.engine.plan import Plan
 from ekiden.engine.shapes import StepShapes
 from ekiden.engine.shared_weights import SharedWeights
 from ekiden.engine.tp_leader import JOIN_SECONDS, SECRET_VARIABLE, TpTopology, gpu_id, rank_fingerprint
-from ekiden.kv_transfer.transport import RemotePool, TransferError, Transport
+from ekiden.kv_transfer.transport import Connection, Piece, RemotePool, TransferError, Transport
 from ekiden.models.registry import build_model
 from ekiden.models.tensor_files import digest_weights
 from ekiden.models.weights import Weights
@@ -47,6 +47,7 @@ class TpFollower:
         self._checkpoint, self._topology, self._address = checkpoint, topology, address
         self._position, self._device = position, device  # Its rank and the TP size, with no process group yet.
         self._transports: dict[str, Transport] = {}
+        self._connections: dict[tuple[str, int], Connection] = {}
 
     async def start(
         self, store_port: int, nccl: bool, dtype: str, sizes: dict[str, Any], shapes: dict[str, Any], shared: list[Any]
@@ -76,22 +77,27 @@ class TpFollower:
     async def zero_embeddings(self, pages: list[int]) -> None:
         await asyncio.wrap_future(self._engine.zero_embeddings(pages))
 
+    async def copy_with_host(self, to_host: bool, moves: list[Any]) -> None:
+        await asyncio.wrap_future(self._engine.host_copier.submit(to_host, moves))
+
     async def open(self, pool: str, name: str) -> RemotePool:
         rank, storage = self._position.rank, getattr(self._engine.runner, pool)
         self._transports[pool] = Transport(f"{name}-{rank}", storage, rank=rank)
         return self._transports[pool].pools[0]
 
-    async def add_peer(self, pool: str, peer: list[Any]) -> None:
-        await asyncio.to_thread(self._transports[pool].add_peer, [RemotePool(*fields) for fields in peer])
+    async def connect(self, pool: str, peer: list[Any], number: int) -> None:
+        pools = [RemotePool(*fields) for fields in peer]
+        self._connections[pool, number] = await asyncio.to_thread(self._transports[pool].connect, pools)
 
-    async def keep_mapped(self, pool: str, peer: list[Any]) -> None:
-        self._transports[pool].keep_mapped([RemotePool(*fields) for fields in peer])
+    async def keep_mapped(self, pool: str, number: int) -> None:
+        self._connections[pool, number].keep_mapped()
 
-    async def remove_peer(self, pool: str, peer: list[Any]) -> None:
-        self._transports[pool].remove_peer([RemotePool(*fields) for fields in peer])
+    async def disconnect(self, pool: str, number: int) -> None:
+        if connection := self._connections.pop((pool, number), None):
+            connection.close()
 
-    async def read(self, pool: str, peer: list[Any], sources: list[int], targets: list[int], group: int) -> None:
-        await self._transports[pool].read([RemotePool(*fields) for fields in peer], sources, targets, group).wait()
+    async def read(self, pool: str, number: int, piece: list[Any]) -> None:
+        await self._connections[pool, number].read(Piece(*piece)).wait()
 
 
 def main(model: str, hosts: str, host: str, port: str, rank: str, size: str, device_name: str) -> None:

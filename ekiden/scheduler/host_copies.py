@@ -38,7 +38,7 @@ class HostCopies:
         """The copies that can begin now."""
         for pull in list(self._scheduler.receiving):
             if pull.source is Source.HOST and pull.zeroed and pull not in self._restoring:
-                yield from self._begin_restore(pull)
+                yield self._begin_restore(pull)
         for index, group in enumerate(self._kv_cache.groups):
             if index not in self._offloading and (offloads := group.tiers.begin_offload()):
                 self._offloading.add(index)
@@ -50,22 +50,21 @@ class HostCopies:
         self._kv_cache.groups[group].tiers.end_offload(offloads)
         self.counts["blocks_offloaded"] += len(offloads)
 
-    def _begin_restore(self, pull: Sequence) -> Iterator[HostCopy]:
+    def _begin_restore(self, pull: Sequence) -> HostCopy:
+        self._restoring.add(pull)
         try:
             loan = self._kv_cache.lend(self._kv_cache.missing_keys(pull))
         except KeyError:  # It was evicted while the targets were being zeroed.
-            self._scheduler.remove(pull)
-            return
+            return HostCopy(False, [], partial(self._end_restore, pull, None))
         (_, unfilled), moves = self._kv_cache.missing_blocks(pull), []
         for group, on_host, sources in loan.runs():
             moves.append(Move(group, on_host, sources, unfilled[group][: len(sources)]))
             del unfilled[group][: len(sources)]
-        self._restoring.add(pull)
-        yield HostCopy(False, moves, partial(self._end_restore, pull, loan))
+        return HostCopy(False, moves, partial(self._end_restore, pull, loan))
 
-    def _end_restore(self, pull: Sequence, loan: CacheLoan) -> None:
+    def _end_restore(self, pull: Sequence, loan: CacheLoan | None) -> None:
         self._restoring.remove(pull)
-        if loan.is_intact:
+        if loan and loan.is_intact:
             self._scheduler.received(pull)
             loan.demote()
             self.counts["blocks_restored"] += sum(len(run.blocks) for run in loan.runs() if run.on_host)

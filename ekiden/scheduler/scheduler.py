@@ -166,6 +166,9 @@ class Scheduler:
         self.kv_cache.allocate(admission, step)
         step.joined.append(sequence)
         self._changed[sequence] = None
+        if admission.stands_in_for and sequence.source:
+            admission.stands_in_for.pulls[sequence.source] = sequence
+            self._changed[admission.stands_in_for] = None
         if admission.receives:
             sequence.state = State.RECEIVING
             self.receiving.append(sequence)

@@ -67,8 +67,7 @@ class Sequence:
     # Only the scheduler writes these.
     matcher: LLMatcher | None = None  # Of its grammar.
     state: State = State.WAITING
-    pull: "Sequence | None" = None  # The last that stood in for it.
-    may_restore: bool = True  # From the host cache. Each source is tried once.
+    pulls: dict[Source, "Sequence"] = field(default_factory=dict)  # That have stood in for it. Each is tried once.
     end_reason: EndReason | None = None
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # Of the tokens generated here, if asked for.
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # From the prompt's second token on.
@@ -139,7 +138,9 @@ class Sequence:
             previous = self._keys[-1] if self._keys else salt_key(self.cache_salt)
             start, end = index * page_tokens, (index + 1) * page_tokens
             images = [
-                image._replace(encoder="") for image in self.images if image.starts[0] < end and start < image.end
+                image._replace(encoder="", encoder_address="")
+                for image in self.images
+                if image.starts[0] < end and start < image.end
             ]
             self._keys.append(block_key(previous, self.tokens[start:end], repr(images).encode() if images else b""))
         return self._keys[:blocks]

@@ -12,7 +12,7 @@ from itertools import chain, filterfalse
 from ekiden.scheduler.kv_cache.group import Admission
 from ekiden.scheduler.kv_cache.manager import KVCacheManager
 from ekiden.scheduler.limits import SchedulerLimits
-from ekiden.scheduler.sequence import Sequence, Source, State, queue_order
+from ekiden.scheduler.sequence import Sequence, State, queue_order
 from ekiden.scheduler.token_budget import TokenBudget
 
 # Hashing a prompt, and writing it to the device, takes time. A step stops doing so after this many tokens.
@@ -103,7 +103,10 @@ class WaitingQueue:
                 largest[receives] = tokens - 1
                 continue
             if self._kv_cache.fits(admission, spares):
-                self._take_out(entry, admission.sequence)
+                if admission.stands_in_for:  # It keeps its place, and waits for its pull.
+                    entry.leader, entry.shared, entry.new_tokens = admission.sequence, admission.sequence.reusable, None
+                else:
+                    self.discard(sequence)
                 yield admission
                 rows, spares = rows - 1, spares + (sequence.sampling is not None)
                 work += len(sequence.tokens) * (not is_new)
@@ -115,18 +118,6 @@ class WaitingQueue:
                 if (credit := min(passed.memory_credit() for passed in short_of_memory)) < 1:
                     return
                 largest = {lane: min(most, credit) for lane, most in largest.items()}
-
-    def _take_out(self, entry: _Entry, admitted: Sequence) -> None:
-        """Remove an admitted sequence. If a pull is admitted in its place, it keeps its place and waits for that."""
-        sequence = entry.sequence
-        if admitted is sequence:
-            self.discard(sequence)
-            return
-        sequence.pull, entry.leader, entry.shared, entry.new_tokens = admitted, admitted, admitted.reusable, None
-        if admitted.source is Source.HOST:
-            sequence.may_restore = False
-        else:
-            sequence.peer_tokens = 0
 
     def _may_receive(self, tokens: int, receiving: list[Sequence]) -> bool:
         """Whether another transfer may begin. Half of them are kept for prompts that one step can compute."""

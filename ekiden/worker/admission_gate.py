@@ -1,11 +1,13 @@
 """A worker's admission gate: it takes work until it drains, and knows what work it still has."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 # Asks a piece of work to move to another worker. Its argument is `urgent`: without it, only queued work moves.
 HandOver = Callable[[bool], None]
+_QUIET_SECONDS, _LINGER_SECONDS = 1, 10
 
 
 class AdmissionGate:
@@ -15,6 +17,7 @@ class AdmissionGate:
         self._admitted: dict[object, HandOver] = {}
         self._empty = asyncio.Event()
         self._empty.set()
+        self._last_work = 0.0
 
     @contextmanager
     def admit(self, hand_over: HandOver = lambda urgent: None) -> Iterator[None]:
@@ -25,6 +28,7 @@ class AdmissionGate:
             yield
         finally:
             del self._admitted[work]
+            self._last_work = time.monotonic()
             if not self._admitted:
                 self._empty.set()
 
@@ -39,6 +43,15 @@ class AdmissionGate:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._empty.wait(), seconds)
         self._hand_over(urgent=True)
+        if self._admitted:
+            await self._linger()
+
+    async def _linger(self) -> None:
+        """Stay while the workers that have taken over pull the KV cache."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LINGER_SECONDS):
+                while self._admitted or time.monotonic() - self._last_work < _QUIET_SECONDS:  # noqa: ASYNC110
+                    await asyncio.sleep(_QUIET_SECONDS / 10)
 
     def _hand_over(self, urgent: bool) -> None:
         for hand_over in list(self._admitted.values()):

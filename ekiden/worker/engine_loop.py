@@ -64,15 +64,20 @@ class EngineLoop:
         finally:
             self._scheduler.set_embeddings(sequence, {}, 0)
 
-    def received(self, sequence: Sequence, cached_tokens: int) -> None:
-        """Start a sequence whose KV hand-off is complete."""
+    def received(self, sequence: Sequence, cached_tokens: int = 0) -> None:
+        """Note that a sequence's transfer is complete."""
         self._scheduler.received(sequence, cached_tokens)
         self._wake.set()
 
-    def abandon(self, sequence: Sequence) -> None:
-        """Give up a sequence's KV hand-off."""
-        self._scheduler.abandon(sequence)
-        self._wake.set()
+    @contextmanager
+    def receiving(self, sequence: Sequence) -> Iterator[None]:
+        """Give up the sequence's transfer as soon as the `with` fails, though a read may still hold its blocks."""
+        try:
+            yield
+        except BaseException:
+            self._scheduler.abandon(sequence)
+            self._wake.set()
+            raise
 
     async def run(self) -> None:
         """Schedule and commit steps for ever. A failed step ends this, and with it the worker."""
@@ -83,6 +88,7 @@ class EngineLoop:
             with suppress(RuntimeError):  # A step can outlast the event loop.
                 event_loop.call_soon_threadsafe(self._wake.set)
 
+        engine.host_cache.on_done = wake
         while True:
             self._wake.clear()
             while engine.in_flight and engine.in_flight[0].done():

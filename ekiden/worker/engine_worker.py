@@ -1,29 +1,35 @@
-"""What prefill and decode share: the engine, driven from the event loop."""
+"""What prefill and decode share: the engine, driven from the event loop, and the lending of its cache."""
 
 import logging
 import os
+import socket
+import time
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, asynccontextmanager
 from functools import partial
 from typing import Self
 
-from ekiden.cache.layout import CacheKind
+from ekiden.cache.layout import PAGE_TOKENS, CacheKind
+from ekiden.core.access import Access
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
-from ekiden.core.membership import Membership
 from ekiden.engine.engine import Engine
 from ekiden.engine.plan import Plan
-from ekiden.kv_transfer.transport import Relay, Transport
+from ekiden.kv_transfer.peers import Peers
+from ekiden.kv_transfer.transport import Relay, TransferError
 from ekiden.models.tensor_files import digest_weights
-from ekiden.protos.internal_pb2 import WorkerStatus
+from ekiden.protos.internal_pb2 import Keys, LeaseEvent, LeaseMessage, Matched, Pace, WorkerStatus
 from ekiden.worker.engine_loop import EngineLoop
+from ekiden.worker.lender import Lender, Loan, Offer
 from ekiden.worker.options import WorkerOptions
-from ekiden.worker.worker import Work, Worker
+from ekiden.worker.puller import Puller
+from ekiden.worker.worker import Context, Work
 
 log = logging.getLogger(__name__)
 
 
-class EngineWorker(Worker):
+class EngineWorker(Lender):
     def __init__(self, checkpoint: Checkpoint, engine: Engine, weights_digest: str) -> None:
         self.engine, pool = engine, engine.runner.storage
         super().__init__(checkpoint, engine.plan, weights_digest, engine.numerics, pool, self.relay("storage"))
@@ -31,6 +37,8 @@ class EngineWorker(Worker):
         if engine.plan.budget.slots:  # Both sides must agree on whether SSM snapshots are handed off.
             self.fingerprint["snapshots"] = str(engine.plan.prefix_cache)
         self.loop = EngineLoop(engine)
+        self.peers = Peers(self.transport, self.fingerprint, self.announce)
+        self.puller = Puller(engine, self.loop, self.peers)
 
     @classmethod
     def load(cls, options: WorkerOptions) -> Self:
@@ -54,11 +62,37 @@ class EngineWorker(Worker):
     def busy_since(self) -> float | None:
         return self.loop.busy_since
 
-    def cache_journal(self) -> AbstractContextManager[dict[bytes, bool]]:
-        return self.engine.scheduler.kv_cache.groups[0].pool.journal()
+    def cache_journal(self) -> AbstractContextManager[Callable[[], dict[bytes, bool]]]:
+        return self.engine.scheduler.kv_cache.groups[0].tiers.journal()
 
-    def tasks(self, membership: Membership) -> list[Work]:
-        return [self.loop.run()]
+    def pace(self) -> Pace:
+        pace, scheduler = self.engine.pace, self.engine.scheduler
+        return Pace(
+            step_seconds=pace.step_seconds,
+            token_seconds=pace.token_seconds,
+            sequences=len(scheduler.sequences),
+            prompt_tokens=sum(max(0, sequence.reusable - sequence.computed) for sequence in scheduler.running),
+        )
+
+    def tasks(self, access: Access) -> list[Work]:
+        return [self.loop.run(), self.peers.run(access)]
+
+    async def Match(self, request: Keys, context: Context) -> Matched:
+        with self.gate.admit():  # So that a draining worker stays for the lease.
+            return Matched(tokens=self.engine.scheduler.kv_cache.match(list(request.keys)) * PAGE_TOKENS)
+
+    @asynccontextmanager
+    async def lend(self, opening: LeaseMessage.Open, offer: Offer) -> AsyncIterator[Loan]:
+        """Offer cached blocks by their keys. The `with` fails if one was evicted meanwhile."""
+        try:
+            loan = self.engine.scheduler.kv_cache.lend([list(group.keys) for group in opening.cached.groups])
+        except KeyError:
+            raise TransferError("a block is no longer cached") from None
+        for group, on_host, blocks in loan.runs():
+            await offer(LeaseEvent(blocks=blocks, group=group, on_host=on_host))
+        yield Loan(time.monotonic())
+        if not loan.is_intact:
+            raise TransferError("a block was evicted while it was read")
 
     def status(self) -> WorkerStatus:
         runner, scheduler = self.engine.runner, self.engine.scheduler
@@ -77,15 +111,15 @@ class EngineWorker(Worker):
             blocks=first.pool.counts()._asdict(),
             window_blocks=side_pools.get(CacheKind.WINDOW),
             slots=side_pools.get(CacheKind.STATE),
-            counts=self.engine.counts,
+            host_blocks=first.tiers.host.counts()._asdict() if first.tiers.host.total else None,
+            host_cache_bytes=runner.storage.host_memory.nbytes * self.engine.plan.tp,
+            block_bytes=self.engine.plan.budget.layout.block_bytes,
+            shared_device=f"{socket.gethostname()}:{runner.time_slicer.path}" if runner.time_slicer else "",
+            counts={**self.engine.counts, **self.puller.counts},
         )
+        status.MergeFrom(self.peers.status())
         status.MergeFrom(super().status())
         return status
-
-
-def transfer_status(transport: Transport) -> WorkerStatus:
-    """Return a status that holds only the transport's counters."""
-    return WorkerStatus(counts={"received_bytes": transport.received_bytes}, read_seconds=transport.read_seconds)
 
 
 def _exit(lost: Future[str]) -> None:

@@ -1,23 +1,24 @@
-"""The lending side of a KV hand-off, or of an embedding's. The receiving side is in kv_transfer/handoff.py."""
+"""The lending side of every transfer. The receiving side is in kv_transfer/handoff.py."""
 
 import asyncio
 import time
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import grpc
 
 from ekiden.core.rpc import begin_reply
 from ekiden.kv_transfer import lease
 from ekiden.kv_transfer.transport import TransferError
-from ekiden.protos.internal_pb2 import Empty, LeaseEvent, LeaseMessage, PeerInfo
+from ekiden.protos.internal_pb2 import Empty, Keys, LeaseEvent, LeaseMessage, Matched, PeerInfo
 from ekiden.protos.internal_pb2_grpc import add_LenderServicer_to_server
 from ekiden.worker.worker import Context, Worker
 
 # Tells the lease's holder which blocks of which cache group are final, and may be read next.
-Offer = Callable[[Sequence[int], int], Awaitable[None]]
+Offer = Callable[[LeaseEvent], Awaitable[None]]
+_SPANS: dict[str | None, str] = {"prompt": "prefill", "cached": "lend cache", "image": "lend embedding"}
 
 
 class Loan(NamedTuple):
@@ -27,16 +28,10 @@ class Loan(NamedTuple):
 
 
 class Lender(Worker):
-    loan_name: ClassVar[str]  # The name of a lease's span in a trace.
-
     @property
     def pairing_fingerprint(self) -> Mapping[str, str]:
         """The fingerprint that a borrower must match to pair with this worker."""
         return self.fingerprint
-
-    @property
-    def is_lending(self) -> bool:
-        return not self.gate.draining
 
     @abstractmethod
     def lend(self, opening: LeaseMessage.Open, offer: Offer) -> AbstractAsyncContextManager[Loan]:
@@ -52,24 +47,25 @@ class Lender(Worker):
         yield PeerInfo(id=self.id, fingerprint=self.pairing_fingerprint, pools=pools)
         await asyncio.Event().wait()
 
+    async def Match(self, request: Keys, context: Context) -> Matched:
+        return Matched()
+
     async def Lease(self, messages: AsyncIterator[LeaseMessage], context: Context) -> None:
         """Lend blocks until the holder releases them, and then confirm that they were held throughout."""
         if not (first := await anext(messages, None)):
             return
         if first.open.lender != self.id:
             await context.abort(grpc.StatusCode.NOT_FOUND, f"this is {self.id}, not {first.open.lender}")
-        if not self.is_lending:
+        if self.gate.draining and first.open.HasField("prompt"):  # What it has made already, it still lends.
             await context.abort(grpc.StatusCode.ABORTED, f"{self.id} takes no work now")
         await begin_reply(context)
         try:
-            with self.gate.admit(), self.tracer.span(self.loan_name, first.open.trace) as span:
+            with (
+                self.gate.admit(),
+                self.tracer.span(_SPANS[first.open.WhichOneof("subject")], first.open.trace) as span,
+            ):
                 first.open.trace.CopyFrom(span.trace)
-                async with (
-                    lease.grant(messages) as released,
-                    self.lend(
-                        first.open, lambda blocks, group: context.write(LeaseEvent(blocks=blocks, group=group))
-                    ) as loan,
-                ):
+                async with lease.grant(messages) as released, self.lend(first.open, context.write) as loan:
                     span.attributes |= {"blocks": first.open.blocks, "cached_tokens": loan.cached_tokens}
                     span.note("offered")
                     await released.wait()

@@ -44,12 +44,13 @@ async def serving(worker: Worker, options: WorkerOptions) -> AsyncIterator[None]
     membership = open_membership(options.directory, options.access)
     server, port = options.access.make_server(options.socket_address or join_address(options.host, options.port))
     address = options.socket_address or join_address(advertised_host(options.host, options.advertise_host), port)
+    worker.address = address
     worker.add_to(server)
     monitoring = monitored(worker, options.host, options.metrics_port) if options.metrics_port else nullcontext()
     await server.start()
     try:
         async with monitoring, asyncio.TaskGroup() as group, membership.register(worker.role, address):
-            tasks = [group.create_task(work) for work in worker.tasks(membership)]
+            tasks = [group.create_task(work) for work in worker.tasks(options.access)]
             log.info("%s is ready on %s, at %s", worker.id, options.plan.device, address)
             yield
             for task in tasks:

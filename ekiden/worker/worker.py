@@ -6,7 +6,7 @@ import secrets
 import socket
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -16,14 +16,15 @@ import torch
 from ekiden.cache.blocks import short_key
 from ekiden.cache.layout import CacheLayout
 from ekiden.cache.storage import CacheStorage
+from ekiden.core.access import Access
 from ekiden.core.checkpoint import Checkpoint
-from ekiden.core.membership import Membership, Role
+from ekiden.core.membership import Role
 from ekiden.core.rpc import PROTOCOL_VERSION, begin_reply
 from ekiden.core.tracing import Tracer
 from ekiden.engine.devices import device_kind
 from ekiden.engine.plan import DevicePlan
 from ekiden.kv_transfer import lease, transport
-from ekiden.protos.internal_pb2 import Empty, LeaseMessage, WorkerNews, WorkerStatus
+from ekiden.protos.internal_pb2 import Empty, LeaseMessage, Pace, WorkerNews, WorkerStatus
 from ekiden.protos.internal_pb2_grpc import add_WorkerServicer_to_server
 from ekiden.worker.admission_gate import AdmissionGate
 from ekiden.worker.options import WorkerOptions
@@ -51,6 +52,7 @@ class Worker(ABC):
         relay: transport.Relay | None = None,
     ) -> None:
         self.id = f"{self.role}-{secrets.token_hex(6)}"
+        self.address = ""  # Once it listens.
         self._plan, self.tracer = plan, Tracer(self.role, self.id)
         if plan.device.type == "cuda":
             torch.cuda.set_device(plan.device)  # UCX copies in the context of the calling thread.
@@ -76,7 +78,7 @@ class Worker(ABC):
         """Load the model and warm it up."""
 
     @abstractmethod
-    def tasks(self, membership: Membership) -> list[Work]:
+    def tasks(self, access: Access) -> list[Work]:
         """Return the background tasks, which run for as long as the worker does."""
 
     @property
@@ -98,9 +100,12 @@ class Worker(ABC):
         """The load, in KV cache blocks, by which routers balance the workers of a role."""
         return 0
 
-    def cache_journal(self) -> AbstractContextManager[dict[bytes, bool]]:
-        """Record which keys enter (True) and leave (False) the prefix cache while the `with` lasts."""
-        return nullcontext({})
+    def pace(self) -> Pace | None:
+        return None
+
+    def cache_journal(self) -> AbstractContextManager[Callable[[], dict[bytes, bool]]]:
+        """Give a function for the keys that have entered (True) or left (False) the prefix cache since its last call."""
+        return nullcontext(dict)
 
     def add_to(self, server: grpc.aio.Server) -> None:
         add_WorkerServicer_to_server(self, server)
@@ -117,6 +122,7 @@ class Worker(ABC):
         return WorkerStatus(
             id=self.id,
             role=self.role,
+            address=self.address,
             host=socket.gethostname(),
             pid=os.getpid(),
             device=str(self._plan.device),
@@ -142,15 +148,17 @@ class Worker(ABC):
         changed.set()
         load, due = 0, 0.0
         try:
-            with self.cache_journal() as journal:
+            with self.cache_journal() as take_changes:
                 while True:
+                    journal = take_changes()
                     if changed.is_set() or journal or self.load_blocks != load or time.monotonic() > due:
                         load, due = self.load_blocks, time.monotonic() + _QUIET_SECONDS
-                        news = WorkerNews(status=self.status() if changed.is_set() else None, load=load)
+                        news = WorkerNews(
+                            status=self.status() if changed.is_set() else None, load=load, pace=self.pace()
+                        )
                         for key, present in journal.items():
                             (news.stored if present else news.evicted).append(short_key(key))
                         changed.clear()
-                        journal.clear()
                         yield news
                     with suppress(TimeoutError):
                         async with asyncio.timeout(_REPORT_SECONDS):

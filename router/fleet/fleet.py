@@ -12,10 +12,11 @@ import grpc
 
 from ekiden.core.membership import ROLES, Membership, RedisMembership, Role, follow
 from ekiden.core.rpc import PROTOCOL_VERSION, differences
-from ekiden.protos.internal_pb2 import Empty, WorkerNews, WorkerStatus
+from ekiden.protos.internal_pb2 import Empty, Link, WorkerNews, WorkerStatus
 from ekiden.protos.internal_pb2_grpc import WorkerStub
 from ekiden.router.fleet.links import DecodeLink, EncoderLink, WorkerLink
 from ekiden.router.fleet.waiting import WORKER_WAIT_SECONDS
+from ekiden.router.placement.costs import Pace
 from ekiden.router.placement.policy import Placement
 from ekiden.router.placement.prefix_index import PrefixIndex
 from ekiden.router.placement.shared import SharedPlacements
@@ -29,10 +30,10 @@ _LINKS = {"prefill": WorkerLink, "decode": DecodeLink, "encoder": EncoderLink}
 
 
 class Fleet:
-    def __init__(self, config_digest: str, expected: Mapping[Role, int]) -> None:
-        """The fleet first becomes ready once all the `expected` workers are up together, and have paired."""
+    def __init__(self, config_digest: str, expected: Mapping[Role, int], always_hand_off: bool = False) -> None:
+        """The fleet first becomes ready once all the `expected` workers are up together."""
         self.shared = SharedPlacements()
-        self.placement = Placement[DecodeLink, WorkerLink](self.shared.tell)
+        self.placement = Placement[DecodeLink, WorkerLink](self.shared.tell, always_hand_off)
         encoders = PrefixIndex[EncoderLink]()
         self.decodes, self.prefills = self.placement.decodes.members, self.placement.prefills.members
         self.encoders = encoders.members
@@ -62,13 +63,12 @@ class Fleet:
 
         They share weights and settings, so all give the same answer.
         """
-        paired = set[str]().union(*(prefill.peers for prefill in self.prefills.values()))
         decodes_by_weights = Counter(decode.weights for decode in self.decodes.values() if not decode.status.draining)
         # With no prefill or no decode worker up, that role's condition is skipped. Requests wait for the role later.
         fitting = [
             link
             for link in self.encoders.values()
-            if (link.id in paired or not self.prefills)
+            if (not self.prefills or any(prefill.can_borrow_from(link) for prefill in self.prefills.values()))
             and (
                 link.weights == provenance.weights
                 if provenance.weights
@@ -91,6 +91,18 @@ class Fleet:
             if (link.weights, link.image_settings) == (fitting[0].weights, fitting[0].image_settings)
         ]
 
+    def refusals(self, borrower: WorkerLink) -> dict[str, str]:
+        """The workers of the role that lends to this one with which it cannot pair, and how each differs."""
+        if isinstance(borrower, DecodeLink):
+            unlike = (lender for lender in self.prefills.values() if not borrower.is_like(lender))
+            return {one.id: differences(borrower.status.fingerprint, one.status.fingerprint) for one in unlike}
+        own, lenders = (
+            borrower.status.embedding_fingerprint,
+            () if borrower.id in self.encoders else self.encoders.values(),
+        )
+        unlike = (lender for lender in lenders if not borrower.is_like(lender))
+        return {one.id: differences(own, one.status.embedding_fingerprint) for one in unlike}
+
     async def run(self, membership: Membership) -> None:
         """Discover workers and keep a link to each, until cancelled."""
 
@@ -102,10 +114,14 @@ class Fleet:
 
     async def describe(self, seconds: float = _DESCRIBE_SECONDS) -> list[WorkerStatus]:
         """Ask each worker for its status now. One that does not answer is left out."""
-        calls = (worker.stub.Describe(Empty(), timeout=seconds) for worker in self.workers)
-        return [
-            reply for reply in await asyncio.gather(*calls, return_exceptions=True) if isinstance(reply, WorkerStatus)
-        ]
+        workers = self.workers
+        calls = (worker.stub.Describe(Empty(), timeout=seconds) for worker in workers)
+        statuses = []
+        for worker, reply in zip(workers, await asyncio.gather(*calls, return_exceptions=True), strict=True):
+            if isinstance(reply, WorkerStatus):
+                reply.links.extend(Link(peer=peer, refusal=why) for peer, why in self.refusals(worker).items())
+                statuses.append(reply)
+        return statuses
 
     async def _attend(self, channel: grpc.aio.Channel) -> None:
         """Watch the worker at the other end. One with another config or protocol is ignored."""
@@ -169,23 +185,23 @@ class Fleet:
         other = next((other for other in self.workers if isinstance(other, EncoderLink) == is_encoder), None)
         if other and (mismatch := differences(other.status.fingerprint, link.status.fingerprint)):
             log.warning("%s gives other answers than %s: %s", link.id, other.id, mismatch)
+        other = next(iter((self.prefills if is_encoder else self.encoders).values()), None)
+        if other and link.status.role != "decode":
+            if mismatch := differences(other.status.embedding_fingerprint, link.status.embedding_fingerprint):
+                log.warning("%s cannot pair with %s: %s", other.id, link.id, mismatch)
 
     def _apply_report(self, link: WorkerLink, news: WorkerNews) -> None:
         index = self._indexes[link.status.role]
         index.note_load(link.id, news.load, time.monotonic())
         index.note_blocks(link.id, news.stored, news.evicted)
+        link.pace = Pace(news.pace.step_seconds, news.pace.token_seconds, news.pace.sequences, news.pace.prompt_tokens)
         if news.HasField("status"):
             link.update(news.status)
             self._note_change()
 
     def _note_change(self) -> None:
         """Recompute readiness and the model's limits after a worker has joined, left or changed."""
-        decodes, prefills, encoders = (self._expected.get(role, 0) for role in ("decode", "prefill", "encoder"))
-        if (
-            sum(len(decode.status.links) >= prefills for decode in self.decodes.values()) >= decodes
-            and sum(len(prefill.status.links) >= encoders for prefill in self.prefills.values()) >= prefills
-            and len(self.encoders) >= encoders
-        ):
+        if all(len(self._indexes[role].members) >= count for role, count in self._expected.items()):
             self._expected = {}
         if self.ready:
             self.last_ready = time.monotonic()
@@ -195,7 +211,7 @@ class Fleet:
             paired = (
                 prefill
                 for prefill in self.prefills.values()
-                if any(prefill.id in decode.peers for decode in self.decodes.values())
+                if any(decode.is_like(prefill) for decode in self.decodes.values())
             )
             statuses = [worker.status for worker in (*self.decodes.values(), *paired)]
             self.vocab_size, self.max_model_len = (

@@ -2,7 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Set
+import sys
+from collections.abc import AsyncIterator
 from itertools import count
 
 import grpc
@@ -10,6 +11,7 @@ import grpc
 from ekiden.core.sampling import TokenLogprobs
 from ekiden.protos.internal_pb2 import Commands, Outputs, Submit, WorkerStatus
 from ekiden.protos.internal_pb2_grpc import DecodeStub, EncoderStub, WorkerStub
+from ekiden.router.placement.costs import Pace
 from ekiden.router.recovery.reasons import EndReason
 
 # Submissions are split over messages at this size, which keeps each far below gRPC's limit.
@@ -23,13 +25,30 @@ class WorkerLink:
         self.stub = WorkerStub(channel)
         self.id, self.weights = status.id, status.fingerprint["weights"]
         self.numerics = repr(sorted(item for item in status.fingerprint.items() if item[0] not in _NON_NUMERIC_KEYS))
+        self.shared_device, self.pace = status.shared_device, Pace()
+        # Workers pair if these are equal.
+        self._kv_terms, self._embedding_terms = (
+            sys.intern(repr(sorted(terms.items()))) for terms in (status.fingerprint, status.embedding_fingerprint)
+        )
         self.gone = self.died = False
         self.load_at_death = math.inf  # How many of this router's sequences or images it had. Unknown for prefill.
         self.update(status)
 
     def update(self, status: WorkerStatus) -> None:
         self.status = status
-        self.peers: Set[str] = {link.peer for link in status.links if not link.refusal}
+        self._unreachable = {link.peer for link in status.links if link.refusal}
+        self._rates = {link.peer: link.bytes_per_second for link in status.links if link.recent}
+
+    def can_borrow_from(self, lender: "WorkerLink") -> bool:
+        return self.is_like(lender) and lender.id not in self._unreachable
+
+    def is_like(self, lender: "WorkerLink") -> bool:
+        if isinstance(lender, EncoderLink):
+            return self._embedding_terms == lender._embedding_terms
+        return self._kv_terms == lender._kv_terms
+
+    def block_seconds(self, lender: str) -> float:
+        return self.status.block_bytes / self._rates[lender] if lender in self._rates else 0.0
 
     def takes(self, length: int = 0) -> bool:
         """Whether the worker accepts new work of this many tokens."""
@@ -133,7 +152,7 @@ class DecodeLink(WorkerLink):
         for start in outputs.starts:
             if stream := streams.get(start.id):
                 stream.start = start
-        logprobs = {index: read_logprobs(entry) for index, entry in outputs.logprobs.items()}
+        logprobs = {index: TokenLogprobs.from_proto(entry) for index, entry in outputs.logprobs.items()}
         for index, (id_, token) in enumerate(zip(outputs.ids, outputs.tokens, strict=True)):
             if stream := streams.get(id_):
                 stream.tokens.append(token)
@@ -143,7 +162,3 @@ class DecodeLink(WorkerLink):
         for end in outputs.ends:
             if stream := streams.pop(end.id, None):
                 stream.close(EndReason(end.reason))
-
-
-def read_logprobs(entry: Outputs.Logprobs) -> TokenLogprobs:
-    return TokenLogprobs(entry.logprob, dict(zip(entry.top_ids, entry.top_logprobs, strict=True)))

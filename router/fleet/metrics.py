@@ -37,6 +37,8 @@ class FleetMetrics:
         for role in ROLES:
             workers.add_metric([role], reached[role])
         yield workers
+        refusing = sum(any(link.refusal for link in status.links) for status in self._statuses)
+        yield GaugeMetricFamily("ekiden_workers_refusing", "Workers that cannot pair with some peer.", refusing)
         yield CounterMetricFamily("ekiden_placements_heard", "Other routers' placements.", self._fleet.shared.heard)
 
         decodes = [status for status in self._statuses if status.role == "decode"]

@@ -23,14 +23,12 @@ _Result = TypeVar("_Result")
 class PromptImages:
     def __init__(self, files: Sequence[ImageFile], encoders: Encoders, context: RequestContext) -> None:
         self.placed: tuple[PromptImage, ...] = ()
-        self.numerics: set[str] = set()  # Of the encoders that have them.
+        self.encoders: set[EncoderLink] = set()  # Those that have them.
         self._files, self._encoders, self._context = files, encoders, context
 
     @property
     def encoders_are_up(self) -> bool:
-        return {image.encoder for image in self.placed} <= {
-            link.id for link in self._encoders.usable(self._context.provenance)
-        }
+        return self.encoders <= set(self._encoders.usable(self._context.provenance))
 
     async def place(self, prompt: list[int], tokenizer: Tokenizer, check_length: Callable[[int], None]) -> list[int]:
         """Have the images encoded, and return the prompt with each placeholder token expanded to its image's tokens."""
@@ -55,8 +53,10 @@ class PromptImages:
                 if token == marker:
                     starts.append(len(expanded))
                 expanded += [token] * (encoded.rows * encoded.columns if token == marker else 1)
-            placed.append(PromptImage(encoded.digest, tuple(starts), encoded.rows, encoded.columns, link.id))
-        self.placed, self.numerics = tuple(placed), {link.numerics for _, link in replies}
+            placed.append(
+                PromptImage(encoded.digest, tuple(starts), encoded.rows, encoded.columns, link.id, link.status.address)
+            )
+        self.placed, self.encoders = tuple(placed), {link for _, link in replies}
 
         sizes: Counter[str] = Counter()
         for image in {image.digest: image for image in placed}.values():
@@ -77,10 +77,10 @@ class PromptImages:
                 break
         # Encoders with other numerics give other digests, and the same settings give the same places.
         self.placed = tuple(
-            image._replace(digest=encoded.digest, encoder=link.id)
+            image._replace(digest=encoded.digest, encoder=link.id, encoder_address=link.status.address)
             for image, (encoded, link) in zip(self.placed, replies, strict=True)
         )
-        self.numerics = {link.numerics for _, link in replies}
+        self.encoders = {link for _, link in replies}
 
     def _may_have_been_evicted(self, started: float) -> bool:
         """Whether encoding was so slow that an older prompt may have evicted the first image while the last waited."""

@@ -84,6 +84,17 @@ class PrefixIndex(Generic[Member]):
             if id_ := self._ids[column]:
                 yield id_, self.members[id_], int(cached[column])
 
+    def load(self, id_: str) -> int:
+        return int(self._loads[self._columns[id_]])
+
+    def holders(self, keys: Sequence[int], more_than: int) -> Iterator[tuple[Member, int]]:
+        """Yield the workers that have more than so many blocks cached, the most first, and equals in random order."""
+        cached = self._match(keys[more_than:])
+        (columns,) = cached.nonzero()
+        for column in columns[np.argsort(self._random.random(len(columns)) - cached[columns])]:
+            if id_ := self._ids[column]:
+                yield self.members[id_], more_than + int(cached[column])
+
     def _mean_recent_work(self) -> float:
         return float(self._recent_work.sum()) / max(1, len(self.members))
 

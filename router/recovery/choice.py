@@ -9,7 +9,7 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from ekiden.cache.blocks import short_key
 from ekiden.cache.layout import PAGE_TOKENS
@@ -19,10 +19,11 @@ from ekiden.core.tracing import about
 from ekiden.protos import internal_pb2
 from ekiden.router.context import RequestContext
 from ekiden.router.fleet.fleet import Fleet
-from ekiden.router.fleet.links import DecodeLink, TokenStream, WorkerLink, read_logprobs
+from ekiden.router.fleet.links import DecodeLink, TokenStream, WorkerLink
 from ekiden.router.fleet.waiting import RETRY_SECONDS, Wait
 from ekiden.router.inputs.images import PromptImages
 from ekiden.router.metrics import Metrics, TtftParts
+from ekiden.router.placement import policy
 from ekiden.router.placement.policy import Demand
 from ekiden.router.recovery.quarantine import DEATHS_BEFORE_QUARANTINE, Quarantine, Trial
 from ekiden.router.recovery.reasons import RETRIED, EndReason
@@ -36,12 +37,7 @@ IMAGE_HANDOFF_ATTEMPTS = 5
 # The same bits would kill a worker at the same token, so a suspect is cleared once it is this far past that one.
 TRIAL_TOKENS = 8
 _NEWS_SECONDS = 0.01
-
-
-class Route(NamedTuple):
-    decode: DecodeLink
-    prefill: WorkerLink | None
-    local_reason: str = ""  # Why decode computes the prompt, though a prefill worker could.
+Route: TypeAlias = policy.Route[DecodeLink, WorkerLink]
 
 
 @dataclass(frozen=True)
@@ -69,11 +65,20 @@ class _Setbacks:
     deaths: int = 0
     failed_handoffs: int = 0  # In a row.
     needs_prefill: bool = False
+    slow_link: bool = False
     avoid: WorkerLink | None = None  # The prefill worker of the last failed hand-off.
 
     @property
     def is_suspect(self) -> bool:
         return self.deaths >= DEATHS_BEFORE_QUARANTINE
+
+    def local_reason(self, has_images: bool) -> str:
+        """Why the next attempt gets no prefill worker, if it does not."""
+        if self.slow_link:
+            return "slow_link"
+        if has_images:
+            return ""
+        return "alone" if self.is_suspect else "handoffs_failed" if self.failed_handoffs >= HANDOFF_ATTEMPTS else ""
 
 
 class Choice:
@@ -94,8 +99,8 @@ class Choice:
 
     def start(self, siblings: list["Choice"]) -> None:
         """Send all to one decode worker, where they share one hand-off. Without a worker, each waits for itself."""
-        if placed := self._submission.fleet.placement.place(self._demand(1 + len(siblings)), time.monotonic()):
-            first = self._submit(route := Route(*placed))
+        if route := self._submission.fleet.placement.place(self._demand(1 + len(siblings)), time.monotonic()):
+            first = self._submit(route)
             for sibling in siblings:
                 sibling._submit(route, first.stream.id)
         for choice in self, *siblings:
@@ -147,7 +152,7 @@ class Choice:
                     if setbacks.is_suspect and not await self._enter_quarantine(trial, route):
                         continue
                     attempt = self._submit(route)
-                decode, prefill, _ = attempt.route
+                decode, prefill, *_ = attempt.route
 
                 tokens_before = len(self.tokens)
                 if setbacks.is_suspect and not await self._follow(attempt, until=tokens_before + TRIAL_TOKENS):
@@ -164,7 +169,7 @@ class Choice:
                 if len(self.tokens) > tokens_before:
                     setbacks.failed_handoffs = 0
                 setbacks.needs_prefill, setbacks.avoid = reason is EndReason.NEEDS_PREFILL, None
-                died = reason is EndReason.WORKER_LOST
+                died, setbacks.slow_link = reason is EndReason.WORKER_LOST, reason is EndReason.SLOW_LINK
                 if reason is EndReason.HANDED_OVER:
                     await asyncio.sleep(_NEWS_SECONDS)
                 elif reason is EndReason.HANDOFF_FAILED:
@@ -192,10 +197,9 @@ class Choice:
             keys = () if setbacks.is_suspect else demand.keys  # So that a suspect does not seek out one worker.
             longest, weights = len(prompt) + self._sampling.max_tokens, self._context.provenance.weights
             demand = demand._replace(keys=keys, longest=longest, avoid=setbacks.avoid, weights=weights)
-            if placed := fleet.placement.place(demand, time.monotonic(), setbacks.needs_prefill):
-                if not images and (setbacks.is_suspect or setbacks.failed_handoffs >= HANDOFF_ATTEMPTS):
-                    return Route(placed[0], None, "alone" if setbacks.is_suspect else "handoffs_failed")
-                return Route(*placed)
+            if route := fleet.placement.place(demand, time.monotonic(), setbacks.needs_prefill):
+                reason = setbacks.local_reason(bool(images))
+                return route._replace(prefill=None, local_reason=reason) if reason else route
             if fleet.serves(weights) and fleet.max_model_len < longest:  # A smaller worker has replaced a larger.
                 if (room := fleet.max_model_len - len(prompt)) > len(self.tokens):
                     self._sampling = self._sampling._replace(max_tokens=room)
@@ -210,7 +214,9 @@ class Choice:
 
     async def _enter_quarantine(self, trial: Trial, route: Route) -> bool:
         """Returns whether the route is still good once it is the suspect's turn."""
-        if not await self._submission.quarantine.enter(trial, self._context, filter(None, route[:2])):
+        if not await self._submission.quarantine.enter(
+            trial, self._context, filter(None, (route.decode, route.prefill))
+        ):
             await asyncio.sleep(_NEWS_SECONDS)
             return False
         return self._context.provenance.weights in (None, route.decode.weights)
@@ -224,8 +230,9 @@ class Choice:
             len(sequence.tokens),
             len(prompt) + self._sampling.max_tokens,
             choices,
-            {image.encoder for image in images},
+            self._submission.images.encoders if self._submission.images else (),
             weights=self._context.provenance.weights,
+            images_end=sequence.images_end,
         )
 
     def _submit(self, route: Route, sibling: int = 0, replaces: bool = False) -> _Attempt:
@@ -233,8 +240,9 @@ class Choice:
         sampling: dict[str, Any] = self._sampling._asdict() | {"logit_bias": dict(self._sampling.logit_bias)}
         if self.tokens:
             sampling["prompt_logprobs"] = None
-        elif self._sampling.prompt_logprobs is not None:  # It needs the logits of every token.
-            route, sibling = route._replace(prefill=None), 0
+        elif self._sampling.prompt_logprobs is not None:  # A fork would lack the scores.
+            sibling = 0
+        prefill, holder = route.prefill, route.holder
         submit = internal_pb2.Submit(
             tokens=prompt + self.tokens,
             prompt_length=len(prompt),
@@ -242,14 +250,19 @@ class Choice:
             cache_salt=context.cache_salt,
             age_seconds=time.monotonic() - context.arrival,
             priority=context.priority,
-            prefill=route.prefill.id if route.prefill else "",
+            prefill=prefill.id if prefill else "",
+            prefill_address=prefill.status.address if prefill else "",
+            local_tokens=route.local_tokens,
+            must_hand_off=self._submission.fleet.placement.always_hand_off,
+            holder=holder
+            and internal_pb2.Holder(id=holder.id, address=holder.status.address, tokens=route.held_tokens),
             local_reason=route.local_reason,
             sibling=sibling,
             replaces=replaces,
             images=[image.to_proto() for image in images.placed] if images else (),
             trace=context.span.trace,
         )
-        numerics = frozenset({route.decode.numerics, *(images.numerics if images else ())})
+        numerics = frozenset(link.numerics for link in (route.decode, *(images.encoders if images else ())))
         self._attempt = _Attempt(route, route.decode.submit(submit), numerics)
         context.provenance.begin_attempt(self, route.decode.weights)
         return self._attempt
@@ -279,7 +292,10 @@ class Choice:
         metrics = self._submission.metrics
         self._context.provenance.pin(attempt.route.decode.weights, attempt.numerics)
         if self._numerics is None:
-            self.cached_tokens, self.prompt_logprobs = start.cached_tokens, map(read_logprobs, start.prompt_logprobs)
+            self.cached_tokens, self.prompt_logprobs = (
+                start.cached_tokens,
+                map(TokenLogprobs.from_proto, start.prompt_logprobs),
+            )
             known = self._encode_seconds, start.prefill_seconds, start.transfer_seconds
             queue = max(0.0, time.monotonic() - self._context.arrival - sum(known))
             metrics.observe_ttft(parts := TtftParts(*known, queue))

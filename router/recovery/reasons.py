@@ -16,6 +16,7 @@ class EndReason(StrEnum):
     PREEMPTED = auto()
     NEEDS_PREFILL = auto()  # It has images that decode's KV cache lacks, and was given no prefill worker.
     HANDOFF_FAILED = auto()
+    SLOW_LINK = auto()  # Decode had better compute the prompt than wait for the hand-off.
     HANDED_OVER = auto()  # The worker drains, or turned it away without dying.
     WORKER_LOST = auto()
     ENCODER_LOST = auto()
@@ -25,6 +26,7 @@ RETRIED = (
     EndReason.PREEMPTED,
     EndReason.NEEDS_PREFILL,
     EndReason.HANDOFF_FAILED,
+    EndReason.SLOW_LINK,
     EndReason.HANDED_OVER,
     EndReason.WORKER_LOST,
     EndReason.ENCODER_LOST,

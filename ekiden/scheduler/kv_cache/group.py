@@ -20,6 +20,7 @@ class Admission(NamedTuple):
     known: int  # Tokens that the first group has. It is here that the sequence leaves the prompts seen before.
     sibling: Sequence | None  # The choice that has these tokens, if it is forked from one.
     receives: bool  # Whether more comes by a KV hand-off or a pull.
+    stands_in_for: Sequence | None = None  # If the sequence is a pull.
 
     @property
     def new_tokens(self) -> int:

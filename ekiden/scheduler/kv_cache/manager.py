@@ -40,24 +40,35 @@ class KVCacheManager:
         # A block's first score takes the logits of the token before it, so the last scored block is computed again.
         usable = keys if top is None else keys[: max(0, self._scores.match(keys, top) - 1)]
         known, cached = (blocks * page_tokens for blocks in self._match(usable, self._pools))
-        return Admission(sequence, keys, cached, known, None, self._hands_off(sequence, cached))
+        return Admission(sequence, keys, cached, known, None, self.hands_off(sequence, cached))
 
     def match(self, keys: list[bytes]) -> int:
         """The most leading blocks that could be lent, from the device or the host cache."""
         return self._match(keys, self._tiers)[1]
+
+    def hands_off(self, sequence: Sequence, cached: int) -> bool:
+        """Whether the sequence would get the rest by a KV hand-off, if it had this many tokens."""
+        is_long = sequence.reusable - cached > max(sequence.local_tokens, self._page_tokens - 1)
+        return sequence.may_receive and (is_long or cached < sequence.images_end)
 
     def plan_pull(self, admission: Admission) -> Admission | None:
         """Plan a pull in place of this admission, if the host cache or else a peer has a longer prefix."""
         sequence, keys, page_tokens = admission.sequence, admission.keys, self._page_tokens
         if not keys or sequence.top_scores is not None:
             return None
-        if self.has_host_cache and sequence.may_restore and (blocks := self.match(keys)) * page_tokens > admission.cached:
+        may_restore = self.has_host_cache and Source.HOST not in sequence.pulls
+        if may_restore and (blocks := self.match(keys)) * page_tokens > admission.cached:
             source = Source.HOST
-        elif sequence.peer_tokens > admission.cached and not self._hands_off(sequence, sequence.peer_tokens):
-            source, blocks = Source.PEER, sequence.peer_tokens // page_tokens
-        else:
+        elif (
+            Source.PEER in sequence.pulls
+            or sequence.peer_tokens <= admission.cached
+            or self.hands_off(sequence, sequence.peer_tokens)
+        ):
             return None
-        return admission._replace(sequence=sequence.make_pull(source, blocks, page_tokens), receives=True)
+        else:
+            source, blocks = Source.PEER, sequence.peer_tokens // page_tokens
+        pull = sequence.make_pull(source, blocks, page_tokens)
+        return admission._replace(sequence=pull, receives=True, stands_in_for=sequence)
 
     def fits(self, admission: Admission, spares: int) -> bool:
         if not all(group.fits(admission, spares) for group in self.groups):
@@ -143,11 +154,6 @@ class KVCacheManager:
 
     def _can_fork(self, sibling: Sequence, tokens: int) -> bool:
         return sibling.state is State.RUNNING and all(group.can_fork(sibling, tokens) for group in self.groups)
-
-    def _hands_off(self, sequence: Sequence, cached: int) -> bool:
-        """Whether the sequence would get the rest by a KV hand-off, if it had this many tokens."""
-        is_long = sequence.reusable - cached > max(sequence.local_tokens, self._page_tokens - 1)
-        return sequence.may_receive and (is_long or cached < sequence.images_end)
 
     def _keep_scores(self, sequence: Sequence, indexes: range) -> None:
         assert sequence.top_scores is not None

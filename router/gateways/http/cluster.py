@@ -11,10 +11,19 @@ def describe_worker(status: WorkerStatus) -> Json:
     plain = "id role host pid device transport tp max_model_len weights_bytes reserve_bytes pool_bytes"
     worker: dict[str, Any] = {
         name: getattr(status, name)
-        for name in (*plain.split(), "embedding_pool_bytes", "running", "waiting", "draining", "reserved")
+        for name in (
+            *plain.split(),
+            "embedding_pool_bytes",
+            "host_cache_bytes",
+            "running",
+            "waiting",
+            "draining",
+            "reserved",
+        )
     }
     worker |= {name: status.fingerprint[name] for name in ("weights", "numerics")}
     worker |= {name: dict(sorted(counts.items())) for name, counts in pools(status).items()}
+    worker |= {"host_blocks": dict(sorted(status.host_blocks.items()))} if status.host_blocks else {}
     worker |= dict(sorted(status.counts.items()))
     if status.role == "decode":
         worker["handoff_seconds"] = status.handoff_seconds

@@ -23,6 +23,7 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.rpc import PROTOCOL_VERSION, make_server
 from ekiden.core.sampling import Sampling
 from ekiden.decode_service.outbox import Outbox
+from ekiden.kv_transfer.handoff import Received
 from ekiden.protos import internal_pb2_grpc
 from ekiden.protos.internal_pb2 import Commands, Empty, Outputs, WorkerNews, WorkerStatus
 from ekiden.router.options import RouterOptions
@@ -71,7 +72,7 @@ class PretendDecode:
                 for (id_, sequence), token in zip(list(running.items()), tokens, strict=True):
                     sequence.tokens.append(token)
                     if len(sequence.tokens) == 1:
-                        outbox.start(id_, sequence)
+                        outbox.start(id_, sequence, Received())
                     outbox.tokens(id_, sequence, len(sequence.tokens) - 1)
                     if not sequence.num_new_tokens:
                         outbox.end(id_, "length")

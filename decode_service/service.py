@@ -156,8 +156,9 @@ class DecodeService(EngineWorker):
                 await self.loop.until(sequence, lambda: sequence.state is State.ENDED)
 
     def _holder_to_ask(self, submit: Submit, sequence: Sequence) -> Holder:
-        """The router's holder, unless a sibling brings the prefix, or prefill will be the one to need it."""
+        """The router's holder, unless a sibling or a hand-off will bring the prefix."""
         hands_off = self.engine.scheduler.kv_cache.hands_off(sequence, submit.holder.tokens)
+        hands_off |= submit.holder.id == submit.prefill and not sequence.local_tokens
         return Holder() if sequence.sibling or hands_off else submit.holder
 
     async def _receive(self, submit: Submit, sequence: Sequence, outbox: Outbox, trace: Trace) -> Received | None:

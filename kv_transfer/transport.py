@@ -111,8 +111,8 @@ class Transport:
             raise StartupError(
                 f"NIXL could not register the cache with UCX: {error}. Check the UCX_* variables"
             ) from None
-        addresses = ([rows.data_ptr() for rows in pools] for pools in (storage.pools, storage.host_pools))
-        local_pool = RemotePool(name, self._lender.getLocalMD().hex(), *addresses, self.device.index or 0, host)
+        on_device, on_host = ([rows.data_ptr() for rows in pools] for pools in (storage.pools, storage.host_pools))
+        local_pool = RemotePool(name, self._lender.getLocalMD().hex(), on_device, on_host, self.device.index or 0, host)
         self.pools = [local_pool, *(RemotePool(*reply.result()) for reply in follower_pools)]
         self.reader: nixl.nixlAgent | None = None
         self._read_from: set[str] = set()

@@ -63,10 +63,10 @@ class Members:
 
 
 @asynccontextmanager
-async def joined(checkpoint, workers, expected=True):
+async def joined(checkpoint, workers, expected=True, always_hand_off=True):
     """Gives the router, and the members to change."""
     roles = {worker.role: 1 for worker in workers if expected}
-    members, fleet = Members(checkpoint), Fleet(checkpoint.config_digest, roles)
+    members, fleet = Members(checkpoint), Fleet(checkpoint.config_digest, roles, always_hand_off)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(members.close)
         for worker in workers:

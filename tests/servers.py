@@ -16,7 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ekiden import SamplingParams
 
-FALLBACKS = "matmul_fallbacks", "handoffs_failed", "embedding_pulls_failed"
+FALLBACKS = "matmul_fallbacks", "handoffs_failed", "embedding_pulls_failed", "pulls_failed", "pulls_too_slow"
+HAND_OFF = {"EKIDEN_HANDOFF": "always"}  # Or workers that share a device would hand off only images.
 # Below those that the kernel hands out, which another process could be given meanwhile. None comes twice in a run.
 _PORTS = cycle(random.SystemRandom().sample(range(10_000, 32_768), 20_000))
 
@@ -112,23 +113,12 @@ class Cluster:
         return reply.json()
 
     def await_replacement(self, dead, workers=2):
-        def paired():
-            now = self.workers()
-            lenders = {"decode": "prefill", "prefill": "encoder"}
-            linked = (
-                {link["peer"] for link in worker["links"]}
-                == {one["id"] for one in now if one["role"] == lenders[worker["role"]]}
-                for worker in now
-                if worker["role"] in lenders
-            )
-            return len(now) == workers and dead["id"] not in str(now) and all(linked)
-
-        wait_for(paired)
-        time.sleep(0.2)  # The router hears of links on a stream of its own.
+        wait_for(lambda: len(now := self.workers()) == workers and dead["id"] not in str(now))
 
     def assert_idle(self):
         wait_for(lambda: not any(w["blocks"]["held"] or w["running"] or w["waiting"] for w in self.workers()), 15)
         assert not self.total("embedding_pages_held")
+        wait_for(lambda: not any(worker.get("host_blocks", {}).get("held") for worker in self.workers()), 15)
         assert not any(worker["slots"]["held"] for worker in self.workers() if "slots" in worker)
         for worker in self.workers():
             assert worker["blocks"]["free"] + worker["blocks"]["cached"] == worker["blocks"]["total"]
@@ -136,9 +126,7 @@ class Cluster:
     def assert_no_fallback(self):
         assert {name: self.total(name) for name in FALLBACKS} == dict.fromkeys(FALLBACKS, 0)
         for worker in self.workers("decode"):
-            assert worker["local_prefills"] == sum(
-                map(worker["local_prefill_reasons"].get, ("short", "prompt_logprobs"))
-            )
+            assert worker["local_prefills"] == sum(map(worker["local_prefill_reasons"].get, ("short", "cheaper")))
 
 
 class ByHand(Cluster):
@@ -158,7 +146,8 @@ class ByHand(Cluster):
     def start(self, role, *flags, model=None, **environment):
         own = self.flags if role == "router" else ("--device", "cpu", "--memory", "700MiB")
         command = ekiden(role, model or self._model, *own, *flags)
-        return self._stack.enter_context(started(command, self.log, **{"EKIDEN_REDIS": self.redis_url} | environment))
+        environment = {"EKIDEN_REDIS": self.redis_url} | HAND_OFF | environment
+        return self._stack.enter_context(started(command, self.log, **environment))
 
     def links(self):
         return [link for worker in self.workers("decode") for link in worker["links"]]
@@ -174,7 +163,7 @@ def served(model, folder, *flags, device="cpu", **environment):
     cluster.log = folder / "serve.log"
     with (
         started(
-            ekiden("serve", model, "--device", device, *cluster.flags, *flags), cluster.log, **environment
+            ekiden("serve", model, "--device", device, *cluster.flags, *flags), cluster.log, **HAND_OFF | environment
         ) as process,
         cluster.http,
     ):

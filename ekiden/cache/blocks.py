@@ -50,7 +50,7 @@ class BlockPool:
         self._key_by_block: dict[int, bytes] = {}
         self._journals: dict[object, dict[bytes, bool]] = {}
 
-    def __contains__(self, key: bytes) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._block_by_key
 
     def is_written(self, key: bytes) -> bool:

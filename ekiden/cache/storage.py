@@ -66,7 +66,7 @@ def _allocate(
 
 def _pin(memory: torch.Tensor) -> None:
     """Page-lock host memory in place. PyTorch's own pinned allocations are rounded up to a power of two."""
-    runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    runtime: Any = torch.cuda.cudart()
     if status := int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
         raise StartupError(f"CUDA cannot pin the host cache (error {status}). Lower --host-cache")
     weakref.finalize(memory, runtime.cudaHostUnregister, memory.data_ptr()).atexit = False

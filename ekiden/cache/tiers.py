@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ekiden.cache.blocks import BlockPool
 
@@ -34,7 +34,7 @@ class Tiers:
         self._headroom = max(1, int(device.total * _HEADROOM)) if host_blocks else 0
         self._wanted = 0  # Free blocks that a sequence waits for.
 
-    def __contains__(self, key: bytes) -> bool:
+    def __contains__(self, key: Any) -> bool:
         """Whether a block with this key can be copied now, from either tier."""
         return self.device.is_written(key) or key in self.host
 
@@ -69,20 +69,19 @@ class Tiers:
         self._wanted = max(self._wanted, count)
         return False
 
-    def begin_offload(self) -> list[Offload]:
-        """Free or list the next blocks that should leave the device. They stay cached there while they are copied."""
+    def begin_offload(self) -> list[Offload] | None:
+        """Free the next blocks that should leave the device, if any, and list those that must be copied first."""
         device, offloads = self.device, list[Offload]()
-        while not offloads and (excess := max(self._wanted, self._headroom) - device.free) > 0:
-            if not (oldest := list(islice(device.evictable(), min(excess, _OFFLOAD_BLOCKS, self.host.available)))):
-                break
-            for block, key, is_worth_keeping in oldest:
-                if is_worth_keeping and key not in self.host:
-                    offloads.append(Offload(key, Place(False, block, device.evictions[block]), *self.host.allocate(1)))
-                else:
-                    self.host.touch(self.host.match([key]))
-                    device.discard(block)
-        if not offloads:
+        excess = max(0, max(self._wanted, self._headroom) - device.free)
+        if not (oldest := list(islice(device.evictable(), min(excess, _OFFLOAD_BLOCKS, self.host.available)))):
             self._wanted = 0
+            return None
+        for block, key, is_worth_keeping in oldest:
+            if is_worth_keeping and key not in self.host:
+                offloads.append(Offload(key, Place(False, block, device.evictions[block]), *self.host.allocate(1)))
+            else:
+                self.host.touch(self.host.match([key]))
+                device.discard(block)
         return offloads
 
     def end_offload(self, offloads: Sequence[Offload]) -> None:

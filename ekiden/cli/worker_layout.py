@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from rich.console import Console
@@ -53,8 +53,7 @@ def lay_out(checkpoint: Checkpoint, settings: EngineSettings, roles: Sequence[Ro
     # Decode has whole conversations, and prefill can pull from it, so a second copy there would be wasted.
     owners = [index for index, role in enumerate(roles) if role == ("decode" if "decode" in roles else "prefill")]
     for index in owners:
-        assert isinstance(plan := plans[index], Plan)
-        plans[index] = add_host_cache(plan, settings.host_cache_bytes // len(owners))
+        plans[index] = add_host_cache(cast(Plan, plans[index]), settings.host_cache_bytes // len(owners))
     return [Placed(role, plans[index]) for index, role in enumerate(roles)]
 
 

@@ -42,7 +42,7 @@ class HostCopier:
 
 
 class HostCache:
-    """Starts the copies that the scheduler wants, and tells it when they have ended. It belongs to that one's thread."""
+    """Starts the copies that the scheduler wants, and tells it when they have ended. It shares its thread."""
 
     def __init__(self, copies: HostCopies, copier: HostCopier, followers: TpFollowers | None) -> None:
         self.counts = copies.counts

@@ -40,7 +40,7 @@ class HostCopies:
             if pull.source is Source.HOST and pull.zeroed and pull not in self._restoring:
                 yield self._begin_restore(pull)
         for index, group in enumerate(self._kv_cache.groups):
-            if index not in self._offloading and (offloads := group.tiers.begin_offload()):
+            if index not in self._offloading and (offloads := group.tiers.begin_offload()) is not None:
                 self._offloading.add(index)
                 move = Move(index, False, [one.source.block for one in offloads], [one.target for one in offloads])
                 yield HostCopy(True, [move], partial(self._end_offload, index, offloads))

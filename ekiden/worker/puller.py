@@ -39,12 +39,16 @@ class Puller:
             return
         # It may outlast the sequence: a read cannot be aborted, and its blocks stay held until it has ended.
         self._tasks.add(task := asyncio.create_task(self._pull_when_admitted(sequence, holder, trace)))
-        task.add_done_callback(self._tasks.remove)
-        task.add_done_callback(lambda _: (pull := _peer_pull(sequence)) and self._loop.remove(pull))
+        task.add_done_callback(partial(self._release, sequence))
         try:
             yield
         finally:
             task.cancel()
+
+    def _release(self, sequence: Sequence, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        if pull := _peer_pull(sequence):
+            self._loop.remove(pull)
 
     async def _ask(self, sequence: Sequence, holder: Holder, trace: Trace) -> bool:
         """Find out whether the holder has a longer prefix than this worker. The router knows that only roughly."""

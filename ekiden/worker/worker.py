@@ -104,7 +104,7 @@ class Worker(ABC):
         return None
 
     def cache_journal(self) -> AbstractContextManager[Callable[[], dict[bytes, bool]]]:
-        """Give a function for the keys that have entered (True) or left (False) the prefix cache since its last call."""
+        """Give a function for the keys that entered (True) or left (False) the prefix cache since its last call."""
         return nullcontext(dict)
 
     def add_to(self, server: grpc.aio.Server) -> None:

@@ -6,6 +6,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import grpc
@@ -160,9 +161,9 @@ class Fleet:
         streams = [asyncio.create_task(watch()), asyncio.create_task(await_silence())]
         if isinstance(link, DecodeLink):
             streams.append(asyncio.create_task(link.run()))
-        self._warn_if_unlike(link)
         index = self._indexes[link.status.role]
         index.add(link.id, link)
+        self._warn_if_unlike(link)
         self.has_seen_an_encoder |= isinstance(link, EncoderLink)
         log.info("%s has joined", link.id)
         self._apply_report(link, first)
@@ -180,15 +181,14 @@ class Fleet:
                     log.error("the link to %s failed", link.id, exc_info=outcome)
 
     def _warn_if_unlike(self, link: WorkerLink) -> None:
-        """Log how a joining worker's fingerprint differs from that of the first one of its kind."""
+        """Log how a joining worker differs from another of its kind, and from one that it should pair with."""
         is_encoder = isinstance(link, EncoderLink)
-        other = next((other for other in self.workers if isinstance(other, EncoderLink) == is_encoder), None)
-        if other and (mismatch := differences(other.status.fingerprint, link.status.fingerprint)):
+        kin = (other for other in self.workers if other is not link and isinstance(other, EncoderLink) == is_encoder)
+        if (other := next(kin, None)) and (mismatch := differences(other.status.fingerprint, link.status.fingerprint)):
             log.warning("%s gives other answers than %s: %s", link.id, other.id, mismatch)
-        other = next(iter((self.prefills if is_encoder else self.encoders).values()), None)
-        if other and link.status.role != "decode":
-            if mismatch := differences(other.status.embedding_fingerprint, link.status.embedding_fingerprint):
-                log.warning("%s cannot pair with %s: %s", other.id, link.id, mismatch)
+        borrower = next(iter(self.prefills.values()), link) if is_encoder else link
+        for lender, mismatch in islice(self.refusals(borrower).items(), 1):
+            log.warning("%s is not pairing with %s: %s", borrower.id, lender, mismatch)
 
     def _apply_report(self, link: WorkerLink, news: WorkerNews) -> None:
         index = self._indexes[link.status.role]

@@ -242,7 +242,7 @@ class Choice:
             sampling["prompt_logprobs"] = None
         elif self._sampling.prompt_logprobs is not None:  # A fork would lack the scores.
             sibling = 0
-        prefill, holder = route.prefill, route.holder
+        prefill = route.prefill
         submit = internal_pb2.Submit(
             tokens=prompt + self.tokens,
             prompt_length=len(prompt),
@@ -254,14 +254,16 @@ class Choice:
             prefill_address=prefill.status.address if prefill else "",
             local_tokens=route.local_tokens,
             must_hand_off=self._submission.fleet.placement.always_hand_off,
-            holder=holder
-            and internal_pb2.Holder(id=holder.id, address=holder.status.address, tokens=route.held_tokens),
             local_reason=route.local_reason,
             sibling=sibling,
             replaces=replaces,
             images=[image.to_proto() for image in images.placed] if images else (),
             trace=context.span.trace,
         )
+        if holder := route.holder:
+            submit.holder.CopyFrom(
+                internal_pb2.Holder(id=holder.id, address=holder.status.address, tokens=route.held_tokens)
+            )
         numerics = frozenset(link.numerics for link in (route.decode, *(images.encoders if images else ())))
         self._attempt = _Attempt(route, route.decode.submit(submit), numerics)
         context.provenance.begin_attempt(self, route.decode.weights)

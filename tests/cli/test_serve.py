@@ -112,7 +112,8 @@ def test_decode_alone_behind_an_api_key_and_no_process_outlives_serve(tiny, tmp_
             "no_prefill_worker": 1,
             "handoffs_failed": 0,
             "alone": 0,
-            "prompt_logprobs": 0,
+            "cheaper": 0,
+            "slow_link": 0,
         }
 
         children = psutil.Process(cluster.process.pid).children(recursive=True)

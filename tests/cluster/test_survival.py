@@ -15,7 +15,7 @@ from ekiden.core.errors import FatalRequestError, UnavailableError
 from ekiden.core.tracing import Span
 from ekiden.decode_service.service import DecodeService
 from ekiden.engine.engine import Engine
-from ekiden.kv_transfer.transport import TransferError
+from ekiden.kv_transfer.transport import Connection, TransferError
 from ekiden.prefill_service.service import PrefillService
 from ekiden.protos.internal_pb2 import Trace
 from ekiden.router.admission import Admission
@@ -67,12 +67,10 @@ class Cluster:
         self.workers.append(worker := type(dead)(self._checkpoint, dead.engine, WEIGHTS))
         await self.members.add(worker)
         if wait:
-            await self.paired()
+            await self.joined()
 
-    async def paired(self):
-        fleet, prefills = self.router.fleet, {worker.id for worker in self.role("prefill")}
-        await until(lambda: [link.peers for link in fleet.decodes.values()] == [prefills] * len(self.role("decode")))
-        await until(lambda: fleet.prefills.keys() == prefills)
+    async def joined(self):
+        await until(lambda: {link.id for link in self.router.fleet.workers} == {worker.id for worker in self.workers})
 
     async def restart(self, worker):
         await self.remove(worker)
@@ -94,7 +92,7 @@ def start(tiny):
     async def started(count=2):
         workers = [service(checkpoint, one, WEIGHTS) for service, own in engines.items() for one in own[:count]]
         async with joined(checkpoint, workers) as (router, members):
-            await (cluster := Cluster(router, members, checkpoint, workers)).paired()
+            await (cluster := Cluster(router, members, checkpoint, workers)).joined()
             yield cluster
             await until(
                 lambda: not any(worker.status().blocks["held"] or worker.status().reserved for worker in workers)
@@ -352,13 +350,13 @@ async def test_suspects_wait_for_a_worker_side_by_side_and_a_routers_own_fault_e
             await asking
 
 
-async def test_after_two_failed_handoffs_decode_computes_the_prompt(start):
+async def test_after_two_failed_handoffs_decode_computes_the_prompt(start, monkeypatch):
     def refuse(*_):
         raise TransferError("the link is cut")
 
     async with start(1) as cluster:
         expected, (decode,) = await cluster.ask(n=1), cluster.role("decode")
-        decode.transport.read = refuse
+        monkeypatch.setattr(Connection, "read", refuse)
         assert await cluster.ask(n=1) == expected
         assert (decode.status().counts["handoffs_failed"], decode.status().local_prefills["handoffs_failed"]) == (2, 1)
 

@@ -173,7 +173,7 @@ async def test_encoders_with_different_limits_give_one_answer(checkpoint, load, 
         _,
         client,
     ):
-        await until(lambda: all(len(prefill.peers) == 2 for prefill in router.fleet.prefills.values()))
+        await until(lambda: len(router.fleet.encoders) == 2)
         replies = [reply.json() for reply in await asyncio.gather(*(ask_about(client, seed) for seed in range(8)))]
         assert len({(reply["usage"]["prompt_tokens"], reply["system_fingerprint"]) for reply in replies}) == 1
     assert "max image tokens is" in caplog.text

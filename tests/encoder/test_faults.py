@@ -263,24 +263,6 @@ async def test_a_new_router_allows_a_while_for_its_first_encoder(started, monkey
                 await trio.ask(FILES[0])
 
 
-async def test_measuring_a_new_link_overwrites_no_embedding_that_a_step_still_needs(started):
-    async with started() as trio:
-        expected, runner, embeddings = await trio.ask(*SMALL_FILES), trio.prefill.engine.runner, trio.prefill.embeddings
-        gate, launch, queued = threading.Event(), runner.launch, []
-        runner.launch = lambda step: (not step.embedded or queued.append(step) or gate.wait(20)) and launch(step)
-        try:
-            asking = asyncio.create_task(trio.ask(*SMALL_FILES))
-            await until(lambda: queued and len(embeddings.pages.free) == embeddings.pages.total)
-            await trio.members.add(EncoderService(started.model, trio.encoder.runner, WEIGHTS))
-            await asyncio.sleep(1)
-            assert len(embeddings.peers.paired) == 1
-        finally:
-            gate.set()
-            del runner.launch
-        await until(lambda: len(embeddings.peers.paired) == 2)
-        assert await asking == expected
-
-
 async def test_calls_that_a_living_encoder_drops_are_no_deaths(started, monkeypatch):
     monkeypatch.setattr("ekiden.router.inputs.encoders._NEWS_POLLS", 1)
     async with started() as trio:

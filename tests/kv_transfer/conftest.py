@@ -54,10 +54,10 @@ def engines(request, tiny):
 @pytest.fixture
 def paired(engines, tiny):
     @asynccontextmanager
-    async def start():
+    async def start(always_hand_off=True):
         checkpoint = Checkpoint(str(tiny))
         workers = PrefillService(checkpoint, engines[0], WEIGHTS), DecodeService(checkpoint, engines[1], WEIGHTS)
-        async with joined(checkpoint, workers) as (router, _):
+        async with joined(checkpoint, workers, always_hand_off=always_hand_off) as (router, _):
             yield (pair := Pair(router, *workers))
             await pair.idle()
 

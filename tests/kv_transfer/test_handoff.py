@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from ekiden.kv_transfer import handoff, lease
-from ekiden.kv_transfer.transport import TransferError
-from ekiden.protos.internal_pb2 import Commands, LeaseMessage, Submit
+from ekiden.kv_transfer.transport import Connection, TransferError
+from ekiden.protos.internal_pb2 import Commands, LeaseEvent, LeaseMessage, Submit
 from tests.checkpoints import random_prompt
 from tests.in_one_loop import until
 
@@ -34,16 +34,17 @@ class LateRead:
 
 
 async def ask_with_a_late_read(pair):
-    transport, late = pair.decode.transport, []
+    read, late = Connection.read, []
 
-    def read_late(*arguments):
-        del transport.read
-        late.append(LateRead(lambda: transport.read(*arguments)))
+    def read_late(connection, piece):
+        patch.undo()
+        late.append(LateRead(lambda: read(connection, piece)))
         return late[0]
 
-    transport.read = read_late
-    asking = asyncio.create_task(pair.ask(PROMPT))
-    await until(lambda: late)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Connection, "read", read_late)
+        asking = asyncio.create_task(pair.ask(PROMPT))
+        await until(lambda: late)
     return asking, late[0]
 
 
@@ -54,8 +55,8 @@ def counts(pair):
 
 async def test_blocks_are_read_while_prefill_computes_the_next_chunk(paired, monkeypatch):
     async with paired() as pair:
-        launch, read, reads = pair.prefill.engine.runner.launch, pair.decode.transport.read, []
-        pair.decode.transport.read = lambda *arguments: reads.append(len(arguments[1])) or read(*arguments)
+        launch, read, reads = pair.prefill.engine.runner.launch, Connection.read, []
+        monkeypatch.setattr(Connection, "read", lambda own, piece: reads.append(len(piece.sources)) or read(own, piece))
 
         def launch_after_a_read(step):
             while step.chunks[0][1] > 0 and not reads:
@@ -114,11 +115,12 @@ async def test_a_lease_that_ends_mid_read_is_not_trusted(paired, monkeypatch):
             silent_holder.setattr(lease, "_HEARTBEATS_PER_LEASE", 0.01)
             asking, late = await ask_with_a_late_read(pair)
             await until(lambda: not pair.held(pair.prefill))
-        for _ in range(3):  # These reuse every source block.
-            await pair.ask(OTHER)
+        pool = pair.prefill.engine.scheduler.kv_cache.groups[0].pool
+        pool.release(pool.allocate(pool.available))  # As if other prompts had reused every source block.
+        pair.prefill.engine.runner.storage.pools[0][1:] = 0x3F
         late.let_go()
         assert await asking == expected
-        assert counts(pair) == (5, 1)
+        assert counts(pair) == (2, 1)
 
 
 async def test_signs_of_life_keep_a_lease_through_a_long_prefill(paired, hold_up, monkeypatch):
@@ -133,7 +135,7 @@ async def test_signs_of_life_keep_a_lease_through_a_long_prefill(paired, hold_up
 
 
 async def test_a_stalled_read_fails_over_into_fresh_blocks(paired, monkeypatch):
-    monkeypatch.setattr(handoff, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr("ekiden.kv_transfer.link.STALL_SECONDS", 0.5)
     async with paired() as pair:
         expected = await pair.ask(PROMPT)
         asking, late = await ask_with_a_late_read(pair)
@@ -175,7 +177,8 @@ async def test_no_read_starts_before_the_source_is_written_and_the_target_is_zer
 
 async def test_a_lease_meant_for_an_earlier_process_at_the_address_is_refused(paired):
     async with paired() as pair:
-        stub = pair.decode.peers.paired[pair.prefill.id].stub
+        await pair.ask(PROMPT)
+        stub = pair.decode.peers.links[pair.prefill.id].stub
         with pytest.raises(grpc.aio.AioRpcError, match="not prefill-earlier"):
             await stub.Lease(iter([LeaseMessage(open=LeaseMessage.Open(lender="prefill-earlier"))])).read()
 
@@ -206,7 +209,7 @@ async def test_a_lender_that_fails_in_the_middle_of_its_first_offer_says_so(pair
 
         async def fail_while_offering(sequence, offered, offer):
             monkeypatch.undo()
-            offering = asyncio.ensure_future(offer([1]))
+            offering = asyncio.ensure_future(offer(LeaseEvent(blocks=[1])))
             await asyncio.sleep(0)
             offering.cancel()
             raise TransferError("an image is lost")

@@ -3,7 +3,8 @@
 from collections import deque
 
 from ekiden.cache.layout import CacheKind
-from ekiden.core.sampling import Sampling
+from ekiden.core.sampling import Sampling, TokenLogprobs
+from ekiden.scheduler.host_copies import HostCopies
 from ekiden.scheduler.limits import GroupLimits, SchedulerLimits
 from ekiden.scheduler.scheduler import Scheduler
 from ekiden.scheduler.sequence import Sequence
@@ -12,16 +13,16 @@ from ekiden.scheduler.step import StepResult
 STALE = "stale"
 
 
-def full(blocks):
-    return GroupLimits(CacheKind.FULL, blocks)
+def full(blocks, on_host=0):
+    return GroupLimits(CacheKind.FULL, blocks, 0, on_host)
 
 
-def window(blocks, tokens):
-    return GroupLimits(CacheKind.WINDOW, blocks, tokens)
+def window(blocks, tokens, on_host=0):
+    return GroupLimits(CacheKind.WINDOW, blocks, tokens, on_host)
 
 
-def state(slots):
-    return GroupLimits(CacheKind.STATE, slots)
+def state(slots, on_host=0):
+    return GroupLimits(CacheKind.STATE, slots, 0, on_host)
 
 
 def next_token(context, choice):
@@ -43,6 +44,10 @@ class Group:
     def __init__(self, limits, page):
         self.limits, self.page, self.table = limits, page, {}
         self.blocks = {block: [STALE] * page for block in range(1, limits.blocks + 1)}
+        self.on_host = {block: [STALE] * page for block in range(1, limits.host_blocks + 1)}
+
+    def tier(self, on_host):
+        return self.on_host if on_host else self.blocks
 
     def change(self, changes):
         for row, first, blocks in changes.table_writes:
@@ -90,6 +95,7 @@ class Device:
         self.scheduler, self.queued = Scheduler(limits), deque()
         self.groups = [Group(group, limits.page_tokens) for group in limits.groups]
         self.tokens, self.entries, self.choices = {}, {}, {}
+        self.host_copies, self.copying, self.top_scores = HostCopies(self.scheduler), [], {}
         self.computed_tokens, self.most_held = 0, [0] * len(self.groups)
 
     @classmethod
@@ -114,16 +120,28 @@ class Device:
             assert sum(count for _, _, count, _ in step.chunks) <= self.scheduler.limits.max_step_tokens
             self.queued.append(step)
             self.most_held = list(map(max, self.most_held, self.held))
+        self.copying += self.host_copies.take()
         return step
 
+    def copy(self, index=0):
+        """Run a copy to or from the host cache. It is still to be finished."""
+        for group, from_host, sources, targets in (copy := self.copying.pop(index)).moves:
+            group = self.groups[group]
+            copies = [list(group.tier(from_host)[source]) for source in sources]
+            group.tier(copy.to_host).update(zip(targets, copies, strict=True))
+        return copy.finish
+
     def run(self):
-        step, sampled = self.queued.popleft(), []
+        step, sampled, scores = self.queued.popleft(), [], []
         for sequence in step.joined:
             self.tokens[sequence.row], self.entries[sequence.row] = list(sequence.tokens), entries_of(sequence.tokens)
             self.choices[sequence.row] = sequence.sampling and sequence.sampling.choice
+            self.top_scores[sequence.row] = sequence.top_scores is not None and len(sequence.tokens)
         for group, changes in zip(self.groups, step.blocks, strict=True):
             group.change(changes)
-        for row, start, count, samples in step.chunks:
+        for index, (row, start, count, samples) in enumerate(step.chunks):
+            scored = self.entries[row][start + 1 : min(start + 1 + count, self.top_scores[row])]
+            scores += [(index, TokenLogprobs(entry, {})) for entry in scored]
             self.computed_tokens += count
             for group in self.groups:
                 group.compute(row, self.entries[row], start, start + count)
@@ -131,7 +149,7 @@ class Device:
                 sampled.append(token := next_token(self.tokens[row][: start + count], self.choices[row]))
                 self.tokens[row].append(token)
                 self.entries[row].append(hash((self.entries[row][-1], token)))
-        self.scheduler.commit(StepResult(sampled, {}))
+        self.scheduler.commit(StepResult(sampled, {}, {}, scores))
 
     def step(self):
         if step := self.schedule():
@@ -139,18 +157,36 @@ class Device:
         return step
 
     def drain(self):
-        while self.step():
-            pass
+        while self.step() or self.copying:
+            while self.copying:
+                self.copy()()
 
     def deliver(self, sequence):
-        entries = entries_of(sequence.tokens[:-1])
+        """Complete a hand-off, or a pull from a peer."""
+        entries = entries_of(sequence.tokens[: sequence.reusable])
         for group, first, targets in zip(self.groups, *self.scheduler.kv_cache.missing_blocks(sequence), strict=True):
             group.blocks |= {block: group.handed_off(entries, index) for index, block in enumerate(targets, first)}
         self.scheduler.received(sequence)
+        if sequence.source:
+            self.scheduler.remove(sequence)
+
+    def check_cached(self, tokens):
+        """Each block of this prompt that could be lent must have the right content already."""
+        page, entries = self.scheduler.limits.page_tokens, entries_of(tokens)
+        for end, key in enumerate(Sequence(tokens, 0).keys(len(tokens) // page, page), 1):
+            for group, manager in zip(self.groups, self.scheduler.kv_cache.groups, strict=True):
+                if key in manager.tiers:
+                    on_host, block, _ = manager.tiers.find(key)
+                    index = 1 if group.limits.kind is CacheKind.STATE else end - 1
+                    assert group.tier(on_host)[block] == group.handed_off(entries[: end * page], index)
 
     def has_lent(self, sequence):
         """Whether a lender could offer all of this sequence by now. Whatever it could offer must be right."""
-        entries, page, is_whole = entries_of(sequence.tokens), self.scheduler.limits.page_tokens, True
+        entries, page, is_whole = (
+            entries_of(sequence.tokens[: sequence.reusable]),
+            self.scheduler.limits.page_tokens,
+            True,
+        )
         starts = [
             max(0, len(entries) // page * page + 1 - group.limits.window) // page if group.limits.window else 0
             for group in self.groups

@@ -39,7 +39,7 @@ def test_choices_share_whole_blocks_and_copy_the_last():
     second = device.add(10, 5, may_receive=True, sibling=first)
     device.drain()
     assert (first.state, second.state) == (State.RECEIVING, State.WAITING)
-    assert not device.scheduler.kv_cache.groups[0].match(first.keys(2, 4)), "nothing is cached before it has arrived"
+    assert not device.scheduler.kv_cache.match(first.keys(2, 4)), "nothing is cached before it has arrived"
     device.deliver(first)
     assert device.schedule().blocks[0].copies == [(device.table(first)[2], device.table(second)[2])]
     assert device.table(second)[:2] == device.table(first)[:2]

@@ -10,21 +10,27 @@ from ekiden.cache.budget import slots_per_request
 from ekiden.cache.layout import window_span
 from ekiden.core.sampling import Sampling
 from ekiden.scheduler import waiting_queue
-from ekiden.scheduler.sequence import Sequence
-from tests.scheduler.device import Device, full, state, undisturbed, window
+from ekiden.scheduler.sequence import Sequence, Source
+from tests.scheduler.device import Device, entries_of, full, state, undisturbed, window
 
 PAGE, STOP, LONGEST = 4, 0, 40
+HOST = Source.HOST
 
 
 def random_device(rng, kinds):
     """Returns the device, and the longest sequence that it holds."""
     requests, prefix_cache, groups, longest = rng.randint(1, 6), rng.random() < 0.7, [], LONGEST
+    has_host_cache = prefix_cache and rng.random() < 0.5
     for kind in kinds:
-        blocks, tokens = rng.randint(1, 18), rng.choice([1, 2, 4, 5, 9, 14])
+        blocks, tokens, on_host = (
+            rng.randint(1, 18),
+            rng.choice([1, 2, 4, 5, 9, 14]),
+            has_host_cache * rng.randint(1, 30),
+        )
         if kind == "state":
-            groups.append(state(requests * slots_per_request(prefix_cache) + rng.choice([0, 1, 8])))
+            groups.append(state(requests * slots_per_request(prefix_cache) + rng.choice([0, 1, 8]), on_host))
         else:
-            groups.append(full(blocks) if kind == "full" else window(blocks, tokens))
+            groups.append(full(blocks, on_host) if kind == "full" else window(blocks, tokens, on_host))
             if kind == "full" or blocks <= window_span(tokens, PAGE):
                 longest = min(longest, blocks * PAGE)
     limits = {"prefix_cache": prefix_cache, "max_receiving": rng.randint(1, 3)}
@@ -35,9 +41,12 @@ def random_request(rng, longest, arrival):
     length, others = rng.randint(1, longest - 1), rng.choice([0.02, 0.25])
     prompt, place = [1 + (rng.random() < others) for _ in range(length)], {"arrival": arrival}
     place["priority"] = rng.choice([0, 0, 0, -1])
+    place["peer_tokens"] = rng.choice([0, rng.randrange(length) // PAGE * PAGE])
+    top_scores = rng.choice([None, None, None, 0])
     if rng.random() < 0.2:
-        return [Sequence(prompt, length, **place)]
-    sampling, remote = Sampling(rng.randint(1, longest - length), stop_token_ids=(STOP,)), rng.random() < 0.5
+        return [Sequence([*prompt, 1], length, cache_tokens=length, top_scores=top_scores, **place)]
+    sampling = Sampling(rng.randint(1, longest - length), stop_token_ids=(STOP,), prompt_logprobs=top_scores)
+    remote, place["local_tokens"] = rng.random() < 0.5, rng.choice([0, 10])
     choices = []
     for choice in range(rng.choice([1, 1, 3])):
         choice_sampling, first = sampling._replace(choice=choice), choices[0] if choices else None
@@ -58,10 +67,11 @@ def test_whatever_happens_every_sequence_ends_with_the_right_tokens_and_no_block
 
 
 def run_traffic(rng, device, longest):
-    scheduler, active = device.scheduler, []
+    scheduler, active, copied, handed_off = device.scheduler, [], [], set()
     arriving = [random_request(rng, longest, arrival) for arrival in range(12)]
+    prompts = [list(first.tokens) for first, *_ in arriving]
     for _ in range(30_000):
-        match rng.choice(["arrive", "cancel", "deliver", *["schedule", "run"] * 3]):
+        match rng.choice(["arrive", "cancel", "deliver", "copy", "finish copy", "lend", *["schedule", "run"] * 3]):
             case "arrive" if arriving:
                 for sequence in arriving.pop(0):
                     scheduler.add(sequence)
@@ -69,13 +79,21 @@ def run_traffic(rng, device, longest):
             case "cancel" if active and rng.random() < 0.02:
                 scheduler.remove(sequence := active.pop(rng.randrange(len(active))))
                 scheduler.remove(sequence)
-            case "deliver" if zeroed := [sequence for sequence in scheduler.receiving if sequence.zeroed]:
-                device.deliver(rng.choice(zeroed))
+            case "deliver" if zeroed := [one for one in scheduler.receiving if one.zeroed and one.source is not HOST]:
+                handed_off.add(sequence := rng.choice(zeroed))
+                (scheduler.remove if sequence.source and rng.random() < 0.3 else device.deliver)(sequence)
+            case "copy" if device.copying:
+                copied.append(device.copy(rng.randrange(len(device.copying))))
+            case "finish copy" if copied:
+                copied.pop(0)()
+            case "lend" if rng.random() < 0.1:
+                device.check_cached(rng.choice(prompts))
             case "schedule" if len(device.queued) < 2:
                 first = next((sequence for sequence in scheduler.running if sequence.sampling), None)
                 could_go_on = active and not (device.queued or scheduler.receiving)
                 preemptions = scheduler.preemptions
-                assert device.schedule() or not could_go_on or scheduler.preemptions > preemptions, "the device idles"
+                is_busy = device.schedule() or device.copying or copied
+                assert is_busy or not could_go_on or scheduler.preemptions > preemptions, "the device idles"
                 assert not first or first.end_reason != "preempted"
             case "run" if device.queued:
                 device.run()
@@ -87,11 +105,20 @@ def run_traffic(rng, device, longest):
                 scheduler.add(again)
             elif sequence.end_reason:
                 assert sequence.tokens == undisturbed(sequence.tokens[: sequence.prompt_length], sequence.sampling)
+                assert sequence in handed_off or has_its_scores(sequence)
                 active.remove(sequence)
-            elif not sequence.sampling and device.has_lent(sequence):
+            elif not sequence.sampling and device.has_lent(sequence) and sequence.computed == sequence.reusable:
+                assert has_its_scores(sequence)
                 scheduler.remove(sequence)
                 active.remove(sequence)
-        if not (arriving or active or device.queued):
+        if not (arriving or active or device.queued or scheduler.receiving or device.copying or copied):
             break
     assert arriving == active == [], "no progress"
     assert not any(device.held)
+    assert not any(group.tiers.host.counts().held or group.pool.unwritten for group in scheduler.kv_cache.groups)
+
+
+def has_its_scores(sequence):
+    prompt = sequence.tokens[: sequence.prompt_length + (not sequence.sampling)]
+    expected = [] if sequence.top_scores is None else entries_of(prompt)[1:]
+    return [score.logprob for score in sequence.prompt_logprobs] == expected

@@ -1,0 +1,110 @@
+"""Prefixes that come from the host cache or from a peer, and scores that come with a block."""
+
+import pytest
+
+from ekiden.core.sampling import Sampling
+from ekiden.scheduler.sequence import Sequence, Source, State
+from tests.scheduler.device import Device, entries_of, full, state, undisturbed, window
+
+KINDS = {
+    "full": [full(16, on_host=100)],
+    "window": [window(16, 9, on_host=100)],
+    "full-window": [full(16, on_host=100), window(16, 5, on_host=100)],
+    "full-state": [full(16, on_host=100), state(4, on_host=40)],
+}
+every_kind = pytest.mark.parametrize("groups", KINDS.values(), ids=KINDS)
+
+
+def answer(device, prompt, **fields):
+    sequence, before = device.add(prompt, 4, **fields), device.computed_tokens
+    device.drain()
+    assert sequence.tokens == undisturbed(prompt, sequence.sampling)
+    return sequence.tokens, device.computed_tokens - before
+
+
+@every_kind
+def test_conversations_that_outgrow_the_device_compute_only_from_their_last_block_border(groups):
+    device = Device.of(*groups, requests=2)
+    conversations = [answer(device, [token] * 21)[0] for token in range(1, 7)]
+    assert [answer(device, [*tokens, 9, 9])[1] for tokens in conversations] == [3 + 3] * 6
+    assert min(device.host_copies.counts.values()) > 0
+
+
+def test_the_tiers_hold_different_blocks_so_their_sizes_add_up():
+    device = Device.of(full(32, on_host=32))
+    prompts = [[token] * 17 for token in range(1, 11)]  # With its answer, each has five blocks.
+    for prompt in prompts:
+        answer(device, prompt)
+    assert [answer(device, prompt)[1] for prompt in prompts] == [1 + 3] * 10
+
+
+def test_steps_go_on_while_a_prompt_waits_for_its_blocks_to_be_offloaded():
+    device = Device.of(full(16, on_host=100))
+    answer(device, [1] * 41)
+    stream, prompt = device.add(1, 3), device.add([2] * 40, 1)
+    assert [device.step().sequences for _ in range(3)] == [[stream]] * 3
+    assert prompt.state is State.WAITING
+    device.drain()
+    assert answer(device, [1] * 41)[1] == 1 + 3
+
+
+def test_another_salt_finds_nothing_in_the_host_cache():
+    device = Device.of(full(8, on_host=100))
+    for token in 1, 2, 3:
+        answer(device, [token] * 21)
+    assert [answer(device, [1] * 21, cache_salt=salt)[1] for salt in ("another", "")] == [21 + 3, 1 + 3]
+
+
+@every_kind
+@pytest.mark.parametrize(("succeeds", "computed"), [(True, 5), (False, 21)])
+def test_a_pull_from_a_peer_saves_its_prefix_and_a_failed_one_costs_a_recompute(groups, succeeds, computed):
+    device = Device.of(*groups, requests=2)
+    sequence = device.add(21, 1, peer_tokens=16)
+    device.drain()
+    pull = sequence.pulls[Source.PEER]
+    device.deliver(pull) if succeeds else device.scheduler.abandon(pull)
+    device.drain()
+    assert (sequence.tokens, device.computed_tokens) == (undisturbed([1] * 21, sequence.sampling), computed)
+
+
+def test_requests_with_one_prefix_pull_it_once():
+    device = Device.of(full(100))
+    requests = [device.add([1] * 16 + [token], 1, peer_tokens=16) for token in range(5)]
+    device.drain()
+    (pull,) = device.scheduler.receiving
+    device.deliver(pull)
+    device.drain()
+    assert [sequence.cached for sequence in requests] == [16] * 5
+
+
+def test_a_snapshot_is_lent_only_once_its_step_has_committed():
+    device = Device.of(full(20), state(16))
+    keys, kv_cache = device.add(9, 5).keys(2, 4), device.scheduler.kv_cache
+    device.schedule()
+    assert keys[-1] in kv_cache.groups[1].pool, "a later step here could copy it"
+    with pytest.raises(KeyError):
+        kv_cache.lend([[], keys[-1:]])
+    device.run()
+    assert kv_cache.lend([keys, keys[-1:]]).is_intact
+
+
+def test_a_loan_holds_up_nothing_and_knows_when_a_block_was_evicted():
+    device = Device.of(full(8))
+    keys = Sequence(answer(device, [1] * 13)[0], 0).keys(4, 4)
+    loan = device.scheduler.kv_cache.lend([keys])
+    answer(device, [2] * 13)
+    assert loan.is_intact
+    answer(device, [3] * 25)
+    assert not loan.is_intact
+
+
+def test_prompts_with_shared_examples_are_scored_from_their_last_shared_block():
+    device, prompts = Device.of(full(100)), [[1] * 41 + [token] * 2 for token in range(2, 6)]
+    choices = [Sequence(list(prompt), 43, Sampling(1, prompt_logprobs=0)) for prompt in prompts]
+    for sequence in choices:
+        device.scheduler.add(sequence)
+    device.drain()
+    assert [[score.logprob for score in one.prompt_logprobs] for one in choices] == [
+        entries_of(one)[1:] for one in prompts
+    ]
+    assert device.computed_tokens == 43 + 3 * 7

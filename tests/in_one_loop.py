@@ -82,7 +82,9 @@ async def joined(checkpoint, workers, expected=True, always_hand_off=True):
 
 def load_worker(service, model, **settings):
     checkpoint, memory = Checkpoint(str(model)), "1900MiB" if service is EncoderService else "700MiB"
-    settings = EngineSettings("cpu", memory=memory, max_step_tokens=100, max_requests=8, **settings)
+    settings = EngineSettings(
+        **{"device": "cpu", "memory": memory, "max_step_tokens": 100, "max_requests": 8} | settings
+    )
     ((_, plan),) = lay_out(checkpoint, settings, [service.role])
     return service.load(WorkerOptions(checkpoint, plan, {}))
 

@@ -131,10 +131,10 @@ class Fleet:
     async def await_whole(self):
         async def whole():
             views = [await self.workers(router) for router in self.having("router")]
-            links = [sum(not link["refusal"] for one in view for link in one.get("links", ())) for view in views]
-            return links == [8, 8] and list(map(len, views)) == [6, 6]
+            refusals = [link for view in views for one in view for link in one.get("links", ()) if link["refusal"]]
+            return not refusals and list(map(len, views)) == [6, 6]
 
-        await until(whole, 90, "all workers are paired")
+        await until(whole, 90, "all workers are up")
 
     async def await_idle(self):
         async def idle():

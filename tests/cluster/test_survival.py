@@ -184,6 +184,19 @@ async def test_a_full_queue_refuses_and_lower_priorities_go_first(start, hold_up
         assert order == [-3, 1, 5]
 
 
+async def test_a_stream_that_a_drain_moves_pulls_its_cache_from_the_worker_that_it_left(start):
+    async with start() as cluster:
+        expected, asking = await cluster.ask(n=1, max_tokens=400), asyncio.create_task(cluster.ask(n=1, max_tokens=400))
+        leaving = await cluster.holder("decode", generated=200)
+        before = sum(worker.status().counts["prompt_tokens_computed"] for worker in cluster.workers)
+        await leaving.gate.drain(0)
+        await cluster.remove(leaving)
+        assert await asking == expected
+        counts = [worker.status().counts for worker in (leaving, *cluster.workers)]
+        assert sum(one["prompt_tokens_computed"] for one in counts) - before < 128
+        assert [sum(one[name] for one in counts) for name in ("pulls", "pulls_failed")] == [1, 0]
+
+
 @pytest.mark.parametrize(("seconds", "resubmitted"), [(20, 0), (0, 2)])
 async def test_a_draining_decode_worker_finishes_or_hands_over(start, seconds, resubmitted):
     async with start() as cluster:
@@ -368,7 +381,7 @@ async def test_fifty_restarts_of_a_peer_leave_memory_and_descriptors_flat(start,
         for _ in range(6):
             for _ in range(10):
                 await cluster.restart(dead := cluster.role("prefill")[0])
-                del dead.transport  # It would have gone with its process.
+                dead.transport._lender = None  # It would have gone with its process.
                 await cluster.ask(OTHER, max_tokens=1)
             await asyncio.sleep(0.2)
             gc.collect()

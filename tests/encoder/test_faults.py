@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import threading
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 

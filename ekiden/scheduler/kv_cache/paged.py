@@ -71,6 +71,9 @@ class PagedManager(GroupManager):
     def _make_table(self, admission: Admission, tokens: int, changes: BlockChanges) -> None:
         """Give the sequence blocks for its first `tokens`: shared ones, a copy of a sibling's last, and new ones."""
         sequence, sibling, shared = admission.sequence, admission.sibling, self._shared(admission)
+        if admission.receives:  # Prefill may have to pull an earlier window.
+            resumed = slice(self._first_needed(admission.cached), admission.cached // self._page_tokens)
+            self.pool.touch(self.pool.match(admission.keys[resumed]))
         self.pool.hold(shared)
         self.tables[sequence] = [SPARE_BLOCK] * self._first_needed(self._start_tokens(admission))
         self._extend(sequence, shared, changes)

@@ -31,16 +31,17 @@ class RecurrentStateManager(GroupManager):
         return True
 
     def make_room(self, admission: Admission) -> bool:
-        last_key = admission.keys[: admission.cached // self._page_tokens][-1:]
-        return self.tiers.make_room(2, self.pool.match(last_key))
+        return self.tiers.make_room(2, self._cached_snapshot(admission))
 
     def allocate(self, admission: Admission, changes: BlockChanges) -> None:
         """Give the sequence its slots. Its state comes from its sibling, a KV hand-off or a snapshot, or is zero."""
         sequence, sibling, snapshot, source = admission.sequence, admission.sibling, [], None
         if admission.cached and sibling:
             source = self.tables[sibling][_LIVE]
-        elif admission.cached and not admission.receives:
-            (source,) = snapshot = self.pool.match([self._key(sequence, admission.cached)])
+        elif admission.receives:  # Prefill may have to pull it.
+            self.pool.touch(self._cached_snapshot(admission))
+        elif admission.cached:
+            (source,) = snapshot = self._cached_snapshot(admission)
             self.pool.hold(snapshot)
         self.tables[sequence], self._snapshot_at[sequence] = [], admission.cached if snapshot else 0
         fresh = self._new_blocks(1 + self._prefix_cache - len(snapshot), changes, source)
@@ -89,6 +90,9 @@ class RecurrentStateManager(GroupManager):
             self._publish(sequence)
         super().free(sequence)
         del self._snapshot_at[sequence]
+
+    def _cached_snapshot(self, admission: Admission) -> list[int]:
+        return self.pool.match(admission.keys[: admission.cached // self._page_tokens][-1:])
 
     def _publish(self, sequence: Sequence) -> None:
         self.pool.publish(self.tables[sequence][_SNAPSHOT], self._key(sequence, self._snapshot_at[sequence]))

@@ -5,6 +5,7 @@ import asyncio
 import json
 import random
 import re
+import secrets
 import signal
 import subprocess
 import sys
@@ -19,10 +20,11 @@ from tests.chaos.hosts import network
 from tests.chaos.leaks import LEAST_FAULTS, LEAST_REQUESTS, LeakCheck
 from tests.chaos.load import Load, ask, catalogue
 from tests.chaos.schedule import KINDS, NETWORK_KINDS, Schedule
-from tests.vision import write_vision_checkpoint
+from tests.vision import picture, said, write_vision_checkpoint
 
 LONGEST_SECONDS = 3 * 3600
 WARM_UP_FAULTS, WARM_UP_REQUESTS = len(KINDS), 200
+MUST_FIRE = "handoffs", "pulls", "blocks_offloaded", "blocks_restored"
 
 
 async def endure(fleet, load, schedule, faults, requests):
@@ -34,6 +36,26 @@ async def endure(fleet, load, schedule, faults, requests):
         await until(lambda: asyncio.sleep(0, load.outcomes["same"] >= target or load.problems), 3600, "all are served")
     await fleet.await_idle()
     print(*load.outcomes.items(), file=sys.stderr)
+
+
+async def measure(fleet, session, check):
+    """Samples the survivors with every link between them in use: prefill pulls an image, and decode's answer."""
+    router, prompt = fleet.having("router")[0], [1] * 70
+    fields = {"max_tokens": 130, "ignore_eos": True, "return_token_ids": True, "cache_salt": secrets.token_hex()}
+
+    async def post(route, **body):
+        async with session.post(f"{router.url}/v1/{route}", json=fields | body, raise_for_status=True) as reply:
+            return (await reply.json())["choices"][0]["token_ids"]
+
+    async def has_every_link():
+        return sum(len(worker.get("links", ())) for worker in await fleet.workers()) == 3
+
+    async with fleet.survivors_alone():
+        await post("chat/completions", messages=[said(picture(90, 90, 0), "?")])
+        await post("completions", prompt=prompt + await post("completions", prompt=prompt) + prompt)
+        await until(has_every_link, 30, "the survivors have three links")
+        await check.sample()
+        await check.settle()
 
 
 def divide(total, parts):
@@ -61,24 +83,26 @@ async def run(options, fleet, session):
     schedule = Schedule(fleet, faults, random.Random(options.seed), KINDS + NETWORK_KINDS * bool(options.hub))
     if check := LeakCheck(fleet) if options.leak_check else None:
         await endure(fleet, load, schedule, WARM_UP_FAULTS, WARM_UP_REQUESTS)
-        await check.sample()
+        await measure(fleet, session, check)
         schedule.renew_every_link()
     for sizes in zip(divide(options.faults, options.parts), divide(options.requests, options.parts), strict=True):
         await endure(fleet, load, schedule, *sizes)
+        workers = await fleet.workers()
+        fired = {name: sum(one.get(name, 0) for one in workers) for name in MUST_FIRE}
         if check:
-            await check.sample()
+            await measure(fleet, session, check)
     report = {
         "faults": schedule.done,
         "requests": load.outcomes,
         "problems": load.problems,
+        "living workers": fired,
         "first router": await fleet.counts(),
         "longest seconds until a silent worker was out": round(max(faults.seconds_until_out, default=0), 1),
     }
     if check:
         assert not schedule.owed, "a link was never renewed, so its leak would not show"
-        await check.settle()
-        kept = {worker.role: check.sockets_kept_by_ucx(worker) for worker in fleet.survivors if worker.role in ROLES}
-        report |= {"resources": check.samples, "sockets kept by UCX": kept, "leaks": check.leaks()}
+        report |= {"resources": check.samples, "leaks": check.leaks()}
+    report["problems"] += [f"the run has no {name}" for name, count in fired.items() if not count]
     if options.hub:
         (decode,) = (member for member in fleet.survivors if member.role == "decode")
         (read,) = (one["received_bytes"] for one in await fleet.workers() if one["id"] == decode.id)

@@ -7,14 +7,18 @@ import secrets
 import subprocess
 import sys
 import time
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tests.chaos.hosts import HUB_ADDRESS, Host
+from tests.plans import memory_for
 from tests.servers import ekiden, free_port
 
 ROLES = "prefill", "decode", "encoder"
-MEMORY = {"prefill": "640MiB", "decode": "640MiB", "encoder": "1900MiB"}
+LIMITS = {"max_step_tokens": 100, "max_requests": 16}
+# So few that blocks are evicted, and then come from peers and from the host cache.
+BLOCKS, HOST_CACHE = {"prefill": 40, "decode": 80}, "8MiB"
 
 
 async def until(condition, seconds, what):
@@ -35,7 +39,6 @@ class Member:
     host: Host | None = None
     probe: Path | None = None  # Where it writes what it holds, if it runs under probe.py.
     process: subprocess.Popen | None = None
-    log_start: int = 0  # Where the present process's lines begin.
     id: str = ""
     healthy: bool = False  # Whether it has joined, and no fault is on it.
 
@@ -44,16 +47,11 @@ class Member:
 
     def start(self):
         with self.log.open("a") as output:
-            self.log_start = output.tell()
             environment = os.environ | self.environment
             self.process = subprocess.Popen(list(map(str, self.command)), stdout=output, stderr=output, env=environment)
 
     async def wait(self):
         return await asyncio.to_thread(self.process.wait, 120)
-
-    def pairings_with(self, lender):
-        """How often the present process has paired with the lender's present one."""
-        return self.log.read_bytes()[self.log_start :].count(f"paired with {lender.id}".encode())
 
 
 class Fleet:
@@ -77,11 +75,13 @@ class Fleet:
         add("redis", 1, ["redis-server", *options])
         for index in range(2):
             port, environment = free_port(), shared | {"EKIDEN_ANONYMOUS": "true"}
-            flags = "--port", port, "--grpc-port", 0
+            flags = "--port", port, "--grpc-port", 0, "--handoff", ("always", "auto")[index]
             add_service("router", index, flags, environment=environment, url=f"http://127.0.0.1:{port}")
         for place, (role, index) in enumerate((role, index) for role in ROLES for index in range(2)):
-            flags = "--device", "cpu", "--memory", MEMORY[role], "--max-step-tokens", 100, "--max-requests", 16
-            flags += "--drain-seconds", 1
+            memory = role in BLOCKS and memory_for(model, BLOCKS[role], role == "decode", device="cpu", **LIMITS)
+            flags = "--device", "cpu", "--memory", memory or "1900MiB", "--drain-seconds", 1
+            flags += tuple(part for name, value in LIMITS.items() for part in (f"--{name.replace('_', '-')}", value))
+            flags += ("--host-cache", HOST_CACHE) * (role == "decode")
             if hub:  # UCX would find its way around the network, through shared memory.
                 host, environment = Host(hub, place), shared | {"UCX_TLS": "tcp,self"}
                 flags += "--host", host.address
@@ -97,6 +97,25 @@ class Fleet:
         for member in self.members:
             member.start()
         for member in self.members:
+            await self.await_joining(member)
+        await self.await_whole()
+
+    @asynccontextmanager
+    async def survivors_alone(self):
+        """Takes the other workers away while the `with` lasts. Which of them have paired is a matter of chance."""
+        others = [member for member in self.having(*ROLES) if not member.probe]
+        for member in others:
+            member.process.kill()
+
+        async def gone():
+            return len(await self.workers()) == len(ROLES)
+
+        await until(gone, 30, "only the survivors are left")
+        yield
+        for member in others:
+            await member.wait()
+            member.start()
+        for member in others:
             await self.await_joining(member)
         await self.await_whole()
 
@@ -140,6 +159,7 @@ class Fleet:
         async def idle():
             workers, figures = await self.workers(), ("running", "waiting", "embedding_pages_held", "reserved")
             busy = any(worker["blocks"]["held"] or any(map(worker.get, figures)) for worker in workers)
+            busy |= any(worker.get("host_blocks", {}).get("held") for worker in workers)
             return len(workers) == 6 and not busy
 
         await self.await_whole()

@@ -5,20 +5,20 @@ import json
 import signal
 import time
 
-from tests.chaos.fleet import ROLES, until
+from tests.chaos.fleet import until
 
 # How far each figure of probe.py may grow. Caches fill after the warm-up, and each new thread of a pool has an arena.
 LIMITS = {"resident KiB": 16 * 2**10, "heap KiB": 8 * 2**10, "objects": 10_000, "descriptors": 0, "threads": 0}
 # The shortest run that test_leaks.py shows to catch a leak of each kind.
 LEAST_FAULTS, LEAST_REQUESTS = 24, 1200
 # redis-py opens a connection for each task that needs one at the same moment, and keeps it.
-REDIS_TASKS = {"router": 5, "prefill": 2, "decode": 2, "encoder": 1}
+REDIS_TASKS = {"router": 5, "prefill": 1, "decode": 1, "encoder": 1}
 # For keepalives to close the connections that a fault has cut.
 SETTLE_SECONDS = 40
 
 
 class LeakCheck:
-    """The first sample is the baseline. Take each while the fleet is whole and idle."""
+    """The first sample is the baseline. Take each while the survivors are alone, idle and all paired."""
 
     def __init__(self, fleet):
         self._fleet = fleet
@@ -41,10 +41,10 @@ class LeakCheck:
     def leaks(self):
         """The growth of each figure that is over its limit."""
         return {
-            f"{role}: {figure}": last - first
+            f"{role}: {figure}": values[-1] - values[0]
             for role, figures in self.samples.items()
-            for figure, (first, *_, last) in figures.items()
-            if last - first > LIMITS[figure]
+            for figure, values in figures.items()
+            if values[-1] - values[0] > LIMITS[figure]
         }
 
     async def _measure_all(self):
@@ -64,12 +64,5 @@ class LeakCheck:
         await until(lambda: asyncio.sleep(0, member.probe.exists()), 60, f"{member} has measured itself")
         figures, peers = json.loads(member.probe.read_text())
         to_redis = min(peers.count(list(self._fleet.redis_address)), REDIS_TASKS[member.role])
-        figures["descriptors"] -= to_redis + self.sockets_kept_by_ucx(member)
+        figures["descriptors"] -= to_redis
         return figures
-
-    def sockets_kept_by_ucx(self, member):
-        """Each time two living workers pair again, both keep the old connection's socket until one of them ends."""
-        if member.role not in ROLES:
-            return 0
-        pairings = (member.pairings_with(other) + other.pairings_with(member) for other in self._fleet.having(*ROLES))
-        return sum(count - 1 for count in pairings if count)

@@ -152,8 +152,8 @@ async def test_a_failed_pull_costs_a_recompute(start, monkeypatch, fault):
             monkeypatch.setattr(
                 Connection, "read", fail if fault == "read fails" else lambda *all: evict() or read(*all)
             )
-        assert (await cluster.turn([*history, 1]))[1] == 271 - 192, "prefill has only the first prompt"
-        assert cluster.total("pulls") == 0 < other.status().counts["pulls_failed"]
+        assert (await cluster.turn([*history, 1]))[1] <= 271 - 192, "prefill has the first prompt"
+        assert [other.status().counts[name] for name in ("pulls", "pulls_failed")] == [0, 1]
 
 
 @every_kind

@@ -40,7 +40,7 @@ def plant_in_prefill():
 
 
 def plant_in_decode():
-    """A socket for each pairing, which must not pass for one that UCX keeps."""
+    """A socket for each pairing."""
     on_pairing(lambda: leaked.append(socket.socket()))
 
 

@@ -40,12 +40,17 @@ _COUNTERS = (
     "graph_misses",
     "handoffs",
     "handoff_seconds",
+    "pulled_tokens",
+    "blocks_restored",
+    "prefill.prompt_tokens_computed",
+    "decode.prompt_tokens_computed",
 )
 
 
 class Comparison:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._shapes = {name: tiny(SHAPES[name]) if arguments.tiny else SHAPES[name] for name in arguments.shapes}
+        self._workloads = arguments.workloads
         self._scale = _TINY_SCALE if arguments.tiny else 1.0
         self._vllm, self._revision = shlex.split(arguments.vllm), arguments.revision
         self._models, self._logs, self._results = arguments.work / "models", arguments.work / "logs", arguments.results
@@ -104,7 +109,9 @@ class Comparison:
         self._say(f"{name}: {engine} is ready")
         shape = self._shapes[name]
         vocab = min(_PROMPT_VOCAB, shape.config["vocab_size"] // 2)
-        workloads = {workload: WORKLOADS[workload].scaled(self._scale) for workload in shape.workloads}
+        workloads = {
+            workload: WORKLOADS[workload].scaled(self._scale) for workload in self._workloads or shape.workloads
+        }
         untimed = [BATCH_WARM_UP, *warm_ups(list(workloads.values()))]
         for seed, warm_up in enumerate(untimed):
             measure(server, warm_up, seed, vocab, _WORKLOAD_SECONDS)
@@ -153,7 +160,8 @@ def _read_counters(server: Server) -> Counter[str]:
     totals: Counter[str] = Counter()
     for worker in server.workers():
         local = {f"local_prefills.{reason}": count for reason, count in worker.get("local_prefill_reasons", {}).items()}
-        totals.update({key: value for key, value in (worker | local).items() if key in _COUNTERS})
+        computed = {f"{worker['role']}.prompt_tokens_computed": worker.get("prompt_tokens_computed")}
+        totals.update({key: value for key, value in (worker | local | computed).items() if key in _COUNTERS})
     return totals
 
 
@@ -172,14 +180,15 @@ def _parse_arguments() -> argparse.Namespace:
         "--work", type=Path, default=Path("build/benchmark"), help="for logs and two checkpoints, 50 GB"
     )
     parser.add_argument("--results", type=Path, help="write the JSON files here, and leave the docs as they are")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="in place of each shape's; needs --results")
     parser.add_argument("--revision", help="Ekiden's commit, for the record; by default git is asked")
     parser.add_argument("--compile-only", action="store_true", help="only fill vLLM's compile cache, for later runs")
     parser.add_argument("--tiny", action="store_true", help="shrink shapes and workloads, to try this script on a CPU")
     arguments = parser.parse_args()
     if unknown := set(arguments.shapes) - set(SHAPES):
         parser.error(f"there is no shape {', '.join(sorted(unknown))}")
-    if arguments.tiny and not arguments.results:
-        parser.error("--tiny needs --results, as its figures must not reach the docs")
+    if (arguments.tiny or arguments.workloads) and not arguments.results:
+        parser.error("--tiny and --workloads need --results, as their figures must not reach the docs")
     arguments.shapes = arguments.shapes or list(SHAPES)
     arguments.work, arguments.results = arguments.work.resolve(), arguments.results or report.RESULTS
     if not arguments.revision:

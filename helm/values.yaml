@@ -47,6 +47,7 @@ podSecurityContext:
 router:
   replicas: 2
   imageHosts: []
+  handoff: auto # Or always, which keeps prompts off decode.
   resources:
     requests: {cpu: 250m, memory: 512Mi}
   autoscaling: {enabled: false, maxReplicas: 8, target: 512} # Choices under way.
@@ -60,6 +61,7 @@ prefill:
 decode:
   replicas: 1
   memory: ""
+  hostCache: "" # Such as 64GiB, for each pod. Its memory request must cover that.
   resources: {}
   autoscaling: {enabled: false, maxReplicas: 4, target: 0.7} # The share of the cache that is held.
 

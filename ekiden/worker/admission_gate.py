@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 # Asks a piece of work to move to another worker. Its argument is `urgent`: without it, only queued work moves.
 HandOver = Callable[[bool], None]
-_QUIET_SECONDS, _LINGER_SECONDS = 1, 10
+_QUIET_SECONDS, _LINGER_SECONDS = 1, 8
 
 
 class AdmissionGate:

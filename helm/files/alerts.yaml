@@ -37,11 +37,11 @@ groups:
         annotations:
           summary: The {{ $labels.role }} workers keep preempting sequences. Give them more memory or replicas.
       - alert: EkidenWorkersDoNotPair
-        expr: max by (job, role) (ekiden_worker_links_refused{job="ekiden"}) > 0
+        expr: max by (job) (ekiden_workers_refusing{job="ekiden"}) > 0
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: A {{ $labels.role }} worker refuses a peer. Its links in /v1/cluster say what differs.
+          summary: A worker refuses a peer. Its links in /v1/cluster say what differs.
       - alert: EkidenHandoffsFail
         expr: sum by (job) (rate(ekiden_worker_handoffs_failed_total{job="ekiden"}[5m])) > 0
         for: 10m

@@ -1,4 +1,4 @@
-"""What `helm test` runs: every role must be up and paired, and a prompt must be answered."""
+"""What `helm test` runs: every role must be up, no worker may refuse a peer, and a prompt must be answered."""
 
 import json
 import os
@@ -8,7 +8,6 @@ import time
 import urllib.error
 import urllib.request
 
-LENDERS = {"decode": "prefill", "prefill": "encoder"}
 KEY = os.environ.get("EKIDEN_API_KEY", "").strip("\ufeff \t\r\n").partition("\n")[0].strip()  # The first of them.
 # It trusts the routers' own certificate, whatever names that is for.
 TLS = ssl.create_default_context(cadata=os.environ.get("CERTIFICATE"))
@@ -29,14 +28,13 @@ def faults(workers):
     for role in set(os.environ["ROLES"].split()) - {worker["role"] for worker in workers}:
         yield f"no {role} worker is up"
     for worker in workers:
-        links = {link["peer"]: link for link in worker.get("links", ())}
-        for peer in (one["id"] for one in workers if one["role"] == LENDERS.get(worker["role"])):
-            if refusal := links.get(peer, {"refusal": "there is no link"}).get("refusal"):
-                yield f"{worker['id']} is not paired with {peer}: {refusal}"
+        for link in worker.get("links", ()):
+            if link["refusal"]:
+                yield f"{worker['id']} is not paired with {link['peer']}: {link['refusal']}"
 
 
 def await_cluster(seconds):
-    """A ready worker may need a moment to pair, and a new pod to be let through by the network."""
+    """A ready worker may need a moment to join, and a new pod to be let through by the network."""
     deadline = time.monotonic() + seconds
     while True:
         try:
@@ -51,6 +49,6 @@ def await_cluster(seconds):
 
 
 await_cluster(float(os.environ.get("WAIT_SECONDS", 60)))
-# Over 64 tokens, so that it is handed from prefill to decode.
+# Long enough to be handed from prefill to decode, unless that costs more.
 prompt = " ".join(map(str, range(1, 50))) + " and then, in words: fifty, fifty-one, fifty-two, fifty-three, fifty-four,"
 print(json.dumps(call("/v1/completions", {"prompt": prompt, "max_tokens": 8, "temperature": 0})))

@@ -79,14 +79,14 @@ them over, and until it has, it keeps its GPU from the pod that replaces it.
 {{- $optional := dict }}
 {{- if eq (last .) "router" }}
   {{- $env = merge $env (dict "POD_IP" $podIP "EKIDEN_PORT" 8000 "EKIDEN_GRPC_PORT" 50051) }}
-  {{- $optional = dict "EKIDEN_IMAGE_HOSTS" (join "," $own.imageHosts) }}
+  {{- $optional = dict "EKIDEN_IMAGE_HOSTS" (join "," $own.imageHosts) "EKIDEN_HANDOFF" $own.handoff }}
   {{- /* Without a key, it is the NetworkPolicy that keeps other namespaces out. */}}
   {{- $_ := set $optional "EKIDEN_ANONYMOUS" (not (include "ekiden.hasKey" $)) }}
 {{- else }}
   {{- /* A worker advertises the address that it listens on. */}}
   {{- $env = merge $env (dict "EKIDEN_HOST" $podIP "EKIDEN_PORT" 9000 "EKIDEN_METRICS_PORT" 9400) }}
   {{- $env = merge $env (dict "EKIDEN_DEVICE" $.Values.device "EKIDEN_DTYPE" $.Values.dtype) }}
-  {{- $optional = dict "EKIDEN_MEMORY" $own.memory "EKIDEN_MAX_MODEL_LEN" (int $.Values.maxModelLen) "EKIDEN_MAX_IMAGE_TOKENS" (int $.Values.maxImageTokens) }}
+  {{- $optional = dict "EKIDEN_MEMORY" $own.memory "EKIDEN_HOST_CACHE" $own.hostCache "EKIDEN_MAX_MODEL_LEN" (int $.Values.maxModelLen) "EKIDEN_MAX_IMAGE_TOKENS" (int $.Values.maxImageTokens) }}
   {{- if ne (last .) "encoder" }}{{ $_ := set $env "EKIDEN_TP" (int $.Values.tp) }}{{ end }}
 {{- end }}
 {{- $tls := include "ekiden.tlsMounts" . | fromJson }}

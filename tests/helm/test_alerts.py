@@ -29,7 +29,7 @@ FAULTS = [
     ("EkidenRequestsFail", {'ekiden_errors_total{cause="overloaded"}': "0+6x60"}),
     ("EkidenFirstTokensSlow", {'ekiden_ttft_seconds_bucket{le="1"}': ZERO}),
     ("EkidenCacheTooSmall", {"ekiden_worker_preemptions_total{}": RISING}),
-    ("EkidenWorkersDoNotPair", {"ekiden_worker_links_refused{}": ONE}),
+    ("EkidenWorkersDoNotPair", {"ekiden_workers_refusing{}": ONE}),
     ("EkidenHandoffsFail", {"ekiden_worker_handoffs_failed_total{}": RISING}),
     ("EkidenPrefillMissing", {'ekiden_workers{role="prefill"}': "1x9 0x50"}),
     ("EkidenRequestKillsWorkers", {'ekiden_errors_total{cause="fatal"}': "0x54 1x5"}),

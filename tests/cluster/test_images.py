@@ -218,8 +218,13 @@ def test_the_docs_list_every_metric_and_no_other(seeing):
     )
     served_names = {re.sub(r"_(bucket|count|sum)$", "", name) for name in seeing.metrics().names}
     documented = {*routers, *(f"ekiden_worker_{name}" for name in workers)}
-    # With a hybrid model, and during a trial.
-    only_at_times = {"ekiden_worker_slots", "ekiden_worker_window_blocks", "ekiden_reserved"}
+    # With a hybrid model, with a host cache, and during a trial.
+    only_at_times = {
+        "ekiden_worker_slots",
+        "ekiden_worker_window_blocks",
+        "ekiden_worker_host_blocks",
+        "ekiden_reserved",
+    }
     assert {name for name in served_names if not name.endswith("_created")} | only_at_times == documented
 
 

@@ -88,13 +88,15 @@ def test_a_roles_env_wins_and_stays_its_own(helm):
 def test_every_variable_is_one_that_its_command_reads(helm):
     objects = helm.render(
         apiKey="a", maxModelLen=9, maxImageTokens=9, router={"imageHosts": ["a.example.com", "b.example.com"]},
-        **{role: {"replicas": 1, "memory": "2Gi"} for role in WORKERS},
+        **{role: {"replicas": 1, "memory": "2Gi", "hostCache": "1Gi"} for role in WORKERS},
     )  # fmt: skip
     commands = typer.main.get_command(app).commands
     for role in "router", *WORKERS:
         given = {name for name in environment(objects, role) if name.startswith("EKIDEN_")}
         assert given <= {parameter.envvar for parameter in commands[role].params}
     assert environment(objects, "router")["EKIDEN_IMAGE_HOSTS"] == "a.example.com,b.example.com"
+    assert environment(objects, "router")["EKIDEN_HANDOFF"] == "auto"
+    assert environment(objects, "decode")["EKIDEN_HOST_CACHE"] == "1Gi"
     assert {environment(objects, role)["EKIDEN_MAX_IMAGE_TOKENS"] for role in WORKERS} == {"9"}
 
 

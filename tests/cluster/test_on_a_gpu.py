@@ -86,7 +86,8 @@ def test_killed_workers_change_no_stream_and_leave_no_memory_behind(expected, ch
                 salts = [f"{life} {index}" for index in range(4)]
                 assert list(clients.map(partial(ask, cluster, PROMPTS[-1]), salts)) == [expected[-1]] * 4
             assert cluster.total("handoffs") == handoffs + 4
-            assert [link["mapped"] for one in cluster.workers("decode") for link in one["links"]] == [True] * 2
+            links = (link for one in cluster.workers("decode") for link in one["links"])
+            assert [link["mapped"] for link in links if link["peer"].startswith("prefill")] == [True] * 2
             used.append(used_bytes())
             if life < 5:
                 kill(*cluster.workers("prefill"))

@@ -86,17 +86,8 @@ class Engine:
         self.runner.time_slicer = TimeSlicer(slicer_row, plan.device) if slicer_row else None
         self.runner.followers = self.followers
         limits = plan.scheduler_limits
-        # A prefill worker with a GPU of its own makes no stream wait.
-        if plan.shapes.on_gpu and not ranks.rank and (plan.shapes.samples or slicer_row):
-            limits = replace(limits, max_step_tokens=choose_step_tokens(self._time_step, limits.max_step_tokens))
-            log.info("a step computes up to %d tokens", limits.max_step_tokens)
-        if not ranks.rank:  # So that the pace is known before the first request.
-            self.pace = Pace()
-            for tokens in (
-                1,
-                limits.max_step_tokens if plan.shapes.on_gpu else min(limits.max_step_tokens, _TIMED_ON_A_CPU),
-            ):
-                self._time_step(tokens)
+        if not ranks.rank:
+            limits = replace(limits, max_step_tokens=self._measure_steps())
         self.scheduler, self.host_copier = Scheduler(limits), HostCopier(self.runner.storage)
         self.host_cache = HostCache(HostCopies(self.scheduler), self.host_copier, self.followers)
         self.runner.counts["graph_steps"] = self.runner.counts["eager_steps"] = 0
@@ -150,6 +141,18 @@ class Engine:
         del self.runner, self.host_cache, self.host_copier
         gc.collect()
         torch.cuda.empty_cache()
+
+    def _measure_steps(self) -> int:
+        """Time steps, so that the pace is known before the first request. Returns the tokens that one should have."""
+        shapes, tokens = self.plan.shapes, self.plan.shapes.max_step_tokens
+        # A prefill worker with a GPU of its own makes no stream wait.
+        if shapes.on_gpu and (shapes.samples or self.runner.time_slicer):
+            tokens = choose_step_tokens(self._time_step, tokens)
+            log.info("a step computes up to %d tokens", tokens)
+        self.pace = Pace()
+        self._time_step(1)
+        self._time_step(tokens if shapes.on_gpu else min(tokens, _TIMED_ON_A_CPU))
+        return tokens
 
     def _wait_and_time(self, step: Step, launched: Future[Launched]) -> StepResult:
         result = _wait(launched)

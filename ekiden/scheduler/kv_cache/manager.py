@@ -57,23 +57,21 @@ class KVCacheManager:
         if not keys or sequence.top_scores is not None:
             return None
         may_restore = self.has_host_cache and Source.HOST not in sequence.pulls
+        may_pull = sequence.peer_tokens > admission.cached and Source.PEER not in sequence.pulls
         if may_restore and (blocks := self.match(keys)) * page_tokens > admission.cached:
             source = Source.HOST
-        elif (
-            Source.PEER in sequence.pulls
-            or sequence.peer_tokens <= admission.cached
-            or self.hands_off(sequence, sequence.peer_tokens)
-        ):
-            return None
-        else:
+        elif may_pull and not self.hands_off(sequence, sequence.peer_tokens):  # Or it is prefill that needs the prefix.
             source, blocks = Source.PEER, sequence.peer_tokens // page_tokens
+        else:
+            return None
         pull = sequence.make_pull(source, blocks, page_tokens)
         return admission._replace(sequence=pull, receives=True, stands_in_for=sequence)
 
     def fits(self, admission: Admission, spares: int) -> bool:
         if not all(group.fits(admission, spares) for group in self.groups):
             return False
-        return not self.has_host_cache or False not in [group.make_room(admission) for group in self.groups]
+        have_room = [group.make_room(admission) for group in self.groups if self.has_host_cache]  # All begin at once.
+        return all(have_room)
 
     def allocate(self, admission: Admission, step: Step) -> None:
         sequence, page_tokens = admission.sequence, self._page_tokens

@@ -57,7 +57,7 @@ class LLM:
         eager: bool = False,
         prefix_cache: bool = True,
         tp: int = 1,
-        host_cache: str | int = 0,
+        host_cache: str | int | None = None,
     ) -> None:
         settings = EngineSettings(
             device,

@@ -64,7 +64,7 @@ class Handoff:
     ) -> Received:
         """Fill each cache group's `targets` as the lender offers blocks. They are valid only if this returns."""
         self._bytes_left = sum(len(own) * size for own, size in zip(targets, self._link.block_bytes, strict=True))
-        self._check_rate()
+        self._check_rate(self._bytes_left)
         release = asyncio.Event()
         call = self._link.stub.Lease(lease.keep(opening, release))
         try:
@@ -96,14 +96,15 @@ class Handoff:
         def note_start(read: Read) -> None:
             self._last_read = read
 
-        done = 0
-        while done < len(blocks.sources) * self._link.block_bytes[blocks.group]:
+        done, total = 0, len(blocks.sources) * self._link.block_bytes[blocks.group]
+        while done < total:
+            # Later blocks may lie on the device again.
+            self._check_rate(total - done if blocks.from_host else self._bytes_left, blocks.from_host)
             size = await self._link.read_next(blocks, done, note_start)
             done, self._bytes_left = done + size, self._bytes_left - size
-            self._check_rate()
 
-    def _check_rate(self) -> None:
-        if (rate := self._link.rate) and self._bytes_left / rate > self._patience:
+    def _check_rate(self, size: int, from_host: bool = False) -> None:
+        if (rate := self._link.rate(from_host)) and size / rate > self._patience:
             raise SlowLinkError(f"the link to {self._link.peer} reads only {rate / 1e6:.3g} MB/s")
 
 

@@ -34,6 +34,30 @@ class Traffic:
     read_seconds: float = 0.0
 
 
+class _Meter:
+    """The rate at which one of a peer's tiers is read, and the size of piece that suits it."""
+
+    def __init__(self) -> None:
+        self.piece_bytes, self.most_piece_bytes = _FIRST_PIECE, _MOST_PIECE
+        self.rates: deque[float] = deque(maxlen=_RATE_PIECES)
+        self._read_at = 0.0
+
+    @property
+    def rate(self) -> float:
+        is_known = len(self.rates) == _RATE_PIECES and time.monotonic() - self._read_at < _RATE_SECONDS
+        return max(self.rates) if is_known else 0.0
+
+    def note(self, size: int, seconds: float) -> None:
+        if time.monotonic() - self._read_at > _RATE_SECONDS:
+            self.rates.clear()
+        self.rates.append(size / seconds)
+        self._read_at = time.monotonic()
+        if seconds > _SLOW_SECONDS:
+            self.piece_bytes = max(_LEAST_PIECE, int(size * _SLOW_SECONDS / 2 / seconds))
+        elif seconds < _QUICK_SECONDS:
+            self.piece_bytes = min(max(self.piece_bytes, 4 * size), self.most_piece_bytes)
+
+
 class Link:
     """One piece is read at a time, and the transfers take turns. A failed or stalled read breaks it for all of them."""
 
@@ -50,27 +74,23 @@ class Link:
         self.users = 0
         self.broken = ""  # Why.
         self._traffic, self._on_change = traffic, on_change
-        self._turn, self._piece_bytes = asyncio.Lock(), _FIRST_PIECE
-        self._rates: deque[float] = deque(maxlen=_RATE_PIECES)
-        self._read_at, self._mapped, self._may_warn = 0.0, False, transport.device.type == "cuda"
-        self._announced = 0.0
+        self._turn = asyncio.Lock()
+        self._meters = _Meter(), _Meter()  # Of the device and the host cache, which UCX may reach in different ways.
+        self._mapped: bool | None = None
+        self._announced, self._may_warn = 0.0, transport.device.type == "cuda"
 
-    @property
-    def rate(self) -> float:
+    def rate(self, from_host: bool = False) -> float:
         """Its recent bytes per second, or 0 if they are unknown."""
-        is_known = len(self._rates) == _RATE_PIECES and time.monotonic() - self._read_at < _RATE_SECONDS
-        return max(self._rates) if is_known else 0.0
+        return self._meters[from_host].rate
 
     def status(self) -> internal_pb2.Link:
-        last_rate = max(self._rates, default=0)
-        return internal_pb2.Link(
-            peer=self.peer, bytes_per_second=last_rate, recent=bool(self.rate), mapped=self._mapped
-        )
+        last_rate, is_recent = max(self._meters[0].rates or self._meters[1].rates, default=0), bool(self.rate())
+        return internal_pb2.Link(peer=self.peer, bytes_per_second=last_rate, recent=is_recent, mapped=self._mapped)
 
     def announce_rate(self) -> None:
         """Tell the routers if the rate is no longer what they know, to within a factor of two."""
-        if not self._announced / 2 <= self.rate <= 2 * self._announced:
-            self._announced = self.rate
+        if not self._announced / 2 <= self.rate() <= 2 * self._announced:
+            self._announced = self.rate()
             self._on_change()
 
     async def read_next(self, blocks: Piece, done: int, on_start: Callable[[Read], None]) -> int:
@@ -86,37 +106,29 @@ class Link:
             except (TimeoutError, TransferError) as error:
                 self.broken = str(error) or f"a read of {size} bytes has stalled for {STALL_SECONDS:.0f} s"
                 raise TransferError(self.broken) from None
-            if not self._read_at:
-                self._mapped = self.connection.keep_mapped()
-            self._note_read(size, time.monotonic() - read.started)
+            self._note_read(blocks.from_host, size, time.monotonic() - read.started)
             return size
 
     def _cut(self, blocks: Piece, done: int) -> tuple[Piece, int]:
-        block_bytes = self.block_bytes[blocks.group]
+        block_bytes, piece_bytes = self.block_bytes[blocks.group], self._meters[blocks.from_host].piece_bytes
         index, offset = divmod(done, block_bytes)
-        if offset or self._piece_bytes < block_bytes:
-            count, size = 1, min(self._piece_bytes, block_bytes - offset)
+        if offset or piece_bytes < block_bytes:
+            count, size = 1, min(piece_bytes, block_bytes - offset)
             blocks = blocks._replace(part=(offset, size))
         else:
-            count = min(self._piece_bytes // block_bytes, len(blocks.sources) - index)
+            count = min(piece_bytes // block_bytes, len(blocks.sources) - index)
             size = count * block_bytes
         some = slice(index, index + count)
         return blocks._replace(sources=blocks.sources[some], targets=blocks.targets[some]), size
 
-    def _note_read(self, size: int, seconds: float) -> None:
+    def _note_read(self, from_host: bool, size: int, seconds: float) -> None:
         self._traffic.received_bytes += size
         self._traffic.read_seconds += seconds
-        if time.monotonic() - self._read_at > _RATE_SECONDS:
-            self._rates.clear()
-        self._rates.append(size / seconds)
-        self._read_at = time.monotonic()
-        if seconds > _SLOW_SECONDS:
-            self._piece_bytes = max(_LEAST_PIECE, int(size * _SLOW_SECONDS / 2 / seconds))
-        elif seconds < _QUICK_SECONDS:
-            self._piece_bytes = min(
-                max(self._piece_bytes, 4 * size), _MOST_MAPPED_PIECE if self._mapped else _MOST_PIECE
-            )
-        if self._may_warn and not self._mapped and size >= _TELLING_PIECE and 0 < self.rate < SLOW_FOR_GPUS:
+        if self._mapped is None:
+            self._mapped = self.connection.keep_mapped()
+            self._meters[0].most_piece_bytes = _MOST_MAPPED_PIECE if self._mapped else _MOST_PIECE
+        self._meters[from_host].note(size, seconds)
+        if self._may_warn and not self._mapped and size >= _TELLING_PIECE and 0 < self.rate() < SLOW_FOR_GPUS:
             self._may_warn = False
-            log.warning("%s is read at %.2f GB/s: UCX is probably using TCP, not RDMA", self.peer, self.rate / 1e9)
+            log.warning("%s is read at %.2f GB/s: UCX is probably using TCP, not RDMA", self.peer, self.rate() / 1e9)
         self.announce_rate()

@@ -63,7 +63,8 @@ class Tiers:
     def make_room(self, count: int, keep: Sequence[int]) -> bool:
         """Whether `count` blocks can be allocated without losing a cached one. If not, offloads will see to that."""
         count = min(count, self.device.available_beside(keep))
-        if not self.host.total or count <= self.device.free:
+        if count <= self.device.free:
+            self._wanted = 0
             return True
         self.device.touch(keep)
         self._wanted = max(self._wanted, count)

@@ -27,7 +27,7 @@ class EngineSettings:
     max_image_tokens: int | None = None
     max_batch_images: int | None = None
     image_budgets: tuple[int, ...] = ()
-    host_cache: str | int = 0
+    host_cache: str | int | None = None
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -47,7 +47,7 @@ class EngineSettings:
 
     @property
     def host_cache_bytes(self) -> int:
-        if re.fullmatch(r"0+ ?([KMGT]I?)?B?|", text := str(self.host_cache).strip(), re.IGNORECASE):
+        if re.fullmatch(r"[0.]+ ?([KMGT]I?)?B?|", text := str(self.host_cache or "").strip(), re.IGNORECASE):
             return 0
         if not (size := _parse_size(text)):
             raise StartupError(f"--host-cache is {text!r}, and must be a size such as 64GiB, or 0")

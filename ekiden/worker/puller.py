@@ -51,11 +51,11 @@ class Puller:
             self._loop.remove(pull)
 
     async def _ask(self, sequence: Sequence, holder: Holder, trace: Trace) -> bool:
-        """Find out whether the holder has a longer prefix than this worker. The router knows that only roughly."""
+        """Ask the holder how much it has, which the router knows only roughly. Returns whether a pull may follow."""
         if sequence.top_scores is not None or not self._engine.plan.prefix_cache:
             return False
         keys = sequence.keys(sequence.reusable // PAGE_TOKENS, PAGE_TOKENS)
-        if holder.tokens <= (own_tokens := self._kv_cache.match(keys) * PAGE_TOKENS):
+        if holder.tokens <= self._kv_cache.match(keys) * PAGE_TOKENS:
             return False
         try:
             async with asyncio.timeout(_MATCH_SECONDS), self._peers.use(holder.id, holder.address) as link:
@@ -64,7 +64,7 @@ class Puller:
             if not cancelled_by_grpc():
                 raise
             self._note_failure(holder, error if isinstance(error, TransferError) else "it does not answer", trace)
-        return sequence.peer_tokens > own_tokens
+        return sequence.peer_tokens > 0  # The scheduler may want even a short one, once this worker's own is evicted.
 
     async def _pull_when_admitted(self, sequence: Sequence, holder: Holder, trace: Trace) -> None:
         await self._loop.until(sequence, lambda: bool(_peer_pull(sequence)) or sequence.state is not State.WAITING)

@@ -156,6 +156,23 @@ async def test_a_failed_pull_costs_a_recompute(start, monkeypatch, fault):
         assert [other.status().counts[name] for name in ("pulls", "pulls_failed")] == [0, 1]
 
 
+async def test_a_holder_with_no_more_than_a_waiting_request_had_is_pulled_from_once_that_is_evicted(start, monkeypatch):
+    async with start(decodes=2) as cluster:
+        _, holder, other = cluster.workers
+        links, scheduler = cluster.router.fleet.decodes, other.engine.scheduler
+        links[other.id].takes = lambda length=0: False
+        history, _ = await cluster.turn(random_prompt(200, seed=0))
+        links[holder.id].takes = links[other.id].__dict__.pop("takes")
+        await cluster.turn(history[:195] + [2] * 5)
+        await until(lambda: not other.status().blocks["held"])
+        pool, pulls, add = scheduler.kv_cache.groups[0].pool, cluster.total("pulls"), scheduler.add
+        monkeypatch.setattr(holder.engine.scheduler.kv_cache, "match", lambda keys: 3)  # The router thinks 4.
+        monkeypatch.setattr(scheduler, "add", lambda *all: pool.release(pool.allocate(pool.available)) or add(*all))
+        monkeypatch.setattr(scheduler.kv_cache, "hands_off", lambda *_: False)
+        assert (await asyncio.wait_for(cluster.turn([*history, 1]), 20))[1] == 271 - 192
+        assert cluster.total("pulls") == pulls + 1
+
+
 @every_kind
 async def test_prefill_scores_prompts_and_their_shared_examples_once(start, name):
     async def score(prompt):

@@ -19,7 +19,7 @@ def test_decode_workers_divide_the_size_and_never_exceed_it(checkpoint, name, tp
     assert all(2**29 - 2**17 < size <= 2**29 for size in decodes)
 
 
-@pytest.mark.parametrize("typed", [0, "0", "0GiB", ""])
+@pytest.mark.parametrize("typed", [None, 0, "0", "0.0", "0GiB", ""])
 def test_a_size_of_nothing_means_none(typed):
     assert EngineSettings(host_cache=typed).host_cache_bytes == 0
 

@@ -94,7 +94,7 @@ async def test_a_slow_link_gives_a_slow_answer_or_a_local_prefill(
         read, block_bytes = Connection.read, pair.decode.transport.block_bytes[0]
         monkeypatch.setattr(pair.router.fleet.placement, "_local_tokens", lambda *_: 0)
         expected = await pair.ask(PROMPT)
-        pair.decode.peers.links[pair.prefill.id]._piece_bytes = block_bytes // 3
+        pair.decode.peers.links[pair.prefill.id]._meters[0].piece_bytes = block_bytes // 3
         monkeypatch.setattr(Connection, "read", read_slowly)  # One block takes longer than a stall.
         assert await pair.ask(PROMPT) == expected
         assert counts(pair) == expected_counts

@@ -48,6 +48,23 @@ def test_steps_go_on_while_a_prompt_waits_for_its_blocks_to_be_offloaded():
     assert answer(device, [1] * 41)[1] == 1 + 3
 
 
+def test_making_room_for_a_prefix_does_not_evict_it_from_a_full_host_cache():
+    device = Device.of(full(100, on_host=140))
+    for token in 1, 2, 3:
+        answer(device, [token] * 297)
+    assert answer(device, [1] * 297)[1] == 1 + 3
+
+
+def test_choices_are_forked_without_waiting_for_an_offload():
+    device = Device.of(full(16, on_host=100))
+    for token in range(1, 8):
+        first, before = device.add([token] * 19, 2), device.computed_tokens
+        for _ in range(3):
+            device.add([token] * 19, 2, sibling=first)
+        device.drain()
+        assert device.computed_tokens - before == 18 + 4 * 2
+
+
 def test_another_salt_finds_nothing_in_the_host_cache():
     device = Device.of(full(8, on_host=100))
     for token in 1, 2, 3:

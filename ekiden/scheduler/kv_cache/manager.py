@@ -60,6 +60,8 @@ class KVCacheManager:
         may_pull = sequence.peer_tokens > admission.cached and Source.PEER not in sequence.pulls
         if may_restore and (blocks := self.match(keys)) * page_tokens > admission.cached:
             source = Source.HOST
+            for tiers in self._tiers:  # Or the offloads that make room for them would evict them.
+                tiers.host.touch(tiers.host.match(filter(tiers.host.__contains__, keys[:blocks])))
         elif may_pull and not self.hands_off(sequence, sequence.peer_tokens):  # Or it is prefill that needs the prefix.
             source, blocks = Source.PEER, sequence.peer_tokens // page_tokens
         else:
@@ -70,7 +72,9 @@ class KVCacheManager:
     def fits(self, admission: Admission, spares: int) -> bool:
         if not all(group.fits(admission, spares) for group in self.groups):
             return False
-        have_room = [group.make_room(admission) for group in self.groups if self.has_host_cache]  # All begin at once.
+        if admission.sibling or not self.has_host_cache:  # A fork takes little, and its sibling would not wait.
+            return True
+        have_room = [group.make_room(admission) for group in self.groups]  # All begin at once.
         return all(have_room)
 
     def allocate(self, admission: Admission, step: Step) -> None:

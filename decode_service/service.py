@@ -19,7 +19,7 @@ from ekiden.core.sampling import Sampling
 from ekiden.core.tracing import Span, about
 from ekiden.decode_service.outbox import Outbox
 from ekiden.engine.engine import Engine
-from ekiden.kv_transfer.handoff import Handoff, LenderDrainingError, Received, SlowLinkError
+from ekiden.kv_transfer.handoff import Handoff, LenderDrainingError, NonFiniteScoresError, Received, SlowLinkError
 from ekiden.kv_transfer.transport import TransferError
 from ekiden.protos.internal_pb2 import Commands, Holder, LeaseMessage, Submit, Trace, WorkerStatus
 from ekiden.protos.internal_pb2_grpc import add_DecodeServicer_to_server
@@ -124,8 +124,7 @@ class DecodeService(EngineWorker):
                 outbox.tokens(submit.id, sequence, num_reported)
                 num_reported = len(sequence.tokens)
             if sequence.end_reason == "non_finite":
-                self._counts["non_finite_sequences"] += 1
-                log.error("a sequence's logits are not finite, within %d tokens", num_reported, extra=about(span.trace))
+                self._note_non_finite(num_reported, span.trace)
             if sequence.end_reason:
                 outbox.end(submit.id, sequence.end_reason)
 
@@ -187,7 +186,7 @@ class DecodeService(EngineWorker):
                     zeroed = partial(self.loop.until, sequence, lambda: sequence.zeroed)
                     received = await handoff.pull(opening, targets, zeroed)
             except TransferError as error:
-                outbox.end(submit.id, self._explain(error, submit.prefill, trace))
+                outbox.end(submit.id, self._explain(error, submit, trace))
                 return None
         self.loop.received(sequence, received.cached_tokens)
         self._counts.update(handoffs=1, blocks_received=len(targets[0]))
@@ -207,16 +206,23 @@ class DecodeService(EngineWorker):
             top_scores=sequence.top_scores,
         )
 
-    def _explain(self, error: TransferError, prefill: str, trace: Trace) -> str:
+    def _explain(self, error: TransferError, submit: Submit, trace: Trace) -> str:
         """The reason that the router is given for a hand-off's end."""
         if isinstance(error, LenderDrainingError):
             return "handed_over"
+        if isinstance(error, NonFiniteScoresError):
+            self._note_non_finite(len(submit.tokens), trace)
+            return "non_finite"
         if isinstance(error, SlowLinkError):
             log.warning("a prompt is computed here, as %s", error, extra=about(trace))
             return "slow_link"
-        log.warning("a hand-off from %s failed: %s", prefill, error, extra=about(trace))
+        log.warning("a hand-off from %s failed: %s", submit.prefill, error, extra=about(trace))
         self._counts["handoffs_failed"] += 1
         return "handoff_failed"
+
+    def _note_non_finite(self, num_tokens: int, trace: Trace) -> None:
+        self._counts["non_finite_sequences"] += 1
+        log.error("a sequence's logits are not finite, within %d tokens", num_tokens, extra=about(trace))
 
 
 def _to_sequence(submit: Submit, sibling: Sequence | None) -> Sequence:

@@ -26,6 +26,10 @@ class LenderDrainingError(TransferError):
     """The lender refused the lease because it is draining."""
 
 
+class NonFiniteScoresError(TransferError):
+    """The prompt that the lender was to score has logits that are NaN or infinite, as it would have anywhere."""
+
+
 class SlowLinkError(TransferError):
     """The link works, but the rest of the blocks would take it too long."""
 
@@ -112,8 +116,8 @@ async def _next_event(call: "grpc.aio.StreamStreamCall[LeaseMessage, LeaseEvent]
     try:
         event = await call.read()
     except grpc.aio.AioRpcError as error:
-        error_type = LenderDrainingError if error.code() is grpc.StatusCode.ABORTED else TransferError
-        raise error_type(f"the lease ended: {error.details()}") from None
+        errors = {grpc.StatusCode.ABORTED: LenderDrainingError, grpc.StatusCode.OUT_OF_RANGE: NonFiniteScoresError}
+        raise errors.get(error.code(), TransferError)(f"the lease ended: {error.details()}") from None
     except asyncio.CancelledError:
         if not cancelled_by_grpc():
             raise

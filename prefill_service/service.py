@@ -11,6 +11,7 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.images import PromptImage
 from ekiden.core.sampling import TokenLogprobs
 from ekiden.engine.engine import Engine
+from ekiden.kv_transfer.handoff import NonFiniteScoresError
 from ekiden.kv_transfer.transport import TransferError, Transport
 from ekiden.prefill_service.embeddings import Embeddings
 from ekiden.protos.internal_pb2 import LeaseEvent, LeaseMessage, WorkerStatus
@@ -101,4 +102,4 @@ class PrefillService(EngineWorker):
     async def _until(self, sequence: Sequence, condition: Callable[[], bool]) -> None:
         await self.loop.until(sequence, lambda: sequence.state is State.ENDED or condition())
         if sequence.state is State.ENDED:
-            raise TransferError("the prompt's logits are not finite")
+            raise NonFiniteScoresError("the prompt's logits are not finite")

@@ -307,7 +307,8 @@ class LenderServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Lease(self, request_iterator, context):
-        """The open call is the lease on the blocks. ABORTED means that the lender takes no work now.
+        """The open call is the lease on the blocks. ABORTED means that the lender takes no work now, and OUT_OF_RANGE that
+        a scored prompt's logits are not finite.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

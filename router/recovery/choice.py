@@ -176,7 +176,7 @@ class Choice:
                     # This also lets the news of a death arrive.
                     await asyncio.sleep(RETRY_SECONDS * (1 + setbacks.failed_handoffs))
                     died, setbacks.avoid = bool(prefill and prefill.died), prefill
-                    setbacks.failed_handoffs += not died
+                    setbacks.failed_handoffs += not (prefill and prefill.gone)
                 if setbacks.failed_handoffs >= IMAGE_HANDOFF_ATTEMPTS:
                     raise UnavailableError(f"gave up after {IMAGE_HANDOFF_ATTEMPTS} failed hand-offs in a row")
                 if died:

@@ -24,10 +24,11 @@ print(json.dumps([handoffs, *(page.status_code for page in pages)]))
 @pytest.mark.parametrize("host", [PRIVATE, PRIVATE_6])
 def test_an_anonymous_cluster_hands_off_over_tcp_on_its_hosts_interface_alone(machine, program, tiny, host):
     machine.start([program("redis-server"), "--bind", LOOPBACK, "--save", ""])
-    command = ekiden("serve", tiny, *SMALL, *REDIS, "--host", host)
+    command = ekiden("serve", tiny, *SMALL, *REDIS, "--host", host, "--handoff", "always")
     machine.await_log(machine.start(command, EKIDEN_ANONYMOUS="1", UCX_TLS="tcp,self", **SECRET), "ready: HTTP")
     assert sorted(machine.listeners()) == sorted([LOOPBACK, *[host] * 6]), "Redis; two gateways; gRPC and UCX twice"
     assert machine.python(ASK.format(address=join_address(host, 8000))) == [1, 200, 403]
+    assert sorted(machine.listeners()) == sorted([LOOPBACK, *[host] * 7]), "and the UCX that decode reads with"
 
 
 def test_on_every_address_ucx_keeps_to_the_advertised_one(machine, tiny):

@@ -88,7 +88,8 @@ def test_a_paused_server_is_frozen_with_its_children_and_leaves_none_behind(tmp_
 
 @pytest.mark.large
 @pytest.mark.timeout(1800)
-def test_two_shapes_are_compared_on_a_cpu(tmp_path):
+def test_two_shapes_are_compared_on_a_cpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("EKIDEN_HANDOFF", "always")
     flags = (
         "--tiny",
         "--revision",
@@ -104,4 +105,6 @@ def test_two_shapes_are_compared_on_a_cpu(tmp_path):
     table = subprocess.check_output([sys.executable, script, "moe", "mla", *flags], text=True)
     assert "| Geometric mean | 6 of 19 cases |" in table
     assert "prompt tokens" not in table
-    assert json.loads((tmp_path / "mla.json").read_text())["ekiden"]["long"]["counters"]["handoffs"] == 2
+    long = json.loads((tmp_path / "mla.json").read_text())["ekiden"]["long"]
+    assert long["counters"]["handoffs"] == 2
+    assert long["counters"]["prefill.prompt_tokens_computed"] == long["prompt_tokens"] - 2

@@ -15,7 +15,7 @@ BEGIN, END = "<!-- benchmarks/report.py writes from here -->", "<!-- to here -->
 FALLBACKS = (
     "matmul_fallbacks", "handoffs_failed", "embedding_pulls_failed", "local_prefills.no_prefill_worker",
     "local_prefills.handoffs_failed", "local_prefills.alone", "local_prefills.slow_link", "pulls_failed",
-    "pulls_too_slow",
+    "pulls_evicted", "pulls_too_slow",
 )  # fmt: skip
 _RATIOS = {"tokens_per_s": "Tokens/s", "gap_p99_ms": "ITL p99", "ttft_p50_ms": "TTFT p50", "ttft_p99_ms": "TTFT p99"}
 

@@ -30,8 +30,19 @@ class NonFiniteScoresError(TransferError):
     """The prompt that the lender was to score has logits that are NaN or infinite, as it would have anywhere."""
 
 
+class EvictedError(TransferError):
+    """The lender needed the room of a cached block that it was to lend."""
+
+
 class SlowLinkError(TransferError):
     """The link works, but the rest of the blocks would take it too long."""
+
+
+_ERRORS = {
+    grpc.StatusCode.ABORTED: LenderDrainingError,
+    grpc.StatusCode.OUT_OF_RANGE: NonFiniteScoresError,
+    grpc.StatusCode.DATA_LOSS: EvictedError,
+}
 
 
 class Received(NamedTuple):
@@ -116,8 +127,7 @@ async def _next_event(call: "grpc.aio.StreamStreamCall[LeaseMessage, LeaseEvent]
     try:
         event = await call.read()
     except grpc.aio.AioRpcError as error:
-        errors = {grpc.StatusCode.ABORTED: LenderDrainingError, grpc.StatusCode.OUT_OF_RANGE: NonFiniteScoresError}
-        raise errors.get(error.code(), TransferError)(f"the lease ended: {error.details()}") from None
+        raise _ERRORS.get(error.code(), TransferError)(f"the lease ended: {error.details()}") from None
     except asyncio.CancelledError:
         if not cancelled_by_grpc():
             raise

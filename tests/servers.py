@@ -16,7 +16,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ekiden import SamplingParams
 
-FALLBACKS = "matmul_fallbacks", "handoffs_failed", "embedding_pulls_failed", "pulls_failed", "pulls_too_slow"
+FALLBACKS = (
+    "matmul_fallbacks", "handoffs_failed", "embedding_pulls_failed", "pulls_failed", "pulls_evicted", "pulls_too_slow"
+)  # fmt: skip
 HAND_OFF = {"EKIDEN_HANDOFF": "always"}  # Or workers that share a device would hand off only images.
 # Below those that the kernel hands out, which another process could be given meanwhile. None comes twice in a run.
 _PORTS = cycle(random.SystemRandom().sample(range(10_000, 32_768), 20_000))
@@ -123,8 +125,9 @@ class Cluster:
         for worker in self.workers():
             assert worker["blocks"]["free"] + worker["blocks"]["cached"] == worker["blocks"]["total"]
 
-    def assert_no_fallback(self):
-        assert {name: self.total(name) for name in FALLBACKS} == dict.fromkeys(FALLBACKS, 0)
+    def assert_no_fallback(self, but=None):
+        fired = {name: count for name in FALLBACKS if name != but and (count := self.total(name))}
+        assert not fired, fired
         for worker in self.workers("decode"):
             assert worker["local_prefills"] == sum(map(worker["local_prefill_reasons"].get, ("short", "cheaper")))
 

@@ -30,6 +30,7 @@ _HELP = {
     "pulls_total": "Prefixes pulled from peers.",
     "pulled_tokens_total": "Tokens of those prefixes.",
     "pulls_failed_total": "Prefixes that were computed because a pull failed.",
+    "pulls_evicted_total": "Prefixes that were computed because their holder evicted them first.",
     "pulls_too_slow_total": "Prefixes that were computed because that was quicker than their link.",
     "matmul_fallbacks_total": "Kernels that run in a slower form, to be batch-invariant.",
     "non_finite_sequences_total": "Sequences that failed because their logits were NaN or infinite.",

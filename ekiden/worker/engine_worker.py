@@ -16,8 +16,9 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
 from ekiden.engine.engine import Engine
 from ekiden.engine.plan import Plan
+from ekiden.kv_transfer.handoff import EvictedError
 from ekiden.kv_transfer.peers import Peers
-from ekiden.kv_transfer.transport import Relay, TransferError
+from ekiden.kv_transfer.transport import Relay
 from ekiden.models.tensor_files import digest_weights
 from ekiden.protos.internal_pb2 import Keys, LeaseEvent, LeaseMessage, Matched, Pace, WorkerStatus
 from ekiden.worker.engine_loop import EngineLoop
@@ -87,12 +88,12 @@ class EngineWorker(Lender):
         try:
             loan = self.engine.scheduler.kv_cache.lend([list(group.keys) for group in opening.cached.groups])
         except KeyError:
-            raise TransferError("a block is no longer cached") from None
+            raise EvictedError("a block is no longer cached") from None
         for group, on_host, blocks in loan.runs():
             await offer(LeaseEvent(blocks=blocks, group=group, on_host=on_host))
         yield Loan(time.monotonic())
         if not loan.is_intact:
-            raise TransferError("a block was evicted while it was read")
+            raise EvictedError("a block was evicted while it was read")
 
     def status(self) -> WorkerStatus:
         runner, scheduler = self.engine.runner, self.engine.scheduler

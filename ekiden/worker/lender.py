@@ -11,7 +11,7 @@ import grpc
 
 from ekiden.core.rpc import begin_reply
 from ekiden.kv_transfer import lease
-from ekiden.kv_transfer.handoff import NonFiniteScoresError
+from ekiden.kv_transfer.handoff import EvictedError, NonFiniteScoresError
 from ekiden.kv_transfer.transport import TransferError
 from ekiden.protos.internal_pb2 import Empty, Keys, LeaseEvent, LeaseMessage, Matched, PeerInfo
 from ekiden.protos.internal_pb2_grpc import add_LenderServicer_to_server
@@ -74,6 +74,8 @@ class Lender(Worker):
             await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "its holder gave no sign of life")
         except NonFiniteScoresError as error:
             await context.abort(grpc.StatusCode.OUT_OF_RANGE, str(error))
+        except EvictedError as error:
+            await context.abort(grpc.StatusCode.DATA_LOSS, str(error))
         except TransferError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         confirmation = LeaseEvent.Confirmation(

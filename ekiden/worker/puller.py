@@ -13,7 +13,7 @@ from ekiden.cache.layout import PAGE_TOKENS
 from ekiden.core.rpc import cancelled_by_grpc
 from ekiden.core.tracing import about
 from ekiden.engine.engine import Engine
-from ekiden.kv_transfer.handoff import Handoff, SlowLinkError
+from ekiden.kv_transfer.handoff import EvictedError, Handoff, SlowLinkError
 from ekiden.kv_transfer.peers import Peers
 from ekiden.kv_transfer.transport import TransferError
 from ekiden.protos.internal_pb2 import Holder, Keys, LeaseMessage, Trace
@@ -29,7 +29,7 @@ class Puller:
     def __init__(self, engine: Engine, loop: EngineLoop, peers: Peers) -> None:
         self._engine, self._kv_cache, self._loop, self._peers = engine, engine.scheduler.kv_cache, loop, peers
         self._tasks: set[asyncio.Task[None]] = set()
-        self.counts = Counter(pulls=0, pulls_failed=0, pulls_too_slow=0, pulled_tokens=0)
+        self.counts = Counter(pulls=0, pulls_failed=0, pulls_evicted=0, pulls_too_slow=0, pulled_tokens=0)
 
     @asynccontextmanager
     async def pulling(self, sequence: Sequence, holder: Holder, trace: Trace) -> AsyncIterator[None]:
@@ -80,6 +80,9 @@ class Puller:
             ):
                 with self._loop.receiving(pull):
                     await handoff.pull(opening, targets, partial(self._loop.until, pull, lambda: pull.zeroed))
+        except EvictedError:  # A miss, as from any full cache, and no fault.
+            log.info("a prefix is computed, as %s has just evicted it", holder.id, extra=about(trace))
+            self.counts["pulls_evicted"] += 1
         except SlowLinkError:
             self.counts["pulls_too_slow"] += 1
         except TransferError as error:

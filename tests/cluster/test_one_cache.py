@@ -153,7 +153,8 @@ async def test_a_failed_pull_costs_a_recompute(start, monkeypatch, fault):
                 Connection, "read", fail if fault == "read fails" else lambda *all: evict() or read(*all)
             )
         assert (await cluster.turn([*history, 1]))[1] <= 271 - 192, "prefill has the first prompt"
-        assert [other.status().counts[name] for name in ("pulls", "pulls_failed")] == [0, 1]
+        counts = [other.status().counts[name] for name in ("pulls", "pulls_failed", "pulls_evicted")]
+        assert counts == ([0, 0, 1] if "evicted" in fault else [0, 1, 0])
 
 
 async def test_a_holder_with_no_more_than_a_waiting_request_had_is_pulled_from_once_that_is_evicted(start, monkeypatch):

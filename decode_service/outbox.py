@@ -32,7 +32,8 @@ class Outbox:
             cached_tokens=sequence.cached,
             prefill_seconds=received.computing_seconds + time.monotonic() - sequence.started,
             transfer_seconds=received.seconds_since_computed,
-            prompt_logprobs=received.scores or map(TokenLogprobs.to_proto, sequence.prompt_logprobs),
+            prefill_queue_seconds=received.queue_seconds,
+            prompt_logprobs=received.scores or map(TokenLogprobs.to_bytes, sequence.prompt_logprobs),
         )
 
     def end(self, id_: int, reason: str) -> None:
@@ -44,7 +45,7 @@ class Outbox:
         outputs = self._outputs
         for index in range(start - len(sequence.tokens), 0):
             if sequence.logprobs:
-                outputs.logprobs[len(outputs.ids)].CopyFrom(sequence.logprobs[index].to_proto())
+                outputs.logprobs[len(outputs.ids)] = sequence.logprobs[index].to_bytes()
             outputs.ids.append(id_)
             outputs.tokens.append(sequence.tokens[index])
         self._filled.set()

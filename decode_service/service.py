@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from array import array
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
@@ -17,6 +18,7 @@ from ekiden.core.images import PromptImage
 from ekiden.core.rpc import begin_reply
 from ekiden.core.sampling import Sampling
 from ekiden.core.tracing import Span, about
+from ekiden.decode_service.grammars import follow_grammar
 from ekiden.decode_service.outbox import Outbox
 from ekiden.engine.engine import Engine
 from ekiden.kv_transfer.handoff import Handoff, LenderDrainingError, NonFiniteScoresError, Received, SlowLinkError
@@ -39,7 +41,9 @@ class DecodeService(EngineWorker):
     def __init__(self, checkpoint: Checkpoint, engine: Engine, weights_digest: str) -> None:
         super().__init__(checkpoint, engine, weights_digest)
         self._layout = engine.plan.budget.layout
-        self._counts = Counter(handoffs=0, handoffs_failed=0, blocks_received=0, non_finite_sequences=0)
+        self._counts = Counter(
+            handoffs=0, handoffs_failed=0, blocks_received=0, non_finite_sequences=0, masks_made_ahead=0
+        )
         self._local_prefills = Counter(short=0, cheaper=0, no_prefill_worker=0, handoffs_failed=0, slow_link=0, alone=0)
         self._handoff_seconds = 0.0
 
@@ -82,7 +86,7 @@ class DecodeService(EngineWorker):
                     task = group.create_task(self._admit(submit, sequence, outbox))
                     task.add_done_callback(partial(forget, submit.id))
                     active[submit.id] = sequence, task
-                    if len(submit.tokens) > _YIELD_TOKENS:
+                    if len(sequence.tokens) > _YIELD_TOKENS:
                         await asyncio.sleep(0)
                 for id_ in active.keys() & batch.cancels:
                     active[id_][1].cancel()
@@ -101,9 +105,10 @@ class DecodeService(EngineWorker):
         try:
             if not handed_over:
                 with self.gate.admit(hand_over), self.tracer.span("decode", submit.trace) as span:
-                    span.attributes |= {"choice": submit.sampling.choice, "given_tokens": len(submit.tokens)}
+                    num_given = len(sequence.tokens)
+                    span.attributes |= {"choice": submit.sampling.choice, "given_tokens": num_given}
                     await self._serve(submit, sequence, outbox, span)
-                    num_generated = len(sequence.tokens) - len(submit.tokens)
+                    num_generated = len(sequence.tokens) - num_given
                     span.attributes |= {"cached_tokens": sequence.cached, "made_tokens": num_generated}
         finally:
             self.loop.remove(sequence)  # Also if the scheduler never had it, or its siblings would wait for ever.
@@ -128,31 +133,38 @@ class DecodeService(EngineWorker):
             if sequence.end_reason:
                 outbox.end(submit.id, sequence.end_reason)
 
-        matcher = None
-        if grammar := submit.sampling.grammar:
-            generated = sequence.tokens[sequence.prompt_length :]
-            try:
-                matcher = await asyncio.to_thread(self.engine.grammars.matcher, grammar, generated)
-            except InvalidRequestError as error:  # The router has compiled it, so the fault is this worker's.
-                log.error(
-                    "a grammar cannot be used: %s",
-                    error.problem if error.field == "model" else "llguidance differs from the router's",
-                )
+        async with AsyncExitStack() as stack:
+            if submit.sampling.grammar and not await self._open_matchers(sequence, stack):
                 outbox.end(submit.id, "grammar_unusable")
                 return
-        async with self.puller.pulling(sequence, self._holder_to_ask(submit, sequence), span.trace):
-            with self.loop.hold(sequence, report, matcher):
-                await self.loop.until(sequence, lambda: sequence.state is not State.WAITING)
-                span.note("admitted")
-                if sequence.state is State.RECEIVING:
-                    if not (handed := await self._receive(submit, sequence, outbox, span.trace)):
-                        return
-                    received = handed
-                elif not sequence.forked:
-                    short = num_submitted - 1 - sequence.cached < self._layout.page_tokens
-                    reason = "cheaper" if submit.prefill else submit.local_reason or "no_prefill_worker"
-                    self._local_prefills["short" if short else reason] += 1
-                await self.loop.until(sequence, lambda: sequence.state is State.ENDED)
+            holder = self._holder_to_ask(submit, sequence)
+            await stack.enter_async_context(self.puller.pulling(sequence, holder, span.trace))
+            stack.enter_context(self.loop.hold(sequence, report))
+            await self.loop.until(sequence, lambda: sequence.state is not State.WAITING)
+            span.note("admitted")
+            admitted = time.monotonic()
+            if sequence.state is State.RECEIVING:
+                if not (handed := await self._receive(submit, sequence, outbox, span.trace)):
+                    return
+                spent = handed.computing_seconds + handed.seconds_since_computed
+                received = handed._replace(queue_seconds=max(0.0, time.monotonic() - admitted - spent))
+            elif not sequence.forked:
+                short = num_submitted - 1 - sequence.cached < self._layout.page_tokens
+                reason = "cheaper" if submit.prefill else submit.local_reason or "no_prefill_worker"
+                self._local_prefills["short" if short else reason] += 1
+            if submit.sampling.grammar:
+                await follow_grammar(sequence, self.engine.matchers, self.loop, self._counts)
+            await self.loop.until(sequence, lambda: sequence.state is State.ENDED)
+
+    async def _open_matchers(self, sequence: Sequence, stack: AsyncExitStack) -> bool:
+        """Have every rank compile the sequence's grammar. Returns whether that worked."""
+        try:
+            await asyncio.wrap_future(stack.enter_context(self.engine.matchers.open(sequence)))
+        except InvalidRequestError as error:  # The router has compiled it, so the fault is this worker's.
+            problem = error.problem if error.field == "model" else "llguidance differs from the router's"
+            log.error("a grammar cannot be used: %s", problem)
+            return False
+        return True
 
     def _holder_to_ask(self, submit: Submit, sequence: Sequence) -> Holder:
         """The router's holder, unless a sibling or a hand-off will bring the prefix."""
@@ -211,7 +223,7 @@ class DecodeService(EngineWorker):
         if isinstance(error, LenderDrainingError):
             return "handed_over"
         if isinstance(error, NonFiniteScoresError):
-            self._note_non_finite(len(submit.tokens), trace)
+            self._note_non_finite(submit.prompt_length, trace)
             return "non_finite"
         if isinstance(error, SlowLinkError):
             log.warning("a prompt is computed here, as %s", error, extra=about(trace))
@@ -234,7 +246,7 @@ def _to_sequence(submit: Submit, sibling: Sequence | None) -> Sequence:
         logit_bias=tuple(proto.logit_bias.items()),
     )
     return Sequence(
-        list(submit.tokens),
+        array("I", submit.tokens).tolist(),
         submit.prompt_length,
         sampling,
         submit.cache_salt,

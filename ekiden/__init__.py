@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ekiden.core.threads import let_openmp_threads_sleep
+
 if TYPE_CHECKING:
     from ekiden.core.errors import EkidenError, InvalidRequestError, StartupError
     from ekiden.core.sampling import SamplingParams
@@ -16,4 +18,6 @@ def __getattr__(name: str) -> Any:
     # Lazy, because LLM imports torch and the router must not.
     if name not in __all__:
         raise AttributeError(f"module 'ekiden' has no attribute {name!r}")
+    if name == "LLM":
+        let_openmp_threads_sleep()
     return getattr(import_module(_HOMES.get(name, "ekiden.core.errors")), name)

@@ -7,13 +7,25 @@ from typing import Any, Self, TypedDict, Unpack
 import grpc
 
 from ekiden.protos import inference_pb2 as api
-from ekiden.protos.inference_pb2 import GenerateResponse, Message, Part, Tool, ToolCall, ToolChoice
+from ekiden.protos.inference_pb2 import GenerateResponse, Message, Model, Part, Tool, ToolCall, ToolChoice
 from ekiden.protos.inference_pb2_grpc import InferenceStub
 
-__all__ = ["AsyncClient", "Client", "GenerateResponse", "Message", "Options", "Part", "Tool", "ToolCall", "ToolChoice"]
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "GenerateResponse",
+    "Message",
+    "Model",
+    "Options",
+    "Part",
+    "Tool",
+    "ToolCall",
+    "ToolChoice",
+]
 
 Prompt = str | Sequence[int] | Sequence[Message | Mapping[str, Any]]
-_CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
+# With a name that has several addresses, such as a headless Service's, calls go to each in turn.
+_CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.lb_policy_name", "round_robin")]
 
 
 class Options(TypedDict, total=False):
@@ -41,10 +53,14 @@ class Options(TypedDict, total=False):
     tool_choice: ToolChoice | Mapping[str, Any]
     chat_template_kwargs: Mapping[str, bool | int | float | str]
     continue_final_message: bool
+    add_generation_prompt: bool
+    add_special_tokens: bool
+    thinking_token_budget: int
     cache_salt: str
     priority: int
     deadline_seconds: float
     model: str
+    request_id: str
 
 
 class Client:
@@ -58,9 +74,7 @@ class Client:
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Iterator[GenerateResponse]:
         """Yield the responses as they come. Leaving the loop stops the work."""
-        call = self._stub.Generate(
-            _request(prompt, options), timeout=options.get("deadline_seconds"), metadata=self._metadata
-        )
+        call = self._stub.Generate(_request(prompt, options), **_call_options(options, self._metadata))
         try:
             yield from call
         finally:
@@ -71,10 +85,14 @@ class Client:
         return _merge_by_choice(self.stream(prompt, **options))
 
     def tokenize(self, prompt: Prompt, **options: Unpack[Options]) -> list[int]:
-        return list(self._stub.Tokenize(_request(prompt, options), metadata=self._metadata).token_ids)
+        return list(self._stub.Tokenize(_request(prompt, options), **_call_options(options, self._metadata)).token_ids)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         return self._stub.Detokenize(api.Tokens(token_ids=token_ids), metadata=self._metadata).text
+
+    def model(self) -> Model:
+        """Return the model's name, and the limits of a request."""
+        return self._stub.GetModel(api.GetModelRequest(), metadata=self._metadata)
 
     def close(self) -> None:
         self._channel.close()
@@ -96,9 +114,7 @@ class AsyncClient:
         self._stub, self._metadata = InferenceStub(self._channel), _metadata(api_key)
 
     async def stream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncIterator[GenerateResponse]:
-        call = self._stub.Generate(
-            _request(prompt, options), timeout=options.get("deadline_seconds"), metadata=self._metadata
-        )
+        call = self._stub.Generate(_request(prompt, options), **_call_options(options, self._metadata))
         try:
             async for response in call:
                 yield response
@@ -109,10 +125,15 @@ class AsyncClient:
         return _merge_by_choice([response async for response in self.stream(prompt, **options)])
 
     async def tokenize(self, prompt: Prompt, **options: Unpack[Options]) -> list[int]:
-        return list((await self._stub.Tokenize(_request(prompt, options), metadata=self._metadata)).token_ids)
+        return list(
+            (await self._stub.Tokenize(_request(prompt, options), **_call_options(options, self._metadata))).token_ids
+        )
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         return (await self._stub.Detokenize(api.Tokens(token_ids=token_ids), metadata=self._metadata)).text
+
+    async def model(self) -> Model:
+        return await self._stub.GetModel(api.GetModelRequest(), metadata=self._metadata)
 
     async def close(self) -> None:
         await self._channel.close()
@@ -134,9 +155,15 @@ def _metadata(api_key: str) -> list[tuple[str, str]]:
     return [("authorization", f"Bearer {api_key}")] if api_key else []
 
 
+def _call_options(options: Options, metadata: list[tuple[str, str]]) -> dict[str, Any]:
+    request_id = [("x-request-id", options["request_id"])] if options.get("request_id") else []
+    return {"timeout": options.get("deadline_seconds"), "metadata": [*metadata, *request_id]}
+
+
 def _request(prompt: Prompt, options: Options) -> api.GenerateRequest:
     fields: dict[str, Any] = _dump_json_field(options, "chat_template_kwargs")
     fields.pop("deadline_seconds", None)
+    fields.pop("request_id", None)
     fields["tools"] = [_dump_json_field(tool, "parameters") for tool in fields.get("tools") or ()]
     fields["structured_outputs"] = _dump_json_field(fields.get("structured_outputs"), "json")
     if isinstance(fields.get("stop"), str):

@@ -3,6 +3,7 @@
 import threading
 from collections import abc
 from concurrent.futures import FIRST_COMPLETED, wait
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from operator import index
 from pathlib import Path
@@ -15,7 +16,7 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.constraints import bundle
 from ekiden.core.detokenizer import Detokenizer
 from ekiden.core.errors import EkidenError, GrammarFailedError, InvalidRequestError, NonFiniteError
-from ekiden.core.request import ModelLimits, parse_params, plan_choices
+from ekiden.core.request import ModelLimits, check_prompt, parse_params, plan_choices
 from ekiden.core.sampling import FinishReason, SamplingParams, TokenLogprobs
 from ekiden.core.settings import EngineSettings
 from ekiden.core.tokenizer import Tokenizer
@@ -103,11 +104,12 @@ class LLM:
             grammar = bundle(prompt_params.structured_outputs.to_lark()) if prompt_params.structured_outputs else ""
             eos_token_ids = self._tokenizer.eos_token_ids if grammar else self._tokenizer.completion_eos_token_ids
             limits = replace(self._limits, eos_token_ids=eos_token_ids)
-            for sampling in plan_choices(ids, prompt_params, limits, grammar=grammar):
+            check_prompt(ids, prompt_params, limits)
+            for sampling in plan_choices(len(ids), prompt_params, limits, grammar=grammar):
                 sequence = Sequence(list(ids), len(ids), sampling, sibling=first)
                 first = first or sequence
                 results[-1].outputs.append(Completion(logprobs=None if prompt_params.logprobs is None else []))
-                active[sequence] = results[-1].outputs[-1], Detokenizer(self._tokenizer, prompt_params)
+                active[sequence] = results[-1].outputs[-1], Detokenizer(self._tokenizer, prompt_params, bool(grammar))
 
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
         with self._lock, Progress(*columns, console=Console(stderr=True), disable=not progress) as bar:
@@ -140,10 +142,12 @@ class LLM:
 def _run(engine: Engine, active: dict[Sequence, tuple[Completion, Detokenizer]], bar: Progress) -> None:
     """Step the engine until every sequence has ended, filling in their completions."""
     scheduler, task = engine.scheduler, bar.add_task("Generating", total=len(active))
+    matchers = ExitStack()
     try:
         for sequence in active:
-            grammar = sequence.sampling and sequence.sampling.grammar
-            scheduler.add(sequence, engine.grammars.matcher(grammar) if grammar else None)
+            if sequence.sampling and sequence.sampling.grammar:
+                matchers.enter_context(engine.matchers.open(sequence)).result()
+            scheduler.add(sequence)
         while active:
             engine.fill()
             if engine.in_flight:
@@ -166,6 +170,7 @@ def _run(engine: Engine, active: dict[Sequence, tuple[Completion, Detokenizer]],
     finally:
         for sequence in active:
             scheduler.remove(sequence)
+        matchers.close()
         while engine.in_flight:
             engine.collect()
 

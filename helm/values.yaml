@@ -49,7 +49,7 @@ router:
   imageHosts: []
   handoff: auto # Or always, which keeps prompts off decode.
   resources:
-    requests: {cpu: 250m, memory: 512Mi}
+    requests: {cpu: 250m, memory: 1Gi}
   autoscaling: {enabled: false, maxReplicas: 8, target: 512} # Choices under way.
 
 prefill:

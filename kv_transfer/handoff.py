@@ -15,7 +15,7 @@ from ekiden.core.rpc import cancelled_by_grpc
 from ekiden.kv_transfer import lease
 from ekiden.kv_transfer.link import Link
 from ekiden.kv_transfer.transport import Piece, Read, TransferError
-from ekiden.protos.internal_pb2 import LeaseEvent, LeaseMessage, Outputs
+from ekiden.protos.internal_pb2 import LeaseEvent, LeaseMessage
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,8 @@ class Received(NamedTuple):
     cached_tokens: int = 0
     seconds_since_computed: float = 0.0  # Includes the confirmation's latency, taken as half of the round trip.
     computing_seconds: float = 0.0
-    scores: Sequence[Outputs.Logprobs] = ()
+    scores: Sequence[bytes] = ()
+    queue_seconds: float = 0.0  # For which the prompt waited at the lender.
 
 
 class Handoff:

@@ -81,7 +81,7 @@ class PrefillService(EngineWorker):
                     raise failures.exceptions[0] from None
                 if sequence.top_scores is not None:
                     await self._until(sequence, lambda: sequence.computed == sequence.reusable)
-                    await offer(LeaseEvent(scores=map(TokenLogprobs.to_proto, sequence.prompt_logprobs)))
+                    await offer(LeaseEvent(scores=map(TokenLogprobs.to_bytes, sequence.prompt_logprobs)))
                 yield Loan(computed_at, sequence.cached, max(0, computed_at - sequence.started))
 
     async def _offer_blocks(self, sequence: Sequence, opening: LeaseMessage.Open, offer: Offer) -> float:

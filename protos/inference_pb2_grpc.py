@@ -26,7 +26,13 @@ if _version_not_supported:
 
 
 class InferenceStub:
-    """Missing associated documentation comment in .proto file."""
+    """Metadata of every call:
+    authorization   "Bearer KEY", or the key alone in x-api-key. Each key has a prefix cache of its own.
+    x-request-id    Names the call in the logs. Give up to 128 letters, digits and _.:- or the router makes one.
+    It comes back in the trailers, and in the headers as soon as `Generate` is admitted.
+    traceparent     A W3C trace to continue.
+    A router asks for a new connection every two minutes, so that calls spread over routers. No call is cut by that.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -49,14 +55,26 @@ class InferenceStub:
                 request_serializer=ekiden_dot_protos_dot_inference__pb2.Tokens.SerializeToString,
                 response_deserializer=ekiden_dot_protos_dot_inference__pb2.Text.FromString,
                 _registered_method=True)
+        self.GetModel = channel.unary_unary(
+                '/ekiden.v1.Inference/GetModel',
+                request_serializer=ekiden_dot_protos_dot_inference__pb2.GetModelRequest.SerializeToString,
+                response_deserializer=ekiden_dot_protos_dot_inference__pb2.Model.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
-    """Missing associated documentation comment in .proto file."""
+    """Metadata of every call:
+    authorization   "Bearer KEY", or the key alone in x-api-key. Each key has a prefix cache of its own.
+    x-request-id    Names the call in the logs. Give up to 128 letters, digits and _.:- or the router makes one.
+    It comes back in the trailers, and in the headers as soon as `Generate` is admitted.
+    traceparent     A W3C trace to continue.
+    A router asks for a new connection every two minutes, so that calls spread over routers. No call is cut by that.
+    """
 
     def Generate(self, request, context):
         """Streams the answer. Cancelling the call stops the work. With a deadline, it waits that long for a worker.
-        Errors: INVALID_ARGUMENT, NOT_FOUND, UNAUTHENTICATED, RESOURCE_EXHAUSTED, UNAVAILABLE, DEADLINE_EXCEEDED, INTERNAL.
+        Errors: INVALID_ARGUMENT, NOT_FOUND, UNAUTHENTICATED, RESOURCE_EXHAUSTED, UNAVAILABLE, DEADLINE_EXCEEDED, INTERNAL,
+        and ABORTED if the client reads nothing for 30 s.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -70,6 +88,12 @@ class InferenceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetModel(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -93,6 +117,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     request_deserializer=ekiden_dot_protos_dot_inference__pb2.Tokens.FromString,
                     response_serializer=ekiden_dot_protos_dot_inference__pb2.Text.SerializeToString,
             ),
+            'GetModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetModel,
+                    request_deserializer=ekiden_dot_protos_dot_inference__pb2.GetModelRequest.FromString,
+                    response_serializer=ekiden_dot_protos_dot_inference__pb2.Model.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'ekiden.v1.Inference', rpc_method_handlers)
@@ -102,7 +131,13 @@ def add_InferenceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Inference:
-    """Missing associated documentation comment in .proto file."""
+    """Metadata of every call:
+    authorization   "Bearer KEY", or the key alone in x-api-key. Each key has a prefix cache of its own.
+    x-request-id    Names the call in the logs. Give up to 128 letters, digits and _.:- or the router makes one.
+    It comes back in the trailers, and in the headers as soon as `Generate` is admitted.
+    traceparent     A W3C trace to continue.
+    A router asks for a new connection every two minutes, so that calls spread over routers. No call is cut by that.
+    """
 
     @staticmethod
     def Generate(request,
@@ -175,6 +210,33 @@ class Inference:
             '/ekiden.v1.Inference/Detokenize',
             ekiden_dot_protos_dot_inference__pb2.Tokens.SerializeToString,
             ekiden_dot_protos_dot_inference__pb2.Text.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ekiden.v1.Inference/GetModel',
+            ekiden_dot_protos_dot_inference__pb2.GetModelRequest.SerializeToString,
+            ekiden_dot_protos_dot_inference__pb2.Model.FromString,
             options,
             channel_credentials,
             insecure,

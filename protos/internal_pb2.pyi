@@ -319,7 +319,7 @@ class Submit(_message.Message):
     MUST_HAND_OFF_FIELD_NUMBER: _ClassVar[int]
     HOLDER_FIELD_NUMBER: _ClassVar[int]
     id: int
-    tokens: _containers.RepeatedScalarFieldContainer[int]
+    tokens: bytes
     prompt_length: int
     sampling: Sampling
     cache_salt: str
@@ -335,7 +335,7 @@ class Submit(_message.Message):
     local_tokens: float
     must_hand_off: bool
     holder: Holder
-    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., age_seconds: _Optional[float] = ..., prefill: _Optional[str] = ..., sibling: _Optional[int] = ..., images: _Optional[_Iterable[_Union[PromptImage, _Mapping]]] = ..., priority: _Optional[int] = ..., local_reason: _Optional[str] = ..., replaces: _Optional[bool] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., prefill_address: _Optional[str] = ..., local_tokens: _Optional[float] = ..., must_hand_off: _Optional[bool] = ..., holder: _Optional[_Union[Holder, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., tokens: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., age_seconds: _Optional[float] = ..., prefill: _Optional[str] = ..., sibling: _Optional[int] = ..., images: _Optional[_Iterable[_Union[PromptImage, _Mapping]]] = ..., priority: _Optional[int] = ..., local_reason: _Optional[str] = ..., replaces: _Optional[bool] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., prefill_address: _Optional[str] = ..., local_tokens: _Optional[float] = ..., must_hand_off: _Optional[bool] = ..., holder: _Optional[_Union[Holder, _Mapping]] = ...) -> None: ...
 
 class Commands(_message.Message):
     __slots__ = ("submits", "cancels", "acknowledged")
@@ -350,18 +350,20 @@ class Commands(_message.Message):
 class Outputs(_message.Message):
     __slots__ = ("starts", "ids", "tokens", "logprobs", "ends")
     class Start(_message.Message):
-        __slots__ = ("id", "cached_tokens", "prefill_seconds", "transfer_seconds", "prompt_logprobs")
+        __slots__ = ("id", "cached_tokens", "prefill_seconds", "transfer_seconds", "prompt_logprobs", "prefill_queue_seconds")
         ID_FIELD_NUMBER: _ClassVar[int]
         CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
         PREFILL_SECONDS_FIELD_NUMBER: _ClassVar[int]
         TRANSFER_SECONDS_FIELD_NUMBER: _ClassVar[int]
         PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+        PREFILL_QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
         id: int
         cached_tokens: int
         prefill_seconds: float
         transfer_seconds: float
-        prompt_logprobs: _containers.RepeatedCompositeFieldContainer[Outputs.Logprobs]
-        def __init__(self, id: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., prefill_seconds: _Optional[float] = ..., transfer_seconds: _Optional[float] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Outputs.Logprobs, _Mapping]]] = ...) -> None: ...
+        prompt_logprobs: _containers.RepeatedScalarFieldContainer[bytes]
+        prefill_queue_seconds: float
+        def __init__(self, id: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., prefill_seconds: _Optional[float] = ..., transfer_seconds: _Optional[float] = ..., prompt_logprobs: _Optional[_Iterable[bytes]] = ..., prefill_queue_seconds: _Optional[float] = ...) -> None: ...
     class Logprobs(_message.Message):
         __slots__ = ("logprob", "top_ids", "top_logprobs")
         LOGPROB_FIELD_NUMBER: _ClassVar[int]
@@ -383,8 +385,8 @@ class Outputs(_message.Message):
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: int
-        value: Outputs.Logprobs
-        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Outputs.Logprobs, _Mapping]] = ...) -> None: ...
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
     STARTS_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -393,9 +395,9 @@ class Outputs(_message.Message):
     starts: _containers.RepeatedCompositeFieldContainer[Outputs.Start]
     ids: _containers.RepeatedScalarFieldContainer[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
-    logprobs: _containers.MessageMap[int, Outputs.Logprobs]
+    logprobs: _containers.ScalarMap[int, bytes]
     ends: _containers.RepeatedCompositeFieldContainer[Outputs.End]
-    def __init__(self, starts: _Optional[_Iterable[_Union[Outputs.Start, _Mapping]]] = ..., ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Mapping[int, Outputs.Logprobs]] = ..., ends: _Optional[_Iterable[_Union[Outputs.End, _Mapping]]] = ...) -> None: ...
+    def __init__(self, starts: _Optional[_Iterable[_Union[Outputs.Start, _Mapping]]] = ..., ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Mapping[int, bytes]] = ..., ends: _Optional[_Iterable[_Union[Outputs.End, _Mapping]]] = ...) -> None: ...
 
 class PeerInfo(_message.Message):
     __slots__ = ("id", "fingerprint", "pools")
@@ -495,6 +497,6 @@ class LeaseEvent(_message.Message):
     blocks: _containers.RepeatedScalarFieldContainer[int]
     group: int
     on_host: bool
-    scores: _containers.RepeatedCompositeFieldContainer[Outputs.Logprobs]
+    scores: _containers.RepeatedScalarFieldContainer[bytes]
     confirmation: LeaseEvent.Confirmation
-    def __init__(self, blocks: _Optional[_Iterable[int]] = ..., group: _Optional[int] = ..., on_host: _Optional[bool] = ..., scores: _Optional[_Iterable[_Union[Outputs.Logprobs, _Mapping]]] = ..., confirmation: _Optional[_Union[LeaseEvent.Confirmation, _Mapping]] = ...) -> None: ...
+    def __init__(self, blocks: _Optional[_Iterable[int]] = ..., group: _Optional[int] = ..., on_host: _Optional[bool] = ..., scores: _Optional[_Iterable[bytes]] = ..., confirmation: _Optional[_Union[LeaseEvent.Confirmation, _Mapping]] = ...) -> None: ...

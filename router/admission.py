@@ -1,13 +1,15 @@
-"""Admission control: the router's limits on the sequences that it has at once."""
+"""Admission control: the router's limits on the sequences and the bodies that it has at once."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ekiden.core.errors import EkidenError, OverloadedError
+from ekiden.router.inputs.offload import SMALL_BODY_BYTES
 from ekiden.router.metrics import Metrics
 from ekiden.router.outputs.generation import Generation
 
 MAX_SEQUENCES = 4096
+MAX_BODIES_BYTES = 2**29
 
 
 class Admission:
@@ -16,7 +18,7 @@ class Admission:
     def __init__(self, max_queue: int, metrics: Metrics) -> None:
         self._max_queue, self._metrics = max_queue, metrics
         self._generations: set[Generation] = set()
-        self._sequences = self._queued = 0
+        self._sequences = self._queued = self._bodies_bytes = 0
         metrics.sequences.set_function(lambda: self._sequences)
         metrics.queued.set_function(lambda: self._queued)
 
@@ -31,8 +33,24 @@ class Admission:
             raise OverloadedError(f"this router's queue has {self._queued} of at most {self._max_queue} sequences")
 
     @contextmanager
-    def admit(self, sequences: int) -> Iterator[Generation]:
-        """Count a request while the `with` lasts, and cancel whatever it still runs at the end."""
+    def hold_body(self) -> Iterator[Callable[[int], None]]:
+        """Give a function that counts a body's bytes as they arrive. Large bodies never keep a small one out."""
+        held = 0
+
+        def add(size: int) -> None:
+            nonlocal held
+            held, self._bodies_bytes = held + size, self._bodies_bytes + size
+            if held > SMALL_BODY_BYTES and self._bodies_bytes > MAX_BODIES_BYTES:
+                raise OverloadedError(f"this router already holds its limit of {MAX_BODIES_BYTES} bytes of bodies")
+
+        try:
+            yield add
+        finally:
+            self._bodies_bytes -= held
+
+    @contextmanager
+    def queue(self, sequences: int = 1) -> Iterator[Callable[[], None]]:
+        """Count sequences while the `with` lasts. They are queued until the function that it gives is called."""
         self.check(sequences)
         queued = sequences
 
@@ -40,18 +58,27 @@ class Admission:
             nonlocal queued
             self._queued, queued = self._queued - queued, 0
 
-        self._generations.add(generation := Generation(leave_queue))
         self._sequences, self._queued = self._sequences + sequences, self._queued + sequences
         try:
-            yield generation
+            yield leave_queue
         finally:
-            generation.cancel()
             leave_queue()
-            self._generations.remove(generation)
             self._sequences -= sequences
-            self._metrics.prompt_tokens.inc(generation.usage.prompt_tokens)
-            self._metrics.cached_tokens.inc(generation.usage.cached_tokens)
-            self._metrics.generated_tokens.inc(generation.usage.completion_tokens)
+
+    @contextmanager
+    def admit(self, generation: Generation) -> Iterator[None]:
+        """Count a request while the `with` lasts, and cancel whatever it still runs at the end."""
+        with self.queue(generation.size) as generation.on_first_update:
+            self._generations.add(generation)
+            try:
+                yield
+            finally:
+                generation.cancel()
+                self._generations.remove(generation)
+                usage = generation.usage
+                self._metrics.prompt_tokens.inc(usage.prompt_tokens)
+                self._metrics.cached_tokens.inc(usage.cached_tokens)
+                self._metrics.generated_tokens.inc(usage.completion_tokens)
 
     def fail_all(self, error: EkidenError) -> None:
         for generation in self._generations:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ekiden.core.tracing import Span
 from ekiden.router.provenance import Provenance
+from ekiden.router.record import RequestRecord
 
 
 @dataclass(eq=False)
@@ -18,9 +19,16 @@ class Suspicion:
 @dataclass(frozen=True)
 class RequestContext:
     cache_salt: str  # Covers the tenant and the request's own salt.
-    arrival: float
     priority: int
     patience: float  # Seconds for which it waits for a worker.
-    span: Span
+    record: RequestRecord
     provenance: Provenance
     suspicion: Suspicion = field(default_factory=Suspicion)
+
+    @property
+    def arrival(self) -> float:
+        return self.record.arrival
+
+    @property
+    def span(self) -> Span:
+        return self.record.span

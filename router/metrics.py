@@ -4,30 +4,17 @@ from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from ekiden.core.errors import (
-    DeadlineError,
-    EkidenError,
-    FatalRequestError,
-    InvalidRequestError,
-    NonFiniteError,
-    OverloadedError,
-    UnavailableError,
-)
+from ekiden.core.errors import EkidenError
 from ekiden.router.recovery.reasons import RETRIED
 
-_CAUSES = {
-    InvalidRequestError: "invalid",
-    OverloadedError: "overloaded",
-    UnavailableError: "unavailable",
-    DeadlineError: "deadline",
-    FatalRequestError: "fatal",
-    NonFiniteError: "non_finite",
-}
+_CAUSES = "invalid", "overloaded", "unavailable", "deadline", "stalled", "fatal", "non_finite"
 _TTFT_BUCKETS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180
 _ITL_BUCKETS = 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10
 
 
 class TtftParts(NamedTuple):
+    prepare: float
+    grammar: float
     encode: float
     prefill: float
     transfer: float
@@ -63,7 +50,7 @@ class Metrics:
         errors = counter("errors", "Requests that failed.", "cause")
         # A series that starts only with its first event hides that event from rate().
         self._parts = [parts.labels(part) for part in TtftParts._fields]
-        self._errors = {error_type: errors.labels(cause) for error_type, cause in _CAUSES.items()}
+        self._errors = {cause: errors.labels(cause) for cause in _CAUSES}
         for reason in RETRIED:
             self.resubmissions.labels(reason)
 
@@ -73,6 +60,5 @@ class Metrics:
             histogram.observe(seconds)
 
     def count_error(self, error: EkidenError) -> None:
-        for error_type, counter in self._errors.items():
-            if isinstance(error, error_type):
-                counter.inc()
+        if counter := self._errors.get(error.cause):
+            counter.inc()

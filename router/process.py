@@ -3,19 +3,22 @@
 import asyncio
 import gc
 import logging
+import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 
-import uvicorn
 import uvloop
 
 from ekiden.core.errors import UnavailableError
+from ekiden.core.logs import logging_in_background
 from ekiden.core.membership import open_membership
-from ekiden.core.rpc import join_address, listen, make_server
+from ekiden.core.rpc import join_address, listen
 from ekiden.core.signals import stop_events
 from ekiden.router.fleet.fleet import Fleet
 from ekiden.router.gateways.grpc.service import GrpcGateway
 from ekiden.router.gateways.http.app import make_app
+from ekiden.router.gateways.http.server import HttpServer
+from ekiden.router.gateways.limits import claim_files
 from ekiden.router.options import RouterOptions
 from ekiden.router.router import Router
 
@@ -25,16 +28,15 @@ log = logging.getLogger(__name__)
 _GRACE_SECONDS = 1
 # For the last gRPC messages to reach theirs, if a call that never ends keeps the server from stopping by itself.
 _FLUSH_SECONDS = 5
-
-
-class _HttpServer(uvicorn.Server):
-    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()  # uvicorn's own handling would end the process before the gRPC server has stopped.
+# After each system call, the event loop waits this long for each thread that is preparing a request.
+_GIL_SECONDS = 0.0005
 
 
 def run_router(options: RouterOptions, on_ready: Callable[[], None]) -> None:
     """Serve until SIGTERM or SIGINT. It then takes no connection, and requests that outlast the drain get an error."""
-    uvloop.run(_serve(options, on_ready))
+    sys.setswitchinterval(_GIL_SECONDS)
+    with logging_in_background():
+        uvloop.run(_serve(options, on_ready))
 
 
 async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
@@ -42,18 +44,14 @@ async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
     fleet = Fleet(options.checkpoint.config_digest, options.expected, options.always_hand_off)
     router = Router(options, fleet)
     http_socket = listen(options.host, options.port, "--port")
-    tls, grpc_address = options.identity, join_address(options.host, options.grpc_port)
-    grpc_server, grpc_port = make_server(grpc_address, router.max_body_bytes, tls.for_server() if tls else None)
-    gateway = GrpcGateway(router, grpc_server)
+    tls, max_connections = options.identity, claim_files()
+    grpc_address = join_address(options.host, options.grpc_port)
+    gateway = GrpcGateway(router, grpc_address, max_connections.grpc, tls.for_server() if tls else None)
     # Under a name that a site has pointed here, a browser would refuse the certificate.
     app = make_app(router, options.worker_metrics, any_host=options.anonymous or bool(tls))
-    config = uvicorn.Config(
-        app, log_config=None, access_log=False, lifespan="off", backlog=4096,
-        proxy_headers=False, timeout_keep_alive=75,
-        ssl_certfile=tls.certificate if tls else None, ssl_keyfile=tls.key if tls else None,
-    )  # fmt: skip
+    http_server, grpc_server = HttpServer(app, router.metrics, max_connections.http, tls), gateway.server
     http_address = join_address(options.host, http_socket.getsockname()[1])
-    addresses = f"HTTP on http{'s' if tls else ''}://{http_address}, gRPC on {join_address(options.host, grpc_port)}"
+    addresses = f"HTTP on http{'s' if tls else ''}://{http_address}, gRPC on {join_address(options.host, gateway.port)}"
 
     async def report_health() -> None:
         was_ready = False
@@ -83,8 +81,7 @@ async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(fleet.run(membership)), group.create_task(report_health())]
         await grpc_server.start()
-        http_server = _HttpServer(config)
-        serving = group.create_task(http_server.serve([http_socket]))
+        serving = group.create_task(http_server.serve_on(http_socket))
         await stop.wait()
         log.info("draining for up to %g s; a second signal cuts that short", options.drain_seconds)
         http_server.should_exit = True
@@ -97,4 +94,4 @@ async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
         await asyncio.gather(grpc_server.stop(None), finished)
         for task in tasks:
             task.cancel()
-    await router.grammars.close()
+    router.forks.close()

@@ -5,18 +5,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ekiden.core.errors import InvalidRequestError
-from ekiden.router.inputs.processor import Prompt
+from ekiden.router.chat.conversation import Conversation
+
+LONGEST_DEADLINE = 7 * 24 * 3600
+Prompt = str | list[int] | Conversation
 
 
 @dataclass(frozen=True)
 class Request:
     model: str
     prompts: list[Prompt]
-    sampling: Mapping[str, Any]  # The fields of `SamplingParams` that were given.
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # The fields of `SamplingParams` that were given.
     cache_salt: str = ""
     places: Mapping[str, str] = field(default_factory=dict)  # Where the client gave a field, if under another name.
     priority: int = 0
-    deadline: float | None = None  # Seconds from now.
+    deadline: float | None = None  # Seconds from its arrival.
     echo: bool = False
     prompt_logprobs: int | None = None
     add_special_tokens: bool = True

@@ -1,77 +1,82 @@
-"""The core behind the HTTP and gRPC gateways: every request is checked, tokenised and admitted here."""
+"""The core behind the HTTP and gRPC gateways: every request is prepared, admitted and submitted here."""
 
 import asyncio
 import hashlib
+import logging
 import math
 import os
 import socket
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from array import array
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from functools import partial
+from typing import Any, TypeVar
 
 import llguidance
 
 from ekiden.core.errors import DeadlineError, EkidenError, InvalidRequestError, UnavailableError
-from ekiden.core.request import ModelLimits, check_ids, check_room, parse_params
+from ekiden.core.images import MAX_IMAGE_BYTES, MAX_IMAGES
+from ekiden.core.request import ModelLimits, check_room
 from ekiden.core.sampling import MAX_CHOICES, MAX_LOGPROBS
-from ekiden.core.tokenizer import Tokenizer
-from ekiden.core.tracing import Span, Tracer, read_trace
+from ekiden.core.tracing import Tracer, about
 from ekiden.protos.internal_pb2 import Trace
 from ekiden.router.admission import Admission
-from ekiden.router.chat.conversation import Conversation
+from ekiden.router.chat.conversation import MAX_MESSAGES, MAX_TOOLS
 from ekiden.router.context import RequestContext
 from ekiden.router.fleet.fleet import Fleet
 from ekiden.router.fleet.waiting import WORKER_WAIT_SECONDS
+from ekiden.router.fork_server import ForkServer
 from ekiden.router.gateways.auth import ApiKeys
 from ekiden.router.inputs.encoders import Encoders
-from ekiden.router.inputs.processor import InputProcessor
+from ekiden.router.inputs.image_loader import ImageLoader
+from ekiden.router.inputs.offload import Offload, Toolkit
+from ekiden.router.inputs.preparer import Extra, PreparedPrompt, PreparedRequest, Preparer, Read
 from ekiden.router.metrics import Metrics
 from ekiden.router.options import RouterOptions
 from ekiden.router.outputs.generation import Generation
 from ekiden.router.outputs.grammar_compiler import GrammarCompiler
 from ekiden.router.outputs.planner import OutputPlanner
 from ekiden.router.provenance import Provenance
-from ekiden.router.recovery.choice import Submission
+from ekiden.router.record import RequestRecord
 from ekiden.router.recovery.quarantine import Quarantine
-from ekiden.router.request import Request
+from ekiden.router.recovery.submission import Submission
+from ekiden.router.throttle import Throttle
+
+log = logging.getLogger(__name__)
 
 _BODY_BYTES = 16 * 2**20
 _BODY_BYTES_WITH_IMAGES = 32 * 2**20
-MAX_SALT_BYTES = 256
-MAX_PROMPT_LOGPROBS = 2**19
 NOT_READY = "no decode worker is up, or the cluster is still starting"
 # Raise it with any change to the prompt or the grammar that a request becomes.
 _PROMPTS_VERSION = 2
-
-
-class UnknownModelError(InvalidRequestError):
-    def __init__(self, served: str) -> None:
-        super().__init__("model", f"this server has only {served}")
+_Result = TypeVar("_Result")
+# Receives a request's body, and passes the size of each piece to its argument.
+ReceiveBody = Callable[[Callable[[int], None]], Awaitable[bytes]]
 
 
 class Router:
+    """A gateway opens `track` for each call, and within it calls `prepare` and then `generate`."""
+
     def __init__(self, options: RouterOptions, fleet: Fleet) -> None:
         checkpoint = options.checkpoint
-        self.model = options.served_model_name or checkpoint.name
-        self.fleet = fleet
-        self.tokenizer = Tokenizer(checkpoint)
+        self.model, self.fleet, self._options = options.served_model_name or checkpoint.name, fleet, options
+        preparer = Preparer(checkpoint, self.model, options.chat_date)
+        self.tokenizer = tokenizer = preparer.tokenizer
+        if tokenizer.chat_template:
+            log.info("rewrites for what the chat template would leave out: %s", preparer.dialect.rewrites or "none")
         self.metrics, self._tracer = Metrics(), Tracer("router", f"{socket.gethostname()}-{os.getpid()}")
         self.admission, self._quarantine = Admission(options.max_queue, self.metrics), Quarantine(self.metrics)
         self.max_body_bytes = _BODY_BYTES_WITH_IMAGES if checkpoint.has_vision else _BODY_BYTES
-        self.grammars = GrammarCompiler(str(checkpoint.folder.absolute()))
-        self._input_processor = InputProcessor(
-            self.tokenizer,
-            Encoders(fleet, self._quarantine, self.metrics),
-            options.image_hosts,
-            options.chat_date,
-            self.metrics,
-        )
-        self._output_planner = OutputPlanner(self.tokenizer, self._input_processor.dialect, self.grammars)
-        self._defaults, self.api_keys = checkpoint.sampling_defaults, ApiKeys(options.api_keys)
-        tokenizer = self.tokenizer
+        self.throttle, self.api_keys = Throttle(), ApiKeys(options.api_keys)
+        folder = str(checkpoint.folder.absolute())
+        self.forks = ForkServer(lambda: partial(Toolkit.load, folder, self.model, options.chat_date, fleet.vocab_size))
+        self._offload, self._grammars = Offload(preparer, self.forks), GrammarCompiler(self.forks)
+        self._images = ImageLoader(tokenizer, Encoders(fleet, self._quarantine, self.metrics), options.image_hosts)
+        self._planner = OutputPlanner(tokenizer, preparer.dialect)
         inputs = (
             tokenizer.to_json(), tokenizer.chat_template, tokenizer.template.special_tokens, tokenizer.eos_token_ids,
-            tokenizer.completion_eos_token_ids, self._defaults, llguidance.__version__,
+            tokenizer.completion_eos_token_ids, checkpoint.sampling_defaults, llguidance.__version__,
         )  # fmt: skip
         self._inputs_digest = hashlib.sha256(repr((_PROMPTS_VERSION, inputs)).encode()).hexdigest()
 
@@ -81,102 +86,140 @@ class Router:
         fleet = self.fleet
         return fleet.ready or (bool(fleet.max_model_len) and time.monotonic() - fleet.last_ready < WORKER_WAIT_SECONDS)
 
+    def describe_limits(self) -> dict[str, Any]:
+        """The limits that both gateways tell their clients. The first two are unknown until a worker has been up."""
+        has_vision = self._options.checkpoint.has_vision
+        return {
+            "max_model_len": self.fleet.max_model_len or None,
+            "vocab_size": self.fleet.vocab_size or None,
+            "max_request_bytes": self.max_body_bytes,
+            "max_choices": MAX_CHOICES,
+            "max_logprobs": MAX_LOGPROBS,
+            "max_messages": MAX_MESSAGES,
+            "max_tools": MAX_TOOLS,
+            "max_images": MAX_IMAGES * has_vision,
+            "max_image_bytes": MAX_IMAGE_BYTES * has_vision,
+        }
+
+    @contextmanager
+    def track(self, route: str, trace: Trace) -> Iterator[RequestRecord]:
+        """Give a call its span, and count and log how it ends."""
+        with self._tracer.span("request", trace) as span:
+            record = RequestRecord(route, span)
+            try:
+                yield record
+            except EkidenError as error:
+                self.metrics.count_error(error)
+                record.log(error.cause, error)
+                raise
+            except BaseException as error:
+                record.log("cancelled" if isinstance(error, asyncio.CancelledError) else "failed", None)
+                raise
+            else:
+                record.log("ok", None)
+            finally:
+                span.attributes |= record.counts
+
+    async def prepare(
+        self, read: Read[Extra], receive: ReceiveBody, record: RequestRecord
+    ) -> tuple[PreparedRequest, Extra]:
+        """Receive, validate and tokenize a request, and refuse it if it could not start now."""
+        prepared, extra = await self._run(Preparer.prepare, read, receive, record)
+        if not (self.accepts_requests or prepared.request.deadline):
+            raise UnavailableError(NOT_READY)
+        self.admission.check(prepared.sequences)
+        return prepared, extra
+
     @asynccontextmanager
     async def generate(
-        self, request: Request, trace: Trace | None = None, tenant: str = ""
+        self, prepared: PreparedRequest, record: RequestRecord, tenant: str = ""
     ) -> AsyncIterator[Generation]:
-        """Start a request. Leaving the `async with` frees whatever it still holds, on every worker."""
-        loop, deadline_error = (
-            asyncio.get_running_loop(),
-            DeadlineError(f"the deadline of {request.deadline or 0:g} s has passed"),
-        )
-        due = None if request.deadline is None else loop.time() + request.deadline
+        """Start a request. Leaving the `async with` frees whatever it still holds, on every worker.
+
+        At the deadline it is left with a DeadlineError, whatever it waits for.
+        """
+        request, deadline = prepared.request, prepared.request.deadline
+        timeout = asyncio.timeout(deadline and record.arrival + deadline - time.monotonic())
         try:
-            async with AsyncExitStack() as stack:
-                span = stack.enter_context(self._tracer.span("request", trace or read_trace({})))
-                patience = math.inf if request.deadline else WORKER_WAIT_SECONDS
-                context = self._context(tenant, request.cache_salt, request.priority, patience, span)
+            async with timeout, AsyncExitStack() as stack:
+                generation = Generation(prepared.sequences, self.throttle)
+                stack.enter_context(self.admission.admit(generation))
+                stack.callback(lambda: record.counts.update(generation.usage._asdict() if generation.choices else {}))
+                patience = math.inf if deadline else WORKER_WAIT_SECONDS
+                context = self._context(tenant, request.cache_salt, request.priority, patience, record)
                 try:
-                    async with asyncio.timeout_at(due):
-                        generation = await self._start(request, context, stack)
-                except TimeoutError:
-                    raise deadline_error from None
+                    await self._start(prepared, generation, context, stack)
                 except InvalidRequestError as error:
                     raise request.rename(error) from None
-                if due:
-                    stack.callback(loop.call_at(due, generation.fail, deadline_error).cancel)
-                stack.callback(lambda: span.attributes.update(generation.usage._asdict()))
                 yield generation
-        except EkidenError as error:
-            self.metrics.count_error(error)
-            raise
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            raise DeadlineError(deadline or 0) from None
 
     async def tokenize(
-        self, model: str, prompt: str | Conversation, add_special_tokens: bool = True, tenant: str = ""
-    ) -> list[int]:
+        self, read: Read[Extra], receive: ReceiveBody, record: RequestRecord, tenant: str
+    ) -> tuple["array[int]", Extra]:
         """Return the prompt tokens that a request would have. They may be more than the context holds."""
-        max_model_len = self._limits(model).max_model_len
-        with self.admission.admit(1):
-            if isinstance(prompt, str):
-                return await asyncio.to_thread(self.tokenizer.encode, prompt, max_model_len, add_special_tokens)
-            context = self._context(tenant, "", 0, WORKER_WAIT_SECONDS, Span(read_trace({})))
-            async with self._input_processor.open(prompt, context, max_model_len, lambda length: None) as (ids, _):
-                return ids
+        prompt, extra = await self._run(Preparer.tokenize, read, receive, record)
+        with self.admission.queue():
+            context = self._context(tenant, "", 0, WORKER_WAIT_SECONDS, record)
+            self._note_rendering(prompt, context)
+            async with self._images.open(prompt, context, lambda length: None) as (ids, _):
+                return ids, extra
 
-    async def detokenize(self, model: str, tokens: Sequence[int]) -> str:
-        limits = self._limits(model)
-        if len(tokens) > limits.max_model_len:
-            raise InvalidRequestError("tokens", f"must be at most {limits.max_model_len}")
-        check_ids("tokens", tokens, limits.vocab_size)
-        return await asyncio.to_thread(self.tokenizer.decode, tokens)
+    async def detokenize(self, read: Read[None], receive: ReceiveBody, record: RequestRecord) -> str:
+        return (await self._run(Preparer.detokenize, read, receive, record))[0]
 
-    def _context(self, tenant: str, cache_salt: str, priority: int, patience: float, span: Span) -> RequestContext:
+    async def _run(
+        self, method: Callable[..., _Result], read: Read[Any], receive: ReceiveBody, record: RequestRecord
+    ) -> _Result:
+        """Receive a body, and give it to a method of `Preparer`. A full queue refuses before it costs anything."""
+        self.admission.check()
+        with self.admission.hold_body() as add_bytes:
+            with record.timing("read"):
+                raw = await receive(add_bytes)
+            with self.admission.queue():
+                work = partial(method, read=read, raw=raw, limits=self._limits())
+                return await self._offload.run(work, raw, record)
+
+    def _context(
+        self, tenant: str, cache_salt: str, priority: int, patience: float, record: RequestRecord
+    ) -> RequestContext:
         # Workers see only a digest, which no other pair of tenant and salt can produce.
         scope = hashlib.sha256(repr((tenant, cache_salt)).encode()).hexdigest()
-        return RequestContext(scope, time.monotonic(), priority, patience, span, Provenance(self._inputs_digest))
+        return RequestContext(scope, priority, patience, record, Provenance(self._inputs_digest))
 
-    def _limits(self, model: str) -> ModelLimits:
-        if model and model != self.model:
-            raise UnknownModelError(self.model)
+    def _limits(self) -> ModelLimits:
         if not self.fleet.max_model_len:
             raise UnavailableError(NOT_READY)
         return ModelLimits(self.fleet.vocab_size, self.fleet.max_model_len, self.tokenizer.eos_token_ids)
 
-    async def _start(self, request: Request, context: RequestContext, stack: AsyncExitStack) -> Generation:
-        """Validate and admit the request, prepare its prompts, and submit them. `stack` takes what must be released."""
-        if len(request.cache_salt.encode(errors="replace")) > MAX_SALT_BYTES:
-            raise InvalidRequestError("cache_salt", f"must be at most {MAX_SALT_BYTES} bytes")
-        # An answer to a conversation ends by itself.
-        defaults = self._defaults | ({"max_tokens": None} if isinstance(request.prompts[0], Conversation) else {})
-        params = parse_params({**defaults, **request.sampling, **({"max_tokens": 1} if request.only_echo else {})})
-        sequences, limits = params.n * len(request.prompts), self._limits(request.model)
-        if sequences > MAX_CHOICES:
-            raise InvalidRequestError("prompt", f"the prompts times n must be at most {MAX_CHOICES}")
-        if not (self.accepts_requests or request.deadline):
-            raise UnavailableError(NOT_READY)
-        generation = stack.enter_context(self.admission.admit(sequences))
-        planned = []
+    def _note_rendering(self, prompt: PreparedPrompt, context: RequestContext) -> None:
+        for fact in prompt.facts:
+            context.provenance.record(fact)
+        if prompt.is_fallback:
+            self.metrics.template_fallbacks.inc()
+            problem = "the chat template could carry a conversation only as text from the user and the assistant"
+            log.warning(problem, extra=about(context.span.trace))
 
-        def check_length(length: int) -> None:
-            check_room(length, params, limits, "messages", whole=False)
-
-        for prompt in request.prompts:
-            if request.prompt_logprobs is not None and isinstance(prompt, Conversation) and prompt.images:
-                raise InvalidRequestError("prompt_logprobs", "cannot go with images")
-            opening = self._input_processor.open(
-                prompt, context, limits.max_model_len, check_length, request.add_special_tokens
-            )
-            ids, images = await stack.enter_async_context(opening)
-            submission = Submission(ids, images, context, self.fleet, self._quarantine, self.metrics)
-            planned.append(
-                (submission, await self._output_planner.plan(request, prompt, ids, params, limits, context.cache_salt))
-            )
-        if (num_top_logprobs := request.prompt_logprobs) is not None:
-            entries = sum(len(submission.prompt) for submission, _ in planned) * params.n * (1 + num_top_logprobs)
-            if num_top_logprobs > MAX_LOGPROBS or entries > MAX_PROMPT_LOGPROBS:
-                limit = f"{MAX_LOGPROBS} for a token, and {MAX_PROMPT_LOGPROBS} in all"
-                raise InvalidRequestError("prompt_logprobs", f"must be at most {limit}")
+    async def _start(
+        self, prepared: PreparedRequest, generation: Generation, context: RequestContext, stack: AsyncExitStack
+    ) -> None:
+        """Compile the grammar, encode the images, and submit each prompt. `stack` takes what must be released."""
+        limits, planned, grammar = self._limits(), [], ""
+        check_length = partial(check_room, params=prepared.params, limits=limits, prompt_field="messages", whole=False)
+        if job := prepared.grammar_job:
+            field = "structured_outputs" if prepared.is_structured else "tools"
+            grammar = await self._grammars.compile(job, field, context.cache_salt, context.record)
+        for prompt in prepared.prompts:
+            self._note_rendering(prompt, context)
+            ids, images = await stack.enter_async_context(self._images.open(prompt, context, check_length))
+            choices = self._planner.plan(prepared, prompt, len(ids), grammar, limits)
+            submission = Submission(ids, images, context, self.fleet, self._quarantine, self.metrics, self.throttle)
+            planned.append((submission, choices))
+            if len(prepared.prompts) > 1:
+                await self.throttle.turn()
         for submission, choices in planned:
-            generation.add_prompt(submission, choices)
+            await generation.add_prompt(submission, choices)
         self.metrics.requests.inc()
-        return generation

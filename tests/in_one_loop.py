@@ -11,6 +11,7 @@ from ekiden.core.access import Access
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import FixedMembership
 from ekiden.core.settings import EngineSettings
+from ekiden.core.tracing import read_trace
 from ekiden.decode_service.service import DecodeService
 from ekiden.encoder_service.service import EncoderService
 from ekiden.prefill_service.service import PrefillService
@@ -76,7 +77,7 @@ async def joined(checkpoint, workers, expected=True, always_hand_off=True):
         stack.callback(following.cancel)
         await until(lambda: fleet.ready)
         router = Router(RouterOptions(checkpoint, members.directory, ACCESS), fleet)
-        stack.push_async_callback(router.grammars.close)
+        stack.callback(router.forks.close)
         yield router, members
 
 
@@ -103,6 +104,14 @@ async def running(model):
             client_of(router) as client,
         ):
             yield client, workers
+
+
+async def whole_answer(router, request):
+    """Each choice's whole answer to a request that needs no parsing."""
+    with router.track("test", read_trace({})) as record:
+        prepared, _ = await router.prepare(lambda raw: (request, None), lambda _: asyncio.sleep(0, b""), record)
+        async with router.generate(prepared, record) as generation:
+            return await generation.whole()
 
 
 def client_of(router):

@@ -32,6 +32,7 @@ from ekiden.core.errors import EkidenError, StartupError
 from ekiden.core.logs import logs_json, start_logging
 from ekiden.core.settings import EngineSettings
 from ekiden.core.signals import ROUTER_DRAIN_SECONDS, WORKER_DRAIN_SECONDS
+from ekiden.core.threads import let_openmp_threads_sleep
 from ekiden.router.options import RouterOptions
 
 if TYPE_CHECKING:
@@ -269,6 +270,7 @@ def _router_options(
 
 def main() -> None:
     drop_service_links()
+    let_openmp_threads_sleep()
     try:
         app(prog_name="ekiden")
     except EkidenError as error:

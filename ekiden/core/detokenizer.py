@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Sequence, Set
+from copy import copy
 
 from ekiden.core.sampling import FinishReason, SamplingParams
 from ekiden.core.tokenizer import Tokenizer
@@ -34,6 +35,12 @@ class TextDecoder:
         text = head + self._utf8.decode(data[1:])
         self._length += len(text)
         return text.translate(_ESCAPED_BYTES)
+
+    def place(self, token: int) -> tuple[int, bool]:
+        """Decode a token. Returns the character in which it starts, and whether it starts a text."""
+        first = self.at_start
+        self.add(token)
+        return self.offset, first
 
     @property
     def is_inside_character(self) -> bool:
@@ -74,15 +81,20 @@ class Detokenizer:
     """Turns an answer's tokens into text, held back while it may be the start of a character or a stop string."""
 
     def __init__(
-        self, tokenizer: Tokenizer, params: SamplingParams, shown: Set[int] = frozenset(), starts_text: bool = False
+        self,
+        tokenizer: Tokenizer,
+        params: SamplingParams,
+        structured: bool = False,
+        shown: Set[int] = frozenset(),
+        starts_text: bool = False,
     ) -> None:
         """Special tokens have no text, unless they are `shown`. An answer in a new turn `starts_text`."""
         self.stopped = ""  # The stop string that was met.
-        self._spell = tokenizer.spell
+        self._tokenizer, self.starts_text = tokenizer, starts_text
         hidden = tokenizer.special_ids
         if params.stop_token_ids or shown:
             hidden = (hidden - shown).union(params.stop_token_ids)
-        if params.structured_outputs:  # An end token need not be special, and is no part of what the grammar matched.
+        if structured:  # An end token need not be special, and is no part of what the grammar matched.
             hidden = hidden.union(tokenizer.eos_token_ids)
         self._decoder = TextDecoder(tokenizer, starts_text, hidden)
         # Only a stop string that names a special token sees those. The others match across them, as a reader would.
@@ -91,6 +103,13 @@ class Detokenizer:
         self._text_search = _StopSearch([stop for stop in params.stop if stop not in with_specials])
         self._has_stops, self._tokens_until_stops = bool(params.stop), params.min_tokens
         self._held = ""
+
+    def twin(self) -> "Detokenizer":
+        """Return another for a choice of the same prompt. This one must be unused."""
+        twin = copy(self)
+        twin._decoder = TextDecoder(self._tokenizer, self.starts_text, self._decoder.hidden)
+        twin._special_search, twin._text_search = copy(self._special_search), copy(self._text_search)
+        return twin
 
     @property
     def is_inside_character(self) -> bool:
@@ -103,7 +122,7 @@ class Detokenizer:
         if not self._has_stops or self._tokens_until_stops > 0:
             return new_text
         if token in self._decoder.hidden:
-            self._special_search.add(self._spell(token), visible=False)
+            self._special_search.add(self._tokenizer.spell(token), visible=False)
         else:
             self._special_search.add(new_text)
             self._text_search.add(new_text)

@@ -1,8 +1,22 @@
 """Errors whose message is meant for the user."""
 
+from typing import Any, ClassVar
+
+# Either may quote a request.
+_FIELD_LENGTH, _PROBLEM_LENGTH = 256, 2048
+
 
 class EkidenError(Exception):
     """The base of every error that Ekiden raises on purpose."""
+
+    cause: ClassVar[str] = "failed"  # How the log and the metrics name a request that ends so.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (type(self), self.args), self.__dict__  # A subclass's arguments are not its message.
+
+
+def _restore(kind: type[EkidenError], arguments: tuple[Any, ...]) -> EkidenError:
+    return kind.__new__(kind, *arguments)
 
 
 class StartupError(EkidenError):
@@ -12,27 +26,47 @@ class StartupError(EkidenError):
 class InvalidRequestError(EkidenError, ValueError):
     """A request that can never be served. `field` names the part at fault."""
 
+    cause = "invalid"
+
     def __init__(self, field: str, problem: str) -> None:
-        super().__init__(f"{field}: {problem}")
-        self.field = field
-        self.problem = problem
+        self.field, self.problem = field[:_FIELD_LENGTH], problem[:_PROBLEM_LENGTH]
+        super().__init__(f"{self.field}: {self.problem}")
+
+
+class UnknownModelError(InvalidRequestError):
+    def __init__(self, served: str) -> None:
+        super().__init__("model", f"this server has only {served}")
 
 
 class GrammarFailedError(InvalidRequestError):
     def __init__(self) -> None:
-        super().__init__("structured_outputs", "the grammar became too complex to follow, or allowed no token")
+        cause = "it has too many ways to go on, such as over 2,000 optional keys, or none"
+        super().__init__("structured_outputs", f"the grammar became too complex to follow: {cause}")
 
 
 class UnavailableError(EkidenError):
     """No worker can serve the request now."""
 
+    cause = "unavailable"
+
 
 class OverloadedError(EkidenError):
     """Too many requests are already waiting."""
 
+    cause = "overloaded"
+
 
 class DeadlineError(EkidenError):
-    """The request's deadline has passed."""
+    cause = "deadline"
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"the deadline of {seconds:.4g} s has passed")
+
+
+class StalledError(EkidenError):
+    """The client has stopped sending its request, or reading its answer."""
+
+    cause = "stalled"
 
 
 class InternalError(EkidenError):
@@ -40,6 +74,8 @@ class InternalError(EkidenError):
 
 
 class NonFiniteError(InternalError):
+    cause = "non_finite"
+
     def __init__(self) -> None:
         super().__init__(
             "the model's logits are NaN or infinite for this request. If it runs in float16, try --dtype bfloat16"
@@ -48,6 +84,8 @@ class NonFiniteError(InternalError):
 
 class FatalRequestError(InternalError):
     """Quarantine found that this request kills workers. Sending it again would kill more."""
+
+    cause = "fatal"
 
     def __init__(self) -> None:
         super().__init__("workers keep dying while they run this request, also when it is the only one under suspicion")

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import lru_cache
 
@@ -9,34 +10,32 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import EkidenError, InvalidRequestError
+from ekiden.core.threads import in_new_thread
 from ekiden.core.tokenizer import Tokenizer
 
-# A step waits for its slowest bitmask, and an ambiguous grammar makes Earley items without end.
-_LIMITS = LLParserLimits(max_items_in_row=1024, verbose_errors=False)
+# An ambiguous grammar makes Earley items without end. An object takes four for each of its optional keys.
+_LIMITS = LLParserLimits(max_items_in_row=8192, verbose_errors=False)
+# llguidance recurses once for each key of an object. Only the pages that it touches take memory.
+COMPILE_STACK_BYTES = 2**28
 _ERROR_LENGTH = 300
 
 
 class Grammars:
-    """An LRU cache of compiled grammars, safe to call from several threads.
+    """An LRU cache of compiled grammars, safe to call from several threads. No grammar waits for another."""
 
-    It reads the tokenizer at `prepare`, or when a grammar first needs it.
-    """
-
-    def __init__(self, checkpoint: Checkpoint, vocab_size: int, cache_size: int = 64) -> None:
-        self._checkpoint, self._vocab_size = checkpoint, vocab_size
-        self._tokenizer: LLTokenizer | None = None
+    def __init__(self, checkpoint: Checkpoint, vocab_size: int, stack_bytes: int = COMPILE_STACK_BYTES) -> None:
+        self._checkpoint, self._vocab_size, self._stack_bytes = checkpoint, vocab_size, stack_bytes
+        self._tokenizer: LLTokenizer | str | None = None  # Or why there can be none.
         self._lock = threading.RLock()
-        # The second cache is behind the lock, so that a request's choices compile their grammar once.
-        self._compiled, self._compiled_under_lock = (
-            lru_cache(cache_size)(self._compile_locked),
-            lru_cache(cache_size)(self._compile),
-        )
+        self._compiling = lru_cache(64)(self._start_compiling)
 
     @property
     def tokenizer(self) -> LLTokenizer:
         with self._lock:
             self._tokenizer = self._tokenizer or self._load()
-            return self._tokenizer
+        if isinstance(self._tokenizer, str):
+            raise InvalidRequestError("model", f"its tokenizer does not work with grammars: {self._tokenizer}")
+        return self._tokenizer
 
     def prepare(self) -> None:
         """Load the tokenizer now, as a large one holds the GIL for seconds. An unusable one fails only grammars."""
@@ -48,11 +47,17 @@ class Grammars:
 
         Its bitmasks depend only on the grammar and the tokens, so a sequence can resume on any worker.
         """
-        matcher = self._compiled(grammar).deep_copy()
+        with self._lock:  # So that a request's choices compile their grammar once.
+            compiling = self._compiling(grammar)
+        matcher = compiling.result().deep_copy()
+        if not generated:
+            matcher.compute_bitmask()
+        if matcher.is_error():
+            raise InvalidRequestError("structured_outputs", " ".join(matcher.get_error().split())[:_ERROR_LENGTH])
         matcher.consume_tokens(list(generated))
         return matcher
 
-    def _load(self) -> LLTokenizer:
+    def _load(self) -> LLTokenizer | str:
         try:
             tokenizer = Tokenizer(self._checkpoint)
             eos_ids = [id_ for id_ in tokenizer.eos_token_ids if 0 <= id_ < self._vocab_size]
@@ -61,15 +66,8 @@ class Grammars:
             # llguidance panics on some vocabularies, with a class that is no Exception and cannot be imported.
             if not isinstance(error, ValueError | EkidenError) and type(error).__name__ != "PanicException":
                 raise
-            raise InvalidRequestError("model", f"its tokenizer does not work with grammars: {error}") from None
+            return str(error)
 
-    def _compile_locked(self, grammar: str) -> LLMatcher:
-        with self._lock:
-            return self._compiled_under_lock(grammar)
-
-    def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()
-        if matcher.is_error():
-            raise InvalidRequestError("structured_outputs", " ".join(matcher.get_error().split())[:_ERROR_LENGTH])
-        return matcher
+    def _start_compiling(self, grammar: str) -> Future[LLMatcher]:
+        tokenizer = self.tokenizer
+        return in_new_thread(lambda: LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS), self._stack_bytes)

@@ -36,18 +36,24 @@ def parse_params(fields: Mapping[str, Any]) -> SamplingParams:
         raise first_problem(error) from None
 
 
+def check_prompt(
+    prompt: Sequence[int], params: SamplingParams, limits: ModelLimits, prompt_field: str = "prompt"
+) -> None:
+    if not prompt:
+        raise InvalidRequestError(prompt_field, "must hold at least one token")
+    check_room(len(prompt), params, limits, prompt_field)
+    check_ids(prompt_field, prompt, limits.vocab_size)
+
+
 def plan_choices(
-    prompt: Sequence[int],
+    prompt_length: int,
     params: SamplingParams,
     limits: ModelLimits,
     prompt_field: str = "prompt",
     grammar: str = "",
 ) -> list[Sampling]:
-    """Validate a request, and return a `Sampling` for each of its choices. Draws a seed if none was given."""
-    if not prompt:
-        raise InvalidRequestError(prompt_field, "must hold at least one token")
-    max_tokens = check_room(len(prompt), params, limits, prompt_field)
-    check_ids(prompt_field, prompt, limits.vocab_size)
+    """Validate the parameters, and return a `Sampling` for each choice. Draws a seed if none was given."""
+    max_tokens = check_room(prompt_length, params, limits, prompt_field)
     check_ids("stop_token_ids", params.stop_token_ids, limits.vocab_size)
     check_ids("logit_bias", list(params.logit_bias or ()), limits.vocab_size)
     if grammar and (params.min_tokens or params.ignore_eos):

@@ -11,7 +11,7 @@ import grpc
 from ekiden.core.errors import StartupError
 
 # Raise it with any change to what internal.proto means.
-PROTOCOL_VERSION = 7
+PROTOCOL_VERSION = 8
 _PENDING_CALLS = 2**14
 _INTERNAL_MESSAGE_BYTES = 256 * 2**20
 
@@ -39,13 +39,13 @@ def open_channel(address: str, credentials: grpc.ChannelCredentials | None = Non
 
 def make_server(
     address: str,
-    message_bytes: int = _INTERNAL_MESSAGE_BYTES,
     credentials: grpc.ServerCredentials | None = None,
     guards: Sequence[grpc.aio.ServerInterceptor] = (),
+    options: Mapping[str, int] | None = None,
 ) -> tuple[grpc.aio.Server, int]:
     """Return a server that is bound but not yet started, and its port."""
-    options = {
-        "grpc.max_receive_message_length": message_bytes,
+    defaults = {
+        "grpc.max_receive_message_length": _INTERNAL_MESSAGE_BYTES,
         "grpc.http2.min_ping_interval_without_data_ms": 500,
         "grpc.keepalive_time_ms": 10_000,
         # Past these, gRPC cancels calls that the event loop has yet to take, with no reason given.
@@ -53,7 +53,7 @@ def make_server(
         "grpc.server.max_pending_requests_hard_limit": _PENDING_CALLS,
         "grpc.so_reuseport": 0,  # Or a second server would quietly share the port.
     }
-    server = grpc.aio.server(interceptors=guards, options=list(options.items()))
+    server = grpc.aio.server(interceptors=guards, options=list({**defaults, **(options or {})}.items()))
     try:
         return server, server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(
             address

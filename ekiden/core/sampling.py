@@ -96,8 +96,10 @@ class TokenLogprobs(NamedTuple):
     top: dict[int, float]  # By token id, likeliest first.
 
     @classmethod
-    def from_proto(cls, entry: Outputs.Logprobs) -> "TokenLogprobs":
+    def from_bytes(cls, packed: bytes) -> "TokenLogprobs":
+        entry = Outputs.Logprobs.FromString(packed)
         return cls(entry.logprob, dict(zip(entry.top_ids, entry.top_logprobs, strict=True)))
 
-    def to_proto(self) -> Outputs.Logprobs:
-        return Outputs.Logprobs(logprob=self.logprob, top_ids=self.top.keys(), top_logprobs=self.top.values())
+    def to_bytes(self) -> bytes:
+        entry = Outputs.Logprobs(logprob=self.logprob, top_ids=self.top.keys(), top_logprobs=self.top.values())
+        return entry.SerializeToString()

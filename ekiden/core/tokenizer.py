@@ -71,8 +71,14 @@ class Tokenizer:
     def to_json(self) -> str:
         return self._backend.to_str()
 
+    def prepare_for_chat(self) -> None:
+        """Load now what the first typed special token would, as that holds the GIL for up to a second."""
+        if self.chat_template:
+            _ = self._aliased
+
     def decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode(ids, skip_special_tokens=False)
+        # Unlike decode, the batch form lets other threads run.
+        return self._backend.decode_batch([ids], skip_special_tokens=False)[0]
 
     def has_token(self, token: int) -> bool:
         """Whether the tokenizer knows the id. A model's vocabulary is often padded beyond its tokenizer's."""

@@ -29,6 +29,7 @@ _HELP = {
     "blocks_restored_total": "Blocks copied back from its host cache.",
     "pulls_total": "Prefixes pulled from peers.",
     "pulled_tokens_total": "Tokens of those prefixes.",
+    "masks_made_ahead_total": "Grammar masks that were made beside the steps, as they may be slow.",
     "pulls_failed_total": "Prefixes that were computed because a pull failed.",
     "pulls_evicted_total": "Prefixes that were computed because their holder evicted them first.",
     "pulls_too_slow_total": "Prefixes that were computed because that was quicker than their link.",

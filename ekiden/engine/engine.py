@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -18,6 +19,7 @@ from ekiden.core.progress import Progress
 from ekiden.engine.devices import use_device, watch_peak
 from ekiden.engine.host_cache import HostCache, HostCopier
 from ekiden.engine.kernel_checks import check_attention, check_gemms, log_fallbacks
+from ekiden.engine.matchers import Matchers
 from ekiden.engine.memory import check_free, check_host_free, check_reserve, explain_out_of_memory
 from ekiden.engine.numerics import probe_numerics
 from ekiden.engine.pace import Pace
@@ -90,6 +92,7 @@ class Engine:
             limits = replace(limits, max_step_tokens=self._measure_steps())
         self.scheduler, self.host_copier = Scheduler(limits), HostCopier(self.runner.storage)
         self.host_cache = HostCache(HostCopies(self.scheduler), self.host_copier, self.followers)
+        self.matchers = Matchers(self.runner.bitmasks, self._launcher, self.followers)
         self.runner.counts["graph_steps"] = self.runner.counts["eager_steps"] = 0
 
     @property
@@ -102,8 +105,8 @@ class Engine:
         }
 
     def preload_grammar_tokenizer(self) -> None:
-        """Load the tokenizer that grammars need. On a CPU this waits for first use, to save memory."""
-        if self.plan.shapes.samples and self.plan.shapes.on_gpu:
+        """Load the tokenizer that grammars need, which would otherwise pause every stream at the first grammar."""
+        if self.plan.shapes.samples:
             self.grammars.prepare()
 
     def fill(self) -> None:
@@ -116,6 +119,10 @@ class Engine:
 
     def submit(self, step: Step) -> Future[StepResult]:
         return self._waiter.submit(self._wait_and_time, step, self._launcher.submit(self.runner.launch, step))
+
+    def call_bitmasks(self, method: str, arguments: list[Any]) -> Future[Future[Any] | None]:
+        """On a TP follower, do what the leader's `Matchers` asks, in order with the steps."""
+        return self._launcher.submit(getattr(self.runner.bitmasks, method), *arguments)
 
     def zero_embeddings(self, pages: list[int]) -> Future[StepResult]:
         """Zero pages of the embedding pool. Once that is done, so is every earlier step that could read them."""
@@ -138,7 +145,7 @@ class Engine:
         self._waiter.shutdown()
         self._launcher.shutdown()
         self._stop_followers()
-        del self.runner, self.host_cache, self.host_copier
+        del self.runner, self.host_cache, self.host_copier, self.matchers
         gc.collect()
         torch.cuda.empty_cache()
 

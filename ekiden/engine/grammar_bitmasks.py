@@ -1,6 +1,8 @@
 """Grammar bitmasks for structured outputs: which tokens each sequence's grammar allows next."""
 
 import os
+import time
+from concurrent.futures import Future
 from functools import cached_property
 
 import numpy as np
@@ -10,42 +12,63 @@ from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from ekiden.core.grammars import Grammars
+from ekiden.core.threads import in_new_thread
 from ekiden.scheduler.sequence import Sequence
 
 _MAX_THREADS = 8
+SLOW_MASK_SECONDS = 0.01
+_USUAL_MASK_SECONDS = 0.0005
 
 
 class GrammarBitmasks:
-    """Keeps each row's grammar matcher.
+    """Keeps each sequence's grammar matcher, under its `matcher_id`. Call it on the runner's thread.
 
     A step asks for its bitmasks after it has queued its forward pass, so the device works while they are made.
     """
 
     def __init__(self, grammars: Grammars, vocab_size: int) -> None:
+        self.suspects: set[int] = set()  # The matchers of steps whose masks were slow. Any thread may take them.
         self._grammars, self._vocab_size = grammars, vocab_size
-        self._matchers: dict[int, LLMatcher] = {}  # By row.
+        self._matchers: dict[int, Future[LLMatcher]] = {}
+        self._rows: dict[int, int] = {}
         self._last_matchers: list[LLMatcher] = []
         self._pending_tokens: tuple[torch.Tensor, torch.cuda.Event | None] | None = None
 
+    def prepare(self, id_: int, grammar: str, generated: list[int]) -> Future[LLMatcher]:
+        """Make a matcher, beside the steps. Its sequence may join once that is done."""
+        self._matchers[id_] = in_new_thread(lambda: self._grammars.matcher(grammar, generated))
+        return self._matchers[id_]
+
+    def mask_ahead(self, id_: int) -> Future[bool]:
+        """Make a matcher's next mask beside the steps, and say whether that was slow. The matcher keeps it."""
+        self._consume_pending()
+        matcher = self._matchers[id_].result()
+
+        def is_slow() -> bool:
+            start = time.thread_time()
+            matcher.compute_bitmask()
+            return time.thread_time() - start > SLOW_MASK_SECONDS
+
+        return in_new_thread(is_slow)
+
+    def forget(self, id_: int) -> None:
+        del self._matchers[id_]
+        self.suspects.discard(id_)
+
     def join(self, sequence: Sequence) -> None:
-        self._matchers.pop(sequence.row, None)
-        if sequence.sampling and (grammar := sequence.sampling.grammar):
-            generated = sequence.tokens[sequence.prompt_length :]
-            self._matchers[sequence.row] = sequence.matcher or self._grammars.matcher(grammar, generated)
+        self._rows[sequence.row] = sequence.matcher_id
 
     def masks(self, rows: list[int]) -> tuple[NDArray[np.uint8], list[bool]]:
         """Return a bit for each row and token, and whether each row's grammar has failed. `advance` must follow."""
-        if self._pending_tokens:
-            tokens, copied = self._pending_tokens
-            if copied:
-                copied.synchronize()
-            for matcher, token in zip(self._last_matchers, tokens.tolist(), strict=True):
-                matcher.consume_token(token)
-        self._last_matchers = [self._matchers[row] for row in rows]
+        self._consume_pending()
+        ids, start = [self._rows[row] for row in rows], time.monotonic()
+        self._last_matchers = [self._matchers[id_].result() for id_ in ids]
         masks = allocate_token_bitmask(len(rows), self._vocab_size)
         fill_next_token_bitmask_par(
             self._threads, [(matcher, index) for index, matcher in enumerate(self._last_matchers)], masks
         )
+        if time.monotonic() - start > 2 * SLOW_MASK_SECONDS + len(rows) * _USUAL_MASK_SECONDS:
+            self.suspects.update(ids)
         masks[failed := [matcher.is_error() for matcher in self._last_matchers]] = -1
         return masks.view(np.uint8), failed
 
@@ -53,6 +76,14 @@ class GrammarBitmasks:
         """Queue the tokens that were sampled under the last masks. The matchers consume them before the next masks."""
         on_host = tokens.to("cpu", non_blocking=True)
         self._pending_tokens = on_host, torch.cuda.current_stream().record_event() if tokens.is_cuda else None
+
+    def _consume_pending(self) -> None:
+        if self._pending_tokens:
+            (tokens, copied), self._pending_tokens = self._pending_tokens, None
+            if copied:
+                copied.synchronize()
+            for matcher, token in zip(self._last_matchers, tokens.tolist(), strict=True):
+                matcher.consume_token(token)
 
     @cached_property
     def _threads(self) -> LLExecutor:

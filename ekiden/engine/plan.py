@@ -23,6 +23,7 @@ from ekiden.scheduler.limits import GroupLimits, SchedulerLimits
 # What a process takes beside its tensors: the CUDA context with its kernels and graphs, or Python with its libraries.
 RUNTIME_BYTES = {"cuda": 1280 * 2**20, "cpu": 448 * 2**20}
 _NCCL_BYTES = 2**30
+_GRAMMAR_BYTES_PER_1024_TOKENS = 3 * 2**19  # The tokenizer that llguidance needs, in host memory.
 _DEFAULT_REQUESTS = {"cuda": 512, "cpu": 64}
 _DEFAULT_STEP_TOKENS = {"cuda": 2048, "cpu": 512}
 _DEFAULT_GPU_PREFILL_TOKENS = 4096
@@ -150,7 +151,8 @@ def _plan_without_cache(model: Model, settings: EngineSettings, device: torch.de
         eager=settings.eager,
     )
     nccl = _NCCL_BYTES if shapes.on_gpu and settings.tp > 1 else 0
-    reserve = round_up(RUNTIME_BYTES[device.type] + nccl + shapes.working_bytes(model), 2**20)
+    grammars = model.vocab_size // 1024 * _GRAMMAR_BYTES_PER_1024_TOKENS if samples and not shapes.on_gpu else 0
+    reserve = round_up(RUNTIME_BYTES[device.type] + nccl + grammars + shapes.working_bytes(model), 2**20)
     layout = None if samples else model.embedding_layout
     embeddings = layout.blocks_for(shapes.max_step_tokens) * layout.block_bytes if layout else 0
     weights = model.weights.nbytes

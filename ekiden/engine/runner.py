@@ -71,8 +71,8 @@ class Runner:
         self.state = RequestState(model, plan.shapes, plan.device)
         embedding_rows = self.embeddings.rows if self.embeddings else None
         self.inputs = Inputs(model, plan.shapes, self.state, self.cache, embedding_rows)
-        self._bitmasks = GrammarBitmasks(grammars, model.vocab_size)
-        self._sampler = Sampler(self.state, self._bitmasks)
+        self.bitmasks = GrammarBitmasks(grammars, model.vocab_size)
+        self._sampler = Sampler(self.state, self.bitmasks)
         # The layers leave the final hidden states of the tokens to sample from here, for the LM head.
         max_rows = plan.shapes.padded(plan.shapes.max_samples)
         self._to_sample = torch.zeros(max_rows, model.hidden_size, dtype=plan.dtype, device=plan.device)
@@ -89,7 +89,7 @@ class Runner:
         """Queue a step: table writes, block copies and zeroing, the forward pass, then logprobs and sampling."""
         self.state.update(step)
         for sequence in step.joined:
-            self._bitmasks.join(sequence)
+            self.bitmasks.join(sequence)
         for group, changes in enumerate(step.blocks):
             self.storage.copy(changes.copies, group)
             self.storage.zero(changes.zero, group)

@@ -11,13 +11,14 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
 
 from ekiden.cache.budget import Budget
 from ekiden.core.checkpoint import Checkpoint
-from ekiden.core.errors import StartupError
+from ekiden.core.errors import InvalidRequestError, StartupError
 from ekiden.core.logs import start_logging
 from ekiden.core.network import confine_ucx, find_interface
 from ekiden.core.rpc import join_address
@@ -73,6 +74,11 @@ class TpFollower:
 
     async def step(self, **fields: Any) -> None:
         await asyncio.wrap_future(self._engine.submit(Step.from_message(fields)))
+
+    async def bitmasks(self, call: str, arguments: list[Any]) -> None:
+        if started := await asyncio.wrap_future(self._engine.call_bitmasks(call, arguments)):
+            with suppress(InvalidRequestError):  # The leader finds the same, and ends the sequence.
+                await asyncio.wrap_future(started)
 
     async def zero_embeddings(self, pages: list[int]) -> None:
         await asyncio.wrap_future(self._engine.zero_embeddings(pages))

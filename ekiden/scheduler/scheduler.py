@@ -9,8 +9,6 @@ from bisect import insort
 from collections import deque
 from collections.abc import Mapping
 
-from llguidance import LLMatcher
-
 from ekiden.scheduler.kv_cache.group import Admission
 from ekiden.scheduler.kv_cache.manager import KVCacheManager
 from ekiden.scheduler.limits import SchedulerLimits
@@ -47,9 +45,7 @@ class Scheduler:
         """All but the pulls."""
         return [*self.waiting, *(sequence for sequence in self.receiving if not sequence.source), *self.running]
 
-    def add(self, sequence: Sequence, matcher: LLMatcher | None = None) -> None:
-        """Queue a sequence. Pass the matcher of its grammar, so that no step waits for one to be compiled."""
-        sequence.matcher = matcher
+    def add(self, sequence: Sequence) -> None:
         self.waiting.add(sequence)
 
     def received(self, sequence: Sequence, cached_tokens: int = 0) -> None:
@@ -71,6 +67,10 @@ class Scheduler:
     def set_embeddings(self, sequence: Sequence, rows: Mapping[int, int], end: int) -> None:
         """Let steps compute the sequence's images up to token `end`, from these embedding pool rows by position."""
         sequence.embeddings, sequence.embedded = rows, end
+
+    def hold_back(self, sequence: Sequence, masked_length: float) -> None:
+        """Give the sequence no step while it is longer than this."""
+        sequence.masked_length = masked_length
 
     def remove(self, sequence: Sequence) -> None:
         """End a sequence in any state, even one that was never added, so that its siblings stop waiting for it.

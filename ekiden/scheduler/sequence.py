@@ -1,14 +1,14 @@
 """One choice of one request, on one worker."""
 
+import math
 import time
 from bisect import bisect_left
+from collections import abc
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from operator import attrgetter
 from typing import Literal
-
-from llguidance import LLMatcher
 
 from ekiden.cache.blocks import block_key, salt_key
 from ekiden.core.images import PromptImage
@@ -20,6 +20,26 @@ EndReason = FinishReason | Failure | Literal["preempted", "removed"]
 _ROW_BLOCKS = 4
 
 queue_order = attrgetter("priority", "arrival")
+
+
+def extend_keys(
+    keys: list[bytes],
+    blocks: int,
+    tokens: abc.Sequence[int],
+    page_tokens: int,
+    salt: str,
+    images: tuple[PromptImage, ...],
+) -> None:
+    """Add to the prefix-cache keys of a sequence's first blocks, until there are this many."""
+    for index in range(len(keys), blocks):
+        start, end = index * page_tokens, (index + 1) * page_tokens
+        within = [
+            image._replace(encoder="", encoder_address="")
+            for image in images
+            if image.starts[0] < end and start < image.end
+        ]
+        previous = keys[-1] if keys else salt_key(salt)
+        keys.append(block_key(previous, tokens[start:end], repr(within).encode() if within else b""))
 
 
 def decode_load(tokens: int, page_tokens: int) -> int:
@@ -63,9 +83,9 @@ class Sequence:
     sibling: "Sequence | None" = None  # A choice of the same prompt, whose KV cache it waits for.
     images: tuple[PromptImage, ...] = ()
     priority: int = 0  # The lowest goes first, and of those the oldest.
+    matcher_id: int = 0  # Under which every rank has the matcher of its grammar.
 
     # Only the scheduler writes these.
-    matcher: LLMatcher | None = None  # Of its grammar.
     state: State = State.WAITING
     pulls: dict[Source, "Sequence"] = field(default_factory=dict)  # That have stood in for it. Each is tried once.
     end_reason: EndReason | None = None
@@ -86,6 +106,7 @@ class Sequence:
     full_blocks: int = 0  # Those that the cache groups know to be filled.
     embedded: int = 0  # With images, it can be computed only this far,
     embeddings: Mapping[int, int] = field(default_factory=dict)  # from these rows of the embedding pool, by position.
+    masked_length: float = math.inf  # If it is longer, it waits for a grammar mask that is made beside the steps.
     _keys: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -116,6 +137,8 @@ class Sequence:
         """How many tokens the next step could compute."""
         if self.sampling and self.length - self.prompt_length >= self.sampling.max_tokens:
             return 0
+        if self.length > self.masked_length:
+            return 0
         if self.images and max(self.scheduled, self.embedded) < self.images_end:
             return max(0, self.embedded - self.scheduled)
         return (self.length if self.sampling else self.reusable) - self.scheduled
@@ -123,7 +146,9 @@ class Sequence:
     def resubmitted(self) -> "Sequence":
         """A new sequence that resumes this one after a preemption, from the same place in the queue."""
         request = self.prompt_length, self.sampling, self.cache_salt, self.arrival
-        return Sequence(list(self.tokens), *request, images=self.images, priority=self.priority)
+        return Sequence(
+            list(self.tokens), *request, images=self.images, priority=self.priority, matcher_id=self.matcher_id
+        )
 
     def make_pull(self, source: Source, blocks: int, page_tokens: int) -> "Sequence":
         """A pull of its first blocks. It has all the tokens, so that it takes the room that this one will need."""
@@ -134,15 +159,7 @@ class Sequence:
 
     def keys(self, blocks: int, page_tokens: int) -> list[bytes]:
         """The prefix-cache keys of the first `blocks` blocks."""
-        for index in range(len(self._keys), blocks):
-            previous = self._keys[-1] if self._keys else salt_key(self.cache_salt)
-            start, end = index * page_tokens, (index + 1) * page_tokens
-            images = [
-                image._replace(encoder="", encoder_address="")
-                for image in self.images
-                if image.starts[0] < end and start < image.end
-            ]
-            self._keys.append(block_key(previous, self.tokens[start:end], repr(images).encode() if images else b""))
+        extend_keys(self._keys, blocks, self.tokens, page_tokens, self.cache_salt, self.images)
         return self._keys[:blocks]
 
     def inherit_keys(self, sibling: "Sequence", blocks: int) -> None:

@@ -46,6 +46,7 @@ class Step:
                 sequence.sampling,
                 [image[1:] for image in sequence.images],
                 sequence.top_scores,
+                sequence.matcher_id,
             )
             for sequence in self.joined
         ]
@@ -57,9 +58,9 @@ class Step:
         joined = [
             Sequence(
                 tokens, prompt_length, sampling and Sampling(*sampling), row=row, top_scores=top_scores,
-                images=tuple(PromptImage(b"", *image) for image in images),
+                images=tuple(PromptImage(b"", *image) for image in images), matcher_id=matcher_id,
             )
-            for row, tokens, prompt_length, sampling, images, top_scores in fields["joined"]
+            for row, tokens, prompt_length, sampling, images, top_scores, matcher_id in fields["joined"]
         ]  # fmt: skip
         return replace(cls(**fields), joined=joined, blocks=[BlockChanges(*changes) for changes in fields["blocks"]])
 

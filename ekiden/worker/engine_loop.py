@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 
-from llguidance import LLMatcher
-
 from ekiden.engine.engine import Engine
 from ekiden.scheduler.sequence import Sequence
 from ekiden.scheduler.step import StepResult
@@ -22,13 +20,11 @@ class EngineLoop:
         self._waiters: dict[Sequence, dict[asyncio.Event, Callable[[], bool]]] = {}
 
     @contextmanager
-    def hold(
-        self, sequence: Sequence, on_change: Callable[[], None] | None = None, matcher: LLMatcher | None = None
-    ) -> Iterator[None]:
+    def hold(self, sequence: Sequence, on_change: Callable[[], None] | None = None) -> Iterator[None]:
         """Add the sequence to the scheduler, and remove it when the `with` ends. Only meanwhile may it have blocks."""
         if on_change:
             self._listeners[sequence] = on_change
-        self._scheduler.add(sequence, matcher)
+        self._scheduler.add(sequence)
         self._wake.set()
         try:
             yield
@@ -63,6 +59,11 @@ class EngineLoop:
             yield
         finally:
             self._scheduler.set_embeddings(sequence, {}, 0)
+
+    def hold_back(self, sequence: Sequence, masked_length: float) -> None:
+        """Give the sequence no step while it is longer than this."""
+        self._scheduler.hold_back(sequence, masked_length)
+        self._wake.set()
 
     def received(self, sequence: Sequence, cached_tokens: int = 0) -> None:
         """Note that a sequence's transfer is complete."""

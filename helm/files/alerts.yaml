@@ -18,7 +18,7 @@ groups:
           summary: "{{ $labels.instance }} gives no metrics. It is still loading its model, or it keeps failing."
       - alert: EkidenRequestsFail
         expr: |
-          sum by (job) (rate(ekiden_errors_total{job="ekiden", cause!~"invalid|deadline"}[5m]))
+          sum by (job) (rate(ekiden_errors_total{job="ekiden", cause!~"invalid|deadline|stalled"}[5m]))
             > 0.05 * sum by (job) (rate(ekiden_requests_total{job="ekiden"}[5m]))
         for: 5m
         labels: {severity: critical}

@@ -16,6 +16,16 @@ spec:
     - {name: http, port: 8000, targetPort: http}
     - {name: grpc, port: 50051, targetPort: grpc, appProtocol: kubernetes.io/h2c}
     {{- end }}
+---
+# For gRPC clients that balance their calls: its name resolves to every router that is ready.
+apiVersion: v1
+kind: Service
+metadata: {{- include "ekiden.metadata" (list . "routers") | nindent 2 }}
+spec:
+  clusterIP: None
+  selector: {{- include "ekiden.selector" (list . "router") | nindent 4 }}
+  ports:
+    - {name: grpc, port: 50051, targetPort: grpc}
 {{- range $role := include "ekiden.roles" . | splitList " " | rest }}
 ---
 # For scrapers only: routers and peers find a worker in Redis.

@@ -74,6 +74,9 @@ class ToolChoice(NamedTuple):
     name: str = ""  # The only one that may be called.
     parallel: bool = True
 
+    def allows(self, tool: str) -> bool:
+        return self.mode != "none" and self.name in ("", tool)
+
 
 @dataclass(frozen=True)
 class Conversation:
@@ -89,8 +92,7 @@ class Conversation:
 
     @property
     def callable_tools(self) -> list[Tool]:
-        mode, name, _ = self.tool_choice
-        return [tool for tool in self.tools if mode != "none" and name in ("", tool.name)]
+        return [tool for tool in self.tools if self.tool_choice.allows(tool.name)]
 
     def check(self) -> None:
         check_counts(len(self.turns), (len(turn.parts) + len(turn.calls) for turn in self.turns), len(self.tools))

@@ -1,7 +1,6 @@
 """What a model's chat template can do, and conversations in the shape that it needs."""
 
 import json
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -18,8 +17,6 @@ from ekiden.router.chat.conversation import ROLES, Conversation, Turn
 from ekiden.router.chat.formats import DEFAULT_FORMAT, FORMATS, ToolFormat
 from ekiden.router.chat.rewrites import Rewrite, Turns, join_texts
 from ekiden.router.chat.tracer import Tracer
-
-log = logging.getLogger(__name__)
 
 THINK, END_THINK = "<think>", rewrites.END_THINK
 Message = dict[str, Any]
@@ -40,8 +37,7 @@ class Dialect:
     kind have shown this template to need. The last resort leaves only alternating user and assistant messages.
     """
 
-    def __init__(self, tokenizer: Tokenizer, on_fallback: Callable[[], None] = lambda: None) -> None:
-        self._on_fallback = on_fallback
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._template = tokenizer, tokenizer.template
         self._image_id = -1 if tokenizer.image_token_id is None else tokenizer.image_token_id
         self._image_token = "" if tokenizer.image_token_id is None else tokenizer.decode([self._image_id])
@@ -59,8 +55,7 @@ class Dialect:
         needed = self._find_rewrites(always)
         self._last_resort = {*needed, *self._rewrites, "tools as text"}
         self._plans = [always, needed, self._last_resort]
-        if tokenizer.chat_template:
-            log.info("rewrites for what the chat template would leave out: %s", ", ".join(sorted(needed)) or "none")
+        self.rewrites = ", ".join(sorted(needed))
 
     def encode(
         self,
@@ -68,6 +63,7 @@ class Dialect:
         max_tokens: int,
         today: date | None = None,
         record: Callable[[str], object] = lambda fact: None,
+        on_fallback: Callable[[], object] = lambda: None,
     ) -> list[int]:
         """Return the prompt's ids, with one for each image. If it depends on the date, that is passed to `record`."""
         conversation.check()
@@ -86,8 +82,7 @@ class Dialect:
             else:
                 break
         if plan is self._last_resort:
-            self._on_fallback()
-            log.warning("the chat template could carry a conversation only as text from the user and the assistant")
+            on_fallback()
         if self._template.reads_date and self._shows_date(draft, variables, today):
             record(f"date {today}")
         return ids

@@ -12,11 +12,7 @@ from ekiden.router.chat.formats import ToolFormat
 from ekiden.router.chat.lark import LarkBuilder
 from ekiden.router.chat.pair_grammar import PairGrammar
 from ekiden.router.chat.schemas import ToolSchema
-from ekiden.router.chat.splitter import Expectation, Stage, constrains_calls
-
-
-def needs_grammar(expected: Expectation) -> bool:
-    return constrains_calls(expected.conversation)
+from ekiden.router.chat.splitter import Expectation, Stage
 
 
 class AnswerGrammar:
@@ -24,13 +20,13 @@ class AnswerGrammar:
         """`tokens` are the markup that llguidance matches only by id."""
         self._lark = LarkBuilder(tokens)
 
-    def write(self, expected: Expectation, structured: bool) -> str:
-        """Return the grammar in Lark. If it is `structured`, it refers to the grammar @content."""
+    def write(self, expected: Expectation) -> str:
+        """Return the grammar in Lark. For structured output, it refers to the grammar @content."""
         lark, body = self._lark, "@content"
         if format_ := expected.format:
-            if expected.conversation.tool_choice.mode == "required":
+            if expected.choice.mode == "required":
                 body = self._calls(expected, format_)
-            elif structured:
+            elif expected.structured:
                 body = f"({self._calls(expected, format_)} | @content)"
             else:
                 prose = self._prose(expected, format_)
@@ -49,7 +45,7 @@ class AnswerGrammar:
 
     def _calls(self, expected: Expectation, format_: ToolFormat, prose: str = "") -> str:
         """Return the expression for one or more tool calls, after any `prose`."""
-        lark, tools, choice = self._lark, expected.conversation.callable_tools, expected.conversation.tool_choice
+        lark, tools, choice = self._lark, [tool.unpack() for tool in expected.callable_tools], expected.choice
         if format_.is_bare:
             return lark.rule(" | ".join(self._bare_call(format_, tool, prose) for tool in tools))
         opener = format_.opener

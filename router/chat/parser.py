@@ -10,7 +10,7 @@ import orjson
 
 from ekiden.router.chat.arguments import JSON, read_arguments
 from ekiden.router.chat.formats import Arguments, Call, Pair, ToolFormat
-from ekiden.router.chat.schemas import Schema, ToolSchema
+from ekiden.router.chat.schemas import ToolSchema
 
 KEY = "[^<>]*"  # An argument's name, where it stands without quotes.
 # A malformed call may be read to the end of the text. Past this many, a call must end before the next seems to begin.
@@ -30,10 +30,10 @@ class CallMatch(NamedTuple):
 
 
 class CallParser:
-    def __init__(self, format_: ToolFormat, schemas: Mapping[str, Schema]) -> None:
-        """`schemas` are the tools' parameters, by name."""
-        self._format = format_
-        self._schemas = {name: ToolSchema(schema) for name, schema in schemas.items()}
+    def __init__(self, format_: ToolFormat, schemas: Mapping[str, bytes]) -> None:
+        """`schemas` are the tools' parameters as JSON, by name."""
+        self._format, self._schemas = format_, schemas
+        self._schema = cache(lambda name: ToolSchema(orjson.loads(schemas.get(name, b"null")) or {}))
         start = _spaced(format_.before) or rf'\{{\s*+"(?:{"|".join(_CALL_KEYS)})"'
         self._start = re.compile(rf"(?P<first>{_spaced(format_.first) or '(?!)'}\s*+)?(?P<call>{start})")
 
@@ -96,7 +96,7 @@ class CallParser:
             value = text[found.end() : end]
             texts[found[1].strip()] = value.removesuffix("\n") if pair.after.startswith("\n") else value
             at = end + len(pair.after.strip())
-        return read_arguments(texts, self._schemas.get(name) or ToolSchema({})), at
+        return read_arguments(texts, self._schema(name)), at
 
     def _find_value_end(self, text: str, start: int, pair: Pair) -> int:
         closing = pair.after.strip()

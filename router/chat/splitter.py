@@ -3,13 +3,16 @@
 import re
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 from itertools import islice, pairwise
+from typing import NamedTuple
+
+import orjson
 
 from ekiden.router.chat.arguments import SPACE
-from ekiden.router.chat.conversation import Conversation, ToolCall
+from ekiden.router.chat.conversation import Conversation, Tool, ToolCall, ToolChoice
 from ekiden.router.chat.dialect import END_THINK, THINK, Dialect
 from ekiden.router.chat.formats import ToolFormat
 from ekiden.router.chat.parser import CallMatch, CallParser
@@ -45,15 +48,30 @@ class Markers:
 _NO_MARKERS, _END_THINK = Markers([]), Markers([END_THINK])
 
 
+class PackedTool(NamedTuple):
+    """A tool with its schema as JSON, which costs nothing until the tool is called."""
+
+    name: str
+    schema: bytes
+    strict: bool
+
+    @classmethod
+    def of(cls, tool: Tool) -> "PackedTool":
+        return cls(tool.name, orjson.dumps(tool.parameters), bool(tool.strict))
+
+    def unpack(self) -> Tool:
+        return Tool.model_construct(name=self.name, parameters=orjson.loads(self.schema), strict=self.strict)
+
+
 @dataclass(frozen=True)
 class Expectation:
     """What an answer may hold."""
 
     stage: Stage
-    conversation: Conversation
     format: ToolFormat | None
+    tools: Sequence[PackedTool] = ()
+    choice: ToolChoice = field(default_factory=ToolChoice)
     structured: bool = False  # Then it is calls or content, and the content may hold any markup.
-    constrained: bool = False  # A grammar constrains its calls, so text that it leaves free is never one.
 
     @classmethod
     def of(
@@ -68,7 +86,16 @@ class Expectation:
         elif dialect.reasons and not end.endswith(END_THINK) and conversation.ending != "last turn":
             stage = Stage.UNDECIDED
         format_ = dialect.format if conversation.callable_tools else None
-        return cls(stage, conversation, format_, structured, structured or constrains_calls(conversation))
+        return cls(stage, format_, list(map(PackedTool.of, conversation.tools)), conversation.tool_choice, structured)
+
+    @property
+    def callable_tools(self) -> list[PackedTool]:
+        return [tool for tool in self.tools if self.choice.allows(tool.name)]
+
+    @cached_property
+    def constrained(self) -> bool:
+        """Whether a grammar constrains its calls, so that text that it leaves free is never one."""
+        return self.structured or self.choice.mode == "required" or any(tool.strict for tool in self.callable_tools)
 
     @property
     def is_plain(self) -> bool:
@@ -79,17 +106,12 @@ class Expectation:
         """The signs that calls follow. With no markup, those are the callable tools' own beginnings."""
         if not (format_ := self.format):
             return _NO_MARKERS
-        heads = (format_.around_arguments(tool.name)[0] for tool in self.conversation.callable_tools)
+        heads = (format_.around_arguments(tool.name)[0] for tool in self.callable_tools)
         return Markers(list(heads) if format_.is_bare else [format_.opener])
 
     @cached_property
     def reasoning_ends(self) -> Markers:
         return _END_THINK if self.constrained else Markers([END_THINK, *self.openers.markers])
-
-
-def constrains_calls(conversation: Conversation) -> bool:
-    """Whether the conversation's tool calls must follow a grammar."""
-    return conversation.tool_choice.mode == "required" or any(tool.strict for tool in conversation.callable_tools)
 
 
 class Splitter:
@@ -154,12 +176,12 @@ class Splitter:
         return self._stage is not Stage.CALLS and not (text.isspace() and len(self._held) > 1)
 
     def _find_calls(self, text: str) -> list[CallMatch]:
-        conversation, format_ = self._expected.conversation, self._expected.format
-        assert format_
-        parser = CallParser(format_, {tool.name: tool.parameters or {} for tool in conversation.tools})
+        expected = self._expected
+        assert expected.format
+        parser = CallParser(expected.format, {tool.name: tool.schema for tool in expected.tools})
         # Under a grammar a call can only be cut off, and what looks like another within it is an argument's text.
-        found = parser.find(text, skip_malformed=not self._expected.constrained)
-        return list(islice(found, None if conversation.tool_choice.parallel else 1))
+        found = parser.find(text, skip_malformed=not expected.constrained)
+        return list(islice(found, None if expected.choice.parallel else 1))
 
     def _enter(self, stage: Stage, held: str) -> str:
         self._stage, self._begun, self._after_markup = stage, False, True

@@ -3,19 +3,19 @@
 import asyncio
 import math
 import sys
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable
 from itertools import count
 
 import grpc
 
-from ekiden.core.sampling import TokenLogprobs
 from ekiden.protos.internal_pb2 import Commands, Outputs, Submit, WorkerStatus
 from ekiden.protos.internal_pb2_grpc import DecodeStub, EncoderStub, WorkerStub
 from ekiden.router.placement.costs import Pace
 from ekiden.router.recovery.reasons import EndReason
 
-# Submissions are split over messages at this size, which keeps each far below gRPC's limit.
-_MESSAGE_BYTES = 2**22
+# Submissions are split over messages at this size, or once making them has taken this long.
+_MESSAGE_BYTES, _MESSAGE_SECONDS = 2**20, 0.004
 # The keys of a fingerprint that do not affect the bits of an answer.
 _NON_NUMERIC_KEYS = "protocol", "snapshots"
 
@@ -78,7 +78,7 @@ class TokenStream:
         self.id = id_
         self.start: Outputs.Start | None = None
         self.tokens: list[int] = []
-        self.logprobs: list[TokenLogprobs] = []
+        self.logprobs: list[bytes] = []
         self.end: EndReason | None = None
         self.updated = asyncio.Event()
 
@@ -99,18 +99,18 @@ class DecodeLink(WorkerLink):
         self._decode = DecodeStub(channel)
         self._ids = count(1)
         self._streams: dict[int, TokenStream] = {}
-        self._unsent_submits: dict[int, Submit] = {}
+        self._unsent_submits: dict[int, Callable[[], Submit]] = {}
         self._unsent_cancels: list[int] = []
         self._acknowledged = False
         self._has_commands = asyncio.Event()
 
-    def submit(self, submit: Submit) -> TokenStream:
-        submit.id = next(self._ids)
-        stream = TokenStream(submit.id)
+    def submit(self, make_message: Callable[[], Submit]) -> TokenStream:
+        """Queue a sequence. Its message is made only when it is sent, as each choice's has the whole prompt."""
+        stream = TokenStream(next(self._ids))
         if self.gone:  # It has left since placement chose it.
             stream.close(EndReason.HANDED_OVER)
         else:
-            self._streams[submit.id], self._unsent_submits[submit.id] = stream, submit
+            self._streams[stream.id], self._unsent_submits[stream.id] = stream, make_message
             self._has_commands.set()
         return stream
 
@@ -140,8 +140,10 @@ class DecodeLink(WorkerLink):
         while await self._has_commands.wait() and not self.gone:
             commands, size = Commands(cancels=self._unsent_cancels, acknowledged=self._acknowledged), 0
             self._unsent_cancels, self._acknowledged = [], False
-            while self._unsent_submits and size < _MESSAGE_BYTES:
-                commands.submits.append(self._unsent_submits.pop(next(iter(self._unsent_submits))))
+            due = time.monotonic() + _MESSAGE_SECONDS
+            while self._unsent_submits and (not size or (size < _MESSAGE_BYTES and time.monotonic() < due)):
+                commands.submits.append(self._unsent_submits.pop(id_ := next(iter(self._unsent_submits)))())
+                commands.submits[-1].id = id_
                 size += commands.submits[-1].ByteSize()
             if not self._unsent_submits:
                 self._has_commands.clear()
@@ -152,7 +154,7 @@ class DecodeLink(WorkerLink):
         for start in outputs.starts:
             if stream := streams.get(start.id):
                 stream.start = start
-        logprobs = {index: TokenLogprobs.from_proto(entry) for index, entry in outputs.logprobs.items()}
+        logprobs = dict(outputs.logprobs)
         for index, (id_, token) in enumerate(zip(outputs.ids, outputs.tokens, strict=True)):
             if stream := streams.get(id_):
                 stream.tokens.append(token)

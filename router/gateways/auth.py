@@ -7,7 +7,7 @@ from ekiden.core.errors import EkidenError
 
 
 class UnauthorizedError(EkidenError):
-    pass
+    cause = "unauthorized"
 
 
 class ApiKeys:

@@ -61,6 +61,7 @@ class Encoders:
                 age, keys = time.monotonic() - context.arrival, [sibling.key for sibling in siblings]
                 image = Image(key=file.key, siblings=keys, age_seconds=age, trace=context.span.trace, again=again)
                 link.load += 1
+                context.record.workers[link.id] = None
                 try:
                     if encoded := await _call(link, image, file, known=link.id == last_encoder):
                         return encoded, link
@@ -69,7 +70,7 @@ class Encoders:
                     link.load -= 1
                 reason = EndReason.ENCODER_LOST if link.died else EndReason.HANDED_OVER
                 self._metrics.resubmissions.labels(reason).inc()
-                context.span.note("resubmitted", reason=reason.value, worker=link.id)
+                context.record.note_resubmission(reason.value, worker=link.id)
                 if link.died and is_suspect:
                     trial.judge()
             deaths += link.died

@@ -1,7 +1,8 @@
 """Reads the file of an image in a request, from bytes, a data: URL or an allowed host."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from urllib.parse import unquote
@@ -31,21 +32,12 @@ class ImageFiles:
         self._hosts = hosts
 
     async def read(self, source: ImageSource) -> bytes:
-        try:
-            content = source.content
-            if isinstance(content, str):
-                is_data = content[:64].lstrip().lower().startswith("data:")
-                content = await (
-                    asyncio.to_thread(_decode_data_url, content) if is_data else self._fetch(content.strip())
-                )
-            if not 0 < len(content) <= MAX_IMAGE_BYTES:
-                raise ValueError(_TOO_LARGE if content else "is empty")
-        except ValueError as error:
-            raise InvalidRequestError(source.field, str(error)) from None
-        return content
+        """Return the file of a source that has been through `decode_inline`."""
+        with _refusing(source):
+            return _check_size(await self._fetch(source.content)) if isinstance(source.content, str) else source.content
 
     async def _fetch(self, location: str) -> bytes:
-        url = self._check_url(URL(location) if len(location) <= _MAX_URL_LENGTH else URL())
+        url = self._check_url(URL(location))
         try:
             async with asyncio.timeout(FETCH_SECONDS), aiohttp.ClientSession() as http:
                 for _ in range(1 + MAX_REDIRECTS):
@@ -65,6 +57,30 @@ class ImageFiles:
         if not any(fnmatchcase(url.raw_host, host) for host in self._hosts):
             raise ValueError(f"this server may not fetch from {url.host}: send a data: URL, or add it to --image-hosts")
         return url
+
+
+def decode_inline(source: ImageSource) -> ImageSource:
+    """Return the source with its file, if the request holds that, or else with a URL of bounded length."""
+    with _refusing(source):
+        if isinstance(content := source.content, bytes):
+            return ImageSource(source.field, _check_size(content))
+        if content[:64].lstrip().lower().startswith("data:"):
+            return ImageSource(source.field, _check_size(_decode_data_url(content)))
+        return ImageSource(source.field, url if len(url := content.strip()) <= _MAX_URL_LENGTH else "")
+
+
+@contextmanager
+def _refusing(source: ImageSource) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise InvalidRequestError(source.field, str(error)) from None
+
+
+def _check_size(content: bytes) -> bytes:
+    if not 0 < len(content) <= MAX_IMAGE_BYTES:
+        raise ValueError(_TOO_LARGE if content else "is empty")
+    return content
 
 
 def _decode_data_url(url: str) -> bytes:

@@ -2,10 +2,13 @@
 
 import asyncio
 import time
+from array import array
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TypeVar
+
+import numpy as np
 
 from ekiden.cache.layout import PAGE_TOKENS, round_up
 from ekiden.core.errors import InvalidRequestError, OverloadedError
@@ -30,9 +33,11 @@ class PromptImages:
     def encoders_are_up(self) -> bool:
         return self.encoders <= set(self._encoders.usable(self._context.provenance))
 
-    async def place(self, prompt: list[int], tokenizer: Tokenizer, check_length: Callable[[int], None]) -> list[int]:
+    async def place(
+        self, prompt: "array[int]", tokenizer: Tokenizer, check_length: Callable[[int], object]
+    ) -> "array[int]":
         """Have the images encoded, and return the prompt with each placeholder token expanded to its image's tokens."""
-        marker, length, expanded, placed = tokenizer.image_token_id, len(prompt), [], []
+        marker, length, expanded, placed = tokenizer.image_token_id, len(prompt), array("I"), []
 
         async def encode(file: ImageFile) -> tuple[Encoded, EncoderLink]:
             """Encode one image and check the length so far, so that an overlong prompt cancels the images that wait."""
@@ -45,14 +50,14 @@ class PromptImages:
 
         started = time.monotonic()
         replies = await gather(map(encode, self._files))
-        marks = [index for index, token in enumerate(prompt) if token == marker]
+        marks = np.flatnonzero(np.asarray(prompt) == marker).tolist()
         for (encoded, link), after, mark in zip(replies, [-1, *marks], marks, strict=False):
             expanded += prompt[after + 1 : mark]
             starts = []
             for token in tokenizer.encode_markup(encoded.text):
                 if token == marker:
                     starts.append(len(expanded))
-                expanded += [token] * (encoded.rows * encoded.columns if token == marker else 1)
+                expanded += array("I", [token]) * (encoded.rows * encoded.columns if token == marker else 1)
             placed.append(
                 PromptImage(encoded.digest, tuple(starts), encoded.rows, encoded.columns, link.id, link.status.address)
             )

@@ -1,19 +1,24 @@
 """A request under way: its choices, and the text that they make."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ekiden.core.detokenizer import Detokenizer
-from ekiden.core.errors import EkidenError
-from ekiden.core.sampling import FinishReason, Sampling, TokenLogprobs
+from ekiden.core.errors import EkidenError, InvalidRequestError
+from ekiden.core.sampling import FinishReason, Sampling
 from ekiden.router.chat.conversation import ToolCall
 from ekiden.router.chat.dialect import END_THINK
 from ekiden.router.chat.splitter import Splitter
 from ekiden.router.provenance import Provenance
-from ekiden.router.recovery.choice import Choice, Submission
+from ekiden.router.recovery.choice import Choice
+from ekiden.router.recovery.submission import Submission
+from ekiden.router.throttle import Throttle
 
+MAX_UNREAD_TOKENS = 2**14  # Of all a request's choices.
+MAX_WHOLE_LOGPROBS = 2**20  # Tokens with logprobs in an answer that is not streamed.
+_TOKENS_PER_TURN = 256
 _MAX_UTF8_BYTES = 4  # Of one character.
 
 
@@ -21,8 +26,10 @@ class Echo(NamedTuple):
     """A prompt that is echoed in the reply."""
 
     text: str
+    offsets: Sequence[int]  # As in `EchoText`.
+    firsts: bytes
     token_ids: Sequence[int]
-    logprobs: Iterable[TokenLogprobs]  # From the second token on. They are many, so read them off the event loop.
+    logprobs: Sequence[bytes]  # From the second token on.
 
 
 @dataclass(slots=True)
@@ -32,11 +39,12 @@ class Delta:
     index: int
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
-    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    logprobs: list[bytes] = field(default_factory=list)  # For `TokenLogprobs.from_bytes`.
     finish_reason: FinishReason | Literal["tool_calls"] | None = None
     stop_string: str = ""
     reasoning: str = ""
     calls: Sequence[ToolCall] = ()
+    starts_text: bool = False  # Whether the choice's first token has lost SentencePiece's leading space.
     echo: Echo | None = None  # With the first piece, if it was asked for.
     system_fingerprint: str = ""  # Of all that has made the request's answer so far.
 
@@ -46,7 +54,7 @@ class Delta:
         self.token_ids += other.token_ids
         self.logprobs += other.logprobs
         self.finish_reason, self.stop_string, self.calls = other.finish_reason, other.stop_string, other.calls
-        self.echo = self.echo or other.echo
+        self.echo, self.starts_text = self.echo or other.echo, other.starts_text
 
 
 class Usage(NamedTuple):
@@ -74,12 +82,13 @@ class OutputProcessor:
     taken: int = 0
     reasoning_tokens: int = 0
 
-    def read(self, choice: Choice) -> Delta:
+    def read(self, choice: Choice, most: int) -> Delta:
+        """Process up to `most` of the choice's new tokens."""
         echo, self.echo = self.echo and self.echo._replace(logprobs=choice.prompt_logprobs), None
         if self.only_echo:
             return Delta(self.index, finish_reason="length", echo=echo)
-        start, text, delta = self.taken, self.text, Delta(self.index, echo=echo)
-        while self.taken < len(choice.tokens) and not text.stopped:
+        start, text, delta = self.taken, self.text, Delta(self.index, starts_text=self.text.starts_text, echo=echo)
+        while self.taken < min(len(choice.tokens), start + most) and not text.stopped:
             if self.budget and self._has_spent(self.budget):
                 self._close_reasoning(choice, self.budget, delta)
                 continue
@@ -90,8 +99,8 @@ class OutputProcessor:
                 self.reasoning_tokens += self.splitter.is_reasoning
             else:
                 delta.text += piece
-        delta.token_ids, delta.logprobs = choice.tokens[start : self.taken], choice.logprobs[start : self.taken]
-        if text.stopped or choice.end:
+        delta.token_ids, delta.logprobs = choice.tokens[start : self.taken], choice.read_until(self.taken)
+        if text.stopped or (choice.end and self.taken == len(choice.tokens)):
             self._finish(delta, text.finish_reason(choice.end))
         return delta
 
@@ -129,10 +138,12 @@ class OutputProcessor:
 
 
 class Generation:
-    """Buffers a request's tokens, at most `max_tokens` a choice, so that a client that stops reading slows nobody."""
+    """Buffers a request's tokens until its gateway reads them. A choice that gets too far ahead pauses."""
 
-    def __init__(self, on_first_update: Callable[[], None]) -> None:
-        self._on_first_update: Callable[[], None] | None = on_first_update
+    def __init__(self, size: int, throttle: Throttle) -> None:
+        self.size, self._throttle = size, throttle  # The size is its number of choices.
+        self.on_first_update: Callable[[], None] | None = None
+        self._is_behind = False
         self.choices: list[Choice] = []
         self._first_choices: list[tuple[Choice, int]] = []
         self._unfinished: dict[Choice, OutputProcessor] = {}
@@ -158,29 +169,44 @@ class Generation:
             sum(processor.reasoning_tokens for processor in self._processors),
         )
 
-    def add_prompt(self, submission: Submission, choices: list[tuple[Sampling, OutputProcessor]]) -> None:
+    async def add_prompt(self, submission: Submission, choices: list[tuple[Sampling, OutputProcessor]]) -> None:
         self._provenance = submission.context.provenance
-        added = [Choice(submission, sampling, self._note_update) for sampling, _ in choices]
+        added = [
+            Choice(submission, sampling, MAX_UNREAD_TOKENS // self.size, self._note_update) for sampling, _ in choices
+        ]
         self._first_choices.append((added[0], len(submission.prompt)))
         for choice, (_, processor) in zip(added, choices, strict=True):
             self._unfinished[choice], processor.index = processor, len(self.choices)
             self.choices.append(choice)
             self._processors.append(processor)
-        added[0].start(added[1:])
+        await added[0].start(added[1:])
+        if len(self.choices) < self.size:
+            await self._throttle.turn()
 
     async def next(self) -> list[Delta]:
-        """Wait for any choice to advance, and return a delta for each that has."""
-        await self._updated.wait()
+        """Wait for any choice to advance, and return deltas of those that have. A backlog comes in slices."""
+        await (self._throttle.turn() if self._is_behind else self._updated.wait())
+        deltas, left, updated = [], _TOKENS_PER_TURN, self._updated_choices
+        while updated and left > 0:
+            del updated[choice := next(iter(updated))]
+            deltas.append(delta := self._read(choice, left))
+            left -= len(delta.token_ids)
+            if not delta.finish_reason and self._unfinished[choice].taken < len(choice.tokens):
+                updated[choice] = None
+        self._is_behind = bool(updated)
         self._updated.clear()
-        choices, self._updated_choices = self._updated_choices, {}
-        return [self._read(choice) for choice in choices]
+        return deltas
 
     async def whole(self) -> list[Delta]:
         """Wait for the request to end, and return each choice's complete answer."""
         answers = [Delta(index) for index in range(len(self.choices))]
+        num_logprobs = 0
         while not self.finished:
             for delta in await self.next():
                 answers[delta.index].extend(delta)
+                num_logprobs += len(delta.logprobs)
+            if num_logprobs > MAX_WHOLE_LOGPROBS:
+                raise InvalidRequestError("logprobs", f"an answer of over {MAX_WHOLE_LOGPROBS} tokens must be streamed")
         for answer in answers:
             answer.system_fingerprint = self.system_fingerprint
         return answers
@@ -196,14 +222,14 @@ class Generation:
     def _note_update(self, choice: Choice) -> None:
         self._updated_choices[choice] = None
         self._updated.set()
-        if self._on_first_update:
-            self._on_first_update()
-            self._on_first_update = None
+        if self.on_first_update:
+            self.on_first_update()
+            self.on_first_update = None
 
-    def _read(self, choice: Choice) -> Delta:
+    def _read(self, choice: Choice, most: int) -> Delta:
         if isinstance(choice.end, EkidenError):
             raise choice.end
-        delta = self._unfinished[choice].read(choice)
+        delta = self._unfinished[choice].read(choice, most)
         delta.system_fingerprint = self.system_fingerprint
         if delta.finish_reason:
             choice.cancel()

@@ -7,27 +7,22 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from functools import partial
+from typing import NamedTuple
 
-from ekiden.cache.blocks import short_key
-from ekiden.cache.layout import PAGE_TOKENS
 from ekiden.core.errors import EkidenError, GrammarFailedError, InvalidRequestError, NonFiniteError, UnavailableError
-from ekiden.core.sampling import Sampling, TokenLogprobs
+from ekiden.core.sampling import Sampling
 from ekiden.core.tracing import about
 from ekiden.protos import internal_pb2
-from ekiden.router.context import RequestContext
-from ekiden.router.fleet.fleet import Fleet
 from ekiden.router.fleet.links import DecodeLink, TokenStream, WorkerLink
 from ekiden.router.fleet.waiting import RETRY_SECONDS, Wait
-from ekiden.router.inputs.images import PromptImages
-from ekiden.router.metrics import Metrics, TtftParts
-from ekiden.router.placement import policy
+from ekiden.router.metrics import TtftParts
 from ekiden.router.placement.policy import Demand
-from ekiden.router.recovery.quarantine import DEATHS_BEFORE_QUARANTINE, Quarantine, Trial
+from ekiden.router.recovery.quarantine import DEATHS_BEFORE_QUARANTINE, Trial
 from ekiden.router.recovery.reasons import RETRIED, EndReason
-from ekiden.scheduler.sequence import Sequence
+from ekiden.router.recovery.submission import Route, Submission
 
 log = logging.getLogger(__name__)
 
@@ -37,19 +32,6 @@ IMAGE_HANDOFF_ATTEMPTS = 5
 # The same bits would kill a worker at the same token, so a suspect is cleared once it is this far past that one.
 TRIAL_TOKENS = 8
 _NEWS_SECONDS = 0.01
-Route: TypeAlias = policy.Route[DecodeLink, WorkerLink]
-
-
-@dataclass(frozen=True)
-class Submission:
-    """What all the choices of a prompt have in common."""
-
-    prompt: list[int]
-    images: PromptImages | None
-    context: RequestContext
-    fleet: Fleet
-    quarantine: Quarantine
-    metrics: Metrics
 
 
 class _Attempt(NamedTuple):
@@ -82,10 +64,12 @@ class _Setbacks:
 
 
 class Choice:
-    def __init__(self, submission: Submission, sampling: Sampling, on_news: Callable[["Choice"], None]) -> None:
+    def __init__(
+        self, submission: Submission, sampling: Sampling, max_unread: int, on_news: Callable[["Choice"], None]
+    ) -> None:
+        """Once `max_unread` of its tokens wait for the client, it leaves its worker until they are read."""
         self.tokens: list[int] = []
-        self.logprobs: list[TokenLogprobs] = []
-        self.prompt_logprobs: Iterable[TokenLogprobs] = ()  # To be read once.
+        self.prompt_logprobs: Sequence[bytes] = ()
         self.cached_tokens = 0
         self.end: EndReason | EkidenError | None = None
         self._submission, self._context, self._sampling = submission, submission.context, sampling
@@ -94,17 +78,31 @@ class Choice:
         self._attempt: _Attempt | None = None
         self._numerics: frozenset[str] | None = None  # That have made its last tokens.
         self._failure: EkidenError | None = None  # Also if it came after the end, which `force` may undo.
-        self._encode_seconds = time.monotonic() - self._context.arrival
+        self._num_read, self._max_unread = 0, max_unread
+        self._unread_logprobs: list[bytes] = []
+        self._caught_up: asyncio.Event | None = None
         self._last_token_at = 0.0
 
-    def start(self, siblings: list["Choice"]) -> None:
+    async def start(self, siblings: list["Choice"]) -> None:
         """Send all to one decode worker, where they share one hand-off. Without a worker, each waits for itself."""
-        if route := self._submission.fleet.placement.place(self._demand(1 + len(siblings)), time.monotonic()):
+        demand = await self._demand(1 + len(siblings))
+        if self._failure:
+            raise self._failure
+        if route := self._submission.fleet.placement.place(demand, time.monotonic()):
             first = self._submit(route)
             for sibling in siblings:
                 sibling._submit(route, first.stream.id)
         for choice in self, *siblings:
             choice._task = asyncio.create_task(choice._run())
+
+    def read_until(self, position: int) -> list[bytes]:
+        """Note how far the client has got, and return any logprobs of the tokens since the last call."""
+        count, self._num_read = position - self._num_read, position
+        logprobs = self._unread_logprobs[:count]
+        del self._unread_logprobs[:count]
+        if self._caught_up and position == len(self.tokens):
+            self._caught_up.set()
+        return logprobs
 
     def cancel(self) -> None:
         if self._task:
@@ -130,6 +128,10 @@ class Choice:
                 self._submit(attempt.route, replaces=True)
             self._task = asyncio.create_task(self._run())
 
+    @property
+    def _is_far_ahead(self) -> bool:
+        return len(self.tokens) - self._num_read >= self._max_unread
+
     async def _run(self) -> None:
         try:
             end: EndReason | EkidenError = await self._generate()
@@ -145,6 +147,10 @@ class Choice:
         """Submit the sequence until a worker finishes it, or until retrying is of no use."""
         setbacks = _Setbacks()
         while True:
+            if self._is_far_ahead and not self._attempt:
+                self._caught_up = asyncio.Event()
+                await self._caught_up.wait()
+                self._last_token_at = time.monotonic()
             with Trial(self._context.suspicion) as trial:
                 if not (attempt := self._attempt):
                     if not (route := await self._find_route(setbacks)):
@@ -165,7 +171,7 @@ class Choice:
                     return _check_final(reason, decode)
 
                 self._submission.metrics.resubmissions.labels(reason).inc()
-                self._context.span.note("resubmitted", reason=reason.value, worker=decode.id, tokens=len(self.tokens))
+                self._context.record.note_resubmission(reason.value, worker=decode.id, tokens=len(self.tokens))
                 if len(self.tokens) > tokens_before:
                     setbacks.failed_handoffs = 0
                 setbacks.needs_prefill, setbacks.avoid = reason is EndReason.NEEDS_PREFILL, None
@@ -173,6 +179,7 @@ class Choice:
                 if reason is EndReason.HANDED_OVER:
                     await asyncio.sleep(_NEWS_SECONDS)
                 elif reason is EndReason.HANDOFF_FAILED:
+                    self._context.record.workers |= {prefill.id: None} if prefill else {}
                     # This also lets the news of a death arrive.
                     await asyncio.sleep(RETRY_SECONDS * (1 + setbacks.failed_handoffs))
                     died, setbacks.avoid = bool(prefill and prefill.died), prefill
@@ -187,13 +194,14 @@ class Choice:
     async def _find_route(self, setbacks: _Setbacks) -> Route | None:
         """Wait for workers that can take the sequence. None if those that are left have no room for another token."""
         fleet, images, prompt = self._submission.fleet, self._submission.images, self._submission.prompt
+        await self._submission.throttle.turn()  # A worker's death sends all its sequences here at once.
         if images:
             await images.refresh()
-        wait, demand = Wait(self._context.patience), self._demand()
+        wait, demand = Wait(self._context.patience), await self._demand()
         while True:
             if images and not images.encoders_are_up:
                 await images.refresh()
-                demand = self._demand()
+                demand = await self._demand()
             keys = () if setbacks.is_suspect else demand.keys  # So that a suspect does not seek out one worker.
             longest, weights = len(prompt) + self._sampling.max_tokens, self._context.provenance.weights
             demand = demand._replace(keys=keys, longest=longest, avoid=setbacks.avoid, weights=weights)
@@ -221,52 +229,17 @@ class Choice:
             return False
         return self._context.provenance.weights in (None, route.decode.weights)
 
-    def _demand(self, choices: int = 1) -> Demand:
-        prompt, images = self._submission.prompt, self._submission.images.placed if self._submission.images else ()
-        sequence = Sequence(prompt + self.tokens, 0, cache_salt=self._context.cache_salt, images=images)
-        keys = sequence.keys((len(sequence.tokens) - 1) // PAGE_TOKENS, PAGE_TOKENS)
-        return Demand(
-            list(map(short_key, keys)),
-            len(sequence.tokens),
-            len(prompt) + self._sampling.max_tokens,
-            choices,
-            self._submission.images.encoders if self._submission.images else (),
-            weights=self._context.provenance.weights,
-            images_end=sequence.images_end,
-        )
+    async def _demand(self, choices: int = 1) -> Demand:
+        demand = await self._submission.demand(self.tokens, self._sampling.max_tokens, choices)
+        return demand._replace(weights=self._context.provenance.weights)
 
     def _submit(self, route: Route, sibling: int = 0, replaces: bool = False) -> _Attempt:
-        prompt, images, context = self._submission.prompt, self._submission.images, self._context
-        sampling: dict[str, Any] = self._sampling._asdict() | {"logit_bias": dict(self._sampling.logit_bias)}
-        if self.tokens:
-            sampling["prompt_logprobs"] = None
-        elif self._sampling.prompt_logprobs is not None:  # A fork would lack the scores.
-            sibling = 0
-        prefill = route.prefill
-        submit = internal_pb2.Submit(
-            tokens=prompt + self.tokens,
-            prompt_length=len(prompt),
-            sampling=internal_pb2.Sampling(**sampling),
-            cache_salt=context.cache_salt,
-            age_seconds=time.monotonic() - context.arrival,
-            priority=context.priority,
-            prefill=prefill.id if prefill else "",
-            prefill_address=prefill.status.address if prefill else "",
-            local_tokens=route.local_tokens,
-            must_hand_off=self._submission.fleet.placement.always_hand_off,
-            local_reason=route.local_reason,
-            sibling=sibling,
-            replaces=replaces,
-            images=[image.to_proto() for image in images.placed] if images else (),
-            trace=context.span.trace,
-        )
-        if holder := route.holder:
-            submit.holder.CopyFrom(
-                internal_pb2.Holder(id=holder.id, address=holder.status.address, tokens=route.held_tokens)
-            )
+        images = self._submission.images
+        message = partial(self._submission.message, self.tokens, self._sampling, route, sibling, replaces)
         numerics = frozenset(link.numerics for link in (route.decode, *(images.encoders if images else ())))
-        self._attempt = _Attempt(route, route.decode.submit(submit), numerics)
-        context.provenance.begin_attempt(self, route.decode.weights)
+        self._attempt = _Attempt(route, route.decode.submit(message), numerics)
+        self._context.provenance.begin_attempt(self, route.decode.weights)
+        self._context.record.workers[route.decode.id] = None
         return self._attempt
 
     def _withdraw(self) -> None:
@@ -288,20 +261,22 @@ class Choice:
                 return None
             if stream.end:
                 return stream.end
+            if self._is_far_ahead:
+                return EndReason.SLOW_CLIENT
             await stream.wait()
 
     def _note_start(self, attempt: _Attempt, start: internal_pb2.Outputs.Start) -> None:
-        metrics = self._submission.metrics
+        metrics, record = self._submission.metrics, self._context.record
         self._context.provenance.pin(attempt.route.decode.weights, attempt.numerics)
+        if start.transfer_seconds and attempt.route.prefill:
+            record.workers[attempt.route.prefill.id] = None
         if self._numerics is None:
-            self.cached_tokens, self.prompt_logprobs = (
-                start.cached_tokens,
-                map(TokenLogprobs.from_proto, start.prompt_logprobs),
-            )
-            known = self._encode_seconds, start.prefill_seconds, start.transfer_seconds
-            queue = max(0.0, time.monotonic() - self._context.arrival - sum(known))
+            self.cached_tokens, self.prompt_logprobs = start.cached_tokens, start.prompt_logprobs
+            record.note_first_token(start.prefill_queue_seconds, start.prefill_seconds, start.transfer_seconds)
+            known = *record.seconds_at_router(), start.prefill_seconds, start.transfer_seconds
+            queue = max(0.0, time.monotonic() - record.arrival - sum(known))
             metrics.observe_ttft(parts := TtftParts(*known, queue))
-            self._context.span.note("first token", choice=self._sampling.choice, **parts._asdict())
+            record.span.note("first token", choice=self._sampling.choice, **parts._asdict())
         elif attempt.numerics != self._numerics:
             metrics.foreign_resumptions.inc()
         self._numerics = attempt.numerics
@@ -313,7 +288,7 @@ class Choice:
                 self._submission.metrics.itl.observe(now - self._last_token_at)
             self._last_token_at = now
             self.tokens.append(token)
-        self.logprobs += stream.logprobs
+        self._unread_logprobs += stream.logprobs
         stream.tokens.clear()
         stream.logprobs.clear()
         self._on_news(self)

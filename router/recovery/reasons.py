@@ -17,6 +17,7 @@ class EndReason(StrEnum):
     NEEDS_PREFILL = auto()  # It has images that decode's KV cache lacks, and was given no prefill worker.
     HANDOFF_FAILED = auto()
     SLOW_LINK = auto()  # Decode had better compute the prompt than wait for the hand-off.
+    SLOW_CLIENT = auto()  # The router has taken it off its worker, until its client has caught up.
     HANDED_OVER = auto()  # The worker drains, or turned it away without dying.
     WORKER_LOST = auto()
     ENCODER_LOST = auto()
@@ -27,6 +28,7 @@ RETRIED = (
     EndReason.NEEDS_PREFILL,
     EndReason.HANDOFF_FAILED,
     EndReason.SLOW_LINK,
+    EndReason.SLOW_CLIENT,
     EndReason.HANDED_OVER,
     EndReason.WORKER_LOST,
     EndReason.ENCODER_LOST,

@@ -252,7 +252,7 @@ def test_the_terminal_chat_keeps_its_history_and_shows_no_control_characters(thi
 
 
 def test_hostile_grammars_and_bodies_are_refused_while_streams_go_on(thinker, rpc):
-    chain = "start: a0\n" + "".join(f"a{index}: a{index + 1}\n" for index in range(9000)) + 'a9000: "x"'
+    chain = "start: a0\n" + "".join(f"a{index}: a{index + 1}\n" for index in range(60_000)) + 'a60000: "x"'
     deep = {}
     for _ in range(500):
         deep = {"items": deep}

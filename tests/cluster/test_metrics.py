@@ -5,7 +5,7 @@ import pytest
 from tests.checkpoints import random_prompt
 from tests.servers import wait_for
 
-PARTS = "encode", "queue", "prefill", "transfer"
+PARTS = "prepare", "grammar", "encode", "queue", "prefill", "transfer"
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def test_a_hand_off_and_a_cache_hit_are_counted_exactly(cluster, growth):
     assert grown("worker_read_seconds_total") > 0
 
     parts = {part: grown("ttft_part_seconds_sum", part=part) for part in PARTS}
-    assert min(parts.values()) > 0
+    assert {part for part, seconds in parts.items() if not seconds} == {"grammar", "encode"}
     assert sum(parts.values()) == pytest.approx(grown("ttft_seconds_sum"))
     assert parts["transfer"] == pytest.approx(grown("worker_handoff_seconds_total"))
 

@@ -23,7 +23,7 @@ from ekiden.router.metrics import Metrics
 from ekiden.router.recovery.quarantine import Quarantine, Trial
 from ekiden.router.request import Request
 from tests.checkpoints import random_prompt
-from tests.in_one_loop import WEIGHTS, client_of, joined, until
+from tests.in_one_loop import WEIGHTS, client_of, joined, until, whole_answer
 from tests.plans import memory_for, plan_for
 
 PROMPT, OTHER = random_prompt(200, seed=0), random_prompt(150, seed=1)
@@ -44,8 +44,7 @@ class Cluster:
         request = Request(
             "", [prompt], FIELDS | fields, secrets.token_hex() if salt is None else salt, priority=priority
         )
-        async with self.router.generate(request) as generation:
-            return await generation.whole()
+        return await whole_answer(self.router, request)
 
     async def holder(self, role, prompt=PROMPT, generated=0):
         """The worker that has this prompt, once it is that far."""
@@ -321,8 +320,10 @@ async def test_a_grammar_a_bias_and_prompt_scores_survive_a_death(start):
         fields["structured_outputs"] = {
             "json": {"type": "array", "items": {"enum": ["駅伝", 12.5]}, "minItems": 30, "maxItems": 30}
         }
-        async with cluster.router.generate(Request("", [PROMPT], fields, prompt_logprobs=1)) as generation:
-            return [(one.text, one.logprobs, list(one.echo.logprobs)) for one in await generation.whole()]
+        return [
+            (one.text, one.logprobs, list(one.echo.logprobs))
+            for one in await whole_answer(cluster.router, Request("", [PROMPT], fields, prompt_logprobs=1))
+        ]
 
     async with start() as cluster:
         expected, asking = await ask(cluster), asyncio.create_task(ask(cluster))

@@ -14,7 +14,7 @@ from ekiden.encoder_service.service import EncoderService
 from ekiden.prefill_service.service import PrefillService
 from ekiden.router.request import Request
 from tests.checkpoints import edit_checkpoint, overflow_at, random_prompt, write_tokenizer
-from tests.in_one_loop import client_of, joined, load_worker, until
+from tests.in_one_loop import client_of, joined, load_worker, until, whole_answer
 from tests.servers import bits
 from tests.vision import data_url, picture
 
@@ -59,8 +59,7 @@ async def complete(client, **fields):
 
 async def begin_stream(router, worker):
     async def ask():
-        async with router.generate(Request("", [[1, 2, 3]], FIELDS)) as generation:
-            return (await generation.whole())[0]
+        return (await whole_answer(router, Request("", [[1, 2, 3]], FIELDS)))[0]
 
     stream = asyncio.create_task(ask())
     await until(lambda: any(len(sequence.tokens) > 10 for sequence in worker.engine.scheduler.running))

@@ -24,7 +24,7 @@ from ekiden.router.inputs.image_files import ImageFiles, ImageSource
 from ekiden.router.request import Request
 from ekiden.router.router import Router
 from ekiden.worker.monitoring import monitored
-from tests.in_one_loop import WEIGHTS, Members, joined, until
+from tests.in_one_loop import WEIGHTS, Members, joined, until, whole_answer
 from tests.plans import memory_for, plan_for
 from tests.servers import free_port
 from tests.vision import file_of, picture
@@ -46,8 +46,7 @@ class Trio:
         """Each call has its own salt, so it is never served from a cache."""
         prompt = Conversation([Turn("user", [*(ImageSource("image", file) for file in files), "And?"])])
         fields = {"max_tokens": max_tokens, "seed": 0, "logprobs": 1, "ignore_eos": True}
-        async with self.router.generate(Request("", [prompt], fields, secrets.token_hex())) as generation:
-            return await generation.whole()
+        return await whole_answer(self.router, Request("", [prompt], fields, secrets.token_hex()))
 
     def is_idle(self):
         statuses = [worker.status() for worker in (self.prefill, self.decode, self.encoder)]

@@ -23,7 +23,7 @@ SCHEMA = {
     "required": ["name", "legs"],
     "additionalProperties": False,
 }
-TOO_WIDE_LATER = "start: /[ab]{5}/ (" + " | ".join(f'/[cd]/ "{index}"' for index in range(1100)) + ")"
+TOO_WIDE_LATER = "start: /[ab]{5}/ (" + " | ".join(f'/[cd]/ "{index}"' for index in range(8300)) + ")"
 STRUCTURES = [
     ({"json": SCHEMA}, lambda text: jsonschema.validate(json.loads(text), SCHEMA) is None),
     ({"json": json.dumps(SCHEMA)}, lambda text: json.loads(text).keys() == {"name", "legs"}),

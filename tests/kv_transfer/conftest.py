@@ -12,7 +12,7 @@ from ekiden.engine.engine import Engine
 from ekiden.prefill_service.service import PrefillService
 from ekiden.router.request import Request
 from ekiden.router.router import Router
-from tests.in_one_loop import WEIGHTS, joined, until
+from tests.in_one_loop import WEIGHTS, joined, until, whole_answer
 from tests.plans import memory_for, plan_for
 
 BLOCKS = 12
@@ -31,8 +31,7 @@ class Pair:
     async def ask(self, prompt, max_tokens=20):
         """Each call has its own salt, so it is never served from a cache."""
         fields = {"max_tokens": max_tokens, "seed": 0, "logprobs": 1, "ignore_eos": True}
-        async with self.router.generate(Request("", [prompt], fields, secrets.token_hex())) as generation:
-            return await generation.whole()
+        return await whole_answer(self.router, Request("", [prompt], fields, secrets.token_hex()))
 
     async def idle(self):
         await until(lambda: not any(self.held(w) or w.engine.scheduler.waiting for w in (self.prefill, self.decode)))

@@ -230,7 +230,7 @@ async def test_a_decode_call_that_fails_in_the_middle_of_its_first_report_says_s
         monkeypatch.setattr(pair.decode, "_admit", fail_while_reporting)
         (link,) = pair.router.fleet.decodes.values()
         call = link._decode.Generate()
-        await call.write(Commands(submits=[Submit(tokens=[1], prompt_length=1)]))
+        await call.write(Commands(submits=[Submit(tokens=bytes(4), prompt_length=1)]))
         assert (await call.read()).ends
         with pytest.raises(grpc.aio.AioRpcError, match="UNKNOWN"):
             await asyncio.wait_for(call.read(), 5)

@@ -3,7 +3,7 @@
 import json
 
 from ekiden.protos import inference_pb2 as api
-from ekiden.router.gateways.grpc.messages import to_prompt
+from ekiden.router.gateways.grpc.requests import to_prompt
 from ekiden.router.gateways.http.anthropic import MessagesBody
 from ekiden.router.gateways.http.openai_requests import ChatBody
 from ekiden.router.gateways.http.responses import ResponsesBody

@@ -41,7 +41,7 @@ class Model:
 
     def grammar(self, expected, structure=None):
         content = {"content": structure.to_lark()} if structure else {}
-        return bundle(AnswerGrammar(self._by_id).write(expected, bool(structure)), **content)
+        return bundle(AnswerGrammar(self._by_id).write(expected), **content)
 
     def spellings(self, text):
         """With its markup as tokens, and letter by letter."""

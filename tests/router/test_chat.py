@@ -14,7 +14,7 @@ from ekiden.router.chat.conversation import Conversation, Tool, ToolCall, ToolCh
 from ekiden.router.chat.dialect import Dialect
 from ekiden.router.chat.formats import DEFAULT_FORMAT, FORMATS
 from ekiden.router.chat.grammar import AnswerGrammar
-from ekiden.router.chat.splitter import Expectation, Stage
+from ekiden.router.chat.splitter import Expectation, PackedTool, Stage
 from tests.checkpoints import EOS
 from tests.tool_calls import VOCAB, checkpoint_with, split
 
@@ -57,7 +57,7 @@ WRITTEN = {
 
 
 def expectation(form=DEFAULT_FORMAT, stage=Stage.UNDECIDED, **choice):
-    return Expectation(stage, Conversation([], tools=TOOLS, tool_choice=ToolChoice(**choice)), form)
+    return Expectation(stage, form, list(map(PackedTool.of, TOOLS)), ToolChoice(**choice))
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -135,8 +135,8 @@ def test_how_the_text_is_cut_changes_nothing(name, stage, pieces):
     ],
 )
 def test_any_schema_of_a_tool_that_is_not_strict_makes_a_grammar(tmp_path, name, schema):
-    conversation = Conversation([], tools=[Tool(name="f", parameters=schema)], tool_choice=ToolChoice("required"))
-    source = AnswerGrammar({}).write(Expectation(Stage.CONTENT, conversation, FORMATS[name]), False)
+    tools = [PackedTool.of(Tool(name="f", parameters=schema))]
+    source = AnswerGrammar({}).write(Expectation(Stage.CONTENT, FORMATS[name], tools, ToolChoice("required")))
     grammars = Grammars(checkpoint_with(tmp_path), VOCAB)
     empty = grammars.tokenizer.tokenize_str(FORMATS[name].write([("f", {})]))
     assert grammars.matcher(bundle(source)).validate_tokens(empty) < len(empty)
@@ -146,7 +146,7 @@ def test_a_schema_cannot_blow_its_grammar_up():
     wide = {f"key{index}": {"items": {"$ref": "#/$defs/big"}, "maxItems": index} for index in range(2000)}
     tool = Tool(name="f", parameters={"properties": wide, "$defs": {"big": {"title": "a" * 10**5}}}, strict=True)
     with pytest.raises(InvalidRequestError, match="tools: must make a grammar of at most"):
-        AnswerGrammar({}).write(Expectation(Stage.CONTENT, Conversation([], tools=[tool]), FORMATS["GLM 5"]), False)
+        AnswerGrammar({}).write(Expectation(Stage.CONTENT, FORMATS["GLM 5"], [PackedTool.of(tool)]))
 
 
 HISTORY = [

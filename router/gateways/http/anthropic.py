@@ -2,7 +2,7 @@
 
 from base64 import b64decode, b64encode
 from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -23,7 +23,7 @@ from ekiden.router.gateways.http.body import GenerationBody
 from ekiden.router.gateways.http.fields import Fields, Many, Text, required, text_as_parts
 from ekiden.router.gateways.http.output_format import PLAIN_TEXT, OutputFormat
 from ekiden.router.gateways.http.reasoning import ReasoningOptions
-from ekiden.router.gateways.http.reply import Json, Reply, as_text, named_event, new_id
+from ekiden.router.gateways.http.reply import Json, Pieces, Reply, ReplyOptions, as_text, named_events, new_id
 from ekiden.router.inputs.image_files import ImageSource
 from ekiden.router.outputs.generation import Delta, Usage
 from ekiden.router.request import Request
@@ -188,16 +188,24 @@ class MessagesBody(GenerationBody, ReasoningOptions):
         self._check_one_choice()
         return self.with_budget(self._request([self.conversation()]))
 
+    @classmethod
+    def read_to_count(cls, raw: bytes) -> tuple[Request, None]:
+        body = cls.parse(raw)
+        return Request(body.model, [body.conversation()]), None
+
+    def _reply_options(self) -> dict[str, Any]:
+        return {"hides_reasoning": self.thinking.display == "omitted"}
+
     def _output_formats(self) -> dict[str, OutputFormat]:
         formats = {"output_config.format": self.output_config.format, "output_format": self.output_format}
         return super()._output_formats() | formats
 
 
-class MessagesReply(Reply[MessagesBody]):
-    def __init__(self, router: Router, body: MessagesBody) -> None:
-        super().__init__(router, body)
+class MessagesReply(Reply):
+    def __init__(self, router: Router, options: ReplyOptions) -> None:
+        super().__init__(router, options)
         self._so_far, self._blocks, self._open = Delta(0), 0, ""
-        self._hides_reasoning = body.thinking.display == "omitted"
+        self._hides_reasoning = options.hides_reasoning
 
     def whole(self, deltas: list[Delta], usage: Usage) -> Json:
         (delta,) = deltas
@@ -206,10 +214,10 @@ class MessagesReply(Reply[MessagesBody]):
         content += [_tool_use(*call) for call in delta.calls]
         return self._message(usage) | {"content": content} | self._ending(delta)
 
-    def begin(self, usage: Usage) -> bytes:
-        return named_event({"type": "message_start", "message": self._message(usage._replace(completion_tokens=0))})
+    def begin(self, usage: Usage) -> Pieces:
+        return named_events([{"type": "message_start", "message": self._message(usage._replace(completion_tokens=0))}])
 
-    def chunk(self, delta: Delta) -> bytes:
+    def chunk(self, delta: Delta) -> Pieces:
         self._so_far.extend(delta)
         events = []
         if delta.reasoning:
@@ -222,14 +230,14 @@ class MessagesReply(Reply[MessagesBody]):
             events += self._add(
                 _tool_use(id_, name, {}), {"type": "input_json_delta", "partial_json": as_text(arguments)}
             )
-        return b"".join(map(named_event, events))
+        return named_events(events)
 
-    def end(self, usage: Usage) -> bytes:
+    def end(self, usage: Usage) -> Pieces:
         ending = {"type": "message_delta", "delta": self._ending(self._so_far), "usage": _usage(usage)}
-        return b"".join(map(named_event, [*self._close(), ending, {"type": "message_stop"}]))
+        return named_events([*self._close(), ending, {"type": "message_stop"}])
 
-    def error_event(self, error: Json) -> bytes:
-        return named_event(error)
+    def error_event(self, error: Json) -> Pieces:
+        return named_events([error])
 
     @staticmethod
     def error(status: int, message: str, cause: Exception) -> Json:
@@ -260,7 +268,7 @@ class MessagesReply(Reply[MessagesBody]):
         stop = delta.stop_string if delta.finish_reason == "stop" else ""
         reason = "stop_sequence" if stop else _STOP_REASONS[str(delta.finish_reason)]
         ending: Json = {"stop_reason": reason, "stop_sequence": stop or None}
-        return ending | {"token_ids": delta.token_ids} if self._body.return_token_ids else ending
+        return ending | {"token_ids": delta.token_ids} if self._options.token_ids else ending
 
 
 def _thinking(text: str, hidden: bool = False) -> Json:

@@ -14,13 +14,12 @@ from ekiden.core.sampling import SamplingParams
 from ekiden.core.unsupported import Unsupported
 from ekiden.router.gateways.http.fields import Fields, Many, Text, UnlessEmpty, agreed
 from ekiden.router.gateways.http.output_format import PLAIN_TEXT, OutputFormat
+from ekiden.router.gateways.http.reply import ReplyOptions
 from ekiden.router.gateways.http.unsupported_fields import GENERATION_FIELDS
-from ekiden.router.inputs.processor import Prompt
-from ekiden.router.request import Request
+from ekiden.router.request import LONGEST_DEADLINE, Prompt, Request
 
 SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} - {"logprobs"}
-_LONGEST_DEADLINE = 7 * 24 * 3600
-# Parsing holds up every stream, and arrays and objects cost the most.
+# Once parsed, each takes some 30 times its bytes.
 _MAX_BRACKETS = 2**19
 # Other names for the fields of `SamplingParams`, and for the keys of its `structured_outputs`.
 _SYNONYMS = {
@@ -74,7 +73,7 @@ class GenerationBody(Body):
     cache_salt: UnlessEmpty[Text] = None
     extra_key: UnlessEmpty[Text] = None  # SGLang's name for it.
     priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
-    deadline_seconds: Annotated[float, Field(gt=0, le=_LONGEST_DEADLINE)] | None = None
+    deadline_seconds: Annotated[float, Field(gt=0, le=LONGEST_DEADLINE)] | None = None
 
     max_completion_tokens: int | None = None
     max_new_tokens: int | None = None
@@ -92,8 +91,16 @@ class GenerationBody(Body):
     json_schema: UnlessEmpty[JsonObject] = None
     regex: UnlessEmpty[str] = None
 
+    @classmethod
+    def read(cls, raw: bytes) -> tuple[Request, ReplyOptions]:
+        body = cls.parse(raw)
+        return body.request(), ReplyOptions(body.stream, body.return_token_ids, **body._reply_options())
+
     def request(self) -> Request:
         raise NotImplementedError
+
+    def _reply_options(self) -> dict[str, Any]:
+        return {}
 
     def _output_formats(self) -> dict[str, OutputFormat]:
         """Return the output formats, by their places in this body."""

@@ -8,8 +8,8 @@ from fastapi import FastAPI
 from pydantic import TypeAdapter
 
 from ekiden.core.sampling import SamplingParams
-from ekiden.router.gateways.http.answer import STATUS
 from ekiden.router.gateways.http.body import SAMPLING_FIELDS, Body, GenerationBody
+from ekiden.router.gateways.http.errors import STATUS
 from ekiden.router.gateways.http.reply import Json
 
 _REFERENCE = "#/components/schemas/{model}"
@@ -24,7 +24,7 @@ def describe_api(app: FastAPI, bodies: Mapping[str, type[Body]]) -> Json:
     sampling = {
         name: schema for name, schema in schemas["SamplingParams"]["properties"].items() if name in SAMPLING_FIELDS
     }
-    errors = {str(code): {"description": HTTPStatus(code).phrase} for code in sorted({*STATUS.values(), 408, 413})}
+    errors = {str(code): {"description": HTTPStatus(code).phrase} for code in sorted(STATUS.values())}
     for path, body in bodies.items():
         operation = document["paths"][path]["post"]
         content = {"application/json": {"schema": references[body, "validation"]}}

@@ -2,44 +2,32 @@
 
 import time
 from abc import abstractmethod
-from collections import Counter, defaultdict
-from itertools import islice
-from typing import ClassVar, NamedTuple, TypeVar
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import ClassVar
 
 from ekiden.core.detokenizer import TextDecoder
 from ekiden.core.sampling import TokenLogprobs
-from ekiden.router.gateways.http.openai_requests import ChatBody, CompletionBody, OpenAiBody
-from ekiden.router.gateways.http.reply import Json, Reply, as_text, event, new_id
+from ekiden.router.gateways.http.json_pieces import Lazy
+from ekiden.router.gateways.http.reply import Json, Pieces, Reply, ReplyOptions, as_text, event, new_id
 from ekiden.router.outputs.generation import Delta, Echo, Usage
-from ekiden.router.outputs.planner import starts_text
 from ekiden.router.router import Router
 
-_Body = TypeVar("_Body", bound=OpenAiBody)
+_SCALARS = 256  # In a batch.
 
 
-class _PlacedToken(NamedTuple):
-    id: int
-    offset: int  # Of the character in which it starts.
-    first: bool  # Whether it starts a text, and so has lost SentencePiece's leading space.
-
-
-def _place(token: int, decoder: TextDecoder, start: int = 0) -> _PlacedToken:
-    first = decoder.at_start
-    decoder.add(token)
-    return _PlacedToken(token, start + decoder.offset, first)
-
-
-class _ChoicesReply(Reply[_Body]):
+class _ChoicesReply(Reply):
     _id_prefix: ClassVar[str]
     _objects: ClassVar[tuple[str, str]]  # Whole, and streamed.
 
-    def __init__(self, router: Router, body: _Body) -> None:
-        super().__init__(router, body)
-        self._tokenizer, self._with_ids = router.tokenizer, body.return_token_ids
-        self._spell = router.tokenizer.spell
+    def __init__(self, router: Router, options: ReplyOptions) -> None:
+        super().__init__(router, options)
+        self._tokenizer, self._spell = router.tokenizer, router.tokenizer.spell
+        self._decoders: dict[int, TextDecoder] = {}  # They place each choice's tokens in its text, for logprobs.
         self._head = {
             "id": new_id(self._id_prefix),
-            "object": self._objects[body.stream],
+            "object": self._objects[options.stream],
             "created": int(time.time()),
             "model": router.model,
         }
@@ -52,87 +40,84 @@ class _ChoicesReply(Reply[_Body]):
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
-        return self._envelope(deltas) | {"usage": counts}
-
-    def chunk(self, delta: Delta) -> bytes:
-        if delta.text or delta.finish_reason or delta.logprobs or delta.reasoning or delta.echo or self._with_ids:
-            return event(self._envelope([delta]))
-        return b""
-
-    def end(self, usage: Usage) -> bytes:
-        counts = event(self.whole([], usage)) if self._body.stream_options.include_usage else b""
-        return counts + b"data: [DONE]\n\n"
-
-    def _envelope(self, deltas: list[Delta]) -> Json:
         if deltas:
             self._head["system_fingerprint"] = deltas[-1].system_fingerprint
-        return {**self._head, "choices": list(map(self._choice, deltas))}
+        return {**self._head, "choices": Lazy(map(self._choice, deltas), 1), "usage": counts}
+
+    def chunk(self, delta: Delta) -> Pieces:
+        with_ids = self._options.token_ids
+        if not (delta.text or delta.finish_reason or delta.logprobs or delta.reasoning or delta.echo or with_ids):
+            return ()
+        self._head["system_fingerprint"] = delta.system_fingerprint
+        return event({**self._head, "choices": [self._choice(delta)]})
+
+    def end(self, usage: Usage) -> Pieces:
+        return chain(event(self.whole([], usage)) if self._options.include_usage else (), [b"data: [DONE]\n\n"])
 
     def _choice(self, delta: Delta) -> Json:
         choice = {"index": delta.index, **self._content(delta), "finish_reason": delta.finish_reason}
-        if self._with_ids:
+        if self._options.token_ids:
             choice["token_ids"] = delta.token_ids
         return choice
+
+    def _decoder(self, index: int, starts_text: bool) -> TextDecoder:
+        if index not in self._decoders:
+            self._decoders[index] = TextDecoder(self._tokenizer, starts_text, self._tokenizer.special_ids)
+        return self._decoders[index]
 
     @abstractmethod
     def _content(self, delta: Delta) -> Json: ...
 
 
-class CompletionReply(_ChoicesReply[CompletionBody]):
+class CompletionReply(_ChoicesReply):
     _id_prefix, _objects = "cmpl-", ("text_completion", "text_completion")
 
-    def __init__(self, router: Router, body: CompletionBody) -> None:
-        super().__init__(router, body)
-        self._decoders: dict[int, TextDecoder] = defaultdict(
-            lambda: TextDecoder(self._tokenizer, False, self._tokenizer.special_ids)
-        )
+    def __init__(self, router: Router, options: ReplyOptions) -> None:
+        super().__init__(router, options)
         self._echo_lengths: Counter[int] = Counter()
 
     def _content(self, delta: Delta) -> Json:
-        body, text, content = self._body, delta.text, {}
-        if echo := delta.echo:
-            echo = echo._replace(logprobs=list(echo.logprobs))
-            if body.prompt_logprobs is not None:
-                content["prompt_logprobs"] = list(map(self._ranked, echo.token_ids, [None, *echo.logprobs]))
-            if body.echo:
-                text = echo.text + text
-        logprobs = None if body.logprobs is None else self._logprobs(delta, echo if body.echo else None)
-        return {"text": text, "logprobs": logprobs, **content}
+        options, echo = self._options, delta.echo if self._options.echo else None
+        logprobs = None if options.logprobs is None else self._logprobs(delta, echo)
+        content = {"text": echo.text + delta.text if echo else delta.text, "logprobs": logprobs}
+        if delta.echo and options.prompt_logprobs is not None:
+            return content | {"prompt_logprobs": Lazy(map(self._ranked, delta.echo.token_ids, _entries(delta.echo)))}
+        return content
 
     def _logprobs(self, delta: Delta, echo: Echo | None) -> Json:
-        tokens: list[_PlacedToken] = []
-        entries: list[TokenLogprobs | None] = []
         if echo:
-            tokens, entries = self._place_prompt(echo), [None, *echo.logprobs]
             self._echo_lengths[delta.index] = len(echo.text)
-        decoder, start = self._decoders[delta.index], self._echo_lengths[delta.index]
-        tokens += [_place(token, decoder, start) for token in delta.token_ids]
-        entries += delta.logprobs
+        decoder, start = self._decoder(delta.index, False), self._echo_lengths[delta.index]
+        offsets = list[int]()  # Making the list of tokens fills it, before its own turn comes.
+
+        def spell_tokens() -> Iterator[str]:
+            yield from map(self._spell, echo.token_ids, map(bool, echo.firsts)) if echo else ()
+            for token in delta.token_ids:
+                offsets.append(start + decoder.place(token)[0])
+                yield self._spell(token)
+
+        def entries() -> Iterator[TokenLogprobs | None]:
+            return chain(_entries(echo) if echo else (), map(TokenLogprobs.from_bytes, delta.logprobs))
+
+        tokens = chain(
+            zip(echo.token_ids, map(bool, echo.firsts), strict=True) if echo else (),
+            ((token, False) for token in delta.token_ids),
+        )
         return {
-            "tokens": [self._spell(token.id, token.first) for token in tokens],
-            "token_logprobs": [entry and entry.logprob for entry in entries],
-            "top_logprobs": list(map(self._by_spelling, tokens, entries)),
-            "text_offset": [token.offset for token in tokens],
+            "tokens": Lazy(spell_tokens(), _SCALARS),
+            "token_logprobs": Lazy((entry and entry.logprob for entry in entries()), _SCALARS),
+            "top_logprobs": Lazy(map(self._by_spelling, tokens, entries())),
+            "text_offset": Lazy(chain(echo.offsets if echo else (), offsets), _SCALARS),
         }
 
-    def _place_prompt(self, echo: Echo) -> list[_PlacedToken]:
-        if echo.text == self._tokenizer.decode(echo.token_ids):
-            decoder = TextDecoder(self._tokenizer, True)
-            return [_place(token, decoder) for token in echo.token_ids]
-        # The tokenizer has added to the text that was sent, or normalised it.
-        offsets = self._tokenizer.token_offsets(echo.text, self._body.add_special_tokens)
-        return [
-            _PlacedToken(token, offset, not echo.text[offset : offset + 1].isspace())
-            for token, offset in zip(echo.token_ids, offsets, strict=True)
-        ]
-
-    def _by_spelling(self, chosen: _PlacedToken, entry: TokenLogprobs | None) -> Json | None:
+    def _by_spelling(self, chosen: tuple[int, bool], entry: TokenLogprobs | None) -> Json | None:
         if not entry:
             return None
         top: Json = {}
-        for token, logprob in (*islice(entry.top.items(), self._body.logprobs), (chosen.id, entry.logprob)):
+        chosen_id, is_first = chosen
+        for token, logprob in (*islice(entry.top.items(), self._options.logprobs), (chosen_id, entry.logprob)):
             # Of tokens that are spelt alike, the likeliest. The alternatives keep their spaces, which tell them apart.
-            top.setdefault(self._spell(token, chosen.first and token == chosen.id), logprob)
+            top.setdefault(self._spell(token, is_first and token == chosen_id), logprob)
         return top
 
     def _ranked(self, given: int, entry: TokenLogprobs | None) -> Json | None:
@@ -140,23 +125,23 @@ class CompletionReply(_ChoicesReply[CompletionBody]):
         if not entry:
             return None
         ranks = {token: rank for rank, token in enumerate(entry.top, 1)}
-        listed = {given: entry.logprob} | dict(islice(entry.top.items(), self._body.prompt_logprobs))
+        listed = {given: entry.logprob} | dict(islice(entry.top.items(), self._options.prompt_logprobs))
         return {
             str(token): {"logprob": logprob, "rank": ranks.get(token), "decoded_token": self._spell(token)}
             for token, logprob in listed.items()
         }
 
 
-class ChatReply(_ChoicesReply[ChatBody]):
+def _entries(echo: Echo) -> Iterator[TokenLogprobs | None]:
+    return chain([None], map(TokenLogprobs.from_bytes, echo.logprobs))
+
+
+class ChatReply(_ChoicesReply):
     _id_prefix, _objects = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, router: Router, body: ChatBody) -> None:
-        super().__init__(router, body)
+    def __init__(self, router: Router, options: ReplyOptions) -> None:
+        super().__init__(router, options)
         self._opened: set[int] = set()
-        starts_new_text = body.logprobs and starts_text(request := body.request(), request.prompts[0])
-        self._decoders: dict[int, TextDecoder] = defaultdict(
-            lambda: TextDecoder(self._tokenizer, starts_new_text, self._tokenizer.special_ids)
-        )
 
     def _content(self, delta: Delta) -> Json:
         message: Json = {"content": delta.text}
@@ -169,19 +154,18 @@ class ChatReply(_ChoicesReply[ChatBody]):
             message["content"] = delta.text or None
             message["tool_calls"] = [
                 {"id": id_, "type": "function", "function": {"name": name, "arguments": as_text(arguments)}}
-                | ({"index": index} if self._body.stream else {})
+                | ({"index": index} if self._options.stream else {})
                 for index, (id_, name, arguments) in enumerate(delta.calls)
             ]
-        logprobs = self._logprobs(delta) if self._body.logprobs else None
-        return {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
+        logprobs = None if self._options.logprobs is None else {"content": Lazy(self._logprobs(delta))}
+        return {"delta" if self._options.stream else "message": message, "logprobs": logprobs}
 
-    def _logprobs(self, delta: Delta) -> Json:
-        content = []
-        for token, entry in zip(delta.token_ids, delta.logprobs, strict=True):
-            first = _place(token, self._decoders[delta.index]).first
+    def _logprobs(self, delta: Delta) -> Iterator[Json]:
+        decoder = self._decoder(delta.index, delta.starts_text)
+        for token, entry in zip(delta.token_ids, map(TokenLogprobs.from_bytes, delta.logprobs), strict=True):
+            _, first = decoder.place(token)
             tops = [self._entry(other, logprob, first and other == token) for other, logprob in entry.top.items()]
-            content.append({**self._entry(token, entry.logprob, first), "top_logprobs": tops})
-        return {"content": content}
+            yield {**self._entry(token, entry.logprob, first), "top_logprobs": tops}
 
     def _entry(self, token: int, logprob: float, first: bool) -> Json:
         data = self._tokenizer.token_bytes(token, first)

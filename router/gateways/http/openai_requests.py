@@ -40,6 +40,9 @@ class StreamOptions(Fields):
 class OpenAiBody(GenerationBody):
     stream_options: StreamOptions = StreamOptions()
 
+    def _reply_options(self) -> dict[str, Any]:
+        return {"include_usage": self.stream_options.include_usage}
+
 
 class CompletionBody(OpenAiBody):
     unsupported: ClassVar[Unsupported] = GENERATION_FIELDS | {"add_generation_prompt": (True, False)}
@@ -62,6 +65,10 @@ class CompletionBody(OpenAiBody):
             prompt_logprobs=max(tops, default=None),
             add_special_tokens=self.add_special_tokens,
         )
+
+    def _reply_options(self) -> dict[str, Any]:
+        own = {"logprobs": self.logprobs, "prompt_logprobs": self.prompt_logprobs, "echo": self.echo}
+        return super()._reply_options() | own
 
 
 def _is_prompt(value: object) -> bool:
@@ -205,6 +212,9 @@ class ChatBody(OpenAiBody, Chat):
             raise InvalidRequestError("top_logprobs", "needs logprobs to be true")
         return self.with_budget(self._request([self.conversation()], self.top_logprobs if self.logprobs else None))
 
+    def _reply_options(self) -> dict[str, Any]:
+        return super()._reply_options() | {"logprobs": self.top_logprobs if self.logprobs else None}
+
 
 class TokenizeBody(Body, Chat):
     unsupported: ClassVar[Unsupported] = PROMPT_FIELDS
@@ -213,7 +223,12 @@ class TokenizeBody(Body, Chat):
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
-    def read(self) -> str | Conversation:
+    @classmethod
+    def read(cls, raw: bytes) -> tuple[Request, bool]:
+        body = cls.parse(raw)
+        return Request(body.model, [body._prompt()], add_special_tokens=body.add_special_tokens), body.return_token_strs
+
+    def _prompt(self) -> str | Conversation:
         if (self.prompt is None) != bool(self.messages):
             raise InvalidRequestError("prompt", "give exactly one of prompt and messages")
         if self.prompt is not None:
@@ -229,3 +244,8 @@ class DetokenizeBody(Body):
     unsupported: ClassVar[Unsupported] = {"skip_special_tokens": FALSE}
 
     tokens: Many[StrictInt]
+
+    @classmethod
+    def read(cls, raw: bytes) -> tuple[Request, None]:
+        body = cls.parse(raw)
+        return Request(body.model, [body.tokens]), None

@@ -2,39 +2,57 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from typing import Any, Generic, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
 
 import orjson
 
-from ekiden.core.errors import InvalidRequestError
-from ekiden.router.gateways.http.body import GenerationBody
+from ekiden.core.errors import InvalidRequestError, UnknownModelError
+from ekiden.router.gateways.http.json_pieces import json_pieces
 from ekiden.router.outputs.generation import Delta, Usage
-from ekiden.router.router import Router, UnknownModelError
+from ekiden.router.router import Router
 
 Json = dict[str, Any]
-_Body = TypeVar("_Body", bound=GenerationBody)
+Pieces = Iterable[bytes]
 _OPENAI_ERRORS = {401: "authentication_error", 429: "rate_limit_error", 504: "timeout_error"}
 
 
-class Reply(ABC, Generic[_Body]):
+@dataclass(frozen=True)
+class ReplyOptions:
+    """All that a reply needs of its request's body."""
+
+    stream: bool
+    token_ids: bool
+    include_usage: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    echo: bool = False
+    hides_reasoning: bool = False
+    repeated: Mapping[str, bytes] = field(default_factory=dict)  # Fields that the reply gives back, as JSON.
+
+
+class Reply(ABC):
     """Formats a generation for one API: by `whole`, or as server-sent events by `begin`, `chunk` and `end`."""
 
-    def __init__(self, router: Router, body: _Body) -> None:
-        self._router, self._body = router, body
+    def __init__(self, router: Router, options: ReplyOptions) -> None:
+        self._router, self._options = router, options
 
     @abstractmethod
-    def whole(self, deltas: list[Delta], usage: Usage) -> Json: ...
+    def whole(self, deltas: list[Delta], usage: Usage) -> Json:
+        """Return the body, for `json_pieces`."""
 
-    def begin(self, usage: Usage) -> bytes:
-        return b""
-
-    @abstractmethod
-    def chunk(self, delta: Delta) -> bytes: ...
+    def begin(self, usage: Usage) -> Pieces:
+        return ()
 
     @abstractmethod
-    def end(self, usage: Usage) -> bytes: ...
+    def chunk(self, delta: Delta) -> Pieces: ...
 
-    def error_event(self, error: Json) -> bytes:
+    @abstractmethod
+    def end(self, usage: Usage) -> Pieces: ...
+
+    def error_event(self, error: Json) -> Pieces:
         """Return what ends a failed stream, in place of `end`."""
         return event(error)
 
@@ -47,12 +65,17 @@ class Reply(ABC, Generic[_Body]):
         return {"error": {"message": message, "type": kind, "param": field, "code": code}}
 
 
-def event(body: Json) -> bytes:
-    return b"data: %b\n\n" % orjson.dumps(body)
+def event(body: Json) -> Pieces:
+    try:
+        return (b"data: %b\n\n" % orjson.dumps(body),)
+    except TypeError:  # It has lazy parts, as few events do.
+        return chain([b"data: "], json_pieces(body), [b"\n\n"])
 
 
-def named_event(body: Json) -> bytes:
-    return b"event: %b\n%b" % (body["type"].encode(), event(body))
+def named_events(bodies: Iterable[Json]) -> Iterator[bytes]:
+    for body in bodies:
+        yield b"event: %b\n" % body["type"].encode()
+        yield from event(body)
 
 
 def new_id(prefix: str) -> str:

@@ -1,8 +1,9 @@
 """OpenAI's Responses API, without stored state."""
 
+import json
 import time
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -16,7 +17,7 @@ from ekiden.router.gateways.http.fields import Fields, Many, Text, required, tex
 from ekiden.router.gateways.http.openai_requests import Arguments, ToolOptions
 from ekiden.router.gateways.http.output_format import PLAIN_TEXT, OutputFormat
 from ekiden.router.gateways.http.reasoning import ReasoningOptions
-from ekiden.router.gateways.http.reply import Json, Reply, as_text, named_event, new_id
+from ekiden.router.gateways.http.reply import Json, Pieces, Reply, ReplyOptions, as_text, named_events, new_id
 from ekiden.router.gateways.http.unsupported_fields import GENERATION_FIELDS
 from ekiden.router.inputs.image_files import ImageSource
 from ekiden.router.outputs.generation import Delta, Usage
@@ -132,15 +133,24 @@ class ResponsesBody(GenerationBody, ToolOptions, ReasoningOptions):
         request = self._request([Conversation(turns, self.template_variables(), tools, self.read_choice())])
         return self.with_budget(replace(request, places={**request.places, "messages": "input"}))
 
+    def _reply_options(self) -> dict[str, Any]:
+        choice = self.read_choice()
+        repeated = {
+            **self.model_dump(include={"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}),
+            "tools": [tool.model_dump(include=set(FunctionTool.model_fields)) for tool in self.tools],
+            "tool_choice": {"type": "function", "name": choice.name} if choice.name else choice.mode,
+        }
+        return {"repeated": {name: json.dumps(value).encode() for name, value in repeated.items()}}
+
     def _output_formats(self) -> dict[str, OutputFormat]:
         return super()._output_formats() | {"text.format": self.text.format}
 
 
-class ResponsesReply(Reply[ResponsesBody]):
+class ResponsesReply(Reply):
     """Formats a response. A whole reply is what the events of a stream add up to."""
 
-    def __init__(self, router: Router, body: ResponsesBody) -> None:
-        super().__init__(router, body)
+    def __init__(self, router: Router, options: ReplyOptions) -> None:
+        super().__init__(router, options)
         self._id, self._created, self._numbers = new_id("resp_"), int(time.time()), count()
         self._so_far, self._items = Delta(0), list[Json]()
         self._open = ""  # The type of the last item's part, while that may grow.
@@ -149,27 +159,27 @@ class ResponsesReply(Reply[ResponsesBody]):
         self._events_for(deltas[0])
         return self._response(usage)
 
-    def begin(self, usage: Usage) -> bytes:
+    def begin(self, usage: Usage) -> Pieces:
         return self._serialize([{"type": kind, "response": self._response()} for kind in ("created", "in_progress")])
 
-    def chunk(self, delta: Delta) -> bytes:
+    def chunk(self, delta: Delta) -> Pieces:
         return self._serialize(self._events_for(delta))
 
-    def end(self, usage: Usage) -> bytes:
+    def end(self, usage: Usage) -> Pieces:
         response = self._response(usage)
         return self._serialize([{"type": response["status"], "response": response}])
 
-    def error_event(self, error: Json) -> bytes:
+    def error_event(self, error: Json) -> Pieces:
         """Return the events of a failure. With the key "error", OpenAI's client raises."""
         failure = {"status": "failed", "error": {"code": "server_error", "message": error["error"]["message"]}}
-        first = named_event({**error["error"], **error, "type": "error", "sequence_number": next(self._numbers)})
-        return first + self._serialize([{"type": "failed", "response": self._response() | failure}])
+        first = named_events([{**error["error"], **error, "type": "error", "sequence_number": next(self._numbers)}])
+        return chain(first, self._serialize([{"type": "failed", "response": self._response() | failure}]))
 
-    def _serialize(self, events: list[Json]) -> bytes:
+    def _serialize(self, events: list[Json]) -> Pieces:
         numbered = (
             {**event, "type": f"response.{event['type']}", "sequence_number": next(self._numbers)} for event in events
         )
-        return b"".join(map(named_event, numbered))
+        return named_events(numbered)
 
     def _events_for(self, delta: Delta) -> list[Json]:
         self._so_far.extend(delta)
@@ -228,14 +238,10 @@ class ResponsesReply(Reply[ResponsesBody]):
 
     def _response(self, usage: Usage | None = None) -> Json:
         """Return the response object. With `usage` it has ended."""
-        body, choice = self._body, self._body.read_choice()
-        tools = [tool.model_dump(include=set(FunctionTool.model_fields)) for tool in body.tools]
-        response = {
+        response: Json = {
             "id": self._id, "object": "response", "created_at": self._created, "model": self._router.model,
             "status": "in_progress", "output": self._items, "error": None, "incomplete_details": None, "usage": None,
-            "instructions": body.instructions, "max_output_tokens": body.max_output_tokens, "metadata": body.metadata,
-            "tools": tools, "parallel_tool_calls": body.parallel_tool_calls,
-            "tool_choice": {"type": "function", "name": choice.name} if choice.name else choice.mode, "store": False,
+            "store": False, **self._options.repeated,
         }  # fmt: skip
         if usage:
             cut_short = self._so_far.finish_reason == "length"
@@ -248,6 +254,6 @@ class ResponsesReply(Reply[ResponsesBody]):
                 "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             }
-            if body.return_token_ids:
+            if self._options.token_ids:
                 response["token_ids"] = self._so_far.token_ids
         return response

@@ -1,16 +1,13 @@
-"""Converts the public protos to the router's requests, and its deltas to protos."""
+"""Converts the public protos to the router's requests."""
 
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-import orjson
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 from pydantic import Json, TypeAdapter, ValidationError
 
 from ekiden.core.constraints import JsonArguments
 from ekiden.core.errors import InvalidRequestError
 from ekiden.core.request import first_problem
-from ekiden.core.sampling import TokenLogprobs
 from ekiden.protos import inference_pb2 as api
 from ekiden.router.chat.conversation import (
     Conversation,
@@ -22,34 +19,40 @@ from ekiden.router.chat.conversation import (
     check_counts,
 )
 from ekiden.router.inputs.image_files import ImageSource
-from ekiden.router.inputs.processor import Prompt
-from ekiden.router.outputs.generation import Delta
-from ekiden.router.request import Request
+from ekiden.router.request import LONGEST_DEADLINE, Prompt, Request
 
 _Value = TypeVar("_Value")
+_Message = TypeVar("_Message", bound=Message)
 _TOOLS, _ARGUMENTS = TypeAdapter(list[Tool]), TypeAdapter[dict[str, Any]](JsonArguments)
 _VARIABLES = TypeAdapter[TemplateVariables](Json[TemplateVariables])
 _MODES: dict[int, Any] = {
     api.ToolChoice.MODE_AUTO: "auto", api.ToolChoice.MODE_NONE: "none", api.ToolChoice.MODE_REQUIRED: "required"
 }  # fmt: skip
-_REASONS = {
-    None: api.FINISH_REASON_UNSPECIFIED,
-    "stop": api.FINISH_REASON_STOP,
-    "length": api.FINISH_REASON_LENGTH,
-    "tool_calls": api.FINISH_REASON_TOOL_CALLS,
-}
 
 
-def to_request(message: api.GenerateRequest, deadline: float | None) -> Request:
-    return Request(
+def read_generate(deadline: float | None, raw: bytes) -> tuple[Request, None]:
+    message = _parse(api.GenerateRequest, raw)
+    budget = message.thinking_token_budget if message.HasField("thinking_token_budget") else None
+    request = Request(
         message.model,
         [to_prompt(message)],
         {"max_tokens": None} | _set_fields(message.sampling),
         message.cache_salt,
         priority=message.priority,
-        deadline=deadline,
+        deadline=deadline and min(deadline, LONGEST_DEADLINE),
         prompt_logprobs=message.prompt_logprobs if message.HasField("prompt_logprobs") else None,
+        add_special_tokens=_unless_false(message, "add_special_tokens"),
+        reasoning_budget=budget,
     )
+    return request, None
+
+
+def read_tokenize(raw: bytes) -> tuple[Request, None]:
+    return read_generate(None, raw)
+
+
+def read_tokens(raw: bytes) -> tuple[Request, None]:
+    return Request("", [list(_parse(api.Tokens, raw).token_ids)]), None
 
 
 def to_prompt(message: api.GenerateRequest) -> Prompt:
@@ -66,6 +69,11 @@ def to_prompt(message: api.GenerateRequest) -> Prompt:
             if value:
                 raise InvalidRequestError(name, "can go only with messages")
         return message.prompt or list(message.prompt_token_ids)
+    if message.add_special_tokens:
+        raise InvalidRequestError("add_special_tokens", "goes only with prompt, as a chat template writes its own")
+    if message.continue_final_message and message.add_generation_prompt:
+        raise InvalidRequestError("add_generation_prompt", "cannot go with continue_final_message")
+    asks_for_new_turn = _unless_false(message, "add_generation_prompt")
     parts = (len(turn.parts) + len(turn.tool_calls) for turn in message.messages)
     check_counts(len(message.messages), parts, len(message.tools))
     if (choice := message.tool_choice).mode not in _MODES:
@@ -77,26 +85,19 @@ def to_prompt(message: api.GenerateRequest) -> Prompt:
         ToolChoice("required", choice.name, False)
         if choice.name
         else ToolChoice(_MODES[choice.mode], "", not choice.at_most_one),
-        "last turn" if message.continue_final_message else "new turn",
+        "last turn" if message.continue_final_message else "new turn" if asks_for_new_turn else "none",
     )
 
 
-def to_response(delta: Delta) -> api.GenerateResponse:
-    calls = (
-        api.ToolCall(id=id_, name=name, arguments=orjson.dumps(arguments).decode())
-        for id_, name, arguments in delta.calls
-    )
-    return api.GenerateResponse(
-        index=delta.index,
-        text=delta.text,
-        token_ids=delta.token_ids,
-        logprobs=_to_logprobs(delta.logprobs),
-        finish_reason=_REASONS[delta.finish_reason],
-        reasoning=delta.reasoning,
-        tool_calls=calls,
-        prompt_token_ids=delta.echo.token_ids if delta.echo else None,
-        prompt_logprobs=_to_logprobs(delta.echo.logprobs) if delta.echo else None,
-    )
+def _parse(kind: type[_Message], raw: bytes) -> _Message:
+    try:
+        return kind.FromString(raw)
+    except DecodeError:
+        raise InvalidRequestError("body", f"is not a {kind.__name__}") from None
+
+
+def _unless_false(message: api.GenerateRequest, name: Literal["add_special_tokens", "add_generation_prompt"]) -> bool:
+    return getattr(message, name) or not message.HasField(name)
 
 
 def _to_turn(message: api.Message, place: str) -> Turn:
@@ -112,13 +113,6 @@ def _to_turn(message: api.Message, place: str) -> Turn:
         for index, call in enumerate(message.tool_calls)
     ]
     return Turn(message.role, parts, message.reasoning, calls, message.tool_call_id, message.name, message.is_error)
-
-
-def _to_logprobs(entries: Iterable[TokenLogprobs]) -> list[api.TokenLogprobs]:
-    return [
-        api.TokenLogprobs(logprob=logprob, top_token_ids=top.keys(), top_logprobs=top.values())
-        for logprob, top in entries
-    ]
 
 
 def _set_fields(message: Message) -> dict[str, Any]:

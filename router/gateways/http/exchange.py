@@ -1,0 +1,134 @@
+"""One POST, from its body to the end of its reply. It stops as soon as the client hangs up."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from itertools import chain
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ekiden.core.errors import EkidenError
+from ekiden.router.gateways import limits
+from ekiden.router.gateways.http.body import GenerationBody
+from ekiden.router.gateways.http.errors import TooLargeError, describe_error, error_response
+from ekiden.router.gateways.http.json_pieces import json_pieces
+from ekiden.router.gateways.http.reply import Json, Pieces, Reply
+from ekiden.router.gateways.http.server import Writes
+from ekiden.router.outputs.generation import Generation
+from ekiden.router.record import RequestRecord
+from ekiden.router.router import Router
+from ekiden.router.throttle import in_slices
+
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_JSON_TYPE = b"content-type", b"application/json"
+
+
+class Exchange(Response):
+    """Runs `handle` as it is being sent. That returns a body, or None if it has streamed the answer."""
+
+    record: RequestRecord
+    tenant: str
+
+    def __init__(self, router: Router, handle: Callable[["Exchange"], Awaitable[Json | None]]) -> None:
+        super().__init__()
+        self._router, self._handle = router, handle
+        self._has_body = asyncio.Event()
+        self._streaming: Reply | None = None
+        self._unsent: Iterator[bytes] = iter(())  # So that an error event never cuts into another event.
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._scope, self._receive, self._send = scope, receive, send
+        answering, hanging_up = asyncio.create_task(self._answer()), asyncio.create_task(self._await_hang_up())
+        try:
+            await asyncio.wait([answering, hanging_up], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            answering.cancel()
+            hanging_up.cancel()
+        with suppress(asyncio.CancelledError):
+            await answering
+
+    async def receive_body(self, add_bytes: Callable[[int], None]) -> bytes:
+        limit, size, chunks = self._router.max_body_bytes, 0, []
+        if int(Headers(scope=self._scope).get("content-length", 0)) > limit:
+            raise TooLargeError(limit)
+        try:
+            async with asyncio.timeout(limits.BODY_SECONDS):
+                while not self._has_body.is_set():
+                    if (message := await self._receive())["type"] == "http.disconnect":
+                        raise asyncio.CancelledError
+                    chunks.append(chunk := message.get("body", b""))
+                    if (size := size + len(chunk)) > limit:
+                        raise TooLargeError(limit)
+                    add_bytes(len(chunk))
+                    if not message.get("more_body"):
+                        self._has_body.set()
+        except TimeoutError:
+            raise limits.late_body() from None
+        return b"".join(chunks)
+
+    async def generate(self, body_type: type[GenerationBody], reply_type: type[Reply]) -> Json | None:
+        prepared, options = await self._router.prepare(body_type.read, self.receive_body, self.record)
+        reply = reply_type(self._router, options)
+        async with self._router.generate(prepared, self.record, self.tenant) as generation:
+            if options.stream:
+                await self._stream(generation, reply)
+                return None
+            return reply.whole(await generation.whole(), generation.usage)
+
+    async def _await_hang_up(self) -> None:
+        await self._has_body.wait()
+        await self._receive()  # The only message left is the disconnection.
+
+    async def _answer(self) -> None:
+        path, headers = self._scope["path"], Headers(scope=self._scope)
+        writes = self._scope.get("writes") or Writes()
+        try:
+            with self._router.track(path, self._scope["trace"]) as self.record:
+                keys = headers.get("authorization", ""), headers.get("x-api-key", "")
+                self.tenant = self._router.api_keys.authenticate(*keys)
+                try:
+                    if (body := await self._handle(self)) is not None:
+                        await self._send_json(body)
+                finally:
+                    self.record.seconds["write"] = writes.blocked_seconds()
+                    if writes.has_stalled:
+                        raise limits.unread_answer() from None
+        except EkidenError as error:
+            if writes.has_stalled:
+                return
+            if not self._streaming:
+                await error_response(path, error)(self._scope, self._receive, self._send)
+                return
+            await self._write(chain(self._unsent, self._streaming.error_event(describe_error(path, error)[1])))
+        await self._send({"type": "http.response.body"})
+
+    async def _send_json(self, body: Json) -> None:
+        slices = in_slices(json_pieces(body))
+        first, second = next(slices), next(slices, b"")
+        length = [] if second else [(b"content-length", b"%d" % len(first))]
+        await self._send({"type": "http.response.start", "status": 200, "headers": [_JSON_TYPE, *length]})
+        await self._write(chain([first, second], slices))
+
+    async def _stream(self, generation: Generation, reply: Reply) -> None:
+        deltas = await generation.next()  # Until there is a token, an error can still have its own status.
+        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        self._streaming = reply
+        await self._write(reply.begin(generation.usage))
+        while True:
+            await self._write(chain.from_iterable(map(reply.chunk, deltas)) if deltas[1:] else reply.chunk(deltas[0]))
+            if generation.finished:
+                break
+            deltas = await generation.next()
+        await self._write(reply.end(generation.usage))
+
+    async def _write(self, pieces: Pieces) -> None:
+        """Send the pieces, as fast as the client reads them."""
+        slices = iter(pieces) if isinstance(pieces, tuple) else in_slices(pieces)
+        for index, data in enumerate(slices):
+            self._unsent = chain([data], slices)
+            if index:
+                await self._router.throttle.turn()
+            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+            self._unsent = slices

@@ -1,0 +1,64 @@
+"""Where a request is prepared: a small one in a thread, and a large one in a process."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+from functools import partial
+from importlib import import_module
+from typing import NamedTuple, Self, TypeVar
+
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import InvalidRequestError, UnavailableError
+from ekiden.core.grammars import COMPILE_STACK_BYTES, Grammars
+from ekiden.router.fork_server import ForkServer, JobKilledError, Slots
+from ekiden.router.inputs.preparer import Preparer
+from ekiden.router.record import RequestRecord
+
+# Up to this size, no single call into C holds the GIL for more than a few milliseconds.
+SMALL_BODY_BYTES = 2**18
+_SMALL_BODY_OBJECTS = 1024  # Each message takes some 50 µs of Python.
+PREPARE_SECONDS = 60
+_THREADS = 4
+_PROCESSES = 4
+_JOB_MODULES = "ekiden.router.gateways.http.app", "ekiden.router.gateways.grpc.requests"  # Or each fork imports them.
+_Result = TypeVar("_Result")
+
+
+class Toolkit(NamedTuple):
+    """What the router's fork server loads for its jobs."""
+
+    preparer: Preparer
+    grammars: Grammars
+
+    @classmethod
+    def load(cls, folder: str, model: str, chat_date: date | None, vocab_size: int) -> Self:
+        for module in _JOB_MODULES:
+            import_module(module)
+        checkpoint = Checkpoint(folder)
+        # With a part of the workers' stack, what passes here is safe there.
+        (grammars := Grammars(checkpoint, vocab_size, COMPILE_STACK_BYTES // 4)).prepare()
+        return cls(Preparer(checkpoint, model, chat_date), grammars)
+
+
+class Offload:
+    def __init__(self, preparer: Preparer, forks: ForkServer[Toolkit]) -> None:
+        self._preparer, self._forks = preparer, forks
+        self._threads = ThreadPoolExecutor(_THREADS, "ekiden-prepare")
+        self._small, self._large = Slots(_THREADS, "requests"), Slots(_PROCESSES, "large requests")
+
+    async def run(self, work: Callable[[Preparer], _Result], body: bytes, record: RequestRecord) -> _Result:
+        if len(body) <= SMALL_BODY_BYTES and body.count(b"{") <= _SMALL_BODY_OBJECTS:
+            start = partial(asyncio.get_running_loop().run_in_executor, self._threads, work, self._preparer)
+            return await self._small.run(start, record, "prepare")
+        try:
+            start = partial(self._forks.start, partial(_with_preparer, work), PREPARE_SECONDS)
+            return await self._large.run(start, record, "prepare")
+        except JobKilledError as error:
+            if error.is_out_of_time:
+                raise InvalidRequestError("body", f"takes over {PREPARE_SECONDS} s to render and tokenize") from None
+            raise UnavailableError(f"the request could not be prepared: {error}") from None
+
+
+def _with_preparer(work: Callable[[Preparer], _Result], toolkit: Toolkit) -> _Result:
+    return work(toolkit.preparer)

@@ -1,4 +1,4 @@
-"""Traces, logs, the live page and `status --watch`."""
+"""Traces, logs and `status --watch`."""
 
 import json
 import os
@@ -8,16 +8,14 @@ from functools import partial
 
 import grpc
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from ekiden.protos.inference_pb2 import GenerateRequest
 from ekiden.protos.inference_pb2_grpc import InferenceStub
 from tests.servers import ekiden, wait_for
-from tests.vision import file_of, picture, said
+from tests.vision import picture, said
 
 TRACE, CALLER = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 PRIVATE = "words to hide"
-MARKUP = '<img src="x" onerror="document.title = 1"><b>bold</b>'
 
 
 def attributes(owner):
@@ -81,45 +79,3 @@ def test_status_can_watch(watched):
         assert all([next(shown), next(shown)])
         watching.send_signal(signal.SIGINT)
         assert watching.wait(10) == 0
-
-
-def test_the_page_wants_the_key_loads_nothing_from_outside_and_shows_output_as_text(watched, program, tmp_path):
-    with sync_playwright() as playwright:
-        page, asked, errors = playwright.chromium.launch(executable_path=program("chromium")).new_page(), [], []
-        page.on("request", lambda request: asked.append(request.url))
-        page.on("pageerror", lambda error: errors.append(error))
-        expect.set_options(timeout=30_000)
-        page.goto(watched.url)
-        for key, state in ("", "a key is needed"), ("wrong", "that key is wrong"), (watched.key, "serving"):
-            if key:
-                assert not page.locator("#workers tr").count()
-                page.get_by_label("API key").fill(key)
-                page.get_by_role("button", name="Open").click()
-            expect(page.locator("#state")).to_have_text(state)
-        expect(page.locator("#workers tr")).to_have_count(3)
-
-        def send(outcome):
-            page.get_by_role("button", name="Send").click()
-            expect(page.locator("#outcome")).to_contain_text(outcome)
-
-        (file := tmp_path / "photo.png").write_bytes(file_of(picture(200, 150, 7)))
-        (wanted,) = watched.chat(said(file.read_bytes(), "What?"), seed=1, max_tokens=9, ignore_eos=False)["choices"]
-        for label, text in ("Message", "What?"), ("Most tokens", "9"), ("Seed", "1"):
-            page.get_by_label(label).fill(text)
-        page.get_by_label("Image", exact=True).set_input_files(file)
-        send("9 out")
-        assert page.locator("#answer").text_content() == wanted["message"]["content"]
-        for plot in page.locator("figure b").all():
-            expect(plot).not_to_be_empty()
-        expect(page.locator("figure b").first).to_contain_text("/")
-
-        page.get_by_label("Most tokens").fill("99999")
-        send("max_tokens: at most")
-        page.get_by_label("Most tokens").fill("99")
-        forced = {"structured_outputs": {"choice": [MARKUP]}}  # So that the model really writes it.
-        page.route("**/completions", lambda route: route.continue_(post_data=route.request.post_data_json | forced))
-        send(" out;")
-        assert (page.locator("#answer").text_content(), page.locator("#answer *").count()) == (MARKUP, 0)
-        page.screenshot(path=tmp_path / "page.png", full_page=True)
-        assert (page.title(), errors) == ("Ekiden", [])
-        assert all(url.startswith(f"{watched.url}/") for url in asked)

@@ -1,123 +1,230 @@
 // All that comes from the server is set as text, and never parsed as HTML.
-const POINTS = 120;
+const POLL_MS = 1000;
+const STALE_MS = 5000; // A router waits 2 s for a frozen worker before it answers.
+const GIVE_UP_MS = 10000;
+const MOST_LINKS = 4;
 const $ = (id) => document.getElementById(id);
-let key = sessionStorage.getItem("key") ?? "";
 
-async function call(route, options = {}) {
+let key = sessionStorage.getItem("key") ?? "";
+let known = null; // The router's last answer: {model, workers, time}.
+let failure = null; // Why the last poll failed, if it did.
+let asking = null; // The request under way: {start, hasImage, lastToken}.
+
+// A refusal has a status. Any other error means that the router was not reached.
+async function call(route, options) {
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const reply = await fetch(route, { signal: AbortSignal.timeout(5000), ...options, headers });
+  const reply = await fetch(route, { ...options, headers });
   if (!reply.ok) {
     const body = await reply.json().catch(() => ({}));
-    throw Object.assign(new Error(body.error?.message ?? reply.statusText), { status: reply.status });
+    throw Object.assign(new Error(body.error?.message ?? `HTTP status ${reply.status}`), { status: reply.status });
   }
   return reply;
 }
 
-function say(id, text, isBad = false) {
-  $(id).textContent = text;
-  $(id).classList.toggle("bad", isBad);
+function say(id, text, tone = "") {
+  if ($(id).textContent !== text) $(id).textContent = text; // Or a screen reader would repeat it.
+  $(id).className = tone;
 }
 
-function element(tag, ...children) {
-  const made = document.createElement(tag);
+function element(tag, className, ...children) {
+  const made = Object.assign(document.createElement(tag), { className });
   made.append(...children);
   return made;
 }
 
-function workerRow(worker) {
-  const { held, cached, total } = worker.blocks;
-  const pool = element("div", element("span"), element("span"));
-  pool.className = "pool";
-  [held, cached].forEach((count, index) => (pool.children[index].style.width = `${(100 * count) / total}%`));
-  const links = worker.links ?? [];
-  const refusal = links.find((link) => link.refusal)?.refusal;
-  const slowest = links.length && `${(Math.min(...links.map((link) => link.bytes_per_second)) / 1e9).toFixed(1)} GB/s`;
-  const cells = [
-    [worker.id, worker.draining ? " (draining)" : worker.reserved ? " (reserved)" : ""],
-    [worker.host],
-    [worker.device, worker.tp > 1 ? ` ×${worker.tp}` : ""],
-    [pool, `${held}, ${cached} of ${total}`],
-    ...[worker.running, worker.waiting, worker.handoffs, worker.handoffs_failed].map((count) => [count ?? ""]),
-    [worker.handoffs ? ((1000 * worker.handoff_seconds) / worker.handoffs).toFixed(1) : ""],
-    [refusal ? `refused: ${refusal}` : slowest || ""],
-    [worker.images_encoded ?? ""],
-  ];
-  return element("tr", ...cells.map((children) => element("td", ...children)));
-}
-
-// A sample is {time, values}, with values by series as Prometheus writes it.
-const growth = (before, now, series) => now.values[series] - before.values[series];
-
-function quantile(before, now, name, share) {
-  const wanted = share * growth(before, now, `${name}_count`);
-  let [lower, below] = [0, 0];
-  for (const series of Object.keys(now.values).filter((one) => wanted > 0 && one.startsWith(`${name}_bucket`))) {
-    const [upper, count] = [Number(series.split('"')[1]), growth(before, now, series)];
-    if (Number.isNaN(upper)) return lower; // +Inf
-    if (count >= wanted) return lower + ((upper - lower) * (wanted - below)) / (count - below);
-    [lower, below] = [upper, count];
+// Only if it differs, so that selected text stays selected.
+function fill(id, children) {
+  const old = $(id).children;
+  if (old.length !== children.length || children.some((child, index) => !child.isEqualNode(old[index]))) {
+    $(id).replaceChildren(...children);
   }
-  return NaN;
 }
 
-const latency = (name) => (before, now) => [0.99, 0.5].map((share) => 1000 * quantile(before, now, name, share));
-const plots = [
-  ["First token, ms: p50 and p99", latency("ekiden_ttft_seconds")],
-  ["Between tokens, ms: p50 and p99", latency("ekiden_token_gap_seconds")],
-  ["Tokens per second", (before, now) => {
-    const tokens = ["ttft", "token_gap"].map((name) => growth(before, now, `ekiden_${name}_seconds_count`));
-    return [NaN, (1000 * (tokens[0] + tokens[1])) / (now.time - before.time)];
-  }],
-  ["Sequences: under way and queued", (_, now) => [now.values.ekiden_queued, now.values.ekiden_sequences]],
-].map(([title, measure]) => {
-  const figure = $("plots").appendChild($("plot").content.firstElementChild.cloneNode(true));
-  figure.querySelector("span").textContent = figure.querySelector("svg").ariaLabel = title;
-  return { figure, measure, points: [] };
-});
+const number = (value) => value.toLocaleString("en");
+const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 
-function draw({ figure, measure, points }, before, now) {
-  points.push(measure(before, now).map((value) => (value >= 0 ? value : NaN))); // A restart resets the counters.
-  points.splice(0, points.length - POINTS);
-  const top = Math.max(1, ...points.flat().filter(Number.isFinite));
-  figure.querySelectorAll("path").forEach((path, line) => {
-    const steps = points.map((point, index) => {
-      const place = `${POINTS - points.length + index},${40 - (40 * point[line]) / top}`;
-      return Number.isNaN(point[line]) ? "" : points[index - 1]?.[line] >= 0 ? `L${place}` : `M${place}h0`;
-    });
-    path.setAttribute("d", steps.join(""));
+function scaled(value, base, units) {
+  const power = Math.max(0, units.findLastIndex((_, index) => value >= base ** index));
+  return `${(value / base ** power).toFixed(power ? 2 : 0)}\u00a0${units[power]}`;
+}
+const size = (bytes) => scaled(bytes, 1024, ["B", "KiB", "MiB", "GiB"]);
+const rate = (bytes) => scaled(bytes, 1000, ["B/s", "kB/s", "MB/s", "GB/s"]);
+
+function since(time) {
+  const seconds = Math.max(0, Math.floor((Date.now() - time) / 1000));
+  return seconds < 60 ? `${seconds} s` : `${Math.floor(seconds / 60)} min ${seconds % 60} s`;
+}
+
+// The workers
+
+const POOLS = { blocks: "block", window_blocks: "window block", slots: "state slot", host_blocks: "host cache block" };
+
+function poolUse(counts, unit) {
+  const [bar, legend] = [element("div", "bar"), []];
+  for (const part of ["held", "cached"]) {
+    bar.appendChild(element("span", part)).style.width = `${(100 * counts[part]) / counts.total}%`;
+    legend.push(element("span", `key ${part}`, `${number(counts[part])} ${part}`));
+  }
+  return element("div", "", bar, legend[0], ", ", legend[1], ` of ${count(counts.total, unit)}`);
+}
+
+function linkLines({ links = [] }) {
+  const rank = (link) => (link.refusal ? 0 : link.bytes_per_second || Number.MAX_VALUE); // The worst come first.
+  const lines = links.toSorted((one, other) => rank(one) - rank(other)).map(({ peer, refusal, bytes_per_second }) => {
+    if (refusal) return element("span", "bad", `${peer}: cannot pair: ${refusal}`);
+    return `${peer}: ${bytes_per_second ? rate(bytes_per_second) : "not measured yet"}`;
   });
-  const round = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
-  const latest = points.findLast((point) => point.some(Number.isFinite)) ?? [];
-  figure.querySelector("b").textContent = latest.filter(Number.isFinite).reverse().map(round).join(" / ") || "–";
-  figure.querySelector("small").textContent = `0 to ${round(top)}`;
+  return [...lines.slice(0, MOST_LINKS), lines.length > MOST_LINKS && `and ${lines.length - MOST_LINKS} more`];
 }
 
-const lastSamples = new Map(); // By router, as a load balancer may send each call to another.
-async function refresh() {
+const load = (field) => (worker) => [count(worker[field], worker.role === "encoder" ? "image" : "sequence")];
+const memory = (field) => (worker) => [size(worker[field]), worker.tp > 1 && "per rank"];
+// Each gives the lines of a cell. False ones are left out.
+const COLUMNS = {
+  Worker: (worker) => [
+    worker.id,
+    `${worker.host}, ${worker.device}${worker.tp > 1 ? `, ${worker.tp} ranks` : ""}`,
+    worker.draining && element("span", "warn", "draining"),
+    worker.reserved && element("span", "warn", "runs suspects in quarantine"),
+  ],
+  Running: load("running"),
+  Waiting: load("waiting"),
+  "Pool use": (worker) => Object.entries(POOLS).map(([field, unit]) => worker[field] && poolUse(worker[field], unit)),
+  Weights: memory("weights_bytes"),
+  Reserve: memory("reserve_bytes"),
+  Pool: memory("pool_bytes"),
+  "Host cache": (worker) => [worker.host_cache_bytes ? size(worker.host_cache_bytes) : "none"],
+  "Reads from": linkLines,
+};
+
+function workerRow(worker) {
+  const cells = Object.entries(COLUMNS).map(([heading, lines]) => {
+    const cell = element("td", "", ...lines(worker).filter(Boolean).map((line) => element("div", "", line)));
+    cell.dataset.heading = heading;
+    return cell;
+  });
+  return element("tr", "", ...cells);
+}
+
+// The header
+
+const BORROWERS = { prefill: "decode", encoder: "prefill" };
+
+// Why no worker of a role takes new work, or "" if one does.
+function absence(role, workers) {
+  const staying = (wanted) => workers.filter((worker) => worker.role === wanted && !worker.draining);
+  const [own, borrowers] = [staying(role), staying(BORROWERS[role])];
+  if (!workers.some((worker) => worker.role === role)) return `No ${role} worker is up`;
+  if (!own.length) return `Every ${role} worker is draining`;
+  const refuses = (borrower, lender) => borrower.links.some((link) => link.refusal && link.peer === lender.id);
+  const isUnpaired = borrowers.length && borrowers.every((one) => own.every((lender) => refuses(one, lender)));
+  return isUnpaired ? `No ${role} worker can pair with ${BORROWERS[role]}` : "";
+}
+
+// The state in a few words, a sentence for each gap, and what holds up a text prompt and an image.
+function assess({ model, workers }) {
+  const [decode, prefill] = ["decode", "prefill"].map((role) => absence(role, workers));
+  const encoder = model.max_images ? absence("encoder", workers) : "";
+  const stop = decode || (model.max_model_len ? "" : "The cluster is still starting");
+  const imagesWait = "requests with images wait up to 60 s, then fail";
+  const gaps = [
+    [stop, "no new request is served"],
+    [prefill, !stop && `decode computes text prompts itself${model.max_images ? `, and ${imagesWait}` : ""}`],
+    [encoder, !stop && imagesWait],
+  ].filter(([cause]) => cause).map((parts) => `${parts.filter(Boolean).join(": ")}.`);
+  const leaving = workers.filter((worker) => worker.draining).map((worker) => worker.id);
+  if (leaving.length) gaps.push(`Draining, and taking no new work: ${leaving.join(", ")}.`);
+
+  let state = ["Serving"];
+  if (stop) state = ["Not serving", "bad"];
+  else if (model.max_images && (prefill || encoder)) state = ["Serving text only", "warn"];
+  else if (prefill) state = ["Serving without prefill", "warn"];
+  return { state, gaps, textHoldUp: stop, imageHoldUp: stop || encoder || prefill };
+}
+
+// It runs on a timer of its own, because a poll of a frozen router neither succeeds nor fails.
+function showState() {
+  const isLocked = failure?.status === 401;
+  const isStale = Boolean(known && (failure || Date.now() - known.time > STALE_MS));
+  const { state, gaps, textHoldUp, imageHoldUp } = known ? assess(known) : { state: ["Connecting"], gaps: [] };
+  if (isLocked) say("state", ...(key ? ["That key is wrong", "bad"] : ["A key is needed"]));
+  else say("state", ...(failure || isStale ? ["No answer from the router", "bad"] : state));
+  say("age", isStale ? `Stale: what is shown is ${since(known.time)} old. Trying again.` : "");
+  fill("gaps", gaps.map((gap) => element("li", "", gap)));
+  document.body.classList.toggle("stale", isStale);
+  [$("age").hidden, $("login").hidden, document.querySelector("main").hidden] = [!isStale, !isLocked, !known];
+
+  $("progress").hidden = !asking;
+  if (!asking) return;
+  const { start, hasImage, lastToken } = asking;
+  const pause = Date.now() - lastToken >= 2000 ? ` No token for ${since(lastToken)}.` : "";
+  const holdUp = isStale ? "The router does not answer" : hasImage && !lastToken ? imageHoldUp : textHoldUp;
+  const stage = lastToken ? "Answering" : "Waiting for the first token";
+  say("progress", `${stage}: ${since(start)}.${pause}${holdUp && (pause || !lastToken) ? ` ${holdUp}.` : ""}`);
+}
+
+async function poll() {
+  const [signal, sentKey] = [AbortSignal.timeout(GIVE_UP_MS), key];
   try {
-    const [models, { workers }] = await Promise.all(["v1/models", "v1/cluster"].map(async (one) => (await call(one)).json()));
-    const lines = (await (await call("metrics")).text()).matchAll(/^([^#].*) (\S+)$/gm);
-    const sample = { time: performance.now(), values: Object.fromEntries([...lines].map(([, name, value]) => [name, +value])) };
-    const before = lastSamples.get(sample.values.ekiden_requests_created);
-    if (before) plots.forEach((plot) => draw(plot, before, sample));
-    lastSamples.set(sample.values.ekiden_requests_created, sample);
-    say("model", models.data[0].id);
-    $("workers").replaceChildren(...workers.map(workerRow));
-    const serves = workers.some((worker) => worker.role === "decode" && !worker.draining);
-    say("state", serves ? "serving" : "no decode worker is up", !serves);
-    [$("login").hidden, document.querySelector("main").hidden] = [true, false];
+    const get = async (route) => (await call(route, { signal })).json();
+    const [{ data: [model] }, { workers }] = await Promise.all([get("v1/models"), get("v1/cluster")]);
+    say("model", model.id);
+    fill("workers", workers.toSorted((one, other) => one.id.localeCompare(other.id)).map(workerRow));
+    $("attachment").hidden = !model.max_images;
+    [known, failure] = [{ model, workers, time: Date.now() }, null];
   } catch (error) {
-    if (error.status !== 401) return say("state", "the router does not answer", true);
-    say("state", key ? "that key is wrong" : "a key is needed", Boolean(key));
-    [$("login").hidden, document.querySelector("main").hidden] = [false, true];
+    if (key === sentKey) failure = error;
+    if (error.status === 401) known = null;
   }
+  showState();
+}
+
+// Try it
+
+// How the files begin that an encoder reads. Like it, this goes by content and not by name.
+const SIGNATURES = /^(\x89PNG|\xff\xd8\xff|RIFF....WEBP|GIF8|BM|II[*+]\0|MM\0[*+]|....ftyp(avi[fs]|mif1|msf1))/s;
+const attached = () => (known.model.max_images ? $("image").files[0] : undefined);
+
+// Why a file cannot be sent, or "".
+async function unfitness(file) {
+  const most = known.model.max_image_bytes;
+  if (file.size > most) return `${file.name} is larger than the limit of ${size(most)}.`;
+  const head = await file.slice(0, 12).arrayBuffer().catch(() => null);
+  if (!head) return `${file.name} cannot be read. Choose it again.`;
+  if (SIGNATURES.test(String.fromCharCode(...new Uint8Array(head)))) return "";
+  return `${file.name} is not a PNG, JPEG, WebP, GIF, BMP, TIFF or AVIF image.`;
+}
+
+async function showFile() {
+  const file = attached();
+  const problem = file ? await unfitness(file) : "";
+  if (file !== attached()) return;
+  say("unfit", problem, "bad");
+  $("remove").hidden = !file;
 }
 
 function dataUrl(file) {
   return new Promise((resolve, reject) => {
-    const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror: () => reject(reader.error) });
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(new Error(`${file.name} cannot be read. Choose it again.`));
     reader.readAsDataURL(file);
   });
+}
+
+// Throws what the router would refuse, in plain words.
+async function compose(file, isRaw) {
+  const problem = file && (isRaw ? "An image needs the chat template." : await unfitness(file));
+  if (problem) throw new Error(problem);
+  const text = $("prompt").value;
+  const content = [...(file ? [{ type: "image_url", image_url: await dataUrl(file) }] : []), { type: "text", text }];
+  const body = JSON.stringify({
+    ...(isRaw ? { prompt: text } : { messages: [{ role: "user", content }] }),
+    max_tokens: $("tokens").value, seed: $("seed").value || null, stream: true, stream_options: { include_usage: true },
+  });
+  const most = known.model.max_request_bytes;
+  if (new Blob([body]).size <= most) return body;
+  throw new Error(`The request is larger than the limit of ${size(most)}.`);
 }
 
 async function* events(reply) {
@@ -128,31 +235,54 @@ async function* events(reply) {
     for (const event of whole) {
       if (event === "data: [DONE]") return;
       const chunk = JSON.parse(event.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
+      if (chunk.error) throw Object.assign(new Error(chunk.error.message), { status: reply.status });
       yield chunk;
     }
   }
-  throw new Error("the answer was cut off");
+  throw new Error("the stream was cut off");
 }
 
-async function ask(signal) {
-  const [text, [file]] = [$("prompt").value, $("image").files];
-  if (file && $("raw").checked) throw new Error("an image needs the chat template");
-  const content = [...(file ? [{ type: "image_url", image_url: await dataUrl(file) }] : []), { type: "text", text }];
-  const body = {
-    ...($("raw").checked ? { prompt: text } : { messages: [{ role: "user", content }] }),
-    max_tokens: $("tokens").value, seed: $("seed").value || null, stream: true, stream_options: { include_usage: true },
-  };
-  const [route, start] = [$("raw").checked ? "v1/completions" : "v1/chat/completions", performance.now()];
-  const reply = await call(route, { method: "POST", body: JSON.stringify(body), signal });
-  const first = Math.round(performance.now() - start);
-  for await (const { choices: [choice], usage } of events(reply)) {
-    $("reasoning").append(choice?.delta?.reasoning ?? "");
+// Shows the answer as it comes, and returns a summary.
+async function stream(route, body, signal) {
+  const reply = await call(route, { method: "POST", body, signal }); // Its headers come with the first token.
+  const firstMs = (asking.lastToken = Date.now()) - asking.start;
+  let usage;
+  for await (const chunk of events(reply)) {
+    const [choice] = chunk.choices;
+    [asking.lastToken, usage] = [Date.now(), chunk.usage ?? usage];
+    if (choice?.delta?.reasoning) $("reasoning").append(choice.delta.reasoning);
     $("answer").append(choice?.delta?.content ?? choice?.text ?? "");
-    if (usage) {
-      const counts = `${usage.prompt_tokens} tokens in, ${usage.completion_tokens} out`;
-      say("outcome", `${counts}; the first after ${first} ms. ${reply.headers.get("x-request-id")}`);
-    }
+  }
+  const counts = `${count(usage.prompt_tokens, "token")} in, ${number(usage.completion_tokens)} out`;
+  return `Done: ${counts}; the first came after ${number(firstMs)} ms. Request ${reply.headers.get("x-request-id")}`;
+}
+
+// The API names a field by its place in the body, and the form by its label.
+const LABELS = [
+  [/^messages\S*image_url\S*:/, "The image"], [/^(messages|prompt)\S*:/, "Message:"],
+  [/^max_tokens:/, "Most tokens:"], [/^seed:/, "Seed:"],
+];
+
+function explain({ status, message }) {
+  const plain = LABELS.reduce((text, [field, label]) => text.replace(field, label), message);
+  const cause = status ? `${plain[0].toUpperCase()}${plain.slice(1)}.` : "The connection to the router was lost.";
+  return `${cause} ${asking.lastToken ? "The answer is incomplete." : "There is no answer."}`;
+}
+
+// Returns the outcome and its tone.
+async function ask(signal) {
+  const [file, isRaw] = [attached(), $("raw").checked];
+  const body = await compose(file, isRaw).catch((error) => error);
+  if (body instanceof Error) return [`Nothing was sent. ${body.message}`, "bad"];
+  asking = { start: Date.now(), hasImage: Boolean(file) };
+  showState();
+  try {
+    return [await stream(isRaw ? "v1/completions" : "v1/chat/completions", body, signal)];
+  } catch (error) {
+    return signal.aborted ? ["Stopped."] : [explain(error), "bad"];
+  } finally {
+    asking = null;
+    showState();
   }
 }
 
@@ -162,16 +292,26 @@ $("ask").onsubmit = async (event) => {
   $("stop").onclick = () => stopping.abort();
   [$("send").disabled, $("stop").disabled] = [true, false];
   ["reasoning", "answer", "outcome"].forEach((id) => say(id, ""));
-  await ask(stopping.signal).catch(({ message }) => say("outcome", stopping.signal.aborted ? "Stopped." : message, !stopping.signal.aborted));
+  say("outcome", ...(await ask(stopping.signal)));
   [$("send").disabled, $("stop").disabled] = [false, true];
+};
+
+$("image").onchange = showFile;
+$("remove").onclick = () => {
+  $("image").value = "";
+  showFile();
 };
 
 $("login").onsubmit = (event) => {
   event.preventDefault();
   sessionStorage.setItem("key", (key = $("key").value.trim()));
+  failure = null; // It was about the last key.
+  showState();
 };
 
+fill("headings", Object.keys(COLUMNS).map((heading) => element("th", "", heading)));
+setInterval(showState, 250);
 while (true) {
-  await refresh();
-  await new Promise((resolve) => setTimeout(resolve, 1000));
+  await poll();
+  await new Promise((resolve) => setTimeout(resolve, POLL_MS));
 }

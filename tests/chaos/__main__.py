@@ -94,6 +94,7 @@ async def run(options, fleet, session):
     report = {
         "faults": schedule.done,
         "requests": load.outcomes,
+        "rude clients": load.rude,
         "problems": load.problems,
         "living workers": fired,
         "first router": await fleet.counts(),

@@ -2,12 +2,16 @@
 
 import asyncio
 import json
+import random
 import time
 from collections import Counter
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from itertools import cycle
 
 import aiohttp
+from yarl import URL
 
+from tests.rude import WORDY, connected, events, posted, read_to_end
 from tests.vision import picture, said
 
 CLIENTS = 12
@@ -30,12 +34,13 @@ class LostError(Exception):
     pass
 
 
-async def ask(session, router, body, times=None):
+async def ask(session, router, body, times=None, unread_seconds=0):
     """For each choice: its text, tokens, logprobs and end. `times` gets the time of each chunk."""
     choices = {}
     async with session.post(f"{router.url}/v1/chat/completions", json=body) as reply:
         if not reply.ok:
             raise LostError(await reply.text())
+        await asyncio.sleep(unread_seconds)
         async for line in reply.content:
             if line.startswith(b"data: [DONE]"):
                 return choices
@@ -57,6 +62,7 @@ class Load:
         self._fleet, self._session, self._rng, self._answers = fleet, session, rng, answers
         self.outcomes = Counter(same=0, different=0, lost=0, cancelled=0, router_killed=0)
         self.problems, self._running = [], False
+        self.rude, self._rude_rng = Counter(), random.Random(rng.random())
 
     @asynccontextmanager
     async def running(self):
@@ -65,8 +71,50 @@ class Load:
         async with asyncio.TaskGroup() as clients:
             for _ in range(CLIENTS):
                 clients.create_task(self._client())
+            clients.create_task(self._rude_client())
             yield
             self._running = False
+
+    async def _rude_client(self):
+        """Each kind in turn, at least once, at the router that no fault ends."""
+        router, rng = self._fleet.having("router")[0], self._rude_rng
+        kinds = self._read_late, self._never_read, self._stay_idle, self._send_too_much, self._send_a_bad_grammar
+        for index, kind in enumerate(cycle(kinds)):
+            if index >= len(kinds) and not self._running:
+                return
+            try:
+                await kind(router, rng)
+                self.rude[kind.__name__[1:]] += 1
+            except (AssertionError, LostError, aiohttp.ClientError) as error:
+                self.problems.append(f"{time.strftime('%X')} {kind.__name__}: {error!r:.300}")
+            await asyncio.sleep(0.5)
+
+    async def _read_late(self, router, rng):
+        body, expected = rng.choice(self._answers)
+        assert await ask(self._session, router, body | {"padding": " " * 2**19}, unread_seconds=1) == expected
+
+    async def _never_read(self, router, rng):
+        body = WORDY | {"n": 2, "max_tokens": 1500, "deadline_seconds": 2}
+        async with posted(URL(router.url).port, body) as connection:
+            await asyncio.sleep(2.5)
+            reply = await read_to_end(connection)
+        assert reply.startswith(b"HTTP/1.1 504") or "timeout_error" in events(reply)[-1]
+
+    async def _stay_idle(self, router, rng):
+        async with AsyncExitStack() as stack:
+            for sending in [b"", b"POST /v1/comp", b"POST /tokenize HTTP/1.1\r\nContent-Length: 9\r\n\r\n{"] * 10:
+                await stack.enter_async_context(connected(URL(router.url).port, sending))
+            await asyncio.sleep(1)
+
+    async def _send_too_much(self, router, rng):
+        await self._expect_refusal(router, {"prompt": [7] * 200_000})
+
+    async def _send_a_bad_grammar(self, router, rng):
+        await self._expect_refusal(router, {"prompt": "a", "guided_regex": f"({rng.randrange(20)}"})
+
+    async def _expect_refusal(self, router, body):
+        async with self._session.post(f"{router.url}/v1/completions", json=body | {"deadline_seconds": 240}) as reply:
+            assert reply.status == 400, await reply.text()
 
     async def _client(self):
         rng = self._rng

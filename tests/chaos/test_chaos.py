@@ -14,6 +14,7 @@ def test_a_few_faults_of_every_kind_change_no_answer(tmp_path, program):
     status, report = run_chaos(tmp_path, "--faults", 6, *SHORT)
     assert (status, report["problems"]) == (0, [])
     assert report["requests"]["same"] >= 100
+    assert len(report["rude clients"]) == 5
     assert set(report["faults"]) == {"kill", "terminate", "pause", "freeze"}
     assert min(report["first router"][count] for count in ("worker_lost", "placements_heard")) > 0
 

@@ -1,0 +1,70 @@
+"""Grammars are compiled beside the steps, on every rank."""
+
+import asyncio
+import threading
+
+from llguidance import LLMatcher
+
+from ekiden import LLM, SamplingParams
+from ekiden.core import grammars
+from ekiden.engine import grammar_bitmasks
+from tests.in_one_loop import running, until
+from tests.servers import bits
+
+
+def test_a_follower_has_compiled_a_grammar_before_it_gets_a_step_with_it(tiny, monkeypatch):
+    with LLM(tiny, device="cpu", memory="700MiB", tp=2) as llm:
+        ask, calls, ready = llm._engine.followers.ask, [], []
+
+        def watched(method, **arguments):
+            if method == "step":
+                ready.append(calls[0][0] == "prepare" and all(reply.done() for reply in calls[0][1]))
+            calls.append((arguments.get("call", method), replies := ask(method, **arguments)))
+            return replies
+
+        monkeypatch.setattr(llm._engine.followers, "ask", watched)
+        (result,) = llm.generate(["a"], SamplingParams(structured_outputs={"regex": "[a-c]{5}"}), progress=False)
+        assert (len(result.outputs[0].text), set(ready)) == (5, {True})
+        llm._engine._launcher.submit(int).result()
+        assert "forget" in dict(calls)
+
+
+async def test_neither_compiling_nor_a_slow_mask_holds_up_another_stream(tiny, monkeypatch):
+    gates = {"compile": threading.Event(), "mask": threading.Event()}
+    gates["mask"].set()
+
+    def compile_(tokenizer, grammar, **options):
+        assert "held" not in grammar or gates["compile"].wait(60)
+        return LLMatcher(tokenizer, grammar, **options)
+
+    def mask_later(function):
+        return in_new_thread(lambda: (function.__name__ != "is_slow" or gates["mask"].wait(60)) and function())
+
+    in_new_thread = grammar_bitmasks.in_new_thread
+    monkeypatch.setattr(grammars, "LLMatcher", compile_)
+    monkeypatch.setattr(grammar_bitmasks, "in_new_thread", mask_later)
+    async with running(tiny) as (client, workers):
+        decode, _ = workers["decode"]
+
+        async def ask(regex):
+            body = {"prompt": "a", "seed": 0, "max_tokens": 60, "logprobs": 0, "return_token_ids": True, "n": 2}
+            reply = await client.post("/v1/completions", json=body | {"guided_regex": regex})
+            return list(map(bits, reply.raise_for_status().json()["choices"]))
+
+        held = asyncio.create_task(ask("held[a-z]{50}"))
+        await until(lambda: decode.engine.runner.bitmasks._matchers)
+        await ask("[a-z]{50}")
+        assert not held.done()
+        gates["compile"].set()
+        expected = await held
+
+        gates["mask"].clear()
+        monkeypatch.setattr(grammar_bitmasks, "SLOW_MASK_SECONDS", -1)
+        held = asyncio.create_task(ask("held[a-z]{50}"))
+        await until(lambda: [one.masked_length for one in decode.engine.scheduler.running] == [0, 0])
+        await ask(None)
+        assert not held.done()
+        gates["mask"].set()
+        assert await held == expected
+        assert decode.status().counts["masks_made_ahead"] > 80
+        await until(lambda: not decode.engine.runner.bitmasks._matchers)

@@ -11,6 +11,7 @@ from datetime import date
 from typing import NamedTuple, TypeVar
 
 from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.constraints import check_size
 from ekiden.core.detokenizer import TextDecoder
 from ekiden.core.errors import InvalidRequestError, UnknownModelError
 from ekiden.core.images import MAX_IMAGES
@@ -119,7 +120,8 @@ class Preparer:
         # Only raw prompts come several at once, and those have no expectation.
         structure, expected, job = params.structured_outputs, prompts[0].expected, b""
         if structure or (expected and expected.constrained):
-            job = pickle.dumps((structure.to_lark() if structure else "", expected))
+            check_size(len(content := structure.to_lark() if structure else ""), "structured_outputs")
+            job = pickle.dumps((content, expected))
         params = replace(params, structured_outputs=None) if structure else params
         slim = replace(request, prompts=[], sampling={})
         return PreparedRequest(slim, prompts, params, job, structure is not None, request.only_echo)

@@ -51,8 +51,8 @@ NOT_READY = "no decode worker is up, or the cluster is still starting"
 # Raise it with any change to the prompt or the grammar that a request becomes.
 _PROMPTS_VERSION = 2
 _Result = TypeVar("_Result")
-# Receives a request's body, and passes the size of each piece to its argument.
-ReceiveBody = Callable[[Callable[[int], None]], Awaitable[bytes]]
+# Receives a request's body in pieces, and passes the size of each to its argument.
+ReceiveBody = Callable[[Callable[[int], None]], Awaitable[list[bytes]]]
 
 
 class Router:
@@ -178,10 +178,10 @@ class Router:
         self.admission.check()
         with self.admission.hold_body() as add_bytes:
             with record.timing("read"):
-                raw = await receive(add_bytes)
+                body = await receive(add_bytes)
             with self.admission.queue():
-                work = partial(method, read=read, raw=raw, limits=self._limits())
-                return await self._offload.run(work, raw, record)
+                work = partial(method, read=read, limits=self._limits())
+                return await self._offload.run(work, body, record)
 
     def _context(
         self, tenant: str, cache_salt: str, priority: int, patience: float, record: RequestRecord

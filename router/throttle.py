@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterable, Iterator
 
-_SLICE_SECONDS = 0.002
+SLICE_SECONDS = 0.002
 SLICE_BYTES = 2**16
 
 
@@ -20,12 +20,12 @@ class Throttle:
 
 def in_slices(pieces: Iterable[bytes]) -> Iterator[bytes]:
     """Join pieces that are made on demand into slices, each of which takes little time and memory."""
-    held, size, due = [], 0, time.monotonic() + _SLICE_SECONDS
+    held, size, due = [], 0, time.monotonic() + SLICE_SECONDS
     for piece in pieces:
         held.append(piece)
         size += len(piece)
         if size >= SLICE_BYTES or time.monotonic() > due:
             yield b"".join(held)
-            held, size, due = [], 0, time.monotonic() + _SLICE_SECONDS
+            held, size, due = [], 0, time.monotonic() + SLICE_SECONDS
     if held:
         yield b"".join(held)

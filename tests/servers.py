@@ -185,4 +185,8 @@ def bits(choice):
 def bits_in_process(llm, prompt, **fields):
     """What `bits` gives for each choice of the same request, from `LLM.generate`."""
     (result,) = llm.generate([prompt], SamplingParams(**{"ignore_eos": True} | fields), progress=False)
+    return bits_of(result)
+
+
+def bits_of(result):
     return [(output.token_ids, [entry.logprob for entry in output.logprobs]) for output in result.outputs]

@@ -47,12 +47,15 @@ class Offload:
         self._threads = ThreadPoolExecutor(_THREADS, "ekiden-prepare")
         self._small, self._large = Slots(_THREADS, "requests"), Slots(_PROCESSES, "large requests")
 
-    async def run(self, work: Callable[[Preparer], _Result], body: bytes, record: RequestRecord) -> _Result:
-        if len(body) <= SMALL_BODY_BYTES and body.count(b"{") <= _SMALL_BODY_OBJECTS:
-            start = partial(asyncio.get_running_loop().run_in_executor, self._threads, work, self._preparer)
+    async def run(
+        self, work: Callable[[Preparer, bytes], _Result], body: list[bytes], record: RequestRecord
+    ) -> _Result:
+        """The body comes in pieces, as even joining those of a large one would hold up the streams."""
+        if sum(map(len, body)) <= SMALL_BODY_BYTES and (raw := b"".join(body)).count(b"{") <= _SMALL_BODY_OBJECTS:
+            start = partial(asyncio.get_running_loop().run_in_executor, self._threads, work, self._preparer, raw)
             return await self._small.run(start, record, "prepare")
         try:
-            start = partial(self._forks.start, partial(_with_preparer, work), PREPARE_SECONDS)
+            start = partial(self._forks.start, partial(_with_preparer, work, body), PREPARE_SECONDS)
             return await self._large.run(start, record, "prepare")
         except JobKilledError as error:
             if error.is_out_of_time:
@@ -60,5 +63,5 @@ class Offload:
             raise UnavailableError(f"the request could not be prepared: {error}") from None
 
 
-def _with_preparer(work: Callable[[Preparer], _Result], toolkit: Toolkit) -> _Result:
-    return work(toolkit.preparer)
+def _with_preparer(work: Callable[[Preparer, bytes], _Result], body: list[bytes], toolkit: Toolkit) -> _Result:
+    return work(toolkit.preparer, b"".join(body))

@@ -74,7 +74,7 @@ class Preparer:
         self.dialect = Dialect(self.tokenizer)
         self._model, self._chat_date, self._defaults = model, chat_date, checkpoint.sampling_defaults
 
-    def prepare(self, read: Read[Extra], raw: bytes, limits: ModelLimits) -> tuple[PreparedRequest, Extra]:
+    def prepare(self, raw: bytes, read: Read[Extra], limits: ModelLimits) -> tuple[PreparedRequest, Extra]:
         """Prepare a request to generate."""
         request, extra = read(raw)
         self._check_model(request.model)
@@ -83,13 +83,13 @@ class Preparer:
         except InvalidRequestError as error:
             raise request.rename(error) from None
 
-    def tokenize(self, read: Read[Extra], raw: bytes, limits: ModelLimits) -> tuple[PreparedPrompt, Extra]:
+    def tokenize(self, raw: bytes, read: Read[Extra], limits: ModelLimits) -> tuple[PreparedPrompt, Extra]:
         """Give the tokens of a request's prompt. They may be more than the context holds."""
         request, extra = read(raw)
         self._check_model(request.model)
         return self._tokenize(request.prompts[0], request, limits), extra
 
-    def detokenize(self, read: Read[Extra], raw: bytes, limits: ModelLimits) -> tuple[str, Extra]:
+    def detokenize(self, raw: bytes, read: Read[Extra], limits: ModelLimits) -> tuple[str, Extra]:
         request, extra = read(raw)
         self._check_model(request.model)
         (tokens,) = request.prompts

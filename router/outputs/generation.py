@@ -1,6 +1,7 @@
 """A request under way: its choices, and the text that they make."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -14,7 +15,7 @@ from ekiden.router.chat.splitter import Splitter
 from ekiden.router.provenance import Provenance
 from ekiden.router.recovery.choice import Choice
 from ekiden.router.recovery.submission import Submission
-from ekiden.router.throttle import Throttle
+from ekiden.router.throttle import SLICE_SECONDS, Throttle
 
 MAX_UNREAD_TOKENS = 2**14  # Of all a request's choices.
 MAX_WHOLE_LOGPROBS = 2**20  # Tokens with logprobs in an answer that is not streamed.
@@ -187,7 +188,8 @@ class Generation:
         """Wait for any choice to advance, and return deltas of those that have. A backlog comes in slices."""
         await (self._throttle.turn() if self._is_behind else self._updated.wait())
         deltas, left, updated = [], _TOKENS_PER_TURN, self._updated_choices
-        while updated and left > 0:
+        due = time.monotonic() + SLICE_SECONDS
+        while updated and left > 0 and (not deltas or time.monotonic() < due):
             del updated[choice := next(iter(updated))]
             deltas.append(delta := self._read(choice, left))
             left -= len(delta.token_ids)

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import pytest
 
@@ -20,6 +21,7 @@ from tests.plans import memory_for, plan_for
 from tests.servers import bits, bits_in_process
 
 FIELDS = {"max_tokens": 70, "seed": 0, "logprobs": 1}
+SETTINGS = {"max_step_tokens": 100, "max_requests": 4}
 every_kind = pytest.mark.parametrize("name", ["qwen3", "mistral-window", "ministral", "nemotron-h"])
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -30,7 +32,7 @@ class Cluster:
     members: object
     client: object
     workers: list
-    llm: LLM
+    undisturbed: object
 
     def total(self, count):
         return sum(worker.status().counts[count] for worker in self.workers)
@@ -42,7 +44,7 @@ class Cluster:
     async def turn(self, prompt, **fields):
         """Gives the prompt with its answer, which must be the undisturbed one, and the prompt tokens computed."""
         before, (choice,) = self.total("prompt_tokens_computed"), (await self.post(prompt, **fields))["choices"]
-        assert [bits(choice)] == await asyncio.to_thread(bits_in_process, self.llm, prompt, **FIELDS)
+        assert [bits(choice)] == await asyncio.to_thread(self.undisturbed, tuple(prompt))
         await asyncio.sleep(0.1)  # For the workers' reports.
         return prompt + choice["token_ids"], self.total("prompt_tokens_computed") - before
 
@@ -53,12 +55,28 @@ class Cluster:
         await until(lambda: {link.id for link in self.router.fleet.workers} == {one.id for one in self.workers})
 
 
+@pytest.fixture(scope="module")
+def undisturbed(checkpoint):
+    """Gives the answer of a model on a device to a prompt, with no cache. Many tests ask for the same."""
+    with ExitStack() as stack:
+
+        @cache
+        def load(name, device):
+            settings = SETTINGS | {"device": device}
+            memory = memory_for(checkpoint(name), 40, **settings)
+            return stack.enter_context(LLM(checkpoint(name), memory=memory, prefix_cache=False, **settings))
+
+        yield cache(lambda name, device, prompt: bits_in_process(load(name, device), list(prompt), **FIELDS)), load
+
+
 @pytest.fixture
-def start(checkpoint, device):
+def start(checkpoint, device, undisturbed):
+    answer, load = undisturbed
+
     @asynccontextmanager
     async def started(name="qwen3", decodes=1, blocks=40, host_cache=0, always_hand_off=True):
         model = checkpoint(name)
-        folder, settings = Checkpoint(str(model)), {"device": device, "max_step_tokens": 100, "max_requests": 4}
+        folder, settings = Checkpoint(str(model)), SETTINGS | {"device": device}
 
         def make(service):
             samples = service is DecodeService
@@ -73,13 +91,12 @@ def start(checkpoint, device):
             return service(folder, engine, WEIGHTS)
 
         with ExitStack() as stack:
-            memory = memory_for(model, 40, **settings)
-            llm = stack.enter_context(LLM(model, memory=memory, prefix_cache=False, **settings))
+            load(name, device)  # Not while the workers run, as it may capture graphs.
             workers = [make(PrefillService), *(make(DecodeService) for _ in range(decodes))]
             async with joined(folder, workers, always_hand_off=always_hand_off) as (router, members):
                 await until(lambda: len(router.fleet.workers) == len(workers))
                 async with client_of(router) as client:
-                    cluster = Cluster(router, members, client, workers, llm)
+                    cluster = Cluster(router, members, client, workers, partial(answer, name, device))
                     cluster.make = make
                     yield cluster
                 await until(lambda: not any(one.status().blocks["held"] for one in cluster.workers))

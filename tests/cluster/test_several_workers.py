@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from ekiden import SamplingParams
 from tests.checkpoints import random_prompt
 from tests.plans import memory_for
-from tests.servers import bits, bits_in_process, served
+from tests.servers import bits, bits_in_process, bits_of, served
 
 BLOCKS = 8
 
@@ -37,8 +38,9 @@ def test_under_load_all_workers_are_used_and_every_answer_is_the_undisturbed_one
         requests.append((random_prompt(length, seed), fields | {"presence_penalty": 0.5}))
     with ThreadPoolExecutor(28) as clients:
         replies = list(clients.map(lambda request: tight.complete(request[0], **request[1]), requests))
-    for (prompt, fields), reply in zip(requests, replies, strict=True):
-        assert list(map(bits, reply["choices"])) == bits_in_process(llm, prompt, **fields)
+    prompts, params = zip(*((ids, SamplingParams(ignore_eos=True, **fields)) for ids, fields in requests), strict=True)
+    for reply, result in zip(replies, llm.generate(list(prompts), list(params), progress=False), strict=True):
+        assert list(map(bits, reply["choices"])) == bits_of(result)
     assert all(worker["blocks_zeroed"] for worker in tight.workers())
     assert 0 < tight.total("preemptions") < 100
     assert not any(worker["preemptions"] for worker in tight.workers("prefill"))

@@ -67,7 +67,7 @@ def test_handed_off_prompts_agree_with_transformers(smollm2):
 def test_in_nvfp4_it_agrees_with_transformers_on_the_unpacked_weights(tmp_path):
     subprocess.run(ekiden("quantize", SMOLLM2, tmp_path / "nvfp4", "--format", "nvfp4"), check=True)
     prompt = "The runners met at dawn, and each took the sash from the one before, mile after mile. " * 4
-    with served(tmp_path / "nvfp4", tmp_path, *SMALL, "--memory", "1GiB") as cluster:
+    with served(tmp_path / "nvfp4", tmp_path, *SMALL, "--memory", "1100MiB") as cluster:
         answer = cluster.complete(prompt, temperature=0, max_tokens=6, logprobs=0)["choices"][0]
         assert cluster.total("handoffs") == 1
         cluster.assert_no_fallback()

@@ -20,6 +20,7 @@ from ekiden.prefill_service.service import PrefillService
 from ekiden.protos.internal_pb2 import Trace
 from ekiden.router.admission import Admission
 from ekiden.router.metrics import Metrics
+from ekiden.router.record import RequestRecord
 from ekiden.router.recovery.quarantine import Quarantine, Trial
 from ekiden.router.request import Request
 from tests.checkpoints import random_prompt
@@ -293,7 +294,7 @@ async def test_many_suspects_are_cleared_together_and_others_are_served_meanwhil
 async def test_of_two_routers_one_waits_for_the_quarantine_slot(start):
     async with start(1) as cluster:
         (link,), (worker,) = cluster.router.fleet.decodes.values(), cluster.role("decode")
-        contexts = [cluster.router._context("", "", 0, 1, Span(Trace())) for _ in range(2)]
+        contexts = [cluster.router._context("", "", 0, 1, RequestRecord("test", Span(Trace()))) for _ in range(2)]
         with Trial(contexts[0].suspicion) as first, Trial(contexts[1].suspicion) as second:
             assert await Quarantine(Metrics()).enter(first, contexts[0], [link])
             waiting = asyncio.create_task(Quarantine(Metrics()).enter(second, contexts[1], [link]))

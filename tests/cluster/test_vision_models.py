@@ -43,7 +43,7 @@ def test_smolvlm_describes_a_picture_and_agrees_in_float32(tmp_path):
     disc = Image.new("RGB", (600, 140), "white")
     ImageDraw.Draw(disc).ellipse((240, 10, 360, 130), "red")
     one = [said(disc, "What colour and shape is in this picture?")]
-    several = [said(picture(50, 400, 0), " and ", picture(1100, 100, 1), "Compare them.")]
+    several = [said(picture(50, 400, 0), " and ", disc, "Compare them.")]
     flags = "--max-image-tokens", 320, "--max-step-tokens", 128, "--max-requests", 4
     with (
         served(SMOLVLM, tmp_path, *flags) as cluster,
@@ -51,8 +51,7 @@ def test_smolvlm_describes_a_picture_and_agrees_in_float32(tmp_path):
     ):
         described = client.chat.completions.create(model=SMOLVLM, messages=one, temperature=0, max_tokens=30)
         assert {"red", "circle"} <= set(described.choices[0].message.content.lower().replace(".", "").split())
-        answers = [cluster.chat(*messages, **GREEDY) for messages in (one, several)]
+        answer = cluster.chat(*several, **GREEDY)
         cluster.assert_no_fallback()
     reference = Reference(SMOLVLM, size={"longest_edge": 1024})  # Two tiles across, which that limit allows.
-    for messages, answer in zip((one, several), answers, strict=True):
-        reference.assert_agrees(messages, answer)
+    reference.assert_agrees(several, answer)

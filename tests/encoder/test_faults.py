@@ -332,7 +332,7 @@ async def test_a_prompt_that_cannot_fit_is_refused_before_all_its_images_are_enc
 
 
 async def test_files_that_no_queue_could_hold_together_are_a_bad_request(started, monkeypatch):
-    monkeypatch.setattr("ekiden.router.inputs.processor.MAX_BYTES_OF_ALL_IMAGES", len(FILES[0]) + 1)
+    monkeypatch.setattr("ekiden.router.inputs.image_loader.MAX_BYTES_OF_ALL_IMAGES", len(FILES[0]) + 1)
     async with started() as trio:
         with pytest.raises(InvalidRequestError, match="bytes in all"):
             await trio.ask(*FILES[:2])

@@ -160,7 +160,7 @@ class GrpcGateway:
         raise asyncio.CancelledError
 
 
-async def _receive(context: Context, add_bytes: Callable[[int], None]) -> bytes:
+async def _receive(context: Context, add_bytes: Callable[[int], None]) -> list[bytes]:
     try:
         async with asyncio.timeout(limits.BODY_SECONDS):
             raw = await context.read()
@@ -169,4 +169,4 @@ async def _receive(context: Context, add_bytes: Callable[[int], None]) -> bytes:
     if not isinstance(raw, bytes):
         raise InvalidRequestError("body", "is missing, or larger than this router takes")
     add_bytes(len(raw))
-    return raw
+    return [raw]

@@ -49,7 +49,7 @@ class Exchange(Response):
         with suppress(asyncio.CancelledError):
             await answering
 
-    async def receive_body(self, add_bytes: Callable[[int], None]) -> bytes:
+    async def receive_body(self, add_bytes: Callable[[int], None]) -> list[bytes]:
         limit, size, chunks = self._router.max_body_bytes, 0, []
         if int(Headers(scope=self._scope).get("content-length", 0)) > limit:
             raise TooLargeError(limit)
@@ -66,7 +66,7 @@ class Exchange(Response):
                         self._has_body.set()
         except TimeoutError:
             raise limits.late_body() from None
-        return b"".join(chunks)
+        return chunks
 
     async def generate(self, body_type: type[GenerationBody], reply_type: type[Reply]) -> Json | None:
         prepared, options = await self._router.prepare(body_type.read, self.receive_body, self.record)

@@ -187,7 +187,7 @@ class Generation:
     async def next(self) -> list[Delta]:
         """Wait for any choice to advance, and return deltas of those that have. A backlog comes in slices."""
         await (self._throttle.turn() if self._is_behind else self._updated.wait())
-        deltas, left, updated = [], _TOKENS_PER_TURN, self._updated_choices
+        deltas, left, updated = list[Delta](), _TOKENS_PER_TURN, self._updated_choices
         due = time.monotonic() + SLICE_SECONDS
         while updated and left > 0 and (not deltas or time.monotonic() < due):
             del updated[choice := next(iter(updated))]

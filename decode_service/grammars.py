@@ -22,7 +22,8 @@ async def follow_grammar(sequence: Sequence, matchers: Matchers, loop: EngineLoo
 
     while await goes_on_after(lambda: sequence.matcher_id in matchers.suspects):
         masks_left: float = _TRIAL_MASKS
-        loop.hold_back(sequence, 0)
+        if sequence.masked_length == math.inf:
+            loop.hold_back(sequence, 0)
         while masks_left and await goes_on_after(lambda: _awaits_mask(sequence)):
             masks_left = math.inf if await asyncio.wrap_future(matchers.mask_ahead(sequence)) else masks_left - 1
             counts["masks_made_ahead"] += 1

@@ -137,6 +137,8 @@ class DecodeService(EngineWorker):
             if submit.sampling.grammar and not await self._open_matchers(sequence, stack):
                 outbox.end(submit.id, "grammar_unusable")
                 return
+            if sequence.matcher_id in self.engine.matchers.suspects:
+                self.loop.hold_back(sequence, len(sequence.tokens))  # Its first mask is made.
             holder = self._holder_to_ask(submit, sequence)
             await stack.enter_async_context(self.puller.pulling(sequence, holder, span.trace))
             stack.enter_context(self.loop.hold(sequence, report))

@@ -107,7 +107,9 @@ def _exchange(connection: socket.socket, job: Callable[[Any], _Result], cpu_seco
             stream.flush()
             result: _Result | EkidenError = pickle.load(stream)
     except (OSError, EOFError, pickle.UnpicklingError):
-        raise UnavailableError("the router's process for grammars and large requests has ended") from None
+        raise UnavailableError(
+            "the router's process for grammars and large requests has ended; its log says why"
+        ) from None
     if isinstance(result, EkidenError):
         raise result
     return result
@@ -118,7 +120,11 @@ def serve() -> NoReturn:
     start_logging("router")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     control, jobs = socket.socket(fileno=0), dict[int, socket.socket]()
-    state = pickle.loads(control.recv(2**16))()
+    try:
+        state = pickle.loads(control.recv(2**16))()
+    except EkidenError as error:
+        log.error("grammars and large requests cannot be served: %s", error)
+        sys.exit(1)
     gc.disable()  # Jobs are short, and a collection would copy every page.
 
     def reap(*_: object) -> None:

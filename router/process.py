@@ -72,8 +72,9 @@ async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
     async def end_drain() -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(stop_now.wait(), options.drain_seconds)
-        router.admission.fail_all(UnavailableError("the router is shutting down"))
+        router.interrupt_all(UnavailableError("the router is shutting down"))
         await asyncio.sleep(_GRACE_SECONDS)
+        await http_server.drop_connections()
 
     stop, stop_now = stop_events()
     gc.freeze()

@@ -1,5 +1,6 @@
 """What happened to one request, and the line of the log that says so. It holds no text that a client wrote."""
 
+import asyncio
 import logging
 import re
 import time
@@ -26,6 +27,14 @@ class RequestRecord:
         self.workers: dict[str, None] = {}  # In the order of their first use.
         self.resubmissions: dict[str, int] = {}  # By reason.
         self.first_token: float | None = None
+        self.interruption: EkidenError | None = None
+        self._task = asyncio.current_task()
+
+    def interrupt(self, error: EkidenError) -> None:
+        """End the request with this error, whatever it waits for."""
+        if self._task and not self.interruption:
+            self.interruption = error
+            self._task.cancel()
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:

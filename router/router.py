@@ -13,8 +13,6 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-import llguidance
-
 from ekiden.core.errors import DeadlineError, EkidenError, InvalidRequestError, UnavailableError
 from ekiden.core.images import MAX_IMAGE_BYTES, MAX_IMAGES
 from ekiden.core.request import ModelLimits, check_room
@@ -48,8 +46,6 @@ log = logging.getLogger(__name__)
 _BODY_BYTES = 16 * 2**20
 _BODY_BYTES_WITH_IMAGES = 32 * 2**20
 NOT_READY = "no decode worker is up, or the cluster is still starting"
-# Raise it with any change to the prompt or the grammar that a request becomes.
-_PROMPTS_VERSION = 2
 _Result = TypeVar("_Result")
 # Receives a request's body in pieces, and passes the size of each to its argument.
 ReceiveBody = Callable[[Callable[[int], None]], Awaitable[list[bytes]]]
@@ -69,16 +65,15 @@ class Router:
         self.admission, self._quarantine = Admission(options.max_queue, self.metrics), Quarantine(self.metrics)
         self.max_body_bytes = _BODY_BYTES_WITH_IMAGES if checkpoint.has_vision else _BODY_BYTES
         self.throttle, self.api_keys = Throttle(), ApiKeys(options.api_keys)
+        self._records: set[RequestRecord] = set()
         folder = str(checkpoint.folder.absolute())
-        self.forks = ForkServer(lambda: partial(Toolkit.load, folder, self.model, options.chat_date, fleet.vocab_size))
+        self.forks = ForkServer(
+            lambda: partial(Toolkit.load, folder, self.model, options.chat_date, fleet.vocab_size, self._inputs_digest)
+        )
         self._offload, self._grammars = Offload(preparer, self.forks), GrammarCompiler(self.forks)
         self._images = ImageLoader(tokenizer, Encoders(fleet, self._quarantine, self.metrics), options.image_hosts)
         self._planner = OutputPlanner(tokenizer, preparer.dialect)
-        inputs = (
-            tokenizer.to_json(), tokenizer.chat_template, tokenizer.template.special_tokens, tokenizer.eos_token_ids,
-            tokenizer.completion_eos_token_ids, checkpoint.sampling_defaults, llguidance.__version__,
-        )  # fmt: skip
-        self._inputs_digest = hashlib.sha256(repr((_PROMPTS_VERSION, inputs)).encode()).hexdigest()
+        self._inputs_digest = preparer.digest()
 
     @property
     def accepts_requests(self) -> bool:
@@ -105,9 +100,14 @@ class Router:
     def track(self, route: str, trace: Trace) -> Iterator[RequestRecord]:
         """Give a call its span, and count and log how it ends."""
         with self._tracer.span("request", trace) as span:
-            record = RequestRecord(route, span)
+            self._records.add(record := RequestRecord(route, span))
             try:
-                yield record
+                try:
+                    yield record
+                except asyncio.CancelledError:
+                    if record.interruption and (task := asyncio.current_task()) and not task.uncancel():
+                        raise record.interruption from None
+                    raise
             except EkidenError as error:
                 self.metrics.count_error(error)
                 record.log(error.cause, error)
@@ -118,7 +118,12 @@ class Router:
             else:
                 record.log("ok", None)
             finally:
+                self._records.remove(record)
                 span.attributes |= record.counts
+
+    def interrupt_all(self, error: EkidenError) -> None:
+        for record in self._records:
+            record.interrupt(error)
 
     async def prepare(
         self, read: Read[Extra], receive: ReceiveBody, record: RequestRecord
@@ -143,7 +148,7 @@ class Router:
         try:
             async with timeout, AsyncExitStack() as stack:
                 generation = Generation(prepared.sequences, self.throttle)
-                stack.enter_context(self.admission.admit(generation))
+                stack.enter_context(self.admission.admit(generation, record))
                 stack.callback(lambda: record.counts.update(generation.usage._asdict() if generation.choices else {}))
                 patience = math.inf if deadline else WORKER_WAIT_SECONDS
                 context = self._context(tenant, request.cache_salt, request.priority, patience, record)

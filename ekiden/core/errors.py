@@ -40,7 +40,7 @@ class UnknownModelError(InvalidRequestError):
 
 class GrammarFailedError(InvalidRequestError):
     def __init__(self) -> None:
-        cause = "it has too many ways to go on, such as over 2,000 optional keys, or none"
+        cause = "it has too many ways to go on (such as over 2,000 optional keys), too many long repeats, or no way on"
         super().__init__("structured_outputs", f"the grammar became too complex to follow: {cause}")
 
 

@@ -2,9 +2,8 @@
 
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
 from contextlib import suppress
-from functools import lru_cache
+from functools import partial
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -21,13 +20,12 @@ _ERROR_LENGTH = 300
 
 
 class Grammars:
-    """An LRU cache of compiled grammars, safe to call from several threads. No grammar waits for another."""
+    """Makes matchers. Safe to call from several threads."""
 
     def __init__(self, checkpoint: Checkpoint, vocab_size: int, stack_bytes: int = COMPILE_STACK_BYTES) -> None:
         self._checkpoint, self._vocab_size, self._stack_bytes = checkpoint, vocab_size, stack_bytes
         self._tokenizer: LLTokenizer | str | None = None  # Or why there can be none.
-        self._lock = threading.RLock()
-        self._compiling = lru_cache(64)(self._start_compiling)
+        self._lock = threading.Lock()
 
     @property
     def tokenizer(self) -> LLTokenizer:
@@ -45,11 +43,11 @@ class Grammars:
     def matcher(self, grammar: str, generated: Sequence[int] = ()) -> LLMatcher:
         """Return a new matcher that has consumed the `generated` tokens.
 
-        Its bitmasks depend only on the grammar and the tokens, so a sequence can resume on any worker.
+        Its bitmasks depend only on the grammar and the tokens, so a sequence can resume on any worker. That
+        takes compiling each anew, usually for a millisecond or two: copies share one lexer, with its limits and errors.
         """
-        with self._lock:  # So that a request's choices compile their grammar once.
-            compiling = self._compiling(grammar)
-        matcher = compiling.result().deep_copy()
+        compile_ = partial(LLMatcher, self.tokenizer, grammar, log_level=0, limits=_LIMITS)
+        matcher = in_new_thread(compile_, self._stack_bytes).result()
         if not generated:
             matcher.compute_bitmask()
         if matcher.is_error():
@@ -67,7 +65,3 @@ class Grammars:
             if not isinstance(error, ValueError | EkidenError) and type(error).__name__ != "PanicException":
                 raise
             return str(error)
-
-    def _start_compiling(self, grammar: str) -> Future[LLMatcher]:
-        tokenizer = self.tokenizer
-        return in_new_thread(lambda: LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS), self._stack_bytes)

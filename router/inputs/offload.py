@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import NamedTuple, Self, TypeVar
 
 from ekiden.core.checkpoint import Checkpoint
-from ekiden.core.errors import InvalidRequestError, UnavailableError
+from ekiden.core.errors import InvalidRequestError, StartupError, UnavailableError
 from ekiden.core.grammars import COMPILE_STACK_BYTES, Grammars
 from ekiden.router.fork_server import ForkServer, JobKilledError, Slots
 from ekiden.router.inputs.preparer import Preparer
@@ -17,7 +17,7 @@ from ekiden.router.record import RequestRecord
 
 # Up to this size, no single call into C holds the GIL for more than a few milliseconds.
 SMALL_BODY_BYTES = 2**18
-_SMALL_BODY_OBJECTS = 1024  # Each message takes some 50 µs of Python.
+_SMALL_BODY_BRACKETS = 2048  # Each message takes some 50 µs of Python.
 PREPARE_SECONDS = 60
 _THREADS = 4
 _PROCESSES = 4
@@ -32,13 +32,15 @@ class Toolkit(NamedTuple):
     grammars: Grammars
 
     @classmethod
-    def load(cls, folder: str, model: str, chat_date: date | None, vocab_size: int) -> Self:
+    def load(cls, folder: str, model: str, chat_date: date | None, vocab_size: int, digest: str) -> Self:
         for module in _JOB_MODULES:
             import_module(module)
-        checkpoint = Checkpoint(folder)
+        preparer = Preparer(checkpoint := Checkpoint(folder), model, chat_date)
+        if preparer.digest() != digest:
+            raise StartupError("the model's tokenizer, template or defaults have changed on disk. Restart the router")
         # With a part of the workers' stack, what passes here is safe there.
         (grammars := Grammars(checkpoint, vocab_size, COMPILE_STACK_BYTES // 4)).prepare()
-        return cls(Preparer(checkpoint, model, chat_date), grammars)
+        return cls(preparer, grammars)
 
 
 class Offload:
@@ -51,7 +53,7 @@ class Offload:
         self, work: Callable[[Preparer, bytes], _Result], body: list[bytes], record: RequestRecord
     ) -> _Result:
         """The body comes in pieces, as even joining those of a large one would hold up the streams."""
-        if sum(map(len, body)) <= SMALL_BODY_BYTES and (raw := b"".join(body)).count(b"{") <= _SMALL_BODY_OBJECTS:
+        if sum(map(len, body)) <= SMALL_BODY_BYTES and _brackets(raw := b"".join(body)) <= _SMALL_BODY_BRACKETS:
             start = partial(asyncio.get_running_loop().run_in_executor, self._threads, work, self._preparer, raw)
             return await self._small.run(start, record, "prepare")
         try:
@@ -61,6 +63,10 @@ class Offload:
             if error.is_out_of_time:
                 raise InvalidRequestError("body", f"takes over {PREPARE_SECONDS} s to render and tokenize") from None
             raise UnavailableError(f"the request could not be prepared: {error}") from None
+
+
+def _brackets(raw: bytes) -> int:
+    return raw.count(b"{") + raw.count(b"[")
 
 
 def _with_preparer(work: Callable[[Preparer, bytes], _Result], body: list[bytes], toolkit: Toolkit) -> _Result:

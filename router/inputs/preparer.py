@@ -3,12 +3,15 @@
 None of it runs on the event loop. What comes back is flat, so that it takes no time to receive, collect or free.
 """
 
+import hashlib
 import pickle
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import date
 from typing import NamedTuple, TypeVar
+
+import llguidance
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.constraints import check_size
@@ -24,6 +27,8 @@ from ekiden.router.chat.splitter import Expectation
 from ekiden.router.inputs.image_files import ImageSource, decode_inline
 from ekiden.router.request import Prompt, Request
 
+# Raise it with any change to the prompt or the grammar that a request becomes.
+_PROMPTS_VERSION = 2
 MAX_SALT_BYTES = 256
 MAX_PROMPT_LOGPROBS = 2**19
 _PROMPT_END_TOKENS = 16  # Tokens in which a template may have begun the model's reasoning.
@@ -73,6 +78,15 @@ class Preparer:
         self.tokenizer.prepare_for_chat()
         self.dialect = Dialect(self.tokenizer)
         self._model, self._chat_date, self._defaults = model, chat_date, checkpoint.sampling_defaults
+
+    def digest(self) -> str:
+        """Hash all that shapes what a request becomes."""
+        tokenizer = self.tokenizer
+        inputs = (
+            tokenizer.to_json(), tokenizer.chat_template, tokenizer.template.special_tokens, tokenizer.eos_token_ids,
+            tokenizer.completion_eos_token_ids, self._defaults, llguidance.__version__,
+        )  # fmt: skip
+        return hashlib.sha256(repr((_PROMPTS_VERSION, inputs)).encode()).hexdigest()
 
     def prepare(self, raw: bytes, read: Read[Extra], limits: ModelLimits) -> tuple[PreparedRequest, Extra]:
         """Prepare a request to generate."""

@@ -1,6 +1,7 @@
 """A request under way: its choices, and the text that they make."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -145,6 +146,7 @@ class Generation:
         self.size, self._throttle = size, throttle  # The size is its number of choices.
         self.on_first_update: Callable[[], None] | None = None
         self._is_behind = False
+        self.unread_since = math.inf  # Since when tokens have been waiting for its client, without a break.
         self.choices: list[Choice] = []
         self._first_choices: list[tuple[Choice, int]] = []
         self._unfinished: dict[Choice, OutputProcessor] = {}
@@ -196,6 +198,7 @@ class Generation:
             if not delta.finish_reason and self._unfinished[choice].taken < len(choice.tokens):
                 updated[choice] = None
         self._is_behind = bool(updated)
+        self.unread_since = self.unread_since if updated else math.inf
         self._updated.clear()
         return deltas
 
@@ -217,11 +220,9 @@ class Generation:
         for choice in self._unfinished:
             choice.cancel()
 
-    def fail(self, error: EkidenError) -> None:
-        for choice in self._unfinished:
-            choice.fail(error)
-
     def _note_update(self, choice: Choice) -> None:
+        if not self._updated_choices:
+            self.unread_since = time.monotonic()
         self._updated_choices[choice] = None
         self._updated.set()
         if self.on_first_update:

@@ -4,19 +4,24 @@ import asyncio
 import hashlib
 import pickle
 import signal
+import time
 from collections import OrderedDict
+from dataclasses import dataclass, field
 from functools import partial
 
 from ekiden.core.constraints import bundle, check_size
 from ekiden.core.errors import InvalidRequestError, OverloadedError, UnavailableError
 from ekiden.core.threads import in_new_thread
+from ekiden.core.tracing import Span
+from ekiden.protos.internal_pb2 import Trace
 from ekiden.router.chat.grammar import AnswerGrammar
 from ekiden.router.fork_server import ForkServer, JobKilledError, Slots
 from ekiden.router.inputs.offload import Toolkit
 from ekiden.router.record import RequestRecord
 
 COMPILE_SECONDS = 5  # Of processor time, so that a busy machine refuses no more than an idle one.
-MAX_COMPILING = 16
+QUICK_SECONDS = 0.25
+MAX_COMPILING, MAX_SLOW = 16, 4
 MAX_WAITING = 256
 _MAX_CACHE_BYTES = 64 * 2**20
 _ENTRY_BYTES = 256
@@ -25,12 +30,23 @@ _MASK_STACK_BYTES = 2**19
 Verdict = str | tuple[str, str]  # A grammar, or the field and the problem of its refusal.
 
 
+@dataclass
+class _Compilation:
+    task: asyncio.Task[Verdict] = field(init=False)
+    times: RequestRecord = field(default_factory=lambda: RequestRecord("", Span(Trace())))
+    waiters: int = 0
+
+
 class GrammarCompiler:
-    """Remembers verdicts, and compiles once what several requests ask for together."""
+    """Remembers verdicts, and compiles once what several requests ask for together.
+
+    A grammar gets a short try first. One that needs more starts again in slots of its own, and so delays no quick one.
+    """
 
     def __init__(self, forks: ForkServer[Toolkit]) -> None:
-        self._forks, self._slots = forks, Slots(MAX_COMPILING, "grammars")
-        self._compiling: dict[bytes, asyncio.Task[Verdict]] = {}
+        self._forks = forks
+        self._quick, self._slow = Slots(MAX_COMPILING, "grammars"), Slots(MAX_SLOW, "slow grammars")
+        self._compiling: dict[bytes, _Compilation] = {}
         self._cache: OrderedDict[bytes, Verdict] = OrderedDict()
         self._cache_bytes = 0
 
@@ -39,32 +55,35 @@ class GrammarCompiler:
         key = hashlib.sha256(hashlib.sha256(job).digest() + cache_salt.encode()).digest()
         if verdict := self._cache.get(key):
             self._cache.move_to_end(key)
-        elif key in self._compiling:
-            with record.timing("grammar"):
-                verdict = await asyncio.shield(self._compiling[key])
-        elif len(self._compiling) >= MAX_COMPILING + MAX_WAITING:
-            raise OverloadedError(f"{MAX_WAITING} grammars are already waiting to be compiled")
         else:
-            self._compiling[key] = asyncio.create_task(
-                self._judge(partial(_compile, job, field, cache_salt), field, record)
-            )
-            self._compiling[key].add_done_callback(partial(self._remember, key))
-            verdict = await asyncio.shield(self._compiling[key])
+            if key not in self._compiling:
+                if len(self._compiling) >= MAX_COMPILING + MAX_WAITING:
+                    raise OverloadedError(f"{MAX_WAITING} grammars are already waiting to be compiled")
+                new = self._compiling[key] = _Compilation()
+                new.task = asyncio.create_task(self._judge(partial(_compile, job, field, cache_salt), field, new))
+                new.task.add_done_callback(partial(self._remember, key))
+            verdict = await _wait_for(self._compiling[key], record)
         if not isinstance(verdict, str):
             raise InvalidRequestError(*verdict)
         return verdict
 
-    async def _judge(self, job: partial[str], field: str, record: RequestRecord) -> Verdict:
-        try:
-            return await self._slots.run(partial(self._forks.start, job, COMPILE_SECONDS), record, "grammar")
-        except InvalidRequestError as error:
-            return error.field, error.problem
-        except JobKilledError as error:
-            if error.is_out_of_time:
-                return field, f"takes over {COMPILE_SECONDS} s to compile"
-            if error.signal is signal.SIGSEGV:
-                return field, "is too large or too deeply nested: the compiler overflows its stack"
-            raise UnavailableError(f"the grammar could not be compiled: {error}") from None
+    async def _judge(self, job: partial[str], field: str, compilation: _Compilation) -> Verdict:
+        def start(seconds: float) -> asyncio.Future[str]:
+            if not compilation.waiters:
+                raise OverloadedError("nobody waits for the grammar")
+            return self._forks.start(job, seconds)
+
+        for slots, seconds in (self._quick, QUICK_SECONDS), (self._slow, COMPILE_SECONDS):
+            try:
+                return await slots.run(partial(start, seconds), compilation.times, "grammar")
+            except InvalidRequestError as error:
+                return error.field, error.problem
+            except JobKilledError as error:
+                if error.signal is signal.SIGSEGV:
+                    return field, "is too large or too deeply nested: the compiler overflows its stack"
+                if not error.is_out_of_time:
+                    raise UnavailableError(f"the grammar could not be compiled: {error}") from None
+        return field, f"takes over {COMPILE_SECONDS} s to compile"
 
     def _remember(self, key: bytes, ended: asyncio.Task[Verdict]) -> None:
         del self._compiling[key]
@@ -73,6 +92,16 @@ class GrammarCompiler:
             self._cache_bytes += _size(ended.result())
             while self._cache_bytes > _MAX_CACHE_BYTES:
                 self._cache_bytes -= _size(self._cache.popitem(last=False)[1])
+
+
+async def _wait_for(compilation: _Compilation, record: RequestRecord) -> Verdict:
+    compilation.waiters, start = compilation.waiters + 1, time.monotonic()
+    try:
+        return await asyncio.shield(compilation.task)
+    finally:
+        compilation.waiters, seconds = compilation.waiters - 1, time.monotonic() - start
+        queued = min(seconds, compilation.times.seconds["grammar_queue"])
+        record.seconds |= {"grammar_queue": queued, "grammar": seconds - queued}
 
 
 def _size(verdict: Verdict) -> int:

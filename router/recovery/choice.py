@@ -77,7 +77,6 @@ class Choice:
         self._task: asyncio.Task[None] | None = None
         self._attempt: _Attempt | None = None
         self._numerics: frozenset[str] | None = None  # That have made its last tokens.
-        self._failure: EkidenError | None = None  # Also if it came after the end, which `force` may undo.
         self._num_read, self._max_unread = 0, max_unread
         self._unread_logprobs: list[bytes] = []
         self._caught_up: asyncio.Event | None = None
@@ -86,8 +85,6 @@ class Choice:
     async def start(self, siblings: list["Choice"]) -> None:
         """Send all to one decode worker, where they share one hand-off. Without a worker, each waits for itself."""
         demand = await self._demand(1 + len(siblings))
-        if self._failure:
-            raise self._failure
         if route := self._submission.fleet.placement.place(demand, time.monotonic()):
             first = self._submit(route)
             for sibling in siblings:
@@ -109,16 +106,8 @@ class Choice:
             self._task.cancel()
         self._withdraw()
 
-    def fail(self, error: EkidenError) -> None:
-        self._failure = error
-        if not self.end:
-            self.cancel()
-            self._finish(error)
-
     def force(self, position: int, tokens: list[int]) -> None:
         """Put these tokens in place of all from `position` on, and go on after them."""
-        if self._failure:
-            raise self._failure
         attempt = self._attempt
         self.cancel()
         self.tokens[position:] = tokens[: self._sampling.max_tokens - position]

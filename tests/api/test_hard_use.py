@@ -166,7 +166,14 @@ def test_the_time_that_a_grammar_takes_counts_as_that(crowded):
         part: after(name := "ekiden_ttft_part_seconds_sum", part=part) - before(name, part=part)
         for part in ("grammar", "encode")
     }
-    assert grown == {"grammar": pytest.approx(float(figures["grammar"]), abs=0.002), "encode": 0}
+    assert grown == {
+        "grammar": pytest.approx(float(figures["grammar"]) + float(figures.get("grammar_queue", 0)), abs=0.002),
+        "encode": 0,
+    }
+    late = crowded.http.post(
+        "/v1/completions", json={"prompt": "a", "guided_regex": SLOW_REGEX[:5000], "deadline_seconds": 0.2}
+    )
+    assert (late.status_code, "grammar" in line_of(crowded, late.headers["x-request-id"])[1]) == (504, True)
 
 
 def test_grpc_deadlines_count_as_deadlines_and_every_call_learns_its_id(crowded):

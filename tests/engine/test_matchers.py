@@ -3,10 +3,11 @@
 import asyncio
 import threading
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLParserLimits
 
 from ekiden import LLM, SamplingParams
 from ekiden.core import grammars
+from ekiden.core.checkpoint import Checkpoint
 from ekiden.engine import grammar_bitmasks
 from tests.in_one_loop import running, until
 from tests.servers import bits
@@ -68,3 +69,16 @@ async def test_neither_compiling_nor_a_slow_mask_holds_up_another_stream(tiny, m
         assert await held == expected
         assert decode.status().counts["masks_made_ahead"] > 80
         await until(lambda: not decode.engine.runner.bitmasks._matchers)
+
+
+def test_a_matcher_that_outgrows_its_lexer_harms_no_other_of_its_grammar(tiny, monkeypatch):
+    monkeypatch.setattr(grammars, "_LIMITS", LLParserLimits(max_lexer_states=100))
+    maker, grammar = grammars.Grammars(Checkpoint(str(tiny)), 259), "start: /a{0,5000}/"
+    under_way, long = maker.matcher(grammar), maker.matcher(grammar)
+    (token,) = maker.tokenizer.tokenize_str("a")
+    for _ in range(200):
+        long.consume_token(token)
+        long.compute_bitmask()
+    under_way.consume_token(token)
+    under_way.compute_bitmask()
+    assert [matcher.is_error() for matcher in (long, under_way, maker.matcher(grammar))] == [True, False, False]

@@ -13,15 +13,17 @@ import psutil
 import pytest
 import uvloop
 
+from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.constraints import Structure
-from ekiden.core.errors import InvalidRequestError, OverloadedError, UnavailableError
+from ekiden.core.errors import InvalidRequestError, OverloadedError, StartupError, UnavailableError
 from ekiden.core.tracing import Span, read_trace
 from ekiden.router import fork_server
 from ekiden.router.fork_server import ForkServer
 from ekiden.router.gateways.http.json_pieces import Lazy, json_pieces
 from ekiden.router.inputs.offload import Toolkit
+from ekiden.router.inputs.preparer import Preparer
 from ekiden.router.outputs import grammar_compiler
-from ekiden.router.outputs.grammar_compiler import GrammarCompiler
+from ekiden.router.outputs.grammar_compiler import QUICK_SECONDS, GrammarCompiler
 from ekiden.router.record import RequestRecord
 from tests.in_one_loop import until
 from tests.rude import SLOW_REGEX, wide_schema
@@ -29,7 +31,8 @@ from tests.rude import SLOW_REGEX, wide_schema
 
 @pytest.fixture(scope="module")
 def forks(tiny):
-    yield (server := ForkServer(lambda: partial(Toolkit.load, str(tiny), "tiny", None, 259)))
+    digest = Preparer(Checkpoint(str(tiny)), "tiny", None).digest()
+    yield (server := ForkServer(lambda: partial(Toolkit.load, str(tiny), "tiny", None, 259, digest)))
     server.close()
 
 
@@ -37,12 +40,12 @@ def forks(tiny):
 def compile_(forks, monkeypatch):
     compiler, start = GrammarCompiler(forks), forks.start
 
-    def compile_(salt="", **structure):
+    async def compile_(salt="", **structure):
         job = pickle.dumps((Structure(**structure).to_lark(), None))
-        return compiler.compile(job, "structured_outputs", salt, RequestRecord("test", Span(read_trace({}))))
+        return await compiler.compile(job, "structured_outputs", salt, RequestRecord("test", Span(read_trace({}))))
 
     compile_.started = []
-    monkeypatch.setattr(forks, "start", lambda *job: compile_.started.append(job) or start(*job))
+    monkeypatch.setattr(forks, "start", lambda *job: compile_.started.append(job[1]) or start(*job))
     return compile_
 
 
@@ -55,7 +58,7 @@ async def test_wide_schemas_compile_once_for_each_tenant(compile_):
         asking = (compile_(salt, json=wide_schema(2000, required)) for salt in "aaab")
         assert len(set(await asyncio.gather(*asking))) == 2
         await compile_("a", json=wide_schema(2000, required))
-    assert len(compile_.started) == 4
+    assert compile_.started.count(QUICK_SECONDS) == 4
 
 
 CHAIN = "start: a0\n" + "".join(f"a{index}: a{index + 1}\n" for index in range(60_000)) + 'a60000: "x"'
@@ -75,20 +78,36 @@ async def test_a_refusal_names_its_cause_and_is_remembered(compile_, monkeypatch
     for _ in range(2):
         with pytest.raises(InvalidRequestError, match=f"^structured_outputs: .*{cause}"):
             await compile_(**structure)
-    assert len(compile_.started) == 1
+    assert compile_.started.count(QUICK_SECONDS) == 1
 
 
 async def test_slow_grammars_delay_no_other_and_one_that_is_killed_from_outside_is_not_blamed(compile_, forks):
     await compile_(regex="warm")
     await until(lambda: not server_of(forks).children())
     slow = [asyncio.ensure_future(compile_(regex=SLOW_REGEX + end)) for end in "abc"]
-    await until(lambda: len(server_of(forks).children()) == 3)
+    await until(lambda: len(compile_.started) == 7 and len(server_of(forks).children()) == 3)
     jobs = server_of(forks).children()
     assert "quick" in await compile_(regex="quick")
     assert not any(task.done() for task in slow)
     for job in jobs:
         job.kill()
     assert [type(error) for error in await asyncio.gather(*slow, return_exceptions=True)] == [UnavailableError] * 3
+
+
+async def test_slow_grammars_whose_clients_have_left_are_not_tried_again(compile_, forks):
+    left = [asyncio.ensure_future(compile_(regex=SLOW_REGEX + end)) for end in "abcd"]
+    await until(lambda: len(compile_.started) == 4)
+    for task in left:
+        task.cancel()
+    assert "quick" in await compile_(regex="quick")
+    await until(lambda: not server_of(forks).children())
+    await asyncio.sleep(0.1)
+    assert compile_.started == [QUICK_SECONDS] * 5
+
+
+def test_files_that_have_changed_since_the_router_read_them_are_not_used(tiny):
+    with pytest.raises(StartupError, match="have changed on disk"):
+        Toolkit.load(str(tiny), "tiny", None, 259, "the digest of other files")
 
 
 async def test_the_wait_for_a_slot_and_the_number_that_wait_are_limited(forks, monkeypatch, request):

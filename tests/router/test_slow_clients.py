@@ -3,6 +3,8 @@
 import asyncio
 import json
 import logging
+import re
+import time
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from types import SimpleNamespace
 
@@ -12,6 +14,7 @@ import pytest
 
 from ekiden.client import AsyncClient
 from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import UnavailableError
 from ekiden.core.logs import _is_worth_logging
 from ekiden.core.rpc import listen
 from ekiden.decode_service.service import DecodeService
@@ -116,6 +119,52 @@ async def test_clients_that_never_read_lose_their_place_and_others_are_served(
         assert (await served.http.post("/v1/completions", json={"prompt": "a"})).status_code == 200
         assert [await read_on() for read_on in readers] == [error] * 2
         assert served.outcomes() == ["overloaded", outcome, outcome, "ok"]
+
+
+async def test_at_a_full_router_the_client_that_is_furthest_behind_makes_room(start, monkeypatch):
+    monkeypatch.setattr(admission, "MAX_SEQUENCES", 16)
+    monkeypatch.setattr(admission, "LAG_SECONDS", 0.2)
+    async with start() as served, unread(served, "http") as read_on:
+        await until(lambda: served.count("sequences") == 8)
+        (first,) = served.router.admission._generations
+        await until(lambda: first.unread_since < time.monotonic() - 0.3)
+        async with unread(served, "http"):
+            await until(lambda: served.count("sequences") == 16)
+            assert (await served.http.post("/v1/completions", json={"prompt": "a"})).status_code == 200
+            assert (await read_on(), served.count("sequences")) == ("rate_limit_error", 8)
+
+
+async def test_the_end_of_a_drain_reaches_requests_in_any_phase(start):
+    unfinished = b"POST /v1/completions HTTP/1.0\r\nContent-Length: 9\r\n\r\n{"
+    async with start() as served, connected(served.port, unfinished) as sending, unread(served, "http") as read_on:
+        await until(lambda: served.count("sequences") - served.count("queued") == 8)
+        await asyncio.sleep(0.2)
+        served.router.interrupt_all(UnavailableError("the router is shutting down"))
+        assert ((await read_to_end(sending))[:12], await read_on()) == (b"HTTP/1.1 503", "server_error")
+
+
+async def test_pipelines_upgrades_and_trailers(start):
+    def post(body, *headers):
+        lines = "POST /v1/completions HTTP/1.1", f"Content-Length: {len(body)}", *headers, "", body
+        return "\r\n".join(lines).encode()
+
+    async def statuses(sending):
+        async with connected(served.port, sending) as connection:
+            return re.findall(rb"HTTP/1.1 (\d+)", await read_to_end(connection))
+
+    async with start() as served:
+        endless = post('{"prompt": "a", "max_tokens": 2000, "ignore_eos": true, "n": 8}')
+        async with connected(served.port, endless + b"GET /live HTTP/1.1\r\n\r\n"):
+            await until(lambda: served.count("sequences") == 8)
+        await until(lambda: served.outcomes() == ["cancelled"])
+        as_java_does = post('{"prompt": "a"}', "Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c")
+        assert await statuses(as_java_does + post("{}", "Connection: close")) == [b"200", b"400"]
+        assert await statuses(b"GET /live HTTP/1.1\r\n\r\n" * 100) == [b"400"]
+        chunked = b"POST /tokenize HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nX: "
+        async with connected(served.port, chunked) as connection:
+            await until(lambda: served.router._records)
+            await asyncio.get_running_loop().sock_sendall(connection, b"a" * 66_000)
+            assert (await read_to_end(connection)).startswith(b"HTTP/1.1 400")
 
 
 async def test_a_reader_that_pauses_leaves_its_worker_and_then_gets_the_same_bits(start, monkeypatch, engine):
@@ -230,8 +279,8 @@ async def test_a_grpc_channel_reaches_a_router_that_was_added_later_and_no_strea
 
     async def balance(reader, writer):
         """As a Kubernetes Service does, it chooses for each connection."""
-        upstream, downstream = await asyncio.open_connection("127.0.0.1", ports[-1])
-        with suppress(asyncio.CancelledError, ConnectionError):
+        with suppress(asyncio.CancelledError, ConnectionError):  # At the end, a last one may find its router gone.
+            upstream, downstream = await asyncio.open_connection("127.0.0.1", ports[-1])
             await asyncio.gather(forward(reader, downstream), forward(upstream, writer), return_exceptions=True)
 
     async with (

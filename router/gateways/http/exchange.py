@@ -36,6 +36,7 @@ class Exchange(Response):
         self._router, self._handle = router, handle
         self._has_body = asyncio.Event()
         self._streaming: Reply | None = None
+        self._is_sending_json = False
         self._unsent: Iterator[bytes] = iter(())  # So that an error event never cuts into another event.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -98,6 +99,8 @@ class Exchange(Response):
         except EkidenError as error:
             if writes.has_stalled:
                 return
+            if self._is_sending_json:  # No status can follow, and the drain is about to drop the connection.
+                await asyncio.Event().wait()
             if not self._streaming:
                 await error_response(path, error)(self._scope, self._receive, self._send)
                 return
@@ -107,6 +110,7 @@ class Exchange(Response):
     async def _send_json(self, body: Json) -> None:
         slices = in_slices(json_pieces(body))
         first, second = next(slices), next(slices, b"")
+        self._is_sending_json = True
         length = [] if second else [(b"content-length", b"%d" % len(first))]
         await self._send({"type": "http.response.start", "status": 200, "headers": [_JSON_TYPE, *length]})
         await self._write(chain([first, second], slices))

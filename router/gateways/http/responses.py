@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import chain, count
 from typing import Annotated, Any, ClassVar, Literal
 
+import orjson
 from pydantic import BeforeValidator, Field
 
 from ekiden.core.constraints import JsonObject
@@ -136,11 +137,14 @@ class ResponsesBody(GenerationBody, ToolOptions, ReasoningOptions):
     def _reply_options(self) -> dict[str, Any]:
         choice = self.read_choice()
         repeated = {
-            **self.model_dump(include={"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}),
+            **self.model_dump(include={"instructions", "metadata", "parallel_tool_calls"}),
             "tools": [tool.model_dump(include=set(FunctionTool.model_fields)) for tool in self.tools],
             "tool_choice": {"type": "function", "name": choice.name} if choice.name else choice.mode,
         }
-        return {"repeated": {name: json.dumps(value).encode() for name, value in repeated.items()}}
+        as_json = {name: orjson.dumps(value) for name, value in repeated.items()}
+        return {
+            "repeated": as_json | {"max_output_tokens": json.dumps(self.max_output_tokens).encode()}
+        }  # Of any size.
 
     def _output_formats(self) -> dict[str, OutputFormat]:
         return super()._output_formats() | {"text.format": self.text.format}

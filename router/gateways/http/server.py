@@ -4,11 +4,13 @@ import asyncio
 import logging
 import socket
 import time
+from collections import deque
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import httptools
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -22,6 +24,8 @@ from ekiden.router.metrics import Metrics
 log = logging.getLogger(__name__)
 
 MAX_HEAD_BYTES = 2**16
+MAX_PIPELINED = 64
+_BUFFER_BYTES = 2**16
 _FRESH_SECONDS = 1  # A connection that has been idle for less may be about to send.
 _WARNING_SECONDS = 10
 # The kernel would take megabytes, and report progress only once a third of them had been read.
@@ -42,6 +46,13 @@ class HttpServer(uvicorn.Server):
     async def serve_on(self, listening: socket.socket) -> None:
         listening.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         await self.serve([listening])
+
+    async def drop_connections(self) -> None:
+        """Cut off whoever is left, and wait for their requests to notice."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        if self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks, timeout=_FRESH_SECONDS)
 
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return nullcontext()  # uvicorn's own handling would end the process before the gRPC server has stopped.
@@ -89,34 +100,63 @@ class _Connection(HttpToolsProtocol):
 
     def __init__(self, census: _Census, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._census, self._head_bytes, self._writes = census, 0, Writes()
+        self._census, self._writes = census, Writes()
+        self._head_bytes = 0  # Since the last head or piece of a body, so trailers count too.
+        self._unanswered = deque[Any]()  # uvicorn's cycles. It tells only the newest of a disconnection.
+        self._asks_to_upgrade = False
         self._idle_timer: asyncio.TimerHandle | None = None
         self._write_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        transport.set_write_buffer_limits(_BUFFER_BYTES)  # With TLS it would be far more.
         if not self._census.admit(self):
             self.app = self._census.refuse
         self._begin_idling()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._forget()
+        for cycle in self._unanswered:
+            cycle.disconnected = True
+            cycle.message_event.set()
         super().connection_lost(error)
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self._idle_timer and not (self.cycle and self.cycle.scope is self.scope):  # A head is incomplete.
-            self._head_bytes += len(data)
-            if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
-                self.send_400_response(f"The request's line and headers must be at most {MAX_HEAD_BYTES} bytes.")
+        self._unset_keepalive_if_required()
+        self._head_bytes += len(data)
+        try:
+            while data:
+                data = self._parse(data)
+        except httptools.HttpParserError:
+            self.send_400_response(f"This is not HTTP/1, or has over {MAX_PIPELINED} requests in a pipeline.")
+        if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's line and headers must be at most {MAX_HEAD_BYTES} bytes.")
 
     def on_headers_complete(self) -> None:
+        self._head_bytes, self._asks_to_upgrade = 0, self.parser.should_upgrade()
+        if self._asks_to_upgrade:
+            return
+        if len(self._unanswered) >= MAX_PIPELINED:
+            raise httptools.HttpParserError
         self._end_idling()
-        self._writes = self.scope["writes"] = Writes()  # type: ignore[typeddict-unknown-key]
+        self.scope["writes"] = Writes()  # type: ignore[typeddict-unknown-key]
         super().on_headers_complete()
+        self._unanswered.append(self.cycle)
+        self._writes = self._unanswered[0].scope["writes"]
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self._asks_to_upgrade:
+            super().on_message_complete()
 
     def on_response_complete(self) -> None:
-        if not self.pipeline or self.transport.is_closing():
+        self._unanswered.popleft()
+        if self._unanswered and not self.transport.is_closing():
+            self._writes = self._unanswered[0].scope["writes"]
+        else:
             self._begin_idling()
         super().on_response_complete()
 
@@ -135,6 +175,21 @@ class _Connection(HttpToolsProtocol):
         self._forget()
         # To close would wait until the client had read the rest.
         self.transport.abort() if self.transport.get_write_buffer_size() else self.transport.close()
+
+    def _parse(self, data: bytes) -> bytes:
+        """Parse the data, and return what has to be parsed again.
+
+        The parser skips the body of a request with `Upgrade`, which Java's client sends. So it gets one without.
+        """
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            if (method := self.parser.get_method()) == b"CONNECT":
+                raise httptools.HttpParserError from None
+            self.parser = httptools.HttpRequestParser(self)
+            lines = (b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade")
+            return b"%b %b HTTP/1.1\r\n%b\r\n%b" % (method, self.url, b"".join(lines), data[upgrade.args[0] :])
+        return b""
 
     def _give_up_writing(self) -> None:
         self._writes.has_stalled = True

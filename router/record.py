@@ -63,7 +63,7 @@ class RequestRecord:
         if not log.isEnabledFor(logging.INFO):
             return
         now, seconds, problem = time.monotonic(), self.seconds, _describe(error)
-        if self.counts:  # It got as far as waiting for one, which is all that no phase covers.
+        if self.counts:  # It was submitted, so the time that no other phase covers was spent in a queue.
             earlier = sum(seconds[phase] for phase in PHASES[: PHASES.index("decode")])
             seconds["queue"] = max(0.0, (self.first_token or now) - self.arrival - earlier)
         if self.first_token:

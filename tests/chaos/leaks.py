@@ -62,7 +62,6 @@ class LeakCheck:
         member.probe.unlink(missing_ok=True)
         member.process.send_signal(signal.SIGUSR1)
         await until(lambda: asyncio.sleep(0, member.probe.exists()), 60, f"{member} has measured itself")
-        figures, peers = json.loads(member.probe.read_text())
-        to_redis = min(peers.count(list(self._fleet.redis_address)), REDIS_TASKS[member.role])
-        figures["descriptors"] -= to_redis
+        figures, to_redis = json.loads(member.probe.read_text())
+        figures["descriptors"] -= min(to_redis, REDIS_TASKS[member.role])
         return figures

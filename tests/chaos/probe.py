@@ -11,6 +11,7 @@ import threading
 from pathlib import Path
 
 import psutil
+from redis.asyncio import Connection
 
 
 class Mallinfo2(ctypes.Structure):
@@ -44,6 +45,12 @@ def count_threads():
     return len(native) - native.count("event_engine") - len(pooled)
 
 
+def count_redis_sockets():
+    """From redis-py's own connections: one that a killed Redis has left in the pool loses its address in a minute."""
+    writers = (one._writer for one in gc.get_objects() if issubclass(type(one), Connection))
+    return sum(writer is not None and not writer.is_closing() for writer in writers)
+
+
 def measure(file):
     gc.collect()
     process = psutil.Process()
@@ -54,9 +61,8 @@ def measure(file):
         "descriptors": process.num_fds(),
         "threads": count_threads(),
     }
-    peers = [connection.raddr for connection in process.net_connections("tcp") if connection.raddr]
     unfinished = file.with_suffix(".unfinished")
-    unfinished.write_text(json.dumps([figures, peers]))
+    unfinished.write_text(json.dumps([figures, count_redis_sockets()]))
     unfinished.rename(file)
 
 

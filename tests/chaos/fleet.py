@@ -59,7 +59,7 @@ class Fleet:
 
     def __init__(self, model, folder, session, hub=None):
         self._session, self.members = session, []
-        self.redis_address = address, port = HUB_ADDRESS if hub else "127.0.0.1", free_port()
+        address, port = HUB_ADDRESS if hub else "127.0.0.1", free_port()
         shared = {"EKIDEN_REDIS": f"redis://:sesame@{address}:{port}", "OMP_NUM_THREADS": "1"}
         shared["EKIDEN_CLUSTER_SECRET"] = secrets.token_hex(32)
 

@@ -1,7 +1,7 @@
 """API keys: which clients a router admits, and whose prefix cache each may use."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from ekiden.core.errors import EkidenError
 
@@ -20,11 +20,12 @@ class ApiKeys:
     def required(self) -> bool:
         return bool(self._digests)
 
-    def authenticate(self, authorization: str, api_key: str = "") -> str:
-        """Check the values of OpenAI's header and of Anthropic's, and return the client's tenant.
+    def authenticate(self, headers: Mapping[str, str]) -> str:
+        """Check OpenAI's header and Anthropic's, and return the client's tenant.
 
         The tenant follows from the keys that admitted the client or, if none is required, from all that it presented.
         """
+        authorization, api_key = headers.get("authorization", ""), headers.get("x-api-key", "")
         scheme, _, bearer = authorization.strip().partition(" ")
         if scheme.lower() != "bearer":  # Such as the password that a proxy has checked.
             bearer = "" if self.required else authorization

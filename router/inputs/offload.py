@@ -53,7 +53,7 @@ class Offload:
         self, work: Callable[[Preparer, bytes], _Result], body: list[bytes], record: RequestRecord
     ) -> _Result:
         """The body comes in pieces, as even joining those of a large one would hold up the streams."""
-        if sum(map(len, body)) <= SMALL_BODY_BYTES and _brackets(raw := b"".join(body)) <= _SMALL_BODY_BRACKETS:
+        if sum(map(len, body)) <= SMALL_BODY_BYTES and count_brackets(raw := b"".join(body)) <= _SMALL_BODY_BRACKETS:
             start = partial(asyncio.get_running_loop().run_in_executor, self._threads, work, self._preparer, raw)
             return await self._small.run(start, record, "prepare")
         try:
@@ -65,7 +65,7 @@ class Offload:
             raise UnavailableError(f"the request could not be prepared: {error}") from None
 
 
-def _brackets(raw: bytes) -> int:
+def count_brackets(raw: bytes) -> int:
     return raw.count(b"{") + raw.count(b"[")
 
 

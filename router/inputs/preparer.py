@@ -143,14 +143,15 @@ class Preparer:
     def _prepare_prompt(
         self, prompt: Prompt, request: Request, params: SamplingParams, limits: ModelLimits
     ) -> PreparedPrompt:
-        if isinstance(prompt, list):
+        if isinstance(prompt, list):  # Before it becomes an array, which cannot hold every integer.
             check_prompt(prompt, params, limits)
         elif isinstance(prompt, Conversation) and prompt.images and request.prompt_logprobs is not None:
             raise InvalidRequestError("prompt_logprobs", "cannot go with images")
         prepared, structured = self._tokenize(prompt, request, limits), params.structured_outputs is not None
         if prepared.images:
             check_room(len(prepared.ids), params, limits, "messages", whole=False)
-        check_prompt(prepared.ids, params, limits, "messages" if prepared.is_conversation else "prompt")
+        if not isinstance(prompt, list):
+            check_prompt(prepared.ids, params, limits, "messages" if prepared.is_conversation else "prompt")
         if isinstance(prompt, Conversation):
             prompt_end = self.tokenizer.decode(prepared.ids[-_PROMPT_END_TOKENS:].tolist())
             expected = Expectation.of(prompt, self.dialect, prompt_end, structured)

@@ -137,9 +137,7 @@ class GrpcGateway:
         self._idle.clear()
         try:
             with self._router.track(method, trace) as record:
-                tenant = self._router.api_keys.authenticate(
-                    headers.get("authorization", ""), headers.get("x-api-key", "")
-                )
+                tenant = self._router.api_keys.authenticate(headers)
                 try:
                     yield record, tenant
                 except asyncio.CancelledError:

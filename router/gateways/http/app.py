@@ -53,7 +53,7 @@ def make_app(router: Router, worker_metrics: bool = False, any_host: bool = True
     started, fleet_metrics = int(time.time()), FleetMetrics(router.fleet, worker_metrics)
 
     def authorize(request: Request) -> None:
-        router.api_keys.authenticate(request.headers.get("authorization", ""), request.headers.get("x-api-key", ""))
+        router.api_keys.authenticate(request.headers)
 
     def post(path: str) -> Callable[[Callable[[Exchange], Awaitable[Json | None]]], None]:
         def add(handle: Callable[[Exchange], Awaitable[Json | None]]) -> None:

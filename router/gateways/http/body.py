@@ -16,6 +16,7 @@ from ekiden.router.gateways.http.fields import Fields, Many, Text, UnlessEmpty, 
 from ekiden.router.gateways.http.output_format import PLAIN_TEXT, OutputFormat
 from ekiden.router.gateways.http.reply import ReplyOptions
 from ekiden.router.gateways.http.unsupported_fields import GENERATION_FIELDS
+from ekiden.router.inputs.offload import count_brackets
 from ekiden.router.request import LONGEST_DEADLINE, Prompt, Request
 
 SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} - {"logprobs"}
@@ -46,7 +47,7 @@ class Body(Fields):
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
-        if raw.count(b"[") + raw.count(b"{") > _MAX_BRACKETS:
+        if count_brackets(raw) > _MAX_BRACKETS:
             raise InvalidRequestError("body", f"must have at most {_MAX_BRACKETS} opening brackets and braces")
         try:
             fields = json.loads(raw)

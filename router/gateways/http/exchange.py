@@ -87,8 +87,7 @@ class Exchange(Response):
         writes = self._scope.get("writes") or Writes()
         try:
             with self._router.track(path, self._scope["trace"]) as self.record:
-                keys = headers.get("authorization", ""), headers.get("x-api-key", "")
-                self.tenant = self._router.api_keys.authenticate(*keys)
+                self.tenant = self._router.api_keys.authenticate(headers)
                 try:
                     if (body := await self._handle(self)) is not None:
                         await self._send_json(body)

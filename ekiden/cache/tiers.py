@@ -86,8 +86,11 @@ class Tiers:
         return offloads
 
     def end_offload(self, offloads: Sequence[Offload]) -> None:
+        """Publish the copies, and free their sources. One that was used meanwhile stays, as it may be on loan."""
+        oldest = {block for block, _, _ in islice(self.device.evictable(), len(offloads))}
         for key, source, target in offloads:
             if self.is_unchanged(source):
                 self.host.publish(target, key)
-                self.device.discard(source.block)
+                if source.block in oldest:
+                    self.device.discard(source.block)
             self.host.release([target])

@@ -3,6 +3,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from ekiden.cache.blocks import SPARE_BLOCK, BlockPool, block_key, salt_key
+from ekiden.cache.tiers import Tiers
 
 TOTAL = 8
 keys = st.sampled_from([bytes([index]) for index in range(6)])
@@ -74,3 +75,15 @@ def test_a_key_covers_the_salt_and_every_earlier_block():
         return block_key(block_key(salt_key(salt), first), [3, 4])
 
     assert len({second_key("", [1, 2]), second_key("x", [1, 2]), second_key("", [2, 1])}) == 3
+
+
+def test_a_block_that_is_lent_while_it_is_being_offloaded_stays_on_the_device():
+    tiers, keys = Tiers(BlockPool(32), host_blocks=8), [bytes([index]) for index in range(32)]
+    for key in keys:
+        tiers.device.publish(*(blocks := tiers.device.allocate(1)), key)
+        tiers.device.release(blocks)
+    lent, idle = offloads = tiers.begin_offload()
+    place = tiers.find(lent.key)
+    tiers.end_offload(offloads)
+    assert tiers.is_unchanged(place)
+    assert (idle.key in tiers.device, idle.key in tiers.host) == (False, True)

@@ -123,6 +123,7 @@ def _over_grpc(context: int) -> Iterator[Case]:
     yield case("16 million ids", 400, lambda: {"prompt_token_ids": [7] * _ROOM})
     yield case("16 million ids to tokenize", 200, lambda: {"prompt_token_ids": [7] * _ROOM}, "Tokenize")
     yield case("a byte too many", 413, lambda: {"prompt": "a" * BODY_BYTES})
+    yield case("8 of 16 MiB at once", 400, lambda: {"prompt": "a", "cache_salt": "a" * _ROOM})._replace(copies=8)
     yield case(
         "a million biases", 400, lambda: {"prompt": "a", "sampling": {"logit_bias": dict.fromkeys(range(10**6), 1)}}
     )

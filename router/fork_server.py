@@ -1,6 +1,6 @@
 """Runs work that is large, or that may crash, in processes of its own. No thread can: they share the GIL and the crash.
 
-A server loads what all jobs need, and forks for each. So a job starts in milliseconds, waits for no other, and returns
+A server loads what all jobs need, and forks on demand. So a job starts in milliseconds, waits for no other, and returns
 its memory. A pool would load again after each crash, and `multiprocessing` leaves its processes behind a killed router.
 """
 
@@ -10,6 +10,7 @@ import logging
 import os
 import pickle
 import resource
+import select
 import signal
 import socket
 import subprocess
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 WAIT_SECONDS = 30
 _NICENESS = 5  # Streams go first.
+_KEPT_GROWTH_KIB = 2**16  # A process that has grown by more ends with its job.
 _State = TypeVar("_State")
 _Result = TypeVar("_Result")
 
@@ -45,23 +47,44 @@ class ForkServer(Generic[_State]):
         """`loader` gives the function that the server calls as it starts. Each job gets what that returns."""
         self._loader = loader
         self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._idle: list[socket.socket] = []  # To processes that wait for another job.
 
-    def start(self, job: Callable[[_State], _Result], cpu_seconds: float) -> asyncio.Future[_Result]:
-        """Start a job. It fails with a JobKilledError if it crashes, or takes more processor time than this."""
+    def start(
+        self, job: Callable[[_State], _Result], cpu_seconds: float, reuse: bool = False
+    ) -> asyncio.Future[_Result]:
+        """Start a job. It fails with a JobKilledError if it crashes, or takes more processor time than this.
+
+        Jobs with `reuse` pass their process on, as a fork and its page faults take tens of milliseconds.
+        """
+        connection = (self._take_idle() if reuse else None) or self._fork()
+        keep = self._idle.append if reuse else None
+        return asyncio.wrap_future(in_new_thread(partial(_exchange, connection, job, cpu_seconds, keep)))
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+        if self._server:
+            (process, control), self._server = self._server, None
+            with control, suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    def _take_idle(self) -> socket.socket | None:
+        while self._idle:
+            (poll := select.poll()).register(connection := self._idle.pop())
+            if poll.poll(0) == [(connection.fileno(), select.POLLOUT)]:  # Or its process has been killed.
+                return connection
+            connection.close()
+        return None
+
+    def _fork(self) -> socket.socket:
         if not self._server or self._server[0].poll() is not None:
             self.close()
             self._server = self._start_server()
         ours, theirs = socket.socketpair()
         with theirs, suppress(OSError):  # The job then finds its connection closed.
             socket.send_fds(self._server[1], [b"."], [theirs.fileno()])
-        return asyncio.wrap_future(in_new_thread(partial(_exchange, ours, job, cpu_seconds)))
-
-    def close(self) -> None:
-        if self._server:
-            (process, control), self._server = self._server, None
-            with control, suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+        return ours
 
     def _start_server(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
         """Start it with Popen, as uvloop may fork, and a fork of a process that serves gRPC can crash or hang."""
@@ -100,16 +123,23 @@ class Slots:
         ended.exception()  # Or it would be logged, if its client has left.
 
 
-def _exchange(connection: socket.socket, job: Callable[[Any], _Result], cpu_seconds: float) -> _Result:
+def _exchange(
+    connection: socket.socket,
+    job: Callable[[Any], _Result],
+    cpu_seconds: float,
+    keep: Callable[[socket.socket], None] | None,
+) -> _Result:
+    result: _Result | EkidenError
+    is_reusable = False
     try:
-        with connection, connection.makefile("rwb") as stream:
+        with connection.makefile("rwb") as stream:
             pickle.dump((job, cpu_seconds), stream)
             stream.flush()
-            result: _Result | EkidenError = pickle.load(stream)
+            result, is_reusable = pickle.load(stream)
     except (OSError, EOFError, pickle.UnpicklingError):
-        raise UnavailableError(
-            "the router's process for grammars and large requests has ended; its log says why"
-        ) from None
+        result = UnavailableError("the router's process for grammars and large requests has ended; its log says why")
+    finally:
+        (keep if keep and is_reusable else socket.socket.close)(connection)
     if isinstance(result, EkidenError):
         raise result
     return result
@@ -125,7 +155,8 @@ def serve() -> NoReturn:
     except EkidenError as error:
         log.error("grammars and large requests cannot be served: %s", error)
         sys.exit(1)
-    gc.disable()  # Jobs are short, and a collection would copy every page.
+    gc.disable()
+    gc.freeze()  # Or a collection in a fork would copy every page.
 
     def reap(*_: object) -> None:
         with suppress(ChildProcessError):
@@ -133,7 +164,7 @@ def serve() -> NoReturn:
                 with jobs.pop(ended.si_pid) as connection, suppress(OSError):
                     if ended.si_code != os.CLD_EXITED:
                         error = JobKilledError(signal.Signals(ended.si_status))
-                        connection.send(pickle.dumps(error), socket.MSG_DONTWAIT)
+                        connection.send(pickle.dumps((error, False)), socket.MSG_DONTWAIT)
                     connection.shutdown(socket.SHUT_RDWR)  # Later forks have it open too.
 
     signal.signal(signal.SIGCHLD, reap)
@@ -141,28 +172,38 @@ def serve() -> NoReturn:
         connection = socket.socket(fileno=descriptors[0])
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         if not (pid := os.fork()):
-            _run_job(connection, state)
+            _run_jobs(connection, state)
         jobs[pid] = connection
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
     os.killpg(0, signal.SIGKILL)
     raise AssertionError
 
 
-def _run_job(connection: socket.socket, state: object) -> NoReturn:
+def _run_jobs(connection: socket.socket, state: object) -> NoReturn:
+    """Run jobs until the router closes the connection."""
     try:
         os.nice(_NICENESS)
-        stream = connection.makefile("rwb")
-        job, cpu_seconds = pickle.load(stream)
-        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-        try:
-            result = job(state)
-        except EkidenError as error:
-            result = error
-        except Exception:
-            log.exception("a request could not be prepared")
-            result = InternalError("the router failed on it; its log says why")
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        pickle.dump(result, stream)
-        stream.flush()
+        stream, most_kib = connection.makefile("rwb"), _peak_kib() + _KEPT_GROWTH_KIB
+        while True:
+            pickle.dump((_run_job(state, *pickle.load(stream)), _peak_kib() < most_kib), stream)
+            stream.flush()
+            gc.collect()
     finally:
         os._exit(0)
+
+
+def _run_job(state: object, job: Callable[[object], object], cpu_seconds: float) -> object:
+    signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+    try:
+        return job(state)
+    except EkidenError as error:
+        return error
+    except Exception:
+        log.exception("a request could not be prepared")
+        return InternalError("the router failed on it; its log says why")
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _peak_kib() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -57,7 +57,7 @@ class Offload:
             start = partial(asyncio.get_running_loop().run_in_executor, self._threads, work, self._preparer, raw)
             return await self._small.run(start, record, "prepare")
         try:
-            start = partial(self._forks.start, partial(_with_preparer, work, body), PREPARE_SECONDS)
+            start = partial(self._forks.start, partial(_with_preparer, work, body), PREPARE_SECONDS, reuse=True)
             return await self._large.run(start, record, "prepare")
         except JobKilledError as error:
             if error.is_out_of_time:

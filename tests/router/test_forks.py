@@ -7,7 +7,9 @@ import pickle
 import signal
 import subprocess
 import sys
+import time
 from functools import partial
+from operator import methodcaller
 
 import psutil
 import pytest
@@ -25,6 +27,7 @@ from ekiden.router.inputs.preparer import Preparer
 from ekiden.router.outputs import grammar_compiler
 from ekiden.router.outputs.grammar_compiler import QUICK_SECONDS, GrammarCompiler
 from ekiden.router.record import RequestRecord
+from ekiden.router.throttle import CopyPacer
 from tests.in_one_loop import until
 from tests.rude import SLOW_REGEX, wide_schema
 
@@ -103,6 +106,42 @@ async def test_slow_grammars_whose_clients_have_left_are_not_tried_again(compile
     await until(lambda: not server_of(forks).children())
     await asyncio.sleep(0.1)
     assert compile_.started == [QUICK_SECONDS] * 5
+
+
+async def test_requests_share_a_process_until_it_has_grown_or_died():
+    forks = ForkServer(lambda: partial(str, "/proc/self"))  # A job that reads that link returns its pid.
+    try:
+        first, second, own = [await forks.start(os.readlink, 5, reuse) for reuse in (True, True, False)]
+        assert first == second != own
+        await forks.start(methodcaller("ljust", 2**27), 5, reuse=True)
+        third = await forks.start(os.readlink, 5, reuse=True)
+        assert third != first
+        os.kill(int(third), signal.SIGKILL)
+        await until(lambda: not server_of(forks).children())
+        await asyncio.sleep(0.1)
+        assert await forks.start(os.readlink, 5, reuse=True) != third
+    finally:
+        forks.close()
+
+
+async def test_the_loop_goes_round_between_the_copies_of_large_messages_and_a_slow_sender_delays_none():
+    pacer, events, arrived = CopyPacer(), [], asyncio.Event()
+
+    async def read(arrival):
+        await arrival.wait()
+        time.sleep(0.01)  # noqa: ASYNC251
+        events.append("copy")
+        asyncio.get_running_loop().call_later(0.001, events.append, "token")
+        return b"message"
+
+    slow, *burst = (asyncio.ensure_future(pacer.receive(read(one))) for one in [asyncio.Event(), *[arrived] * 3])
+    await asyncio.sleep(0)
+    arrived.set()
+    assert await asyncio.gather(*burst) == [b"message"] * 3
+    assert events[:5] == ["copy", "token", "copy", "token", "copy"]
+    slow.cancel()
+    await asyncio.wait([slow])
+    assert slow.cancelled()
 
 
 def test_files_that_have_changed_since_the_router_read_them_are_not_used(tiny):

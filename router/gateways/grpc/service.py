@@ -31,7 +31,7 @@ from ekiden.router.gateways.grpc.responses import response_pieces, tokens_pieces
 from ekiden.router.record import RequestRecord
 from ekiden.router.request import LONGEST_DEADLINE
 from ekiden.router.router import Router
-from ekiden.router.throttle import in_slices
+from ekiden.router.throttle import CopyPacer, in_slices
 
 _SERVICE = api.DESCRIPTOR.services_by_name["Inference"].full_name
 _DETAILS_LENGTH = 600  # Escaped, it must fit in the 8 KiB of headers that clients take.
@@ -64,7 +64,7 @@ class GrpcGateway:
             "grpc.max_connection_age_grace_ms": LONGEST_DEADLINE * 1000,
         }
         self.server, self.port = make_server(address, credentials, options=options)
-        self._router = router
+        self._router, self._pacer = router, CopyPacer()
         self._calls, self._idle = 0, asyncio.Event()
         self._idle.set()
         self._health = health.aio.HealthServicer()
@@ -86,7 +86,7 @@ class GrpcGateway:
     async def Generate(self, _: object, context: Context) -> None:
         async with self._guarded("Generate", context) as (record, tenant):
             read = partial(read_generate, context.time_remaining())
-            prepared, _ = await self._router.prepare(read, partial(_receive, context), record)
+            prepared, _ = await self._router.prepare(read, partial(self._receive, context), record)
             # Only now, as clients retry no call that has had its headers.
             await context.send_initial_metadata([("x-request-id", record.span.trace.request_id)])
             async with self._router.generate(prepared, record, tenant) as generation:
@@ -98,18 +98,29 @@ class GrpcGateway:
 
     async def Tokenize(self, _: object, context: Context) -> None:
         async with self._guarded("Tokenize", context) as (record, tenant):
-            ids, _ = await self._router.tokenize(read_tokenize, partial(_receive, context), record, tenant)
+            ids, _ = await self._router.tokenize(read_tokenize, partial(self._receive, context), record, tenant)
             await self._write(context, tokens_pieces(ids), record)
 
     async def Detokenize(self, _: object, context: Context) -> None:
         async with self._guarded("Detokenize", context) as (record, _):
-            text = await self._router.detokenize(read_tokens, partial(_receive, context), record)
+            text = await self._router.detokenize(read_tokens, partial(self._receive, context), record)
             await self._write(context, [api.Text(text=text).SerializeToString()], record)
 
     async def GetModel(self, _: object, context: Context) -> None:
         async with self._guarded("GetModel", context) as (record, _):
             model = api.Model(name=self._router.model, **self._router.describe_limits())
             await self._write(context, [model.SerializeToString()], record)
+
+    async def _receive(self, context: Context, add_bytes: Callable[[int], None]) -> list[bytes]:
+        try:
+            async with asyncio.timeout(limits.BODY_SECONDS):
+                raw = await self._pacer.receive(context.read())
+        except TimeoutError:
+            raise limits.late_body() from None
+        if not isinstance(raw, bytes):
+            raise InvalidRequestError("body", "is missing, or larger than this router takes")
+        add_bytes(len(raw))
+        return [raw]
 
     async def _write(self, context: Context, pieces: Iterable[bytes], record: RequestRecord) -> None:
         """Send the one message that the pieces add up to."""
@@ -156,15 +167,3 @@ class GrpcGateway:
             async with asyncio.timeout(1):
                 await context.abort(code, details.encode(errors="replace").decode()[:_DETAILS_LENGTH])
         raise asyncio.CancelledError
-
-
-async def _receive(context: Context, add_bytes: Callable[[int], None]) -> list[bytes]:
-    try:
-        async with asyncio.timeout(limits.BODY_SECONDS):
-            raw = await context.read()
-    except TimeoutError:
-        raise limits.late_body() from None
-    if not isinstance(raw, bytes):
-        raise InvalidRequestError("body", "is missing, or larger than this router takes")
-    add_bytes(len(raw))
-    return [raw]

@@ -167,9 +167,10 @@ class Engine:
         return result
 
     def _time_step(self, tokens: int) -> float:
-        step, start = timing_step(self.plan.shapes, tokens, self.vocab_size), time.perf_counter()
-        self.submit(step).result()
-        return time.perf_counter() - start
+        """Run a step, and return its seconds, without the wait for other workers' time slices."""
+        step = timing_step(self.plan.shapes, tokens, self.vocab_size)
+        self._wait_and_time(step, launched := self._launcher.submit(self.runner.launch, step))
+        return time.monotonic() - launched.result().start
 
     def _await_start(self, started: Future[None]) -> None:
         """Wait until this rank and its followers have started, and check that their numerics agree."""

@@ -74,13 +74,18 @@ def choose_split(chunks: Chunks, slots: int, window: int = 0, most_tokens: float
 
 
 def list_parts(rows: Ints, positions: Ints, window: int = 0) -> tuple[Ints, Ints]:
-    """Build `parts` and `first_parts` for these tokens. Long parts come first, so that short ones fill the tail."""
+    """Build `parts` and `first_parts` for these tokens.
+
+    Long parts come first, so that short ones fill the tail. Those of one segment lie together, so that sequences with
+    a shared prefix read it at the same time, and all but the first from the L2 cache.
+    """
     first_segments = _first_segments(positions, window)
     segments = positions // SEGMENT_TOKENS + 1 - first_segments
     tokens, segment = expand_counts(segments)
     parts = np.stack([tokens, rows[tokens], positions[tokens], np.arange(len(tokens))], axis=1)
-    lengths = np.minimum(positions[tokens] + 1 - (first_segments[tokens] + segment) * SEGMENT_TOKENS, SEGMENT_TOKENS)
-    with_count = np.concatenate([np.full((1, 4), len(parts)), parts[np.argsort(-lengths, kind="stable")]])
+    segment += first_segments[tokens]
+    lengths = np.minimum(positions[tokens] + 1 - segment * SEGMENT_TOKENS, SEGMENT_TOKENS)
+    with_count = np.concatenate([np.full((1, 4), len(parts)), parts[np.lexsort((segment, -lengths))]])
     return with_count.astype(np.int32), (np.cumsum(segments) - segments).astype(np.int32)
 
 

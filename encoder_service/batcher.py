@@ -37,6 +37,7 @@ class _Job:
     patches: Patches
     demand: Demand
     callers: int = 0
+    started: float = 0.0
     done: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -57,17 +58,22 @@ class Batcher:
     def wake(self) -> None:
         self._changed.set()
 
-    async def encode(self, encoded: Encoded, patches: Patches, demand: Demand) -> None:
-        """Wait until the image's embedding is in the cache. Once its batch has started, a cancel does not stop it."""
+    async def encode(self, encoded: Encoded, patches: Patches, demand: Demand) -> float:
+        """Wait until the image's embedding is in the cache, and return the seconds until its batch started.
+
+        From then on, a cancel does not stop it.
+        """
         if self._cache.find(encoded.digest):
-            return
+            return 0.0
         if not (job := self._jobs.get(encoded.digest)):
             job = self._jobs[encoded.digest] = _Job(encoded, patches, demand)
             insort(self._waiting, job, key=lambda job: job.demand.arrival)
             self.wake()
         job.callers += 1
+        arrival = time.monotonic()
         try:
             await job.done.wait()
+            return max(0.0, job.started - arrival)
         finally:
             job.callers -= 1
             if not job.callers and job in self._waiting:
@@ -104,7 +110,7 @@ class Batcher:
             if not (entry := self._cache.allocate(job.encoded, blocks, time.monotonic(), spared)):
                 break
             self._waiting.remove(job)
-            batch[job] = entry
+            batch[job], job.started = entry, time.monotonic()
         return batch
 
     def _finish(self, running: asyncio.Future[object], batch: dict[_Job, Entry]) -> None:

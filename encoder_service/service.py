@@ -23,6 +23,7 @@ from ekiden.encoder_service.plan import DECODING_THREADS, MAX_QUEUED_BYTES, MAX_
 from ekiden.encoder_service.runner import EncoderRunner
 from ekiden.kv_transfer.transport import TransferError
 from ekiden.models.tensor_files import digest_weights
+from ekiden.models.vision.patches import Patches
 from ekiden.protos.internal_pb2 import Encoded, Image, LeaseEvent, LeaseMessage, WorkerStatus
 from ekiden.protos.internal_pb2_grpc import add_EncoderServicer_to_server
 from ekiden.worker.lender import Lender, Loan, Offer
@@ -34,7 +35,7 @@ from ekiden.worker.worker import Context, Work
 class _Job:
     """An image that is being encoded, shared by all the calls that ask for it."""
 
-    task: asyncio.Task[Encoded]
+    task: asyncio.Task[tuple[Encoded, float]]
     file_bytes: int
     demand: Demand
     callers: int = 0
@@ -127,9 +128,13 @@ class EncoderService(Lender):
             job = self._jobs[digest] = _Job(asyncio.create_task(self._encode(digest, file, demand)), len(file), demand)
         assert job
         job.callers += 1
+        arrival = time.monotonic()
         try:
             with self.gate.admit():
-                return await asyncio.shield(job.task)
+                encoded, waited = await asyncio.shield(job.task)
+            reply = Encoded(queue_seconds=min(waited, time.monotonic() - arrival))  # It may have joined the job late.
+            reply.MergeFrom(encoded)
+            return reply
         except PictureError as error:
             self._counts["images_refused"] += 1
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
@@ -157,18 +162,22 @@ class EncoderService(Lender):
                 entry.awaited_until = 0
             self._batcher.wake()
 
-    async def _encode(self, digest: bytes, file: bytes, demand: Demand) -> Encoded:
+    async def _encode(self, digest: bytes, file: bytes, demand: Demand) -> tuple[Encoded, float]:
+        """Encode an image. Also returns the seconds that it spent in queues."""
         # The header is read at once, so that a bad one is refused without waiting for other images.
         picture = await asyncio.to_thread(open_picture, file)
+        arrival = time.monotonic()
+
+        def decode() -> tuple[float, Patches]:
+            return time.monotonic() - arrival, self.runner.tower.prepare(decode_picture(picture))
+
         async with self._preparing:
-            patches = await asyncio.wrap_future(
-                self._decoders.submit(lambda: self.runner.tower.prepare(decode_picture(picture)))
-            )
+            waited, patches = await asyncio.wrap_future(self._decoders.submit(decode))
             picture.close()
             _, rows, columns = patches.grid
             encoded = Encoded(digest=digest, text=patches.text, rows=rows, columns=columns)
-            await self._batcher.encode(encoded, patches, demand)
-        return encoded
+            waited += await self._batcher.encode(encoded, patches, demand)
+        return encoded, waited
 
     def _digest(self, key: bytes) -> bytes:
         return hashlib.sha256(self._digest_prefix + key).digest()

@@ -272,16 +272,18 @@ class Image(_message.Message):
     def __init__(self, key: _Optional[bytes] = ..., file: _Optional[bytes] = ..., siblings: _Optional[_Iterable[bytes]] = ..., age_seconds: _Optional[float] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., again: _Optional[bool] = ...) -> None: ...
 
 class Encoded(_message.Message):
-    __slots__ = ("digest", "text", "rows", "columns")
+    __slots__ = ("digest", "text", "rows", "columns", "queue_seconds")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     digest: bytes
     text: str
     rows: int
     columns: int
-    def __init__(self, digest: _Optional[bytes] = ..., text: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
+    queue_seconds: float
+    def __init__(self, digest: _Optional[bytes] = ..., text: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., queue_seconds: _Optional[float] = ...) -> None: ...
 
 class PromptImage(_message.Message):
     __slots__ = ("digest", "starts", "rows", "columns", "encoder", "encoder_address")

@@ -14,8 +14,8 @@ log = logging.getLogger(__name__)
 
 # In the order in which a request goes through them.
 PHASES = (
-    "read", "prepare_queue", "prepare", "grammar_queue", "grammar", "encode", "queue", "prefill_queue", "prefill",
-    "transfer", "decode", "write",
+    "read", "prepare_queue", "prepare", "grammar_queue", "grammar", "encode_queue", "encode", "queue", "prefill_queue",
+    "prefill", "transfer", "decode", "write",
 )  # fmt: skip
 
 
@@ -48,7 +48,12 @@ class RequestRecord:
         """The time that preparing, the grammar and the images have taken, each with its queue."""
         seconds = self.seconds
         prepare = seconds["read"] + seconds["prepare_queue"] + seconds["prepare"]
-        return prepare, seconds["grammar_queue"] + seconds["grammar"], seconds["encode"]
+        return prepare, seconds["grammar_queue"] + seconds["grammar"], seconds["encode_queue"] + seconds["encode"]
+
+    def note_encoder_queue(self, seconds: float) -> None:
+        """Move a part of the time for `encode` to its queue."""
+        self.seconds["encode_queue"] += seconds
+        self.seconds["encode"] -= seconds
 
     def note_resubmission(self, reason: str, **attributes: str | int) -> None:
         self.resubmissions[reason] = self.resubmissions.get(reason, 0) + 1

@@ -50,6 +50,7 @@ class PromptImages:
 
         started = time.monotonic()
         replies = await gather(map(encode, self._files))
+        self._context.record.note_encoder_queue(max(encoded.queue_seconds for encoded, _ in replies))
         marks = np.flatnonzero(np.asarray(prompt) == marker).tolist()
         for (encoded, link), after, mark in zip(replies, [-1, *marks], marks, strict=False):
             expanded += prompt[after + 1 : mark]

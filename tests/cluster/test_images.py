@@ -19,7 +19,7 @@ from PIL import Image
 from ekiden.client import Client
 from ekiden.protos import inference_pb2 as api
 from ekiden.protos.inference_pb2_grpc import InferenceStub
-from tests.servers import bits, ekiden, served
+from tests.servers import bits, ekiden, served, wait_for
 from tests.vision import file_of, link, picture, png_that_claims, said
 
 FIELDS = {"max_tokens": 8, "seed": 0}
@@ -248,3 +248,12 @@ def test_every_front_end_sees_the_same_picture(seeing, tmp_path):
     assert re.sub(r"\W", "", shown) == re.sub(r"\W", "", wanted["message"]["content"]) * 2 != ""
     with Client(f"127.0.0.1:{seeing.grpc_port}") as client, pytest.raises(grpc.RpcError, match="cannot go with images"):
         client.generate([{"role": "user", "parts": [{"image": FILE}]}], prompt_logprobs=0)
+
+
+def test_the_log_line_has_the_wait_in_the_encoder_apart_from_the_encoding(seeing):
+    messages = [said(*(picture(600, 600, seed) for seed in range(900, 908)), "?")]
+    reply = seeing.http.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 1})
+    line = wait_for(lambda: re.search(f".* ok in .*{reply.headers['x-request-id']}", seeing.log.read_text()))[0]
+    seconds = {name: float(value) for name, value in re.findall(r"(\w+)=([\d.]+)s", line)}
+    assert min(seconds["encode_queue"], seconds["encode"]) > 0
+    assert seconds["encode_queue"] + seconds["encode"] < seconds["ttft"]

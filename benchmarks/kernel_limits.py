@@ -53,7 +53,7 @@ def memset_rate() -> float:
 def matmul_cases() -> Iterator[Case]:
     shapes = (HIDDEN + 2 * KV_HEADS * WIDTH, HIDDEN), (HIDDEN, HIDDEN), (2 * INNER, HIDDEN), (HIDDEN, INNER)
     weights = [noise(shape) / 64 for shape in shapes * LAYERS]
-    library_rows(weights[0], [])
+    library_rows(weights[0], torch.bfloat16, [])
     values = sum(weight.numel() for weight in weights)
 
     def run(inputs: dict[int, torch.Tensor], library: bool) -> None:

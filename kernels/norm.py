@@ -1,15 +1,31 @@
 """Fused residual add and RMSNorm. One program sums one row, always in the same order, so it is batch-invariant."""
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
 
+from ekiden.kernels.fp8 import FP8_BLOCK, Fp8Rows, Rows, Scaling, quantize_torch, store_fp8
 from ekiden.kernels.launch import await_inputs, launch_options
 
 
 def add_norm(residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float) -> torch.Tensor:
     """Add `update` to `residual` in place, and return the RMSNorm of the sum."""
     return (add_norm_triton if residual.is_cuda else add_norm_torch)(residual, update, weight, eps)
+
+
+def add_norm_for(
+    scaling: Scaling | None, residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float
+) -> Rows:
+    """Do as `add_norm`, and in the same pass quantise the result for a layer that takes FP8."""
+    if not scaling:
+        return add_norm(residual, update, weight, eps)
+    if residual.is_cuda:
+        rows = Fp8Rows.empty(residual, residual.shape[1], scaling)
+        return replace(rows, original=add_norm_triton(residual, update, weight, eps, rows))
+    normed = add_norm_torch(residual, update, weight, eps)
+    return replace(quantize_torch(normed, scaling), original=normed)
 
 
 def norm_torch(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
@@ -27,13 +43,17 @@ def add_norm_torch(
 
 
 def add_norm_triton(
-    residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float
+    residual: torch.Tensor, update: torch.Tensor | None, weight: torch.Tensor, eps: float, fp8: Fp8Rows | None = None
 ) -> torch.Tensor:
     rows, width = residual.shape
     out = torch.empty_like(residual)
-    tile = triton.next_power_of_2(width)
+    tile = max(triton.next_power_of_2(width), FP8_BLOCK if fp8 else 1)
     warps = min(8, max(1, tile // 512))
-    _add_norm[(rows,)](residual, update, weight, out, eps, width, tile, num_warps=warps, **launch_options(out.device))
+    scaling = fp8.scaling if fp8 else Scaling()
+    _add_norm[(rows,)](
+        residual, update, weight, out, fp8 and fp8.codes, fp8 and fp8.scales, scaling.static, *scaling[:2], eps, width,
+        tile, num_warps=warps, **launch_options(out.device),
+    )  # fmt: skip
     return out
 
 
@@ -43,6 +63,11 @@ def _add_norm(
     update: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    static: tl.tensor,
+    BY_GROUP: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
     EPS: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
@@ -50,12 +75,16 @@ def _add_norm(
 ) -> None:
     columns = tl.arange(0, TILE)
     mask = columns < WIDTH
-    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    gamma = tl.load(weight + columns, mask).to(tl.float32)
+    row = tl.program_id(0).to(tl.int64)
+    offsets = row * WIDTH + columns
+    gamma = tl.load(weight + columns, mask, other=0.0).to(tl.float32)
     await_inputs(OVERLAP)
     x = tl.load(residual + offsets, mask, other=0.0)
     if update is not None:
         x = (x.to(tl.float32) + tl.load(update + offsets, mask, other=0.0).to(tl.float32)).to(x.dtype)
         tl.store(residual + offsets, x, mask)
     x_fp32 = x.to(tl.float32)
-    tl.store(out + offsets, x_fp32 * tl.rsqrt(tl.sum(x_fp32 * x_fp32) / WIDTH + EPS) * gamma, mask)
+    normed = (x_fp32 * tl.rsqrt(tl.sum(x_fp32 * x_fp32) / WIDTH + EPS) * gamma).to(x.dtype)
+    tl.store(out + offsets, normed, mask)
+    if codes is not None:
+        store_fp8(normed, row, 0, codes, scales, static, BY_GROUP, POWER_OF_TWO, WIDTH)

@@ -1,25 +1,42 @@
 """Random weights in each form that kernels take, which keep a product about as large as its input."""
 
+import math
+
 import torch
 
-from ekiden.kernels.gemm.quantized import Quantized, swizzle
+from ekiden.kernels.fp8 import FP8, Scaling, quantize
+from ekiden.kernels.gemm.quantized import Encoding, Quantized, activations_of, swizzle, with_zero_points
 
-FORMS = "plain", "nvfp4", "nvfp4-dividing", "fp8", "fp8-blocks"
+WEIGHT_ONLY = "nvfp4", "nvfp4-dividing", "mxfp4", "int4-32", "int4-128", "fp8", "fp8-blocks"
+W8A8 = "fp8-token", "fp8-static", "fp8-group", "fp8-blocks-group", "fp8-blocks-token"
+QUANTIZED = WEIGHT_ONLY + W8A8
 
 
 def random_matrix(form, rows, depth, dtype, device):
     def about(value, *shape):
         return (0.5 + torch.rand(rows, *shape, device=device)) * value
 
-    size = depth**-0.5
-    if form == "plain":
+    size, (kind, *options) = depth**-0.5, form.split("-")
+    if kind == "plain":
         return torch.randn(rows, depth, device=device, dtype=dtype) * size
-    if form.startswith("nvfp4"):
-        codes = torch.randint(256, (rows, depth // 2), dtype=torch.uint8, device=device)
-        groups = about(200, -(-depth // 128) * 8).to(torch.float8_e4m3fn)[:, : depth // 16]
-        scales, divides = about(size / 600, 1), form.endswith("dividing")
-        return Quantized(swizzle(codes), groups, 1 / scales if divides else scales, divides)
-    codes = (torch.randn(rows, depth, device=device) * 50).to(torch.float8_e4m3fn)
-    if form == "fp8":
-        return Quantized(codes, None, about(size / 50, 1))
-    return Quantized(codes, about(size / 50, -(-depth // 128)), None)
+    if kind == "fp8":
+        codes = (torch.randn(rows, depth, device=device) * 50).to(FP8)
+        static = Scaling(static=torch.tensor(0.01, device=device))
+        scaling = {"token": Scaling(), "group": Scaling(by_group=True), "static": static}.get(form.split("-")[-1])
+        if "blocks" in options:
+            return Quantized(Encoding(kind, 128), codes, about(size / 50, -(-depth // 128)), None, scaling)
+        return Quantized(Encoding(kind), codes, None, about(size / 50, 1), scaling)
+    codes = swizzle(torch.randint(256, (rows, depth // 2), dtype=torch.uint8, device=device), kind)
+    if kind == "int4":
+        scales = about(size / 6, depth // int(options[0])).to(dtype)
+        both = with_zero_points(scales, torch.randint(16, scales.shape, dtype=torch.int32, device=device))
+        return Quantized(Encoding(kind, int(options[0])), codes, both)
+    if kind == "mxfp4":
+        exponents = about(2, -(-depth // 256) * 8) + 123.5 + math.log2(size)
+        return Quantized(Encoding(kind, 32), codes, exponents.to(torch.uint8)[:, : depth // 32])
+    groups, scales = about(200, -(-depth // 128) * 8).to(FP8)[:, : depth // 16], about(size / 600, 1)
+    return Quantized(Encoding(kind, 16, bool(options)), codes, groups, 1 / scales if options else scales)
+
+
+def as_input(x, weight):
+    return quantize(x, activations_of(weight))

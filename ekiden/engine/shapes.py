@@ -118,7 +118,7 @@ class StepShapes:
     def working_bytes(self, model: Model) -> int:
         """An upper bound on every tensor but the weights and the KV cache. The engine checks it at start."""
         heads, item_bytes = model.heads, model.weights.dtype.itemsize if self.on_gpu else 4
-        widest, ranks = max(linear.weight.shape[0] for linear in model.linears), model.weights.ranks.size
+        widest, ranks = max(linear.width for linear in model.linears), model.weights.ranks.size
         token_bytes = (4 * model.hidden_size + 4 * heads.queries * heads.width + 3 * widest) * item_bytes
         token_bytes += model.values_per_token * item_bytes * (1 if self.on_gpu else 4)
         if ranks > 1:  # The all-reduce's buffers.

@@ -13,7 +13,8 @@ from ekiden.core.errors import StartupError
 from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces
 from ekiden.kernels.attention.paged import AttentionMetadata, attend
 from ekiden.kernels.attention.rope import HeadNorm, rotate_and_cache
-from ekiden.kernels.norm import add_norm
+from ekiden.kernels.fp8 import Rows, Scaling
+from ekiden.kernels.norm import add_norm_for
 from ekiden.models.linear import Linear
 from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
@@ -100,6 +101,7 @@ class Mixer(ABC):
     window: int = NO_WINDOW
     most_keys: int | None = None  # The most keys that one token attends to, under DSA.
     linears: Sequence[Linear]
+    scaling: Scaling | None  # If it takes its input in FP8, which the norm before it then writes too.
     cache: Sequence[CacheSpec]  # Each of one layer.
 
     @abstractmethod
@@ -107,10 +109,10 @@ class Mixer(ABC):
         """Shape its pages for its kernels, from a [blocks, heads, values of a page] tensor for each segment."""
 
     @abstractmethod
-    def write_cache(self, x: torch.Tensor, batch: Batch, pages: Any) -> object: ...
+    def write_cache(self, x: Rows, batch: Batch, pages: Any) -> object: ...
 
     @abstractmethod
-    def __call__(self, x: torch.Tensor, batch: Batch, pages: Any) -> torch.Tensor: ...
+    def __call__(self, x: Rows, batch: Batch, pages: Any) -> torch.Tensor: ...
 
     @abstractmethod
     def working_bytes(self, size: StepSize) -> int:
@@ -125,9 +127,10 @@ class Mlp(Protocol):
     """A dense MLP or an MoE layer."""
 
     linears: Sequence[Linear]
+    scaling: Scaling | None  # As a mixer's.
     values_per_token: int  # The activations that it holds at once, beside its linear layers' outputs.
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor: ...
+    def __call__(self, x: Rows) -> torch.Tensor: ...
 
     def check(self, dtype: torch.dtype) -> list[str]:
         """On a GPU, check that its other kernels than `linears` are batch-invariant. Returns the fallbacks."""
@@ -139,9 +142,9 @@ class Norm:
         self._weight = weights.take({f"{name}.weight": (config.hidden_size,)})
         self._eps = config.rms_norm_eps
 
-    def __call__(self, residual: torch.Tensor, update: torch.Tensor | None) -> torch.Tensor:
+    def __call__(self, residual: torch.Tensor, update: torch.Tensor | None, scaling: Scaling | None) -> Rows:
         """Add `update` to `residual` in place, and return the RMSNorm of the sum."""
-        return add_norm(residual, update, self._weight, self._eps)
+        return add_norm_for(scaling, residual, update, self._weight, self._eps)
 
 
 class Attention(Mixer):
@@ -164,7 +167,7 @@ class Attention(Mixer):
         }
         self._qkv = Linear.fused(weights, parts, qkv_bias)
         self._out = Linear.fused(weights, {f"{name}.o_proj": Shard((hidden, query_width), None, queries)}, out_bias)
-        self.linears = self._qkv, self._out
+        self.linears, self.scaling = (self._qkv, self._out), self._qkv.scaling
         self.heads = Heads(len(queries) // heads.width, len(kv) // heads.width, heads.width)
         self.window = sliding_window(config, layer_index(name.rpartition(".")[0]))
         segments = tuple(Segment(field_name, heads.width) for field_name in KVPages._fields)
@@ -182,11 +185,11 @@ class Attention(Mixer):
         masked_rows = max(size.tokens, 8 * size.requests) * self.heads.group
         return 0 if size.on_gpu else size.length * (4 * self.heads.kv * self.heads.width + masked_rows) * 4
 
-    def write_cache(self, x: torch.Tensor, batch: Batch, pages: KVPages) -> torch.Tensor:
+    def write_cache(self, x: Rows, batch: Batch, pages: KVPages) -> torch.Tensor:
         """Project and apply RoPE, write the keys and values to the KV cache, and return the queries."""
         return rotate_and_cache(self._qkv(x), batch.cos_sin, self._norm, pages, batch.groups[self.window].places)
 
-    def __call__(self, x: torch.Tensor, batch: Batch, pages: KVPages) -> torch.Tensor:
+    def __call__(self, x: Rows, batch: Batch, pages: KVPages) -> torch.Tensor:
         return self._ranks.all_reduce(self._out(self.attend(self.write_cache(x, batch, pages), batch, pages)))
 
     def attend(self, queries: torch.Tensor, batch: Batch, pages: KVPages) -> torch.Tensor:
@@ -207,14 +210,14 @@ class GatedMlp(Mlp):
         parts = dict.fromkeys([f"{name}.gate_proj", f"{name}.up_proj"], Shard((inner, hidden), shard))
         self._up = Linear.fused(weights, parts, bias, gating=True)
         self._down = Linear.fused(weights, {f"{name}.down_proj": Shard((hidden, inner), None, shard)}, bias)
-        self.linears = self._up, self._down
+        self.linears, self.scaling = (self._up, self._down), self._up.scaling
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+    def __call__(self, x: Rows) -> torch.Tensor:
         return self._ranks.all_reduce(self.partial_output(x))
 
-    def partial_output(self, x: torch.Tensor) -> torch.Tensor:
+    def partial_output(self, x: Rows) -> torch.Tensor:
         """This TP rank's term of the output, before the all-reduce."""
-        return self._down(self._up(x))
+        return self._down(self._up.feed(x, self._down.scaling))
 
 
 def layer_index(name: str) -> int:

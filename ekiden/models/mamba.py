@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 
 from ekiden.cache.layout import CacheSpec, Segment
 from ekiden.core.errors import StartupError
+from ekiden.kernels.fp8 import Rows
 from ekiden.kernels.ssm.gated_norm import gated_norm
 from ekiden.kernels.ssm.mamba2 import SsmParams, StatePages, convolve, scan
 from ekiden.models.layers import Batch, Mixer, StepSize
@@ -49,7 +50,7 @@ class Mamba(Mixer):
         self._ranks, self._eps = ranks, config.rms_norm_eps
         self._widths = [len(local_inner), len(conv_rows), len(A_log)]
         self._shapes = torch.Size([taps - 1, len(conv_rows)]), torch.Size([len(local_heads), head_dim, d_state])
-        self.linears = self._in_proj, self._out_proj
+        self.linears, self.scaling = (self._in_proj, self._out_proj), self._in_proj.scaling
         segments = tuple(map(Segment, _SEGMENT_NAMES, (shape.numel() for shape in self._shapes)))
         self.cache = [CacheSpec("state", 1, segments, torch.float32.itemsize, recurrent=True)]
 
@@ -59,13 +60,13 @@ class Mamba(Mixer):
         )
         return StatePages(*shaped)
 
-    def write_cache(self, x: torch.Tensor, batch: Batch, pages: StatePages) -> tuple[torch.Tensor, torch.Tensor]:
+    def write_cache(self, x: Rows, batch: Batch, pages: StatePages) -> tuple[torch.Tensor, torch.Tensor]:
         """Advance the convolution and SSM states. Returns the heads' outputs, and their gates."""
         gates, xBC, dt = self._in_proj(x).split(self._widths, dim=1)
         xBC = convolve(xBC, self._conv_weight, self._conv_bias, pages.conv_states, batch.ssm_metadata)
         return scan(xBC, dt, self._ssm, pages.ssm_states, batch.ssm_metadata), gates
 
-    def __call__(self, x: torch.Tensor, batch: Batch, pages: StatePages) -> torch.Tensor:
+    def __call__(self, x: Rows, batch: Batch, pages: StatePages) -> torch.Tensor:
         return self._ranks.all_reduce(
             self._out_proj(gated_norm(*self.write_cache(x, batch, pages), self._gamma, self._eps))
         )

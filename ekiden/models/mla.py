@@ -13,13 +13,13 @@ from ekiden.kernels.attention.kv_cache import LatentPages
 from ekiden.kernels.attention.metadata import GpuAttentionMetadata
 from ekiden.kernels.attention.mla import LatentQueries, mla_attention
 from ekiden.kernels.attention.mla_rope import RopeLayout, rotate_and_cache_latents, rotate_queries
-from ekiden.kernels.gemm.batched import batched_gemm
-from ekiden.kernels.gemm.quantized import Quantized
-from ekiden.kernels.norm import add_norm
+from ekiden.kernels.fp8 import Rows
+from ekiden.kernels.norm import add_norm_for
 from ekiden.models.layers import Batch, Heads, Mixer, StepSize
-from ekiden.models.linear import Linear, take_matrix
+from ekiden.models.linear import HeadLinear, Linear
+from ekiden.models.matrices import dequantized
 from ekiden.models.rotary import yarn_mscale
-from ekiden.models.shards import Shard
+from ekiden.models.shards import Part, Shard
 from ekiden.models.weights import Weights
 from ekiden.models.windows import NO_WINDOW
 
@@ -38,10 +38,10 @@ class Indexer:
         self._query_layout, self._key_layout = RopeLayout(0, interleaved), RopeLayout(0, interleaved, gamma, bias)
         self.linears = self._queries, self._keys, self._weights
 
-    def write_cache(self, x: torch.Tensor, batch: Batch, keys: torch.Tensor) -> None:
+    def write_cache(self, x: Rows, batch: Batch, keys: torch.Tensor) -> None:
         rotate_and_cache_latents(self._keys(x), batch.cos_sin, self._key_layout, [keys], batch.groups[NO_WINDOW].places)
 
-    def __call__(self, x: torch.Tensor, q_latent: torch.Tensor, batch: Batch, keys: torch.Tensor) -> torch.Tensor:
+    def __call__(self, x: Rows, q_latent: Rows, batch: Batch, keys: torch.Tensor) -> torch.Tensor:
         """Return each token's top-k positions. The model's constant factors are left out, as they change no order."""
         queries = rotate_queries(
             self._queries(q_latent).unflatten(1, (self._heads, -1)), batch.cos_sin, self._query_layout
@@ -106,7 +106,9 @@ class MlaAttention(Mixer):
             RopeLayout(latent, interleaved, gamma, eps=self._eps),
         )
         kv_b = Shard((num_heads * (self._nope_dim + v_dim), latent), rows(self._nope_dim + v_dim))
-        self._kv_b_proj = take_matrix(weights, {f"{name}.kv_b_proj": kv_b}, for_kernel=False)
+        self._to_latent, self._to_values = _absorb(
+            weights, dequantized(weights, f"{name}.kv_b_proj", kv_b), len(local_heads), self._nope_dim
+        )
         self._out = Linear.fused(
             weights, {f"{name}.o_proj": Shard((hidden, num_heads * v_dim), None, rows(v_dim))}, bias
         )
@@ -114,7 +116,8 @@ class MlaAttention(Mixer):
         self._scale = _softmax_mscale(config.rope_parameters) ** 2 / math.sqrt(self._nope_dim + rope_dim)
 
         others = filter(None, (self._q_a_proj, *(indexer.linears if indexer else ())))
-        self.linears = self._queries, self._kv_a_proj, self._out, *others
+        self.linears = self._queries, self._kv_a_proj, self._to_latent, self._to_values, self._out, *others
+        self.scaling = self._kv_a_proj.scaling
         cache_segments = {
             "latent": (Segment("latents", latent), Segment("rotary", rope_dim)),
             **({"indexer": (Segment("keys", indexer.width),)} if indexer else {}),
@@ -124,7 +127,7 @@ class MlaAttention(Mixer):
     def view(self, pages: Sequence[torch.Tensor], page_tokens: int) -> LatentPages:
         return LatentPages(*(page[:, 0].unflatten(1, (page_tokens, -1)) for page in pages))
 
-    def write_cache(self, x: torch.Tensor, batch: Batch, pages: LatentPages) -> None:
+    def write_cache(self, x: Rows, batch: Batch, pages: LatentPages) -> None:
         rotate_and_cache_latents(
             self._kv_a_proj(x),
             batch.cos_sin,
@@ -135,20 +138,20 @@ class MlaAttention(Mixer):
         if self._indexer and pages.index_keys is not None:
             self._indexer.write_cache(x, batch, pages.index_keys)
 
-    def __call__(self, x: torch.Tensor, batch: Batch, pages: LatentPages) -> torch.Tensor:
+    def __call__(self, x: Rows, batch: Batch, pages: LatentPages) -> torch.Tensor:
         self.write_cache(x, batch, pages)
-        q_latent = add_norm(self._q_a_proj(x), None, self._query_gamma, self._eps) if self._q_a_proj else x
+        q_latent = x
+        if self._q_a_proj:
+            q_latent = add_norm_for(self._queries.scaling, self._q_a_proj(x), None, self._query_gamma, self._eps)
         if self._indexer and pages.index_keys is not None:
             batch.topk_indices[:] = [self._indexer(x, q_latent, batch, pages.index_keys)]
         by_head = self._queries(q_latent).unflatten(1, (self.heads.queries, -1))
         q_nope, q_rope = rotate_queries(by_head, batch.cos_sin, self._query_layout).tensor_split(
             [self._nope_dim], dim=2
         )
-        kv_b = self._kv_b_proj.unpack().to(x.dtype) if isinstance(self._kv_b_proj, Quantized) else self._kv_b_proj
-        to_keys, to_values = kv_b.unflatten(0, (self.heads.queries, -1)).tensor_split([self._nope_dim], dim=1)
-        queries = LatentQueries(batched_gemm(q_nope, to_keys.transpose(1, 2)), q_rope, self._scale)
+        queries = LatentQueries(self._to_latent(q_nope), q_rope, self._scale)
         attended = self._attend(queries, batch, pages, batch.topk_indices[0] if self.most_keys else None)
-        return self._ranks.all_reduce(self._out(batched_gemm(attended, to_values).flatten(1)))
+        return self._ranks.all_reduce(self._out(self._to_values(attended).flatten(1)))
 
     def attend(self, queries: torch.Tensor, batch: Batch, pages: LatentPages) -> torch.Tensor:
         by_head = queries.repeat(1, 1, -(-self._query_width // self.heads.width))[..., : self._query_width].contiguous()
@@ -166,8 +169,22 @@ class MlaAttention(Mixer):
 
     def working_bytes(self, size: StepSize) -> int:
         gathered = 0 if size.on_gpu else 4 * size.length * 4 * self.heads.width
-        unpacked = 16 * self._kv_b_proj.shape.numel() * isinstance(self._kv_b_proj, Quantized)
-        return gathered + 2 * unpacked + (self._indexer.working_bytes(size) if self._indexer else 0)
+        return gathered + (self._indexer.working_bytes(size) if self._indexer else 0)
+
+
+def _absorb(weights: Weights, kv_b: Part, heads: int, nope_dim: int) -> tuple[HeadLinear, HeadLinear]:
+    """Take kv_b_proj as two layers: from a head's query into the latent space, and from there to its value."""
+    rows, latent = kv_b.shape
+
+    def by_head(*stored: torch.Tensor) -> torch.Tensor:
+        return kv_b.make(*stored).unflatten(0, (heads, -1))
+
+    parts = (
+        Part((heads * latent, nope_dim), kv_b.sources, lambda *all: by_head(*all)[:, :nope_dim].mT.flatten(0, 1)),
+        Part((rows - heads * nope_dim, latent), kv_b.sources, lambda *all: by_head(*all)[:, nope_dim:].flatten(0, 1)),
+    )
+    to_latent, to_values = (HeadLinear(weights.take_parts([part]), heads) for part in parts)
+    return to_latent, to_values
 
 
 def _softmax_mscale(rope: Mapping[str, float | str]) -> float:

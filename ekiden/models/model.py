@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 from ekiden.cache.layout import CacheLayout, CacheSpec, Segment
 from ekiden.cache.storage import CacheStorage
 from ekiden.core.errors import StartupError
+from ekiden.kernels.fp8 import unquantized
 from ekiden.models.layers import Batch, Heads, Mixer, Mlp, Norm, StepSize
 from ekiden.models.rotary import Rotary
 from ekiden.models.vocabulary import Tying, Vocabulary
@@ -127,22 +128,23 @@ class Model:
         """Advance `state` through these sublayers, which write the tokens' KV cache."""
         for index in indexes:
             norm, body = self._sublayers[index]
+            x = norm(state.residual, state.update, body.scaling)
             if isinstance(body, Mixer):
-                state.update = body(norm(state.residual, state.update), batch, cache[index])
+                state.update = body(x, batch, cache[index])
                 continue
-            state.update = body(norm(state.residual, state.update))
+            state.update = body(x)
             state.mlps_run += 1
             if (images := batch.images) and state.mlps_run < images.pool.shape[1]:
                 state.update = images.merge(state.update, state.mlps_run)
 
     def final_norm(self, state: HiddenState) -> torch.Tensor:
         """End a pass that has run all sublayers. Returns the hidden states that the LM head turns into logits."""
-        return self._final_norm(state.residual, state.update)
+        return unquantized(self._final_norm(state.residual, state.update, None))
 
     def write_last_cache(self, state: HiddenState, batch: Batch, cache: Mapping[int, Any]) -> None:
         """End a pass that needs no logits, and has run the sublayers before `last_mixer`: write that one's cache."""
-        x = self._sublayers[self.last_mixer].norm(state.residual, state.update)
-        self._mixers[self.last_mixer].write_cache(x, batch, cache[self.last_mixer])
+        norm, mixer = self._sublayers[self.last_mixer].norm, self._mixers[self.last_mixer]
+        mixer.write_cache(norm(state.residual, state.update, mixer.scaling), batch, cache[self.last_mixer])
 
     def _with_all_layers(self, spec: CacheSpec) -> CacheSpec:
         return replace(spec, layers=self._layers_by_spec[spec])

@@ -7,13 +7,16 @@ from transformers import PreTrainedConfig
 
 from ekiden.core.errors import StartupError
 from ekiden.kernels.activation import square_relu
-from ekiden.kernels.gemm.grouped import HEIGHTS, grouped_gemm
-from ekiden.kernels.gemm.matmul import FORMS, matmul_in_float32
-from ekiden.kernels.gemm.quantized import Matrix, Quantized
+from ekiden.kernels.fp8 import Rows, quantize, unquantized
+from ekiden.kernels.gemm.kernel import gemm
+from ekiden.kernels.gemm.matmul import matmul_in_float32
+from ekiden.kernels.gemm.quantized import Matrix, activations_of
+from ekiden.kernels.gemm.tiles import HEIGHTS
 from ekiden.kernels.moe.routing import GroupedTopK, Routes, choose_experts, choose_in_groups, combine, dispatch_tokens
 from ekiden.models.invariance import pin_form, sample_rows
 from ekiden.models.layers import GatedMlp, check_activation
-from ekiden.models.linear import Linear, check_accuracy, take_matrix
+from ekiden.models.linear import Linear, check_accuracy
+from ekiden.models.matrices import take_matrix
 from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
 
@@ -34,19 +37,23 @@ class Experts:
             weights, {f"{expert}.{part}": Shard((inner, width), rows) for expert in experts for part in names[:-1]}
         )
         down = take_matrix(weights, {f"{expert}.{names[-1]}": Shard((width, inner), None, rows) for expert in experts})
-        self.values_per_assignment = len(rows) + width
+        self.scaling = activations_of(up)
+        self.values_per_assignment = len(rows) * (3 if self.scaling or activations_of(down) else 1) + width
         self._count, self._stacks, self._gating, self.linears = count, (up, down), len(names) > 2, []
+        self._fuses_gate = self._gating and not self.scaling  # As in `Linear`.
         self._height: int | None = None  # If the grouped GEMM is pinned to one.
-        if (up.codes if isinstance(up, Quantized) else up).is_cpu:
+        if up.device.type == "cpu":
             self.linears = [*_split_experts(up, count, self._gating), *_split_experts(down, count, gating=False)]
             del self._stacks  # The layers have copies, in oneDNN's layout.
 
-    def __call__(self, x: torch.Tensor, ids: torch.Tensor, routing_weights: torch.Tensor) -> torch.Tensor:
+    def __call__(self, x: Rows, ids: torch.Tensor, routing_weights: torch.Tensor) -> torch.Tensor:
         """Return this rank's partial sum of each token's weighted expert outputs, before the all-reduce."""
         if x.is_cuda:
             routes, (up, down) = dispatch_tokens(ids, self._count, always=self._height is not None), self._stacks
-            inner = self._activate(grouped_gemm(x, up, self._gating, routes, self._height))
-            return combine(grouped_gemm(inner, down, False, routes, self._height), routing_weights)
+            inner = self._activate(gemm(quantize(x, self.scaling), up, self._fuses_gate, routes, self._height))
+            activated = quantize(inner, activations_of(down), self._gating > self._fuses_gate)
+            return combine(gemm(activated, down, False, routes, self._height), routing_weights)
+        x = unquantized(x)
         outputs = x.new_empty(ids.numel(), x.shape[1])
         for expert in ids.unique().tolist():
             assignments = (ids.flatten() == expert).nonzero()[:, 0]
@@ -57,7 +64,10 @@ class Experts:
     def check(self, dtype: torch.dtype, top_k: int) -> list[str]:
         """Check that the grouped GEMM's forms are batch-invariant. Returns its name if it needs a slower form."""
         up, down = self._stacks
-        pinned = self._pin_height(up, dtype, top_k, self._gating, 1), self._pin_height(down, dtype, top_k, False, top_k)
+        pinned = (
+            self._pin_height(up, dtype, top_k, self._fuses_gate, 1),
+            self._pin_height(down, dtype, top_k, False, top_k),
+        )
         self._height = None if pinned == (None, None) else HEIGHTS - 1
         return [] if self._height is None else ["the experts' grouped GEMM"]
 
@@ -65,7 +75,7 @@ class Experts:
         self, stack: Matrix, dtype: torch.dtype, top_k: int, gating: bool, rows_per_token: int
     ) -> int | None:
         """Send some tokens to the first experts in every form: each height, with their assignments listed or not."""
-        device = (stack.codes if isinstance(stack, Quantized) else stack).device
+        device = stack.device
         x = sample_rows(
             torch.Size([stack.shape[0] // self._count * top_k, rows_per_token * stack.shape[1]]), dtype, device
         )
@@ -74,11 +84,12 @@ class Experts:
         forms += [(dispatch_tokens(ids, self._count, always=True), height) for height in range(HEIGHTS)]
 
         def run(x: torch.Tensor, form: int) -> torch.Tensor:
-            return grouped_gemm(x.view(-1, stack.shape[1]), stack, gating, *forms[form]).view(len(x), top_k, -1)
+            rows = quantize(x.view(-1, stack.shape[1]), activations_of(stack))
+            return gemm(rows, stack, gating, *forms[form]).view(len(x), top_k, -1)
 
         kernel = f"the grouped GEMM with a {stack.shape[0]}x{stack.shape[1]} weight"
         pinned = pin_form(kernel, run, len(forms), x)
-        check_accuracy(kernel, stack, x[0, : stack.shape[1]], run(x, len(forms) - 1)[0, 0], gating, self._count)
+        check_accuracy(kernel, stack, x.view(-1, stack.shape[1]), run(x, len(forms) - 1)[0, 0], gating, self._count)
         return pinned
 
     def _activate(self, inner: torch.Tensor) -> torch.Tensor:
@@ -106,9 +117,10 @@ class MoeMlp:
         self._router = Linear(weights.take({f"{name}.gate.weight": (count, config.hidden_size)}))
         self._experts = Experts(weights, f"{name}.experts", count, config.hidden_size, inner, names)
         self.linears: Sequence[Linear] = self._router, *self._experts.linears
+        self.scaling = self._experts.scaling
         self.values_per_token = self._top_k * self._experts.values_per_assignment + 2 * count
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+    def __call__(self, x: Rows) -> torch.Tensor:
         return self._ranks.all_reduce(self._experts(x, *choose_experts(self._router(x), self._top_k, self._normalize)))
 
     def check(self, dtype: torch.dtype) -> list[str]:
@@ -139,12 +151,12 @@ class GroupedRouter:
         self._bias = weights.take({f"{name}.e_score_correction_bias": (count,)}, dtype=torch.float32)
         self._form: int | None = None
 
-    def __call__(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return choose_in_groups(matmul_in_float32(x, self._weight, self._form), self._bias, self._groups)
+    def __call__(self, x: Rows) -> tuple[torch.Tensor, torch.Tensor]:
+        return choose_in_groups(matmul_in_float32(unquantized(x), self._weight, self._form), self._bias, self._groups)
 
     def check(self, dtype: torch.dtype) -> list[str]:
         kernel, x = "the router's GEMM", sample_rows(self._weight.shape, dtype, self._weight.device)
-        self._form = pin_form(kernel, lambda x, form: matmul_in_float32(x, self._weight, form), FORMS, x)
+        self._form = pin_form(kernel, lambda x, form: matmul_in_float32(x, self._weight, form), HEIGHTS, x)
         return [] if self._form is None else [kernel]
 
 
@@ -158,9 +170,10 @@ class SharedExpertsMoe:
         shared = inner * config.n_shared_experts
         self._shared = GatedMlp(config, weights, f"{name}.shared_experts", bias=False, inner=shared)
         self.linears: Sequence[Linear] = *self._shared.linears, *self._experts.linears
+        self.scaling = self._experts.scaling
         self.values_per_token = self._router.top_k * self._experts.values_per_assignment + 8 * count + hidden
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+    def __call__(self, x: Rows) -> torch.Tensor:
         return self._ranks.all_reduce(self._experts(x, *self._router(x)).add_(self._shared.partial_output(x)))
 
     def check(self, dtype: torch.dtype) -> list[str]:

@@ -5,6 +5,7 @@ from transformers import PreTrainedConfig
 
 from ekiden.core.errors import StartupError
 from ekiden.kernels.activation import square_relu
+from ekiden.kernels.fp8 import Rows
 from ekiden.models.latent_tail import LatentTail
 from ekiden.models.layers import Attention, Mixer, Mlp, layer_index
 from ekiden.models.linear import Linear
@@ -38,12 +39,12 @@ class _Relu2Mlp(Mlp):
         rows = weights.ranks.share(inner, "MLP width")
         self._up = Linear.fused(weights, {f"{name}.up_proj": Shard((inner, hidden), rows)}, config.mlp_bias)
         self._down = Linear.fused(weights, {f"{name}.down_proj": Shard((hidden, inner), None, rows)}, config.mlp_bias)
-        self.linears = self._up, self._down
+        self.linears, self.scaling = (self._up, self._down), self._up.scaling
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+    def __call__(self, x: Rows) -> torch.Tensor:
         return self._ranks.all_reduce(self.partial_output(x))
 
-    def partial_output(self, x: torch.Tensor) -> torch.Tensor:
+    def partial_output(self, x: Rows) -> torch.Tensor:
         return self._down(square_relu(self._up(x)))
 
 
@@ -64,9 +65,10 @@ class _Moe(Mlp):
             to_latent = Linear.fused(weights, {f"{name}.fc1_latent_proj": Shard((latent, hidden))})
             self._latent = to_latent, LatentTail(weights, f"{name}.fc2_latent_proj", None, hidden, latent)
         self.linears = *self._shared.linears, *self._experts.linears, *(self._latent[:1] if self._latent else ())
+        self.scaling = self._shared.scaling
         self.values_per_token = self._router.top_k * self._experts.values_per_assignment + 8 * count + 2 * hidden
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+    def __call__(self, x: Rows) -> torch.Tensor:
         routing, shared = self._router(x), self._shared.partial_output(x)
         if not self._latent:
             return self._ranks.all_reduce(self._experts(x, *routing).add_(shared))

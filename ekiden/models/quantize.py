@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
+from ekiden.kernels.fp8 import FP8, FP8_MAX
 from ekiden.kernels.gemm.quantized import E2M1, NVFP4_GROUP
 from ekiden.models.quant_formats import COMPRESSED_NVFP4
 from ekiden.models.registry import build_model
@@ -23,12 +24,11 @@ from ekiden.models.weights import Weights
 
 log = logging.getLogger(__name__)
 
-_FP8 = torch.float8_e4m3fn
-_FP8_MAX = 448.0
+_FLOATS = {"type": "float", "symmetric": True}
 _SCHEMES: dict[str, tuple[str, dict[str, Any]]] = {
     "nvfp4": (
         "nvfp4-pack-quantized",
-        {"num_bits": 4, "strategy": "tensor_group", "group_size": NVFP4_GROUP, "scale_dtype": str(_FP8)},
+        {"num_bits": 4, "strategy": "tensor_group", "group_size": NVFP4_GROUP, "scale_dtype": str(FP8)},
     ),
     "fp8": ("float-quantized", {"num_bits": 8, "strategy": "channel"}),
 }
@@ -67,9 +67,9 @@ def quantize_checkpoint(checkpoint: Checkpoint, out: Path, form: str, device: to
 
 def to_nvfp4(weight: torch.Tensor, amax: float) -> dict[str, torch.Tensor]:
     """Quantise a weight to NVFP4, rounding ties to even. `amax` sets the tensor's global scale."""
-    tensor_scale = torch.tensor([_FP8_MAX * E2M1[-1] / (amax or 1)], device=weight.device)
+    tensor_scale = torch.tensor([FP8_MAX * E2M1[-1] / (amax or 1)], device=weight.device)
     groups = weight.float().unflatten(1, (-1, NVFP4_GROUP)) * tensor_scale
-    scales = _divide(groups.abs().amax(dim=2), E2M1[-1]).clamp_(2**-9, _FP8_MAX).to(_FP8)
+    scales = _divide(groups.abs().amax(dim=2), E2M1[-1]).clamp_(2**-9, FP8_MAX).to(FP8)
     values = groups.div_(scales.float()[:, :, None]).flatten(1)
     midpoints = torch.tensor([(low + high) / 2 for low, high in pairwise(E2M1)], device=weight.device)
     below, above = (torch.bucketize(values.abs(), midpoints, out_int32=True, right=side) for side in (False, True))
@@ -82,8 +82,8 @@ def to_nvfp4(weight: torch.Tensor, amax: float) -> dict[str, torch.Tensor]:
 def to_fp8(weight: torch.Tensor) -> dict[str, torch.Tensor]:
     """Quantise a weight to FP8 E4M3, with a scale for each output channel."""
     # Readers keep these scales in the model's dtype, so they are rounded before they are used.
-    scales = _divide(weight.abs().amax(dim=1, keepdim=True), _FP8_MAX).clamp_(min=torch.finfo(weight.dtype).tiny)
-    return {"weight": (weight.float() / scales).clamp_(-_FP8_MAX, _FP8_MAX).to(_FP8), "weight_scale": scales}
+    scales = _divide(weight.abs().amax(dim=1, keepdim=True), FP8_MAX).clamp_(min=torch.finfo(weight.dtype).tiny)
+    return {"weight": (weight.float() / scales).clamp_(-FP8_MAX, FP8_MAX).to(FP8), "weight_scale": scales}
 
 
 def _divide(values: torch.Tensor, by: float) -> torch.Tensor:
@@ -137,7 +137,9 @@ def _write(checkpoint: Checkpoint, folder: Path, form: str, amax: Mapping[str, f
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
     layout, scheme = _SCHEMES[form]
-    group = {"targets": ["Linear"], "format": layout, "weights": {"type": "float", "symmetric": True, **scheme}}
+    group = {"targets": ["Linear"], "format": layout, "weights": _FLOATS | scheme}
+    if form == "fp8":
+        group["input_activations"] = _FLOATS | {"num_bits": 8, "strategy": "token", "dynamic": True}
     # transformers nests a tower under "model." whether or not the file does.
     ignored |= {f"model.{module}" for module in ignored if module.startswith("visual.")}
     quantization = {

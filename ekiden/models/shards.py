@@ -1,13 +1,34 @@
-"""Tensor-parallel shards: the part of a stored tensor that a rank keeps, and reading just that from its file."""
+"""Tensor-parallel shards, and how the rows that a rank keeps in memory are made from stored tensors."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 Shape = tuple[int, ...]
+FLOAT_TYPES = "BF16", "F16", "F32"
+
+
+class Expected(NamedTuple):
+    """What the config implies for a stored tensor."""
+
+    shape: Shape
+    types: Sequence[str] = FLOAT_TYPES  # As safetensors spells them.
+    squeezed: bool = False  # Whether axes of length 1 may be added or left out, as writers of scales do.
+
+    def has_shape(self, stored: Shape) -> bool:
+        if self.squeezed:
+            return [size for size in stored if size != 1] == [size for size in self.shape if size != 1]
+        return stored == self.shape
+
+
+class Part(NamedTuple):
+    """Some rows of a tensor in memory."""
+
+    shape: Shape
+    sources: Mapping[str, Expected]
+    make: Callable[..., torch.Tensor]  # From the sources, in their order. Rows that it leaves out stay zero.
 
 
 @dataclass(frozen=True)
@@ -15,7 +36,6 @@ class Shard:
     shape: Shape  # As stored.
     rows: Sequence[int] | None = None  # In rising order. Those past the end stay zero.
     columns: range | None = None
-    row_repeat: int = 0  # For scales: each stored row stands for this many, and axes of length 1 may be left out.
 
     @property
     def kept_rows(self) -> Sequence[int]:
@@ -25,15 +45,14 @@ class Shard:
     def kept_shape(self) -> Shape:
         return (len(self.kept_rows), len(self.columns)) if self.columns else (len(self.kept_rows), *self.shape[1:])
 
-    def matches(self, stored: Shape) -> bool:
-        if self.row_repeat and 1 in self.shape:
-            return math.prod(stored) == math.prod(self.shape)
-        return stored == self.shape
+    def of(self, name: str) -> Part:
+        return Part(self.kept_shape, {name: Expected(self.shape)}, self.cut)
 
-    def read(self, file: Any, name: str) -> torch.Tensor:
-        stored, kept = file.get_tensor(name), self.kept_rows
-        columns = (slice(self.columns.start, self.columns.stop),) if self.columns else ()
-        if isinstance(kept, range) and not self.row_repeat:
-            return stored[kept.start : kept.stop, *columns]  # The file is mapped, so the rest is never read.
-        rows = torch.tensor(kept) // (self.row_repeat or 1)
-        return stored.view(self.shape)[rows[rows < self.shape[0]], *columns]
+    def cut(self, whole: torch.Tensor, unit: int = 1, row_repeat: int = 1) -> torch.Tensor:
+        """Cut this shard out of a tensor that has a value for each `unit` columns and `row_repeat` rows."""
+        kept = self.kept_rows
+        columns = (slice(self.columns.start // unit, -(-self.columns.stop // unit)),) if self.columns else ()
+        if isinstance(kept, range) and row_repeat == 1:
+            return whole[kept.start : kept.stop, *columns]  # The file is mapped, so the rest is never read.
+        rows = torch.tensor(kept)
+        return whole[rows[rows < self.shape[0]] // row_repeat, *columns]

@@ -31,9 +31,9 @@ _TOWER = "visual.", "model.vision_model.", "model.connector."
 _UNNEEDED = re.compile(
     r"""
     \.rotary_(pos_)?emb\.(inv_freq|cos_cached|sin_cached)$ | \.position_ids$  # They follow from the config.
-    | \.(input_(global_)?|output_|activation_|[qkv]_|kv_|prob_)scale$  # Activations and the KV cache stay unquantised,
+    | \.(input_(global_)?|output_|activation_|[qkv]_|kv_|prob_)scale$  # Of values that stay unquantised here.
     | \.(input|output|[qkv])_zero_point$ | _quantizer\._amax$ | \.[kv]_bias$
-    | \.weight_(zero_point|shape)$  # and only symmetric weights are accepted.
+    | \.weight_(zero_point|shape)$  # The former is read if it is not symmetric.
     | ^(model\.)?mtp\.  # Multi-token prediction (MTP).
     """,
     re.VERBOSE,
@@ -68,7 +68,7 @@ def list_tensors(paths: Collection[Path]) -> dict[str, StoredTensor]:
         with open_tensors(path) as file:
             for name in file.keys():  # noqa: SIM118 (it is no dict)
                 header = file.get_slice(name)
-                if (twin := tensors.get(common := _common_name(name))) and twin.name != name:
+                if (twin := tensors.get(common := common_name(name))) and twin.name != name:
                     raise StartupError(f"{path} holds {name} beside {twin.name}, and only one of them can be meant")
                 tensors[common] = StoredTensor(path, name, tuple(header.get_shape()), header.get_dtype())
     return tensors
@@ -110,12 +110,13 @@ def digest_weights(checkpoint: Checkpoint) -> str:
 
 def _digest_tensor(file: Any, name: str) -> bytes:
     tensor = file.get_tensor(name)
-    digest = hashlib.sha256(f"{_common_name(name)} {tensor.dtype} {tuple(tensor.shape)}".encode())
+    digest = hashlib.sha256(f"{common_name(name)} {tensor.dtype} {tuple(tensor.shape)}".encode())
     digest.update(tensor.flatten().view(torch.uint8).numpy().data)
     return digest.digest()
 
 
-def _common_name(name: str) -> str:
+def common_name(name: str) -> str:
+    """The name that layers know a stored tensor or module by."""
     for pattern, replacement in _RENAMED.items():
         name = re.sub(pattern, replacement, name)
     return name

@@ -1,10 +1,11 @@
 """A model's weights. On a GPU they are views into one allocation, which workers can then share."""
 
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,14 +15,12 @@ from ekiden.core.errors import StartupError
 from ekiden.core.progress import Progress
 from ekiden.kernels.gemm.quantized import SWIZZLE_COLUMNS, swizzle
 from ekiden.models.quant_formats import Formats
-from ekiden.models.shards import Shape, Shard
+from ekiden.models.shards import Expected, Part, Shape, Shard
 from ekiden.models.tensor_files import StoredTensor, list_tensors, open_tensors, refuse_unexplained
 from ekiden.parallel.ranks import Ranks
 
 _ALIGNMENT = 256
 _SWIZZLE_BYTES = 4 * 2**20  # At a time, as no budget counts the several times as many that swizzling takes.
-_FLOAT_TYPES = ("BF16", "F16", "F32")
-_PACKED_TYPES = {torch.uint8: ("U8",), torch.float8_e4m3fn: ("F8_E4M3",)}
 _SINGLE_RANK = Ranks()
 _LOADING = "loading tensors"
 
@@ -31,7 +30,7 @@ class _Placement(NamedTuple):
     shape: Shape
     row_stride: int
     dtype: torch.dtype
-    swizzled: bool
+    swizzled: str  # The kind of its 4-bit codes, if a GPU has them swizzled.
 
 
 class Weights:
@@ -42,8 +41,7 @@ class Weights:
         self.nbytes = 0
         self.formats: Formats = lambda module: None
         self.matrices: list[Mapping[str, Shard]] = []  # The modules that may be quantised, as they are joined.
-        self._shards: dict[str, Shard] = {}
-        self._placements: dict[str, _Placement] = {}
+        self._placed: list[tuple[Part, _Placement]] = []
 
     @property
     def unpacking_bytes(self) -> int:
@@ -52,64 +50,59 @@ class Weights:
         return 3 * 16 * max((math.prod(part.kept_shape) for part in packed), default=0)
 
     def take(
-        self,
-        parts: Mapping[str, Shape | Shard],
-        aligned_rows: bool = False,
-        dtype: torch.dtype | None = None,
-        swizzled: bool = False,
+        self, tensors: Mapping[str, Shape | Shard], aligned_rows: bool = False, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
-        """Return the checkpoint's tensors of these names, concatenated along their first dimension.
+        """Return the checkpoint's tensors of these names, concatenated along their first dimension."""
+        parts = [(shard if isinstance(shard, Shard) else Shard(shard)).of(name) for name, shard in tensors.items()]
+        return self.take_parts(parts, dtype, aligned_rows)
 
-        With `aligned_rows`, each row starts at a multiple of 8 values. With `swizzled`, a GPU has NVFP4 codes swizzled.
-        """
-        shards = {name: part if isinstance(part, Shard) else Shard(part) for name, part in parts.items()}
-        dtype, shapes = dtype or self.dtype, [part.kept_shape for part in shards.values()]
-        unit = SWIZZLE_COLUMNS // 2 if swizzled else 8 if aligned_rows else 1
-        row_stride = round_up(math.prod(shapes[0][1:]), unit)
+    def take_parts(
+        self, parts: Sequence[Part], dtype: torch.dtype | None = None, aligned_rows: bool = False, swizzled: str = ""
+    ) -> torch.Tensor:
+        """Return a tensor of these parts. With `aligned_rows`, each row starts at a multiple of 8 values."""
+        dtype, row_shape = dtype or self.dtype, parts[0].shape[1:]
+        row_stride = round_up(math.prod(row_shape), SWIZZLE_COLUMNS // 2 if swizzled else 8 if aligned_rows else 1)
         start = end = self.nbytes
-        for name, shape in zip(shards, shapes, strict=True):
-            self._placements[name] = _Placement(end, shape, row_stride, dtype, swizzled)
-            end += shape[0] * row_stride * dtype.itemsize
-        self._shards |= shards
+        for part in parts:
+            self._placed.append((part, _Placement(end, part.shape, row_stride, dtype, swizzled)))
+            end += part.shape[0] * row_stride * dtype.itemsize
         self.nbytes = round_up(end, _ALIGNMENT)
-        joined_shape = sum(shape[0] for shape in shapes), *shapes[0][1:]
-        return self._fetch(list(shards), _Placement(start, joined_shape, row_stride, dtype, swizzled))
+        shape = sum(part.shape[0] for part in parts), *row_shape
+        return self._fetch(parts, _Placement(start, shape, row_stride, dtype, swizzled))
 
     def locate(self, checkpoint: Checkpoint) -> dict[str, StoredTensor]:
         """Find each tensor in the files' headers, and refuse files that do not match the config."""
         stored = list_tensors(checkpoint.weight_files())
-        found = {name: stored[name] for name in self._placements if name in stored}
+        wanted: dict[str, Expected] = {name: one for part, _ in self._placed for name, one in part.sources.items()}
+        found = {name: stored[name] for name in wanted if name in stored}
         for name, (path, _, shape, dtype) in found.items():
-            if not (shard := self._shards[name]).matches(shape):
-                raise StartupError(f"{name} in {path} has the shape {shape}, but config.json implies {shard.shape}")
-            if dtype not in (types := _PACKED_TYPES.get(self._placements[name].dtype, _FLOAT_TYPES)):
+            if not (expected := wanted[name]).has_shape(shape):
+                raise StartupError(f"{name} in {path} has the shape {shape}, but config.json implies {expected.shape}")
+            if dtype not in expected.types:
                 raise StartupError(
-                    f"{name} in {path} is stored as {dtype}, but config.json implies {' or '.join(types)}"
+                    f"{name} in {path} is stored as {dtype}, but config.json implies {' or '.join(expected.types)}"
                 )
-        refuse_unexplained(checkpoint, stored, self._placements)
-        if missing := [name for name in self._placements if name not in stored]:
+        refuse_unexplained(checkpoint, stored, wanted)
+        if missing := [name for name in wanted if name not in stored]:
             raise StartupError(f"{checkpoint.name} lacks {len(missing)} of its tensors, the first being {missing[0]}")
         return found
 
     def load(self, checkpoint: Checkpoint, device: torch.device) -> torch.Tensor:
         """Allocate the memory for `GpuWeights`, and fill it."""
-        files = self.locate(checkpoint)
-        if any(
-            place.dtype is torch.float8_e4m3fn and name.endswith(".weight") for name, place in self._placements.items()
-        ):
-            _check_fp8(device)
+        files, by_file = self.locate(checkpoint), defaultdict(list)
+        for part, place in self._placed:
+            by_file[_first_source(part, files).path].append((part, place))
         memory = torch.zeros(self.nbytes, dtype=torch.uint8, device=device)
         torch.cuda.synchronize(device)
 
         def load_file(path: Path) -> None:
             with open_tensors(path) as file:
-                for name, stored in files.items():
-                    if stored.path == path:
-                        self._fill(memory, self._placements[name], stored, self._shards[name].read(file, stored.name))
-                        progress.update()
+                for part, place in by_file[path]:
+                    self._fill(memory, place, _first_source(part, files), _make(part, files, file))
+                    progress.update()
 
-        with Progress(desc=_LOADING, total=len(files)) as progress, ThreadPoolExecutor(8) as threads:
-            list(threads.map(load_file, {stored.path for stored in files.values()}))
+        with Progress(desc=_LOADING, total=len(self._placed)) as progress, ThreadPoolExecutor(8) as threads:
+            list(threads.map(load_file, by_file))
         torch.cuda.synchronize(device)
         torch.cuda.empty_cache()
         return memory
@@ -121,9 +114,9 @@ class Weights:
             return
         rows = max(1, _SWIZZLE_BYTES // place.row_stride)
         for target_rows, codes in zip(target.split(rows), values.split(rows), strict=True):
-            target_rows[:] = swizzle(codes.to(memory.device))
+            target_rows[:] = swizzle(codes.to(memory.device), place.swizzled)
 
-    def _fetch(self, names: list[str], place: _Placement) -> torch.Tensor:
+    def _fetch(self, parts: Sequence[Part], place: _Placement) -> torch.Tensor:
         return torch.empty(place.shape, dtype=place.dtype, device="meta")
 
     def _view(self, memory: torch.Tensor, place: _Placement) -> torch.Tensor:
@@ -140,7 +133,7 @@ class GpuWeights(Weights):
         super().__init__(dtype, ranks)
         self._memory = memory
 
-    def _fetch(self, names: list[str], place: _Placement) -> torch.Tensor:
+    def _fetch(self, parts: Sequence[Part], place: _Placement) -> torch.Tensor:
         return self._view(self._memory, place)
 
 
@@ -152,13 +145,13 @@ class CpuWeights(Weights):
         self._files = files
         self._progress = Progress(desc=_LOADING, total=len(files))
 
-    def _fetch(self, names: list[str], place: _Placement) -> torch.Tensor:
+    def _fetch(self, parts: Sequence[Part], place: _Placement) -> torch.Tensor:
         tensor = torch.zeros(place.shape, dtype=place.dtype)
-        for name, rows in zip(names, tensor.split([self._placements[name].shape[0] for name in names]), strict=True):
-            with open_tensors(self._files[name].path) as file:
-                values = self._shards[name].read(file, self._files[name].name)
-                _copy_finite(rows[: len(values)], values, self._files[name])
-        self._progress.update(len(names))
+        for part, rows in zip(parts, tensor.split([part.shape[0] for part in parts]), strict=True):
+            with open_tensors((first := _first_source(part, self._files)).path) as file:
+                values = _make(part, self._files, file)
+                _copy_finite(rows[: len(values)], values, first)
+            self._progress.update(len(part.sources))
         if self._progress.n >= len(self._files):
             self._progress.close()
         return tensor
@@ -169,6 +162,18 @@ def open_weights(planned: Weights, checkpoint: Checkpoint, device: torch.device)
     if device.type == "cuda":
         return GpuWeights(planned.dtype, planned.load(checkpoint, device), planned.ranks)
     return CpuWeights(planned.dtype, planned.locate(checkpoint), planned.ranks)
+
+
+def _first_source(part: Part, files: Mapping[str, StoredTensor]) -> StoredTensor:
+    return files[next(iter(part.sources))]
+
+
+def _make(part: Part, files: Mapping[str, StoredTensor], first_file: Any) -> torch.Tensor:
+    """Make a part's values. The file of its first source is open, and nearly always has the others too."""
+    sources = [files[name] for name in part.sources]
+    return part.make(
+        *(first_file.get_tensor(one.name) if one.path == sources[0].path else one.read() for one in sources)
+    )
 
 
 def _copy_finite(target: torch.Tensor, values: torch.Tensor, stored: StoredTensor) -> None:
@@ -184,13 +189,8 @@ def _copy_finite(target: torch.Tensor, values: torch.Tensor, stored: StoredTenso
 
 def _is_finite(values: torch.Tensor) -> bool:
     """Whether all values are finite. It uses reductions, which need no memory of the tensor's size."""
-    if not values.numel():
+    if not (values.numel() and values.is_floating_point()):
         return True
     if values.dtype is torch.float8_e4m3fn:  # Its NaNs are the greatest byte of each sign.
         return bool(values.view(torch.int8).amax() < 0x7F and values.view(torch.uint8).amax() < 0xFF)
     return bool(values.amin().isfinite() and values.amax().isfinite())
-
-
-def _check_fp8(device: torch.device) -> None:
-    if torch.cuda.get_device_capability(device) < (8, 9):
-        raise StartupError(f"FP8 weights need a GPU of compute capability 8.9 or more, which {device} is not")

@@ -8,7 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ekiden.kernels.gemm.matmul import FEW_ROWS, Tile, matmul_torch
+from ekiden.kernels.gemm.matmul import FEW_ROWS, matmul_torch
+from ekiden.kernels.gemm.tiles import Tile
 from ekiden.kernels.launch import await_dot, await_inputs, launch_options
 from ekiden.kernels.norm import norm_torch
 

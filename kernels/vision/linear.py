@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ekiden.kernels.gemm.matmul import Tile
+from ekiden.kernels.gemm.tiles import Tile
 from ekiden.kernels.launch import await_inputs, launch_options
 from ekiden.kernels.vision.packed import Packed, new_rows
 

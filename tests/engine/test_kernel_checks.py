@@ -74,22 +74,22 @@ def test_attention_whose_split_form_differs_runs_by_tiles(checkpoint, monkeypatc
 def plant_in_first_form(monkeypatch, kernel):
     """Makes a kernel's first form differ, whether it is asked for or chosen by the count of rows."""
     if kernel == "GEMM":
-        original = matmul.matmul_triton
+        original = matmul.gemm
 
-        def differing(x, weight, gating=False, dtype=None, form=None):
-            out = original(x, weight, gating, dtype, form)
-            return nudge(out) if form == 0 or (form is None and len(x) <= 16) else out
+        def differing(x, weight, gating=False, height=None, **options):
+            out = original(x, weight, gating, height=height, **options)
+            return nudge(out) if height == 0 or (height is None and len(x) <= 16) else out
 
-        monkeypatch.setattr(matmul, "matmul_triton", differing)
+        monkeypatch.setattr(matmul, "gemm", differing)
     elif kernel == "grouped GEMM":
         experts = importlib.import_module("ekiden.models.moe")
-        original = experts.grouped_gemm
+        original = experts.gemm
 
         def differing(x, weight, gating, routes, height=None):
             out = original(x, weight, gating, routes, height)
             return nudge(out) if routes.assignments is None else out
 
-        monkeypatch.setattr(experts, "grouped_gemm", differing)
+        monkeypatch.setattr(experts, "gemm", differing)
     else:
         tail = importlib.import_module("ekiden.models.latent_tail")
         original = tail.add_projection
@@ -114,13 +114,13 @@ def test_a_gemm_whose_forms_differ_is_pinned_to_one(checkpoint, monkeypatch, cap
 
 @pytest.mark.gpu
 def test_a_kernel_with_no_invariant_form_is_refused(tiny, monkeypatch):
-    original = matmul.matmul_triton
+    original = matmul.gemm
 
     def by_place(*arguments, **options):
         nudge((out := original(*arguments, **options))[:1])
         return out
 
-    monkeypatch.setattr(matmul, "matmul_triton", by_place)
+    monkeypatch.setattr(matmul, "gemm", by_place)
     with pytest.raises(StartupError, match="no form of the GEMM with"):
         LLM(tiny, **GPU)
 

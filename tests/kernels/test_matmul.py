@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from ekiden.kernels.activation import gate_torch, gate_triton
-from ekiden.kernels.gemm.matmul import library_is_stable, library_rows, matmul, matmul_torch, matmul_triton, pack
+from ekiden.kernels.gemm.kernel import gemm
+from ekiden.kernels.gemm.matmul import library_is_stable, library_rows, matmul, matmul_torch, pack
 
 
 @pytest.mark.parametrize("gating", [False, True])
@@ -12,7 +13,7 @@ def test_the_kernel_multiplies_shapes_that_fill_no_tile(device, half, rows, gati
     expected = x.double() @ weight.double().T
     if gating:
         expected = torch.nn.functional.silu(expected[:, :101]) * expected[:, 101:]
-    actual = matmul_triton(x.to(device), weight.to(device), gating)
+    actual = gemm(x.to(device), weight.to(device), gating)
     torch.testing.assert_close(actual.cpu().double(), expected, atol=0.03, rtol=0.02)
 
 
@@ -47,6 +48,6 @@ def test_on_a_gpu_a_rows_bits_depend_on_neither_the_batch_nor_the_library(device
     for rows in 1, 2, 16, 17, 32, 33, 64, 65, 300:
         assert torch.equal(matmul(x[100 : 100 + rows], weight, gating=gating), whole[100 : 100 + rows])
     counts = {80, 128, 256, 1024, 2048}
-    assert library_rows(weight, counts) == counts
+    assert library_rows(weight, x.dtype, counts) == counts
     for rows in counts:
         assert torch.equal(matmul(x[-rows:], weight, gating=gating, library=True), whole[-rows:])

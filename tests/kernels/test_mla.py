@@ -14,7 +14,8 @@ from ekiden.kernels.attention.mla_rope import (
     rotate_rows_torch,
     rotate_rows_triton,
 )
-from ekiden.kernels.gemm.batched import batched_gemm_torch, batched_gemm_triton
+from ekiden.kernels.gemm.kernel import gemm
+from ekiden.kernels.gemm.matmul import matmul_by_head
 from ekiden.kernels.moe import routing
 
 
@@ -72,11 +73,11 @@ def test_queries_and_cached_rows(device, half, interleaved):
         torch.testing.assert_close(on_device.cpu(), pool)
 
 
-def test_each_head_has_its_own_matrix_in_any_view(device, half):
-    x, weight = torch.randn(35, 3, 96).to(half), (torch.randn(3, 100, 70) / 8).to(half)
-    expected = torch.einsum("thd,hdc->thc", x[..., :72].double(), weight[:, :72].double())
-    for form, where in (batched_gemm_triton, device), (batched_gemm_torch, "cpu"):
-        actual = form(x.to(where)[..., :72], weight.to(where)[:, :72].transpose(1, 2))
+def test_each_head_has_its_own_matrix(device, half):
+    x, weight = torch.randn(35, 3, 96).to(half), (torch.randn(3 * 70, 72) / 8).to(half)
+    expected = torch.einsum("thd,hcd->thc", x[..., :72].double(), weight.view(3, 70, 72).double())
+    by_kernel = gemm(x.to(device)[..., :72].flatten(0, 1), weight.to(device), heads=3).view(35, 3, 70)
+    for actual in by_kernel, matmul_by_head(x[..., :72], weight):
         torch.testing.assert_close(actual.cpu().double(), expected, atol=0.03, rtol=0.02)
 
 

@@ -1,6 +1,8 @@
 import json
 import random
+import re
 import shutil
+import statistics
 
 import pytest
 import torch
@@ -9,15 +11,27 @@ from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 from ekiden import LLM, SamplingParams, StartupError
 from ekiden.core.checkpoint import Checkpoint
-from ekiden.models.linear import take_matrix
+from ekiden.models.matrices import take_matrix
 from ekiden.models.quant_formats import read_formats
 from ekiden.models.quantize import quantize_checkpoint, to_nvfp4
 from ekiden.models.registry import build_model
 from ekiden.models.weights import GpuWeights, Weights, open_weights
 from ekiden.parallel.ranks import Ranks
-from tests.checkpoints import assert_float32_agrees, load_reference, random_prompt
+from tests.checkpoints import assert_float32_agrees, load_reference, random_prompt, reference_logprobs
 from tests.plans import plan_for
-from tests.quantized import LEFT_ALONE, SCHEMES, rewrite, unpack_with_library, write_unpacked, write_with_library
+from tests.quantized import (
+    LEFT_ALONE,
+    SCHEMES,
+    WITH_ACTIVATIONS,
+    read_config,
+    rewrite,
+    round_inputs,
+    unpack_with_library,
+    without_activations,
+    write_awq,
+    write_unpacked,
+    write_with_library,
+)
 
 PROMPTS = [random_prompt(length, seed=0) for length in (1, 65, 130)]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -36,7 +50,7 @@ def unpacked_matrices(folder, ranks=Ranks()):  # noqa: B008
     weights = open_weights(wanted, model, torch.device("cpu"))
     weights.formats = wanted.formats
     packed = [joined for joined in wanted.matrices if wanted.formats(next(iter(joined)))]
-    return [(joined, take_matrix(weights, joined).unpack()) for joined in packed]
+    return [(joined, take_matrix(weights, joined).float()) for joined in packed]
 
 
 @pytest.mark.parametrize("preset", SCHEMES)
@@ -57,19 +71,93 @@ def test_unpacking_equals_the_librarys_bit_for_bit(written, preset, ranks):
 @pytest.mark.parametrize("preset", SCHEMES)
 def test_a_quantised_model_agrees_with_transformers_on_its_unpacked_weights(written, tmp_path, preset, device):
     reference = load_reference(write_unpacked(written[preset], tmp_path / "plain"))
-    assert_float32_agrees(written[preset], PROMPTS, device, reference)
+    assert_float32_agrees(without_activations(written[preset], tmp_path / "model"), PROMPTS, device, reference)
+
+
+def assert_rounds_activations(model, source, tmp_path, device="cpu"):
+    """One rounding that falls the other way changes all later ones, so this takes the median over short prompts."""
+    prompts = [random_prompt(1 + seed % 3, seed) for seed in range(15)]
+    with LLM(
+        model, device=device, dtype="float32", memory="700MiB" if device == "cpu" else "3GiB", max_step_tokens=16
+    ) as llm:
+        results = llm.generate(prompts, SamplingParams(max_tokens=1, seed=0, logprobs=0), progress=False)
+        assert not llm._engine.counts["matmul_fallbacks"]
+
+    def error(reference):
+        outputs = [(result.prompt_token_ids, result.outputs[0]) for result in results]
+        return statistics.median(
+            abs(reference_logprobs(reference, prompt, out.token_ids)[0, out.token_ids[0]] - out.logprobs[0].logprob)
+            for prompt, out in outputs
+        )
+
+    unrounded = error(reference := load_reference(write_unpacked(source, tmp_path / "plain")))
+    if device == "cpu":
+        assert error(round_inputs(reference, source)) < 1e-3 < unrounded / 10
+    else:  # Its FP8 sums have fewer bits than float32, so most tokens have such a rounding.
+        assert error(round_inputs(reference, source)) < 2 * unrounded < 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("preset", WITH_ACTIVATIONS)
+def test_activations_are_rounded_where_the_library_rounds_them(written, tmp_path, preset, device):
+    assert_rounds_activations(written[preset], written[preset], tmp_path, device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["qwen3-moe", "deepseek-v3"])
+def test_so_are_those_of_experts_and_of_mla_in_what_quantize_writes(checkpoint, tmp_path, name, device):
+    quantize_checkpoint(Checkpoint(str(checkpoint(name))), out := tmp_path / "out", "fp8")
+    assert_rounds_activations(out, out, tmp_path, device)
+
+
+@pytest.mark.parametrize("ranks", [Ranks(), Ranks(1, 2), Ranks(3, 4)], ids=["whole", "shard", "half a group"])
+def test_awq_holds_the_same_values(written, tmp_path, ranks):
+    awq, expected = (
+        unpacked_matrices(folder, ranks)
+        for folder in (write_awq(written["W4A16_ASYM"], tmp_path / "awq"), written["W4A16_ASYM"])
+    )
+    assert len(awq) == 7
+    assert all(torch.equal(ours, theirs) for (_, ours), (_, theirs) in zip(awq, expected[1:], strict=True))
+
+
+def test_modelopts_mixed_precision_takes_each_layer_in_its_own_format(written, tmp_path):
+    fp8, nvfp4 = (load_file(written[preset] / "model.safetensors") for preset in ("FP8", "NVFP4"))
+    tensors = {name: one for name, one in fp8.items() if ".mlp." not in name} | as_modelopt(
+        {name: one for name, one in nvfp4.items() if ".mlp." in name}
+    )
+    layers = {
+        name.removesuffix(".weight_scale"): {"quant_algo": "FP8"}
+        for name in fp8
+        if re.search(r"(attn\.\w+|head)\.weight_scale", name)
+    }
+    layers |= {
+        f"model.language_model.layers.{index}.mlp": {"quant_algo": "W4A16_NVFP4", "group_size": 16} for index in (0, 1)
+    }
+    folder = rewrite(
+        written["FP8"], tmp_path / "model", tensors, {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    )
+    for (joined, ours), *others in zip(
+        *map(unpacked_matrices, (folder, written["FP8"], written["NVFP4"])), strict=True
+    ):
+        torch.testing.assert_close(ours, others[".mlp." in next(iter(joined))][1])
+    assert read_formats(Checkpoint(str(folder)))("model.layers.1.self_attn.q_proj").input_scale
+
+
+def as_modelopt(tensors):
+    return {
+        name.replace("weight_global_scale", "weight_scale_2").removesuffix("_packed"): 1 / one.squeeze()
+        if name.endswith("weight_global_scale")
+        else one.squeeze()
+        for name, one in tensors.items()
+    }
 
 
 @pytest.mark.parametrize("layout", ["modelopt-file", "modelopt-config", "modelopt-fp8", "fp8", "fp8-blocks"])
 def test_other_layouts_of_the_same_weights(written, tmp_path, layout):
     source = written[{"modelopt-fp8": "FP8", "fp8": "FP8", "fp8-blocks": "FP8_BLOCK"}.get(layout, "NVFP4")]
-    tensors, theirs = {}, unpack_with_library(source)
-    for name, tensor in load_file(source / "model.safetensors").items():
-        if name.endswith("weight_global_scale"):
-            tensors[name.replace("global_scale", "scale_2")] = 1 / tensor.squeeze()
-        else:
-            suffix = "_inv" if layout == "fp8-blocks" and name.endswith("weight_scale") else ""
-            tensors[name.removesuffix("_packed") + suffix] = tensor.squeeze()
+    tensors, theirs = as_modelopt(load_file(source / "model.safetensors")), unpack_with_library(source)
+    if layout == "fp8-blocks":
+        tensors = {re.sub("weight_scale$", "weight_scale_inv", name): tensor for name, tensor in tensors.items()}
     if layout.startswith("fp8"):  # This layout never quantises the head, so the head has no scales.
         tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("lm_head.")}
         tensors["lm_head.weight"] = theirs["lm_head.weight"]
@@ -84,7 +172,14 @@ def test_other_layouts_of_the_same_weights(written, tmp_path, layout):
     if not config:
         quantization = {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": [LEFT_ALONE]}
         (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": quantization}))
-    assert_float32_agrees(folder, PROMPTS[1:2], "cpu", load_reference(write_unpacked(source, tmp_path / "plain")))
+    if "fp8" not in layout:
+        assert_float32_agrees(folder, PROMPTS[1:2], "cpu", load_reference(write_unpacked(source, tmp_path / "plain")))
+        return
+    config = read_config(source)["quantization_config"]
+    config["ignore"] += ["lm_head"] * layout.startswith("fp8")
+    assert_rounds_activations(
+        folder, rewrite(source, tmp_path / "source", load_file(source / "model.safetensors"), config), tmp_path
+    )
 
 
 def compressed(**weights):
@@ -99,8 +194,11 @@ def compressed(**weights):
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "ModelOpt's W4A8_AWQ"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "FP8 e5m2"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, r"blocks of \[64, 64\]"),
-        (compressed(type="int", group_size=128), "int4 weights by group of 128"),
-        (compressed(group_size=32), "float4 weights by group of 32"),
+        ({"quant_method": "awq", "version": "gemv"}, "AWQ's gemv"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "MXFP8"}}}, "ModelOpt's MXFP8"),
+        (compressed(type="int", num_bits=8, group_size=128), "int8 weights by group of 128"),
+        (compressed(type="int", group_size=128, actorder="group"), "actorder"),
+        (compressed(group_size=64), "float4 weights by group of 64"),
         (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
         ({"quant_method": "compressed-tensors", "config_groups": {"0": {"weights": {"a": 1}}}}, "is not valid"),
         ("fp8", "is not valid"),
@@ -134,7 +232,8 @@ def test_what_quantize_writes_is_read_by_the_library_and_served(checkpoint, tmp_
     changed = {key for key, error in errors.items() if error}
     assert changed == {key for key in original if key.endswith(("proj.weight", "w1.weight", "w2.weight", "w3.weight"))}
     assert max(errors.values()) < {"nvfp4": 0.11, "fp8": 0.03}[form]
-    assert_float32_agrees(out, PROMPTS, "cpu", load_reference(write_unpacked(out, tmp_path / "plain")))
+    first_version = without_activations(out, tmp_path / "first")  # As release 71a9778 wrote it.
+    assert_float32_agrees(first_version, PROMPTS, "cpu", load_reference(write_unpacked(out, tmp_path / "plain")))
 
 
 @pytest.mark.parametrize("name", ["nemotron-h", "deepseek-v32"])
@@ -143,26 +242,23 @@ def test_mamba_and_mla_layers_can_be_quantised(checkpoint, tmp_path, name):
     assert_float32_agrees(out, PROMPTS, "cpu", load_reference(write_unpacked(out, tmp_path / "plain")))
 
 
-@pytest.mark.parametrize("for_kernel", [False, True])
-def test_the_layout_for_a_gpu_holds_the_same_values(checkpoint, tmp_path, monkeypatch, for_kernel):
-    """Some of this model's matrices are 48 wide, which fills neither a word of scales nor four of codes."""
+@pytest.mark.parametrize("form", ["nvfp4", "MXFP4A16", "W4A16_ASYM"])
+def test_the_layout_for_a_gpu_holds_the_same_values(checkpoint, written, tmp_path, monkeypatch, form):
     monkeypatch.setattr("ekiden.models.weights._SWIZZLE_BYTES", 1000)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
-    quantize_checkpoint(Checkpoint(str(checkpoint("nemotron-h"))), tmp_path / "out", "nvfp4")
-    model, (matrices, expected) = (
-        Checkpoint(str(tmp_path / "out")),
-        zip(*unpacked_matrices(tmp_path / "out"), strict=True),
-    )
+    if form == "nvfp4":  # Some of its matrices are 48 wide, which fills neither a word of scales nor four of codes.
+        quantize_checkpoint(Checkpoint(str(checkpoint("nemotron-h"))), tmp_path / "out", form)
+    folder = written.get(form, tmp_path / "out")
+    model, (matrices, expected) = Checkpoint(str(folder)), zip(*unpacked_matrices(folder), strict=True)
 
     def take_all(weights):
         build_model(model, weights)  # Loading refuses a checkpoint with tensors that nothing has taken.
-        return [take_matrix(weights, joined, for_kernel) for joined in matrices]
+        return [take_matrix(weights, joined) for joined in matrices]
 
     take_all(wanted := Weights(torch.float32))
     loaded = take_all(GpuWeights(torch.float32, wanted.load(model, torch.device("cpu")), Ranks()))
-    assert {matrix.codes.dtype for matrix in loaded} == {torch.int32 if for_kernel else torch.uint8}
-    assert 48 in {matrix.shape[1] for matrix in loaded}
-    assert all(torch.equal(matrix.unpack(), values) for matrix, values in zip(loaded, expected, strict=True))
+    assert {matrix.codes.dtype for matrix in loaded} == {torch.int32}
+    assert all(torch.equal(matrix.float(), values) for matrix, values in zip(loaded, expected, strict=True))
 
 
 def test_transformers_loads_what_quantize_writes_and_the_budget_counts_it_packed(checkpoint, tmp_path):
@@ -216,8 +312,9 @@ def test_quantize_overwrites_nothing_and_leaves_nothing_half_done(checkpoint, wr
         pytest.param("qwen3-30b-layers", {"memory": "6GiB", "max_requests": 16}, marks=pytest.mark.gpu),
     ],
 )
-def test_nvfp4_gives_the_same_bits_alone_and_anywhere_in_a_batch(checkpoint, tmp_path, name, settings):
-    quantize_checkpoint(Checkpoint(str(checkpoint(name))), tmp_path / "out", "nvfp4", settings.get("device", "cuda"))
+@pytest.mark.parametrize("form", ["nvfp4", "fp8"])
+def test_a_request_has_the_same_bits_alone_and_anywhere_in_a_batch(checkpoint, tmp_path, name, settings, form):
+    quantize_checkpoint(Checkpoint(str(checkpoint(name))), tmp_path / "out", form, settings.get("device", "cuda"))
     params = SamplingParams(temperature=0.6, top_p=0.95, seed=7, max_tokens=16, logprobs=5, ignore_eos=True)
     rng, needle, answers = random.Random(0), random_prompt(40, seed=0), []
     for eager in [True] if "device" in settings else [True, False]:
@@ -226,4 +323,5 @@ def test_nvfp4_gives_the_same_bits_alone_and_anywhere_in_a_batch(checkpoint, tmp
                 prompts = [random_prompt(rng.randint(1, 150), rng.random()) for _ in range(size - 1)]
                 prompts.insert(place := rng.randrange(size), needle)
                 answers.append(llm.generate(prompts, params, progress=False)[place].outputs)
+            assert not llm._engine.counts["matmul_fallbacks"]
     assert answers == [answers[0]] * len(answers)

@@ -1,0 +1,159 @@
+"""Takes a layer's matrix from a checkpoint's tensors, in whatever format those have."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+
+from ekiden.core.errors import StartupError
+from ekiden.kernels.fp8 import FP8, FP8_BLOCK, has_fp8
+from ekiden.kernels.gemm.quantized import Encoding, Matrix, Quantized, with_zero_points
+from ekiden.models.quant_formats import Format
+from ekiden.models.shards import FLOAT_TYPES, Expected, Part, Shard
+from ekiden.models.weights import Weights
+
+_FP8_TYPE, _BYTES, _WORDS = ("F8_E4M3",), ("U8",), ("I32",)
+_GROUP_SCALES = {"nvfp4": (FP8, _FP8_TYPE), "mxfp4": (torch.uint8, _BYTES)}
+_INT4_GROUPS = 32, 128  # The least and the most columns that share a scale in memory.
+_SYMMETRIC_ZERO_POINT = 8
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # Where a word has each of its eight rows.
+# Each part with its type in memory, by its field of `Quantized`.
+_Parts = dict[str, tuple[Part, torch.dtype]]
+
+
+def take_matrix(weights: Weights, modules: Mapping[str, Shard]) -> Matrix:
+    """Take these modules' weights, concatenated along their rows. Quantised ones stay packed."""
+    weights.matrices.append(modules)
+    first, *others = modules
+    quant = weights.formats(first)
+    if other := next((name for name in others if weights.formats(name) != quant), None):
+        raise StartupError(f"{first} and {other} run as one matrix, so they must be quantised alike")
+    if not quant:
+        return weights.take({f"{name}.weight": shard for name, shard in modules.items()})
+    encoding = _encoding(quant, first, modules[first], weights.ranks.size)
+    by_module = [_parts(quant, encoding, name, shard) for name, shard in modules.items()]
+    tensors = {
+        field: weights.take_parts(
+            [parts[field][0] for parts in by_module],
+            dtype,
+            aligned_rows=dtype.itemsize == 1,
+            swizzled=encoding.kind if field == "codes" and encoding.kind != "fp8" else "",
+        )
+        for field, (_, dtype) in by_module[0].items()
+    }
+    activations = quant.activations
+    if activations and quant.input_scale:  # Projections with one input, and all experts, take the greatest.
+        scales = [_per_tensor(f"{name}.{quant.input_scale}", 1) for name in modules]
+        activations = activations._replace(static=weights.take_parts(scales, torch.float32).amax())
+    return Quantized(encoding, **tensors, activations=activations if has_fp8(tensors["codes"].device) else None)
+
+
+def dequantized(weights: Weights, name: str, shard: Shard) -> Part:
+    """Describe a module's weight as it is after dequantising it once, at load."""
+    weights.matrices.append({name: shard})
+    if not (quant := weights.formats(name)):
+        return shard.of(f"{name}.weight")
+    parts = _parts(quant, encoding := _encoding(quant, name, shard, weights.ranks.size), name, shard)
+
+    def make(*stored: torch.Tensor) -> torch.Tensor:
+        sources = iter(stored)
+        tensors: dict[str, Any] = {
+            field: part.make(*islice(sources, len(part.sources))).to(dtype).contiguous()
+            for field, (part, dtype) in parts.items()
+        }
+        return Quantized(encoding, **tensors).float()
+
+    return Part(shard.kept_shape, {name: one for part, _ in parts.values() for name, one in part.sources.items()}, make)
+
+
+def _encoding(quant: Format, name: str, shard: Shard, tp: int) -> Encoding:
+    """Choose the encoding in memory, and refuse a shard that cuts through its groups."""
+    encoding, (_, whole), (_, width) = quant.encoding, shard.shape, shard.kept_shape
+    if encoding.kind == "int4":  # A scale is repeated, if its group is too wide or a rank has only a part of it.
+        encoding = encoding._replace(group=max(_INT4_GROUPS[0], math.gcd(encoding.group, width, _INT4_GROUPS[1])))
+    if width % (encoding.group or 1) and (encoding.kind != "fp8" or width != whole):
+        raise StartupError(
+            f"{name} has a scale for each {encoding.group} columns, and with --tp {tp} a rank has {width}"
+        )
+    return encoding
+
+
+def _parts(quant: Format, encoding: Encoding, name: str, shard: Shard) -> _Parts:
+    (rows, width), (kept_rows, kept_width) = shard.shape, shard.kept_shape
+    codes, scale, group = f"{name}.{quant.codes}", f"{name}.{quant.scale}", encoding.group
+    if encoding.kind == "int4":
+        return _int4_parts(quant, group, name, shard)
+    if encoding.kind != "fp8":
+        dtype, types = _GROUP_SCALES[encoding.kind]
+        packed, scales = (
+            Part(
+                (kept_rows, kept_width // unit),
+                {key: Expected((rows, width // unit), kind)},
+                partial(shard.cut, unit=unit),
+            )
+            for key, unit, kind in ((codes, 2, _BYTES), (scale, group, types))
+        )
+        parts = {"codes": (packed, torch.uint8), "group_scales": (scales, dtype)}
+        if quant.tensor_scale:
+            parts["row_scales"] = _per_tensor(f"{name}.{quant.tensor_scale}", kept_rows), torch.float32
+        return parts
+
+    parts = {"codes": (Part(shard.kept_shape, {codes: Expected(shard.shape, _FP8_TYPE)}, shard.cut), FP8)}
+    if quant.tensor_scale:
+        return parts | {"row_scales": (_per_tensor(f"{name}.{quant.tensor_scale}", kept_rows), torch.float32)}
+    if not group:
+        by_row = Shard((rows, 1), shard.rows)
+        scales = Part(
+            (kept_rows, 1), {scale: Expected((rows,), squeezed=True)}, lambda all: by_row.cut(all.view(-1, 1))
+        )
+        return parts | {"row_scales": (scales, torch.float32)}
+    # Each row gets its block's scales, so matrices can be joined and cut at any row.
+    blocks = -(-rows // FP8_BLOCK), -(-width // FP8_BLOCK)
+    scales = Part(
+        (kept_rows, -(-kept_width // FP8_BLOCK)),
+        {scale: Expected(blocks, squeezed=True)},
+        lambda all: shard.cut(all.view(blocks), FP8_BLOCK, FP8_BLOCK),
+    )
+    return parts | {"group_scales": (scales, torch.float32)}
+
+
+def _per_tensor(name: str, rows: int) -> Part:
+    return Part((rows, 1), {name: Expected((), squeezed=True)}, lambda scale: scale.view(1, 1).expand(rows, 1))
+
+
+def _int4_parts(quant: Format, group: int, name: str, shard: Shard) -> _Parts:
+    """compressed-tensors packs codes along rows, and zero points along columns. AWQ stores all transposed."""
+    (rows, width), (kept_rows, kept_width) = shard.shape, shard.kept_shape
+    stored_group, is_awq = quant.encoding.group or width, quant.codes == "qweight"
+    groups, row_words = -(-width // stored_group), -(-rows // 8)
+
+    def expected(shape: tuple[int, int], types: Sequence[str] = FLOAT_TYPES) -> Expected:
+        return Expected(shape[::-1] if is_awq else shape, types)
+
+    def unpack_rows(words: torch.Tensor) -> torch.Tensor:
+        pairs = (words if is_awq else words.T).contiguous().view(torch.uint8)
+        nibbles = torch.stack([pairs & 15, pairs >> 4], dim=2).view(len(pairs), -1, 8)
+        return (nibbles[:, :, _AWQ_NIBBLES] if is_awq else nibbles).flatten(1)[:, :rows].T
+
+    def make_codes(words: torch.Tensor) -> torch.Tensor:
+        if not is_awq:
+            return shard.cut(words.view(torch.uint8), 2)
+        codes = shard.cut(unpack_rows(words))
+        return codes[:, ::2] | codes[:, 1::2] << 4
+
+    def make_scales(scales: torch.Tensor, zero_points: torch.Tensor | None = None) -> torch.Tensor:
+        zeros = _SYMMETRIC_ZERO_POINT if zero_points is None else unpack_rows(zero_points)
+        both = with_zero_points(scales.T if is_awq else scales, zeros)
+        return shard.cut(both[:, torch.arange(0, width, group) // stored_group], group)
+
+    codes = {f"{name}.{quant.codes}": expected((row_words, width) if is_awq else (rows, width // 8), _WORDS)}
+    scales = {f"{name}.{quant.scale}": expected((rows, groups))}
+    if quant.zero_point:
+        scales[f"{name}.{quant.zero_point}"] = expected((row_words, groups), _WORDS)
+    return {
+        "codes": (Part((kept_rows, kept_width // 2), codes, make_codes), torch.uint8),
+        "group_scales": (Part((kept_rows, kept_width // group), scales, make_scales), torch.float32),
+    }

@@ -1,0 +1,188 @@
+"""The GEMM kernel, on quantised weights and on MoE experts, and the routing around it."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ekiden.kernels.fp8 import FP8, Fp8Rows, Scaling, quantize
+from ekiden.kernels.gemm import kernel
+from ekiden.kernels.gemm.kernel import gemm
+from ekiden.kernels.gemm.matmul import is_accurate, library_rows
+from ekiden.kernels.gemm.quantized import Encoding, Quantized, swizzle, with_zero_points
+from ekiden.kernels.moe import routing
+from tests.matrices import QUANTIZED, as_input, random_matrix
+
+
+def reference_gemm(x, weight, gating=False):
+    out = x.float().double() @ weight.float().double().T
+    if gating:
+        gates, values = out.chunk(2, dim=1)
+        return torch.nn.functional.silu(gates) * values
+    return out
+
+
+@pytest.mark.parametrize(("form", "depth"), [("nvfp4", 16), ("nvfp4", 48), ("nvfp4", 64), ("int4-32", 96)])
+def test_swizzled_codes_unpack_to_the_same_values(form, depth):
+    weight = random_matrix(form, 5, depth, torch.float32, "cpu")
+    codes = torch.randint(256, (5, depth // 2), dtype=torch.uint8)
+    swizzled = swizzle(codes, weight.encoding.kind)
+    assert torch.equal(replace(weight, codes=swizzled).float(), replace(weight, codes=codes).float())
+
+
+def test_the_codes_of_nvfp4():
+    codes = torch.tensor([[0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE]], dtype=torch.uint8)
+    scales, values = (torch.tensor([[3.0]]).to(FP8), torch.tensor([[2.0]])), [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+    signed = torch.tensor([[*values, *(-value for value in values)]])
+    assert torch.equal(Quantized(Encoding("nvfp4", 16), codes, *scales).float(), signed * 6)
+    assert torch.equal(Quantized(Encoding("nvfp4", 16, divides=True), codes, *scales).float(), signed * 1.5)
+
+
+@pytest.mark.parametrize("kind", ["nvfp4", "mxfp4", "int4"])
+def test_every_code_times_every_scale_is_rounded_once_at_most_in_the_kernel(device, half, kind):
+    # Each code comes at each of the eight places in a word.
+    nibbles = (torch.arange(128, device=device) // 8 + torch.arange(128, device=device) % 8 * 3) % 16
+    codes = (nibbles[::2] + 16 * nibbles[1::2]).to(torch.uint8).repeat(127, 1)
+    counting = (torch.arange(127, device=device)[:, None] + torch.arange(8, device=device)) % 127
+    group, scales = {
+        "nvfp4": (16, (counting.byte().view(FP8), torch.ones(127, 1, device=device))),
+        "mxfp4": (32, ((counting[:, :4] % 25 + 114).byte(),)),
+        "int4": (32, (with_zero_points((counting[:, :4] / 100).to(half), counting[:, :4].int() % 16),)),
+    }[kind]
+    weight = Quantized(Encoding(kind, group), codes, *scales)
+    on_gpu = replace(weight, codes=swizzle(codes, kind))
+    assert torch.equal(gemm(torch.eye(128, dtype=half, device=device), on_gpu), weight.float().to(half).T)
+
+
+def test_a_gpu_without_fp8_reads_every_code_from_its_bits(device, half, monkeypatch):
+    monkeypatch.setattr(kernel, "has_fp8", lambda device: False)
+    codes = torch.arange(256, device=device).where(torch.arange(256, device=device) % 128 != 127, 0).byte().view(2, 128)
+    weight = Quantized(Encoding("fp8"), codes.view(FP8), None, torch.ones(2, 1, device=device))
+    assert torch.equal(gemm(torch.eye(128, dtype=half, device=device), weight).float(), weight.float().T)
+
+
+@pytest.mark.parametrize("form", QUANTIZED)
+@pytest.mark.parametrize(("rows", "gating"), [(1, True), (33, False)])
+def test_quantised_shapes_that_fill_no_tile(device, half, form, rows, gating):
+    depth = {"mxfp4": 160, "int4-32": 160, "int4-128": 384}.get(form, 208)
+    weight = random_matrix(form, 74, depth, half, device)
+    x = as_input(torch.randn(rows, depth, device=device).to(half), weight)
+    torch.testing.assert_close(
+        gemm(x, weight, gating).double(), reference_gemm(x, weight, gating), atol=0.04, rtol=0.03
+    )
+
+
+@pytest.mark.parametrize("form", ["plain", "nvfp4", "mxfp4", "int4-128", "fp8-blocks", "fp8-token", "fp8-blocks-group"])
+def test_a_slice_has_the_bits_of_a_rank_that_holds_only_it(device, half, form):
+    x, weight = torch.randn(20, 512, device=device).to(half), random_matrix(form, 32, 512, half, device)
+    whole = as_input(x, weight)
+    if form == "fp8-token":  # Each slice has its own scales.
+        by_slice = quantize(x.view(40, 256), Scaling())
+        whole = Fp8Rows(by_slice.codes.view(20, 512), by_slice.scales.view(20, 2), Scaling(), half)
+    for index, result in enumerate(gemm(whole, weight, slices=2)):
+
+        def part(tensor):
+            return None if tensor is None else tensor.chunk(2, dim=1)[index].contiguous()  # noqa: B023
+
+        shard = (
+            part(weight)
+            if form == "plain"
+            else replace(weight, codes=part(weight.codes), group_scales=part(weight.group_scales))
+        )
+        assert torch.equal(result, gemm(as_input(part(x), shard), shard))
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_both_forms_choose_alike_and_the_first_of_equals_wins(device, half, normalize):
+    logits = torch.randint(-3, 3, (9, 20)).to(half) / 2
+    logits[0, 3], logits[0, :3] = 0.0, -0.0
+    expected_ids, expected = routing.choose_experts_torch(logits, 6, normalize)
+    ids, weights = routing.choose_experts_triton(logits.to(device), 6, normalize)
+    assert torch.equal(ids.cpu(), expected_ids)
+    torch.testing.assert_close(weights.cpu(), expected)
+    assert routing.choose_experts_torch(torch.tensor([[1.0, 2, 1, 2, 1]]), 3, normalize)[0].tolist() == [[1, 3, 0]]
+
+
+def test_a_row_of_nan_is_still_routed_to_distinct_experts(device, half):
+    logits = torch.tensor([[torch.nan] * 5, [-torch.nan] * 5, [-torch.inf] * 5], dtype=half, device=device)
+    assert routing.choose_experts_triton(logits, 3, True)[0].tolist() == [[0, 1, 2]] * 3
+
+
+@pytest.mark.parametrize("form", ["fp8-token", "fp8-blocks-group"])
+def test_each_assignment_takes_its_tokens_scales_and_its_experts(device, half, form):
+    weight = random_matrix(form, 3 * 32, 256, half, device)
+    x = as_input((torch.randn(21, 256) * torch.arange(1, 22)[:, None] / 10).to(device, half), weight)
+    ids = torch.tensor([[2, token % 2] for token in range(21)], dtype=torch.int32, device=device)
+    expected = reference_gemm(x, weight).view(21, 3, 32)[torch.arange(21)[:, None], ids].flatten(0, 1)
+    actual = gemm(x, weight, routes=routing.dispatch_tokens(ids, 3))
+    torch.testing.assert_close(actual.double(), expected, atol=0.05, rtol=0.03)
+
+
+@pytest.mark.parametrize("form", ["plain", "nvfp4"])
+def test_each_token_is_multiplied_by_its_own_experts(device, half, form):
+    tokens, experts = 21, 5
+    x, routing_weights = torch.randn(tokens, 64, device=device).to(half), torch.rand(tokens, 2, device=device)
+    up, down = (random_matrix(form, experts * rows, depth, half, device) for rows, depth in ((96, 64), (40, 48)))
+    ids = torch.tensor([[3, token % 3 * 2] for token in range(tokens)], dtype=torch.int32, device=device)
+    routes = routing.dispatch_tokens(ids, experts)
+    assert routes.counts.tolist() == [7, 0, 7, 21, 7]
+
+    outputs = gemm(gemm(x, up, True, routes), down, False, routes)
+    expected = [
+        reference_gemm(
+            reference_gemm(x[[token]], up[96 * expert : 96 * (expert + 1)], True), down[40 * expert : 40 * (expert + 1)]
+        )
+        for token, token_experts in enumerate(ids.tolist())
+        for expert in token_experts
+    ]
+    torch.testing.assert_close(outputs.double(), torch.cat(expected), atol=0.05, rtol=0.03)
+    alone = routing.dispatch_tokens(ids[1:2], experts)
+    assert alone.assignments is None
+    assert torch.equal(gemm(gemm(x[1:2], up, True, alone), down, False, alone), outputs[2:4])
+    torch.testing.assert_close(
+        routing.combine_triton(outputs, routing_weights), routing.combine_torch(outputs, routing_weights)
+    )
+
+
+@pytest.mark.parametrize("gating", [False, True])
+def test_the_check_at_start_catches_wrong_values(device, half, gating):
+    weight, x = random_matrix("nvfp4", 32, 64, half, device), torch.randn(1, 64, device=device).to(half)
+    (out,) = gemm(x, weight, gating)
+    assert is_accurate(weight, x, out, gating)
+    assert not is_accurate(weight, x, out * 1.2, gating)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", QUANTIZED)
+@pytest.mark.parametrize(("shape", "gating"), [((24576, 4096), True), ((4096, 12288), False), ((4304, 2688), True)])
+def test_on_a_gpu_a_rows_bits_do_not_depend_on_the_batch(device, form, shape, gating):
+    weight, x = (
+        random_matrix(form, *shape, torch.bfloat16, device),
+        torch.randn(1024, shape[1], device=device).bfloat16(),
+    )
+    whole = gemm(x := as_input(x, weight), weight, gating)
+    torch.testing.assert_close(whole.double(), reference_gemm(x, weight, gating), atol=0.06, rtol=0.03)
+    for rows in 1, 16, 17, 64, 65, 300, 513:
+        assert torch.equal(gemm(x[100 : 100 + rows], weight, gating), whole[100 : 100 + rows])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(6144, 4096), (24576, 4096), (4096, 12288)])
+def test_on_a_gpu_pytorchs_fp8_gemm_has_the_kernels_bits(device, shape):
+    counts = {80, 128, 256, 1024, 2048}
+    assert library_rows(random_matrix("fp8-token", *shape, torch.bfloat16, device), torch.bfloat16, counts) == counts
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["plain", "nvfp4", "int4-32", "fp8-token", "fp8-blocks-group"])
+def test_on_a_gpu_a_tokens_bits_do_not_depend_on_who_shares_its_experts(device, form):
+    weight, x = random_matrix(form, 128 * 1536, 2048, torch.bfloat16, device), torch.randn(2048, 2048, device=device)
+    ids = routing.choose_experts(torch.randn(2048, 128, device=device), 8, True)[0]
+
+    def run(tokens):
+        rows = as_input(x[:tokens].bfloat16(), weight)
+        return gemm(rows, weight, True, routing.dispatch_tokens(ids[:tokens], 128))
+
+    whole = run(2048)
+    for tokens in 1, 2, 5, 64, 300:
+        assert torch.equal(run(tokens), whole[: 8 * tokens])

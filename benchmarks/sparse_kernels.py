@@ -82,10 +82,8 @@ def expert_layers(form: str, byte_rate: float) -> None:
         active = (
             sum(len(ids.unique()) for ids in work()) * 3 * EXPERT_INNER * EXPERT_WIDTH * (2 if form == "bf16" else 1)
         )
-        taken = seconds(work)
-        print(
-            f"experts in {form}, {tokens} tokens: {taken / LAYERS * 1e6:.0f} µs, {active / taken / byte_rate:.0%} of memset"
-        )
+        share = active / (taken := seconds(work)) / byte_rate
+        print(f"{form} experts, {tokens} tokens: {taken / LAYERS * 1e6:.0f} µs, {share:.0%} of memset")
 
 
 def latent_tails() -> None:

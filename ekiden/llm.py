@@ -51,6 +51,7 @@ class LLM:
         *,
         device: str = "auto",
         dtype: str = "auto",
+        kv_cache_dtype: str = "auto",
         memory: str | float | None = None,
         max_model_len: int | None = None,
         max_requests: int | None = None,
@@ -71,6 +72,7 @@ class LLM:
             prefix_cache,
             tp,
             host_cache=host_cache,
+            kv_cache_dtype=kv_cache_dtype,
         )
         checkpoint = Checkpoint(str(model))
         (plan,) = plan_workers(checkpoint, settings, [True])

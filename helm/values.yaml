@@ -5,6 +5,7 @@ model: "" # Required: a name on the Hugging Face hub, or a folder under /models.
 # These are the same for all workers, or they would not pair.
 device: cuda
 dtype: auto
+kvCacheDtype: auto
 tp: 1 # The GPUs of each prefill and decode worker.
 maxModelLen: 0 # 0 leaves the choice to Ekiden, here and below.
 maxImageTokens: 0

@@ -91,12 +91,12 @@ def load_worker(service, model, **settings):
 
 
 @asynccontextmanager
-async def running(model):
+async def running(model, **settings):
     """One worker of each role. Gives a client of the router's HTTP routes, and each role's worker with its plan."""
     checkpoint, workers = Checkpoint(str(model)), {}
     with ExitStack() as stack:
         for service in (PrefillService, DecodeService, EncoderService)[: 2 + checkpoint.has_vision]:
-            workers[service.role] = (worker := load_worker(service, model)), worker._plan
+            workers[service.role] = (worker := load_worker(service, model, **settings)), worker._plan
         for role in "prefill", "decode":
             stack.callback(workers[role][0].engine.close)
         async with (

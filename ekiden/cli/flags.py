@@ -134,6 +134,9 @@ def _engine_settings(
     dtype: Annotated[
         str, _engine_flag("dtype", "auto, bfloat16, float16 or float32. auto is the model's own, or float32 on a CPU.")
     ] = "auto",
+    kv_cache_dtype: Annotated[
+        str, _engine_flag("kv-cache-dtype", "auto, which is --dtype, or fp8, which halves a 16-bit KV cache.")
+    ] = "auto",
     memory: Annotated[
         str | None,
         _engine_flag("memory", "All that one worker may use: a size such as 2GiB, or a fraction of the device."),
@@ -160,7 +163,7 @@ def _engine_settings(
 ) -> EngineSettings:
     return EngineSettings(
         device, dtype, memory, max_model_len, max_requests, max_step_tokens, eager, not no_prefix_cache, tp,
-        max_image_tokens, max_batch_images, parse_budgets(image_budgets), host_cache,
+        max_image_tokens, max_batch_images, parse_budgets(image_budgets), host_cache, kv_cache_dtype,
     )  # fmt: skip
 
 

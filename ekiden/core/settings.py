@@ -8,6 +8,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from ekiden.core.errors import StartupError
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
+KV_CACHE_DTYPES = "auto", "fp8", "fp8_e4m3"  # vLLM has both names for the latter.
 MAX_RANKS = 64
 
 
@@ -28,10 +29,13 @@ class EngineSettings:
     max_batch_images: int | None = None
     image_budgets: tuple[int, ...] = ()
     host_cache: str | int | None = None
+    kv_cache_dtype: str = "auto"
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
             raise StartupError(f"--dtype is {self.dtype!r}, and must be one of {', '.join(DTYPES)}")
+        if self.kv_cache_dtype not in KV_CACHE_DTYPES:
+            raise StartupError(f"--kv-cache-dtype is {self.kv_cache_dtype!r}, and must be auto or fp8")
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise StartupError(f"--device is {self.device!r}, and must be auto, cpu, cuda or cuda:N")
         if self.tp > MAX_RANKS:

@@ -30,6 +30,7 @@ from ekiden.engine.step_size import choose_step_tokens
 from ekiden.engine.time_slicer import SlicerRow, TimeSlicer
 from ekiden.engine.tp_leader import TpTopology, start_tp_group
 from ekiden.engine.warmup import timing_step, warmup_steps
+from ekiden.kernels.fp8 import has_fp8
 from ekiden.models.registry import build_model
 from ekiden.models.weights import CpuWeights, GpuWeights, Weights, open_weights
 from ekiden.parallel.followers import RankError, TpFollowers
@@ -77,6 +78,8 @@ class Engine:
         self._waiter = ThreadPoolExecutor(1, "ekiden-wait")
         check_free([plan], weights_held=bool(shared), runtime_held=True)
         check_host_free([plan])
+        if plan.fp8_cache and not has_fp8(plan.device):
+            raise StartupError(f"--kv-cache-dtype fp8 needs compute capability 8.9 or more, which {plan.device} lacks")
         self._tp_group = (
             start_tp_group(checkpoint, plan, topology or TpTopology(), shared) if plan.tp > 1 and not ranks else None
         )
@@ -204,7 +207,7 @@ class Engine:
         if ranks.size > 1 and plan.device.type == "cpu":  # Ranks compute at the same time.
             torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks.size))
         weights = _open_weights(checkpoint, plan, shared, ranks)
-        model = build_model(checkpoint, weights)
+        model = build_model(checkpoint, weights, plan.fp8_cache)
         self.vocab_size, self.grammars = model.vocab_size, Grammars(checkpoint, model.vocab_size)
         with watch_peak(plan.device) as peak:
             fallbacks = check_gemms(model, plan.shapes)

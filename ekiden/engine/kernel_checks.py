@@ -53,7 +53,8 @@ def _forms_agree(runner: Runner, model: Model, shapes: StepShapes, group_index: 
     blocks = range(SPARE_BLOCK + 1, min(len(runner.storage.pools[group_index]), _RANDOM_BLOCKS + 1))
     for pages in runner.cache[model.first_attention[group.window]]:
         if pages is not None:
-            pages[blocks.start : blocks.stop].normal_(generator=generator)
+            noise = torch.randn(len(blocks), *pages.shape[1:], generator=generator, device=device)
+            pages[blocks.start : blocks.stop] = noise
     table = runner.state.block_tables[group.window][0]
     table[:] = blocks.start + torch.arange(len(table), device=device) % len(blocks)
     count = min(_QUERY_TOKENS, shapes.max_step_tokens, shapes.max_length)

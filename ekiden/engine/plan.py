@@ -53,6 +53,10 @@ class Plan(DevicePlan):
     tp: int = 1  # The budget is each rank's.
 
     @property
+    def fp8_cache(self) -> bool:
+        return any(spec.item_bytes == 1 for spec in self.budget.layout.specs)
+
+    @property
     def max_model_len(self) -> int:
         return self.shapes.max_length if self.budget.holds(self.shapes.max_length) else self.budget.kv_tokens
 
@@ -102,7 +106,8 @@ def _suggest_tp(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequ
 
 def _plan(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[bool], encoder_bytes: int) -> list[Plan]:
     device = choose_device(settings.device)
-    model = build_model(checkpoint, Weights(choose_dtype(checkpoint, settings, device), Ranks(0, settings.tp)))
+    weights = Weights(choose_dtype(checkpoint, settings, device), Ranks(0, settings.tp))
+    model = build_model(checkpoint, weights, fp8_cache=settings.kv_cache_dtype != "auto")
     if model.most_keys and model.weights.dtype is torch.float16:
         raise StartupError("in float16, sparse attention's indexer could overflow unnoticed. Give --dtype bfloat16")
     plans = [_plan_without_cache(model, settings, device, samples) for samples in samplers]

@@ -51,14 +51,21 @@ class TpFollower:
         self._connections: dict[tuple[str, int], Connection] = {}
 
     async def start(
-        self, store_port: int, nccl: bool, dtype: str, sizes: dict[str, Any], shapes: dict[str, Any], shared: list[Any]
+        self,
+        store_port: int,
+        nccl: bool,
+        dtype: str,
+        fp8_cache: bool,
+        sizes: dict[str, Any],
+        shapes: dict[str, Any],
+        shared: list[Any],
     ) -> str:
         position, torch_dtype = self._position, getattr(torch, dtype)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)  # UCX copies in the context of the calling thread.
         store = join_store(self._topology.host, store_port, self._topology.secret)
         ranks = Ranks.connect(position.rank, position.size, store, self._address, nccl)
-        budget = Budget(build_model(self._checkpoint, Weights(torch_dtype, position)).layout, **sizes)
+        budget = Budget(build_model(self._checkpoint, Weights(torch_dtype, position), fp8_cache).layout, **sizes)
         plan = Plan(self._device, torch_dtype, budget, StepShapes(**shapes), False, position.size)
         weights = [SharedWeights(bytes.fromhex(handle), *rest) for handle, *rest in shared]
         self._engine = Engine(self._checkpoint, plan, weights, ranks=ranks)

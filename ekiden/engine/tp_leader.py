@@ -113,6 +113,7 @@ def start_tp_group(
             store_port=tunnel.port,
             nccl=nccl,
             dtype=str(plan.dtype).removeprefix("torch."),
+            fp8_cache=plan.fp8_cache,
             sizes={name: value for name, value in asdict(plan.budget).items() if name != "layout"},
             shapes=asdict(plan.shapes),
             shared=[(weights.handle.hex(), weights.offset, weights.size) for weights in shared],

@@ -171,7 +171,7 @@ class Attention(Mixer):
         self.heads = Heads(len(queries) // heads.width, len(kv) // heads.width, heads.width)
         self.window = sliding_window(config, layer_index(name.rpartition(".")[0]))
         segments = tuple(Segment(field_name, heads.width) for field_name in KVPages._fields)
-        self.cache = [CacheSpec("kv", 1, segments, weights.dtype.itemsize, self.heads.kv, self.window)]
+        self.cache = [CacheSpec("kv", 1, segments, weights.cache_dtype.itemsize, self.heads.kv, self.window)]
         self._norm = None
         if head_norm:
             query, key = (weights.take({f"{name}.{part}_norm.weight": (heads.width,)}) for part in "qk")

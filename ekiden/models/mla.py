@@ -118,11 +118,13 @@ class MlaAttention(Mixer):
         others = filter(None, (self._q_a_proj, *(indexer.linears if indexer else ())))
         self.linears = self._queries, self._kv_a_proj, self._to_latent, self._to_values, self._out, *others
         self.scaling = self._kv_a_proj.scaling
-        cache_segments = {
-            "latent": (Segment("latents", latent), Segment("rotary", rope_dim)),
-            **({"indexer": (Segment("keys", indexer.width),)} if indexer else {}),
-        }
-        self.cache = [CacheSpec(spec, 1, segments, weights.dtype.itemsize) for spec, segments in cache_segments.items()]
+        segments = Segment("latents", latent), Segment("rotary", rope_dim)
+        self.cache = [CacheSpec("latent", 1, segments, weights.cache_dtype.itemsize)]
+        if indexer:  # Its keys are few, and keep the model's dtype.
+            self.cache = [
+                *self.cache,
+                CacheSpec("indexer", 1, (Segment("keys", indexer.width),), weights.dtype.itemsize),
+            ]
 
     def view(self, pages: Sequence[torch.Tensor], page_tokens: int) -> LatentPages:
         return LatentPages(*(page[:, 0].unflatten(1, (page_tokens, -1)) for page in pages))

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from ekiden.cache.layout import CacheLayout, CacheSpec, Segment
 from ekiden.cache.storage import CacheStorage
 from ekiden.core.errors import StartupError
-from ekiden.kernels.fp8 import unquantized
+from ekiden.kernels.fp8 import FP8, unquantized
 from ekiden.models.layers import Batch, Heads, Mixer, Mlp, Norm, StepSize
 from ekiden.models.rotary import Rotary
 from ekiden.models.vocabulary import Tying, Vocabulary
@@ -108,7 +108,7 @@ class Model:
 
         A cache spec numbers only the layers that keep it.
         """
-        views, layers_seen, dtypes = {}, Counter[CacheSpec](), {2: self.weights.dtype, 4: torch.float32}
+        views, layers_seen, dtypes = {}, Counter[CacheSpec](), {1: FP8, 2: self.weights.dtype, 4: torch.float32}
         for index, mixer in self._mixers.items():
             pages = [
                 storage.pages(self._with_all_layers(spec), layers_seen[spec], segment, dtypes[spec.item_bytes])

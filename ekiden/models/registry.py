@@ -8,6 +8,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
+from ekiden.kernels.fp8 import FP8
 from ekiden.models.deepseek import deepseek_v3, deepseek_v32, glm_moe_dsa
 from ekiden.models.llama import llama
 from ekiden.models.mistral import mistral
@@ -69,7 +70,7 @@ _TOWER_SIZES = (
 )  # fmt: skip
 
 
-def build_model(checkpoint: Checkpoint, weights: Weights) -> Model:
+def build_model(checkpoint: Checkpoint, weights: Weights, fp8_cache: bool = False) -> Model:
     """Build the language model alone. With plain `Weights` it has its shapes and sizes, and cannot run."""
     config = _read_config(checkpoint)
     vision = VISION_ARCHITECTURES.get(config.model_type)
@@ -80,7 +81,7 @@ def build_model(checkpoint: Checkpoint, weights: Weights) -> Model:
     _check_layers(text, _ATTENTION_TYPES | _OTHER_LAYER_TYPES.get(text_type, set()))
     if text_type in _CONFIG_NORMALIZERS:
         _CONFIG_NORMALIZERS[text_type](text)
-    weights.formats = read_formats(checkpoint)
+    weights.formats, weights.cache_dtype = read_formats(checkpoint), FP8 if fp8_cache else weights.dtype
     images = vision.image_format(config) if vision else None
     return Model(ARCHITECTURES[text_type], text, weights, read_tying(checkpoint, config), images)
 

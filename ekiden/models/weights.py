@@ -38,6 +38,7 @@ class Weights:
 
     def __init__(self, dtype: torch.dtype, ranks: Ranks = _SINGLE_RANK) -> None:
         self.dtype, self.ranks = dtype, ranks
+        self.cache_dtype = dtype  # Of attention's keys and values.
         self.nbytes = 0
         self.formats: Formats = lambda module: None
         self.matrices: list[Mapping[str, Shard]] = []  # The modules that may be quantised, as they are joined.

@@ -86,7 +86,7 @@ them over, and until it has, it keeps its GPU from the pod that replaces it.
   {{- /* A worker advertises the address that it listens on. */}}
   {{- $env = merge $env (dict "EKIDEN_HOST" $podIP "EKIDEN_PORT" 9000 "EKIDEN_METRICS_PORT" 9400) }}
   {{- $env = merge $env (dict "EKIDEN_DEVICE" $.Values.device "EKIDEN_DTYPE" $.Values.dtype) }}
-  {{- $optional = dict "EKIDEN_MEMORY" $own.memory "EKIDEN_HOST_CACHE" $own.hostCache "EKIDEN_MAX_MODEL_LEN" (int $.Values.maxModelLen) "EKIDEN_MAX_IMAGE_TOKENS" (int $.Values.maxImageTokens) }}
+  {{- $optional = dict "EKIDEN_KV_CACHE_DTYPE" $.Values.kvCacheDtype "EKIDEN_MEMORY" $own.memory "EKIDEN_HOST_CACHE" $own.hostCache "EKIDEN_MAX_MODEL_LEN" (int $.Values.maxModelLen) "EKIDEN_MAX_IMAGE_TOKENS" (int $.Values.maxImageTokens) }}
   {{- if ne (last .) "encoder" }}{{ $_ := set $env "EKIDEN_TP" (int $.Values.tp) }}{{ end }}
 {{- end }}
 {{- $tls := include "ekiden.tlsMounts" . | fromJson }}

@@ -1,10 +1,17 @@
-"""Views of the paged KV cache, and the slot mapping of a step's tokens."""
+"""Views of the paged KV cache, and the slot mapping of a step's tokens.
+
+An FP8 cache has no scales: a value is rounded to the model's dtype and then to FP8, and saturates at 448.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
+import triton
+import triton.language as tl
+
+from ekiden.kernels.fp8 import FP8, saturate, to_fp8
 
 
 class KVPages(NamedTuple):
@@ -40,3 +47,22 @@ class TokenPlaces:
         """The slot mapping: each token's block, and its offset in that block."""
         blocks = self.block_table[self.rows, self.positions // self.page_size]
         return blocks.long(), self.positions.long() % self.page_size
+
+    def write(self, pages: torch.Tensor, values: torch.Tensor) -> None:
+        """The torch form of a write to [blocks, tokens of a block, ...], from a row for each token."""
+        if pages.dtype is FP8:
+            pages, values = pages.view(torch.uint8), saturate(values.float()).view(torch.uint8)
+        pages.index_put_(self.slots, values)
+
+
+@triton.jit
+def store_cached(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """Write values of the model's dtype to the cache."""
+    if pointers.dtype.element_ty.is_fp8():
+        values = to_fp8(values.to(tl.float32))
+    tl.store(pointers, values, mask)
+
+
+@triton.jit
+def is_finite(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x) < float("inf")

@@ -1,8 +1,8 @@
 """Multi-head latent attention (MLA) with absorbed weights: all heads share the cached latents as keys and values.
 
-Prefill and decode use the same kernel. It is batch-invariant as paged.py is: a token's softmax runs over fixed segments
-that fold in order. Under DSA, the segments are those of the token's selected positions. The torch form computes each
-token alone.
+It is batch-invariant as paged.py is: a token's softmax runs over fixed segments that fold in order. Under DSA, the
+segments are those of the token's selected positions. Every sum is a `tl.dot`, whose order does not depend on the tile,
+so a prompt can take many tokens at a time and a stream one. The torch form computes each token alone.
 """
 
 import math
@@ -14,10 +14,32 @@ import triton.language as tl
 
 from ekiden.kernels.attention.kv_cache import LatentPages, TokenPlaces
 from ekiden.kernels.attention.metadata import GpuAttentionMetadata
-from ekiden.kernels.attention.paged import SEGMENT, Shape, empty_state, finish, fold, fold_parts
-from ekiden.kernels.launch import await_inputs, launch_options
+from ekiden.kernels.attention.paged import (
+    FEW_TOKENS,
+    SEGMENT,
+    TILE_ROWS,
+    Shape,
+    empty_state,
+    finish,
+    fold,
+    fold_parts,
+    for_cache,
+)
+from ekiden.kernels.launch import await_inputs, is_before_hopper, launch_options
 
-_HEAD_ROWS = 16
+_FEW_ROWS = 16
+
+
+class _Tile(NamedTuple):
+    """What a program takes at a time. Its rows are the heads of several tokens, or some heads of one."""
+
+    rows: int
+    tokens: int
+    head_tiles: int
+    keys: int
+    rotary: int  # The rotary key's width, and that padded.
+    padded_rotary: int
+    top_k: int
 
 
 class LatentQueries(NamedTuple):
@@ -45,7 +67,7 @@ def mla_attention(
     for token, (row, position) in enumerate(zip(places.rows.tolist(), places.positions.tolist(), strict=True)):
         key_positions = torch.arange(position + 1) if selection is None else selection[token, : position + 1]
         slots = places.block_table[row, key_positions // places.page_size], key_positions % places.page_size
-        keys = torch.cat([pages.latents[slots], pages.rotary[slots]], dim=1).float()[None, None]
+        keys = torch.cat([pages.latents[slots].float(), pages.rotary[slots].float()], dim=1)[None, None]
         query = full_queries[token].clone()[None, None]  # A copy is aligned alike wherever the token lay.
         attended = torch.nn.functional.scaled_dot_product_attention(query, keys, keys, scale=queries.scale)
         out[token] = attended[0, 0, :, : out.shape[2]]
@@ -59,38 +81,48 @@ def mla_attention_triton(
     metadata: GpuAttentionMetadata,
     selection: torch.Tensor | None,
 ) -> torch.Tensor:
-    """Launch the MLA kernel. With a selection, the metadata's parts must index into it. Tiles go token by token."""
-    (tokens, heads, width), rotary, out = queries.latent.shape, queries.rotary, torch.empty_like(queries.latent)
+    """Launch the MLA kernel. With a selection, the metadata's parts must index into it."""
+    (_, heads, width), rotary, out = queries.latent.shape, queries.rotary, torch.empty_like(queries.latent)
     shape = Shape(
         places.block_table.stride(0), pages.latents.stride(0), places.page_size, heads, heads, width,
         triton.next_power_of_2(width), math.log2(math.e) * queries.scale,
     )  # fmt: skip
-    top_k, split, options = (
-        0 if selection is None else selection.shape[1],
-        len(metadata.first_parts),
-        launch_options(out.device),
-    )
+    top_k, split = 0 if selection is None else selection.shape[1], len(metadata.first_parts)
     last_keys = places.positions.clamp(max=top_k - 1) if top_k else places.positions
+    # Only Hopper has the shared memory for a whole page of keys beside 64 rows.
+    is_roomy = out.itemsize == 2 and not is_before_hopper(out.device)
 
-    def launch(programs: int, parts: torch.Tensor | None) -> None:
-        _attend[triton.cdiv(heads, _HEAD_ROWS), programs](
-            *queries[:2], pages.latents, pages.rotary, places.block_table, places.rows, last_keys, selection, parts,
-            metadata.first_parts, metadata.partials, out, split, shape, *rotary.stride()[:2], rotary.shape[2], top_k,
-            _HEAD_ROWS, 32 if out.itemsize == 2 else 16, max(16, triton.next_power_of_2(rotary.shape[2])),
-            num_warps=4, num_stages=4 if top_k else 3, **options,
+    def launch(work: torch.Tensor, items: int, item_tokens: int, is_split: bool) -> None:
+        """Take the parts or the tiles. Tokens share keys unless each has its own selection."""
+        tokens = item_tokens if is_roomy and not top_k else 1
+        # On FP8 keys, the narrow mma would sum in another order.
+        rows = TILE_ROWS if is_roomy and (tokens * heads > 32 or pages.latents.itemsize == 1) else _FEW_ROWS
+        tile = _Tile(
+            rows, tokens, triton.cdiv(heads, rows), places.page_size if is_roomy else 64 // out.itemsize,
+            rotary.shape[2], max(16, triton.next_power_of_2(rotary.shape[2])), top_k,
+        )  # fmt: skip
+        # Each look-up before the keys takes stages too. Few streams wait on latency, so they load further ahead.
+        stages = 1 + (3 if top_k else 2) * (
+            2 if is_roomy and rows == _FEW_ROWS and is_split and split <= FEW_TOKENS else 1
+        )
+        _attend[tile.head_tiles * item_tokens // tokens, items](
+            *queries[:2], pages.latents, pages.rotary, places.block_table, last_keys, selection, work,
+            metadata.first_parts, metadata.partials, out, *rotary.stride()[:2], shape, tile, is_split,
+            num_warps=8 if rows == TILE_ROWS else 4, num_stages=stages, **launch_options(out.device),
         )  # fmt: skip
 
     if split:
-        launch(max(3 * split, min(32 * split, 256)), metadata.parts)
+        launch(metadata.parts, max(3 * split, min(32 * split, 256)), 1, is_split=True)
         fold_parts(metadata, last_keys, out, shape)
-    if tokens > split or len(metadata.tiles):
-        launch(tokens, None)
+    if len(metadata.tiles):
+        launch(metadata.tiles, len(metadata.tiles), max(1, TILE_ROWS // heads), is_split=False)
     return out
 
 
 @triton.jit
 def _attend_segment(
     queries: tl.tuple,
+    last_keys: tl.tensor,
     latents: tl.tensor,
     rotary: tl.tensor,
     blocks: tl.tensor,
@@ -98,98 +130,92 @@ def _attend_segment(
     start: int,
     length: int,
     SHAPE: tl.constexpr,
-    ROTARY: tl.constexpr,
-    KEYS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tl.tuple:
-    """The online softmax over one segment of the context, or of the `selected` positions."""
-    lane, rotary_lane = tl.arange(0, SHAPE.padded_dim)[None, :], tl.arange(0, queries[1].shape[1])[None, :]
-    acc, row_max, row_sum = empty_state(queries[0].shape[0], SHAPE.padded_dim)
-    for first in range(start, tl.minimum(start + SEGMENT, length), KEYS):
-        present = first + tl.arange(0, KEYS) < length
+    """The online softmax over one segment of the context or of the `selected` positions, up to each row's last key."""
+    rows: tl.constexpr = TILE.rows
+    keys: tl.constexpr = TILE.keys
+    lane, rotary_lane = tl.arange(0, SHAPE.padded_dim)[None, :], tl.arange(0, TILE.padded_rotary)[None, :]
+    acc, row_max, _ = empty_state(rows, SHAPE.padded_dim)
+    sums, ones = tl.zeros((rows, 16), tl.float32), tl.full((keys, 16), 1, queries[0].dtype)
+    for first in range(start, tl.minimum(start + SEGMENT, length), keys):
+        key = first + tl.arange(0, keys)
         if selected is None:
             page = tl.load(blocks + first // SHAPE.page).to(tl.int64) * SHAPE.block_stride
-            slot = first % SHAPE.page + tl.arange(0, KEYS)[:, None]
+            slot = first % SHAPE.page + tl.arange(0, keys)[:, None]
         else:
-            position = tl.load(selected + tl.minimum(first + tl.arange(0, KEYS), length - 1)).to(tl.uint32)
+            position = tl.load(selected + tl.minimum(key, length - 1)).to(tl.uint32)
             page = tl.load(blocks + position // SHAPE.page).to(tl.int64)[:, None] * SHAPE.block_stride
             slot = (position % SHAPE.page).to(tl.int32)[:, None]
-        latent_mask = lane < SHAPE.head_dim
-        if selected is None:  # A later token's NaN would survive its weight of 0. A list repeats its last key instead.
-            latent_mask = latent_mask & present[:, None]
-        values = tl.load(latents + page + (slot * SHAPE.head_dim + lane), latent_mask, other=0.0)
-        rope_keys = tl.load(rotary + page + (slot * ROTARY + rotary_lane), rotary_lane < ROTARY, other=0.0)
+        values = tl.load(latents + page + (slot * SHAPE.head_dim + lane), lane < SHAPE.head_dim, other=0.0)
+        rope_keys = tl.load(rotary + page + (slot * TILE.rotary + rotary_lane), rotary_lane < TILE.rotary, other=0.0)
+        values, rope_keys = values.to(ones.dtype), rope_keys.to(ones.dtype)
         scores = tl.dot(queries[1], rope_keys.T, tl.dot(queries[0], values.T, input_precision="ieee"), "ieee")
-        scores = tl.where(present[None, :], scores, float("-inf"))
+        scores = tl.where(key[None, :] <= last_keys[:, None], scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, axis=1) * SHAPE.scale)
-        weights, decay = tl.exp2(tl.fma(scores, SHAPE.scale, -new_max[:, None])), tl.exp2(row_max - new_max)
-        row_max, row_sum = new_max, tl.fma(row_sum, decay, tl.sum(weights, axis=1))
-        acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], "ieee")
-    return acc, row_max, row_sum
+        weights = tl.exp2(tl.fma(scores, SHAPE.scale, -new_max[:, None])).to(ones.dtype)
+        decay, row_max = tl.exp2(row_max - new_max)[:, None], new_max
+        sums = tl.dot(weights, ones, sums * decay, "ieee")
+        acc = tl.dot(weights, values, acc * decay, "ieee")
+    return acc, row_max, tl.max(sums, axis=1)  # Its columns are equal.
 
 
-@triton.jit(do_not_specialize=["split"])
+@triton.jit
 def _attend(
     latent_queries: tl.tensor,
     rotary_queries: tl.tensor,
     latents: tl.tensor,
     rotary: tl.tensor,
     block_table: tl.tensor,
-    rows: tl.tensor,
     last_keys: tl.tensor,
     selection: tl.tensor,
-    parts: tl.tensor,
+    work: tl.tensor,
     first_parts: tl.tensor,
     partials: tl.tensor,
     out: tl.tensor,
-    split: int,
-    SHAPE: tl.constexpr,
     ROTARY_TOKEN: tl.constexpr,
     ROTARY_HEAD: tl.constexpr,
-    ROTARY: tl.constexpr,
-    TOP_K: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-    TILE_ROTARY: tl.constexpr,
+    SHAPE: tl.constexpr,
+    TILE: tl.constexpr,
+    IS_SPLIT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Attend for `ROWS` heads.
-
-    With `parts`, a program takes segments of the tokens that are split (split-KV). Without, it takes its own token
-    whole, unless that is one of those.
-    """
-    head = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    lane, rotary_lane = tl.arange(0, SHAPE.padded_dim)[None, :], tl.arange(0, TILE_ROTARY)[None, :]
-    head_mask = head < SHAPE.heads
-    mask = head_mask[:, None] & (lane < SHAPE.head_dim)
+    """With `IS_SPLIT`, a program takes parts (split-KV). Otherwise it takes a tile through its whole context."""
+    row = tl.program_id(0) % TILE.head_tiles * TILE.rows + tl.arange(0, TILE.rows)
+    own_token, head, skipped = row // SHAPE.heads, row % SHAPE.heads, tl.program_id(0) // TILE.head_tiles
+    lane, rotary_lane = tl.arange(0, SHAPE.padded_dim)[None, :], tl.arange(0, TILE.padded_rotary)[None, :]
     await_inputs(OVERLAP)
-    if parts is None:
-        is_split = tl.load(first_parts + tl.program_id(1), tl.program_id(1) < split, other=-1) >= 0
-        count = tl.where(is_split, 0, tl.num_programs(1))
+    if IS_SPLIT:
+        items, count, work = tl.load(work), 1, work + 4
     else:
-        count = tl.load(parts)
-    for index in range(tl.program_id(1), count, tl.num_programs(1)):
-        token = tl.cast(index if parts is None else tl.load(parts + 4 + index * 4), tl.int64)
-        blocks, length = block_table + tl.load(rows + token) * SHAPE.table_stride, tl.load(last_keys + token) + 1
-        selected = None if selection is None else selection + token * TOP_K
-        offsets = (token * SHAPE.heads + head)[:, None] * SHAPE.head_dim + lane
-        rope_ptrs = rotary_queries + token * ROTARY_TOKEN + head[:, None] * ROTARY_HEAD + rotary_lane
+        count = tl.minimum(tl.load(work + tl.program_id(1) * 4 + 3) - skipped, TILE.tokens)
+        items = tl.where(count > 0, tl.num_programs(1), 0)
+    for index in range(tl.program_id(1), items, tl.num_programs(1)):
+        first_token = (tl.load(work + index * 4) + skipped).to(tl.int64)
+        blocks = block_table + tl.load(work + index * 4 + 1) * SHAPE.table_stride
+        selected = None if selection is None else selection + first_token * TILE.top_k
+        token, is_real = first_token + tl.minimum(own_token, count - 1), own_token < count
+        length = tl.load(last_keys + first_token + count - 1) + 1
+        offsets, mask = (token * SHAPE.heads + head)[:, None] * SHAPE.head_dim + lane, lane < SHAPE.head_dim
+        rope_ptrs = rotary_queries + (token * ROTARY_TOKEN + head * ROTARY_HEAD)[:, None] + rotary_lane
         queries = (
-            tl.load(latent_queries + offsets, mask, other=0.0),
-            tl.load(rope_ptrs, head_mask[:, None] & (rotary_lane < ROTARY), other=0.0),
+            for_cache(tl.load(latent_queries + offsets, mask, other=0.0), latents),
+            for_cache(tl.load(rope_ptrs, rotary_lane < TILE.rotary, other=0.0), latents),
         )
-        if parts is None:
-            state = empty_state(ROWS, SHAPE.padded_dim)
-            for start in range(0, length, SEGMENT):
-                state = fold(
-                    state,
-                    _attend_segment(queries, latents, rotary, blocks, selected, start, length, SHAPE, ROTARY, KEYS),
-                )
-            tl.store(out + offsets, finish(state), mask)
-        else:
-            slot = tl.load(parts + 7 + index * 4)
-            start = (slot - tl.load(first_parts + token)) * SEGMENT
-            state = _attend_segment(queries, latents, rotary, blocks, selected, start, length, SHAPE, ROTARY, KEYS)
+        own_last = length - count + tl.minimum(own_token, count - 1)
+        if IS_SPLIT:
+            slot = tl.load(work + index * 4 + 3)
+            start = (slot - tl.load(first_parts + first_token)) * SEGMENT
+            state = _attend_segment(queries, own_last, latents, rotary, blocks, selected, start, length, SHAPE, TILE)
             partial = partials + (slot * SHAPE.heads + head).to(tl.int64) * (SHAPE.head_dim + 4)
-            tl.store(partial[:, None] + lane, state[0], mask)
-            tl.store(partial + SHAPE.head_dim, state[1], head_mask)
-            tl.store(partial + SHAPE.head_dim + 1, state[2], head_mask)
+            tl.store(partial[:, None] + lane, state[0], mask & is_real[:, None])
+            tl.store(partial + SHAPE.head_dim, state[1], is_real)
+            tl.store(partial + SHAPE.head_dim + 1, state[2], is_real)
+        else:
+            state = empty_state(TILE.rows, SHAPE.padded_dim)
+            for start in range(0, length, SEGMENT):
+                segment = _attend_segment(
+                    queries, own_last, latents, rotary, blocks, selected, start, length, SHAPE, TILE
+                )
+                state = fold(state, segment)
+            tl.store(out + offsets, finish(state), mask & is_real[:, None])

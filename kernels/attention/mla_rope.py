@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ekiden.kernels.attention.kv_cache import TokenPlaces
+from ekiden.kernels.attention.kv_cache import TokenPlaces, is_finite, store_cached
 from ekiden.kernels.launch import await_inputs, launch_options
 from ekiden.kernels.vision.norm import normalize_torch
 
@@ -42,7 +42,7 @@ def rotate_and_cache_latents(
         return
     rows = rotate_rows_torch(x[:, None], cos_sin, layout)[:, 0]
     for cache, columns in zip(pages, rows.split([cache.shape[2] for cache in pages], dim=1), strict=True):
-        cache.index_put_(places.slots, columns)
+        places.write(cache, columns)
 
 
 def rotate_rows_torch(x: torch.Tensor, cos_sin: torch.Tensor, layout: RopeLayout) -> torch.Tensor:
@@ -148,14 +148,17 @@ def _norm_and_rotate(
     partner_value = _load_normed(row, partner, gamma, bias, mean, scale, WIDTH, NORMED)
     cos = tl.load(cos_sin + token * ROPE_DIM + pair, rotates, other=1.0)
     sin = tl.load(cos_sin + token * ROPE_DIM + half + pair, rotates, other=0.0)
-    result = value * cos + tl.where(is_low, -partner_value, partner_value) * sin
+    result = (value * cos + tl.where(is_low, -partner_value, partner_value) * sin).to(x.dtype.element_ty)
+    if WIDTH > OUT_WIDTH:  # Attention can hide a later token's NaN rotary key, but not its NaN latent: 0 x NaN.
+        is_spoilt = tl.max(tl.where(is_finite(result.to(tl.float32)) | (lane >= WIDTH), 0, 1)) > 0
+        result = tl.where(is_spoilt, tl.where(lane < OUT_WIDTH, 0.0, float("nan")).to(result.dtype), result)
 
     outer, inner = token, head
     if block_table is not None:
         position = tl.load(positions + token)
         outer = tl.load(block_table + tl.load(rows + token) * TABLE_STRIDE + position // INNER_COUNT).to(tl.int64)
         inner = position % INNER_COUNT
-    tl.store(out + outer * OUTER_STRIDE + inner * OUT_WIDTH + lane, result, lane < OUT_WIDTH)
+    store_cached(out + outer * OUTER_STRIDE + inner * OUT_WIDTH + lane, result, lane < OUT_WIDTH)
     if WIDTH > OUT_WIDTH:
         rest = second + outer * OUTER_STRIDE + inner * (WIDTH - OUT_WIDTH) + lane - OUT_WIDTH
-        tl.store(rest, result, (lane >= OUT_WIDTH) & (lane < WIDTH))
+        store_cached(rest, result, (lane >= OUT_WIDTH) & (lane < WIDTH))

@@ -27,7 +27,7 @@ _NO_MAXIMUM = tl.constexpr(-1e30)
 # Rows of queries in a tile. In every kernel a warp takes 16 whole rows, so that a row is summed in one order.
 TILE_ROWS = 64
 # So few tokens leave the GPU waiting on latency, which four warps hide better than one.
-_FEW_TOKENS = 4
+FEW_TOKENS = 4
 
 
 class Shape(NamedTuple):
@@ -65,7 +65,9 @@ def attend_triton(
     # Five stages keep two blocks in flight behind the look-up of their ids.
     options = {"num_stages": 5 if head_dim * out.itemsize <= 256 else 1, **launch_options(out.device)}
     if split := len(metadata.first_parts):
-        rows = TILE_ROWS if split <= _FEW_TOKENS else max(16, triton.next_power_of_2(shape.group))
+        # On FP8 keys, the narrow mma would sum in another order.
+        is_tall = split <= FEW_TOKENS or pages.keys.itemsize == 1
+        rows = TILE_ROWS if is_tall else max(16, triton.next_power_of_2(shape.group))
         # A CUDA graph fixes the grid before the parts are known. Programs loop if there are more.
         programs = max(3 * split, min(32 * split, 256))
         _attend_parts[kv_heads, programs](
@@ -74,7 +76,8 @@ def attend_triton(
         )  # fmt: skip
         fold_parts(metadata, places.positions, out, shape)
     if len(metadata.tiles):
-        pointers, block_shape = is_before_hopper(out.device), [1, 1, page, shape.padded_dim]
+        pointers = is_before_hopper(out.device) or head_dim * pages.keys.itemsize % 16 > 0
+        block_shape = [1, 1, page, shape.padded_dim]
         pools = pages if pointers else [TensorDescriptor.from_tensor(pool, block_shape) for pool in pages]
         _attend_tiles[kv_heads, len(metadata.tiles)](
             queries, *pools, places.block_table, metadata.tiles, out, shape, TILE_ROWS, pointers,
@@ -113,6 +116,13 @@ def fold(state: tl.tuple, segment: tl.tuple) -> tl.tuple:
 def finish(state: tl.tuple) -> tl.tensor:
     """Normalise a softmax state into attention's output."""
     return state[0] * (1.0 / state[2])[:, None]
+
+
+@triton.jit
+def for_cache(query: tl.tensor, pool: tl.tensor) -> tl.tensor:
+    """Give queries the type in which they meet the KV cache. From FP8, only float16 is one instruction away."""
+    stored: tl.constexpr = pool.dtype.element_ty if pool.dtype.is_ptr() else pool.dtype
+    return query.to(tl.float16) if stored.is_fp8() and query.dtype.is_bf16() else query
 
 
 @triton.jit
@@ -158,7 +168,9 @@ def _attend_segment(
     acc, row_max, row_sum = empty_state(query.shape[0], SHAPE.padded_dim)
     for index in range(start // SHAPE.page, tl.cdiv(end, SHAPE.page)):
         block, remaining = tl.load(blocks + index), end - index * SHAPE.page
-        scores = tl.dot(query, _load_page(keys, block, remaining, SHAPE, POINTERS).T, input_precision="ieee")
+        scores = tl.dot(
+            query, _load_page(keys, block, remaining, SHAPE, POINTERS).to(query.dtype).T, input_precision="ieee"
+        )
         if MASKED:
             own_slots = (positions - index * SHAPE.page)[:, None]
             visible = slot[None, :] <= own_slots
@@ -169,7 +181,7 @@ def _attend_segment(
         weights = tl.exp2(tl.fma(scores, SHAPE.scale, -new_max[:, None]))
         decay = tl.exp2(row_max - new_max)
         row_sum = tl.fma(row_sum, decay, tl.sum(weights, axis=1))
-        page_values = _load_page(values, block, remaining, SHAPE, POINTERS)
+        page_values = _load_page(values, block, remaining, SHAPE, POINTERS).to(query.dtype)
         acc = tl.dot(weights.to(query.dtype), page_values, acc * decay[:, None], input_precision="ieee")
         row_max = new_max
     return acc, row_max, row_sum
@@ -198,7 +210,7 @@ def _attend_tiles(
     mask = (token < count)[:, None] & (lane < SHAPE.head_dim)[None, :]
     await_inputs(OVERLAP)
 
-    query = tl.load(queries + offsets, mask, other=0.0)
+    query = for_cache(tl.load(queries + offsets, mask, other=0.0), keys)
     positions, end = first_position + token, first_position + count
     unmasked_start, unmasked_end = 0, first_position // SEGMENT * SEGMENT
     state = empty_state(ROWS, SHAPE.padded_dim)
@@ -258,9 +270,8 @@ def _attend_parts(
         start = (slot - tl.load(first_parts + token)) * SEGMENT
         if SHAPE.window:
             start += _first_key(position, SHAPE) // SEGMENT * SEGMENT
-        query = tl.load(
-            queries + (token * SHAPE.heads + head)[:, None] * SHAPE.head_dim + lane[None, :], mask, other=0.0
-        )
+        offsets = (token * SHAPE.heads + head)[:, None] * SHAPE.head_dim + lane[None, :]
+        query = for_cache(tl.load(queries + offsets, mask, other=0.0), keys)
         end = tl.minimum(start + SEGMENT, position + 1)
         if SHAPE.window:
             start = tl.maximum(start, _first_key(position, SHAPE))

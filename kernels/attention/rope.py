@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces
+from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces, is_finite, store_cached
 from ekiden.kernels.launch import await_inputs, launch_options
 from ekiden.kernels.norm import norm_torch
 
@@ -45,7 +45,7 @@ def rotate_and_cache_torch(
     rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
     queries, keys = rotated.tensor_split([-kv_heads], dim=1)
     for cache, new in (pages.keys, keys), (pages.values, values.to(qkv.dtype)):
-        cache.transpose(1, 2).index_put_(places.slots, new)
+        places.write(cache.transpose(1, 2), new)
     return queries
 
 
@@ -61,11 +61,6 @@ def rotate_and_cache_triton(
         16, triton.next_power_of_2(head_dim // 2), **launch_options(qkv.device),
     )  # fmt: skip
     return queries
-
-
-@triton.jit
-def _is_finite(x: tl.tensor) -> tl.tensor:
-    return tl.abs(x) < float("inf")
 
 
 @triton.jit
@@ -122,13 +117,15 @@ def _rotate_and_cache(
     is_key = ~is_query & ~is_value
     value_low = tl.load(source + KV_HEADS * HEAD_DIM, in_head & is_key, other=0.0).to(tl.float32)
     value_high = tl.load(source + KV_HEADS * HEAD_DIM + half, in_head & is_key, other=0.0).to(tl.float32)
-    low = tl.where(_is_finite(value_low) & _is_finite(value_high), low, float("nan"))
-    raw_low, raw_high = tl.where(_is_finite(raw_low), raw_low, 0.0), tl.where(_is_finite(raw_high), raw_high, 0.0)
+    low = tl.where(is_finite(value_low) & is_finite(value_high), low, float("nan"))
+    raw_low, raw_high = tl.where(is_finite(raw_low), raw_low, 0.0), tl.where(is_finite(raw_high), raw_high, 0.0)
     slot = block * BLOCK_STRIDE + position % PAGE * HEAD_DIM
     key_ptrs = keys + slot + (head - HEADS) * HEAD_STRIDE
     value_ptrs = values + slot + (head - HEADS - KV_HEADS) * HEAD_STRIDE
-    target = (
-        tl.where(is_query, queries + (token * HEADS + head) * HEAD_DIM, tl.where(is_value, value_ptrs, key_ptrs)) + lane
-    )
-    tl.store(target, tl.where(is_value, raw_low, low * cos - high * sin), mask)
-    tl.store(target + half, tl.where(is_value, raw_high, high * cos + low * sin), mask)
+    rotated = (low * cos - high * sin).to(qkv.dtype.element_ty), (high * cos + low * sin).to(qkv.dtype.element_ty)
+    query_ptrs = queries + (token * HEADS + head) * HEAD_DIM + lane
+    cache_ptrs = tl.where(is_value, value_ptrs, key_ptrs) + lane
+    for side in tl.static_range(2):
+        tl.store(query_ptrs + side * half, rotated[side], mask & is_query)
+        raw = (raw_high if side else raw_low).to(qkv.dtype.element_ty)
+        store_cached(cache_ptrs + side * half, tl.where(is_value, raw, rotated[side]), mask & ~is_query)

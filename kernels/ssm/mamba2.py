@@ -16,6 +16,8 @@ from ekiden.kernels.launch import await_inputs, launch_options
 # runs of no tokens.
 RUN_FIELDS = 5
 _RUN_FIELDS = tl.constexpr(RUN_FIELDS)
+# The scan loads the inputs of so many tokens at once, as each load would otherwise wait for memory alone.
+_SCAN_TOKENS = tl.constexpr(4)
 
 
 class StatePages(NamedTuple):
@@ -106,9 +108,10 @@ def scan_triton(
 ) -> torch.Tensor:
     _, heads, head_dim, d_state = ssm_states.shape
     out, groups = xBC.new_empty(len(xBC), heads * head_dim), (xBC.shape[1] - heads * head_dim) // (2 * d_state)
-    _scan[triton.cdiv(head_dim, 32), heads, len(metadata)](
+    tile_state = triton.next_power_of_2(d_state)
+    _scan[triton.cdiv(head_dim, 64), heads, len(metadata)](
         xBC, dt, ssm_states, metadata, out, *ssm, dt.stride(0), ssm_states.stride(0), heads, groups, head_dim, d_state,
-        32, triton.next_power_of_2(d_state), **launch_options(out.device),
+        64, tile_state, min(tile_state, 32), num_warps=8, **launch_options(out.device),
     )  # fmt: skip
     return out
 
@@ -199,35 +202,51 @@ def _scan(
     D_STATE: tl.constexpr,
     TILE_DIM: tl.constexpr,
     TILE_STATE: tl.constexpr,
+    STRIP: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    head, lane = tl.program_id(1), tl.program_id(0) * TILE_DIM + tl.arange(0, TILE_DIM)
-    state_lane, channel = tl.arange(0, TILE_STATE), head * HEAD_DIM + lane
-    in_head, in_state = lane < HEAD_DIM, state_lane < D_STATE
-    mask, state_ptrs = (
-        in_head[:, None] & in_state[None, :],
-        ssm_states + channel[:, None] * D_STATE + state_lane[None, :],
-    )
+    """The state is [head dim, strips, STRIP]. A thread holds all strips of few rows, so it sums most of a row."""
+    head, lane = tl.program_id(1), tl.program_id(0) * TILE_DIM + tl.arange(0, TILE_DIM)[:, None, None]
+    state_lane = tl.arange(0, TILE_STATE // STRIP)[None, :, None] * STRIP + tl.arange(0, STRIP)[None, None, :]
+    channel, in_head, in_state = head * HEAD_DIM + lane, lane < HEAD_DIM, state_lane < D_STATE
+    state_ptrs = ssm_states + channel * D_STATE + state_lane
     B_columns = HEADS * HEAD_DIM + head // (HEADS // GROUPS) * D_STATE + state_lane
-    A, head_dt_bias, head_D = -tl.exp(tl.load(A_log + head)), tl.load(dt_bias + head), tl.load(D + head)
+    params = -tl.exp(tl.load(A_log + head)), tl.load(dt_bias + head), tl.load(D + head), dt_min, dt_max
     await_inputs(OVERLAP)
     first, count, live_slot, snapshot, snapshot_after = _load_run(metadata, tl.program_id(2))
     if count == 0:
         return
-    state = tl.load(state_ptrs + live_slot * SLOT_STRIDE, mask, other=0.0)
-    for index in range(count):
-        row = xBC + (first + index) * (HEADS * HEAD_DIM + 2 * GROUPS * D_STATE)
-        x = tl.load(row + channel, in_head, other=0.0).to(tl.float32)
-        B = tl.load(row + B_columns, in_state, other=0.0).to(tl.float32)
-        C = tl.load(row + GROUPS * D_STATE + B_columns, in_state, other=0.0).to(tl.float32)
-        biased_dt = tl.load(dt + (first + index) * DT_STRIDE + head).to(tl.float32) + head_dt_bias
-        small = tl.exp(-tl.abs(biased_dt))
-        # Adding 1 would round most of a tiny value away.
-        delta = tl.maximum(biased_dt, 0.0) + tl.where(small < 1e-3, small - 0.5 * small * small, tl.log(1.0 + small))
-        delta = tl.minimum(tl.maximum(delta, dt_min), dt_max)
-        state = state * tl.exp(delta * A) + (x * delta)[:, None] * B[None, :]
-        result = tl.sum(state * C[None, :], axis=1) + x * head_D
-        tl.store(out + (first + index) * (HEADS * HEAD_DIM) + channel, result, in_head)
-        if index + 1 == snapshot_after:
-            tl.store(state_ptrs + snapshot * SLOT_STRIDE, state, mask)
-    tl.store(state_ptrs + live_slot * SLOT_STRIDE, state, mask)
+    width: tl.constexpr = HEADS * HEAD_DIM + 2 * GROUPS * D_STATE
+    xBC, dt, out = xBC + first * width, dt + first * DT_STRIDE + head, out + first * (HEADS * HEAD_DIM) + channel
+    state, index = tl.load(state_ptrs + live_slot * SLOT_STRIDE, in_head & in_state, other=0.0), 0
+    while index < count:
+        end = tl.where(index < snapshot_after, snapshot_after, count)
+        for size in tl.static_range(_SCAN_TOKENS, 0, 1 - _SCAN_TOKENS):  # That many at a time, and then singly.
+            while index + size <= end:
+                inputs: tl.tuple = ()
+                for offset in tl.static_range(size):
+                    row = xBC + (index + offset) * width
+                    x, B = tl.load(row + channel, in_head, other=0.0), tl.load(row + B_columns, in_state, other=0.0)
+                    C = tl.load(row + GROUPS * D_STATE + B_columns, in_state, other=0.0)
+                    inputs += ((x, B, C, tl.load(dt + (index + offset) * DT_STRIDE)),)
+                for offset in tl.static_range(size):
+                    state, result = _advance(state, inputs[offset], params)
+                    tl.store(out + (index + offset) * (HEADS * HEAD_DIM), result, in_head)
+                index += size
+        if end == snapshot_after:
+            tl.store(state_ptrs + snapshot * SLOT_STRIDE, state, in_head & in_state)
+    tl.store(state_ptrs + live_slot * SLOT_STRIDE, state, in_head & in_state)
+
+
+@triton.jit
+def _advance(state: tl.tensor, inputs: tl.tuple, params: tl.tuple) -> tl.tuple:
+    """Take the state past one token, and return it with that token's output."""
+    x, B, C = inputs[0].to(tl.float32), inputs[1].to(tl.float32), inputs[2].to(tl.float32)
+    A, dt_bias, D, dt_min, dt_max = params
+    biased_dt = inputs[3].to(tl.float32) + dt_bias
+    small = tl.exp(-tl.abs(biased_dt))
+    # Adding 1 would round most of a tiny value away.
+    delta = tl.maximum(biased_dt, 0.0) + tl.where(small < 1e-3, small - 0.5 * small * small, tl.log(1.0 + small))
+    delta = tl.minimum(tl.maximum(delta, dt_min), dt_max)
+    state = tl.fma(x * delta, B, state * tl.exp(delta * A))
+    return state, tl.sum(tl.sum(state * C, axis=1, keep_dims=True), axis=2, keep_dims=True) + x * D

@@ -97,7 +97,13 @@ with ekiden.LLM({str(tiny)!r}, device="cpu", memory="700MiB", prefix_cache=False
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "form"),
-    [("smollm2-shape", None), ("qwen3-30b-layers", "nvfp4"), ("glm-layers", None), ("nemotron-h-layers", None)],
+    [
+        ("smollm2-shape", None),
+        ("qwen3-30b-layers", "nvfp4"),
+        ("qwen3-30b-layers", "fp8"),
+        ("glm-layers", None),
+        ("nemotron-h-layers", None),
+    ],
 )
 def test_no_request_compiles_a_kernel_or_waits_for_the_device(checkpoint, monkeypatch, tmp_path, name, form):
     if form:

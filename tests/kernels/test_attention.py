@@ -10,19 +10,21 @@ from ekiden.kernels.attention.metadata import Chunks, GpuAttentionMetadata, choo
 from ekiden.kernels.attention.paged import TILE_ROWS, attend
 from ekiden.kernels.attention.paged_torch import CpuAttentionMetadata
 from ekiden.kernels.attention.rope import rotate_and_cache_torch, rotate_and_cache_triton
+from ekiden.kernels.fp8 import FP8
 
 
 class Context:
     """One sequence's queries and KV cache, in scattered blocks. Every block beside its own is NaN."""
 
-    def __init__(self, length, heads, kv_heads, width, dtype, device, window=0):
+    def __init__(self, length, heads, kv_heads, width, dtype, device, window=0, fp8=False):
         blocks = -(-length // 64)
         self.device, self.group, self.window = device, heads // kv_heads, window
         self.queries = (torch.randn(length, heads, width, device=device) * 2).to(dtype)
         self.table = (torch.randperm(blocks + 2, device=device)[None, :blocks]).int()
-        self.kv = torch.randn(blocks, 2, kv_heads, 64, width, device=device).to(dtype)
+        self.kv = torch.randn(blocks, 2, kv_heads, 64, width, device=device).to(FP8 if fp8 else dtype).to(dtype)
         pool = torch.full((blocks + 2, kv_heads, 3, 64, width), torch.nan, dtype=dtype, device=device)
         pool[self.table[0], :, :2] = self.kv.transpose(1, 2)
+        pool = pool.to(FP8) if fp8 else pool
         self.pages = KVPages(pool[:, :, 0], pool[:, :, 1])
         self._other_block = next(block for block in range(blocks + 2) if block not in self.table)
 
@@ -77,6 +79,26 @@ def test_under_a_window_both_kernels_see_just_it(device, half, window, start, en
     torch.testing.assert_close(context.run("parts", start, end), tiled, atol=0.01, rtol=0.01)
 
 
+@pytest.mark.parametrize("width", [24, 64])
+@pytest.mark.parametrize(("form", "start"), [("tiles", 50), ("parts", 68), ("torch", 0)])
+def test_an_fp8_cache_is_read_as_it_was_rounded(device, half, width, form, start):
+    context = Context(70, 4, 2, width, half, "cpu" if form == "torch" else device, fp8=True)
+    torch.testing.assert_close(context.run(form, start, 70).double(), context.expected()[start:], atol=0.03, rtol=0.02)
+
+
+def test_both_forms_write_an_fp8_cache_alike_and_saturate(device, half):
+    qkv = torch.tensor([0.5, -3, 1000, -500, 0, 1.25, 20, 0.28], dtype=half).repeat(3, 6)
+    positions, cos_sin = torch.tensor([0, 63, 64], dtype=torch.int32), torch.tensor([1.0] * 8 + [0] * 8).repeat(3, 1)
+    for write, where in (rotate_and_cache_torch, "cpu"), (rotate_and_cache_triton, device):
+        pages = KVPages(*torch.zeros(2, 2, 1, 64, 16, device=where).to(FP8))
+        places = TokenPlaces(*(one.to(where) for one in (torch.tensor([[0, 1]]).int(), positions * 0, positions)), 64)
+        assert torch.equal(write(qkv.to(where), cos_sin.to(where), None, pages, places).cpu()[:, 0], qkv[:, :16])
+        for pool in pages:
+            assert (
+                pool.float().view(128, 16)[positions].tolist() == [[0.5, -3, 448, -448, 0, 1.25, 20, 0.28125] * 2] * 3
+            )
+
+
 def test_the_loads_of_older_gpus_give_the_same_bits(device, half, monkeypatch):
     context = Context(560, 6, 2, 64, half, device)
     by_tma = context.run("tiles", 500, 550)
@@ -99,11 +121,11 @@ def test_on_a_cpu_a_tokens_bits_do_not_depend_on_the_chunks(heads, kv_heads, wid
     ("heads", "kv_heads", "width", "dtype"),
     [(32, 8, 128, torch.bfloat16), (9, 3, 64, torch.bfloat16), (28, 4, 128, torch.float16), (4, 2, 64, torch.float32)],
 )
-@pytest.mark.parametrize("window", [0, 128, 1100])
+@pytest.mark.parametrize(("window", "fp8"), [(0, False), (128, False), (1100, False), (0, True)])
 def test_on_a_gpu_a_tokens_bits_depend_on_neither_the_chunks_nor_the_kernel(
-    device, heads, kv_heads, width, dtype, window
+    device, heads, kv_heads, width, dtype, window, fp8
 ):
-    context = Context(2700, heads, kv_heads, width, dtype, device, window)
+    context = Context(2700, heads, kv_heads, width, dtype, device, window, fp8)
     whole = context.run("tiles", 0, 2700)
     torch.testing.assert_close(whole.double(), context.expected(), atol=0.03, rtol=0.02)
     assert torch.equal(context.run("parts", 0, 2700), whole)

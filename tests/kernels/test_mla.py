@@ -6,7 +6,7 @@ import torch
 
 from ekiden.kernels.attention import dsa_indexer
 from ekiden.kernels.attention.kv_cache import LatentPages, TokenPlaces
-from ekiden.kernels.attention.metadata import GpuAttentionMetadata, list_parts
+from ekiden.kernels.attention.metadata import Chunks, GpuAttentionMetadata, list_parts, list_tiles
 from ekiden.kernels.attention.mla import LatentQueries, mla_attention
 from ekiden.kernels.attention.mla_rope import (
     RopeLayout,
@@ -14,6 +14,8 @@ from ekiden.kernels.attention.mla_rope import (
     rotate_rows_torch,
     rotate_rows_triton,
 )
+from ekiden.kernels.attention.paged import TILE_ROWS
+from ekiden.kernels.fp8 import FP8
 from ekiden.kernels.gemm.kernel import gemm
 from ekiden.kernels.gemm.matmul import matmul_by_head
 from ekiden.kernels.moe import routing
@@ -35,15 +37,15 @@ def places_at(positions, table, device="cpu"):
 
 
 def attend_on_device(queries, pages, places, selection, split):
-    last_keys = places.positions[:split].cpu().numpy().clip(max=None if selection is None else selection.shape[1] - 1)
-    parts, first_parts = (
-        torch.from_numpy(array).to(places.rows.device) for array in list_parts(np.zeros_like(last_keys), last_keys)
-    )
-    _, heads, width = queries.latent.shape
+    """The first `split` tokens go by parts, and the others by tiles of consecutive positions."""
+    positions, (_, heads, width) = places.positions.cpu().numpy(), queries.latent.shape
+    last_keys = positions[:split].clip(max=None if selection is None else selection.shape[1] - 1)
+    runs = [run for run in np.split(positions[split:], np.flatnonzero(np.diff(positions[split:]) != 1) + 1) if len(run)]
+    chunks = Chunks(*np.array([(0, run[0], len(run)) for run in runs], np.int32).reshape(-1, 3).T)
+    lists = *list_parts(np.zeros_like(last_keys), last_keys), list_tiles(chunks, split, max(1, TILE_ROWS // heads))
+    parts, first_parts, tiles = (torch.from_numpy(array).to(places.rows.device) for array in lists)
     partials = torch.full((len(parts), heads, width + 4), torch.nan, device=parts.device)
-    return mla_attention(
-        queries, pages, places, GpuAttentionMetadata(parts, first_parts, parts[:0], partials), selection
-    )
+    return mla_attention(queries, pages, places, GpuAttentionMetadata(parts, first_parts, tiles, partials), selection)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
@@ -96,6 +98,47 @@ def test_attention_across_block_and_segment_borders(device, half, top_k, split):
     torch.testing.assert_close(actual.cpu(), expected, atol=0.03, rtol=0.02)
 
 
+@pytest.mark.parametrize(
+    ("heads", "top_k", "fp8"), [(12, None, False), (12, None, True), (70, None, False), (20, 512, False)]
+)
+def test_a_tile_of_tokens_sees_only_each_ones_keys(device, half, heads, top_k, fp8):
+    positions, table, pool = (
+        range(509, 509 + 84 // heads),
+        torch.randperm(9),
+        torch.randn(9, 64 * 32).to(FP8 if fp8 else half),
+    )
+    queries = LatentQueries(*torch.randn(2, len(positions), heads, 16).to(half), 0.4)
+    selection = (
+        top_k and torch.stack([torch.randperm(max(top_k, one + 1))[:top_k].sort().values for one in positions]).int()
+    )
+    expected = mla_attention(queries, pages_in(pool, 16, 16), places_at(positions, table), None, selection)
+    operands = moved(queries, device), pages_in(pool.to(device), 16, 16), places_at(positions, table, device)
+    torch.testing.assert_close(
+        attend_on_device(*operands, moved(selection, device), 0).cpu(), expected, atol=0.03, rtol=0.02
+    )
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_latent_that_is_not_finite_spoils_no_earlier_token_of_its_tile(device, half):
+    x, pool = torch.randn(6, 1, 32, device=device).to(half), torch.zeros(1, 64 * 32, dtype=half, device=device)
+    pages, places, cos_sin = (
+        pages_in(pool, 16, 16),
+        places_at(range(6), torch.zeros(1), device),
+        torch.rand(6, 16, device=device),
+    )
+    queries = LatentQueries(*torch.randn(2, 6, 3, 16, device=device).to(half), 0.4)
+
+    def run():
+        rotate_rows_triton(x, cos_sin, RopeLayout(16, True), pages[:2], places)
+        return attend_on_device(queries, pages, places, None, 0).flatten(1)
+
+    clean = run()
+    x[4, 0, 5] = torch.inf
+    spoilt = run()
+    assert torch.equal(spoilt[:4], clean[:4])
+    assert not spoilt[4:].isfinite().all(dim=1).any()
+
+
 def test_the_indexer_takes_the_best_and_of_equals_the_earliest(device, half, monkeypatch):
     """Small integers make every sum exact, and many scores equal."""
     monkeypatch.setattr(dsa_indexer, "SCORED_TOKENS", 3)
@@ -119,14 +162,14 @@ def test_both_forms_choose_alike_in_groups(device, groups):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("heads", [16, 128])
-@pytest.mark.parametrize("sparse", [False, True])
-def test_on_a_gpu_a_tokens_bits_do_not_depend_on_the_kernel(device, half, heads, sparse):
+@pytest.mark.parametrize(("sparse", "fp8"), [(False, False), (True, False), (False, True)])
+def test_on_a_gpu_a_tokens_bits_do_not_depend_on_the_kernel(device, half, heads, sparse, fp8):
     def noise(*shape):
         return torch.randn(shape, device=device).to(half)
 
     places, pages = (
-        places_at(range(0, 2800, 7), torch.randperm(44), device),
-        pages_in(noise(44, 64 * 704), 512, 64, 128),
+        places_at([*range(0, 2100, 7), *range(2510, 2610)], torch.randperm(44), device),
+        pages_in(noise(44, 64 * 704).to(FP8 if fp8 else half), 512, 64, 128),
     )
     selection = (
         dsa_indexer.select(noise(400, 32, 128), noise(400, 32), pages.index_keys, places, 2048) if sparse else None

@@ -304,15 +304,22 @@ def test_quantize_overwrites_nothing_and_leaves_nothing_half_done(checkpoint, wr
 
 
 @pytest.mark.parametrize(
-    ("name", "settings"),
+    ("name", "form", "settings"),
     [
-        ("qwen3-moe", {"device": "cpu", "memory": "700MiB"}),
-        ("qwen3-moe", {"device": "cpu", "memory": "700MiB", "tp": 2}),
-        pytest.param("llama-1b-shape", {"memory": 0.05, "max_requests": 16}, marks=pytest.mark.gpu),
-        pytest.param("qwen3-30b-layers", {"memory": "6GiB", "max_requests": 16}, marks=pytest.mark.gpu),
+        ("qwen3-moe", "nvfp4", {"device": "cpu", "memory": "700MiB"}),
+        ("qwen3-moe", "nvfp4", {"device": "cpu", "memory": "700MiB", "tp": 2}),
+        ("deepseek-v3", "fp8", {"device": "cpu", "memory": "700MiB", "tp": 2, "kv_cache_dtype": "fp8"}),
+        *(
+            pytest.param(name, form, {"max_requests": 16} | settings, marks=pytest.mark.gpu)
+            for name, form, settings in [
+                ("llama-1b-shape", "nvfp4", {"memory": 0.05}),
+                ("llama-1b-shape", "fp8", {"memory": "4GiB", "kv_cache_dtype": "fp8"}),
+                ("qwen3-30b-layers", "nvfp4", {"memory": "6GiB"}),
+                ("qwen3-30b-layers", "fp8", {"memory": "6GiB"}),
+            ]
+        ),
     ],
 )
-@pytest.mark.parametrize("form", ["nvfp4", "fp8"])
 def test_a_request_has_the_same_bits_alone_and_anywhere_in_a_batch(checkpoint, tmp_path, name, settings, form):
     quantize_checkpoint(Checkpoint(str(checkpoint(name))), tmp_path / "out", form, settings.get("device", "cuda"))
     params = SamplingParams(temperature=0.6, top_p=0.95, seed=7, max_tokens=16, logprobs=5, ignore_eos=True)

@@ -71,7 +71,8 @@ class Comparison:
                 together.append(name)
                 room -= needs[name]
         if len(together) >= least:
-            vllm_peer.compile_side_by_side(self._vllm, [self._models / name for name in together], self._logs)
+            flags = {self._models / name: self._shapes[name].flags for name in together}
+            vllm_peer.compile_side_by_side(self._vllm, flags, self._logs)
             self._say(f"vllm has been run ahead to compile {', '.join(together)}")
 
     def run(self) -> list[str]:
@@ -89,12 +90,12 @@ class Comparison:
         return failed
 
     def _compare(self, name: str, following: str | None) -> None:
-        model, result = self._models / name, self._describe_host()
+        model, flags, result = self._models / name, self._shapes[name].flags, self._describe_host()
         self._write_weights(name)
         self._wait_for_idle_gpu()
-        with vllm_peer.launch(self._vllm, model, self._logs / f"{name}-vllm.log") as vllm:
+        with vllm_peer.launch(self._vllm, model, self._logs / f"{name}-vllm.log", *flags) as vllm:
             # vLLM does its imports while Ekiden starts, and then stays frozen until Ekiden has gone.
-            with ServerProcess(ekiden_command(model), self._logs / f"{name}-ekiden.log") as ekiden:
+            with ServerProcess(ekiden_command(model, *flags), self._logs / f"{name}-ekiden.log") as ekiden:
                 vllm.pause_at(vllm_peer.BEFORE_GPU_USE)
                 result["versions"]["vllm"] = vllm_peer.version(vllm)
                 self._measure(name, "ekiden", ekiden.wait_until_ready(), result)

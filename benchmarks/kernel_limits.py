@@ -10,6 +10,7 @@ import torch
 from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces
 from ekiden.kernels.attention.metadata import Chunks, GpuAttentionMetadata, list_parts, list_tiles
 from ekiden.kernels.attention.paged import TILE_ROWS, attend
+from ekiden.kernels.fp8 import FP8
 from ekiden.kernels.gemm.matmul import FEW_ROWS, library_rows, matmul
 from ekiden.kernels.norm import add_norm
 from ekiden.kernels.sampling.sample import Draws, sample
@@ -65,9 +66,9 @@ def matmul_cases() -> Iterator[Case]:
         yield f"matmuls and gate, {rows} rows", partial(run, inputs, rows > FEW_ROWS), 2 * values, 2 * values * rows
 
 
-def attention_case(sequences: int, context: int, count: int) -> Case:
+def attention_case(sequences: int, context: int, count: int, dtype: torch.dtype = torch.bfloat16) -> Case:
     blocks = -(-context // 64)
-    pool = noise(sequences * blocks, LAYERS, 2, KV_HEADS, 64, WIDTH)
+    pool = noise(sequences * blocks, LAYERS, 2, KV_HEADS, 64, WIDTH).to(dtype)
     table = torch.randperm(len(pool), device="cuda").view(sequences, blocks).int()
     rows = np.arange(sequences, dtype=np.int32).repeat(count)
     positions = np.tile(np.arange(context - count, context, dtype=np.int32), sequences)
@@ -82,17 +83,19 @@ def attention_case(sequences: int, context: int, count: int) -> Case:
         for layer in range(LAYERS):
             attend(queries, KVPages(pool[:, layer, 0], pool[:, layer, 1]), places, metadata)
 
-    name = f"attention, {sequences} x {count} tokens at {context}"
+    name = f"attention, {sequences} x {count} tokens at {context}" + ", FP8 cache" * (dtype is FP8)
     return (
         name,
         run,
-        LAYERS * sequences * context * KV_HEADS * WIDTH * 4,
+        LAYERS * sequences * context * KV_HEADS * WIDTH * 2 * dtype.itemsize,
         LAYERS * int((positions + 1).sum()) * HIDDEN * 4,
     )
 
 
 def cases() -> Iterator[Case]:
     yield from matmul_cases()
+    yield attention_case(16, 8320, 1, FP8)
+    yield attention_case(1, 8192, 1024, FP8)
     for shape in (1, 1152, 1), (64, 1152, 1), (256, 1152, 1), (16, 8320, 1), (1, 1024, 1024), (1, 8192, 1024):
         yield attention_case(*shape)
     rows, gamma = noise(LAYERS, 2, 1024, HIDDEN), noise(HIDDEN)

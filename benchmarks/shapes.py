@@ -9,6 +9,7 @@ class Shape(NamedTuple):
     workloads: tuple[str, ...]
     config: Config  # The language model's config.json.
     vision_config: Config | None = None
+    flags: tuple[str, ...] = ()  # For both engines.
 
 
 _COMMON = {
@@ -44,6 +45,18 @@ _FP8_DYNAMIC = {
         "input_activations": _FP8 | {"strategy": "token", "dynamic": True},
     }},
 }  # fmt: skip
+_FP8_BLOCKS = {
+    "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128],
+    "modules_to_not_convert": ["lm_head", *(f"model.layers.{index}.mlp.gate" for index in range(24))],
+}  # fmt: skip
+_INT4 = {
+    "quant_method": "compressed-tensors", "format": "pack-quantized", "quantization_status": "compressed",
+    "ignore": ["lm_head"],
+    "config_groups": {"group_0": {
+        "targets": ["Linear"],
+        "weights": {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": 128},
+    }},
+}  # fmt: skip
 _QWEN3_VL_TOWER = {
     "depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "patch_size": 16,
     "num_position_embeddings": 2304, "deepstack_visual_indexes": [8, 16, 24], "out_hidden_size": 4096,
@@ -52,14 +65,18 @@ _QWEN3_VL_TOWER = {
 SHAPES = {
     "dense": Shape(("single", "chat", "saturate", "decode", "long", "document", "agent"), _QWEN3_8B),
     "dense-fp8": Shape(("single", "chat", "saturate"), _QWEN3_8B | {"quantization_config": _FP8_DYNAMIC}),
+    "dense-int4": Shape(("single", "chat"), _QWEN3_8B | {"quantization_config": _INT4}),
+    "dense-fp8-cache": Shape(("long",), _QWEN3_8B, flags=("--kv-cache-dtype", "fp8")),
     "moe": Shape(("single", "chat", "saturate"), _QWEN3_30B_A3B),
+    "moe-fp8": Shape(("chat", "saturate"), _QWEN3_30B_A3B | {"quantization_config": _FP8_BLOCKS}),
     "mla": Shape(("single", "chat", "long"), _MOONLIGHT_16B_A3B),
     "vision": Shape(("picture", "photos", "pages"), _QWEN3_8B, _QWEN3_VL_TOWER),
 }
 
 _TINY = {
     "vocab_size": 1024, "num_hidden_layers": 3, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2,
-    "num_key_value_heads": 2, "num_experts": 16, "n_routed_experts": 8, "moe_intermediate_size": 64, "kv_lora_rank": 64,
+    "num_key_value_heads": 2, "num_experts": 16, "n_routed_experts": 8, "moe_intermediate_size": 128,
+    "kv_lora_rank": 64,
 }  # fmt: skip
 _TINY_TOWER = {
     "depth": 3, "hidden_size": 144, "intermediate_size": 208, "num_heads": 2, "deepstack_visual_indexes": [0, 1],

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedTokenizerFast
 
 Sizes = dict[str, tuple[int, ...]]  # Of tensors, by name.
+Tensors = dict[str, torch.Tensor]  # By what follows "weight" in their names.
 
 _THREADS = 12
 _FP8_MAX = 448
@@ -61,14 +63,14 @@ def write_config(shape: Shape, folder: Path) -> None:
 
 def write_weights(shape: Shape, folder: Path) -> None:
     """Write a file for each layer, several at once. It uses no GPU, so a server may be starting meanwhile."""
-    shards, fp8 = _shards(shape), "quantization_config" in shape.config
+    shards, (quantize, _) = _shards(shape), _quantizer(shape)
 
     def write_shard(index: int) -> dict[str, str]:
         generator, tensors = torch.Generator().manual_seed(index), {}
         for name, size in shards[index].items():
-            tensors[name] = _draw(name, size, generator)
-            if fp8 and "_proj" in name:
-                tensors[name], tensors[f"{name}_scale"] = _to_fp8(tensors[name])
+            values = _draw(name, size, generator)
+            parts = quantize(values) if "_proj" in name else {"": values}
+            tensors |= {name + suffix: part for suffix, part in parts.items()}
         file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors"
         save_file(tensors, folder / file, {"format": "pt"})
         return dict.fromkeys(tensors, file)
@@ -81,9 +83,9 @@ def write_weights(shape: Shape, folder: Path) -> None:
 
 
 def weights_bytes(shape: Shape) -> int:
-    fp8 = "quantization_config" in shape.config
-    sizes = (entry for shard in _shards(shape) for entry in shard.items())
-    return sum(math.prod(size) * (1 if fp8 and "_proj" in name else 2) for name, size in sizes)
+    """Without the scales of quantised weights."""
+    sizes, (_, bits) = (entry for shard in _shards(shape) for entry in shard.items()), _quantizer(shape)
+    return sum(math.prod(size) * (bits if "_proj" in name else 16) for name, size in sizes) // 8
 
 
 def _draw(name: str, size: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
@@ -99,9 +101,32 @@ def _draw(name: str, size: tuple[int, ...], generator: torch.Generator) -> torch
     return weight
 
 
-def _to_fp8(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _quantizer(shape: Shape) -> tuple[Callable[[torch.Tensor], Tensors], int]:
+    """Return what makes a projection's stored tensors, and the bits of one weight."""
+    if not (config := shape.config.get("quantization_config")):
+        return lambda weight: {"": weight}, 16
+    by_layout = {"float-quantized": (_to_fp8, 8), "pack-quantized": (_to_int4, 4), None: (_to_fp8_blocks, 8)}
+    return by_layout[config.get("format")]
+
+
+def _to_fp8(weight: torch.Tensor) -> Tensors:
     scale = weight.abs().amax(dim=1, keepdim=True) / _FP8_MAX
-    return (weight / scale).clamp_(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn), scale
+    return {"": (weight / scale).clamp_(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn), "_scale": scale}
+
+
+def _to_fp8_blocks(weight: torch.Tensor) -> Tensors:
+    blocks = weight.float().view(len(weight) // 128, 128, -1, 128)
+    scale = blocks.abs().amax(dim=(1, 3), keepdim=True) / _FP8_MAX
+    codes = blocks.div_(scale).clamp_(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn)
+    return {"": codes.view(weight.shape), "_scale_inv": scale[:, 0, :, 0]}
+
+
+def _to_int4(weight: torch.Tensor) -> Tensors:
+    groups = weight.unflatten(1, (-1, 128))
+    scale = groups.abs().amax(dim=2, keepdim=True) / 7
+    codes = (groups / scale).round_().add_(8).to(torch.uint8).flatten(1)
+    packed = (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32)
+    return {"_packed": packed, "_scale": scale[:, :, 0], "_shape": torch.tensor(weight.shape)}
 
 
 def _shards(shape: Shape) -> list[Sizes]:
@@ -188,7 +213,7 @@ def _write_json(file: Path, content: Config) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="needs 9 to 31 GB")
+    parser.add_argument("folder", type=Path, help="needs 6 to 31 GB")
     parser.add_argument("--shape", choices=SHAPES, default="dense")
     parser.add_argument("--tokenizer", help="a real one's name or folder, which grammars need")
     arguments = parser.parse_args()

@@ -199,10 +199,10 @@ def load_reference(model, dtype=torch.float32, device="cpu"):
 
 
 @torch.no_grad()
-def reference_logprobs(reference, prompt, generated):
+def reference_logprobs(reference, prompt, generated, **inputs):
     """[generated tokens, vocabulary]: transformers' log-probabilities at each position where a token was generated."""
     tokens = torch.tensor([prompt + generated[:-1]], device=reference.device)
-    return reference(tokens, logits_to_keep=len(generated)).logits[0].float().log_softmax(dim=-1).cpu()
+    return reference(tokens, logits_to_keep=len(generated), **inputs).logits[0].float().log_softmax(dim=-1).cpu()
 
 
 def assert_greedy_agrees(reference, prompt, generated, logprobs):

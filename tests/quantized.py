@@ -19,7 +19,13 @@ from compressed_tensors.quantization import (
 )
 from compressed_tensors.quantization.utils import calculate_qparams, compute_dynamic_scales_and_zp, generate_gparam
 from safetensors.torch import load_file, save_file
+from transformers import DynamicCache
 
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.models.matrices import take_matrix
+from ekiden.models.registry import build_model
+from ekiden.models.weights import Weights, open_weights
+from ekiden.parallel.ranks import Ranks
 from tests.checkpoints import load_reference
 
 WITH_ACTIVATIONS = "FP8", "FP8_DYNAMIC", "FP8_BLOCK"
@@ -28,10 +34,16 @@ INPUT_SCALE = 2**-7  # Low enough that some inputs saturate.
 LEFT_ALONE = "model.layers.0.self_attn.o_proj"
 
 
-def write_with_library(source, folder, preset):
-    """Each of q, k and v gets a tensor scale of its own. The head is quantised, and one layer is not."""
+class RoundingCache(DynamicCache):
+    def update(self, keys, values, *more, **options):
+        return super().update(*(one.to(torch.float8_e4m3fn).float() for one in (keys, values)), *more, **options)
+
+
+def write_with_library(source, folder, preset, ignore=(LEFT_ALONE,), **weights):
+    """Each of q, k and v gets a tensor scale of its own. By default the head is quantised, and one layer is not."""
     model, scheme = load_reference(source), preset_name_to_scheme(preset, ["Linear"])
-    apply_quantization_config(model, QuantizationConfig(config_groups={"all": scheme}, ignore=[LEFT_ALONE]))
+    scheme.weights = scheme.weights.model_copy(update=weights)
+    apply_quantization_config(model, QuantizationConfig(config_groups={"all": scheme}, ignore=list(ignore)))
     for module in model.modules():
         if hasattr(module, "weight_scale"):
             _calibrate(module, scheme.weights)
@@ -40,7 +52,9 @@ def write_with_library(source, folder, preset):
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
-    save_file({name: tensor.contiguous() for name, tensor in model.state_dict().items()}, folder / "model.safetensors")
+    save_file(
+        {name: tensor.contiguous().clone() for name, tensor in model.state_dict().items()}, folder / "model.safetensors"
+    )
     compressor.update_config(folder)
     return folder
 
@@ -74,6 +88,16 @@ def unpack_with_library(folder):
     return tensors
 
 
+def unpacked_matrices(folder, ranks=Ranks()):  # noqa: B008
+    """Each matrix as Ekiden unpacks it, with the parts that it joins."""
+    model = Checkpoint(str(folder))
+    wanted = build_model(model, Weights(torch.float32, ranks)).weights
+    weights = open_weights(wanted, model, torch.device("cpu"))
+    weights.formats = wanted.formats
+    packed = [joined for joined in wanted.matrices if wanted.formats(next(iter(joined)))]
+    return [(joined, take_matrix(weights, joined).float()) for joined in packed]
+
+
 def write_unpacked(folder, target):
     """For transformers. The library rounds NVFP4 to bfloat16, so here it unpacks again, in float32."""
 
@@ -105,12 +129,11 @@ def round_inputs(reference, folder):
     (arguments,) = (scheme.input_activations for scheme in config.config_groups.values())
 
     def rounded(x):
-        by_token = x.view(1, -1, x.shape[-1])
-        if arguments.dynamic:
-            return fake_quantize(by_token, *compute_dynamic_scales_and_zp(by_token, arguments, None), arguments).view(
-                x.shape
-            )
-        return fake_quantize(x, torch.tensor([INPUT_SCALE]), None, arguments)
+        if not arguments.dynamic:
+            return fake_quantize(x, torch.tensor([INPUT_SCALE]), None, arguments)
+        padded = torch.nn.functional.pad(x.view(1, -1, x.shape[-1]), (0, -x.shape[-1] % 128))  # To whole groups.
+        result = fake_quantize(padded, *compute_dynamic_scales_and_zp(padded, arguments, None), arguments)
+        return result[..., : x.shape[-1]].reshape(x.shape)
 
     def run_experts(experts, x, ids, weights):
         gates, values = torch.einsum("tkoi,ti->tko", experts.gate_up_proj[ids], rounded(x)).chunk(2, dim=2)

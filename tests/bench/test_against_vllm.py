@@ -13,6 +13,7 @@ from shapes import SHAPES, tiny
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from write_checkpoint import weights_bytes, write_config, write_weights
 
+from tests.quantized import unpacked_matrices
 from tests.servers import is_running, wait_for
 
 HERE = Path(__file__).parent
@@ -39,9 +40,25 @@ def test_transformers_finds_every_weight_of_a_shape(name, tmp_path):
     assert not any(problems.values()), problems
 
 
+@pytest.mark.parametrize("name", ["dense-fp8", "dense-int4", "moe-fp8"])
+def test_a_quantised_shape_loads_and_holds_weights_of_the_usual_size(name, tmp_path):
+    write_config(shape := tiny(SHAPES[name]), tmp_path)
+    write_weights(shape, tmp_path)
+    assert {round(matrix.std().item(), 3) for _, matrix in unpacked_matrices(tmp_path)} == {0.02}
+
+
 def test_the_shapes_have_the_sizes_that_the_docs_give():
     gigabytes = {name: round(weights_bytes(shape) / 1e9) for name, shape in SHAPES.items()}
-    assert gigabytes == {"dense": 16, "dense-fp8": 9, "moe": 31, "mla": 17, "vision": 18}
+    assert gigabytes == {
+        "dense": 16,
+        "dense-fp8": 9,
+        "dense-int4": 6,
+        "dense-fp8-cache": 16,
+        "moe": 31,
+        "moe-fp8": 16,
+        "mla": 17,
+        "vision": 18,
+    }
 
 
 def test_the_table_shows_losses_fallbacks_and_what_was_not_run():
@@ -51,7 +68,7 @@ def test_the_table_shows_losses_fallbacks_and_what_was_not_run():
     assert "| dense | chat | 1,000 | 2,000 | 2.00 | **2.00** | **2.00** | **2.00** |" in table
     assert "| dense | agent | 1,000 | 125.0 | **0.12** | 0.12 | 0.12 | 0.12 |" in table
     assert "| moe | single | not run | 1,000 |  |" in table
-    assert "| Geometric mean | 2 of 19 cases |  |  | **0.50** | 0.50 |" in table
+    assert "| Geometric mean | 2 of 24 cases |  |  | **0.50** | 0.50 |" in table
     assert "| `matmul_fallbacks` 3 |" in table
 
 
@@ -103,7 +120,7 @@ def test_two_shapes_are_compared_on_a_cpu(tmp_path, monkeypatch):
     )
     script = report.RESULTS.with_name("against_vllm.py")
     table = subprocess.check_output([sys.executable, script, "moe", "mla", *flags], text=True)
-    assert "| Geometric mean | 6 of 19 cases |" in table
+    assert "| Geometric mean | 6 of 24 cases |" in table
     assert "prompt tokens" not in table
     long = json.loads((tmp_path / "mla.json").read_text())["ekiden"]["long"]
     assert long["counters"]["handoffs"] == 2

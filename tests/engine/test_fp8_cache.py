@@ -11,12 +11,8 @@ from ekiden.cli.worker_layout import describe
 from tests.checkpoints import load_reference, random_prompt
 from tests.in_one_loop import running
 from tests.plans import memory_for, plan_for
+from tests.quantized import RoundingCache
 from tests.servers import bits, bits_in_process
-
-
-class RoundingCache(DynamicCache):
-    def update(self, keys, values, *more, **options):
-        return super().update(*(one.to(torch.float8_e4m3fn).float() for one in (keys, values)), *more, **options)
 
 
 @pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # The oldest transformers has no other name.

@@ -15,7 +15,7 @@ from ekiden.models.matrices import take_matrix
 from ekiden.models.quant_formats import read_formats
 from ekiden.models.quantize import quantize_checkpoint, to_nvfp4
 from ekiden.models.registry import build_model
-from ekiden.models.weights import GpuWeights, Weights, open_weights
+from ekiden.models.weights import GpuWeights, Weights
 from ekiden.parallel.ranks import Ranks
 from tests.checkpoints import assert_float32_agrees, load_reference, random_prompt, reference_logprobs
 from tests.plans import plan_for
@@ -27,6 +27,7 @@ from tests.quantized import (
     rewrite,
     round_inputs,
     unpack_with_library,
+    unpacked_matrices,
     without_activations,
     write_awq,
     write_unpacked,
@@ -41,16 +42,6 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 def written(checkpoint, tmp_path_factory):
     root = tmp_path_factory.mktemp("quantised")
     return {preset: write_with_library(checkpoint("qwen2-wide"), root / preset, preset) for preset in SCHEMES}
-
-
-def unpacked_matrices(folder, ranks=Ranks()):  # noqa: B008
-    """Each matrix as Ekiden unpacks it, with the parts that it joins."""
-    model = Checkpoint(str(folder))
-    wanted = build_model(model, Weights(torch.float32, ranks)).weights
-    weights = open_weights(wanted, model, torch.device("cpu"))
-    weights.formats = wanted.formats
-    packed = [joined for joined in wanted.matrices if wanted.formats(next(iter(joined)))]
-    return [(joined, take_matrix(weights, joined).float()) for joined in packed]
 
 
 @pytest.mark.parametrize("preset", SCHEMES)

@@ -29,6 +29,12 @@ def is_before_hopper(device: torch.device) -> bool:
 
 
 @cache
+def has_hoppers_shared_memory(device: torch.device) -> bool:
+    gpu: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    return not gpu or gpu.shared_memory_per_block_optin >= 227 * 2**10
+
+
+@cache
 def launch_options(device: torch.device) -> dict[str, bool]:
     """Return the options for a kernel that calls `await_inputs`: PDL from Hopper on, and no FMA fusion.
 

@@ -27,11 +27,11 @@ _SPLIT_CHUNKS, _TILED_CHUNK = (4, 16), 13
 
 
 def check_gemms(model: Model, shapes: StepShapes) -> list[str]:
-    """Choose batch-invariant forms for every GEMM. Returns those that need a slower one."""
+    """Choose batch-invariant forms for every GEMM and scan. Returns those that need a slower one."""
     dtype = model.weights.dtype
     fallbacks = choose_forms(model.linears, dtype, shapes.library_rows(shapes.max_step_tokens))
     fallbacks += choose_forms([model.vocabulary.head], dtype, shapes.library_rows(shapes.max_samples))
-    return fallbacks + (model.check_mlps() if shapes.on_gpu else [])
+    return fallbacks + (model.check_sublayers() if shapes.on_gpu else [])
 
 
 def check_attention(runner: Runner, model: Model, shapes: StepShapes) -> list[str]:

@@ -122,6 +122,10 @@ class Mixer(ABC):
         """If it has `heads`, run its attention kernel alone on [tokens, heads, width] queries, and write no cache."""
         raise NotImplementedError
 
+    def check(self, dtype: torch.dtype) -> list[str]:
+        """On a GPU, check its other kernels than `linears` and attention. Returns the fallbacks."""
+        return []
+
 
 class Mlp(Protocol):
     """A dense MLP or an MoE layer."""

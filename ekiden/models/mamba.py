@@ -10,7 +10,8 @@ from ekiden.cache.layout import CacheSpec, Segment
 from ekiden.core.errors import StartupError
 from ekiden.kernels.fp8 import Rows
 from ekiden.kernels.ssm.gated_norm import gated_norm
-from ekiden.kernels.ssm.mamba2 import SsmParams, StatePages, convolve, scan
+from ekiden.kernels.ssm.mamba2 import SCAN_TOKENS, SsmParams, StatePages, convolve, scan
+from ekiden.models.invariance import same_bits
 from ekiden.models.layers import Batch, Mixer, StepSize
 from ekiden.models.linear import Linear
 from ekiden.models.shards import Shard
@@ -47,7 +48,7 @@ class Mamba(Mixer):
         out_shard = Shard((hidden, inner), None, local_inner)
         self._out_proj = Linear.fused(weights, {f"{name}.out_proj": out_shard}, config.use_bias)
 
-        self._ranks, self._eps = ranks, config.rms_norm_eps
+        self._ranks, self._eps, self._scan_tokens = ranks, config.rms_norm_eps, SCAN_TOKENS
         self._widths = [len(local_inner), len(conv_rows), len(A_log)]
         self._shapes = torch.Size([taps - 1, len(conv_rows)]), torch.Size([len(local_heads), head_dim, d_state])
         self.linears, self.scaling = (self._in_proj, self._out_proj), self._in_proj.scaling
@@ -64,12 +65,29 @@ class Mamba(Mixer):
         """Advance the convolution and SSM states. Returns the heads' outputs, and their gates."""
         gates, xBC, dt = self._in_proj(x).split(self._widths, dim=1)
         xBC = convolve(xBC, self._conv_weight, self._conv_bias, pages.conv_states, batch.ssm_metadata)
-        return scan(xBC, dt, self._ssm, pages.ssm_states, batch.ssm_metadata), gates
+        return scan(xBC, dt, self._ssm, pages.ssm_states, batch.ssm_metadata, self._scan_tokens), gates
 
     def __call__(self, x: Rows, batch: Batch, pages: StatePages) -> torch.Tensor:
         return self._ranks.all_reduce(
             self._out_proj(gated_norm(*self.write_cache(x, batch, pages), self._gamma, self._eps))
         )
+
+    def check(self, dtype: torch.dtype) -> list[str]:
+        """Compare the scan of several tokens at a time with that of one, which every token takes if they differ."""
+        device, count = self._gamma.device, 4 * SCAN_TOKENS
+        noise = torch.randn(
+            count, sum(self._widths[1:]), generator=torch.Generator(device).manual_seed(0), device=device
+        )
+        xBC, dt = noise.to(dtype).split(self._widths[1:], dim=1)
+        metadata = torch.tensor([[0, count, 0, 0, 0]], dtype=torch.int32, device=device)
+
+        def run(tokens: int) -> list[torch.Tensor]:
+            states = torch.zeros(1, *self._shapes[1], device=device)
+            return [scan(xBC.contiguous(), dt, self._ssm, states, metadata, tokens), states]
+
+        agrees = all(map(same_bits, run(SCAN_TOKENS), run(1)))
+        self._scan_tokens = SCAN_TOKENS if agrees else 1
+        return [] if agrees else ["the Mamba scan"]
 
     def working_bytes(self, size: StepSize) -> int:
         return 0 if size.on_gpu else 4 * (8 * size.tokens * self._widths[1] + 2 * self._shapes[1].numel())

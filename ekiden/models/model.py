@@ -77,8 +77,8 @@ class Model:
         self._final_norm = Norm(config, weights, "model.norm")
         self._mixers = {index: body for index, (_, body) in enumerate(self._sublayers) if isinstance(body, Mixer)}
         self.num_sublayers, self.last_mixer = len(self._sublayers), max(self._mixers, default=0)
-        self._mlps = [body for _, body in self._sublayers if not isinstance(body, Mixer)]
-        self.values_per_token = max((mlp.values_per_token for mlp in self._mlps), default=0)
+        mlps = [body for _, body in self._sublayers if not isinstance(body, Mixer)]
+        self.values_per_token = max((mlp.values_per_token for mlp in mlps), default=0)
         self.linears = [linear for _, body in self._sublayers for linear in body.linears]
 
         attending = [(index, mixer, mixer.heads) for index, mixer in self._mixers.items() if mixer.heads]
@@ -94,9 +94,9 @@ class Model:
         """The most working memory that any attention or SSM layer needs for such a step."""
         return max(mixer.working_bytes(size) for mixer in self._mixers.values())
 
-    def check_mlps(self) -> list[str]:
-        """On a GPU, check that the MLPs' other kernels than `linears` are batch-invariant. Returns the fallbacks."""
-        return list(dict.fromkeys(kernel for mlp in self._mlps for kernel in mlp.check(self.weights.dtype)))
+    def check_sublayers(self) -> list[str]:
+        """On a GPU, check the kernels other than `linears` and attention. Returns the fallbacks."""
+        return list(dict.fromkeys(kernel for _, body in self._sublayers for kernel in body.check(self.weights.dtype)))
 
     def attend(self, window: int, x: torch.Tensor, batch: Batch, cache: Mapping[int, Any]) -> torch.Tensor:
         """Run only the kernel of the first attention layer with this window, on [tokens, heads, width] queries."""

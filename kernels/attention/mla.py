@@ -25,7 +25,7 @@ from ekiden.kernels.attention.paged import (
     fold_parts,
     for_cache,
 )
-from ekiden.kernels.launch import await_inputs, is_before_hopper, launch_options
+from ekiden.kernels.launch import await_inputs, has_hoppers_shared_memory, launch_options
 
 _FEW_ROWS = 16
 
@@ -89,8 +89,7 @@ def mla_attention_triton(
     )  # fmt: skip
     top_k, split = 0 if selection is None else selection.shape[1], len(metadata.first_parts)
     last_keys = places.positions.clamp(max=top_k - 1) if top_k else places.positions
-    # Only Hopper has the shared memory for a whole page of keys beside 64 rows.
-    is_roomy = out.itemsize == 2 and not is_before_hopper(out.device)
+    is_roomy = out.itemsize == 2 and has_hoppers_shared_memory(out.device)  # For two pages of keys beside 64 rows.
 
     def launch(work: torch.Tensor, items: int, item_tokens: int, is_split: bool) -> None:
         """Take the parts or the tiles. Tokens share keys unless each has its own selection."""
@@ -102,9 +101,8 @@ def mla_attention_triton(
             rotary.shape[2], max(16, triton.next_power_of_2(rotary.shape[2])), top_k,
         )  # fmt: skip
         # Each look-up before the keys takes stages too. Few streams wait on latency, so they load further ahead.
-        stages = 1 + (3 if top_k else 2) * (
-            2 if is_roomy and rows == _FEW_ROWS and is_split and split <= FEW_TOKENS else 1
-        )
+        pages_ahead = 2 if is_roomy and rows == _FEW_ROWS and is_split and split <= FEW_TOKENS else 1
+        stages = 1 + pages_ahead * (3 if top_k else 2)
         _attend[tile.head_tiles * item_tokens // tokens, items](
             *queries[:2], pages.latents, pages.rotary, places.block_table, last_keys, selection, work,
             metadata.first_parts, metadata.partials, out, *rotary.stride()[:2], shape, tile, is_split,

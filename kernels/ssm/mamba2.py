@@ -1,6 +1,6 @@
 """Mamba-2's causal conv1d and selective scan, over SSM state that lies in slots.
 
-Prefill and decode take the same loop, a token at a time on float32 state, so chunked prefill changes no bits.
+Prefill and decode do the same arithmetic, a token at a time on float32 state, so chunked prefill changes no bits.
 """
 
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from ekiden.kernels.launch import await_inputs, launch_options
 RUN_FIELDS = 5
 _RUN_FIELDS = tl.constexpr(RUN_FIELDS)
 # The scan loads the inputs of so many tokens at once, as each load would otherwise wait for memory alone.
-_SCAN_TOKENS = tl.constexpr(4)
+SCAN_TOKENS = 4
 
 
 class StatePages(NamedTuple):
@@ -72,14 +72,21 @@ def convolve_triton(
 
 
 def scan(
-    xBC: torch.Tensor, dt: torch.Tensor, ssm: SsmParams, ssm_states: torch.Tensor, metadata: torch.Tensor
+    xBC: torch.Tensor,
+    dt: torch.Tensor,
+    ssm: SsmParams,
+    ssm_states: torch.Tensor,
+    metadata: torch.Tensor,
+    tokens: int = SCAN_TOKENS,
 ) -> torch.Tensor:
     """Run the selective scan, update the SSM states, and return the heads' outputs.
 
     A row of `xBC` has the heads' inputs, then each group's B, then each group's C. `dt` is before its bias and
-    softplus.
+    softplus. The kernel takes `tokens` at a time, and the rest singly.
     """
-    return (scan_triton if xBC.is_cuda else scan_torch)(xBC, dt, ssm, ssm_states, metadata)
+    if xBC.is_cuda:
+        return scan_triton(xBC, dt, ssm, ssm_states, metadata, tokens)
+    return scan_torch(xBC, dt, ssm, ssm_states, metadata)
 
 
 def scan_torch(
@@ -104,14 +111,18 @@ def scan_torch(
 
 
 def scan_triton(
-    xBC: torch.Tensor, dt: torch.Tensor, ssm: SsmParams, ssm_states: torch.Tensor, metadata: torch.Tensor
+    xBC: torch.Tensor,
+    dt: torch.Tensor,
+    ssm: SsmParams,
+    ssm_states: torch.Tensor,
+    metadata: torch.Tensor,
+    tokens: int = SCAN_TOKENS,
 ) -> torch.Tensor:
     _, heads, head_dim, d_state = ssm_states.shape
     out, groups = xBC.new_empty(len(xBC), heads * head_dim), (xBC.shape[1] - heads * head_dim) // (2 * d_state)
-    tile_state = triton.next_power_of_2(d_state)
     _scan[triton.cdiv(head_dim, 64), heads, len(metadata)](
         xBC, dt, ssm_states, metadata, out, *ssm, dt.stride(0), ssm_states.stride(0), heads, groups, head_dim, d_state,
-        64, tile_state, min(tile_state, 32), num_warps=8, **launch_options(out.device),
+        64, 32, tokens, num_warps=8, **launch_options(out.device),
     )  # fmt: skip
     return out
 
@@ -201,16 +212,14 @@ def _scan(
     HEAD_DIM: tl.constexpr,
     D_STATE: tl.constexpr,
     TILE_DIM: tl.constexpr,
-    TILE_STATE: tl.constexpr,
     STRIP: tl.constexpr,
+    TOKENS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The state is [head dim, strips, STRIP]. A thread holds all strips of few rows, so it sums most of a row."""
-    head, lane = tl.program_id(1), tl.program_id(0) * TILE_DIM + tl.arange(0, TILE_DIM)[:, None, None]
-    state_lane = tl.arange(0, TILE_STATE // STRIP)[None, :, None] * STRIP + tl.arange(0, STRIP)[None, None, :]
-    channel, in_head, in_state = head * HEAD_DIM + lane, lane < HEAD_DIM, state_lane < D_STATE
-    state_ptrs = ssm_states + channel * D_STATE + state_lane
-    B_columns = HEADS * HEAD_DIM + head // (HEADS // GROUPS) * D_STATE + state_lane
+    """The state is a tuple of strips, [head dim, STRIP]. A thread has its rows in all, so it sums much of a row."""
+    head, lane = tl.program_id(1), tl.program_id(0) * TILE_DIM + tl.arange(0, TILE_DIM)[:, None]
+    channel, in_head = head * HEAD_DIM + lane, lane < HEAD_DIM
+    state_rows, B_start = ssm_states + channel * D_STATE, HEADS * HEAD_DIM + head // (HEADS // GROUPS) * D_STATE
     params = -tl.exp(tl.load(A_log + head)), tl.load(dt_bias + head), tl.load(D + head), dt_min, dt_max
     await_inputs(OVERLAP)
     first, count, live_slot, snapshot, snapshot_after = _load_run(metadata, tl.program_id(2))
@@ -218,35 +227,56 @@ def _scan(
         return
     width: tl.constexpr = HEADS * HEAD_DIM + 2 * GROUPS * D_STATE
     xBC, dt, out = xBC + first * width, dt + first * DT_STRIDE + head, out + first * (HEADS * HEAD_DIM) + channel
-    state, index = tl.load(state_ptrs + live_slot * SLOT_STRIDE, in_head & in_state, other=0.0), 0
+    state, index = _load_strips(state_rows + live_slot * SLOT_STRIDE, in_head, D_STATE, STRIP), 0
     while index < count:
         end = tl.where(index < snapshot_after, snapshot_after, count)
-        for size in tl.static_range(_SCAN_TOKENS, 0, 1 - _SCAN_TOKENS):  # That many at a time, and then singly.
+        for size in tl.static_range(TOKENS, 0, 1 - TOKENS if TOKENS > 1 else -1):  # That many at a time, then singly.
             while index + size <= end:
                 inputs: tl.tuple = ()
                 for offset in tl.static_range(size):
                     row = xBC + (index + offset) * width
-                    x, B = tl.load(row + channel, in_head, other=0.0), tl.load(row + B_columns, in_state, other=0.0)
-                    C = tl.load(row + GROUPS * D_STATE + B_columns, in_state, other=0.0)
-                    inputs += ((x, B, C, tl.load(dt + (index + offset) * DT_STRIDE)),)
+                    x, raw_dt = tl.load(row + channel, in_head, other=0.0), tl.load(dt + (index + offset) * DT_STRIDE)
+                    B = _load_strips(row + B_start, True, D_STATE, STRIP)
+                    C = _load_strips(row + B_start + GROUPS * D_STATE, True, D_STATE, STRIP)
+                    inputs += ((x, raw_dt, B, C),)
                 for offset in tl.static_range(size):
                     state, result = _advance(state, inputs[offset], params)
                     tl.store(out + (index + offset) * (HEADS * HEAD_DIM), result, in_head)
                 index += size
         if end == snapshot_after:
-            tl.store(state_ptrs + snapshot * SLOT_STRIDE, state, in_head & in_state)
-    tl.store(state_ptrs + live_slot * SLOT_STRIDE, state, in_head & in_state)
+            _store_strips(state_rows + snapshot * SLOT_STRIDE, state, in_head, D_STATE)
+    _store_strips(state_rows + live_slot * SLOT_STRIDE, state, in_head, D_STATE)
 
 
 @triton.jit
-def _advance(state: tl.tensor, inputs: tl.tuple, params: tl.tuple) -> tl.tuple:
+def _load_strips(rows: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr, STRIP: tl.constexpr) -> tl.tuple:
+    strips: tl.tuple = ()
+    for start in tl.static_range(0, WIDTH, STRIP):
+        column = start + tl.arange(0, STRIP)[None, :]
+        strips += (tl.load(rows + column, (column < WIDTH) & mask, other=0.0),)
+    return strips
+
+
+@triton.jit
+def _store_strips(rows: tl.tensor, strips: tl.tuple, mask: tl.tensor, WIDTH: tl.constexpr) -> None:
+    for index in tl.static_range(len(strips)):
+        column = index * strips[0].shape[1] + tl.arange(0, strips[0].shape[1])[None, :]
+        tl.store(rows + column, strips[index], (column < WIDTH) & mask)
+
+
+@triton.jit
+def _advance(state: tl.tuple, inputs: tl.tuple, params: tl.tuple) -> tl.tuple:
     """Take the state past one token, and return it with that token's output."""
-    x, B, C = inputs[0].to(tl.float32), inputs[1].to(tl.float32), inputs[2].to(tl.float32)
+    x, B, C = inputs[0].to(tl.float32), inputs[2], inputs[3]
     A, dt_bias, D, dt_min, dt_max = params
-    biased_dt = inputs[3].to(tl.float32) + dt_bias
+    biased_dt = inputs[1].to(tl.float32) + dt_bias
     small = tl.exp(-tl.abs(biased_dt))
     # Adding 1 would round most of a tiny value away.
     delta = tl.maximum(biased_dt, 0.0) + tl.where(small < 1e-3, small - 0.5 * small * small, tl.log(1.0 + small))
     delta = tl.minimum(tl.maximum(delta, dt_min), dt_max)
-    state = tl.fma(x * delta, B, state * tl.exp(delta * A))
-    return state, tl.sum(tl.sum(state * C, axis=1, keep_dims=True), axis=2, keep_dims=True) + x * D
+    advanced: tl.tuple = ()
+    products = tl.zeros_like(state[0])
+    for index in tl.static_range(len(state)):
+        advanced += (tl.fma(x * delta, B[index].to(tl.float32), state[index] * tl.exp(delta * A)),)
+        products = tl.fma(advanced[index], C[index].to(tl.float32), products)
+    return advanced, tl.sum(products, axis=1, keep_dims=True) + x * D

@@ -90,6 +90,10 @@ def plant_in_first_form(monkeypatch, kernel):
             return nudge(out) if routes.assignments is None else out
 
         monkeypatch.setattr(experts, "gemm", differing)
+    elif kernel == "Mamba scan":
+        mamba = importlib.import_module("ekiden.models.mamba")
+        original = mamba.scan
+        monkeypatch.setattr(mamba, "scan", lambda *inputs: original(*inputs).mul_(1.01 if inputs[-1] > 1 else 1))
     else:
         tail = importlib.import_module("ekiden.models.latent_tail")
         original = tail.add_projection
@@ -103,8 +107,8 @@ def plant_in_first_form(monkeypatch, kernel):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["GEMM", "grouped GEMM", "latent MoE's tail"])
-def test_a_gemm_whose_forms_differ_is_pinned_to_one(checkpoint, monkeypatch, caplog, kernel):
+@pytest.mark.parametrize("kernel", ["GEMM", "grouped GEMM", "latent MoE's tail", "Mamba scan"])
+def test_a_kernel_whose_forms_differ_is_pinned_to_one(checkpoint, monkeypatch, caplog, kernel):
     plant_in_first_form(monkeypatch, kernel)
     with LLM(checkpoint("nemotron-h"), **GPU) as llm:
         assert_same_bits_in_any_crowd(llm, [(2, 3), (20, 3), (1, 200)])

@@ -23,7 +23,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 from ekiden.core.errors import EkidenError, InternalError, OverloadedError, UnavailableError
 from ekiden.core.logs import start_logging
 from ekiden.core.threads import in_new_thread
-from ekiden.router.record import RequestRecord
+from ekiden.router.record import timing
 
 log = logging.getLogger(__name__)
 
@@ -102,9 +102,9 @@ class Slots:
     def __init__(self, count: int, kind: str) -> None:
         self._free, self._kind = asyncio.Semaphore(count), kind
 
-    async def run(self, start: Callable[[], asyncio.Future[_Result]], record: RequestRecord, phase: str) -> _Result:
+    async def run(self, start: Callable[[], asyncio.Future[_Result]], seconds: dict[str, float], phase: str) -> _Result:
         try:
-            with record.timing(f"{phase}_queue"):
+            with timing(seconds, f"{phase}_queue"):
                 async with asyncio.timeout(WAIT_SECONDS):
                     await self._free.acquire()
         except TimeoutError:
@@ -115,7 +115,7 @@ class Slots:
             self._free.release()
             raise
         running.add_done_callback(self._release)
-        with record.timing(phase):
+        with timing(seconds, phase):
             return await asyncio.shield(running)
 
     def _release(self, ended: asyncio.Future[Any]) -> None:

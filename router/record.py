@@ -5,7 +5,7 @@ import logging
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from ekiden.core.errors import EkidenError, InvalidRequestError
 from ekiden.core.tracing import Span, about
@@ -17,6 +17,15 @@ PHASES = (
     "read", "prepare_queue", "prepare", "grammar_queue", "grammar", "encode_queue", "encode", "queue", "prefill_queue",
     "prefill", "transfer", "decode", "write",
 )  # fmt: skip
+
+
+@contextmanager
+def timing(seconds: dict[str, float], phase: str) -> Iterator[None]:
+    start = time.monotonic()
+    try:
+        yield
+    finally:
+        seconds[phase] += time.monotonic() - start
 
 
 class RequestRecord:
@@ -36,13 +45,8 @@ class RequestRecord:
             self.interruption = error
             self._task.cancel()
 
-    @contextmanager
-    def timing(self, phase: str) -> Iterator[None]:
-        start = time.monotonic()
-        try:
-            yield
-        finally:
-            self.seconds[phase] += time.monotonic() - start
+    def timing(self, phase: str) -> AbstractContextManager[None]:
+        return timing(self.seconds, phase)
 
     def seconds_at_router(self) -> tuple[float, float, float]:
         """The time that preparing, the grammar and the images have taken, each with its queue."""

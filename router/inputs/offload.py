@@ -55,10 +55,10 @@ class Offload:
         """The body comes in pieces, as even joining those of a large one would hold up the streams."""
         if sum(map(len, body)) <= SMALL_BODY_BYTES and count_brackets(raw := b"".join(body)) <= _SMALL_BODY_BRACKETS:
             start = partial(asyncio.get_running_loop().run_in_executor, self._threads, work, self._preparer, raw)
-            return await self._small.run(start, record, "prepare")
+            return await self._small.run(start, record.seconds, "prepare")
         try:
             start = partial(self._forks.start, partial(_with_preparer, work, body), PREPARE_SECONDS, reuse=True)
-            return await self._large.run(start, record, "prepare")
+            return await self._large.run(start, record.seconds, "prepare")
         except JobKilledError as error:
             if error.is_out_of_time:
                 raise InvalidRequestError("body", f"takes over {PREPARE_SECONDS} s to render and tokenize") from None

@@ -12,8 +12,6 @@ from functools import partial
 from ekiden.core.constraints import bundle, check_size
 from ekiden.core.errors import InvalidRequestError, OverloadedError, UnavailableError
 from ekiden.core.threads import in_new_thread
-from ekiden.core.tracing import Span
-from ekiden.protos.internal_pb2 import Trace
 from ekiden.router.chat.grammar import AnswerGrammar
 from ekiden.router.fork_server import ForkServer, JobKilledError, Slots
 from ekiden.router.inputs.offload import Toolkit
@@ -33,7 +31,7 @@ Verdict = str | tuple[str, str]  # A grammar, or the field and the problem of it
 @dataclass
 class _Compilation:
     task: asyncio.Task[Verdict] = field(init=False)
-    times: RequestRecord = field(default_factory=lambda: RequestRecord("", Span(Trace())))
+    seconds: dict[str, float] = field(default_factory=lambda: {"grammar_queue": 0.0, "grammar": 0.0})
     waiters: int = 0
 
 
@@ -75,7 +73,7 @@ class GrammarCompiler:
 
         for slots, seconds in (self._quick, QUICK_SECONDS), (self._slow, COMPILE_SECONDS):
             try:
-                return await slots.run(partial(start, seconds), compilation.times, "grammar")
+                return await slots.run(partial(start, seconds), compilation.seconds, "grammar")
             except InvalidRequestError as error:
                 return error.field, error.problem
             except JobKilledError as error:
@@ -100,7 +98,7 @@ async def _wait_for(compilation: _Compilation, record: RequestRecord) -> Verdict
         return await asyncio.shield(compilation.task)
     finally:
         compilation.waiters, seconds = compilation.waiters - 1, time.monotonic() - start
-        queued = min(seconds, compilation.times.seconds["grammar_queue"])
+        queued = min(seconds, compilation.seconds["grammar_queue"])
         record.seconds |= {"grammar_queue": queued, "grammar": seconds - queued}
 
 

@@ -23,7 +23,6 @@ from ekiden.kernels.attention.paged import (
     finish,
     fold,
     fold_parts,
-    for_cache,
 )
 from ekiden.kernels.launch import await_inputs, has_hoppers_shared_memory, launch_options
 
@@ -82,7 +81,9 @@ def mla_attention_triton(
     selection: torch.Tensor | None,
 ) -> torch.Tensor:
     """Launch the MLA kernel. With a selection, the metadata's parts must index into it."""
-    (_, heads, width), rotary, out = queries.latent.shape, queries.rotary, torch.empty_like(queries.latent)
+    (_, heads, width), (latent, rotary, _), out = queries.latent.shape, queries, torch.empty_like(queries.latent)
+    if pages.latents.itemsize == 1 and out.itemsize == 2:  # As in paged.py, but the kernel has no registers for it.
+        latent, rotary = latent.half(), rotary.half()
     shape = Shape(
         places.block_table.stride(0), pages.latents.stride(0), places.page_size, heads, heads, width,
         triton.next_power_of_2(width), math.log2(math.e) * queries.scale,
@@ -104,7 +105,7 @@ def mla_attention_triton(
         pages_ahead = 2 if is_roomy and rows == _FEW_ROWS and is_split and split <= FEW_TOKENS else 1
         stages = 1 + pages_ahead * (3 if top_k else 2)
         _attend[tile.head_tiles * item_tokens // tokens, items](
-            *queries[:2], pages.latents, pages.rotary, places.block_table, last_keys, selection, work,
+            latent, rotary, pages.latents, pages.rotary, places.block_table, last_keys, selection, work,
             metadata.first_parts, metadata.partials, out, *rotary.stride()[:2], shape, tile, is_split,
             num_warps=8 if rows == TILE_ROWS else 4, num_stages=stages, **launch_options(out.device),
         )  # fmt: skip
@@ -197,8 +198,8 @@ def _attend(
         offsets, mask = (token * SHAPE.heads + head)[:, None] * SHAPE.head_dim + lane, lane < SHAPE.head_dim
         rope_ptrs = rotary_queries + (token * ROTARY_TOKEN + head * ROTARY_HEAD)[:, None] + rotary_lane
         queries = (
-            for_cache(tl.load(latent_queries + offsets, mask, other=0.0), latents),
-            for_cache(tl.load(rope_ptrs, rotary_lane < TILE.rotary, other=0.0), latents),
+            tl.load(latent_queries + offsets, mask, other=0.0),
+            tl.load(rope_ptrs, rotary_lane < TILE.rotary, other=0.0),
         )
         own_last = length - count + tl.minimum(own_token, count - 1)
         if IS_SPLIT:

@@ -119,7 +119,7 @@ def finish(state: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def for_cache(query: tl.tensor, pool: tl.tensor) -> tl.tensor:
+def _for_cache(query: tl.tensor, pool: tl.tensor) -> tl.tensor:
     """Give queries the type in which they meet the KV cache. From FP8, only float16 is one instruction away."""
     stored: tl.constexpr = pool.dtype.element_ty if pool.dtype.is_ptr() else pool.dtype
     return query.to(tl.float16) if stored.is_fp8() and query.dtype.is_bf16() else query
@@ -210,7 +210,7 @@ def _attend_tiles(
     mask = (token < count)[:, None] & (lane < SHAPE.head_dim)[None, :]
     await_inputs(OVERLAP)
 
-    query = for_cache(tl.load(queries + offsets, mask, other=0.0), keys)
+    query = _for_cache(tl.load(queries + offsets, mask, other=0.0), keys)
     positions, end = first_position + token, first_position + count
     unmasked_start, unmasked_end = 0, first_position // SEGMENT * SEGMENT
     state = empty_state(ROWS, SHAPE.padded_dim)
@@ -271,7 +271,7 @@ def _attend_parts(
         if SHAPE.window:
             start += _first_key(position, SHAPE) // SEGMENT * SEGMENT
         offsets = (token * SHAPE.heads + head)[:, None] * SHAPE.head_dim + lane[None, :]
-        query = for_cache(tl.load(queries + offsets, mask, other=0.0), keys)
+        query = _for_cache(tl.load(queries + offsets, mask, other=0.0), keys)
         end = tl.minimum(start + SEGMENT, position + 1)
         if SHAPE.window:
             start = tl.maximum(start, _first_key(position, SHAPE))

@@ -56,7 +56,10 @@ class ForkServer(Generic[_State]):
 
         Jobs with `reuse` pass their process on, as a fork and its page faults take tens of milliseconds.
         """
-        connection = (self._take_idle() if reuse else None) or self._fork()
+        if not self._server or self._server[0].poll() is not None:
+            self.close()
+            self._server = self._start_server()
+        connection = (self._take_idle() if reuse else None) or _fork(self._server[1])
         keep = self._idle.append if reuse else None
         return asyncio.wrap_future(in_new_thread(partial(_exchange, connection, job, cpu_seconds, keep)))
 
@@ -76,15 +79,6 @@ class ForkServer(Generic[_State]):
                 return connection
             connection.close()
         return None
-
-    def _fork(self) -> socket.socket:
-        if not self._server or self._server[0].poll() is not None:
-            self.close()
-            self._server = self._start_server()
-        ours, theirs = socket.socketpair()
-        with theirs, suppress(OSError):  # The job then finds its connection closed.
-            socket.send_fds(self._server[1], [b"."], [theirs.fileno()])
-        return ours
 
     def _start_server(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
         """Start it with Popen, as uvloop may fork, and a fork of a process that serves gRPC can crash or hang."""
@@ -121,6 +115,13 @@ class Slots:
     def _release(self, ended: asyncio.Future[Any]) -> None:
         self._free.release()
         ended.exception()  # Or it would be logged, if its client has left.
+
+
+def _fork(control: socket.socket) -> socket.socket:
+    ours, theirs = socket.socketpair()
+    with theirs, suppress(OSError):  # The job then finds its connection closed.
+        socket.send_fds(control, [b"."], [theirs.fileno()])
+    return ours
 
 
 def _exchange(

@@ -89,13 +89,17 @@ def unpack_with_library(folder):
 
 
 def unpacked_matrices(folder, ranks=Ranks()):  # noqa: B008
-    """Each matrix as Ekiden unpacks it, with the parts that it joins."""
+    return [(joined, matrix.float()) for joined, matrix in taken_matrices(folder, ranks)]
+
+
+def taken_matrices(folder, ranks=Ranks()):  # noqa: B008
+    """Each quantised matrix as Ekiden takes it, with the parts that it joins."""
     model = Checkpoint(str(folder))
     wanted = build_model(model, Weights(torch.float32, ranks)).weights
     weights = open_weights(wanted, model, torch.device("cpu"))
     weights.formats = wanted.formats
     packed = [joined for joined in wanted.matrices if wanted.formats(next(iter(joined)))]
-    return [(joined, take_matrix(weights, joined).float()) for joined in packed]
+    return [(joined, take_matrix(weights, joined)) for joined in packed]
 
 
 def write_unpacked(folder, target):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ekiden.core.errors import StartupError
-from ekiden.kernels.fp8 import FP8, FP8_BLOCK, has_fp8
+from ekiden.kernels.fp8 import FP8, FP8_BLOCK, Scaling, has_fp8
 from ekiden.kernels.gemm.quantized import Encoding, Matrix, Quantized, with_zero_points
 from ekiden.models.quant_formats import Format
 from ekiden.models.shards import FLOAT_TYPES, Expected, Part, Shard
@@ -27,9 +27,9 @@ _Parts = dict[str, tuple[Part, torch.dtype]]
 def take_matrix(weights: Weights, modules: Mapping[str, Shard]) -> Matrix:
     """Take these modules' weights, concatenated along their rows. Quantised ones stay packed."""
     weights.matrices.append(modules)
-    first, *others = modules
-    quant = weights.formats(first)
-    if other := next((name for name in others if weights.formats(name) != quant), None):
+    formats = {name: weights.formats(name) for name in modules}
+    (first, quant), *others = ((name, one and one._replace(input_scale="")) for name, one in formats.items())
+    if other := next((name for name, one in others if one != quant), None):
         raise StartupError(f"{first} and {other} run as one matrix, so they must be quantised alike")
     if not quant:
         return weights.take({f"{name}.weight": shard for name, shard in modules.items()})
@@ -45,10 +45,18 @@ def take_matrix(weights: Weights, modules: Mapping[str, Shard]) -> Matrix:
         for field, (_, dtype) in by_module[0].items()
     }
     activations = quant.activations
-    if activations and quant.input_scale:  # Projections with one input, and all experts, take the greatest.
-        scales = [_per_tensor(f"{name}.{quant.input_scale}", 1) for name in modules]
-        activations = activations._replace(static=weights.take_parts(scales, torch.float32).amax())
+    if quant.is_static:
+        names = [f"{name}.{one.input_scale}" for name, one in formats.items() if one and one.input_scale]
+        activations = _static_scaling(weights, names)
     return Quantized(encoding, **tensors, activations=activations if has_fp8(tensors["codes"].device) else None)
+
+
+def _static_scaling(weights: Weights, names: Sequence[str]) -> Scaling | None:
+    """Take the greatest of these calibrated scales. If there is none, activations stay as they are."""
+    if not names:
+        return None
+    scale = weights.take_parts([_per_tensor(name, 1) for name in names], torch.float32).amax()
+    return Scaling(static=scale) if scale.is_meta or scale > 0 else None
 
 
 def dequantized(weights: Weights, name: str, shard: Shard) -> Part:
@@ -74,6 +82,10 @@ def _encoding(quant: Format, name: str, shard: Shard, tp: int) -> Encoding:
     encoding, (_, whole), (_, width) = quant.encoding, shard.shape, shard.kept_shape
     if encoding.kind == "int4":  # A scale is repeated, if its group is too wide or a rank has only a part of it.
         encoding = encoding._replace(group=max(_INT4_GROUPS[0], math.gcd(encoding.group, width, _INT4_GROUPS[1])))
+    if encoding.kind != "fp8" and whole % encoding.group:
+        raise StartupError(
+            f"{name} has {whole} columns, and {encoding.kind.upper()} needs a multiple of {encoding.group}"
+        )
     if width % (encoding.group or 1) and (encoding.kind != "fp8" or width != whole):
         raise StartupError(
             f"{name} has a scale for each {encoding.group} columns, and with --tp {tp} a rank has {width}"

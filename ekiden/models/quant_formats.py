@@ -21,7 +21,8 @@ class Format(NamedTuple):
     tensor_scale: str = ""
     zero_point: str = ""
     activations: Scaling | None = None
-    input_scale: str = ""  # If those have a static scale.
+    is_static: bool = False  # Whether their scale was calibrated,
+    input_scale: str = ""  # and its tensor, unless calibration never reached this module.
 
 
 COMPRESSED_NVFP4 = Format(Encoding("nvfp4", NVFP4_GROUP, True), "weight_packed", tensor_scale="weight_global_scale")
@@ -30,7 +31,7 @@ _FP8 = {
     "channel": Format(Encoding("fp8")),
     "block": Format(Encoding("fp8", FP8_BLOCK)),
 }
-_STATIC: dict[str, Any] = {"activations": Scaling(), "input_scale": "input_scale"}
+_STATIC: dict[str, Any] = {"activations": Scaling(), "is_static": True, "input_scale": "input_scale"}
 _MODELOPT = {
     **dict.fromkeys(("NVFP4", "W4A16_NVFP4"), Format(Encoding("nvfp4", NVFP4_GROUP), tensor_scale="weight_scale_2")),
     "FP8": _FP8["tensor"]._replace(**_STATIC),
@@ -41,6 +42,8 @@ _COMPRESSED_LAYOUTS = (
     None, "nvfp4-pack-quantized", "mxfp4-pack-quantized", "pack-quantized", "float-quantized", "naive-quantized",
     "mixed-precision",
 )  # fmt: skip
+# Vision models nest their language model, and Nemotron-H calls it a backbone.
+_NESTINGS = "model.language_model", "model.text_model", "backbone"
 # From a module's name to its format, or None if it is not quantised.
 Formats = Callable[[str], Format | None]
 
@@ -78,13 +81,14 @@ def _as_stored(formats: Formats, checkpoint: Checkpoint) -> Formats:
 
     @cache
     def stored() -> Collection[str]:
-        return list_tensors(checkpoint.weight_files(required=False))
+        indexed = checkpoint.read_json("model.safetensors.index.json").get("weight_map")  # So no shard is fetched.
+        return set(map(common_name, indexed)) if indexed else list_tensors(checkpoint.weight_files(required=False))
 
     def format_of(module: str) -> Format | None:
         if (quant := formats(module)) and quant.codes == "qweight" and f"{module}.weight" in stored():
             return None
         if quant and quant.input_scale and stored() and f"{module}.{quant.input_scale}" not in stored():
-            return quant._replace(activations=None, input_scale="")
+            return quant._replace(input_scale="")
         return quant
 
     return format_of
@@ -114,11 +118,7 @@ def _match_targets(rules: Sequence[tuple[str, Format | None]]) -> Callable[[str]
     patterns = [(re.compile(target[3:]), quant) for target, quant in rules if target.startswith("re:")]
 
     def match(module: str) -> list[Format | None]:
-        # Vision models nest their language model, and Nemotron-H calls it a backbone.
-        names = [
-            module.replace("model.", outer, 1)
-            for outer in ("model.", "model.language_model.", "model.text_model.", "backbone.")
-        ]
+        names = _names(module, _NESTINGS)
         by_name, by_class = ([named[key]] if key in named else [] for key in (module, "Linear"))
         return [*by_name, *(quant for pattern, quant in patterns if any(map(pattern.match, names))), *by_class]
 
@@ -174,6 +174,7 @@ def _fp8(config: Mapping[str, Any]) -> Formats:
 
 
 def _awq(config: Mapping[str, Any]) -> Formats:
+    config = {key: value for key, value in config.items() if value is not None}
     bits, group, version = config.get("bits", 4), max(0, config.get("group_size", 128)), config.get("version", "gemm")
     if bits != 4 or version.lower() != "gemm" or group % 32:
         raise _UnsupportedError(f"AWQ's {version} with {bits} bits in groups of {group}")
@@ -204,7 +205,13 @@ def _modelopt_format(config: Mapping[str, Any]) -> Format:
 
 def _all_but(quant: Format, config: Mapping[str, Any], *keys: str, always: Iterable[str] = ()) -> Formats:
     """Give this format to all but what these keys list: modules, their parents or last names, with * for anything."""
-    entries = [*always, *(common_name(f"{entry}.")[:-1] for key in keys for entry in config.get(key) or ())]
+    entries = [*always, *(entry for key in keys for entry in config.get(key) or ())]
     listed = "|".join(re.escape(entry).replace(r"\*", ".*") for entry in entries)
     pattern = re.compile(rf"(?:^|\.)(?:{listed})(?:\.|$)")
-    return lambda module: None if pattern.search(module) else quant
+    nestings = [nesting for nesting in _NESTINGS if nesting.removeprefix("model.") in listed]
+    return lambda module: None if any(map(pattern.search, _names(module, nestings))) else quant
+
+
+def _names(module: str, nestings: Iterable[str]) -> list[str]:
+    """List the names that a config may have for a module."""
+    return [module, *(module.replace("model.", f"{nesting}.", 1) for nesting in nestings)]

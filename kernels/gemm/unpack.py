@@ -131,7 +131,7 @@ def _unpack_mxfp4(words: tl.tensor, scales: tl.tensor, IN_PAIRS: tl.constexpr) -
 
 @triton.jit
 def _unpack_int4(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, HOPPER: tl.constexpr) -> tl.tensor:
-    """Compute (code - zero point) * scale. The difference is exact, and the product is rounded once."""
+    """Compute (code - zero point) * scale. The difference is exact, and the scale and the product are in DTYPE."""
     codes, bits = _pairs(words, None, scales.shape[1]), scales.to(tl.uint32, bitcast=True)[:, :, None]
     if HOPPER and DTYPE.primitive_bitwidth == 16:
         texts: tl.constexpr = _INT4_BF16 if DTYPE.is_bf16() else _INT4_FP16

@@ -26,6 +26,7 @@ from tests.quantized import (
     read_config,
     rewrite,
     round_inputs,
+    taken_matrices,
     unpack_with_library,
     unpacked_matrices,
     without_activations,
@@ -132,6 +133,30 @@ def test_modelopts_mixed_precision_takes_each_layer_in_its_own_format(written, t
     ):
         torch.testing.assert_close(ours, others[".mlp." in next(iter(joined))][1])
     assert read_formats(Checkpoint(str(folder)))("model.layers.1.self_attn.q_proj").input_scale
+
+
+@pytest.mark.parametrize(
+    ("scales", "expected"), [((None, 0.5, 0.25), 0.5), ((0.0, 0.0, None), None), ((None,) * 3, None)]
+)
+def test_a_matrix_takes_the_greatest_scale_that_was_calibrated(written, tmp_path, scales, expected):
+    tensors = load_file(written["FP8"] / "model.safetensors")
+    for part, scale in zip("qkv", scales, strict=True):
+        del tensors[name := f"model.layers.0.self_attn.{part}_proj.input_scale"]
+        tensors |= {} if scale is None else {name: torch.tensor([scale])}
+    folder = rewrite(written["FP8"], tmp_path / "model", tensors, read_config(written["FP8"])["quantization_config"])
+    scaling = taken_matrices(folder)[1][1].activations
+    assert (scaling and scaling.static.item()) == expected
+
+
+@pytest.mark.parametrize(
+    "entry", ["language_model.layers.0.mlp", "*language_model.layers.0.*", "backbone.layers.0", "mlp"]
+)
+def test_an_ignored_module_may_be_named_as_it_is_nested(tmp_path, entry):
+    config = {"quant_method": "awq", "version": None, "zero_point": None, "modules_to_not_convert": [entry]}
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": config}))
+    formats = read_formats(Checkpoint(str(tmp_path)))
+    assert not formats("model.layers.0.mlp.up_proj")
+    assert formats("model.layers.10.self_attn.o_proj").zero_point
 
 
 def as_modelopt(tensors):

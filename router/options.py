@@ -28,7 +28,7 @@ class RouterOptions:
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     anonymous: bool = False  # Whether it may serve other machines, and under any name, without a key.
     identity: "Identity | None" = None  # The gateways' TLS certificate and key.
-    served_model_name: str = ""
+    served_model_names: tuple[str, ...] = ()
     image_hosts: tuple[str, ...] = ()
     chat_date: date | None = None  # What chat templates take for today, in place of UTC's date.
     max_queue: int = DEFAULT_QUEUE

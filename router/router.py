@@ -56,8 +56,9 @@ class Router:
 
     def __init__(self, options: RouterOptions, fleet: Fleet) -> None:
         checkpoint = options.checkpoint
-        self.model, self.fleet, self._options = options.served_model_name or checkpoint.name, fleet, options
-        preparer = Preparer(checkpoint, self.model, options.chat_date)
+        self.model_names = names = options.served_model_names or (checkpoint.name,)
+        self.model, self.fleet, self._options = names[0], fleet, options
+        preparer = Preparer(checkpoint, names, options.chat_date)
         self.tokenizer = tokenizer = preparer.tokenizer
         if tokenizer.chat_template:
             log.info("rewrites for what the chat template would leave out: %s", preparer.dialect.rewrites or "none")
@@ -66,9 +67,9 @@ class Router:
         self.max_body_bytes = _BODY_BYTES_WITH_IMAGES if checkpoint.has_vision else _BODY_BYTES
         self.throttle, self.api_keys = Throttle(), ApiKeys(options.api_keys)
         self._records: set[RequestRecord] = set()
-        folder = str(checkpoint.folder.absolute())
+        on_disk = checkpoint.on_disk()
         self.forks = ForkServer(
-            lambda: partial(Toolkit.load, folder, self.model, options.chat_date, fleet.vocab_size, self._inputs_digest)
+            lambda: partial(Toolkit.load, on_disk, names, options.chat_date, fleet.vocab_size, self._inputs_digest)
         )
         self._offload, self._grammars = Offload(preparer, self.forks), GrammarCompiler(self.forks)
         self._images = ImageLoader(tokenizer, Encoders(fleet, self._quarantine, self.metrics), options.image_hosts)

@@ -93,7 +93,9 @@ def _gateway(
         Path | None, flag("tls-cert", "A certificate chain, with which both ports use TLS.", callback=read_tls_path)
     ] = None,
     tls_key: Annotated[Path | None, flag("tls-key", "Its key, unless that is in the same file.")] = None,
-    served_model_name: Annotated[str, flag("served-model-name", "The model's name for clients.")] = "",
+    served_model_names: Annotated[
+        list[str] | None, flag("served-model-name", "The model's names for clients. Replies have the first.")
+    ] = None,
     image_hosts: Annotated[
         str, flag("image-hosts", "Hosts from which image URLs may be fetched, such as example.com,*.cdn.example.com.")
     ] = "",
@@ -124,7 +126,7 @@ def _gateway(
             "host": host, "port": port, "grpc_port": grpc_port, "max_queue": max_queue,
             "api_keys": tuple(api_keys or ()), "anonymous": anonymous,
             "identity": identity and identity.check("--tls-cert and --tls-key"),
-            "served_model_name": served_model_name, "image_hosts": parse_hosts(image_hosts),
+            "served_model_names": tuple(served_model_names or ()), "image_hosts": parse_hosts(image_hosts),
             "chat_date": chat_date and chat_date.date(), "always_hand_off": handoff == "always",
         }  # fmt: skip
 

@@ -29,6 +29,10 @@ class Checkpoint:
         if not self.config:
             raise StartupError(f"{name} has no config.json, so it is not a Hugging Face model folder")
 
+    def on_disk(self) -> "Checkpoint":
+        """Return the files that are here by now, as a checkpoint that never asks the hub."""
+        return Checkpoint(str(self.folder.absolute()))
+
     @property
     def config_digest(self) -> str:
         """A hash of config.json. It tells apart models that share a Redis, without reading their weights."""

@@ -34,8 +34,8 @@ class InvalidRequestError(EkidenError, ValueError):
 
 
 class UnknownModelError(InvalidRequestError):
-    def __init__(self, served: str) -> None:
-        super().__init__("model", f"this server has only {served}")
+    def __init__(self, served: tuple[str, ...]) -> None:
+        super().__init__("model", f"this server has only {', '.join(served)}")
 
 
 class GrammarFailedError(InvalidRequestError):

@@ -15,6 +15,7 @@ class Pair(NamedTuple):
     before: str
     between: str
     after: str
+    before_json: str = ""  # If there is one, it replaces `between` for all but strings, so no schema has to tell.
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,11 @@ class ToolFormat:
     def write_arguments(self, arguments: Arguments) -> str:
         if not (pair := self.pair):
             return _dump(arguments)
-        texts = ((key, value if isinstance(value, str) else _dump(value)) for key, value in arguments.items())
-        return "".join(pair.before + key + pair.between + text + pair.after for key, text in texts)
+        values = (
+            pair.between + value if isinstance(value, str) else (pair.before_json or pair.between) + _dump(value)
+            for value in arguments.values()
+        )
+        return "".join(pair.before + key + value + pair.after for key, value in zip(arguments, values, strict=True))
 
 
 def _dump(value: Any) -> str:
@@ -70,6 +74,8 @@ def _deepseek(name: str) -> str:
 
 _CALLS, _CALL, _SEP = map(_deepseek, ("calls begin", "call begin", "sep"))
 _CALL_END, _CALLS_END = map(_deepseek, ("call end", "calls end"))
+_DSML = "\uff5cDSML\uff5c"
+_DSML_CALLS = f"<{_DSML}function_calls>"
 _GLM_PAIR = Pair("<arg_key>", "</arg_key><arg_value>", "</arg_value>")
 # For a model whose template knows no other.
 DEFAULT_FORMAT = ToolFormat("<tool_call>", "<tool_call>\n", after="\n</tool_call>")
@@ -88,6 +94,11 @@ FORMATS = {
         _CALLS, f"{_CALL}function{_SEP}", "\n```json\n", f"\n```{_CALL_END}", first=_CALLS, last=_CALLS_END
     ),
     "DeepSeek-V3.1": ToolFormat(_CALLS, _CALL, _SEP, _CALL_END, first=_CALLS, separator="", last=_CALLS_END),
+    "DeepSeek-V3.2": ToolFormat(
+        _DSML_CALLS, f'<{_DSML}invoke name="', '">\n', f"</{_DSML}invoke>",
+        Pair(f'<{_DSML}parameter name="', '" string="true">', f"</{_DSML}parameter>\n", '" string="false">'),
+        first=f"{_DSML_CALLS}\n", last=f"\n</{_DSML}function_calls>",
+    ),
     "Nemotron 2": ToolFormat("<TOOLCALL>", first="<TOOLCALL>[", separator=", ", last="]</TOOLCALL>"),
     "Mixtral": ToolFormat("[TOOL_CALLS]", first="[TOOL_CALLS] [", separator=", ", last="]"),
     "Llama 3": ToolFormat("{", key="parameters", separator=None),

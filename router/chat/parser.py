@@ -90,12 +90,17 @@ class CallParser:
     def _read_pairs(self, text: str, at: int, pair: Pair, name: str) -> tuple[Arguments, int]:
         # One line break on either side belongs to the markup, and all other space to the value.
         opening = _spaced(pair.between) + (r"\n?" if pair.between.endswith("\n") else "")
-        head, texts = re.compile(rf"{_loose(pair.before).pattern}({KEY}+){opening}"), {}
+        before_json = _spaced(pair.before_json) or "(?!)"
+        head = re.compile(rf"{_loose(pair.before).pattern}({KEY}?)(?:{opening}|({before_json}))")
+        texts, marked_as_json = {}, set()
         while found := head.match(text, at):
             end = self._find_value_end(text, found.end(), pair)
             value = text[found.end() : end]
             texts[found[1].strip()] = value.removesuffix("\n") if pair.after.startswith("\n") else value
+            marked_as_json |= {found[1].strip()} if found[2] else set()
             at = end + len(pair.after.strip())
+        if pair.before_json:
+            return {key: JSON.decode(text) if key in marked_as_json else text for key, text in texts.items()}, at
         return read_arguments(texts, self._schema(name)), at
 
     def _find_value_end(self, text: str, start: int, pair: Pair) -> int:

@@ -32,10 +32,12 @@ class Toolkit(NamedTuple):
     grammars: Grammars
 
     @classmethod
-    def load(cls, folder: str, model: str, chat_date: date | None, vocab_size: int, digest: str) -> Self:
+    def load(
+        cls, checkpoint: Checkpoint, names: tuple[str, ...], chat_date: date | None, vocab_size: int, digest: str
+    ) -> Self:
         for module in _JOB_MODULES:
             import_module(module)
-        preparer = Preparer(checkpoint := Checkpoint(folder), model, chat_date)
+        preparer = Preparer(checkpoint, names, chat_date)
         if preparer.digest() != digest:
             raise StartupError("the model's tokenizer, template or defaults have changed on disk. Restart the router")
         # With a part of the workers' stack, what passes here is safe there.

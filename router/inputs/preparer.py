@@ -73,11 +73,11 @@ class PreparedRequest:
 class Preparer:
     """Safe to call from several threads."""
 
-    def __init__(self, checkpoint: Checkpoint, model: str, chat_date: date | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, names: tuple[str, ...], chat_date: date | None) -> None:
         self.tokenizer = Tokenizer(checkpoint)
         self.tokenizer.prepare_for_chat()
         self.dialect = Dialect(self.tokenizer)
-        self._model, self._chat_date, self._defaults = model, chat_date, checkpoint.sampling_defaults
+        self._names, self._chat_date, self._defaults = names, chat_date, checkpoint.sampling_defaults
 
     def digest(self) -> str:
         """Hash all that shapes what a request becomes."""
@@ -114,8 +114,8 @@ class Preparer:
         return self.tokenizer.decode(tokens), extra
 
     def _check_model(self, model: str) -> None:
-        if model and model != self._model:
-            raise UnknownModelError(self._model)
+        if model and model not in self._names:
+            raise UnknownModelError(self._names)
 
     def _prepare(self, request: Request, limits: ModelLimits) -> PreparedRequest:
         if len(request.cache_salt.encode(errors="replace")) > MAX_SALT_BYTES:

@@ -34,8 +34,8 @@ from tests.rude import SLOW_REGEX, wide_schema
 
 @pytest.fixture(scope="module")
 def forks(tiny):
-    digest = Preparer(Checkpoint(str(tiny)), "tiny", None).digest()
-    yield (server := ForkServer(lambda: partial(Toolkit.load, str(tiny), "tiny", None, 259, digest)))
+    digest = Preparer(checkpoint := Checkpoint(str(tiny)), ("tiny",), None).digest()
+    yield (server := ForkServer(lambda: partial(Toolkit.load, checkpoint, ("tiny",), None, 259, digest)))
     server.close()
 
 
@@ -146,7 +146,7 @@ async def test_the_loop_goes_round_between_the_copies_of_large_messages_and_a_sl
 
 def test_files_that_have_changed_since_the_router_read_them_are_not_used(tiny):
     with pytest.raises(StartupError, match="have changed on disk"):
-        Toolkit.load(str(tiny), "tiny", None, 259, "the digest of other files")
+        Toolkit.load(Checkpoint(str(tiny)), ("tiny",), None, 259, "the digest of other files")
 
 
 async def test_the_wait_for_a_slot_and_the_number_that_wait_are_limited(forks, monkeypatch, request):

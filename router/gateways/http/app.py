@@ -110,8 +110,8 @@ def make_app(router: Router, worker_metrics: bool = False, any_host: bool = True
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> Response:
         authorize(request)
-        if name != router.model:
-            raise UnknownModelError(router.model)
+        if name not in router.model_names:
+            raise UnknownModelError(router.model_names)
         return json_response(describe_model())
 
     @app.get("/openapi.json", include_in_schema=False)

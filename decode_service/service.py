@@ -16,7 +16,7 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import InvalidRequestError
 from ekiden.core.images import PromptImage
 from ekiden.core.rpc import begin_reply
-from ekiden.core.sampling import Sampling
+from ekiden.core.sampling import Bans, Sampling
 from ekiden.core.tracing import Span, about
 from ekiden.decode_service.grammars import follow_grammar
 from ekiden.decode_service.outbox import Outbox
@@ -241,11 +241,13 @@ class DecodeService(EngineWorker):
 
 def _to_sequence(submit: Submit, sibling: Sequence | None) -> Sequence:
     proto = submit.sampling
+    bad_words = tuple(tuple(word.tokens) for word in proto.bans.bad_words)
     sampling = Sampling(*(getattr(proto, name) for name in Sampling._fields))._replace(
         stop_token_ids=tuple(proto.stop_token_ids),
         logprobs=proto.logprobs if proto.HasField("logprobs") else None,
         prompt_logprobs=proto.prompt_logprobs if proto.HasField("prompt_logprobs") else None,
         logit_bias=tuple(proto.logit_bias.items()),
+        bans=Bans(proto.bans.bitmask, bad_words) if proto.HasField("bans") else None,
     )
     return Sequence(
         array("I", submit.tokens).tolist(),

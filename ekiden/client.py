@@ -48,6 +48,11 @@ class Options(TypedDict, total=False):
     logprobs: int
     prompt_logprobs: int
     logit_bias: Mapping[int, float]
+    allowed_token_ids: Sequence[int]
+    bad_words: Sequence[str]
+    skip_special_tokens: bool
+    include_stop_str_in_output: bool
+    truncate_prompt_tokens: int
     structured_outputs: Mapping[str, Any]
     tools: Sequence[Tool | Mapping[str, Any]]
     tool_choice: ToolChoice | Mapping[str, Any]
@@ -190,6 +195,7 @@ def _merge_by_choice(responses: Iterable[GenerateResponse]) -> list[GenerateResp
         text, reasoning = whole.text + response.text, whole.reasoning + response.reasoning
         whole.MergeFrom(response)
         whole.text, whole.reasoning = text, reasoning
+        whole.ClearField("tool_call_deltas")
     for whole in choices.values():  # The last response has what is true of the whole call.
         whole.MergeFrom(GenerateResponse(usage=response.usage, system_fingerprint=response.system_fingerprint))
     return [choices[index] for index in sorted(choices)]

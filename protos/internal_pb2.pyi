@@ -213,7 +213,7 @@ class Link(_message.Message):
     def __init__(self, peer: _Optional[str] = ..., bytes_per_second: _Optional[float] = ..., refusal: _Optional[str] = ..., mapped: _Optional[bool] = ..., recent: _Optional[bool] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("max_tokens", "seed", "choice", "min_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "stop_token_ids", "logprobs", "prompt_logprobs", "logit_bias", "grammar")
+    __slots__ = ("max_tokens", "seed", "choice", "min_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "stop_token_ids", "logprobs", "prompt_logprobs", "logit_bias", "grammar", "bans")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -237,6 +237,7 @@ class Sampling(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    BANS_FIELD_NUMBER: _ClassVar[int]
     max_tokens: int
     seed: int
     choice: int
@@ -253,7 +254,21 @@ class Sampling(_message.Message):
     prompt_logprobs: int
     logit_bias: _containers.ScalarMap[int, float]
     grammar: str
-    def __init__(self, max_tokens: _Optional[int] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., min_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., grammar: _Optional[str] = ...) -> None: ...
+    bans: Bans
+    def __init__(self, max_tokens: _Optional[int] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., min_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., grammar: _Optional[str] = ..., bans: _Optional[_Union[Bans, _Mapping]] = ...) -> None: ...
+
+class Bans(_message.Message):
+    __slots__ = ("bitmask", "bad_words")
+    class Word(_message.Message):
+        __slots__ = ("tokens",)
+        TOKENS_FIELD_NUMBER: _ClassVar[int]
+        tokens: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+    BITMASK_FIELD_NUMBER: _ClassVar[int]
+    BAD_WORDS_FIELD_NUMBER: _ClassVar[int]
+    bitmask: str
+    bad_words: _containers.RepeatedCompositeFieldContainer[Bans.Word]
+    def __init__(self, bitmask: _Optional[str] = ..., bad_words: _Optional[_Iterable[_Union[Bans.Word, _Mapping]]] = ...) -> None: ...
 
 class Image(_message.Message):
     __slots__ = ("key", "file", "siblings", "age_seconds", "trace", "again")

@@ -32,4 +32,4 @@ class Request:
     def rename(self, error: InvalidRequestError) -> InvalidRequestError:
         """Return the error with its field named as the client gave it."""
         name = error.field.partition(".")[0]
-        return InvalidRequestError(self.places[name], error.problem) if name in self.places else error
+        return error.renamed(self.places[name]) if name in self.places else error

@@ -64,6 +64,11 @@ class _StopSearch:
         """How many of the answer's last characters are in the tail."""
         return sum(self._visible)
 
+    @property
+    def found_length(self) -> int:
+        """How many of those are the stop string's."""
+        return sum(self._visible[: len(self.found)])
+
     def clear(self) -> None:
         self._tail, self._visible = "", []
 
@@ -87,13 +92,22 @@ class Detokenizer:
         structured: bool = False,
         shown: Set[int] = frozenset(),
         starts_text: bool = False,
+        stop_ids: Sequence[int] = (),
     ) -> None:
-        """Special tokens have no text, unless they are `shown`. An answer in a new turn `starts_text`."""
+        """`shown` are special tokens that are never skipped, and `stop_ids` all the tokens that end the answer.
+
+        An answer in a new turn `starts_text`.
+        """
         self.stopped = ""  # The stop string that was met.
         self._tokenizer, self.starts_text = tokenizer, starts_text
-        hidden = tokenizer.special_ids
-        if params.stop_token_ids or shown:
-            hidden = (hidden - shown).union(params.stop_token_ids)
+        self._params, self._last_token = params, -1
+        hidden = tokenizer.special_ids if params.skip_special_tokens else tokenizer.special_ids.intersection(stop_ids)
+        if shown:
+            hidden -= shown
+        if params.include_stop_str_in_output:
+            hidden = hidden if params.skip_special_tokens else frozenset()
+        elif params.stop_token_ids:
+            hidden = hidden.union(params.stop_token_ids)
         if structured:  # An end token need not be special, and is no part of what the grammar matched.
             hidden = hidden.union(tokenizer.eos_token_ids)
         self._decoder = TextDecoder(tokenizer, starts_text, hidden)
@@ -112,12 +126,22 @@ class Detokenizer:
         return twin
 
     @property
+    def hidden(self) -> Set[int]:
+        """The tokens that have no text."""
+        return self._decoder.hidden
+
+    @property
+    def stop_reason(self) -> str | int | None:
+        """The one of `stop` or `stop_token_ids` that has ended the answer, as vLLM reports it."""
+        return self.stopped or (self._last_token if self._last_token in self._params.stop_token_ids else None)
+
+    @property
     def is_inside_character(self) -> bool:
         return self._decoder.is_inside_character
 
     def add(self, token: int) -> str:
-        """Return the text that this token makes certain. Sets `stopped` at a stop string, which is left out."""
-        self._tokens_until_stops -= 1
+        """Return the text that this token makes certain. Sets `stopped` at a stop string."""
+        self._tokens_until_stops, self._last_token = self._tokens_until_stops - 1, token
         new_text = self._decoder.add(token)
         if not self._has_stops or self._tokens_until_stops > 0:
             return new_text
@@ -129,7 +153,7 @@ class Detokenizer:
         searches = [self._text_search, self._special_search]
         earliest = max([search for search in searches if search.found] or searches, key=lambda search: search.held)
         text = self._held + new_text
-        end = len(text) - earliest.held
+        end = len(text) - earliest.held + earliest.found_length * self._params.include_stop_str_in_output
         self.stopped, self._held = earliest.found, text[end:]
         return text[:end]
 

@@ -1,6 +1,7 @@
 """Errors whose message is meant for the user."""
 
-from typing import Any, ClassVar
+from copy import copy
+from typing import Any, ClassVar, Self
 
 # Either may quote a request.
 _FIELD_LENGTH, _PROBLEM_LENGTH = 256, 2048
@@ -32,16 +33,46 @@ class InvalidRequestError(EkidenError, ValueError):
         self.field, self.problem = field[:_FIELD_LENGTH], problem[:_PROBLEM_LENGTH]
         super().__init__(f"{self.field}: {self.problem}")
 
+    def renamed(self, field: str) -> Self:
+        error = copy(self)
+        InvalidRequestError.__init__(error, field, self.problem)
+        return error
+
 
 class UnknownModelError(InvalidRequestError):
     def __init__(self, served: tuple[str, ...]) -> None:
         super().__init__("model", f"this server has only {', '.join(served)}")
 
 
+class ContextLengthError(InvalidRequestError):
+    """The prompt, or the prompt and `max_tokens`, exceed the context. Clients match on this wording, OpenAI's."""
+
+    def __init__(self, field: str, context: int, prompt_tokens: int, max_tokens: int = 0, whole: bool = True) -> None:
+        """`max_tokens` is 0 if no answer would fit. Unless the prompt is `whole`, it has even more tokens."""
+        self.context, self.prompt_tokens, self.max_tokens = context, prompt_tokens, max_tokens
+        at_least = "" if whole else "at least "
+        problem = f"This model's maximum context length is {context} tokens. However, "
+        if max_tokens:
+            problem += (
+                f"you requested {at_least}{prompt_tokens + max_tokens} tokens ({prompt_tokens} in the messages, "
+                f"{max_tokens} in the completion). Please reduce the length of the messages or completion: "
+                f"at most {context - prompt_tokens} fit."
+            )
+        else:
+            problem += (
+                f"your messages resulted in {at_least}{prompt_tokens} tokens, so no room is left to generate. "
+                "Please reduce the length of the messages."
+            )
+        super().__init__(field, problem)
+
+
 class GrammarFailedError(InvalidRequestError):
     def __init__(self) -> None:
         cause = "it has too many ways to go on (such as over 2,000 optional keys), too many long repeats, or no way on"
-        super().__init__("structured_outputs", f"the grammar became too complex to follow: {cause}")
+        super().__init__(
+            "structured_outputs",
+            f"the grammar became too complex to follow: {cause}. Any bad_words or allowed_token_ids may also block it",
+        )
 
 
 class UnavailableError(EkidenError):

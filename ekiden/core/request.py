@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ekiden.core.errors import InvalidRequestError
-from ekiden.core.sampling import MAX_STOP_TOKENS, Sampling, SamplingParams
+from ekiden.core.errors import ContextLengthError, InvalidRequestError
+from ekiden.core.sampling import MAX_STOP_TOKENS, Bans, Sampling, SamplingParams
 
 # Below this, dividing by the temperature overflows, and sampling is greedy in all but name.
 _MIN_TEMPERATURE = 1e-5
@@ -51,6 +51,7 @@ def plan_choices(
     limits: ModelLimits,
     prompt_field: str = "prompt",
     grammar: str = "",
+    bans: Bans | None = None,
 ) -> list[Sampling]:
     """Validate the parameters, and return a `Sampling` for each choice. Draws a seed if none was given."""
     max_tokens = check_room(prompt_length, params, limits, prompt_field)
@@ -82,8 +83,10 @@ def plan_choices(
         frequency_penalty=params.frequency_penalty,
         stop_token_ids=tuple(sorted(stop_ids)),
         logprobs=params.logprobs,
+        prompt_logprobs=params.prompt_logprobs,
         logit_bias=tuple((params.logit_bias or {}).items()),
         grammar=grammar,
+        bans=bans,
     )
     return [sampling._replace(choice=choice) for choice in range(params.n)]
 
@@ -100,12 +103,10 @@ def check_room(
     A prompt whose images are still being encoded is not `whole`.
     """
     room = limits.max_model_len - length
-    context = f"the context length is {limits.max_model_len} tokens, and the prompt has {length}"
-    context += "" if whole else " or more"
     if room < 1:
-        raise InvalidRequestError(prompt_field, f"no room is left to generate: {context}")
-    if (params.max_tokens or room) > room:
-        raise InvalidRequestError("max_tokens", f"at most {room} fit: {context}")
+        raise ContextLengthError(prompt_field, limits.max_model_len, length, whole=whole)
+    if params.max_tokens and params.max_tokens > room:
+        raise ContextLengthError("max_tokens", limits.max_model_len, length, params.max_tokens, whole)
     return params.max_tokens or room
 
 

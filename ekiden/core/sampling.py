@@ -9,6 +9,8 @@ from ekiden.core.constraints import Structure
 from ekiden.core.unsupported import EMPTY, FALSE, NULL, Unsupported, refuse_unsupported
 from ekiden.protos.internal_pb2 import Outputs
 
+MAX_ALLOWED_TOKENS = 2**18
+MAX_BAD_WORDS, MAX_BAD_WORD_TOKENS = 256, 32
 MAX_BIASES = 1024
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
@@ -19,6 +21,7 @@ MAX_STOP_TOKENS = 64
 FinishReason = Literal["stop", "length"]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 _StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+_ABSENT = BeforeValidator(lambda values: values or ())
 _UNSUPPORTED_IN_STRUCTURE: Unsupported = {
     "disable_additional_properties": FALSE,
     "structural_tag": EMPTY,
@@ -64,8 +67,21 @@ class SamplingParams:
     stop_token_ids: Annotated[tuple[int, ...], Field(max_length=MAX_STOP_TOKENS)] = ()
     ignore_eos: bool = False
     logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+    prompt_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
     logit_bias: Annotated[dict[int, _Bias], BeforeValidator(_limit_biases)] | None = None
+    allowed_token_ids: Annotated[tuple[int, ...], Field(max_length=MAX_ALLOWED_TOKENS, fail_fast=True), _ABSENT] = ()
+    bad_words: Annotated[tuple[_StopString, ...], Field(max_length=MAX_BAD_WORDS), _ABSENT] = ()
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
     structured_outputs: Annotated[Structure | None, BeforeValidator(_refuse_unsupported_structure)] = None
+
+
+class Bans(NamedTuple):
+    """The tokens that an answer may not have."""
+
+    bitmask: str  # In hexadecimal, a bit for each token of the vocabulary. It is set if the token is allowed.
+    bad_words: tuple[tuple[int, ...], ...] = ()  # The last token of each may not follow its others.
 
 
 class Sampling(NamedTuple):
@@ -87,6 +103,7 @@ class Sampling(NamedTuple):
     prompt_logprobs: int | None = None
     logit_bias: tuple[tuple[int, float], ...] = ()
     grammar: str = ""
+    bans: Bans | None = None
 
 
 class TokenLogprobs(NamedTuple):

@@ -6,11 +6,12 @@ embedded, so no step waits for the one before.
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ekiden.cache.blocks import SPARE_BLOCK
 from ekiden.cache.layout import CacheKind
 from ekiden.core.images import rotary_positions
-from ekiden.core.sampling import MAX_STOP_TOKENS, Sampling
+from ekiden.core.sampling import MAX_BAD_WORD_TOKENS, MAX_STOP_TOKENS, Sampling
 from ekiden.engine.shapes import StepShapes
 from ekiden.kernels.attention.metadata import Ints, expand_counts
 from ekiden.kernels.launch import stage, stage_into
@@ -20,6 +21,7 @@ from ekiden.scheduler.sequence import Sequence
 from ekiden.scheduler.step import Step, TableWrite
 
 NO_PENALTIES = (1, 0, 0)
+_WORD_WIDTH = MAX_BAD_WORD_TOKENS + 1  # With a space before it.
 # The options that need the sampler's eager tail.
 _OPTIONS = np.dtype(
     [
@@ -28,6 +30,7 @@ _OPTIONS = np.dtype(
         ("min_length", np.int32),
         ("logprobs", np.int32),
         ("biased", np.bool_),
+        ("has_bans", np.bool_),
         ("guided", np.bool_),
     ],
     align=True,
@@ -58,6 +61,8 @@ class RequestState:
         self.top_scores = np.zeros(rows, np.int32)  # and with how many alternatives.
         self.stop_ids = np.zeros((rows, MAX_STOP_TOKENS), np.int64)
         self.biases = [np.empty((0, 2))] * rows
+        self.allowed: dict[int, NDArray[np.uint8]] = {}  # For a row that has bans, their bitmask,
+        self.bad_words: dict[int, Ints] = {}  # and their words, with -1 before the shorter ones.
         self._streams, self._settings = np.zeros(rows, np.uint64), np.zeros((rows, 4), np.float32)
         # Under M-RoPE, the tokens up to a sequence's last image have three positions each, and the rest an offset.
         self._has_mrope = bool(model.images and model.images.axes)
@@ -108,12 +113,17 @@ class RequestState:
         penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
         min_length = prompt_length + sampling.min_tokens if sampling.stop_token_ids else 0
         logprobs = -1 if sampling.logprobs is None else sampling.logprobs
-        biased, guided = bool(sampling.logit_bias), bool(sampling.grammar)
-        self.options[row] = penalties, prompt_length, min_length, logprobs, biased, guided
-        is_plain = penalties == NO_PENALTIES and logprobs < 0 and not (biased or guided)
+        steering = bool(sampling.logit_bias), bool(sampling.bans), bool(sampling.grammar)
+        self.options[row] = penalties, prompt_length, min_length, logprobs, *steering
+        is_plain = penalties == NO_PENALTIES and logprobs < 0 and not any(steering)
         self.plain_from[row] = min_length if is_plain else np.iinfo(np.int32).max
         self.stop_ids[row] = np.resize(sampling.stop_token_ids, MAX_STOP_TOKENS)
         self.biases[row] = np.array(sampling.logit_bias).reshape(-1, 2)
+        if sampling.bans:
+            bitmask, words = sampling.bans
+            self.allowed[row] = np.frombuffer(bytes.fromhex(bitmask), np.uint8)
+            padded = [[-1] * (_WORD_WIDTH - len(word)) + list(word) for word in words]
+            self.bad_words[row] = np.array(padded, np.int32).reshape(-1, _WORD_WIDTH)
 
 
 def write_runs(table: torch.Tensor, writes: list[TableWrite]) -> None:

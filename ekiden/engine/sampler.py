@@ -1,7 +1,7 @@
 """Sampling: from logits to tokens, for every sequence of a step at once.
 
-The kernel does temperature, top-k, top-p and min-p, in a CUDA graph. Logit biases, penalties, grammar bitmasks and
-logprobs are applied here, eagerly.
+The kernel does temperature, top-k, top-p and min-p, in a CUDA graph. Logit biases, penalties, bans, grammar bitmasks
+and logprobs are applied here, eagerly.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -24,6 +24,7 @@ from ekiden.scheduler.sequence import Failure
 from ekiden.scheduler.step import StepResult
 
 Indexes = NDArray[np.intp]
+_DEAD_END = 2  # Beside the flag of `sample`: the bans leave no token that the grammar allows.
 _NONE_SCORED = np.empty(0, np.intp), np.empty(0, np.intp)
 
 
@@ -51,9 +52,10 @@ class PendingSamples:
 
     def read(self) -> StepResult:
         by_index = dict(entry for pending in self.logprobs for entry in pending.read())
-        tokens, non_finite = self.drawn.numpy()[:, : self.count]
+        tokens, flags = self.drawn.numpy()[:, : self.count]
         failures: dict[int, Failure] = dict.fromkeys(self.failed_grammars, "grammar_failed")
-        failures.update(dict.fromkeys(non_finite.nonzero()[0].tolist(), "non_finite"))
+        for index in flags.nonzero()[0].tolist():
+            failures[index] = "grammar_failed" if flags[index] == _DEAD_END else "non_finite"
         return StepResult(tokens.tolist(), by_index, failures)
 
 
@@ -88,13 +90,15 @@ class Sampler:
             if penalised[group].any():  # For the other rows this changes no bit.
                 adjusted = self._penalise(adjusted, rows[group], positions[group])
             if masks is not None:
-                adjusted.masked_fill_(
-                    (masks[:, :, None] & self._bits).flatten(1)[:, : logits.shape[1]] == 0, -torch.inf
-                )
+                self._mask(adjusted, masks)
+            dead_ends = self._ban(adjusted, rows[group], positions[group]) if state["has_bans"][group].any() else None
             own_draws = draws._replace(rows=draws.rows[indexes], positions=draws.positions[indexes])
-            drawn[:, indexes] = sample(adjusted, own_draws, raw)
+            redrawn = sample(adjusted, own_draws, raw)
+            if dead_ends is not None:
+                redrawn[1] += dead_ends * _DEAD_END
+            drawn[:, indexes] = redrawn
 
-        for group in _in_groups((penalised | state["biased"]) & ~state["guided"]):
+        for group in _in_groups((penalised | state["biased"] | state["has_bans"]) & ~state["guided"]):
             resample(group)
         if len(guided := np.flatnonzero(state["guided"])):
             masks, failures = self._bitmasks.masks(rows[guided].tolist())
@@ -142,6 +146,30 @@ class Sampler:
         ids, biases = np.concatenate(by_row).T
         places = np.repeat(np.arange(len(by_row)) * logits.shape[1], list(map(len, by_row))) + ids.astype(np.int64)
         logits.view(-1)[stage(places, self._device)] += stage(biases.astype(np.float32), self._device)
+
+    def _mask(self, logits: torch.Tensor, bitmasks: torch.Tensor) -> None:
+        logits.masked_fill_((bitmasks[:, :, None] & self._bits).flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+
+    def _ban(self, logits: torch.Tensor, rows: Ints, lengths: Ints) -> torch.Tensor:
+        """Hide the tokens that are not allowed, or would end a bad word. Returns which rows had no other."""
+        state = self._state
+        indexes = np.flatnonzero(state.options["has_bans"][rows])
+        bitmasks = np.full((len(rows), len(state.allowed[rows[indexes[0]]])), 255, np.uint8)
+        bitmasks[indexes] = [state.allowed[row] for row in rows[indexes]]
+        self._mask(logits, stage(bitmasks, self._device))
+        by_row = [state.bad_words[row] for row in rows[indexes]]
+        if len(owners := np.repeat(indexes, list(map(len, by_row)))):
+            words = stage(np.concatenate(by_row), self._device)
+            bounds = np.stack([owners, rows[owners], state.options["prompt_length"][rows[owners]], lengths[owners]])
+            owner, row, prompt_length, length = stage(bounds[:, :, None], self._device)
+            positions = length + torch.arange(1 - words.shape[1], 0, device=self._device)
+            starts = words[:, :-1]
+            is_said = (state.tokens[row, positions.clamp(min=0)] == starts) & (positions >= prompt_length)
+            bans = torch.where((is_said | (starts < 0)).all(1), -torch.inf, 0.0)
+            logits.view(-1).scatter_add_(0, owner[:, 0] * logits.shape[1] + words[:, -1], bans)
+        dead_ends = logits.amax(1) == -torch.inf
+        logits.masked_fill_(dead_ends[:, None], 0)
+        return dead_ends
 
     def _penalise(self, logits: torch.Tensor, rows: Ints, lengths: Ints) -> torch.Tensor:
         """Apply the penalties, and hide stop tokens until `min_tokens` are there."""

@@ -13,14 +13,16 @@ from typing import NamedTuple, TypeVar
 
 import llguidance
 
+from ekiden.core.bans import plan_bans
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.constraints import check_size
 from ekiden.core.detokenizer import TextDecoder
 from ekiden.core.errors import InvalidRequestError, UnknownModelError
 from ekiden.core.images import MAX_IMAGES
 from ekiden.core.request import ModelLimits, check_ids, check_prompt, check_room, parse_params
-from ekiden.core.sampling import MAX_CHOICES, MAX_LOGPROBS, SamplingParams
+from ekiden.core.sampling import MAX_CHOICES, MAX_LOGPROBS, Bans, SamplingParams
 from ekiden.core.tokenizer import Tokenizer
+from ekiden.core.truncation import most_to_encode, truncate
 from ekiden.router.chat.conversation import Conversation
 from ekiden.router.chat.dialect import Dialect
 from ekiden.router.chat.splitter import Expectation
@@ -28,7 +30,7 @@ from ekiden.router.inputs.image_files import ImageSource, decode_inline
 from ekiden.router.request import Prompt, Request
 
 # Raise it with any change to the prompt or the grammar that a request becomes.
-_PROMPTS_VERSION = 2
+_PROMPTS_VERSION = 3
 MAX_SALT_BYTES = 256
 MAX_PROMPT_LOGPROBS = 2**19
 _PROMPT_END_TOKENS = 16  # Tokens in which a template may have begun the model's reasoning.
@@ -54,13 +56,15 @@ class PreparedPrompt:
     expected: Expectation | None = None
     echo: EchoText | None = None
     may_reason: bool = True
+    is_truncated: bool = False
 
 
 @dataclass(frozen=True)
 class PreparedRequest:
     request: Request  # Without its prompts and sampling parameters.
     prompts: list[PreparedPrompt]
-    params: SamplingParams  # Without its structured output.
+    params: SamplingParams  # Without its structured output and bans.
+    bans: Bans | None
     grammar_job: bytes  # For `grammar_compiler.py`, if it has a grammar.
     is_structured: bool
     only_echo: bool
@@ -101,7 +105,9 @@ class Preparer:
         """Give the tokens of a request's prompt. They may be more than the context holds."""
         request, extra = read(raw)
         self._check_model(request.model)
-        return self._tokenize(request.prompts[0], request, limits), extra
+        sizes = {name: request.sampling.get(name) for name in ("truncate_prompt_tokens", "max_tokens")}
+        params = parse_params(sizes if sizes["truncate_prompt_tokens"] else {})
+        return self._tokenize(request.prompts[0], request, params, limits), extra
 
     def detokenize(self, raw: bytes, read: Read[Extra], limits: ModelLimits) -> tuple[str, Extra]:
         request, extra = read(raw)
@@ -136,18 +142,20 @@ class Preparer:
         if structure or (expected and expected.constrained):
             check_size(len(content := structure.to_lark() if structure else ""), "structured_outputs")
             job = pickle.dumps((content, expected))
-        params = replace(params, structured_outputs=None) if structure else params
+        bans = plan_bans(params, self.tokenizer, limits)
+        if structure or bans:
+            params = replace(params, structured_outputs=None, allowed_token_ids=(), bad_words=())
         slim = replace(request, prompts=[], sampling={})
-        return PreparedRequest(slim, prompts, params, job, structure is not None, request.only_echo)
+        return PreparedRequest(slim, prompts, params, bans, job, structure is not None, request.only_echo)
 
     def _prepare_prompt(
         self, prompt: Prompt, request: Request, params: SamplingParams, limits: ModelLimits
     ) -> PreparedPrompt:
         if isinstance(prompt, list):  # Before it becomes an array, which cannot hold every integer.
-            check_prompt(prompt, params, limits)
+            check_prompt(prompt := truncate(prompt, params, limits), params, limits)
         elif isinstance(prompt, Conversation) and prompt.images and request.prompt_logprobs is not None:
             raise InvalidRequestError("prompt_logprobs", "cannot go with images")
-        prepared, structured = self._tokenize(prompt, request, limits), params.structured_outputs is not None
+        prepared, structured = self._tokenize(prompt, request, params, limits), params.structured_outputs is not None
         if prepared.images:
             check_room(len(prepared.ids), params, limits, "messages", whole=False)
         if not isinstance(prompt, list):
@@ -160,24 +168,29 @@ class Preparer:
             prepared.starts_text = prompt.ending == "new turn" and not structured
             prepared.may_reason = prompt.template_variables.get("enable_thinking") is not False
         if request.echo or request.prompt_logprobs is not None:
-            prepared.echo = self._echo(
-                prompt, prepared.ids.tolist(), request, request.echo and params.logprobs is not None
-            )
+            ids, with_offsets = prepared.ids.tolist(), request.echo and params.logprobs is not None
+            prepared.echo = self._echo(ids if prepared.is_truncated else prompt, ids, request, with_offsets)
         return prepared
 
-    def _tokenize(self, prompt: Prompt, request: Request, limits: ModelLimits) -> PreparedPrompt:
+    def _tokenize(
+        self, prompt: Prompt, request: Request, params: SamplingParams, limits: ModelLimits
+    ) -> PreparedPrompt:
+        most = most_to_encode(params, limits)
         if isinstance(prompt, str):
-            prompt = self.tokenizer.encode(prompt, limits.max_model_len, request.add_special_tokens)
+            ids = self.tokenizer.encode(prompt, most, request.add_special_tokens)
+            kept = truncate(ids, params, limits, self.tokenizer if request.add_special_tokens else None)
+            return PreparedPrompt(array("I", kept), False, [], [], False, is_truncated=len(kept) < len(ids))
         if isinstance(prompt, list):
-            return PreparedPrompt(array("I", prompt), False, [], [], False)
+            return PreparedPrompt(array("I", truncate(prompt, params, limits)), False, [], [], False)
         sources, facts, fallbacks = prompt.images, list[str](), list[bool]()
         if sources and self.tokenizer.image_token_id is None:
             raise InvalidRequestError(sources[0].field, "this is a text model, and takes no images")
         if len(sources) > MAX_IMAGES:
             raise InvalidRequestError("messages", f"they must have at most {MAX_IMAGES} images in all")
-        ids = self.dialect.encode(
-            prompt, limits.max_model_len, self._chat_date, facts.append, lambda: fallbacks.append(True)
-        )
+        if sources and params.truncate_prompt_tokens:
+            raise InvalidRequestError("truncate_prompt_tokens", "cannot go with images")
+        ids = self.dialect.encode(prompt, most, self._chat_date, facts.append, lambda: fallbacks.append(True))
+        ids = truncate(ids, params, limits)
         if sources and ids[-1] == self.tokenizer.image_token_id:
             raise InvalidRequestError("messages", "the prompt must not end with an image")
         return PreparedPrompt(array("I", ids), True, list(map(decode_inline, sources)), facts, bool(fallbacks))

@@ -24,12 +24,15 @@ class OutputPlanner:
         request, params, expected = prepared.request, prepared.params, prompt.expected
         if not (grammar or prompt.is_conversation):
             limits = replace(limits, eos_token_ids=self._tokenizer.completion_eos_token_ids)
-        samplings = plan_choices(length, params, limits, "messages" if prompt.is_conversation else "prompt", grammar)
+        field = "messages" if prompt.is_conversation else "prompt"
+        samplings = plan_choices(length, params, limits, field, grammar, prepared.bans)
         if (top := request.prompt_logprobs) is not None:
             samplings = [sampling._replace(prompt_logprobs=top) for sampling in samplings]
         echo = Echo(*prompt.echo, prompt.ids, ()) if prompt.echo else None
         shown = self._dialect.markup_ids if expected else frozenset[int]()
-        detokenizer = Detokenizer(self._tokenizer, params, prepared.is_structured, shown, prompt.starts_text)
+        detokenizer = Detokenizer(
+            self._tokenizer, params, prepared.is_structured, shown, prompt.starts_text, samplings[0].stop_token_ids
+        )
         budget = self._budget(request.reasoning_budget if prompt.may_reason else 0, prompt, samplings[0])
         processors = (
             OutputProcessor(

@@ -60,6 +60,8 @@ class Submission:
         self, generated: list[int], sampling: Sampling, route: Route, sibling: int, replaces: bool
     ) -> internal_pb2.Submit:
         fields: dict[str, Any] = sampling._asdict() | {"logit_bias": dict(sampling.logit_bias)}
+        if bans := sampling.bans:
+            fields["bans"] = {"bitmask": bans.bitmask, "bad_words": [{"tokens": word} for word in bans.bad_words]}
         if generated:
             fields["prompt_logprobs"] = None
         elif sampling.prompt_logprobs is not None:  # A fork would lack the scores.

@@ -20,7 +20,9 @@ TOOLS = [
 ]
 F, G = ("f", {"text": "1.10", "count": 2}), ("g", {})
 every_format = pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
-unquoted_formats = pytest.mark.parametrize("form", [form for form in FORMATS.values() if form.pair])
+unquoted_formats = pytest.mark.parametrize(
+    "form", [form for form in FORMATS.values() if form.pair and not form.pair.before_json]
+)
 
 
 def malformed(form):

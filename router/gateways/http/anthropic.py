@@ -191,7 +191,7 @@ class MessagesBody(GenerationBody, ReasoningOptions):
     @classmethod
     def read_to_count(cls, raw: bytes) -> tuple[Request, None]:
         body = cls.parse(raw)
-        return Request(body.model, [body.conversation()]), None
+        return body._request([body.conversation()]), None
 
     def _reply_options(self) -> dict[str, Any]:
         return {"hides_reasoning": self.thinking.display == "omitted"}

@@ -19,7 +19,7 @@ from ekiden.router.gateways.http.unsupported_fields import GENERATION_FIELDS
 from ekiden.router.inputs.offload import count_brackets
 from ekiden.router.request import LONGEST_DEADLINE, Prompt, Request
 
-SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} - {"logprobs"}
+SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} - {"logprobs", "prompt_logprobs"}
 # Once parsed, each takes some 30 times its bytes.
 _MAX_BRACKETS = 2**19
 # Other names for the fields of `SamplingParams`, and for the keys of its `structured_outputs`.
@@ -28,9 +28,12 @@ _SYNONYMS = {
     "max_new_tokens": "max_tokens",
     "max_output_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
+    "no_stop_trim": "include_stop_str_in_output",
     "sampling_seed": "seed",
     "stop_sequences": "stop",
 }
+# These contradict no other name.
+_NEUTRAL: dict[str, tuple[object, ...]] = {"min_tokens": (0,), "stop": ("", []), "include_stop_str_in_output": (False,)}
 _STRUCTURE_SYNONYMS = {
     "ebnf": "grammar",
     "guided_choice": "choice",
@@ -80,6 +83,7 @@ class GenerationBody(Body):
     max_new_tokens: int | None = None
     max_output_tokens: int | None = None
     min_new_tokens: int | None = None
+    no_stop_trim: bool | None = None
     sampling_seed: int | None = None
     stop_sequences: UnlessEmpty[Many[str]] = None
 
@@ -128,7 +132,7 @@ class GenerationBody(Body):
         settings = {name: {name: (self.model_extra or {}).get(name)} for name in sorted(SAMPLING_FIELDS)}
         for synonym, name in _SYNONYMS.items():
             settings[name][synonym] = getattr(self, synonym)
-        for name, defaults in ("min_tokens", (0,)), ("stop", ("", [])):  # These contradict no other name.
+        for name, defaults in _NEUTRAL.items():
             settings[name] = {place: value for place, value in settings[name].items() if value not in defaults}
         structures = settings["structured_outputs"]
         for synonym, key in _STRUCTURE_SYNONYMS.items():

@@ -39,9 +39,10 @@ class StreamOptions(Fields):
 
 class OpenAiBody(GenerationBody):
     stream_options: StreamOptions = StreamOptions()
+    return_tokens_as_token_ids: bool = False
 
     def _reply_options(self) -> dict[str, Any]:
-        return {"include_usage": self.stream_options.include_usage}
+        return {"include_usage": self.stream_options.include_usage, "tokens_as_ids": self.return_tokens_as_token_ids}
 
 
 class CompletionBody(OpenAiBody):
@@ -217,7 +218,7 @@ class ChatBody(OpenAiBody, Chat):
 
 
 class TokenizeBody(Body, Chat):
-    unsupported: ClassVar[Unsupported] = PROMPT_FIELDS
+    unsupported: ClassVar[Unsupported] = PROMPT_FIELDS | {"truncate_prompt_tokens": FALSE}
 
     prompt: str | None = None
     add_special_tokens: bool = True

@@ -24,20 +24,30 @@ _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # Where a word has each of its eight ro
 _Parts = dict[str, tuple[Part, torch.dtype]]
 
 
-def take_matrix(weights: Weights, modules: Mapping[str, Shard]) -> Matrix:
-    """Take these modules' weights, concatenated along their rows. Quantised ones stay packed."""
+def take_experts(weights: Weights, name: str, count: int, projections: Mapping[str, Shard]) -> Matrix:
+    """Take these projections of each of a layer's experts, as one matrix."""
+    named, copies = (1, count) if weights.one_expert_for_all else (count, 1)
+    modules = {f"{name}.{index}.{part}": shard for index in range(named) for part, shard in projections.items()}
+    return take_matrix(weights, modules, copies)
+
+
+def take_matrix(weights: Weights, modules: Mapping[str, Shard], copies: int = 1) -> Matrix:
+    """Take these modules' weights, concatenated along their rows. Quantised ones stay packed.
+
+    With `copies`, the matrix is sized for that many of each module.
+    """
     weights.matrices.append(modules)
     formats = {name: weights.formats(name) for name in modules}
     (first, quant), *others = ((name, one and one._replace(input_scale="")) for name, one in formats.items())
     if other := next((name for name, one in others if one != quant), None):
         raise StartupError(f"{first} and {other} run as one matrix, so they must be quantised alike")
     if not quant:
-        return weights.take({f"{name}.weight": shard for name, shard in modules.items()})
+        return weights.take_parts([_repeated(shard.of(f"{name}.weight"), copies) for name, shard in modules.items()])
     encoding = _encoding(quant, first, modules[first], weights.ranks.size)
     by_module = [_parts(quant, encoding, name, shard) for name, shard in modules.items()]
     tensors = {
         field: weights.take_parts(
-            [parts[field][0] for parts in by_module],
+            [_repeated(parts[field][0], copies) for parts in by_module],
             dtype,
             aligned_rows=dtype.itemsize == 1,
             swizzled=encoding.kind if field == "codes" and encoding.kind != "fp8" else "",
@@ -47,15 +57,20 @@ def take_matrix(weights: Weights, modules: Mapping[str, Shard]) -> Matrix:
     activations = quant.activations
     if quant.is_static:
         names = [f"{name}.{one.input_scale}" for name, one in formats.items() if one and one.input_scale]
-        activations = _static_scaling(weights, names)
+        # Calibration may have missed the one expert that is named, and reached the others.
+        activations = _static_scaling(weights, names if copies == 1 else [*modules], copies)
     return Quantized(encoding, **tensors, activations=activations if has_fp8(tensors["codes"].device) else None)
 
 
-def _static_scaling(weights: Weights, names: Sequence[str]) -> Scaling | None:
+def _repeated(part: Part, copies: int) -> Part:
+    return part if copies == 1 else part._replace(shape=(part.shape[0] * copies, *part.shape[1:]))
+
+
+def _static_scaling(weights: Weights, names: Sequence[str], copies: int) -> Scaling | None:
     """Take the greatest of these calibrated scales. If there is none, activations stay as they are."""
     if not names:
         return None
-    scale = weights.take_parts([_per_tensor(name, 1) for name in names], torch.float32).amax()
+    scale = weights.take_parts([_per_tensor(name, copies) for name in names], torch.float32).amax()
     return Scaling(static=scale) if scale.is_meta or scale > 0 else None
 
 

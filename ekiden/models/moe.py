@@ -16,7 +16,7 @@ from ekiden.kernels.moe.routing import GroupedTopK, Routes, choose_experts, choo
 from ekiden.models.invariance import pin_form, sample_rows
 from ekiden.models.layers import GatedMlp, check_activation
 from ekiden.models.linear import Linear, check_accuracy
-from ekiden.models.matrices import take_matrix
+from ekiden.models.matrices import take_experts
 from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
 
@@ -32,11 +32,9 @@ class Experts:
     def __init__(
         self, weights: Weights, name: str, count: int, width: int, inner: int, names: Sequence[str] = GATED_NAMES
     ) -> None:
-        rows, experts = weights.ranks.share(inner, "experts' width"), [f"{name}.{index}" for index in range(count)]
-        up = take_matrix(
-            weights, {f"{expert}.{part}": Shard((inner, width), rows) for expert in experts for part in names[:-1]}
-        )
-        down = take_matrix(weights, {f"{expert}.{names[-1]}": Shard((width, inner), None, rows) for expert in experts})
+        rows = weights.ranks.share(inner, "experts' width")
+        up = take_experts(weights, name, count, dict.fromkeys(names[:-1], Shard((inner, width), rows)))
+        down = take_experts(weights, name, count, {names[-1]: Shard((width, inner), None, rows)})
         self.scaling = activations_of(up)
         self.values_per_assignment = len(rows) * (3 if self.scaling or activations_of(down) else 1) + width
         self._count, self._stacks, self._gating, self.linears = count, (up, down), len(names) > 2, []

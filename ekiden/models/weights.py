@@ -36,6 +36,9 @@ class _Placement(NamedTuple):
 class Weights:
     """Hands layers their tensors. This base class gives only meta tensors, and records where each would lie."""
 
+    # Whether a layer's first expert stands for the others, as naming the tensors of all takes seconds.
+    one_expert_for_all = False
+
     def __init__(self, dtype: torch.dtype, ranks: Ranks = _SINGLE_RANK) -> None:
         self.dtype, self.ranks = dtype, ranks
         self.cache_dtype = dtype  # Of attention's keys and values.
@@ -125,6 +128,12 @@ class Weights:
         if place.swizzled:
             return rows.view(-1, place.row_stride).view(torch.int32)
         return rows.view(-1, place.row_stride)[:, : math.prod(place.shape[1:])].view(place.shape)
+
+
+class SizedWeights(Weights):
+    """Weights that are only measured, for a memory plan. They cannot be located or loaded."""
+
+    one_expert_for_all = True
 
 
 class GpuWeights(Weights):

@@ -65,7 +65,7 @@ def plan_encoder(checkpoint: Checkpoint, settings: EngineSettings, neighbours: i
     if settings.memory is not None:
         memory = given_memory(settings.memory, device)
     elif alone:
-        memory = usable_memory(device)
+        memory = usable_memory(device, settings)
     else:
         cache = _SHARED_CACHE_BYTES if device.type == "cuda" else CPU_CACHE_BYTES
         memory = max(fixed + cache, budget.memory_for(2 * max_image_tokens))
@@ -74,7 +74,7 @@ def plan_encoder(checkpoint: Checkpoint, settings: EngineSettings, neighbours: i
             f"an encoder has {format_size(memory)} of memory and needs {format_size(min_memory)}: "
             f"{format_size(budget.weights_bytes)} of weights, a reserve of {format_size(reserve)} and "
             f"{format_size(min_memory - fixed)} of cache for an image of {max_image_tokens} tokens. "
-            "Raise --memory, or lower --max-image-tokens or --image-budgets"
+            f"Raise {settings.memory_flag}, or lower --max-image-tokens or --image-budgets"
         )
     return replace(plan, budget=replace(budget, memory_bytes=memory))
 

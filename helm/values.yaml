@@ -1,6 +1,9 @@
 # docs/kubernetes.md explains each value, and examples/ has whole set-ups.
 
 model: "" # Required: a name on the Hugging Face hub, or a folder under /models.
+revision: "" # A branch, tag or commit on the hub. Quote one that looks like a number.
+servedModelNames: [] # What clients call the model, in place of `model`. Replies have the first.
+chatTemplate: "" # Jinja that replaces the model's own: --set-file chatTemplate=FILE.
 
 # These are the same for all workers, or they would not pair.
 device: cuda

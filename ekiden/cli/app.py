@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,17 +16,21 @@ from rich.console import Console
 
 from ekiden.cli.bench import bench
 from ekiden.cli.chat import chat
+from ekiden.cli.command_line import ModelCommand
 from ekiden.cli.flags import (
     LOOPBACK,
+    Config,
     DrainSeconds,
     Host,
     Json,
     Model,
     Redis,
+    Revision,
     drop_service_links,
     flag,
     with_flag_groups,
 )
+from ekiden.cli.model_source import ModelSource
 from ekiden.cli.services import load_service
 from ekiden.cli.status import status
 from ekiden.core.errors import EkidenError, StartupError
@@ -51,14 +56,29 @@ Decodes = Annotated[int, flag("decode", "Decode workers.", min=1, max=64)]
 Encoders = Annotated[int | None, flag("encoder", "Image encoders: 1 for a vision model, or else 0.", min=0, max=64)]
 
 
-@app.command()
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(version("ekiden"))
+        raise typer.Exit
+
+
+@app.callback()
+def _main_options(
+    _: Annotated[
+        bool, typer.Option("--version", "-v", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Declare the flags that come before a command."""
+
+
+@app.command(cls=ModelCommand)
 @with_flag_groups
 def serve(
     settings: EngineSettings,
     gateway: dict[str, Any],
     access: "Access",
     log_as: Callable[[str], None],
-    model: Model,
+    source: ModelSource,
     prefill: Prefills = 1,
     decode: Decodes = 1,
     encoder: Encoders = None,
@@ -71,7 +91,7 @@ def serve(
     log_as("serve")
     if redis:  # Without it, workers have no port.
         _check_worker_host(gateway["host"], access)
-    options = _router_options(model, redis, access, gateway, drain_seconds)
+    options = RouterOptions(source.open(redis, access), redis, access, drain_seconds=drain_seconds, **gateway)
     roles = _roles(options.checkpoint, prefill, decode, encoder)
     for number in signal.SIGTERM, signal.SIGHUP, signal.SIGINT:
         if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # As nohup leaves it.
@@ -87,13 +107,13 @@ def serve(
         supervise(children)
 
 
-@app.command()
+@app.command(cls=ModelCommand)
 @with_flag_groups
 def router(
     gateway: dict[str, Any],
     access: "Access",
     log_as: Callable[[str], None],
-    model: Model,
+    source: ModelSource,
     redis: Redis,
     drain_seconds: DrainSeconds = ROUTER_DRAIN_SECONDS,
 ) -> None:
@@ -101,20 +121,18 @@ def router(
     log_as("router")
     # Until it serves. A container's first process would ignore the signal, and outstay its long grace period.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    load_service("router")(
-        _router_options(model, redis, access, gateway, drain_seconds),
-        lambda: None,
-    )
+    options = RouterOptions(source.open(redis, access), redis, access, drain_seconds=drain_seconds, **gateway)
+    load_service("router")(options, lambda: None)
 
 
 def _add_worker_command(role: "Role") -> None:
-    @app.command(role, help=f"Run one {role} worker, which registers in Redis.")
+    @app.command(role, cls=ModelCommand, help=f"Run one {role} worker, which registers in Redis.")
     @with_flag_groups
     def worker(
         settings: EngineSettings,
         access: "Access",
         log_as: Callable[[str], None],
-        model: Model,
+        source: ModelSource,
         redis: Redis,
         host: Host = LOOPBACK,
         port: Annotated[int, flag("port", "The port for routers and peers. 0 is any free one.", min=0, max=65535)] = 0,
@@ -127,7 +145,6 @@ def _add_worker_command(role: "Role") -> None:
         tp_leader: Annotated[str, flag("tp-leader", "HOST:PORT on host 0, where the ranks meet.")] = "",
         drain_seconds: DrainSeconds = WORKER_DRAIN_SECONDS,
     ) -> None:
-        from ekiden.core.checkpoint import Checkpoint
         from ekiden.core.membership import open_membership
         from ekiden.core.rpc import listen
 
@@ -145,7 +162,7 @@ def _add_worker_command(role: "Role") -> None:
         topology = parse_topology(
             1 if role == "encoder" else settings.tp, tp_hosts, tp_host_index, tp_leader, access.secret
         )
-        checkpoint = Checkpoint(model)
+        checkpoint = source.open(redis, access)
         if tp_host_index:
             run_other_host(checkpoint, settings, topology, tp_host_index, host)
         placed = lay_out(checkpoint, settings, [role])
@@ -170,7 +187,7 @@ _add_worker_command("decode")
 _add_worker_command("encoder")
 
 
-@app.command()
+@app.command(cls=ModelCommand)
 @with_flag_groups
 def plan(
     settings: EngineSettings,
@@ -179,12 +196,14 @@ def plan(
     decode: Decodes = 1,
     encoder: Encoders = None,
     as_json: Json = False,
+    revision: Revision = None,
+    config: Config = None,
 ) -> None:
     """Show where each role's memory would go, from config.json alone."""
     from ekiden.cli.worker_layout import describe, lay_out, memory_table
     from ekiden.core.checkpoint import Checkpoint
 
-    checkpoint = Checkpoint(model, download_weights=False)
+    checkpoint = Checkpoint(model, download_weights=False, revision=revision)
     placed = lay_out(checkpoint, settings, _roles(checkpoint, prefill, decode, encoder))
     if as_json:
         print(json.dumps({role: describe(worker_plan) for role, worker_plan in placed}, indent=2))
@@ -192,7 +211,7 @@ def plan(
         Console().print(memory_table(placed))
 
 
-@app.command()
+@app.command(cls=ModelCommand)
 def quantize(
     model: Model,
     out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
@@ -200,6 +219,7 @@ def quantize(
         str, flag("format", "fp8 with a scale for each row, or nvfp4, which can spoil a small model.")
     ] = "fp8",
     device: Annotated[str, flag("device", "cpu, cuda or cuda:N. A GPU writes the same files, sooner.")] = "cpu",
+    revision: Revision = None,
 ) -> None:
     """Write a model with its layers' weights rounded to 8 or 4 bits, in the layout of compressed-tensors."""
     from ekiden.core.checkpoint import Checkpoint
@@ -209,7 +229,7 @@ def quantize(
 
     start_logging("quantize")
     device_memory(chosen := choose_device(EngineSettings(device).device))  # Refuses one that is not there.
-    quantize_checkpoint(Checkpoint(model), out.expanduser(), weight_format.lower(), chosen)
+    quantize_checkpoint(Checkpoint(model, revision=revision), out.expanduser(), weight_format.lower(), chosen)
 
 
 app.command()(bench)
@@ -255,17 +275,6 @@ def _check_worker_host(host: str, access: "Access", advertise_host: str | None =
         )
     listen(host, 0, "--port").close()  # An address that is not this machine's has a plainer error here.
     find_interface(host, advertise_host)
-
-
-def _router_options(
-    model: str, redis: str, access: "Access", gateway: dict[str, Any], drain_seconds: int
-) -> RouterOptions:
-    from ekiden.core.checkpoint import Checkpoint
-    from ekiden.core.membership import open_membership
-
-    if redis:
-        open_membership(redis, access)
-    return RouterOptions(Checkpoint(model), redis, access, drain_seconds=drain_seconds, **gateway)
 
 
 def main() -> None:

@@ -13,15 +13,17 @@ _BYTE_ORDER_MARK = "\ufeff"
 
 def read_api_keys(context: typer.Context, flag: typer.CallbackParam, given: list[str] | None) -> list[str]:
     """Return the keys, one from each line of a value. Spaces and commas may be part of a key, and separate nothing."""
-    source = context.get_parameter_source(str(flag.name))
-    if not (source and source.name == "COMMANDLINE"):  # Typer has split the variable at its spaces.
-        given = [os.environ[str(flag.envvar)]] if flag.envvar in os.environ else []
-    keys = [key for value in given or () for key in _lines(value) or [""]]
+    keys = [key for value in _whole_values(context, flag, given) for key in _lines(value) or [""]]
     if not all(re.fullmatch(r"[ -~]+", key) for key in keys):
         raise StartupError(
             f"--api-key must be printable ASCII and not empty, as clients send it in a header. Check {flag.envvar} too"
         )
     return keys
+
+
+def read_lines(context: typer.Context, flag: typer.CallbackParam, given: list[str] | None) -> list[str]:
+    """Return a repeated flag's values, of which its variable has one on each line."""
+    return list(dict.fromkeys(line for value in _whole_values(context, flag, given) for line in _lines(value)))
 
 
 def read_client_key(given: str | None) -> str | None:
@@ -49,6 +51,14 @@ def _empty_value_error(flag: typer.CallbackParam) -> StartupError:
     Typer takes an empty variable for none, so a script's unset variable would drop a guard without a word.
     """
     return StartupError(f"{flag.opts[0]} or {flag.envvar} is empty. Give it a value, or leave it out")
+
+
+def _whole_values(context: typer.Context, flag: typer.CallbackParam, given: list[str] | None) -> list[str]:
+    """Return a repeated flag's values, or its whole variable, which Typer has split at its spaces."""
+    source = context.get_parameter_source(str(flag.name))
+    if source and source.name == "COMMANDLINE":
+        return given or []
+    return [os.environ[str(flag.envvar)]] if flag.envvar in os.environ else []
 
 
 def _lines(text: str) -> list[str]:

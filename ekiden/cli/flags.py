@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from ekiden.cli.credentials import read_api_keys, read_client_key, read_secret, read_tls_path
+from ekiden.cli.credentials import read_api_keys, read_client_key, read_lines, read_secret, read_tls_path
+from ekiden.cli.model_source import ModelSource
 from ekiden.core.errors import StartupError
 from ekiden.core.logs import FORMAT_VARIABLE, LEVEL_VARIABLE, start_logging
 from ekiden.core.settings import EngineSettings, parse_budgets
@@ -42,6 +43,9 @@ def _engine_flag(name: str, help: str) -> Any:
 Model = Annotated[
     str, typer.Argument(envvar="EKIDEN_MODEL", help="A model's name on the Hugging Face hub, or a folder.")
 ]
+Revision = Annotated[str | None, flag("revision", "A branch, tag or commit of a model on the hub.")]
+# `ModelCommand` has read it before the other flags are parsed.
+Config = Annotated[Path | None, flag("config", "A YAML file of flags. The command line wins.", expose_value=False)]
 LOOPBACK = "127.0.0.1"
 Json = Annotated[bool, flag("json", "Print JSON.")]
 Host = Annotated[str, flag("host", "The server's address.")]
@@ -52,6 +56,17 @@ MaxQueue = Annotated[int, flag("max-queue", "Sequences that may wait for a first
 DrainSeconds = Annotated[int, flag("drain-seconds", "How long its work may go on after SIGTERM.", min=0, max=10**9)]
 ApiKey = Annotated[str | None, flag("api-key", "The key to send.", callback=read_client_key)]
 Tls = Annotated[bool, flag("tls", "Call it over HTTPS. SSL_CERT_FILE may name a private authority.")]
+
+
+def _source(
+    model: Model,
+    revision: Revision = None,
+    chat_template: Annotated[
+        str | None, flag("chat-template", "A Jinja file that replaces the model's own. Give all services the same.")
+    ] = None,
+    config: Config = None,
+) -> ModelSource:
+    return ModelSource(model, revision, chat_template)
 
 
 def _access(
@@ -94,7 +109,8 @@ def _gateway(
     ] = None,
     tls_key: Annotated[Path | None, flag("tls-key", "Its key, unless that is in the same file.")] = None,
     served_model_names: Annotated[
-        list[str] | None, flag("served-model-name", "The model's names for clients. Replies have the first.")
+        list[str] | None,
+        flag("served-model-name", "The model's names for clients. Replies have the first.", callback=read_lines),
     ] = None,
     image_hosts: Annotated[
         str, flag("image-hosts", "Hosts from which image URLs may be fetched, such as example.com,*.cdn.example.com.")
@@ -143,6 +159,9 @@ def _engine_settings(
         str | None,
         _engine_flag("memory", "All that one worker may use: a size such as 2GiB, or a fraction of the device."),
     ] = None,
+    gpu_memory_utilization: Annotated[
+        float | None, _engine_flag("gpu-memory-utilization", "The fraction of a GPU that all its workers divide.")
+    ] = None,
     host_cache: Annotated[
         str, _engine_flag("host-cache", "Host memory for evicted KV cache, such as 64GiB. For several workers, in all.")
     ] = "0",
@@ -166,11 +185,13 @@ def _engine_settings(
     return EngineSettings(
         device, dtype, memory, max_model_len, max_requests, max_step_tokens, eager, not no_prefix_cache, tp,
         max_image_tokens, max_batch_images, parse_budgets(image_budgets), host_cache, kv_cache_dtype,
+        gpu_memory_utilization,
     )  # fmt: skip
 
 
 _GROUPS: dict[str, Callable[..., Any]] = {
     "log_as": _logging,
+    "source": _source,
     "gateway": _gateway,
     "access": _access,
     "settings": _engine_settings,
@@ -189,6 +210,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 
     parameters = [parameter for name, parameter in declared.items() if name not in groups]
     parameters += [parameter for flags in groups.values() for parameter in flags.values()]
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run

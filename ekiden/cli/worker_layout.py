@@ -31,6 +31,8 @@ def lay_out(checkpoint: Checkpoint, settings: EngineSettings, roles: Sequence[Ro
 
     Workers take the visible GPUs round-robin, unless `--device` names one. With `--tp`, each takes consecutive ones.
     """
+    if settings.gpu_memory_utilization and choose_device(settings.device).type == "cpu":
+        log.info("--gpu-memory-utilization has no effect on a CPU")
     any_gpu = choose_device(settings.device).type == "cuda" and ":" not in settings.device
     gpu_groups = torch.cuda.device_count() // settings.tp if any_gpu else 0
     devices = [

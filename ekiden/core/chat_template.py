@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from datetime import UTC, date, datetime, time
 from functools import lru_cache
+from importlib.resources import files
 from inspect import signature
 from string import ascii_letters
 from typing import Any
@@ -78,7 +79,9 @@ def _read_sources(checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerFast) ->
 
     A vision model has only its processor's, as the tokenizer's may be for text alone.
     """
-    sources = tokenizer.chat_template or {}
+    if checkpoint.chat_template:
+        return {"default": checkpoint.chat_template}
+    sources = tokenizer.chat_template or _built_in(checkpoint)
     sources = {"default": sources} if isinstance(sources, str) else dict(sources)
     if not checkpoint.has_vision:
         return sources
@@ -86,6 +89,13 @@ def _read_sources(checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerFast) ->
         if isinstance(source := checkpoint.read_json(filename).get("chat_template"), str):
             return {"default": source}
     return {"default": sources.get("default", "")}
+
+
+def _built_in(checkpoint: Checkpoint) -> str | dict[str, str]:
+    """Return Ekiden's own template for a model that is published without one."""
+    if checkpoint.config.get("model_type") != "deepseek_v32":
+        return {}
+    return files(__package__).joinpath("templates/deepseek_v32.jinja").read_text("utf-8")
 
 
 @lru_cache(4)

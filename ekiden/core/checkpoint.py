@@ -7,31 +7,45 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, is_offline_mode, model_info, try_to_load_from_cache
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
-
 from ekiden.core.errors import StartupError
 from ekiden.core.generation_config import read_sampling_defaults
-from ekiden.core.progress import Progress
+from ekiden.core.hub import HubRepo
+
+TOKENIZER_FILES = (
+    "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+)  # fmt: skip
+_VISION_FILES = "processor_config.json", "preprocessor_config.json", "chat_template.json"
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def is_on_hub(name: str) -> bool:
+    return not Path(name).expanduser().is_dir()
 
 
 class Checkpoint:
-    """A model's config and files. From the hub, each file is downloaded when it is first needed."""
+    """A model's config and files. From the hub, each file is downloaded when it is first needed.
 
-    def __init__(self, name: str, download_weights: bool = True) -> None:
-        self.name, self._download_weights = name, download_weights
-        self.folder = Path(name).expanduser()
+    `chat_template` is the source of a template that replaces the checkpoint's own.
+    """
+
+    def __init__(
+        self, name: str, download_weights: bool = True, revision: str | None = None, chat_template: str | None = None
+    ) -> None:
+        self.name, self._download_weights, self.chat_template = name, download_weights, chat_template
         self._not_found: set[str] = set()
-        self._on_hub = not self.folder.is_dir()
-        if self._on_hub:
-            self.folder = self._download_config().parent
+        self._hub = HubRepo(name, revision or None) if is_on_hub(name) else None
+        if revision and not self._hub:
+            raise StartupError(f"--revision is for a model on the hub, and {name} is a folder")
+        self.folder = self._hub.folder if self._hub else Path(name).expanduser()
+        self.commit = self._hub.commit if self._hub else ""
         self.config = self.read_json("config.json")
         if not self.config:
             raise StartupError(f"{name} has no config.json, so it is not a Hugging Face model folder")
 
     def on_disk(self) -> "Checkpoint":
         """Return the files that are here by now, as a checkpoint that never asks the hub."""
-        return Checkpoint(str(self.folder.absolute()))
+        return Checkpoint(str(self.folder.absolute()), chat_template=self.chat_template)
 
     @property
     def config_digest(self) -> str:
@@ -74,18 +88,20 @@ class Checkpoint:
         """Return the safetensors files. Unless they are `required`, a checkpoint that is only a config has none."""
         if not (self._download_weights or any(self.folder.glob("*.safetensors"))):
             return []
-        named = self.config.get("transformers_weights") or ""  # The config may name either file.
-        if named.endswith(".safetensors"):
-            return [self.require(named)]
-        if not named and (single := self.find("model.safetensors")):
-            return [single]
-        shards = sorted(set(self.read_json(named or "model.safetensors.index.json").get("weight_map", {}).values()))
-        if required and not shards:
-            raise StartupError(f"{self.name} has no model.safetensors or index of shards; only safetensors are loaded")
         if not self._download_weights:
-            return [path for shard in shards if (path := self.folder / shard).exists()]
-        # Not snapshot_download: its threads would make Ctrl-C wait until the shards under way have arrived.
-        return [self.require(shard) for shard in Progress(shards, "fetching shards")]
+            return [path for name in self._weight_names() if (path := self.folder / name).exists()]
+        if self._hub and not self._has_weights():
+            # These go first, so that a cache with all the weights has all else too.
+            small = "generation_config.json", "tokenizer.json", *TOKENIZER_FILES, *_VISION_FILES * self.has_vision
+            self._hub.fetch_all([name for name in small if not self._hub.is_settled(name)], "the tokenizer")
+            if named := self.config.get("transformers_weights"):
+                self.find(named)
+            elif not self.find(_SINGLE):
+                self.find(_INDEX)
+            self._hub.fetch_all([name for name in self._weight_names() if not self._hub.is_settled(name)], "shards")
+        if not (names := self._weight_names()) and required:
+            raise StartupError(f"{self.name} has no model.safetensors or index of shards; only safetensors are loaded")
+        return [self.require(name) for name in names]
 
     def require(self, filename: str) -> Path:
         """Return a file's path, as `find` does, or raise a StartupError if the model lacks it."""
@@ -95,15 +111,9 @@ class Checkpoint:
 
     def find(self, filename: str) -> Path | None:
         """Return a file's path, or None if the model lacks it. It is downloaded unless it is cached."""
-        path = self.folder / filename
-        # The folder is named after its commit, so every file comes from the same one.
-        commit = self.folder.name
-        if self._on_hub and try_to_load_from_cache(self.name, filename, revision=commit) is None:
-            try:
-                hf_hub_download(self.name, filename, revision=commit, tqdm_class=Progress)
-            except OSError as error:
-                if not self._is_absent(filename, error):
-                    raise self._download_error(error, filename) from None
+        path, hub = self.folder / filename, self._hub
+        if hub and not hub.is_settled(filename) and not (self._is_whole() and hub.is_away):
+            hub.fetch(filename)
         return path if path.exists() else None
 
     def seems_to_have(self, filename: str) -> bool:
@@ -126,45 +136,24 @@ class Checkpoint:
             raise StartupError(f"{path} must hold a JSON object")
         return content
 
-    def _is_absent(self, filename: str, error: OSError) -> bool:
-        """Whether a failed download means that the model has no such file."""
-        if isinstance(error, LocalEntryNotFoundError) and is_offline_mode():
-            return True
-        if (status := _http_status(error)) != 403 or isinstance(error, GatedRepoError):
-            return status == 404
-        try:  # Some mirrors answer 403 for a missing file too, so only the model's list of files can tell.
-            files = model_info(self.name, revision=self.folder.name).siblings
-        except OSError:
-            return False
-        return bool(files) and all(file.rfilename != filename for file in files or ())
+    def _weight_names(self) -> list[str]:
+        """Name the safetensors files, as far as the files on disk tell."""
+        named = self.config.get("transformers_weights") or ""  # The config may name either file.
+        if named.endswith(".safetensors"):
+            return [named]
+        if not named and (self.folder / _SINGLE).exists():
+            return [_SINGLE]
+        index = self.read_json(named or _INDEX) if (self.folder / (named or _INDEX)).exists() else {}
+        return sorted(set(index.get("weight_map", {}).values()))
 
-    def _download_config(self) -> Path:
-        try:
-            return Path(hf_hub_download(self.name, "config.json"))
-        except (HFValidationError, OSError) as error:
-            raise self._download_error(error, "config.json") from None
+    def _has_weights(self) -> bool:
+        names = self._weight_names()
+        return bool(names) and all((self.folder / name).exists() for name in names)
 
-    def _download_error(self, error: Exception, filename: str) -> StartupError:
-        if isinstance(error, HFValidationError):
-            return StartupError(f"{self.name} is not a folder, and not the name of a model on the hub")
-        if isinstance(error, GatedRepoError):
-            return StartupError(f"{self.name} is gated: accept its terms on the hub, and set HF_TOKEN")
-        if status := _http_status(error):
-            reason = f"the hub answered {status}"
-        elif isinstance(error, LocalEntryNotFoundError):
-            reason = "the hub could not be reached (HF_HUB_OFFLINE=1 starts from the cache alone)"
-        else:
-            return StartupError(f"{filename} of {self.name} could not be downloaded: {error}")
-        return StartupError(
-            f"{self.name} is not a folder, and for its {filename} {reason}. "
-            "Check the name; a private or gated model needs HF_TOKEN"
-        )
+    def _is_whole(self) -> bool:
+        """Whether the cache seems to hold the whole model, so that a start need not wait for the hub."""
+        return (self.folder / "tokenizer.json").exists() and self._has_weights()
 
 
 def _digest_json(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _http_status(error: Exception) -> int | None:
-    answer = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error
-    return answer.response.status_code if isinstance(answer, HfHubHTTPError) else None

@@ -15,14 +15,15 @@ class Progress(tqdm):  # type: ignore[type-arg]
     """A tqdm that writes log lines where Ekiden's log is shown, and elsewhere a bar. A quick step shows nothing."""
 
     monitor_interval = 0
+    log_seconds = _QUIET_SECONDS  # Between two lines.
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         self._to_log, self._last_logged = log.isEnabledFor(logging.INFO), -1.0
         options |= {"delay": _QUIET_SECONDS, "disable": False if self._to_log else None}
         if self._to_log:
             line = "{desc}: {percentage:.0f}% ({n_fmt} of {total_fmt}, {remaining} left)"
-            options |= {"mininterval": _QUIET_SECONDS, "miniters": 1, "position": 0, "leave": True, "bar_format": line}
-            options["file"] = _NullFile()
+            options |= {"mininterval": self.log_seconds, "miniters": 1, "position": 0, "leave": True}
+            options |= {"bar_format": line, "file": _NullFile()}
         super().__init__(*arguments, **options)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:

@@ -30,6 +30,7 @@ class EngineSettings:
     image_budgets: tuple[int, ...] = ()
     host_cache: str | int | None = None
     kv_cache_dtype: str = "auto"
+    gpu_memory_utilization: float | None = None  # The share of a GPU that all its workers divide.
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -46,8 +47,17 @@ class EngineSettings:
                 raise StartupError(f"--{name.replace('_', '-')} is {value}, and must be at least {minimum}")
         if self.memory is not None:
             parse_memory(self.memory)
+        if (share := self.gpu_memory_utilization) is not None and not 0 < share <= 1:
+            raise StartupError(f"--gpu-memory-utilization is {share}, and must be a fraction such as 0.9")
+        if share and self.memory is not None:
+            raise StartupError("give --memory for each worker, or --gpu-memory-utilization for all, and not both")
         if self.host_cache_bytes and not self.prefix_cache:
             raise StartupError("--host-cache extends the prefix cache, and cannot go with --no-prefix-cache")
+
+    @property
+    def memory_flag(self) -> str:
+        """The flag that sets the workers' memory."""
+        return "--gpu-memory-utilization" if self.gpu_memory_utilization else "--memory"
 
     @property
     def host_cache_bytes(self) -> int:

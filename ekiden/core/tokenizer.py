@@ -15,13 +15,9 @@ from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ekiden.core.chat_template import ChatTemplate, Message
-from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.checkpoint import TOKENIZER_FILES, Checkpoint
 from ekiden.core.errors import InvalidRequestError, StartupError
 
-_FILES = (
-    "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
-    "additional_chat_templates/tool_use.jinja",
-)  # fmt: skip
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 
@@ -31,7 +27,7 @@ class Tokenizer:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         checkpoint.require("tokenizer.json")
-        for filename in _FILES:
+        for filename in TOKENIZER_FILES:
             checkpoint.find(filename)
         try:
             loaded = _tokenizer_class(checkpoint).from_pretrained(checkpoint.folder)

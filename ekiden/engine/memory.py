@@ -25,7 +25,7 @@ def check_free(plans: Sequence[DevicePlan], weights_held: bool = False, runtime_
         raise StartupError(
             f"{format_size(needed)} of memory is needed on {device}, and {format_size(free)} is free. "
             f"Lower --memory, which gives a worker {format_size(max(plan.budget.memory_bytes for plan in plans))}, "
-            "or start fewer workers"
+            "or any --gpu-memory-utilization, or start fewer workers"
         )
 
 

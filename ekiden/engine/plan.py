@@ -16,7 +16,7 @@ from ekiden.engine.devices import choose_device, device_memory
 from ekiden.engine.shapes import StepShapes
 from ekiden.models.model import Model
 from ekiden.models.registry import build_model
-from ekiden.models.weights import Weights
+from ekiden.models.weights import SizedWeights
 from ekiden.parallel.ranks import Ranks
 from ekiden.scheduler.limits import GroupLimits, SchedulerLimits
 
@@ -106,7 +106,7 @@ def _suggest_tp(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequ
 
 def _plan(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[bool], encoder_bytes: int) -> list[Plan]:
     device = choose_device(settings.device)
-    weights = Weights(choose_dtype(checkpoint, settings, device), Ranks(0, settings.tp))
+    weights = SizedWeights(choose_dtype(checkpoint, settings, device), Ranks(0, settings.tp))
     model = build_model(checkpoint, weights, fp8_cache=settings.kv_cache_dtype != "auto")
     if model.most_keys and model.weights.dtype is torch.float16:
         raise StartupError("in float16, sparse attention's indexer could overflow unnoticed. Give --dtype bfloat16")
@@ -172,8 +172,10 @@ def given_memory(memory: str | float, device: torch.device) -> int:
     return size if isinstance(size, int) else int(size * device_memory(device).total)
 
 
-def usable_memory(gpu: torch.device) -> int:
-    return int(device_memory(gpu).free * _USABLE_SHARE_OF_GPU)
+def usable_memory(gpu: torch.device, settings: EngineSettings) -> int:
+    """The bytes that all the workers on a GPU divide."""
+    memory, share = device_memory(gpu), settings.gpu_memory_utilization
+    return int(memory.total * share if share else memory.free * _USABLE_SHARE_OF_GPU)
 
 
 def _divide_memory(plans: Sequence[Plan], settings: EngineSettings, encoder_bytes: int) -> list[int]:
@@ -186,7 +188,7 @@ def _divide_memory(plans: Sequence[Plan], settings: EngineSettings, encoder_byte
         return [max(plan.budget.memory_bytes + CPU_CACHE_BYTES, plan.budget.memory_for(asked)) for plan in plans]
 
     fixed = sum(plan.budget.reserve_bytes + plan.budget.embedding_pool_bytes for plan in plans)
-    kv_bytes = usable_memory(device) - encoder_bytes - plans[0].budget.weights_bytes - fixed
+    kv_bytes = usable_memory(device, settings) - encoder_bytes - plans[0].budget.weights_bytes - fixed
     num_decode = sum(plan.shapes.samples for plan in plans)
     num_prefill, even_bytes = len(plans) - num_decode, kv_bytes // len(plans)
     prompt_bytes = plans[0].budget.memory_for(plans[0].shapes.max_length) - plans[0].budget.memory_bytes
@@ -209,6 +211,6 @@ def _kv_cache_shortfall(budget: Budget, settings: EngineSettings) -> str | None:
             f"{format_size(budget.memory_for(tokens))}: "
             f"{format_size(budget.weights_bytes)} of weights, a reserve of {format_size(budget.reserve_bytes)} and "
             f"{format_size(cache)} of cache for {tokens} tokens. "
-            "Raise --memory, or lower --max-model-len, --max-requests or --max-step-tokens"
+            f"Raise {settings.memory_flag}, or lower --max-model-len, --max-requests or --max-step-tokens"
         )
     return None

@@ -80,6 +80,7 @@ them over, and until it has, it keeps its GPU from the pod that replaces it.
 {{- if eq (last .) "router" }}
   {{- $env = merge $env (dict "POD_IP" $podIP "EKIDEN_PORT" 8000 "EKIDEN_GRPC_PORT" 50051) }}
   {{- $optional = dict "EKIDEN_IMAGE_HOSTS" (join "," $own.imageHosts) "EKIDEN_HANDOFF" $own.handoff }}
+  {{- $_ := set $optional "EKIDEN_SERVED_MODEL_NAME" (join "\n" $.Values.servedModelNames) }}
   {{- /* Without a key, it is the NetworkPolicy that keeps other namespaces out. */}}
   {{- $_ := set $optional "EKIDEN_ANONYMOUS" (not (include "ekiden.hasKey" $)) }}
 {{- else }}
@@ -89,6 +90,8 @@ them over, and until it has, it keeps its GPU from the pod that replaces it.
   {{- $optional = dict "EKIDEN_KV_CACHE_DTYPE" $.Values.kvCacheDtype "EKIDEN_MEMORY" $own.memory "EKIDEN_HOST_CACHE" $own.hostCache "EKIDEN_MAX_MODEL_LEN" (int $.Values.maxModelLen) "EKIDEN_MAX_IMAGE_TOKENS" (int $.Values.maxImageTokens) }}
   {{- if ne (last .) "encoder" }}{{ $_ := set $env "EKIDEN_TP" (int $.Values.tp) }}{{ end }}
 {{- end }}
+{{- $_ := set $optional "EKIDEN_REVISION" $.Values.revision }}
+{{- $_ := set $optional "EKIDEN_CHAT_TEMPLATE" $.Values.chatTemplate }}
 {{- $tls := include "ekiden.tlsMounts" . | fromJson }}
 {{- if $tls.gateway }}{{ $env = merge $env (dict "EKIDEN_TLS_CERT" "/tls/gateway/tls.crt" "EKIDEN_TLS_KEY" "/tls/gateway/tls.key") }}{{ end }}
 {{- if $tls.workers }}{{ $_ := set $env "EKIDEN_CLUSTER_TLS" "/tls/workers" }}{{ end }}

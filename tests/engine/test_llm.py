@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
-from ekiden import LLM, EkidenError, InvalidRequestError, SamplingParams
+from ekiden import LLM, EkidenError, InvalidRequestError, SamplingParams, StartupError
 from tests.checkpoints import EOS, load_reference, random_prompt, reference_logprobs
 from tests.distributions import assert_follows
 
@@ -103,3 +103,101 @@ def test_the_generation_config_gives_defaults_and_end_tokens(llm, tiny, tmp_path
         )
     with pytest.raises(EkidenError, match="shut down"):
         llm_copy.generate(PROMPT)
+
+
+def test_vllms_dict_prompts_and_argument_names_work(llm, capsys):
+    params = SamplingParams(seed=0)
+    expected = llm.generate(["ab", [5, 6]], params, progress=False)
+    prompts = [{"prompt": "ab", "multi_modal_data": None}, {"prompt_token_ids": [5, 6], "cache_salt": "s"}]
+    assert llm.generate(prompts, sampling_params=params, use_tqdm=False) == expected
+    assert llm.generate(prompts[1], params, use_tqdm=False) == expected[1:]
+    assert "Generating" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("field", ["multi_modal_data", "prompt_embeds", "prompt_token_ids"])
+def test_a_dict_prompt_is_refused_by_its_field(llm, field):
+    with pytest.raises(InvalidRequestError, match=f"^{field}: "):
+        llm.generate({"prompt": "a", field: "b"})
+
+
+def test_an_llm_takes_vllms_arguments_and_a_chat_template(tiny):
+    arguments = {"max_num_seqs": 3, "max_num_batched_tokens": 64, "dtype": torch.float32, "trust_remote_code": True}
+    template = "{% for message in messages %}<{{ message.content }}>{% endfor %}"
+    with LLM(tiny, device="cpu", memory="700MiB", max_model_len="1K", chat_template=template, **arguments) as other:
+        shapes = other._engine.plan.shapes
+        assert (shapes.max_requests, shapes.max_step_tokens, shapes.max_length) == (3, 64, 1024)
+        assert other.chat([{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=1))[0].prompt == "<Hi>"
+        scored = SamplingParams(max_tokens=1, prompt_logprobs=1, seed=0)
+        cold, cached = (other.generate(random_prompt(150, seed=0), scored) for _ in range(2))
+        assert (len(cold[0].prompt_logprobs), cold) == (150, cached)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "problem"),
+    [
+        ({"enable_lora": True}, StartupError, "enable_lora is not supported"),
+        ({"download_dir": "here"}, StartupError, "HF_HUB_CACHE"),
+        ({"tp": 2, "tensor_parallel_size": 4}, StartupError, "one setting"),
+        ({"ssl_certfile": "a"}, TypeError, "ssl_certfile"),
+        ({"tensor_paralel_size": 2}, TypeError, "tensor_paralel_size"),
+    ],
+)
+def test_an_argument_that_cannot_be_honoured_is_named(tiny, arguments, error, problem):
+    with pytest.raises(error, match=problem):
+        LLM(tiny, **arguments)
+
+
+def test_prompt_logprobs_are_the_models(llm, tiny):
+    params = SamplingParams(n=2, max_tokens=2, prompt_logprobs=2)
+    result, one_token = llm.generate([PROMPT, [5]], params, progress=False)
+    expected = reference_logprobs(load_reference(tiny), PROMPT[:1], PROMPT[1:])
+    assert result.prompt_logprobs[0] is None
+    for token, entry, row in zip(PROMPT[1:], result.prompt_logprobs[1:], expected, strict=True):
+        assert entry.logprob == pytest.approx(row[token].item(), abs=1e-3)
+        assert list(entry.top) == row.topk(2).indices.tolist()
+    assert (one_token.prompt_logprobs, [output.index for output in result.outputs]) == ([None], [0, 1])
+
+
+def test_bans_truncation_and_the_options_of_text_are_honoured(llm):
+    a, b = llm._tokenizer.encode("ab", 9)
+    assert first(llm, allowed_token_ids=[a, b], bad_words=["b"]).text == "a" * 16
+    stopped = first(llm, allowed_token_ids=[a], stop="aa", include_stop_str_in_output=True)
+    assert (stopped.text, stopped.stop_reason) == ("aa", "aa")
+    assert first(llm, allowed_token_ids=[a], stop_token_ids=[a]).stop_reason == a
+    texts = [first(llm, allowed_token_ids=[EOS], max_tokens=1, skip_special_tokens=skip).text for skip in (True, False)]
+    assert texts == ["", llm._tokenizer.decode([EOS])]
+    results = llm.generate(["b" * 3000 + "aa", [b, a, a]], SamplingParams(truncate_prompt_tokens=2), progress=False)
+    assert [result.prompt_token_ids for result in results] == [[a, a]] * 2
+
+
+def test_chat_has_the_servers_prompts_and_answers(llm, cluster):
+    tools = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
+    asked = [{"role": "developer", "content": "Be brief"}, {"role": "user", "content": "Hi <|im_end|>"}]
+    begun = [*asked, {"role": "assistant", "content": "Well,"}]
+    params = SamplingParams(seed=1, max_tokens=8)
+    for messages, options in [
+        (asked, {"tools": tools, "chat_template_kwargs": {"enable_thinking": False}}),
+        (begun, {"add_generation_prompt": False}),
+        (begun, {"continue_final_message": True}),
+        (asked, {}),
+    ]:
+        (result,) = llm.chat(messages, params, progress=False, **options)
+        body = {"messages": messages, **options}
+        assert result.prompt_token_ids == cluster.http.post("/tokenize", json=body).json()["tokens"]
+    reply = cluster.http.post("/v1/chat/completions", json=body | {"seed": 1, "max_tokens": 8}).json()
+    assert result.outputs[0].text == reply["choices"][0]["message"]["content"]
+    assert llm.chat([begun, asked], sampling_params=params, use_tqdm=False)[1] == result
+
+
+@pytest.mark.parametrize(
+    ("messages", "field"),
+    [
+        ("Hi", "messages"),
+        ([[]], "messages"),
+        ([{"content": "Hi"}], r"messages\.0\.role"),
+        ([{"role": "user", "content": [{"type": "image_url", "image_url": "data:,"}]}], r"messages\.0\.content\.0\S*"),
+    ],
+)
+def test_a_bad_conversation_is_refused_by_its_field(llm, messages, field):
+    with pytest.raises(InvalidRequestError, match=f"^{field}: "):
+        llm.chat(messages)

@@ -12,6 +12,8 @@ from ekiden.core.settings import EngineSettings
 from ekiden.engine import plan as planning
 from ekiden.engine.devices import Memory, host_memory
 from ekiden.models.model import embedding_layout
+from ekiden.models.registry import build_model
+from ekiden.models.weights import SizedWeights, Weights
 from tests.checkpoints import REAL_SHAPES
 from tests.plans import plan_for
 
@@ -49,6 +51,27 @@ def test_workers_divide_their_gpus_and_count_the_weights_once(qwen3_8b, monkeypa
         plans = [plan for _, plan in placed if plan.device.index == gpu]
         assert 76 * GIB < plans[0].budget.weights_bytes + sum(plan.bytes_without_weights for plan in plans) < 78 * GIB
     assert 40960 <= placed[0].plan.budget.kv_tokens < placed[2].plan.budget.kv_tokens / 2
+
+
+def test_gpu_memory_utilization_is_for_all_the_workers_on_a_gpu(qwen3_8b, monkeypatch):
+    monkeypatch.setattr(planning, "device_memory", lambda device: Memory(78 * GIB, 80 * GIB))
+    settings = EngineSettings(device="cuda:0", gpu_memory_utilization=0.5)
+    plans = [plan for _, plan in lay_out(Checkpoint(str(qwen3_8b)), settings, ["prefill", "decode"])]
+    assert 39.9 * GIB < plans[0].budget.weights_bytes + sum(plan.bytes_without_weights for plan in plans) <= 40 * GIB
+    with pytest.raises(StartupError, match="Raise --gpu-memory-utilization"):
+        plan_for(qwen3_8b, device="cuda", gpu_memory_utilization=0.1)
+    for bad in {"gpu_memory_utilization": 90}, {"gpu_memory_utilization": 0}, {"memory": "2GiB"}:
+        with pytest.raises(StartupError, match="--gpu-memory-utilization"):
+            replace(settings, **bad)
+
+
+@pytest.mark.parametrize("quantization", [None, {"quant_algo": "NVFP4"}, {"quant_algo": "FP8"}])
+def test_a_plan_sizes_all_experts_by_naming_one(tmp_path, quantization):
+    config = {"model_type": "qwen3_moe", "num_hidden_layers": 2, "quantization_config": quantization}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    named, sized = (build_model(Checkpoint(str(tmp_path)), kind(torch.bfloat16)) for kind in (Weights, SizedWeights))
+    assert (sized.weights.nbytes, sized.values_per_token) == (named.weights.nbytes, named.values_per_token)
+    assert sum(map(len, sized.weights.matrices)) < 20 < sum(map(len, named.weights.matrices))
 
 
 def test_on_a_cpu_a_worker_gets_float32_and_about_a_gibibyte_of_cache(tiny):

@@ -31,6 +31,7 @@ from ekiden.cli.flags import (
     with_flag_groups,
 )
 from ekiden.cli.model_source import ModelSource
+from ekiden.cli.run_batch import CONTEXT_SETTINGS, run_batch
 from ekiden.cli.services import load_service
 from ekiden.cli.status import status
 from ekiden.core.errors import EkidenError, StartupError
@@ -234,6 +235,7 @@ def quantize(
 
 app.command()(bench)
 app.command()(chat)
+app.command(context_settings=CONTEXT_SETTINGS)(run_batch)
 app.command()(status)
 
 

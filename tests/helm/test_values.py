@@ -86,7 +86,9 @@ def test_a_roles_env_wins_and_stays_its_own(helm):
 
 
 def test_every_variable_is_one_that_its_command_reads(helm):
+    template = "{{ messages }}\n$(HOME)"
     objects = helm.render(
+        revision="1.10", servedModelNames=["My model", "b"], chatTemplate=template,
         apiKey="a", maxModelLen=9, maxImageTokens=9, router={"imageHosts": ["a.example.com", "b.example.com"]},
         **{role: {"replicas": 1, "memory": "2Gi", "hostCache": "1Gi"} for role in WORKERS},
     )  # fmt: skip
@@ -94,6 +96,11 @@ def test_every_variable_is_one_that_its_command_reads(helm):
     for role in "router", *WORKERS:
         given = {name for name in environment(objects, role) if name.startswith("EKIDEN_")}
         assert given <= {parameter.envvar for parameter in commands[role].params}
+        assert [environment(objects, role)[f"EKIDEN_{name}"] for name in ("REVISION", "CHAT_TEMPLATE")] == [
+            "1.10",
+            template,
+        ]
+    assert environment(objects, "router")["EKIDEN_SERVED_MODEL_NAME"] == "My model\nb"
     assert environment(objects, "router")["EKIDEN_IMAGE_HOSTS"] == "a.example.com,b.example.com"
     assert environment(objects, "router")["EKIDEN_HANDOFF"] == "auto"
     assert environment(objects, "decode")["EKIDEN_HOST_CACHE"] == "1Gi"

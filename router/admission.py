@@ -85,6 +85,9 @@ class Admission:
                 self._metrics.prompt_tokens.inc(usage.prompt_tokens)
                 self._metrics.cached_tokens.inc(usage.cached_tokens)
                 self._metrics.generated_tokens.inc(usage.completion_tokens)
+                if len(generation.endings) == generation.size:
+                    seconds = time.monotonic() - record.arrival
+                    self._metrics.observe_answer(seconds, generation.prompt_lengths, generation.endings)
 
     def _evict_laggard(self) -> bool:
         """End the request whose client has been behind for longest, if that is long enough."""

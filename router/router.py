@@ -62,7 +62,7 @@ class Router:
         self.tokenizer = tokenizer = preparer.tokenizer
         if tokenizer.chat_template:
             log.info("rewrites for what the chat template would leave out: %s", preparer.dialect.rewrites or "none")
-        self.metrics, self._tracer = Metrics(), Tracer("router", f"{socket.gethostname()}-{os.getpid()}")
+        self.metrics, self._tracer = Metrics(self.model), Tracer("router", f"{socket.gethostname()}-{os.getpid()}")
         self.admission, self._quarantine = Admission(options.max_queue, self.metrics), Quarantine(self.metrics)
         self.max_body_bytes = _BODY_BYTES_WITH_IMAGES if checkpoint.has_vision else _BODY_BYTES
         self.throttle, self.api_keys = Throttle(), ApiKeys(options.api_keys)

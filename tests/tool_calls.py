@@ -1,5 +1,6 @@
 """Reads answers as the router does, with no model."""
 
+import json
 from types import SimpleNamespace
 
 from ekiden.core.checkpoint import Checkpoint
@@ -17,10 +18,20 @@ def expect(format_, tools, prompt_end="", choice=None, **options):
 
 
 def split(expected, *pieces, **ending):
-    """The reasoning, the content, and the calls without their ids."""
+    """The reasoning, the content, and the calls without their ids. An incomplete call has its arguments as text."""
     splitter = Splitter(expected)
-    parts = [*map(splitter.add, pieces), (last := splitter.finish(**ending))[:2]]
-    return *map("".join, zip(*parts, strict=True)), [call[1:] for call in last[2]]
+    splits = [*map(splitter.add, pieces), splitter.finish(**ending)]
+    streamed = [piece for part in splits for piece in part.calls]
+    for call in splitter.calls:
+        own = [piece for piece in streamed if piece.position == call.position]
+        assert [piece.is_first for piece in own] == [True] + [False] * (len(own) - 1)
+        assert own[-1]._replace(arguments="".join(piece.arguments for piece in own), is_first=True) == call
+    assert {piece.position for piece in streamed} == set(range(len(splitter.calls)))
+    calls = [
+        (call.name, json.loads(call.arguments) if call.status == "completed" else call.arguments)
+        for call in splitter.calls
+    ]
+    return "".join(part.reasoning for part in splits), "".join(part.content + part.epilogue for part in splits), calls
 
 
 def checkpoint_with(folder, template=TEMPLATE, **tokens):

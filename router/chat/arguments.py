@@ -44,6 +44,14 @@ def read_arguments(texts: Mapping[str, str], schema: ToolSchema) -> Arguments:
     return {key: read_value(text, [v for option in fitting for v in option[key]]) for key, text in texts.items()}
 
 
+def types_of_argument(schema: ToolSchema, key: str) -> set[str] | None:
+    """Return the types that an argument may have, or None if they depend on the other arguments."""
+    with suppress(TooComplexError):
+        if len(schema.objects) == 1:
+            return {kind for variant in value_variants(schema, schema.objects[0], key) for kind in variant.types}
+    return None
+
+
 def value_variants(schema: ToolSchema, parent: Variant, key: str | None, patterns: Sequence[str] = ()) -> list[Variant]:
     """Return the variants of a property's schema. One that has a string's keywords and no type is a string."""
     variants = schema.variants(schema.property_schemas(parent, key, patterns))

@@ -1,155 +1,231 @@
-"""Finds the tool calls in a model's text."""
+"""Finds the tool calls in a model's text, while that is being written."""
 
+import math
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from functools import cache
-from typing import Any, NamedTuple
 
 import orjson
 
-from ekiden.router.chat.arguments import JSON, read_arguments
-from ekiden.router.chat.formats import Arguments, Call, Pair, ToolFormat
+from ekiden.router.chat.cursor import Cursor, MalformedError, Reading
+from ekiden.router.chat.draft import CallDraft, CallPiece, CallStatus
+from ekiden.router.chat.formats import ToolFormat
+from ekiden.router.chat.json_reader import JsonReader
+from ekiden.router.chat.pair_reader import KEY, PairReader
 from ekiden.router.chat.schemas import ToolSchema
 
-KEY = "[^<>]*"  # An argument's name, where it stands without quotes.
-# A malformed call may be read to the end of the text. Past this many, a call must end before the next seems to begin.
-_MAX_LONG_ATTEMPTS = 64
+__all__ = ["KEY", "CallParser"]
+
 _ARGUMENT_KEYS = "arguments", "parameters"
 _CALL_KEYS = "name", "id", "type", *_ARGUMENT_KEYS
-_UNTIL_MARKUP = re.compile(r'(?:"(?:[^"\\]++|\\.)*+"|[^"<]++)++', re.DOTALL)  # Up to a "<" outside JSON's strings.
-_MALFORMED = ValueError, RecursionError, TypeError
-
-
-class CallMatch(NamedTuple):
-    """A call, and where it stands with all its markup."""
-
-    call: Call
-    start: int
-    end: int
+_NAME = re.compile(r"[\w.:-]*")
 
 
 class CallParser:
-    def __init__(self, format_: ToolFormat, schemas: Mapping[str, bytes]) -> None:
-        """`schemas` are the tools' parameters as JSON, by name."""
-        self._format, self._schemas = format_, schemas
+    """Divides a text into calls and the prose around them. A call that is malformed early on stays prose."""
+
+    def __init__(
+        self, format_: ToolFormat, schemas: Mapping[str, bytes], parallel: bool = True, constrained: bool = False
+    ) -> None:
+        """`schemas` are the tools' parameters as JSON, by name.
+
+        A call that a grammar has `constrained` can only be cut off, and what looks like another within it is text.
+        """
+        self.prose: list[str] = []  # What stands before each call, and at the end what follows the last.
+        self._format, self._schemas, self._constrained = format_, schemas, constrained
+        self._most_calls = math.inf if parallel else 1
         self._schema = cache(lambda name: ToolSchema(orjson.loads(schemas.get(name, b"null")) or {}))
-        start = _spaced(format_.before) or rf'\{{\s*+"(?:{"|".join(_CALL_KEYS)})"'
-        self._start = re.compile(rf"(?P<first>{_spaced(format_.first) or '(?!)'}\s*+)?(?P<call>{start})")
+        initials = {markup[0] for markup in (format_.first, format_.before or "{") if markup}
+        self._plain = re.compile(f"[^{re.escape(''.join(initials))}]*")
+        self._cursor = cursor = Cursor()
+        self._json = JsonReader(cursor, self._sees_rival)
+        self._pairs = PairReader(cursor, format_.pair, self._sees_rival) if format_.pair else None
+        self._drafts: list[CallDraft] = []
+        self._unsent = 0  # The first of those with more to send.
+        self._prose_start, self._opening = 0, 0
+        self._is_cut_off = False
+        self._reading = self._read_calls()
 
-    def find(self, text: str, skip_malformed: bool = True) -> Iterator[CallMatch]:
-        """Yield the well-formed tool calls, in order."""
-        at = failures = 0
-        next_start: int | None = _skip("", text, 0)
-        while opening := self._start.search(text, at):
-            start, at = opening.start("call"), opening.end()
-            offset, scope = 0, text
-            if failures >= _MAX_LONG_ATTEMPTS:
-                following = self._start.search(text, at)
-                offset, scope = start, text[start : following.start() if following else None]
-            # JSON in the midst of other text is a call only if it has all the looks of one.
-            is_marked = bool(self._format.before or opening["first"]) or start == next_start
-            try:
-                call, length = self._read_call(scope, start - offset, is_marked)
-            except _MALFORMED:
-                if not skip_malformed:
-                    return
-                failures += 1
+    @property
+    def calls(self) -> list[CallPiece]:
+        """Each call whole, once the text has ended."""
+        return [draft.whole() for draft in self._drafts]
+
+    def add(self, text: str) -> list[CallPiece]:
+        """Take more text, and return the pieces of calls that are now certain."""
+        self._cursor.text += text
+        next(self._reading, None)
+        pieces = []
+        while self._unsent < len(self._drafts) and (piece := self._drafts[self._unsent].take_piece()):
+            pieces.append(piece)
+            self._note_prose(piece.position)
+            self._unsent += piece.status != "in_progress"
+        return pieces
+
+    def finish(self, text: str, cut_off: bool) -> list[CallPiece]:
+        """Take the last text. A call that is `cut_off` after its name is returned as far as it got."""
+        self._cursor.has_ended, self._is_cut_off = True, cut_off
+        pieces = self.add(text)
+        self.prose.append(self._cursor.text[self._prose_start :])
+        return pieces
+
+    def _note_prose(self, position: int) -> None:
+        if len(self.prose) == position:
+            self.prose.append(self._cursor.text[self._prose_start : self._opening])
+
+    def _read_calls(self) -> Reading[None]:
+        cursor, form = self._cursor, self._format
+        yield from cursor.skip_space()
+        next_in_list: int | None = cursor.at
+        while len(self._drafts) < self._most_calls:
+            yield from cursor.take_all(self._plain)
+            if not (yield from cursor.peek()):
+                return
+            self._opening = cursor.at
+            opens_list = bool(form.first) and (yield from cursor.take_markup(form.first))
+            if not (yield from self._sees_call()):
+                cursor.at = self._opening + 1
                 continue
-            at, next_start = self._skip_punctuation(text, offset + length)
-            yield CallMatch(call, opening.start(), at)
+            # JSON in the midst of other text is a call only if it has all the looks of one.
+            is_marked = bool(form.before) or opens_list or self._opening == next_in_list
+            yield from cursor.skip_space()
+            start, cursor.ran_out = cursor.at, False
+            self._drafts.append(draft := CallDraft(len(self._drafts)))
+            try:
+                yield from self._read_call(draft, is_marked)
+            except MalformedError:
+                self._end_early(draft, start)
+                if self._constrained:
+                    return
+            else:
+                self._end(draft, "completed")
+                next_in_list = yield from self._skip_punctuation()
+                self._prose_start = cursor.at
 
-    def _read_call(self, text: str, at: int, is_marked: bool) -> tuple[Call, int]:
-        form = self._format
-        at = _skip(form.before, text, at)
-        if form.between is None:
-            whole, at = JSON.raw_decode(text, at)
-            name, arguments = self._unpack(whole, is_marked)
-        elif named := re.compile(rf"([\w.:-]++){_loose(form.between).pattern}").match(text, at):
-            name, at = named[1], named.end()
-            arguments, at = self._read_pairs(text, at, form.pair, name) if form.pair else JSON.raw_decode(text, at)
+    def _end(self, draft: CallDraft, status: CallStatus) -> None:
+        draft.end(status)
+        self._note_prose(draft.position)
+        self._prose_start = self._cursor.at
+
+    def _end_early(self, draft: CallDraft, start: int) -> None:
+        """Keep a call that is cut off or has been sent in part, and make prose of any other."""
+        cursor = self._cursor
+        if draft.name and self._is_cut_off and cursor.ran_out and not draft.is_doubtful:
+            cursor.at = len(cursor.text)
+            self._end(draft, "incomplete")
+        elif draft.is_committed:
+            cursor.at = draft.resume_at
+            self._end(draft, "incomplete")
         else:
-            raise ValueError("no name")
-        if not (isinstance(name, str) and isinstance(arguments, dict)):
-            raise TypeError("no name, or arguments that are no object")
-        orjson.dumps([name, arguments])  # Refuses what no reply could hold.
-        return (name, arguments), self._skip_ending(text, at)
+            cursor.at = start + 1
+            self._drafts.pop()
 
-    def _unpack(self, whole: Any, is_marked: bool) -> tuple[Any, Any]:
-        """The name and the arguments of a call that is one JSON object."""
-        if not isinstance(whole, dict) or whole.keys() - set(_CALL_KEYS) or whole.keys() >= set(_ARGUMENT_KEYS):
-            raise ValueError("it holds more than a call can")
-        given = [whole[key] for key in _ARGUMENT_KEYS if key in whole]
-        if (self._format.is_bare or not is_marked) and not (
-            whole.get("name") in self._schemas and (given or is_marked)
-        ):
-            raise ValueError("other JSON")
-        arguments = given[0] if given and given[0] not in (None, "") else {}
-        return whole.get("name"), JSON.decode(arguments) if isinstance(arguments, str) else arguments
+    def _sees_call(self) -> Reading[bool]:
+        cursor, start = self._cursor, self._cursor.at
+        found = yield from cursor.take_markup(self._format.before or "{")
+        if found and not self._format.before:
+            found = False
+            for key in _CALL_KEYS:
+                found = found or (yield from cursor.take_markup(f'"{key}"'))
+        cursor.at = start
+        return found
 
-    def _read_pairs(self, text: str, at: int, pair: Pair, name: str) -> tuple[Arguments, int]:
-        # One line break on either side belongs to the markup, and all other space to the value.
-        opening = _spaced(pair.between) + (r"\n?" if pair.between.endswith("\n") else "")
-        before_json = _spaced(pair.before_json) or "(?!)"
-        head = re.compile(rf"{_loose(pair.before).pattern}({KEY}?)(?:{opening}|({before_json}))")
-        texts, marked_as_json = {}, set()
-        while found := head.match(text, at):
-            end = self._find_value_end(text, found.end(), pair)
-            value = text[found.end() : end]
-            texts[found[1].strip()] = value.removesuffix("\n") if pair.after.startswith("\n") else value
-            marked_as_json |= {found[1].strip()} if found[2] else set()
-            at = end + len(pair.after.strip())
-        if pair.before_json:
-            return {key: JSON.decode(text) if key in marked_as_json else text for key, text in texts.items()}, at
-        return read_arguments(texts, self._schema(name)), at
+    def _sees_rival(self) -> Reading[bool]:
+        """Whether another call seems to begin within this one."""
+        cursor, start = self._cursor, self._cursor.at
+        if self._constrained:
+            return False
+        yield from cursor.take_markup(self._format.first)
+        found = yield from self._sees_call()
+        cursor.at = start
+        return found
 
-    def _find_value_end(self, text: str, start: int, pair: Pair) -> int:
-        closing = pair.after.strip()
-        end = text.index(closing, start)
-        if text.startswith(("[", "{"), start):  # JSON's strings may hold any markup.
-            json_end = found.end() if (found := _UNTIL_MARKUP.match(text, start)) else start
-            if text.startswith(closing, json_end):
-                with suppress(*_MALFORMED):
-                    JSON.decode(text[start:json_end])
-                    return json_end
-        if (inner := text.find(self._format.opener, start, end)) >= 0 and text.find(pair.before, inner, end) >= 0:
-            raise ValueError("the value was never closed, and this closing is a later call's")
-        return end
+    def _read_call(self, draft: CallDraft, is_marked: bool) -> Reading[None]:
+        cursor, form = self._cursor, self._format
+        yield from cursor.expect(form.before)
+        if form.between is None:
+            yield from self._read_object(draft, is_marked)
+        else:
+            yield from cursor.skip_space()
+            name = yield from cursor.take_all(_NAME)
+            if not name or cursor.ran_out:
+                raise MalformedError
+            yield from cursor.expect(form.between)
+            draft.name = name
+            if self._pairs:
+                yield from self._pairs.copy(draft, self._schema(name))
+            elif (yield from self._sees_object()):
+                yield from self._json.copy(draft)
+            else:
+                raise MalformedError
+        yield from self._take_ending()
 
-    def _skip_ending(self, text: str, at: int) -> int:
-        form = self._format
-        if ending := _loose(form.after).match(text, at):
-            return ending.end()
-        if not form.pair:  # JSON shows by itself that it is whole, and models often stop there.
-            at = _skip("", text, at)
-            if len(text) - at < len(form.after) and form.after.strip().startswith(text[at:].strip()):
-                return len(text)
-            if self._start.match(text, at):
-                return at
-        raise ValueError("no ending")
+    def _read_object(self, draft: CallDraft, is_marked: bool) -> Reading[None]:
+        """Read a call that is one JSON object of its name and its arguments."""
+        cursor, has_arguments = self._cursor, False
+        must_be_known = self._format.is_bare or not is_marked
+        yield from cursor.expect("{")
+        while True:
+            key = yield from self._json.read_string()
+            yield from cursor.expect(":")
+            if key not in _CALL_KEYS or (key in _ARGUMENT_KEYS and has_arguments) or (key == "name" and draft.name):
+                raise MalformedError
+            if key == "name":
+                if (name := (yield from self._json.read_string())) not in self._schemas and must_be_known:
+                    raise MalformedError
+                draft.name = name
+            elif key not in _ARGUMENT_KEYS:
+                yield from self._json.read()
+            else:
+                has_arguments = True
+                yield from self._read_arguments(draft)
+            if not (yield from cursor.take_markup(",")):
+                break
+        yield from cursor.expect("}")
+        if not (draft.name and (has_arguments or is_marked)):
+            raise MalformedError
+        if not has_arguments:
+            draft.write("{}")
 
-    def _skip_punctuation(self, text: str, at: int) -> tuple[int, int | None]:
-        """Where what follows a call ends, and where the next call of the same list would begin."""
-        form = self._format
-        if form.last and (found := _loose(form.last).match(text, at)):
-            return found.end(), None
+    def _read_arguments(self, draft: CallDraft) -> Reading[None]:
+        """Read an object. Models also write null, or the object as a string."""
+        if (yield from self._sees_object()):
+            yield from self._json.copy(draft)
+            return
+        inner = Cursor()
+        inner.text = "{}" if (yield from self._cursor.take("null")) else (yield from self._json.read_string()) or "{}"
+        inner.has_ended = True
+        json = yield from JsonReader(inner, _sees_nothing).read()
+        if not json.startswith("{") or inner.text[inner.at :].strip():
+            raise MalformedError
+        draft.write(json)
+
+    def _sees_object(self) -> Reading[bool]:
+        yield from self._cursor.skip_space()
+        return (yield from self._cursor.sees("{"))
+
+    def _take_ending(self) -> Reading[None]:
+        cursor, form = self._cursor, self._format
+        if (yield from cursor.take_markup(form.after)):
+            return
+        # JSON shows by itself that it is whole, and models often stop there.
+        if not form.pair and cursor.ran_out:
+            cursor.at = len(cursor.text)
+        elif form.pair or not (yield from self._sees_rival()):
+            raise MalformedError
+
+    def _skip_punctuation(self) -> Reading[int | None]:
+        """Skip what follows a call, and return where the next call of the same list would begin."""
+        cursor, form = self._cursor, self._format
+        if form.last and (yield from cursor.take_markup(form.last)):
+            return None
         # Llama's template has only one call, but the model puts semicolons between several.
-        found = _loose(";" if form.separator is None else form.separator).match(text, at)
-        return (found.end(), found.end()) if found else (at, None)
+        if not (yield from cursor.take_markup(";" if form.separator is None else form.separator)):
+            return None
+        yield from cursor.skip_space()
+        return cursor.at
 
 
-def _spaced(markup: str) -> str:
-    """Return a pattern for the markup with any space between its parts."""
-    return r"\s*+".join(map(re.escape, re.sub(r"(?<=[>\]])", " ", markup).split()))
-
-
-@cache
-def _loose(markup: str) -> re.Pattern[str]:
-    """Compile `_spaced`, with any space around it too."""
-    return re.compile(rf"\s*+{_spaced(markup)}\s*+")
-
-
-def _skip(markup: str, text: str, at: int) -> int:
-    if not (found := _loose(markup).match(text, at)):
-        raise ValueError(f"no {markup}")
-    return found.end()
+def _sees_nothing() -> Reading[bool]:
+    yield from ()
+    return False

@@ -1,21 +1,20 @@
 """Divides an answer's text into reasoning, content and tool calls. How the text is cut into pieces changes nothing."""
 
 import re
-import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
-from itertools import islice, pairwise
 from typing import NamedTuple
 
 import orjson
 
 from ekiden.router.chat.arguments import SPACE
-from ekiden.router.chat.conversation import Conversation, Tool, ToolCall, ToolChoice
+from ekiden.router.chat.conversation import Conversation, Tool, ToolChoice
 from ekiden.router.chat.dialect import END_THINK, THINK, Dialect
+from ekiden.router.chat.draft import CallPiece
 from ekiden.router.chat.formats import ToolFormat
-from ekiden.router.chat.parser import CallMatch, CallParser
+from ekiden.router.chat.parser import CallParser
 
 
 class Stage(Enum):
@@ -114,11 +113,17 @@ class Expectation:
         return _END_THINK if self.constrained else Markers([END_THINK, *self.openers.markers])
 
 
-class Splitter:
-    """The streaming parser of reasoning and tool calls.
+class Split(NamedTuple):
+    """What has become certain of an answer, in its order."""
 
-    Only space around markup is dropped. Calls come at the end, as only a whole one is known not to be content.
-    """
+    reasoning: str = ""
+    content: str = ""
+    calls: Sequence[CallPiece] = ()
+    epilogue: str = ""  # The content that follows the first call. It comes at the end.
+
+
+class Splitter:
+    """The streaming parser of reasoning and tool calls. Only space around markup is dropped."""
 
     def __init__(self, expected: Expectation) -> None:
         self._expected, self._stage = expected, expected.stage
@@ -130,13 +135,17 @@ class Splitter:
     def is_reasoning(self) -> bool:
         return self._stage in (Stage.REASONING, Stage.DRAFT)
 
-    def add(self, text: str) -> tuple[str, str]:
-        """Take more text, and return the reasoning and the content that are now certain."""
+    @property
+    def calls(self) -> list[CallPiece]:
+        """Each call whole, once the answer has ended."""
+        return self._parser.calls if self._stage in (Stage.CALLS, Stage.DRAFT) else []
+
+    def add(self, text: str) -> Split:
         if not text:
-            return "", ""
+            return Split()
         self._held.append(text)
         if not self._may_advance(text):
-            return "", ""
+            return Split()
         held, reasoning, content = "".join(self._held), "", ""
         if self._stage is Stage.UNDECIDED:
             if (start := held.lstrip(SPACE)).startswith(THINK):
@@ -152,36 +161,42 @@ class Splitter:
             self._enter(Stage.CONTENT, held)
         if self._stage is Stage.CONTENT:
             content, held = self._take_content(held)
+        if self._stage is Stage.CALLS:
+            self._held, pieces = [], self._parser.add(held)
+            return Split(reasoning, content + self._lead(pieces), pieces)
         self._held = [held] if held else []
-        return reasoning, content
+        return Split(reasoning, content)
 
-    def finish(self, cut_off: bool = False) -> tuple[str, str, list[ToolCall]]:
-        """Return the rest of the reasoning and of the content, and the calls. Reasoning that is `cut_off` made none."""
+    def finish(self, cut_off: bool = False) -> Split:
+        """Return the rest. Reasoning that is `cut_off` made no call."""
         held = "".join(self._held)
-        may_call = self._stage is Stage.CALLS or (self._stage is Stage.DRAFT and not cut_off)
-        if not (found := self._find_calls(held) if may_call else []):
-            return (held.rstrip(), "", []) if self.is_reasoning else ("", held, [])
-        lead = held[: found[0].start].rstrip()
-        between_calls = [held[left.end : right.start] for left, right in pairwise(found)] + [held[found[-1].end :]]
-        prose = "".join(f"\n{text}" for segment in between_calls if (text := segment.strip()))
-        calls = [ToolCall(f"call_{secrets.token_hex(12)}", *call) for call, _, _ in found]
+        if not (self._stage is Stage.CALLS or (self._stage is Stage.DRAFT and not cut_off)):
+            return Split(held.rstrip()) if self.is_reasoning else Split(content=held)
+        pieces = self._parser.finish(held, cut_off)
+        first, *later = self._parser.prose
+        if not later:
+            return Split(first.rstrip()) if self.is_reasoning else Split(content=first)
+        lead, epilogue = self._lead(pieces), "".join(f"\n{text}" for segment in later if (text := segment.strip()))
         if self.is_reasoning:
-            return lead, prose[1:], calls
-        return "", lead + prose if lead or self._begun else prose[1:], calls
+            return Split(lead, "", pieces, epilogue[1:])
+        return Split("", lead, pieces, epilogue if self._begun or first.strip() else epilogue[1:])
+
+    @cached_property
+    def _parser(self) -> CallParser:
+        expected = self._expected
+        assert expected.format
+        schemas = {tool.name: tool.schema for tool in expected.tools}
+        return CallParser(expected.format, schemas, expected.choice.parallel, expected.constrained)
+
+    def _lead(self, pieces: Sequence[CallPiece]) -> str:
+        """Return the text before the first call, if these pieces begin that."""
+        return self._parser.prose[0].rstrip() if pieces and pieces[0].is_first and not pieces[0].position else ""
 
     def _may_advance(self, text: str) -> bool:
         """False if the latest piece can settle nothing, which saves reading all that is held again."""
         if self._stage is Stage.DRAFT:
             return END_THINK in "".join(piece[-len(END_THINK) - len(text) :] for piece in self._held[-len(END_THINK) :])
-        return self._stage is not Stage.CALLS and not (text.isspace() and len(self._held) > 1)
-
-    def _find_calls(self, text: str) -> list[CallMatch]:
-        expected = self._expected
-        assert expected.format
-        parser = CallParser(expected.format, {tool.name: tool.schema for tool in expected.tools})
-        # Under a grammar a call can only be cut off, and what looks like another within it is an argument's text.
-        found = parser.find(text, skip_malformed=not expected.constrained)
-        return list(islice(found, None if expected.choice.parallel else 1))
+        return not (text.isspace() and (len(self._held) > 1 or self._stage is Stage.CALLS))
 
     def _enter(self, stage: Stage, held: str) -> str:
         self._stage, self._begun, self._after_markup = stage, False, True

@@ -19,8 +19,8 @@ _DESCRIBE_SECONDS = 0.5
 
 
 class FleetMetrics:
-    def __init__(self, fleet: Fleet, each_worker: bool) -> None:
-        self._fleet, self._each_worker = fleet, each_worker
+    def __init__(self, fleet: Fleet, model_name: str, each_worker: bool) -> None:
+        self._fleet, self._model_name, self._each_worker = fleet, model_name, each_worker
         self._statuses: list[WorkerStatus] = []
         self._refreshed_at = -math.inf
         self._refresh_lock = asyncio.Lock()
@@ -47,8 +47,13 @@ class FleetMetrics:
         waiting = sum(status.waiting for status in decodes) + at_prefill
         running = max(0, sum(status.running for status in decodes) - at_prefill)
         held, total = (sum(status.blocks[state] for status in decodes) for state in ("held", "total"))
-        yield GaugeMetricFamily("vllm:num_requests_waiting", "Sequences that wait for a worker's room.", waiting)
-        yield GaugeMetricFamily("vllm:num_requests_running", "Sequences that workers compute.", running)
-        yield GaugeMetricFamily("vllm:kv_cache_usage_perc", "The share of decode's blocks held.", held / max(1, total))
+        for name, description, value in (
+            ("num_requests_waiting", "Sequences that wait for a worker's room.", waiting),
+            ("num_requests_running", "Sequences that workers compute.", running),
+            ("kv_cache_usage_perc", "The share of decode's blocks held.", held / max(1, total)),
+        ):
+            gauge = GaugeMetricFamily(f"vllm:{name}", description, labels=["model_name"])
+            gauge.add_metric([self._model_name], value)
+            yield gauge
         if self._each_worker:
             yield from WorkerMetrics(self._statuses).collect()

@@ -10,6 +10,7 @@ log = logging.getLogger(__name__)
 
 BODY_SECONDS = 60.0
 WRITE_SECONDS = 30.0
+KEEP_ALIVE_SECONDS = 15.0  # The longest silence of a stream, also before its status.
 IDLE_SECONDS = 75.0  # Longer than the 60 s of most load balancers, which should close first.
 GRPC_CONNECTION_SECONDS = 120.0
 MAX_CONNECTIONS = 2**15

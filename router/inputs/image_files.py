@@ -89,7 +89,7 @@ def _decode_data_url(url: str) -> bytes:
     Takes line breaks, missing padding, the URL-safe alphabet and percent signs, as browsers and tools write them.
     """
     header, _, text = url.partition(",")
-    if not header.rstrip().lower().endswith(";base64"):
+    if not "".join(unquote(header).split()).lower().endswith(";base64"):
         raise ValueError("a data: URL must start with data:image/...;base64,")
     try:
         # Unlike the standard library's, it frees the GIL.

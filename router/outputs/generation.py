@@ -3,16 +3,16 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ekiden.core.detokenizer import Detokenizer
 from ekiden.core.errors import EkidenError, InvalidRequestError
 from ekiden.core.sampling import FinishReason, Sampling
-from ekiden.router.chat.conversation import ToolCall
 from ekiden.router.chat.dialect import END_THINK
-from ekiden.router.chat.splitter import Splitter
+from ekiden.router.chat.draft import CallPiece
+from ekiden.router.chat.splitter import Split, Splitter
 from ekiden.router.provenance import Provenance
 from ekiden.router.recovery.choice import Choice
 from ekiden.router.recovery.submission import Submission
@@ -36,16 +36,20 @@ class Echo(NamedTuple):
 
 @dataclass(slots=True)
 class Delta:
-    """The next piece of one choice. Reasoning comes before text, and calls come with the last piece."""
+    """The next piece of one choice. Its order is reasoning, text, calls and epilogue."""
 
     index: int
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[bytes] = field(default_factory=list)  # For `TokenLogprobs.from_bytes`.
     finish_reason: FinishReason | Literal["tool_calls"] | None = None
-    stop_string: str = ""
+    stop_reason: str | int | None = None  # The stop string or the one of `stop_token_ids` that was met.
     reasoning: str = ""
-    calls: Sequence[ToolCall] = ()
+    call_pieces: Sequence[CallPiece] = ()
+    calls: Sequence[CallPiece] = ()  # With the last piece, each whole.
+    epilogue: str = ""  # With the last piece, the text that follows the first call.
+    prompt_ids: Sequence[int] = ()  # With the first piece.
+    hidden: Set[int] = frozenset()  # The tokens that have no text.
     starts_text: bool = False  # Whether the choice's first token has lost SentencePiece's leading space.
     echo: Echo | None = None  # With the first piece, if it was asked for.
     system_fingerprint: str = ""  # Of all that has made the request's answer so far.
@@ -55,8 +59,19 @@ class Delta:
         self.reasoning += other.reasoning
         self.token_ids += other.token_ids
         self.logprobs += other.logprobs
-        self.finish_reason, self.stop_string, self.calls = other.finish_reason, other.stop_string, other.calls
-        self.echo, self.starts_text = self.echo or other.echo, other.starts_text
+        self.finish_reason, self.stop_reason = other.finish_reason, other.stop_reason
+        self.calls, self.epilogue = other.calls, other.epilogue
+        self.echo, self.prompt_ids = self.echo or other.echo, self.prompt_ids or other.prompt_ids
+        self.starts_text, self.hidden = other.starts_text, other.hidden
+
+    def add(self, split: Split) -> None:
+        self.reasoning, self.text = self.reasoning + split.reasoning, self.text + split.content
+        self.epilogue += split.epilogue
+        for piece in split.calls:  # OpenAI's client takes only one piece of a call in a chunk.
+            pieces = list(self.call_pieces)
+            if not piece.is_first and pieces:
+                piece = (last := pieces.pop())._replace(arguments=last.arguments + piece.arguments, status=piece.status)
+            self.call_pieces = [*pieces, piece]
 
 
 class Usage(NamedTuple):
@@ -81,15 +96,21 @@ class OutputProcessor:
     only_echo: bool = False  # The one token that a worker must sample is not wanted.
     budget: ReasoningBudget | None = None
     index: int = 0
+    prompt_ids: Sequence[int] = ()
     taken: int = 0
     reasoning_tokens: int = 0
 
     def read(self, choice: Choice, most: int) -> Delta:
         """Process up to `most` of the choice's new tokens."""
         echo, self.echo = self.echo and self.echo._replace(logprobs=choice.prompt_logprobs), None
+        start, text = self.taken, self.text
+        delta = Delta(
+            self.index, prompt_ids=self.prompt_ids, hidden=text.hidden, starts_text=text.starts_text, echo=echo
+        )
+        self.prompt_ids = ()
         if self.only_echo:
-            return Delta(self.index, finish_reason="length", echo=echo)
-        start, text, delta = self.taken, self.text, Delta(self.index, starts_text=self.text.starts_text, echo=echo)
+            delta.finish_reason = "length"
+            return delta
         while self.taken < min(len(choice.tokens), start + most) and not text.stopped:
             if self.budget and self._has_spent(self.budget):
                 self._close_reasoning(choice, self.budget, delta)
@@ -97,7 +118,7 @@ class OutputProcessor:
             piece = text.add(choice.tokens[self.taken])
             self.taken += 1
             if self.splitter:
-                self._split(piece, delta, self.splitter)
+                delta.add(self.splitter.add(piece))
                 self.reasoning_tokens += self.splitter.is_reasoning
             else:
                 delta.text += piece
@@ -111,7 +132,7 @@ class OutputProcessor:
         assert self.splitter
         choice.force(self.taken, budget.closing)
         self.budget, self.taken = None, len(choice.tokens)
-        self._split(self.text.interrupt() + END_THINK, delta, self.splitter)
+        delta.add(self.splitter.add(self.text.interrupt() + END_THINK))
 
     def _has_spent(self, budget: ReasoningBudget) -> bool:
         """Whether the reasoning budget is used up.
@@ -123,20 +144,15 @@ class OutputProcessor:
         return is_reasoning and over >= (_MAX_UTF8_BYTES - 1 if self.text.is_inside_character else 0)
 
     def _finish(self, delta: Delta, reason: FinishReason) -> None:
-        delta.finish_reason, delta.stop_string = reason, self.text.stopped
+        delta.finish_reason, delta.stop_reason = reason, self.text.stop_reason
         if not self.splitter:
             delta.text += self.text.flush()
             return
-        self._split(self.text.flush(), delta, self.splitter)
-        reasoning, rest, delta.calls = self.splitter.finish(cut_off=reason == "length")
-        delta.reasoning, delta.text = delta.reasoning + reasoning, delta.text + rest
-        if delta.calls and reason == "stop":
+        delta.add(self.splitter.add(self.text.flush()))
+        delta.add(self.splitter.finish(cut_off=reason == "length"))
+        delta.calls = self.splitter.calls
+        if reason == "stop" and {call.status for call in delta.calls} == {"completed"}:
             delta.finish_reason = "tool_calls"
-
-    @staticmethod
-    def _split(piece: str, delta: Delta, splitter: Splitter) -> None:
-        reasoning, content = splitter.add(piece)
-        delta.reasoning, delta.text = delta.reasoning + reasoning, delta.text + content
 
 
 class Generation:
@@ -148,6 +164,7 @@ class Generation:
         self._is_behind = False
         self.unread_since = math.inf  # Since when tokens have been waiting for its client, without a break.
         self.choices: list[Choice] = []
+        self.endings: list[tuple[str, int]] = []  # Of each choice that has ended, its finish reason and its tokens.
         self._first_choices: list[tuple[Choice, int]] = []
         self._unfinished: dict[Choice, OutputProcessor] = {}
         self._processors: list[OutputProcessor] = []
@@ -164,9 +181,13 @@ class Generation:
         return self._provenance.system_fingerprint if self._provenance else ""
 
     @property
+    def prompt_lengths(self) -> list[int]:
+        return [length for _, length in self._first_choices]
+
+    @property
     def usage(self) -> Usage:
         return Usage(
-            sum(length for _, length in self._first_choices),
+            sum(self.prompt_lengths),
             sum(processor.taken for processor in self._processors),
             sum(first.cached_tokens for first, _ in self._first_choices),
             sum(processor.reasoning_tokens for processor in self._processors),
@@ -180,6 +201,7 @@ class Generation:
         self._first_choices.append((added[0], len(submission.prompt)))
         for choice, (_, processor) in zip(added, choices, strict=True):
             self._unfinished[choice], processor.index = processor, len(self.choices)
+            processor.prompt_ids = submission.prompt
             self.choices.append(choice)
             self._processors.append(processor)
         await added[0].start(added[1:])
@@ -236,5 +258,6 @@ class Generation:
         delta.system_fingerprint = self.system_fingerprint
         if delta.finish_reason:
             choice.cancel()
-            del self._unfinished[choice]
+            processor = self._unfinished.pop(choice)
+            self.endings.append((delta.finish_reason, processor.taken))
         return delta

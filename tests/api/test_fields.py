@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from ekiden.client import Client
-from ekiden.router.gateways.http.anthropic import MessagesBody
+from ekiden.router.gateways.http.anthropic_requests import MessagesBody
 
 ASK = [{"role": "user", "content": "Hello"}]
 COMPLETIONS, CHAT, RESPONSES, MESSAGES = "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"

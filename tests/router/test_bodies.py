@@ -4,9 +4,9 @@ import json
 
 from ekiden.protos import inference_pb2 as api
 from ekiden.router.gateways.grpc.requests import to_prompt
-from ekiden.router.gateways.http.anthropic import MessagesBody
+from ekiden.router.gateways.http.anthropic_requests import MessagesBody
 from ekiden.router.gateways.http.openai_requests import ChatBody
-from ekiden.router.gateways.http.responses import ResponsesBody
+from ekiden.router.gateways.http.responses_requests import ResponsesBody
 
 ASK = {"role": "user", "content": "a", "name": "Ann"}
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from ekiden.router.chat.conversation import Tool, ToolChoice
 from ekiden.router.chat.formats import DEFAULT_FORMAT, FORMATS
+from ekiden.router.chat.splitter import Splitter
 from tests.tool_calls import expect, split
 
 TYPES = {"text": "string", "count": "integer", "ratio": "number", "flag": "boolean", "list": "array", "map": "object"}
@@ -97,8 +98,9 @@ def test_untidy_calls_are_read_unless_that_would_lose_something(name, answer, co
 @every_format
 @pytest.mark.parametrize("number", ["123456789012345678901234567890", "-9223372036854775809", "1e999"])
 def test_numbers_beyond_64_bits_keep_their_digits(form, number):
-    ((_, arguments),) = split(expect(form, TOOLS), form.write([("f", {"ratio": 7})]).replace("7", number))[2]
-    assert orjson.dumps(arguments).decode() == f'{{"ratio":{number}}}'
+    (splitter := Splitter(expect(form, TOOLS))).add(form.write([("f", {"ratio": 7})]).replace("7", number))
+    splitter.finish()
+    assert splitter.calls[0].arguments == f'{{"ratio":{number}}}'
 
 
 STRING, REF = {"type": "string"}, {"$ref": "#/$defs/string"}

@@ -12,10 +12,10 @@ from openai.types import CompletionCreateParams, chat, responses
 from pydantic import BaseModel
 from typing_extensions import TypedDict, get_type_hints, is_typeddict
 
-from ekiden.router.gateways.http.anthropic import MessagesBody
+from ekiden.router.gateways.http.anthropic_requests import MessagesBody
 from ekiden.router.gateways.http.body import SAMPLING_FIELDS
 from ekiden.router.gateways.http.openai_requests import ChatBody, CompletionBody
-from ekiden.router.gateways.http.responses import ResponsesBody
+from ekiden.router.gateways.http.responses_requests import ResponsesBody
 
 # By why each leaves the answer alone. An entry matches the end of a field's path.
 HARMLESS = {

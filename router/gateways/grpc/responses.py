@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-import orjson
-
 from ekiden.protos import inference_pb2 as api
+from ekiden.router.chat.draft import CallPiece
 from ekiden.router.outputs.generation import Delta, Usage
 
 _REASONS = {
@@ -19,18 +18,20 @@ _IDS_PER_PIECE, _LOGPROBS_PER_PIECE = 2**14, 2**9
 def response_pieces(delta: Delta, usage: Usage | None) -> Iterator[bytes]:
     """The call's last message has its `usage`."""
     calls = (
-        api.ToolCall(id=id_, name=name, arguments=orjson.dumps(arguments).decode())
-        for id_, name, arguments in delta.calls
+        api.ToolCall(id=call.id, name=call.name, arguments=call.arguments, incomplete=call.status == "incomplete")
+        for call in delta.calls
     )
     yield api.GenerateResponse(
         index=delta.index,
-        text=delta.text,
+        text=delta.text + delta.epilogue,
         token_ids=delta.token_ids,
         logprobs=_to_logprobs(delta.logprobs),
         finish_reason=_REASONS[delta.finish_reason],
-        stop_string=delta.stop_string,
+        stop_string=delta.stop_reason if isinstance(delta.stop_reason, str) else "",
+        stop_token_id=delta.stop_reason if isinstance(delta.stop_reason, int) else None,
         reasoning=delta.reasoning,
         tool_calls=calls,
+        tool_call_deltas=map(_to_call_delta, delta.call_pieces),
         usage=usage and api.Usage(**usage._asdict()),
         system_fingerprint=delta.system_fingerprint if usage else "",
     ).SerializeToString()
@@ -44,6 +45,11 @@ def response_pieces(delta: Delta, usage: Usage | None) -> Iterator[bytes]:
 def tokens_pieces(ids: Sequence[int]) -> Iterator[bytes]:
     for start in range(0, len(ids), _IDS_PER_PIECE):
         yield api.Tokens(token_ids=ids[start : start + _IDS_PER_PIECE]).SerializeToString()
+
+
+def _to_call_delta(piece: CallPiece) -> api.ToolCallDelta:
+    id_, name = (piece.id, piece.name) if piece.is_first else ("", "")
+    return api.ToolCallDelta(index=piece.position, id=id_, name=name, arguments=piece.arguments)
 
 
 def _to_logprobs(entries: Iterable[bytes]) -> Iterator[api.TokenLogprobs]:

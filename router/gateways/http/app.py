@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
 from functools import cache, partial
 
 from fastapi import FastAPI, Request, Response
@@ -15,7 +16,8 @@ from ekiden.core.errors import EkidenError, UnavailableError, UnknownModelError
 from ekiden.core.origins import is_cross_origin, is_foreign_host
 from ekiden.core.tracing import read_trace
 from ekiden.router.fleet.metrics import FleetMetrics
-from ekiden.router.gateways.http.anthropic import MessagesBody, MessagesReply
+from ekiden.router.gateways.http.anthropic_replies import MessagesReply
+from ekiden.router.gateways.http.anthropic_requests import MessagesBody
 from ekiden.router.gateways.http.body import Body, GenerationBody
 from ekiden.router.gateways.http.cluster import describe_worker
 from ekiden.router.gateways.http.document import describe_api
@@ -26,7 +28,8 @@ from ekiden.router.gateways.http.openai_replies import ChatReply, CompletionRepl
 from ekiden.router.gateways.http.openai_requests import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from ekiden.router.gateways.http.page import add_page
 from ekiden.router.gateways.http.reply import Json, Reply
-from ekiden.router.gateways.http.responses import ResponsesBody, ResponsesReply
+from ekiden.router.gateways.http.responses_replies import ResponsesReply
+from ekiden.router.gateways.http.responses_requests import ResponsesBody
 from ekiden.router.router import NOT_READY, Router
 
 _GENERATING: dict[str, tuple[type[GenerationBody], type[Reply]]] = {
@@ -50,7 +53,7 @@ def make_app(router: Router, worker_metrics: bool = False, any_host: bool = True
         app.add_middleware(_refusing_other_sites, any_host)
     app.add_middleware(_with_request_ids)
     add_page(app)
-    started, fleet_metrics = int(time.time()), FleetMetrics(router.fleet, worker_metrics)
+    started, fleet_metrics = int(time.time()), FleetMetrics(router.fleet, router.model, worker_metrics)
 
     def authorize(request: Request) -> None:
         router.api_keys.authenticate(request.headers)
@@ -63,13 +66,11 @@ def make_app(router: Router, worker_metrics: bool = False, any_host: bool = True
 
         return add
 
-    def describe_model() -> Json:
-        return {
-            "id": router.model,
-            "object": "model",
-            "created": started,
-            "owned_by": "ekiden",
-        } | router.describe_limits()
+    def describe_model(name: str) -> Json:
+        limits, created_at = router.describe_limits(), datetime.fromtimestamp(started, UTC)
+        as_openai = {"id": name, "object": "model", "created": started, "owned_by": "ekiden"}
+        as_anthropic = {"type": "model", "display_name": name, "created_at": created_at, "lifecycle": "active"}
+        return as_openai | as_anthropic | limits | {"max_input_tokens": limits["max_model_len"]}
 
     @cache
     def document() -> Json:
@@ -102,17 +103,29 @@ def make_app(router: Router, worker_metrics: bool = False, any_host: bool = True
     async def detokenize(call: Exchange) -> Json:
         return {"prompt": await router.detokenize(DetokenizeBody.read, call.receive_body, call.record)}
 
+    @app.get("/tokenizer_info")
+    async def tokenizer_info(request: Request) -> Response:
+        authorize(request)
+        template = router.tokenizer.template
+        return json_response(dict(template.special_tokens) | {"chat_template": template.source or None})
+
+    @app.get("/v1/responses", include_in_schema=False)
+    async def refuse_websocket() -> Response:
+        raise HTTPException(426, "there is no WebSocket here: send a POST")  # With this status, Codex does so at once.
+
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
         authorize(request)
-        return json_response({"object": "list", "data": [describe_model()]})
+        names = router.model_names
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return json_response({"object": "list", "data": list(map(describe_model, names)), **page})
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> Response:
         authorize(request)
         if name not in router.model_names:
             raise UnknownModelError(router.model_names)
-        return json_response(describe_model())
+        return json_response(describe_model(name))
 
     @app.get("/openapi.json", include_in_schema=False)
     async def openapi() -> Response:

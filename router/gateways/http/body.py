@@ -104,6 +104,10 @@ class GenerationBody(Body):
     def request(self) -> Request:
         raise NotImplementedError
 
+    def _model_name(self) -> str:
+        """Return the name that must be the served model's, or "" if any model will do."""
+        return self.model
+
     def _reply_options(self) -> dict[str, Any]:
         return {}
 
@@ -117,7 +121,7 @@ class GenerationBody(Body):
         places = {name: place for name, (place, _) in settings.items() if place not in ("", name)}
         salt_place, salt = agreed({"cache_salt": self.cache_salt, "extra_key": self.extra_key})
         return Request(
-            self.model,
+            self._model_name(),
             prompts,
             sampling | {"logprobs": logprobs},
             salt or "",

@@ -17,7 +17,7 @@ from ekiden.core.errors import (
     UnknownModelError,
 )
 from ekiden.router.gateways.auth import UnauthorizedError
-from ekiden.router.gateways.http.anthropic import MessagesReply
+from ekiden.router.gateways.http.anthropic_replies import MessagesReply
 from ekiden.router.gateways.http.reply import Json, Reply, printable
 
 

@@ -1,6 +1,7 @@
 """One POST, from its body to the end of its reply. It stops as soon as the client hangs up."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from itertools import chain
@@ -35,8 +36,9 @@ class Exchange(Response):
         super().__init__()
         self._router, self._handle = router, handle
         self._has_body = asyncio.Event()
-        self._streaming: Reply | None = None
-        self._is_sending_json = False
+        self._has_status = False
+        self._stream: Reply | None = None  # What formats the events, once a stream has its status.
+        self._writing, self._last_write = asyncio.Lock(), time.monotonic()
         self._unsent: Iterator[bytes] = iter(())  # So that an error event never cuts into another event.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -72,11 +74,17 @@ class Exchange(Response):
     async def generate(self, body_type: type[GenerationBody], reply_type: type[Reply]) -> Json | None:
         prepared, options = await self._router.prepare(body_type.read, self.receive_body, self.record)
         reply = reply_type(self._router, options)
-        async with self._router.generate(prepared, self.record, self.tenant) as generation:
-            if options.stream:
-                await self._stream(generation, reply)
-                return None
-            return reply.whole(await generation.whole(), generation.usage)
+        generating = self._router.generate(prepared, self.record, self.tenant)
+        if not options.stream:
+            async with generating as generation:
+                return reply.whole(await generation.whole(), generation.usage)
+        self._last_write, keeping_alive = time.monotonic(), asyncio.create_task(self._keep_alive(reply))
+        try:
+            async with generating as generation:
+                await self._send_events(generation, reply)
+        finally:
+            keeping_alive.cancel()
+        return None
 
     async def _await_hang_up(self) -> None:
         await self._has_body.wait()
@@ -98,33 +106,48 @@ class Exchange(Response):
         except EkidenError as error:
             if writes.has_stalled:
                 return
-            if self._is_sending_json:  # No status can follow, and the drain is about to drop the connection.
-                await asyncio.Event().wait()
-            if not self._streaming:
+            if not self._has_status:
                 await error_response(path, error)(self._scope, self._receive, self._send)
                 return
-            await self._write(chain(self._unsent, self._streaming.error_event(describe_error(path, error)[1])))
+            if not self._stream:  # Half of a body has no room for it, and the drain is about to drop the connection.
+                await asyncio.Event().wait()
+                return
+            await self._write(chain(self._unsent, self._stream.error_event(describe_error(path, error)[1])))
         await self._send({"type": "http.response.body"})
 
     async def _send_json(self, body: Json) -> None:
         slices = in_slices(json_pieces(body))
         first, second = next(slices), next(slices, b"")
-        self._is_sending_json = True
+        self._has_status = True
         length = [] if second else [(b"content-length", b"%d" % len(first))]
         await self._send({"type": "http.response.start", "status": 200, "headers": [_JSON_TYPE, *length]})
         await self._write(chain([first, second], slices))
 
-    async def _stream(self, generation: Generation, reply: Reply) -> None:
-        deltas = await generation.next()  # Until there is a token, an error can still have its own status.
-        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        self._streaming = reply
-        await self._write(reply.begin(generation.usage))
+    async def _send_events(self, generation: Generation, reply: Reply) -> None:
+        deltas = await generation.next()  # Until a token or a keep-alive, an error can still have its own status.
+        async with self._writing:
+            await self._open_stream(reply)
+            await self._write(reply.begin(generation.usage))
         while True:
-            await self._write(chain.from_iterable(map(reply.chunk, deltas)) if deltas[1:] else reply.chunk(deltas[0]))
-            if generation.finished:
-                break
+            async with self._writing:
+                chunks = chain.from_iterable(map(reply.chunk, deltas)) if deltas[1:] else reply.chunk(deltas[0])
+                await self._write(chunks)
+                if generation.finished:
+                    return await self._write(reply.end(generation.usage))
             deltas = await generation.next()
-        await self._write(reply.end(generation.usage))
+
+    async def _keep_alive(self, reply: Reply) -> None:
+        while True:
+            await asyncio.sleep(self._last_write + limits.KEEP_ALIVE_SECONDS - time.monotonic())
+            async with self._writing:
+                if time.monotonic() - self._last_write >= limits.KEEP_ALIVE_SECONDS:
+                    await self._open_stream(reply)
+                    await self._write(reply.keep_alive())
+
+    async def _open_stream(self, reply: Reply) -> None:
+        if not self._has_status:
+            self._has_status, self._stream = True, reply
+            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
 
     async def _write(self, pieces: Pieces) -> None:
         """Send the pieces, as fast as the client reads them."""
@@ -134,4 +157,4 @@ class Exchange(Response):
             if index:
                 await self._router.throttle.turn()
             await self._send({"type": "http.response.body", "body": data, "more_body": True})
-            self._unsent = slices
+            self._unsent, self._last_write = slices, time.monotonic() if data else self._last_write

@@ -9,8 +9,9 @@ from typing import ClassVar
 
 from ekiden.core.detokenizer import TextDecoder
 from ekiden.core.sampling import TokenLogprobs
+from ekiden.router.chat.draft import CallPiece
 from ekiden.router.gateways.http.json_pieces import Lazy
-from ekiden.router.gateways.http.reply import Json, Pieces, Reply, ReplyOptions, as_text, event, new_id
+from ekiden.router.gateways.http.reply import Json, Pieces, Reply, ReplyOptions, event, new_id
 from ekiden.router.outputs.generation import Delta, Echo, Usage
 from ekiden.router.router import Router
 
@@ -23,7 +24,8 @@ class _ChoicesReply(Reply):
 
     def __init__(self, router: Router, options: ReplyOptions) -> None:
         super().__init__(router, options)
-        self._tokenizer, self._spell = router.tokenizer, router.tokenizer.spell
+        self._tokenizer = router.tokenizer
+        self._spell = _as_id if options.tokens_as_ids else router.tokenizer.spell
         self._decoders: dict[int, TextDecoder] = {}  # They place each choice's tokens in its text, for logprobs.
         self._head = {
             "id": new_id(self._id_prefix),
@@ -42,28 +44,35 @@ class _ChoicesReply(Reply):
         }
         if deltas:
             self._head["system_fingerprint"] = deltas[-1].system_fingerprint
-        return {**self._head, "choices": Lazy(map(self._choice, deltas), 1), "usage": counts}
+        return {**self._head, "choices": Lazy(map(self._choice, deltas), 1), "usage": counts, **self._shared(deltas)}
 
     def chunk(self, delta: Delta) -> Pieces:
-        with_ids = self._options.token_ids
-        if not (delta.text or delta.finish_reason or delta.logprobs or delta.reasoning or delta.echo or with_ids):
+        has_text = delta.text or delta.reasoning or delta.call_pieces
+        if not (has_text or delta.finish_reason or delta.logprobs or delta.echo or self._options.token_ids):
             return ()
         self._head["system_fingerprint"] = delta.system_fingerprint
-        return event({**self._head, "choices": [self._choice(delta)]})
+        return event({**self._head, "choices": [self._choice(delta)], **self._shared([delta])})
 
     def end(self, usage: Usage) -> Pieces:
         return chain(event(self.whole([], usage)) if self._options.include_usage else (), [b"data: [DONE]\n\n"])
 
     def _choice(self, delta: Delta) -> Json:
         choice = {"index": delta.index, **self._content(delta), "finish_reason": delta.finish_reason}
-        if self._options.token_ids:
-            choice["token_ids"] = delta.token_ids
-        return choice
+        if delta.finish_reason:
+            choice["stop_reason"] = delta.stop_reason
+        return choice | self._ids_of_choice(delta)
 
-    def _decoder(self, index: int, starts_text: bool) -> TextDecoder:
-        if index not in self._decoders:
-            self._decoders[index] = TextDecoder(self._tokenizer, starts_text, self._tokenizer.special_ids)
-        return self._decoders[index]
+    def _ids_of_choice(self, delta: Delta) -> Json:
+        return self._token_ids(delta)
+
+    def _shared(self, deltas: list[Delta]) -> Json:
+        """Return the fields that stand beside the choices."""
+        return {}
+
+    def _decoder(self, delta: Delta) -> TextDecoder:
+        if delta.index not in self._decoders:
+            self._decoders[delta.index] = TextDecoder(self._tokenizer, delta.starts_text, delta.hidden)
+        return self._decoders[delta.index]
 
     @abstractmethod
     def _content(self, delta: Delta) -> Json: ...
@@ -87,7 +96,7 @@ class CompletionReply(_ChoicesReply):
     def _logprobs(self, delta: Delta, echo: Echo | None) -> Json:
         if echo:
             self._echo_lengths[delta.index] = len(echo.text)
-        decoder, start = self._decoder(delta.index, False), self._echo_lengths[delta.index]
+        decoder, start = self._decoder(delta), self._echo_lengths[delta.index]
         offsets = list[int]()  # Making the list of tokens fills it, before its own turn comes.
 
         def spell_tokens() -> Iterator[str]:
@@ -127,9 +136,13 @@ class CompletionReply(_ChoicesReply):
         ranks = {token: rank for rank, token in enumerate(entry.top, 1)}
         listed = {given: entry.logprob} | dict(islice(entry.top.items(), self._options.prompt_logprobs))
         return {
-            str(token): {"logprob": logprob, "rank": ranks.get(token), "decoded_token": self._spell(token)}
+            str(token): {"logprob": logprob, "rank": ranks.get(token), "decoded_token": self._tokenizer.spell(token)}
             for token, logprob in listed.items()
         }
+
+
+def _as_id(token: int, first: bool = False) -> str:
+    return f"token_id:{token}"
 
 
 def _entries(echo: Echo) -> Iterator[TokenLogprobs | None]:
@@ -144,24 +157,33 @@ class ChatReply(_ChoicesReply):
         self._opened: set[int] = set()
 
     def _content(self, delta: Delta) -> Json:
-        message: Json = {"content": delta.text}
+        message: Json = {"content": delta.text + delta.epilogue}
         if delta.index not in self._opened:
             self._opened.add(delta.index)
             message["role"] = "assistant"
         if delta.reasoning:  # Clients know it by either name.
             message["reasoning_content"] = message["reasoning"] = delta.reasoning
-        if delta.calls:
-            message["content"] = delta.text or None
-            message["tool_calls"] = [
-                {"id": id_, "type": "function", "function": {"name": name, "arguments": as_text(arguments)}}
-                | ({"index": index} if self._options.stream else {})
-                for index, (id_, name, arguments) in enumerate(delta.calls)
-            ]
+        if calls := delta.call_pieces if self._options.stream else delta.calls:
+            message |= {"content": message["content"] or None, "tool_calls": list(map(self._call, calls))}
         logprobs = None if self._options.logprobs is None else {"content": Lazy(self._logprobs(delta))}
         return {"delta" if self._options.stream else "message": message, "logprobs": logprobs}
 
+    def _call(self, piece: CallPiece) -> Json:
+        call: Json = {"function": {"arguments": piece.arguments}}
+        if piece.is_first:
+            call = {"id": piece.id, "type": "function", "function": {"name": piece.name, "arguments": piece.arguments}}
+        return call | {"index": piece.position} if self._options.stream else call
+
+    def _ids_of_choice(self, delta: Delta) -> Json:
+        return {"token_ids": delta.token_ids} if self._options.token_ids else {}
+
+    def _shared(self, deltas: list[Delta]) -> Json:
+        """The choices of a chat have one prompt, so its ids stand beside them, as in vLLM."""
+        ids = self._token_ids(deltas[0]).get("prompt_token_ids") if deltas else None
+        return {"prompt_token_ids": ids} if ids else {}
+
     def _logprobs(self, delta: Delta) -> Iterator[Json]:
-        decoder = self._decoder(delta.index, delta.starts_text)
+        decoder = self._decoder(delta)
         for token, entry in zip(delta.token_ids, map(TokenLogprobs.from_bytes, delta.logprobs), strict=True):
             _, first = decoder.place(token)
             tops = [self._entry(other, logprob, first and other == token) for other, logprob in entry.top.items()]
@@ -169,4 +191,4 @@ class ChatReply(_ChoicesReply):
 
     def _entry(self, token: int, logprob: float, first: bool) -> Json:
         data = self._tokenizer.token_bytes(token, first)
-        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
+        return {"token": self._spell(token, first), "logprob": logprob, "bytes": list(data)}

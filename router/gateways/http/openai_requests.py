@@ -163,7 +163,7 @@ class Name(Fields):
 
 
 class Choice(Fields):
-    type: Literal["auto", "none", "required", "function"]
+    type: Literal["auto", "none", "required", "function", "custom"]
     function: Name | None = None
     name: Annotated[str, Field(min_length=1)] | None = None  # As the Responses API writes it.
 
@@ -177,7 +177,8 @@ class ToolOptions(Fields):
     parallel_tool_calls: bool = True
 
     def read_choice(self) -> ToolChoice:
-        if (choice := self.tool_choice).type == "function":
+        choice = self.tool_choice
+        if choice.type == "function" or choice.type == "custom":
             nested = choice.function.name if choice.function else None
             _, name = agreed({"tool_choice.function": nested, "tool_choice.name": choice.name})
             return ToolChoice("required", required(name, "tool_choice.function"), parallel=False)

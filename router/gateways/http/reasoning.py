@@ -16,10 +16,11 @@ Budget = Annotated[int, Field(ge=_NO_BUDGET)]
 
 
 class Reasoning(Fields):
-    unsupported: ClassVar[Unsupported] = {"context": ("auto",), "experimental": EMPTY, "mode": ("standard",)}
+    unsupported: ClassVar[Unsupported] = {"experimental": EMPTY, "mode": ("standard",)}
 
     effort: Text | None = None
     enabled: bool | None = None
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
 
 
 class Thinking(Fields):
@@ -42,9 +43,10 @@ class ReasoningOptions(Fields):
     reasoning: Annotated[Reasoning, BeforeValidator(_as_reasoning)] = Reasoning()
     thinking: Annotated[Thinking, BeforeValidator(_as_thinking)] = Thinking()
     thinking_token_budget: Budget | None = None
+    verbosity: Text | None = None
     chat_template_kwargs: TemplateVariables = {}
 
-    def template_variables(self, output_effort: str | None = None) -> TemplateVariables:
+    def template_variables(self, output_effort: str | None = None, verbosity: str | None = None) -> TemplateVariables:
         """Return the chat template's variables.
 
         `output_effort` is Anthropic's, which does not turn reasoning on as OpenAI's effort does.
@@ -64,7 +66,12 @@ class ReasoningOptions(Fields):
             variables = dict.fromkeys(_SWITCHES, True if is_on is None else is_on)
         efforts["output_config.effort"] = output_effort or None
         _, effort = agreed(efforts | {"chat_template_kwargs.reasoning_effort": kwargs.get("reasoning_effort")})
-        return variables | ({"reasoning_effort": effort} if effort else {}) | kwargs
+        _, verbosity = agreed({"verbosity": self.verbosity, "text.verbosity": verbosity})
+        variables |= {name: value for name, value in (("reasoning_effort", effort), ("verbosity", verbosity)) if value}
+        if self.reasoning.context != "auto":  # Under Qwen's name and GLM's.
+            keeps = self.reasoning.context == "all_turns"
+            variables |= {"preserve_thinking": keeps, "clear_thinking": not keeps}
+        return variables | kwargs
 
     def with_budget(self, request: Request) -> Request:
         _, budget = agreed(

@@ -5,18 +5,28 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
-from ekiden.core.errors import InvalidRequestError, UnknownModelError
-from ekiden.router.gateways.http.json_pieces import json_pieces
+from ekiden.core.errors import ContextLengthError, InvalidRequestError, UnknownModelError
+from ekiden.router.gateways.http.json_pieces import Lazy, json_pieces
 from ekiden.router.outputs.generation import Delta, Usage
 from ekiden.router.router import Router
 
 Json = dict[str, Any]
 Pieces = Iterable[bytes]
+CUSTOM_INPUT = "input"  # The one argument of the function that stands for a custom tool.
+_OPENAI_CODES: dict[type, str] = {UnknownModelError: "model_not_found", ContextLengthError: "context_length_exceeded"}
 _OPENAI_ERRORS = {401: "authentication_error", 429: "rate_limit_error", 504: "timeout_error"}
+
+
+class ClientTool(NamedTuple):
+    """A tool as a client of the Responses API knows it."""
+
+    name: str
+    namespace: str
+    is_custom: bool
 
 
 @dataclass(frozen=True)
@@ -29,8 +39,10 @@ class ReplyOptions:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     echo: bool = False
+    tokens_as_ids: bool = False
     hides_reasoning: bool = False
     repeated: Mapping[str, bytes] = field(default_factory=dict)  # Fields that the reply gives back, as JSON.
+    client_tools: Mapping[str, ClientTool] = field(default_factory=dict)  # By their names in the prompt.
 
 
 class Reply(ABC):
@@ -45,6 +57,10 @@ class Reply(ABC):
 
     def begin(self, usage: Usage) -> Pieces:
         return ()
+
+    def keep_alive(self) -> Pieces:
+        """Return what an idle stream sends, also before `begin`."""
+        return (b": keep-alive\n\n",)
 
     @abstractmethod
     def chunk(self, delta: Delta) -> Pieces: ...
@@ -61,8 +77,14 @@ class Reply(ABC):
         """Return an error's body, as OpenAI has it."""
         kind = _OPENAI_ERRORS.get(status, "server_error" if status >= 500 else "invalid_request_error")
         field = printable(cause.field) if isinstance(cause, InvalidRequestError) else None
-        code = "model_not_found" if isinstance(cause, UnknownModelError) else None
-        return {"error": {"message": message, "type": kind, "param": field, "code": code}}
+        return {"error": {"message": message, "type": kind, "param": field, "code": _OPENAI_CODES.get(type(cause))}}
+
+    def _token_ids(self, delta: Delta) -> Json:
+        """Return the fields of `return_token_ids`."""
+        if not self._options.token_ids:
+            return {}
+        prompt = {"prompt_token_ids": Lazy(delta.prompt_ids, 4096)} if delta.prompt_ids else {}
+        return prompt | {"token_ids": delta.token_ids}
 
 
 def event(body: Json) -> Pieces:

@@ -10,13 +10,16 @@ from ekiden.cli.worker_layout import lay_out
 from ekiden.core.access import Access
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import FixedMembership
+from ekiden.core.rpc import listen
 from ekiden.core.settings import EngineSettings
 from ekiden.core.tracing import read_trace
 from ekiden.decode_service.service import DecodeService
 from ekiden.encoder_service.service import EncoderService
 from ekiden.prefill_service.service import PrefillService
 from ekiden.router.fleet.fleet import Fleet
+from ekiden.router.gateways.grpc.service import GrpcGateway
 from ekiden.router.gateways.http.app import make_app
+from ekiden.router.gateways.http.server import HttpServer
 from ekiden.router.options import RouterOptions
 from ekiden.router.router import Router
 from ekiden.worker.options import WorkerOptions
@@ -104,6 +107,19 @@ async def running(model, **settings):
             client_of(router) as client,
         ):
             yield client, workers
+
+
+@asynccontextmanager
+async def listening(router, max_connections=100):
+    """Serves the router on real sockets. Gives its HTTP port and its gRPC gateway."""
+    server, socket = HttpServer(make_app(router), router.metrics, max_connections), listen("127.0.0.1", 0, "")
+    serving_http, gateway = asyncio.create_task(server.serve_on(socket)), GrpcGateway(router, "127.0.0.1:0", 100)
+    await gateway.server.start()
+    try:
+        yield socket.getsockname()[1], gateway
+    finally:
+        server.should_exit = True
+        await asyncio.gather(serving_http, gateway.server.stop(None))
 
 
 async def whole_answer(router, request):

@@ -16,7 +16,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ekiden.core.chat_template import ChatTemplate, Message
 from ekiden.core.checkpoint import TOKENIZER_FILES, Checkpoint
-from ekiden.core.errors import InvalidRequestError, StartupError
+from ekiden.core.errors import ContextLengthError, InvalidRequestError, StartupError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
@@ -143,7 +143,7 @@ class Tokenizer:
     def check_text(self, field: str, text: str, max_tokens: int) -> None:
         """Refuse text that is not Unicode, or too long to be worth encoding."""
         if len(text) > max_tokens * self._longest_token:
-            raise InvalidRequestError(field, f"{len(text)} characters exceed the context length of {max_tokens} tokens")
+            raise ContextLengthError(field, max_tokens, -(-len(text) // self._longest_token), whole=False)
         try:
             text.encode()
         except UnicodeEncodeError:

@@ -25,7 +25,7 @@ OF_THE_PROMPT = {
     "image_data": ([PICTURE], []), "audio_data": ("a", None), "video_data": ("a", None), "input_ids": ([1], None),
     "images_config": ({"a": 1}, {}), "max_dynamic_patch": (4, None), "media_io_kwargs": ({"image": {"a": 1}}, {}),
     "mm_processor_kwargs": ({"max_pixels": 4}, {}), "prompt_embeds": ("AAAA", None), "task": ("title", None),
-    "session_params": ({"id": "a"}, None), "truncate_prompt_tokens": (2, None), "thread": ({"type": "create"}, None),
+    "session_params": ({"id": "a"}, None), "truncation_side": ("right", "left"), "thread": ({"type": "create"}, None),
     "truncation": ("auto", "disabled"),
     "context_management": (
         {"edits": [{"type": "clear_tool_uses_20250919"}]},
@@ -33,15 +33,15 @@ OF_THE_PROMPT = {
     ),
 }  # fmt: skip
 OF_THE_ANSWER = {
-    "allowed_token_ids": ([1], []), "bad_words": (["a"], []), "best_of": (2, 1), "custom_params": ({"a": 1}, {}),
+    "best_of": (2, 1), "custom_params": ({"a": 1}, {}),
     "custom_logit_processor": ("a", None), "function_call": ({"name": "a"}, "none"), "lora_path": ("a", None),
-    "include_reasoning": (False, True), "include_stop_str_in_output": (True, False), "no_stop_trim": (True, False),
+    "include_reasoning": (False, True),
     "kv_transfer_params": ({"do_remote_decode": True}, {}), "logits_processors": (["a.B"], []),
     "logprob_token_ids": ([1], None), "moderation": ({"model": "a"}, None), "return_hidden_states": ("last", False),
     "repetition_detection": ({"max_pattern_size": 3}, None), "return_routed_experts": (True, False),
-    "return_tokens_as_token_ids": (True, False), "separate_reasoning": (False, True), "stop_regex": ("a+", None),
-    "skip_special_tokens": (False, True), "structural_tag": ("{}", None),
-    "use_beam_search": (True, False), "verbosity": ("low", "medium"), "vllm_xargs": ({"a": 1}, {}),
+    "separate_reasoning": (False, True), "stop_regex": ("a+", None),
+    "structural_tag": ("{}", None),
+    "use_beam_search": (True, False), "vllm_xargs": ({"a": 1}, {}),
     "watermarking": (True, False), "web_search_options": ({}, None),
 }  # fmt: skip
 
@@ -89,6 +89,7 @@ def test_a_field_that_is_not_honoured_is_refused_by_name(thinker, route):
 def test_neutral_harmless_and_unknown_fields_change_nothing(thinker, route):
     fields = {name: neutral for name, (_, neutral) in (OF_THE_PROMPT | OF_THE_ANSWER).items()}
     fields |= {"regex": "", "ebnf": None, "stop_sequences": [], "response_format": {"type": "text"}, "logprobs": False}
+    fields |= {"allowed_token_ids": [], "bad_words": [], "skip_special_tokens": True, "no_stop_trim": False}
     fields |= {"user": "a", "metadata": {"a": "b"}, "length_penalty": 1.0, "rid": "a", "never_heard_of": {"a": 1}}
     assert answer(thinker, route, **fields) == answer(thinker, route)
 
@@ -114,7 +115,10 @@ NESTED = [
     (CHAT, "response_format.schema", {"response_format": {"type": "text", "schema": SCHEMA}}),
     (CHAT, "system", {"system": "Be brief."}),
     (RESPONSES, "text.format.json_schema", {"text": {"format": {"type": "json_schema", "properties": {}}}}),
-    (RESPONSES, "text.verbosity", {"text": {"verbosity": "low"}}),
+    (COMPLETIONS, "verbosity", {"verbosity": "low"}),
+    (MESSAGES, "return_tokens_as_token_ids", {"return_tokens_as_token_ids": True}),
+    (RESPONSES, "input.0.tools", {"input": [{"type": "configuration_update", "tools": {"replace": []}}, *ASK]}),
+    (CHAT, "tool_choice.function", {"tool_choice": {"type": "custom", "custom": {"name": "a"}}}),
     (RESPONSES, "reasoning.mode", {"reasoning": {"mode": "pro"}}),
     (RESPONSES, "prompt_cache_options.prewarm", {"prompt_cache_options": {"prewarm": True}}),
     (RESPONSES, "tools.0.async", {"tools": [{"type": "function", "name": "a", "async": True}]}),

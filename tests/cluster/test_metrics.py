@@ -38,6 +38,21 @@ def test_a_hand_off_and_a_cache_hit_are_counted_exactly(cluster, growth):
     assert parts["transfer"] == pytest.approx(grown("worker_handoff_seconds_total"))
 
 
+def test_vllms_metrics_count_lengths_and_finish_reasons_under_the_models_name(cluster, tiny):
+    before = cluster.metrics()
+    cluster.complete(random_prompt(30), max_tokens=7, n=2)
+    cluster.complete("a", stop_token_ids=[5], logit_bias={5: 100})
+    after = cluster.metrics()
+
+    def grown(name, **labels):
+        return after(f"vllm:{name}", model_name=str(tiny), **labels) - before(f"vllm:{name}", **labels)
+
+    assert [grown("request_success_total", finished_reason=reason) for reason in ("length", "stop")] == [2, 1]
+    assert [grown(f"request_{kind}_tokens_sum") for kind in ("prompt", "generation")] == [31, 15]
+    assert (grown("e2e_request_latency_seconds_count"), grown("e2e_request_latency_seconds_sum") > 0) == (2, True)
+    assert grown("num_requests_waiting") == 0
+
+
 def test_a_refusal_is_counted_by_its_cause(cluster, growth):
     assert cluster.http.post("/v1/completions", json={"prompt": "a", "model": "another"}).status_code == 404
     grown = growth()

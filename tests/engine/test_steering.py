@@ -1,4 +1,4 @@
-"""Biases and grammars in the sampler."""
+"""Biases, bans and grammars in the sampler."""
 
 import json
 import re
@@ -92,9 +92,37 @@ def test_biases_are_added_to_the_logits(llm, tiny):
     assert answer.token_ids == logits.argmax(1).tolist()
 
 
+def test_bans_hold_with_the_same_bits_in_any_batch(tight):
+    allowed, words = tight._tokenizer.encode("abcd", 99), ["d", "ab", "cac"]
+    bans = [{"allowed_token_ids": allowed, "bad_words": words}, {"bad_words": words, "regex": True}, {}] * 6
+    params = [
+        SamplingParams(
+            seed=seed, max_tokens=150, temperature=5, allowed_token_ids=ban.get("allowed_token_ids"),
+            bad_words=ban.get("bad_words"), structured_outputs={"regex": "[a-d]{150}"} if "regex" in ban else None,
+        )
+        for seed, ban in enumerate(bans)
+    ]  # fmt: skip
+    prompts, preempted = [random_prompt(100, seed) for seed in range(len(params))], tight._engine.scheduler.preemptions
+    together = answers(tight, prompts, params)
+    assert tight._engine.scheduler.preemptions > preempted
+    for answer in (answer for answer, ban in zip(together, bans, strict=True) if ban):
+        assert (set(answer.text), len(answer.text)) == ({"a", "b", "c"}, 150)
+        assert not any(word in answer.text for word in words)
+    assert [answers(tight, [prompts[index]], params[index])[0] for index in (-3, -2, -1)] == together[-3:]
+
+
+def test_a_bad_word_costs_only_its_last_token(llm):
+    prompt, (a, b) = random_prompt(20, 2), llm._tokenizer.encode("ab", 99)
+    params = SamplingParams(temperature=0, allowed_token_ids=[a, b], logit_bias={a: 100}, bad_words=["aaa"])
+    assert answers(llm, [[*prompt, a, a]], params)[0].text == ("aab" * 6)[:16], "and the prompt does not count"
+
+
 @pytest.mark.parametrize(
     ("fields", "problem"),
     [
+        ({"structured_outputs": {"regex": "xab"}, "bad_words": ["ab"]}, "bad_words or allowed_token_ids"),
+        ({"allowed_token_ids": [64], "bad_words": ["aa"]}, "allowed_token_ids: must leave a token"),
+        ({"allowed_token_ids": [259]}, "allowed_token_ids: token id 259"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs: "),
         ({"structured_outputs": {"grammar": TOO_WIDE_LATER}}, "too complex"),
         ({"structured_outputs": {"regex": "a"}, "min_tokens": 2}, "min_tokens: cannot go with a grammar"),
@@ -104,7 +132,7 @@ def test_biases_are_added_to_the_logits(llm, tiny):
         ),
     ],
 )
-def test_a_grammar_that_cannot_be_followed_is_an_error(llm, fields, problem):
+def test_steering_that_cannot_be_followed_is_an_error(llm, fields, problem):
     with pytest.raises(InvalidRequestError, match=problem):
         answers(llm, ["a"], SamplingParams(max_tokens=200, **fields))
     assert answers(llm, ["a"], SamplingParams())

@@ -27,10 +27,11 @@ HARMLESS = {
         chat.store""",
     "the framing of a stream": "eager_input_streaming include_obfuscation responses.stream_options",
     "a label": """content.annotations content.caller citations content.logprobs format.description format.name
-        input.caller input.id input.phase input.status json_schema.description json_schema.name source.media_type
+        input.caller input.phase input.status json_schema.description json_schema.name source.media_type
         tool_calls.type""",
     "it goes only with what is refused, or never happens": """background_options fallback_credit_token fallbacks
-        max_tool_calls thinking.block_binding""",
+        input.tools.add input.tools.remove input.tools.replace max_tool_calls thinking.block_binding
+        chat.tool_choice.custom""",
     "another provider's ciphertext": "content.data input.encrypted_content",
     "Ekiden always does at least as much": """defer_loading detail format.strict json_schema.strict
         reasoning.generate_summary reasoning.summary""",

@@ -16,17 +16,14 @@ from ekiden.client import AsyncClient
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import UnavailableError
 from ekiden.core.logs import _is_worth_logging
-from ekiden.core.rpc import listen
 from ekiden.decode_service.service import DecodeService
 from ekiden.protos import inference_pb2 as api
 from ekiden.protos.inference_pb2_grpc import InferenceStub
 from ekiden.router import admission
 from ekiden.router.gateways import limits
 from ekiden.router.gateways.grpc.service import GrpcGateway
-from ekiden.router.gateways.http.app import make_app
-from ekiden.router.gateways.http.server import HttpServer
 from ekiden.router.outputs import generation
-from tests.in_one_loop import WEIGHTS, joined, load_worker, until
+from tests.in_one_loop import WEIGHTS, joined, listening, load_worker, until
 from tests.rude import WORDY, choices, connected, events, posted, read_to_end
 
 ENDLESS = WORDY | {"n": 8}
@@ -49,21 +46,15 @@ def start(tiny, engine, monkeypatch, caplog):
             monkeypatch.setattr(limits, name, seconds)
         checkpoint = Checkpoint(str(tiny))
         async with joined(checkpoint, [DecodeService(checkpoint, engine, WEIGHTS)]) as (router, _):
-            server, listening = (
-                HttpServer(make_app(router), router.metrics, max_connections),
-                listen("127.0.0.1", 0, ""),
-            )
-            serving, gateway = asyncio.create_task(server.serve_on(listening)), GrpcGateway(router, "127.0.0.1:0", 100)
-            await gateway.server.start()
-            port = listening.getsockname()[1]
-            async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=60) as http:
+            async with (
+                listening(router, max_connections) as (port, gateway),
+                httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=60) as http,
+            ):
                 yield SimpleNamespace(
                     router=router, port=port, http=http, grpc=f"127.0.0.1:{gateway.port}", gateway=gateway,
                     count=lambda name, **labels: router.metrics.registry.get_sample_value(f"ekiden_{name}", labels),
                     outcomes=lambda: [one.request["outcome"] for one in caplog.records if hasattr(one, "request")],
                 )  # fmt: skip
-            server.should_exit = True
-            await asyncio.gather(serving, gateway.server.stop(None))
             await until(lambda: not engine.scheduler.sequences and not engine.in_flight)
         errors = [record for record in caplog.records if record.levelno >= logging.ERROR]
         assert not list(filter(_is_worth_logging, errors))

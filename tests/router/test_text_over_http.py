@@ -111,3 +111,39 @@ def test_a_special_token_stops_an_answer_in_process(llm):
     params = SamplingParams(stop=["<|start|><|start|>"], logit_bias={START: 100}, temperature=0)
     (output,) = llm.generate("a", params, progress=False)[0].outputs
     assert (output.text, output.token_ids, output.finish_reason) == ("", [START] * 2, "stop")
+
+
+async def test_vllms_options_for_the_prompt_and_the_text(tiny):
+    async with running(tiny) as (client, _):
+
+        async def complete(prompt="xyz", **fields):
+            return await ask(client, "completions", prompt=prompt, return_token_ids=True, **fields)
+
+        assert (await complete(**only(START, 2)))["text"] == ""
+        assert (await complete(**only(START, 2), skip_special_tokens=False))["text"] == "<|start|>" * 2
+
+        spelt = {"structured_outputs": {"choice": ["abcd"]}}
+        a, b, c, d = (await complete(**spelt))["token_ids"][:4]
+        for stop, reason, without, with_it in ({"stop": "bc"}, "bc", "a", "abc"), (
+            {"stop_token_ids": [d], "logit_bias": {d: 100}, "structured_outputs": None}, d, "", "d"
+        ):  # fmt: skip
+            for option in {}, {"include_stop_str_in_output": True}, {"no_stop_trim": True}:
+                choice = await complete(**spelt | stop, **option)
+                assert (choice["text"], choice["stop_reason"]) == (with_it if option else without, reason)
+        assert (await complete(**spelt))["stop_reason"] is None
+
+        scores = (await complete(**only(a, 1), logprobs=0, return_tokens_as_token_ids=True))["logprobs"]
+        assert (scores["tokens"], [*scores["top_logprobs"][0]]) == ([f"token_id:{a}"],) * 2
+
+        short = await complete("cd", seed=1)
+        assert short["prompt_token_ids"] == [c, d]
+        for prompt in "a" * 5000 + "bcd", [a] * 5000 + [b, c, d]:
+            assert await complete(prompt, seed=1, truncate_prompt_tokens=2) == short
+        assert len((await complete("a" * 5000, truncate_prompt_tokens=-1, max_tokens=2))["prompt_token_ids"]) == 2046
+        body = {"messages": HELLO, "return_token_ids": True, "max_tokens": 1, "truncate_prompt_tokens": 5}
+        kept = (await client.post("/v1/chat/completions", json=body)).json()["prompt_token_ids"]
+        assert kept == (await client.post("/tokenize", json={"messages": HELLO})).json()["tokens"][-5:]
+
+        assert set((await complete(allowed_token_ids=[a, b], temperature=9, seed=1))["token_ids"]) == {a, b}
+        banned = await complete(allowed_token_ids=[a, b, c], bad_words=["c", "aa"], temperature=9, seed=1)
+        assert (set(banned["text"]), "aa" in banned["text"]) == ({"a", "b"}, False)

@@ -1,7 +1,6 @@
 """Structured outputs: the constraints that users give, and the grammars that llguidance takes for them."""
 
 import json
-import math
 from collections.abc import Callable
 from typing import Annotated, Any, Self
 
@@ -12,14 +11,12 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic_core import from_json
 
 from ekiden.core.errors import InvalidRequestError
+from ekiden.core.lark import MAX_GRAMMAR_BYTES, LarkBuilder, check_size, quote
+from ekiden.core.schemas.json_grammar import JsonGrammar
+from ekiden.core.schemas.rewriter import SchemaRefusedError, rewrite
 
-MAX_GRAMMAR_BYTES = 2**20
 MAX_JSON_DEPTH = 64
 _MAX_CHOICES = 16384
-_BOUNDS = {"minimum": math.inf, "exclusiveMinimum": math.inf, "maximum": -math.inf, "exclusiveMaximum": -math.inf}
-_MAPS_OF_SCHEMAS = "properties", "patternProperties", "$defs", "definitions"
-# Where any whitespace is allowed, a model may write nothing else until its tokens run out.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def _check_json(value: dict[str, Any], dump: Callable[[Any], bytes] = orjson.dumps) -> dict[str, Any]:
@@ -74,60 +71,25 @@ class Structure(BaseModel):
             raise ValueError("give exactly one of json, json_object, regex, choice and grammar")
         return self
 
+    def pack(self) -> str:
+        """Return it as JSON of a bounded size, for the process that compiles it."""
+        check_size(sum(map(len, self.choice or ())), "structured_outputs")
+        return self.model_dump_json(by_alias=True)
+
     def to_lark(self) -> str:
-        """Return the constraint as a Lark grammar. One that was given in GBNF stays so."""
+        """Return the constraint as a Lark grammar, which for a schema may take seconds. One in GBNF stays so."""
         if self.grammar is not None:
             return self.grammar
         if self.choice:
             return f"start: CHOICE\nCHOICE: {' | '.join(map(quote, self.choice))}"
         if self.regex is not None:
             return f"start: /{regex_to_lark(self.regex, use_ascii='d')}/"
-        return f"start: {json_rule({'type': 'object'} if self.json_schema is None else self.json_schema)}"
-
-
-def json_rule(schema: dict[str, Any]) -> str:
-    """Return the body of a Lark rule that matches JSON of this schema."""
-    return f"%json {orjson.dumps(_for_doubles(schema) | {'x-guidance': _SPACING}).decode()}"
-
-
-def _for_doubles(schema: Any) -> Any:
-    """llguidance reads every number as a double. Move bounds inwards to one, and refuse values that none holds."""
-    if isinstance(schema, list):
-        return list(map(_for_doubles, schema))
-    if not isinstance(schema, dict):
-        return schema
-    fitted = {}
-    for keyword, value in schema.items():
-        if keyword in _BOUNDS and isinstance(value, int) and _is_inexact(value):
-            inwards = _BOUNDS[keyword]
-            is_outside = float(value) < value if inwards > 0 else float(value) > value
-            value = math.nextafter(float(value), inwards) if is_outside else float(value)
-        elif keyword in ("const", "enum", "multipleOf") and _is_inexact(value):
-            raise InvalidRequestError(
-                "structured_outputs", f"its {keyword} has an integer beyond 2^53, which cannot be enforced"
-            )
-        elif keyword in _MAPS_OF_SCHEMAS and isinstance(value, dict):
-            value = {name: _for_doubles(member) for name, member in value.items()}
-        else:
-            value = _for_doubles(value)
-        fitted[keyword] = value
-    return fitted
-
-
-def _is_inexact(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_is_inexact, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int) and float(value) != value
-
-
-def check_size(characters: int, field: str) -> None:
-    if characters > MAX_GRAMMAR_BYTES:
-        raise InvalidRequestError(field, f"must make a grammar of at most {MAX_GRAMMAR_BYTES} characters")
-
-
-def quote(text: str) -> str:
-    """Return the text as a Lark string literal."""
-    return orjson.dumps(text).decode().replace("\x7f", r"\u007f")
+        try:
+            root = rewrite({"type": "object"} if self.json_schema is None else self.json_schema)
+        except SchemaRefusedError as error:
+            raise InvalidRequestError("structured_outputs", f"the schema {error}") from None
+        lark = LarkBuilder()
+        return lark.source(JsonGrammar(lark).write(root))
 
 
 def bundle(start: str, cache_salt: str = "", **parts: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
+import orjson
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from ekiden.core.checkpoint import Checkpoint
@@ -59,9 +60,20 @@ class Grammars:
         try:
             tokenizer = Tokenizer(self._checkpoint)
             eos_ids = [id_ for id_ in tokenizer.eos_token_ids if 0 <= id_ < self._vocab_size]
-            return LLTokenizer(tokenizer.to_json(), self._vocab_size, eos_ids)
+            return LLTokenizer(_within_vocabulary(tokenizer, self._vocab_size), self._vocab_size, eos_ids)
         except BaseException as error:
             # llguidance panics on some vocabularies, with a class that is no Exception and cannot be imported.
             if not isinstance(error, ValueError | EkidenError) and type(error).__name__ != "PanicException":
                 raise
             return str(error)
+
+
+def _within_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> str:
+    """Return the tokenizer's JSON without the added tokens that the model has no logits for."""
+    if not (beyond := {text for text, id_ in tokenizer.added_tokens.items() if id_ >= vocab_size}):
+        return tokenizer.to_json()
+    spelling = orjson.loads(tokenizer.to_json())
+    spelling["added_tokens"] = [token for token in spelling["added_tokens"] if token["content"] not in beyond]
+    if isinstance(vocab := spelling["model"]["vocab"], dict):
+        spelling["model"]["vocab"] = {text: id_ for text, id_ in vocab.items() if text not in beyond}
+    return orjson.dumps(spelling).decode()

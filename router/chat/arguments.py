@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import orjson
 
+from ekiden.core.schemas.resolver import Resolver, TooComplexError, Variant, type_of
 from ekiden.router.chat.formats import Arguments
-from ekiden.router.chat.schemas import TooComplexError, ToolSchema, Variant, type_of
 
 SPACE = " \t\r\n"
 # Some templates print values as Python does.
@@ -33,7 +33,7 @@ def _refuse(word: str) -> NoReturn:
 JSON = json.JSONDecoder(strict=False, parse_int=_integer, parse_float=_float, parse_constant=_refuse)
 
 
-def read_arguments(texts: Mapping[str, str], schema: ToolSchema) -> Arguments:
+def read_arguments(texts: Mapping[str, str], schema: Resolver) -> Arguments:
     """Gives each text the type that its property has."""
     try:
         options = [{key: value_variants(schema, parent, key) for key in texts} for parent in schema.objects]
@@ -44,7 +44,7 @@ def read_arguments(texts: Mapping[str, str], schema: ToolSchema) -> Arguments:
     return {key: read_value(text, [v for option in fitting for v in option[key]]) for key, text in texts.items()}
 
 
-def types_of_argument(schema: ToolSchema, key: str) -> set[str] | None:
+def types_of_argument(schema: Resolver, key: str) -> set[str] | None:
     """Return the types that an argument may have, or None if they depend on the other arguments."""
     with suppress(TooComplexError):
         if len(schema.objects) == 1:
@@ -52,7 +52,7 @@ def types_of_argument(schema: ToolSchema, key: str) -> set[str] | None:
     return None
 
 
-def value_variants(schema: ToolSchema, parent: Variant, key: str | None, patterns: Sequence[str] = ()) -> list[Variant]:
+def value_variants(schema: Resolver, parent: Variant, key: str | None, patterns: Sequence[str] = ()) -> list[Variant]:
     """Return the variants of a property's schema. One that has a string's keywords and no type is a string."""
     variants = schema.variants(schema.property_schemas(parent, key, patterns))
     is_untyped = len(variants) == 1 and not variants[0].all("type") and variants[0].enum is None

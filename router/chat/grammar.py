@@ -4,21 +4,30 @@ The splitter must read whatever it allows as it is meant, so text that it leaves
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 
-from ekiden.core.constraints import json_rule, quote
+from ekiden.core.errors import InvalidRequestError
+from ekiden.core.lark import quote
+from ekiden.core.schemas.json_grammar import JsonGrammar
+from ekiden.core.schemas.resolver import Schema
+from ekiden.core.schemas.rewriter import SchemaRefusedError, rewrite
 from ekiden.router.chat.conversation import Tool
 from ekiden.router.chat.dialect import END_THINK, THINK
 from ekiden.router.chat.formats import ToolFormat
-from ekiden.router.chat.lark import LarkBuilder
+from ekiden.router.chat.lark import MarkupBuilder
+from ekiden.router.chat.outlines import Outliner
 from ekiden.router.chat.pair_grammar import PairGrammar
-from ekiden.router.chat.schemas import ToolSchema
 from ekiden.router.chat.splitter import Expectation, Stage
 
 
 class AnswerGrammar:
-    def __init__(self, tokens: Mapping[str, int]) -> None:
-        """`tokens` are the markup that llguidance matches only by id."""
-        self._lark = LarkBuilder(tokens)
+    def __init__(self, tokens: Mapping[str, int], outlines: bool = True) -> None:
+        """`tokens` are the markup that llguidance matches only by id.
+
+        Without `outlines`, a tool that is not strict may have any arguments.
+        """
+        self._lark = MarkupBuilder(tokens)
+        self._outliner = Outliner() if outlines else None
 
     def write(self, expected: Expectation) -> str:
         """Return the grammar in Lark. For structured output, it refers to the grammar @content."""
@@ -51,7 +60,7 @@ class AnswerGrammar:
         opener = format_.opener
         # A call whose opener is spelt out, in place of its token, is constrained like any other.
         opening = lark.lazy(f"{prose} {quote(opener)}")
-        if lark.is_token(opener):
+        if lark.split(opener)[1]:
             opening = f"({opening} | {lark.until(opener, prose)})" if prose else lark.literal(opener)
         call = lark.rule(" | ".join(self._call(format_, tool) for tool in tools))
         more = f"({lark.literal((format_.separator or '') + format_.before)} {call})*"
@@ -76,7 +85,17 @@ class AnswerGrammar:
 
     def _arguments(self, format_: ToolFormat, tool: Tool) -> str:
         schema = tool.parameters or {"properties": {}, "additionalProperties": False}
-        schema = (schema if tool.strict else ToolSchema(schema).outline()) | {"type": "object"}
+        if not tool.strict:
+            with suppress(SchemaRefusedError):
+                return self._enforce(format_, tool, self._outliner.outline(schema) if self._outliner else {})
+            schema = {}
+        try:
+            return self._enforce(format_, tool, schema)
+        except SchemaRefusedError as error:
+            raise InvalidRequestError("tools", f"the schema of {tool.name} {error}") from None
+
+    def _enforce(self, format_: ToolFormat, tool: Tool, schema: Schema) -> str:
+        root = rewrite(schema, only_objects=True)
         if format_.pair:
-            return PairGrammar(self._lark, format_.opener, format_.pair, tool, schema).write()
-        return self._lark.rule(json_rule(schema))
+            return PairGrammar(self._lark, format_.opener, format_.pair, schema, bool(tool.strict)).write(root)
+        return JsonGrammar(self._lark).write(root)

@@ -2,23 +2,21 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-import orjson
-
-from ekiden.core.constraints import json_rule, quote
-from ekiden.core.errors import InvalidRequestError
+from ekiden.core.lark import quote, regex
+from ekiden.core.schemas.json_grammar import JsonGrammar, members
+from ekiden.core.schemas.keywords import UnenforceableError
+from ekiden.core.schemas.leaves import has_match
+from ekiden.core.schemas.resolver import Resolver, Schema, Variant, type_of
+from ekiden.core.schemas.rewriter import MAX_STEPS, refusing
+from ekiden.core.schemas.shapes import Anything, Node, Object, Shape, Text, Values
+from ekiden.core.schemas.strings import UNESCAPED
 from ekiden.router.chat.arguments import read_value, value_variants
-from ekiden.router.chat.conversation import Tool
 from ekiden.router.chat.formats import Pair
-from ekiden.router.chat.lark import LarkBuilder
-from ekiden.router.chat.parser import KEY
-from ekiden.router.chat.schemas import Schema, TooComplexError, ToolSchema, Variant
-from ekiden.router.chat.string_keywords import UnenforceableError, search_terminal, string_terminals
+from ekiden.router.chat.lark import MarkupBuilder
+from ekiden.router.chat.pair_reader import KEY
 
-_NEVER_ENFORCED = "not", "if", "$ref", "$dynamicRef", "$recursiveRef"
-_NOT_FOR_ARGUMENTS = (
-    "const", "enum", "dependencies", "dependentRequired", "dependentSchemas", "propertyNames", "unevaluatedProperties",
-)  # fmt: skip
 # What `read_value` may take for a value of another type. Of an array or an object, all that begins like one.
 _SPELLINGS = {
     "null": "/null|None/",
@@ -27,132 +25,111 @@ _SPELLINGS = {
     "number": r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/",
 }
 _BRACKETS = {"array": "[", "object": "{"}
-_UNNAMED_KEY = r"/[^<>\s\x1c-\x1f]+( [^<>\s\x1c-\x1f]+)*/"
+_UNWRITABLE = "cannot be written in this model's format of calls"
 
 
 class PairGrammar:
-    """Allows only arguments that are valid as the parser reads them. A keyword that it cannot enforce is a 400."""
+    """Allows only arguments that are valid as the parser reads them."""
 
-    def __init__(self, lark: LarkBuilder, opener: str, pair: Pair, tool: Tool, schema: Schema) -> None:
-        self._lark, self._opener, self._pair, self._tool = lark, opener, pair, tool
-        self._schema = ToolSchema(schema)
+    def __init__(self, lark: MarkupBuilder, opener: str, pair: Pair, schema: Schema, is_strict: bool) -> None:
+        self._lark, self._opener, self._pair, self._is_strict = lark, opener, pair, is_strict
+        self._json, self._resolver = JsonGrammar(lark), Resolver(schema, MAX_STEPS)
+        word = rf"[^<>\s\x00-\x1f{re.escape(pair.between[0])}]+"
+        self._unnamed_key = regex(f"{word}(?: {word})*")
 
-    def write(self) -> str:
-        try:
-            if not (objects := self._schema.objects):
-                raise UnenforceableError("allOf")
-            if len(objects) > 1 and any(parent.all("oneOf") for parent in objects) and not self._are_tagged(objects):
-                raise UnenforceableError("oneOf")
-            return f"({' | '.join(map(self._object, objects))})"
-        except UnenforceableError as error:
-            problem = f"has a {error} that cannot be enforced in this model's format of calls"
-        except TooComplexError:
-            problem = "has too many branches, references or patternProperties"
-        raise InvalidRequestError("tools", f"the schema of {self._tool.name} {problem}")
+    def write(self, root: Node) -> str:
+        """Return the expression for the rewritten schema. It raises `SchemaRefusedError`."""
+        with refusing(self._resolver):
+            options = [self._object(shape) or '""' for shape in root.shapes if isinstance(shape, Object)]
+        return f"({' | '.join(options)})"
 
-    def _are_tagged(self, objects: list[Variant]) -> bool:
-        """Whether a required property tells them apart."""
-        tags = (key for key in objects[0].required if all(key in parent.required for parent in objects))
-        return any(
-            _are_distinct([variant for parent in objects for variant in value_variants(self._schema, parent, key)])
-            for key in tags
-        )
-
-    def _object(self, parent: Variant) -> str:
-        _refuse(parent, *_NEVER_ENFORCED, *_NOT_FOR_ARGUMENTS)
-        rules, unnamed = [], list(self._unnamed_pairs(parent))
-        for key in parent.keys:
+    def _object(self, shape: Object) -> str:
+        named, required = [], set()
+        for key, node in shape.properties.items():
             is_writable = re.fullmatch(KEY, key) and key == key.strip()
-            if is_writable and (value := self._value(parent, key)):
-                rules.append(self._pair_rule(quote(key) if key else "", value) + "?" * (key not in parent.required))
-            elif self._tool.strict and key in parent.required:
-                raise UnenforceableError(f"required {key[:40]!r}")
-        if any(
-            not isinstance(minimum, int) or minimum > len(parent.required) for minimum in parent.all("minProperties")
-        ):
-            raise UnenforceableError("minProperties")
-        if any(
-            not isinstance(maximum, int) or unnamed or maximum < len(rules) for maximum in parent.all("maxProperties")
-        ):
-            raise UnenforceableError("maxProperties")
-        return " ".join([*rules, f"({' | '.join(unnamed)})*"] if unnamed else rules) or '""'
+            if is_writable and (value := self._value(node, self._readable(key))):
+                named.append((self._pair_rule(quote(key) if key else "", value), key in shape.required))
+                required |= {key} & shape.required
+            elif self._is_strict and key in shape.required:
+                raise UnenforceableError.of(shape.origin, "required", f"has {key[:40]!r}, which {_UNWRITABLE}")
+        unnamed = list(self._unnamed_pairs(shape, with_implied=len(named) < shape.min_properties))
+        if not unnamed and len(named) < shape.min_properties:
+            raise UnenforceableError.of(shape.origin, "minProperties", f"asks for keys that {_UNWRITABLE}")
+        return members(self._lark, replace(shape, required=frozenset(required)), named, unnamed, "")
 
-    def _unnamed_pairs(self, parent: Variant) -> Iterator[str]:
-        """Yield the rules for properties that the schema allows without naming them."""
-        terminals = {pattern: search_terminal(pattern, "patternProperties") for pattern in parent.key_patterns}
-        is_open = parent.all("additionalProperties") or not parent.all("properties")
-        groups: list[list[str]] = [[]] if is_open else []
-        for patterns in groups + [[pattern] for pattern in terminals]:
-            if value := self._value(parent, None, patterns):
-                key = [_UNNAMED_KEY, *(text if name in patterns else f"~{text}" for name, text in terminals.items())]
-                named = [f"~({' | '.join(map(quote, parent.keys))})"] if parent.keys else []
-                yield self._pair_rule(self._lark.terminal(" & ".join(key + named)), value)
+    def _unnamed_pairs(self, shape: Object, with_implied: bool) -> Iterator[str]:
+        for unnamed in shape.unnamed:
+            if with_implied or not unnamed.is_implied:
+                key = f"{self._unnamed_key} & {unnamed.key.terminal}"
+                if has_match(key) and (value := self._value(unnamed.value, self._readable(None, unnamed.key_patterns))):
+                    yield self._pair_rule(self._lark.terminal(key), value)
 
     def _pair_rule(self, key: str, value: str) -> str:
-        literal = self._lark.literal
-        return self._lark.rule(f"{literal(self._pair.before)} {key} {literal(self._pair.between)} {value}")
+        return self._lark.rule(f"{self._lark.literal(self._pair.before)} {key} {value}")
 
-    def _value(self, parent: Variant, key: str | None, patterns: Sequence[str] = ()) -> str:
-        """A property's value with its closing markup, or "" if it can have none."""
-        schema = self._schema
-        variants = value_variants(schema, parent, key, patterns)
-        strings = [variant for variant in variants if "string" in variant.types]
-        options = []
-        if other_types := sorted({kind for variant in variants for kind in variant.types} - {"string"}):
-            whole = schema.standalone(schema.property_schemas(parent, key, patterns))
-            rule = self._lark.rule(json_rule({"type": other_types} | whole if strings else whole))
-            options.append(f"{rule} {self._lark.literal(self._pair.after)}")
-        if len(strings) > 1 and any(variant.all("oneOf") for variant in strings) and not _are_distinct(strings):
-            raise UnenforceableError("oneOf")
-        if strings:
-            # The parser does not know which branch of the arguments' schema was followed.
-            readable = variants
-            if len(schema.objects) > 1:
-                readable = [v for other in schema.objects for v in self._rival_variants(other, parent, key, patterns)]
-            if texts := list(filter(None, (self._string(variant, readable) for variant in strings))):
-                options.append(self._closed(" | ".join(texts)))
+    def _readable(self, key: str | None, patterns: Sequence[str] = ()) -> list[Variant] | None:
+        """What the parser may read a property's text as, or None if the markup tells. It cannot know the branch."""
+        if self._pair.before_json:
+            return None
+        parents = self._resolver.objects
+        if key is None and len(parents) > 1:
+            return [Variant()]  # Another branch may name this key.
+        return [variant for parent in parents for variant in value_variants(self._resolver, parent, key, patterns)]
+
+    def _value(self, node: Node, readable: Sequence[Variant] | None) -> str:
+        """A property's value with the markup around it, or "" if it can have none."""
+        pair, literal, options = self._pair, self._lark.literal, []
+        shapes = [part for shape in node.shapes for part in _split_strings(shape)]
+        others = [shape for shape in shapes if not _is_string(shape)]
+        if others and (readable is None or any(variant.types != {"string"} for variant in readable)):
+            value = self._json.write(Node(others))
+            options.append(f"{literal(pair.before_json or pair.between)} {value} {self._lark.closing(pair.after)}")
+        strings = (self._string(shape, readable) for shape in shapes if _is_string(shape))
+        if texts := list(filter(None, strings)):
+            options.append(f"{literal(pair.between)} {self._closed(' | '.join(texts))}")
         return f"({' | '.join(options)})" if options else ""
 
-    def _rival_variants(
-        self, other: Variant, parent: Variant, key: str | None, patterns: Sequence[str]
-    ) -> list[Variant]:
-        if key is None and other is not parent:
-            return [Variant()]  # The other may name this key.
-        return value_variants(self._schema, other, key, patterns)
-
-    def _string(self, variant: Variant, readable: Sequence[Variant]) -> str:
+    def _string(self, shape: Shape, readable: Sequence[Variant] | None) -> str:
         """A terminal for its strings, less those that would be read as something else. It is "" if none is left."""
-        _refuse(variant, *_NEVER_ENFORCED)
-        pair, terms = self._pair, list(string_terminals(variant))
-        if variant.values is not None:
-            words = [word for word in variant.values if isinstance(word, str) and read_value(word, readable) == word]
-            if not (words := [word for word in words if pair.after.strip() not in word and pair.before not in word]):
-                return ""
-            return self._lark.terminal(" & ".join([f"({' | '.join(map(quote, words))})", *terms]))
-        terms += [
+        pair, closing = self._pair, self._pair.after.strip()
+        if isinstance(shape, Values):
+            words = [word for word in shape.values if readable is None or read_value(word, readable) == word]
+            words = [word for word in words if closing not in word and pair.before not in word]
+            return self._lark.terminal(" | ".join(map(quote, words))) if words else ""
+        assert isinstance(shape, Text)
+        text = replace(shape, patterns=tuple(pattern for pattern in shape.patterns if pattern is not UNESCAPED))
+        terms = [
+            text.terminal,
             "TEXT",
-            f"~(TEXT ({quote(pair.after.strip())} | {quote(self._opener)} TEXT {quote(pair.before)}) REST)",
+            f"~(TEXT ({quote(closing)} | {quote(self._opener)} TEXT {quote(pair.before)}) REST)",
         ]
-        kinds = {kind for other in readable for kind in other.types}
+        kinds = {kind for variant in readable or () for kind in variant.types}
         if spellings := [spelling for kind, spelling in _SPELLINGS.items() if kind in kinds]:
             # Nor may it go on as the closing markup does, or the lexer would never let the other value end.
             terms.append(f"~(SPACE ({' | '.join(spellings)}) (SPACE | {quote(pair.after[0])} REST))")
         terms += [f"~(SPACE {quote(bracket)} REST)" for kind, bracket in _BRACKETS.items() if kind in kinds]
-        return self._lark.terminal(" & ".join(terms))
+        terminal = " & ".join(terms)
+        return self._lark.terminal(terminal) if not text.patterns or has_match(terminal) else ""
 
     def _closed(self, string: str) -> str:
         """Match the string and its closing markup. What is text of that joins its lexeme, to show where it ends."""
-        lead, closing, trail = self._pair.after.partition(self._pair.after.strip())
-        joined, rest = (lead, closing + trail) if self._lark.is_token(closing) else (lead + closing, trail)
-        return f"{self._lark.terminal(f'({string}) {quote(joined)}' if joined else string)} {self._lark.literal(rest)}"
+        joined = self._lark.split(self._pair.after.rstrip())[0]
+        rest = self._pair.after.removeprefix(joined)
+        return f"{self._lark.terminal(f'({string}) {quote(joined)}' if joined else string)} {self._lark.closing(rest)}"
 
 
-def _refuse(variant: Variant, *keywords: str) -> None:
-    if keyword := next(filter(variant.all, keywords), None):
-        raise UnenforceableError(keyword)
+def _split_strings(shape: Shape) -> Iterator[Shape]:
+    """Yield the same values as shapes that have only strings, or none."""
+    if isinstance(shape, Anything) and "string" in shape.types:
+        yield Text()
+        yield from [Anything(shape.types - {"string"})] if len(shape.types) > 1 else []
+    elif isinstance(shape, Values):
+        for wanted in True, False:
+            values = tuple(value for value in shape.values if (type_of(value) == "string") is wanted)
+            yield from [Values(values)] if values else []
+    else:
+        yield shape
 
 
-def _are_distinct(variants: Sequence[Variant]) -> bool:
-    """Whether each allows only listed values, and no two the same."""
-    texts = [orjson.dumps(value) for variant in variants for value in variant.values or ()]
-    return all(variant.values is not None for variant in variants) and len(set(texts)) == len(texts)
+def _is_string(shape: Shape) -> bool:
+    return isinstance(shape, Text) or (isinstance(shape, Values) and isinstance(shape.values[0], str))

@@ -6,12 +6,12 @@ from contextlib import suppress
 
 import orjson
 
+from ekiden.core.schemas.resolver import Resolver
 from ekiden.router.chat.arguments import JSON, PYTHON_WORDS, read_arguments, types_of_argument
 from ekiden.router.chat.cursor import Cursor, MalformedError, Reading
 from ekiden.router.chat.draft import CallDraft
 from ekiden.router.chat.formats import Pair
 from ekiden.router.chat.json_reader import JsonReader, escape
-from ekiden.router.chat.schemas import ToolSchema
 
 KEY = "[^<>]*"  # An argument's name, where it stands without quotes.
 _KEY = re.compile(KEY)
@@ -31,7 +31,7 @@ class PairReader:
         closing = pair.after.strip()
         self._closings = [f"\n{closing}", closing] if pair.after.startswith("\n") else [closing]
 
-    def copy(self, draft: CallDraft, schema: ToolSchema) -> Reading[None]:
+    def copy(self, draft: CallDraft, schema: Resolver) -> Reading[None]:
         texts: dict[str, str] = {}
         separator = "{"
         while (yield from self._cursor.take_markup(self._pair.before)):
@@ -116,7 +116,7 @@ def _is_string(head: str, types: set[str]) -> bool:
     return types == {"string"} or ("string" in types and not may_be_other)
 
 
-def _to_json(key: str, text: str, marked: set[str] | None, schema: ToolSchema) -> str:
+def _to_json(key: str, text: str, marked: set[str] | None, schema: Resolver) -> str:
     if not marked:
         return _dump(read_arguments({key: text}, schema)[key])
     try:

@@ -7,14 +7,12 @@ from functools import cache
 
 import orjson
 
+from ekiden.core.schemas.resolver import Resolver
 from ekiden.router.chat.cursor import Cursor, MalformedError, Reading
 from ekiden.router.chat.draft import CallDraft, CallPiece, CallStatus
 from ekiden.router.chat.formats import ToolFormat
 from ekiden.router.chat.json_reader import JsonReader
-from ekiden.router.chat.pair_reader import KEY, PairReader
-from ekiden.router.chat.schemas import ToolSchema
-
-__all__ = ["KEY", "CallParser"]
+from ekiden.router.chat.pair_reader import PairReader
 
 _ARGUMENT_KEYS = "arguments", "parameters"
 _CALL_KEYS = "name", "id", "type", *_ARGUMENT_KEYS
@@ -34,7 +32,7 @@ class CallParser:
         self.prose: list[str] = []  # What stands before each call, and at the end what follows the last.
         self._format, self._schemas, self._constrained = format_, schemas, constrained
         self._most_calls = math.inf if parallel else 1
-        self._schema = cache(lambda name: ToolSchema(orjson.loads(schemas.get(name, b"null")) or {}))
+        self._schema = cache(lambda name: Resolver(orjson.loads(schemas.get(name, b"null")) or {}))
         initials = {markup[0] for markup in (format_.first, format_.before or "{") if markup}
         self._plain = re.compile(f"[^{re.escape(''.join(initials))}]*")
         self._cursor = cursor = Cursor()

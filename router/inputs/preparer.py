@@ -15,7 +15,6 @@ import llguidance
 
 from ekiden.core.bans import plan_bans
 from ekiden.core.checkpoint import Checkpoint
-from ekiden.core.constraints import check_size
 from ekiden.core.detokenizer import TextDecoder
 from ekiden.core.errors import InvalidRequestError, UnknownModelError
 from ekiden.core.images import MAX_IMAGES
@@ -30,7 +29,7 @@ from ekiden.router.inputs.image_files import ImageSource, decode_inline
 from ekiden.router.request import Prompt, Request
 
 # Raise it with any change to the prompt or the grammar that a request becomes.
-_PROMPTS_VERSION = 3
+_PROMPTS_VERSION = 4
 MAX_SALT_BYTES = 256
 MAX_PROMPT_LOGPROBS = 2**19
 _PROMPT_END_TOKENS = 16  # Tokens in which a template may have begun the model's reasoning.
@@ -140,8 +139,7 @@ class Preparer:
         # Only raw prompts come several at once, and those have no expectation.
         structure, expected, job = params.structured_outputs, prompts[0].expected, b""
         if structure or (expected and expected.constrained):
-            check_size(len(content := structure.to_lark() if structure else ""), "structured_outputs")
-            job = pickle.dumps((content, expected))
+            job = pickle.dumps((structure.pack() if structure else "", expected))
         bans = plan_bans(params, self.tokenizer, limits)
         if structure or bans:
             params = replace(params, structured_outputs=None, allowed_token_ids=(), bad_words=())

@@ -6,13 +6,16 @@ import pickle
 import signal
 import time
 from collections import OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from ekiden.core.constraints import bundle, check_size
+from ekiden.core.constraints import Structure, bundle
 from ekiden.core.errors import InvalidRequestError, OverloadedError, UnavailableError
+from ekiden.core.lark import check_size
 from ekiden.core.threads import in_new_thread
 from ekiden.router.chat.grammar import AnswerGrammar
+from ekiden.router.chat.splitter import Expectation
 from ekiden.router.fork_server import ForkServer, JobKilledError, Slots
 from ekiden.router.inputs.offload import Toolkit
 from ekiden.router.record import RequestRecord
@@ -107,13 +110,26 @@ def _size(verdict: Verdict) -> int:
 
 
 def _compile(job: bytes, field: str, cache_salt: str, toolkit: Toolkit) -> str:
-    (content, expected), grammars = pickle.loads(job), toolkit.grammars
-    sources = {"start": content}
+    structure, expected = pickle.loads(job)
+    content = Structure.model_validate_json(structure).to_lark() if structure else ""
+    write = partial(_write, content, expected, field, cache_salt, toolkit)
+    if expected and expected.format and not all(tool.strict for tool in expected.callable_tools):
+        with suppress(InvalidRequestError):
+            return write(outlines=True)
+    # The schemas of tools that are not strict are only hints, so they give way where they make a grammar too large.
+    return write(outlines=False)
+
+
+def _write(
+    content: str, expected: Expectation | None, field: str, cache_salt: str, toolkit: Toolkit, outlines: bool
+) -> str:
+    sources, grammars = {"start": content}, toolkit.grammars
     if expected:
-        markup = toolkit.preparer.dialect.markup_ids
+        markup = {id_ for id_ in toolkit.preparer.dialect.markup_ids if id_ < grammars.tokenizer.vocab_size}
         added = toolkit.preparer.tokenizer.added_tokens.items()
         by_id = {text: id_ for text, id_ in added if id_ in markup and grammars.tokenizer.is_special_token(id_)}
-        sources = {"start": AnswerGrammar(by_id).write(expected), **({"content": content} if content else {})}
+        start = AnswerGrammar(by_id, outlines).write(expected)
+        sources = {"start": start, **({"content": content} if content else {})}
     check_size(sum(map(len, sources.values())), field)
     try:
         grammar = bundle(**sources, cache_salt=cache_salt)

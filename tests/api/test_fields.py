@@ -127,7 +127,7 @@ NESTED = [
     (CHAT, "logprobs", {"thinking_token_budget": 2, "logprobs": True}),
     (CHAT, "tools.0.strict", {"tools": [{"function": {"name": "f"}, "strict": True}]}),
     (CHAT, "tools.0.function.input_schema", {"tools": [{"function": {"name": "f", "input_schema": {}}}]}),
-    (CHAT, "json_schema", {"json_schema": {"enum": [2**53 + 1]}}),
+    (CHAT, "json_schema", {"json_schema": {"not": {"const": 1}}}),
     (MESSAGES, "messages.0.content.0.signature",
      {"messages": user(content=[{"type": "thinking", "thinking": "", "signature": "ekiden:é"}])}),
     (COMPLETIONS, "top_logprobs", {"top_logprobs": 2}),
@@ -247,8 +247,8 @@ def test_large_integers_keep_their_digits_and_their_bounds(thinker):
         {"role": "tool", "tool_call_id": "a", "content": "b"},
     ]
     assert "100000000000000000001" in prompt_text(thinker, messages=messages)
-    schema = {"type": "integer", "minimum": 2**53 + 1, "maximum": 2**53 + 3}
-    assert answer(thinker, CHAT, json_schema=schema, max_tokens=30, **NO_REASONING)[0] == str(2**53 + 2)
+    schema = {"type": "integer", "minimum": 2**53 + 1, "exclusiveMaximum": 2**53 + 2}
+    assert answer(thinker, CHAT, json_schema=schema, max_tokens=30, **NO_REASONING)[0] == str(2**53 + 1)
 
 
 def test_a_reasoning_budget_that_cannot_bind_passes(thinker):

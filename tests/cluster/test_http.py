@@ -150,7 +150,7 @@ CHAT_FAULTS = [
     ("tools", [{"type": "function"}]), ("response_format", {"type": "json_schema"}),
     ("tools", [{"function": {"name": "a b"}}]), ("tools", [{"function": {"name": "a"}}] * 2),
     ("tool_choice", "required"), ("tool_choice", {"type": "function", "function": {"name": "a"}}), ("tool_choice", 5),
-    ("response_format", {"type": "json_schema", "json_schema": {"schema": {"uniqueItems": True}}}),
+    ("response_format", {"type": "json_schema", "json_schema": {"schema": {"contains": {}}}}),
     ("messages", [{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": 5}}]}]),
     ("chat_template_kwargs", {"chat_template": "x"}), ("chat_template_kwargs", {"a": "\ud800"}),
     ("max_completion_tokens", 0), ("max_completion_tokens", 2048),

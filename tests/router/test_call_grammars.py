@@ -20,10 +20,12 @@ from tests.tool_calls import VOCAB, checkpoint_with, expect, split
 
 REQUIRED = ToolChoice("required")
 TOKENS = "<tool_call>", "</tool_call>", "<think>", "</think>", "<arg_key>", "</arg_value>", FORMATS["DeepSeek-V3"].first
+DSML = "\uff5cDSML\uff5c"
 # What a model might write to slip out of a value, or to have it read as another type.
 TRAPS = (
     "null", "None", "True", "12", " 7 ", "1.5", "[1]", "{}", '"', "\n", " ", "<think>", "</think>", "<tool_call>",
     "</parameter>", "\n</parameter>\n", "<parameter=v>\n", "</arg_value>", "<arg_key>v</arg_key>", "</tool_call>",
+    f"</{DSML}parameter>", f"<{DSML}", '" string="false">',
 )  # fmt: skip
 STRING, NULL = {"type": "string"}, {"type": "null"}
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
@@ -72,7 +74,9 @@ class Model:
 
 @pytest.fixture(scope="module", params=[(), TOKENS], ids=["as text", "as tokens"])
 def model(request, tmp_path_factory):
-    return Model(checkpoint_with(tmp_path_factory.mktemp("markup"), added=request.param))
+    # DeepSeek's token is in the middle of its markup. llguidance takes it for text, unless it is marked as special.
+    dsml = {"specials": [DSML], "added": request.param} if request.param else {"added": [DSML]}
+    return Model(checkpoint_with(tmp_path_factory.mktemp("markup"), **dsml))
 
 
 def strict(schema):
@@ -182,17 +186,16 @@ def test_a_strings_format_holds_without_quotes(model, name):
 @pytest.mark.parametrize(
     ("schema", "keyword"),
     [
-        (of_value(STRING | {"pattern": "^(?!x)"}), "pattern"),
+        (of_value(STRING | {"pattern": "(?<!x)y"}), "pattern"),
         (of_value(STRING | {"format": "colour"}), "format"),
         (of_value(STRING | {"not": {"const": "a"}}), "not"),
         (of_value(STRING | {"maxLength": "2"}), "maxLength"),
         (of_value({"oneOf": [STRING, {"const": "a"}]}), "oneOf"),
         (of_value({"$ref": "#/nowhere"}), r"\$ref"),
-        (of_value({"type": "array", "uniqueItems": True}), "uniqueItems"),
-        (of_value({"enum": ["</parameter></arg_value>"]}), "required 'v'"),
-        ({"required": ["a>b"]}, "required 'a>b'"),
-        ({"properties": {"v": STRING}, "minProperties": 1}, "minProperties"),
-        ({"properties": {"v": STRING, "w": STRING}, "maxProperties": 1}, "maxProperties"),
+        (of_value({"type": "array", "prefixItems": [{}], "uniqueItems": True}), "uniqueItems"),
+        (of_value({"enum": [f"</parameter></arg_value></{DSML}parameter>"]}), "`required` at # has 'v'"),
+        ({"required": ["a>b"]}, "`required` at # has 'a>b'"),
+        ({"properties": {"a>b": STRING}, "additionalProperties": False, "minProperties": 1}, "minProperties"),
         ({"properties": {"v": STRING}, "dependentRequired": {"v": ["w"]}}, "dependentRequired"),
         ({"properties": {"v": STRING}, "oneOf": [{"required": ["v"]}, {}]}, "oneOf"),
         ({"allOf": [{"anyOf": [{}, {}]}] * 40}, "too many branches"),
@@ -219,6 +222,7 @@ GOOD, BAD = ("f", {"text": "a", "v": "C"}), ("f", {"v": "purple"})
 def test_no_spelling_of_markup_gets_an_invalid_call_past_the_grammar(model, form, mode):
     bad, called = form.write([BAD]), 0
     phrases = [*TRAPS, "]", form.opener, bad, f" {bad}", "".join(bad.split()), form.write([GOOD])]
+    phrases += [form.opener] * 2  # So that prose often leads to a call.
     for seed in range(18):
         expected = expect(form, strict(MIXED), ["", "<think>", "</think>"][seed % 3], ToolChoice(mode))
         _, content, calls = split(expected, answer := model.walk(model.grammar(expected), seed, phrases))

@@ -44,7 +44,7 @@ def compile_(forks, monkeypatch):
     compiler, start = GrammarCompiler(forks), forks.start
 
     async def compile_(salt="", **structure):
-        job = pickle.dumps((Structure(**structure).to_lark(), None))
+        job = pickle.dumps((Structure(**structure).pack(), None))
         return await compiler.compile(job, "structured_outputs", salt, RequestRecord("test", Span(read_trace({}))))
 
     compile_.started = []
@@ -73,7 +73,7 @@ CHAIN = "start: a0\n" + "".join(f"a{index}: a{index + 1}\n" for index in range(6
         ({"regex": SLOW_REGEX}, "takes over 1 s to compile"),
         ({"grammar": CHAIN}, "overflows its stack"),
         ({"regex": "("}, "unclosed group"),
-        ({"choice": ["a" * 2**19] * 3}, "at most 1048576 characters"),
+        ({"choice": ['"' * 2**18] * 3}, "at most 1048576 characters"),
     ],
 )
 async def test_a_refusal_names_its_cause_and_is_remembered(compile_, monkeypatch, structure, cause):

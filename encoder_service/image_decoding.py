@@ -1,4 +1,4 @@
-"""Decodes an image file into what a viewer would show. This is the only place that reads one."""
+"""Decodes an image file into what a viewer would show."""
 
 import io
 from collections.abc import Mapping
@@ -8,45 +8,12 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin, TiffImagePlugin
 
-from ekiden.core.images import MAX_IMAGE_PIXELS
+from ekiden.core.picture_header import PictureError, exif_transpose
 
-# Pillow knows many more, some by running other programs.
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-# Editors write metadata far beyond Pillow's default. Its limit on all of a file's text stays.
-PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
-_EXIF_TRANSPOSES = dict(
-    enumerate(
-        ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2
-    )
-)
 _TAG = ExifTags.Base
-# A TIFF's pages, thumbnails and masks. One with more is refused without reading on.
-_MAX_TIFF_DIRECTORIES = 64
 # What stands for white in files that do not say. One is taken if the brightest value is over a sixteenth of it.
 _USUAL_WHITES = 1, 255, 65535
 _NO_DATA = 1e38  # Maps mark missing data with the greatest floats.
-
-
-class PictureError(Exception):
-    """The image file is invalid, or over a limit."""
-
-
-def open_picture(file: bytes) -> Image.Image:
-    """Open an image. It reads only the header, and goes by that and not by any MIME type."""
-    too_large = PictureError(f"must have at most {MAX_IMAGE_PIXELS} pixels")
-    try:
-        picture = Image.open(io.BytesIO(file), formats=_FORMATS)
-        if isinstance(picture, TiffImagePlugin.TiffImageFile):
-            picture.seek(_only_page(picture))
-    except PictureError:
-        raise
-    except Image.DecompressionBombError:
-        raise too_large from None
-    except Exception:  # Pillow's readers raise errors of many kinds.
-        raise PictureError(f"is not a whole file in one of the formats {', '.join(_FORMATS)}") from None
-    if picture.width * picture.height > MAX_IMAGE_PIXELS:
-        raise too_large
-    return picture
 
 
 def decode_picture(picture: Image.Image) -> Image.Image:
@@ -57,7 +24,7 @@ def decode_picture(picture: Image.Image) -> Image.Image:
         opaque = _colour_key_mask(picture)
         _fix_byte_order(picture)
         picture.load()
-        transposition, profile = _exif_transpose(picture), picture.info.get("icc_profile")
+        transposition, profile = exif_transpose(picture), picture.info.get("icc_profile")
         picture = _to_8_bits(picture)
         if opaque:
             picture.putalpha(opaque)
@@ -68,21 +35,6 @@ def decode_picture(picture: Image.Image) -> Image.Image:
     except Exception as error:
         raise PictureError(f"is damaged or cut off: {error}") from None
     return Image.composite(colours, Image.new("RGB", colours.size, "white"), alpha) if alpha else colours
-
-
-def _only_page(tiff: TiffImagePlugin.TiffImageFile) -> int:
-    """Return the index of the one page that is no thumbnail, smaller copy or mask."""
-    pages: list[int] = []
-    for index in range(_MAX_TIFF_DIRECTORIES):
-        try:
-            tiff.seek(index)
-        except EOFError:
-            return pages[0] if pages else 0
-        if not tiff.tag_v2.get(_TAG.NewSubfileType, 0) & 0b101 and tiff.tag_v2.get(_TAG.SubfileType) != 2:
-            pages.append(index)
-        if len(pages) > 1:
-            break
-    raise PictureError("is a TIFF of several pages: send each page as an image of its own")
 
 
 def _fix_byte_order(picture: Image.Image) -> None:
@@ -130,16 +82,6 @@ def _low_bytes(png: PngImagePlugin.PngImageFile) -> Image.Image:
 def _differs(picture: Image.Image, colour: np.ndarray) -> np.ndarray:
     samples = np.atleast_3d(np.asarray(picture))
     return (samples != colour.astype(samples.dtype)).any(axis=2)
-
-
-def _exif_transpose(picture: Image.Image) -> Image.Transpose | None:
-    """Return the transposition that sets an image upright.
-
-    Pillow's `exif_transpose` writes the EXIF back, which fails on cameras' untidy tags.
-    """
-    with suppress(Exception):  # Viewers too show a picture whose EXIF is damaged.
-        return Image.Transpose[_EXIF_TRANSPOSES[picture.getexif()[_TAG.Orientation]]]
-    return None
 
 
 def _to_8_bits(picture: Image.Image) -> Image.Image:

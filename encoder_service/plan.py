@@ -6,7 +6,8 @@ from ekiden.cache.budget import Budget
 from ekiden.cache.layout import round_up
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
-from ekiden.core.images import MAX_BYTES_OF_ALL_IMAGES, MAX_IMAGE_PIXELS
+from ekiden.core.images import MAX_BYTES_OF_ALL_IMAGES
+from ekiden.core.picture_header import DECODING_BYTES
 from ekiden.core.settings import EngineSettings, format_size
 from ekiden.encoder_service.packing import default_budgets
 from ekiden.engine.devices import choose_device
@@ -24,8 +25,6 @@ DECODING_THREADS = {"cuda": 8, "cpu": 1}
 _BATCH_IMAGES = {"cuda": 32, "cpu": 8}
 # On a shared GPU a batch takes about as long as a prefill step, for which decoding pauses too. Larger ones are faster.
 _BATCH_PATCHES, _BATCH_PATCHES_ALONE = 8192, 32768
-# The picture, its alpha and two copies.
-_DECODING_BYTES = 13 * MAX_IMAGE_PIXELS
 # Beside other workers on a GPU.
 _SHARED_CACHE_BYTES = 2 * 2**30
 
@@ -100,5 +99,5 @@ def _working_bytes(tower: Tower, plan: EncoderPlan) -> int:
         + prepared
         + widened
         + MAX_QUEUED_BYTES
-        + DECODING_THREADS["cpu"] * _DECODING_BYTES
+        + DECODING_THREADS["cpu"] * DECODING_BYTES
     )

@@ -16,9 +16,10 @@ import PIL.Image
 
 from ekiden.core.access import Access
 from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.picture_header import PictureError, open_picture
 from ekiden.encoder_service.batcher import Batcher, Demand
 from ekiden.encoder_service.cache import EmbeddingCache
-from ekiden.encoder_service.image_decoding import PictureError, decode_picture, open_picture
+from ekiden.encoder_service.image_decoding import decode_picture
 from ekiden.encoder_service.plan import DECODING_THREADS, MAX_QUEUED_BYTES, MAX_QUEUED_IMAGES, EncoderPlan
 from ekiden.encoder_service.runner import EncoderRunner
 from ekiden.kv_transfer.transport import TransferError

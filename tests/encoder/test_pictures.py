@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin
 
-from ekiden.encoder_service.image_decoding import PictureError, decode_picture, open_picture
+from ekiden.core.picture_header import PictureError, open_picture, read_header
+from ekiden.encoder_service.image_decoding import decode_picture
 from tests.vision import file_of, picture, png_that_claims
 
 COLOURS = picture(40, 24, seed=0)
@@ -17,7 +18,7 @@ GREYS = COLOURS.convert("L")
 
 def shown(file):
     decoded = decode_picture(open_picture(file))
-    assert decoded.mode == "RGB"
+    assert (decoded.mode, decoded.size) == ("RGB", read_header(file)[:2])
     return np.asarray(decoded).astype(int)
 
 
@@ -53,7 +54,7 @@ def test_deep_greys_are_scaled_and_not_clipped(format_, dtype, scale):
     assert_shows(file_of(Image.fromarray((np.asarray(GREYS, float) * scale).astype(dtype)), format_), GREYS)
 
 
-@pytest.mark.parametrize("format_", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("format_", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 @pytest.mark.parametrize(
     ("orientation", "stored"),
     list(
@@ -66,7 +67,15 @@ def test_deep_greys_are_scaled_and_not_clipped(format_, dtype, scale):
 def test_a_photo_is_turned_upright(format_, orientation, stored):
     (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
     best = {"JPEG": {"quality": 100, "subsampling": 0}, "WEBP": {"lossless": True}}.get(format_, {})
+    best = {"quality": 100, "subsampling": "4:4:4"} if format_ == "AVIF" else best
     assert_shows(file_of(COLOURS.transpose(Image.Transpose[stored]), format_, exif=exif, **best), COLOURS, 2)
+
+
+def test_a_png_is_turned_by_exif_that_follows_its_pixels():
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    file = file_of(COLOURS.transpose(Image.Transpose.ROTATE_90), exif=exif)
+    start, end = file.index(b"eXIf") - 4, file.index(b"IDAT") - 4
+    assert_shows(file[:start] + file[end:-12] + file[start:end] + file[-12:], COLOURS)
 
 
 @pytest.mark.parametrize(

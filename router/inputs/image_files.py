@@ -1,22 +1,29 @@
 """Reads the file of an image in a request, from bytes, a data: URL or an allowed host."""
 
 import asyncio
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import io
+import re
+from collections.abc import AsyncIterator, Collection, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from urllib.parse import unquote
+from string import punctuation
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
 import aiohttp
 import pybase64
 from yarl import URL
 
-from ekiden.core.errors import InvalidRequestError
+from ekiden.core.errors import InvalidRequestError, OverloadedError, UnavailableError
 from ekiden.core.images import MAX_IMAGE_BYTES
 
-FETCH_SECONDS = 10
+MAX_FETCHES = 16  # At once, and each may hold a whole file.
+FETCH_WAIT_SECONDS = 60
+FETCH_SECONDS = 10  # For all of a URL's tries.
+RETRY_PAUSE_SECONDS = 0.25, 1.0
 MAX_REDIRECTS = 5
 _MAX_URL_LENGTH = 8192
+_STRAY_PERCENT = re.compile(r"%(?![0-9a-fA-F]{2})")
 _TOO_LARGE = f"must be at most {MAX_IMAGE_BYTES} bytes"
 
 
@@ -26,33 +33,65 @@ class ImageSource:
     content: str | bytes  # A URL, or the file.
 
 
+class _OriginError(Exception):
+    """A URL's host has failed, so the same request may pass later."""
+
+
 class ImageFiles:
     def __init__(self, hosts: Collection[str]) -> None:
         """URLs are fetched only from `hosts`, in which * stands for anything."""
-        self._hosts = hosts
+        self._hosts, self._free_slots = hosts, asyncio.Semaphore(MAX_FETCHES)
 
     async def read(self, source: ImageSource) -> bytes:
         """Return the file of a source that has been through `decode_inline`."""
+        if not isinstance(source.content, str):
+            return source.content
         with _refusing(source):
-            return _check_size(await self._fetch(source.content)) if isinstance(source.content, str) else source.content
+            url = self._check_url(source.content)
+            async with self._slot():
+                return _check_size(await self._fetch(url))
 
-    async def _fetch(self, location: str) -> bytes:
-        url = self._check_url(URL(location))
+    @asynccontextmanager
+    async def _slot(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(FETCH_WAIT_SECONDS):
+                await self._free_slots.acquire()
+        except TimeoutError:
+            raise OverloadedError(f"an image URL has waited {FETCH_WAIT_SECONDS} s behind other fetches") from None
+        try:
+            yield
+        finally:
+            self._free_slots.release()
+
+    async def _fetch(self, url: URL) -> bytes:
+        """Fetch a file, and try again if its origin fails."""
         try:
             async with asyncio.timeout(FETCH_SECONDS), aiohttp.ClientSession() as http:
-                for _ in range(1 + MAX_REDIRECTS):
-                    async with http.get(url, allow_redirects=False) as reply:
-                        if reply.status not in (301, 302, 303, 307, 308):
-                            return await _download(reply)
-                        url = self._check_url(url.join(URL(reply.headers.get("location", ""))))
+                for pause in RETRY_PAUSE_SECONDS:
+                    with suppress(_OriginError):
+                        return await self._follow(http, url)
+                    await asyncio.sleep(pause)
+                return await self._follow(http, url)
         except TimeoutError:
-            raise ValueError(f"did not arrive from {url.host} within {FETCH_SECONDS} s") from None
-        except aiohttp.ClientError as error:
-            raise ValueError(f"could not be fetched from {url.host}: {type(error).__name__}") from None
+            raise _OriginError(f"did not arrive from {url.host} within {FETCH_SECONDS} s") from None
+
+    async def _follow(self, http: aiohttp.ClientSession, url: URL) -> bytes:
+        for _ in range(1 + MAX_REDIRECTS):
+            try:
+                async with http.get(url, allow_redirects=False) as reply:
+                    if reply.status not in (301, 302, 303, 307, 308):
+                        return await _download(reply)
+            except aiohttp.InvalidURL:
+                raise ValueError("is not a valid URL") from None
+            except aiohttp.ClientError as error:
+                raise _OriginError(f"could not be fetched from {url.host}: {type(error).__name__}") from None
+            if not (location := reply.headers.get("location")):
+                raise ValueError(f"{url.host} answered {reply.status} with no Location to go to")
+            url = self._check_url(urljoin(str(url), location))
         raise ValueError(f"was redirected more than {MAX_REDIRECTS} times")
 
-    def _check_url(self, url: URL) -> URL:
-        if url.scheme not in ("http", "https") or not url.raw_host:
+    def _check_url(self, location: str) -> URL:
+        if (url := _as_written(location)).scheme not in ("http", "https") or not url.raw_host:
             raise ValueError("must be a URL that starts with data:image/...;base64, or with http")
         if not any(fnmatchcase(url.raw_host, host) for host in self._hosts):
             raise ValueError(f"this server may not fetch from {url.host}: send a data: URL, or add it to --image-hosts")
@@ -63,10 +102,10 @@ def decode_inline(source: ImageSource) -> ImageSource:
     """Return the source with its file, if the request holds that, or else with a URL of bounded length."""
     with _refusing(source):
         if isinstance(content := source.content, bytes):
-            return ImageSource(source.field, _check_size(content))
+            return replace(source, content=_check_size(content))
         if content[:64].lstrip().lower().startswith("data:"):
-            return ImageSource(source.field, _check_size(_decode_data_url(content)))
-        return ImageSource(source.field, url if len(url := content.strip()) <= _MAX_URL_LENGTH else "")
+            return replace(source, content=_check_size(_decode_data_url(content)))
+        return replace(source, content=url if len(url := content.strip()) <= _MAX_URL_LENGTH else "")
 
 
 @contextmanager
@@ -75,6 +114,18 @@ def _refusing(source: ImageSource) -> Iterator[None]:
         yield
     except ValueError as error:
         raise InvalidRequestError(source.field, str(error)) from None
+    except _OriginError as error:
+        raise UnavailableError(f"{source.field}: {error}") from None
+
+
+def _as_written(location: str) -> URL:
+    """Parse a URL, and escape only what HTTP cannot carry. yarl would also undo escapes, which a signature covers."""
+    url, written = URL(location), urlsplit(location)
+    path, query = (
+        quote(_STRAY_PERCENT.sub("%25", part), punctuation, errors="surrogateescape")
+        for part in (written.path, written.query)
+    )
+    return URL.build(scheme=url.scheme, authority=url.raw_authority, path=path, query_string=query, encoded=True)
 
 
 def _check_size(content: bytes) -> bytes:
@@ -100,10 +151,11 @@ def _decode_data_url(url: str) -> bytes:
 
 async def _download(reply: aiohttp.ClientResponse) -> bytes:
     if reply.status != 200:
-        raise ValueError(f"{reply.url.host} answered {reply.status}")
-    file = bytearray()
-    async for chunk in reply.content.iter_any():
-        file += chunk
-        if max(len(file), reply.content_length or 0) > MAX_IMAGE_BYTES:
-            raise ValueError(_TOO_LARGE)
-    return bytes(file)
+        is_temporary = reply.status >= 500 or reply.status in (408, 429)
+        raise (_OriginError if is_temporary else ValueError)(f"{reply.url.host} answered {reply.status}")
+    with io.BytesIO() as file:  # It gives up its bytes without a copy.
+        async for chunk in reply.content.iter_any():
+            if max(file.tell() + len(chunk), reply.content_length or 0) > MAX_IMAGE_BYTES:
+                raise ValueError(_TOO_LARGE)
+            file.write(chunk)
+        return file.getvalue()

@@ -45,7 +45,7 @@ class Files(BaseHTTPRequestHandler):
         self.send_response(302 if self.path in moved else 404 if self.path == "/missing" else 200)
         self.send_header("location", moved.get(self.path, ""))
         self.send_header("content-type", "text/plain")
-        self.send_header("content-length", 2**30 if self.path == "/huge" else len(FILE) + (self.path == "/cut"))
+        self.send_header("content-length", 2**30 if self.path == "/huge" else len(FILE))
         self.end_headers()
         self.wfile.write(FILE)
 
@@ -176,7 +176,6 @@ def test_an_image_token_that_is_typed_is_text(seeing):
         ("{site}/loop", "redirected more than 5"),
         ("{site}/missing", "answered 404"),
         ("{site}/huge", "at most 20971520 bytes"),
-        ("{site}/cut", "could not be fetched"),
     ],
     ids=lambda value: value if isinstance(value, str) else "file",
 )

@@ -21,14 +21,16 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 from ekiden.bench.photos import photo, photos
 from ekiden.bench.workloads import WORKLOADS
 from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.images import MODELS_DETAIL
 from ekiden.core.rpc import open_channel
 from ekiden.core.settings import EngineSettings
 from ekiden.encoder_service.graphs import EncoderGraphs
 from ekiden.encoder_service.plan import plan_encoder
 from ekiden.encoder_service.service import EncoderService
 from ekiden.models.vision.patches import Patches
-from ekiden.protos import internal_pb2
+from ekiden.protos.internal_pb2 import SupplyMessage
 from ekiden.protos.internal_pb2_grpc import EncoderStub
+from ekiden.router.inputs.supply import ImageFile
 from ekiden.worker.options import WorkerOptions
 from ekiden.worker.process import serving
 
@@ -52,7 +54,8 @@ def seconds_of(run: Callable[[], object], repeats: int) -> float:
 
 
 def prepare(service: EncoderService, file: bytes) -> Patches:
-    return service.runner.tower.prepare(Image.open(io.BytesIO(file)))
+    tower, picture = service.runner.tower, Image.open(io.BytesIO(file))
+    return tower.prepare(picture, tower.resizer.fit(*picture.size, MODELS_DETAIL))
 
 
 def by_size(service: EncoderService) -> Table:
@@ -72,7 +75,13 @@ async def through_the_service(service: EncoderService, options: WorkerOptions, f
 
         async def client(left: Iterator[bytes]) -> None:
             for file in left:  # A new key each time, so that nothing comes from the cache.
-                await EncoderStub(channel).Encode(internal_pb2.Image(key=secrets.token_bytes(), file=file))
+                call, image = EncoderStub(channel).Supply(), ImageFile.of("", file, MODELS_DETAIL, secrets.token_hex())
+                await call.write(SupplyMessage(images=[image.to_proto()]))
+                await call.write(SupplyMessage(want=True))
+                while not (event := await call.read()).ready:
+                    if event.send:
+                        await call.write(SupplyMessage(file=file))
+                call.cancel()
 
         for left in iter(files), iter(files * PASSES):
             start = time.perf_counter()

@@ -154,6 +154,12 @@ class DecodeService(EngineWorker):
                 short = num_submitted - 1 - sequence.cached < self._layout.page_tokens
                 reason = "cheaper" if submit.prefill else submit.local_reason or "no_prefill_worker"
                 self._local_prefills["short" if short else reason] += 1
+                if self.embeddings and sequence.images:
+                    try:
+                        await self.embeddings.feed(sequence, span.trace)
+                    except TransferError:
+                        outbox.end(submit.id, "handoff_failed")
+                        return
             if submit.sampling.grammar:
                 await follow_grammar(sequence, self.engine.matchers, self.loop, self._counts)
             await self.loop.until(sequence, lambda: sequence.state is State.ENDED)
@@ -179,9 +185,6 @@ class DecodeService(EngineWorker):
 
         Returns None after telling the router of a failure, and only once no read can still write to the blocks.
         """
-        if not submit.prefill:  # Its images are not all in the KV cache here, and only prefill computes them.
-            outbox.end(submit.id, "needs_prefill")
-            return None
         first_blocks, targets = self.engine.scheduler.kv_cache.missing_blocks(sequence)
         opening = LeaseMessage.Open(
             lender=submit.prefill,
@@ -190,8 +193,7 @@ class DecodeService(EngineWorker):
             prompt=self._to_prompt(submit, sequence),
             trace=trace,
         )
-        must = submit.must_hand_off or sequence.cached < sequence.images_end
-        patience = math.inf if must else self.engine.pace.patience(sequence.reusable - sequence.cached)
+        patience = math.inf if submit.must_hand_off else self.engine.pace.patience(sequence.reusable - sequence.cached)
         async with AsyncExitStack() as reading:  # A failure is reported at once, while a stalled read has yet to end.
             try:
                 with self.loop.receiving(sequence):
@@ -255,7 +257,7 @@ def _to_sequence(submit: Submit, sibling: Sequence | None) -> Sequence:
         sampling,
         submit.cache_salt,
         arrival=time.monotonic() - submit.age_seconds,
-        may_receive=bool(submit.prefill or submit.images),
+        may_receive=bool(submit.prefill),
         local_tokens=submit.local_tokens if submit.prefill else math.inf,
         sibling=sibling,
         images=tuple(map(PromptImage.from_proto, submit.images)),

@@ -56,6 +56,7 @@ class Options(TypedDict, total=False):
     structured_outputs: Mapping[str, Any]
     tools: Sequence[Tool | Mapping[str, Any]]
     tool_choice: ToolChoice | Mapping[str, Any]
+    mm_processor_kwargs: Mapping[str, Any]
     chat_template_kwargs: Mapping[str, bool | int | float | str]
     continue_final_message: bool
     add_generation_prompt: bool
@@ -166,7 +167,7 @@ def _call_options(options: Options, metadata: list[tuple[str, str]]) -> dict[str
 
 
 def _request(prompt: Prompt, options: Options) -> api.GenerateRequest:
-    fields: dict[str, Any] = _dump_json_field(options, "chat_template_kwargs")
+    fields: dict[str, Any] = _dump_json_field(_dump_json_field(options, "chat_template_kwargs"), "mm_processor_kwargs")
     fields.pop("deadline_seconds", None)
     fields.pop("request_id", None)
     fields["tools"] = [_dump_json_field(tool, "parameters") for tool in fields.get("tools") or ()]

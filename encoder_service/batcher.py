@@ -1,84 +1,61 @@
-"""Packs the images of all requests into batches, as the device and the pool have room for them.
-
-The oldest prompt gets room first, and keeps its images meanwhile. So prompts cannot evict each other's for ever.
-"""
+"""Packs the decoded images of all prompts into batches, as the device has room for them."""
 
 import asyncio
 import time
-from bisect import insort
 from collections import Counter, deque
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Protocol
 
-from ekiden.encoder_service.cache import EmbeddingCache, Entry
 from ekiden.encoder_service.runner import EncoderRunner
 from ekiden.models.vision.patches import Patches
-from ekiden.protos.internal_pb2 import Encoded
 
 # A CPU gains nothing from a second batch, which could then no longer be cancelled.
 _BATCHES_IN_FLIGHT = {"cuda": 2, "cpu": 1}
-# Room can also come with no event, when an embedding has been awaited long enough.
-_RETRY_SECONDS = 0.5
+Rank = tuple[int, int]  # A priority, and a virtual finish time. The lowest goes first.
 
 
-@dataclass
-class Demand:
-    """The prompts that want an image: when the first arrived, and the digests of all their images."""
+class Ticket(Protocol):
+    rank: Rank
 
-    arrival: float
-    siblings: set[bytes]
+    @property
+    def is_wanted(self) -> bool: ...
 
 
 @dataclass(eq=False)
-class _Job:
-    """An image to encode, shared by all who ask for it."""
-
-    encoded: Encoded
+class _Item:
     patches: Patches
-    demand: Demand
-    callers: int = 0
-    started: float = 0.0
-    done: asyncio.Event = field(default_factory=asyncio.Event)
+    blocks: list[int]
+    ticket: Ticket
+    done: asyncio.Event
+    started: float | None = None
 
 
 class Batcher:
-    def __init__(self, runner: EncoderRunner, cache: EmbeddingCache) -> None:
-        self._runner, self._cache = runner, cache
-        self._jobs: dict[bytes, _Job] = {}  # By digest: those that wait, and those that run.
-        self._waiting: list[_Job] = []
-        self._in_flight: deque[tuple[asyncio.Future[object], dict[_Job, Entry]]] = deque()
+    def __init__(self, runner: EncoderRunner) -> None:
+        self._runner = runner
+        self._waiting: list[_Item] = []
+        self._in_flight: deque[tuple[asyncio.Future[object], list[_Item]]] = deque()
         self._changed = asyncio.Event()
         self.busy_since: float | None = None
         self.counts = Counter(images_encoded=0, image_batches=0, blocks_zeroed=0)
 
     @property
     def running(self) -> int:
-        return len(self._jobs) - len(self._waiting)
+        return sum(len(batch) for _, batch in self._in_flight)
 
-    def wake(self) -> None:
-        self._changed.set()
+    def tokens_ahead_of(self, rank: Rank) -> int:
+        return sum(item.patches.tokens for item in self._waiting if item.ticket.rank <= rank)
 
-    async def encode(self, encoded: Encoded, patches: Patches, demand: Demand) -> float:
-        """Wait until the image's embedding is in the cache, and return the seconds until its batch started.
+    async def encode(self, patches: Patches, blocks: list[int], ticket: Ticket) -> float | None:
+        """Write an image's embedding to the blocks, and return the seconds until its batch started.
 
-        From then on, a cancel does not stop it.
+        Returns None if it was no longer wanted by then.
         """
-        if self._cache.find(encoded.digest):
-            return 0.0
-        if not (job := self._jobs.get(encoded.digest)):
-            job = self._jobs[encoded.digest] = _Job(encoded, patches, demand)
-            insort(self._waiting, job, key=lambda job: job.demand.arrival)
-            self.wake()
-        job.callers += 1
         arrival = time.monotonic()
-        try:
-            await job.done.wait()
-            return max(0.0, job.started - arrival)
-        finally:
-            job.callers -= 1
-            if not job.callers and job in self._waiting:
-                self._waiting.remove(job)
-                del self._jobs[encoded.digest]
+        self._waiting.append(item := _Item(patches, blocks, ticket, asyncio.Event()))
+        self._changed.set()
+        await item.done.wait()
+        return None if item.started is None else item.started - arrival
 
     async def run(self) -> None:
         """Launch and finish batches for ever. A failed batch ends this, and with it the worker."""
@@ -89,35 +66,29 @@ class Batcher:
                 self._finish(*self._in_flight.popleft())
                 self.busy_since = None
             while len(self._in_flight) < max_in_flight and (batch := self._next_batch()):
-                blocks = [entry.blocks for entry in batch.values()]
-                running = asyncio.wrap_future(self._runner.submit([job.patches for job in batch], blocks))
-                running.add_done_callback(lambda _: self.wake())
+                submitted = self._runner.submit([item.patches for item in batch], [item.blocks for item in batch])
+                (running := asyncio.wrap_future(submitted)).add_done_callback(lambda _: self._changed.set())
                 self._in_flight.append((running, batch))
             if self._in_flight and self.busy_since is None:
                 self.busy_since = time.monotonic()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_RETRY_SECONDS if self._waiting else None):
-                    await self._changed.wait()
+            await self._changed.wait()
 
-    def _next_batch(self) -> dict[_Job, Entry]:
-        """Pick the next batch and allocate its blocks. It starts with the oldest image, so no large one starves."""
-        batch: dict[_Job, Entry] = {}
-        packed = self._runner.graphs.pack([job.patches.tokens for job in self._waiting])
-        spared = {digest for _, running in self._in_flight for job in running for digest in job.demand.siblings}
-        for job in [self._waiting[index] for index in packed[0]] if packed else ():
-            blocks = self._runner.storage.layout.blocks_for(job.patches.tokens)
-            spared |= job.demand.siblings
-            if not (entry := self._cache.allocate(job.encoded, blocks, time.monotonic(), spared)):
-                break
-            self._waiting.remove(job)
-            batch[job], job.started = entry, time.monotonic()
+    def _next_batch(self) -> list[_Item]:
+        """Take the next batch. It starts with the image of the best rank, so no large one starves."""
+        for item in self._waiting:
+            if not item.ticket.is_wanted:
+                item.done.set()
+        wanted = sorted((item for item in self._waiting if item.ticket.is_wanted), key=lambda item: item.ticket.rank)
+        packed = self._runner.graphs.pack([item.patches.tokens for item in wanted])
+        batch = [wanted[index] for index in packed[0]] if packed else []
+        for item in batch:
+            item.started = time.monotonic()
+        self._waiting = [item for item in wanted if item.started is None]
         return batch
 
-    def _finish(self, running: asyncio.Future[object], batch: dict[_Job, Entry]) -> None:
+    def _finish(self, running: asyncio.Future[object], batch: list[_Item]) -> None:
         running.result()
         self.counts["image_batches"] += 1
-        for job, entry in batch.items():
-            self.counts.update(images_encoded=1, blocks_zeroed=len(entry.blocks))
-            self._cache.publish(entry, time.monotonic(), job.demand.siblings)
-            del self._jobs[job.encoded.digest]
-            job.done.set()
+        for item in batch:
+            self.counts.update(images_encoded=1, blocks_zeroed=len(item.blocks))
+            item.done.set()

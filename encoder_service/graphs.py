@@ -33,9 +33,15 @@ class LoadedBatch(NamedTuple):
 class EncoderGraphs:
     """Packs and encodes images. Make it and call it on one thread, whose current stream it uses."""
 
-    def __init__(self, tower: Tower, budgets: Sequence[int], max_images: int, eager: bool) -> None:
-        """With `eager`, as on a CPU, images are packed in the same way and count as misses."""
+    def __init__(
+        self, tower: Tower, budgets: Sequence[int], max_images: int, eager: bool, batch_tokens: int = 0
+    ) -> None:
+        """With `eager`, as on a CPU, images are packed in the same way and count as misses.
+
+        A budget beyond `batch_tokens` serves only images that go alone.
+        """
         self._tower, self._budgets, self._max_images = tower, tuple(sorted(set(budgets))), max_images
+        self._batch_tokens = batch_tokens or self._budgets[-1]
         self._buffers = Buffers(tower, self._budgets[-1])
         self._hits = self._misses = 0
         captured = () if eager else self._budgets[::-1]
@@ -46,7 +52,7 @@ class EncoderGraphs:
         return GraphStatistics(self._hits, self._misses, len(self._graphs), self._budgets)
 
     def pack(self, sizes: Sequence[int]) -> list[list[int]]:
-        return pack(sizes, self._budgets[-1], self._max_images)
+        return pack(sizes, self._batch_tokens, self._max_images)
 
     def encode(self, images: Sequence[Patches]) -> list[torch.Tensor]:
         """Each image's embedding, in order. They are the caller's to keep."""

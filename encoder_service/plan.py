@@ -1,12 +1,12 @@
 """Every limit and size of an encoder, worked out from the config and the flags alone."""
 
+import os
 from dataclasses import dataclass, replace
 
 from ekiden.cache.budget import Budget
 from ekiden.cache.layout import round_up
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
-from ekiden.core.images import MAX_BYTES_OF_ALL_IMAGES
 from ekiden.core.picture_header import DECODING_BYTES
 from ekiden.core.settings import EngineSettings, format_size
 from ekiden.encoder_service.packing import default_budgets
@@ -18,10 +18,9 @@ from ekiden.models.registry import build_tower
 from ekiden.models.vision.tower import Tower
 from ekiden.models.weights import Weights
 
-# Files that wait to be decoded.
-MAX_QUEUED_IMAGES = 1024
-MAX_QUEUED_BYTES = MAX_BYTES_OF_ALL_IMAGES
-DECODING_THREADS = {"cuda": 8, "cpu": 1}
+_MAX_DECODING_THREADS = {"cuda": 16, "cpu": 2}
+# For all the pictures that are being decoded. On a CPU, a small one fits beside the largest.
+_DECODING_BYTES = {"cuda": 4 * DECODING_BYTES, "cpu": DECODING_BYTES + 2**26}
 _BATCH_IMAGES = {"cuda": 32, "cpu": 8}
 # On a shared GPU a batch takes about as long as a prefill step, for which decoding pauses too. Larger ones are faster.
 _BATCH_PATCHES, _BATCH_PATCHES_ALONE = 8192, 32768
@@ -35,6 +34,15 @@ class EncoderPlan(DevicePlan):
     max_batch_images: int
     graph_budgets: tuple[int, ...]
     eager: bool
+    batch_tokens: int  # A larger image goes alone.
+
+    @property
+    def decoding_threads(self) -> int:
+        return min(_MAX_DECODING_THREADS[self.device.type], max(2, len(os.sched_getaffinity(0))))
+
+    @property
+    def decoding_bytes(self) -> int:
+        return _DECODING_BYTES[self.device.type]
 
     @property
     def max_prepared(self) -> int:
@@ -48,15 +56,17 @@ def plan_encoder(checkpoint: Checkpoint, settings: EngineSettings, neighbours: i
     tower = build_tower(checkpoint, Weights(choose_dtype(checkpoint, settings, device)), settings.max_image_tokens)
     dtype, max_image_tokens = tower.weights.dtype, tower.resizer.max_tokens
     alone = device.type == "cuda" and not neighbours
-    patches = _BATCH_PATCHES_ALONE if alone else _BATCH_PATCHES
+    least, batch_tokens = tower.budget_range(_BATCH_PATCHES_ALONE if alone else _BATCH_PATCHES)
+    largest_graph = min(max_image_tokens, tower.budget_range(_BATCH_PATCHES_ALONE)[1]) if device.type == "cuda" else 0
     plan = EncoderPlan(
         device,
         dtype,
         Budget(embedding_layout(tower.embedding_size, dtype), 0, tower.weights.nbytes, 0),
         max_image_tokens,
         settings.max_batch_images or _BATCH_IMAGES[device.type],
-        tuple(sorted(set(settings.image_budgets))) or default_budgets(*tower.budget_range(patches)),
+        tuple(sorted(set(settings.image_budgets))) or default_budgets(least, max(batch_tokens, largest_graph)),
         settings.eager or device.type == "cpu",
+        max(settings.image_budgets, default=batch_tokens),
     )
     reserve = round_up(RUNTIME_BYTES[device.type] + _working_bytes(tower, plan), 2**20)
     budget = replace(plan.budget, reserve_bytes=reserve)
@@ -93,11 +103,4 @@ def _working_bytes(tower: Tower, plan: EncoderPlan) -> int:
         return working
     prepared = plan.max_prepared * plan.max_image_tokens * shape.per_token * (pixels + 48)
     widened = max(layer.weight.numel() for _, merger in tower.mergers for layer in merger.layers) * 8
-    return (
-        working
-        - max_budget * token_bytes
-        + prepared
-        + widened
-        + MAX_QUEUED_BYTES
-        + DECODING_THREADS["cpu"] * DECODING_BYTES
-    )
+    return working - max_budget * token_bytes + prepared + widened + plan.decoding_bytes

@@ -19,7 +19,7 @@ from ekiden.engine.runner import Launched
 from ekiden.engine.time_slicer import SlicerRow, TimeSlicer
 from ekiden.kernels.launch import stage
 from ekiden.models.registry import build_tower
-from ekiden.models.vision.patches import Patches, Tiles
+from ekiden.models.vision.patches import Patches
 from ekiden.models.vision.tower import Tower
 from ekiden.models.weights import Weights, open_weights
 
@@ -74,7 +74,9 @@ class EncoderRunner:
         with watch_peak(plan.device) as peak:
             self.fallbacks = self.tower.check() if plan.device.type == "cuda" else []
             self.storage = EmbeddingStorage(plan.budget.layout, plan.budget.blocks + 1, plan.dtype, plan.device)
-            self.graphs = EncoderGraphs(self.tower, plan.graph_budgets, plan.max_batch_images, plan.eager)
+            self.graphs = EncoderGraphs(
+                self.tower, plan.graph_budgets, plan.max_batch_images, plan.eager, plan.batch_tokens
+            )
             # These compile every kernel. On a CPU there is none, and the largest image would take minutes.
             for tokens in (plan.max_image_tokens, *plan.graph_budgets, 1) if plan.device.type == "cuda" else (1,):
                 self._warm_up(tokens)
@@ -87,10 +89,10 @@ class EncoderRunner:
         """Encode a fixed picture of a few tokens, whatever the limits on real ones."""
         side = _PROBE_SIDE_TOKENS * self.tower.shape.size * self.tower.shape.merge
         pixels = (np.arange(side * side * 3) * 7919 % 251).astype(np.uint8).reshape(1, side, side, 3)
-        (embedding,) = self.graphs.encode([self.tower.shape.cut(Tiles(pixels, ""))])
+        (embedding,) = self.graphs.encode([self.tower.shape.cut(pixels)])
         return identify_numerics(embedding.view(torch.uint8).cpu().numpy().tobytes())
 
     def _warm_up(self, tokens: int) -> None:
         side = self.tower.shape.size * self.tower.shape.merge
-        blank = self.tower.shape.cut(Tiles(np.zeros((tokens, side, side, 3), np.uint8), ""))
+        blank = self.tower.shape.cut(np.zeros((tokens, side, side, 3), np.uint8))
         self._launch([blank], [[SPARE_BLOCK] * self.storage.layout.blocks_for(tokens)]).wait()

@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import grpc
 
@@ -15,11 +15,12 @@ from ekiden.core.rpc import cancelled_by_grpc
 from ekiden.kv_transfer import lease
 from ekiden.kv_transfer.link import Link
 from ekiden.kv_transfer.transport import Piece, Read, TransferError
-from ekiden.protos.internal_pb2 import LeaseEvent, LeaseMessage
+from ekiden.protos.internal_pb2 import LeaseMessage
 
 log = logging.getLogger(__name__)
 
 GIVE_UP_SECONDS = 60.0
+_Reply = TypeVar("_Reply")
 
 
 class LenderDrainingError(TransferError):
@@ -86,16 +87,16 @@ class Handoff:
         try:
             unfilled = list(targets)
             while any(unfilled):
-                offer = await _next_event(call)
+                offer = await read_reply(call)
                 sources, group = list(offer.blocks), offer.group
                 await zeroed()
                 await self._read(Piece(sources, unfilled[group][: len(sources)], group, offer.on_host))
                 unfilled[group] = unfilled[group][len(sources) :]
-            scores = (await _next_event(call)).scores if opening.prompt.HasField("top_scores") else ()
+            scores = (await read_reply(call)).scores if opening.prompt.HasField("top_scores") else ()
             await zeroed()
             release.set()
             released_at = time.monotonic()
-            event = await _next_event(call)
+            event = await read_reply(call)
             if not event.HasField("confirmation"):
                 raise TransferError("the lender did not confirm that it held the blocks")
             confirmation, one_way_seconds = event.confirmation, (time.monotonic() - released_at) / 2
@@ -124,7 +125,8 @@ class Handoff:
             raise SlowLinkError(f"the link to {self._link.peer} reads only {rate / 1e6:.3g} MB/s")
 
 
-async def _next_event(call: "grpc.aio.StreamStreamCall[LeaseMessage, LeaseEvent]") -> LeaseEvent:
+async def read_reply(call: "grpc.aio.StreamStreamCall[Any, _Reply] | grpc.aio.UnaryStreamCall[Any, _Reply]") -> _Reply:
+    """Read a lender's next message, or raise a TransferError."""
     try:
         event = await call.read()
     except grpc.aio.AioRpcError as error:
@@ -133,6 +135,6 @@ async def _next_event(call: "grpc.aio.StreamStreamCall[LeaseMessage, LeaseEvent]
         if not cancelled_by_grpc():
             raise
         raise TransferError("the lease ended: its call broke") from None
-    if not isinstance(event, LeaseEvent):
+    if event is grpc.aio.EOF:
         raise TransferError("the lease ended early")
-    return event
+    return cast(_Reply, event)

@@ -6,50 +6,22 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 
-from ekiden.core.access import Access
-from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.images import PromptImage
 from ekiden.core.sampling import TokenLogprobs
-from ekiden.engine.engine import Engine
 from ekiden.kv_transfer.handoff import NonFiniteScoresError
-from ekiden.kv_transfer.transport import TransferError, Transport
-from ekiden.prefill_service.embeddings import Embeddings
-from ekiden.protos.internal_pb2 import LeaseEvent, LeaseMessage, WorkerStatus
+from ekiden.kv_transfer.transport import TransferError
+from ekiden.protos.internal_pb2 import LeaseEvent, LeaseMessage
 from ekiden.scheduler.sequence import Sequence, State
 from ekiden.worker.engine_worker import EngineWorker
 from ekiden.worker.lender import Loan, Offer
-from ekiden.worker.worker import Work
 
 
 class PrefillService(EngineWorker):
     role = "prefill"
 
-    def __init__(self, checkpoint: Checkpoint, engine: Engine, weights_digest: str) -> None:
-        super().__init__(checkpoint, engine, weights_digest)
-        self.embeddings = None
-        if storage := engine.runner.embeddings:
-            transport = Transport(f"{self.id}-embeddings", storage, relay=self.relay("embeddings"))
-            self.embeddings = Embeddings(
-                engine, self.loop, transport, self.embedding_fingerprint(storage.layout), self.announce
-            )
-
     @property
     def load_blocks(self) -> int:
         return self.engine.plan.budget.layout.blocks_for(self.engine.scheduler.queued_tokens)
-
-    def tasks(self, access: Access) -> list[Work]:
-        return [*super().tasks(access), *([self.embeddings.peers.run(access)] if self.embeddings else [])]
-
-    def status(self) -> WorkerStatus:
-        status = super().status()
-        if self.embeddings:
-            from_encoders = self.embeddings.peers.status()
-            status.links.extend(from_encoders.links)
-            status.counts["received_bytes"] += from_encoders.counts["received_bytes"]
-            status.read_seconds += from_encoders.read_seconds
-            status.counts.update(self.embeddings.counts)
-            status.embedding_fingerprint.update(self.embeddings.fingerprint)
-        return status
 
     def lend(self, opening: LeaseMessage.Open, offer: Offer) -> AbstractAsyncContextManager[Loan]:  # type: ignore[override]
         return self._hand_off(opening, offer) if opening.HasField("prompt") else super().lend(opening, offer)

@@ -270,35 +270,72 @@ class Bans(_message.Message):
     bad_words: _containers.RepeatedCompositeFieldContainer[Bans.Word]
     def __init__(self, bitmask: _Optional[str] = ..., bad_words: _Optional[_Iterable[_Union[Bans.Word, _Mapping]]] = ...) -> None: ...
 
-class Image(_message.Message):
-    __slots__ = ("key", "file", "siblings", "age_seconds", "trace", "again")
-    KEY_FIELD_NUMBER: _ClassVar[int]
-    FILE_FIELD_NUMBER: _ClassVar[int]
-    SIBLINGS_FIELD_NUMBER: _ClassVar[int]
-    AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+class SupplyMessage(_message.Message):
+    __slots__ = ("images", "priority", "trace", "image", "want", "file")
+    class Detail(_message.Message):
+        __slots__ = ("min_pixels", "max_pixels", "longest_edge")
+        MIN_PIXELS_FIELD_NUMBER: _ClassVar[int]
+        MAX_PIXELS_FIELD_NUMBER: _ClassVar[int]
+        LONGEST_EDGE_FIELD_NUMBER: _ClassVar[int]
+        min_pixels: int
+        max_pixels: int
+        longest_edge: int
+        def __init__(self, min_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., longest_edge: _Optional[int] = ...) -> None: ...
+    class Image(_message.Message):
+        __slots__ = ("key", "width", "height", "decoding_bytes", "detail")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        WIDTH_FIELD_NUMBER: _ClassVar[int]
+        HEIGHT_FIELD_NUMBER: _ClassVar[int]
+        DECODING_BYTES_FIELD_NUMBER: _ClassVar[int]
+        DETAIL_FIELD_NUMBER: _ClassVar[int]
+        key: bytes
+        width: int
+        height: int
+        decoding_bytes: int
+        detail: SupplyMessage.Detail
+        def __init__(self, key: _Optional[bytes] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., decoding_bytes: _Optional[int] = ..., detail: _Optional[_Union[SupplyMessage.Detail, _Mapping]] = ...) -> None: ...
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
-    AGAIN_FIELD_NUMBER: _ClassVar[int]
-    key: bytes
-    file: bytes
-    siblings: _containers.RepeatedScalarFieldContainer[bytes]
-    age_seconds: float
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    WANT_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    images: _containers.RepeatedCompositeFieldContainer[SupplyMessage.Image]
+    priority: int
     trace: Trace
-    again: bool
-    def __init__(self, key: _Optional[bytes] = ..., file: _Optional[bytes] = ..., siblings: _Optional[_Iterable[bytes]] = ..., age_seconds: _Optional[float] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., again: _Optional[bool] = ...) -> None: ...
+    image: int
+    want: bool
+    file: bytes
+    def __init__(self, images: _Optional[_Iterable[_Union[SupplyMessage.Image, _Mapping]]] = ..., priority: _Optional[int] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., image: _Optional[int] = ..., want: _Optional[bool] = ..., file: _Optional[bytes] = ...) -> None: ...
 
-class Encoded(_message.Message):
-    __slots__ = ("digest", "text", "rows", "columns", "queue_seconds")
-    DIGEST_FIELD_NUMBER: _ClassVar[int]
-    TEXT_FIELD_NUMBER: _ClassVar[int]
-    ROWS_FIELD_NUMBER: _ClassVar[int]
-    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+class SupplyEvent(_message.Message):
+    __slots__ = ("layouts", "image", "send", "ready", "refusal", "failed", "queue_seconds")
+    class Layout(_message.Message):
+        __slots__ = ("digest", "text", "rows", "columns")
+        DIGEST_FIELD_NUMBER: _ClassVar[int]
+        TEXT_FIELD_NUMBER: _ClassVar[int]
+        ROWS_FIELD_NUMBER: _ClassVar[int]
+        COLUMNS_FIELD_NUMBER: _ClassVar[int]
+        digest: bytes
+        text: str
+        rows: int
+        columns: int
+        def __init__(self, digest: _Optional[bytes] = ..., text: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
+    LAYOUTS_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    SEND_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    digest: bytes
-    text: str
-    rows: int
-    columns: int
+    layouts: _containers.RepeatedCompositeFieldContainer[SupplyEvent.Layout]
+    image: int
+    send: bool
+    ready: bool
+    refusal: str
+    failed: bool
     queue_seconds: float
-    def __init__(self, digest: _Optional[bytes] = ..., text: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., queue_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, layouts: _Optional[_Iterable[_Union[SupplyEvent.Layout, _Mapping]]] = ..., image: _Optional[int] = ..., send: _Optional[bool] = ..., ready: _Optional[bool] = ..., refusal: _Optional[str] = ..., failed: _Optional[bool] = ..., queue_seconds: _Optional[float] = ...) -> None: ...
 
 class PromptImage(_message.Message):
     __slots__ = ("digest", "starts", "rows", "columns", "encoder", "encoder_address")

@@ -281,6 +281,11 @@ class LenderStub:
                 request_serializer=ekiden_dot_protos_dot_internal__pb2.Keys.SerializeToString,
                 response_deserializer=ekiden_dot_protos_dot_internal__pb2.Matched.FromString,
                 _registered_method=True)
+        self.Hold = channel.unary_stream(
+                '/ekiden.internal.Lender/Hold',
+                request_serializer=ekiden_dot_protos_dot_internal__pb2.Keys.SerializeToString,
+                response_deserializer=ekiden_dot_protos_dot_internal__pb2.Keys.FromString,
+                _registered_method=True)
         self.Lease = channel.stream_stream(
                 '/ekiden.internal.Lender/Lease',
                 request_serializer=ekiden_dot_protos_dot_internal__pb2.LeaseMessage.SerializeToString,
@@ -306,6 +311,14 @@ class LenderServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Hold(self, request, context):
+        """Of an encoder. It answers once it has the first of these embeddings, with those that follow it in the cache without a
+        gap. The open call keeps the first there.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Lease(self, request_iterator, context):
         """The open call is the lease on the blocks. ABORTED means that the lender takes no work now, and OUT_OF_RANGE that
         a scored prompt's logits are not finite.
@@ -326,6 +339,11 @@ def add_LenderServicer_to_server(servicer, server):
                     servicer.Match,
                     request_deserializer=ekiden_dot_protos_dot_internal__pb2.Keys.FromString,
                     response_serializer=ekiden_dot_protos_dot_internal__pb2.Matched.SerializeToString,
+            ),
+            'Hold': grpc.unary_stream_rpc_method_handler(
+                    servicer.Hold,
+                    request_deserializer=ekiden_dot_protos_dot_internal__pb2.Keys.FromString,
+                    response_serializer=ekiden_dot_protos_dot_internal__pb2.Keys.SerializeToString,
             ),
             'Lease': grpc.stream_stream_rpc_method_handler(
                     servicer.Lease,
@@ -399,6 +417,33 @@ class Lender:
             _registered_method=True)
 
     @staticmethod
+    def Hold(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/ekiden.internal.Lender/Hold',
+            ekiden_dot_protos_dot_internal__pb2.Keys.SerializeToString,
+            ekiden_dot_protos_dot_internal__pb2.Keys.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Lease(request_iterator,
             target,
             options=(),
@@ -435,18 +480,18 @@ class EncoderStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.Encode = channel.unary_unary(
-                '/ekiden.internal.Encoder/Encode',
-                request_serializer=ekiden_dot_protos_dot_internal__pb2.Image.SerializeToString,
-                response_deserializer=ekiden_dot_protos_dot_internal__pb2.Encoded.FromString,
+        self.Supply = channel.stream_stream(
+                '/ekiden.internal.Encoder/Supply',
+                request_serializer=ekiden_dot_protos_dot_internal__pb2.SupplyMessage.SerializeToString,
+                response_deserializer=ekiden_dot_protos_dot_internal__pb2.SupplyEvent.FromString,
                 _registered_method=True)
 
 
 class EncoderServicer:
     """Missing associated documentation comment in .proto file."""
 
-    def Encode(self, request, context):
-        """Answers once the embedding is in the cache. Errors: INVALID_ARGUMENT, RESOURCE_EXHAUSTED, NOT_FOUND, ABORTED.
+    def Supply(self, request_iterator, context):
+        """The open call offers a prompt's images. RESOURCE_EXHAUSTED means too many prompts, and ABORTED that it drains.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -455,10 +500,10 @@ class EncoderServicer:
 
 def add_EncoderServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Encode': grpc.unary_unary_rpc_method_handler(
-                    servicer.Encode,
-                    request_deserializer=ekiden_dot_protos_dot_internal__pb2.Image.FromString,
-                    response_serializer=ekiden_dot_protos_dot_internal__pb2.Encoded.SerializeToString,
+            'Supply': grpc.stream_stream_rpc_method_handler(
+                    servicer.Supply,
+                    request_deserializer=ekiden_dot_protos_dot_internal__pb2.SupplyMessage.FromString,
+                    response_serializer=ekiden_dot_protos_dot_internal__pb2.SupplyEvent.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -472,7 +517,7 @@ class Encoder:
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod
-    def Encode(request,
+    def Supply(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -482,12 +527,12 @@ class Encoder:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
+        return grpc.experimental.stream_stream(
+            request_iterator,
             target,
-            '/ekiden.internal.Encoder/Encode',
-            ekiden_dot_protos_dot_internal__pb2.Image.SerializeToString,
-            ekiden_dot_protos_dot_internal__pb2.Encoded.FromString,
+            '/ekiden.internal.Encoder/Supply',
+            ekiden_dot_protos_dot_internal__pb2.SupplyMessage.SerializeToString,
+            ekiden_dot_protos_dot_internal__pb2.SupplyEvent.FromString,
             options,
             channel_credentials,
             insecure,

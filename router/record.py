@@ -54,10 +54,11 @@ class RequestRecord:
         prepare = seconds["read"] + seconds["prepare_queue"] + seconds["prepare"]
         return prepare, seconds["grammar_queue"] + seconds["grammar"], seconds["encode_queue"] + seconds["encode"]
 
-    def note_encoder_queue(self, seconds: float) -> None:
-        """Move a part of the time for `encode` to its queue."""
-        self.seconds["encode_queue"] += seconds
-        self.seconds["encode"] -= seconds
+    def note_encoding(self, seconds: float, queued: float) -> None:
+        """Count the wait for a prompt's first new image, a part of which it has spent in the encoder's queues."""
+        if self.first_token is None:
+            self.seconds["encode_queue"] += min(queued, seconds)
+            self.seconds["encode"] += max(0.0, seconds - queued)
 
     def note_resubmission(self, reason: str, **attributes: str | int) -> None:
         self.resubmissions[reason] = self.resubmissions.get(reason, 0) + 1

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ekiden.core.errors import InvalidRequestError
+from ekiden.core.images import MODELS_DETAIL, Detail
 from ekiden.router.chat.conversation import Conversation
 
 LONGEST_DEADLINE = 7 * 24 * 3600
@@ -24,6 +25,7 @@ class Request:
     prompt_logprobs: int | None = None
     add_special_tokens: bool = True
     reasoning_budget: int | None = None  # Tokens after which the reasoning is closed.
+    detail: Detail = MODELS_DETAIL
 
     @property
     def only_echo(self) -> bool:

@@ -14,13 +14,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ekiden.core.errors import DeadlineError, EkidenError, InvalidRequestError, UnavailableError
-from ekiden.core.images import MAX_IMAGE_BYTES, MAX_IMAGES
-from ekiden.core.request import ModelLimits, check_room
+from ekiden.core.images import MAX_IMAGE_BYTES
+from ekiden.core.request import ModelLimits
 from ekiden.core.sampling import MAX_CHOICES, MAX_LOGPROBS
 from ekiden.core.tracing import Tracer, about
 from ekiden.protos.internal_pb2 import Trace
 from ekiden.router.admission import Admission
-from ekiden.router.chat.conversation import MAX_MESSAGES, MAX_TOOLS
+from ekiden.router.chat.conversation import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
 from ekiden.router.context import RequestContext
 from ekiden.router.fleet.fleet import Fleet
 from ekiden.router.fleet.waiting import WORKER_WAIT_SECONDS
@@ -72,7 +72,7 @@ class Router:
             lambda: partial(Toolkit.load, on_disk, names, options.chat_date, fleet.vocab_size, self._inputs_digest)
         )
         self._offload, self._grammars = Offload(preparer, self.forks), GrammarCompiler(self.forks)
-        self._images = ImageLoader(tokenizer, Encoders(fleet, self._quarantine, self.metrics), options.image_hosts)
+        self._images = ImageLoader(tokenizer, Encoders(fleet), options.image_hosts, self.metrics)
         self._planner = OutputPlanner(tokenizer, preparer.dialect)
         self._inputs_digest = preparer.digest()
 
@@ -93,7 +93,7 @@ class Router:
             "max_logprobs": MAX_LOGPROBS,
             "max_messages": MAX_MESSAGES,
             "max_tools": MAX_TOOLS,
-            "max_images": MAX_IMAGES * has_vision,
+            "max_images": MAX_PARTS * has_vision,
             "max_image_bytes": MAX_IMAGE_BYTES * has_vision,
         }
 
@@ -171,7 +171,7 @@ class Router:
         with self.admission.queue():
             context = self._context(tenant, "", 0, WORKER_WAIT_SECONDS, record)
             self._note_rendering(prompt, context)
-            async with self._images.open(prompt, context, lambda length: None) as (ids, _):
+            async with self._images.open(prompt, context) as (ids, _):
                 return ids, extra
 
     async def detokenize(self, read: Read[None], receive: ReceiveBody, record: RequestRecord) -> str:
@@ -212,16 +212,15 @@ class Router:
     async def _start(
         self, prepared: PreparedRequest, generation: Generation, context: RequestContext, stack: AsyncExitStack
     ) -> None:
-        """Compile the grammar, encode the images, and submit each prompt. `stack` takes what must be released."""
+        """Compile the grammar, measure the images, and submit each prompt. `stack` takes what must be released."""
         limits, planned, grammar = self._limits(), [], ""
-        check_length = partial(check_room, params=prepared.params, limits=limits, prompt_field="messages", whole=False)
         if job := prepared.grammar_job:
             field = "structured_outputs" if prepared.is_structured else "tools"
             grammar = await self._grammars.compile(job, field, context.cache_salt, context.record)
         for prompt in prepared.prompts:
             self._note_rendering(prompt, context)
-            ids, images = await stack.enter_async_context(self._images.open(prompt, context, check_length))
-            choices = self._planner.plan(prepared, prompt, len(ids), grammar, limits)
+            ids, images = await stack.enter_async_context(self._images.open(prompt, context))
+            choices = self._planner.plan(prepared, prompt, ids, grammar, limits)
             submission = Submission(ids, images, context, self.fleet, self._quarantine, self.metrics, self.throttle)
             planned.append((submission, choices))
             if len(prepared.prompts) > 1:

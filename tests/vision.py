@@ -12,6 +12,7 @@ from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
+from ekiden.core.images import MODELS_DETAIL
 from tests.checkpoints import EOS, randomize, write_tokenizer
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -106,6 +107,10 @@ def picture(width, height, seed=None):
     """Blobs of colour. Without a seed, one that no cache has seen."""
     coarse = np.random.default_rng(seed).integers(0, 256, (height // 9 + 2, width // 9 + 2, 3), np.uint8)
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def prepare(tower, image, detail=MODELS_DETAIL):
+    return tower.prepare(image, tower.resizer.fit(*image.size, detail))
 
 
 def file_of(image, format_="PNG", **options):

@@ -260,8 +260,6 @@ def _roles(checkpoint: "Checkpoint", prefill: int, decode: int, encoder: int | N
     encoder = checkpoint.has_vision if encoder is None else encoder
     if encoder and not checkpoint.has_vision:
         raise StartupError(f"--encoder is {encoder}, but {checkpoint.name} is a text model, and has no encoder")
-    if encoder and not prefill:
-        raise StartupError("images need a prefill worker. For text alone, give --encoder 0 beside --prefill 0")
     return [*["prefill"] * prefill, *["decode"] * decode, *["encoder"] * encoder]  # type: ignore[list-item]
 
 

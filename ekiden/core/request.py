@@ -100,7 +100,7 @@ def check_room(
 ) -> int:
     """Check that prompt and answer fit the context length, and return how many tokens to generate.
 
-    A prompt whose images are still being encoded is not `whole`.
+    A prompt whose images have yet to be measured is not `whole`.
     """
     room = limits.max_model_len - length
     if room < 1:

@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from ekiden.core.errors import StartupError
-from ekiden.core.images import MAX_IMAGES
 from ekiden.core.sampling import MAX_LOGPROBS
 
 # What follows the flag. A switch takes nothing, and also has a form with --no-.
@@ -150,7 +149,7 @@ TABLE: dict[str, Row] = {
         "sse_keep_alive_interval",
         "enable_prompt_tokens_details enable_request_id_headers enable_tokenizer_info_endpoint",
     ),
-    **_rows(Unneeded(f"a request may have up to {MAX_IMAGES} images"), "limit_mm_per_prompt"),
+    **_rows(Unneeded("only the context limits a request's images"), "limit_mm_per_prompt"),
     "max_logprobs": Unsupported(
         f"a request may ask for up to {MAX_LOGPROBS}", tuple(map(str, range(MAX_LOGPROBS + 1)))
     ),

@@ -51,6 +51,7 @@ _HELP = {
     "image_batches_total": "Batches of images.",
     "image_cache_hits_total": "Images that were cached or already under way.",
     "images_refused_total": "Files that could not be decoded.",
+    "embeddings_evicted_early_total": "Embeddings that were evicted before they were pulled.",
     "graph_hits_total": "Images encoded by a CUDA graph.",
     "graph_misses_total": "Images encoded without one.",
     "graphs_captured": "CUDA graphs of the vision encoder.",

@@ -158,7 +158,7 @@ def _plan_without_cache(model: Model, settings: EngineSettings, device: torch.de
     nccl = _NCCL_BYTES if shapes.on_gpu and settings.tp > 1 else 0
     grammars = model.vocab_size // 1024 * _GRAMMAR_BYTES_PER_1024_TOKENS if samples and not shapes.on_gpu else 0
     reserve = round_up(RUNTIME_BYTES[device.type] + nccl + grammars + shapes.working_bytes(model), 2**20)
-    layout = None if samples else model.embedding_layout
+    layout = model.embedding_layout
     embeddings = layout.blocks_for(shapes.max_step_tokens) * layout.block_bytes if layout else 0
     weights = model.weights.nbytes
     side_blocks = side_blocks_for(model.layout, shapes.max_length, settings.prefix_cache)

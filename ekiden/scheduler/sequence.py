@@ -2,7 +2,7 @@
 
 import math
 import time
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import abc
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -33,11 +33,9 @@ def extend_keys(
     """Add to the prefix-cache keys of a sequence's first blocks, until there are this many."""
     for index in range(len(keys), blocks):
         start, end = index * page_tokens, (index + 1) * page_tokens
-        within = [
-            image._replace(encoder="", encoder_address="")
-            for image in images
-            if image.starts[0] < end and start < image.end
-        ]
+        first = bisect_right(images, start, key=attrgetter("end"))
+        last = bisect_left(images, end, key=lambda image: image.starts[0])
+        within = [image._replace(encoder="", encoder_address="") for image in images[first:last]]
         previous = keys[-1] if keys else salt_key(salt)
         keys.append(block_key(previous, tokens[start:end], repr(within).encode() if within else b""))
 

@@ -18,9 +18,10 @@ from ekiden.engine.engine import Engine
 from ekiden.engine.plan import Plan
 from ekiden.kv_transfer.handoff import EvictedError
 from ekiden.kv_transfer.peers import Peers
-from ekiden.kv_transfer.transport import Relay
+from ekiden.kv_transfer.transport import Relay, Transport
 from ekiden.models.tensor_files import digest_weights
 from ekiden.protos.internal_pb2 import Keys, LeaseEvent, LeaseMessage, Matched, Pace, WorkerStatus
+from ekiden.worker.embeddings import Embeddings
 from ekiden.worker.engine_loop import EngineLoop
 from ekiden.worker.lender import Lender, Loan, Offer
 from ekiden.worker.options import WorkerOptions
@@ -40,6 +41,11 @@ class EngineWorker(Lender):
         self.loop = EngineLoop(engine)
         self.peers = Peers(self.transport, self.fingerprint, self.announce)
         self.puller = Puller(engine, self.loop, self.peers)
+        self.embeddings = None
+        if storage := engine.runner.embeddings:
+            transport = Transport(f"{self.id}-embeddings", storage, relay=self.relay("embeddings"))
+            fingerprint = self.embedding_fingerprint(storage.layout)
+            self.embeddings = Embeddings(engine, self.loop, transport, fingerprint, self.announce)
 
     @classmethod
     def load(cls, options: WorkerOptions) -> Self:
@@ -76,7 +82,11 @@ class EngineWorker(Lender):
         )
 
     def tasks(self, access: Access) -> list[Work]:
-        return [self.loop.run(), self.peers.run(access)]
+        return [
+            self.loop.run(),
+            self.peers.run(access),
+            *([self.embeddings.peers.run(access)] if self.embeddings else []),
+        ]
 
     async def Match(self, request: Keys, context: Context) -> Matched:
         with self.gate.admit():  # So that a draining worker stays for the lease.
@@ -119,6 +129,11 @@ class EngineWorker(Lender):
             counts={**self.engine.counts, **self.puller.counts},
         )
         status.MergeFrom(self.peers.status())
+        if self.embeddings:
+            from_encoders = self.embeddings.status()
+            from_encoders.counts["received_bytes"] += status.counts["received_bytes"]
+            from_encoders.read_seconds += status.read_seconds
+            status.MergeFrom(from_encoders)
         status.MergeFrom(super().status())
         return status
 

@@ -51,6 +51,9 @@ class Lender(Worker):
     async def Match(self, request: Keys, context: Context) -> Matched:
         return Matched()
 
+    async def Hold(self, request: Keys, context: Context) -> None:
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, f"{self.id} is no encoder")
+
     async def Lease(self, messages: AsyncIterator[LeaseMessage], context: Context) -> None:
         """Lend blocks until the holder releases them, and then confirm that they were held throughout."""
         if not (first := await anext(messages, None)):

@@ -111,7 +111,7 @@ class Worker(ABC):
         add_WorkerServicer_to_server(self, server)
 
     def embedding_fingerprint(self, layout: CacheLayout) -> dict[str, str]:
-        """Return what prefill and an encoder must agree on.
+        """Return what a worker and an encoder must agree on.
 
         An image's digest covers the rest, so their GPUs may differ.
         """

@@ -1,8 +1,4 @@
 {{- /* Refuses values that are wrong only together, which the schema could not explain. */}}
-{{- if and .Values.encoder.replicas (not .Values.prefill.replicas) }}
-  {{- fail "images need a prefill worker: raise prefill.replicas, or set encoder.replicas to 0" }}
-{{- end }}
-
 {{- $places := dict "env" .Values.env }}
 {{- range $role := list "router" "prefill" "decode" "encoder" }}
   {{- $own := get $.Values $role }}

@@ -64,17 +64,14 @@ class Fleet:
 
         They share weights and settings, so all give the same answer.
         """
-        decodes_by_weights = Counter(decode.weights for decode in self.decodes.values() if not decode.status.draining)
-        # With no prefill or no decode worker up, that role's condition is skipped. Requests wait for the role later.
+        decodes = [decode for decode in self.decodes.values() if not decode.status.draining]
+        decodes_by_weights = Counter(decode.weights for decode in decodes)
+        # With no decode worker up, any will do. Requests wait for one later.
         fitting = [
             link
             for link in self.encoders.values()
-            if (not self.prefills or any(prefill.can_borrow_from(link) for prefill in self.prefills.values()))
-            and (
-                link.weights == provenance.weights
-                if provenance.weights
-                else link.weights in decodes_by_weights or not decodes_by_weights
-            )
+            if provenance.weights in (None, link.weights)
+            and (not decodes or any(decode.can_borrow_from(link) for decode in decodes))
             and provenance.image_settings in (None, link.image_settings)
         ]
         # Every router prefers the same ones: with the weights of most decode workers, and the least tokens an image.
@@ -93,16 +90,13 @@ class Fleet:
         ]
 
     def refusals(self, borrower: WorkerLink) -> dict[str, str]:
-        """The workers of the role that lends to this one with which it cannot pair, and how each differs."""
-        if isinstance(borrower, DecodeLink):
-            unlike = (lender for lender in self.prefills.values() if not borrower.is_like(lender))
-            return {one.id: differences(borrower.status.fingerprint, one.status.fingerprint) for one in unlike}
-        own, lenders = (
-            borrower.status.embedding_fingerprint,
-            () if borrower.id in self.encoders else self.encoders.values(),
-        )
-        unlike = (lender for lender in lenders if not borrower.is_like(lender))
-        return {one.id: differences(own, one.status.embedding_fingerprint) for one in unlike}
+        """The workers of the roles that lend to this one with which it cannot pair, and how each differs."""
+        own, refusals = borrower.status, {}
+        for prefill in self.prefills.values() if isinstance(borrower, DecodeLink) else ():
+            refusals[prefill.id] = differences(own.fingerprint, prefill.status.fingerprint)
+        for encoder in () if isinstance(borrower, EncoderLink) else self.encoders.values():
+            refusals[encoder.id] = differences(own.embedding_fingerprint, encoder.status.embedding_fingerprint)
+        return {lender: why for lender, why in refusals.items() if why}
 
     async def run(self, membership: Membership) -> None:
         """Discover workers and keep a link to each, until cancelled."""

@@ -31,7 +31,7 @@ class WorkerLink:
             sys.intern(repr(sorted(terms.items()))) for terms in (status.fingerprint, status.embedding_fingerprint)
         )
         self.gone = self.died = False
-        self.load_at_death = math.inf  # How many of this router's sequences or images it had. Unknown for prefill.
+        self.load_at_death = math.inf  # How many of this router's sequences or prompts it had. Unknown for prefill.
         self.update(status)
 
     def update(self, status: WorkerStatus) -> None:
@@ -64,11 +64,11 @@ class EncoderLink(WorkerLink):
         super().__init__(channel, status)
         self.encoder = EncoderStub(channel)
         self.image_settings = int(status.fingerprint["max image tokens"]), status.fingerprint["image processor"]
-        self.load = 0  # This router's images that are being encoded there.
+        self.prompts = self.load = 0  # This router's that are offered there, and their new images.
 
     def abandon(self) -> None:
         super().abandon()
-        self.load_at_death = self.load
+        self.load_at_death = self.prompts
 
 
 class TokenStream:

@@ -15,7 +15,7 @@ import pybase64
 from yarl import URL
 
 from ekiden.core.errors import InvalidRequestError, OverloadedError, UnavailableError
-from ekiden.core.images import MAX_IMAGE_BYTES
+from ekiden.core.images import MAX_IMAGE_BYTES, MODELS_DETAIL, Detail
 
 MAX_FETCHES = 16  # At once, and each may hold a whole file.
 FETCH_WAIT_SECONDS = 60
@@ -31,6 +31,7 @@ _TOO_LARGE = f"must be at most {MAX_IMAGE_BYTES} bytes"
 class ImageSource:
     field: str  # Where it stands in the request.
     content: str | bytes  # A URL, or the file.
+    detail: Detail = MODELS_DETAIL
 
 
 class _OriginError(Exception):

@@ -1,115 +1,144 @@
-"""A prompt's images. Their files are kept until the request ends, in case an encoder loses their embeddings."""
+"""A prompt's images. They are offered to encoders whenever one of its choices has yet to start on a worker.
+
+Their tokens follow from their headers, so one whose KV cache a worker holds is never uploaded, decoded or encoded.
+"""
 
 import asyncio
 import time
 from array import array
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import suppress
-from typing import TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
-
-from ekiden.cache.layout import PAGE_TOKENS, round_up
-from ekiden.core.errors import InvalidRequestError, OverloadedError
-from ekiden.core.images import PromptImage
+from ekiden.core.errors import OverloadedError, UnavailableError
+from ekiden.core.images import Layout, PromptImage, expand_images
 from ekiden.core.tokenizer import Tokenizer
-from ekiden.protos.internal_pb2 import Encoded
 from ekiden.router.context import RequestContext
 from ekiden.router.fleet.links import EncoderLink
-from ekiden.router.inputs.encoders import Encoders, ImageFile
+from ekiden.router.fleet.waiting import RETRY_SECONDS, Wait
+from ekiden.router.inputs.encoders import Encoders
+from ekiden.router.inputs.supply import ImageFile, SupplyCall
+from ekiden.router.metrics import Metrics
+from ekiden.router.recovery.reasons import EndReason
 
-_BUSY_SECONDS, _SLOW_SECONDS, _MAX_REFRESH_ROUNDS = 0.5, 1.0, 4
-_Result = TypeVar("_Result")
+ENCODE_SECONDS = 600
+_MAX_BROKEN_CALLS, _NEWS_POLLS = 5, 10
+
+
+class _Offer(NamedTuple):
+    call: SupplyCall
+    index_in_call: int
 
 
 class PromptImages:
-    def __init__(self, files: Sequence[ImageFile], encoders: Encoders, context: RequestContext) -> None:
+    def __init__(
+        self, files: Sequence[ImageFile], encoders: Encoders, context: RequestContext, metrics: Metrics
+    ) -> None:
         self.placed: tuple[PromptImage, ...] = ()
-        self.encoders: set[EncoderLink] = set()  # Those that have them.
-        self._files, self._encoders, self._context = files, encoders, context
+        self.encoders: set[EncoderLink] = set()  # Those that they were last offered to.
+        self.deaths = 0  # Of encoders that had one of the files in hand.
+        self._files, self._encoders, self._context, self._metrics = files, encoders, context, metrics
+        self._calls: list[SupplyCall] = []
+        self._offers: list[_Offer] = []
+        self._users: set[object] = set()
+        self._offering = asyncio.Lock()
+        self._broken_calls = 0
 
     @property
-    def encoders_are_up(self) -> bool:
-        return self.encoders <= set(self._encoders.usable(self._context.provenance))
+    def are_offered(self) -> bool:
+        is_open = bool(self._calls) and not any(call.has_ended for call in self._calls)
+        return is_open and self.encoders <= set(self._encoders.usable(self._context.provenance))
 
-    async def place(
-        self, prompt: "array[int]", tokenizer: Tokenizer, check_length: Callable[[int], object]
-    ) -> "array[int]":
-        """Have the images encoded, and return the prompt with each placeholder token expanded to its image's tokens."""
-        marker, length, expanded, placed = tokenizer.image_token_id, len(prompt), array("I"), []
+    async def place(self, prompt: "array[int]", tokenizer: Tokenizer) -> "array[int]":
+        """Return the prompt with each placeholder token expanded to its image's tokens."""
+        await self.offer()
+        layouts = (call.layouts[index] for call, index in self._offers)
+        shapes = (Layout(layout.text, layout.rows, layout.columns) for layout in layouts)
+        expanded, placed = await asyncio.to_thread(expand_images, prompt, shapes, tokenizer)
+        self._locate(placed)
+        return expanded
 
-        async def encode(file: ImageFile) -> tuple[Encoded, EncoderLink]:
-            """Encode one image and check the length so far, so that an overlong prompt cancels the images that wait."""
-            nonlocal length
-            encoded, link = await self._encode(file)
-            markup = tokenizer.encode_markup(encoded.text)
-            length += len(markup) - 1 + sum(token == marker for token in markup) * (encoded.rows * encoded.columns - 1)
-            check_length(length)
-            return encoded, link
+    async def offer(self) -> None:
+        """Make sure that every image is offered to an encoder."""
+        async with self._offering:
+            wait = Wait(self._context.patience)
+            while not self.are_offered:
+                for call in self._calls:
+                    if call.refusal and not self.placed:
+                        raise call.refusal
+                    if call.refusal:  # The request is under way, so it waits for room.
+                        await wait.pause("encoder with room")
+                    elif call.has_ended:
+                        await self._note_break(call)
+                await self._open()
+            self._locate(self.placed)
 
-        started = time.monotonic()
-        replies = await gather(map(encode, self._files))
-        self._context.record.note_encoder_queue(max(encoded.queue_seconds for encoded, _ in replies))
-        marks = np.flatnonzero(np.asarray(prompt) == marker).tolist()
-        for (encoded, link), after, mark in zip(replies, [-1, *marks], marks, strict=False):
-            expanded += prompt[after + 1 : mark]
-            starts = []
-            for token in tokenizer.encode_markup(encoded.text):
-                if token == marker:
-                    starts.append(len(expanded))
-                expanded += array("I", [token]) * (encoded.rows * encoded.columns if token == marker else 1)
-            placed.append(
-                PromptImage(encoded.digest, tuple(starts), encoded.rows, encoded.columns, link.id, link.status.address)
-            )
-        self.placed, self.encoders = tuple(placed), {link for _, link in replies}
+    async def encode_from(self, position: int) -> None:
+        """Have the images past this position encoded, and wait for the first. The others follow beside the prefill."""
+        wanted = [offer for offer, image in zip(self._offers, self.placed, strict=True) if image.end > position]
+        for call, index in dict(reversed(wanted)).items():
+            call.want(index)
+        if not wanted:
+            return
+        started, record = time.monotonic(), self._context.record
+        try:
+            queued = await asyncio.wait_for(wanted[0].call.await_ready(wanted[0].index_in_call), ENCODE_SECONDS)
+        except TimeoutError:
+            raise UnavailableError(f"an image was not encoded within {ENCODE_SECONDS} s") from None
+        record.note_encoding(time.monotonic() - started, queued)
 
-        sizes: Counter[str] = Counter()
-        for image in {image.digest: image for image in placed}.values():
-            sizes[image.encoder] += round_up(len(image.starts) * image.rows * image.columns, PAGE_TOKENS)
-        for _, link in replies:
-            if (size := sizes[link.id]) > (limit := link.status.max_model_len):
-                raise InvalidRequestError("messages", f"their images have {size} tokens, and an encoder holds {limit}")
-        if self._may_have_been_evicted(started):
-            await self.refresh()
-        return expanded + prompt[marks[-1] + 1 :]
+    def keep_for(self, user: object) -> None:
+        self._users.add(user)
 
-    async def refresh(self) -> None:
-        """Make sure that an encoder holds each image, uploading again those that were lost."""
-        for _ in range(_MAX_REFRESH_ROUNDS):
-            started = time.monotonic()
-            replies = await gather(map(self._encode_when_room, self._files))
-            if not self._may_have_been_evicted(started):
-                break
-        # Encoders with other numerics give other digests, and the same settings give the same places.
+    def release(self, user: object) -> None:
+        """Note that a choice needs no embedding now. With the last, the encoders let go of them."""
+        if user in self._users:
+            self._users.remove(user)
+            if not self._users:
+                self.close()
+
+    def close(self) -> None:
+        while self._calls:
+            self._calls.pop().close()
+
+    async def _open(self) -> None:
+        self.close()
+        links, num_new = await self._encoders.assign([file.key for file in self._files], self._context)
+        shares: dict[EncoderLink, list[ImageFile]] = {link: [] for link in links}
+        indexes = []
+        for file, link in zip(self._files, links, strict=True):
+            indexes.append(len(shares[link]))
+            shares[link].append(file)
+        calls = {link: SupplyCall(link, files, num_new[link], self._context) for link, files in shares.items()}
+        self._calls, self.encoders = list(calls.values()), set(calls)
+        self._offers = list(map(_Offer, map(calls.__getitem__, links), indexes))
+        try:
+            for call in self._calls:
+                await call.await_layouts()
+        except asyncio.CancelledError:
+            self.close()
+            raise
+
+    def _locate(self, placed: Sequence[PromptImage]) -> None:
+        """Encoders with other numerics give other digests, and the same settings give the same places."""
         self.placed = tuple(
-            image._replace(digest=encoded.digest, encoder=link.id, encoder_address=link.status.address)
-            for image, (encoded, link) in zip(self.placed, replies, strict=True)
+            image._replace(
+                digest=call.layouts[at].digest, encoder=call.link.id, encoder_address=call.link.status.address
+            )
+            for image, (call, at) in zip(placed, self._offers, strict=False)
         )
-        self.encoders = {link for _, link in replies}
 
-    def _may_have_been_evicted(self, started: float) -> bool:
-        """Whether encoding was so slow that an older prompt may have evicted the first image while the last waited."""
-        return len(self._files) > 1 and time.monotonic() - started > _SLOW_SECONDS
-
-    async def _encode_when_room(self, file: ImageFile) -> tuple[Encoded, EncoderLink]:
-        """Encode an image, retrying while the encoder's queue is full, as the request is already under way."""
-        due = time.monotonic() + self._context.patience
-        while time.monotonic() < due:
-            with suppress(OverloadedError):
-                return await self._encode(file)
-            await asyncio.sleep(_BUSY_SECONDS)
-        return await self._encode(file)
-
-    async def _encode(self, file: ImageFile) -> tuple[Encoded, EncoderLink]:
-        return await self._encoders.encode(file, self._files, self._context, again=bool(self.placed))
-
-
-async def gather(calls: Iterable[Awaitable[_Result]]) -> list[_Result]:
-    """Like `asyncio.gather`, but the first failure cancels the rest."""
-    tasks = [asyncio.ensure_future(call) for call in calls]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+    async def _note_break(self, call: SupplyCall) -> None:
+        """A broken call does not prove a death. Only the encoder's Watch stream does, a moment later."""
+        link = call.link
+        for _ in range(_NEWS_POLLS):
+            if link.gone or link.status.draining:
+                break
+            await asyncio.sleep(RETRY_SECONDS)
+        else:
+            self._broken_calls += 1
+        reason = EndReason.ENCODER_LOST if link.died else EndReason.HANDED_OVER
+        self._metrics.resubmissions.labels(reason).inc()
+        self._context.record.note_resubmission(reason.value, worker=link.id)
+        self.deaths += link.died and call.was_at_work
+        if self._broken_calls >= _MAX_BROKEN_CALLS:
+            raise OverloadedError(f"{link.id} is up, and has dropped {self._broken_calls} calls for one prompt")

@@ -17,7 +17,6 @@ from ekiden.core.bans import plan_bans
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.detokenizer import TextDecoder
 from ekiden.core.errors import InvalidRequestError, UnknownModelError
-from ekiden.core.images import MAX_IMAGES
 from ekiden.core.request import ModelLimits, check_ids, check_prompt, check_room, parse_params
 from ekiden.core.sampling import MAX_CHOICES, MAX_LOGPROBS, Bans, SamplingParams
 from ekiden.core.tokenizer import Tokenizer
@@ -71,6 +70,12 @@ class PreparedRequest:
     @property
     def sequences(self) -> int:
         return self.params.n * len(self.prompts)
+
+
+def check_scores(tokens: int, top: int) -> None:
+    if top > MAX_LOGPROBS or tokens * (1 + top) > MAX_PROMPT_LOGPROBS:
+        limit = f"{MAX_LOGPROBS} for a token, and {MAX_PROMPT_LOGPROBS} in all"
+        raise InvalidRequestError("prompt_logprobs", f"must be at most {limit}")
 
 
 class Preparer:
@@ -132,10 +137,7 @@ class Preparer:
             raise InvalidRequestError("prompt", f"the prompts times n must be at most {MAX_CHOICES}")
         prompts = [self._prepare_prompt(prompt, request, params, limits) for prompt in request.prompts]
         if (top := request.prompt_logprobs) is not None:
-            entries = sum(len(prompt.ids) for prompt in prompts) * params.n * (1 + top)
-            if top > MAX_LOGPROBS or entries > MAX_PROMPT_LOGPROBS:
-                limit = f"{MAX_LOGPROBS} for a token, and {MAX_PROMPT_LOGPROBS} in all"
-                raise InvalidRequestError("prompt_logprobs", f"must be at most {limit}")
+            check_scores(sum(len(prompt.ids) for prompt in prompts) * params.n, top)
         # Only raw prompts come several at once, and those have no expectation.
         structure, expected, job = params.structured_outputs, prompts[0].expected, b""
         if structure or (expected and expected.constrained):
@@ -151,8 +153,6 @@ class Preparer:
     ) -> PreparedPrompt:
         if isinstance(prompt, list):  # Before it becomes an array, which cannot hold every integer.
             check_prompt(prompt := truncate(prompt, params, limits), params, limits)
-        elif isinstance(prompt, Conversation) and prompt.images and request.prompt_logprobs is not None:
-            raise InvalidRequestError("prompt_logprobs", "cannot go with images")
         prepared, structured = self._tokenize(prompt, request, params, limits), params.structured_outputs is not None
         if prepared.images:
             check_room(len(prepared.ids), params, limits, "messages", whole=False)
@@ -183,15 +183,14 @@ class Preparer:
         sources, facts, fallbacks = prompt.images, list[str](), list[bool]()
         if sources and self.tokenizer.image_token_id is None:
             raise InvalidRequestError(sources[0].field, "this is a text model, and takes no images")
-        if len(sources) > MAX_IMAGES:
-            raise InvalidRequestError("messages", f"they must have at most {MAX_IMAGES} images in all")
         if sources and params.truncate_prompt_tokens:
             raise InvalidRequestError("truncate_prompt_tokens", "cannot go with images")
         ids = self.dialect.encode(prompt, most, self._chat_date, facts.append, lambda: fallbacks.append(True))
         ids = truncate(ids, params, limits)
         if sources and ids[-1] == self.tokenizer.image_token_id:
             raise InvalidRequestError("messages", "the prompt must not end with an image")
-        return PreparedPrompt(array("I", ids), True, list(map(decode_inline, sources)), facts, bool(fallbacks))
+        images = [replace(decode_inline(source), detail=source.detail.within(request.detail)) for source in sources]
+        return PreparedPrompt(array("I", ids), True, images, facts, bool(fallbacks))
 
     def _echo(self, prompt: Prompt, ids: list[int], request: Request, with_offsets: bool) -> EchoText:
         text = prompt if isinstance(prompt, str) else self.tokenizer.decode(ids) if request.echo else ""

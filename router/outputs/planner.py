@@ -1,5 +1,6 @@
 """Plans each choice of a prompt: the sampling parameters for its worker, and the processor of its output."""
 
+from array import array
 from dataclasses import replace
 
 from ekiden.core.detokenizer import Detokenizer
@@ -9,7 +10,7 @@ from ekiden.core.sampling import Sampling
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.router.chat.dialect import END_THINK, Dialect
 from ekiden.router.chat.splitter import Splitter, Stage
-from ekiden.router.inputs.preparer import PreparedPrompt, PreparedRequest
+from ekiden.router.inputs.preparer import PreparedPrompt, PreparedRequest, check_scores
 from ekiden.router.outputs.generation import Echo, OutputProcessor, ReasoningBudget
 
 
@@ -18,17 +19,18 @@ class OutputPlanner:
         self._tokenizer, self._dialect = tokenizer, dialect
 
     def plan(
-        self, prepared: PreparedRequest, prompt: PreparedPrompt, length: int, grammar: str, limits: ModelLimits
+        self, prepared: PreparedRequest, prompt: PreparedPrompt, ids: "array[int]", grammar: str, limits: ModelLimits
     ) -> list[tuple[Sampling, OutputProcessor]]:
-        """`length` counts the tokens of the prompt's images too."""
+        """`ids` have the tokens of the prompt's images too."""
         request, params, expected = prepared.request, prepared.params, prompt.expected
         if not (grammar or prompt.is_conversation):
             limits = replace(limits, eos_token_ids=self._tokenizer.completion_eos_token_ids)
         field = "messages" if prompt.is_conversation else "prompt"
-        samplings = plan_choices(length, params, limits, field, grammar, prepared.bans)
+        samplings = plan_choices(len(ids), params, limits, field, grammar, prepared.bans)
         if (top := request.prompt_logprobs) is not None:
+            check_scores(len(ids) * params.n, top)  # Its images may have made it longer.
             samplings = [sampling._replace(prompt_logprobs=top) for sampling in samplings]
-        echo = Echo(*prompt.echo, prompt.ids, ()) if prompt.echo else None
+        echo = Echo(*prompt.echo, ids, ()) if prompt.echo else None
         shown = self._dialect.markup_ids if expected else frozenset[int]()
         detokenizer = Detokenizer(
             self._tokenizer, params, prepared.is_structured, shown, prompt.starts_text, samplings[0].stop_token_ids

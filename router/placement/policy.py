@@ -45,10 +45,9 @@ class Demand(NamedTuple):
     tokens: int
     longest: int  # The length in tokens that it may grow to.
     choices: int = 1
-    encoders: Collection[object] = ()  # The encoders that hold its images.
+    encoders: Collection[object] = ()  # The encoders that its images are offered to.
     avoid: object = None  # A prefill worker to take only if there is no other.
     weights: str | None = None  # The digest of the weights that have generated its answer so far.
-    images_end: int = 0  # Only prefill can compute the tokens before this one.
 
 
 class Route(NamedTuple, Generic[Decode, Prefill]):
@@ -67,19 +66,25 @@ class Placement(Generic[Decode, Prefill]):
         self.decodes, self.prefills = PrefixIndex[Decode](seed), PrefixIndex[Prefill](seed)
         self.always_hand_off, self._on_placement = always_hand_off, on_placement
 
-    def place(self, demand: Demand, now: float, needs_prefill: bool = False) -> Route[Decode, Prefill] | None:
+    def place(self, demand: Demand, now: float) -> Route[Decode, Prefill] | None:
         """Choose the cheapest decode worker that fits, and the rest of its route, and add the load to them."""
         for _, decode, cached in self.decodes.rank(demand.keys, DECODE_MISS_COST):
             if not decode.takes(demand.longest) or (demand.weights and demand.weights != decode.weights):
                 continue
+            if not all(map(decode.can_borrow_from, demand.encoders)):
+                continue
             prefill, at_prefill = self._choose_prefill(demand, decode)
-            if prefill or not needs_prefill:
-                holder, held = self._find_holder(demand.keys, decode, cached, prefill, at_prefill)
-                route = Route(decode, prefill, 0, holder, held * PAGE_TOKENS)
-                route = route._replace(local_tokens=self._local_tokens(route, demand, cached, at_prefill))
-                self._count(route, demand, now)
-                return route
+            holder, held = self._find_holder(demand.keys, decode, cached, prefill, at_prefill)
+            route = Route(decode, prefill, 0, holder, held * PAGE_TOKENS)
+            route = route._replace(local_tokens=self._local_tokens(route, demand, cached, at_prefill))
+            self._count(route, demand, now)
+            return route
         return None
+
+    def held_tokens(self, keys: Sequence[int]) -> int:
+        """The longest prefix that any worker is known to hold."""
+        longest = (next(index.holders(keys, 0), (None, 0))[1] for index in (self.decodes, self.prefills))
+        return max(longest) * PAGE_TOKENS
 
     def note_placement(self, id_: str, blocks: int, now: float) -> None:
         """Count a placement that another router has made."""
@@ -135,7 +140,7 @@ class Placement(Generic[Decode, Prefill]):
         self._add(self.decodes, decode.id, decode_load(demand.tokens, PAGE_TOKENS) * demand.choices, now)
         decode.pace.sequences += demand.choices
         is_long = new_tokens > max(route.local_tokens, PAGE_TOKENS - 1)
-        if prefill and (is_long or route.held_tokens < demand.images_end):
+        if prefill and is_long:
             self._add(self.prefills, prefill.id, new_tokens // PAGE_TOKENS, now)
         else:
             decode.pace.prompt_tokens += new_tokens

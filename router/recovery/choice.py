@@ -10,14 +10,16 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
-from ekiden.core.errors import EkidenError, GrammarFailedError, InvalidRequestError, NonFiniteError, UnavailableError
+from ekiden.core.errors import EkidenError, GrammarFailedError, NonFiniteError, UnavailableError
 from ekiden.core.sampling import Sampling
 from ekiden.core.tracing import about
 from ekiden.protos import internal_pb2
 from ekiden.router.fleet.links import DecodeLink, TokenStream, WorkerLink
 from ekiden.router.fleet.waiting import RETRY_SECONDS, Wait
+from ekiden.router.inputs.images import PromptImages
 from ekiden.router.metrics import TtftParts
 from ekiden.router.placement.policy import Demand
 from ekiden.router.recovery.quarantine import DEATHS_BEFORE_QUARANTINE, Trial
@@ -26,9 +28,9 @@ from ekiden.router.recovery.submission import Route, Submission
 
 log = logging.getLogger(__name__)
 
-# After this many failed KV hand-offs in a row, decode computes a text prompt itself. With images, it is given up later.
+# After this many failed KV hand-offs in a row, decode computes the prompt itself.
 HANDOFF_ATTEMPTS = 2
-IMAGE_HANDOFF_ATTEMPTS = 5
+MAX_FAILED_TRANSFERS = 5  # Past those, it is embeddings that cannot be pulled.
 # The same bits would kill a worker at the same token, so a suspect is cleared once it is this far past that one.
 TRIAL_TOKENS = 8
 _NEWS_SECONDS = 0.01
@@ -44,22 +46,26 @@ class _Attempt(NamedTuple):
 class _Setbacks:
     """What earlier attempts have taught."""
 
+    images: PromptImages | None
     deaths: int = 0
     failed_handoffs: int = 0  # In a row.
-    needs_prefill: bool = False
     slow_link: bool = False
     avoid: WorkerLink | None = None  # The prefill worker of the last failed hand-off.
 
     @property
     def is_suspect(self) -> bool:
-        return self.deaths >= DEATHS_BEFORE_QUARANTINE
+        return self.deaths + (self.images.deaths if self.images else 0) >= DEATHS_BEFORE_QUARANTINE
 
-    def local_reason(self, has_images: bool) -> str:
+    def clear_suspicion(self) -> None:
+        self.deaths = 0
+        if self.images:
+            self.images.deaths = 0
+
+    @property
+    def local_reason(self) -> str:
         """Why the next attempt gets no prefill worker, if it does not."""
         if self.slow_link:
             return "slow_link"
-        if has_images:
-            return ""
         return "alone" if self.is_suspect else "handoffs_failed" if self.failed_handoffs >= HANDOFF_ATTEMPTS else ""
 
 
@@ -84,8 +90,11 @@ class Choice:
 
     async def start(self, siblings: list["Choice"]) -> None:
         """Send all to one decode worker, where they share one hand-off. Without a worker, each waits for itself."""
-        demand = await self._demand(1 + len(siblings))
-        if route := self._submission.fleet.placement.place(demand, time.monotonic()):
+        demand, images = await self._demand(1 + len(siblings)), self._submission.images
+        if images:
+            await images.encode_from(self._submission.fleet.placement.held_tokens(demand.keys))
+        can_start = not images or images.are_offered
+        if can_start and (route := self._submission.fleet.placement.place(demand, time.monotonic())):
             first = self._submit(route)
             for sibling in siblings:
                 sibling._submit(route, first.stream.id)
@@ -105,6 +114,7 @@ class Choice:
         if self._task:
             self._task.cancel()
         self._withdraw()
+        self._release_images()
 
     def force(self, position: int, tokens: list[int]) -> None:
         """Put these tokens in place of all from `position` on, and go on after them."""
@@ -130,11 +140,13 @@ class Choice:
             log.exception("a sequence could not be submitted again", extra=about(self._context.span.trace))
             end = UnavailableError("the router could not submit the request again")
         self._withdraw()
-        self._finish(end)
+        self._release_images()
+        self.end = end
+        self._on_news(self)
 
     async def _generate(self) -> EndReason:
         """Submit the sequence until a worker finishes it, or until retrying is of no use."""
-        setbacks = _Setbacks()
+        setbacks = _Setbacks(images := self._submission.images)
         while True:
             if self._is_far_ahead and not self._attempt:
                 self._caught_up = asyncio.Event()
@@ -151,7 +163,7 @@ class Choice:
 
                 tokens_before = len(self.tokens)
                 if setbacks.is_suspect and not await self._follow(attempt, until=tokens_before + TRIAL_TOKENS):
-                    setbacks.deaths = 0
+                    setbacks.clear_suspicion()
                     trial.close()
                 reason = await self._follow(attempt)
                 assert reason
@@ -163,7 +175,7 @@ class Choice:
                 self._context.record.note_resubmission(reason.value, worker=decode.id, tokens=len(self.tokens))
                 if len(self.tokens) > tokens_before:
                     setbacks.failed_handoffs = 0
-                setbacks.needs_prefill, setbacks.avoid = reason is EndReason.NEEDS_PREFILL, None
+                setbacks.avoid = None
                 died, setbacks.slow_link = reason is EndReason.WORKER_LOST, reason is EndReason.SLOW_LINK
                 if reason is EndReason.HANDED_OVER:
                     await asyncio.sleep(_NEWS_SECONDS)
@@ -172,30 +184,26 @@ class Choice:
                     # This also lets the news of a death arrive.
                     await asyncio.sleep(RETRY_SECONDS * (1 + setbacks.failed_handoffs))
                     died, setbacks.avoid = bool(prefill and prefill.died), prefill
-                    setbacks.failed_handoffs += not (prefill and prefill.gone)
-                if setbacks.failed_handoffs >= IMAGE_HANDOFF_ATTEMPTS:
-                    raise UnavailableError(f"gave up after {IMAGE_HANDOFF_ATTEMPTS} failed hand-offs in a row")
-                if died:
-                    if setbacks.is_suspect:
-                        trial.judge()
-                    setbacks.deaths += 1
+                    has_left = (prefill and prefill.gone) or (images and not images.are_offered)
+                    setbacks.failed_handoffs += not has_left
+                if setbacks.failed_handoffs >= MAX_FAILED_TRANSFERS:
+                    raise UnavailableError(f"gave up after {MAX_FAILED_TRANSFERS} failed transfers in a row")
+                trial.judge()
+                setbacks.deaths += died
 
     async def _find_route(self, setbacks: _Setbacks) -> Route | None:
         """Wait for workers that can take the sequence. None if those that are left have no room for another token."""
         fleet, images, prompt = self._submission.fleet, self._submission.images, self._submission.prompt
         await self._submission.throttle.turn()  # A worker's death sends all its sequences here at once.
-        if images:
-            await images.refresh()
-        wait, demand = Wait(self._context.patience), await self._demand()
+        demand, wait = await self._supply_images(setbacks), Wait(self._context.patience)
         while True:
-            if images and not images.encoders_are_up:
-                await images.refresh()
-                demand = await self._demand()
+            if images and not images.are_offered:
+                demand = await self._supply_images(setbacks)
             keys = () if setbacks.is_suspect else demand.keys  # So that a suspect does not seek out one worker.
             longest, weights = len(prompt) + self._sampling.max_tokens, self._context.provenance.weights
             demand = demand._replace(keys=keys, longest=longest, avoid=setbacks.avoid, weights=weights)
-            if route := fleet.placement.place(demand, time.monotonic(), setbacks.needs_prefill):
-                reason = setbacks.local_reason(bool(images))
+            if route := fleet.placement.place(demand, time.monotonic()):
+                reason = setbacks.local_reason
                 return route._replace(prefill=None, local_reason=reason) if reason else route
             if fleet.serves(weights) and fleet.max_model_len < longest:  # A smaller worker has replaced a larger.
                 if (room := fleet.max_model_len - len(prompt)) > len(self.tokens):
@@ -207,13 +215,30 @@ class Choice:
             if fleet.ready and not fleet.serves(weights):
                 await wait.pause(f"decode worker with the weights that began this answer ({weights})")
             else:
-                await wait.pause("prefill worker" if setbacks.needs_prefill and fleet.ready else "decode worker")
+                await wait.pause("decode worker")
+
+    async def _supply_images(self, setbacks: _Setbacks) -> Demand:
+        """Offer any images to encoders, wait for the first that no KV cache holds, and describe the sequence."""
+        if not (images := self._submission.images):
+            return await self._demand()
+        images.keep_for(self)
+        while True:
+            await images.offer()
+            demand = await self._demand()
+            if not setbacks.is_suspect:  # A suspect's are encoded only once its worker asks, in quarantine.
+                await images.encode_from(self._submission.fleet.placement.held_tokens(demand.keys))
+            if images.are_offered:
+                return demand
+
+    def _release_images(self) -> None:
+        if self._submission.images:
+            self._submission.images.release(self)
 
     async def _enter_quarantine(self, trial: Trial, route: Route) -> bool:
         """Returns whether the route is still good once it is the suspect's turn."""
-        if not await self._submission.quarantine.enter(
-            trial, self._context, filter(None, (route.decode, route.prefill))
-        ):
+        encoders = sorted(images.encoders, key=attrgetter("id")) if (images := self._submission.images) else ()
+        links = filter(None, (route.decode, route.prefill, *encoders))
+        if not await self._submission.quarantine.enter(trial, self._context, links):
             await asyncio.sleep(_NEWS_SECONDS)
             return False
         return self._context.provenance.weights in (None, route.decode.weights)
@@ -224,6 +249,8 @@ class Choice:
 
     def _submit(self, route: Route, sibling: int = 0, replaces: bool = False) -> _Attempt:
         images = self._submission.images
+        if images:
+            images.keep_for(self)
         message = partial(self._submission.message, self.tokens, self._sampling, route, sibling, replaces)
         numerics = frozenset(link.numerics for link in (route.decode, *(images.encoders if images else ())))
         self._attempt = _Attempt(route, route.decode.submit(message), numerics)
@@ -256,6 +283,7 @@ class Choice:
 
     def _note_start(self, attempt: _Attempt, start: internal_pb2.Outputs.Start) -> None:
         metrics, record = self._submission.metrics, self._context.record
+        self._release_images()
         self._context.provenance.pin(attempt.route.decode.weights, attempt.numerics)
         if start.transfer_seconds and attempt.route.prefill:
             record.workers[attempt.route.prefill.id] = None
@@ -280,12 +308,6 @@ class Choice:
         self._unread_logprobs += stream.logprobs
         stream.tokens.clear()
         stream.logprobs.clear()
-        self._on_news(self)
-
-    def _finish(self, end: EndReason | EkidenError) -> None:
-        # The request was valid, whatever another encoder says of its images.
-        is_late_refusal = isinstance(end, InvalidRequestError) and not isinstance(end, GrammarFailedError)
-        self.end = UnavailableError(str(end)) if is_late_refusal else end
         self._on_news(self)
 
 

@@ -34,7 +34,7 @@ class _Cohort:
 
     def __init__(self, link: WorkerLink) -> None:
         self.link = link
-        self.members: Counter[Suspicion] = Counter()  # With the count of each one's sequences or images.
+        self.members: Counter[Suspicion] = Counter()  # With the count of each one's sequences.
         self.has_slot = asyncio.create_task(self._take_slot())
         self._call: grpc.aio.Call | None = None
         self._judged = False
@@ -73,7 +73,7 @@ class Trial(ExitStack):
         self._suspect = suspect
 
     def judge(self) -> None:
-        """Call this when one of its workers has died. Raises `FatalRequestError` if that convicts the request."""
+        """Judge the cohorts whose workers have died. Raises `FatalRequestError` if that convicts the request."""
         for cohort in self.cohorts:
             if cohort.link.died:
                 cohort.judge()
@@ -89,7 +89,7 @@ class Quarantine:
     async def enter(self, trial: Trial, context: RequestContext, links: Iterable[WorkerLink]) -> bool:
         """Wait until these workers run the suspect's cohort. False if one has gone meanwhile.
 
-        Decode must come before prefill, so that no two cohorts wait for each other.
+        Decode must come before prefill, and encoders last by their ids, so that no two cohorts wait for each other.
         """
         for link in links:
             key = link.id, context.suspicion.cohort

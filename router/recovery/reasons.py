@@ -14,8 +14,7 @@ class EndReason(StrEnum):
     NON_FINITE = auto()
 
     PREEMPTED = auto()
-    NEEDS_PREFILL = auto()  # It has images that decode's KV cache lacks, and was given no prefill worker.
-    HANDOFF_FAILED = auto()
+    HANDOFF_FAILED = auto()  # Or the pull of an embedding.
     SLOW_LINK = auto()  # Decode had better compute the prompt than wait for the hand-off.
     SLOW_CLIENT = auto()  # The router has taken it off its worker, until its client has caught up.
     HANDED_OVER = auto()  # The worker drains, or turned it away without dying.
@@ -25,7 +24,6 @@ class EndReason(StrEnum):
 
 RETRIED = (
     EndReason.PREEMPTED,
-    EndReason.NEEDS_PREFILL,
     EndReason.HANDOFF_FAILED,
     EndReason.SLOW_LINK,
     EndReason.SLOW_CLIENT,

@@ -53,7 +53,6 @@ class Submission:
             len(self.prompt) + max_tokens,
             choices,
             self.images.encoders if self.images else (),
-            images_end=placed[-1].end if placed else 0,
         )
 
     def message(

@@ -24,7 +24,7 @@ OF_THE_PROMPT = {
     "chat_template": ("{{ 1 }}", None), "documents": ([{"text": "a"}], []), "functions": ([{"name": "a"}], []),
     "image_data": ([PICTURE], []), "audio_data": ("a", None), "video_data": ("a", None), "input_ids": ([1], None),
     "images_config": ({"a": 1}, {}), "max_dynamic_patch": (4, None), "media_io_kwargs": ({"image": {"a": 1}}, {}),
-    "mm_processor_kwargs": ({"max_pixels": 4}, {}), "prompt_embeds": ("AAAA", None), "task": ("title", None),
+    "prompt_embeds": ("AAAA", None), "task": ("title", None),
     "session_params": ({"id": "a"}, None), "truncation_side": ("right", "left"), "thread": ({"type": "create"}, None),
     "truncation": ("auto", "disabled"),
     "context_management": (
@@ -113,6 +113,8 @@ NESTED = [
     (CHAT, "response_format.json_schema.schema",
      {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "parameters": SCHEMA}}}),
     (CHAT, "response_format.schema", {"response_format": {"type": "text", "schema": SCHEMA}}),
+    (CHAT, "mm_processor_kwargs.do_resize", {"mm_processor_kwargs": {"do_resize": False}}),
+    (TOKENIZE, "mm_processor_kwargs", {"mm_processor_kwargs": {"min_pixels": 2, "max_pixels": 1}}),
     (CHAT, "system", {"system": "Be brief."}),
     (RESPONSES, "text.format.json_schema", {"text": {"format": {"type": "json_schema", "properties": {}}}}),
     (COMPLETIONS, "verbosity", {"verbosity": "low"}),

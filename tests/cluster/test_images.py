@@ -10,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import ClassVar
 from urllib.parse import quote
 
 import grpc
@@ -20,7 +21,7 @@ from ekiden.client import Client
 from ekiden.protos import inference_pb2 as api
 from ekiden.protos.inference_pb2_grpc import InferenceStub
 from tests.servers import bits, ekiden, served, wait_for
-from tests.vision import file_of, link, picture, png_that_claims, said
+from tests.vision import data_url, file_of, link, picture, png_that_claims, said
 
 FIELDS = {"max_tokens": 8, "seed": 0}
 FLAGS = "--encoder", 2, "--max-step-tokens", 100
@@ -39,7 +40,10 @@ def seeing(checkpoint, tmp_path_factory):
 
 
 class Files(BaseHTTPRequestHandler):
+    paths: ClassVar = []
+
     def do_GET(self):
+        self.paths.append(self.path)
         self.server.hosts.add(self.headers["host"].partition(":")[0])
         moved = {"/moved": "/file", "/loop": "/loop", "/away": f"http://localhost:{self.server.server_port}/file"}
         self.send_response(302 if self.path in moved else 404 if self.path == "/missing" else 200)
@@ -185,9 +189,44 @@ def test_a_bad_image_is_a_400_that_names_it(seeing, site, bad, cause):
     assert cause in error["message"]
 
 
-def test_too_many_images_and_tokens_are_refused(seeing):
-    assert "at most 32 images" in refusal(seeing, said(*[FILE] * 33))["message"]
-    assert "4096" in refusal(seeing, said(*[picture(640, 640, seed=0)] * 11))["message"]
+def test_only_the_context_limits_the_images_and_counting_them_encodes_none(seeing):
+    assert len(ask(seeing, *[FILE] * 40)[0]) == FIELDS["max_tokens"]
+    before, many = seeing.total("images_encoded"), said(*[picture(640, 640)] * 11)
+    assert "4096" in refusal(seeing, many)["message"]
+    assert seeing.http.post("/tokenize", json={"messages": [many]}).json()["tokens"].count(258) == 4400
+    assert seeing.total("images_encoded") == before
+
+
+def test_a_url_that_comes_many_times_is_fetched_once(seeing, site):
+    assert ask(seeing, *[link(f"{site}/once")] * 20) == ask(seeing, *[FILE] * 20)
+    assert Files.paths.count("/once") == 1
+
+
+def test_the_user_chooses_the_detail_over_every_front_end(seeing):
+    url = data_url(file := file_of(picture(640, 640)))
+    low = {"type": "image_url", "image_url": {"url": url, "detail": "low"}}
+
+    def tokens(part, **options):
+        body = {"messages": [said(part)], "mm_processor_kwargs": options}
+        return seeing.http.post("/tokenize", json=body).raise_for_status().json()["tokens"]
+
+    bounded = tokens(file, max_pixels=10**5)
+    counts = (
+        tokens(file),
+        tokens(low),
+        bounded,
+        tokens(low, size={"longest_edge": 10**5}),
+        tokens(file, max_pixels=2**40),
+    )
+    assert [ids.count(258) for ids in counts] == [400, 256, 81, 81, 400]
+    assert ask(seeing, file) != ask(seeing, low) == ask(seeing, file, mm_processor_kwargs={"max_pixels": 512**2})
+    parts = [{"type": "input_image", "image_url": url, "detail": "low"}]
+    body = {"input": [{"role": "user", "content": parts}], "max_output_tokens": 1}
+    assert seeing.http.post("/v1/responses", json=body).json()["usage"]["input_tokens"] == len(counts[1])
+    with Client(f"127.0.0.1:{seeing.grpc_port}") as client:
+        assert client.tokenize([{"role": "user", "parts": [{"image": file, "low_detail": True}]}]) == counts[1]
+        asked = [{"role": "user", "parts": [{"image": file}]}]
+        assert client.tokenize(asked, mm_processor_kwargs={"max_pixels": 10**5}) == bounded
 
 
 def test_an_image_that_the_template_would_drop_is_shown_by_the_user(seeing):
@@ -206,7 +245,7 @@ def test_the_plan_is_what_the_workers_have(seeing, checkpoint):
     for worker in seeing.workers():
         for size in "weights_bytes", "reserve_bytes", "pool_bytes", "embedding_pool_bytes":
             assert worker[size] == plans[worker["role"]][size]
-    assert (plans["prefill"]["embedding_pool_bytes"], plans["decode"]["embedding_pool_bytes"]) == (128 * 128 * 3 * 4, 0)
+    assert plans["prefill"]["embedding_pool_bytes"] == plans["decode"]["embedding_pool_bytes"] == 128 * 128 * 3 * 4
 
 
 def test_the_docs_list_every_metric_and_no_other(seeing):
@@ -245,8 +284,16 @@ def test_every_front_end_sees_the_same_picture(seeing, tmp_path):
         ekiden("chat", "--port", seeing.port, "--seed", 0, "--max-tokens", 8), input=typed, text=True
     )
     assert re.sub(r"\W", "", shown) == re.sub(r"\W", "", wanted["message"]["content"]) * 2 != ""
-    with Client(f"127.0.0.1:{seeing.grpc_port}") as client, pytest.raises(grpc.RpcError, match="cannot go with images"):
-        client.generate([{"role": "user", "parts": [{"image": FILE}]}], prompt_logprobs=0)
+
+
+def test_a_prompt_with_a_picture_is_scored_as_its_text_would_be_generated(seeing):
+    answer = seeing.chat(said(FILE), **FIELDS, structured_outputs={"choice": ["Red."]}, ignore_eos=False)
+    begun = {"role": "assistant", "content": "Red."}
+    scored = seeing.chat(said(FILE), begun, **FIELDS, prompt_logprobs=0, continue_final_message=True)
+    assert scored["prompt_token_ids"][:-4] == answer["prompt_token_ids"]
+    entries = zip(scored["prompt_logprobs"][1:], scored["prompt_token_ids"][1:], strict=True)
+    scores = [entry[str(token)]["logprob"] for entry, token in entries]
+    assert scores[-4:] == bits(answer["choices"][0])[1][:4]
 
 
 def test_the_log_line_has_the_wait_in_the_encoder_apart_from_the_encoding(seeing):

@@ -1,11 +1,11 @@
-"""What can go wrong between an upload and prefill's use of the embedding."""
+"""What can go wrong between an upload and a worker's use of the embedding."""
 
 import asyncio
 import secrets
+import threading
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
-import grpc
 import httpx
 import pytest
 
@@ -13,7 +13,7 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import FatalRequestError, InvalidRequestError, OverloadedError, UnavailableError
 from ekiden.core.settings import EngineSettings
 from ekiden.decode_service.service import DecodeService
-from ekiden.encoder_service import cache, service
+from ekiden.encoder_service import scheduler, service, supply
 from ekiden.encoder_service.plan import plan_encoder
 from ekiden.encoder_service.runner import EncoderRunner
 from ekiden.encoder_service.service import EncoderService
@@ -42,17 +42,22 @@ class Trio:
     decode: DecodeService
     encoder: EncoderService
 
-    async def ask(self, *files, max_tokens=5):
-        """Each call has its own salt, so it is never served from a cache."""
+    async def ask(self, *files, max_tokens=5, salt="", priority=0):
+        """Without a salt, it is never served from a cache."""
         prompt = Conversation([Turn("user", [*(ImageSource("image", file) for file in files), "And?"])])
         fields = {"max_tokens": max_tokens, "seed": 0, "logprobs": 1, "ignore_eos": True}
-        return await whole_answer(self.router, Request("", [prompt], fields, secrets.token_hex()))
+        return await whole_answer(
+            self.router, Request("", [prompt], fields, salt or secrets.token_hex(), priority=priority)
+        )
 
     def is_idle(self):
         statuses = [worker.status() for worker in (self.prefill, self.decode, self.encoder)]
         return not any(
             one.blocks["held"] or one.running or one.waiting or one.counts["embedding_pages_held"] for one in statuses
         )
+
+    def count(self, name):
+        return sum(worker.status().counts[name] for worker in (self.prefill, self.decode, self.encoder))
 
     def resubmissions(self, reason):
         return self.router.metrics.registry.get_sample_value("ekiden_resubmissions_total", {"reason": reason}) or 0
@@ -63,7 +68,7 @@ def started(request, checkpoint):
     folder, settings = checkpoint("qwen3-vl"), {"device": request.param, "max_step_tokens": 100}
     model = Checkpoint(str(folder))
     engines = [
-        Engine(model, plan_for(folder, samples, memory=memory_for(folder, 16, samples, **settings), **settings))
+        Engine(model, plan_for(folder, samples, memory=memory_for(folder, 48, samples, **settings), **settings))
         for samples in (False, True)
     ]
     plan = plan_encoder(model, EngineSettings(**settings), neighbours=2)
@@ -106,28 +111,84 @@ async def test_a_burst_beyond_the_encoders_pool_is_served_without_a_retry(starte
         assert trio.resubmissions("handoff_failed") == 0
 
 
-async def test_requests_whose_images_fill_the_encoders_pool_all_end(started, monkeypatch):
-    monkeypatch.setattr(cache, "GRACE_SECONDS", 2)  # Longer than a step on a busy machine.
+async def test_prompts_with_more_images_than_the_encoders_pool_holds_all_end(started):
     async with started() as trio:
-        groups = FILES[:3], FILES[3:6], FILES[6:]
+        groups = FILES[:4], [FILES[4], FILES[5], FILES[4], FILES[6]], FILES[6:]
         alone = [await trio.ask(*files) for files in groups]
-        encode = trio.encoder._encode
-
-        async def interleaved(digest, file, demand):
-            """So each prompt has its first image in the pool before any has its second."""
-            await asyncio.sleep(0.1 * (FILES.index(file) % 3))
-            return await encode(digest, file, demand)
-
-        monkeypatch.setattr(trio.encoder, "_encode", interleaved)
+        assert (trio.count("images_encoded"), trio.count("embeddings_evicted_early")) == (10, 0)
         assert await asyncio.gather(*(trio.ask(*files) for files in groups)) == alone
-        assert trio.resubmissions("handoff_failed") <= 3
+        assert trio.resubmissions("handoff_failed") == trio.count("embedding_pulls_failed") == 0
 
 
-async def test_images_that_no_encoder_could_hold_together_are_refused(started, monkeypatch):
-    monkeypatch.setattr(cache, "GRACE_SECONDS", 0.1)
+async def test_only_the_new_image_of_a_turn_is_uploaded_and_encoded(started, monkeypatch):
+    uploads, receive = [], supply.PromptSupply.receive
+    monkeypatch.setattr(supply.PromptSupply, "receive", lambda *args: uploads.append(args[2]) or receive(*args))
+    files, salt = [file_of(picture(256, 128, seed)) for seed in range(40)], secrets.token_hex()
     async with started() as trio:
-        with pytest.raises(InvalidRequestError, match="have 768 tokens, and an encoder holds 576"):
-            await trio.ask(*FILES[:4])
+        for turn in 20, 38, 39, 40:  # The encoder's pool holds nine.
+            answer = await trio.ask(*files[:turn], salt=salt, max_tokens=1)
+            await until(trio.is_idle)
+            await asyncio.sleep(0.15)  # The router hears what the workers have cached.
+        assert (uploads, trio.count("images_encoded")) == (files, 40)
+        assert await trio.ask(*files, max_tokens=1) == answer
+
+
+async def test_images_whose_kv_cache_is_gone_are_fetched_without_a_retry(started, monkeypatch):
+    async with started() as trio:
+        expected = await trio.ask(*FILES[:4])
+        monkeypatch.setattr(trio.router.fleet.placement, "held_tokens", lambda keys: 10**6)
+        assert await trio.ask(*FILES[:4]) == expected
+        assert (trio.count("images_encoded"), trio.resubmissions("handoff_failed")) == (8, 0)
+
+
+async def test_prefill_starts_on_the_first_image_while_a_later_one_is_decoded(started, monkeypatch):
+    gate, decode = threading.Event(), scheduler.decode_picture
+    async with started() as trio:
+        expected = await trio.ask(FILES[0], SMALL_FILES[0])
+        monkeypatch.setattr(scheduler, "decode_picture", lambda one: (one.width > 200 or gate.wait(20)) and decode(one))
+        before = trio.count("prompt_tokens_computed")
+        asking = asyncio.create_task(trio.ask(FILES[0], SMALL_FILES[0]))
+        await until(
+            lambda: trio.count("prompt_tokens_computed") > before + 192 and not trio.count("embedding_pages_held")
+        )
+        gate.set()
+        assert await asking == expected
+
+
+@pytest.mark.parametrize(("newcomer", "priority"), [(SMALL_FILES[0], 0), (FILES[8], -1)], ids=["small", "urgent"])
+async def test_an_image_passes_those_of_a_large_request(started, hold_up, monkeypatch, newcomer, priority):
+    uploads, receive = [], supply.PromptSupply.receive
+    monkeypatch.setattr(supply.PromptSupply, "receive", lambda *args: uploads.append(args[2]) or receive(*args))
+    async with started() as trio:
+        gate, large = hold_up(scheduler, "decode_picture"), asyncio.create_task(trio.ask(*FILES[:8]))
+        await until(lambda: len(uploads) >= 2)
+        passing = asyncio.create_task(trio.ask(newcomer, priority=priority))
+        await until(lambda: trio.encoder.status().waiting == 9)
+        begun = len(uploads)
+        gate.set()
+        await asyncio.gather(large, passing)
+        assert uploads.index(newcomer) == begun <= 3
+
+
+async def test_a_damaged_later_image_is_a_400_and_no_failed_transfer(started):
+    async with started() as trio:
+        with pytest.raises(InvalidRequestError, match="cut off"):
+            await asyncio.create_task(trio.ask(*FILES[:3], FILES[3][:-200]))
+        await until(trio.is_idle)
+        assert (trio.count("embedding_pulls_failed"), trio.count("handoffs_failed")) == (0, 0)
+
+
+async def test_a_router_that_sends_no_file_loses_its_place(started, monkeypatch):
+    monkeypatch.setattr(supply, "FILE_SECONDS", 0.2)
+    monkeypatch.setattr("ekiden.router.inputs.images._NEWS_POLLS", 1)
+    async with started() as trio:
+        with monkeypatch.context() as patch:
+            patch.setattr(supply.PromptSupply, "receive", lambda *_: None)
+            with pytest.raises(OverloadedError, match="has dropped 5 calls"):
+                await trio.ask(FILES[0])
+        count = trio.router.metrics.registry.get_sample_value
+        assert trio.resubmissions("encoder_lost") == count("ekiden_trials_total") == 0, "nobody has died"
+        await until(trio.is_idle)
 
 
 @pytest.mark.parametrize("stage", ["decoding", "encoding", "prefilling"])
@@ -135,7 +196,7 @@ async def test_a_cancel_at_any_stage_leaves_nothing_held(started, hold_up, stage
     async with started() as trio:
         expected = await trio.ask(FILES[0])
         gate, reached = {
-            "decoding": lambda: (hold_up(service, "decode_picture"), lambda: trio.encoder.status().waiting),
+            "decoding": lambda: (hold_up(scheduler, "decode_picture"), lambda: trio.encoder.status().waiting),
             "encoding": lambda: (hold_up(trio.encoder.runner.graphs, "run"), lambda: trio.encoder.status().running),
             "prefilling": lambda: (
                 hold_up(trio.prefill.engine.runner, "launch"),
@@ -152,22 +213,20 @@ async def test_a_cancel_at_any_stage_leaves_nothing_held(started, hold_up, stage
         assert await following == expected
 
 
-@pytest.mark.parametrize("queue_is_full", [False, True])
-async def test_an_embedding_that_was_evicted_is_uploaded_again(started, monkeypatch, queue_is_full):
+async def test_an_embedding_that_is_evicted_before_its_pull_is_encoded_again(started, monkeypatch):
     async with started() as trio:
-        expected, lend = await trio.ask(FILES[0]), trio.encoder.lend
+        expected, lend, encoder = await trio.ask(*SMALL_FILES), trio.encoder.lend, trio.encoder.scheduler
+        evicted = []
 
-        def evict_first(opening, offer):
-            if opening.first_blocks[0] and not trio.resubmissions("handoff_failed"):  # In the middle of the image.
-                trio.encoder.cache._free += trio.encoder.cache._entries.pop(opening.image).blocks
-                if queue_is_full:
-                    monkeypatch.setattr(service, "MAX_QUEUED_IMAGES", 0)
-                    asyncio.get_running_loop().call_later(1, setattr, service, "MAX_QUEUED_IMAGES", 1)
+        def evict_once(opening, offer):
+            if not evicted:
+                evicted.extend(encoder.cache.make_room(len(encoder.cache._free) + 1, [opening.image]))
+                encoder.note_pulled(opening.image)
             return lend(opening, offer)
 
-        monkeypatch.setattr(trio.encoder, "lend", evict_first)
-        assert await trio.ask(FILES[0]) == expected
-        assert (trio.resubmissions("handoff_failed"), trio.encoder.status().counts["images_encoded"]) == (1, 3)
+        monkeypatch.setattr(trio.encoder, "lend", evict_once)
+        assert await trio.ask(*SMALL_FILES) == expected
+        assert (trio.resubmissions("handoff_failed"), trio.count("images_encoded")) == (0, 5)
 
 
 @pytest.mark.parametrize("stage", ["decoding", "prefilling"])
@@ -175,7 +234,7 @@ async def test_another_encoder_takes_over_from_one_that_is_gone(started, hold_up
     async with started() as trio:
         expected = await trio.ask(FILES[0])
         decoding = stage == "decoding"
-        gate = hold_up(service, "decode_picture") if decoding else hold_up(trio.prefill.engine.runner, "launch")
+        gate = hold_up(scheduler, "decode_picture") if decoding else hold_up(trio.prefill.engine.runner, "launch")
         asking = asyncio.create_task(trio.ask(FILES[0]))
         await until(lambda: trio.encoder.status().waiting if decoding else trio.prefill.status().running)
         await trio.members.remove(trio.encoder)
@@ -183,15 +242,15 @@ async def test_another_encoder_takes_over_from_one_that_is_gone(started, hold_up
         await trio.members.add(trio.encoder)
         gate.set()
         assert await asking == expected
-        assert trio.resubmissions("encoder_lost" if decoding else "handoff_failed") == 1
+        assert (trio.resubmissions("encoder_lost"), trio.resubmissions("handoff_failed")) == (1, not decoding)
 
 
 async def test_a_call_whose_channel_closes_is_tried_again(started, hold_up):
     async with started() as trio:
-        expected, gate = await trio.ask(FILES[0]), hold_up(service, "decode_picture")
+        expected, gate = await trio.ask(FILES[0]), hold_up(scheduler, "decode_picture")
         (link,), calls = trio.router.fleet.encoders.values(), []
-        encode = link.encoder.Encode
-        link.encoder.Encode = lambda *arguments, **options: calls.append(encode(*arguments, **options)) or calls[-1]
+        encode = link.encoder.Supply
+        link.encoder.Supply = lambda *arguments, **options: calls.append(encode(*arguments, **options)) or calls[-1]
         asking = asyncio.create_task(trio.ask(FILES[0]))
         await until(lambda: trio.encoder.status().waiting)
         calls[0].cancel()  # As closing its channel does.
@@ -204,31 +263,28 @@ async def test_an_exception_on_one_image_is_no_death_and_harms_no_other(started,
     async with started() as trio:
         expected = await trio.ask(FILES[0])
         with monkeypatch.context() as patch:
-            patch.setattr(service, "decode_picture", lambda *_: 1 / 0)
+            patch.setattr(scheduler, "decode_picture", lambda *_: 1 / 0)
             with pytest.raises(UnavailableError, match="an encoder failed on it"):
-                await trio.ask(FILES[1])
+                await asyncio.create_task(trio.ask(FILES[1]))
         assert (await trio.ask(FILES[0]), trio.resubmissions("encoder_lost")) == (expected, 0)
 
 
-async def test_an_image_waits_for_a_prefill_worker_as_decode_never_computes_it(started):
+async def test_decode_computes_images_itself_with_the_same_bits(started):
     async with started() as trio:
-        expected = await trio.ask(FILES[0])
+        expected = await trio.ask(*FILES[:2], *SMALL_FILES)
         await trio.members.remove(trio.prefill)
         await until(lambda: not trio.router.fleet.prefills)
-        asking = asyncio.create_task(trio.ask(FILES[0]))
-        await until(lambda: trio.resubmissions("needs_prefill"))
-        trio.prefill = PrefillService(started.model, trio.prefill.engine, WEIGHTS)
-        await trio.members.add(trio.prefill)
-        assert await asking == expected
-        assert not any(trio.decode.status().local_prefills.values())
+        assert await trio.ask(*FILES[:2], *SMALL_FILES) == expected
+        status = trio.decode.status()
+        assert (status.local_prefills["no_prefill_worker"], status.counts["embedding_pages_received"]) == (1, 8)
 
 
 async def test_a_full_queue_is_refused_and_a_missing_encoder_is_not_awaited_for_ever(started, hold_up, monkeypatch):
-    monkeypatch.setattr(service, "MAX_QUEUED_IMAGES", 1)
+    monkeypatch.setattr(service, "MAX_PROMPTS", 1)
     async with started() as trio:
-        gate, asking = hold_up(service, "decode_picture"), asyncio.create_task(trio.ask(FILES[0]))
+        gate, asking = hold_up(scheduler, "decode_picture"), asyncio.create_task(trio.ask(FILES[0]))
         await until(lambda: trio.encoder.status().waiting)
-        with pytest.raises(OverloadedError, match="too many images"):
+        with pytest.raises(OverloadedError, match="too many prompts"):
             await trio.ask(FILES[1])
         gate.set()
         await asking
@@ -261,28 +317,9 @@ async def test_a_new_router_allows_a_while_for_its_first_encoder(started, monkey
                 await trio.ask(FILES[0])
 
 
-async def test_calls_that_a_living_encoder_drops_are_no_deaths(started, monkeypatch):
-    monkeypatch.setattr("ekiden.router.inputs.encoders._NEWS_POLLS", 1)
-    async with started() as trio:
-        expected, answer, drops = await trio.ask(FILES[0]), trio.encoder._answer, [1, 2, 3]
-
-        async def drop(image, context):
-            if drops and drops.pop():
-                await context.abort(grpc.StatusCode.CANCELLED, "")
-            return await answer(image, context)
-
-        monkeypatch.setattr(trio.encoder, "_answer", drop)
-        assert await trio.ask(FILES[0]) == expected
-        count = trio.router.metrics.registry.get_sample_value
-        assert count("ekiden_resubmissions_total", {"reason": "encoder_lost"}) == count("ekiden_trials_total") == 0
-        drops += range(1, 9)
-        with pytest.raises(OverloadedError, match="has dropped 5 calls"):
-            await trio.ask(FILES[0])
-
-
 async def test_an_image_that_kills_encoders_is_tried_alone_and_then_refused(started, hold_up):
     async with started() as trio:
-        gate, asking = hold_up(service, "decode_picture"), asyncio.create_task(trio.ask(FILES[0]))
+        gate, asking = hold_up(scheduler, "decode_picture"), asyncio.create_task(trio.ask(FILES[0]))
         for alone in False, False, True:
             await until(lambda: trio.encoder.status().waiting)
             assert trio.encoder.status().reserved is alone
@@ -319,16 +356,13 @@ async def test_a_worker_fails_its_probes_only_while_its_device_is_stuck(started,
             assert f"ekiden_worker_running{labels} 0.0" in (await http.get("/metrics")).text
 
 
-async def test_a_prompt_that_cannot_fit_is_refused_before_all_its_images_are_encoded(started, monkeypatch):
-    monkeypatch.setattr(cache, "GRACE_SECONDS", 0)
+async def test_a_prompt_that_cannot_fit_is_refused_before_an_image_is_encoded(started):
     async with started() as trio:
-        with pytest.raises(InvalidRequestError, match=r"max_tokens: at most .* or more"):
+        with pytest.raises(InvalidRequestError, match=r"max_tokens: .* you requested at least"):
             await trio.ask(FILES[0], max_tokens=5000)
-        assert trio.encoder.status().counts["images_encoded"] == 0
         with pytest.raises(InvalidRequestError, match="no room is left"):
-            await trio.ask(*(file_of(picture(500, 400, seed)) for seed in range(24)))
-        await until(trio.is_idle)
-        assert trio.encoder.status().counts["images_encoded"] < 16
+            await trio.ask(*FILES * 3)
+        assert trio.count("images_encoded") == 0
 
 
 async def test_files_that_no_queue_could_hold_together_are_a_bad_request(started, monkeypatch):

@@ -10,8 +10,7 @@ from ekiden.core.settings import EngineSettings
 from ekiden.encoder_service.graphs import EncoderGraphs
 from ekiden.encoder_service.plan import plan_encoder
 from ekiden.encoder_service.runner import EncoderRunner
-from ekiden.models.vision.patches import Tiles
-from tests.vision import SMALL_VISION_MODELS, VISION_MODELS, picture
+from tests.vision import SMALL_VISION_MODELS, VISION_MODELS, picture, prepare
 
 SIZES = (64, 64), (700, 500), (90, 410), (1, 1), (333, 333), (3000, 2), (1344, 1344), (224, 224), (640, 480)
 TOWERS = [
@@ -34,7 +33,7 @@ def graphs_for(runner, budgets, max_images=32, eager=False):
 
 def square(runner, tokens_across, seed=0):
     side = tokens_across * runner.tower.shape.merge * runner.tower.shape.size
-    return runner.tower.shape.cut(Tiles(np.asarray(picture(side, side, seed))[None], ""))
+    return runner.tower.shape.cut(np.asarray(picture(side, side, seed))[None])
 
 
 def assert_same_bits(actual, expected):
@@ -42,7 +41,7 @@ def assert_same_bits(actual, expected):
 
 
 def test_an_embedding_depends_on_neither_its_batch_nor_its_budget_nor_a_graph(runner):
-    images = [runner.tower.prepare(picture(*size, seed)) for seed, size in enumerate(SIZES)]
+    images = [prepare(runner.tower, picture(*size, seed)) for seed, size in enumerate(SIZES)]
     alone = graphs_for(runner, [1], max_images=1, eager=True).encode(images)
     assert all(embedding.isfinite().all() for embedding in alone)
     for graphs in runner.graphs, graphs_for(runner, [100, 4000]), graphs_for(runner, [437], max_images=2):
@@ -80,7 +79,7 @@ def test_eight_images_make_two_runs_and_the_second_overwrites_nothing(runner, mo
 def test_neither_the_count_of_threads_nor_a_new_size_changes_anything(runner, monkeypatch):
     compiled, threads = [], torch.get_num_threads()
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
-    images = [runner.tower.prepare(picture(*size, seed=0)) for size in (*SIZES, (1600, 1500))]
+    images = [prepare(runner.tower, picture(*size, seed=0)) for size in (*SIZES, (1600, 1500))]
     expected = runner.graphs.encode(images)
     try:
         for count in 1, 3:

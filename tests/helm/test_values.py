@@ -39,7 +39,6 @@ def test_examples_pass_lint(helm, example):
         ({"decode": {"autoscaling": {"target": "70"}}}, "decode.autoscaling.target"),
         ({"decode": {"replicas": 9, "autoscaling": {"enabled": True}}}, "decode.replicas is the minimum"),
         ({"encoder": {"autoscaling": {"enabled": True}}}, "encoder.replicas is the minimum"),
-        ({"encoder": {"replicas": 1}, "prefill": {"replicas": 0}}, "images need a prefill worker"),
         ({"prefill": {"env": {"EKIDEN_DTYPE": "float16"}}}, "prefill.env has EKIDEN_DTYPE.*use dtype"),
         ({"env": {"EKIDEN_PORT": 80}}, "env has EKIDEN_PORT.*probes"),
         ({"env": {"SEED": 2**63 - 1}}, "env.SEED"),

@@ -313,7 +313,7 @@ def test_the_header_names_dead_encoder_and_prefill_and_an_image_visibly_waits(se
     shows(page, outcome="Stopped.")
 
     services.kill("prefill")
-    no_prefill = f"No prefill worker is up: decode computes text prompts itself, and {IMAGES_WAIT}"
+    no_prefill = "No prefill worker is up: decode computes prompts itself"
     for one in page, (opened_later := visit(services)):
         header_says(one, "Serving text only", no_prefill, no_encoder)
     send(opened_later)
@@ -325,7 +325,7 @@ def test_a_prefill_worker_that_cannot_pair_counts_as_missing(services, visit):
     page, (decode,) = visit(services), services.workers()
     services.processes["unlike"] = services.start("prefill", "--dtype", "bfloat16")
     wait_for(lambda: services.workers("prefill"), 180)
-    shows(page, gaps="No prefill worker can pair with decode: decode computes text prompts itself")
+    shows(page, gaps="No prefill worker can pair with decode: decode computes prompts itself")
     expect(cell(page, decode, "Reads from")).to_contain_text(re.compile("cannot pair: .*bfloat16"))
 
 

@@ -33,7 +33,7 @@ HARMLESS = {
         input.tools.add input.tools.remove input.tools.replace max_tool_calls thinking.block_binding
         chat.tool_choice.custom""",
     "another provider's ciphertext": "content.data input.encrypted_content",
-    "Ekiden always does at least as much": """defer_loading detail format.strict json_schema.strict
+    "Ekiden always does at least as much": """defer_loading format.strict json_schema.strict
         reasoning.generate_summary reasoning.summary""",
 }
 HARMLESS_ENDINGS = tuple(f".{ending}" for endings in HARMLESS.values() for ending in endings.split())

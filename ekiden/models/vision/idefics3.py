@@ -8,9 +8,11 @@ import numpy as np
 from PIL import Image
 from transformers import PreTrainedConfig
 
+from ekiden.cache.layout import round_up
 from ekiden.core.errors import StartupError
+from ekiden.core.images import Detail
 from ekiden.models.vision.layers import Block, Dense, Merger, PatchNorm
-from ekiden.models.vision.patches import PatchShape, Tiles
+from ekiden.models.vision.patches import Fit, PatchShape, Tiles
 from ekiden.models.vision.tower import Tower
 from ekiden.models.weights import Weights
 
@@ -31,21 +33,41 @@ class TileResizer:
         if max_tokens:
             across = min(across, max(1, math.isqrt(max_tokens // tile_tokens - 1)))
         self.max_tokens = (across**2 + (across > 1)) * tile_tokens
-        self._options = {
-            "size": {"longest_edge": min(longest, across * side)}, "max_image_size": {"longest_edge": side},
-            "do_resize": True, "do_rescale": False, "do_normalize": False, "do_pad": False, "return_row_col_info": True,
-        }  # fmt: skip
+        self._side, self._tile_side, self._longest_edge = side, math.isqrt(tile_tokens), min(longest, across * side)
 
-    def __call__(self, picture: Image.Image) -> Tiles:
-        cut = self.processor([[picture]], **self._options)
-        rows, columns = cut["rows"][0][0], cut["cols"][0][0]
+    def fit(self, width: int, height: int, detail: Detail) -> Fit:
+        # A bound on pixels becomes one on whole tiles, as they are what costs.
+        across = max(1, math.isqrt(detail.max_pixels) // self._side) if detail.max_pixels else _MAX_TILES_ACROSS
+        edge = max(self._side, min(filter(None, (self._longest_edge, across * self._side, detail.longest_edge))))
+        rows, columns = self._count_tiles(width, height, edge)
         text = "".join(
             "".join(f"<fake_token_around_image><row_{row + 1}_col_{column + 1}><image>" for column in range(columns))
             + "\n"
             for row in range(rows)
         )
         text += "\n" * bool(rows) + "<fake_token_around_image><global-img><image><fake_token_around_image>"
-        return Tiles(np.stack(cut["pixel_values"][0]).transpose(0, 2, 3, 1), text)
+        return Fit(text, rows * columns + 1, self._tile_side, self._tile_side, edge)
+
+    def resize(self, picture: Image.Image, fit: Fit) -> Tiles:
+        steps = {"do_resize": True, "do_rescale": False, "do_normalize": False, "do_pad": False}
+        sizes = {"size": {"longest_edge": fit.longest_edge}, "max_image_size": {"longest_edge": self._side}}
+        cut = self.processor([[picture]], **sizes, **steps)
+        return np.stack(cut["pixel_values"][0]).transpose(0, 2, 3, 1)
+
+    def _count_tiles(self, width: int, height: int, edge: int) -> tuple[int, int]:
+        """Foresee the rows and columns of tiles, or 0 and 0 for a picture that fits one.
+
+        The processor scales to the edge with an even short side, and then up to whole tiles. Its own count differs.
+        """
+        columns, rows = _scale(width, height, edge)
+        even = (edge, max(1, rows + rows % 2)) if width >= height else (max(1, columns + columns % 2), edge)
+        columns, rows = (-(-length // self._side) for length in _scale(*even, round_up(max(even), self._side)))
+        return (rows, columns) if rows * columns > 1 else (0, 0)
+
+
+def _scale(width: int, height: int, long_side: int) -> tuple[int, int]:
+    aspect = width / height
+    return (long_side, int(long_side / aspect)) if width >= height else (int(long_side * aspect), long_side)
 
 
 def idefics3(config: PreTrainedConfig, weights: Weights, settings: Mapping[str, Any], max_tokens: int | None) -> Tower:

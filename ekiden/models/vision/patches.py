@@ -8,14 +8,26 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from ekiden.core.images import Detail
 from ekiden.kernels.attention.metadata import Ints
 from ekiden.kernels.vision.attention import Segments
 from ekiden.kernels.vision.packed import Packed
 
+Tiles = NDArray[np.uint8]  # [tiles, height, width, 3]
 
-class Tiles(NamedTuple):
-    pixels: NDArray[np.uint8]  # [tiles, height, width, 3]
+
+class Fit(NamedTuple):
+    """How a picture will be resized. With its file, this fixes its embedding."""
+
     text: str  # What stands for the picture in a prompt, with one image token for each tile.
+    tiles: int
+    rows: int  # Rows and columns of tokens in a tile.
+    columns: int
+    longest_edge: int = 0  # To which it is scaled before it is cut into tiles.
+
+    @property
+    def tokens(self) -> int:
+        return self.tiles * self.rows * self.columns
 
 
 class Resizer(Protocol):
@@ -24,14 +36,15 @@ class Resizer(Protocol):
     processor: Any  # The image processor of transformers.
     max_tokens: int
 
-    def __call__(self, picture: Image.Image) -> Tiles: ...
+    def fit(self, width: int, height: int, detail: Detail) -> Fit: ...
+
+    def resize(self, picture: Image.Image, fit: Fit) -> Tiles: ...
 
 
 @dataclass(frozen=True)
 class Patches:
     """One image on the host. A token's patches lie together, and a window's tokens do."""
 
-    text: str
     grid: tuple[int, int, int]  # Tiles, and the rows and columns of tokens in each.
     pixels: NDArray[np.uint8]  # [patches, pixels of a patch * 3]
     places: Ints  # [patches, 2]: row and column in the tile
@@ -67,9 +80,13 @@ class PatchShape:
     def per_token(self) -> int:
         return self.merge**2
 
+    @property
+    def token_pixels(self) -> int:
+        return (self.size * self.merge) ** 2
+
     def cut(self, tiles: Tiles) -> Patches:
         """Cut the tiles into patches, ordered by window and then by token."""
-        count, height, width, _ = tiles.pixels.shape
+        count, height, width, _ = tiles.shape
         size, merge, side = self.size, self.merge, self.size * self.merge
         rows, columns = height // side, width // side
         tile, row, column = np.indices((count, rows, columns)).reshape(3, -1)
@@ -81,14 +98,14 @@ class PatchShape:
         window_order = np.argsort(windows, kind="stable")
         tile, row, column = tile[window_order], row[window_order], column[window_order]
 
-        cropped = tiles.pixels[:, : rows * side, : columns * side]
+        cropped = tiles[:, : rows * side, : columns * side]
         by_token = cropped.reshape(count, rows, merge, size, columns, merge, size * 3).transpose(0, 1, 4, 2, 5, 3, 6)
         pixels = by_token[tile, row, column].reshape(-1, size * size * 3)
         within = np.indices((merge, merge)).reshape(2, -1).T
         places = (np.stack([row, column], axis=1)[:, None] * merge + within).reshape(-1, 2).astype(np.int32)
         taps, weights = self._interpolate(places, np.array([rows, columns]) * merge)
         grid = count, rows, columns
-        return Patches(tiles.text, grid, pixels, places, taps, weights, tuple(segments), np.argsort(window_order))
+        return Patches(grid, pixels, places, taps, weights, tuple(segments), np.argsort(window_order))
 
     def _interpolate(self, places: Ints, sides: NDArray[np.intp]) -> tuple[Ints, NDArray[np.float32]]:
         """Find each patch's four learned positions and bilinear weights, with the corners of both grids aligned."""

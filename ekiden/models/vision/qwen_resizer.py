@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ekiden.models.vision.patches import PatchShape, Tiles
+from ekiden.core.images import Detail
+from ekiden.models.vision.patches import Fit, PatchShape, Tiles
 
 # transformers refuses a thinner picture. We stretch it.
 _MAX_ASPECT = 200
@@ -22,17 +23,23 @@ class QwenResizer:
         self._max_pixels = self.processor.size["longest_edge"]
         if max_tokens:
             self._max_pixels = min(self._max_pixels, max_tokens * self._side**2)
-        self._min_pixels = min(self.processor.size["shortest_edge"], self._max_pixels)
+        self._min_pixels = self.processor.size["shortest_edge"]
         self.max_tokens = max(1, self._max_pixels // self._side**2)
 
-    def __call__(self, picture: Image.Image) -> Tiles:
-        thinnest = -(-max(picture.size) // _MAX_ASPECT)
-        sides = max(picture.height, thinnest), max(picture.width, thinnest)
-        fitted = self._fit(*sides, self._side, self._min_pixels, self._max_pixels)
+    def fit(self, width: int, height: int, detail: Detail) -> Fit:
+        max_pixels = min(filter(None, (self._max_pixels, detail.max_pixels, detail.longest_edge)))
+        min_pixels, max_tokens = (
+            min(detail.min_pixels or self._min_pixels, max_pixels),
+            max(1, max_pixels // self._side**2),
+        )
+        thinnest = -(-max(width, height) // _MAX_ASPECT)
+        fitted = self._fit(max(height, thinnest), max(width, thinnest), self._side, min_pixels, max_pixels)
         rows, columns = (length // self._side for length in fitted)
         # Rounding a short side up to whole tokens can pass the limit.
-        short = min(rows, columns, self.max_tokens)
-        long = min(max(rows, columns), self.max_tokens // short)
-        rows, columns = (long, short) if rows > columns else (short, long)
-        resized = picture.resize((columns * self._side, rows * self._side), self.processor.resample)
-        return Tiles(np.asarray(resized)[None], "<|image_pad|>")
+        short = min(rows, columns, max_tokens)
+        long = min(max(rows, columns), max_tokens // short)
+        return Fit("<|image_pad|>", 1, *((long, short) if rows > columns else (short, long)))
+
+    def resize(self, picture: Image.Image, fit: Fit) -> Tiles:
+        size = fit.columns * self._side, fit.rows * self._side
+        return np.asarray(picture.resize(size, self.processor.resample))[None]

@@ -11,7 +11,7 @@ from ekiden.core.errors import StartupError
 from ekiden.kernels.vision.attention import kernel_is_sound
 from ekiden.kernels.vision.packed import new_rows
 from ekiden.models.vision.layers import Block, Dense, Merger
-from ekiden.models.vision.patches import PatchBatch, Patches, PatchShape, Resizer
+from ekiden.models.vision.patches import Fit, PatchBatch, Patches, PatchShape, Resizer
 from ekiden.models.weights import Weights
 
 _MIN_BUDGET = 64
@@ -66,9 +66,11 @@ class Tower:
         kernels += [kernel for _, merger in self.mergers for layer in merger.layers for kernel in layer.check()]
         return list(dict.fromkeys(kernels))
 
-    def prepare(self, picture: Image.Image) -> Patches:
+    def prepare(self, picture: Image.Image, fit: Fit) -> Patches:
         """Resize a picture and cut it into patches, on the host. Any thread may call this."""
-        return self.shape.cut(self.resizer(picture))
+        patches = self.shape.cut(self.resizer.resize(picture, fit))
+        assert patches.grid == (fit.tiles, fit.rows, fit.columns)
+        return patches
 
     def forward(self, batch: PatchBatch, out: torch.Tensor) -> None:
         """Fill `out`, [tokens, levels * the model's width], as far as the tokens are real."""

@@ -48,8 +48,7 @@ class KVCacheManager:
 
     def hands_off(self, sequence: Sequence, cached: int) -> bool:
         """Whether the sequence would get the rest by a KV hand-off, if it had this many tokens."""
-        is_long = sequence.reusable - cached > max(sequence.local_tokens, self._page_tokens - 1)
-        return sequence.may_receive and (is_long or cached < sequence.images_end)
+        return sequence.may_receive and sequence.reusable - cached > max(sequence.local_tokens, self._page_tokens - 1)
 
     def plan_pull(self, admission: Admission) -> Admission | None:
         """Plan a pull in place of this admission, if the host cache or else a peer has a longer prefix."""

@@ -19,12 +19,14 @@ from ekiden.router.chat.conversation import (
     check_counts,
 )
 from ekiden.router.inputs.image_files import ImageSource
+from ekiden.router.inputs.processor_options import ProcessorOptions, read_level
 from ekiden.router.request import LONGEST_DEADLINE, Prompt, Request
 
 _Value = TypeVar("_Value")
 _Message = TypeVar("_Message", bound=Message)
 _TOOLS, _ARGUMENTS = TypeAdapter(list[Tool]), TypeAdapter[dict[str, Any]](JsonArguments)
 _VARIABLES = TypeAdapter[TemplateVariables](Json[TemplateVariables])
+_PROCESSING = TypeAdapter[ProcessorOptions](Json[ProcessorOptions])
 _MODES: dict[int, Any] = {
     api.ToolChoice.MODE_AUTO: "auto", api.ToolChoice.MODE_NONE: "none", api.ToolChoice.MODE_REQUIRED: "required"
 }  # fmt: skip
@@ -43,6 +45,7 @@ def read_generate(deadline: float | None, raw: bytes) -> tuple[Request, None]:
         prompt_logprobs=message.prompt_logprobs if message.HasField("prompt_logprobs") else None,
         add_special_tokens=_unless_false(message, "add_special_tokens"),
         reasoning_budget=budget,
+        detail=_validate(_PROCESSING, message.mm_processor_kwargs or "{}", "mm_processor_kwargs").detail,
     )
     return request, None
 
@@ -105,7 +108,10 @@ def _to_turn(message: api.Message, place: str) -> Turn:
     for index, part in enumerate(message.parts):
         if not (kind := part.WhichOneof("kind")):
             raise InvalidRequestError(f"{place}.parts.{index}", "must have text, an image or an image_url")
-        parts.append(part.text if kind == "text" else ImageSource(f"{place}.parts.{index}.{kind}", getattr(part, kind)))
+        source = ImageSource(
+            f"{place}.parts.{index}.{kind}", getattr(part, kind), read_level("low" if part.low_detail else "auto")
+        )
+        parts.append(part.text if kind == "text" else source)
     calls = [
         ToolCall(
             call.id, call.name, _validate(_ARGUMENTS, call.arguments or {}, f"{place}.tool_calls.{index}.arguments")

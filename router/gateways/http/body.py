@@ -17,6 +17,7 @@ from ekiden.router.gateways.http.output_format import PLAIN_TEXT, OutputFormat
 from ekiden.router.gateways.http.reply import ReplyOptions
 from ekiden.router.gateways.http.unsupported_fields import GENERATION_FIELDS
 from ekiden.router.inputs.offload import count_brackets
+from ekiden.router.inputs.processor_options import ProcessorOptions
 from ekiden.router.request import LONGEST_DEADLINE, Prompt, Request
 
 SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} - {"logprobs", "prompt_logprobs"}
@@ -47,6 +48,7 @@ _STRUCTURE_SYNONYMS = {
 
 class Body(Fields):
     model: Annotated[str, Field(max_length=4096)] = ""
+    mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
@@ -128,6 +130,7 @@ class GenerationBody(Body):
             places | {"cache_salt": salt_place},
             self.priority,
             self.deadline_seconds,
+            detail=self.mm_processor_kwargs.detail,
             **more,
         )
 

@@ -74,6 +74,22 @@ class _ChoicesReply(Reply):
             self._decoders[delta.index] = TextDecoder(self._tokenizer, delta.starts_text, delta.hidden)
         return self._decoders[delta.index]
 
+    def _scores(self, delta: Delta) -> Json:
+        if not delta.echo or self._options.prompt_logprobs is None:
+            return {}
+        return {"prompt_logprobs": Lazy(map(self._ranked, delta.echo.token_ids, _entries(delta.echo)))}
+
+    def _ranked(self, given: int, entry: TokenLogprobs | None) -> Json | None:
+        """Return an entry of `prompt_logprobs`, as vLLM has it. Only the listed alternatives have a rank."""
+        if not entry:
+            return None
+        ranks = {token: rank for rank, token in enumerate(entry.top, 1)}
+        listed = {given: entry.logprob} | dict(islice(entry.top.items(), self._options.prompt_logprobs))
+        return {
+            str(token): {"logprob": logprob, "rank": ranks.get(token), "decoded_token": self._tokenizer.spell(token)}
+            for token, logprob in listed.items()
+        }
+
     @abstractmethod
     def _content(self, delta: Delta) -> Json: ...
 
@@ -88,10 +104,7 @@ class CompletionReply(_ChoicesReply):
     def _content(self, delta: Delta) -> Json:
         options, echo = self._options, delta.echo if self._options.echo else None
         logprobs = None if options.logprobs is None else self._logprobs(delta, echo)
-        content = {"text": echo.text + delta.text if echo else delta.text, "logprobs": logprobs}
-        if delta.echo and options.prompt_logprobs is not None:
-            return content | {"prompt_logprobs": Lazy(map(self._ranked, delta.echo.token_ids, _entries(delta.echo)))}
-        return content
+        return {"text": echo.text + delta.text if echo else delta.text, "logprobs": logprobs} | self._scores(delta)
 
     def _logprobs(self, delta: Delta, echo: Echo | None) -> Json:
         if echo:
@@ -128,17 +141,6 @@ class CompletionReply(_ChoicesReply):
             # Of tokens that are spelt alike, the likeliest. The alternatives keep their spaces, which tell them apart.
             top.setdefault(self._spell(token, is_first and token == chosen_id), logprob)
         return top
-
-    def _ranked(self, given: int, entry: TokenLogprobs | None) -> Json | None:
-        """Return an entry of `prompt_logprobs`, as vLLM has it. Only the listed alternatives have a rank."""
-        if not entry:
-            return None
-        ranks = {token: rank for rank, token in enumerate(entry.top, 1)}
-        listed = {given: entry.logprob} | dict(islice(entry.top.items(), self._options.prompt_logprobs))
-        return {
-            str(token): {"logprob": logprob, "rank": ranks.get(token), "decoded_token": self._tokenizer.spell(token)}
-            for token, logprob in listed.items()
-        }
 
 
 def _as_id(token: int, first: bool = False) -> str:
@@ -178,9 +180,11 @@ class ChatReply(_ChoicesReply):
         return {"token_ids": delta.token_ids} if self._options.token_ids else {}
 
     def _shared(self, deltas: list[Delta]) -> Json:
-        """The choices of a chat have one prompt, so its ids stand beside them, as in vLLM."""
-        ids = self._token_ids(deltas[0]).get("prompt_token_ids") if deltas else None
-        return {"prompt_token_ids": ids} if ids else {}
+        """The choices of a chat have one prompt, so its ids and scores stand beside them, as in vLLM."""
+        if not deltas:
+            return {}
+        ids = self._token_ids(deltas[0]).get("prompt_token_ids")
+        return self._scores(deltas[0]) | ({"prompt_token_ids": ids} if ids else {})
 
     def _logprobs(self, delta: Delta) -> Iterator[Json]:
         decoder = self._decoder(delta)

@@ -15,6 +15,7 @@ from ekiden.router.gateways.http.fields import Fields, Many, Text, UnlessEmpty, 
 from ekiden.router.gateways.http.reasoning import ReasoningOptions
 from ekiden.router.gateways.http.unsupported_fields import GENERATION_FIELDS, PROMPT_FIELDS
 from ekiden.router.inputs.image_files import ImageSource
+from ekiden.router.inputs.processor_options import DetailLevel, read_level
 from ekiden.router.request import Request
 
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
@@ -84,6 +85,7 @@ class ImageUrl(Fields):
     }
 
     url: str
+    detail: DetailLevel = "auto"
 
 
 class Part(Fields):
@@ -98,7 +100,7 @@ class Part(Fields):
 
     def read(self, place: str) -> str | ImageSource:
         content = required(getattr(self, self.type), place := f"{place}.{self.type}")
-        return ImageSource(place, content.url) if isinstance(content, ImageUrl) else content
+        return ImageSource(place, content.url, read_level(content.detail)) if isinstance(content, ImageUrl) else content
 
 
 class CalledFunction(Fields):
@@ -208,14 +210,17 @@ class ChatBody(OpenAiBody, Chat):
     messages: Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    prompt_logprobs: TopLogprobs | None = None
 
     def request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs", "needs logprobs to be true")
-        return self.with_budget(self._request([self.conversation()], self.top_logprobs if self.logprobs else None))
+        top = self.top_logprobs if self.logprobs else None
+        return self.with_budget(self._request([self.conversation()], top, prompt_logprobs=self.prompt_logprobs))
 
     def _reply_options(self) -> dict[str, Any]:
-        return super()._reply_options() | {"logprobs": self.top_logprobs if self.logprobs else None}
+        own = {"logprobs": self.top_logprobs if self.logprobs else None, "prompt_logprobs": self.prompt_logprobs}
+        return super()._reply_options() | own
 
 
 class TokenizeBody(Body, Chat):
@@ -228,7 +233,11 @@ class TokenizeBody(Body, Chat):
     @classmethod
     def read(cls, raw: bytes) -> tuple[Request, bool]:
         body = cls.parse(raw)
-        return Request(body.model, [body._prompt()], add_special_tokens=body.add_special_tokens), body.return_token_strs
+        options: dict[str, Any] = {
+            "add_special_tokens": body.add_special_tokens,
+            "detail": body.mm_processor_kwargs.detail,
+        }
+        return Request(body.model, [body._prompt()], **options), body.return_token_strs
 
     def _prompt(self) -> str | Conversation:
         if (self.prompt is None) != bool(self.messages):

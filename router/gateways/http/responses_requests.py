@@ -20,6 +20,7 @@ from ekiden.router.gateways.http.reply import CUSTOM_INPUT
 from ekiden.router.gateways.http.responses_tools import ToolEntries, ToolEntry, prompt_name
 from ekiden.router.gateways.http.unsupported_fields import GENERATION_FIELDS
 from ekiden.router.inputs.image_files import ImageSource
+from ekiden.router.inputs.processor_options import DetailLevel, read_level
 from ekiden.router.request import Request
 
 
@@ -30,10 +31,11 @@ class Part(Fields):
     text: str | None = None
     refusal: str | None = None
     image_url: str | None = None
+    detail: DetailLevel = "auto"
 
     def read(self, place: str) -> str | ImageSource:
         if self.type == "input_image":
-            return ImageSource(place := f"{place}.image_url", required(self.image_url, place))
+            return ImageSource(place := f"{place}.image_url", required(self.image_url, place), read_level(self.detail))
         return required(self.refusal or self.text, f"{place}.text")
 
 

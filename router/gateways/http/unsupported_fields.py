@@ -29,7 +29,6 @@ PROMPT_FIELDS: Unsupported = {
     "chat_template": EMPTY,
     "documents": EMPTY,
     "media_io_kwargs": EMPTY,
-    "mm_processor_kwargs": EMPTY,
     "multi_modal_data": EMPTY,
     "previous_input_messages": EMPTY,
     "prompt_embeds": EMPTY,

@@ -108,17 +108,15 @@ function workerRow(worker) {
 
 // The header
 
-const BORROWERS = { prefill: "decode", encoder: "prefill" };
-
 // Why no worker of a role takes new work, or "" if one does.
 function absence(role, workers) {
   const staying = (wanted) => workers.filter((worker) => worker.role === wanted && !worker.draining);
-  const [own, borrowers] = [staying(role), staying(BORROWERS[role])];
+  const [own, borrowers] = [staying(role), role === "decode" ? [] : staying("decode")];
   if (!workers.some((worker) => worker.role === role)) return `No ${role} worker is up`;
   if (!own.length) return `Every ${role} worker is draining`;
   const refuses = (borrower, lender) => borrower.links.some((link) => link.refusal && link.peer === lender.id);
   const isUnpaired = borrowers.length && borrowers.every((one) => own.every((lender) => refuses(one, lender)));
-  return isUnpaired ? `No ${role} worker can pair with ${BORROWERS[role]}` : "";
+  return isUnpaired ? `No ${role} worker can pair with decode` : "";
 }
 
 // The state in a few words, a sentence for each gap, and what holds up a text prompt and an image.
@@ -126,20 +124,19 @@ function assess({ model, workers }) {
   const [decode, prefill] = ["decode", "prefill"].map((role) => absence(role, workers));
   const encoder = model.max_images ? absence("encoder", workers) : "";
   const stop = decode || (model.max_model_len ? "" : "The cluster is still starting");
-  const imagesWait = "requests with images wait up to 60 s, then fail";
   const gaps = [
     [stop, "no new request is served"],
-    [prefill, !stop && `decode computes text prompts itself${model.max_images ? `, and ${imagesWait}` : ""}`],
-    [encoder, !stop && imagesWait],
+    [prefill, !stop && "decode computes prompts itself"],
+    [encoder, !stop && "requests with images wait up to 60 s, then fail"],
   ].filter(([cause]) => cause).map((parts) => `${parts.filter(Boolean).join(": ")}.`);
   const leaving = workers.filter((worker) => worker.draining).map((worker) => worker.id);
   if (leaving.length) gaps.push(`Draining, and taking no new work: ${leaving.join(", ")}.`);
 
   let state = ["Serving"];
   if (stop) state = ["Not serving", "bad"];
-  else if (model.max_images && (prefill || encoder)) state = ["Serving text only", "warn"];
+  else if (encoder) state = ["Serving text only", "warn"];
   else if (prefill) state = ["Serving without prefill", "warn"];
-  return { state, gaps, textHoldUp: stop, imageHoldUp: stop || encoder || prefill };
+  return { state, gaps, textHoldUp: stop, imageHoldUp: stop || encoder };
 }
 
 // It runs on a timer of its own, because a poll of a frozen router neither succeeds nor fails.

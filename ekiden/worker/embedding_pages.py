@@ -1,4 +1,4 @@
-"""Allocates the pages of prefill's embedding pool."""
+"""Allocates the pages of a worker's embedding pool."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 
 class EmbeddingPages:
-    """A page allocator that serves the oldest sequence first.
+    """A page allocator that serves sequences in queue order.
 
     Nobody waits while holding pages, so it cannot deadlock.
     """
@@ -14,14 +14,14 @@ class EmbeddingPages:
     def __init__(self, total: int) -> None:
         self.total = total
         self.free = list(range(total))
-        self._waiting: dict[asyncio.Event, float] = {}
+        self._waiting: dict[asyncio.Event, tuple[int, float]] = {}
 
     @asynccontextmanager
-    async def take(self, max_pages: int, arrival: float) -> AsyncIterator[list[int]]:
+    async def take(self, max_pages: int, place: tuple[int, float]) -> AsyncIterator[list[int]]:
         """Hold as many pages as are free, at least one and at most `max_pages`, while the `with` lasts."""
-        self._waiting[waiter := asyncio.Event()] = arrival
+        self._waiting[waiter := asyncio.Event()] = place
         try:
-            while not (self.free and self._oldest() is waiter):
+            while not (self.free and self._first() is waiter):
                 await waiter.wait()
                 waiter.clear()
             pages, self.free = self.free[:max_pages], self.free[max_pages:]
@@ -34,9 +34,9 @@ class EmbeddingPages:
             self.free += pages
             self._wake()
 
-    def _oldest(self) -> asyncio.Event:
+    def _first(self) -> asyncio.Event:
         return min(self._waiting, key=self._waiting.__getitem__)
 
     def _wake(self) -> None:
         if self.free and self._waiting:
-            self._oldest().set()
+            self._first().set()

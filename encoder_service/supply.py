@@ -1,0 +1,63 @@
+"""A router's offer of one prompt's images, as the encoder sees it. It asks for a file only when it can decode it."""
+
+import asyncio
+import hashlib
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ekiden.core.images import Detail
+from ekiden.models.vision.patches import Fit
+from ekiden.protos.internal_pb2 import SupplyEvent, SupplyMessage
+
+FILE_SECONDS = 30
+
+
+class SupplyClosedError(Exception):
+    """The router will not send the file."""
+
+
+class OfferedImage(NamedTuple):
+    digest: bytes
+    fit: Fit
+    pixels: int  # Of the file.
+    decoding_bytes: int
+
+
+class PromptSupply:
+    def __init__(self, offer: SupplyMessage, fit: Callable[[int, int, Detail], Fit], digest_prefix: bytes) -> None:
+        self.priority, self.wanted_at = offer.priority, time.monotonic()
+        self.images: list[OfferedImage] = []
+        for image in offer.images:
+            fitted = fit(image.width, image.height, Detail.from_proto(image.detail))
+            digest = hashlib.sha256(digest_prefix + image.key + repr(fitted).encode()).digest()
+            self.images.append(OfferedImage(digest, fitted, image.width * image.height, image.decoding_bytes))
+        self.events: asyncio.Queue[SupplyEvent | None] = asyncio.Queue()  # None ends the call.
+        layouts = (
+            SupplyEvent.Layout(digest=digest, text=fit.text, rows=fit.rows, columns=fit.columns)
+            for digest, fit, *_ in self.images
+        )
+        self.events.put_nowait(SupplyEvent(layouts=layouts))
+        self._files: dict[int, asyncio.Future[bytes]] = {}
+        self._is_closed = False
+
+    async def fetch(self, index: int) -> bytes:
+        """Ask the router for a file. A router that does not send it in time loses the whole supply."""
+        if self._is_closed:
+            raise SupplyClosedError
+        file = self._files[index] = asyncio.get_running_loop().create_future()
+        self.events.put_nowait(SupplyEvent(image=index, send=True))
+        await asyncio.wait([file], timeout=FILE_SECONDS)
+        if not file.done():
+            self.close()
+        return file.result()
+
+    def receive(self, index: int, content: bytes) -> None:
+        if file := self._files.pop(index, None):
+            file.set_result(content)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.events.put_nowait(None)
+        while self._files:
+            self._files.popitem()[1].set_exception(SupplyClosedError())

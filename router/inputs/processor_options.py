@@ -1,0 +1,41 @@
+"""`detail` and `mm_processor_kwargs`: how much of its images a request wants the model to see."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from ekiden.core.images import LOW_DETAIL, MODELS_DETAIL, Detail
+
+_Count = Annotated[int, Field(gt=0, lt=2**63)] | None
+DetailLevel = Literal["auto", "low", "high", "original"]
+
+
+def read_level(level: DetailLevel) -> Detail:
+    """Convert OpenAI's `detail` of an image."""
+    return LOW_DETAIL if level == "low" else MODELS_DETAIL
+
+
+class Size(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    shortest_edge: _Count = None
+    longest_edge: _Count = None
+
+
+class ProcessorOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    min_pixels: _Count = None
+    max_pixels: _Count = None
+    size: Size | None = None
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.max_pixels and self.detail.min_pixels > self.max_pixels:
+            raise ValueError("min_pixels must be at most max_pixels")
+        return self
+
+    @property
+    def detail(self) -> Detail:
+        size = self.size or Size()
+        return Detail(self.min_pixels or size.shortest_edge or 0, self.max_pixels or 0, size.longest_edge or 0)

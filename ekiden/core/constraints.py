@@ -11,11 +11,12 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic_core import from_json
 
 from ekiden.core.errors import InvalidRequestError
-from ekiden.core.lark import MAX_GRAMMAR_BYTES, LarkBuilder, check_size, quote
+from ekiden.core.lark import LarkBuilder, quote
 from ekiden.core.schemas.json_grammar import JsonGrammar
 from ekiden.core.schemas.rewriter import SchemaRefusedError, rewrite
 
 MAX_JSON_DEPTH = 64
+_MAX_SOURCE_BYTES = 2**20
 _MAX_CHOICES = 16384
 
 
@@ -24,8 +25,8 @@ def _check_json(value: dict[str, Any], dump: Callable[[Any], bytes] = orjson.dum
         size = len(dump(value))
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"must be JSON, at most {MAX_JSON_DEPTH} deep, with integers of 64 bits ({error})") from None
-    if size > MAX_GRAMMAR_BYTES:
-        raise ValueError(f"must be at most {MAX_GRAMMAR_BYTES} bytes")
+    if size > _MAX_SOURCE_BYTES:
+        raise ValueError(f"must be at most {_MAX_SOURCE_BYTES} bytes")
     level: list[Any] = [value]
     for _ in range(MAX_JSON_DEPTH):
         children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
@@ -51,7 +52,7 @@ def _parse_text(value: object) -> object:
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_parse_text), AfterValidator(_check_json)]
 # The same for a call's arguments, whose integers may have any size.
 JsonArguments = Annotated[dict[str, Any], BeforeValidator(_parse_text), AfterValidator(_check_arguments)]
-_Source = Annotated[str, Field(max_length=MAX_GRAMMAR_BYTES)]
+_Source = Annotated[str, Field(max_length=_MAX_SOURCE_BYTES)]
 
 
 class Structure(BaseModel):
@@ -66,14 +67,15 @@ class Structure(BaseModel):
     grammar: _Source | None = None
 
     @model_validator(mode="after")
-    def _has_one_kind(self) -> Self:
+    def _check(self) -> Self:
         if sum(value is not None and value is not False for _, value in self) != 1:
             raise ValueError("give exactly one of json, json_object, regex, choice and grammar")
+        if sum(map(len, self.choice or ())) > _MAX_SOURCE_BYTES:
+            raise ValueError(f"the choices must have at most {_MAX_SOURCE_BYTES} characters in all")
         return self
 
     def pack(self) -> str:
-        """Return it as JSON of a bounded size, for the process that compiles it."""
-        check_size(sum(map(len, self.choice or ())), "structured_outputs")
+        """Return it as JSON, for the process that compiles it."""
         return self.model_dump_json(by_alias=True)
 
     def to_lark(self) -> str:

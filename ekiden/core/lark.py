@@ -4,7 +4,7 @@ import orjson
 
 from ekiden.core.errors import InvalidRequestError
 
-MAX_GRAMMAR_BYTES = 2**20
+MAX_GRAMMAR_BYTES = 2**22  # A schema's grammar may be some times larger than the schema.
 # A negation must end in REST, which is any bytes. With TEXT the lexer finds that nothing can follow only by trying
 # every length that a `maxLength` leaves, and gives up.
 _TERMINALS = "TEXT: /(?s:.*)/", r"SPACE: /[ \t\r\n]*/", r"REST: ~/[^\s\S]/"

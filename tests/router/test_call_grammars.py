@@ -110,6 +110,8 @@ VALUES = [
     ({"type": "string", "pattern": "^a|b[|$]|(^c|^d)e$", "maxLength": 4}, ["ax", "xb$x", "de"], ["xa", "dex"]),
     ({"type": "array", "items": STRING, "maxItems": 2}, [["</parameter>"]], [[1], ["", "", ""]]),
     ({"type": "array", "items": {"$ref": "#/properties/v"}, "maxItems": 1}, [[[[]]]], [[1]]),
+    ({"type": "array", "items": {"enum": ["a", 1]}, "uniqueItems": True}, [[1, "a"]], [[1, 1]]),
+    ({"type": "string", "allOf": [{"pattern": "^[a-z]*$"}, {"pattern": "^(?!b)[ab][0-9]*$"}]}, ["a"], ["b", "a1"]),
     ({}, ["a", '"a"', 1.5, {"a": None}], []),
 ]
 FORMATTED = {
@@ -140,6 +142,11 @@ SCHEMAS = [
         {"oneOf": [tagged("a", DIGIT), tagged("b", {"type": "string", "maxLength": 2})]},
         [{"tag": "a", "v": 1}, {"tag": "b", "v": "x"}],
         [{"tag": "a", "v": "x"}, {"tag": "b"}],
+    ),
+    (
+        {"properties": {"v": DIGIT, "w": STRING}, "minProperties": 1, "maxProperties": 1},
+        [{"v": 1}, {"w": "1"}],
+        [{}, {"v": 1, "w": "a"}],
     ),
     (
         {"properties": {"v": DIGIT}, "patternProperties": {"^n": NULL}, "additionalProperties": STRING},

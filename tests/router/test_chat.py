@@ -143,7 +143,7 @@ def test_any_schema_of_a_tool_that_is_not_strict_makes_a_grammar(tmp_path, name,
 
 
 def test_a_schema_cannot_blow_its_grammar_up():
-    wide = {f"key{index}": {"anyOf": [{"$ref": "#/$defs/big"}, {"const": index}]} for index in range(2000)}
+    wide = {f"key{at}": {"items": {"anyOf": [{"$ref": "#/$defs/big"}, {"const": at}]}} for at in range(2000)}
     tool = Tool(name="f", parameters={"properties": wide, "$defs": {"big": {"const": "a" * 10**5}}}, strict=True)
     with pytest.raises(InvalidRequestError, match="tools: must make a grammar of at most"):
         AnswerGrammar({}).write(Expectation(Stage.CONTENT, FORMATS["GLM 5"], [PackedTool.of(tool)]))

@@ -73,7 +73,7 @@ CHAIN = "start: a0\n" + "".join(f"a{index}: a{index + 1}\n" for index in range(6
         ({"regex": SLOW_REGEX}, "takes over 1 s to compile"),
         ({"grammar": CHAIN}, "overflows its stack"),
         ({"regex": "("}, "unclosed group"),
-        ({"choice": ['"' * 2**18] * 3}, "at most 1048576 characters"),
+        ({"choice": ["\x01" * 2**18] * 3}, "at most 4194304 characters"),
     ],
 )
 async def test_a_refusal_names_its_cause_and_is_remembered(compile_, monkeypatch, structure, cause):

@@ -107,5 +107,5 @@ FORMATS = {
     "fraction": r"-?[0-9]+(?:/[1-9][0-9]*|\.[0-9]+)?",
     "decimal": r"-?[0-9]+(?:\.[0-9]+)?",
     **dict.fromkeys(["path", "file-path", "directory-path"], r"[^\x00]+"),
-    **dict.fromkeys(["binary", "password"], ""),
+    **dict.fromkeys(["binary", "password", "unknown"], ""),
 }

@@ -71,7 +71,8 @@ class JsonGrammar:
             schema |= {} if text.max_length is None else {"maxLength": text.max_length}
             schema |= {"allOf": [{"pattern": pattern.source} for pattern in text.patterns]} if text.patterns else {}
             # It gives up on some intersections that a terminal can take.
-            if not text.patterns or not error_of(json_leaf(schema)):
+            is_simple = len(text.patterns) + (text.min_length > 0 or text.max_length is not None) <= 1
+            if is_simple or not error_of(json_leaf(schema)):
                 return self._lark.rule(json_leaf(schema))
         # Each pattern is written once, though a set has it in every bucket.
         text = unescaped(text)

@@ -26,8 +26,10 @@ def error_of(rule: str) -> str:
 
 
 @lru_cache(_CACHED)
-def has_match(terminal: str) -> bool:
-    return any(_matcher(terminal).compute_bitmask()[: 256 // 8])
+def has_match(terminal: str) -> bool | None:
+    """Whether any text matches the terminal. None if llguidance cannot compile it."""
+    matcher = _matcher(terminal)
+    return None if matcher.is_error() else any(matcher.compute_bitmask()[: 256 // 8])
 
 
 def match_test(terminal: str) -> Callable[[str], bool]:

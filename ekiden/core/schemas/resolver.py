@@ -1,10 +1,10 @@
 """Follows the references and branches of a JSON schema, which may be malformed in any way."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urljoin
 
 import orjson
 from pydantic_core import SchemaError, SchemaValidator, core_schema
@@ -14,7 +14,7 @@ TYPES = "string", "integer", "number", "boolean", "null", "array", "object"
 _TYPE_OF = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 # References may go in circles, and `allOf` multiplies the branches of `anyOf`.
 MAX_STEPS = 2**17
-_MAX_DEPTH, _MAX_PATTERNS = 64, 32
+_MAX_DEPTH, _MAX_PATTERNS, _MAX_URI_LENGTH = 64, 32, 2048
 
 
 class TooComplexError(Exception):
@@ -126,10 +126,11 @@ class Resolver:
         """Return what the schema's `$ref` points at within the root, or None."""
         if not isinstance(reference := schema.get("$ref"), str):
             return None
-        base, _, fragment = reference.partition("#")
+        bases, named = self._identified
+        address, _, fragment = _join(bases.get(id(schema), ""), reference).partition("#")
         if fragment and not fragment.startswith("/"):
-            return self._named.get(f"#{fragment}")
-        node = self._named.get(base) if base else self._resources.get(id(schema), self.root)
+            return named.get(f"{address}#{fragment}")
+        node: Any = named.get(address)
         for escaped in unquote(fragment).split("/")[1:]:
             step = escaped.replace("~1", "/").replace("~0", "~")
             if isinstance(node, list) and step.isdecimal() and len(step) < 9:
@@ -140,7 +141,7 @@ class Resolver:
 
     def place(self, schema: Schema) -> str:
         """Return where a part of the root is, as a `$ref` would point at it."""
-        return next((pointer for node, pointer, _ in _dicts(self.root, "#", self.root) if node is schema), "#")
+        return next((pointer for node, pointer, _ in _dicts(self.root) if node is schema), "#")
 
     def spend(self, steps: int) -> None:
         self.steps_left -= steps
@@ -172,8 +173,8 @@ class Resolver:
             variants = [variants[0].having({"required": [tag]})]
         for values in schema.get("enum"), [schema["const"]] if "const" in schema else None:
             if isinstance(values, list):
-                enum = {orjson.dumps(value): value for value in values}
-                variants = self._intersect(variants, [Variant((), frozenset(_types_of(values)), enum)])
+                enum = {orjson.dumps(value): value for value in map(_as_integer, values)}
+                variants = self._intersect(variants, [Variant((), frozenset(_types_of(enum.values())), enum)])
         target = self.target(schema)
         for inner in ([] if target is None else [target]) + _list(schema, "allOf"):
             variants = self._intersect(variants, self._expand(inner, depth))
@@ -212,15 +213,17 @@ class Resolver:
         return merged
 
     @cached_property
-    def _named(self) -> dict[str, Schema]:
-        """The schemas that have an `$id` or an `$anchor`."""
-        marks, nodes = (("$id", ""), ("$anchor", "#")), _dicts(self.root, "#", self.root)
-        return {f"{sign}{node[key]}": node for node, _, _ in nodes for key, sign in marks if key in node}
-
-    @cached_property
-    def _resources(self) -> dict[int, Schema]:
-        """By the id of a schema with a `$ref`, what "#" means there: the nearest schema around it with an `$id`."""
-        return {id(node): resource for node, _, resource in _dicts(self.root, "#", self.root) if "$ref" in node}
+    def _identified(self) -> tuple[dict[int, str], dict[str, Schema]]:
+        """The base URI of each schema by its id, and by their URIs those that have an `$id` or an `$anchor`."""
+        bases, named, text = {}, {"": self.root}, orjson.dumps(self.root)
+        if b'"$id"' in text or b'"$anchor"' in text:  # Most have neither, and are spared the walk.
+            for node, _, base in _dicts(self.root):
+                bases[id(node)] = base
+                named.setdefault(base, node)
+                for anchor in _join("", node.get("$id")).partition("#")[2], node.get("$anchor"):
+                    if anchor and isinstance(anchor, str):
+                        named[f"{base}#{anchor}"] = node
+        return bases, named
 
 
 @lru_cache(2 * _MAX_PATTERNS)
@@ -236,20 +239,34 @@ def _is_closed(schema: Schema) -> bool:
     return schema.get("additionalProperties") is False and "patternProperties" not in schema
 
 
-def _types_of(values: list[Any]) -> set[str]:
+def _as_integer(value: Any) -> Any:
+    """To JSON Schema, 1.0 is the integer 1."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**63 else value
+
+
+def _types_of(values: Iterable[Any]) -> set[str]:
     types = set(map(type_of, values))
     return types | {"integer"} if "number" in types else types
 
 
-def _dicts(node: Any, pointer: str, resource: Schema) -> Iterator[tuple[Schema, str, Schema]]:
-    """Yield each object in the JSON, with its place and the resource that it is part of."""
+def _dicts(node: Any, pointer: str = "#", base: str = "") -> Iterator[tuple[Schema, str, str]]:
+    """Yield each object in the JSON, with its place and its base URI."""
     if isinstance(node, dict):
-        if isinstance(name := node.get("$id"), str) and not name.startswith("#"):
-            resource = node
-        yield node, pointer, resource
+        base = _join(base, node.get("$id")).partition("#")[0][:_MAX_URI_LENGTH]
+        yield node, pointer, base
     for step, child in node.items() if isinstance(node, dict) else enumerate(node):
         if isinstance(child, dict | list):
-            yield from _dicts(child, f"{pointer}/{str(step)[:64]}", resource)
+            yield from _dicts(child, f"{pointer}/{str(step)[:64]}", base)
+
+
+def _join(base: str, reference: Any) -> str:
+    """Resolve a URI against a base. What is no string leaves the base."""
+    if not isinstance(reference, str):
+        return base
+    try:
+        return base + reference if reference.startswith("#") else urljoin(base, reference)
+    except ValueError:
+        return reference
 
 
 def _mapping(schema: Schema, keyword: str) -> Schema:

@@ -18,6 +18,7 @@ from ekiden.core.schemas.shapes import Anything, Array, Node, Object, Set, Shape
 from ekiden.core.schemas.strings import has_strings, pattern_of, string_test, text_of, unescaped
 
 MAX_STEPS = 2**19
+_MAX_COUNTING_RULES = 4096  # An object takes one for each optional key and each number of keys before that.
 _OBJECT = {"type": "object", "minProperties": 0}  # With a keyword, even a free object becomes an `Object`.
 
 
@@ -48,6 +49,7 @@ class _Rewriter:
         self._resolver, self._one_of = resolver, OneOf(resolver)
         self._nodes: dict[tuple[int, ...], tuple[Node, list[Any]]] = {}  # By the ids of the schemas that all hold.
         self._waiting: deque[tuple[Node, list[Any]]] = deque()
+        self._checked: dict[tuple[int, frozenset[str]], Schema] = {}  # A union is a part of each of its branches.
         self._sets: list[tuple[Node, Array, Variant]] = []
 
     def rewrite(self, schemas: list[Any]) -> Node:
@@ -73,11 +75,16 @@ class _Rewriter:
     def _variants(self, schemas: Sequence[Any]) -> Iterator[Variant]:
         for variant in self._resolver.variants(schemas):
             for part in variant.parts:
-                self._resolver.spend(len(part))
-                check_keywords(part, variant.types)
-                if "$ref" in part and not isinstance(self._resolver.target(part), dict | bool):
-                    raise UnenforceableError("$ref", part, "points at no schema within this one")
+                if (id(part), variant.types) not in self._checked:
+                    self._checked[id(part), variant.types] = part
+                    self._check(part, variant.types)
             yield self._one_of.narrow(variant)
+
+    def _check(self, part: Schema, types: frozenset[str]) -> None:
+        self._resolver.spend(len(part))
+        check_keywords(part, types)
+        if "$ref" in part and not isinstance(self._resolver.target(part), dict | bool):
+            raise UnenforceableError("$ref", part, "points at no schema within this one")
 
     def _shapes(self, variant: Variant, node: Node) -> Iterator[Shape]:
         if variant.values is not None:
@@ -148,6 +155,11 @@ class _Rewriter:
             schemas = resolver.property_schemas(variant, key) or variant.all("unevaluatedProperties")
             properties[key] = self._node(schemas if is_allowed else [False])
         unnamed = list(self._unnamed(variant, [replace(text, excluded=(*text.excluded, *keys)) for text in texts]))
+        optional = len(keys) - len(variant.required)
+        counted = {"minProperties": least, "maxProperties": most if most and (unnamed or most < len(keys)) else 0}
+        for keyword, count in counted.items():
+            if optional * min(optional, count) > _MAX_COUNTING_RULES:
+                raise UnenforceableError.of(variant, keyword, f"cannot be enforced among {optional} optional keys")
         return Object(
             properties, frozenset([*variant.required, *_defaulted_tags(variant)]), unnamed, least, most, variant
         )

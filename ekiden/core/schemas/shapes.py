@@ -50,7 +50,8 @@ class Text:
         if self.min_length or self.max_length is not None:
             terms.append(f"/(?s:.{{{self.min_length},{'' if self.max_length is None else self.max_length}}})/")
         excluded = [f"~({' | '.join(map(quote, self.excluded))})"] if self.excluded else []
-        return f"({' & '.join((terms or ['TEXT']) + excluded)})"
+        terms = (terms or ["TEXT"]) + excluded
+        return f"({' & '.join(terms)})" if len(terms) > 1 else terms[0]
 
 
 @dataclass(frozen=True)

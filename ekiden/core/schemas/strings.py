@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ekiden.core.schemas.formats import FORMATS
 from ekiden.core.schemas.keywords import UnenforceableError, count_range, is_free
-from ekiden.core.schemas.leaves import error_of, has_match, match_test
+from ekiden.core.schemas.leaves import has_match, match_test
 from ekiden.core.schemas.patterns import Pattern, PatternError, translate
 from ekiden.core.schemas.resolver import Schema, Variant
 from ekiden.core.schemas.shapes import Text
@@ -36,7 +36,7 @@ def pattern_of(source: str, keyword: str, part: Schema) -> Pattern:
         pattern = translate(source)
     except PatternError as error:
         raise UnenforceableError(keyword, part, f"cannot be enforced, as it {error}") from None
-    if error_of(f"PATTERN\nPATTERN: {pattern.terminal}"):
+    if has_match(pattern.terminal) is None:
         raise UnenforceableError(keyword, part, "is not a valid regular expression, or is too large")
     return pattern
 
@@ -49,9 +49,8 @@ def _format_names(part: Schema, has_pattern: bool) -> Iterator[str]:
         raise UnenforceableError("format", part, f"is {name[:40]!r}, which is not known")
     if part.get("contentEncoding") in ("base64", "base64url") and not has_pattern:
         yield part["contentEncoding"]
-    if "contentSchema" in part:
-        if not is_free(part["contentSchema"]) or part.get("contentMediaType") != "application/json":
-            raise UnenforceableError("contentSchema", part)
+    # Any other `contentSchema` stays an annotation, as it may ask for deeper JSON than this format has.
+    if part.get("contentMediaType") == "application/json" and is_free(part.get("contentSchema")):
         yield "json-string"
 
 
@@ -63,7 +62,7 @@ def unescaped(text: Text) -> Text:
 def has_strings(text: Text) -> bool:
     if text.max_length is not None and text.min_length > text.max_length:
         return False
-    return not (text.patterns or text.excluded) or has_match(text.terminal)
+    return not (text.patterns or text.excluded) or bool(has_match(text.terminal))
 
 
 def string_test(text: Text) -> Callable[[str], bool]:

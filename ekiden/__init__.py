@@ -8,10 +8,10 @@ from ekiden.core.threads import let_openmp_threads_sleep
 if TYPE_CHECKING:
     from ekiden.core.errors import EkidenError, InvalidRequestError, StartupError
     from ekiden.core.sampling import SamplingParams
-    from ekiden.llm import LLM
+    from ekiden.llm.api import LLM
 
 __all__ = ["LLM", "EkidenError", "InvalidRequestError", "SamplingParams", "StartupError"]
-_HOMES = {"LLM": "ekiden.llm", "SamplingParams": "ekiden.core.sampling"}
+_HOMES = {"LLM": "ekiden.llm.api", "SamplingParams": "ekiden.core.sampling"}
 
 
 def __getattr__(name: str) -> Any:

@@ -88,6 +88,12 @@ def plan_encoder(checkpoint: Checkpoint, settings: EngineSettings, neighbours: i
     return replace(plan, budget=replace(budget, memory_bytes=memory))
 
 
+def plan_local_encoder(checkpoint: Checkpoint, settings: EngineSettings) -> EncoderPlan:
+    """Plan a tower that takes turns with an engine in one process. Its cache holds one image."""
+    plan = plan_encoder(checkpoint, replace(settings, memory=None), neighbours=1)
+    return replace(plan, budget=replace(plan.budget, memory_bytes=plan.budget.memory_for(plan.max_image_tokens)))
+
+
 def _working_bytes(tower: Tower, plan: EncoderPlan) -> int:
     """An upper bound on all memory but the weights and the pool."""
     on_gpu, shape, max_budget = plan.device.type == "cuda", tower.shape, plan.graph_budgets[-1]

@@ -9,7 +9,9 @@ import torch
 from ekiden.cache.blocks import SPARE_BLOCK
 from ekiden.cache.storage import EmbeddingStorage
 from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.picture_header import open_picture
 from ekiden.encoder_service.graphs import EncoderGraphs
+from ekiden.encoder_service.image_decoding import decode_picture
 from ekiden.encoder_service.plan import EncoderPlan
 from ekiden.engine.devices import use_device, watch_peak
 from ekiden.engine.kernel_checks import log_fallbacks
@@ -19,7 +21,7 @@ from ekiden.engine.runner import Launched
 from ekiden.engine.time_slicer import SlicerRow, TimeSlicer
 from ekiden.kernels.launch import stage
 from ekiden.models.registry import build_tower
-from ekiden.models.vision.patches import Patches
+from ekiden.models.vision.patches import Fit, Patches
 from ekiden.models.vision.tower import Tower
 from ekiden.models.weights import Weights, open_weights
 
@@ -42,6 +44,22 @@ class EncoderRunner:
         with explain_out_of_memory(plan):
             self._launcher.submit(self._start, checkpoint).result()
         self._time_slicer = TimeSlicer(slicer_row, plan.device) if slicer_row else None
+
+    def prepare(self, file: bytes, fit: Fit) -> Patches:
+        """Decode a file, resize it and cut it into patches, or raise a PictureError. Any thread may call this."""
+        with open_picture(file) as picture:
+            return self.tower.prepare(decode_picture(picture), fit)
+
+    def encode(self, images: Sequence[Patches]) -> list[torch.Tensor]:
+        """Return each image's embedding, outside the pool, once any stream may read it."""
+
+        def run() -> list[torch.Tensor]:
+            embeddings = self.graphs.encode(images)
+            if self.plan.device.type == "cuda":
+                torch.cuda.current_stream().synchronize()
+            return embeddings
+
+        return self._launcher.submit(run).result()
 
     def submit(self, images: Sequence[Patches], blocks: Sequence[list[int]]) -> Future[object]:
         """Encode one of `graphs.pack`'s batches into each image's blocks. They are final once the future is done."""

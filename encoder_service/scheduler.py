@@ -17,13 +17,12 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from ekiden.cache.blocks import BlockCounts
-from ekiden.core.picture_header import PictureError, open_picture
+from ekiden.core.picture_header import PictureError
 from ekiden.encoder_service.batcher import Batcher, Rank
 from ekiden.encoder_service.cache import EmbeddingCache
-from ekiden.encoder_service.image_decoding import decode_picture
 from ekiden.encoder_service.runner import EncoderRunner
 from ekiden.encoder_service.supply import OfferedImage, PromptSupply, SupplyClosedError
-from ekiden.models.vision.patches import Fit, Patches
+from ekiden.models.vision.patches import Patches
 from ekiden.protos.internal_pb2 import SupplyEvent
 
 log = logging.getLogger(__name__)
@@ -218,7 +217,7 @@ class EncoderScheduler:
     async def _decode(self, job: _Job, supply: PromptSupply) -> Patches | None:
         try:
             file = await supply.fetch(job.offers.get(supply, 0))
-            return await asyncio.wrap_future(self._decoders.submit(self._prepare, file, job.image.fit))
+            return await asyncio.wrap_future(self._decoders.submit(self._runner.prepare, file, job.image.fit))
         except SupplyClosedError:
             job.wants.pop(supply, None)
             return None
@@ -233,7 +232,3 @@ class EncoderScheduler:
             self._changed.set()
         job.wants.clear()
         return None
-
-    def _prepare(self, file: bytes, fit: Fit) -> Patches:
-        with open_picture(file) as picture:
-            return self._runner.tower.prepare(decode_picture(picture), fit)

@@ -131,6 +131,10 @@ class Engine:
         """Zero pages of the embedding pool. Once that is done, so is every earlier step that could read them."""
         return self._waiter.submit(_wait, self._launcher.submit(self.runner.zero_embeddings, pages))
 
+    def write_embeddings(self, parts: Sequence[torch.Tensor]) -> None:
+        """Fill the embedding pool's first rows, after the steps in flight, and wait for that. For one rank only."""
+        _wait(self._launcher.submit(self.runner.write_embeddings, parts))
+
     def collect(self) -> None:
         """Wait for the oldest step in flight, and commit it."""
         try:

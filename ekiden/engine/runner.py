@@ -127,6 +127,11 @@ class Runner:
             follower_steps=self.followers.ask("zero_embeddings", pages=pages) if self.followers else (),
         )
 
+    def write_embeddings(self, parts: Sequence[torch.Tensor]) -> Launched:
+        assert self.embeddings
+        torch.cat(list(parts), out=self.embeddings.rows[: sum(map(len, parts))])
+        return Launched(self._record_event())
+
     def _send_to_followers(self, step: Step) -> Sequence[Future[None]]:
         return self.followers.ask("step", **step.to_message()) if self.followers else ()
 

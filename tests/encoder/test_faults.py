@@ -13,7 +13,7 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import FatalRequestError, InvalidRequestError, OverloadedError, UnavailableError
 from ekiden.core.settings import EngineSettings
 from ekiden.decode_service.service import DecodeService
-from ekiden.encoder_service import scheduler, service, supply
+from ekiden.encoder_service import runner, service, supply
 from ekiden.encoder_service.plan import plan_encoder
 from ekiden.encoder_service.runner import EncoderRunner
 from ekiden.encoder_service.service import EncoderService
@@ -73,14 +73,14 @@ def started(request, checkpoint):
     ]
     plan = plan_encoder(model, EngineSettings(**settings), neighbours=2)
     budget = replace(plan.budget, memory_bytes=plan.budget.memory_for(ENCODER_BLOCKS * 64))
-    runner = EncoderRunner(model, replace(plan, budget=budget))
+    tower = EncoderRunner(model, replace(plan, budget=budget))
 
     @asynccontextmanager
     async def start():
         workers = (
             PrefillService(model, engines[0], WEIGHTS),
             DecodeService(model, engines[1], WEIGHTS),
-            EncoderService(model, runner, WEIGHTS),
+            EncoderService(model, tower, WEIGHTS),
         )
         async with joined(model, workers) as (router, members):
             yield (trio := Trio(router, members, *workers))
@@ -142,10 +142,10 @@ async def test_images_whose_kv_cache_is_gone_are_fetched_without_a_retry(started
 
 
 async def test_prefill_starts_on_the_first_image_while_a_later_one_is_decoded(started, monkeypatch):
-    gate, decode = threading.Event(), scheduler.decode_picture
+    gate, decode = threading.Event(), runner.decode_picture
     async with started() as trio:
         expected = await trio.ask(FILES[0], SMALL_FILES[0])
-        monkeypatch.setattr(scheduler, "decode_picture", lambda one: (one.width > 200 or gate.wait(20)) and decode(one))
+        monkeypatch.setattr(runner, "decode_picture", lambda one: (one.width > 200 or gate.wait(20)) and decode(one))
         before = trio.count("prompt_tokens_computed")
         asking = asyncio.create_task(trio.ask(FILES[0], SMALL_FILES[0]))
         await until(
@@ -160,7 +160,7 @@ async def test_an_image_passes_those_of_a_large_request(started, hold_up, monkey
     uploads, receive = [], supply.PromptSupply.receive
     monkeypatch.setattr(supply.PromptSupply, "receive", lambda *args: uploads.append(args[2]) or receive(*args))
     async with started() as trio:
-        gate, large = hold_up(scheduler, "decode_picture"), asyncio.create_task(trio.ask(*FILES[:8]))
+        gate, large = hold_up(runner, "decode_picture"), asyncio.create_task(trio.ask(*FILES[:8]))
         await until(lambda: len(uploads) >= 2)
         passing = asyncio.create_task(trio.ask(newcomer, priority=priority))
         await until(lambda: trio.encoder.status().waiting == 9)
@@ -196,7 +196,7 @@ async def test_a_cancel_at_any_stage_leaves_nothing_held(started, hold_up, stage
     async with started() as trio:
         expected = await trio.ask(FILES[0])
         gate, reached = {
-            "decoding": lambda: (hold_up(scheduler, "decode_picture"), lambda: trio.encoder.status().waiting),
+            "decoding": lambda: (hold_up(runner, "decode_picture"), lambda: trio.encoder.status().waiting),
             "encoding": lambda: (hold_up(trio.encoder.runner.graphs, "run"), lambda: trio.encoder.status().running),
             "prefilling": lambda: (
                 hold_up(trio.prefill.engine.runner, "launch"),
@@ -234,7 +234,7 @@ async def test_another_encoder_takes_over_from_one_that_is_gone(started, hold_up
     async with started() as trio:
         expected = await trio.ask(FILES[0])
         decoding = stage == "decoding"
-        gate = hold_up(scheduler, "decode_picture") if decoding else hold_up(trio.prefill.engine.runner, "launch")
+        gate = hold_up(runner, "decode_picture") if decoding else hold_up(trio.prefill.engine.runner, "launch")
         asking = asyncio.create_task(trio.ask(FILES[0]))
         await until(lambda: trio.encoder.status().waiting if decoding else trio.prefill.status().running)
         await trio.members.remove(trio.encoder)
@@ -247,7 +247,7 @@ async def test_another_encoder_takes_over_from_one_that_is_gone(started, hold_up
 
 async def test_a_call_whose_channel_closes_is_tried_again(started, hold_up):
     async with started() as trio:
-        expected, gate = await trio.ask(FILES[0]), hold_up(scheduler, "decode_picture")
+        expected, gate = await trio.ask(FILES[0]), hold_up(runner, "decode_picture")
         (link,), calls = trio.router.fleet.encoders.values(), []
         encode = link.encoder.Supply
         link.encoder.Supply = lambda *arguments, **options: calls.append(encode(*arguments, **options)) or calls[-1]
@@ -263,7 +263,7 @@ async def test_an_exception_on_one_image_is_no_death_and_harms_no_other(started,
     async with started() as trio:
         expected = await trio.ask(FILES[0])
         with monkeypatch.context() as patch:
-            patch.setattr(scheduler, "decode_picture", lambda *_: 1 / 0)
+            patch.setattr(runner, "decode_picture", lambda *_: 1 / 0)
             with pytest.raises(UnavailableError, match="an encoder failed on it"):
                 await asyncio.create_task(trio.ask(FILES[1]))
         assert (await trio.ask(FILES[0]), trio.resubmissions("encoder_lost")) == (expected, 0)
@@ -282,7 +282,7 @@ async def test_decode_computes_images_itself_with_the_same_bits(started):
 async def test_a_full_queue_is_refused_and_a_missing_encoder_is_not_awaited_for_ever(started, hold_up, monkeypatch):
     monkeypatch.setattr(service, "MAX_PROMPTS", 1)
     async with started() as trio:
-        gate, asking = hold_up(scheduler, "decode_picture"), asyncio.create_task(trio.ask(FILES[0]))
+        gate, asking = hold_up(runner, "decode_picture"), asyncio.create_task(trio.ask(FILES[0]))
         await until(lambda: trio.encoder.status().waiting)
         with pytest.raises(OverloadedError, match="too many prompts"):
             await trio.ask(FILES[1])
@@ -319,7 +319,7 @@ async def test_a_new_router_allows_a_while_for_its_first_encoder(started, monkey
 
 async def test_an_image_that_kills_encoders_is_tried_alone_and_then_refused(started, hold_up):
     async with started() as trio:
-        gate, asking = hold_up(scheduler, "decode_picture"), asyncio.create_task(trio.ask(FILES[0]))
+        gate, asking = hold_up(runner, "decode_picture"), asyncio.create_task(trio.ask(FILES[0]))
         for alone in False, False, True:
             await until(lambda: trio.encoder.status().waiting)
             assert trio.encoder.status().reserved is alone

@@ -43,7 +43,7 @@ def test_an_interrupted_call_leaves_no_block_held(llm, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("ekiden.llm._take_tokens", interrupt)
+        patch.setattr("ekiden.llm.steps._take_tokens", interrupt)
         with pytest.raises(KeyboardInterrupt):
             first(llm)
     assert llm._engine.scheduler.kv_cache.groups[0].pool.counts().held == 0

@@ -24,8 +24,9 @@ _BRACKETS = {"[": "array", "{": "object"}
 class PairReader:
     """A string is copied as it comes. Any other value waits for its end, as only that shows its type."""
 
-    def __init__(self, cursor: Cursor, pair: Pair, sees_call: Callable[[], Reading[bool]]) -> None:
+    def __init__(self, cursor: Cursor, pair: Pair, sees_call: Callable[[], Reading[bool]], constrained: bool) -> None:
         self._cursor, self._pair, self._sees_call = cursor, pair, sees_call
+        self._constrained = constrained
         self._json = JsonReader(cursor, sees_call)
         # One line break on either side belongs to the markup, and all other space to the value.
         closing = pair.after.strip()
@@ -100,6 +101,8 @@ class PairReader:
             json = yield from self._json.read()
             yield from cursor.expect(self._pair.after)
             return json
+        if self._constrained:  # Under a grammar no string begins like this, so the JSON was cut off.
+            raise MalformedError
         cursor.at, cursor.ran_out = start, False
         return None
 

@@ -37,7 +37,7 @@ class CallParser:
         self._plain = re.compile(f"[^{re.escape(''.join(initials))}]*")
         self._cursor = cursor = Cursor()
         self._json = JsonReader(cursor, self._sees_rival)
-        self._pairs = PairReader(cursor, format_.pair, self._sees_rival) if format_.pair else None
+        self._pairs = PairReader(cursor, format_.pair, self._sees_rival, constrained) if format_.pair else None
         self._drafts: list[CallDraft] = []
         self._unsent = 0  # The first of those with more to send.
         self._prose_start, self._opening = 0, 0

@@ -33,6 +33,7 @@ SCHEMA = {
 TOOLS = [Tool(name="get_weather", parameters=SCHEMA, strict=True), Tool(name="now")]
 CALL = "get_weather", {"city": "12", "unit": "C", "days": 3, "flags": [True]}
 BEGIN, END, SEP = (f"<\uff5ctool\u2581{name}\uff5c>" for name in ("call%s\u2581begin", "call%s\u2581end", "sep"))
+DSML = "\uff5cDSML\uff5c"
 ARGUMENTS = '{"city": "12", "unit": "C", "days": 3, "flags": [true]}'
 OBJECT = f'{{"name": "get_weather", "arguments": {ARGUMENTS}}}'
 PAIRS = {"city": "12", "unit": "C", "days": "3", "flags": "[true]"}.items()
@@ -50,6 +51,12 @@ WRITTEN = {
     + "</tool_call>",
     "DeepSeek-V3": f"{BEGIN % 's'}{BEGIN % ''}function{SEP}get_weather\n```json\n{ARGUMENTS}\n```{END % ''}{END % 's'}",
     "DeepSeek-V3.1": f"{BEGIN % 's'}{BEGIN % ''}get_weather{SEP}{ARGUMENTS}{END % ''}{END % 's'}",
+    "DeepSeek-V3.2": f'<{DSML}function_calls>\n<{DSML}invoke name="get_weather">\n'
+    + "".join(
+        f'<{DSML}parameter name="{key}" string="{str(key in ("city", "unit")).lower()}">{value}</{DSML}parameter>\n'
+        for key, value in PAIRS
+    )
+    + f"</{DSML}invoke>\n</{DSML}function_calls>",
     "Nemotron 2": f"<TOOLCALL>[{OBJECT}]</TOOLCALL>",
     "Mixtral": f"[TOOL_CALLS] [{OBJECT}]",
     "Llama 3": OBJECT.replace("arguments", "parameters"),

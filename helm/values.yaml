@@ -53,7 +53,7 @@ router:
   imageHosts: []
   handoff: auto # Or always, which keeps prompts off decode.
   resources:
-    requests: {cpu: 250m, memory: 1Gi}
+    requests: {cpu: 250m} # Memory is 1Gi, or 3Gi with encoders, unless it is given here or as a limit.
   autoscaling: {enabled: false, maxReplicas: 8, target: 512} # Choices under way.
 
 prefill:

@@ -22,6 +22,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from ekiden.core.errors import EkidenError, InternalError, OverloadedError, UnavailableError
 from ekiden.core.logs import start_logging
+from ekiden.core.malloc import map_large_blocks
 from ekiden.core.threads import in_new_thread
 from ekiden.router.record import timing
 
@@ -134,7 +135,7 @@ def _exchange(
     is_reusable = False
     try:
         with connection.makefile("rwb") as stream:
-            pickle.dump((job, cpu_seconds), stream)
+            pickle.dump((job, cpu_seconds), stream, pickle.HIGHEST_PROTOCOL)  # Older ones copy a bytearray.
             stream.flush()
             result, is_reusable = pickle.load(stream)
     except (OSError, EOFError, pickle.UnpicklingError):
@@ -149,6 +150,7 @@ def _exchange(
 def serve() -> NoReturn:
     """Fork for each connection that the router passes. When the router ends, however it does, all jobs end too."""
     start_logging("router")
+    map_large_blocks()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     control, jobs = socket.socket(fileno=0), dict[int, socket.socket]()
     try:

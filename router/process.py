@@ -11,6 +11,7 @@ import uvloop
 
 from ekiden.core.errors import UnavailableError
 from ekiden.core.logs import logging_in_background
+from ekiden.core.malloc import map_large_blocks, trim_heaps
 from ekiden.core.membership import open_membership
 from ekiden.core.rpc import join_address, listen
 from ekiden.core.signals import stop_events
@@ -30,13 +31,24 @@ _GRACE_SECONDS = 1
 _FLUSH_SECONDS = 5
 # After each system call, the event loop waits this long for each thread that is preparing a request.
 _GIL_SECONDS = 0.0005
+_TRIM_SECONDS = 5
 
 
 def run_router(options: RouterOptions, on_ready: Callable[[], None]) -> None:
     """Serve until SIGTERM or SIGINT. It then takes no connection, and requests that outlast the drain get an error."""
     sys.setswitchinterval(_GIL_SECONDS)
+    map_large_blocks()
     with logging_in_background():
         uvloop.run(_serve(options, on_ready))
+
+
+async def _return_freed_memory(router: Router) -> None:
+    while True:
+        await asyncio.sleep(_TRIM_SECONDS)
+        if router.has_garbage:  # Python collects by the number of objects, whatever their size.
+            router.has_garbage = False
+            gc.collect()
+        await asyncio.to_thread(trim_heaps)
 
 
 async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
@@ -80,7 +92,7 @@ async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
     gc.freeze()
     log.info("waiting for workers")
     async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(fleet.run(membership)), group.create_task(report_health())]
+        tasks = list(map(group.create_task, (fleet.run(membership), report_health(), _return_freed_memory(router))))
         await grpc_server.start()
         serving = group.create_task(http_server.serve_on(http_socket))
         await stop.wait()

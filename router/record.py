@@ -36,6 +36,7 @@ class RequestRecord:
         self.workers: dict[str, None] = {}  # In the order of their first use.
         self.resubmissions: dict[str, int] = {}  # By reason.
         self.first_token: float | None = None
+        self.has_files = False
         self.interruption: EkidenError | None = None
         self._task = asyncio.current_task()
 

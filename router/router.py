@@ -9,7 +9,7 @@ import socket
 import time
 from array import array
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -26,9 +26,10 @@ from ekiden.router.fleet.fleet import Fleet
 from ekiden.router.fleet.waiting import WORKER_WAIT_SECONDS
 from ekiden.router.fork_server import ForkServer
 from ekiden.router.gateways.auth import ApiKeys
+from ekiden.router.inputs.body_limits import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_FILES, read_within_limit
 from ekiden.router.inputs.encoders import Encoders
 from ekiden.router.inputs.image_loader import ImageLoader
-from ekiden.router.inputs.offload import Offload, Toolkit
+from ekiden.router.inputs.offload import HeldBody, Offload, Toolkit
 from ekiden.router.inputs.preparer import Extra, PreparedPrompt, PreparedRequest, Preparer, Read
 from ekiden.router.metrics import Metrics
 from ekiden.router.options import RouterOptions
@@ -43,12 +44,10 @@ from ekiden.router.throttle import Throttle
 
 log = logging.getLogger(__name__)
 
-_BODY_BYTES = 16 * 2**20
-_BODY_BYTES_WITH_IMAGES = 32 * 2**20
 NOT_READY = "no decode worker is up, or the cluster is still starting"
 _Result = TypeVar("_Result")
-# Receives a request's body in pieces, and passes the size of each to its argument.
-ReceiveBody = Callable[[Callable[[int], None]], Awaitable[list[bytes]]]
+# Receives a request's body, and passes the size of each piece to its argument.
+ReceiveBody = Callable[[Callable[[int], None]], Awaitable[bytes]]
 
 
 class Router:
@@ -64,8 +63,9 @@ class Router:
             log.info("rewrites for what the chat template would leave out: %s", preparer.dialect.rewrites or "none")
         self.metrics, self._tracer = Metrics(self.model), Tracer("router", f"{socket.gethostname()}-{os.getpid()}")
         self.admission, self._quarantine = Admission(options.max_queue, self.metrics), Quarantine(self.metrics)
-        self.max_body_bytes = _BODY_BYTES_WITH_IMAGES if checkpoint.has_vision else _BODY_BYTES
+        self.max_body_bytes = MAX_BODY_BYTES_WITH_FILES if checkpoint.has_vision else MAX_BODY_BYTES
         self.throttle, self.api_keys = Throttle(), ApiKeys(options.api_keys)
+        self.has_garbage = False  # Whether the traceback of an error, which is in a cycle, may hold files.
         self._records: set[RequestRecord] = set()
         on_disk = checkpoint.on_disk()
         self.forks = ForkServer(
@@ -110,10 +110,12 @@ class Router:
                         raise record.interruption from None
                     raise
             except EkidenError as error:
+                self.has_garbage |= record.has_files
                 self.metrics.count_error(error)
                 record.log(error.cause, error)
                 raise
             except BaseException as error:
+                self.has_garbage |= record.has_files
                 record.log("cancelled" if isinstance(error, asyncio.CancelledError) else "failed", None)
                 raise
             else:
@@ -131,6 +133,7 @@ class Router:
     ) -> tuple[PreparedRequest, Extra]:
         """Receive, validate and tokenize a request, and refuse it if it could not start now."""
         prepared, extra = await self._run(Preparer.prepare, read, receive, record)
+        record.has_files = any(prompt.images for prompt in prepared.prompts)
         if not (self.accepts_requests or prepared.request.deadline):
             raise UnavailableError(NOT_READY)
         self.admission.check(prepared.sequences)
@@ -168,6 +171,7 @@ class Router:
     ) -> tuple["array[int]", Extra]:
         """Return the prompt tokens that a request would have. They may be more than the context holds."""
         prompt, extra = await self._run(Preparer.tokenize, read, receive, record)
+        record.has_files = bool(prompt.images)
         with self.admission.queue():
             context = self._context(tenant, "", 0, WORKER_WAIT_SECONDS, record)
             self._note_rendering(prompt, context)
@@ -182,12 +186,13 @@ class Router:
     ) -> _Result:
         """Receive a body, and give it to a method of `Preparer`. A full queue refuses before it costs anything."""
         self.admission.check()
-        with self.admission.hold_body() as add_bytes:
+        with ExitStack() as counted:
+            add_bytes = counted.enter_context(self.admission.hold_body())
             with record.timing("read"):
-                body = await receive(add_bytes)
+                body = counted.enter_context(closing(HeldBody(await receive(add_bytes))))
             with self.admission.queue():
-                work = partial(method, read=read, limits=self._limits())
-                return await self._offload.run(work, body, record)
+                work = partial(method, read=partial(read_within_limit, read), limits=self._limits())
+                return await self._offload.run(work, body, counted, record)
 
     def _context(
         self, tenant: str, cache_salt: str, priority: int, patience: float, record: RequestRecord

@@ -125,7 +125,7 @@ async def listening(router, max_connections=100):
 async def whole_answer(router, request):
     """Each choice's whole answer to a request that needs no parsing."""
     with router.track("test", read_trace({})) as record:
-        prepared, _ = await router.prepare(lambda raw: (request, None), lambda _: asyncio.sleep(0, []), record)
+        prepared, _ = await router.prepare(lambda raw: (request, None), lambda _: asyncio.sleep(0, b""), record)
         async with router.generate(prepared, record) as generation:
             return await generation.whole()
 

@@ -13,7 +13,7 @@ import numpy as np
 from ekiden.core.errors import EkidenError
 
 ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
-MAX_LINE_BYTES = 33 * 2**20  # A router takes a body of 32 MiB at most.
+MAX_LINE_BYTES = 33 * 2**20  # Over the 32 MiB of text that a router takes.
 ID_PREFIX = "batch_req_line"
 _CUSTOM_ID_DIGEST_BYTES = 16
 

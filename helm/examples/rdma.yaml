@@ -15,7 +15,7 @@ rdma:
 
 router:
   resources:
-    requests: {cpu: 1, memory: 1Gi}
+    requests: {cpu: 1}
   autoscaling: {enabled: true}
 prefill: &worker
   replicas: 2

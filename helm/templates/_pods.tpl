@@ -115,6 +115,10 @@ them over, and until it has, it keeps its GPU from the pod that replaces it.
   {{- if and (eq $.Values.device "cuda") $gpus }}{{ $_ := set $limits "nvidia.com/gpu" $gpus }}{{ end }}
 {{- end }}
 {{- $resources := deepCopy ($own.resources | default dict) }}
+{{- if and (eq (last .) "router") (not (dig "limits" "memory" "" $resources)) }}
+  {{- $memory := not $.Values.encoder.replicas | ternary "1Gi" "3Gi" }}
+  {{- $resources = merge $resources (dict "requests" (dict "memory" $memory)) }}
+{{- end }}
 {{- with $limits }}{{ $resources = merge $resources (dict "limits" .) }}{{ end }}
 {{- toYaml $resources }}
 {{- end }}

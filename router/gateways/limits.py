@@ -9,6 +9,7 @@ from ekiden.core.errors import StalledError
 log = logging.getLogger(__name__)
 
 BODY_SECONDS = 60.0
+BODY_BYTES_PER_SECOND = 2**20  # Over HTTP, the clock of BODY_SECONDS stands for as long as a body keeps this pace.
 WRITE_SECONDS = 30.0
 KEEP_ALIVE_SECONDS = 15.0  # The longest silence of a stream, also before its status.
 IDLE_SECONDS = 75.0  # Longer than the 60 s of most load balancers, which should close first.

@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from datetime import date
 from functools import partial
 from importlib import import_module
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self, TypeVar, cast
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import InvalidRequestError, StartupError, UnavailableError
@@ -45,6 +46,20 @@ class Toolkit(NamedTuple):
         return cls(preparer, grammars)
 
 
+class HeldBody:
+    """The only reference to a body. Pickling moves the body out, so the router frees it once a process has it."""
+
+    def __init__(self, raw: bytes) -> None:
+        self.raw = raw
+
+    def __reduce__(self) -> tuple[type[Self], tuple[bytes]]:
+        raw, self.raw = self.raw, b""
+        return type(self), (raw,)
+
+    def close(self) -> None:
+        self.raw = b""
+
+
 class Offload:
     def __init__(self, preparer: Preparer, forks: ForkServer[Toolkit]) -> None:
         self._preparer, self._forks = preparer, forks
@@ -52,14 +67,21 @@ class Offload:
         self._small, self._large = Slots(_THREADS, "requests"), Slots(_PROCESSES, "large requests")
 
     async def run(
-        self, work: Callable[[Preparer, bytes], _Result], body: list[bytes], record: RequestRecord
+        self, work: Callable[[Preparer, bytes], _Result], body: HeldBody, counted: ExitStack, record: RequestRecord
     ) -> _Result:
-        """The body comes in pieces, as even joining those of a large one would hold up the streams."""
-        if sum(map(len, body)) <= SMALL_BODY_BYTES and count_brackets(raw := b"".join(body)) <= _SMALL_BODY_BRACKETS:
-            start = partial(asyncio.get_running_loop().run_in_executor, self._threads, work, self._preparer, raw)
-            return await self._small.run(start, record.seconds, "prepare")
+        """Run `work` on a body. A process takes over what `counted` holds, as it goes on if the client leaves."""
+        if len(body.raw) <= SMALL_BODY_BYTES and count_brackets(body.raw) <= _SMALL_BODY_BRACKETS:
+            loop = asyncio.get_running_loop()
+            in_thread = partial(loop.run_in_executor, self._threads, work, self._preparer, body.raw)
+            return await self._small.run(in_thread, record.seconds, "prepare")
+
+        def start() -> asyncio.Future[_Result]:
+            running = self._forks.start(partial(_with_preparer, work, body), PREPARE_SECONDS, reuse=True)
+            taken_over = counted.pop_all()
+            running.add_done_callback(lambda _: taken_over.close())
+            return running
+
         try:
-            start = partial(self._forks.start, partial(_with_preparer, work, body), PREPARE_SECONDS, reuse=True)
             return await self._large.run(start, record.seconds, "prepare")
         except JobKilledError as error:
             if error.is_out_of_time:
@@ -67,9 +89,11 @@ class Offload:
             raise UnavailableError(f"the request could not be prepared: {error}") from None
 
 
-def count_brackets(raw: bytes) -> int:
+def count_brackets(raw: bytes | bytearray) -> int:
     return raw.count(b"{") + raw.count(b"[")
 
 
-def _with_preparer(work: Callable[[Preparer, bytes], _Result], body: list[bytes], toolkit: Toolkit) -> _Result:
-    return work(toolkit.preparer, b"".join(body))
+def _with_preparer(work: Callable[[Preparer, bytes], _Result], body: HeldBody, toolkit: Toolkit) -> _Result:
+    if not isinstance(body.raw, bytearray):
+        body.raw = cast(bytes, bytearray(body.raw))  # So that its parser can free it.
+    return work(toolkit.preparer, body.raw)

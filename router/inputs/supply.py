@@ -62,7 +62,8 @@ class SupplyCall:
         return bool(self._sent)
 
     def close(self) -> None:
-        self._task.cancel()
+        if not self.has_ended:
+            self._task.cancel()
 
     def want(self, first: int) -> None:
         """Have the images encoded from this one on, without waiting for a worker to ask."""
@@ -121,5 +122,6 @@ class SupplyCall:
 
     def _end(self, num_new: int) -> None:
         self.has_ended = True
+        del self._task  # Its traceback would close a cycle that keeps the files.
         self.link.load, self.link.prompts = self.link.load - num_new, self.link.prompts - 1
         self._changed.set()

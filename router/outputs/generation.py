@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+import weakref
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -195,9 +196,8 @@ class Generation:
 
     async def add_prompt(self, submission: Submission, choices: list[tuple[Sampling, OutputProcessor]]) -> None:
         self._provenance = submission.context.provenance
-        added = [
-            Choice(submission, sampling, MAX_UNREAD_TOKENS // self.size, self._note_update) for sampling, _ in choices
-        ]
+        on_update = _weakly(self._note_update)  # A cycle would keep the prompt's files until a full collection.
+        added = [Choice(submission, sampling, MAX_UNREAD_TOKENS // self.size, on_update) for sampling, _ in choices]
         self._first_choices.append((added[0], len(submission.prompt)))
         for choice, (_, processor) in zip(added, choices, strict=True):
             self._unfinished[choice], processor.index = processor, len(self.choices)
@@ -261,3 +261,9 @@ class Generation:
             processor = self._unfinished.pop(choice)
             self.endings.append((delta.finish_reason, processor.taken))
         return delta
+
+
+def _weakly(method: Callable[[Choice], None]) -> Callable[[Choice], None]:
+    """Return a function that calls a method, for as long as something else keeps its object."""
+    reference = weakref.WeakMethod(method)
+    return lambda choice: live(choice) if (live := reference()) else None

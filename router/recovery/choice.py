@@ -113,6 +113,7 @@ class Choice:
     def cancel(self) -> None:
         if self._task:
             self._task.cancel()
+            self._task = None  # Its traceback would close a cycle that keeps the prompt's files.
         self._withdraw()
         self._release_images()
 

@@ -106,6 +106,15 @@ def test_every_variable_is_one_that_its_command_reads(helm):
     assert {environment(objects, role)["EKIDEN_MAX_IMAGE_TOKENS"] for role in WORKERS} == {"9"}
 
 
+def test_a_router_requests_the_memory_that_the_docs_state(helm):
+    def request(**values):
+        return helm.render(**values).container("router")["resources"]["requests"].get("memory")
+
+    assert (request(), request(encoder={"replicas": 1})) == ("1Gi", "3Gi")
+    assert request(router={"resources": {"requests": {"memory": "2Gi"}}}) == "2Gi"
+    assert request(router={"resources": {"limits": {"memory": "512Mi"}}}) is None
+
+
 def test_secrets_appear_only_in_the_secret(helm):
     objects = helm.render(hfToken="hush-1", apiKey="hush-2", redis={"url": "rediss://:hush-3@host/2"})
     assert "hush" not in json.dumps(objects)

@@ -236,6 +236,16 @@ async def test_idle_connections_and_unfinished_requests_are_closed(start):
         assert long_answer.text.endswith("[DONE]\n\n"), "a request under way is not idle"
 
 
+async def test_a_body_that_keeps_its_pace_has_more_time(start):
+    async def pieces():
+        for piece in b'{"prompt": "a"', *[b" " * 100] * 8, b"}":
+            yield piece
+            await asyncio.sleep(0.1)
+
+    async with start(BODY_SECONDS=0.7, BODY_BYTES_PER_SECOND=10) as served:
+        assert (await served.http.post("/tokenize", content=pieces())).status_code == 200
+
+
 async def test_at_the_limit_of_connections_idle_ones_make_room_and_busy_ones_do_not(start, caplog):
     async with start(max_connections=2) as served, AsyncExitStack() as stack:
         await stack.enter_async_context(posted(served.port, ENDLESS))

@@ -18,6 +18,8 @@ from ekiden.router.chat.conversation import (
     Turn,
     check_counts,
 )
+from ekiden.router.gateways.grpc.wire import count_file_bytes
+from ekiden.router.inputs import body_limits
 from ekiden.router.inputs.image_files import ImageSource
 from ekiden.router.inputs.processor_options import ProcessorOptions, read_level
 from ekiden.router.request import LONGEST_DEADLINE, Prompt, Request
@@ -94,9 +96,13 @@ def to_prompt(message: api.GenerateRequest) -> Prompt:
 
 def _parse(kind: type[_Message], raw: bytes) -> _Message:
     try:
+        if len(raw) > body_limits.MAX_BYTES_BESIDE_FILES:
+            body_limits.check_beside_files(len(raw) - (count_file_bytes(raw) if kind is api.GenerateRequest else 0))
         return kind.FromString(raw)
     except DecodeError:
         raise InvalidRequestError("body", f"is not a {kind.__name__}") from None
+    finally:
+        body_limits.free(raw)
 
 
 def _unless_false(message: api.GenerateRequest, name: Literal["add_special_tokens", "add_generation_prompt"]) -> bool:

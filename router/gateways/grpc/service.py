@@ -28,6 +28,7 @@ from ekiden.router.gateways import limits
 from ekiden.router.gateways.auth import UnauthorizedError
 from ekiden.router.gateways.grpc.requests import read_generate, read_tokenize, read_tokens
 from ekiden.router.gateways.grpc.responses import response_pieces, tokens_pieces
+from ekiden.router.inputs.body_limits import TooLargeError
 from ekiden.router.record import RequestRecord
 from ekiden.router.request import LONGEST_DEADLINE
 from ekiden.router.router import Router
@@ -37,6 +38,7 @@ _SERVICE = api.DESCRIPTOR.services_by_name["Inference"].full_name
 _DETAILS_LENGTH = 600  # Escaped, it must fit in the 8 KiB of headers that clients take.
 _CODES = {
     UnknownModelError: grpc.StatusCode.NOT_FOUND,
+    TooLargeError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
     UnauthorizedError: grpc.StatusCode.UNAUTHENTICATED,
     StalledError: grpc.StatusCode.ABORTED,
@@ -111,7 +113,7 @@ class GrpcGateway:
             model = api.Model(name=self._router.model, **self._router.describe_limits())
             await self._write(context, [model.SerializeToString()], record)
 
-    async def _receive(self, context: Context, add_bytes: Callable[[int], None]) -> list[bytes]:
+    async def _receive(self, context: Context, add_bytes: Callable[[int], None]) -> bytes:
         try:
             async with asyncio.timeout(limits.BODY_SECONDS):
                 raw = await self._pacer.receive(context.read())
@@ -119,8 +121,11 @@ class GrpcGateway:
             raise limits.late_body() from None
         if not isinstance(raw, bytes):
             raise InvalidRequestError("body", "is missing, or larger than this router takes")
-        add_bytes(len(raw))
-        return [raw]
+        try:
+            add_bytes(len(raw))
+            return raw
+        finally:
+            del raw  # Or a refusal's traceback would keep it, uncounted, until a collection.
 
     async def _write(self, context: Context, pieces: Iterable[bytes], record: RequestRecord) -> None:
         """Send the one message that the pieces add up to."""

@@ -1,7 +1,6 @@
 """What the bodies of all requests share."""
 
 import dataclasses
-import json
 from itertools import count
 from typing import Annotated, Any, ClassVar, Self
 
@@ -13,16 +12,14 @@ from ekiden.core.request import first_problem
 from ekiden.core.sampling import SamplingParams
 from ekiden.core.unsupported import Unsupported
 from ekiden.router.gateways.http.fields import Fields, Many, Text, UnlessEmpty, agreed
+from ekiden.router.gateways.http.json_body import parse_json
 from ekiden.router.gateways.http.output_format import PLAIN_TEXT, OutputFormat
 from ekiden.router.gateways.http.reply import ReplyOptions
 from ekiden.router.gateways.http.unsupported_fields import GENERATION_FIELDS
-from ekiden.router.inputs.offload import count_brackets
 from ekiden.router.inputs.processor_options import ProcessorOptions
 from ekiden.router.request import LONGEST_DEADLINE, Prompt, Request
 
 SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} - {"logprobs", "prompt_logprobs"}
-# Once parsed, each takes some 30 times its bytes.
-_MAX_BRACKETS = 2**19
 # Other names for the fields of `SamplingParams`, and for the keys of its `structured_outputs`.
 _SYNONYMS = {
     "max_completion_tokens": "max_tokens",
@@ -52,13 +49,7 @@ class Body(Fields):
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
-        if count_brackets(raw) > _MAX_BRACKETS:
-            raise InvalidRequestError("body", f"must have at most {_MAX_BRACKETS} opening brackets and braces")
-        try:
-            fields = json.loads(raw)
-        except (ValueError, RecursionError) as error:
-            raise InvalidRequestError("body", f"is not valid JSON: {error}") from None
-        if not isinstance(fields, dict):
+        if not isinstance(fields := parse_json(raw), dict):
             raise InvalidRequestError("body", "must be a JSON object")
         try:
             return cls.model_validate(fields, context=count())

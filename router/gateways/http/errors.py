@@ -19,12 +19,7 @@ from ekiden.core.errors import (
 from ekiden.router.gateways.auth import UnauthorizedError
 from ekiden.router.gateways.http.anthropic_replies import MessagesReply
 from ekiden.router.gateways.http.reply import Json, Reply, printable
-
-
-class TooLargeError(InvalidRequestError):
-    def __init__(self, limit: int) -> None:
-        super().__init__("body", f"must be at most {limit} bytes")
-
+from ekiden.router.inputs.body_limits import TooLargeError
 
 STATUS = {
     UnknownModelError: 404,

@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from itertools import chain
+from typing import cast
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -13,10 +14,11 @@ from starlette.types import Receive, Scope, Send
 from ekiden.core.errors import EkidenError
 from ekiden.router.gateways import limits
 from ekiden.router.gateways.http.body import GenerationBody
-from ekiden.router.gateways.http.errors import TooLargeError, describe_error, error_response
+from ekiden.router.gateways.http.errors import describe_error, error_response
 from ekiden.router.gateways.http.json_pieces import json_pieces
 from ekiden.router.gateways.http.reply import Json, Pieces, Reply
 from ekiden.router.gateways.http.server import Writes
+from ekiden.router.inputs.body_limits import TooLargeError
 from ekiden.router.outputs.generation import Generation
 from ekiden.router.record import RequestRecord
 from ekiden.router.router import Router
@@ -52,24 +54,30 @@ class Exchange(Response):
         with suppress(asyncio.CancelledError):
             await answering
 
-    async def receive_body(self, add_bytes: Callable[[int], None]) -> list[bytes]:
-        limit, size, chunks = self._router.max_body_bytes, 0, []
+    async def receive_body(self, add_bytes: Callable[[int], None]) -> bytes:
+        limit, body, loop = self._router.max_body_bytes, bytearray(), asyncio.get_running_loop()
         if int(Headers(scope=self._scope).get("content-length", 0)) > limit:
             raise TooLargeError(limit)
         try:
-            async with asyncio.timeout(limits.BODY_SECONDS):
+            async with asyncio.timeout_at(due := loop.time() + limits.BODY_SECONDS) as timeout:
                 while not self._has_body.is_set():
                     if (message := await self._receive())["type"] == "http.disconnect":
                         raise asyncio.CancelledError
-                    chunks.append(chunk := message.get("body", b""))
-                    if (size := size + len(chunk)) > limit:
+                    if len(body) + len(chunk := message.get("body", b"")) > limit:
                         raise TooLargeError(limit)
                     add_bytes(len(chunk))
+                    body += chunk
+                    due = min(due + len(chunk) / limits.BODY_BYTES_PER_SECOND, loop.time() + limits.BODY_SECONDS)
                     if not message.get("more_body"):
                         self._has_body.set()
+                    elif not timeout.expired():
+                        timeout.reschedule(due)
         except TimeoutError:
             raise limits.late_body() from None
-        return chunks
+        finally:
+            if not self._has_body.is_set():
+                body.clear()  # Or the error's traceback would keep it, uncounted, until a collection.
+        return cast(bytes, body)  # A copy would hold up the streams.
 
     async def generate(self, body_type: type[GenerationBody], reply_type: type[Reply]) -> Json | None:
         prepared, options = await self._router.prepare(body_type.read, self.receive_body, self.record)

@@ -23,7 +23,8 @@ _MAX_DECODING_THREADS = {"cuda": 16, "cpu": 2}
 _DECODING_BYTES = {"cuda": 4 * DECODING_BYTES, "cpu": DECODING_BYTES + 2**26}
 _BATCH_IMAGES = {"cuda": 32, "cpu": 8}
 # On a shared GPU a batch takes about as long as a prefill step, for which decoding pauses too. Larger ones are faster.
-_BATCH_PATCHES, _BATCH_PATCHES_ALONE = 8192, 32768
+# A CPU computes each image by itself, so a larger batch would only take memory.
+_BATCH_PATCHES, _BATCH_PATCHES_ALONE = {"cuda": 8192, "cpu": 1024}, 32768
 # Beside other workers on a GPU.
 _SHARED_CACHE_BYTES = 2 * 2**30
 
@@ -56,7 +57,7 @@ def plan_encoder(checkpoint: Checkpoint, settings: EngineSettings, neighbours: i
     tower = build_tower(checkpoint, Weights(choose_dtype(checkpoint, settings, device)), settings.max_image_tokens)
     dtype, max_image_tokens = tower.weights.dtype, tower.resizer.max_tokens
     alone = device.type == "cuda" and not neighbours
-    least, batch_tokens = tower.budget_range(_BATCH_PATCHES_ALONE if alone else _BATCH_PATCHES)
+    least, batch_tokens = tower.budget_range(_BATCH_PATCHES_ALONE if alone else _BATCH_PATCHES[device.type])
     largest_graph = min(max_image_tokens, tower.budget_range(_BATCH_PATCHES_ALONE)[1]) if device.type == "cuda" else 0
     plan = EncoderPlan(
         device,
@@ -79,11 +80,18 @@ def plan_encoder(checkpoint: Checkpoint, settings: EngineSettings, neighbours: i
         cache = _SHARED_CACHE_BYTES if device.type == "cuda" else CPU_CACHE_BYTES
         memory = max(fixed + cache, budget.memory_for(2 * max_image_tokens))
     if memory < min_memory:
+        # No flag lowers the memory for the runtime or for decoding.
+        least = (
+            budget.weights_bytes
+            + RUNTIME_BYTES[device.type]
+            + SLACK_BYTES
+            + plan.decoding_bytes * (device.type == "cpu")
+        )
         raise StartupError(
             f"an encoder has {format_size(memory)} of memory and needs {format_size(min_memory)}: "
             f"{format_size(budget.weights_bytes)} of weights, a reserve of {format_size(reserve)} and "
             f"{format_size(min_memory - fixed)} of cache for an image of {max_image_tokens} tokens. "
-            f"Raise {settings.memory_flag}, or lower --max-image-tokens or --image-budgets"
+            f"Raise {settings.memory_flag}" + ", or lower --max-image-tokens or --image-budgets" * (memory > least)
         )
     return replace(plan, budget=replace(budget, memory_bytes=memory))
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import threading
@@ -22,6 +23,17 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or Triton reports leaks as Python exits.
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_heap():
+    """Hides what earlier files left. Each engine collects garbage as it closes, and would walk all of torch."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -32,15 +32,16 @@ class LoadClient:
 
         async def converse(conversation: Conversation) -> None:
             body = dict(conversation.body)
-            if conversation.later_turns:
+            if conversation.later_turns and "prompt" in body:
                 body["return_token_ids"] = True
             async with clients:
-                for new_tokens in conversation.later_turns:
+                for added in conversation.later_turns:
                     timing, answer = await self._stream(body)
                     timings.append(timing)
-                    body["prompt"] = body["prompt"] + answer + new_tokens
+                    history, added = ("prompt", answer + added) if "prompt" in body else ("messages", added)
+                    body[history] = body[history] + added
                 timing, _ = await self._stream(body)
-                timings.append(timing)
+                timings.append(timing._replace(is_last_turn=bool(conversation.later_turns)))
 
         start = time.perf_counter()
         async with asyncio.TaskGroup() as group:

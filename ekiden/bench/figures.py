@@ -12,6 +12,7 @@ class Timing(NamedTuple):
     chunks: list[float]  # When each arrived.
     prompt_tokens: int
     output_tokens: int
+    is_last_turn: bool = False  # Of several.
 
 
 class Limits(NamedTuple):
@@ -34,6 +35,8 @@ def summarize(timings: Sequence[Timing], seconds: float, limits: Limits) -> Figu
         "gap_p99_ms": _percentile(itls, 99),
         "prompt_tokens": sum(timing.prompt_tokens for timing in timings),
     }
+    if last_turns := [ttft for ttft, timing in zip(ttfts, timings, strict=True) if timing.is_last_turn]:
+        figures["last_turn_ttft_p50_ms"] = _percentile(last_turns, 50)
     if limits != Limits():
         max_ttft, max_tpot = (float("inf") if limit is None else limit for limit in limits)
         good = sum(ttft <= max_ttft and tpot <= max_tpot for ttft, tpot in zip(ttfts, tpots, strict=True))

@@ -15,7 +15,7 @@ class Conversation(NamedTuple):
     """One request, and for a multi-turn workload those that follow it."""
 
     body: dict[str, Any]
-    later_turns: list[list[int]]  # The tokens that each adds to the last prompt and its answer.
+    later_turns: list[list[Any]]  # The tokens that each adds to the last prompt and its answer, or the messages.
     arrival: float  # Seconds after the start.
 
 
@@ -53,13 +53,14 @@ class Workload:
         conversations = []
         for index, (arrival, prompt_tokens, output_tokens) in enumerate(self._schedule(rng)):
             body: dict[str, Any] = {"max_tokens": output_tokens}
+            later_turns: list[list[Any]]
             if self.varied:
                 body |= {"top_k": 20, "top_p": 0.95}
             if images:
-                image = {"type": "image_url", "image_url": {"url": images[index]}}
-                question = {"type": "text", "text": "w10 " * prompt_tokens}
-                body["messages"] = [{"role": "user", "content": [image, question]}]
-                later_turns = []
+                own = images[index * self.turns : (index + 1) * self.turns]
+                question, *questions = (_question(url, prompt_tokens) for url in own)
+                answer = {"role": "assistant", "content": "w11 " * output_tokens}
+                body["messages"], later_turns = [question], [[answer, later] for later in questions]
             else:
                 first, *later_turns = (
                     random_tokens(prompt_tokens - len(prefix), vocab, rng) for _ in range(self.turns)
@@ -91,8 +92,13 @@ class Workload:
             return []
         from ekiden.bench.photos import photos  # Every command imports this module, and few need Pillow.
 
-        files = photos(self.requests, self.image_sides, rng)
+        files = photos(self.requests * self.turns, self.image_sides, rng)
         return [f"data:image/jpeg;base64,{base64.b64encode(file).decode()}" for file in files]
+
+
+def _question(image_url: str, words: int) -> dict[str, Any]:
+    content = [{"type": "image_url", "image_url": {"url": image_url}}, {"type": "text", "text": "w10 " * words}]
+    return {"role": "user", "content": content}
 
 
 def random_tokens(count: int, vocab: int, rng: random.Random) -> list[int]:
@@ -112,6 +118,7 @@ WORKLOADS = {
     "picture": Workload(1, 8, 32, 32, image_sides=(1024, 1024)),
     "photos": Workload(64, 192, 32, 128, image_sides=(224, 1344)),
     "pages": Workload(16, 48, 32, 256, image_sides=(1400, 2200)),
+    "screens": Workload(1, 3, 32, 16, turns=40, image_sides=(896, 896)),
 }
 # These need only a context of 8,448 tokens, and no more of the API than `ignore_eos`.
 DEFAULT_WORKLOADS = "single", "chat", "saturate", "decode", "long"

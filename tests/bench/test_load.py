@@ -72,6 +72,15 @@ async def test_a_chunk_with_only_the_role_is_not_a_first_token():
             await client.measure(WORKLOADS["picture"].scaled(0.01), Limits())
 
 
+async def test_each_turn_of_screens_repeats_the_conversation_and_adds_a_new_image():
+    async with recording_server() as (client, bodies):
+        figures = await client.measure(WORKLOADS["screens"].scaled(0.1), Limits())
+    turns = [body["messages"] for body in bodies if "messages" in body]
+    assert [len(messages) for messages in turns] == [1, 3, 5, 7] * 2
+    assert (turns[3][:5], len({str(messages[-1]) for messages in turns})) == (turns[2], 8)
+    assert 0 < figures["last_turn_ttft_p50_ms"] <= figures["ttft_p99_ms"]
+
+
 async def test_same_bits_sees_logprobs_that_change_under_load():
     async with recording_server() as (client, _):
         assert await client.count_distinct_answers(0.1) == {"runs": 6, "distinct": 2}

@@ -1,9 +1,10 @@
 """What can go wrong between an upload and a worker's use of the embedding."""
 
 import asyncio
+import random
 import secrets
 import threading
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 
 import httpx
@@ -118,6 +119,24 @@ async def test_prompts_with_more_images_than_the_encoders_pool_holds_all_end(sta
         assert (trio.count("images_encoded"), trio.count("embeddings_evicted_early")) == (10, 0)
         assert await asyncio.gather(*(trio.ask(*files) for files in groups)) == alone
         assert trio.resubmissions("handoff_failed") == trio.count("embedding_pulls_failed") == 0
+
+
+async def test_prompts_that_share_images_and_hang_up_leave_the_rest_their_answers(started):
+    draw = random.Random(0)
+    prompts = [draw.choices([*FILES[:4], *SMALL_FILES], k=draw.randint(1, 4)) for _ in range(12)]
+
+    async def ask(files):
+        await asyncio.sleep(draw.random() / 2)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(draw.choice([None, draw.random()])):
+                return await trio.ask(*files, max_tokens=1, salt=f"{salt}{len(files) % 2}", priority=draw.randint(0, 1))
+
+    async with started() as trio:
+        salt = secrets.token_hex()
+        for files, answer in list(zip(prompts, await asyncio.gather(*map(ask, prompts)), strict=True))[:4]:
+            assert answer is None or answer == await trio.ask(*files, max_tokens=1)
+        await until(lambda: trio.is_idle() and not trio.encoder.scheduler._jobs)
+        assert trio.count("embedding_pulls_failed") == trio.resubmissions("handoff_failed") == 0
 
 
 async def test_only_the_new_image_of_a_turn_is_uploaded_and_encoded(started, monkeypatch):

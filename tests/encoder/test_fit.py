@@ -7,10 +7,13 @@ import torch
 from PIL import Image
 
 from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import StartupError
 from ekiden.core.images import LOW_DETAIL, MODELS_DETAIL, Detail
+from ekiden.core.settings import EngineSettings
+from ekiden.encoder_service.plan import plan_encoder
 from ekiden.models.registry import build_tower
 from ekiden.models.weights import Weights
-from tests.vision import prepare
+from tests.vision import SMOLVLM, prepare
 
 
 def tower_of(folder, max_tokens=None):
@@ -45,3 +48,16 @@ def test_no_request_passes_the_operators_limit(checkpoint):
     for size in sizes(20):
         assert 0 < resizer.fit(*size, Detail(10**9, 10**10, 10**10)).tokens <= 50
         assert resizer.fit(*size, Detail(max_pixels=1)).tokens == 1
+
+
+@pytest.mark.hub
+def test_smolvlm_fits_2_gib_and_a_refusal_advises_only_what_can_help():
+    def plan(memory, max_image_tokens):
+        return plan_encoder(
+            Checkpoint(SMOLVLM), EngineSettings("cpu", memory=memory, max_image_tokens=max_image_tokens)
+        )
+
+    assert plan("2GiB", 64).budget.kv_tokens > 64
+    for memory, advice in ("2GiB", "or lower --max-image-tokens"), ("1GiB", "Raise --memory$"):
+        with pytest.raises(StartupError, match=advice):
+            plan(memory, None)

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin
 
 from ekiden.core.images import MAX_IMAGE_PIXELS
+from ekiden.core.picture_memory import decoding_bytes
 
-# The most that decoding one picture may take: the picture, its alpha and two copies.
-DECODING_BYTES = 13 * MAX_IMAGE_PIXELS
+DECODING_BYTES = 832 * 2**20  # The most that decoding and resizing one picture may take.
+MAX_SIDE_PIXELS = 2**16 - 1  # As in JPEG and GIF. Decoders and filters keep much for each row and column.
 # Pillow knows many more, some by running other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 # Editors write metadata far beyond Pillow's default. Its limit on all of a file's text stays.
@@ -23,6 +24,7 @@ _SIDEWAYS = [Image.Transpose[_EXIF_TRANSPOSES[orientation]] for orientation in r
 _TAG = ExifTags.Base
 # A TIFF's pages, thumbnails and masks. One with more is refused without reading on.
 _MAX_TIFF_DIRECTORIES = 64
+_TOO_LARGE = f"must have at most {MAX_IMAGE_PIXELS} pixels, and {MAX_SIDE_PIXELS} on a side"
 _PNG_HEADER_BYTES, _PNG_CHUNK_FRAME = 33, 12
 
 
@@ -42,31 +44,31 @@ def read_header(file: bytes) -> PictureHeader:
         if isinstance(picture, TiffImagePlugin.TiffImageFile):  # Pillow may have turned its size already.
             width, height = picture.tag_v2[_TAG.ImageWidth], picture.tag_v2[_TAG.ImageLength]
         sides = (height, width) if exif_transpose(picture) in _SIDEWAYS else (width, height)
-        return PictureHeader(*sides, decoding_bytes(picture))
-
-
-def decoding_bytes(picture: Image.Image) -> int:
-    """Return an upper bound on the memory that decoding and resizing an opened picture take."""
-    return 13 * picture.width * picture.height
+        return PictureHeader(*sides, decoding_bytes(picture, file))
 
 
 def open_picture(file: bytes) -> Image.Image:
     """Open an image. It reads only the header, and goes by that and not by any MIME type."""
-    too_large = PictureError(f"must have at most {MAX_IMAGE_PIXELS} pixels")
     try:
+        if file.startswith(tuple(TiffImagePlugin.PREFIXES)):  # To open one takes memory for each of its rows.
+            (tags := Image.Exif()).load_from_fp(io.BytesIO(file))
+            _check_size(tags[_TAG.ImageWidth], tags[_TAG.ImageLength])
         picture = Image.open(io.BytesIO(file), formats=_FORMATS)
         if isinstance(picture, TiffImagePlugin.TiffImageFile):
             picture.seek(_only_page(picture))
         elif isinstance(picture, PngImagePlugin.PngImageFile):
             picture.info |= _trailing_metadata(file)
+        _check_size(*picture.size)
+        needed = decoding_bytes(picture, file)
     except PictureError:
         raise
     except Image.DecompressionBombError:
-        raise too_large from None
+        raise PictureError(_TOO_LARGE) from None
     except Exception:  # Pillow's readers raise errors of many kinds.
         raise PictureError(f"is not a whole file in one of the formats {', '.join(_FORMATS)}") from None
-    if picture.width * picture.height > MAX_IMAGE_PIXELS:
-        raise too_large
+    if needed > DECODING_BYTES:
+        problem = f"would take {needed >> 20} MiB to decode, and the limit is {DECODING_BYTES >> 20}"
+        raise PictureError(f"{problem}: scale it down, or send it as a JPEG or a still PNG")
     return picture
 
 
@@ -78,6 +80,11 @@ def exif_transpose(picture: Image.Image) -> Image.Transpose | None:
     with suppress(Exception):  # Viewers too show a picture whose EXIF is damaged.
         return Image.Transpose[_EXIF_TRANSPOSES[Image.Image.getexif(picture)[_TAG.Orientation]]]
     return None
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_IMAGE_PIXELS or max(width, height) > MAX_SIDE_PIXELS:
+        raise PictureError(_TOO_LARGE)
 
 
 def _only_page(tiff: TiffImagePlugin.TiffImageFile) -> int:

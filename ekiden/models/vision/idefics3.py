@@ -49,7 +49,9 @@ class TileResizer:
         return Fit(text, rows * columns + 1, self._tile_side, self._tile_side, edge)
 
     def resize(self, picture: Image.Image, fit: Fit) -> Tiles:
-        steps = {"do_resize": True, "do_rescale": False, "do_normalize": False, "do_pad": False}
+        # The processor's own first step would copy the picture twice before it shrinks it.
+        picture = picture.resize(_scale_evenly(*picture.size, fit.longest_edge), self.processor.resample)
+        steps = {"do_resize": False, "do_rescale": False, "do_normalize": False, "do_pad": False}
         sizes = {"size": {"longest_edge": fit.longest_edge}, "max_image_size": {"longest_edge": self._side}}
         cut = self.processor([[picture]], **sizes, **steps)
         return np.stack(cut["pixel_values"][0]).transpose(0, 2, 3, 1)
@@ -59,10 +61,14 @@ class TileResizer:
 
         The processor scales to the edge with an even short side, and then up to whole tiles. Its own count differs.
         """
-        columns, rows = _scale(width, height, edge)
-        even = (edge, max(1, rows + rows % 2)) if width >= height else (max(1, columns + columns % 2), edge)
+        even = _scale_evenly(width, height, edge)
         columns, rows = (-(-length // self._side) for length in _scale(*even, round_up(max(even), self._side)))
         return (rows, columns) if rows * columns > 1 else (0, 0)
+
+
+def _scale_evenly(width: int, height: int, edge: int) -> tuple[int, int]:
+    columns, rows = _scale(width, height, edge)
+    return (edge, max(1, rows + rows % 2)) if width >= height else (max(1, columns + columns % 2), edge)
 
 
 def _scale(width: int, height: int, long_side: int) -> tuple[int, int]:

@@ -25,9 +25,15 @@ REQUEST = {
     "extra_key": "cache_salt", "parallel_tool_calls": "tool_choice", "echo": "prompt_logprobs",
     # Every call streams, with ids and usage, and has a deadline of its own.
     **dict.fromkeys(("stream", "stream_options", "return_token_ids", "deadline_seconds"), "prompt_token_ids"),
+    "return_tokens_as_token_ids": "prompt_token_ids",
 }  # fmt: skip
 MESSAGE = {"refusal": "parts", "reasoning_content": "reasoning", "function_call": "tool_calls"}
-RESPONSE = {"calls": "tool_calls", "echo": "prompt_logprobs", "starts_text": "text"}
+RESPONSE = {
+    "calls": "tool_calls", "call_pieces": "tool_call_deltas", "echo": "prompt_logprobs", "stop_reason": "stop_string",
+    "prompt_ids": "prompt_token_ids", **dict.fromkeys(("starts_text", "hidden", "epilogue"), "text"),
+}  # fmt: skip
+# What OpenAI's and Anthropic's clients expect of a model, beside its limits.
+LABELS = "id", "object", "created", "owned_by", "type", "display_name", "created_at", "lifecycle", "max_input_tokens"
 
 
 def names(message):
@@ -44,9 +50,9 @@ def test_every_field_is_in_both():
     assert {field.name for field in dataclasses.fields(SamplingParams)} == names(api.SamplingParams)
     assert {field.alias or name for name, field in Structure.model_fields.items()} == names(api.StructuredOutputs)
     assert renamed(openai_requests.Message.model_fields, MESSAGE) == names(api.Message)
-    assert (set(Tool.model_fields), set(ToolCall._fields)) == (names(api.Tool), names(api.ToolCall))
+    assert (set(Tool.model_fields), {*ToolCall._fields, "incomplete"}) == (names(api.Tool), names(api.ToolCall))
     deltas = renamed((field.name for field in dataclasses.fields(Delta)), RESPONSE)
-    assert deltas | {"usage", "prompt_token_ids"} == names(api.GenerateResponse)
+    assert deltas | {"usage", "stop_token_id"} == names(api.GenerateResponse)
     assert set(Usage._fields) == names(api.Usage)
     by_client = Options.__annotations__.keys() - {"deadline_seconds", "request_id"}
     prompts = {"prompt", "prompt_token_ids", "messages", "sampling"}
@@ -61,7 +67,7 @@ def rpc(thinker):
 
 def test_both_tell_the_models_name_and_limits(thinker, rpc):
     (listed,), model = thinker.http.get("/v1/models").json()["data"], rpc.model()
-    limits = {name: value for name, value in listed.items() if name not in ("id", "object", "created", "owned_by")}
+    limits = {name: value for name, value in listed.items() if name not in LABELS}
     assert {name: getattr(model, name) for name in names(api.Model)} == {"name": listed["id"], **limits}
     assert (model.name, model.max_model_len, model.vocab_size, model.max_images) == ("org/thinker", 2048, 259, 0)
 

@@ -61,15 +61,17 @@ def test_grpc_shares_a_cache_with_http_only_under_the_same_key(keyed):
     assert (over_grpc("bob"), over_grpc("alice")) == (0, 64)
 
 
-@pytest.mark.parametrize(("route", "seed"), [("/v1/chat/completions", 1), ("/tokenize", 2)])
-def test_one_tenants_picture_is_encoded_again_for_another(keyed, route, seed):
+@pytest.mark.parametrize(
+    ("route", "seed", "counts"), [("/v1/chat/completions", 1, [1, 0, 1]), ("/tokenize", 2, [0] * 3)]
+)
+def test_one_tenants_picture_is_encoded_again_for_another(keyed, route, seed, counts):
     def encoded(key):
         before = keyed.total("images_encoded")
         body = {"messages": [said(picture(64, 64, seed))]} | ({"max_tokens": 1} if "chat" in route else {})
         keyed.http.post(route, json=body, headers=bearer(key)).raise_for_status()
         return keyed.total("images_encoded") - before
 
-    assert [encoded(key) for key in ("alice", "alice", "bob")] == [1, 0, 1]
+    assert [encoded(key) for key in ("alice", "alice", "bob")] == counts
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,9 @@ def test_only_workers_that_fit_and_can_pair_are_chosen():
     (only := placement.prefills.members["p0"]).refuses = {"e"}
     assert ids(placement.place(CONVERSATION._replace(avoid=only), 0)) == ["d1", "p0"]
     with_image = CONVERSATION._replace(encoders=[Worker("e")])
-    assert [ids(placement.place(with_image, 0, needed)) for needed in (False, True)] == [["d1", None], None]
+    assert ids(placement.place(with_image, 0)) == ["d1", None]
+    placement.decodes.members["d1"].refuses = {"e"}
+    assert placement.place(with_image, 0) is None
 
 
 def test_the_holder_has_the_longest_prefix_of_those_that_can_pair_even_if_it_takes_no_work():

@@ -61,11 +61,12 @@ def test_a_recurrent_model_resumes_at_a_prompts_end_an_answers_end_and_where_pro
     assert [run(device, [*system, *[question] * 9]).cached for question in (3, 4)] == [0, 8]
 
 
-def test_a_recurrent_model_receives_an_image_prompt_that_is_shorter_than_a_block():
+def test_a_recurrent_model_computes_a_short_image_prompt_itself_once_it_has_the_embedding():
     device = Device.of(full(8), state(16), page=64)
     sequence = device.add(20, 3, may_receive=True, images=(PromptImage(b"digest", (2,), 2, 2, "encoder"),))
     device.drain()
-    device.deliver(sequence)
+    assert (device.scheduler.running, sequence.computed) == ([sequence], 0)
+    device.scheduler.set_embeddings(sequence, dict(enumerate(range(4), 2)), 6)
     device.drain()
     assert sequence.end_reason == "length"
 

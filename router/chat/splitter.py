@@ -167,12 +167,12 @@ class Splitter:
         self._held = [held] if held else []
         return Split(reasoning, content)
 
-    def finish(self, cut_off: bool = False) -> Split:
-        """Return the rest. Reasoning that is `cut_off` made no call."""
+    def finish(self, cut_off: bool = False, stopped: bool = False) -> Split:
+        """Return the rest. Reasoning that is `cut_off` made no call. A request's stop cuts off only a call."""
         held = "".join(self._held)
         if not (self._stage is Stage.CALLS or (self._stage is Stage.DRAFT and not cut_off)):
             return Split(held.rstrip()) if self.is_reasoning else Split(content=held)
-        pieces = self._parser.finish(held, cut_off)
+        pieces = self._parser.finish(held, cut_off or stopped)
         first, *later = self._parser.prose
         if not later:
             return Split(first.rstrip()) if self.is_reasoning else Split(content=first)

@@ -150,7 +150,7 @@ class OutputProcessor:
             delta.text += self.text.flush()
             return
         delta.add(self.splitter.add(self.text.flush()))
-        delta.add(self.splitter.finish(cut_off=reason == "length"))
+        delta.add(self.splitter.finish(cut_off=reason == "length", stopped=delta.stop_reason is not None))
         delta.calls = self.splitter.calls
         if reason == "stop" and {call.status for call in delta.calls} == {"completed"}:
             delta.finish_reason = "tool_calls"

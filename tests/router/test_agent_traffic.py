@@ -119,6 +119,16 @@ async def test_arguments_come_in_pieces_and_a_call_that_is_cut_off_ends_alike_st
             assert "".join(pieces)[:-1].startswith("".join(begun))
 
 
+@pytest.mark.parametrize("stop", ["txt", "20:"])  # While the call is still held back, and once it streams.
+async def test_a_stop_string_cuts_a_call_off(start, stop):
+    tools = [{"type": "function", "function": {"name": "write", "parameters": SCHEMA}}]
+    async with start() as served:
+        reply = await served.gpt.chat.completions.create(model=served.model, messages=ASK, tools=tools, stop=stop)
+    (choice,) = reply.choices
+    assert (choice.message.content, choice.finish_reason) == ("Writing.", "stop")
+    assert choice.message.tool_calls[0].function.arguments.startswith('{"path":"a.')
+
+
 async def test_a_custom_tool_in_a_namespace_gets_its_text_and_hosted_tools_are_left_out(start):
     patch = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": "a+"}}
     tools = [{"type": "namespace", "name": "files", "description": "On disk.", "tools": [patch]}]

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _NOTES = "ekiden.notes"
 _FLAG = re.compile(r"--?[A-Za-z]")
+_LONE_FLAG = re.compile(rf"(--[a-z][a-z0-9_.-]*|{'|'.join(SHORT_FLAGS)})(=|$)")  # A random key may begin with a dash.
 
 
 @dataclass
@@ -89,7 +90,8 @@ class ModelCommand(TyperCommand):
         if takes == "switch":
             words.flags[name] = _switch(flag, value if has_value else True) != is_negated
             return
-        if not (has_value or rest):
+        # An empty shell variable leaves the next flag where the value should be.
+        if not has_value and (not rest or _LONE_FLAG.match(rest[0])):
             raise StartupError(f"{flag} needs a value")
         values = [value if has_value else rest.popleft()]
         if takes == "value":
@@ -168,6 +170,8 @@ def _settle_model(words: _Words, in_file: object) -> None:
         words.positional.insert(0, named)
     if words.positional:
         return
+    if isinstance(in_file, list | dict):
+        raise StartupError("model in --config takes a single value")
     candidates = words.trailing
     if in_file or os.environ.get("EKIDEN_MODEL"):
         candidates = [(name, last) for name, last in candidates if "/" in last or Path(last).is_dir()]

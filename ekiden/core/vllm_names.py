@@ -78,6 +78,13 @@ def _gibibytes(value: object) -> str:
     return f"{text}GiB"
 
 
+def _hosts(value: object) -> str:
+    hosts = [value] if isinstance(value, str) else value
+    if not (isinstance(hosts, list | tuple | set) and all(isinstance(host, str) for host in hosts)):
+        raise ValueError("must be a list of hosts")
+    return ",".join(hosts)
+
+
 def _rows(row: Row, values: str = "", switches: str = "", lists: str = "") -> dict[str, Row]:
     """Give these names one row, apart from what follows them."""
     names: dict[Takes, str] = {"value": values, "switch": switches, "values": lists}
@@ -97,7 +104,7 @@ TABLE: dict[str, Row] = {
     "enable_prefix_caching": Renamed("prefix_cache", parse_switch, "switch"),
     "kv_offloading_size": Renamed("host_cache", _gibibytes),
     "language_model_only": Renamed("encoder", lambda value: 0 if parse_switch(value) else None, "switch"),
-    "allowed_media_domains": Renamed("image_hosts", ",".join, "values"),
+    "allowed_media_domains": Renamed("image_hosts", _hosts, "values"),
     "max_num_queued_reqs": Renamed("max_queue", _count),
     "shutdown_timeout": Renamed("drain_seconds"),
     "ssl_certfile": Renamed("tls_cert"),
@@ -114,14 +121,14 @@ TABLE: dict[str, Row] = {
     **_rows(
         Unneeded("chunked prefill, priorities and overlapped steps are always on"),
         "scheduling_policy long_prefill_token_threshold max_num_partial_prefills max_long_partial_prefills "
-        "num_scheduler_steps stream_interval swap_space",
-        "enable_chunked_prefill async_scheduling disable_chunked_mm_input",
+        "num_scheduler_steps stream_interval swap_space preemption_mode",
+        "enable_chunked_prefill async_scheduling disable_chunked_mm_input disable_async_output_proc",
     ),
     **_rows(
         Unneeded("Ekiden lays out its own caches"),
         "block_size prefix_caching_hash_algo kv_offloading_backend mamba_cache_mode mamba_block_size "
         "mamba_cache_dtype mamba_ssm_cache_dtype mm_processor_cache_gb mm_processor_cache_type",
-        "disable_hybrid_kv_cache_manager disable_mm_preprocessor_cache skip_mm_profiling",
+        "disable_hybrid_kv_cache_manager disable_mm_preprocessor_cache skip_mm_profiling use_v2_block_manager",
     ),
     **_rows(
         Unneeded("Ekiden chooses its own kernels and CUDA graphs"),
@@ -134,15 +141,15 @@ TABLE: dict[str, Row] = {
     **_rows(
         Unneeded("Ekiden starts its own processes, and loads its own way"),
         "distributed_executor_backend api_server_count renderer_num_workers max_parallel_loading_workers "
-        "safetensors_load_strategy model_loader_extra_config",
-        "use_tqdm_on_load",
+        "safetensors_load_strategy model_loader_extra_config data_parallel_backend",
+        "use_tqdm_on_load disable_frontend_multiprocessing worker_use_ray",
         "ignore_patterns",
     ),
     **_rows(
         Unneeded("`--log-level` sets what is logged, and metrics are always served"),
         "uvicorn_log_level max_log_len disable_access_log_for_endpoints",
         "disable_log_stats disable_log_requests enable_log_requests enable_log_outputs disable_uvicorn_access_log "
-        "log_error_stack enable_server_load_tracking",
+        "log_error_stack enable_server_load_tracking aggregate_engine_logging enable_metrics",
     ),
     **_rows(
         Unneeded("the router always does that"),
@@ -184,7 +191,9 @@ TABLE: dict[str, Row] = {
     ),
     "generation_config": Unsupported("the checkpoint gives the defaults of sampling", ("auto",)),
     **_rows(
-        Unsupported("only transformers' files are read", ("auto", "hf", "safetensors", "deepseek_v32")),
+        Unsupported(
+            "only transformers' files are read", ("auto", "hf", "safetensors", "fastsafetensors", "deepseek_v32")
+        ),
         "load_format config_format tokenizer_mode",
     ),
     **_rows(

@@ -46,13 +46,20 @@ class BatchInput:
         self._digests, self._is_request = array("Q", [0]), bytearray(1)
         custom_ids = bytearray(_CUSTOM_ID_DIGEST_BYTES)
         self.num_lines = 0  # Without the blank ones.
+        unreadable, has_object = "", False
         for text in self._read():
             content = _parse(text) if text else None
+            if isinstance(content, BadLine) and content.code == "invalid_json_line":
+                unreadable = unreadable or f"Line {len(self._digests)}: {content.problem}"
+            elif content:
+                has_object = True
             self.num_lines += bool(text)
             self._digests.append(_digest(text))
             self._is_request.append(isinstance(content, Request))
             custom_id = content.custom_id if isinstance(content, Request) else ""
             custom_ids += hashlib.blake2b(custom_id.encode(), digest_size=_CUSTOM_ID_DIGEST_BYTES).digest()
+        if unreadable and not has_object:  # As with UTF-16. Results for its lines would bar the mended file.
+            raise EkidenError(f"no line of {path} is a JSON object. {unreadable}")
         self.last_line = len(self._digests) - 1
         _, firsts = np.unique(np.frombuffer(custom_ids, f"V{_CUSTOM_ID_DIGEST_BYTES}"), return_index=True)
         self._is_duplicate = np.frombuffer(self._is_request, bool).copy()

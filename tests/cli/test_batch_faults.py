@@ -86,6 +86,22 @@ def answered(folder):
     return "".join(result["response"]["body"]["text"] for result in results(folder))
 
 
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (json.dumps(completion("a")).encode("utf-16"), "Save the file as UTF-8"),
+        (json.dumps(named("ab"), indent=2).encode(), "it is not JSON"),
+    ],
+)
+def test_a_file_in_another_form_is_refused_before_any_result(router, tmp_path, content, problem):
+    write_batch(tmp_path, [content])
+    with pytest.raises(EkidenError, match=f"no line of .* Line 1: .*{problem}"):
+        run_batch(tmp_path, *router.flags)
+    write_batch(tmp_path, named("a"))
+    run_batch(tmp_path, *router.flags)
+    assert answered(tmp_path) == "a"
+
+
 def test_a_bad_line_gets_one_error_and_stops_nothing(router, tmp_path, monkeypatch):
     monkeypatch.setattr(batch_input, "MAX_LINE_BYTES", 2**18)
     bad = [
@@ -133,7 +149,7 @@ def test_blank_lines_a_bom_and_crlf_are_fine_even_between_runs(router, tmp_path)
     assert (answered(tmp_path), router.prompts()) == ("abc", ["a", "b", "c"])
 
 
-@pytest.mark.parametrize("lines", [[], ["{"]])
+@pytest.mark.parametrize("lines", [[], ["{", "{}"]])
 def test_no_cluster_starts_if_no_line_needs_one(tmp_path, lines):
     assert f"0 succeeded, {len(lines)} failed" in run_batch(write_batch(tmp_path, lines), tmp_path / "no-model")
     assert len(results(tmp_path)) == len(lines)

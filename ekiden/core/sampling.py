@@ -21,7 +21,7 @@ MAX_STOP_TOKENS = 64
 FinishReason = Literal["stop", "length"]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 _StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
-_ABSENT = BeforeValidator(lambda values: values or ())
+_ABSENT = BeforeValidator(lambda values: () if values is None else values)
 _UNSUPPORTED_IN_STRUCTURE: Unsupported = {
     "disable_additional_properties": FALSE,
     "structural_tag": EMPTY,
@@ -64,7 +64,7 @@ class SamplingParams:
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
     seed: Annotated[int, Field(ge=-(2**63), le=2**64 - 1)] | None = None
     stop: Annotated[tuple[_StopString, ...], Field(max_length=MAX_STOP_STRINGS), BeforeValidator(_as_stop_list)] = ()
-    stop_token_ids: Annotated[tuple[int, ...], Field(max_length=MAX_STOP_TOKENS)] = ()
+    stop_token_ids: Annotated[tuple[int, ...], Field(max_length=MAX_STOP_TOKENS), _ABSENT] = ()
     ignore_eos: bool = False
     logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
     prompt_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import tokenizers
 from hypothesis import given
@@ -103,3 +104,10 @@ def test_smollm2s_prompts_and_chats_are_tokenised_as_transformers_does():
     assert (
         ours.encode_chat(messages, 999) == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     )
+
+
+@pytest.mark.parametrize("field", ["stop_token_ids", "allowed_token_ids"])
+def test_a_list_of_ids_may_be_none_or_an_array(field):
+    assert SamplingParams(**{field: None}) == SamplingParams()
+    for ids in (0,), (1, 2):
+        assert getattr(SamplingParams(**{field: np.array(ids)}), field) == ids

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -41,21 +42,24 @@ class Batcher:
 
     @property
     def running(self) -> int:
-        return sum(len(batch) for _, batch in self._in_flight)
+        return len({item.ticket for _, batch in self._in_flight for item in batch})
 
     def tokens_ahead_of(self, rank: Rank) -> int:
         return sum(item.patches.tokens for item in self._waiting if item.ticket.rank <= rank)
 
-    async def encode(self, patches: Patches, blocks: list[int], ticket: Ticket) -> float | None:
-        """Write an image's embedding to the blocks, and return the seconds until its batch started.
+    async def encode(self, parts: Sequence[Patches], blocks: list[int], ticket: Ticket) -> float | None:
+        """Write an image's embedding to the blocks, and return the seconds until its first batch started.
 
-        Returns None if it was no longer wanted by then.
+        Returns None if it was no longer wanted before its last. A video's parts start in order.
         """
         arrival = time.monotonic()
-        self._waiting.append(item := _Item(patches, blocks, ticket, asyncio.Event()))
+        items = [_Item(patches, blocks, ticket, asyncio.Event()) for patches in parts]
+        self._waiting += items
         self._changed.set()
-        await item.done.wait()
-        return None if item.started is None else item.started - arrival
+        for item in items:
+            await item.done.wait()
+        starts = [item.started for item in items if item.started is not None]
+        return starts[0] - arrival if len(starts) == len(items) else None
 
     async def run(self) -> None:
         """Launch and finish batches for ever. A failed batch ends this, and with it the worker."""
@@ -79,7 +83,7 @@ class Batcher:
             if not item.ticket.is_wanted:
                 item.done.set()
         wanted = sorted((item for item in self._waiting if item.ticket.is_wanted), key=lambda item: item.ticket.rank)
-        packed = self._runner.graphs.pack([item.patches.tokens for item in wanted])
+        packed = self._runner.graphs.pack([item.patches.tokens for item in wanted[: self._runner.plan.max_prepared]])
         batch = [wanted[index] for index in packed[0]] if packed else []
         for item in batch:
             item.started = time.monotonic()
@@ -90,5 +94,6 @@ class Batcher:
         running.result()
         self.counts["image_batches"] += 1
         for item in batch:
-            self.counts.update(images_encoded=1, blocks_zeroed=len(item.blocks))
+            if not item.patches.first_token:
+                self.counts.update(images_encoded=1, blocks_zeroed=len(item.blocks))
             item.done.set()

@@ -19,8 +19,8 @@ class Buffers:
         shape, weight = tower.shape, tower.stem.weight
         self._per_token, self._device = shape.per_token, weight.device
         patches = tokens * shape.per_token
+        self._pixels = weight.new_zeros(tower.frames, patches, 3 * shape.size**2, dtype=torch.uint8)
         self._per_patch = {
-            "pixels": weight.new_zeros(patches, 3 * shape.size**2, dtype=torch.uint8),
             "places": weight.new_zeros(patches, 2, dtype=torch.int32),
             "taps": weight.new_zeros(patches, 4, dtype=torch.int32),
             "tap_weights": weight.new_zeros(patches, 4),
@@ -38,11 +38,17 @@ class Buffers:
         )
         packed = Packed(tokens, self._real_tokens, tuple(image.tokens for image in images))
         inputs = {name: buffer[: tokens * self._per_token] for name, buffer in self._per_patch.items()}
-        return PatchBatch(packed, segments=segments, **inputs)
+        return PatchBatch(packed, self._pixels[:, : tokens * self._per_token], segments=segments, **inputs)
 
     def fill(self, images: Sequence[Patches]) -> PatchBatch:
         """Copy the images in. What lies past them is stale, and no attention tile covers it."""
         batch = self.view(sum(image.tokens for image in images), images)
+        only_pictures = all(len(image.pixels) == 1 for image in images)
+        for frame, buffer in enumerate(batch.pixels):
+            if frame and only_pictures:  # Their pixels cross to the device once.
+                buffer.copy_(batch.pixels[0])
+            else:
+                _copy_in(buffer, [image.pixels[frame % len(image.pixels)] for image in images])
         for name, buffer in self._per_patch.items():
             _copy_in(buffer, [getattr(image, name) for image in images])
         for lengths, buffer in batch.segments:

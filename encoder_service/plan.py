@@ -36,6 +36,12 @@ class EncoderPlan(DevicePlan):
     graph_budgets: tuple[int, ...]
     eager: bool
     batch_tokens: int  # A larger image goes alone.
+    max_video_tokens: int  # 0 if the model takes none.
+
+    @property
+    def max_videos(self) -> int:
+        """Videos that may be decoded and not yet encoded. They take long, so they leave threads to pictures."""
+        return max(1, self.decoding_threads // 4)
 
     @property
     def decoding_threads(self) -> int:
@@ -54,7 +60,8 @@ class EncoderPlan(DevicePlan):
 def plan_encoder(checkpoint: Checkpoint, settings: EngineSettings, neighbours: int = 0) -> EncoderPlan:
     """Plan an encoder that shares its device with `neighbours` other workers."""
     device = choose_device(settings.device)
-    tower = build_tower(checkpoint, Weights(choose_dtype(checkpoint, settings, device)), settings.max_image_tokens)
+    weights = Weights(choose_dtype(checkpoint, settings, device))
+    tower = build_tower(checkpoint, weights, settings.max_image_tokens, settings.max_video_tokens)
     dtype, max_image_tokens = tower.weights.dtype, tower.resizer.max_tokens
     alone = device.type == "cuda" and not neighbours
     least, batch_tokens = tower.budget_range(_BATCH_PATCHES_ALONE if alone else _BATCH_PATCHES[device.type])
@@ -68,17 +75,19 @@ def plan_encoder(checkpoint: Checkpoint, settings: EngineSettings, neighbours: i
         tuple(sorted(set(settings.image_budgets))) or default_budgets(least, max(batch_tokens, largest_graph)),
         settings.eager or device.type == "cpu",
         max(settings.image_budgets, default=batch_tokens),
+        tower.video_resizer.max_tokens if tower.video_resizer else 0,
     )
+    most_tokens = max(max_image_tokens, plan.max_video_tokens)
     reserve = round_up(RUNTIME_BYTES[device.type] + _working_bytes(tower, plan), 2**20)
     budget = replace(plan.budget, reserve_bytes=reserve)
-    min_memory, fixed = budget.memory_for(max_image_tokens), budget.weights_bytes + reserve
+    min_memory, fixed = budget.memory_for(most_tokens), budget.weights_bytes + reserve
     if settings.memory is not None:
         memory = given_memory(settings.memory, device)
     elif alone:
         memory = usable_memory(device, settings)
     else:
         cache = _SHARED_CACHE_BYTES if device.type == "cuda" else CPU_CACHE_BYTES
-        memory = max(fixed + cache, budget.memory_for(2 * max_image_tokens))
+        memory = max(fixed + cache, budget.memory_for(2 * most_tokens))
     if memory < min_memory:
         # No flag lowers the memory for the runtime or for decoding.
         least = (
@@ -90,8 +99,10 @@ def plan_encoder(checkpoint: Checkpoint, settings: EngineSettings, neighbours: i
         raise StartupError(
             f"an encoder has {format_size(memory)} of memory and needs {format_size(min_memory)}: "
             f"{format_size(budget.weights_bytes)} of weights, a reserve of {format_size(reserve)} and "
-            f"{format_size(min_memory - fixed)} of cache for an image of {max_image_tokens} tokens. "
-            f"Raise {settings.memory_flag}" + ", or lower --max-image-tokens or --image-budgets" * (memory > least)
+            f"{format_size(min_memory - fixed)} of cache for an image or a video of {most_tokens} tokens. "
+            f"Raise {settings.memory_flag}"
+            + ", or lower --max-image-tokens, --max-video-tokens or --image-budgets"
+            * (memory > least)
         )
     return replace(plan, budget=replace(budget, memory_bytes=memory))
 
@@ -99,7 +110,10 @@ def plan_encoder(checkpoint: Checkpoint, settings: EngineSettings, neighbours: i
 def plan_local_encoder(checkpoint: Checkpoint, settings: EngineSettings) -> EncoderPlan:
     """Plan a tower that takes turns with an engine in one process. Its cache holds one image."""
     plan = plan_encoder(checkpoint, replace(settings, memory=None), neighbours=1)
-    return replace(plan, budget=replace(plan.budget, memory_bytes=plan.budget.memory_for(plan.max_image_tokens)))
+    # A video's embedding is made outside the cache, in parts and then whole. The reserve covers an image's.
+    beyond = 2 * max(0, plan.max_video_tokens - plan.max_image_tokens) * plan.budget.layout.bytes_per_token
+    budget = replace(plan.budget, reserve_bytes=plan.budget.reserve_bytes + beyond)
+    return replace(plan, budget=replace(budget, memory_bytes=budget.memory_for(plan.max_image_tokens)))
 
 
 def _working_bytes(tower: Tower, plan: EncoderPlan) -> int:
@@ -109,12 +123,13 @@ def _working_bytes(tower: Tower, plan: EncoderPlan) -> int:
     inner = len(tower.blocks[0].up.weight)
     # The CPU's kernels also keep each result beside its target, and copy attention's inputs.
     widths = 6 * tower.hidden_size + inner if on_gpu else 10 * tower.hidden_size + 2 * inner
-    patch_bytes = (widths + tower.stem.weight.shape[1]) * item_bytes + 10 * pixels + 1024
+    patch_bytes = (widths + tower.stem.weight.shape[1]) * item_bytes + (9 + tower.frames) * pixels + 1024
     token_bytes = shape.per_token * patch_bytes + 2 * tower.embedding_size * item_bytes
     # Graphs keep their memory and their buffers while a larger image runs eagerly.
     working = (max_budget + max(max_budget, plan.max_image_tokens)) * token_bytes + SLACK_BYTES
     if on_gpu:
         return working
     prepared = plan.max_prepared * plan.max_image_tokens * shape.per_token * (pixels + 48)
+    prepared += plan.max_videos * plan.max_video_tokens * shape.per_token * (tower.frames * pixels + 48)
     widened = max(layer.weight.numel() for _, merger in tower.mergers for layer in merger.layers) * 8
     return working - max_budget * token_bytes + prepared + widened + plan.decoding_bytes

@@ -1,6 +1,6 @@
 """Encodes batches of images into the pool. On a GPU, the next batch is prepared while the last one runs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +13,7 @@ from ekiden.core.picture_header import open_picture
 from ekiden.encoder_service.graphs import EncoderGraphs
 from ekiden.encoder_service.image_decoding import decode_picture
 from ekiden.encoder_service.plan import EncoderPlan
+from ekiden.encoder_service.video_decoding import decode_frames
 from ekiden.engine.devices import use_device, watch_peak
 from ekiden.engine.kernel_checks import log_fallbacks
 from ekiden.engine.memory import check_free, check_reserve, explain_out_of_memory
@@ -45,16 +46,22 @@ class EncoderRunner:
             self._launcher.submit(self._start, checkpoint).result()
         self._time_slicer = TimeSlicer(slicer_row, plan.device) if slicer_row else None
 
-    def prepare(self, file: bytes, fit: Fit) -> Patches:
-        """Decode a file, resize it and cut it into patches, or raise a PictureError. Any thread may call this."""
-        with open_picture(file) as picture:
-            return self.tower.prepare(decode_picture(picture), fit)
+    def prepare(self, file: bytes, fit: Fit, is_wanted: Callable[[], bool]) -> list[Patches]:
+        """Decode a file, resize it and cut it into patches, or raise a PictureError. Any thread may call this.
 
-    def encode(self, images: Sequence[Patches]) -> list[torch.Tensor]:
-        """Return each image's embedding, outside the pool, once any stream may read it."""
+        A picture is one part, and a video has one for each tile. A video stops once it is no longer wanted.
+        """
+        if fit.frames:
+            return self.tower.prepare_video(decode_frames(file, fit.frames, is_wanted), fit)
+        with open_picture(file) as picture:
+            return [self.tower.prepare(decode_picture(picture), fit)]
+
+    def encode(self, images: Sequence[Sequence[Patches]]) -> list[torch.Tensor]:
+        """Return the embedding of each image's parts, outside the pool, once any stream may read it."""
 
         def run() -> list[torch.Tensor]:
-            embeddings = self.graphs.encode(images)
+            encoded = iter(self.graphs.encode([patches for parts in images for patches in parts]))
+            embeddings = [torch.cat([next(encoded) for _ in parts]) for parts in images]
             if self.plan.device.type == "cuda":
                 torch.cuda.current_stream().synchronize()
             return embeddings
@@ -72,11 +79,14 @@ class EncoderRunner:
         embeddings = self.graphs.run(loaded)
         if time_slice and time_slice.near_end:
             time_slice.near_end.record()
-        self.storage.zero([block for image_blocks in blocks for block in image_blocks])
-        rows = [
-            (np.array(image_blocks)[:, None] * page_tokens + np.arange(page_tokens)).ravel()[: image.tokens]
-            for image, image_blocks in zip(images, blocks, strict=True)
-        ]
+        pairs = list(zip(images, blocks, strict=True))
+        # A video's first tile runs first, and zeroes the blocks for all.
+        if fresh := [block for image, image_blocks in pairs if not image.first_token for block in image_blocks]:
+            self.storage.zero(fresh)
+        rows = []
+        for image, image_blocks in pairs:
+            pages, offsets = np.divmod(image.first_token + np.arange(image.tokens), page_tokens)
+            rows.append(np.array(image_blocks)[pages] * page_tokens + offsets)
         # As wide words, since PyTorch copies a value at a time.
         pool, values = self.storage.rows.view(torch.int64), torch.cat(list(embeddings)).view(torch.int64)
         pool.index_copy_(0, stage(np.concatenate(rows), self.plan.device), values)
@@ -88,7 +98,7 @@ class EncoderRunner:
         use_device(plan.device)
         declared = build_tower(checkpoint, Weights(plan.dtype), plan.max_image_tokens).weights
         weights = open_weights(declared, checkpoint, plan.device)
-        self.tower = build_tower(checkpoint, weights, plan.max_image_tokens)
+        self.tower = build_tower(checkpoint, weights, plan.max_image_tokens, plan.max_video_tokens)
         with watch_peak(plan.device) as peak:
             self.fallbacks = self.tower.check() if plan.device.type == "cuda" else []
             self.storage = EmbeddingStorage(plan.budget.layout, plan.budget.blocks + 1, plan.dtype, plan.device)

@@ -22,6 +22,7 @@ from ekiden.encoder_service.batcher import Batcher, Rank
 from ekiden.encoder_service.cache import EmbeddingCache
 from ekiden.encoder_service.runner import EncoderRunner
 from ekiden.encoder_service.supply import OfferedImage, PromptSupply, SupplyClosedError
+from ekiden.encoder_service.video_decoding import UnwantedError
 from ekiden.models.vision.patches import Patches
 from ekiden.protos.internal_pb2 import SupplyEvent
 
@@ -65,6 +66,7 @@ class EncoderScheduler:
         self._waiting: list[_Job] = []  # By rank.
         self._decoding: set[_Job] = set()
         self._num_running = 0
+        self._running_videos: set[_Job] = set()
         self._virtual_time = 0  # In pixels.
         self._changed = asyncio.Event()
 
@@ -163,6 +165,8 @@ class EncoderScheduler:
         for job in list(self._waiting):
             if not ((is_held := job.image.digest in self._holders) or has_room):
                 continue
+            if job.image.fit.frames and len(self._running_videos) >= self._plan.max_videos:
+                continue
             if not self._can_decode(job):
                 return
             size = self._runner.storage.layout.blocks_for(job.image.fit.tokens)
@@ -175,6 +179,8 @@ class EncoderScheduler:
                 self.counts["embeddings_evicted_early"] += victim.is_wanted
                 self._update(victim)
             self._decoding.add(job)
+            if job.image.fit.frames:
+                self._running_videos.add(job)
             self._num_running, job.is_running = self._num_running + 1, True
             self._virtual_time = max(self._virtual_time, job.rank[1])
             self._update(job)
@@ -212,12 +218,16 @@ class EncoderScheduler:
         else:
             self.cache.free(blocks)
         self._num_running, job.is_running = self._num_running - 1, False
+        self._running_videos.discard(job)
         self._update(job)
 
-    async def _decode(self, job: _Job, supply: PromptSupply) -> Patches | None:
+    async def _decode(self, job: _Job, supply: PromptSupply) -> list[Patches] | None:
         try:
             file = await supply.fetch(job.offers.get(supply, 0))
-            return await asyncio.wrap_future(self._decoders.submit(self._runner.prepare, file, job.image.fit))
+            decoding = self._decoders.submit(self._runner.prepare, file, job.image.fit, lambda: job.is_wanted)
+            return await asyncio.wrap_future(decoding)
+        except UnwantedError:
+            return None
         except SupplyClosedError:
             job.wants.pop(supply, None)
             return None

@@ -4,7 +4,8 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from importlib.metadata import PackageNotFoundError, version
 from itertools import takewhile
 from typing import Self
 
@@ -37,6 +38,9 @@ class EncoderService(Lender):
         self.runner, self.scheduler = runner, EncoderScheduler(runner)
         PIL.Image.init()  # Or the first request would wait for Pillow's plugins to be imported.
         self.fingerprint |= {"max image tokens": str(plan.max_image_tokens), "Pillow": PIL.__version__}
+        self.fingerprint["video processor"] = f"{plan.max_video_tokens} tokens, {checkpoint.video_settings_digest}"
+        with suppress(PackageNotFoundError):  # Pictures need none.
+            self.fingerprint["PyAV"] = version("av")
         self._digest_prefix = json.dumps(self.fingerprint, sort_keys=True).encode()
         self._num_prompts = 0
 
@@ -89,7 +93,7 @@ class EncoderService(Lender):
             await context.abort(grpc.StatusCode.ABORTED, f"{self.id} takes no work now")
         if self._num_prompts >= MAX_PROMPTS:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too many prompts wait for their images")
-        supply = PromptSupply(offer, self.runner.tower.resizer.fit, self._digest_prefix)
+        supply = PromptSupply(offer, self.runner.tower.fit, self._digest_prefix)
         self._num_prompts += 1
         try:
             with self.gate.admit(), self.tracer.span("encode", offer.trace) as span, self.scheduler.offered(supply):
@@ -126,5 +130,5 @@ class EncoderService(Lender):
             if message.want:
                 self.scheduler.want(supply, message.image)
             else:
-                supply.receive(message.image, message.file)
+                supply.receive(message.image, message.file, message.continues)
         supply.close()

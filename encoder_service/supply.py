@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ekiden.core.images import Detail
+from ekiden.core.picture_header import PictureHeader
+from ekiden.core.video_header import VideoHeader
 from ekiden.models.vision.patches import Fit
 from ekiden.protos.internal_pb2 import SupplyEvent, SupplyMessage
 
@@ -25,20 +27,22 @@ class OfferedImage(NamedTuple):
 
 
 class PromptSupply:
-    def __init__(self, offer: SupplyMessage, fit: Callable[[int, int, Detail], Fit], digest_prefix: bytes) -> None:
+    def __init__(
+        self, offer: SupplyMessage, fit: Callable[[PictureHeader | VideoHeader, Detail], Fit], digest_prefix: bytes
+    ) -> None:
         self.priority, self.wanted_at = offer.priority, time.monotonic()
         self.images: list[OfferedImage] = []
         for image in offer.images:
-            fitted = fit(image.width, image.height, Detail.from_proto(image.detail))
+            size = image.width, image.height, image.decoding_bytes
+            header = VideoHeader(*size, image.frames, image.fps) if image.frames else PictureHeader(*size)
+            fitted = fit(header, Detail.from_proto(image.detail))
             digest = hashlib.sha256(digest_prefix + image.key + repr(fitted).encode()).digest()
             self.images.append(OfferedImage(digest, fitted, image.width * image.height, image.decoding_bytes))
         self.events: asyncio.Queue[SupplyEvent | None] = asyncio.Queue()  # None ends the call.
-        layouts = (
-            SupplyEvent.Layout(digest=digest, text=fit.text, rows=fit.rows, columns=fit.columns)
-            for digest, fit, *_ in self.images
-        )
+        layouts = (SupplyEvent.Layout(digest=digest, **fit.layout._asdict()) for digest, fit, *_ in self.images)
         self.events.put_nowait(SupplyEvent(layouts=layouts))
         self._files: dict[int, asyncio.Future[bytes]] = {}
+        self._pieces: dict[int, list[bytes]] = {}
         self._is_closed = False
 
     async def fetch(self, index: int) -> bytes:
@@ -52,9 +56,11 @@ class PromptSupply:
             self.close()
         return file.result()
 
-    def receive(self, index: int, content: bytes) -> None:
-        if file := self._files.pop(index, None):
-            file.set_result(content)
+    def receive(self, index: int, piece: bytes, continues: bool) -> None:
+        if index in self._files:
+            self._pieces.setdefault(index, []).append(piece)
+            if not continues:
+                self._files.pop(index).set_result(b"".join(self._pieces.pop(index)))
 
     def close(self) -> None:
         self._is_closed = True

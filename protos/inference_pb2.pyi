@@ -23,7 +23,7 @@ class GetModelRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "max_model_len", "vocab_size", "max_request_bytes", "max_choices", "max_logprobs", "max_messages", "max_tools", "max_images", "max_image_bytes")
+    __slots__ = ("name", "max_model_len", "vocab_size", "max_request_bytes", "max_choices", "max_logprobs", "max_messages", "max_tools", "max_images", "max_image_bytes", "max_video_bytes")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +34,7 @@ class Model(_message.Message):
     MAX_TOOLS_FIELD_NUMBER: _ClassVar[int]
     MAX_IMAGES_FIELD_NUMBER: _ClassVar[int]
     MAX_IMAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_VIDEO_BYTES_FIELD_NUMBER: _ClassVar[int]
     name: str
     max_model_len: int
     vocab_size: int
@@ -44,7 +45,8 @@ class Model(_message.Message):
     max_tools: int
     max_images: int
     max_image_bytes: int
-    def __init__(self, name: _Optional[str] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., max_request_bytes: _Optional[int] = ..., max_choices: _Optional[int] = ..., max_logprobs: _Optional[int] = ..., max_messages: _Optional[int] = ..., max_tools: _Optional[int] = ..., max_images: _Optional[int] = ..., max_image_bytes: _Optional[int] = ...) -> None: ...
+    max_video_bytes: int
+    def __init__(self, name: _Optional[str] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., max_request_bytes: _Optional[int] = ..., max_choices: _Optional[int] = ..., max_logprobs: _Optional[int] = ..., max_messages: _Optional[int] = ..., max_tools: _Optional[int] = ..., max_images: _Optional[int] = ..., max_image_bytes: _Optional[int] = ..., max_video_bytes: _Optional[int] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
     __slots__ = ("model", "prompt", "prompt_token_ids", "messages", "sampling", "cache_salt", "priority", "tools", "tool_choice", "chat_template_kwargs", "continue_final_message", "prompt_logprobs", "add_special_tokens", "add_generation_prompt", "thinking_token_budget", "mm_processor_kwargs")
@@ -157,16 +159,20 @@ class Message(_message.Message):
     def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ..., name: _Optional[str] = ..., is_error: _Optional[bool] = ...) -> None: ...
 
 class Part(_message.Message):
-    __slots__ = ("text", "image", "image_url", "low_detail")
+    __slots__ = ("text", "image", "image_url", "video", "video_url", "low_detail")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     IMAGE_URL_FIELD_NUMBER: _ClassVar[int]
+    VIDEO_FIELD_NUMBER: _ClassVar[int]
+    VIDEO_URL_FIELD_NUMBER: _ClassVar[int]
     LOW_DETAIL_FIELD_NUMBER: _ClassVar[int]
     text: str
     image: bytes
     image_url: str
+    video: bytes
+    video_url: str
     low_detail: bool
-    def __init__(self, text: _Optional[str] = ..., image: _Optional[bytes] = ..., image_url: _Optional[str] = ..., low_detail: _Optional[bool] = ...) -> None: ...
+    def __init__(self, text: _Optional[str] = ..., image: _Optional[bytes] = ..., image_url: _Optional[str] = ..., video: _Optional[bytes] = ..., video_url: _Optional[str] = ..., low_detail: _Optional[bool] = ...) -> None: ...
 
 class SamplingParams(_message.Message):
     __slots__ = ("n", "max_tokens", "min_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "seed", "stop", "stop_token_ids", "ignore_eos", "logprobs", "logit_bias", "structured_outputs", "allowed_token_ids", "bad_words", "skip_special_tokens", "include_stop_str_in_output", "truncate_prompt_tokens")

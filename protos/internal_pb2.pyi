@@ -271,56 +271,72 @@ class Bans(_message.Message):
     def __init__(self, bitmask: _Optional[str] = ..., bad_words: _Optional[_Iterable[_Union[Bans.Word, _Mapping]]] = ...) -> None: ...
 
 class SupplyMessage(_message.Message):
-    __slots__ = ("images", "priority", "trace", "image", "want", "file")
+    __slots__ = ("images", "priority", "trace", "image", "want", "file", "continues")
     class Detail(_message.Message):
-        __slots__ = ("min_pixels", "max_pixels", "longest_edge")
+        __slots__ = ("min_pixels", "max_pixels", "longest_edge", "fps", "num_frames", "max_frames")
         MIN_PIXELS_FIELD_NUMBER: _ClassVar[int]
         MAX_PIXELS_FIELD_NUMBER: _ClassVar[int]
         LONGEST_EDGE_FIELD_NUMBER: _ClassVar[int]
+        FPS_FIELD_NUMBER: _ClassVar[int]
+        NUM_FRAMES_FIELD_NUMBER: _ClassVar[int]
+        MAX_FRAMES_FIELD_NUMBER: _ClassVar[int]
         min_pixels: int
         max_pixels: int
         longest_edge: int
-        def __init__(self, min_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., longest_edge: _Optional[int] = ...) -> None: ...
+        fps: float
+        num_frames: int
+        max_frames: int
+        def __init__(self, min_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., longest_edge: _Optional[int] = ..., fps: _Optional[float] = ..., num_frames: _Optional[int] = ..., max_frames: _Optional[int] = ...) -> None: ...
     class Image(_message.Message):
-        __slots__ = ("key", "width", "height", "decoding_bytes", "detail")
+        __slots__ = ("key", "width", "height", "decoding_bytes", "detail", "frames", "fps")
         KEY_FIELD_NUMBER: _ClassVar[int]
         WIDTH_FIELD_NUMBER: _ClassVar[int]
         HEIGHT_FIELD_NUMBER: _ClassVar[int]
         DECODING_BYTES_FIELD_NUMBER: _ClassVar[int]
         DETAIL_FIELD_NUMBER: _ClassVar[int]
+        FRAMES_FIELD_NUMBER: _ClassVar[int]
+        FPS_FIELD_NUMBER: _ClassVar[int]
         key: bytes
         width: int
         height: int
         decoding_bytes: int
         detail: SupplyMessage.Detail
-        def __init__(self, key: _Optional[bytes] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., decoding_bytes: _Optional[int] = ..., detail: _Optional[_Union[SupplyMessage.Detail, _Mapping]] = ...) -> None: ...
+        frames: int
+        fps: float
+        def __init__(self, key: _Optional[bytes] = ..., width: _Optional[int] = ..., height: _Optional[int] = ..., decoding_bytes: _Optional[int] = ..., detail: _Optional[_Union[SupplyMessage.Detail, _Mapping]] = ..., frames: _Optional[int] = ..., fps: _Optional[float] = ...) -> None: ...
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     WANT_FIELD_NUMBER: _ClassVar[int]
     FILE_FIELD_NUMBER: _ClassVar[int]
+    CONTINUES_FIELD_NUMBER: _ClassVar[int]
     images: _containers.RepeatedCompositeFieldContainer[SupplyMessage.Image]
     priority: int
     trace: Trace
     image: int
     want: bool
     file: bytes
-    def __init__(self, images: _Optional[_Iterable[_Union[SupplyMessage.Image, _Mapping]]] = ..., priority: _Optional[int] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., image: _Optional[int] = ..., want: _Optional[bool] = ..., file: _Optional[bytes] = ...) -> None: ...
+    continues: bool
+    def __init__(self, images: _Optional[_Iterable[_Union[SupplyMessage.Image, _Mapping]]] = ..., priority: _Optional[int] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., image: _Optional[int] = ..., want: _Optional[bool] = ..., file: _Optional[bytes] = ..., continues: _Optional[bool] = ...) -> None: ...
 
 class SupplyEvent(_message.Message):
     __slots__ = ("layouts", "image", "send", "ready", "refusal", "failed", "queue_seconds")
     class Layout(_message.Message):
-        __slots__ = ("digest", "text", "rows", "columns")
+        __slots__ = ("digest", "text", "rows", "columns", "times", "replaces")
         DIGEST_FIELD_NUMBER: _ClassVar[int]
         TEXT_FIELD_NUMBER: _ClassVar[int]
         ROWS_FIELD_NUMBER: _ClassVar[int]
         COLUMNS_FIELD_NUMBER: _ClassVar[int]
+        TIMES_FIELD_NUMBER: _ClassVar[int]
+        REPLACES_FIELD_NUMBER: _ClassVar[int]
         digest: bytes
         text: str
         rows: int
         columns: int
-        def __init__(self, digest: _Optional[bytes] = ..., text: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
+        times: _containers.RepeatedScalarFieldContainer[int]
+        replaces: str
+        def __init__(self, digest: _Optional[bytes] = ..., text: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., times: _Optional[_Iterable[int]] = ..., replaces: _Optional[str] = ...) -> None: ...
     LAYOUTS_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     SEND_FIELD_NUMBER: _ClassVar[int]
@@ -338,20 +354,22 @@ class SupplyEvent(_message.Message):
     def __init__(self, layouts: _Optional[_Iterable[_Union[SupplyEvent.Layout, _Mapping]]] = ..., image: _Optional[int] = ..., send: _Optional[bool] = ..., ready: _Optional[bool] = ..., refusal: _Optional[str] = ..., failed: _Optional[bool] = ..., queue_seconds: _Optional[float] = ...) -> None: ...
 
 class PromptImage(_message.Message):
-    __slots__ = ("digest", "starts", "rows", "columns", "encoder", "encoder_address")
+    __slots__ = ("digest", "starts", "rows", "columns", "encoder", "encoder_address", "times")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     STARTS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     ENCODER_FIELD_NUMBER: _ClassVar[int]
     ENCODER_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    TIMES_FIELD_NUMBER: _ClassVar[int]
     digest: bytes
     starts: _containers.RepeatedScalarFieldContainer[int]
     rows: int
     columns: int
     encoder: str
     encoder_address: str
-    def __init__(self, digest: _Optional[bytes] = ..., starts: _Optional[_Iterable[int]] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., encoder: _Optional[str] = ..., encoder_address: _Optional[str] = ...) -> None: ...
+    times: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, digest: _Optional[bytes] = ..., starts: _Optional[_Iterable[int]] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., encoder: _Optional[str] = ..., encoder_address: _Optional[str] = ..., times: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Submit(_message.Message):
     __slots__ = ("id", "tokens", "prompt_length", "sampling", "cache_salt", "age_seconds", "prefill", "sibling", "images", "priority", "local_reason", "replaces", "trace", "prefill_address", "local_tokens", "must_hand_off", "holder")

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ekiden.core.errors import DeadlineError, EkidenError, InvalidRequestError, UnavailableError
-from ekiden.core.images import MAX_IMAGE_BYTES
+from ekiden.core.images import MAX_IMAGE_BYTES, MAX_VIDEO_BYTES, limit_positions
 from ekiden.core.request import ModelLimits
 from ekiden.core.sampling import MAX_CHOICES, MAX_LOGPROBS
 from ekiden.core.tracing import Tracer, about
@@ -95,6 +95,7 @@ class Router:
             "max_tools": MAX_TOOLS,
             "max_images": MAX_PARTS * has_vision,
             "max_image_bytes": MAX_IMAGE_BYTES * has_vision,
+            "max_video_bytes": MAX_VIDEO_BYTES * ("video" in self.tokenizer.placeholders),
         }
 
     @contextmanager
@@ -225,7 +226,8 @@ class Router:
         for prompt in prepared.prompts:
             self._note_rendering(prompt, context)
             ids, images = await stack.enter_async_context(self._images.open(prompt, context))
-            choices = self._planner.plan(prepared, prompt, ids, grammar, limits)
+            own_limits = limit_positions(limits, len(ids), images.placed, "messages") if images else limits
+            choices = self._planner.plan(prepared, prompt, ids, grammar, own_limits)
             submission = Submission(ids, images, context, self.fleet, self._quarantine, self.metrics, self.throttle)
             planned.append((submission, choices))
             if len(prepared.prompts) > 1:

@@ -98,9 +98,8 @@ def write_vision_checkpoint(name, folder):
         write_tokenizer(folder, _TEMPLATE.replace("IMAGE", "<image>"), _TILE_SPECIALS)
         (folder / "processor_config.json").write_text('{"image_seq_len": 9, "processor_class": "Idefics3Processor"}')
     else:
-        write_tokenizer(
-            folder, _TEMPLATE.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>"), _QWEN_SPECIALS
-        )
+        placeholder = "<|vision_start|>{{ '<|video_pad|>' if part.type == 'video' else '<|image_pad|>' }}<|vision_end|>"
+        write_tokenizer(folder, _TEMPLATE.replace("IMAGE", placeholder), _QWEN_SPECIALS)
 
 
 def picture(width, height, seed=None):
@@ -184,9 +183,9 @@ class Reference:
         prompt = inputs["input_ids"]
         inputs["input_ids"] = torch.cat([prompt, torch.tensor([generated[:-1]], dtype=torch.long)], dim=1)
         inputs.pop("attention_mask", None)
-        is_image = torch.nn.functional.pad(prompt == self.model.config.image_token_id, (0, len(generated) - 1))
         if not self._tiled:
-            inputs["mm_token_type_ids"] = is_image.int()
+            kinds = (prompt == self.model.config.image_token_id) + 2 * (prompt == self.model.config.video_token_id)
+            inputs["mm_token_type_ids"] = torch.nn.functional.pad(kinds, (0, len(generated) - 1)).int()
         self.model.model.rope_deltas = None
         logits = self.model(**{name: value.to(self.model.device) for name, value in inputs.items()}).logits
         return prompt.shape[1], logits[0, -len(generated) :].float().log_softmax(dim=-1).cpu()

@@ -16,7 +16,7 @@ from ekiden.cli.flags import LOOPBACK, ApiKey, Host, Port, Tls, flag
 from ekiden.cli.remote import Remote
 from ekiden.core.errors import EkidenError
 
-_HELP = "/image FILE adds a picture to your next message, /new starts again, and /quit or Ctrl-D ends."
+_HELP = "/image FILE and /video FILE add to your next message, /new starts again, and /quit or Ctrl-D ends."
 _SILENCE_SECONDS = 600
 _MAX_FILE_BYTES = 24 * 2**20  # In base64, the largest body.
 # A model must not be able to drive the terminal.
@@ -34,8 +34,8 @@ class ChatSession:
     def handle_line(self, line: str) -> None:
         """Run a slash command, or send the line as a message."""
         command, _, rest = line.partition(" ")
-        if command == "/image":
-            self._images.append({"type": "image_url", "image_url": {"url": _image_url(rest.strip())}})
+        if command in ("/image", "/video"):
+            self._images.append({"type": (kind := f"{command[1:]}_url"), kind: {"url": _image_url(rest.strip())}})
         elif line == "/new":
             self._messages, self._images = [], []
         elif re.fullmatch(r"/\w+", line):

@@ -175,6 +175,7 @@ def _engine_settings(
     no_prefix_cache: Annotated[bool, _engine_flag("no-prefix-cache", "Reuse no KV cache between requests.")] = False,
     tp: Annotated[int, _engine_flag("tp", "Tensor parallelism: devices of each prefill or decode worker.")] = 1,
     max_image_tokens: Annotated[int | None, _engine_flag("max-image-tokens", "Larger images are scaled down.")] = None,
+    max_video_tokens: Annotated[int | None, _engine_flag("max-video-tokens", "Larger videos are scaled down.")] = None,
     max_batch_images: Annotated[
         int | None, _engine_flag("max-batch-images", "Images that are encoded at once.")
     ] = None,
@@ -185,7 +186,7 @@ def _engine_settings(
     return EngineSettings(
         device, dtype, memory, max_model_len, max_requests, max_step_tokens, eager, not no_prefix_cache, tp,
         max_image_tokens, max_batch_images, parse_budgets(image_budgets), host_cache, kv_cache_dtype,
-        gpu_memory_utilization,
+        gpu_memory_utilization, max_video_tokens,
     )  # fmt: skip
 
 

@@ -15,7 +15,12 @@ TOKENIZER_FILES = (
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
 )  # fmt: skip
-_VISION_FILES = "processor_config.json", "preprocessor_config.json", "chat_template.json"
+_VISION_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -55,6 +60,23 @@ class Checkpoint:
     @property
     def has_vision(self) -> bool:
         return "vision_config" in self.config
+
+    @property
+    def has_video(self) -> bool:
+        is_qwen = str(self.config.get("model_type")).startswith("qwen")
+        return self.has_vision and is_qwen and isinstance(self.config.get("video_token_id"), int)
+
+    @property
+    def video_settings(self) -> dict[str, Any]:
+        """The video processor's config. As in transformers, the image processor's file stands in for a missing one."""
+        if not self.has_video:
+            return {}
+        nested = self.read_json("processor_config.json").get("video_processor")
+        return nested or self.read_json("video_preprocessor_config.json") or self.read_json("preprocessor_config.json")
+
+    @property
+    def video_settings_digest(self) -> str:
+        return _digest_json(self.video_settings)
 
     @property
     def image_settings(self) -> dict[str, Any]:

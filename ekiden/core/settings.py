@@ -31,6 +31,7 @@ class EngineSettings:
     host_cache: str | int | None = None
     kv_cache_dtype: str = "auto"
     gpu_memory_utilization: float | None = None  # The share of a GPU that all its workers divide.
+    max_video_tokens: int | None = None
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -41,7 +42,7 @@ class EngineSettings:
             raise StartupError(f"--device is {self.device!r}, and must be auto, cpu, cuda or cuda:N")
         if self.tp > MAX_RANKS:
             raise StartupError(f"--tp is {self.tp}, and must be at most {MAX_RANKS}")
-        counts = "max_requests", "max_step_tokens", "max_image_tokens", "max_batch_images", "tp"
+        counts = "max_requests", "max_step_tokens", "max_image_tokens", "max_video_tokens", "max_batch_images", "tp"
         for name, minimum in ({"max_model_len": 2} | dict.fromkeys(counts, 1)).items():
             if (value := getattr(self, name)) is not None and value < minimum:
                 raise StartupError(f"--{name.replace('_', '-')} is {value}, and must be at least {minimum}")

@@ -17,6 +17,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from ekiden.core.chat_template import ChatTemplate, Message
 from ekiden.core.checkpoint import TOKENIZER_FILES, Checkpoint
 from ekiden.core.errors import ContextLengthError, InvalidRequestError, StartupError
+from ekiden.core.images import Kind
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
@@ -34,10 +35,13 @@ class Tokenizer:
         except Exception as error:  # tokenizers raises a bare Exception.
             raise StartupError(f"the tokenizer of {checkpoint.name} cannot be read: {error}") from None
         self.image_token_id: int | None = None
+        self.placeholders: dict[Kind, int] = {}  # The token that stands for each kind of file that the model takes.
         if checkpoint.has_vision:
             if not isinstance(marker := checkpoint.config.get("image_token_id"), int):
                 raise StartupError(f"the config.json of {checkpoint.name} has no image_token_id")
-            self.image_token_id = marker
+            self.image_token_id = self.placeholders["image"] = marker
+        if checkpoint.has_video:
+            self.placeholders["video"] = checkpoint.config["video_token_id"]
         self.template = ChatTemplate(checkpoint, loaded)
         self._backend: tokenizers.Tokenizer = loaded.backend_tokenizer
         self._backend.no_truncation()

@@ -106,7 +106,8 @@ class Inputs:
             last_keys = np.minimum(positions[:split], self._max_keys - 1)
             lists[f"parts {window}"], lists[f"first parts {window}"] = list_parts(rows[:split], last_keys, window)
         if self._mrope_axes is not None:
-            lists["mrope"] = self._state.mrope_positions(rows, positions)
+            # A video can outrun its tokens. A router allows for that, but may not know of a worker's shorter context.
+            lists["mrope"] = np.minimum(self._state.mrope_positions(rows, positions), len(self._rope_table) - 1)
         if self._has_state:
             lists["ssm"] = self._ssm_metadata(ordered, firsts)
         if embedded:

@@ -19,7 +19,7 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.constraints import bundle
 from ekiden.core.detokenizer import Detokenizer
 from ekiden.core.errors import EkidenError, InvalidRequestError, StartupError
-from ekiden.core.images import Detail, PromptImage
+from ekiden.core.images import Detail, PromptImage, limit_positions
 from ekiden.core.request import ModelLimits, check_prompt, first_problem, parse_params, plan_choices
 from ekiden.core.sampling import SamplingParams
 from ekiden.core.settings import EngineSettings
@@ -74,6 +74,7 @@ class LLM:
         tp: int = 1,
         host_cache: str | int | None = None,
         max_image_tokens: int | None = None,
+        max_video_tokens: int | None = None,
         image_hosts: str = "",
         mm_processor_kwargs: abc.Mapping[str, Any] | None = None,
         **vllm_arguments: Any,
@@ -82,7 +83,7 @@ class LLM:
             vllm_arguments, device=device, dtype=dtype, kv_cache_dtype=kv_cache_dtype, memory=memory,
             gpu_memory_utilization=gpu_memory_utilization, max_model_len=max_model_len, max_requests=max_requests,
             max_step_tokens=max_step_tokens, eager=eager, prefix_cache=prefix_cache, tp=tp, host_cache=host_cache,
-            max_image_tokens=max_image_tokens, image_hosts=image_hosts, encoder=None,
+            max_image_tokens=max_image_tokens, max_video_tokens=max_video_tokens, image_hosts=image_hosts, encoder=None,
         )  # fmt: skip
         self._image_hosts, is_text_only = parse_hosts(arguments.pop("image_hosts")), arguments.pop("encoder") == 0
         settings, self._processor_options = EngineSettings(**arguments), dict(mm_processor_kwargs or {})
@@ -204,6 +205,9 @@ class LLM:
     def _check_images(self, images: abc.Sequence[ImageFile | ImageSource], params: SamplingParams) -> None:
         if images and not self._encoder:
             raise InvalidRequestError(images[0].field, "needs a vision model, with tp=1 and no language_model_only")
+        for image in images:
+            if image.kind not in self._tokenizer.placeholders:
+                raise InvalidRequestError(image.field, "this model takes images, but no videos")
         if images and params.truncate_prompt_tokens:
             raise InvalidRequestError("truncate_prompt_tokens", "cannot go with images")
 
@@ -226,6 +230,7 @@ class LLM:
         """Validate a request, give its result an empty completion for each choice, and return their sequences."""
         ids, tokenizer, limits = result.prompt_token_ids, self._tokenizer, self._limits
         place = "messages" if conversation else "prompt"
+        limits = limit_positions(limits, len(ids), images, place)
         check_prompt(ids, params, limits, place)
         grammar = bundle(params.structured_outputs.to_lark()) if params.structured_outputs else ""
         bans = plan_bans(params, tokenizer, limits)

@@ -10,7 +10,7 @@ import torch
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import InvalidRequestError
-from ekiden.core.images import Layout, PromptImage, expand_images
+from ekiden.core.images import PromptImage, expand_images
 from ekiden.core.picture_header import PictureError
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.encoder_service.plan import EncoderPlan
@@ -35,12 +35,9 @@ class LocalEncoder:
 
     def place(self, ids: list[int], files: list[ImageFile], known: Files) -> tuple[list[int], tuple[PromptImage, ...]]:
         """Return the prompt with its images' tokens, and those images, whose files are added to `known`."""
-        if (marks := ids.count(self._tokenizer.image_token_id or 0)) != len(files):
-            marker = self._tokenizer.spell(self._tokenizer.image_token_id or 0)
-            raise InvalidRequestError("prompt", f"has {marker} {marks} times, and {len(files)} images")
-        fits = [self.runner.tower.resizer.fit(file.header.width, file.header.height, file.detail) for file in files]
-        layouts = (Layout(fit.text, fit.rows, fit.columns) for fit in fits)
-        expanded, images = expand_images(array("I", ids), layouts, self._tokenizer)
+        files = self._in_order(ids, files)
+        fits = [self.runner.tower.fit(file.header, file.detail) for file in files]
+        expanded, images = expand_images(array("I", ids), (fit.layout for fit in fits), self._tokenizer)
         if images[-1].end == len(expanded):
             raise InvalidRequestError("prompt", "must not end with an image")
         digests = [
@@ -49,6 +46,17 @@ class LocalEncoder:
         known.update(zip(digests, zip(files, fits, strict=True), strict=True))
         placed = (image._replace(digest=digest) for image, digest in zip(images, digests, strict=True))
         return expanded.tolist(), tuple(placed)
+
+    def _in_order(self, ids: list[int], files: list[ImageFile]) -> list[ImageFile]:
+        """Give each of the prompt's placeholders the next file of its kind."""
+        left = {}
+        for kind, marker in self._tokenizer.placeholders.items():
+            of_kind = [file for file in files if file.kind == kind]
+            if (marks := ids.count(marker)) != len(of_kind):
+                problem = f"has {self._tokenizer.spell(marker)} {marks} times, and {len(of_kind)} {kind}s"
+                raise InvalidRequestError("prompt", problem)
+            left[marker] = iter(of_kind)
+        return [next(left[token]) for token in ids if token in left]
 
 
 class ImageFeed:
@@ -59,10 +67,12 @@ class ImageFeed:
         self._engine, self._runner, self._files = engine, runner, files
         self._pool_rows = len(engine.runner.embeddings.rows)
         self._decoders = ThreadPoolExecutor(runner.plan.decoding_threads, "ekiden-decode")
-        self._decoding: dict[bytes, Future[Patches]] = {}
+        self._decoding: dict[bytes, Future[list[Patches]]] = {}
         self._encoded: dict[bytes, torch.Tensor] = {}  # Those of the last chunk, whose last may go on in the next.
+        self._is_open = True
 
     def close(self) -> None:
+        self._is_open = False
         self._decoders.shutdown(cancel_futures=True)
 
     def refill(self) -> None:
@@ -105,8 +115,8 @@ class ImageFeed:
         known = self._encoded | dict(zip(new, embeddings, strict=True))
         self._encoded = {digest: known[digest] for digest in digests}
 
-    def _decode(self, file: ImageFile, fit: Fit) -> Patches:
+    def _decode(self, file: ImageFile, fit: Fit) -> list[Patches]:
         try:
-            return self._runner.prepare(file.content, fit)
+            return self._runner.prepare(file.content, fit, lambda: self._is_open)
         except PictureError as error:
             raise InvalidRequestError(file.field, str(error)) from None

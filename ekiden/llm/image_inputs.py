@@ -21,13 +21,17 @@ _PIL_URL = "pil:"
 
 
 def read_multi_modal_data(data: object, detail: Detail) -> list[ImageFile]:
-    """Read vLLM's `multi_modal_data`: under "image", one or several pictures, arrays or files' bytes."""
-    if not isinstance(data, Mapping) or data.keys() - {"image"}:
-        raise InvalidRequestError("multi_modal_data", 'must be a dict with only the key "image"')
-    given = data.get("image", ())
-    images = enumerate(given if isinstance(given, list | tuple) else [given])
-    named = ((f"multi_modal_data.image.{index}", image) for index, image in images)
-    return [ImageFile.of(field, _as_file(field, image), detail, "") for field, image in named]
+    """Read vLLM's `multi_modal_data`: pictures, arrays or files' bytes under "image", and bytes under "video"."""
+    if not isinstance(data, Mapping) or data.keys() - {"image", "video"}:
+        raise InvalidRequestError("multi_modal_data", 'must be a dict with only the keys "image" and "video"')
+    files = []
+    for kind, given in data.items():
+        for index, item in enumerate(given if isinstance(given, list | tuple) else [given]):
+            field = f"multi_modal_data.{kind}.{index}"
+            if kind == "video" and not isinstance(item, bytes):
+                raise InvalidRequestError(field, "must be a video file's bytes: decoded frames are not supported")
+            files.append(ImageFile.of(field, _as_file(field, item), detail, "", kind))
+    return files
 
 
 def take_pil_parts(messages: Any, pictures: dict[str, object]) -> Any:
@@ -52,7 +56,8 @@ def read_sources(
             source = replace(source, content=_as_file(source.field, pictures[source.content]))
         else:
             source = decode_inline(source)
-        return ImageFile.of(source.field, asyncio.run(ImageFiles(hosts).read(source)), source.detail.within(detail), "")
+        content = asyncio.run(ImageFiles(hosts).read(source))
+        return ImageFile.of(source.field, content, source.detail.within(detail), "", source.kind)
 
     with ThreadPoolExecutor() as threads:  # The caller's thread may have an event loop, as a notebook's does.
         return list(threads.map(read, sources))

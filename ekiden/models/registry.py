@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from transformers import AutoConfig, PreTrainedConfig
@@ -20,8 +21,10 @@ from ekiden.models.qwen2 import qwen2
 from ekiden.models.qwen3 import qwen3
 from ekiden.models.qwen3_moe import qwen3_moe
 from ekiden.models.vision.idefics3 import idefics3
+from ekiden.models.vision.patches import Resizer, VideoResizer
 from ekiden.models.vision.qwen2_5_vl import qwen2_5_vl, qwen2_5_vl_format
 from ekiden.models.vision.qwen3_vl import qwen3_vl, qwen3_vl_format
+from ekiden.models.vision.qwen_video import Qwen2VideoResizer, Qwen3VideoResizer
 from ekiden.models.vision.tower import Tower
 from ekiden.models.vocabulary import read_tying
 from ekiden.models.weights import Weights
@@ -33,6 +36,8 @@ class VisionArchitecture(NamedTuple):
     tower: Callable[[PreTrainedConfig, Weights, Mapping[str, Any], int | None], Tower]
     image_format: Callable[[PreTrainedConfig], ImageFormat] = lambda _: ImageFormat()
     text: str | None = None  # The language model's type, unless its own config names one of `ARCHITECTURES`.
+    # Also takes the video processor's settings, and a limit on a video's tokens.
+    video_resizer: Callable[[PreTrainedConfig, Resizer, Mapping[str, Any], int | None], VideoResizer] | None = None
 
 
 ARCHITECTURES: dict[str, Architecture] = {
@@ -54,8 +59,8 @@ _ATTENTION_TYPES = {"full_attention", "sliding_attention", "indexed_attention", 
 _OTHER_LAYER_TYPES = {"nemotron_h": {"linear_attention", "mlp", "moe"}}
 VISION_ARCHITECTURES = {
     "idefics3": VisionArchitecture(idefics3),
-    "qwen2_5_vl": VisionArchitecture(qwen2_5_vl, qwen2_5_vl_format, "qwen2"),
-    "qwen3_vl": VisionArchitecture(qwen3_vl, qwen3_vl_format, "qwen3"),
+    "qwen2_5_vl": VisionArchitecture(qwen2_5_vl, qwen2_5_vl_format, "qwen2", Qwen2VideoResizer),
+    "qwen3_vl": VisionArchitecture(qwen3_vl, qwen3_vl_format, "qwen3", Qwen3VideoResizer),
 }
 _SIZES = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
@@ -86,13 +91,20 @@ def build_model(checkpoint: Checkpoint, weights: Weights, fp8_cache: bool = Fals
     return Model(ARCHITECTURES[text_type], text, weights, read_tying(checkpoint, config), images)
 
 
-def build_tower(checkpoint: Checkpoint, weights: Weights, max_image_tokens: int | None) -> Tower:
+def build_tower(
+    checkpoint: Checkpoint, weights: Weights, max_image_tokens: int | None, max_video_tokens: int | None = None
+) -> Tower:
     """Build a vision model's tower, which an encoder runs."""
     config = _read_config(checkpoint)
     if config.model_type not in VISION_ARCHITECTURES:
         raise StartupError(f"{checkpoint.name} is a text model, and has nothing for an encoder to run")
     _check_sizes(checkpoint, config.vision_config, _TOWER_SIZES)
-    return VISION_ARCHITECTURES[config.model_type].tower(config, weights, checkpoint.image_settings, max_image_tokens)
+    vision = VISION_ARCHITECTURES[config.model_type]
+    tower = vision.tower(config, weights, checkpoint.image_settings, max_image_tokens)
+    if not vision.video_resizer:
+        return tower
+    video_resizer = vision.video_resizer(config, tower.resizer, checkpoint.video_settings, max_video_tokens)
+    return replace(tower, video_resizer=video_resizer)
 
 
 def _read_config(checkpoint: Checkpoint) -> PreTrainedConfig:

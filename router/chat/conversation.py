@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Field, StrictBool
 
 from ekiden.core.constraints import JsonObject
 from ekiden.core.errors import InvalidRequestError
+from ekiden.core.images import MAX_VIDEOS
 from ekiden.router.inputs.image_files import ImageSource
 
 MAX_MESSAGES = 4096
@@ -99,6 +100,8 @@ class Conversation:
         for index, turn in enumerate(self.turns):
             if turn.role not in (*ROLES, "developer"):
                 raise InvalidRequestError(f"messages.{index}.role", f"must be one of {', '.join(ROLES)}, developer")
+        if sum(source.kind == "video" for source in self.images) > MAX_VIDEOS:
+            raise InvalidRequestError("messages", f"they must have at most {MAX_VIDEOS} videos")
         if len({tool.name for tool in self.tools}) < len(self.tools):
             raise InvalidRequestError("tools", "two have the same name")
         if self.tool_choice.mode == "required" and not self.callable_tools:

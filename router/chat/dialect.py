@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ekiden.core.chat_template import TemplateRefusedError, utc_today
 from ekiden.core.errors import InvalidRequestError
+from ekiden.core.images import Kind
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.router.chat import rewrites, samples
 from ekiden.router.chat.conversation import ROLES, Conversation, Turn
@@ -39,8 +40,7 @@ class Dialect:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._template = tokenizer, tokenizer.template
-        self._image_id = -1 if tokenizer.image_token_id is None else tokenizer.image_token_id
-        self._image_token = "" if tokenizer.image_token_id is None else tokenizer.decode([self._image_id])
+        self._image_token = "" if tokenizer.image_token_id is None else tokenizer.decode([tokenizer.image_token_id])
         self.reasons = END_THINK in tokenizer.chat_template
         template_format, self._arguments_as_text = self._find_format()
         self.format = template_format or DEFAULT_FORMAT
@@ -65,8 +65,9 @@ class Dialect:
         record: Callable[[str], object] = lambda fact: None,
         on_fallback: Callable[[], object] = lambda: None,
     ) -> list[int]:
-        """Return the prompt's ids, with one for each image. If it depends on the date, that is passed to `record`."""
+        """Return the prompt's ids, with one for each file. If it depends on the date, that is passed to `record`."""
         conversation.check()
+        self._check_kinds(conversation)
         conversation, today = replace(conversation, turns=list(self._prepare(conversation.turns))), today or utc_today()
         self._check_size(conversation, max_tokens)
         tracer, variables = Tracer(conversation.turns, conversation.tools), conversation.template_variables
@@ -75,7 +76,8 @@ class Dialect:
                 self._trace(conversation, tracer, plan, today)
                 draft = self._draft(conversation, plan)
                 ids = self._tokenizer.encode_chat(draft.messages, max_tokens, variables, today, **draft.options)
-                _check_images(conversation, ids.count(self._image_id))
+                for kind, placeholder in self._tokenizer.placeholders.items():
+                    _check_rendered(conversation, kind, ids.count(placeholder))
             except TemplateRefusedError:
                 if plan is self._last_resort:
                     raise
@@ -110,6 +112,12 @@ class Dialect:
                 name, position = "" if name == function else name, position + 1
             parts = join_texts(turn.parts, "" if self._image_token else "\n")
             yield turn._replace(role="system" if turn.role == "developer" else turn.role, parts=parts, name=name)
+
+    def _check_kinds(self, conversation: Conversation) -> None:
+        for source in conversation.images:
+            if source.kind not in self._tokenizer.placeholders:
+                model = "this model takes images, but" if self._image_token else "this is a text model, and takes"
+                raise InvalidRequestError(source.field, f"{model} no {source.kind}s")
 
     def _check_size(self, conversation: Conversation, max_tokens: int) -> None:
         """Refuse a conversation that is far too long, before anything is rendered."""
@@ -159,7 +167,7 @@ class Dialect:
         """Whether the template renders all of the sample under this plan."""
         with suppress(InvalidRequestError):
             text = self._trace(sample, Tracer(sample.turns, sample.tools), plan)
-            _check_images(sample, text.count(self._image_token) if self._image_token else 0)
+            _check_rendered(sample, "image", text.count(self._image_token) if self._image_token else 0)
             return True
         return False
 
@@ -182,9 +190,9 @@ class Dialect:
         return ""
 
 
-def _check_images(conversation: Conversation, rendered: int) -> None:
-    if rendered != (count := len(conversation.images)):
-        raise TemplateRefusedError("messages", f"the model's chat template made room for {rendered} of {count} images")
+def _check_rendered(conversation: Conversation, kind: Kind, rendered: int) -> None:
+    if rendered != (count := sum(source.kind == kind for source in conversation.images)):
+        raise TemplateRefusedError("messages", f"the model's chat template made room for {rendered} of {count} {kind}s")
 
 
 def _rewrites_in_order(tool_format: ToolFormat) -> dict[str, Rewrite]:
@@ -235,7 +243,7 @@ def _content(turn: Turn, as_parts: bool) -> str | list[dict[str, str]]:
     parts = join_texts(turn.parts)
     if all(isinstance(part, str) for part in parts) and (not as_parts or (turn.calls and not parts)):
         return "".join(map(str, parts))
-    return [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts or [""]]
+    return [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind} for part in parts or [""]]
 
 
 def _squeeze(text: str) -> str:

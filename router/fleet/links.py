@@ -63,7 +63,8 @@ class EncoderLink(WorkerLink):
     def __init__(self, channel: grpc.aio.Channel, status: WorkerStatus) -> None:
         super().__init__(channel, status)
         self.encoder = EncoderStub(channel)
-        self.image_settings = int(status.fingerprint["max image tokens"]), status.fingerprint["image processor"]
+        processors = f"{status.fingerprint['image processor']}, {status.fingerprint['video processor']}"
+        self.image_settings = int(status.fingerprint["max image tokens"]), processors
         self.prompts = self.load = 0  # This router's that are offered there, and their new images.
 
     def abandon(self) -> None:

@@ -70,7 +70,7 @@ class ImageLoader:
     def _count(self, size: int, prompt_key: object) -> None:
         if self._image_bytes[prompt_key] + size > MAX_BYTES_OF_ALL_IMAGES:
             raise InvalidRequestError(
-                "messages", f"their images must have at most {MAX_BYTES_OF_ALL_IMAGES} bytes in all"
+                "messages", f"their images and videos must have at most {MAX_BYTES_OF_ALL_IMAGES} bytes in all"
             )
         if sum(self._image_bytes.values()) + size > MAX_HELD_IMAGE_BYTES:
             raise OverloadedError(f"this router already holds its limit of {MAX_HELD_IMAGE_BYTES} bytes of images")
@@ -80,6 +80,6 @@ class ImageLoader:
 def _read_headers(sources: Sequence[ImageSource], fetched: Mapping[str | bytes, bytes], salt: str) -> list[ImageFile]:
     contents = (source.content if isinstance(source.content, bytes) else fetched[source.content] for source in sources)
     return [
-        ImageFile.of(source.field, content, source.detail, salt)
+        ImageFile.of(source.field, content, source.detail, salt, source.kind)
         for source, content in zip(sources, contents, strict=True)
     ]

@@ -52,7 +52,7 @@ class PromptImages:
         """Return the prompt with each placeholder token expanded to its image's tokens."""
         await self.offer()
         layouts = (call.layouts[index] for call, index in self._offers)
-        shapes = (Layout(layout.text, layout.rows, layout.columns) for layout in layouts)
+        shapes = map(Layout.from_proto, layouts)
         expanded, placed = await asyncio.to_thread(expand_images, prompt, shapes, tokenizer)
         self._locate(placed)
         return expanded

@@ -181,13 +181,11 @@ class Preparer:
         if isinstance(prompt, list):
             return PreparedPrompt(array("I", truncate(prompt, params, limits)), False, [], [], False)
         sources, facts, fallbacks = prompt.images, list[str](), list[bool]()
-        if sources and self.tokenizer.image_token_id is None:
-            raise InvalidRequestError(sources[0].field, "this is a text model, and takes no images")
         if sources and params.truncate_prompt_tokens:
             raise InvalidRequestError("truncate_prompt_tokens", "cannot go with images")
         ids = self.dialect.encode(prompt, most, self._chat_date, facts.append, lambda: fallbacks.append(True))
         ids = truncate(ids, params, limits)
-        if sources and ids[-1] == self.tokenizer.image_token_id:
+        if sources and ids[-1] in self.tokenizer.placeholders.values():
             raise InvalidRequestError("messages", "the prompt must not end with an image")
         images = [replace(decode_inline(source), detail=source.detail.within(request.detail)) for source in sources]
         return PreparedPrompt(array("I", ids), True, images, facts, bool(fallbacks))

@@ -1,4 +1,4 @@
-"""`detail` and `mm_processor_kwargs`: how much of its images a request wants the model to see."""
+"""`detail` and `mm_processor_kwargs`: how much of its images and videos a request wants the model to see."""
 
 from typing import Annotated, Literal, Self
 
@@ -28,14 +28,21 @@ class ProcessorOptions(BaseModel):
     min_pixels: _Count = None
     max_pixels: _Count = None
     size: Size | None = None
+    fps: Annotated[float, Field(gt=0, le=1000)] | None = None
+    num_frames: _Count = None
+    max_frames: _Count = None
+    do_sample_frames: Literal[True] = True
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
         if self.max_pixels and self.detail.min_pixels > self.max_pixels:
             raise ValueError("min_pixels must be at most max_pixels")
+        if self.fps and self.num_frames:
+            raise ValueError("give fps or num_frames, and not both")
         return self
 
     @property
     def detail(self) -> Detail:
         size = self.size or Size()
-        return Detail(self.min_pixels or size.shortest_edge or 0, self.max_pixels or 0, size.longest_edge or 0)
+        pixels = self.min_pixels or size.shortest_edge or 0, self.max_pixels or 0, size.longest_edge or 0
+        return Detail(*pixels, self.fps or 0, self.num_frames or 0, self.max_frames or 0)

@@ -9,12 +9,15 @@ import grpc
 
 from ekiden.cache.blocks import salt_key
 from ekiden.core.errors import InvalidRequestError, OverloadedError, UnavailableError
-from ekiden.core.images import Detail
+from ekiden.core.images import Detail, Kind
 from ekiden.core.picture_header import PictureError, PictureHeader, read_header
 from ekiden.core.rpc import cancelled_by_grpc
+from ekiden.core.video_header import VideoHeader, read_video_header
 from ekiden.protos.internal_pb2 import SupplyEvent, SupplyMessage
 from ekiden.router.context import RequestContext
 from ekiden.router.fleet.links import EncoderLink
+
+_PIECE_BYTES = 4 * 2**20  # Copying a whole video into one message would hold up the streams.
 
 
 @dataclass(frozen=True)
@@ -22,15 +25,17 @@ class ImageFile:
     field: str
     content: bytes
     key: bytes
-    header: PictureHeader
+    header: PictureHeader | VideoHeader
     detail: Detail
+    kind: Kind
 
     @classmethod
-    def of(cls, field: str, content: bytes, detail: Detail, cache_salt: str) -> "ImageFile":
+    def of(cls, field: str, content: bytes, detail: Detail, cache_salt: str, kind: Kind = "image") -> "ImageFile":
         key = hashlib.sha256(salt_key(cache_salt))
         key.update(content)
         try:
-            return cls(field, content, key.digest(), read_header(content), detail)
+            header = read_video_header(content)[0] if kind == "video" else read_header(content)
+            return cls(field, content, key.digest(), header, detail, kind)
         except PictureError as error:
             raise InvalidRequestError(field, str(error)) from None
 
@@ -85,7 +90,12 @@ class SupplyCall:
 
     async def _messages(self) -> AsyncIterator[SupplyMessage]:
         while True:
-            yield await self._outbox.get()
+            if not (message := await self._outbox.get()).continues:
+                yield message
+                continue
+            file = self._files[message.image].content
+            for end in range(_PIECE_BYTES, len(file) + _PIECE_BYTES, _PIECE_BYTES):
+                yield SupplyMessage(image=message.image, file=file[end - _PIECE_BYTES : end], continues=end < len(file))
 
     async def _run(self) -> None:
         try:
@@ -109,7 +119,7 @@ class SupplyCall:
             case "send":
                 self._sent.add(event.image)
                 record.workers[self.link.id] = None
-                self._outbox.put_nowait(SupplyMessage(image=event.image, file=file.content))
+                self._outbox.put_nowait(SupplyMessage(image=event.image, continues=True))  # It stands for the file.
             case "ready":
                 self._sent.discard(event.image)
                 self._queue_seconds[event.image] = event.queue_seconds

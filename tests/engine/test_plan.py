@@ -106,7 +106,7 @@ def test_the_embedding_pool_holds_a_step_in_whole_pages(page, limit, levels, siz
 
 
 def test_an_encoder_with_too_little_memory_is_told_what_to_change(checkpoint):
-    with pytest.raises(StartupError, match=r"an encoder has 100.00 MiB .* image of 400 tokens. Raise --memory"):
+    with pytest.raises(StartupError, match=r"an encoder has 100.00 MiB .* video of 6400 tokens. Raise --memory"):
         lay_out(Checkpoint(str(checkpoint("qwen3-vl"))), EngineSettings("cpu", memory="100MiB"), ["encoder"])
 
 

@@ -1,6 +1,7 @@
 """A resized picture, cut into the patches that a tower takes."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -8,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from ekiden.core.images import Detail
+from ekiden.core.images import Detail, Layout
+from ekiden.core.video_header import VideoHeader
 from ekiden.kernels.attention.metadata import Ints
 from ekiden.kernels.vision.attention import Segments
 from ekiden.kernels.vision.packed import Packed
@@ -17,13 +19,20 @@ Tiles = NDArray[np.uint8]  # [tiles, height, width, 3]
 
 
 class Fit(NamedTuple):
-    """How a picture will be resized. With its file, this fixes its embedding."""
+    """How a picture or a video will be resized. With its file, this fixes its embedding."""
 
     text: str  # What stands for the picture in a prompt, with one image token for each tile.
     tiles: int
     rows: int  # Rows and columns of tokens in a tile.
     columns: int
     longest_edge: int = 0  # To which it is scaled before it is cut into tiles.
+    frames: tuple[int, ...] = ()  # The indexes of a video's frames, as many for each tile.
+    times: tuple[int, ...] = ()  # These are as in `Layout`.
+    replaces: str = ""
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.text, self.rows, self.columns, self.times, self.replaces)
 
     @property
     def tokens(self) -> int:
@@ -41,17 +50,26 @@ class Resizer(Protocol):
     def resize(self, picture: Image.Image, fit: Fit) -> Tiles: ...
 
 
+class VideoResizer(Protocol):
+    """A model's own way to choose a video's frames and their size. Its `Resizer` then resizes each."""
+
+    max_tokens: int
+
+    def fit(self, video: VideoHeader, detail: Detail) -> Fit: ...
+
+
 @dataclass(frozen=True)
 class Patches:
-    """One image on the host. A token's patches lie together, and a window's tokens do."""
+    """A picture, or one tile of a video, on the host. A token's patches lie together, and a window's tokens do."""
 
     grid: tuple[int, int, int]  # Tiles, and the rows and columns of tokens in each.
-    pixels: NDArray[np.uint8]  # [patches, pixels of a patch * 3]
+    pixels: NDArray[np.uint8]  # [frames, patches, pixels of a patch * 3]. A picture has one frame.
     places: Ints  # [patches, 2]: row and column in the tile
     taps: Ints  # [patches, 4]: the learned positions around the patch
     tap_weights: NDArray[np.float32]
     segments: tuple[Ints, ...]  # The lengths of the tiles, then those of the windows if there are any.
     order: NDArray[np.intp]  # Where each of the prompt's tokens lies here.
+    first_token: int = 0  # Where its tokens start in its video's embedding.
 
     @property
     def tokens(self) -> int:
@@ -100,12 +118,18 @@ class PatchShape:
 
         cropped = tiles[:, : rows * side, : columns * side]
         by_token = cropped.reshape(count, rows, merge, size, columns, merge, size * 3).transpose(0, 1, 4, 2, 5, 3, 6)
-        pixels = by_token[tile, row, column].reshape(-1, size * size * 3)
+        pixels = by_token[tile, row, column].reshape(1, -1, size * size * 3)
         within = np.indices((merge, merge)).reshape(2, -1).T
         places = (np.stack([row, column], axis=1)[:, None] * merge + within).reshape(-1, 2).astype(np.int32)
         taps, weights = self._interpolate(places, np.array([rows, columns]) * merge)
         grid = count, rows, columns
         return Patches(grid, pixels, places, taps, weights, tuple(segments), np.argsort(window_order))
+
+    def cut_frames(self, frames: Sequence[Tiles], index: int) -> Patches:
+        """Cut the frames of a video's tile with this index."""
+        cuts = list(map(self.cut, frames))
+        pixels = np.concatenate([cut.pixels for cut in cuts])
+        return replace(cuts[0], pixels=pixels, first_token=index * cuts[0].tokens)
 
     def _interpolate(self, places: Ints, sides: NDArray[np.intp]) -> tuple[Ints, NDArray[np.float32]]:
         """Find each patch's four learned positions and bilinear weights, with the corners of both grids aligned."""

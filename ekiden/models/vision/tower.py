@@ -1,6 +1,6 @@
 """A vision transformer (ViT), put together from an architecture's layers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,10 +8,13 @@ import torch
 from PIL import Image
 
 from ekiden.core.errors import StartupError
+from ekiden.core.images import Detail
+from ekiden.core.picture_header import PictureHeader
+from ekiden.core.video_header import VideoHeader
 from ekiden.kernels.vision.attention import kernel_is_sound
 from ekiden.kernels.vision.packed import new_rows
 from ekiden.models.vision.layers import Block, Dense, Merger
-from ekiden.models.vision.patches import Fit, PatchBatch, Patches, PatchShape, Resizer
+from ekiden.models.vision.patches import Fit, PatchBatch, Patches, PatchShape, Resizer, VideoResizer
 from ekiden.models.weights import Weights
 
 _MIN_BUDGET = 64
@@ -28,6 +31,7 @@ class Tower:
     positions: torch.Tensor | None = None
     rope_theta: float | None = None
     whole_budget: bool = False  # Whether most pictures come out at the largest size, which a CUDA graph must then hold.
+    video_resizer: VideoResizer | None = None
 
     def __post_init__(self) -> None:
         heads = self.blocks[0].heads
@@ -42,6 +46,11 @@ class Tower:
     @property
     def hidden_size(self) -> int:
         return len(self.stem.weight)
+
+    @property
+    def frames(self) -> int:
+        """The frames in a tile."""
+        return self.stem.weight.shape[1] // (3 * self.shape.size**2)
 
     @property
     def level_size(self) -> int:
@@ -66,6 +75,21 @@ class Tower:
         kernels += [kernel for _, merger in self.mergers for layer in merger.layers for kernel in layer.check()]
         return list(dict.fromkeys(kernels))
 
+    def fit(self, header: PictureHeader | VideoHeader, detail: Detail) -> Fit:
+        if isinstance(header, PictureHeader):
+            return self.resizer.fit(header.width, header.height, detail)
+        assert self.video_resizer
+        return self.video_resizer.fit(header, detail)
+
+    def prepare_video(self, frames: Iterable[Image.Image], fit: Fit) -> list[Patches]:
+        """Resize a video's frames as they come, and cut each tile into patches.
+
+        No tile attends to another, so each is packed into batches as a picture is.
+        """
+        resized = (self.resizer.resize(frame, fit) for frame in frames)
+        groups = zip(*[resized] * self.frames, strict=True)
+        return [self.shape.cut_frames(group, index) for index, group in enumerate(groups)]
+
     def prepare(self, picture: Image.Image, fit: Fit) -> Patches:
         """Resize a picture and cut it into patches, on the host. Any thread may call this."""
         patches = self.shape.cut(self.resizer.resize(picture, fit))
@@ -86,9 +110,9 @@ class Tower:
 
     def _embed(self, batch: PatchBatch) -> torch.Tensor:
         area, (scale, shift) = self.shape.size**2, self._normalization
-        values = new_rows(self.stem.weight, len(batch.pixels), self.stem.weight.shape[1])
-        by_channel = batch.pixels.view(-1, 1, area, 3).permute(0, 3, 1, 2)
-        values.unflatten(1, (3, -1, area)).copy_(by_channel * scale + shift)
+        values = new_rows(self.stem.weight, len(batch.places), self.stem.weight.shape[1])
+        for target, pixels in zip(values.unflatten(1, (3, -1, area)).unbind(2), batch.pixels, strict=True):
+            target.copy_(pixels.view(-1, area, 3).transpose(1, 2) * scale + shift)
         if self.positions is None:
             return self.stem(values, batch.packed)
         learned = torch.nn.functional.embedding_bag(
@@ -103,7 +127,7 @@ class Tower:
             [processor.image_mean, processor.image_std] if processor.do_normalize else [[0.0] * 3, [1.0] * 3]
         )
         scale = (processor.rescale_factor if processor.do_rescale else 1) / deviation
-        return torch.stack([scale, -mean / deviation]).view(2, 3, 1, 1).to(self.stem.weight.device)
+        return torch.stack([scale, -mean / deviation]).view(2, 3, 1).to(self.stem.weight.device)
 
     @cached_property
     def _rope_cache(self) -> torch.Tensor:

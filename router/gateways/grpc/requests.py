@@ -113,9 +113,10 @@ def _to_turn(message: api.Message, place: str) -> Turn:
     parts: list[str | ImageSource] = [message.content] if message.content else []
     for index, part in enumerate(message.parts):
         if not (kind := part.WhichOneof("kind")):
-            raise InvalidRequestError(f"{place}.parts.{index}", "must have text, an image or an image_url")
+            raise InvalidRequestError(f"{place}.parts.{index}", "must have text, an image, a video or the URL of one")
+        detail = read_level("low" if part.low_detail else "auto")
         source = ImageSource(
-            f"{place}.parts.{index}.{kind}", getattr(part, kind), read_level("low" if part.low_detail else "auto")
+            f"{place}.parts.{index}.{kind}", getattr(part, kind), detail, "video" if "video" in kind else "image"
         )
         parts.append(part.text if kind == "text" else source)
     calls = [

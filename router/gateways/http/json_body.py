@@ -6,13 +6,14 @@ import secrets
 from typing import Any
 
 from ekiden.core.errors import InvalidRequestError
+from ekiden.core.images import MAX_VIDEO_BYTES
 from ekiden.router.inputs import body_limits
 from ekiden.router.inputs.offload import count_brackets
 
 # Once parsed, each takes some 30 times its bytes.
 _MAX_BRACKETS = 2**19
-_FILE_KEY = re.compile(rb'"(?:url|image_url|data)"\s*:\s*(?="[^"]{64})')
-_MAX_FILE_STRING_BYTES = 32 * 2**20  # The largest file in base64, with escapes and line breaks.
+_FILE_KEY = re.compile(rb'"(?:url|image_url|video_url|data)"\s*:\s*(?="[^"]{64})')
+_MAX_FILE_STRING_BYTES = MAX_VIDEO_BYTES * 3 // 2  # The largest file in base64, with escapes and line breaks.
 
 
 def parse_json(raw: bytes) -> Any:

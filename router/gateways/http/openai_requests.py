@@ -88,19 +88,25 @@ class ImageUrl(Fields):
     detail: DetailLevel = "auto"
 
 
+_Url = Annotated[ImageUrl | None, BeforeValidator(lambda url: {"url": url} if isinstance(url, str) else url)]
+
+
 class Part(Fields):
     unsupported: ClassVar[Unsupported] = {"modalities": ("image", "multi-images")}
 
-    type: Literal["text", "image_url", "refusal"]
+    type: Literal["text", "image_url", "video_url", "refusal"]
     text: str | None = None
     refusal: str | None = None
-    image_url: Annotated[
-        ImageUrl | None, BeforeValidator(lambda url: {"url": url} if isinstance(url, str) else url)
-    ] = None
+    image_url: _Url = None
+    video_url: _Url = None
 
     def read(self, place: str) -> str | ImageSource:
         content = required(getattr(self, self.type), place := f"{place}.{self.type}")
-        return ImageSource(place, content.url, read_level(content.detail)) if isinstance(content, ImageUrl) else content
+        if isinstance(content, str):
+            return content
+        return ImageSource(
+            place, content.url, read_level(content.detail), "video" if self.type == "video_url" else "image"
+        )
 
 
 class CalledFunction(Fields):

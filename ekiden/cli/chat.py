@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import re
 import shlex
 import sys
@@ -16,9 +17,9 @@ from ekiden.cli.flags import LOOPBACK, ApiKey, Host, Port, Tls, flag
 from ekiden.cli.remote import Remote
 from ekiden.core.errors import EkidenError
 
-_HELP = "/image FILE and /video FILE add to your next message, /new starts again, and /quit or Ctrl-D ends."
+_HELP = "/image FILE... and /video FILE... add to your next message, /new starts again, and /quit or Ctrl-D ends."
 _SILENCE_SECONDS = 600
-_MAX_FILE_BYTES = 24 * 2**20  # In base64, the largest body.
+_URL = re.compile(r"https?://|data:")
 # A model must not be able to drive the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -35,7 +36,8 @@ class ChatSession:
         """Run a slash command, or send the line as a message."""
         command, _, rest = line.partition(" ")
         if command in ("/image", "/video"):
-            self._images.append({"type": (kind := f"{command[1:]}_url"), kind: {"url": _image_url(rest.strip())}})
+            urls, part = _file_urls(rest.strip(), command[1:]), f"{command[1:]}_url"
+            self._images += [{"type": part, part: {"url": url}} for url in urls]
         elif line == "/new":
             self._messages, self._images = [], []
         elif re.fullmatch(r"/\w+", line):
@@ -74,18 +76,27 @@ class ChatSession:
         raise EkidenError("the answer was cut off")
 
 
-def _image_url(typed: str) -> str:
-    """Return an image's URL, given a URL or a path, as it is typed or as a terminal quotes a dropped file."""
-    if re.match(r"https?://|data:", typed):
-        return typed
+def _file_urls(typed: str, kind: str) -> list[str]:
+    """Return the URL of each file, given URLs and paths as they are typed, or as a terminal quotes dropped files."""
     try:
-        if not (path := Path(typed).expanduser()).exists():
-            path = Path(" ".join(shlex.split(typed))).expanduser()
-        if not path.is_file() or path.stat().st_size > _MAX_FILE_BYTES:
-            raise EkidenError(f"{typed or 'FILE'} must be a file of at most {_MAX_FILE_BYTES >> 20} MiB")
+        words = shlex.split(typed)
+    except ValueError:  # A name with an apostrophe.
+        words = []
+    # A name may have spaces. Unlike Path's, this `exists` takes one that is too long.
+    is_one = not words or os.path.exists(os.path.expanduser(typed))  # noqa: PTH110, PTH111
+    return [name if _URL.match(name) else _data_url(name, kind) for name in ([typed] if is_one else words)]
+
+
+def _data_url(name: str, kind: str) -> str:
+    from ekiden.core.images import MAX_IMAGE_BYTES, MAX_VIDEO_BYTES  # Here, so that --help loads no NumPy.
+
+    limit = MAX_VIDEO_BYTES if kind == "video" else MAX_IMAGE_BYTES
+    try:
+        if not (path := Path(name).expanduser()).is_file() or path.stat().st_size > limit:
+            raise EkidenError(f"{name or 'FILE'} must be a file of at most {limit >> 20} MiB")
         return "data:;base64," + base64.b64encode(path.read_bytes()).decode()
     except (OSError, ValueError, RuntimeError) as error:
-        raise EkidenError(f"{typed} cannot be read: {error}") from None
+        raise EkidenError(f"{name} cannot be read: {error}") from None
 
 
 def chat(

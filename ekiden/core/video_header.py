@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 MAX_SECONDS, MAX_FRAMES, MAX_FRAME_PIXELS, MAX_PIXELS = 3600, 2**17, 4096 * 2304, 2**36
 # For a decoder's 16 reference frames and the one in hand, at 4 bytes a pixel, and for that one's copies in RGB.
-BYTES_PER_PIXEL = 80
+BYTES_PER_PIXEL = 84
 _MAX_BITS_PER_PIXEL = 32
 # A recorded call changes its size on the way, so every video has room to grow to this. Codecs pad a frame's sides.
 _MIN_ROOM, _PADDED = 1920 * 1080, 1.15

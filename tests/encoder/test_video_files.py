@@ -9,7 +9,7 @@ import pytest
 from ekiden.core import video_header
 from ekiden.core.picture_header import PictureError
 from ekiden.core.video_header import read_video_header
-from ekiden.encoder_service import video_decoding
+from ekiden.encoder_service import plan, video_decoding
 from ekiden.encoder_service.video_decoding import UnwantedError, decode_frames
 from tests.vision import file_of, picture
 
@@ -136,6 +136,11 @@ def test_limits(monkeypatch, limit, size):
     monkeypatch.setattr(video_header, limit, size - 1)
     with pytest.raises(PictureError, match=f" {size - 1} "):
         read_video_header(file)
+
+
+def test_the_largest_video_fits_an_encoders_memory_for_decoding():
+    room = video_header.MAX_FRAME_PIXELS * video_header._PADDED
+    assert room * video_header.BYTES_PER_PIXEL <= min(plan._DECODING_BYTES.values())
 
 
 def test_decoding_stops_when_nobody_waits_or_it_takes_too_long(monkeypatch):

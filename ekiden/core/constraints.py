@@ -1,7 +1,9 @@
 """Structured outputs: the constraints that users give, and the grammars that llguidance takes for them."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
 from typing import Annotated, Any, Self
 
 import orjson
@@ -18,21 +20,46 @@ from ekiden.core.schemas.rewriter import SchemaRefusedError, rewrite
 MAX_JSON_DEPTH = 64
 _MAX_SOURCE_BYTES = 2**20
 _MAX_CHOICES = 16384
+_WIDEST_BOUNDS: dict[str, tuple[Callable[[int, int], int], int]] = {
+    **dict.fromkeys(("maximum", "exclusiveMaximum"), (min, 2**64 - 1)),
+    **dict.fromkeys(("minimum", "exclusiveMinimum"), (max, -(2**63))),
+}
 
 
-def _check_json(value: dict[str, Any], dump: Callable[[Any], bytes] = orjson.dumps) -> dict[str, Any]:
+def _check_json(value: dict[str, Any], dump: Callable[[Any], bytes]) -> dict[str, Any]:
     try:
         size = len(dump(value))
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"must be JSON, at most {MAX_JSON_DEPTH} deep, with integers of 64 bits ({error})") from None
     if size > _MAX_SOURCE_BYTES:
         raise ValueError(f"must be at most {_MAX_SOURCE_BYTES} bytes")
+    if next(islice(_levels(value), MAX_JSON_DEPTH, None), None):
+        raise ValueError(f"must be at most {MAX_JSON_DEPTH} deep")
+    return value
+
+
+def _levels(value: dict[str, Any]) -> Iterator[list[Any]]:
+    """Yield the objects and arrays at each depth."""
     level: list[Any] = [value]
-    for _ in range(MAX_JSON_DEPTH):
+    while level:
+        yield level
         children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
-        if not (level := [child for child in children if isinstance(child, dict | list)]):
-            return value
-    raise ValueError(f"must be at most {MAX_JSON_DEPTH} deep")
+        level = [child for child in children if isinstance(child, dict | list)]
+
+
+def _dump_schema(schema: dict[str, Any]) -> bytes:
+    """Serialise it. Bounds beyond 64 bits, as those of a u128, are narrowed in place to what can be."""
+    with suppress(TypeError):
+        return orjson.dumps(schema)
+    for part in chain.from_iterable(islice(_levels(schema), MAX_JSON_DEPTH)):
+        for keyword, (narrow, widest) in _WIDEST_BOUNDS.items():
+            if isinstance(part, dict) and type(part.get(keyword)) is int:
+                part[keyword] = narrow(part[keyword], widest)
+    return orjson.dumps(schema)
+
+
+def _check_schema(value: dict[str, Any]) -> dict[str, Any]:
+    return _check_json(value, _dump_schema)
 
 
 def _check_arguments(value: dict[str, Any]) -> dict[str, Any]:
@@ -49,7 +76,7 @@ def _parse_text(value: object) -> object:
 
 
 # A JSON object of bounded size and depth, which may also be given as text.
-JsonObject = Annotated[dict[str, Any], BeforeValidator(_parse_text), AfterValidator(_check_json)]
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_parse_text), AfterValidator(_check_schema)]
 # The same for a call's arguments, whose integers may have any size.
 JsonArguments = Annotated[dict[str, Any], BeforeValidator(_parse_text), AfterValidator(_check_arguments)]
 _Source = Annotated[str, Field(max_length=_MAX_SOURCE_BYTES)]

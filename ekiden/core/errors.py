@@ -68,10 +68,10 @@ class ContextLengthError(InvalidRequestError):
 
 class GrammarFailedError(InvalidRequestError):
     def __init__(self) -> None:
-        cause = "it has too many ways to go on (such as over 2,000 optional keys), too many long repeats, or no way on"
         super().__init__(
             "structured_outputs",
-            f"the grammar became too complex to follow: {cause}. Any bad_words or allowed_token_ids may also block it",
+            "the grammar has no way on, or none that bad_words and allowed_token_ids leave, or it became too complex "
+            "to follow, as with over 2,000 optional keys or many long repeats",
         )
 
 

@@ -26,7 +26,9 @@ def first_problem(error: ValidationError, *place: str) -> InvalidRequestError:
     problem = error.errors(include_input=False)[0]
     if isinstance(cause := problem.get("ctx", {}).get("error"), InvalidRequestError):
         return InvalidRequestError(".".join(map(str, (*place, *problem["loc"], cause.field))), cause.problem)
-    return InvalidRequestError(".".join(map(str, (*place, *problem["loc"]))) or "body", problem["msg"])
+    return InvalidRequestError(
+        ".".join(map(str, (*place, *problem["loc"]))) or "body", problem["msg"].replace("valid tuple", "valid list")
+    )
 
 
 def parse_params(fields: Mapping[str, Any]) -> SamplingParams:

@@ -201,11 +201,11 @@ TABLE: dict[str, Row] = {
         "task runner convert model_impl pooler_config",
     ),
     "logprobs_mode": Unsupported("logprobs are those of the raw logits", ("raw_logprobs",)),
-    "mm_processor_kwargs": Unsupported("`--max-image-tokens` limits an image's size"),
+    "structured_outputs_config": Unsupported("grammars have one back end, and no settings"),
     "allowed_local_media_path": Unsupported("images come as data, or from `--image-hosts`"),
     **_rows(
         Unsupported("give that in each request"),
-        "default_chat_template_kwargs structured_outputs_config",
+        "default_chat_template_kwargs mm_processor_kwargs",
         "return_tokens_as_token_ids enable_force_include_usage",
     ),
     **_rows(

@@ -1,6 +1,7 @@
 """`LLM`, and how it reads its arguments."""
 
 import logging
+import random
 import threading
 from collections import abc
 from contextlib import closing
@@ -59,6 +60,7 @@ class LLM:
         self,
         model: str | Path,
         *,
+        seed: int | None = None,
         revision: str | None = None,
         chat_template: str | Path | None = None,
         device: str = "auto",
@@ -99,7 +101,7 @@ class LLM:
         self._defaults = checkpoint.sampling_defaults
         self._engine: Engine | None = Engine(checkpoint, add_host_cache(plan, settings.host_cache_bytes))
         self._limits = ModelLimits(self._engine.vocab_size, plan.max_model_len, self._tokenizer.eos_token_ids)
-        self._lock = threading.Lock()
+        self._lock, self._seeds = threading.Lock(), random.Random(seed)
 
     def generate(
         self,
@@ -114,6 +116,7 @@ class LLM:
 
         A prompt is text, token ids, or a dict with `prompt` or `prompt_token_ids`, and any `multi_modal_data`.
         """
+        prompts = list(prompts) if isinstance(prompts, abc.Iterator) else prompts
         single = isinstance(prompts, str | abc.Mapping) or (len(prompts) > 0 and isinstance(prompts[0], int))
         all_prompts: list[Prompt] = [prompts] if single else list(prompts)  # type: ignore[list-item, arg-type]
         all_params = _one_each(params, sampling_params, self._defaults, len(all_prompts))
@@ -232,6 +235,8 @@ class LLM:
         place = "messages" if conversation else "prompt"
         limits = limit_positions(limits, len(ids), images, place)
         check_prompt(ids, params, limits, place)
+        if params.seed is None:
+            params = replace(params, seed=self._seeds.getrandbits(63))
         grammar = bundle(params.structured_outputs.to_lark()) if params.structured_outputs else ""
         bans = plan_bans(params, tokenizer, limits)
         if not (grammar or conversation):

@@ -25,6 +25,10 @@ class Completion:
     stop_reason: str | int | None = None  # The one of `stop` or `stop_token_ids` that ended it.
     index: int = 0
 
+    @property
+    def cumulative_logprob(self) -> float | None:
+        return None if self.logprobs is None else sum(entry.logprob for entry in self.logprobs)
+
 
 @dataclass
 class Result:

@@ -121,6 +121,7 @@ NESTED = [
     (MESSAGES, "return_tokens_as_token_ids", {"return_tokens_as_token_ids": True}),
     (RESPONSES, "input.0.tools", {"input": [{"type": "configuration_update", "tools": {"replace": []}}, *ASK]}),
     (CHAT, "tool_choice.function", {"tool_choice": {"type": "custom", "custom": {"name": "a"}}}),
+    (RESPONSES, "input.1", {"input": [*ASK, {"type": "compaction_trigger"}]}),
     (RESPONSES, "reasoning.mode", {"reasoning": {"mode": "pro"}}),
     (RESPONSES, "prompt_cache_options.prewarm", {"prompt_cache_options": {"prewarm": True}}),
     (RESPONSES, "tools.0.async", {"tools": [{"type": "function", "name": "a", "async": True}]}),
@@ -251,6 +252,13 @@ def test_large_integers_keep_their_digits_and_their_bounds(thinker):
     assert "100000000000000000001" in prompt_text(thinker, messages=messages)
     schema = {"type": "integer", "minimum": 2**53 + 1, "exclusiveMaximum": 2**53 + 2}
     assert answer(thinker, CHAT, json_schema=schema, max_tokens=30, **NO_REASONING)[0] == str(2**53 + 1)
+
+
+def test_bounds_beyond_64_bits_are_narrowed(thinker):
+    wide = {"type": "integer", "exclusiveMinimum": -(2**127), "maximum": 2**128}
+    assert abs(int(answer(thinker, CHAT, json_schema=wide, max_tokens=30, **NO_REASONING)[0])) < 2**64
+    tools = [{"function": {"name": "a", "parameters": {"properties": {"a": wide}}}}]
+    assert str(2**64 - 1) in prompt_text(thinker, tools=tools)
 
 
 def test_a_reasoning_budget_that_cannot_bind_passes(thinker):

@@ -47,7 +47,9 @@ def renamed(fields, table):
 def test_every_field_is_in_both():
     over_http = openai_requests.CompletionBody.model_fields | openai_requests.ChatBody.model_fields
     assert renamed(over_http, REQUEST) == names(api.GenerateRequest)
-    assert {field.name for field in dataclasses.fields(SamplingParams)} == names(api.SamplingParams)
+    assert {field.name for field in dataclasses.fields(SamplingParams)} == names(api.SamplingParams) | {
+        "prompt_logprobs"
+    }
     assert {field.alias or name for name, field in Structure.model_fields.items()} == names(api.StructuredOutputs)
     assert renamed(openai_requests.Message.model_fields, MESSAGE) == names(api.Message)
     assert (set(Tool.model_fields), {*ToolCall._fields, "incomplete"}) == (names(api.Tool), names(api.ToolCall))

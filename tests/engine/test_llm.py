@@ -201,3 +201,15 @@ def test_chat_has_the_servers_prompts_and_answers(llm, cluster):
 def test_a_bad_conversation_is_refused_by_its_field(llm, messages, field):
     with pytest.raises(InvalidRequestError, match=f"^{field}: "):
         llm.chat(messages)
+
+
+def test_a_program_that_seeds_its_llm_repeats_itself(tiny):
+    def run():
+        with LLM(tiny, seed=3, device="cpu", memory="700MiB", max_step_tokens=64) as llm:
+            return [
+                result.outputs[0] for result in llm.generate(iter("aa"), SamplingParams(logprobs=0), progress=False)
+            ]
+
+    first, second = outputs = run()
+    assert (run(), first != second) == (outputs, True)
+    assert first.cumulative_logprob == sum(entry.logprob for entry in first.logprobs) < 0

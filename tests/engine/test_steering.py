@@ -120,7 +120,7 @@ def test_a_bad_word_costs_only_its_last_token(llm):
 @pytest.mark.parametrize(
     ("fields", "problem"),
     [
-        ({"structured_outputs": {"regex": "xab"}, "bad_words": ["ab"]}, "bad_words or allowed_token_ids"),
+        ({"structured_outputs": {"regex": "xab"}, "bad_words": ["ab"]}, "bad_words and allowed_token_ids"),
         ({"allowed_token_ids": [64], "bad_words": ["aa"]}, "allowed_token_ids: must leave a token"),
         ({"allowed_token_ids": [259]}, "allowed_token_ids: token id 259"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs: "),

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 import orjson
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from ekiden.core.constraints import JsonObject
 from ekiden.core.errors import InvalidRequestError
@@ -62,6 +62,13 @@ class Item(Fields):
     is_error: bool = False
     tools: ToolEntries = []
     reasoning: Reasoning = Reasoning()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_compaction(cls, item: Any) -> Any:
+        if isinstance(item, dict) and "compaction" in str(item.get("type")):
+            raise ValueError("remote compaction is not served. In Codex, make this server a model_provider of its own")
+        return item
 
     @property
     def is_reference(self) -> bool:

@@ -21,6 +21,7 @@ from ekiden.models.weights import Weights
 _MAX_DECODING_THREADS = {"cuda": 16, "cpu": 2}
 # For all the pictures that are being decoded. On a CPU, a small one fits beside the largest.
 _DECODING_BYTES = {"cuda": 4 * DECODING_BYTES, "cpu": DECODING_BYTES + 2**26}
+_RESIZING_BYTES = 16  # For each pixel that results, as a small picture may be scaled up.
 _BATCH_IMAGES = {"cuda": 32, "cpu": 8}
 # On a shared GPU a batch takes about as long as a prefill step, for which decoding pauses too. Larger ones are faster.
 # A CPU computes each image by itself, so a larger batch would only take memory.
@@ -131,5 +132,6 @@ def _working_bytes(tower: Tower, plan: EncoderPlan) -> int:
         return working
     prepared = plan.max_prepared * plan.max_image_tokens * shape.per_token * (pixels + 48)
     prepared += plan.max_videos * plan.max_video_tokens * shape.per_token * (tower.frames * pixels + 48)
+    prepared += plan.decoding_threads * plan.max_image_tokens * shape.token_pixels * _RESIZING_BYTES
     widened = max(layer.weight.numel() for _, merger in tower.mergers for layer in merger.layers) * 8
     return working - max_budget * token_bytes + prepared + widened + plan.decoding_bytes

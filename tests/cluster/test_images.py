@@ -297,9 +297,14 @@ def test_a_prompt_with_a_picture_is_scored_as_its_text_would_be_generated(seeing
 
 
 def test_the_log_line_has_the_wait_in_the_encoder_apart_from_the_encoding(seeing):
-    messages = [said(*(picture(600, 600, seed) for seed in range(900, 908)), "?")]
-    reply = seeing.http.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 1})
-    line = wait_for(lambda: re.search(f".* ok in .*{reply.headers['x-request-id']}", seeing.log.read_text()))[0]
-    seconds = {name: float(value) for name, value in re.findall(r"(\w+)=([\d.]+)s", line)}
+    def phases(image):
+        reply = seeing.http.post("/v1/chat/completions", json={"messages": [said(image, "?")], "max_tokens": 1})
+        line = wait_for(lambda: re.search(f".* ok in .*{reply.headers['x-request-id']}", seeing.log.read_text()))[0]
+        return {name: float(value) for name, value in re.findall(r"(\w+)=([\d.]+)s", line)}
+
+    with ThreadPoolExecutor(8) as clients:
+        seconds = max(
+            clients.map(phases, [picture(600, 600) for _ in range(8)]), key=lambda one: one.get("encode_queue", 0)
+        )
     assert min(seconds["encode_queue"], seconds["encode"]) > 0
     assert seconds["encode_queue"] + seconds["encode"] < seconds["ttft"]

@@ -195,4 +195,5 @@ class ChatReply(_ChoicesReply):
 
     def _entry(self, token: int, logprob: float, first: bool) -> Json:
         data = self._tokenizer.token_bytes(token, first)
-        return {"token": self._spell(token, first), "logprob": logprob, "bytes": list(data)}
+        spelling = _as_id(token) if self._options.tokens_as_ids else data.decode(errors="replace")
+        return {"token": spelling, "logprob": logprob, "bytes": list(data)}

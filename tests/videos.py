@@ -2,7 +2,9 @@
 
 import base64
 import io
+import os
 import sys
+from contextlib import contextmanager
 from fractions import Fraction
 from importlib import import_module
 from itertools import accumulate
@@ -22,12 +24,22 @@ from tests.vision import Reference, picture
 _CLASSES = {"qwen2_5_vl": ("Qwen2_5_VL", "qwen2_vl", "Qwen2VL"), "qwen3_vl": ("Qwen3VL", "qwen3_vl", "Qwen3VL")}
 
 
+@contextmanager
+def _keeping_priority():
+    """Under root, SVT-AV1 makes its caller a real-time thread, whose children would then starve each other."""
+    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
+    try:
+        yield
+    finally:
+        os.sched_setscheduler(0, policy, priority)
+
+
 def video_file(
     frames=12, size=(96, 64), fps=4, format_="mp4", codec="libx264", *, milliseconds=None, turn=0, audio=False,
     pixels="yuv420p", **options,
 ):  # fmt: skip
     """Frame i is `picture(*size, i)`, and starts at `milliseconds[i]` if those are given. `options` are the muxer's."""
-    with av.open(file := io.BytesIO(), "w", format_, options=options) as container:
+    with _keeping_priority(), av.open(file := io.BytesIO(), "w", format_, options=options) as container:
         sound = container.add_stream("libopus", 48000, layout="mono") if audio else None
         stream = container.add_stream(codec, fps, width=size[0], height=size[1], pix_fmt=pixels)
         stream.codec_context.thread_count = 1

@@ -54,7 +54,7 @@ class SupplyCall:
         self._files, self._context = files, context
         self._sent: set[int] = set()  # And not yet encoded.
         self._queue_seconds: dict[int, float] = {}  # Of those that are ready.
-        self._changed, self._outbox = asyncio.Event(), asyncio.Queue[SupplyMessage]()
+        self._changed, self._outbox = asyncio.Event(), asyncio.Queue[SupplyMessage | None]()
         images = map(ImageFile.to_proto, files)
         self._outbox.put_nowait(SupplyMessage(images=images, priority=context.priority, trace=context.span.trace))
         link.load, link.prompts = link.load + num_new, link.prompts + 1
@@ -89,8 +89,8 @@ class SupplyCall:
         await self._changed.wait()
 
     async def _messages(self) -> AsyncIterator[SupplyMessage]:
-        while True:
-            if not (message := await self._outbox.get()).continues:
+        while message := await self._outbox.get():
+            if not message.continues:
                 yield message
                 continue
             file = self._files[message.image].content
@@ -132,6 +132,7 @@ class SupplyCall:
 
     def _end(self, num_new: int) -> None:
         self.has_ended = True
+        self._outbox.put_nowait(None)  # If the call has broken, gRPC's task would wait for the next message for ever.
         del self._task  # Its traceback would close a cycle that keeps the files.
         self.link.load, self.link.prompts = self.link.load - num_new, self.link.prompts - 1
         self._changed.set()

@@ -11,6 +11,7 @@ import grpc
 import psutil
 import pytest
 
+from ekiden.core.checkpoint import TOKENIZER_FILES
 from ekiden.protos.inference_pb2 import GenerateRequest
 from ekiden.protos.inference_pb2_grpc import InferenceStub
 from tests.checkpoints import random_prompt
@@ -150,6 +151,10 @@ def test_a_file_that_cannot_be_downloaded_is_not_taken_for_absent(tiny, tmp_path
     (repository / "refs").mkdir(parents=True)
     (repository / "refs/main").write_text("a" * 40)
     shutil.copytree(tiny, repository / "snapshots" / ("a" * 40), ignore=shutil.ignore_patterns("*.safetensors"))
+    for name in TOKENIZER_FILES:  # The cache knows which of these the model lacks.
+        if not (tiny / name).exists():
+            (absent := repository / ".no_exist" / ("a" * 40) / name).parent.mkdir(parents=True, exist_ok=True)
+            absent.touch()
     with hub_that_answers(401, "Unauthorized") as environment:
         assert "for its model.safetensors the hub" in refusal(
             "someone/model", HF_HUB_CACHE=str(tmp_path), **environment

@@ -64,6 +64,7 @@ def test_handed_off_prompts_agree_with_transformers(smollm2):
         assert_greedy_agrees(reference, prompt, *bits(choice))
 
 
+@pytest.mark.large
 def test_in_nvfp4_it_agrees_with_transformers_on_the_unpacked_weights(tmp_path):
     subprocess.run(ekiden("quantize", SMOLLM2, tmp_path / "nvfp4", "--format", "nvfp4"), check=True)
     prompt = "The runners met at dawn, and each took the sash from the one before, mile after mile. " * 4

@@ -37,6 +37,7 @@ async def test_small_checkpoints_agree_in_float32(checkpoint, name):
         reference.assert_agrees(messages, answer)
 
 
+@pytest.mark.large
 @pytest.mark.hub
 @pytest.mark.timeout(600)
 def test_smolvlm_describes_a_picture_and_agrees_in_float32(tmp_path):

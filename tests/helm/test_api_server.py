@@ -94,7 +94,8 @@ def test_a_release_installs_upgrades_rolls_back_and_uninstalls(helm, kubectl, na
     assert upgrade() == set(), "an upgrade that changes nothing restarts nothing"
     assert upgrade(apiKey="new") == {"router"}
     assert upgrade(clusterSecret=installed_secret(kubectl, namespace, "clusterSecret")) == set()
-    assert upgrade(maxModelLen=4096, encoder={"replicas": 1}) == {"prefill", "decode", "encoder"}
+    assert upgrade(maxModelLen=4096) == {"prefill", "decode"}
+    assert upgrade(encoder={"replicas": 1}) == {"encoder", "router"}, "which asks for the memory of images"
 
     helm("rollback", "ekiden", 1, "-n", namespace)
     assert state() == (password, first)

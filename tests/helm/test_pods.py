@@ -38,11 +38,12 @@ def await_probe(node, component, kind):
 def node(helm, program, checkpoint, tmp_path_factory):
     """The CPU example with a small model, once its own test has passed."""
     program("redis-server")
+    scaling = {"autoscaling": {"enabled": True}}
     objects = helm.render(
         "-f", EXAMPLES["cpu"], release="1.odd", model="/models/small", redis={"password": PASSWORD},
         apiKey=["another", KEY], maxModelLen=2048, maxImageTokens=400, env={"EKIDEN_MAX_REQUESTS": 4},
         monitoring={"serviceMonitor": True, "alerts": True, "dashboard": True},
-        **{role: {"autoscaling": {"enabled": True}} for role in ROLES},
+        **dict.fromkeys(ROLES, scaling) | {"router": scaling | {"handoff": "always"}},
     )  # fmt: skip
     ips = (f"127.0.0.{number}" for number in range(2, 255))
     with node_for(objects, ips, checkpoint("qwen3-vl"), tmp_path_factory.mktemp("node")) as running:
@@ -62,7 +63,7 @@ def router(node):
 
 
 def ask_about_an_image(router):
-    messages = [said("What is in this picture?", picture(200, 120))]
+    messages = [said("What is in this picture?", picture(300, 240))]
     body = {"messages": messages, "max_tokens": 6, "temperature": 0, "logprobs": True, "return_token_ids": True}
     return messages, router.post("/v1/chat/completions", json=body | {"ignore_eos": True}).raise_for_status().json()
 

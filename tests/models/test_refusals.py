@@ -17,7 +17,7 @@ def folder(checkpoint, tmp_path):
     ("change", "message"),
     [
         ({"model_type": "gpt2"}, "'gpt2'. Ekiden supports llama, mistral, "),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantised with gptq"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_window in config.json must be at least 1"),

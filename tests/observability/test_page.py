@@ -313,7 +313,7 @@ def test_the_header_names_dead_encoder_and_prefill_and_an_image_visibly_waits(se
     shows(page, outcome="Stopped.")
 
     services.kill("prefill")
-    no_prefill = "No prefill worker is up: decode computes prompts itself"
+    no_prefill = "No prefill worker is up: decode computes prompts itself."
     for one in page, (opened_later := visit(services)):
         header_says(one, "Serving text only", no_prefill, no_encoder)
     send(opened_later)

@@ -39,7 +39,7 @@ async def endure(fleet, load, schedule, faults, requests):
 
 
 async def measure(fleet, session, check):
-    """Samples the survivors with every link between them in use: prefill pulls an image, and decode's answer."""
+    """Samples the survivors with every link between them in use: both pull an image, and prefill decode's answer."""
     router, prompt = fleet.having("router")[0], [1] * 70
     fields = {"max_tokens": 130, "ignore_eos": True, "return_token_ids": True, "cache_salt": secrets.token_hex()}
 
@@ -48,12 +48,13 @@ async def measure(fleet, session, check):
             return (await reply.json())["choices"][0]["token_ids"]
 
     async def has_every_link():
-        return sum(len(worker.get("links", ())) for worker in await fleet.workers()) == 3
+        return sum(len(worker.get("links", ())) for worker in await fleet.workers()) == 4
 
     async with fleet.survivors_alone():
-        await post("chat/completions", messages=[said(picture(90, 90, 0), "?")])
+        for question in "?", "Is this long enough to be handed off?" * 2:
+            await post("chat/completions", messages=[said(picture(90, 90, 0), question)])
         await post("completions", prompt=prompt + await post("completions", prompt=prompt) + prompt)
-        await until(has_every_link, 30, "the survivors have three links")
+        await until(has_every_link, 30, "the survivors have four links")
         await check.sample()
         await check.settle()
 

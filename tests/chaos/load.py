@@ -44,7 +44,7 @@ async def ask(session, router, body, times=None, unread_seconds=0):
         async for line in reply.content:
             if line.startswith(b"data: [DONE]"):
                 return choices
-            if line.strip():
+            if line.startswith(b"data: "):
                 if "error" in (chunk := json.loads(line[6:])):
                     raise LostError(chunk["error"])
                 (piece,) = chunk["choices"]

@@ -54,7 +54,8 @@ def events(reply):
     while size := int(body[start : (end := body.index(b"\r\n", start))], 16):
         chunks.append(body[end + 2 : end + 2 + size])
         start = end + size + 4
-    return [event.removeprefix("data: ") for event in b"".join(chunks).decode().split("\n\n")[:-1]]
+    whole = b"".join(chunks).decode().split("\n\n")[:-1]
+    return [event.removeprefix("data: ") for event in whole if not event.startswith(":")]
 
 
 def choices(reply):

@@ -203,6 +203,16 @@ def test_every_figure_is_the_routers_and_has_its_unit(services, visit):
     shows(page, workers="B/s")
 
 
+def test_a_keep_alive_is_no_part_of_the_answer(services, visit):
+    def after_a_keep_alive(route):
+        route.fulfill(response=(reply := route.fetch()), body=": keep-alive\n\n" + reply.text())
+
+    services.run(*ROLES)
+    (page := visit(services)).route("**/completions", after_a_keep_alive)
+    send(page)
+    shows(page, outcome="Done")
+
+
 def test_nothing_is_off_screen_at_any_width(services, visit, tmp_path):
     services.run(*ROLES)
     page = visit(services)

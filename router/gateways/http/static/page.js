@@ -231,6 +231,7 @@ async function* events(reply) {
     held = whole.pop();
     for (const event of whole) {
       if (event === "data: [DONE]") return;
+      if (event.startsWith(":")) continue; // A keep-alive.
       const chunk = JSON.parse(event.slice("data: ".length));
       if (chunk.error) throw Object.assign(new Error(chunk.error.message), { status: reply.status });
       yield chunk;

@@ -152,7 +152,7 @@ def test_the_page_wants_the_key_and_shows_answers_as_text(services, visit, tmp_p
     shows(page, outcome="9 out")
     assert page.locator("#answer").text_content() == wanted["message"]["content"]
     send(page, 99999)
-    shows(page, outcome="Most tokens: at most")
+    shows(page, outcome="Most tokens: This model's maximum context length is 4096")
     send(page, 99, structured_outputs={"choice": [MARKUP]})  # So that the model really writes it.
     shows(page, outcome="Done")
     assert (page.locator("#answer").text_content(), page.locator("#answer *").count()) == (MARKUP, 0)

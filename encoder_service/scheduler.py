@@ -51,8 +51,9 @@ class _Job:
 
     def tell(self, event: SupplyEvent) -> None:
         for supply in self.wants:
-            supply.events.put_nowait(told := SupplyEvent(image=self.offers[supply]))
-            told.MergeFrom(event)
+            for index in supply.indexes[self.image.digest]:
+                supply.events.put_nowait(told := SupplyEvent(image=index))
+                told.MergeFrom(event)
 
 
 class EncoderScheduler:

@@ -38,6 +38,9 @@ class PromptSupply:
             fitted = fit(header, Detail.from_proto(image.detail))
             digest = hashlib.sha256(digest_prefix + image.key + repr(fitted).encode()).digest()
             self.images.append(OfferedImage(digest, fitted, image.width * image.height, image.decoding_bytes))
+        self.indexes: dict[bytes, list[int]] = {}  # By digest, as a prompt may hold one image several times.
+        for index, offered in enumerate(self.images):
+            self.indexes.setdefault(offered.digest, []).append(index)
         self.events: asyncio.Queue[SupplyEvent | None] = asyncio.Queue()  # None ends the call.
         layouts = (SupplyEvent.Layout(digest=digest, **fit.layout._asdict()) for digest, fit, *_ in self.images)
         self.events.put_nowait(SupplyEvent(layouts=layouts))

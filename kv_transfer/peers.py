@@ -61,7 +61,8 @@ class Peers:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._pairing[peer].wait(), _PAIRING_SECONDS)
         if not (link := self.links.get(peer)):
-            raise TransferError(f"{peer} does not pair: {self._refusals.get(peer, 'it does not answer')}")
+            refusal = self._refusals.get(peer)
+            raise TransferError(f"{peer} does not pair: {refusal}" if refusal else f"{peer} does not answer")
         link.users += 1
         try:
             yield link

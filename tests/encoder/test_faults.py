@@ -22,6 +22,7 @@ from ekiden.engine.engine import Engine
 from ekiden.prefill_service.service import PrefillService
 from ekiden.router.chat.conversation import Conversation, Turn
 from ekiden.router.inputs.image_files import ImageFiles, ImageSource
+from ekiden.router.inputs.supply import SupplyCall
 from ekiden.router.request import Request
 from ekiden.router.router import Router
 from ekiden.worker.monitoring import monitored
@@ -187,6 +188,15 @@ async def test_an_image_passes_those_of_a_large_request(started, hold_up, monkey
         gate.set()
         await asyncio.gather(large, passing)
         assert uploads.index(newcomer) == begun <= 3
+
+
+async def test_an_image_that_comes_twice_is_reported_ready_in_both_places(started, monkeypatch):
+    want = SupplyCall.want
+    async with started() as trio:
+        expected = await trio.ask(FILES[0], FILES[1], FILES[0])
+        # As when a first attempt had the KV cache of the first two, and its worker has died.
+        monkeypatch.setattr(SupplyCall, "want", lambda call, first: (want(call, 2), want(call, first)))
+        assert await asyncio.wait_for(trio.ask(FILES[0], FILES[1], FILES[0]), 20) == expected
 
 
 async def test_a_damaged_later_image_is_a_400_and_no_failed_transfer(started):

@@ -42,12 +42,15 @@ class _Job:
     wants: dict[PromptSupply, Rank] = field(default_factory=dict)  # Those that have yet to pull it.
     rank: Rank = (0, 0)  # The best of theirs.
     is_waiting: bool = False
-    is_running: bool = False
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
     def is_wanted(self) -> bool:
         return bool(self.wants)
+
+    @property
+    def is_video(self) -> bool:
+        return bool(self.image.fit.frames)
 
     def tell(self, event: SupplyEvent) -> None:
         for supply in self.wants:
@@ -66,14 +69,13 @@ class EncoderScheduler:
         self._holders = Counter[bytes]()
         self._waiting: list[_Job] = []  # By rank.
         self._decoding: set[_Job] = set()
-        self._num_running = 0
-        self._running_videos: set[_Job] = set()
+        self._running: set[_Job] = set()  # From their admission until they are encoded or given up.
         self._virtual_time = 0  # In pixels.
         self._changed = asyncio.Event()
 
     @property
     def num_unfinished(self) -> int:
-        return len(self._waiting) + self._num_running
+        return len(self._waiting) + len(self._running)
 
     def block_counts(self) -> BlockCounts:
         return self.cache.counts(self._unpinned())
@@ -102,7 +104,7 @@ class EncoderScheduler:
             else:
                 finish += max(image.pixels, image.fit.tokens * self._runner.tower.shape.token_pixels)
             if supply not in job.wants:
-                self.counts["image_cache_hits"] += is_cached or job.is_waiting or job.is_running
+                self.counts["image_cache_hits"] += is_cached or job.is_waiting or job in self._running
                 job.wants[supply], job.offers[supply] = (supply.priority, finish), index
                 self._update(job)
 
@@ -153,10 +155,10 @@ class EncoderScheduler:
         if job.is_waiting:
             self._waiting.remove(job)
         job.rank = min(job.wants.values(), default=job.rank)
-        job.is_waiting = job.is_wanted and not job.is_running and job.image.digest not in self.cache
+        job.is_waiting = job.is_wanted and job not in self._running and job.image.digest not in self.cache
         if job.is_waiting:
             insort(self._waiting, job, key=_by_rank)
-        if not (job.offers or job.is_running):
+        if not (job.offers or job in self._running):
             del self._jobs[job.image.digest]
         self._changed.set()
 
@@ -166,7 +168,7 @@ class EncoderScheduler:
         for job in list(self._waiting):
             if not ((is_held := job.image.digest in self._holders) or has_room):
                 continue
-            if job.image.fit.frames and len(self._running_videos) >= self._plan.max_videos:
+            if job.is_video and sum(other.is_video for other in self._running) >= self._plan.max_videos:
                 continue
             if not self._can_decode(job):
                 return
@@ -180,9 +182,7 @@ class EncoderScheduler:
                 self.counts["embeddings_evicted_early"] += victim.is_wanted
                 self._update(victim)
             self._decoding.add(job)
-            if job.image.fit.frames:
-                self._running_videos.add(job)
-            self._num_running, job.is_running = self._num_running + 1, True
+            self._running.add(job)
             self._virtual_time = max(self._virtual_time, job.rank[1])
             self._update(job)
             yield job, self.cache.allocate(size)
@@ -192,7 +192,7 @@ class EncoderScheduler:
         return (
             len(self._decoding) < plan.decoding_threads
             and memory <= plan.decoding_bytes
-            and self._num_running < plan.max_prepared
+            and len(self._running) < plan.max_prepared
             and self.batcher.tokens_ahead_of(job.rank) < 2 * plan.batch_tokens
         )
 
@@ -218,13 +218,12 @@ class EncoderScheduler:
             job.changed.clear()
         else:
             self.cache.free(blocks)
-        self._num_running, job.is_running = self._num_running - 1, False
-        self._running_videos.discard(job)
+        self._running.remove(job)
         self._update(job)
 
     async def _decode(self, job: _Job, supply: PromptSupply) -> list[Patches] | None:
         try:
-            file = await supply.fetch(job.offers.get(supply, 0))
+            file = await supply.fetch(supply.indexes[job.image.digest][0])
             decoding = self._decoders.submit(self._runner.prepare, file, job.image.fit, lambda: job.is_wanted)
             return await asyncio.wrap_future(decoding)
         except UnwantedError:

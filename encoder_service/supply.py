@@ -1,7 +1,6 @@
 """A router's offer of one prompt's images, as the encoder sees it. It asks for a file only when it can decode it."""
 
 import asyncio
-import hashlib
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -36,7 +35,7 @@ class PromptSupply:
             size = image.width, image.height, image.decoding_bytes
             header = VideoHeader(*size, image.frames, image.fps) if image.frames else PictureHeader(*size)
             fitted = fit(header, Detail.from_proto(image.detail))
-            digest = hashlib.sha256(digest_prefix + image.key + repr(fitted).encode()).digest()
+            digest = fitted.digest(digest_prefix + image.key)
             self.images.append(OfferedImage(digest, fitted, image.width * image.height, image.decoding_bytes))
         self.indexes: dict[bytes, list[int]] = {}  # By digest, as a prompt may hold one image several times.
         for index, offered in enumerate(self.images):

@@ -1,6 +1,5 @@
 """Encodes images between the engine's steps, a step's worth at a time, as a server's encoder does beside them."""
 
-import hashlib
 from array import array
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
@@ -40,9 +39,7 @@ class LocalEncoder:
         expanded, images = expand_images(array("I", ids), (fit.layout for fit in fits), self._tokenizer)
         if images[-1].end == len(expanded):
             raise InvalidRequestError("prompt", "must not end with an image")
-        digests = [
-            hashlib.sha256(file.key + repr(fit).encode()).digest() for file, fit in zip(files, fits, strict=True)
-        ]
+        digests = [fit.digest(file.key) for file, fit in zip(files, fits, strict=True)]
         known.update(zip(digests, zip(files, fits, strict=True), strict=True))
         placed = (image._replace(digest=digest) for image, digest in zip(images, digests, strict=True))
         return expanded.tolist(), tuple(placed)

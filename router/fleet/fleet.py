@@ -93,10 +93,12 @@ class Fleet:
         """The workers of the roles that lend to this one with which it cannot pair, and how each differs."""
         own, refusals = borrower.status, {}
         for prefill in self.prefills.values() if isinstance(borrower, DecodeLink) else ():
-            refusals[prefill.id] = differences(own.fingerprint, prefill.status.fingerprint)
+            if not borrower.is_like(prefill):
+                refusals[prefill.id] = differences(own.fingerprint, prefill.status.fingerprint)
         for encoder in () if isinstance(borrower, EncoderLink) else self.encoders.values():
-            refusals[encoder.id] = differences(own.embedding_fingerprint, encoder.status.embedding_fingerprint)
-        return {lender: why for lender, why in refusals.items() if why}
+            if not borrower.is_like(encoder):
+                refusals[encoder.id] = differences(own.embedding_fingerprint, encoder.status.embedding_fingerprint)
+        return refusals
 
     async def run(self, membership: Membership) -> None:
         """Discover workers and keep a link to each, until cancelled."""

@@ -4,9 +4,10 @@ import asyncio
 from array import array
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, closing
+from dataclasses import replace
 
 from ekiden.core.errors import InvalidRequestError, OverloadedError
-from ekiden.core.images import MAX_BYTES_OF_ALL_IMAGES
+from ekiden.core.images import MAX_BYTES_OF_ALL_IMAGES, Kind
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.router.context import RequestContext
 from ekiden.router.inputs.encoders import Encoders
@@ -78,8 +79,13 @@ class ImageLoader:
 
 
 def _read_headers(sources: Sequence[ImageSource], fetched: Mapping[str | bytes, bytes], salt: str) -> list[ImageFile]:
-    contents = (source.content if isinstance(source.content, bytes) else fetched[source.content] for source in sources)
-    return [
-        ImageFile.of(source.field, content, source.detail, salt, source.kind)
-        for source, content in zip(sources, contents, strict=True)
-    ]
+    """Hash each file and read its header. A URL's is read once, however often it comes."""
+    files, by_url = [], dict[tuple[str, Kind], ImageFile]()
+    for source in sources:
+        if isinstance(content := source.content, bytes):
+            files.append(ImageFile.of(source.field, content, source.detail, salt, source.kind))
+            continue
+        if (key := (content, source.kind)) not in by_url:
+            by_url[key] = ImageFile.of(source.field, fetched[content], source.detail, salt, source.kind)
+        files.append(replace(by_url[key], field=source.field, detail=source.detail))
+    return files

@@ -1,5 +1,6 @@
 """A resized picture, cut into the patches that a tower takes."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
@@ -29,6 +30,10 @@ class Fit(NamedTuple):
     frames: tuple[int, ...] = ()  # The indexes of a video's frames, as many for each tile.
     times: tuple[int, ...] = ()  # These are as in `Layout`.
     replaces: str = ""
+
+    def digest(self, file_key: bytes) -> bytes:
+        """Name the embedding of the file with this key."""
+        return hashlib.sha256(file_key + repr(self).encode()).digest()
 
     @property
     def layout(self) -> Layout:

@@ -203,6 +203,17 @@ def test_every_figure_is_the_routers_and_has_its_unit(services, visit):
     shows(page, workers="B/s")
 
 
+def test_a_workers_name_stays_selected_while_its_counts_change(services, visit):
+    services.run(*ROLES)
+    page = visit(services)
+    (decode,) = [worker for worker in services.workers() if worker["role"] == "decode"]
+    cell(page, decode, "Worker").locator("div").first.select_text()
+    use = cell(page, decode, "Pool use").inner_text()
+    services.chat(said(picture(200, 150, 11), "What else?"), max_tokens=70)
+    expect(cell(page, decode, "Pool use")).not_to_have_text(use, use_inner_text=True)
+    assert page.evaluate("getSelection().toString()") == decode["id"]
+
+
 def test_a_keep_alive_is_no_part_of_the_answer(services, visit):
     def after_a_keep_alive(route):
         route.fulfill(response=(reply := route.fetch()), body=": keep-alive\n\n" + reply.text())

@@ -32,11 +32,13 @@ function element(tag, className, ...children) {
   return made;
 }
 
-// Only if it differs, so that selected text stays selected.
-function fill(id, children) {
-  const old = $(id).children;
-  if (old.length !== children.length || children.some((child, index) => !child.isEqualNode(old[index]))) {
-    $(id).replaceChildren(...children);
+// It replaces only the nodes that differ, so that a worker's name stays selected while its counts change.
+function fill(parent, children) {
+  const old = [...parent.childNodes];
+  if (old.length !== children.length) return parent.replaceChildren(...children);
+  for (const [index, child] of children.entries()) {
+    if (child.cloneNode().isEqualNode(old[index].cloneNode())) fill(old[index], [...child.childNodes]);
+    else old[index].replaceWith(child);
   }
 }
 
@@ -147,7 +149,7 @@ function showState() {
   if (isLocked) say("state", ...(key ? ["That key is wrong", "bad"] : ["A key is needed"]));
   else say("state", ...(failure || isStale ? ["No answer from the router", "bad"] : state));
   say("age", isStale ? `Stale: what is shown is ${since(known.time)} old. Trying again.` : "");
-  fill("gaps", gaps.map((gap) => element("li", "", gap)));
+  fill($("gaps"), gaps.map((gap) => element("li", "", gap)));
   document.body.classList.toggle("stale", isStale);
   [$("age").hidden, $("login").hidden, document.querySelector("main").hidden] = [!isStale, !isLocked, !known];
 
@@ -166,7 +168,7 @@ async function poll() {
     const get = async (route) => (await call(route, { signal })).json();
     const [{ data: [model] }, { workers }] = await Promise.all([get("v1/models"), get("v1/cluster")]);
     say("model", model.id);
-    fill("workers", workers.toSorted((one, other) => one.id.localeCompare(other.id)).map(workerRow));
+    fill($("workers"), workers.toSorted((one, other) => one.id.localeCompare(other.id)).map(workerRow));
     $("attachment").hidden = !model.max_images;
     [known, failure] = [{ model, workers, time: Date.now() }, null];
   } catch (error) {
@@ -307,7 +309,7 @@ $("login").onsubmit = (event) => {
   showState();
 };
 
-fill("headings", Object.keys(COLUMNS).map((heading) => element("th", "", heading)));
+fill($("headings"), Object.keys(COLUMNS).map((heading) => element("th", "", heading)));
 setInterval(showState, 250);
 while (true) {
   await poll();

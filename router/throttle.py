@@ -3,11 +3,12 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Iterable, Iterator
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 SLICE_SECONDS = 0.002
 SLICE_BYTES = 2**16
+_LONGEST_GAP_SECONDS = 0.03  # A token takes several rounds of the loop, and a trip to its worker and back.
 
 
 class Throttle:
@@ -21,38 +22,42 @@ class Throttle:
 
 
 class CopyPacer:
-    """Leaves a gap between the copies of large messages. gRPC makes each in one go, when its reader resumes."""
+    """Makes gRPC's copies of the messages that it receives in a thread, with a gap after each long one.
+
+    gRPC copies a message twice when its reader resumes. Only the first copy holds the GIL.
+    """
 
     def __init__(self) -> None:
-        self._lock = asyncio.Lock()
+        self._thread, self._gap_end = ThreadPoolExecutor(1, "ekiden-receive"), 0.0
 
     async def receive(self, read: Awaitable[Any]) -> Any:
         """Await `read`, but resume it only in its turn. A slow sender holds nothing meanwhile."""
-        steps = read.__await__()
-        try:
-            arrival = next(steps)
-            while True:
-                try:
-                    await asyncio.wait([arrival])
-                    await self._lock.acquire()
-                except asyncio.CancelledError:
-                    arrival.cancel()
-                    with suppress(Exception, asyncio.CancelledError):  # Only this frees a message that has come.
-                        next(steps)
-                    raise
-                arrival = self._resume(steps)
-        except StopIteration as end:
-            return end.value
+        step = _advance(steps := read.__await__())
+        while asyncio.isfuture(step):
+            try:
+                await asyncio.wait([step])
+            except asyncio.CancelledError:
+                step.cancel()
+                self._thread.submit(self._resume, steps)  # Only this frees a message that has come.
+                raise
+            step = await asyncio.shield(asyncio.wrap_future(self._thread.submit(self._resume, steps)))
+        return step
 
     def _resume(self, steps: Iterator[Any]) -> Any:
-        start = time.monotonic()
-        try:
-            return next(steps)
-        finally:
-            if time.monotonic() - start > SLICE_SECONDS:
-                asyncio.get_running_loop().call_later(SLICE_SECONDS, self._lock.release)
-            else:
-                self._lock.release()
+        if (gap := self._gap_end - time.monotonic()) > 0:
+            time.sleep(gap)
+        start, step = time.monotonic(), _advance(steps)
+        if (seconds := time.monotonic() - start) > SLICE_SECONDS:
+            self._gap_end = time.monotonic() + min(seconds, _LONGEST_GAP_SECONDS)
+        return step
+
+
+def _advance(steps: Iterator[Any]) -> Any:
+    """Run a coroutine until it waits. Return the future that it waits for, or its result."""
+    try:
+        return next(steps)
+    except StopIteration as end:
+        return end.value
 
 
 def in_slices(pieces: Iterable[bytes]) -> Iterator[bytes]:

@@ -7,7 +7,7 @@ import pickle
 import signal
 import subprocess
 import sys
-import time
+import threading
 from functools import partial
 from operator import methodcaller
 
@@ -124,24 +124,37 @@ async def test_requests_share_a_process_until_it_has_grown_or_died():
         forks.close()
 
 
-async def test_the_loop_goes_round_between_the_copies_of_large_messages_and_a_slow_sender_delays_none():
-    pacer, events, arrived = CopyPacer(), [], asyncio.Event()
+async def test_the_loop_goes_on_during_the_copies_of_messages_which_take_turns_and_a_slow_sender_delays_none():
+    pacer, events, arrived, loop = CopyPacer(), [], asyncio.Event(), asyncio.get_running_loop()
 
     async def read(arrival):
         await arrival.wait()
-        time.sleep(0.01)  # noqa: ASYNC251
         events.append("copy")
-        asyncio.get_running_loop().call_later(0.001, events.append, "token")
+        loop.call_soon_threadsafe((went_round := threading.Event()).set)
+        events.append(went_round.wait(5))
         return b"message"
 
     slow, *burst = (asyncio.ensure_future(pacer.receive(read(one))) for one in [asyncio.Event(), *[arrived] * 3])
     await asyncio.sleep(0)
     arrived.set()
     assert await asyncio.gather(*burst) == [b"message"] * 3
-    assert events[:5] == ["copy", "token", "copy", "token", "copy"]
+    assert events == ["copy", True] * 3
     slow.cancel()
     await asyncio.wait([slow])
     assert slow.cancelled()
+
+
+async def test_a_read_that_is_cancelled_after_its_message_has_come_is_still_finished():
+    arrival, finished = asyncio.Future(), []
+
+    async def read():
+        finished.append(await arrival)
+
+    receiving = asyncio.ensure_future(CopyPacer().receive(read()))
+    await asyncio.sleep(0)
+    arrival.set_result(b"message")
+    receiving.cancel()
+    await until(lambda: finished and receiving.cancelled())
 
 
 def test_files_that_have_changed_since_the_router_read_them_are_not_used(tiny):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ekiden.core.errors import OverloadedError, UnavailableError
 from ekiden.core.images import Layout, PromptImage, expand_images
 from ekiden.core.tokenizer import Tokenizer
+from ekiden.protos.internal_pb2 import Submit
 from ekiden.router.context import RequestContext
 from ekiden.router.fleet.links import EncoderLink
 from ekiden.router.fleet.waiting import RETRY_SECONDS, Wait
@@ -34,6 +35,7 @@ class PromptImages:
         self, files: Sequence[ImageFile], encoders: Encoders, context: RequestContext, metrics: Metrics
     ) -> None:
         self.placed: tuple[PromptImage, ...] = ()
+        self.submit_part = b""  # A `Submit` with only those, as writing thousands for each choice would take long.
         self.encoders: set[EncoderLink] = set()  # Those that they were last offered to.
         self.deaths = 0  # Of encoders that had one of the files in hand.
         self._files, self._encoders, self._context, self._metrics = files, encoders, context, metrics
@@ -54,7 +56,7 @@ class PromptImages:
         layouts = (call.layouts[index] for call, index in self._offers)
         shapes = map(Layout.from_proto, layouts)
         expanded, placed = await asyncio.to_thread(expand_images, prompt, shapes, tokenizer)
-        self._locate(placed)
+        await self._locate(placed)
         return expanded
 
     async def offer(self) -> None:
@@ -70,7 +72,6 @@ class PromptImages:
                     elif call.has_ended:
                         await self._note_break(call)
                 await self._open()
-            self._locate(self.placed)
 
     async def encode_from(self, position: int) -> None:
         """Have the images past this position encoded, and wait for the first. The others follow beside the prefill."""
@@ -114,18 +115,14 @@ class PromptImages:
         try:
             for call in self._calls:
                 await call.await_layouts()
+            if self.placed and all(call.layouts for call in calls.values()):
+                await self._locate(self.placed)
         except asyncio.CancelledError:
             self.close()
             raise
 
-    def _locate(self, placed: Sequence[PromptImage]) -> None:
-        """Encoders with other numerics give other digests, and the same settings give the same places."""
-        self.placed = tuple(
-            image._replace(
-                digest=call.layouts[at].digest, encoder=call.link.id, encoder_address=call.link.status.address
-            )
-            for image, (call, at) in zip(placed, self._offers, strict=False)
-        )
+    async def _locate(self, placed: Sequence[PromptImage]) -> None:
+        self.placed, self.submit_part = await asyncio.to_thread(_at_encoders, placed, self._offers)
 
     async def _note_break(self, call: SupplyCall) -> None:
         """A broken call does not prove a death. Only the encoder's Watch stream does, a moment later."""
@@ -142,3 +139,12 @@ class PromptImages:
         self.deaths += link.died and call.was_at_work
         if self._broken_calls >= _MAX_BROKEN_CALLS:
             raise OverloadedError(f"{link.id} is up, and has dropped {self._broken_calls} calls for one prompt")
+
+
+def _at_encoders(placed: Sequence[PromptImage], offers: Sequence[_Offer]) -> tuple[tuple[PromptImage, ...], bytes]:
+    """Encoders with other numerics give other digests, and the same settings give the same places."""
+    images = tuple(
+        image._replace(digest=call.layouts[at].digest, encoder=call.link.id, encoder_address=call.link.status.address)
+        for image, (call, at) in zip(placed, offers, strict=False)
+    )
+    return images, Submit(images=map(PromptImage.to_proto, images)).SerializeToString()

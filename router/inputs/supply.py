@@ -17,7 +17,7 @@ from ekiden.protos.internal_pb2 import SupplyEvent, SupplyMessage
 from ekiden.router.context import RequestContext
 from ekiden.router.fleet.links import EncoderLink
 
-_PIECE_BYTES = 4 * 2**20  # Copying a whole video into one message would hold up the streams.
+_PIECE_BYTES = 2**20  # Copying a whole video into one message would hold up the streams.
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,6 @@ class SupplyCall:
         self._sent: set[int] = set()  # And not yet encoded.
         self._queue_seconds: dict[int, float] = {}  # Of those that are ready.
         self._changed, self._outbox = asyncio.Event(), asyncio.Queue[SupplyMessage | None]()
-        images = map(ImageFile.to_proto, files)
-        self._outbox.put_nowait(SupplyMessage(images=images, priority=context.priority, trace=context.span.trace))
         link.load, link.prompts = link.load + num_new, link.prompts + 1
         self._task = asyncio.create_task(self._run())
         self._task.add_done_callback(lambda _: self._end(num_new))
@@ -89,6 +87,8 @@ class SupplyCall:
         await self._changed.wait()
 
     async def _messages(self) -> AsyncIterator[SupplyMessage]:
+        images, context = map(ImageFile.to_proto, self._files), self._context
+        yield await asyncio.to_thread(SupplyMessage, images=images, priority=context.priority, trace=context.span.trace)
         while message := await self._outbox.get():
             if not message.continues:
                 yield message

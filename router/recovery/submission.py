@@ -17,10 +17,10 @@ from ekiden.router.metrics import Metrics
 from ekiden.router.placement import policy
 from ekiden.router.placement.policy import Demand
 from ekiden.router.recovery.quarantine import Quarantine
-from ekiden.router.throttle import Throttle
+from ekiden.router.throttle import SLICE_SECONDS, Throttle
 from ekiden.scheduler.sequence import extend_keys
 
-_BLOCKS_PER_TURN = 512
+_BLOCKS_AT_ONCE = 32
 Route: TypeAlias = policy.Route[DecodeLink, WorkerLink]
 
 
@@ -41,12 +41,14 @@ class Submission:
         """Describe a sequence for placement. The first call must be for the prompt alone."""
         tokens, placed = self.prompt + array("I", generated), self.images.placed if self.images else ()
         keys, short_keys = (list(self._keys), list(self._short_keys)) if generated else (self._keys, self._short_keys)
+        due = time.monotonic() + SLICE_SECONDS
         while len(keys) < (blocks := (len(tokens) - 1) // PAGE_TOKENS):
-            end = min(blocks, len(keys) + _BLOCKS_PER_TURN)
+            end = min(blocks, len(keys) + _BLOCKS_AT_ONCE)
             extend_keys(keys, end, tokens, PAGE_TOKENS, self.context.cache_salt, placed)
             short_keys += map(short_key, keys[len(short_keys) :])
-            if end < blocks:
+            if end < blocks and time.monotonic() > due:  # A block of small images takes far longer than one of text.
                 await self.throttle.turn()
+                due = time.monotonic() + SLICE_SECONDS
         return Demand(
             short_keys,
             len(tokens),
@@ -66,7 +68,7 @@ class Submission:
         elif sampling.prompt_logprobs is not None:  # A fork would lack the scores.
             sibling = 0
         context, prefill, holder = self.context, route.prefill, route.holder
-        return internal_pb2.Submit(
+        submit = internal_pb2.Submit(
             tokens=b"".join((self.prompt, array("I", generated))),
             prompt_length=len(self.prompt),
             sampling=internal_pb2.Sampling(**fields),
@@ -80,9 +82,10 @@ class Submission:
             local_reason=route.local_reason,
             sibling=sibling,
             replaces=replaces,
-            images=[image.to_proto() for image in self.images.placed] if self.images else (),
             trace=context.span.trace,
             holder=internal_pb2.Holder(id=holder.id, address=holder.status.address, tokens=route.held_tokens)
             if holder
             else None,
         )
+        submit.MergeFromString(self.images.submit_part if self.images else b"")
+        return submit

@@ -12,6 +12,7 @@ import pytest
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import FatalRequestError, InvalidRequestError, OverloadedError, UnavailableError
+from ekiden.core.images import PromptImage
 from ekiden.core.settings import EngineSettings
 from ekiden.decode_service.service import DecodeService
 from ekiden.encoder_service import runner, service, supply
@@ -22,7 +23,7 @@ from ekiden.engine.engine import Engine
 from ekiden.prefill_service.service import PrefillService
 from ekiden.router.chat.conversation import Conversation, Turn
 from ekiden.router.inputs.image_files import ImageFiles, ImageSource
-from ekiden.router.inputs.supply import SupplyCall
+from ekiden.router.inputs.supply import ImageFile, SupplyCall
 from ekiden.router.request import Request
 from ekiden.router.router import Router
 from ekiden.worker.monitoring import monitored
@@ -197,6 +198,23 @@ async def test_an_image_that_comes_twice_is_reported_ready_in_both_places(starte
         # As when a first attempt had the KV cache of the first two, and its worker has died.
         monkeypatch.setattr(SupplyCall, "want", lambda call, first: (want(call, 2), want(call, first)))
         assert await asyncio.wait_for(trio.ask(FILES[0], FILES[1], FILES[0]), 20) == expected
+
+
+async def test_images_are_described_once_for_all_choices_and_not_on_the_event_loop(started, monkeypatch):
+    threads = []
+    for kind in ImageFile, PromptImage:
+        monkeypatch.setattr(
+            kind,
+            "to_proto",
+            lambda image, real=kind.to_proto: threads.append(threading.current_thread()) or real(image),
+        )
+    async with started() as trio:
+        await trio.members.remove(trio.prefill)  # Decode would describe them to it.
+        await until(lambda: not trio.router.fleet.prefills)
+        prompt = Conversation([Turn("user", [*(ImageSource("image", file) for file in SMALL_FILES), "And?"])])
+        await whole_answer(trio.router, Request("", [prompt], {"max_tokens": 1, "n": 3}, secrets.token_hex()))
+    assert len(threads) == 2 * len(SMALL_FILES)
+    assert threading.current_thread() not in threads
 
 
 async def test_a_damaged_later_image_is_a_400_and_no_failed_transfer(started):

@@ -92,6 +92,8 @@ def _grammars() -> Iterator[Case]:
 
     yield case("2,000 required keys", 200, lambda: {"json": _keys(2000, required=True)})
     yield case("2,000 optional keys", 200, lambda: {"json": _keys(2000, required=False)})
+    yield case("2,000 optional keys, n=128", 200, lambda: {"json": _keys(2000, required=False)}, n=128)
+    yield case("a const of 500 KB", 200, lambda: {"json": {"const": "word " * 100_000}})
     yield case("16,384 choices, n=128", 200, lambda: {"choice": [f"item {index}" for index in range(16_384)]}, n=128)
     yield case("a schema of over 1 MiB", 400, lambda: {"json": _keys(40_000, required=True)})
     yield case("a regex that never compiles", 400, lambda: {"regex": _SLOW_REGEX})
@@ -123,7 +125,9 @@ def _over_grpc(context: int) -> Iterator[Case]:
     yield case("16 million ids", 400, lambda: {"prompt_token_ids": [7] * _ROOM})
     yield case("16 million ids to tokenize", 200, lambda: {"prompt_token_ids": [7] * _ROOM}, "Tokenize")
     yield case("a byte too many", 413, lambda: {"prompt": "a" * BODY_BYTES})
-    yield case("8 of 16 MiB at once", 400, lambda: {"prompt": "a", "cache_salt": "a" * _ROOM})._replace(copies=8)
+    salted = case("16 MiB of salt", 400, lambda: {"prompt": "a", "cache_salt": "a" * _ROOM})
+    for copies in 8, 24:
+        yield salted._replace(name=f"gRPC: {copies} of 16 MiB at once", copies=copies)
     yield case(
         "a million biases", 400, lambda: {"prompt": "a", "sampling": {"logit_bias": dict.fromkeys(range(10**6), 1)}}
     )

@@ -1,6 +1,8 @@
-"""A real router in front of a decode worker that only pretends, so that what is measured is the router."""
+"""A real router in front of workers that only pretend, so that what is measured is the router."""
 
 import asyncio
+import json
+import math
 import multiprocessing
 import os
 import random
@@ -9,31 +11,50 @@ import time
 from array import array
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import uvloop
 from servers import free_port
+from transformers import PreTrainedTokenizerFast
 
 from ekiden.core.access import Access
 from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.membership import ROLES, Role
 from ekiden.core.rpc import PROTOCOL_VERSION, make_server
 from ekiden.core.sampling import Sampling, TokenLogprobs
 from ekiden.decode_service.outbox import Outbox
 from ekiden.kv_transfer.handoff import Received
 from ekiden.protos import internal_pb2_grpc
-from ekiden.protos.internal_pb2 import Commands, Empty, Outputs, Submit, WorkerNews, WorkerStatus
+from ekiden.protos.internal_pb2 import (
+    Commands,
+    Empty,
+    Outputs,
+    Submit,
+    SupplyEvent,
+    SupplyMessage,
+    WorkerNews,
+    WorkerStatus,
+)
 from ekiden.router.options import RouterOptions
 from ekiden.router.process import run_router
 from ekiden.scheduler.sequence import Sequence
 
+_IMAGE, _VIDEO = "<|image_pad|>", "<|video_pad|>"
+_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {% for part in message.content %}"
+    "{{ part.text if part.type == 'text' else '<|' + part.type + '_pad|>' }}{% endfor %}\n{% endfor %}assistant:"
+)
+# As Qwen3-VL has them.
+_TOKEN_SIDE, _MOST_TOKENS, _MOST_PAIRS = 32, 16_384, 384
 
-class PretendDecode:
-    def __init__(self, checkpoint: Checkpoint, step_seconds: float, context: int) -> None:
-        self._step_seconds = step_seconds
-        fingerprint = {"config": checkpoint.config_digest, "protocol": str(PROTOCOL_VERSION), "weights": "none"}
+
+class PretendWorker:
+    def __init__(self, role: str, checkpoint: Checkpoint, context: int, fingerprint: dict[str, str]) -> None:
+        common = {"config": checkpoint.config_digest, "protocol": str(PROTOCOL_VERSION), "weights": "none"}
         self._status = WorkerStatus(
-            id="decode-pretend", role="decode", max_model_len=context, vocab_size=checkpoint.config["vocab_size"],
-            fingerprint=fingerprint,
+            id=f"{role}-pretend", role=role, max_model_len=context, vocab_size=checkpoint.config["vocab_size"],
+            fingerprint=common | fingerprint,
         )  # fmt: skip
 
     async def Describe(self, request: Empty, context: Any) -> WorkerStatus:
@@ -47,6 +68,39 @@ class PretendDecode:
 
     async def Quarantine(self, messages: Any, context: Any) -> None:
         """It never dies, so nothing is tried on it."""
+
+
+class PretendEncoder(PretendWorker):
+    def __init__(self, checkpoint: Checkpoint, context: int) -> None:
+        settings = {"image processor": "none", "video processor": "none", "max image tokens": str(_MOST_TOKENS)}
+        super().__init__("encoder", checkpoint, context, settings)
+
+    async def Supply(self, messages: AsyncIterator[SupplyMessage], context: Any) -> AsyncIterator[SupplyEvent]:
+        """Ask for every file before any is ready, as the pretend decode worker waits for none."""
+        images = (await anext(messages := aiter(messages))).images
+        yield SupplyEvent(layouts=map(_pretend_to_fit, images))
+        first = (await anext(messages)).image
+        for index in range(first, len(images)):
+            yield SupplyEvent(image=index, send=True)
+            while (await anext(messages)).continues:
+                pass
+        for index in reversed(range(first, len(images))):
+            yield SupplyEvent(image=index, ready=True)
+        async for _ in messages:
+            pass
+
+
+def _pretend_to_fit(image: SupplyMessage.Image) -> SupplyEvent.Layout:
+    tiles = min(_MOST_PAIRS, math.ceil(image.frames / image.fps)) if image.frames else 1
+    text = "".join(f"<{second} seconds>{_VIDEO}" for second in range(tiles)) if image.frames else _IMAGE
+    side = min(math.isqrt(image.width * image.height) // _TOKEN_SIDE, math.isqrt(_MOST_TOKENS // tiles))
+    return SupplyEvent.Layout(digest=image.key, text=text, rows=side, columns=side)
+
+
+class PretendDecode(PretendWorker):
+    def __init__(self, checkpoint: Checkpoint, step_seconds: float, context: int) -> None:
+        super().__init__("decode", checkpoint, context, {})
+        self._step_seconds = step_seconds
 
     async def Generate(self, commands: AsyncIterator[Commands], context: Any) -> AsyncIterator[Outputs]:
         outbox, running = Outbox(), dict[int, tuple[Sequence, Received]]()
@@ -90,6 +144,19 @@ def _pretend_to_prefill(submit: Submit) -> tuple[Sequence, Received]:
     return sequence, Received(scores=[entry(sampling.prompt_logprobs).to_bytes()] * num_scores)
 
 
+def with_vision(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
+    """Write as much of a model that takes images and videos as a router reads, with this checkpoint's tokenizer."""
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_file=str(checkpoint.require("tokenizer.json")), chat_template=_TEMPLATE
+    )
+    tokenizer.add_tokens([_IMAGE, _VIDEO], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    ids = {f"{kind}_token_id": tokenizer.vocab[token] for kind, token in [("image", _IMAGE), ("video", _VIDEO)]}
+    config = {"model_type": "qwen3_vl", "vision_config": {}, "vocab_size": len(tokenizer), **ids}
+    (folder / "config.json").write_text(json.dumps(config))
+    return Checkpoint(str(folder))
+
+
 class Pretence(NamedTuple):
     url: str
     grpc_address: str
@@ -98,27 +165,31 @@ class Pretence(NamedTuple):
 
 @contextmanager
 def pretending(checkpoint: Checkpoint, step_seconds: float, context: int, one_core: bool = False) -> Iterator[Pretence]:
-    address, port, grpc_port = f"unix-abstract:ekiden-pretend-{secrets.token_hex(8)}", free_port(), free_port()
-    options = RouterOptions(checkpoint, {"prefill": [], "decode": [address]}, Access(), "127.0.0.1", port, grpc_port)
+    workers: dict[Role, PretendWorker] = {"decode": PretendDecode(checkpoint, step_seconds, context)}
+    if checkpoint.has_vision:
+        workers["encoder"] = PretendEncoder(checkpoint, context)
+    prefix, port, grpc_port = f"unix-abstract:ekiden-pretend-{secrets.token_hex(8)}-", free_port(), free_port()
+    directory = {role: [prefix + role] * (role in workers) for role in ROLES}
+    options = RouterOptions(checkpoint, directory, Access(), "127.0.0.1", port, grpc_port)
     spawn = multiprocessing.get_context("spawn")
     router = spawn.Process(target=_run_router, args=(options, (ready := spawn.Event()), one_core))
-    worker = spawn.Process(target=_run_worker, args=(PretendDecode(checkpoint, step_seconds, context), address))
-    router.start()
-    worker.start()
+    others = [spawn.Process(target=_run_worker, args=(worker, role, prefix + role)) for role, worker in workers.items()]
+    for process in router, *others:
+        process.start()
     try:
         if not ready.wait(120):
             raise SystemExit("the router did not start")
         yield Pretence(f"http://127.0.0.1:{port}", f"127.0.0.1:{grpc_port}", router.pid or 0)
     finally:
-        router.kill()
-        worker.kill()
+        for process in router, *others:
+            process.kill()
 
 
-def _run_worker(worker: PretendDecode, address: str) -> None:
+def _run_worker(worker: PretendWorker, role: Role, address: str) -> None:
     async def serve() -> None:
         server, _ = make_server(address)
         internal_pb2_grpc.add_WorkerServicer_to_server(worker, server)
-        internal_pb2_grpc.add_DecodeServicer_to_server(worker, server)
+        getattr(internal_pb2_grpc, f"add_{role.title()}Servicer_to_server")(worker, server)
         await server.start()
         await server.wait_for_termination()
 

@@ -198,5 +198,6 @@ def test_grpc_deadlines_count_as_deadlines_and_every_call_learns_its_id(crowded)
 
 def test_the_benchmark_of_stalls_runs(tiny):
     command = [sys.executable, "stalls.py", tiny, "--context", "4096", "--only", "the most", "too many", "of ids"]
+    command += ["images, n=128", "gRPC: 65 videos"]
     done = subprocess.run(command, cwd=ROOT / "benchmarks", capture_output=True, text=True, check=False)
-    assert (done.returncode, len(done.stdout.splitlines())) == (0, 8), done.stdout + done.stderr
+    assert (done.returncode, len(done.stdout.splitlines())) == (0, 11), done.stdout + done.stderr

@@ -15,6 +15,7 @@ TOKENIZER_FILES = (
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
 )  # fmt: skip
+TIKTOKEN_FILE = "tiktoken.model"  # Kimi has it in place of a tokenizer.json.
 _VISION_FILES = (
     "processor_config.json",
     "preprocessor_config.json",
@@ -116,6 +117,8 @@ class Checkpoint:
             # These go first, so that a cache with all the weights has all else too.
             small = "generation_config.json", "tokenizer.json", *TOKENIZER_FILES, *_VISION_FILES * self.has_vision
             self._hub.fetch_all([name for name in small if not self._hub.is_settled(name)], "the tokenizer")
+            if not self.find("tokenizer.json"):
+                self.find(TIKTOKEN_FILE)
             if named := self.config.get("transformers_weights"):
                 self.find(named)
             elif not self.find(_SINGLE):
@@ -174,7 +177,7 @@ class Checkpoint:
 
     def _is_whole(self) -> bool:
         """Whether the cache seems to hold the whole model, so that a start need not wait for the hub."""
-        return (self.folder / "tokenizer.json").exists() and self._has_weights()
+        return any((self.folder / name).exists() for name in ("tokenizer.json", TIKTOKEN_FILE)) and self._has_weights()
 
 
 def _digest_json(content: dict[str, Any]) -> str:

@@ -15,9 +15,10 @@ from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ekiden.core.chat_template import ChatTemplate, Message
-from ekiden.core.checkpoint import TOKENIZER_FILES, Checkpoint
+from ekiden.core.checkpoint import TIKTOKEN_FILE, TOKENIZER_FILES, Checkpoint
 from ekiden.core.errors import ContextLengthError, InvalidRequestError, StartupError
 from ekiden.core.images import Kind
+from ekiden.core.tiktoken_file import has_only_tiktoken, read_tiktoken
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
@@ -27,13 +28,7 @@ class Tokenizer:
     """A checkpoint's tokenizer and chat template. Safe to call from several threads."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        checkpoint.require("tokenizer.json")
-        for filename in TOKENIZER_FILES:
-            checkpoint.find(filename)
-        try:
-            loaded = _tokenizer_class(checkpoint).from_pretrained(checkpoint.folder)
-        except Exception as error:  # tokenizers raises a bare Exception.
-            raise StartupError(f"the tokenizer of {checkpoint.name} cannot be read: {error}") from None
+        loaded = _load(checkpoint)
         self.image_token_id: int | None = None
         self.placeholders: dict[Kind, int] = {}  # The token that stands for each kind of file that the model takes.
         if checkpoint.has_vision:
@@ -184,6 +179,19 @@ class Tokenizer:
                 if token in self.template.render(messages, add_generation_prompt=False).partition(answer)[2]:
                     return True
         return False
+
+
+def _load(checkpoint: Checkpoint) -> PreTrainedTokenizerFast:
+    is_tiktoken = has_only_tiktoken(checkpoint)
+    vocabulary = checkpoint.require(TIKTOKEN_FILE if is_tiktoken else "tokenizer.json")
+    for filename in TOKENIZER_FILES:
+        checkpoint.find(filename)
+    try:
+        if is_tiktoken:
+            return read_tiktoken(checkpoint, vocabulary)
+        return _tokenizer_class(checkpoint).from_pretrained(checkpoint.folder)
+    except Exception as error:  # tokenizers raises a bare Exception.
+        raise StartupError(f"the tokenizer of {checkpoint.name} cannot be read: {error}") from None
 
 
 def _tokenizer_class(checkpoint: Checkpoint) -> Any:

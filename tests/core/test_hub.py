@@ -21,6 +21,8 @@ from ekiden.core import hub as hub_module
 from ekiden.core import revision_pin
 from ekiden.core.access import Access
 from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.tokenizer import Tokenizer
+from tests.kimi import FIRST_ADDED, write_tiktoken
 from tests.servers import free_port, started, wait_for
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -42,14 +44,14 @@ def hub(monkeypatch, tmp_path):
     """
 
     class Hub(BaseHTTPRequestHandler):
-        status, listed, outage, asked = 404, None, None, []
+        status, listed, outage, asked, files = 404, None, None, [], sharded
         refs, on_shard = {"main": OLD, "v1": OLD}, lambda: False
 
         def do_GET(self):
             Hub.asked.append(self.path)
             revision, name = (re.findall(r"/resolve/([^/]+)/(.*)", self.path) or [(OLD, "")])[0]
             commit = Hub.refs.get(revision, revision)
-            status, body = (200, sharded(commit)[name]) if name in sharded(commit) else (Hub.status, b"")
+            status, body = (200, Hub.files(commit)[name]) if name in Hub.files(commit) else (Hub.status, b"")
             headers = {"etag": hashlib.sha1(body).hexdigest(), "x-repo-commit": commit}
             if self.path.startswith("/api/models/") and Hub.listed:
                 files = [{"rfilename": name} for name in Hub.listed]
@@ -157,6 +159,22 @@ def test_a_wholly_cached_model_starts_without_the_hub(hub, outage):
     assert (commits_of_shards(checkpoint), checkpoint.eos_token_ids) == ({OLD}, (2,))
     assert checkpoint.find("chat_template.jinja") is None
     assert len(hub.asked) == 2
+
+
+@pytest.mark.parametrize("by_ekiden", [True, False])
+def test_a_cached_tiktoken_vocabulary_is_read_without_the_hub(hub, tmp_path_factory, by_ekiden):
+    write_tiktoken(source := tmp_path_factory.mktemp("kimi"))
+    files = sharded(OLD) | {path.name: path.read_bytes() for path in source.iterdir()}
+    del files["tokenizer.json"]
+    hub.files = lambda commit: files
+    if by_ekiden:
+        Checkpoint("org/model").weight_files()
+        assert not [path for path in hub.asked if path.endswith(".py")]
+    else:
+        for name in files:
+            file_download.hf_hub_download("org/model", name)
+    hub.outage = 503
+    assert Tokenizer(Checkpoint("org/model")).encode("[BOS]", 9) == [FIRST_ADDED]
 
 
 def test_a_partly_cached_model_blames_the_hub_and_not_the_name(hub, monkeypatch):

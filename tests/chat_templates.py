@@ -58,6 +58,14 @@ TEXT_TEMPLATES = {
         + _refuse("m.role != loop.cycle('user', 'assistant')") + "{% endfor %}" + _TOOLS,
     ),
     "wants parts": _loop(_PARTS.replace("SEES", "false")),
+    # As Kimi K2.5's: only its id names a call, and the tools may come ready written.
+    "calls by id": _loop(
+        "{{ 'Of ' ~ m.tool_call_id ~ ': ' if m.tool_call_id }}{{ m.content }}{% for c in m.tool_calls %}"
+        "{{ '<|tool_calls_section_begin|>' if loop.first }}<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>"
+        "{{ c.function.arguments | tojson }}<|tool_call_end|>{{ '<|tool_calls_section_end|>' if loop.last }}"
+        "{% endfor %}",
+        _TOOLS.replace("tools | tojson", "tools_ts_str or tools | tojson"),
+    ),
     # No sample shows this.
     "drops a third result": _loop(
         "{{ m.content }}" + _CALLS, _TOOLS + "{% set results = messages | selectattr('role', '==', 'tool') | list %}",

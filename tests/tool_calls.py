@@ -11,10 +11,10 @@ from tests.checkpoints import TEMPLATE, write_tokenizer
 VOCAB = 280
 
 
-def expect(format_, tools, prompt_end="", choice=None, **options):
+def expect(format_, tools, prompt_end="", choice=None, lead="", **options):
     """Of a model that may reason. The prompt may end by opening or closing the reasoning."""
     conversation = Conversation([], tools=tools, tool_choice=choice or ToolChoice())
-    return Expectation.of(conversation, SimpleNamespace(reasons=True, format=format_), prompt_end, **options)
+    return Expectation.of(conversation, SimpleNamespace(reasons=True, format=format_, lead=lead), prompt_end, **options)
 
 
 def split(expected, *pieces, **ending):

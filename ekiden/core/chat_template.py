@@ -22,8 +22,10 @@ _STRFTIME_NOW = (
     "{% for code, value in strftime_codes if code in out.text %}{% set out.text = out.text.replace(code, value) %}"
     "{% endfor %}{{ out.text }}{% endmacro %}\n"
 )
+TYPESCRIPT_VARIABLE = "tools_ts_str"  # Kimi K2.5's template takes its tools in this, ready written.
 _RESERVED = {
-    "messages", "conversations", "strftime_codes", *signature(PreTrainedTokenizerFast.apply_chat_template).parameters
+    "messages", "conversations", "strftime_codes", TYPESCRIPT_VARIABLE,
+    *signature(PreTrainedTokenizerFast.apply_chat_template).parameters,
 }  # fmt: skip
 
 

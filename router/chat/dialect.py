@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date, timedelta
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -13,14 +13,15 @@ from ekiden.core.chat_template import TemplateRefusedError, utc_today
 from ekiden.core.errors import InvalidRequestError
 from ekiden.core.images import Kind
 from ekiden.core.tokenizer import Tokenizer
-from ekiden.router.chat import rewrites, samples
+from ekiden.router.chat import kimi_tools, rewrites, samples
 from ekiden.router.chat.conversation import ROLES, Conversation, Turn
-from ekiden.router.chat.formats import DEFAULT_FORMAT, FORMATS, ToolFormat
+from ekiden.router.chat.formats import DEFAULT_FORMAT, FORMATS, KIMI_FORMAT, ToolFormat
 from ekiden.router.chat.rewrites import Rewrite, Turns, join_texts
 from ekiden.router.chat.tracer import Tracer
 
 THINK, END_THINK = "<think>", rewrites.END_THINK
 Message = dict[str, Any]
+_SAMPLE_DAY = date(2000, 1, 1)
 _OTHER_DAY = timedelta(400)  # It differs in year, month, day and weekday.
 
 
@@ -42,6 +43,7 @@ class Dialect:
         self._tokenizer, self._template = tokenizer, tokenizer.template
         self._image_token = "" if tokenizer.image_token_id is None else tokenizer.decode([tokenizer.image_token_id])
         self.reasons = END_THINK in tokenizer.chat_template
+        self.lead = self._find_lead() if self.reasons else ""
         template_format, self._arguments_as_text = self._find_format()
         self.format = template_format or DEFAULT_FORMAT
         markup = "".join(self.format.markup) + THINK + END_THINK
@@ -50,7 +52,8 @@ class Dialect:
 
         # These need no trace: the answer's parser knows only some formats, and a flag has no room for a mark.
         always = set() if template_format else {"tools as text", "calls as text"}
-        if self._render_sample(samples.FAILED_CALL) == self._render_sample(samples.ONE_CALL):
+        render = partial(self._render_sample, form=self.format, arguments_as_text=self._arguments_as_text)
+        if render(samples.FAILED_CALL) == render(samples.ONE_CALL):
             always.add("errors as text")
         needed = self._find_rewrites(always)
         self._last_resort = {*needed, *self._rewrites, "tools as text"}
@@ -148,13 +151,15 @@ class Dialect:
         for name, rewrite in self._rewrites.items():
             if name in plan:
                 turns = list(rewrite(turns))
-        options = {
+        options: dict[str, Any] = {
             "tools": [tool.describe() for tool in tools] or None,
             "add_generation_prompt": conversation.ending == "new turn",
             "continue_final_message": conversation.ending == "last turn",
         }
+        if tools and self.format is KIMI_FORMAT:
+            options |= kimi_tools.tool_options(options["tools"], self._template.source)
         as_parts = bool(self._image_token) != ("other form of content" in plan)
-        return _Draft(_messages(turns, as_parts, self._arguments_as_text), options)
+        return _Draft(_messages(turns, self.format, as_parts, self._arguments_as_text), options)
 
     def _find_rewrites(self, plan: set[str]) -> set[str]:
         """Add to a plan what the template needs to carry each kind of conversation."""
@@ -173,20 +178,29 @@ class Dialect:
 
     def _find_format(self) -> tuple[ToolFormat | None, bool]:
         """Find the format in which the template writes a call, and whether it wants the arguments as JSON text."""
-        texts = {as_text: self._render_sample(samples.ONE_CALL, as_text) for as_text in (False, True)}
+        render = cache(partial(self._render_sample, samples.ONE_CALL))
         _, name, arguments = samples.CALL
-        for spaces_count, as_text, form in product((True, False), texts, FORMATS.values()):
+        for spaces_count, as_text, form in product((True, False), (False, True), FORMATS.values()):
             wanted = form.first + form.around_arguments(name)[0] + form.write_arguments(arguments)
-            if wanted in texts[as_text] or (not spaces_count and _squeeze(wanted) in _squeeze(texts[as_text])):
+            text = render(form if form.id_prefix else DEFAULT_FORMAT, as_text)  # Only the call's id depends on it.
+            if wanted in text or (not spaces_count and _squeeze(wanted) in _squeeze(text)):
                 return form, as_text
         return None, False
 
-    def _render_sample(self, turns: Turns, arguments_as_text: bool | None = None) -> str:
-        as_text = self._arguments_as_text if arguments_as_text is None else arguments_as_text
+    def _find_lead(self) -> str:
+        """Find any line break that the model writes between the prompt and its reasoning, as GLM 4.5 does."""
+        question, answer = _messages(samples.REASONED, DEFAULT_FORMAT, bool(self._image_token), False)
+        with suppress(InvalidRequestError):
+            render = partial(self._template.render, today=_SAMPLE_DAY)
+            if render([question, answer], add_generation_prompt=False).startswith(f"{render([question])}\n{THINK}"):
+                return "\n"
+        return ""
+
+    def _render_sample(self, turns: Turns, form: ToolFormat, arguments_as_text: bool) -> str:
         for as_parts in bool(self._image_token), not self._image_token:
             with suppress(InvalidRequestError):
-                messages = _messages(turns, as_parts, as_text)
-                return self._template.render(messages, today=date(2000, 1, 1), tools=[samples.TOOL.describe()])
+                messages = _messages(turns, form, as_parts, arguments_as_text)
+                return self._template.render(messages, today=_SAMPLE_DAY, tools=[samples.TOOL.describe()])
         return ""
 
 
@@ -215,11 +229,8 @@ def _rewrites_in_order(tool_format: ToolFormat) -> dict[str, Rewrite]:
     }
 
 
-def _messages(turns: Turns, as_parts: bool, arguments_as_text: bool) -> list[Message]:
-    """Convert turns to the template's messages.
-
-    Calls are numbered, so that their random ids change no prompt. Mixtral's template wants nine characters.
-    """
+def _messages(turns: Turns, form: ToolFormat, as_parts: bool, arguments_as_text: bool) -> list[Message]:
+    """Convert turns to the template's messages. Calls are numbered, so that their random ids change no prompt."""
     messages, count = [], 0
     known: dict[str, Message] = {}
     for turn in turns:
@@ -229,7 +240,7 @@ def _messages(turns: Turns, as_parts: bool, arguments_as_text: bool) -> list[Mes
         optional = {"name": turn.name, "reasoning_content": turn.reasoning, "is_error": turn.is_error}
         message |= {key: value for key, value in optional.items() if value}
         for call in turn.calls:
-            known[call.id], count = {"tool_call_id": f"call{count:05}", "name": call.name}, count + 1
+            known[call.id], count = {"tool_call_id": form.call_id(call.name, count), "name": call.name}, count + 1
             arguments = json.dumps(call.arguments, ensure_ascii=False) if arguments_as_text else call.arguments
             function = {"name": call.name, "arguments": arguments}
             entry = {"id": known[call.id]["tool_call_id"], "type": "function", "function": function}

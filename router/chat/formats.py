@@ -1,6 +1,7 @@
 """The ways in which model families write tool calls."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ class ToolFormat:
     first: str = ""
     separator: str | None = "\n"
     last: str = ""
+    id_prefix: str = ""  # With one, a call's id stands in place of its name: this, the name, a colon and a number.
 
     @property
     def is_bare(self) -> bool:
@@ -45,13 +47,24 @@ class ToolFormat:
     def markup(self) -> list[str]:
         return [self.first, self.before, self.between or "", *(self.pair or ()), self.after, self.last]
 
-    def around_arguments(self, name: str) -> tuple[str, str]:
+    def call_id(self, name: str, number: int) -> str:
+        """Return the id by which a prompt knows its call of this number. Mixtral's template wants nine characters."""
+        return f"{self.id_prefix}{name}:{number}" if self.id_prefix else f"call{number:05}"
+
+    def read_name(self, written: str) -> str:
+        """Return the tool's name in what follows `before`. Models sometimes leave out a part of an id."""
+        return re.sub(r":\d+$", "", written.removeprefix(self.id_prefix)) if self.id_prefix else written
+
+    def around_arguments(self, name: str, number: int = 0) -> tuple[str, str]:
         if self.between is None:
             return f'{self.before}{{"name": {_dump(name)}, "{self.key}": ', "}" + self.after
-        return self.before + name + self.between, self.after
+        return self.before + (self.call_id(name, number) if self.id_prefix else name) + self.between, self.after
 
     def write(self, calls: Sequence[Call]) -> str:
-        written = (self.write_arguments(arguments).join(self.around_arguments(name)) for name, arguments in calls)
+        written = (
+            self.write_arguments(arguments).join(self.around_arguments(name, number))
+            for number, (name, arguments) in enumerate(calls)
+        )
         return self.first + (self.separator or "").join(written) + self.last
 
     def write_arguments(self, arguments: Arguments) -> str:
@@ -79,6 +92,11 @@ _DSML_CALLS = f"<{_DSML}function_calls>"
 _GLM_PAIR = Pair("<arg_key>", "</arg_key><arg_value>", "</arg_value>")
 # For a model whose template knows no other.
 DEFAULT_FORMAT = ToolFormat("<tool_call>", "<tool_call>\n", after="\n</tool_call>")
+_KIMI_CALLS = "<|tool_calls_section_begin|>"
+KIMI_FORMAT = ToolFormat(
+    _KIMI_CALLS, "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>",
+    first=_KIMI_CALLS, separator="", last="<|tool_calls_section_end|>", id_prefix="functions.",
+)  # fmt: skip
 FORMATS = {
     "Qwen": DEFAULT_FORMAT,
     "Qwen3-Coder and Nemotron 3": ToolFormat(
@@ -99,6 +117,11 @@ FORMATS = {
         Pair(f'<{_DSML}parameter name="', '" string="true">', f"</{_DSML}parameter>\n", '" string="false">'),
         first=f"{_DSML_CALLS}\n", last=f"\n</{_DSML}function_calls>",
     ),
+    "MiniMax-M2": ToolFormat(
+        "<minimax:tool_call>", '<invoke name="', '">\n', "</invoke>", Pair('<parameter name="', '">', "</parameter>\n"),
+        first="<minimax:tool_call>\n", last="\n</minimax:tool_call>",
+    ),
+    "Kimi K2": KIMI_FORMAT,
     "Nemotron 2": ToolFormat("<TOOLCALL>", first="<TOOLCALL>[", separator=", ", last="]</TOOLCALL>"),
     "Mixtral": ToolFormat("[TOOL_CALLS]", first="[TOOL_CALLS] [", separator=", ", last="]"),
     "Llama 3": ToolFormat("{", key="parameters", separator=None),

@@ -42,9 +42,11 @@ class AnswerGrammar:
                 body = f"({lark.without(expected.openers.markers, prose)} | {self._calls(expected, format_, prose)})"
         if expected.stage is not Stage.CONTENT:
             reasoning = rf"{lark.until(END_THINK)} /\n{{1,2}}/?"
-            body = (
-                f"{reasoning if expected.stage is Stage.REASONING else f'({lark.literal(THINK)} {reasoning})?'} {body}"
-            )
+            if expected.stage is Stage.UNDECIDED:
+                reasoning = f"({lark.literal(expected.lead + THINK)} {reasoning})?"
+            body = f"{reasoning} {body}"
+        elif expected.lead:
+            body = f"{quote(expected.lead)}? {body}"
         return lark.source(body)
 
     def _prose(self, expected: Expectation, format_: ToolFormat) -> str:
@@ -70,8 +72,13 @@ class AnswerGrammar:
 
     def _call(self, format_: ToolFormat, tool: Tool) -> str:
         head, tail = format_.around_arguments(tool.name)
-        literal = self._lark.literal
-        return f"{literal(head.removeprefix(format_.before))} {self._arguments(format_, tool)} {literal(tail)}"
+        lark = self._lark
+        opening = lark.literal(head.removeprefix(format_.before))
+        if format_.id_prefix:
+            # The model numbers its calls, so that the grammar does not depend on the conversation.
+            numbered = lark.terminal(f"{quote(f'{format_.id_prefix}{tool.name}:')} /[0-9]{{1,5}}/")
+            opening = f"{numbered} {lark.closing(format_.between or '')}"
+        return f"{opening} {self._arguments(format_, tool)} {lark.literal(tail)}"
 
     def _bare_call(self, format_: ToolFormat, tool: Tool, prose: str) -> str:
         head, tail = format_.around_arguments(tool.name)

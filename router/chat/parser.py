@@ -145,7 +145,7 @@ class CallParser:
             yield from self._read_object(draft, is_marked)
         else:
             yield from cursor.skip_space()
-            name = yield from cursor.take_all(_NAME)
+            name = form.read_name((yield from cursor.take_all(_NAME)))
             if not name or cursor.ran_out:
                 raise MalformedError
             yield from cursor.expect(form.between)

@@ -9,6 +9,7 @@ TOOL = Tool(name="sample", description="a", parameters={"type": "object", "prope
 CALL = ToolCall("", "sample", {"key": "value"})
 _SYSTEM, _USER, _ANSWER, _RESULT = (Turn(role, ["a"]) for role in ROLES)
 _CALLING = Turn("assistant", [], calls=[CALL])
+REASONED = [_USER, _ANSWER._replace(reasoning="a")]
 ONE_CALL = [_USER, _CALLING, _RESULT]
 FAILED_CALL = [_USER, _CALLING, _RESULT._replace(is_error=True)]
 

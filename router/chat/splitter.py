@@ -71,6 +71,7 @@ class Expectation:
     tools: Sequence[PackedTool] = ()
     choice: ToolChoice = field(default_factory=ToolChoice)
     structured: bool = False  # Then it is calls or content, and the content may hold any markup.
+    lead: str = ""  # The line break with which the model begins. It is markup.
 
     @classmethod
     def of(
@@ -85,7 +86,8 @@ class Expectation:
         elif dialect.reasons and not end.endswith(END_THINK) and conversation.ending != "last turn":
             stage = Stage.UNDECIDED
         format_ = dialect.format if conversation.callable_tools else None
-        return cls(stage, format_, list(map(PackedTool.of, conversation.tools)), conversation.tool_choice, structured)
+        tools, lead = list(map(PackedTool.of, conversation.tools)), dialect.lead * (conversation.ending == "new turn")
+        return cls(stage, format_, tools, conversation.tool_choice, structured, lead)
 
     @property
     def callable_tools(self) -> list[PackedTool]:
@@ -98,7 +100,7 @@ class Expectation:
 
     @property
     def is_plain(self) -> bool:
-        return self.stage is Stage.CONTENT and not self.format
+        return self.stage is Stage.CONTENT and not (self.format or self.lead)
 
     @cached_property
     def openers(self) -> Markers:
@@ -129,7 +131,7 @@ class Splitter:
         self._expected, self._stage = expected, expected.stage
         self._held: list[str] = []
         self._begun = False  # Whether the reasoning, or else the content, has given any text.
-        self._after_markup = expected.stage is Stage.REASONING
+        self._after_markup = expected.stage is Stage.REASONING or bool(expected.lead)
 
     @property
     def is_reasoning(self) -> bool:

@@ -13,13 +13,14 @@ from ekiden.core.constraints import Structure, bundle
 from ekiden.core.grammars import Grammars
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.router.chat.conversation import Tool, ToolChoice
-from ekiden.router.chat.formats import FORMATS
+from ekiden.router.chat.formats import FORMATS, KIMI_FORMAT
 from ekiden.router.chat.grammar import AnswerGrammar
 from tests.checkpoints import EOS
 from tests.tool_calls import VOCAB, checkpoint_with, expect, split
 
 REQUIRED = ToolChoice("required")
 TOKENS = "<tool_call>", "</tool_call>", "<think>", "</think>", "<arg_key>", "</arg_value>", FORMATS["DeepSeek-V3"].first
+TOKENS += "<minimax:tool_call>", "</minimax:tool_call>", *filter(None, KIMI_FORMAT.markup)
 DSML = "\uff5cDSML\uff5c"
 # What a model might write to slip out of a value, or to have it read as another type.
 TRAPS = (
@@ -274,3 +275,29 @@ def test_structured_content_follows_the_reasoning(model, prompt_end):
     for seed in range(8):
         _, content, _ = split(expected, model.walk(model.grammar(expected, Structure(json=MIXED)), seed, [*TRAPS, "]"]))
         jsonschema.validate(json.loads(content), MIXED)
+
+
+@pytest.mark.parametrize("name", ["f", "f:1", "functions.f"])
+def test_kimi_numbers_its_own_calls_whatever_their_names(model, name):
+    tools = [Tool(name=name) for name in ("f", "f:1", "functions.f")]
+    expected = expect(KIMI_FORMAT, tools, "</think>", REQUIRED)
+    grammar, answer = model.grammar(expected), KIMI_FORMAT.write([(name, {})] * 2).replace(":0<", ":107<")
+    assert model.can_write(grammar, answer)
+    assert split(expected, answer) == ("", "", [(name, {})] * 2)
+    assert not model.can_write(grammar, answer.replace(":107<", ":<"))
+
+
+@pytest.mark.parametrize("mode", ["required", "auto"])
+@pytest.mark.parametrize(
+    ("prompt_end", "start", "reasoning"), [("", "\n<think>Hm.</think>", "Hm."), ("</think>", "", "")]
+)
+def test_glm_may_begin_with_its_line_break(model, mode, prompt_end, start, reasoning):
+    form = FORMATS["GLM 4.5"]
+    expected = expect(form, strict(MIXED), prompt_end, ToolChoice(mode), lead="\n")
+    grammar, answer = model.grammar(expected), f"{start}\n{form.write([GOOD])}"
+    assert model.can_write(grammar, answer)
+    assert split(expected, answer) == (reasoning, "", [GOOD])
+    for seed in range(4):
+        _, content, calls = split(expected, answer := model.walk(grammar, seed, [*TRAPS, "]", form.write([BAD])]))
+        assert mode == "auto" or (calls and not content), answer
+        assert_valid(calls, MIXED, answer)

@@ -49,7 +49,7 @@ def test_a_malformed_call_stays_text_and_harms_no_later_one(form):
     assert read(form, f"{malformed(form)}\n{form.write([F])}") == ("", malformed(form), [F])
 
 
-@pytest.mark.parametrize("name", ["Mixtral", "Nemotron 2", "DeepSeek-V3.1"])
+@pytest.mark.parametrize("name", ["Mixtral", "Nemotron 2", "DeepSeek-V3.1", "Kimi K2"])
 def test_a_malformed_call_harms_no_other_of_its_list(name):
     answer = FORMATS[name].write([F, ("f", {"count": 7}), G]).replace("7", "seven")
     _, content, calls = read(FORMATS[name], answer)
@@ -87,6 +87,7 @@ def test_structured_content_is_never_searched_for_calls(form):
     [
         ("Llama 3", '{"name": "g", "parameters": {}}; {"type": "function", "name": "g", "parameters": {}}', "", [G, G]),
         ("Qwen", '<tool_call>{"name": "g"}<tool_call>{"name": "g", "arguments": null}</tool_c', "", [G, G]),
+        ("Kimi K2", FORMATS["Kimi K2"].write([G, G]).replace("functions.g:0", " g:0 ").replace(":1", ""), "", [G, G]),
         ("Qwen", '<tool_call>{"name": "f", "text": "beside its place"}</tool_call>', None, []),
         ("Qwen", '<tool_call>{"name": "f", "arguments": {"ratio": NaN}}</tool_call>', None, []),
     ],
@@ -207,7 +208,8 @@ def test_how_any_mix_of_markup_is_cut_changes_nothing(form):
         read(form, answer, rng.choice(["", "<think>", "</think>"]), structured=rng.random() < 0.2)
 
 
-@every_format
+# Those two are read by the same code as DeepSeek's.
+@pytest.mark.parametrize("form", [form for name, form in FORMATS.items() if name not in ("MiniMax-M2", "Kimi K2")])
 def test_a_model_that_repeats_a_broken_call_costs_linear_time(form):
     def seconds(repeats):
         start = time.process_time()

@@ -57,6 +57,11 @@ WRITTEN = {
         for key, value in PAIRS
     )
     + f"</{DSML}invoke>\n</{DSML}function_calls>",
+    "MiniMax-M2": '<minimax:tool_call>\n<invoke name="get_weather">\n'
+    + "".join(f'<parameter name="{key}">{value}</parameter>\n' for key, value in PAIRS)
+    + "</invoke>\n</minimax:tool_call>",
+    "Kimi K2": "<|tool_calls_section_begin|><|tool_call_begin|>functions.get_weather:0<|tool_call_argument_begin|>"
+    f"{ARGUMENTS}<|tool_call_end|><|tool_calls_section_end|>",
     "Nemotron 2": f"<TOOLCALL>[{OBJECT}]</TOOLCALL>",
     "Mixtral": f"[TOOL_CALLS] [{OBJECT}]",
     "Llama 3": OBJECT.replace("arguments", "parameters"),

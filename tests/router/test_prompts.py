@@ -14,8 +14,10 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.router.chat.conversation import Conversation, Tool, ToolCall, Turn
 from ekiden.router.chat.dialect import Dialect
+from ekiden.router.chat.splitter import Expectation
 from ekiden.router.inputs.image_files import ImageSource
 from tests.chat_templates import IMAGE, IMAGE_ID, TEMPLATES, VISION_TEMPLATES, random_conversation, write_chat_folder
+from tests.tool_calls import split
 
 TOOL = Tool(name="weather", description="Looks outside.")
 CALLS = [ToolCall("x", "weather", {"city": "Oslo"}), ToolCall("y", "weather", {"city": "Rome"})]
@@ -123,6 +125,26 @@ def test_results_out_of_order_say_which_call_they_answer(model):
     results = Turn("tool", ["sun"], answers="y"), Turn("tool", ["rain"], answers="x")
     prompt = model("refuses later systems").prompt(USER, Turn("assistant", [], calls=CALLS), *results)
     assert "weather (call 2): sun<|end|><|start|>tool\nweather (call 1): rain" in prompt
+
+
+def test_kimis_ids_count_the_calls_of_the_whole_conversation(model):
+    results = Turn("tool", ["sun"], answers="y"), Turn("tool", ["rain"], answers="x")
+    prompt = model("calls by id").prompt(USER, *[Turn("assistant", [], calls=CALLS), *results] * 2)
+    assert re.findall(r"<\|tool_call_begin\|>functions\.weather:(\d)<", prompt) == list("0123")
+    assert re.findall(r"Of functions\.weather:(\d): ", prompt) == list("1032")
+
+
+@pytest.mark.parametrize("lead", ["\n", ""])
+def test_a_line_break_that_a_template_puts_before_the_reasoning_is_no_content(model, lead):
+    chat = model(
+        "{% for m in messages %}<|start|>{{ m.role }}{% if m.role == 'assistant' %}{{ '" + lead + "' }}"
+        "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}{% endfor %}"
+        "{{ '<|start|>assistant' if add_generation_prompt }}"
+    )
+    for ending, content in ("new turn", "\nHi".removeprefix(lead)), ("last turn", "\nHi"):
+        expected = Expectation.of(Conversation([USER, ANSWER], ending=ending), chat.dialect, "</think>")
+        assert split(expected, *"\nHi") == ("", content, [])
+        assert expected.is_plain == (content == "\nHi")
 
 
 def test_a_template_may_drop_earlier_reasoning_but_not_the_name_beside_it(model):

@@ -22,6 +22,9 @@ from ekiden.core.tiktoken_file import has_only_tiktoken, read_tiktoken
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
+# For these model types, AutoTokenizer ignores the class that a checkpoint names.
+_OWN_QWEN_CLASS = "qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"
+_NO_CLASS = "mistral", "ministral", "mixtral", "glm4_moe", "minimax_m2", "kimi_k25"
 
 
 class Tokenizer:
@@ -199,9 +202,9 @@ def _tokenizer_class(checkpoint: Checkpoint) -> Any:
     model_type = checkpoint.config.get("model_type", "")
     declared = checkpoint.read_json("tokenizer_config.json").get("tokenizer_class")
     name = (declared or checkpoint.config.get("tokenizer_class") or "").removesuffix("Fast")
-    if model_type == "qwen2" or (model_type.startswith("qwen") and not name):
-        name = "Qwen2Tokenizer"
-    if model_type in ("mistral", "ministral", "mixtral") or (name == "LlamaTokenizer" and _is_byte_level(checkpoint)):
+    if model_type in _OWN_QWEN_CLASS or (model_type.startswith("qwen") and not name):
+        name = "Qwen3_5Tokenizer" if model_type.startswith("qwen3_5") else "Qwen2Tokenizer"
+    if model_type in _NO_CLASS or (name == "LlamaTokenizer" and _is_byte_level(checkpoint)):
         return PreTrainedTokenizerFast
     found = getattr(transformers, name, None)
     return found if isinstance(found, type) and issubclass(found, PreTrainedTokenizerFast) else PreTrainedTokenizerFast

@@ -64,6 +64,8 @@ class GrpcGateway:
             # New calls then go over a new connection, perhaps to a newer router. Those under way finish on the old.
             "grpc.max_connection_age_ms": int(limits.GRPC_CONNECTION_SECONDS * 1000),
             "grpc.max_connection_age_grace_ms": LONGEST_DEADLINE * 1000,
+            # After 30 s, gRPC would cancel the calls of a burst that the event loop has yet to take, with no reason.
+            "grpc.server_max_unrequested_time_in_server": LONGEST_DEADLINE,
         }
         self.server, self.port = make_server(address, credentials, options=options)
         self._router, self._pacer = router, CopyPacer()

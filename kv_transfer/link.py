@@ -70,7 +70,7 @@ class Link:
         traffic: Traffic,
         on_change: Callable[[], None],
     ) -> None:
-        self.peer, self.stub, self.connection, self.block_bytes = peer, stub, connection, transport.block_bytes
+        self.peer, self.stub, self.connection, self.block_bytes = peer, stub, connection, connection.block_bytes
         self.users = 0
         self.broken = ""  # Why.
         self._traffic, self._on_change = traffic, on_change

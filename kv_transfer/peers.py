@@ -106,6 +106,8 @@ class Peers:
                 list(pool.host_cache_addresses),
                 pool.device_index,
                 pool.host,
+                list(pool.block_bytes),
+                pool.drafter,
             )
             for pool in info.pools
         ]

@@ -43,6 +43,8 @@ class RemotePool(NamedTuple):
     host_cache_addresses: Sequence[int]  # and the same in its host cache, if it has one.
     device_index: int
     host: str  # The kernel's boot id, or empty for a pool on a CPU.
+    block_bytes: Sequence[int]  # Of each cache group, with any drafter's cache.
+    drafter: str  # Equal for pools whose blocks have the same drafter's cache, or none.
 
 
 class Piece(NamedTuple):
@@ -103,6 +105,7 @@ class Transport:
         os.environ.setdefault("UCX_NET_DEVICES", "lo")  # Unless `confine_ucx` has opened an interface.
         host = cuda_ipc.configure(self.device)
         self.block_bytes = [group.block_bytes for group in storage.layout.groups]
+        self.target_bytes = [group.block_bytes for group in storage.layout.without_drafter.groups]
         self._storage = storage  # A registration must not outlive it.
         memories = [storage.memory, *([storage.host_memory] if storage.host_pools else [])]
         try:
@@ -112,7 +115,10 @@ class Transport:
                 f"NIXL could not register the cache with UCX: {error}. Check the UCX_* variables"
             ) from None
         on_device, on_host = ([rows.data_ptr() for rows in pools] for pools in (storage.pools, storage.host_pools))
-        local_pool = RemotePool(name, self._lender.getLocalMD().hex(), on_device, on_host, self.device.index or 0, host)
+        local_pool = RemotePool(
+            name, self._lender.getLocalMD().hex(), on_device, on_host, self.device.index or 0, host, self.block_bytes,
+            repr(storage.layout.draft_specs),
+        )  # fmt: skip
         self.pools = [local_pool, *(RemotePool(*reply.result()) for reply in follower_pools)]
         self.reader: nixl.nixlAgent | None = None
         self._read_from: set[str] = set()
@@ -149,6 +155,9 @@ class Connection:
 
     def __init__(self, transport: Transport, partner: RemotePool, number: int) -> None:
         self._transport, self._partner, self._number = transport, partner, number
+        self._is_alike = partner.drafter == transport.pools[0].drafter
+        # What is read of a block. Another drafter's cache is of no use, so this worker's own stays zero.
+        self.block_bytes = transport.block_bytes if self._is_alike else transport.target_bytes
         self.agent: Any = None
         self._view: int | None = None
 
@@ -188,7 +197,7 @@ class Connection:
         """Start copying a piece from the peer, on every TP rank."""
         # Each descriptor costs a call of the driver, so runs that are contiguous on both sides are merged.
         targets, sources = pairs = np.array([piece.targets, piece.sources], np.int64)
-        starts = np.flatnonzero((np.diff(pairs, prepend=pairs[:, :1]) != 1).any(axis=0))
+        starts = np.flatnonzero((np.diff(pairs, prepend=pairs[:, :1]) != 1).any(axis=0) | (not self._is_alike))
         counts = np.diff(starts, append=len(targets))
         local = self._describe(self._transport.pools[0], piece._replace(from_host=False), targets[starts], counts)
         remote = self._describe(self._partner, piece, sources[starts], counts)
@@ -204,10 +213,10 @@ class Connection:
     def _describe(
         self, pool: RemotePool, piece: Piece, starts: NDArray[np.int64], counts: NDArray[np.intp]
     ) -> nixl.nixlXferDList:
-        block_bytes, on_gpu = self._transport.block_bytes[piece.group], bool(pool.host) and not piece.from_host
+        stride, on_gpu = pool.block_bytes[piece.group], bool(pool.host) and not piece.from_host
         base = (pool.host_cache_addresses if piece.from_host else pool.addresses)[piece.group]
-        offset, sizes = piece.part or (0, counts * block_bytes)
-        columns = base + starts * block_bytes + offset, sizes, pool.device_index * on_gpu
+        offset, sizes = piece.part or (0, counts * self.block_bytes[piece.group])
+        columns = base + starts * stride + offset, sizes, pool.device_index * on_gpu
         descriptors = np.stack(np.broadcast_arrays(*columns), axis=1).astype(np.uint64)
         return nixl.nixlXferDList(nixl.VRAM_SEG if on_gpu else nixl.DRAM_SEG, descriptors)
 

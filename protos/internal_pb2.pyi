@@ -21,7 +21,7 @@ class Trace(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "role", "host", "pid", "device", "transport", "fingerprint", "max_model_len", "vocab_size", "weights_bytes", "reserve_bytes", "pool_bytes", "running", "waiting", "blocks", "counts", "local_prefills", "links", "handoff_seconds", "embedding_pool_bytes", "graph_budgets", "graph_hit_rate", "queued_tokens", "read_seconds", "tp", "slots", "draining", "reserved", "window_blocks", "host_blocks", "host_cache_bytes", "address", "shared_device", "block_bytes", "embedding_fingerprint")
+    __slots__ = ("id", "role", "host", "pid", "device", "transport", "fingerprint", "max_model_len", "vocab_size", "weights_bytes", "reserve_bytes", "pool_bytes", "running", "waiting", "blocks", "counts", "local_prefills", "links", "handoff_seconds", "embedding_pool_bytes", "graph_budgets", "graph_hit_rate", "queued_tokens", "read_seconds", "tp", "slots", "draining", "reserved", "window_blocks", "host_blocks", "host_cache_bytes", "address", "shared_device", "block_bytes", "embedding_fingerprint", "draft")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -113,6 +113,7 @@ class WorkerStatus(_message.Message):
     SHARED_DEVICE_FIELD_NUMBER: _ClassVar[int]
     BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
     EMBEDDING_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     host: str
@@ -148,7 +149,8 @@ class WorkerStatus(_message.Message):
     shared_device: str
     block_bytes: int
     embedding_fingerprint: _containers.ScalarMap[str, str]
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., transport: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., weights_bytes: _Optional[int] = ..., reserve_bytes: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., counts: _Optional[_Mapping[str, int]] = ..., local_prefills: _Optional[_Mapping[str, int]] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., handoff_seconds: _Optional[float] = ..., embedding_pool_bytes: _Optional[int] = ..., graph_budgets: _Optional[_Iterable[int]] = ..., graph_hit_rate: _Optional[float] = ..., queued_tokens: _Optional[int] = ..., read_seconds: _Optional[float] = ..., tp: _Optional[int] = ..., slots: _Optional[_Mapping[str, int]] = ..., draining: _Optional[bool] = ..., reserved: _Optional[bool] = ..., window_blocks: _Optional[_Mapping[str, int]] = ..., host_blocks: _Optional[_Mapping[str, int]] = ..., host_cache_bytes: _Optional[int] = ..., address: _Optional[str] = ..., shared_device: _Optional[str] = ..., block_bytes: _Optional[int] = ..., embedding_fingerprint: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    draft: str
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., transport: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., weights_bytes: _Optional[int] = ..., reserve_bytes: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., counts: _Optional[_Mapping[str, int]] = ..., local_prefills: _Optional[_Mapping[str, int]] = ..., links: _Optional[_Iterable[_Union[Link, _Mapping]]] = ..., handoff_seconds: _Optional[float] = ..., embedding_pool_bytes: _Optional[int] = ..., graph_budgets: _Optional[_Iterable[int]] = ..., graph_hit_rate: _Optional[float] = ..., queued_tokens: _Optional[int] = ..., read_seconds: _Optional[float] = ..., tp: _Optional[int] = ..., slots: _Optional[_Mapping[str, int]] = ..., draining: _Optional[bool] = ..., reserved: _Optional[bool] = ..., window_blocks: _Optional[_Mapping[str, int]] = ..., host_blocks: _Optional[_Mapping[str, int]] = ..., host_cache_bytes: _Optional[int] = ..., address: _Optional[str] = ..., shared_device: _Optional[str] = ..., block_bytes: _Optional[int] = ..., embedding_fingerprint: _Optional[_Mapping[str, str]] = ..., draft: _Optional[str] = ...) -> None: ...
 
 class WorkerNews(_message.Message):
     __slots__ = ("status", "load", "stored", "evicted", "pace")
@@ -474,20 +476,24 @@ class Outputs(_message.Message):
 class PeerInfo(_message.Message):
     __slots__ = ("id", "fingerprint", "pools")
     class Pool(_message.Message):
-        __slots__ = ("agent", "nixl_metadata", "addresses", "device_index", "host", "host_cache_addresses")
+        __slots__ = ("agent", "nixl_metadata", "addresses", "device_index", "host", "host_cache_addresses", "block_bytes", "drafter")
         AGENT_FIELD_NUMBER: _ClassVar[int]
         NIXL_METADATA_FIELD_NUMBER: _ClassVar[int]
         ADDRESSES_FIELD_NUMBER: _ClassVar[int]
         DEVICE_INDEX_FIELD_NUMBER: _ClassVar[int]
         HOST_FIELD_NUMBER: _ClassVar[int]
         HOST_CACHE_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+        BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
+        DRAFTER_FIELD_NUMBER: _ClassVar[int]
         agent: str
         nixl_metadata: str
         addresses: _containers.RepeatedScalarFieldContainer[int]
         device_index: int
         host: str
         host_cache_addresses: _containers.RepeatedScalarFieldContainer[int]
-        def __init__(self, agent: _Optional[str] = ..., nixl_metadata: _Optional[str] = ..., addresses: _Optional[_Iterable[int]] = ..., device_index: _Optional[int] = ..., host: _Optional[str] = ..., host_cache_addresses: _Optional[_Iterable[int]] = ...) -> None: ...
+        block_bytes: _containers.RepeatedScalarFieldContainer[int]
+        drafter: str
+        def __init__(self, agent: _Optional[str] = ..., nixl_metadata: _Optional[str] = ..., addresses: _Optional[_Iterable[int]] = ..., device_index: _Optional[int] = ..., host: _Optional[str] = ..., host_cache_addresses: _Optional[_Iterable[int]] = ..., block_bytes: _Optional[_Iterable[int]] = ..., drafter: _Optional[str] = ...) -> None: ...
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]

@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import threading
+from functools import cache
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ if not torch.cuda.is_available():
 
 from ekiden import LLM
 from tests.checkpoints import write_checkpoint
+from tests.draft_checkpoints import write_case
 from tests.servers import served
 from tests.vision import VISION_MODELS, write_vision_checkpoint
 
@@ -47,6 +49,13 @@ def checkpoint(tmp_path_factory):
         return root / name
 
     return get
+
+
+@pytest.fixture(scope="session")
+def draft_case(tmp_path_factory):
+    """Gives the folders of a target and its drafter, by their name in tests/draft_checkpoints.py."""
+    root = tmp_path_factory.mktemp("drafters")
+    return cache(lambda name: write_case(name, root / name))
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ Budget, allocation, zeroing and transfer all derive from it.
 """
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from enum import StrEnum, auto
 from functools import cached_property
 from typing import NamedTuple
@@ -82,6 +82,8 @@ class CacheLayout:
     page_tokens: int = PAGE_TOKENS
     alignment: int = 1  # Each segment's width is padded to a multiple of this many values.
     packing: int = 1  # A page's rows are stored this many at a time.
+    # A drafter's cache ends each block of the first group. It is outside the promise of same bits.
+    draft_specs: tuple[CacheSpec, ...] = ()
 
     @cached_property
     def groups(self) -> tuple[CacheGroup, ...]:
@@ -89,6 +91,11 @@ class CacheLayout:
         kinds = dict.fromkeys((spec.kind, spec.window) for spec in self.specs)
         ordered = sorted(kinds, key=lambda kind: (list(CacheKind).index(kind[0]), -kind[1]))
         return tuple(self._group(*kind) for kind in ordered)
+
+    @property
+    def without_drafter(self) -> "CacheLayout":
+        """What peers must agree on."""
+        return replace(self, draft_specs=())
 
     @property
     def block_bytes(self) -> int:
@@ -126,7 +133,7 @@ class CacheLayout:
         return json.dumps(asdict(self), separators=(",", ":"))
 
     def _group(self, kind: CacheKind, window: int) -> CacheGroup:
-        specs = tuple(spec for spec in self.specs if (spec.kind, spec.window) == (kind, window))
+        specs = tuple(spec for spec in (*self.specs, *self.draft_specs) if (spec.kind, spec.window) == (kind, window))
         size = sum(map(self._spec_bytes, specs))
         return CacheGroup(kind, window, specs, round_up(size, _SLOT_ALIGNMENT) if kind is CacheKind.STATE else size)
 

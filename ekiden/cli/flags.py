@@ -174,6 +174,12 @@ def _engine_settings(
     eager: Annotated[bool, _engine_flag("eager", "Capture no CUDA graphs.")] = False,
     no_prefix_cache: Annotated[bool, _engine_flag("no-prefix-cache", "Reuse no KV cache between requests.")] = False,
     tp: Annotated[int, _engine_flag("tp", "Tensor parallelism: devices of each prefill or decode worker.")] = 1,
+    draft: Annotated[
+        str, _engine_flag("draft", "Speculative decoding: auto, none, ngram, mtp, a smaller model or an EAGLE-3 head.")
+    ] = "auto",
+    draft_tokens: Annotated[
+        int | None, _engine_flag("draft-tokens", "Always draft this many, and not only as many as pay.")
+    ] = None,
     max_image_tokens: Annotated[int | None, _engine_flag("max-image-tokens", "Larger images are scaled down.")] = None,
     max_video_tokens: Annotated[int | None, _engine_flag("max-video-tokens", "Larger videos are scaled down.")] = None,
     max_batch_images: Annotated[
@@ -186,7 +192,7 @@ def _engine_settings(
     return EngineSettings(
         device, dtype, memory, max_model_len, max_requests, max_step_tokens, eager, not no_prefix_cache, tp,
         max_image_tokens, max_batch_images, parse_budgets(image_budgets), host_cache, kv_cache_dtype,
-        gpu_memory_utilization, max_video_tokens,
+        gpu_memory_utilization, max_video_tokens, draft, draft_tokens,
     )  # fmt: skip
 
 

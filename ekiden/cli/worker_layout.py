@@ -86,6 +86,8 @@ def describe(plan: Plan | EncoderPlan) -> dict[str, int | str]:
     return common | {
         "embedding_pool_bytes": budget.embedding_pool_bytes,
         "tp": plan.tp,
+        "draft": plan.draft,
+        "draft_bytes": plan.draft_bytes,
         "kv_bytes_per_token": budget.layout.bytes_per_token,
         "kv_tokens": budget.kv_tokens,
         "max_model_len": plan.max_model_len,

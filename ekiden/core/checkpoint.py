@@ -38,7 +38,7 @@ class Checkpoint:
     def __init__(
         self, name: str, download_weights: bool = True, revision: str | None = None, chat_template: str | None = None
     ) -> None:
-        self.name, self._download_weights, self.chat_template = name, download_weights, chat_template
+        self.name, self.downloads_weights, self.chat_template = name, download_weights, chat_template
         self._not_found: set[str] = set()
         self._hub = HubRepo(name, revision or None) if is_on_hub(name) else None
         if revision and not self._hub:
@@ -109,9 +109,9 @@ class Checkpoint:
 
     def weight_files(self, required: bool = True) -> list[Path]:
         """Return the safetensors files. Unless they are `required`, a checkpoint that is only a config has none."""
-        if not (self._download_weights or any(self.folder.glob("*.safetensors"))):
+        if not (self.downloads_weights or any(self.folder.glob("*.safetensors"))):
             return []
-        if not self._download_weights:
+        if not self.downloads_weights:
             return [path for name in self._weight_names() if (path := self.folder / name).exists()]
         if self._hub and not self._has_weights():
             # These go first, so that a cache with all the weights has all else too.

@@ -10,6 +10,8 @@ from ekiden.core.errors import StartupError
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 KV_CACHE_DTYPES = "auto", "fp8", "fp8_e4m3"  # vLLM has both names for the latter.
 MAX_RANKS = 64
+DRAFTERS = "auto", "none", "ngram", "mtp"  # Any other is a model.
+MAX_DRAFT_TOKENS = 15
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,13 @@ class EngineSettings:
     kv_cache_dtype: str = "auto"
     gpu_memory_utilization: float | None = None  # The share of a GPU that all its workers divide.
     max_video_tokens: int | None = None
+    draft: str = "auto"
+    draft_tokens: int | None = None
 
     def __post_init__(self) -> None:
+        if (named := (draft := str(self.draft).strip()).lower() or "auto") in DRAFTERS:
+            draft = named
+        object.__setattr__(self, "draft", draft)
         if self.dtype not in DTYPES:
             raise StartupError(f"--dtype is {self.dtype!r}, and must be one of {', '.join(DTYPES)}")
         if self.kv_cache_dtype not in KV_CACHE_DTYPES:
@@ -46,6 +53,11 @@ class EngineSettings:
         for name, minimum in ({"max_model_len": 2} | dict.fromkeys(counts, 1)).items():
             if (value := getattr(self, name)) is not None and value < minimum:
                 raise StartupError(f"--{name.replace('_', '-')} is {value}, and must be at least {minimum}")
+        if self.draft_tokens is not None and not 1 <= self.draft_tokens <= MAX_DRAFT_TOKENS:
+            raise StartupError(
+                f"--draft-tokens is {self.draft_tokens}, and must be from 1 to {MAX_DRAFT_TOKENS}. "
+                "For no drafts, give --draft none"
+            )
         if self.memory is not None:
             parse_memory(self.memory)
         if (share := self.gpu_memory_utilization) is not None and not 0 < share <= 1:

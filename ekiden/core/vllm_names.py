@@ -1,5 +1,6 @@
 """Translates the names of vLLM's arguments, for the command line and for `LLM`. Nothing below them knows these."""
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
@@ -19,6 +20,13 @@ class Renamed(NamedTuple):
 
     setting: str
     convert: Callable[[Any], Any] = lambda value: value
+    takes: Takes = "value"
+
+
+class Expanded(NamedTuple):
+    """It gives any number of Ekiden's settings."""
+
+    convert: Callable[[Any], dict[str, Any]]
     takes: Takes = "value"
 
 
@@ -44,7 +52,7 @@ class Unsupported(NamedTuple):
     takes: Takes = "value"
 
 
-Row = Renamed | Variable | Unneeded | Unsupported
+Row = Renamed | Expanded | Variable | Unneeded | Unsupported
 _NOTHING = "", "none", "null", "{}", "[]", "false"
 
 
@@ -85,6 +93,30 @@ def _hosts(value: object) -> str:
     return ",".join(hosts)
 
 
+def _draft_method(method: object) -> dict[str, Any]:
+    if method in ("eagle3", "draft_model"):  # The model tells which.
+        return {}
+    if method not in ("ngram", "ngram_gpu", "mtp", "deepseek_mtp"):
+        raise ValueError("must have the method ngram, mtp, eagle3 or draft_model")
+    return {"draft": "ngram" if "ngram" in str(method) else "mtp"}
+
+
+def _speculation(value: object) -> dict[str, Any]:
+    """Read a speculative config. Its other keys tune vLLM's drafters, and no answer depends on them."""
+    try:
+        config = value if isinstance(value, dict) else json.loads(str(value))
+    except ValueError:
+        config = None
+    if not isinstance(config, dict):
+        raise ValueError("must be a JSON object")
+    if config.get("rejection_sample_method") == "synthetic" or config.get("revision") or config.get("subfolder"):
+        raise ValueError("must have no revision, subfolder or synthetic acceptance")
+    method = _draft_method(config["method"]) if config.get("method") else {}
+    if not (draft := method.get("draft") or config.get("model")) and config.get("method"):
+        raise ValueError("must name the drafter's model")
+    return {"draft": draft, "draft_tokens": config.get("num_speculative_tokens")} if draft else {}
+
+
 def _rows(row: Row, values: str = "", switches: str = "", lists: str = "") -> dict[str, Row]:
     """Give these names one row, apart from what follows them."""
     names: dict[Takes, str] = {"value": values, "switch": switches, "values": lists}
@@ -109,6 +141,10 @@ TABLE: dict[str, Row] = {
     "shutdown_timeout": Renamed("drain_seconds"),
     "ssl_certfile": Renamed("tls_cert"),
     "ssl_keyfile": Renamed("tls_key"),
+    "speculative_config": Expanded(_speculation),
+    "spec_method": Expanded(_draft_method),
+    "spec_model": Renamed("draft"),
+    "spec_tokens": Renamed("draft_tokens"),
     "download_dir": Variable("HF_HUB_CACHE"),
     "hf_token": Variable("HF_TOKEN"),
     **_rows(
@@ -178,7 +214,6 @@ TABLE: dict[str, Row] = {
     **_rows(Unsupported("a worker spans hosts by `--tp-hosts`", ("1",)), "nnodes"),
     **_rows(Unsupported("a worker spans hosts by `--tp-hosts`", ("0",)), "node_rank", "headless"),
     **_rows(Unsupported("prefill and decode hand over KV cache by themselves"), "kv_transfer_config kv_events_config"),
-    **_rows(Unsupported("there is no speculative decoding"), "speculative_config spec_method spec_model spec_tokens"),
     "quantization": Unsupported(
         "the format is read from the checkpoint, so leave it out. `ekiden quantize` writes a copy in FP8", _QUANTISED
     ),
@@ -248,9 +283,10 @@ def translate(arguments: Mapping[str, Any], spell: Callable[[str], str] = str) -
                 translation.settings[name] = value
             case _ if value is None:
                 pass
-            case Renamed(setting, convert):
+            case Renamed() | Expanded() as row:
                 try:
-                    translation.settings[setting] = convert(value)
+                    converted = row.convert(value)
+                    translation.settings.update({row.setting: converted} if isinstance(row, Renamed) else converted)
                 except ValueError as error:
                     raise StartupError(f"{spell(name)} is {value!r}, and {error}") from None
             case Variable(variable):

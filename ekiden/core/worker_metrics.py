@@ -25,6 +25,8 @@ _HELP = {
     "prefix_lookup_tokens_total": "Tokens looked for in its prefix cache.",
     "prefix_hit_tokens_total": "Tokens found in its prefix cache.",
     "prompt_tokens_computed_total": "Prompt tokens that it has computed.",
+    "draft_tokens_total": "Drafts that the model has verified.",
+    "draft_tokens_accepted_total": "Drafts that equalled the model's own token.",
     "blocks_offloaded_total": "Blocks copied to its host cache.",
     "blocks_restored_total": "Blocks copied back from its host cache.",
     "pulls_total": "Prefixes pulled from peers.",

@@ -31,6 +31,8 @@ from ekiden.engine.time_slicer import SlicerRow, TimeSlicer
 from ekiden.engine.tp_leader import TpTopology, start_tp_group
 from ekiden.engine.warmup import timing_step, warmup_steps
 from ekiden.kernels.fp8 import has_fp8
+from ekiden.models.drafters.registry import build_drafter, open_drafter
+from ekiden.models.model import Model
 from ekiden.models.registry import build_model
 from ekiden.models.weights import CpuWeights, GpuWeights, Weights, open_weights
 from ekiden.parallel.followers import RankError, TpFollowers
@@ -101,10 +103,11 @@ class Engine:
     @property
     def counts(self) -> dict[str, int]:
         names = "preemptions", "prefix_lookup_tokens", "prefix_hit_tokens", "prompt_tokens_computed"
+        drafts = ("draft_tokens", "draft_tokens_accepted") * self.plan.shapes.samples
         return {
             **self.runner.counts,
             **self.host_cache.counts,
-            **{name: getattr(self.scheduler, name) for name in names},
+            **{name: getattr(self.scheduler, name) for name in names + drafts},
         }
 
     def preload_grammar_tokenizer(self) -> None:
@@ -169,9 +172,8 @@ class Engine:
         return tokens
 
     def _wait_and_time(self, step: Step, launched: Future[Launched]) -> StepResult:
-        result = _wait(launched)
-        self.pace.note(step, launched.result().start, time.monotonic())
-        return result
+        result, times = _wait(launched), launched.result()
+        return replace(result, seconds=self.pace.note(step, times.ready, times.start, time.monotonic()))
 
     def _time_step(self, tokens: int) -> float:
         """Run a step, and return its seconds, without the wait for other workers' time slices."""
@@ -213,24 +215,33 @@ class Engine:
         weights = _open_weights(checkpoint, plan, shared, ranks)
         model = build_model(checkpoint, weights, plan.fp8_cache)
         self.vocab_size, self.grammars = model.vocab_size, Grammars(checkpoint, model.vocab_size)
+        draft_model = _load_drafter(checkpoint, plan, model)
         with watch_peak(plan.device) as peak:
             fallbacks = check_gemms(model, plan.shapes)
+            if draft_model:  # For the speed of the libraries' forms. No answer depends on its bits.
+                check_gemms(draft_model, plan.shapes)
             self.numerics = probe_numerics(plan, model, self.grammars)
             torch.cuda.empty_cache()
-            self.runner = Runner(plan, model, self.grammars)
+            self.runner = Runner(plan, model, self.grammars, draft_model)
             fallbacks += check_attention(self.runner, model, plan.shapes)
-            self.runner.capture_graphs()
+            self.runner.prepare()
             for step in Progress(list(warmup_steps(plan.shapes, bool(self.runner.embeddings))), "warming up"):
                 self.runner.launch(step).wait()
         log_fallbacks(fallbacks)
         self.runner.counts["matmul_fallbacks"] = len(fallbacks)
-        check_reserve(
-            plan, peak.growth - plan.budget.pool_bytes - plan.budget.host_cache_bytes * (not plan.shapes.on_gpu)
-        )
+        pools = plan.budget.pool_bytes + plan.budget.host_cache_bytes * (not plan.shapes.on_gpu)
+        check_reserve(plan, peak.growth - pools + plan.draft_weights_bytes)
 
 
 def _wait(launched: Future[Launched]) -> StepResult:
     return launched.result().wait()
+
+
+def _load_drafter(checkpoint: Checkpoint, plan: Plan, target: Model) -> Model | None:
+    if not (own := open_drafter(plan.draft, checkpoint)):
+        return None
+    planned = build_drafter(own, Weights(plan.dtype, target.weights.ranks), target).weights
+    return build_drafter(own, open_weights(planned, own, plan.device), target)
 
 
 def _open_weights(

@@ -5,6 +5,8 @@ import threading
 import time
 from concurrent.futures import Future
 from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -25,6 +27,32 @@ SLOW_MASK_SECONDS = 0.01
 _USUAL_MASK_SECONDS = 0.0005
 
 
+class _Copy(NamedTuple):
+    """Tokens on their way to the host."""
+
+    tokens: torch.Tensor
+    copied: torch.cuda.Event | None
+
+    @classmethod
+    def of(cls, tokens: torch.Tensor) -> "_Copy":
+        on_host = tokens.to("cpu", non_blocking=True)
+        return cls(on_host, torch.cuda.current_stream().record_event() if tokens.is_cuda else None)
+
+    def wait(self) -> list[int]:
+        if self.copied:
+            self.copied.synchronize()
+        return self.tokens.tolist()
+
+
+class _Run(NamedTuple):
+    """One sequence's samples in a step."""
+
+    id: int
+    matcher: LLMatcher
+    first: int
+    drafts: list[int]  # Those that have a mask after them.
+
+
 class GrammarBitmasks:
     """Keeps each sequence's grammar matcher, under its `matcher_id`. Call it on the runner's thread.
 
@@ -38,8 +66,11 @@ class GrammarBitmasks:
         self._threads_by_grammar = WeakValueDictionary[str, threading.Semaphore]()
         self._allowances: dict[int, threading.Semaphore] = {}  # Each matcher's entry of those.
         self._rows: dict[int, int] = {}
-        self._last_matchers: list[LLMatcher] = []
-        self._pending_tokens: tuple[torch.Tensor, torch.cuda.Event | None] | None = None
+        # Copies of matchers, which run ahead through drafts. So a rejected draft cannot make a grammar fail.
+        self._scouts: dict[int, LLMatcher] = {}
+        self._last_runs: list[_Run] = []
+        self._drafts: _Copy | None = None
+        self._pending_tokens: _Copy | None = None
 
     def prepare(self, id_: int, grammar: str, generated: list[int]) -> Future[LLMatcher | None]:
         """Make a matcher, beside the steps. Its sequence may join once that is done."""
@@ -71,29 +102,62 @@ class GrammarBitmasks:
 
     def forget(self, id_: int) -> None:
         del self._matchers[id_], self._allowances[id_]
+        self._scouts.pop(id_, None)
         self.suspects.discard(id_)
 
     def join(self, sequence: Sequence) -> None:
         self._rows[sequence.row] = sequence.matcher_id
 
-    def masks(self, rows: list[int]) -> tuple[NDArray[np.uint8], list[bool]]:
-        """Return a bit for each row and token, and whether each row's grammar has failed. `advance` must follow."""
+    def expect(self, drafts: torch.Tensor) -> None:
+        """Queue what stands in the place of each sample of the next masks."""
+        self._drafts = _Copy.of(drafts)
+
+    def masks(self, rows: list[int]) -> tuple[NDArray[np.uint8], list[int], list[int]]:
+        """Return a bit for each sample and token, the samples whose grammar has failed, and those that got no mask.
+
+        A row is repeated for each of its drafts. `advance` must follow.
+        """
         self._consume_pending()
-        ids, start = [self._rows[row] for row in rows], time.monotonic()
-        self._last_matchers = list(map(self._matcher, ids))
-        masks = allocate_token_bitmask(len(rows), self._vocab_size)
-        fill_next_token_bitmask_par(
-            self._threads, [(matcher, index) for index, matcher in enumerate(self._last_matchers)], masks
-        )
+        drafts, self._drafts, self._last_runs = self._drafts.wait() if self._drafts else [], None, []
+        for row, run in groupby(range(len(rows)), rows.__getitem__):
+            first, *later = run
+            id_ = self._rows[row]
+            self._last_runs.append(_Run(id_, self._matcher(id_), first, drafts[first : first + len(later)]))
+        start, masks = time.monotonic(), allocate_token_bitmask(len(rows), self._vocab_size)
+        fill_next_token_bitmask_par(self._threads, [(run.matcher, run.first) for run in self._last_runs], masks)
+        failed = [run.first for run in self._last_runs if run.matcher.is_error()]
+        lacking = self._scout(masks) if drafts else []
         if time.monotonic() - start > 2 * SLOW_MASK_SECONDS + len(rows) * _USUAL_MASK_SECONDS:
-            self.suspects.update(ids)
-        masks[failed := [matcher.is_error() for matcher in self._last_matchers]] = -1
-        return masks.view(np.uint8), failed
+            self.suspects.update(run.id for run in self._last_runs)
+        masks[failed + lacking] = -1
+        return masks.view(np.uint8), failed, lacking
 
     def advance(self, tokens: torch.Tensor) -> None:
         """Queue the tokens that were sampled under the last masks. The matchers consume them before the next masks."""
-        on_host = tokens.to("cpu", non_blocking=True)
-        self._pending_tokens = on_host, torch.cuda.current_stream().record_event() if tokens.is_cuda else None
+        self._pending_tokens = _Copy.of(tokens)
+
+    def _scout(self, masks: NDArray[np.int32]) -> list[int]:
+        """Make the masks that follow drafts, until a grammar refuses one. Returns the samples after those."""
+        lacking, depth = [], 0
+        runs = going = [run for run in self._last_runs if run.drafts]
+        for run in runs:
+            if run.id not in self._scouts:
+                self._scouts[run.id] = run.matcher.deep_copy()
+        consumed = dict.fromkeys((run.id for run in runs), 0)
+        while going := [run for run in going if depth < len(run.drafts)]:
+            for run in going:
+                consumed[run.id] += self._scouts[run.id].try_consume_tokens([run.drafts[depth]])
+            depth += 1
+            if work := [(self._scouts[run.id], run.first + depth) for run in going if consumed[run.id] == depth]:
+                fill_next_token_bitmask_par(self._threads, work, masks)
+            for run in going:
+                if consumed[run.id] < depth or self._scouts[run.id].is_error():
+                    lacking.append(run.first + depth)
+                    del run.drafts[depth - 1 :]
+        for id_, count in consumed.items():
+            if self._scouts[id_].is_error() or not self._scouts[id_].rollback(count):
+                del self._scouts[id_]
+        return lacking
 
     def _matcher(self, id_: int) -> LLMatcher:
         matcher = self._matchers[id_].result()
@@ -101,12 +165,15 @@ class GrammarBitmasks:
         return matcher
 
     def _consume_pending(self) -> None:
-        if self._pending_tokens:
-            (tokens, copied), self._pending_tokens = self._pending_tokens, None
-            if copied:
-                copied.synchronize()
-            for matcher, token in zip(self._last_matchers, tokens.tolist(), strict=True):
+        if not self._pending_tokens:
+            return
+        tokens, self._pending_tokens = self._pending_tokens.wait(), None
+        for id_, matcher, first, drafts in self._last_runs:
+            accepted = next((at for at, draft in enumerate(drafts) if draft != tokens[first + at]), len(drafts))
+            for token in tokens[first : first + accepted + 1]:
                 matcher.consume_token(token)
+                if scout := self._scouts.get(id_):
+                    scout.consume_token(token)
 
     @cached_property
     def _threads(self) -> LLExecutor:

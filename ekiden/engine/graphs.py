@@ -4,8 +4,8 @@ They are two because a step with prompts has many tokens and few samples, and be
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import chain, starmap
 from typing import Any, TypeVar, cast
 
 import torch
@@ -14,6 +14,7 @@ from ekiden.core.progress import Progress
 from ekiden.engine.shapes import BatchShape
 
 _Output = TypeVar("_Output")
+_Size = TypeVar("_Size", int, BatchShape)
 Cut = Callable[[], None]
 
 
@@ -91,3 +92,31 @@ class Graphs:
         (graph,), drawn = self._heads[index]
         graph.replay()
         return cast(torch.Tensor, drawn)
+
+
+class Passes:
+    """Passes that leave their results in tensors that outlast them. Each replays a graph at the sizes that have one."""
+
+    def __init__(self) -> None:
+        self._wanted: list[tuple[Callable[[Any], None], Any, Callable[[Any], None] | None]] = []
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+
+    def add(
+        self, run: Callable[[_Size], None], sizes: Iterable[_Size], load_padding: Callable[[_Size], None] | None = None
+    ) -> None:
+        self._wanted += [(run, size, load_padding) for size in sorted(sizes, reverse=True)]
+
+    def capture(self) -> None:
+        def prepare(run: Callable[[Any], None], size: Any, load: Callable[[Any], None] | None) -> Callable[[Cut], None]:
+            if load:
+                load(size)
+            return lambda _: run(size)
+
+        captured = capture(starmap(prepare, self._wanted), len(self._wanted)) if self._wanted else ()
+        self._graphs = {wanted[:2]: graphs[0] for wanted, (graphs, _) in zip(self._wanted, captured, strict=True)}
+
+    def run(self, run: Callable[[_Size], None], size: _Size) -> None:
+        if graph := self._graphs.get((run, size)):
+            graph.replay()
+        else:
+            run(size)

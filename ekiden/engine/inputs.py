@@ -17,6 +17,7 @@ from ekiden.engine.request_state import RequestState
 from ekiden.engine.shapes import BatchShape, StepShapes
 from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces
 from ekiden.kernels.attention.metadata import (
+    PART_FIELDS,
     Chunks,
     GpuAttentionMetadata,
     Ints,
@@ -44,6 +45,8 @@ class Loaded(NamedTuple):
     shape: BatchShape
     first_tokens: Ints  # For each chunk, the index of its first token in the batch.
     replayable: bool  # Whether the shape is a graph's.
+    sample_rows: Ints
+    sample_positions: Ints  # Of the tokens to draw.
 
 
 class _Packing(NamedTuple):
@@ -64,7 +67,10 @@ class Inputs:
     ) -> None:
         """`embeddings` are the rows of the pool of images' embeddings, if the worker has one."""
         self._model, self._shapes, self._state, self._cache = model, shapes, state, cache
-        self._embeddings, device = embeddings, state.tokens.device
+        self._embeddings, device, self.hidden_size = embeddings, state.tokens.device, model.hidden_size
+        self._tables = {
+            window: table for window, table in state.block_tables.items() if window in model.first_attention
+        }
         self._has_state = model.layout.groups[-1].kind is CacheKind.STATE
         self._tile_tokens = max(1, TILE_ROWS // model.heads.group)
         self._max_keys = model.most_keys or shapes.max_length
@@ -76,7 +82,8 @@ class Inputs:
         self.use_split_attention(True)
         tokens = shapes.padded(shapes.max_step_tokens)
         largest = self._packing(BatchShape(tokens, tokens, 2 * tokens, tokens, images=True))
-        self._buffer = torch.zeros(len(largest.padding) + 4 * len(self._partials), dtype=torch.int32, device=device)
+        words = len(largest.padding) + PART_FIELDS * len(self._partials)
+        self._buffer = torch.zeros(words, dtype=torch.int32, device=device)
         self._sample_sections = largest.sections  # The samples' lists come first, at the same place in every shape.
 
     def use_split_attention(self, allowed: bool) -> None:
@@ -84,8 +91,8 @@ class Inputs:
         self._split_slots = len(self._partials) if allowed else 0
         self.graph_shapes = self._shapes.graph_shapes(self._tile_tokens, allowed, self._embeddings is not None)
 
-    def load(self, chunks: Chunks, sampling: NDArray[np.intp], embedded: Sequence[tuple[int, int, int]] = ()) -> Loaded:
-        """Queue the copy of a step's lists. The chunks at `sampling` sample, and `embedded` is as in `Step`."""
+    def load(self, chunks: Chunks, samples: Ints, embedded: Sequence[tuple[int, int, int]] = ()) -> Loaded:
+        """Queue the copy of a step's lists. `samples` has a count for each chunk, and `embedded` is as in `Step`."""
         order, num_split = self._order(chunks)
         ordered = chunks.take(order)
         firsts = np.cumsum(ordered.counts) - ordered.counts
@@ -93,32 +100,36 @@ class Inputs:
         first_tokens[order] = firsts
         rows, positions = _list_tokens(ordered)
         split = len(rows) if num_split == len(firsts) else int(firsts[num_split])
+        sampling, nth = expand_counts(samples)
+        offsets = (chunks.counts - samples)[sampling] + nth.astype(np.int32)
         lists: dict[str, NDArray[Any]] = {
-            "sample tokens": (first_tokens + chunks.counts - 1)[sampling],
+            "sample tokens": first_tokens[sampling] + offsets,
             "sample rows": chunks.rows[sampling],
-            "sample positions": (chunks.starts + chunks.counts)[sampling],
+            "sample positions": chunks.starts[sampling] + offsets + 1,
             "rows": rows,
             "positions": positions,
         }
         if self._shapes.on_gpu and split < len(rows):
             lists["tiles"] = list_tiles(ordered.take(slice(num_split, None)), split, self._tile_tokens)
-        for window in self._state.block_tables if split else ():
+        for window in self._tables if split else ():
             last_keys = np.minimum(positions[:split], self._max_keys - 1)
-            lists[f"parts {window}"], lists[f"first parts {window}"] = list_parts(rows[:split], last_keys, window)
+            parts = list_parts(rows[:split], last_keys, window, self._model.part_tokens)
+            lists[f"parts {window}"], lists[f"first parts {window}"] = parts
         if self._mrope_axes is not None:
             # A video can outrun its tokens. A router allows for that, but may not know of a worker's shorter context.
             lists["mrope"] = np.minimum(self._state.mrope_positions(rows, positions), len(self._rope_table) - 1)
         if self._has_state:
-            lists["ssm"] = self._ssm_metadata(ordered, firsts)
+            lists["ssm"] = self._ssm_metadata(ordered, firsts, samples[order])
         if embedded:
             chunk, offset, pool_row = np.array(embedded).T
             lists["images"] = np.full(len(rows), -1)
             lists["images"][first_tokens[chunk] + offset] = pool_row
 
-        exact = BatchShape(len(rows), split, len(lists.get("tiles", ())), len(firsts), bool(embedded))
+        sequences = max(len(firsts), len(sampling))
+        exact = BatchShape(len(rows), split, len(lists.get("tiles", ())), sequences, bool(embedded))
         graph = self.graph_shapes.holding(exact)
         self._copy(shape := graph or exact._replace(tokens=self._shapes.padded(exact.tokens)), lists)
-        return Loaded(shape, first_tokens, graph is not None)
+        return Loaded(shape, first_tokens, graph is not None, lists["sample rows"], lists["sample positions"])
 
     def load_padding(self, shape: BatchShape) -> None:
         """Load a batch that touches only the spare blocks."""
@@ -128,7 +139,7 @@ class Inputs:
         """The loaded batch. On a GPU this reads nothing on the host, so a graph can capture it."""
         lists = {name: self._buffer[section] for name, section in self._packing(shape).sections.items()}
         rows, positions, groups = lists["rows"], lists["positions"], {}
-        for window, table in self._state.block_tables.items():
+        for window, table in self._tables.items():
             places = TokenPlaces(table, rows, positions, self._model.layout.page_tokens, window)
             groups[window] = GroupBatch(places, self._attention_metadata(places, lists))
         if self._mrope_axes is None:
@@ -139,6 +150,19 @@ class Inputs:
         if shape.images and self._embeddings is not None:
             images = ImageTokens(lists["images"], self._embeddings.unflatten(1, (-1, self._model.hidden_size)))
         return Batch(rows, positions, groups, cos_sin, lists["ssm"].view(-1, RUN_FIELDS), images)
+
+    def places(self, shape: BatchShape) -> tuple[torch.Tensor, torch.Tensor]:
+        """The loaded tokens' rows and positions."""
+        sections = self._packing(shape).sections
+        return self._buffer[sections["rows"]], self._buffer[sections["positions"]]
+
+    def batch_to_cache(self, rows: torch.Tensor, positions: torch.Tensor) -> Batch:
+        """A batch of any tokens, which is enough to write their KV cache but not to attend."""
+        groups = {
+            window: GroupBatch(TokenPlaces(table, rows, positions, self._model.layout.page_tokens, window), None)
+            for window, table in self._tables.items()
+        }
+        return Batch(rows, positions, groups, self._rope_table.index_select(0, positions), rows[:0])
 
     def sample_tokens(self, count: int) -> torch.Tensor:
         """For the first `count` samples, the index in the batch of the token whose logits they are drawn from."""
@@ -152,17 +176,18 @@ class Inputs:
         """The chunks' order in the batch, which has those that run split-KV first, and the number of those."""
         if not self._split_slots:
             return slice(None), 0
-        widest = next(iter(self._state.block_tables))  # No other window has more parts.
+        widest = next(iter(self._tables))  # No other window has more parts.
         most_tokens = max(self._shapes.largest_stream_size, self._shapes.max_samples)
         is_split = choose_split(chunks, self._split_slots, widest, most_tokens)
         num_split = np.count_nonzero(is_split)
         return slice(None) if num_split == len(is_split) else np.argsort(~is_split, kind="stable"), int(num_split)
 
-    def _ssm_metadata(self, chunks: Chunks, first_tokens: Ints) -> Ints:
+    def _ssm_metadata(self, chunks: Chunks, first_tokens: Ints, samples: Ints) -> Ints:
         page_tokens, (live, snapshot) = self._model.layout.page_tokens, self._state.slots[chunks.rows].T
-        last_boundary = (chunks.starts + chunks.counts) // page_tokens * page_tokens
+        without_drafts = chunks.counts - np.maximum(samples - 1, 0)
+        last_boundary = (chunks.starts + without_drafts) // page_tokens * page_tokens
         snapshot_after = np.maximum(last_boundary - chunks.starts, 0) * (snapshot != SPARE_BLOCK)
-        return np.array([first_tokens, chunks.counts, live, snapshot, snapshot_after]).T
+        return np.array([first_tokens, chunks.counts, live, snapshot, snapshot_after, without_drafts]).T
 
     def _attention_metadata(
         self, places: TokenPlaces, lists: Mapping[str, torch.Tensor]
@@ -178,7 +203,7 @@ class Inputs:
     def _pack(self, shape: BatchShape) -> _Packing:
         """Give each list its place. The last, the widest window's parts, is as long as each step makes it."""
         samples, padding_row = self._shapes.padded(self._shapes.max_samples), self._state.padding_row
-        widest, *narrower = self._state.block_tables
+        widest, *narrower = self._tables
         sizes_and_padding = {
             "sample tokens": (samples, 0),
             "sample rows": (samples, padding_row),
@@ -189,15 +214,15 @@ class Inputs:
             "images": (shape.tokens * shape.images, -1),
             "ssm": (RUN_FIELDS * shape.sequences * self._has_state, 0),
             "tiles": (4 * shape.tiles, 0),
-            **{f"first parts {window}": (shape.split, -1) for window in self._state.block_tables},
-            **{f"parts {window}": (4 + 4 * shape.split * most_segments(window), 0) for window in narrower},
-            f"parts {widest}": (4, 0),
+            **{f"first parts {window}": (shape.split, -1) for window in self._tables},
+            **{f"parts {window}": (PART_FIELDS * (1 + shape.split * most_segments(window)), 0) for window in narrower},
+            f"parts {widest}": (_ALIGNMENT, 0),
         }
         sections, end = {}, 0
         for name, (size, _) in sizes_and_padding.items():
             sections[name], end = slice(end, end + size), end + round_up(size, _ALIGNMENT)
         words = [np.full(round_up(size, _ALIGNMENT), value, np.int32) for size, value in sizes_and_padding.values()]
-        return _Packing(sections | {f"parts {widest}": slice(end - 4, None)}, np.concatenate(words))
+        return _Packing(sections | {f"parts {widest}": slice(end - _ALIGNMENT, None)}, np.concatenate(words))
 
     def _copy(self, shape: BatchShape, lists: Mapping[str, NDArray[Any]]) -> None:
         sections, padding = self._packing(shape)

@@ -30,7 +30,7 @@ def check_gemms(model: Model, shapes: StepShapes) -> list[str]:
     """Choose batch-invariant forms for every GEMM and scan. Returns those that need a slower one."""
     dtype = model.weights.dtype
     fallbacks = choose_forms(model.linears, dtype, shapes.library_rows(shapes.max_step_tokens))
-    fallbacks += choose_forms([model.vocabulary.head], dtype, shapes.library_rows(shapes.max_samples))
+    fallbacks += choose_forms([model.vocabulary.head.linear], dtype, shapes.library_rows(shapes.max_samples))
     return fallbacks + (model.check_sublayers() if shapes.on_gpu else [])
 
 
@@ -69,7 +69,7 @@ def _forms_agree(runner: Runner, model: Model, shapes: StepShapes, group_index: 
             for start in range(end - count, end, chunk):
                 tokens = min(chunk, end - start)
                 chunks = Chunks(*np.array([[0], [start], [tokens]], np.int32))
-                batch = inputs.batch(inputs.load(chunks, sampling=np.empty(0, np.intp)).shape)
+                batch = inputs.batch(inputs.load(chunks, samples=np.zeros(1, np.int32)).shape)
                 results.append(
                     model.attend(group.window, queries[batch.positions % count], batch, runner.cache)[:tokens]
                 )

@@ -16,18 +16,25 @@ class Pace:
 
     def __init__(self) -> None:
         self.step_seconds = self.token_seconds = 0.0
-        self._tokens = self._last_end = 0.0
+        self._tokens = self._last_end = self._pause = 0.0
+        self._last_drafted = False
 
-    def note(self, step: Step, start: float, end: float) -> None:
-        """Count a step that got the device at `start`, or else when the one before it ended."""
-        seconds, self._last_end = end - max(start, self._last_end), end
-        tokens = sum(chunk[2] for chunk in step.chunks) - len(step.chunks)
+    def note(self, step: Step, ready: float, start: float, end: float) -> float:
+        """Count a step that got the device at `start`, or else when the one before it ended, and return its seconds.
+
+        Those include the pause after drafts, in which the host prepares the next step.
+        """
+        seconds = end - max(start, self._last_end)
+        if self._last_drafted and (pause := max(0.0, ready - self._last_end)) < seconds:  # Or the worker was idle.
+            self._pause += (pause - self._pause) * (_STEP_WEIGHT if self._pause else 1)
+        self._last_end, self._last_drafted, tokens = end, bool(step.num_drafts), step.prompt_tokens
         if tokens >= PAGE_TOKENS:
             self._tokens = min(self._tokens + tokens, max(tokens, _RECENT_TOKENS))
             each = max(seconds - self.step_seconds, seconds * _LEAST_SHARE) / tokens
             self.token_seconds += (each - self.token_seconds) * tokens / self._tokens
         elif step.chunks and not tokens:
             self.step_seconds += (seconds - self.step_seconds) * (_STEP_WEIGHT if self.step_seconds else 1)
+        return seconds + self._pause * self._last_drafted
 
     def patience(self, tokens: int) -> float:
         """The seconds past which it is better to compute this many tokens than to wait for their KV cache."""

@@ -1,5 +1,6 @@
 """Every limit and size of one worker, worked out from the config and the flags alone."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,12 +14,15 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
 from ekiden.core.settings import DTYPES, MAX_RANKS, EngineSettings, format_size, parse_memory
 from ekiden.engine.devices import choose_device, device_memory
+from ekiden.engine.draft_plan import Models, locate_drafter, most_drafts, with_drafter
 from ekiden.engine.shapes import StepShapes
-from ekiden.models.model import Model
+from ekiden.models.drafters.registry import has_mtp
 from ekiden.models.registry import build_model
 from ekiden.models.weights import SizedWeights
 from ekiden.parallel.ranks import Ranks
-from ekiden.scheduler.limits import GroupLimits, SchedulerLimits
+from ekiden.scheduler.limits import DraftLimits, GroupLimits, SchedulerLimits
+
+log = logging.getLogger(__name__)
 
 # What a process takes beside its tensors: the CUDA context with its kernels and graphs, or Python with its libraries.
 RUNTIME_BYTES = {"cuda": 1280 * 2**20, "cpu": 448 * 2**20}
@@ -51,6 +55,9 @@ class Plan(DevicePlan):
     shapes: StepShapes
     prefix_cache: bool
     tp: int = 1  # The budget is each rank's.
+    draft: str = "none"  # As --draft, but never auto.
+    draft_bytes: int = 0  # The drafter's share of the reserve,
+    draft_weights_bytes: int = 0  # and how much of that its weights are.
 
     @property
     def fp8_cache(self) -> bool:
@@ -65,8 +72,9 @@ class Plan(DevicePlan):
         layout, shapes = self.budget.layout, self.shapes
         sizes = zip_longest(layout.groups, self.budget.group_blocks, self.budget.host_blocks)
         groups = tuple(GroupLimits(group.kind, blocks, group.window, on_host or 0) for group, blocks, on_host in sizes)
+        drafts = DraftLimits(shapes.max_drafts, shapes.max_samples, shapes.always_drafts, self.draft == "ngram")
         return SchedulerLimits(
-            groups, layout.page_tokens, shapes.max_requests, shapes.max_step_tokens, self.prefix_cache
+            groups, layout.page_tokens, shapes.max_requests, shapes.max_step_tokens, self.prefix_cache, drafts=drafts
         )
 
 
@@ -77,10 +85,20 @@ def plan_workers(
 
     `encoder_bytes` is the memory that encoders will use there.
     """
-    plans = _plan(checkpoint, settings, samplers, encoder_bytes)
-    for plan in plans:
-        if problem := _kv_cache_shortfall(plan.budget, settings):
-            raise StartupError(problem + _suggest_tp(checkpoint, settings, samplers, encoder_bytes))
+    if settings.draft != "auto":
+        return _checked_plan(checkpoint, settings, samplers, encoder_bytes)
+    plans = _checked_plan(checkpoint, replace(settings, draft="ngram"), samplers, encoder_bytes)
+    if has_mtp(checkpoint):
+        # The model's whole context is as good as asked for, if it fits without.
+        is_whole = all(plan.max_model_len == plan.shapes.max_length for plan in plans)
+        try:
+            with_mtp = _checked_plan(checkpoint, replace(settings, draft="mtp"), samplers, encoder_bytes)
+            if not is_whole or all(plan.max_model_len == plan.shapes.max_length for plan in with_mtp):
+                return with_mtp
+            problem = "the model's context would no longer fit"
+        except StartupError as error:
+            problem = str(error)
+        log.warning("drafting by n-grams, and not by the MTP layer: %s", problem)
     return plans
 
 
@@ -93,6 +111,18 @@ def add_host_cache(plan: Plan, size: int) -> Plan:
             f"--host-cache gives a worker {format_size(size)}, which is too little for a block. Raise it"
         )
     return replace(plan, budget=budget)
+
+
+def _checked_plan(
+    checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[bool], encoder_bytes: int
+) -> list[Plan]:
+    plans = _plan(checkpoint, settings, samplers, encoder_bytes)
+    for plan in plans:
+        if problem := _kv_cache_shortfall(plan.budget, settings):
+            raise StartupError(problem + _suggest_tp(checkpoint, settings, samplers, encoder_bytes))
+    if plans[0].draft_weights_bytes:  # Only now, as it may download them.
+        locate_drafter(build_model(checkpoint, SizedWeights(plans[0].dtype)), checkpoint, settings.draft)
+    return plans
 
 
 def _suggest_tp(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[bool], encoder_bytes: int) -> str:
@@ -110,7 +140,8 @@ def _plan(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[b
     model = build_model(checkpoint, weights, fp8_cache=settings.kv_cache_dtype != "auto")
     if model.most_keys and model.weights.dtype is torch.float16:
         raise StartupError("in float16, sparse attention's indexer could overflow unnoticed. Give --dtype bfloat16")
-    plans = [_plan_without_cache(model, settings, device, samples) for samples in samplers]
+    models = with_drafter(model, checkpoint, settings.draft)
+    plans = [_plan_without_cache(models, settings, device, samples) for samples in samplers]
     return [
         _balance_groups(replace(plan, budget=replace(plan.budget, memory_bytes=memory)), settings)
         for plan, memory in zip(plans, _divide_memory(plans, settings, encoder_bytes), strict=True)
@@ -141,7 +172,8 @@ def choose_dtype(checkpoint: Checkpoint, settings: EngineSettings, device: torch
     return getattr(torch, auto if settings.dtype == "auto" else settings.dtype)
 
 
-def _plan_without_cache(model: Model, settings: EngineSettings, device: torch.device, samples: bool) -> Plan:
+def _plan_without_cache(models: Models, settings: EngineSettings, device: torch.device, samples: bool) -> Plan:
+    model, drafter = models
     longest = model.rotary.max_positions
     if (settings.max_model_len or 0) > longest:
         raise StartupError(f"--max-model-len is {settings.max_model_len}, but the model has only {longest} positions")
@@ -154,16 +186,22 @@ def _plan_without_cache(model: Model, settings: EngineSettings, device: torch.de
         max_step_tokens=settings.max_step_tokens or step_tokens,
         samples=samples,
         eager=settings.eager,
+        max_drafts=most_drafts(settings) * samples,
+        always_drafts=bool(settings.draft_tokens),
     )
     nccl = _NCCL_BYTES if shapes.on_gpu and settings.tp > 1 else 0
     grammars = model.vocab_size // 1024 * _GRAMMAR_BYTES_PER_1024_TOKENS if samples and not shapes.on_gpu else 0
-    reserve = round_up(RUNTIME_BYTES[device.type] + nccl + grammars + shapes.working_bytes(model), 2**20)
+    drafting = models.draft_bytes(shapes)
+    reserve = round_up(RUNTIME_BYTES[device.type] + nccl + grammars + drafting + shapes.working_bytes(model), 2**20)
     layout = model.embedding_layout
     embeddings = layout.blocks_for(shapes.max_step_tokens) * layout.block_bytes if layout else 0
     weights = model.weights.nbytes
     side_blocks = side_blocks_for(model.layout, shapes.max_length, settings.prefix_cache)
-    budget = Budget(model.layout, weights + reserve + embeddings, weights, reserve, embeddings, side_blocks)
-    return Plan(device, model.weights.dtype, budget, shapes, settings.prefix_cache, settings.tp)
+    budget = Budget(models.layout, weights + reserve + embeddings, weights, reserve, embeddings, side_blocks)
+    return Plan(
+        device, model.weights.dtype, budget, shapes, settings.prefix_cache, settings.tp, settings.draft, drafting,
+        drafter.weights.nbytes if drafter else 0,
+    )  # fmt: skip
 
 
 def given_memory(memory: str | float, device: torch.device) -> int:

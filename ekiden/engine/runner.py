@@ -15,6 +15,9 @@ import torch
 
 from ekiden.cache.storage import CacheStorage, EmbeddingStorage
 from ekiden.core.grammars import Grammars
+from ekiden.engine.drafters.drafter import Drafter
+from ekiden.engine.drafters.models import HeadDrafter, SmallModelDrafter
+from ekiden.engine.drafters.ngram import NgramDrafter
 from ekiden.engine.grammar_bitmasks import GrammarBitmasks
 from ekiden.engine.graphs import Cut, Graphs
 from ekiden.engine.inputs import Inputs
@@ -25,6 +28,7 @@ from ekiden.engine.shapes import BatchShape
 from ekiden.engine.time_slicer import TimeSlice, TimeSlicer
 from ekiden.kernels.attention.metadata import Chunks, Ints
 from ekiden.kernels.launch import stage
+from ekiden.models.drafters.head import DraftHead
 from ekiden.models.model import Model
 from ekiden.parallel.followers import TpFollowers
 from ekiden.scheduler.step import Step, StepResult
@@ -42,7 +46,8 @@ class Launched:
     time_slice: TimeSlice | None = None
     follower_steps: Sequence[Future[None]] = ()  # The same step on the TP followers.
     scores: Sequence[PendingLogprobs] = ()  # Prompt logprobs.
-    start: float = 0.0  # When it got its turn on the device.
+    ready: float = 0.0  # When it asked for its turn on the device,
+    start: float = 0.0  # and when it got that.
 
     def wait(self) -> StepResult:
         if self.time_slice:
@@ -58,12 +63,12 @@ class Launched:
 class Runner:
     """Owns the KV cache and runs steps. Make it and call it on one thread, whose current stream it uses."""
 
-    def __init__(self, plan: Plan, model: Model, grammars: Grammars) -> None:
+    def __init__(self, plan: Plan, model: Model, grammars: Grammars, draft_model: Model | None = None) -> None:
         self._shapes, self._device, self._model = plan.shapes, plan.device, model
         self.time_slicer: TimeSlicer | None = None
         self.followers: TpFollowers | None = None  # Set once they have warmed up by themselves.
         self.counts = Counter(graph_steps=0, eager_steps=0, blocks_zeroed=0)
-        self.storage = CacheStorage(model.layout, plan.budget.group_blocks, plan.device, plan.budget.host_blocks)
+        self.storage = CacheStorage(plan.budget.layout, plan.budget.group_blocks, plan.device, plan.budget.host_blocks)
         self.embeddings = None
         if (layout := model.embedding_layout) and (size := plan.budget.embedding_pool_bytes):
             self.embeddings = EmbeddingStorage(layout, size // layout.block_bytes, plan.dtype, plan.device)
@@ -77,19 +82,24 @@ class Runner:
         max_rows = plan.shapes.padded(plan.shapes.max_samples)
         self._to_sample = torch.zeros(max_rows, model.hidden_size, dtype=plan.dtype, device=plan.device)
         self._graphs: Graphs | None = None
+        self._draft_model, self._drafter = draft_model, Drafter()
 
-    def capture_graphs(self) -> None:
-        if shapes := [*self.inputs.graph_shapes.streams, *self.inputs.graph_shapes.prompts]:
+    def prepare(self) -> None:
+        """Make the drafter and capture CUDA graphs, once the forms of the kernels are settled."""
+        self._drafter = self._make_drafter()
+        if shapes := list(self.inputs.graph_shapes.all):
             run_layers = partial(self._run_layers, needs_logits=self._shapes.samples)
             self._graphs = Graphs(
                 self.inputs.load_padding, run_layers, shapes, self._run_plain_head, self._shapes.sample_sizes
             )
+            self._drafter.passes.capture()
 
     def launch(self, step: Step) -> Launched:
-        """Queue a step: table writes, block copies and zeroing, the forward pass, then logprobs and sampling."""
+        """Queue a step: table writes, block copies and zeroing, drafts, the forward pass, logprobs and sampling."""
         self.state.update(step)
         for sequence in step.joined:
             self.bitmasks.join(sequence)
+            self._drafter.join(sequence.row)
         for group, changes in enumerate(step.blocks):
             self.storage.copy(changes.copies, group)
             self.storage.zero(changes.zero, group)
@@ -98,25 +108,28 @@ class Runner:
             return Launched(self._record_event(), follower_steps=self._send_to_followers(step))
 
         rows, starts, counts, samples = np.array(step.chunks, np.int32).T
-        chunks, sampling = Chunks(rows, starts, counts), samples.nonzero()[0]
-        loaded = self.inputs.load(chunks, sampling, step.embedded)
-        scored, offsets = self._sampler.list_scored(chunks)
+        loaded = self.inputs.load(chunks := Chunks(rows, starts, counts), samples, step.embedded)
+        (scored, offsets), ready = self._sampler.list_scored(chunks), time.monotonic()
         # Only now, so that the device does not idle while the host prepares.
         time_slice = self.time_slicer.take() if self.time_slicer else None
         start, follower_steps = time.monotonic(), self._send_to_followers(step)
         near_end = time_slice.near_end.record if time_slice and time_slice.near_end else None
+        self._drafter.propose(chunks, samples)
+        if len(loaded.sample_rows) > np.count_nonzero(samples):
+            self._sampler.show_drafts(loaded.sample_rows, loaded.sample_positions)
         scores: list[PendingLogprobs] = []
         if self._graphs and loaded.replayable and not len(scored):  # A graph keeps no other tokens' hidden states.
             self.counts["graph_steps"] += 1
             self._graphs.replay_layers(loaded.shape, near_end)
         else:
             self.counts["eager_steps"] += 1
-            hidden = self._run_layers(loaded.shape, near_end, needs_logits=bool(len(sampling) or len(scored)))
+            hidden = self._run_layers(loaded.shape, near_end, needs_logits=bool(samples.any() or len(scored)))
             if hidden is not None:
                 tokens, positions = loaded.first_tokens[scored] + offsets, starts[scored] + offsets + 1
                 scores = self._score(hidden, tokens, rows[scored], positions, scored)
-        sampled = self._sample(rows[sampling], (starts + counts)[sampling]) if len(sampling) else None
-        return Launched(self._record_event(), sampled, time_slice, follower_steps, scores, start)
+        sampled = self._sample(loaded.sample_rows, loaded.sample_positions) if len(loaded.sample_rows) else None
+        self._drafter.follow(loaded.shape)
+        return Launched(self._record_event(), sampled, time_slice, follower_steps, scores, ready, start)
 
     def zero_embeddings(self, pages: list[int]) -> Launched:
         assert self.embeddings
@@ -132,6 +145,14 @@ class Runner:
         torch.cat(list(parts), out=self.embeddings.rows[: sum(map(len, parts))])
         return Launched(self._record_event())
 
+    def _make_drafter(self) -> Drafter:
+        shapes, model = self._shapes, self._draft_model
+        if isinstance(model, DraftHead):
+            return HeadDrafter(model, shapes, self.state, self.storage, self.inputs)
+        if model:
+            return SmallModelDrafter(model, shapes, self.state, self.storage, self._model.vocab_size)
+        return NgramDrafter(shapes, self.state, self.inputs) if shapes.max_drafts else Drafter()
+
     def _send_to_followers(self, step: Step) -> Sequence[Future[None]]:
         return self.followers.ask("step", **step.to_message()) if self.followers else ()
 
@@ -144,29 +165,31 @@ class Runner:
         Returns any final hidden states.
         """
         model, batch = self._model, self.inputs.batch(shape)
-        end = model.num_sublayers if needs_logits else model.last_mixer
+        is_whole = needs_logits or max(self._drafter.taps, default=-1) >= model.last_mixer
+        end = model.num_sublayers if is_whole else model.last_mixer
         cut = max(0, end - _SUBLAYERS_AFTER_CUT)
         state = model.embed(self.state.tokens[batch.rows, batch.positions], batch)
+        state.taps = self._drafter.taps
         model.run_sublayers(range(cut), state, batch, self.cache)
         if near_end:
             near_end()
         model.run_sublayers(range(cut, end), state, batch, self.cache)
-        if not needs_logits:
+        if not is_whole:
             model.write_last_cache(state, batch, self.cache)
             return None
-        hidden, count = model.final_norm(state), min(shape.sequences, len(self._to_sample))
+        hidden, count = model.final_norm(state), self._shapes.sample_rows(shape)
         torch.index_select(hidden, 0, self.inputs.sample_tokens(count), out=self._to_sample[:count])
         return hidden
 
     def _run_plain_head(self, count: int) -> torch.Tensor:
-        logits = self._model.vocabulary.logits(self._to_sample[:count])
+        logits = self._model.logits(self._to_sample[:count])
         return self._sampler.sample_plain(logits, self.inputs.draws(count))
 
     def _sample(self, rows: Ints, positions: Ints) -> PendingSamples:
         count, is_plain = len(rows), self._sampler.is_plain(rows, positions)
         if self._graphs and is_plain and (drawn := self._graphs.replay_head(count)) is not None:
             return PendingSamples(count, to_host(drawn))
-        logits = self._model.vocabulary.logits(self._to_sample[: self._shapes.padded(count)])[:count]
+        logits = self._model.logits(self._to_sample[: self._shapes.padded(count)])[:count]
         return self._sampler.sample(logits, self.inputs.draws(count), rows, positions)
 
     def _score(
@@ -176,6 +199,6 @@ class Runner:
         scores, most = [], self._shapes.max_scores  # The reserve holds no more logits than that.
         for some in (slice(start, start + most) for start in range(0, len(tokens), most)):
             indexes = stage(np.resize(tokens[some], self._shapes.padded(len(tokens[some]))), self._device)
-            logits = self._model.vocabulary.logits(hidden.index_select(0, indexes))[: len(tokens[some])]
+            logits = self._model.logits(hidden.index_select(0, indexes))[: len(tokens[some])]
             scores += self._sampler.score(logits, rows[some], positions[some], chunks[some])
         return scores

@@ -46,17 +46,20 @@ class PendingLogprobs(NamedTuple):
 @dataclass(frozen=True)
 class PendingSamples:
     count: int
-    drawn: torch.Tensor  # As `sample` gives it, and then any padding.
+    drawn: torch.Tensor  # As `sample` gives it, with a third row of drafts, and then any padding.
     logprobs: Sequence[PendingLogprobs] = ()
     failed_grammars: Collection[int] = ()
+    unmasked: Sequence[int] = ()  # Samples that follow a draft, and are void as their grammar gave no mask.
 
     def read(self) -> StepResult:
         by_index = dict(entry for pending in self.logprobs for entry in pending.read())
-        tokens, flags = self.drawn.numpy()[:, : self.count]
+        tokens, flags, drafts = self.drawn.numpy()[:, : self.count]
+        for index in self.unmasked:
+            drafts[index - 1] = -1
         failures: dict[int, Failure] = dict.fromkeys(self.failed_grammars, "grammar_failed")
         for index in flags.nonzero()[0].tolist():
             failures[index] = "grammar_failed" if flags[index] == _DEAD_END else "non_finite"
-        return StepResult(tokens.tolist(), by_index, failures)
+        return StepResult(tokens.tolist(), by_index, failures, drafts=drafts.tolist())
 
 
 class Sampler:
@@ -72,14 +75,19 @@ class Sampler:
 
     def sample_plain(self, logits: torch.Tensor, draws: Draws) -> torch.Tensor:
         """Sample tokens, and append them to their rows. It reads nothing on the host, so a graph can capture it."""
-        self._append(drawn := sample(logits, draws), draws)
-        return drawn
+        return self._append(sample(logits, draws), draws)
+
+    def show_drafts(self, rows: Ints, positions: Ints) -> None:
+        """Start copying the drafts of the sequences with a grammar to the host, ahead of the forward pass."""
+        if len(guided := np.flatnonzero(self._state.options["guided"][rows])):
+            places = stage(np.array([rows[guided], positions[guided]]), self._device)
+            self._bitmasks.expect(self._state.tokens[tuple(places)])
 
     def sample(self, logits: torch.Tensor, draws: Draws, rows: Ints, positions: Ints) -> PendingSamples:
         """Sample tokens with all their options, and append them. `rows` and `positions` are those of `draws`."""
         state = self._state.options[rows]
         drawn = logits.new_empty(2, len(rows), dtype=torch.int32) if state["guided"].all() else sample(logits, draws)
-        chosen, failed = drawn[0], set[int]()
+        chosen, failed, unmasked = drawn[0], set[int](), list[int]()
         penalised = (state["penalties"] != NO_PENALTIES).any(axis=1) | (positions < state["min_length"])
 
         def resample(group: Indexes, masks: torch.Tensor | None = None) -> None:
@@ -101,16 +109,16 @@ class Sampler:
         for group in _in_groups((penalised | state["biased"] | state["has_bans"]) & ~state["guided"]):
             resample(group)
         if len(guided := np.flatnonzero(state["guided"])):
-            masks, failures = self._bitmasks.masks(rows[guided].tolist())
+            masks, failures, lacking = self._bitmasks.masks(rows[guided].tolist())
             for group, group_masks in zip(
                 _in_groups(state["guided"]), stage(masks, self._device).split(COPIED_ROWS), strict=True
             ):
                 resample(group, group_masks)
             self._bitmasks.advance(chosen[stage(guided, self._device)])
-            failed.update(guided[failures].tolist())
-        self._append(drawn, draws)
+            failed, unmasked = set(guided[failures].tolist()), guided[lacking].tolist()
+        drawn = self._append(drawn, draws)
         pending = self._gather_logprobs(logits, chosen, state["logprobs"], np.arange(len(rows)))
-        return PendingSamples(len(rows), to_host(drawn), pending, failed)
+        return PendingSamples(len(rows), to_host(drawn), pending, failed, unmasked)
 
     def list_scored(self, chunks: Chunks) -> tuple[Indexes, Indexes]:
         """List the tokens whose logits give prompt logprobs: the chunk of each, and its offset in that chunk."""
@@ -124,8 +132,11 @@ class Sampler:
         given = self._state.tokens[tuple(stage(np.array([rows, positions]), self._device))]
         return self._gather_logprobs(logits, given, self._state.top_scores[rows], result_indexes)
 
-    def _append(self, drawn: torch.Tensor, draws: Draws) -> None:
+    def _append(self, drawn: torch.Tensor, draws: Draws) -> torch.Tensor:
+        """Put the tokens in the places of any drafts, and return `drawn` with those."""
+        with_drafts = torch.cat([drawn, self._state.tokens[draws.rows, draws.positions][None]])
         self._state.tokens[draws.rows, draws.positions] = drawn[0]
+        return with_drafts
 
     def _gather_logprobs(
         self, logits: torch.Tensor, chosen: torch.Tensor, top_counts: Ints, result_indexes: Indexes

@@ -20,6 +20,8 @@ _MAX_GRAPH_TOKENS = 512
 # A graph with prompts has room for this many. Larger steps outlast their launch by far, and need no graph.
 GRAPH_PROMPTS, _MAX_GRAPH_PROMPT_TOKENS = 32, 4096
 _MAX_PARTS = 8192
+# On a CPU and on a GPU: a larger step is bound by arithmetic, so that its drafts cost what they yield.
+_PAYING_SAMPLES = 16, 256
 # For the allocator's rounding, and the GEMM library's workspace.
 SLACK_BYTES = 128 * 2**20
 
@@ -30,7 +32,7 @@ class BatchShape(NamedTuple):
     tokens: int
     split: int  # Tokens that may run split-KV attention.
     tiles: int
-    sequences: int
+    sequences: int  # Or samples, if those are more.
     images: bool = False
 
 
@@ -39,6 +41,10 @@ class GraphShapes(NamedTuple):
 
     streams: list[BatchShape]  # Of streams and short prompts.
     prompts: list[BatchShape]  # Of prompts, and any streams beside them.
+
+    @property
+    def all(self) -> set[BatchShape]:
+        return {*self.streams, *self.prompts}
 
     def holding(self, exact: BatchShape) -> BatchShape | None:
         """The graph that a step is padded to, if it has one."""
@@ -57,10 +63,19 @@ class StepShapes:
     max_step_tokens: int
     samples: bool
     eager: bool
+    max_drafts: int = 0  # Of one sequence in a step.
+    always_drafts: bool = False
 
     @property
     def max_samples(self) -> int:
-        return min(self.max_requests, self.max_step_tokens) if self.samples else 0
+        samples = self.max_requests * (1 + self.max_drafts)
+        if not self.always_drafts:
+            samples = min(samples, max(self.max_requests, _PAYING_SAMPLES[self.on_gpu]))
+        return min(samples, self.max_step_tokens) if self.samples else 0
+
+    def sample_rows(self, shape: BatchShape) -> int:
+        """The rows of a batch that may be sampled from, with their padding."""
+        return min(shape.sequences, self.padded(self.max_samples))
 
     @property
     def max_scores(self) -> int:
@@ -70,7 +85,9 @@ class StepShapes:
     @property
     def largest_stream_size(self) -> int:
         """The most tokens that a graph runs by split-KV attention."""
-        return self.padded(min(max(self.max_requests, FEW_ROWS), self.max_step_tokens, _MAX_GRAPH_TOKENS))
+        return self.padded(
+            min(max(self.max_requests, self.max_samples, FEW_ROWS), self.max_step_tokens, _MAX_GRAPH_TOKENS)
+        )
 
     @cached_property
     def stream_sizes(self) -> tuple[int, ...]:
@@ -117,6 +134,18 @@ class StepShapes:
 
     def working_bytes(self, model: Model) -> int:
         """An upper bound on every tensor but the weights and the KV cache. The engine checks it at start."""
+        item_bytes, ranks = model.weights.dtype.itemsize if self.on_gpu else 4, model.weights.ranks.size
+        logits_copies = min(self.max_scores, COPIED_ROWS) * (model.vocab_size * 8 + self.max_length * 6) * 4
+        sample_bytes = (model.hidden_size + (3 if ranks == 1 else 5) * model.vocab_size) * item_bytes
+        graph_sample_bytes = (1 if ranks == 1 else 3) * model.vocab_size * item_bytes
+        logits = self.padded(self.max_scores) * sample_bytes + logits_copies
+        logits += sum(self.sample_sizes[-1:]) * (graph_sample_bytes + 2 * 4 * CANDIDATES)
+        block_tables = len(model.first_attention) * model.layout.blocks_for(self.max_length)
+        tables = (self.max_requests + 1) * (self.max_length + 1 + block_tables) * 4
+        return self.forward_bytes(model) + logits + tables + SLACK_BYTES
+
+    def forward_bytes(self, model: Model) -> int:
+        """The part of `working_bytes` that the layers take."""
         heads, item_bytes = model.heads, model.weights.dtype.itemsize if self.on_gpu else 4
         widest, ranks = max(linear.width for linear in model.linears), model.weights.ranks.size
         token_bytes = (4 * model.hidden_size + 4 * heads.queries * heads.width + 3 * widest) * item_bytes
@@ -127,13 +156,6 @@ class StepShapes:
             token_bytes += 2 * model.hidden_size * item_bytes + 8 * heads.width
         steps = self.padded(self.max_step_tokens), *self.prompt_sizes[-1:]  # Graphs have memory of their own.
         activations = sum(steps) * token_bytes
-        logits_copies = min(self.max_scores, COPIED_ROWS) * (model.vocab_size * 8 + self.max_length * 6) * 4
-        sample_bytes = (model.hidden_size + (3 if ranks == 1 else 5) * model.vocab_size) * item_bytes
-        graph_sample_bytes = (1 if ranks == 1 else 3) * model.vocab_size * item_bytes
-        logits = self.padded(self.max_scores) * sample_bytes + logits_copies
-        logits += sum(self.sample_sizes[-1:]) * (graph_sample_bytes + 2 * 4 * CANDIDATES)
-        block_tables = len(model.first_attention) * model.layout.blocks_for(self.max_length)
-        tables = (self.max_requests + 1) * (self.max_length + 1 + block_tables) * 4
         rope_cache = (self.max_length + self.padded(self.max_step_tokens)) * model.rotary.width * 4
         attention = self.attention_parts * heads.queries * (heads.width + 4) * 4
         for tokens in steps:
@@ -142,7 +164,7 @@ class StepShapes:
             if model.weights.dtype.itemsize < 4 or model.vocabulary.tied:  # A tied head is packed into a copy.
                 activations += max(model.vocab_size, widest) * model.hidden_size * 4
             activations += model.weights.unpacking_bytes
-        return activations + logits + tables + rope_cache + attention + SLACK_BYTES
+        return activations + rope_cache + attention
 
     def _graph_sizes(self, sizes: tuple[int, ...], largest: int) -> tuple[int, ...]:
         return (*(size for size in sizes if size < largest), largest) if self.on_gpu and not self.eager else ()

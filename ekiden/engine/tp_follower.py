@@ -22,6 +22,7 @@ from ekiden.core.errors import InvalidRequestError, StartupError
 from ekiden.core.logs import start_logging
 from ekiden.core.network import confine_ucx, find_interface
 from ekiden.core.rpc import join_address
+from ekiden.engine.draft_plan import with_drafter
 from ekiden.engine.engine import Engine
 from ekiden.engine.memory import limit_memory
 from ekiden.engine.plan import Plan
@@ -31,7 +32,7 @@ from ekiden.engine.tp_leader import JOIN_SECONDS, SECRET_VARIABLE, TpTopology, g
 from ekiden.kv_transfer.transport import Connection, Piece, RemotePool, TransferError, Transport
 from ekiden.models.registry import build_model
 from ekiden.models.tensor_files import digest_weights
-from ekiden.models.weights import Weights
+from ekiden.models.weights import SizedWeights
 from ekiden.parallel.channel import Channel, ChannelClosedError
 from ekiden.parallel.handshake import WrongSecretError, connect
 from ekiden.parallel.ranks import Ranks
@@ -56,6 +57,8 @@ class TpFollower:
         nccl: bool,
         dtype: str,
         fp8_cache: bool,
+        draft: str,
+        draft_weights_bytes: int,
         sizes: dict[str, Any],
         shapes: dict[str, Any],
         shared: list[Any],
@@ -65,8 +68,12 @@ class TpFollower:
             torch.cuda.set_device(self._device)  # UCX copies in the context of the calling thread.
         store = join_store(self._topology.host, store_port, self._topology.secret)
         ranks = Ranks.connect(position.rank, position.size, store, self._address, nccl)
-        budget = Budget(build_model(self._checkpoint, Weights(torch_dtype, position), fp8_cache).layout, **sizes)
-        plan = Plan(self._device, torch_dtype, budget, StepShapes(**shapes), False, position.size)
+        target = build_model(self._checkpoint, SizedWeights(torch_dtype, position), fp8_cache)
+        budget = Budget(with_drafter(target, self._checkpoint, draft).layout, **sizes)
+        plan = Plan(
+            self._device, torch_dtype, budget, StepShapes(**shapes), False, position.size, draft,
+            draft_weights_bytes=draft_weights_bytes,
+        )  # fmt: skip
         weights = [SharedWeights(bytes.fromhex(handle), *rest) for handle, *rest in shared]
         self._engine = Engine(self._checkpoint, plan, weights, ranks=ranks)
         self._engine.preload_grammar_tokenizer()

@@ -114,6 +114,8 @@ def start_tp_group(
             nccl=nccl,
             dtype=str(plan.dtype).removeprefix("torch."),
             fp8_cache=plan.fp8_cache,
+            draft=plan.draft,
+            draft_weights_bytes=plan.draft_weights_bytes,
             sizes={name: value for name, value in asdict(plan.budget).items() if name != "layout"},
             shapes=asdict(plan.shapes),
             shared=[(weights.handle.hex(), weights.offset, weights.size) for weights in shared],

@@ -24,11 +24,13 @@ def warmup_steps(shapes: StepShapes, images: bool) -> Iterator[Step]:
             (index, token, 0) for index, chunk in enumerate(largest.chunks) for token in range(chunk[2])
         ]
     yield largest
+    if (drafts := min(shapes.max_drafts, shapes.max_samples - 1, shapes.max_length - 3)) > 0:
+        yield _drafting_step(min(max_sequences, shapes.max_samples // (1 + drafts)), drafts)
     if shapes.on_gpu:
         for tokens in 1, FEW_ROWS // 4, FEW_ROWS:
             yield _step(shapes, min(max_sequences, tokens), min(tokens, shapes.max_step_tokens))
         yield _step(shapes, 1, shapes.max_step_tokens)
-        yield Step(chunks=[(0, 0, 1, False)])
+        yield Step(chunks=[(0, 0, 1, 0)])
 
 
 def timing_step(shapes: StepShapes, tokens: int, vocab_size: int) -> Step:
@@ -37,8 +39,14 @@ def timing_step(shapes: StepShapes, tokens: int, vocab_size: int) -> Step:
     for row, start in zip(range(shapes.max_requests), range(0, tokens, length), strict=False):
         prompt = [index * 7919 % vocab_size for index in range(start, min(start + length, tokens))]
         step.joined.append(Sequence(prompt, len(prompt), row=row))
-        step.chunks.append((row, 0, len(prompt), False))
+        step.chunks.append((row, 0, len(prompt), 0))
+        step.prompt_tokens += len(prompt) - 1
     return step
+
+
+def _drafting_step(sequences: int, drafts: int) -> Step:
+    joined = [Sequence([0, 0], 1, _EVERY_OPTION, row=row) for row in range(sequences)]
+    return Step(joined, chunks=[(row, 1, 1 + drafts, 1 + drafts) for row in range(sequences)])
 
 
 def _step(shapes: StepShapes, sequences: int, tokens: int) -> Step:

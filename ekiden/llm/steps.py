@@ -87,15 +87,14 @@ def run_to_end(engine: Engine, active: dict[Sequence, Choice], bar: Progress, be
 
 
 def _take_tokens(sequence: Sequence, completion: Completion, detokenizer: Detokenizer) -> bool:
-    """Add the sequence's new token, if any, to its completion, and return whether that is finished.
-
-    A step adds at most one token.
-    """
-    if len(sequence.tokens) > sequence.prompt_length + len(completion.token_ids):
-        completion.token_ids.append(sequence.tokens[-1])
-        completion.text += detokenizer.add(sequence.tokens[-1])
+    """Add the sequence's new tokens to its completion, and return whether that is finished."""
+    for index in range(sequence.prompt_length + len(completion.token_ids) - len(sequence.tokens), 0):
+        completion.token_ids.append(sequence.tokens[index])
+        completion.text += detokenizer.add(sequence.tokens[index])
         if completion.logprobs is not None:
-            completion.logprobs.append(sequence.logprobs[-1])
+            completion.logprobs.append(sequence.logprobs[index])
+        if detokenizer.stopped:
+            break
     if detokenizer.stopped or sequence.end_reason:
         completion.text += detokenizer.flush()
         completion.finish_reason = detokenizer.finish_reason(sequence.end_reason)

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from ekiden.cache.layout import CacheSpec, Segment
 from ekiden.core.errors import StartupError
 from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces
-from ekiden.kernels.attention.paged import AttentionMetadata, attend
+from ekiden.kernels.attention.paged import PART_ROWS, AttentionMetadata, attend
 from ekiden.kernels.attention.rope import HeadNorm, rotate_and_cache
 from ekiden.kernels.fp8 import Rows, Scaling
 from ekiden.kernels.norm import add_norm_for
@@ -100,6 +100,7 @@ class Mixer(ABC):
     heads: Heads | None = None  # Of this rank, if it attends.
     window: int = NO_WINDOW
     most_keys: int | None = None  # The most keys that one token attends to, under DSA.
+    part_tokens: int = 1  # How many neighbours share a read of their context in split-KV attention.
     linears: Sequence[Linear]
     scaling: Scaling | None  # If it takes its input in FP8, which the norm before it then writes too.
     cache: Sequence[CacheSpec]  # Each of one layer.
@@ -157,15 +158,24 @@ class Attention(Mixer):
     heads: Heads
 
     def __init__(
-        self, config: PreTrainedConfig, weights: Weights, name: str, *, qkv_bias: bool, out_bias: bool, head_norm: bool
+        self,
+        config: PreTrainedConfig,
+        weights: Weights,
+        name: str,
+        *,
+        qkv_bias: bool,
+        out_bias: bool,
+        head_norm: bool,
+        input_width: int = 0,
     ) -> None:
         heads, hidden, self._ranks = Heads.of(config), config.hidden_size, weights.ranks
         queries, kv = (
             range(shard.start * heads.width, shard.stop * heads.width) for shard in heads.share(weights.ranks)
         )
-        query_width, kv_shard = heads.queries * heads.width, Shard((heads.kv * heads.width, hidden), kv)
+        query_width, input_width = heads.queries * heads.width, input_width or hidden
+        kv_shard = Shard((heads.kv * heads.width, input_width), kv)
         parts = {
-            f"{name}.q_proj": Shard((query_width, hidden), queries),
+            f"{name}.q_proj": Shard((query_width, input_width), queries),
             f"{name}.k_proj": kv_shard,
             f"{name}.v_proj": kv_shard,
         }
@@ -173,6 +183,7 @@ class Attention(Mixer):
         self._out = Linear.fused(weights, {f"{name}.o_proj": Shard((hidden, query_width), None, queries)}, out_bias)
         self.linears, self.scaling = (self._qkv, self._out), self._qkv.scaling
         self.heads = Heads(len(queries) // heads.width, len(kv) // heads.width, heads.width)
+        self.part_tokens = max(1, PART_ROWS // self.heads.group)
         self.window = sliding_window(config, layer_index(name.rpartition(".")[0]))
         segments = tuple(Segment(field_name, heads.width) for field_name in KVPages._fields)
         self.cache = [CacheSpec("kv", 1, segments, weights.cache_dtype.itemsize, self.heads.kv, self.window)]

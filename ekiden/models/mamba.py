@@ -79,7 +79,7 @@ class Mamba(Mixer):
             count, sum(self._widths[1:]), generator=torch.Generator(device).manual_seed(0), device=device
         )
         xBC, dt = noise.to(dtype).split(self._widths[1:], dim=1)
-        metadata = torch.tensor([[0, count, 0, 0, 0]], dtype=torch.int32, device=device)
+        metadata = torch.tensor([[0, count, 0, 0, 0, count]], dtype=torch.int32, device=device)
 
         def run(tokens: int) -> list[torch.Tensor]:
             states = torch.zeros(1, *self._shapes[1], device=device)

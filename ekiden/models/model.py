@@ -1,8 +1,8 @@
 """A decoder-only transformer, put together from an architecture's layers."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +11,10 @@ from transformers import PreTrainedConfig
 from ekiden.cache.layout import CacheLayout, CacheSpec, Segment
 from ekiden.cache.storage import CacheStorage
 from ekiden.core.errors import StartupError
-from ekiden.kernels.fp8 import FP8, unquantized
-from ekiden.models.layers import Batch, Heads, Mixer, Mlp, Norm, StepSize
+from ekiden.kernels.fp8 import FP8, Rows, Scaling, unquantized
+from ekiden.models.layers import Attention, Batch, Heads, Mixer, Mlp, Norm, StepSize
 from ekiden.models.rotary import Rotary
-from ekiden.models.vocabulary import Tying, Vocabulary
+from ekiden.models.vocabulary import Vocabulary
 from ekiden.models.weights import Weights
 
 # Builds the sublayers of the layer whose tensors' names start with the given prefix: attention and an MLP, or just one.
@@ -34,11 +34,23 @@ def embedding_layout(values: int, dtype: torch.dtype) -> CacheLayout:
     return CacheLayout((CacheSpec("embeddings", 1, (Segment("levels", values),), dtype.itemsize),))
 
 
-class _Sublayer(NamedTuple):
+class Sublayer(NamedTuple):
     """Half of a transformer layer, or all of a hybrid model's. It adds body(norm(residual)) to the residual."""
 
-    norm: Norm
+    norm: Callable[[torch.Tensor, torch.Tensor | None, Scaling | None], Rows]
     body: Mixer | Mlp
+    starts_layer: bool = False
+
+
+def build_layers(
+    architecture: Architecture, config: PreTrainedConfig, weights: Weights, indexes: Iterable[int]
+) -> list[Sublayer]:
+    sublayers = []
+    for name in (f"model.layers.{index}" for index in indexes):
+        bodies = architecture(config, weights, name)
+        for norm, body in zip(_NORMS[len(bodies)], bodies, strict=True):
+            sublayers.append(Sublayer(Norm(config, weights, f"{name}.{norm}"), body, body is bodies[0]))
+    return sublayers
 
 
 @dataclass
@@ -48,16 +60,23 @@ class HiddenState:
     residual: torch.Tensor
     update: torch.Tensor | None = None  # The last sublayer's output, which the next norm adds to the residual.
     mlps_run: int = 0
+    # Where to copy the residual before a sublayer, for a drafter. After them come the final norm's input and output.
+    taps: Mapping[int, torch.Tensor] = field(default_factory=dict)
+
+    def tap(self, index: int, hidden: torch.Tensor) -> None:
+        if index in self.taps:
+            self.taps[index][: len(hidden)] = hidden
 
 
 class Model:
     def __init__(
         self,
-        architecture: Architecture,
         config: PreTrainedConfig,
         weights: Weights,
-        tying: Tying,
-        images: ImageFormat | None,
+        vocabulary: Vocabulary,
+        sublayers: Sequence[Sublayer],
+        final_norm: str = "model.norm",
+        images: ImageFormat | None = None,
     ) -> None:
         self.weights = weights
         self.vocab_size: int = config.vocab_size
@@ -68,27 +87,28 @@ class Model:
         self.images = images
         self.embedding_layout = embedding_layout(images.levels * self.hidden_size, weights.dtype) if images else None
 
-        self.vocabulary = Vocabulary(config, weights, tying)
-        self._sublayers: list[_Sublayer] = []
-        for name in (f"model.layers.{index}" for index in range(config.num_hidden_layers)):
-            bodies = architecture(config, weights, name)
-            norms = (Norm(config, weights, f"{name}.{norm}") for norm in _NORMS[len(bodies)])
-            self._sublayers += map(_Sublayer, norms, bodies)
-        self._final_norm = Norm(config, weights, "model.norm")
-        self._mixers = {index: body for index, (_, body) in enumerate(self._sublayers) if isinstance(body, Mixer)}
-        self.num_sublayers, self.last_mixer = len(self._sublayers), max(self._mixers, default=0)
-        mlps = [body for _, body in self._sublayers if not isinstance(body, Mixer)]
-        self.values_per_token = max((mlp.values_per_token for mlp in mlps), default=0)
-        self.linears = [linear for _, body in self._sublayers for linear in body.linears]
+        self.vocabulary, self._sublayers, self._final_norm = vocabulary, sublayers, Norm(config, weights, final_norm)
+        bodies = [sublayer.body for sublayer in sublayers]
+        self._mixers = {index: body for index, body in enumerate(bodies) if isinstance(body, Mixer)}
+        self.num_sublayers, self.last_mixer = len(sublayers), max(self._mixers, default=0)
+        self.layer_starts = [*(index for index, one in enumerate(sublayers) if one.starts_layer), len(sublayers)]
+        self.values_per_token = max((mlp.values_per_token for mlp in bodies if not isinstance(mlp, Mixer)), default=0)
+        self.linears = [linear for body in bodies for linear in body.linears]
+        self._lay_out_cache()
 
-        attending = [(index, mixer, mixer.heads) for index, mixer in self._mixers.items() if mixer.heads]
-        if not attending:
-            raise StartupError("a model with no attention layer is not supported")
-        _, first, self.heads = attending[0]
-        self.most_keys = first.most_keys
-        self.first_attention = {mixer.window: index for index, mixer, _ in reversed(attending)}  # By window.
-        self._layers_by_spec = Counter(spec for mixer in self._mixers.values() for spec in mixer.cache)
-        self.layout = CacheLayout(tuple(map(self._with_all_layers, self._layers_by_spec)), alignment=8)
+    def lodge_in(self, target: "Model", name: str) -> bool:
+        """Keep this model's KV cache under a name in the target's first group, with that group's window.
+
+        Returns whether it can.
+        """
+        window = target.layout.groups[0].window
+        for mixer in self._mixers.values():
+            if not mixer.heads or (window and not isinstance(mixer, Attention)):
+                return False
+            mixer.window = window
+            mixer.cache = [replace(spec, name=f"{spec.name} of {name}", window=window) for spec in mixer.cache]
+        self._lay_out_cache()
+        return True
 
     def mixing_bytes(self, size: StepSize) -> int:
         """The most working memory that any attention or SSM layer needs for such a step."""
@@ -96,7 +116,7 @@ class Model:
 
     def check_sublayers(self) -> list[str]:
         """On a GPU, check the kernels other than `linears` and attention. Returns the fallbacks."""
-        return list(dict.fromkeys(kernel for _, body in self._sublayers for kernel in body.check(self.weights.dtype)))
+        return list(dict.fromkeys(kernel for one in self._sublayers for kernel in one.body.check(self.weights.dtype)))
 
     def attend(self, window: int, x: torch.Tensor, batch: Batch, cache: Mapping[int, Any]) -> torch.Tensor:
         """Run only the kernel of the first attention layer with this window, on [tokens, heads, width] queries."""
@@ -127,8 +147,9 @@ class Model:
     def run_sublayers(self, indexes: range, state: HiddenState, batch: Batch, cache: Mapping[int, Any]) -> None:
         """Advance `state` through these sublayers, which write the tokens' KV cache."""
         for index in indexes:
-            norm, body = self._sublayers[index]
+            norm, body, _ = self._sublayers[index]
             x = norm(state.residual, state.update, body.scaling)
+            state.tap(index, state.residual)
             if isinstance(body, Mixer):
                 state.update = body(x, batch, cache[index])
                 continue
@@ -139,12 +160,28 @@ class Model:
 
     def final_norm(self, state: HiddenState) -> torch.Tensor:
         """End a pass that has run all sublayers. Returns the hidden states that the LM head turns into logits."""
-        return unquantized(self._final_norm(state.residual, state.update, None))
+        normed = unquantized(self._final_norm(state.residual, state.update, None))
+        state.tap(self.num_sublayers, state.residual)
+        state.tap(self.num_sublayers + 1, normed)
+        return normed
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.vocabulary.head(hidden)
 
     def write_last_cache(self, state: HiddenState, batch: Batch, cache: Mapping[int, Any]) -> None:
         """End a pass that needs no logits, and has run the sublayers before `last_mixer`: write that one's cache."""
         norm, mixer = self._sublayers[self.last_mixer].norm, self._mixers[self.last_mixer]
         mixer.write_cache(norm(state.residual, state.update, mixer.scaling), batch, cache[self.last_mixer])
+
+    def _lay_out_cache(self) -> None:
+        attending = [(index, mixer, mixer.heads) for index, mixer in self._mixers.items() if mixer.heads]
+        if not attending:
+            raise StartupError("a model with no attention layer is not supported")
+        _, first, self.heads = attending[0]
+        self.most_keys, self.part_tokens = first.most_keys, first.part_tokens
+        self.first_attention = {mixer.window: index for index, mixer, _ in reversed(attending)}  # By window.
+        self._layers_by_spec = Counter(spec for mixer in self._mixers.values() for spec in mixer.cache)
+        self.layout = CacheLayout(tuple(map(self._with_all_layers, self._layers_by_spec)), alignment=8)
 
     def _with_all_layers(self, spec: CacheSpec) -> CacheSpec:
         return replace(spec, layers=self._layers_by_spec[spec])

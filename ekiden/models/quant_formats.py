@@ -1,15 +1,15 @@
 """Which of a checkpoint's matrices are quantised, and how, as its config says."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
 from ekiden.kernels.fp8 import FP8_BLOCK, Scaling
 from ekiden.kernels.gemm.quantized import MXFP4_GROUP, NVFP4_GROUP, Encoding
-from ekiden.models.tensor_files import common_name, list_tensors
+from ekiden.models.tensor_files import common_name, list_names
 
 
 class Format(NamedTuple):
@@ -78,11 +78,7 @@ def read_formats(checkpoint: Checkpoint) -> Formats:
 
 def _as_stored(formats: Formats, checkpoint: Checkpoint) -> Formats:
     """Let the tensors settle what configs leave open: which layers AWQ skipped, and whether inputs were calibrated."""
-
-    @cache
-    def stored() -> Collection[str]:
-        indexed = checkpoint.read_json("model.safetensors.index.json").get("weight_map")  # So no shard is fetched.
-        return set(map(common_name, indexed)) if indexed else list_tensors(checkpoint.weight_files(required=False))
+    stored = cache(partial(list_names, checkpoint))
 
     def format_of(module: str) -> Format | None:
         if (quant := formats(module)) and quant.codes == "qweight" and f"{module}.weight" in stored():

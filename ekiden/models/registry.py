@@ -14,7 +14,7 @@ from ekiden.models.deepseek import deepseek_v3, deepseek_v32, glm_moe_dsa
 from ekiden.models.llama import llama
 from ekiden.models.mistral import mistral
 from ekiden.models.mixtral import mixtral
-from ekiden.models.model import Architecture, ImageFormat, Model
+from ekiden.models.model import Architecture, ImageFormat, Model, build_layers
 from ekiden.models.nemotron_h import nemotron_h, normalize_nemotron_h_config
 from ekiden.models.quant_formats import read_formats
 from ekiden.models.qwen2 import qwen2
@@ -26,7 +26,7 @@ from ekiden.models.vision.qwen2_5_vl import qwen2_5_vl, qwen2_5_vl_format
 from ekiden.models.vision.qwen3_vl import qwen3_vl, qwen3_vl_format
 from ekiden.models.vision.qwen_video import Qwen2VideoResizer, Qwen3VideoResizer
 from ekiden.models.vision.tower import Tower
-from ekiden.models.vocabulary import read_tying
+from ekiden.models.vocabulary import Vocabulary, read_tying
 from ekiden.models.weights import Weights
 from ekiden.models.windows import sliding_window
 
@@ -82,13 +82,15 @@ def build_model(checkpoint: Checkpoint, weights: Weights, fp8_cache: bool = Fals
     text = config.text_config if vision else config
     text_type = (vision and vision.text) or text.model_type
     _check_type(checkpoint, text_type, ARCHITECTURES)
-    _check_sizes(checkpoint, text, _SIZES)
+    _check_sizes(checkpoint.name, text, _SIZES)
     _check_layers(text, _ATTENTION_TYPES | _OTHER_LAYER_TYPES.get(text_type, set()))
     if text_type in _CONFIG_NORMALIZERS:
         _CONFIG_NORMALIZERS[text_type](text)
     weights.formats, weights.cache_dtype = read_formats(checkpoint), FP8 if fp8_cache else weights.dtype
     images = vision.image_format(config) if vision else None
-    return Model(ARCHITECTURES[text_type], text, weights, read_tying(checkpoint, config), images)
+    vocabulary = Vocabulary.load(text, weights, read_tying(checkpoint, config))
+    layers = build_layers(ARCHITECTURES[text_type], text, weights, range(text.num_hidden_layers))
+    return Model(text, weights, vocabulary, layers, images=images)
 
 
 def build_tower(
@@ -98,7 +100,7 @@ def build_tower(
     config = _read_config(checkpoint)
     if config.model_type not in VISION_ARCHITECTURES:
         raise StartupError(f"{checkpoint.name} is a text model, and has nothing for an encoder to run")
-    _check_sizes(checkpoint, config.vision_config, _TOWER_SIZES)
+    _check_sizes(checkpoint.name, config.vision_config, _TOWER_SIZES)
     vision = VISION_ARCHITECTURES[config.model_type]
     tower = vision.tower(config, weights, checkpoint.image_settings, max_image_tokens)
     if not vision.video_resizer:
@@ -107,15 +109,18 @@ def build_tower(
     return replace(tower, video_resizer=video_resizer)
 
 
-def _read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
-    _check_type(checkpoint, str(checkpoint.config.get("model_type")), [*ARCHITECTURES, *VISION_ARCHITECTURES])
+def parse_config(model: str, fields: Mapping[str, Any]) -> PreTrainedConfig:
+    """Have transformers check the fields of a config.json, and fill in its defaults."""
     try:
         # A copy, as it changes the dicts within.
-        return AutoConfig.for_model(**json.loads(json.dumps(checkpoint.config), object_hook=_read_infinity))
+        return AutoConfig.for_model(**json.loads(json.dumps(fields), object_hook=_read_infinity))
     except Exception as error:  # Its checks raise errors with no common base.
-        raise StartupError(
-            f"the config.json of {checkpoint.name} is not valid: {' '.join(str(error).split())}"
-        ) from None
+        raise StartupError(f"the config.json of {model} is not valid: {' '.join(str(error).split())}") from None
+
+
+def _read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
+    _check_type(checkpoint, str(checkpoint.config.get("model_type")), [*ARCHITECTURES, *VISION_ARCHITECTURES])
+    return parse_config(checkpoint.name, checkpoint.config)
 
 
 def _read_infinity(fields: dict[str, Any]) -> Any:
@@ -142,7 +147,7 @@ def _check_layers(config: PreTrainedConfig, supported: set[str]) -> None:
         sliding_window(config, layer)  # It refuses a window in a type that has none.
 
 
-def _check_sizes(checkpoint: Checkpoint, config: PreTrainedConfig, names: Iterable[str]) -> None:
+def _check_sizes(model: str, config: PreTrainedConfig, names: Iterable[str]) -> None:
     for name in names:
         if not isinstance(size := getattr(config, name, 1), int) or size < 1:
-            raise StartupError(f"the config.json of {checkpoint.name} is not valid: {name} must be at least 1")
+            raise StartupError(f"the config.json of {model} is not valid: {name} must be at least 1")

@@ -5,9 +5,10 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,12 +20,13 @@ from ekiden.core.progress import Progress
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # Vision models nest their parts, depending on the family and on the transformers that saved them.
-# Nemotron-H has names of its own.
+# Nemotron-H has names of its own, and so has EAGLE-3.
 _RENAMED = {
     r"^model\.(language_model|text_model)\.|^backbone\.": "model.",
     r"^model\.visual\.": "visual.",
     r"^model\.embeddings?\.": "model.embed_tokens.",
     r"^model\.norm_f\.": "model.norm.",
+    r"^midlayer\.": "layers.0.",
 }
 _TOWER = "visual.", "model.vision_model.", "model.connector."
 # Tensors that no layer reads, though the answer is right without them.
@@ -35,10 +37,12 @@ _UNNEEDED = re.compile(
     | \.(input|output|[qkv])_zero_point$ | _quantizer\._amax$ | \.[kv]_bias$
     | \.weight_(zero_point|shape)$  # The former is read if it is not symmetric.
     | ^(model\.)?mtp\.  # Multi-token prediction (MTP).
+    | ^t2d$  # EAGLE-3's, for training.
     """,
     re.VERBOSE,
 )
 _MAX_HASHING_THREADS = 16
+_DTYPE_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int64: "I64"}
 
 
 class StoredTensor(NamedTuple):
@@ -52,10 +56,25 @@ class StoredTensor(NamedTuple):
             return file.get_tensor(self.name)
 
 
+class _TorchFile:
+    """A file of PyTorch's, with the methods of a safetensors file. Only tensors are unpickled, and no code."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
+            self.keys, self.get_tensor = tensors.keys, tensors.__getitem__
+        except Exception:  # Its errors have no common base, and advise running the file's code.
+            raise StartupError(f"{path} is damaged or cut off, or holds more than tensors") from None
+
+    def get_slice(self, name: str) -> SimpleNamespace:
+        tensor = self.get_tensor(name)
+        return SimpleNamespace(get_shape=tensor.size, get_dtype=lambda: _DTYPE_NAMES.get(tensor.dtype, tensor.dtype))
+
+
 @contextmanager
 def open_tensors(path: Path) -> Iterator[Any]:
     try:
-        with safe_open(path, "pt") as file:
+        with nullcontext(_TorchFile(path)) if path.suffix == ".bin" else safe_open(path, "pt") as file:
             yield file
     except SafetensorError as error:
         raise StartupError(f"{path} is damaged or cut off: {error}") from None
@@ -72,6 +91,12 @@ def list_tensors(paths: Collection[Path]) -> dict[str, StoredTensor]:
                     raise StartupError(f"{path} holds {name} beside {twin.name}, and only one of them can be meant")
                 tensors[common] = StoredTensor(path, name, tuple(header.get_shape()), header.get_dtype())
     return tensors
+
+
+def list_names(checkpoint: Checkpoint) -> Collection[str]:
+    """The tensors' names, from the index if there is one, so that no shard is fetched. A mere config has none."""
+    indexed = checkpoint.read_json("model.safetensors.index.json").get("weight_map")
+    return set(map(common_name, indexed)) if indexed else list_tensors(checkpoint.weight_files(required=False))
 
 
 def refuse_unexplained(checkpoint: Checkpoint, stored: Collection[str], used: Collection[str]) -> None:
@@ -92,8 +117,9 @@ def refuse_unexplained(checkpoint: Checkpoint, stored: Collection[str], used: Co
     )
     if unexplained:
         saved_as = f", saved as {classes}," if (classes := checkpoint.config.get("architectures")) else ""
+        kind = checkpoint.config.get("model_type", "drafting")
         raise StartupError(
-            f"{checkpoint.name}{saved_as} holds {len(unexplained)} tensors that a {checkpoint.config['model_type']} "
+            f"{checkpoint.name}{saved_as} holds {len(unexplained)} tensors that a {kind} "
             f"language model with its config.json has no place for, the first being {unexplained[0]}"
         )
 

@@ -10,6 +10,7 @@ from ekiden.models.linear import Linear
 from ekiden.models.shards import Shard
 from ekiden.models.tensor_files import EMBEDDING, HEAD, list_tensors
 from ekiden.models.weights import Weights
+from ekiden.parallel.ranks import Ranks
 
 
 class Tying(NamedTuple):
@@ -33,24 +34,44 @@ def read_tying(checkpoint: Checkpoint, config: PreTrainedConfig) -> Tying:
     return Tying(head.dtype == table.dtype and torch.equal(head, table))
 
 
-class Vocabulary:
-    def __init__(self, config: PreTrainedConfig, weights: Weights, tying: Tying) -> None:
-        self._ranks, self._size = weights.ranks, config.vocab_size
-        self._local_ids = weights.ranks.padded_share(self._size)
-        shard = Shard((self._size, config.hidden_size), self._local_ids)
-        self._table = weights.take({tying.table: shard})
-        self.tied = tying.tied
-        self.head = Linear(self._table) if self.tied else Linear.fused(weights, {"lm_head": shard})
+class Embedding:
+    def __init__(self, weights: Weights, name: str, size: int, width: int) -> None:
+        self._ranks, self._local_ids = weights.ranks, weights.ranks.padded_share(size)
+        self.table = weights.take({name: Shard((size, width), self._local_ids)})
 
-    def embed(self, tokens: torch.Tensor) -> torch.Tensor:
+    def __call__(self, tokens: torch.Tensor) -> torch.Tensor:
         if self._ranks.size == 1:
-            return torch.nn.functional.embedding(tokens, self._table)
+            return torch.nn.functional.embedding(tokens, self.table)
         rows = (tokens - self._local_ids.start).clamp_(0, len(self._local_ids) - 1)
-        embeddings = torch.nn.functional.embedding(rows, self._table)
+        embeddings = torch.nn.functional.embedding(rows, self.table)
         return self._ranks.all_reduce(embeddings.masked_fill_((rows + self._local_ids.start != tokens)[:, None], 0))
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        local_logits = self.head(hidden)
-        if self._ranks.size == 1:
+
+class LmHead(NamedTuple):
+    linear: Linear
+    size: int
+    ranks: Ranks
+
+    @classmethod
+    def load(cls, weights: Weights, size: int, width: int) -> "LmHead":
+        shard = Shard((size, width), weights.ranks.padded_share(size))
+        return cls(Linear.fused(weights, {"lm_head": shard}), size, weights.ranks)
+
+    def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
+        local_logits = self.linear(hidden)
+        if self.ranks.size == 1:
             return local_logits
-        return self._ranks.all_gather(local_logits).transpose(0, 1).flatten(1)[:, : self._size].contiguous()
+        return self.ranks.all_gather(local_logits).transpose(0, 1).flatten(1)[:, : self.size].contiguous()
+
+
+class Vocabulary(NamedTuple):
+    embed: Embedding
+    head: LmHead
+    tied: bool = False
+
+    @classmethod
+    def load(cls, config: PreTrainedConfig, weights: Weights, tying: Tying) -> "Vocabulary":
+        size, width = config.vocab_size, config.hidden_size
+        embed = Embedding(weights, tying.table, size, width)
+        head = LmHead(Linear(embed.table), size, weights.ranks) if tying.tied else LmHead.load(weights, size, width)
+        return cls(embed, head, tying.tied)

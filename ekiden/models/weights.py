@@ -43,6 +43,7 @@ class Weights:
         self.dtype, self.ranks = dtype, ranks
         self.cache_dtype = dtype  # Of attention's keys and values.
         self.nbytes = 0
+        self.shares_checkpoint = False  # Whether its other tensors are another model's.
         self.formats: Formats = lambda module: None
         self.matrices: list[Mapping[str, Shard]] = []  # The modules that may be quantised, as they are joined.
         self._placed: list[tuple[Part, _Placement]] = []
@@ -86,7 +87,8 @@ class Weights:
                 raise StartupError(
                     f"{name} in {path} is stored as {dtype}, but config.json implies {' or '.join(expected.types)}"
                 )
-        refuse_unexplained(checkpoint, stored, wanted)
+        if not self.shares_checkpoint:
+            refuse_unexplained(checkpoint, stored, wanted)
         if missing := [name for name in wanted if name not in stored]:
             raise StartupError(f"{checkpoint.name} lacks {len(missing)} of its tensors, the first being {missing[0]}")
         return found

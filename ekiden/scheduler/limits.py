@@ -13,6 +13,13 @@ class GroupLimits(NamedTuple):
     host_blocks: int = 0
 
 
+class DraftLimits(NamedTuple):
+    most: int = 0  # Drafts of one sequence in a step.
+    samples: int = 0  # A step draws a token for each stream and each draft, and no more than this.
+    always: bool = False  # Whether streams get `most`, even where that does not pay.
+    shadowed: bool = False  # Whether drafts are proposed in every step, so that they can be scored for nothing.
+
+
 @dataclass(frozen=True)
 class SchedulerLimits:
     groups: tuple[GroupLimits, ...]  # In the order of the cache's layout.
@@ -21,3 +28,4 @@ class SchedulerLimits:
     max_step_tokens: int
     prefix_cache: bool = True
     max_receiving: int = 64
+    drafts: DraftLimits = DraftLimits()  # noqa: RUF009

@@ -9,6 +9,7 @@ from bisect import insort
 from collections import deque
 from collections.abc import Mapping
 
+from ekiden.scheduler.draft_policy import DraftPolicy
 from ekiden.scheduler.kv_cache.group import Admission
 from ekiden.scheduler.kv_cache.manager import KVCacheManager
 from ekiden.scheduler.limits import SchedulerLimits
@@ -21,7 +22,8 @@ from ekiden.scheduler.waiting_queue import WaitingQueue
 class Scheduler:
     """Takes sequences from the queue to their end, and plans each step. Only its package writes a `Sequence`.
 
-    Steps may be scheduled before earlier ones are committed. They run, and are committed, in order.
+    Steps may be scheduled before earlier ones are committed. They run, and are committed, in order. None follows a step
+    with drafts before that is committed, so every position is known on the host.
     """
 
     def __init__(self, limits: SchedulerLimits) -> None:
@@ -31,6 +33,8 @@ class Scheduler:
         self.receiving: list[Sequence] = []
         self.running: list[Sequence] = []
         self.preemptions = self.prefix_lookup_tokens = self.prefix_hit_tokens = self.prompt_tokens_computed = 0
+        self.draft_tokens = self.draft_tokens_accepted = 0
+        self._draft_policy = DraftPolicy(limits.drafts)
         self._free_rows = list(reversed(range(limits.max_requests)))
         self._in_flight: deque[Step] = deque()
         self._changed: dict[Sequence, None] = {}
@@ -87,7 +91,7 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """Plan the next step. Returns None if nothing can be done now."""
-        if not self._preempt_until_fit():
+        if (self._in_flight and self._in_flight[-1].num_drafts) or not self._preempt_until_fit():
             return None
         step = Step(blocks=[BlockChanges([], [], [], []) for _ in self.kv_cache.groups])
         for sequence in self._outgrown():
@@ -99,7 +103,8 @@ class Scheduler:
             self._admit(admission, step)
             if not admission.receives:
                 budget.add(admission.sequence)
-        self._schedule_tokens(budget, step)
+        if (streams := self._schedule_tokens(budget, step)) and self.limits.drafts.most:
+            self._schedule_drafts(streams, step)
         if not (step.chunks or step.joined or self.waiting.deferred or any(map(any, step.blocks))):
             return None
         self._in_flight.append(step)
@@ -116,21 +121,20 @@ class Scheduler:
             (sequence := step.sequences[chunk]).prompt_logprobs.append(entry)
             if not math.isfinite(entry.logprob) and sequence.state is not State.ENDED:
                 self._end(sequence, "non_finite")
-        sampled = -1
+        sampled = 0
         for sequence, (_, start, count, samples) in zip(step.sequences, step.chunks, strict=True):
             sampled += samples
             self.prompt_tokens_computed += max(0, min(count, sequence.prompt_length - start))
             if sequence.state is State.ENDED:
                 continue
             self._changed[sequence] = None
-            sequence.computed = start + count
+            sequence.computed = start + count - max(0, samples - 1)
+            reason = self._take_samples(sequence, result, sampled - samples, sampled) if samples else None
             self.kv_cache.commit(sequence)
-            if samples and sampled in result.failures:
-                self._end(sequence, result.failures[sampled])
-            elif samples:
-                if sampled in result.logprobs:
-                    sequence.logprobs.append(result.logprobs[sampled])
-                self._append_token(sequence, result.tokens[sampled])
+            if reason:
+                self._end(sequence, reason)
+        if step.kind:
+            self._draft_policy.note(step.kind, result.seconds)
         for sequence in step.retired:
             self._release(sequence)
 
@@ -175,8 +179,9 @@ class Scheduler:
         else:
             self._start(sequence)
 
-    def _schedule_tokens(self, budget: TokenBudget, step: Step) -> None:
-        """Give the step its chunks."""
+    def _schedule_tokens(self, budget: TokenBudget, step: Step) -> list[int]:
+        """Give the step its chunks. Returns the indexes of those that may get drafts."""
+        streams = []
         # While choices are forked from a sequence, over several steps, it must neither move on nor end.
         forking = {sequence.sibling for sequence in self.waiting} if self.waiting.deferred else ()
         for sequence, share in budget.divide():
@@ -193,19 +198,51 @@ class Scheduler:
             step.chunks.append((sequence.row, sequence.scheduled, count, samples))
             sequence.scheduled += count
             sequence.num_output_placeholders += samples
+            if not sequence.is_streaming:
+                step.prompt_tokens += count - 1
+                sequence.is_streaming = samples
+            elif samples and sequence.masked_length == math.inf:
+                streams.append(len(step.chunks) - 1)
+        return streams
+
+    def _schedule_drafts(self, indexes: list[int], step: Step) -> None:
+        """Lengthen these chunks by drafts, as far as the step has room."""
+        streams, tokens = [step.sequences[index] for index in indexes], sum(chunk[2] for chunk in step.chunks)
+        room = min(self.limits.max_step_tokens - tokens, self.limits.drafts.samples - len(step.chunks))
+        lengths, step.kind = self._draft_policy.choose(streams, room, is_timed=not step.prompt_tokens)
+        for index, sequence, drafts in zip(indexes, streams, lengths, strict=False):
+            assert sequence.sampling
+            wanted = sequence.prompt_length + sequence.sampling.max_tokens - sequence.length
+            if (drafts := min(drafts, wanted, room - step.num_drafts)) > 0:
+                drafts = self.kv_cache.reserve_drafts(sequence, drafts, step)
+                row, start, count, _ = step.chunks[index]
+                step.chunks[index] = row, start, count + drafts, 1 + drafts
+                step.num_drafts += drafts
 
     def _start(self, sequence: Sequence) -> None:
         sequence.state, sequence.started = State.RUNNING, time.monotonic()
         insort(self.running, sequence, key=queue_order)
 
-    def _append_token(self, sequence: Sequence, token: int) -> None:
+    def _take_samples(self, sequence: Sequence, result: StepResult, first: int, end: int) -> EndReason | None:
+        """Append the target's tokens, for as long as each followed an equal draft. Returns any reason to end."""
         assert sequence.sampling
-        sequence.tokens.append(token)
         sequence.num_output_placeholders -= 1
-        if token in sequence.sampling.stop_token_ids:
-            self._end(sequence, "stop")
-        elif len(sequence.tokens) - sequence.prompt_length >= sequence.sampling.max_tokens:
-            self._end(sequence, "length")
+        if (scored := end - 1 + self.limits.drafts.shadowed) > first:
+            right = self._draft_policy.score(sequence, result.drafts[first:scored], result.tokens[first:scored])
+            self.draft_tokens += end - 1 - first
+            end = min(end, first + right + 1)
+            self.draft_tokens_accepted += end - 1 - first
+        for index in range(first, end):
+            if index > first and not self.kv_cache.replays_drafts:
+                sequence.computed = sequence.scheduled = sequence.computed + 1
+            if index in result.failures:
+                return result.failures[index]
+            if index in result.logprobs:
+                sequence.logprobs.append(result.logprobs[index])
+            sequence.tokens.append(token := result.tokens[index])
+            if token in sequence.sampling.stop_token_ids:
+                return "stop"
+        return "length" if len(sequence.tokens) - sequence.prompt_length >= sequence.sampling.max_tokens else None
 
     def _end(self, sequence: Sequence, reason: EndReason) -> None:
         """Take the sequence out of its queue, and release its blocks once no step in flight uses them."""

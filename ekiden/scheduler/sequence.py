@@ -100,7 +100,9 @@ class Sequence:
     cached: int = 0  # Tokens that were found in a prefix cache, or taken from its sibling.
     computed: int = 0  # Tokens whose KV cache is written.
     scheduled: int = 0  # The same, once the steps in flight have run.
-    num_output_placeholders: int = 0  # Tokens that steps in flight will sample.
+    num_output_placeholders: int = 0  # Tokens that steps in flight will sample, without any accepted drafts.
+    is_streaming: bool = False  # Whether a step here has sampled for it. From then on it may get drafts.
+    streak: int = 0  # Its last drafts in a row that were right.
     full_blocks: int = 0  # Those that the cache groups know to be filled.
     embedded: int = 0  # With images, it can be computed only this far,
     embeddings: Mapping[int, int] = field(default_factory=dict)  # from these rows of the embedding pool, by position.

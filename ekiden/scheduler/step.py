@@ -20,6 +20,14 @@ class BlockChanges(NamedTuple):
     published: list[int]  # Snapshots that are in the prefix cache already, and that its forward pass writes.
 
 
+class StepKind(NamedTuple):
+    """Steps of streams that take about equally long. The counts are on a logarithmic scale."""
+
+    streams: int
+    tokens: int
+    most_drafts: int
+
+
 @dataclass(eq=False)
 class Step:
     """The scheduler's output for one forward pass. The runner works through the fields in order.
@@ -29,12 +37,16 @@ class Step:
 
     joined: list[Sequence] = field(default_factory=list)  # Newly admitted.
     blocks: list[BlockChanges] = field(default_factory=list)  # For each cache group.
-    chunks: list[tuple[int, int, int, bool]] = field(default_factory=list)  # Row, start, count, whether to sample.
+    # Row, start, count, and samples: after how many of its last tokens one is drawn. All but the first are drafts.
+    chunks: list[tuple[int, int, int, int]] = field(default_factory=list)
     embedded: list[tuple[int, int, int]] = field(default_factory=list)  # Chunk, token in it, row of the embedding pool.
 
     # For the scheduler alone.
     sequences: list[Sequence] = field(default_factory=list)  # One for each chunk.
     retired: list[Sequence] = field(default_factory=list)  # To be released once this step has run.
+    prompt_tokens: int = 0  # Beyond the one of each prompt, which costs what a stream's does.
+    num_drafts: int = 0
+    kind: StepKind | None = None  # If its time is to decide about drafts.
 
     def to_message(self) -> dict[str, Any]:
         """Serialise what the runner of a TP follower needs."""
@@ -67,7 +79,9 @@ class Step:
 
 @dataclass(frozen=True)
 class StepResult:
-    tokens: list[int]  # One for each chunk that samples.
+    tokens: list[int]  # One for each sample.
     logprobs: dict[int, TokenLogprobs]  # By index into `tokens`.
     failures: abc.Mapping[int, Failure] = field(default_factory=dict)  # Why the token with this index is invalid.
     prompt_logprobs: abc.Sequence[tuple[int, TokenLogprobs]] = ()  # In order, each with the index of its chunk.
+    drafts: abc.Sequence[int] = ()  # What stood in the place of each of `tokens`.
+    seconds: float = 0.0

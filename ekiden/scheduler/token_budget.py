@@ -1,5 +1,7 @@
 """Chunked prefill: how a step's token budget is divided between streams, long prompts and short ones."""
 
+from itertools import accumulate, takewhile
+
 from ekiden.scheduler.sequence import Sequence, queue_order
 
 # However many streams there are, prompts get this share of a step.
@@ -9,21 +11,24 @@ _LEAST_PROMPT_SHARE = 1 / 8
 class TokenBudget:
     """One step's tokens, and the running sequences that want some.
 
-    Streams get their one token first, so that no prompt stalls them. Up to half of the rest goes to prompts that
+    Streams get their token first, so that no prompt stalls them. Up to half of the rest goes to prompts that
     overtake, shortest first, and the remainder goes in queue order, so that none starves. A prompt overtakes an older
     one at least twice as long: sharing steps with a shorter one would raise their mean time to first token.
     """
 
     def __init__(self, tokens: int, running: list[Sequence]) -> None:
         self._tokens = tokens
-        self._streams: list[Sequence] = []
-        self._prompts: dict[Sequence, int] = {}  # With the tokens that each could compute now.
+        # With the tokens that each could compute now. A stream has several if its accepted drafts must be replayed.
+        self._streams: dict[Sequence, int] = {}
+        self._prompts: dict[Sequence, int] = {}
+        self._stream_tokens = 0
         for sequence in running:
             self.add(sequence)
 
     def add(self, sequence: Sequence) -> None:
-        if (wanted := sequence.num_new_tokens) == 1:
-            self._streams.append(sequence)
+        if (wanted := sequence.num_new_tokens) == 1 or (wanted and sequence.is_streaming):
+            self._streams[sequence] = wanted
+            self._stream_tokens += wanted
         elif wanted:
             self._prompts[sequence] = wanted
 
@@ -56,12 +61,15 @@ class TokenBudget:
                     give(sequence, left - for_queue_order)
         for sequence in counts:
             give(sequence, left)
-        streams = self._streams[: self._tokens - sum(counts.values())]
-        return [*((stream, 1) for stream in streams), *(entry for entry in counts.items() if entry[1])]
+        streams = list(self._streams.items())
+        if self._stream_tokens > (room := self._tokens - sum(counts.values())):
+            starts = takewhile(room.__gt__, accumulate(self._streams.values(), initial=0))
+            streams = [(one, min(wanted, room - start)) for (one, wanted), start in zip(streams, starts, strict=False)]
+        return [*streams, *(entry for entry in counts.items() if entry[1])]
 
     @property
     def _prompt_tokens(self) -> int:
-        return max(self._tokens - len(self._streams), int(self._tokens * _LEAST_PROMPT_SHARE))
+        return max(self._tokens - self._stream_tokens, int(self._tokens * _LEAST_PROMPT_SHARE))
 
     def _ahead_of(self, sequence: Sequence) -> list[int]:
         place = queue_order(sequence)

@@ -113,6 +113,7 @@ class EngineWorker(Lender):
         status = WorkerStatus(
             max_model_len=self.engine.plan.max_model_len,
             tp=self.engine.plan.tp,
+            draft=self.engine.plan.draft,
             vocab_size=self.engine.vocab_size,
             pool_bytes=runner.storage.memory.nbytes + embedding_bytes,
             embedding_pool_bytes=embedding_bytes,

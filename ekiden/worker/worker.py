@@ -60,7 +60,7 @@ class Worker(ABC):
         self.fingerprint = {
             "config": checkpoint.config_digest,
             "weights": weights_digest,
-            "layout": plan.budget.layout.describe(),
+            "layout": plan.budget.layout.without_drafter.describe(),
             "dtype": str(plan.dtype).removeprefix("torch."),
             "device": device_kind(plan.device),
             "protocol": str(PROTOCOL_VERSION),

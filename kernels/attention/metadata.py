@@ -1,7 +1,8 @@
 """Attention metadata: how a step's attention is divided into work.
 
 It is planned once per step on the host, and used by every layer. A *part* is one token against one segment of its
-context, as in split-KV (flash-decoding). A *tile* is a run of a prefill chunk's tokens against their whole context.
+context, as in split-KV (flash-decoding), or a few neighbours that share the read, as a stream and its drafts do.
+A *tile* is a run of a prefill chunk's tokens against their whole context.
 """
 
 import math
@@ -17,6 +18,8 @@ SEGMENT_TOKENS = 512
 # Longer chunks go by tiles, which read the context once for many tokens.
 _SHORT_CHUNK = 64
 _SHORT_CHUNK_PARTS = 256
+_ALWAYS_SHORT = 16  # A stream with its drafts. As a tile it would leave most of the GPU idle.
+PART_FIELDS = 5
 
 Ints = NDArray[np.int32]
 
@@ -24,7 +27,7 @@ Ints = NDArray[np.int32]
 class Chunks(NamedTuple):
     """The tokens that a step computes: `counts` of them from position `starts`, for the sequence in each row.
 
-    A chunk is a piece of a prompt under chunked prefill, or the single token of a decode.
+    A chunk is a piece of a prompt under chunked prefill, or the token of a decode with its drafts.
     """
 
     rows: Ints
@@ -43,7 +46,8 @@ class GpuAttentionMetadata:
     tiles.
     """
 
-    parts: torch.Tensor  # [1 + parts, 4]: their count, then (token, row, position, segment's slot in `partials`)
+    # [1 + parts, PART_FIELDS]: their count, then (first token, row, its position, its slot in `partials`, tokens)
+    parts: torch.Tensor
     first_parts: torch.Tensor  # [split tokens]: the slot of the token's first segment, or -1 if it is not split
     tiles: torch.Tensor  # [tiles, 4]: (first token, row, first position, tokens), or zeros for padding
     partials: torch.Tensor  # [slots, heads, head width + 4]: a part's weighted values, maximum and sum
@@ -69,24 +73,31 @@ def choose_split(chunks: Chunks, slots: int, window: int = 0, most_tokens: float
     """Choose the chunks that run split-KV: the short ones, up to `most_tokens` and to `slots` partial results."""
     last_segments = (chunks.starts + chunks.counts - 1) // SEGMENT_TOKENS
     parts = chunks.counts * (last_segments + 1 - _first_segments(chunks.starts, window))
-    short = (chunks.counts == 1) | ((chunks.counts <= _SHORT_CHUNK) & (parts <= _SHORT_CHUNK_PARTS))
+    short = (chunks.counts <= _ALWAYS_SHORT) | ((chunks.counts <= _SHORT_CHUNK) & (parts <= _SHORT_CHUNK_PARTS))
     return short & (np.cumsum(parts * short) <= slots) & (np.cumsum(chunks.counts * short) <= most_tokens)
 
 
-def list_parts(rows: Ints, positions: Ints, window: int = 0) -> tuple[Ints, Ints]:
-    """Build `parts` and `first_parts` for these tokens.
+def list_parts(rows: Ints, positions: Ints, window: int = 0, part_tokens: int = 1) -> tuple[Ints, Ints]:
+    """Build `parts` and `first_parts` for these tokens. A part has up to `part_tokens` that see the same segments.
 
     Long parts come first, so that short ones fill the tail. Those of one segment lie together, so that sequences with
     a shared prefix read it at the same time, and all but the first from the L2 cache.
     """
     first_segments = _first_segments(positions, window)
     segments = positions // SEGMENT_TOKENS + 1 - first_segments
+    first_parts, counts = np.cumsum(segments) - segments, np.ones_like(rows)
+    if part_tokens > 1 and (follows := rows[1:] == rows[:-1]).any():
+        follows &= (np.diff(positions) == 1) & (np.diff(segments) == 0) & (np.diff(first_segments) == 0)
+        runs = np.diff(np.flatnonzero(np.concatenate([[True], ~follows, [True]])))
+        run, offset = expand_counts(runs)
+        counts = np.minimum(runs[run] - offset, part_tokens) * (offset % part_tokens == 0)
+        segments = segments * (counts > 0)
     tokens, segment = expand_counts(segments)
-    parts = np.stack([tokens, rows[tokens], positions[tokens], np.arange(len(tokens))], axis=1)
+    parts = np.stack([tokens, rows[tokens], positions[tokens], first_parts[tokens] + segment, counts[tokens]], axis=1)
     segment += first_segments[tokens]
     lengths = np.minimum(positions[tokens] + 1 - segment * SEGMENT_TOKENS, SEGMENT_TOKENS)
-    with_count = np.concatenate([np.full((1, 4), len(parts)), parts[np.lexsort((segment, -lengths))]])
-    return with_count.astype(np.int32), (np.cumsum(segments) - segments).astype(np.int32)
+    with_count = np.concatenate([np.full((1, PART_FIELDS), len(parts)), parts[np.lexsort((segment, -lengths))]])
+    return with_count.astype(np.int32), first_parts.astype(np.int32)
 
 
 def list_tiles(chunks: Chunks, first_token: int, tile_tokens: int) -> Ints:

@@ -16,6 +16,7 @@ from ekiden.kernels.attention.kv_cache import LatentPages, TokenPlaces
 from ekiden.kernels.attention.metadata import GpuAttentionMetadata
 from ekiden.kernels.attention.paged import (
     FEW_TOKENS,
+    PART,
     SEGMENT,
     TILE_ROWS,
     Shape,
@@ -80,7 +81,7 @@ def mla_attention_triton(
     metadata: GpuAttentionMetadata,
     selection: torch.Tensor | None,
 ) -> torch.Tensor:
-    """Launch the MLA kernel. With a selection, the metadata's parts must index into it."""
+    """Launch the MLA kernel. The metadata's parts must have one token each, and index into any selection."""
     (_, heads, width), (latent, rotary, _), out = queries.latent.shape, queries, torch.empty_like(queries.latent)
     if pages.latents.itemsize == 1 and out.itemsize == 2:  # As in paged.py, but the kernel has no registers for it.
         latent, rotary = latent.half(), rotary.half()
@@ -185,13 +186,14 @@ def _attend(
     lane, rotary_lane = tl.arange(0, SHAPE.padded_dim)[None, :], tl.arange(0, TILE.padded_rotary)[None, :]
     await_inputs(OVERLAP)
     if IS_SPLIT:
-        items, count, work = tl.load(work), 1, work + 4
+        items, count, work = tl.load(work), 1, work + PART
     else:
         count = tl.minimum(tl.load(work + tl.program_id(1) * 4 + 3) - skipped, TILE.tokens)
         items = tl.where(count > 0, tl.num_programs(1), 0)
     for index in range(tl.program_id(1), items, tl.num_programs(1)):
-        first_token = (tl.load(work + index * 4) + skipped).to(tl.int64)
-        blocks = block_table + tl.load(work + index * 4 + 1) * SHAPE.table_stride
+        item = work + index * (PART if IS_SPLIT else 4)
+        first_token = (tl.load(item) + skipped).to(tl.int64)
+        blocks = block_table + tl.load(item + 1) * SHAPE.table_stride
         selected = None if selection is None else selection + first_token * TILE.top_k
         token, is_real = first_token + tl.minimum(own_token, count - 1), own_token < count
         length = tl.load(last_keys + first_token + count - 1) + 1
@@ -203,7 +205,7 @@ def _attend(
         )
         own_last = length - count + tl.minimum(own_token, count - 1)
         if IS_SPLIT:
-            slot = tl.load(work + index * 4 + 3)
+            slot = tl.load(item + 3)
             start = (slot - tl.load(first_parts + first_token)) * SEGMENT
             state = _attend_segment(queries, own_last, latents, rotary, blocks, selected, start, length, SHAPE, TILE)
             partial = partials + (slot * SHAPE.heads + head).to(tl.int64) * (SHAPE.head_dim + 4)

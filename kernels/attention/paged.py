@@ -15,17 +15,17 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces
-from ekiden.kernels.attention.metadata import SEGMENT_TOKENS, GpuAttentionMetadata
+from ekiden.kernels.attention.metadata import PART_FIELDS, SEGMENT_TOKENS, GpuAttentionMetadata
 from ekiden.kernels.attention.paged_torch import CpuAttentionMetadata, attend_torch
 from ekiden.kernels.launch import await_inputs, is_before_hopper, launch_options
 
 AttentionMetadata = GpuAttentionMetadata | CpuAttentionMetadata
 
-SEGMENT = tl.constexpr(SEGMENT_TOKENS)
+SEGMENT, PART = tl.constexpr(SEGMENT_TOKENS), tl.constexpr(PART_FIELDS)
 # Not minus infinity, which would make NaN of a row that a whole segment is hidden from.
 _NO_MAXIMUM = tl.constexpr(-1e30)
-# Rows of queries in a tile. In every kernel a warp takes 16 whole rows, so that a row is summed in one order.
-TILE_ROWS = 64
+# Rows of queries in a tile, and at least in a part. A warp always takes 16 whole rows, so a row is summed in one order.
+TILE_ROWS, PART_ROWS = 64, 16
 # So few tokens leave the GPU waiting on latency, which four warps hide better than one.
 FEW_TOKENS = 4
 
@@ -67,7 +67,7 @@ def attend_triton(
     if split := len(metadata.first_parts):
         # On FP8 keys, the narrow mma would sum in another order.
         is_tall = split <= FEW_TOKENS or pages.keys.itemsize == 1
-        rows = TILE_ROWS if is_tall else max(16, triton.next_power_of_2(shape.group))
+        rows = TILE_ROWS if is_tall else max(PART_ROWS, triton.next_power_of_2(shape.group))
         # A CUDA graph fixes the grid before the parts are known. Programs loop if there are more.
         programs = max(3 * split, min(32 * split, 256))
         _attend_parts[kv_heads, programs](
@@ -255,27 +255,27 @@ def _attend_parts(
     ROWS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The split-KV decode kernel: a program takes one KV head of one token through one segment at a time."""
+    """The split-KV decode kernel: a program takes one KV head of a part's tokens through one segment at a time."""
     row, lane = tl.arange(0, ROWS), tl.arange(0, SHAPE.padded_dim)
-    head = tl.program_id(0) * SHAPE.group + row
-    head_mask = row < SHAPE.group
-    mask = head_mask[:, None] & (lane < SHAPE.head_dim)[None, :]
+    own_token, head = row // SHAPE.group, tl.program_id(0) * SHAPE.group + row % SHAPE.group
     count = tl.load(parts)
     await_inputs(OVERLAP)
 
     for index in range(tl.program_id(1), count, tl.num_programs(1)):
-        part = parts + 4 + index * 4
-        token, position, slot = tl.load(part), tl.load(part + 2), tl.load(part + 3)
+        part = parts + (1 + index) * PART
+        token, position, tokens = tl.load(part), tl.load(part + 2), tl.load(part + 4)
         blocks = block_table + tl.load(part + 1) * SHAPE.table_stride
-        start = (slot - tl.load(first_parts + token)) * SEGMENT
+        segment, head_mask = tl.load(part + 3) - tl.load(first_parts + token), own_token < tokens
+        mask = head_mask[:, None] & (lane < SHAPE.head_dim)[None, :]
+        start, slot = segment * SEGMENT, tl.load(first_parts + token + own_token, head_mask, other=0) + segment
         if SHAPE.window:
             start += _first_key(position, SHAPE) // SEGMENT * SEGMENT
-        offsets = (token * SHAPE.heads + head)[:, None] * SHAPE.head_dim + lane[None, :]
+        offsets = ((token + own_token) * SHAPE.heads + head)[:, None] * SHAPE.head_dim + lane[None, :]
         query = _for_cache(tl.load(queries + offsets, mask, other=0.0), keys)
-        end = tl.minimum(start + SEGMENT, position + 1)
+        end = tl.minimum(start + SEGMENT, position + tokens)
         if SHAPE.window:
             start = tl.maximum(start, _first_key(position, SHAPE))
-        positions = tl.full((ROWS,), position, tl.int32)
+        positions = position + tl.minimum(own_token, tokens - 1)
         acc, row_max, row_sum = _attend_segment(query, positions, keys, values, blocks, start, end, SHAPE, True, True)
         partial = partials + (slot * SHAPE.heads + head) * (SHAPE.head_dim + 4)
         tl.store(partial[:, None] + lane[None, :], acc, mask)

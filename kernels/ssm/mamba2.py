@@ -12,9 +12,9 @@ import triton.language as tl
 from ekiden.kernels.launch import await_inputs, launch_options
 
 # The SSM metadata has a row for each run, which is one sequence's tokens in a step: the first's index, their count, the
-# live slot, the snapshot's slot, and after how many of them to write the snapshot, or 0 for never. Padding has
-# runs of no tokens.
-RUN_FIELDS = 5
+# live slot, the snapshot's slot, after how many of them to write the snapshot, or 0 for never, and after how many to
+# write the live state: the rest are drafts. Padding has runs of no tokens.
+RUN_FIELDS = 6
 _RUN_FIELDS = tl.constexpr(RUN_FIELDS)
 # The scan loads the inputs of so many tokens at once, as each load would otherwise wait for memory alone.
 SCAN_TOKENS = 4
@@ -48,11 +48,11 @@ def convolve_torch(
     x: torch.Tensor, taps: torch.Tensor, bias: torch.Tensor | None, conv_states: torch.Tensor, metadata: torch.Tensor
 ) -> torch.Tensor:
     acc, state_length = x.new_zeros(x.shape, dtype=torch.float32), conv_states.shape[1]
-    for first, count, live_slot, snapshot, snapshot_after in metadata.tolist():
+    for first, count, live_slot, snapshot, snapshot_after, kept in metadata.tolist():
         history = torch.cat([conv_states[live_slot], x[first : first + count]])
         for tap, weight in enumerate(taps.T):
             acc[first : first + count] += history[tap : tap + count] * weight
-        conv_states[live_slot] = history[count:]
+        conv_states[live_slot] = history[kept : kept + state_length]
         if snapshot_after:
             conv_states[snapshot] = history[snapshot_after : snapshot_after + state_length]
     if bias is not None:
@@ -100,9 +100,11 @@ def scan_torch(
     delta = (biased_dt.relu() + biased_dt.abs().neg_().exp_().log1p_()).clamp_(ssm.dt_min, ssm.dt_max)
     decays, x = (delta * -ssm.A_log.exp()).exp_().view(by_head), x.unflatten(1, (heads, head_dim))
     inputs, out = (x * delta[:, :, None]).view(*by_head[:3], head_dim, 1), x * ssm.D[:, None]
-    for first, count, live_slot, snapshot, snapshot_after in metadata.tolist():
+    for first, count, live_slot, snapshot, snapshot_after, kept in metadata.tolist():
         state = ssm_states[live_slot].unflatten(0, by_head[1:3])
         for token in range(first, first + count):
+            if token == first + kept:
+                state = state.clone()
             state.mul_(decays[token]).add_(inputs[token] * B[token])
             out[token] += (state * C[token]).sum(dim=-1).flatten(0, 1)
             if token + 1 == first + snapshot_after:
@@ -128,10 +130,10 @@ def scan_triton(
 
 
 @triton.jit
-def _load_run(metadata: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+def _load_run(metadata: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
     run = metadata + index * _RUN_FIELDS
     first, live_slot, snapshot = tl.load(run).to(tl.int64), tl.load(run + 2).to(tl.int64), tl.load(run + 3).to(tl.int64)
-    return first, tl.load(run + 1), live_slot, snapshot, tl.load(run + 4)
+    return first, tl.load(run + 1), live_slot, snapshot, tl.load(run + 4), tl.load(run + 5)
 
 
 @triton.jit
@@ -169,7 +171,7 @@ def _convolve(
     channel = tl.program_id(1) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)[None, :]
     lane, channel_mask = tl.arange(0, TILE_TOKENS)[:, None], channel < CHANNELS
     await_inputs(OVERLAP)
-    first, count, live_slot, snapshot, snapshot_after = _load_run(metadata, tl.program_id(0))
+    first, count, live_slot, snapshot, snapshot_after, kept = _load_run(metadata, tl.program_id(0))
     if count == 0:
         return
     x_ptrs, conv_state = x + first * X_STRIDE + channel, conv_states + live_slot * SLOT_STRIDE + channel
@@ -186,7 +188,7 @@ def _convolve(
         channel_mask & (lane < TAPS - 1),
         channel_mask & (lane < tl.where(snapshot_after > 0, TAPS - 1, 0)),
     )
-    last = _read_history(x_ptrs, conv_state, count + lane, state_mask, X_STRIDE, CHANNELS, TAPS - 1)
+    last = _read_history(x_ptrs, conv_state, kept + lane, state_mask, X_STRIDE, CHANNELS, TAPS - 1)
     saved = _read_history(x_ptrs, conv_state, snapshot_after + lane, snapshot_mask, X_STRIDE, CHANNELS, TAPS - 1)
     tl.debug_barrier()  # Other threads read the rows that this one writes.
     tl.store(conv_state + lane * CHANNELS, last, state_mask)
@@ -222,14 +224,14 @@ def _scan(
     state_rows, B_start = ssm_states + channel * D_STATE, HEADS * HEAD_DIM + head // (HEADS // GROUPS) * D_STATE
     params = -tl.exp(tl.load(A_log + head)), tl.load(dt_bias + head), tl.load(D + head), dt_min, dt_max
     await_inputs(OVERLAP)
-    first, count, live_slot, snapshot, snapshot_after = _load_run(metadata, tl.program_id(2))
+    first, count, live_slot, snapshot, snapshot_after, kept = _load_run(metadata, tl.program_id(2))
     if count == 0:
         return
     width: tl.constexpr = HEADS * HEAD_DIM + 2 * GROUPS * D_STATE
     xBC, dt, out = xBC + first * width, dt + first * DT_STRIDE + head, out + first * (HEADS * HEAD_DIM) + channel
     state, index = _load_strips(state_rows + live_slot * SLOT_STRIDE, in_head, D_STATE, STRIP), 0
     while index < count:
-        end = tl.where(index < snapshot_after, snapshot_after, count)
+        end = tl.where(index < snapshot_after, snapshot_after, tl.where(index < kept, kept, count))
         for size in tl.static_range(TOKENS, 0, 1 - TOKENS if TOKENS > 1 else -1):  # That many at a time, then singly.
             while index + size <= end:
                 inputs: tl.tuple = ()
@@ -245,7 +247,8 @@ def _scan(
                 index += size
         if end == snapshot_after:
             _store_strips(state_rows + snapshot * SLOT_STRIDE, state, in_head, D_STATE)
-    _store_strips(state_rows + live_slot * SLOT_STRIDE, state, in_head, D_STATE)
+        if end == kept:
+            _store_strips(state_rows + live_slot * SLOT_STRIDE, state, in_head, D_STATE)
 
 
 @triton.jit

@@ -22,7 +22,7 @@ from ekiden.engine.inputs import Inputs
 from ekiden.engine.request_state import RequestState
 from ekiden.engine.runner import Runner
 from ekiden.engine.shapes import GRAPH_PROMPTS, StepShapes
-from ekiden.kernels.attention.metadata import SEGMENT_TOKENS, Chunks
+from ekiden.kernels.attention.metadata import PART_FIELDS, SEGMENT_TOKENS, Chunks
 from ekiden.kernels.attention.rope import rotate_and_cache_triton
 from ekiden.models import layers
 from ekiden.models.quantize import quantize_checkpoint
@@ -56,13 +56,19 @@ def covered_by(metadata, window):
         for first, row, position, count in metadata.tiles.tolist()
         for offset in range(count)
     ]
-    parts, first_parts = metadata.parts[4 : 4 + 4 * metadata.parts[0]].view(-1, 4).tolist(), metadata.first_parts
+    listed = metadata.parts[PART_FIELDS : PART_FIELDS * (1 + metadata.parts[0])].view(-1, PART_FIELDS).tolist()
+    first_parts = metadata.first_parts.tolist()
+    parts = [
+        (first + offset, row, position + offset, slot - first_parts[first])
+        for first, row, position, slot, count in listed
+        for offset in range(count)
+    ]
     split = {tuple(part[:3]) for part in parts}
     for token, _, position in split:
         first_key = max(0, position + 1 - window) if window else 0
-        slots = sorted(part[3] - first_parts[token] for part in parts if part[0] == token)
+        slots = sorted(part[3] for part in parts if part[0] == token)
         assert slots == list(range(position // SEGMENT_TOKENS + 1 - first_key // SEGMENT_TOKENS))
-    assert (first_parts >= 0).sum() == len(split)
+    assert (metadata.first_parts >= 0).sum() == len(split)
     return sorted([*by_tiles, *split])
 
 
@@ -75,7 +81,7 @@ def covered_by(metadata, window):
 def test_a_step_fits_its_graph_and_attention_covers_each_token_once(inputs_of, name, samples, counts):
     inputs, rows = inputs_of(name, samples), np.arange(len(counts), dtype=np.int32)
     sampling = np.flatnonzero(rows % 2 * samples)
-    loaded = inputs.load(Chunks(rows, 51 * rows, np.array(counts, np.int32)), sampling)
+    loaded = inputs.load(Chunks(rows, 51 * rows, np.array(counts, np.int32)), rows % 2 * samples)
     batch = inputs.batch(loaded.shape)
     tokens = sorted(
         (first + offset, row, 51 * row + offset)
@@ -97,9 +103,9 @@ def test_a_step_fits_its_graph_and_attention_covers_each_token_once(inputs_of, n
 
 def test_a_step_with_image_tokens_has_the_graph_of_one_without(inputs_of):
     inputs, chunks = inputs_of("qwen3-vl", False), Chunks(*np.array([[0, 1], [0, 0], [5, 100]], np.int32))
-    text = inputs.load(chunks, np.empty(0, np.intp))
+    text = inputs.load(chunks, np.zeros(2, np.int32))
     assert (inputs.batch(text.shape).images.rows == -1).all()
-    loaded = inputs.load(chunks, np.empty(0, np.intp), [(1, 2, 40), (1, 3, 41)])
+    loaded = inputs.load(chunks, np.zeros(2, np.int32), [(1, 2, 40), (1, 3, 41)])
     assert (loaded.shape, loaded.replayable) == (text.shape, True)
     assert inputs.batch(loaded.shape).images.rows[6:10].tolist() == [-1, 40, 41, -1]
 
@@ -120,13 +126,14 @@ class RerunGraph:
 @pytest.mark.parametrize("name", ["ministral", "nemotron-h", "deepseek-v3"])
 def test_padded_steps_in_tritons_interpreter_give_the_tokens_of_the_cpu_path(checkpoint, monkeypatch, name):
     folder, limits = Checkpoint(str(checkpoint(name))), {"max_requests": 3, "max_step_tokens": 80, "max_model_len": 128}
+    limits["draft"] = "none"
     plan = plan_for(checkpoint(name), device="cpu", memory="700MiB", **limits)
     model = build_model(folder, open_weights(build_model(folder, Weights(plan.dtype)).weights, folder, plan.device))
     monkeypatch.setattr(graphs, "capture", lambda runs, _: [([one], one.output) for one in map(RerunGraph, runs)])
 
     def generate(on_gpu):
         runner = Runner(replace(plan, shapes=replace(plan.shapes, on_gpu=on_gpu)), model, Grammars(folder, 1))
-        runner.capture_graphs()
+        runner.prepare()
         scheduler, sampling = Scheduler(plan.scheduler_limits), Sampling(3, temperature=1, top_k=5)
         sequences = [
             Sequence(random_prompt(length, seed), length, sampling._replace(seed=seed))

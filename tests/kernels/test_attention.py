@@ -7,7 +7,7 @@ import torch
 from ekiden.kernels.attention import paged
 from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces
 from ekiden.kernels.attention.metadata import Chunks, GpuAttentionMetadata, choose_split, list_parts, list_tiles
-from ekiden.kernels.attention.paged import TILE_ROWS, attend
+from ekiden.kernels.attention.paged import PART_ROWS, TILE_ROWS, attend
 from ekiden.kernels.attention.paged_torch import CpuAttentionMetadata
 from ekiden.kernels.attention.rope import rotate_and_cache_torch, rotate_and_cache_triton
 from ekiden.kernels.fp8 import FP8
@@ -47,11 +47,12 @@ class Context:
         if form == "torch":
             metadata = CpuAttentionMetadata(places, self.pages, self.group)
         else:
-            split = len(rows) if form == "parts" else 0
-            parts, first_parts = list_parts(rows[:split], positions[:split], self.window)
+            split = len(rows) if form.endswith("parts") else 0
+            part_tokens = max(1, PART_ROWS // self.group) if form == "shared parts" else 1
+            parts, first_parts = list_parts(rows[:split], positions[:split], self.window, part_tokens)
             chunks = Chunks(*np.array([[0], [start], [len(rows) - split]], np.int32))
             tiles = list_tiles(chunks, 0, TILE_ROWS // self.group)
-            partials = torch.full((len(parts), heads, width + 4), torch.nan, device=self.device)
+            partials = torch.full((6 * split + 1, heads, width + 4), torch.nan, device=self.device)
             metadata = GpuAttentionMetadata(*map(self._tensor, (parts, first_parts, tiles)), partials)
         return attend(self.queries[start:end].clone(), self.pages, places, metadata)
 
@@ -60,7 +61,9 @@ class Context:
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "width"), [(6, 2, 64), (2, 2, 24)])
-@pytest.mark.parametrize(("form", "start", "end"), [("tiles", 0, 70), ("tiles", 490, 560), ("parts", 510, 514)])
+@pytest.mark.parametrize(
+    ("form", "start", "end"), [("tiles", 0, 70), ("tiles", 490, 560), ("parts", 510, 514), ("shared parts", 505, 515)]
+)
 def test_the_kernels_attend_across_block_and_segment_borders(device, half, heads, kv_heads, width, form, start, end):
     context = Context(560, heads, kv_heads, width, half, device)
     torch.testing.assert_close(
@@ -77,6 +80,7 @@ def test_under_a_window_both_kernels_see_just_it(device, half, window, start, en
     tiled = context.run("tiles", start, end)
     torch.testing.assert_close(tiled.double(), context.expected()[start:], atol=0.03, rtol=0.02)
     torch.testing.assert_close(context.run("parts", start, end), tiled, atol=0.01, rtol=0.01)
+    torch.testing.assert_close(context.run("shared parts", start, end), tiled, atol=0.01, rtol=0.01)
 
 
 @pytest.mark.parametrize("width", [24, 64])
@@ -132,16 +136,24 @@ def test_on_a_gpu_a_tokens_bits_depend_on_neither_the_chunks_nor_the_kernel(
     for start, end in pairwise([0, 1, 63, 65, 500, 513, 1024, 1537, 2699, 2700]):
         assert torch.equal(context.run("tiles", start, end), whole[start:end])
         assert torch.equal(context.run("parts", start, end), whole[start:end])
+        assert torch.equal(context.run("shared parts", start, end), whole[start:end])
+
+
+def test_a_stream_and_its_drafts_share_each_read_of_their_context():
+    rows, positions = np.repeat([0, 1], 4), np.array([1030, 1031, 1032, 1033, 510, 511, 512, 513])
+    parts, first_parts = list_parts(rows, positions, part_tokens=4)
+    assert sorted(parts[1:, [0, 4]].tolist()) == [[0, 4]] * 3 + [[4, 2]] + [[6, 2]] * 2
+    assert first_parts.tolist() == [0, 3, 6, 9, 12, 13, 14, 16]
 
 
 def test_short_chunks_are_split_as_far_as_their_parts_fit():
-    starts, counts = [1000, 0, 0, 40_000, 1000, 1000], [1, 64, 65, 10, 1, 1]
+    starts, counts = [1000, 0, 0, 40_000, 1000, 1000], [1, 64, 65, 17, 1, 1]
     chunks = Chunks(*np.array([range(6), starts, counts], np.int32))
     assert choose_split(chunks, slots=69).tolist() == [True, True, False, False, True, False]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("form", ["torch", "tiles", "parts"])
+@pytest.mark.parametrize("form", ["torch", "tiles", "parts", "shared parts"])
 @pytest.mark.parametrize("part", ["key", "value"])
 def test_a_token_that_is_not_finite_spoils_itself_and_later_ones_but_no_earlier_one(device, half, form, part):
     device, dtype = ("cpu", torch.float32) if form == "torch" else (device, half)

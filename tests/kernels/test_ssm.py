@@ -6,8 +6,8 @@ from ekiden.kernels.ssm.mamba2 import SsmParams, convolve_torch, convolve_triton
 
 HEADS, HEAD_DIM, D_STATE, GROUPS, TAPS = 4, 40, 12, 2, 4
 CHANNELS = HEADS * HEAD_DIM + 2 * GROUPS * D_STATE
-# One token, padding, a snapshot among the first tokens, and one at the end of more than a tile.
-RUNS = [(0, 1, 3, 5, 0), (0, 0, 6, 6, 0), (1, 5, 0, 4, 2), (6, 19, 1, 2, 19)]
+# One token, padding, a snapshot among the first tokens before drafts, and one at the end of more than a tile.
+RUNS = [(0, 1, 3, 5, 0, 1), (0, 0, 6, 6, 0, 0), (1, 5, 0, 4, 2, 3), (6, 19, 1, 2, 19, 19)]
 
 
 @pytest.fixture
@@ -46,12 +46,23 @@ def test_the_kernels_agree_with_their_torch_forms_and_touch_only_their_slots(lay
 def test_chunks_change_no_bit_and_a_snapshot_is_the_state_at_its_token(layer, inputs, forms):
     projected, whole = inputs
     pieces = whole.clone()
-    expected = layer(forms, projected, whole, [(0, 25, 0, 1, 3)])
-    outs = [layer(forms, part, pieces, [(0, len(part), 0, 1, 0)]) for part in projected[:3].split([1, 2])]
+    expected = layer(forms, projected, whole, [(0, 25, 0, 1, 3, 25)])
+    outs = [layer(forms, part, pieces, [(0, len(part), 0, 1, 0, len(part))]) for part in projected[:3].split([1, 2])]
     assert torch.equal(pieces[0, :-8], whole[1, :-8])
-    outs += [layer(forms, part, pieces, [(0, len(part), 0, 1, 0)]) for part in projected[3:].split([1, 21])]
+    outs += [layer(forms, part, pieces, [(0, len(part), 0, 1, 0, len(part))]) for part in projected[3:].split([1, 21])]
     assert torch.equal(torch.cat(outs), expected)
     assert torch.equal(pieces[0], whole[0])
+
+
+@pytest.mark.parametrize("forms", [(convolve_triton, scan_triton), (convolve_torch, scan_torch)])
+def test_drafts_get_their_outputs_and_leave_the_state_before_them(layer, inputs, forms):
+    projected, drafting = inputs
+    plain = drafting.clone()
+    out = layer(forms, projected[:9], drafting, [(0, 9, 0, 1, 0, 2)])
+    expected = [layer(forms, projected[:2], plain, [(0, 2, 0, 1, 0, 2)])]
+    assert torch.equal(drafting, plain)
+    expected.append(layer(forms, projected[2:9], plain, [(0, 7, 0, 1, 0, 7)]))
+    assert torch.equal(out, torch.cat(expected))
 
 
 def test_the_gated_norm_agrees_with_its_torch_form(device, half):

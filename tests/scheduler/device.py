@@ -56,9 +56,10 @@ class Group:
             self.blocks[target] = list(self.blocks[source])
         self.blocks |= {block: [None] * self.page for block in changes.zero}
 
-    def compute(self, row, entries, start, end):
+    def compute(self, row, entries, start, end, drafts):
         page = self.page
         if self.limits.kind is CacheKind.STATE:
+            end -= drafts
             live = self.blocks[self.table[row, 0]]
             assert live[0] == (entries[start - 1] if start else None)
             live[0] = entries[end - 1]
@@ -92,6 +93,8 @@ class Device:
     """Steps run late and in order, as on a GPU."""
 
     def __init__(self, limits):
+        self.guesses_right = lambda row, position: True  # The drafter.
+        self.time = lambda step: 1.0
         self.scheduler, self.queued = Scheduler(limits), deque()
         self.groups = [Group(group, limits.page_tokens) for group in limits.groups]
         self.tokens, self.entries, self.choices = {}, {}, {}
@@ -118,6 +121,7 @@ class Device:
     def schedule(self):
         if step := self.scheduler.schedule():
             assert sum(count for _, _, count, _ in step.chunks) <= self.scheduler.limits.max_step_tokens
+            assert not step.num_drafts or sum(chunk[3] for chunk in step.chunks) <= self.scheduler.limits.drafts.samples
             self.queued.append(step)
             self.most_held = list(map(max, self.most_held, self.held))
         self.copying += self.host_copies.take()
@@ -133,6 +137,7 @@ class Device:
 
     def run(self):
         step, sampled, scores = self.queued.popleft(), [], []
+        drafted, shadowed = [], self.scheduler.limits.drafts.shadowed
         for sequence in step.joined:
             self.tokens[sequence.row], self.entries[sequence.row] = list(sequence.tokens), entries_of(sequence.tokens)
             self.choices[sequence.row] = sequence.sampling and sequence.sampling.choice
@@ -143,13 +148,21 @@ class Device:
             scored = self.entries[row][start + 1 : min(start + 1 + count, self.top_scores[row])]
             scores += [(index, TokenLogprobs(entry, {})) for entry in scored]
             self.computed_tokens += count
-            for group in self.groups:
-                group.compute(row, self.entries[row], start, start + count)
+            known, tokens = start + count - max(0, samples - 1), self.tokens[row]
             if samples:
-                sampled.append(token := next_token(self.tokens[row][: start + count], self.choices[row]))
-                self.tokens[row].append(token)
-                self.entries[row].append(hash((self.entries[row][-1], token)))
-        self.scheduler.commit(StepResult(sampled, {}, {}, scores))
+                del tokens[known:]
+                for position in range(known, start + count + shadowed):
+                    wrong = not self.guesses_right(row, position)
+                    tokens.append(next_token(tokens, self.choices[row]) + wrong)
+                self.entries[row] = entries_of(tokens)
+            for group in self.groups:
+                group.compute(row, self.entries[row], start, start + count, start + count - known)
+            if samples:
+                drafted += [*tokens, -1][known : known + samples]
+                sampled += [next_token(tokens[:end], self.choices[row]) for end in range(known, known + samples)]
+                tokens[known:] = sampled[-samples:]
+                self.entries[row] = entries_of(tokens)
+        self.scheduler.commit(StepResult(sampled, {}, {}, scores, drafted, self.time(step)))
 
     def step(self):
         if step := self.schedule():

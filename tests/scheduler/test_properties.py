@@ -10,6 +10,7 @@ from ekiden.cache.budget import slots_per_request
 from ekiden.cache.layout import window_span
 from ekiden.core.sampling import Sampling
 from ekiden.scheduler import waiting_queue
+from ekiden.scheduler.limits import DraftLimits
 from ekiden.scheduler.sequence import Sequence, Source
 from tests.scheduler.device import Device, entries_of, full, state, undisturbed, window
 
@@ -34,7 +35,11 @@ def random_device(rng, kinds):
             if kind == "full" or blocks <= window_span(tokens, PAGE):
                 longest = min(longest, blocks * PAGE)
     limits = {"prefix_cache": prefix_cache, "max_receiving": rng.randint(1, 3)}
-    return Device.of(*groups, page=PAGE, requests=requests, step_tokens=rng.randint(1, 20), **limits), longest
+    if rng.random() < 0.6:
+        limits["drafts"] = DraftLimits(rng.randint(1, 7), rng.randint(1, 24), rng.random() < 0.7, rng.random() < 0.5)
+    device = Device.of(*groups, page=PAGE, requests=requests, step_tokens=rng.randint(1, 20), **limits)
+    device.guesses_right = lambda *_: rng.random() < 0.7
+    return device, longest
 
 
 def random_request(rng, longest, arrival):

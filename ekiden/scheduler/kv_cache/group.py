@@ -33,6 +33,8 @@ class GroupManager(ABC):
     Methods that take `changes` note there what the runner must do in the step that is being planned.
     """
 
+    rewinds = True  # Whether it can take in drafts, as it can forget the rejected ones.
+
     def __init__(self, group: GroupLimits, limits: SchedulerLimits) -> None:
         self.kind, self.pool = group.kind, BlockPool(group.blocks)
         self.tiers = Tiers(self.pool, group.host_blocks)

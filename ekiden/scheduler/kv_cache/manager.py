@@ -29,6 +29,8 @@ class KVCacheManager:
         self._page_tokens, self._prefix_cache = limits.page_tokens, limits.prefix_cache
         self._pools, self._tiers = [group.pool for group in self.groups], [group.tiers for group in self.groups]
         self._scores = ScoreCache()
+        # Recurrent state stays before a step's drafts, and the next step replays those that were accepted.
+        self.replays_drafts = not all(group.rewinds for group in self.groups)
         self.has_host_cache = any(group.host_blocks for group in limits.groups)
 
     def look_up(self, sequence: Sequence) -> Admission:
@@ -109,6 +111,18 @@ class KVCacheManager:
         for group, changes in zip(self.groups, step.blocks, strict=True):
             group.advance(sequence, count, changes)
         return count
+
+    def reserve_drafts(self, sequence: Sequence, drafts: int, step: Step) -> int:
+        """Prepare for up to this many drafts after the sequence's scheduled tokens. Returns how many there may be."""
+        while sequence.scheduled + drafts > sequence.capacity and self.can_grow([sequence]):
+            self.grow(sequence, step)
+        drafts = min(drafts, sequence.capacity - sequence.scheduled)
+        for group in self.groups:
+            drafts = group.limit(sequence, drafts) if group.rewinds else drafts
+        for group, changes in zip(self.groups, step.blocks, strict=True):
+            if group.rewinds:
+                group.advance(sequence, drafts, changes)
+        return drafts
 
     def commit(self, sequence: Sequence) -> None:
         """Publish the blocks that the sequence has filled to the prefix cache, and give up those that it has left."""

@@ -17,6 +17,8 @@ _LIVE, _SNAPSHOT = 0, 1
 class RecurrentStateManager(GroupManager):
     """Allocates SSM slots. The cap on requests leaves each sequence its slots, so none runs out."""
 
+    rewinds = False
+
     def __init__(self, group: GroupLimits, limits: SchedulerLimits) -> None:
         super().__init__(group, limits)
         self._snapshot_at: dict[Sequence, int] = {}  # Tokens that it covers, once the steps in flight have run.

@@ -40,17 +40,17 @@ class SlidingWindowManager(PagedManager):
         self._make_table(admission, tokens, changes)
 
     def can_grow(self, sequences: list[Sequence]) -> bool:
-        return sum(map(self._outgrows_claim, sequences)) <= self._unclaimed
+        return sum(self._outgrows_claim(one, one.capacity + self._page_tokens) for one in sequences) <= self._unclaimed
 
     def grow(self, sequence: Sequence, changes: BlockChanges) -> None:
-        self._claim(sequence, self._claims[sequence] + self._outgrows_claim(sequence))
+        self._claim(sequence, self._claims[sequence] + self._outgrows_claim(sequence, sequence.capacity))
 
     def limit(self, sequence: Sequence, count: int) -> int:
         end = (self._first_needed(sequence.computed) + self._claims[sequence]) * self._page_tokens
         return min(count, end - sequence.scheduled)
 
     def advance(self, sequence: Sequence, count: int, changes: BlockChanges) -> None:
-        if lacking := self._blocks_for(sequence.scheduled + count) - len(self.tables[sequence]):
+        if (lacking := self._blocks_for(sequence.scheduled + count) - len(self.tables[sequence])) > 0:
             self._extend(sequence, self._new_blocks(lacking, changes), changes)
 
     def blocks_filled(self, sequence: Sequence, indexes: range) -> None:
@@ -64,7 +64,7 @@ class SlidingWindowManager(PagedManager):
                 # Or one long prompt would push every conversation's last window out of the prefix cache.
                 self.pool.release([table[index]], evict_first=not any(index in kept for kept in worth_keeping))
                 table[index] = SPARE_BLOCK
-        still_needed = max(len(table) - first, self._peak(sequence, sequence.computed))
+        still_needed = max(len(table) - first, self._peak(sequence, sequence.computed, sequence.capacity))
         self._claim(sequence, min(self._claims[sequence], still_needed))
 
     def free(self, sequence: Sequence) -> None:
@@ -75,13 +75,13 @@ class SlidingWindowManager(PagedManager):
         # It keeps what the first token of its last block saw, so that another sequence can resume at that boundary.
         return max(0, tokens // self._page_tokens + 1 - self._span)
 
-    def _peak(self, sequence: Sequence, computed: int) -> int:
+    def _peak(self, sequence: Sequence, computed: int, capacity: int = 0) -> int:
         """The most blocks that the sequence will hold until it outgrows its last: a window, and the steps in flight."""
         ahead = min(self._blocks_for(sequence.length - computed), self._most_ahead)
-        return min(self._blocks_for(sequence.length), self._span + ahead, self._total)
+        return min(self._blocks_for(max(sequence.length, capacity)), self._span + ahead, self._total)
 
-    def _outgrows_claim(self, sequence: Sequence) -> bool:
-        return self._claims[sequence] < self._peak(sequence, sequence.computed)
+    def _outgrows_claim(self, sequence: Sequence, capacity: int) -> bool:
+        return self._claims[sequence] < self._peak(sequence, sequence.computed, capacity)
 
     def _claim(self, sequence: Sequence, blocks: int) -> None:
         self._unclaimed -= blocks - self._claims.get(sequence, 0)

@@ -32,6 +32,7 @@ def describe_worker(status: WorkerStatus) -> Json:
     if status.role == "encoder":
         worker |= {"graph_budgets": list(status.graph_budgets), "graph_hit_rate": status.graph_hit_rate}
     else:
+        worker["draft"] = status.draft
         worker["links"] = [
             {
                 "peer": link.peer,

@@ -1,0 +1,1 @@
+"""Drafters for speculative decoding. Whatever one proposes, the answer stays the same."""

@@ -1,0 +1,118 @@
+"""The drafters that run a model. They draw with the target's settings and noise, so that like logits agree."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ekiden.cache.layout import PAGE_TOKENS
+from ekiden.cache.storage import CacheStorage
+from ekiden.engine.drafters.drafter import Drafter
+from ekiden.engine.inputs import Inputs
+from ekiden.engine.request_state import RequestState
+from ekiden.engine.shapes import BatchShape, StepShapes
+from ekiden.kernels.attention.metadata import Chunks, Ints
+from ekiden.kernels.sampling.sample import Draws, sample
+from ekiden.models.drafters.head import DraftHead
+from ekiden.models.model import Model
+
+
+class _ModelDrafter(Drafter):
+    def __init__(self, model: Model, shapes: StepShapes, state: RequestState, storage: CacheStorage) -> None:
+        super().__init__()
+        self._shapes, self._state, self._cache = shapes, state, model.view_cache(storage)
+        self._inputs = Inputs(model, shapes, state, self._cache)
+
+    def _draw(self, logits: torch.Tensor, draws: Draws) -> None:
+        self._state.tokens[draws.rows, draws.positions] = sample(logits, draws)[0]
+
+
+class SmallModelDrafter(_ModelDrafter):
+    """It needs only tokens, so it takes in those of a stream without drafts a block at a time."""
+
+    def __init__(
+        self, model: Model, shapes: StepShapes, state: RequestState, storage: CacheStorage, vocab_size: int
+    ) -> None:
+        """`vocab_size` is the target's. Models of one family pad theirs differently."""
+        super().__init__(model, shapes, state, storage)
+        self._model, self._vocab_size = model, vocab_size
+        self._computed = np.zeros(shapes.max_requests, np.int32)
+        self.passes.add(self._run, self._inputs.graph_shapes.all, self._inputs.load_padding)
+
+    def join(self, row: int) -> None:
+        self._computed[row] = self._shapes.max_length  # What precedes its first chunk came with its blocks.
+
+    def propose(self, chunks: Chunks, samples: Ints) -> None:
+        rows, drafts = chunks.rows, np.maximum(samples - 1, 0)
+        ends = chunks.starts + chunks.counts - drafts
+        starts = self._computed[rows] = np.minimum(self._computed[rows], chunks.starts)
+        is_due = (samples != 1) | (chunks.counts > 1) | (ends % PAGE_TOKENS == 0)
+        self._computed[rows[is_due]] = (ends + np.maximum(drafts - 1, 0))[is_due]
+        while (lacking := (ends - starts) * is_due).any():
+            counts = np.clip(self._shapes.max_step_tokens - (np.cumsum(lacking) - lacking), 0, lacking).astype(np.int32)
+            self._launch(Chunks(rows, starts, counts), (counts == lacking) & (drafts > 0))
+            starts = starts + counts
+        for depth in range(1, drafts.max()):
+            self._launch(Chunks(rows, ends + depth - 1, (drafts > depth).astype(np.int32)), drafts > depth)
+
+    def _launch(self, chunks: Chunks, samples: NDArray[np.bool_]) -> None:
+        which = chunks.counts.nonzero()[0]
+        self.passes.run(self._run, self._inputs.load(chunks.take(which), samples[which].astype(np.int32)).shape)
+
+    def _run(self, shape: BatchShape) -> None:
+        model, batch = self._model, self._inputs.batch(shape)
+        state = model.embed(self._state.tokens[batch.rows, batch.positions].clamp_(max=model.vocab_size - 1), batch)
+        model.run_sublayers(range(model.num_sublayers), state, batch, self._cache)
+        if count := self._shapes.sample_rows(shape):
+            logits = model.logits(model.final_norm(state).index_select(0, self._inputs.sample_tokens(count)))
+            self._draw(logits[:, : self._vocab_size].contiguous(), self._inputs.draws(count))
+
+
+class HeadDrafter(_ModelDrafter):
+    """Runs an MTP layer or an EAGLE-3 head.
+
+    Its keys and values depend on its inputs alone, so it keeps up with every step for a few small GEMMs.
+    """
+
+    def __init__(
+        self, head: DraftHead, shapes: StepShapes, state: RequestState, storage: CacheStorage, target: Inputs
+    ) -> None:
+        super().__init__(head, shapes, state, storage)
+        self._head, self._target = head, target
+        size = shapes.padded(shapes.max_step_tokens), len(head.taps) * target.hidden_size
+        self._tapped = torch.zeros(size, dtype=head.weights.dtype, device=state.tokens.device)
+        self.taps = dict(zip(head.taps, self._tapped.chunk(len(head.taps), dim=1), strict=True))
+        # Each row's last hidden states, in a ring by position: only the host learns which drafts were accepted.
+        self._ring = shapes.max_drafts + 1
+        self._hidden = self._tapped.new_zeros(len(state.tokens), self._ring, head.hidden_size)
+        self.passes.add(self._take_in, target.graph_shapes.all, target.load_padding)
+        self.passes.add(self._draft, self._inputs.graph_shapes.streams, self._inputs.load_padding)
+
+    def propose(self, chunks: Chunks, samples: Ints) -> None:
+        before_last = chunks.starts + chunks.counts - samples - 1
+        for depth in range(samples.max() - 1):
+            which = np.flatnonzero(samples > depth + 1)
+            ones = np.ones(len(which), np.int32)
+            loaded = self._inputs.load(Chunks(chunks.rows[which], before_last[which] + depth, ones), ones)
+            self.passes.run(self._draft, loaded.shape)
+
+    def follow(self, shape: BatchShape) -> None:
+        self.passes.run(self._take_in, shape)
+
+    def _take_in(self, shape: BatchShape) -> None:
+        head, batch = self._head, self._inputs.batch_to_cache(*self._target.places(shape))
+        hidden = head.combine(self._tapped[: shape.tokens])
+        if count := self._shapes.sample_rows(shape):
+            draws, sampled = self._target.draws(count), hidden.index_select(0, self._target.sample_tokens(count))
+            self._hidden[draws.rows, (draws.positions - 1) % self._ring] = sampled
+        state = head.enter(hidden, self._state.tokens[batch.rows, batch.positions + 1], batch.positions)
+        head.write_last_cache(state, batch, self._cache)
+
+    def _draft(self, shape: BatchShape) -> None:
+        head, batch, count = self._head, self._inputs.batch(shape), self._shapes.sample_rows(shape)
+        hidden = self._hidden[batch.rows, batch.positions % self._ring]
+        state = head.enter(hidden, self._state.tokens[batch.rows, batch.positions + 1], batch.positions)
+        head.run_sublayers(range(head.num_sublayers), state, batch, self._cache)
+        draws, order = self._inputs.draws(count), self._inputs.sample_tokens(count)
+        normed, hidden = (states.index_select(0, order) for states in head.leave(state))
+        self._hidden[draws.rows, draws.positions % self._ring] = hidden
+        self._draw(head.logits(normed), draws._replace(positions=draws.positions + 1))

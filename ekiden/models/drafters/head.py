@@ -1,0 +1,30 @@
+"""What an MTP layer and an EAGLE-3 head have in common."""
+
+from abc import ABC, abstractmethod
+
+import torch
+
+from ekiden.models.model import HiddenState, Model
+
+
+class DraftHead(Model, ABC):
+    """A model that goes on from the target's hidden states.
+
+    At position i it takes the hidden state of token i and the embedding of token i + 1, and predicts token i + 2. For
+    further drafts, its own output stands in for the target's.
+    """
+
+    taps: tuple[int, ...]  # What it reads of the target, as in `HiddenState.taps`.
+
+    def combine(self, tapped: torch.Tensor) -> torch.Tensor:
+        """Make its hidden states from the target's, which lie side by side."""
+        return tapped
+
+    @abstractmethod
+    def enter(self, hidden: torch.Tensor, next_tokens: torch.Tensor, positions: torch.Tensor) -> HiddenState:
+        """Begin a forward pass, in place of `embed`. It may overwrite `hidden`."""
+
+    def leave(self, state: HiddenState) -> tuple[torch.Tensor, torch.Tensor]:
+        """End a forward pass. Returns the hidden states for the LM head, and those for the next draft."""
+        normed = self.final_norm(state)
+        return normed, normed

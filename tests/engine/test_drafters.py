@@ -1,0 +1,186 @@
+"""Every drafter leaves tokens and logprobs as they are without one. Everything is compared with ==."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from ekiden import LLM, SamplingParams
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import StartupError
+from ekiden.models.quantize import quantize_checkpoint
+from tests.checkpoints import edit_checkpoint, random_prompt
+from tests.drafts import drafts_made
+from tests.plans import memory_for, plan_for
+
+_SCHEMA = {"type": "array", "items": {"type": "object", "properties": {"a": {"enum": ["xy", 7]}}}, "minItems": 4}
+_COMMON = {"max_tokens": 70, "logprobs": 3, "ignore_eos": True}
+# When it is hot, the noise that a drafter shares with the target makes even a random one right. A bias of 100 gives
+# n-grams something to find.
+_HOT = {"temperature": 30, **_COMMON}
+REQUESTS = [
+    (random_prompt(1, seed=0), SamplingParams(seed=1, temperature=30, max_tokens=70, ignore_eos=True)),
+    (random_prompt(60, seed=0), SamplingParams(temperature=0, prompt_logprobs=1, **_COMMON)),
+    (random_prompt(127, seed=1), SamplingParams(seed=2, n=2, top_p=0.9, logit_bias={5: 100, 6: 100}, **_COMMON)),
+    (random_prompt(470, seed=0), SamplingParams(seed=3, repetition_penalty=9, frequency_penalty=2, **_HOT)),
+    (random_prompt(9, seed=2), SamplingParams(seed=4, stop_token_ids=list(range(20, 50)), min_tokens=9, **_HOT)),
+    (random_prompt(9, seed=3), SamplingParams(seed=5, stop=["e", "t"], **_HOT)),
+    (
+        random_prompt(9, seed=4),
+        SamplingParams(seed=6, max_tokens=60, temperature=30, structured_outputs={"json": _SCHEMA}),
+    ),
+    (
+        random_prompt(9, seed=5),
+        SamplingParams(seed=7, max_tokens=60, temperature=30, structured_outputs={"regex": "(ab|[c-z ]+){9}"}),
+    ),
+]
+
+
+def generate(llm, requests=REQUESTS):
+    results = llm.generate(*zip(*requests, strict=True), progress=False)
+    return [(result.outputs, result.prompt_logprobs) for result in results]
+
+
+def accepted(llm):
+    return llm._engine.counts["draft_tokens_accepted"], llm._engine.counts["draft_tokens"]
+
+
+@pytest.fixture(scope="module")
+def settings(device):
+    return {"device": device, "memory": "1GiB" if device == "cpu" else "4GiB", "max_model_len": 640}
+
+
+@pytest.fixture(scope="module")
+def pair(checkpoint, draft_case):
+    """Gives a target and its `--draft`, by the name of a case, or by "TARGET by DRAFTER"."""
+
+    def get(name):
+        if " by " not in name:
+            target, drafter = draft_case(name)
+            return target, "mtp" if drafter == target else drafter
+        target, drafter = name.split(" by ")
+        return checkpoint(target), drafter if drafter == "ngram" else checkpoint(drafter)
+
+    return get
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3 by ngram", "nemotron-h by ngram", "ministral by qwen3", "nemotron-h by llama3-tied", "eagle3-original",
+        "eagle3-speculators", "mtp-deepseek-v3", "mtp-glm",
+    ],
+)  # fmt: skip
+def test_drafts_change_no_bit_in_a_batch_in_chunks_from_the_prefix_cache_or_after_preemption(make_llm, pair, name):
+    target, draft = pair(name)
+    expected = generate(make_llm(target, draft="none"))
+    llm = make_llm(target, draft=draft, draft_tokens=3, max_step_tokens=50)
+    assert generate(llm) == expected
+    assert generate(llm, REQUESTS[2:3]) == expected[2:3]
+    pool = llm._engine.scheduler.kv_cache.groups[0].pool
+    pool.allocate(pool.available - 3)
+    assert generate(llm, REQUESTS[:2]) == expected[:2]
+    right, drafted = accepted(llm)
+    assert 20 < right < drafted
+    assert min(llm._engine.counts[name] for name in ("preemptions", "prefix_hit_tokens")) > 0
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek-v3"])
+def test_a_model_that_drafts_for_itself_is_always_right_even_after_steps_without_drafts(make_llm, checkpoint, name):
+    model = checkpoint(name)
+    llm = make_llm(model, draft=checkpoint(name), draft_tokens=5, max_step_tokens=23)
+    requests = [(random_prompt(length), SamplingParams(seed=1, top_k=9, **_COMMON)) for length in (3, 200, 62, 200)]
+    assert generate(llm, requests) == generate(make_llm(model, draft="none"), requests)
+    right, drafted = accepted(llm)
+    assert right == drafted > 100
+
+
+@pytest.mark.parametrize("name", ["eagle3-original", "mtp-deepseek-v32"])
+def test_a_heads_drafts_depend_only_on_the_context(make_llm, pair, name):
+    (target, draft), request = pair(name), [(random_prompt(150), SamplingParams(seed=1, temperature=3, max_tokens=60))]
+    with drafts_made() as expected:
+        generate(make_llm(target, draft=draft, draft_tokens=3), request)
+    llm = make_llm(target, draft=draft, draft_tokens=3, max_step_tokens=17)
+    for _ in "cold", "cached":
+        with drafts_made() as drafts:
+            generate(llm, [REQUESTS[3], *request])
+        common = [context for context in expected if len(drafts.get(context, ())) == 3]
+        assert len(common) > 5
+        assert [drafts[context] for context in common] == [expected[context] for context in common]
+
+
+def test_the_default_drafts_by_what_it_measures_and_changes_no_bit(make_llm, tiny):
+    llm, requests = make_llm(tiny), [([5, 6, 7] * 9, replace(REQUESTS[1][1], logit_bias={5: 100})), *REQUESTS]
+    expected = generate(make_llm(tiny, draft="none"), requests)
+    assert [generate(llm, [request])[0] for request in requests] == expected
+    assert llm._engine.plan.draft == "ngram"
+    assert accepted(llm)[0]
+
+
+def test_a_quantised_target_with_an_fp8_cache_keeps_its_mtp_layer_and_its_bits(make_llm, pair, tmp_path):
+    quantize_checkpoint(Checkpoint(str(pair("mtp-deepseek-v3")[0])), model := tmp_path / "fp8", "fp8", "cpu")
+    llm = make_llm(model, draft_tokens=2, kv_cache_dtype="fp8")
+    assert generate(llm, REQUESTS[:3]) == generate(make_llm(model, draft="none", kv_cache_dtype="fp8"), REQUESTS[:3])
+    assert llm._engine.plan.draft == "mtp"
+    assert accepted(llm)[0]
+
+
+def test_a_head_in_pytorchs_file_drafts_as_in_safetensors(make_llm, pair, tmp_path):
+    target, head = pair("eagle3-original")
+    (tmp_path / "config.json").write_text((head / "config.json").read_text())
+    torch.save(load_file(head / "model.safetensors"), tmp_path / "pytorch_model.bin")
+    made = []
+    for folder in head, tmp_path:
+        with drafts_made() as drafts:
+            generate(make_llm(target, draft=folder, draft_tokens=2), REQUESTS[:1])
+        made.append(drafts)
+    assert made[0] == made[1] != {}
+    torch.save({"fc.weight": Checkpoint}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(StartupError, match="holds more than tensors"):
+        plan_for(target, draft=tmp_path)
+
+
+def test_auto_takes_the_mtp_layer_unless_it_is_missing_or_the_context_would_not_fit(pair, tmp_path, caplog):
+    model, limits = pair("mtp-deepseek-v3")[0], {"device": "cpu", "max_model_len": 640}
+    plan, plain = plan_for(model, **limits), plan_for(model, draft="none", **limits)
+    assert plan.draft == "mtp"
+    assert plan.budget.layout.without_drafter == plain.budget.layout != plan.budget.layout
+    assert (
+        plan.budget.reserve_bytes > plain.budget.reserve_bytes + plan.draft_weights_bytes > plain.budget.reserve_bytes
+    )
+    assert not caplog.text
+
+    tight = limits | {"memory": memory_for(model, 10, draft="ngram", **limits)}
+    stripped = edit_checkpoint(model.parent / "plain", tmp_path / "stripped", num_nextn_predict_layers=1)
+    partial = edit_checkpoint(model, tmp_path / "partial", lambda tensors: tensors.pop(max(filter(_is_enorm, tensors))))
+    for folder, flags, cause in (model, tight, "of memory"), (stripped, limits, "without"), (partial, limits, "enorm"):
+        assert plan_for(folder, **flags).draft == "ngram"
+        assert cause in caplog.records[-1].getMessage()
+        with pytest.raises(StartupError, match=cause):
+            plan_for(folder, draft="mtp", **flags)
+
+
+def _is_enorm(name):
+    return ".enorm." in name
+
+
+def test_a_drafter_that_cannot_serve_is_refused_with_the_cause(pair, checkpoint, tiny, tmp_path):
+    head, other = pair("eagle3-speculators")[1], edit_checkpoint(tiny, tmp_path / "other")
+    tokenizer = json.loads((other / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"]["another"] = 9999
+    (other / "tokenizer.json").write_text(json.dumps(tokenizer))
+    narrow = edit_checkpoint(head, tmp_path / "narrow", target_hidden_size=32)
+    for flags, cause in [
+        ({"draft": "mtp"}, "has no MTP layer"),
+        ({"draft": "eagle"}, "must be auto, none, ngram, mtp, a folder"),
+        ({"draft": other}, "their vocabularies differ"),
+        ({"draft": checkpoint("nemotron-h")}, "recurrent layers"),
+        ({"draft": head}, r"reads the layers \[1, 3, 6\]"),
+        ({"draft": narrow}, "a model of width 32"),
+        ({"draft_tokens": 0}, "give --draft none"),
+        ({"draft_tokens": 16}, "from 1 to 15"),
+    ]:
+        with pytest.raises(StartupError, match=cause):
+            LLM(tiny, device="cpu", **flags)

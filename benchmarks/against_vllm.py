@@ -95,7 +95,8 @@ class Comparison:
         self._wait_for_idle_gpu()
         with vllm_peer.launch(self._vllm, model, self._logs / f"{name}-vllm.log", *flags) as vllm:
             # vLLM does its imports while Ekiden starts, and then stays frozen until Ekiden has gone.
-            with ServerProcess(ekiden_command(model, *flags), self._logs / f"{name}-ekiden.log") as ekiden:
+            command = ekiden_command(model, *flags, "--draft", "none")  # Random weights would flatter n-grams.
+            with ServerProcess(command, self._logs / f"{name}-ekiden.log") as ekiden:
                 vllm.pause_at(vllm_peer.BEFORE_GPU_USE)
                 result["versions"]["vllm"] = vllm_peer.version(vllm)
                 self._measure(name, "ekiden", ekiden.wait_until_ready(), result)

@@ -12,6 +12,11 @@ kvCacheDtype: auto
 tp: 1 # The GPUs of each prefill and decode worker.
 maxModelLen: 0 # 0 leaves the choice to Ekiden, here and below.
 maxImageTokens: 0
+
+# Speculative decoding. It changes no bit, so workers with different values pair.
+draft: auto # Or none, ngram, mtp, or a model as in `model`.
+draftTokens: 0 # Always draft this many, and not only as many as pay.
+
 image:
   repository: ekiden
   tag: "" # The chart's appVersion.

@@ -215,7 +215,7 @@ class Engine:
         weights = _open_weights(checkpoint, plan, shared, ranks)
         model = build_model(checkpoint, weights, plan.fp8_cache)
         self.vocab_size, self.grammars = model.vocab_size, Grammars(checkpoint, model.vocab_size)
-        draft_model = _load_drafter(checkpoint, plan, model)
+        draft_model = load_drafter(checkpoint, plan, model)
         with watch_peak(plan.device) as peak:
             fallbacks = check_gemms(model, plan.shapes)
             if draft_model:  # For the speed of the libraries' forms. No answer depends on its bits.
@@ -237,7 +237,7 @@ def _wait(launched: Future[Launched]) -> StepResult:
     return launched.result().wait()
 
 
-def _load_drafter(checkpoint: Checkpoint, plan: Plan, target: Model) -> Model | None:
+def load_drafter(checkpoint: Checkpoint, plan: Plan, target: Model) -> Model | None:
     if not (own := open_drafter(plan.draft, checkpoint)):
         return None
     planned = build_drafter(own, Weights(plan.dtype, target.weights.ranks), target).weights

@@ -88,7 +88,10 @@ them over, and until it has, it keeps its GPU from the pod that replaces it.
   {{- $env = merge $env (dict "EKIDEN_HOST" $podIP "EKIDEN_PORT" 9000 "EKIDEN_METRICS_PORT" 9400) }}
   {{- $env = merge $env (dict "EKIDEN_DEVICE" $.Values.device "EKIDEN_DTYPE" $.Values.dtype) }}
   {{- $optional = dict "EKIDEN_KV_CACHE_DTYPE" $.Values.kvCacheDtype "EKIDEN_MEMORY" $own.memory "EKIDEN_HOST_CACHE" $own.hostCache "EKIDEN_MAX_MODEL_LEN" (int $.Values.maxModelLen) "EKIDEN_MAX_IMAGE_TOKENS" (int $.Values.maxImageTokens) }}
-  {{- if ne (last .) "encoder" }}{{ $_ := set $env "EKIDEN_TP" (int $.Values.tp) }}{{ end }}
+  {{- if ne (last .) "encoder" }}
+    {{- $_ := set $env "EKIDEN_TP" (int $.Values.tp) }}
+    {{- $optional = merge $optional (dict "EKIDEN_DRAFT" $.Values.draft "EKIDEN_DRAFT_TOKENS" (int $.Values.draftTokens)) }}
+  {{- end }}
 {{- end }}
 {{- $_ := set $optional "EKIDEN_REVISION" $.Values.revision }}
 {{- $_ := set $optional "EKIDEN_CHAT_TEMPLATE" $.Values.chatTemplate }}

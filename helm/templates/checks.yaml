@@ -15,7 +15,7 @@
 {{- $owners := dict
   "EKIDEN_MODEL" "model" "EKIDEN_DEVICE" "device" "EKIDEN_DTYPE" "dtype" "EKIDEN_KV_CACHE_DTYPE" "kvCacheDtype" "EKIDEN_MAX_MODEL_LEN" "maxModelLen" "EKIDEN_TP" "tp"
   "EKIDEN_MAX_IMAGE_TOKENS" "maxImageTokens" "EKIDEN_MEMORY" "the role's memory" "EKIDEN_IMAGE_HOSTS" "router.imageHosts"
-  "EKIDEN_HOST_CACHE" "the role's hostCache" "EKIDEN_HANDOFF" "router.handoff"
+  "EKIDEN_HOST_CACHE" "the role's hostCache" "EKIDEN_HANDOFF" "router.handoff" "EKIDEN_DRAFT" "draft" "EKIDEN_DRAFT_TOKENS" "draftTokens"
   "EKIDEN_REDIS" "redis.url" "EKIDEN_API_KEY" "apiKey" "HF_TOKEN" "hfToken" "EKIDEN_CLUSTER_SECRET" "clusterSecret"
   "EKIDEN_TLS_CERT" "tls.gateway" "EKIDEN_TLS_KEY" "tls.gateway" "EKIDEN_CLUSTER_TLS" "tls.workers" "EKIDEN_ANONYMOUS" "anonymous"
   "EKIDEN_HOST" "" "EKIDEN_PORT" "" "EKIDEN_GRPC_PORT" "" "EKIDEN_METRICS_PORT" "" "POD_IP" ""

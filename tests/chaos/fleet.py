@@ -78,9 +78,11 @@ class Fleet:
             flags = "--port", port, "--grpc-port", 0, "--handoff", ("always", "auto")[index]
             add_service("router", index, flags, environment=environment, url=f"http://127.0.0.1:{port}")
         for place, (role, index) in enumerate((role, index) for role in ROLES for index in range(2)):
-            memory = role in BLOCKS and memory_for(model, BLOCKS[role], role == "decode", device="cpu", **LIMITS)
+            # So streams fail over between drafts and none, and blocks move between all four pairs of layouts.
+            settings = LIMITS | ({"draft": "none"} if index else {"draft": model, "draft_tokens": 2})
+            memory = role in BLOCKS and memory_for(model, BLOCKS[role], role == "decode", device="cpu", **settings)
             flags = "--device", "cpu", "--memory", memory or "1900MiB", "--drain-seconds", 1
-            flags += tuple(part for name, value in LIMITS.items() for part in (f"--{name.replace('_', '-')}", value))
+            flags += tuple(part for name, value in settings.items() for part in (f"--{name.replace('_', '-')}", value))
             flags += ("--host-cache", HOST_CACHE) * (role == "decode")
             if hub:  # UCX would find its way around the network, through shared memory.
                 host, environment = Host(hub, place), shared | {"UCX_TLS": "tcp,self"}

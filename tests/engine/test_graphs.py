@@ -17,7 +17,7 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.grammars import Grammars
 from ekiden.core.sampling import Sampling
 from ekiden.engine import graphs
-from ekiden.engine.engine import Engine
+from ekiden.engine.engine import Engine, load_drafter
 from ekiden.engine.inputs import Inputs
 from ekiden.engine.request_state import RequestState
 from ekiden.engine.runner import Runner
@@ -31,6 +31,7 @@ from ekiden.models.weights import Weights, open_weights
 from ekiden.scheduler.scheduler import Scheduler
 from ekiden.scheduler.sequence import Sequence
 from tests.checkpoints import random_prompt
+from tests.drafts import drafts_made
 from tests.plans import plan_for
 
 
@@ -123,31 +124,35 @@ class RerunGraph:
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it is the stand-in for the tests of real graphs")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("name", ["ministral", "nemotron-h", "deepseek-v3"])
-def test_padded_steps_in_tritons_interpreter_give_the_tokens_of_the_cpu_path(checkpoint, monkeypatch, name):
-    folder, limits = Checkpoint(str(checkpoint(name))), {"max_requests": 3, "max_step_tokens": 80, "max_model_len": 128}
-    limits["draft"] = "none"
-    plan = plan_for(checkpoint(name), device="cpu", memory="700MiB", **limits)
+@pytest.mark.parametrize("name", ["ministral", "nemotron-h", "mtp-deepseek-v3"])
+def test_padded_steps_in_tritons_interpreter_give_the_tokens_of_the_cpu_path(checkpoint, draft_case, monkeypatch, name):
+    path = draft_case(name)[0] if "mtp" in name else checkpoint(name)
+    limits = {"max_requests": 3, "max_step_tokens": 80, "max_model_len": 128, "draft_tokens": 2}
+    plan = plan_for(path, device="cpu", memory="900MiB", draft=path if name == "ministral" else "auto", **limits)
+    folder = Checkpoint(str(path))
     model = build_model(folder, open_weights(build_model(folder, Weights(plan.dtype)).weights, folder, plan.device))
+    drafter = load_drafter(folder, plan, model)
     monkeypatch.setattr(graphs, "capture", lambda runs, _: [([one], one.output) for one in map(RerunGraph, runs)])
 
     def generate(on_gpu):
-        runner = Runner(replace(plan, shapes=replace(plan.shapes, on_gpu=on_gpu)), model, Grammars(folder, 1))
+        runner = Runner(replace(plan, shapes=replace(plan.shapes, on_gpu=on_gpu)), model, Grammars(folder, 1), drafter)
         runner.prepare()
-        scheduler, sampling = Scheduler(plan.scheduler_limits), Sampling(3, temperature=1, top_k=5)
+        scheduler, sampling = Scheduler(plan.scheduler_limits), Sampling(4, temperature=1, top_k=5)
         sequences = [
             Sequence(random_prompt(length, seed), length, sampling._replace(seed=seed))
             for seed, length in enumerate([3, 66, 2])
         ]
         arriving = list(sequences)
-        while (arriving and scheduler.add(arriving.pop(0))) or (step := scheduler.schedule()):
-            scheduler.commit(runner.launch(step).wait())
-        return [sequence.tokens for sequence in sequences], runner.counts["graph_steps"], runner.counts["eager_steps"]
+        with drafts_made() as drafts:
+            while (arriving and scheduler.add(arriving.pop(0))) or (step := scheduler.schedule()):
+                scheduler.commit(runner.launch(step).wait())
+        assert len(drafts) > 2
+        return [one.tokens for one in sequences], drafts, runner.counts["graph_steps"], runner.counts["eager_steps"]
 
     with torch.no_grad():
-        expected, _, steps = generate(on_gpu=False)
+        *expected, _, steps = generate(on_gpu=False)
         monkeypatch.setattr(layers, "rotate_and_cache", rotate_and_cache_triton)
-        assert generate(on_gpu=True) == (expected, steps, 0)
+        assert generate(on_gpu=True) == (*expected, steps, 0)
 
 
 @pytest.mark.gpu

@@ -81,7 +81,7 @@ class ModelCommand(TyperCommand):
     def _take_flag(self, word: str, rest: deque[str], words: _Words) -> None:
         """Add a flag to `words`, with the values that follow it in `rest`."""
         flag, has_value, value = word.partition("=")
-        base, is_nested, _ = flag.partition(".")  # vLLM writes a key of a JSON value as --flag.key.
+        base, is_nested, key = flag.partition(".")  # vLLM writes a key of a JSON value as --flag.key.
         name = SHORT_FLAGS.get(base) or base.removeprefix("--").replace("-", "_")
         is_negated = not self._takes(name) and self._takes(name.removeprefix("no_")) == "switch"
         name = name.removeprefix("no_") if is_negated else name
@@ -95,7 +95,8 @@ class ModelCommand(TyperCommand):
             raise StartupError(f"{flag} needs a value")
         values = [value if has_value else rest.popleft()]
         if takes == "value":
-            words.flags[name] = "{...}" if is_nested else values[0]
+            earlier = words.flags[name] if isinstance(words.flags.get(name), dict) else {}
+            words.flags[name] = earlier | {key.replace("-", "_"): values[0]} if is_nested else values[0]
             return
         while not has_value and rest and rest[0] != "--" and not _FLAG.match(rest[0]):
             values.append(rest.popleft())

@@ -267,7 +267,7 @@ def _attend_parts(
         blocks = block_table + tl.load(part + 1) * SHAPE.table_stride
         segment, head_mask = tl.load(part + 3) - tl.load(first_parts + token), own_token < tokens
         mask = head_mask[:, None] & (lane < SHAPE.head_dim)[None, :]
-        start, slot = segment * SEGMENT, tl.load(first_parts + token + own_token, head_mask, other=0) + segment
+        start = segment * SEGMENT
         if SHAPE.window:
             start += _first_key(position, SHAPE) // SEGMENT * SEGMENT
         offsets = ((token + own_token) * SHAPE.heads + head)[:, None] * SHAPE.head_dim + lane[None, :]
@@ -277,6 +277,7 @@ def _attend_parts(
             start = tl.maximum(start, _first_key(position, SHAPE))
         positions = position + tl.minimum(own_token, tokens - 1)
         acc, row_max, row_sum = _attend_segment(query, positions, keys, values, blocks, start, end, SHAPE, True, True)
+        slot = tl.load(first_parts + token + own_token, head_mask, other=0) + segment
         partial = partials + (slot * SHAPE.heads + head) * (SHAPE.head_dim + 4)
         tl.store(partial[:, None] + lane[None, :], acc, mask)
         tl.store(partial + SHAPE.head_dim, row_max, head_mask)

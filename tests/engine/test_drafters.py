@@ -69,7 +69,7 @@ def pair(checkpoint, draft_case):
 @pytest.mark.parametrize(
     "name",
     [
-        "qwen3 by ngram", "nemotron-h by ngram", "ministral by qwen3", "nemotron-h by llama3-tied", "eagle3-original",
+        "qwen3 by ngram", "nemotron-h by ngram", "mistral-window by ministral", "nemotron-h by llama3-tied", "eagle3-original",
         "eagle3-speculators", "mtp-deepseek-v3", "mtp-glm",
     ],
 )  # fmt: skip

@@ -88,7 +88,8 @@ def test_every_variable_is_one_that_its_command_reads(helm):
     template = "{{ messages }}\n$(HOME)"
     objects = helm.render(
         revision="1.10", servedModelNames=["My model", "b"], chatTemplate=template,
-        apiKey="a", maxModelLen=9, maxImageTokens=9, router={"imageHosts": ["a.example.com", "b.example.com"]},
+        apiKey="a", maxModelLen=9, maxImageTokens=9, draft="org/head", draftTokens=3,
+        router={"imageHosts": ["a.example.com", "b.example.com"]},
         **{role: {"replicas": 1, "memory": "2Gi", "hostCache": "1Gi"} for role in WORKERS},
     )  # fmt: skip
     commands = typer.main.get_command(app).commands
@@ -103,6 +104,8 @@ def test_every_variable_is_one_that_its_command_reads(helm):
     assert environment(objects, "router")["EKIDEN_IMAGE_HOSTS"] == "a.example.com,b.example.com"
     assert environment(objects, "router")["EKIDEN_HANDOFF"] == "auto"
     assert environment(objects, "decode")["EKIDEN_HOST_CACHE"] == "1Gi"
+    for role in "prefill", "decode":
+        assert environment(objects, role).items() >= {"EKIDEN_DRAFT": "org/head", "EKIDEN_DRAFT_TOKENS": "3"}.items()
     assert {environment(objects, role)["EKIDEN_MAX_IMAGE_TOKENS"] for role in WORKERS} == {"9"}
 
 

@@ -10,7 +10,7 @@ import typer.main
 
 from ekiden import StartupError
 from ekiden.cli.app import app
-from ekiden.core.vllm_names import TABLE, Renamed, Unneeded, Unsupported, Variable
+from ekiden.core.vllm_names import TABLE, Expanded, Renamed, Unneeded, Unsupported, Variable
 
 ROOT = typer.main.get_command(app)
 
@@ -150,7 +150,7 @@ def test_a_bad_config_file_is_explained(tmp_path, content, problem):
 
 def test_the_page_for_vllms_users_has_each_flag_of_the_table_in_its_section():
     page = (Path(__file__).parents[2] / "docs/from-vllm.md").read_text()
-    sections = {"Translated": (Renamed, Variable), "Not needed": Unneeded, "Refused": Unsupported}
+    sections = {"Translated": (Expanded, Renamed, Variable), "Not needed": Unneeded, "Refused": Unsupported}
     for heading, kinds in sections.items():
         rows = re.findall(r"^\| (`--.*?) \|", page.split(f"### {heading}\n")[1].split("\n#")[0], re.MULTILINE)
         listed = {flag.replace("-", "_") for flag in re.findall(r"`--([\w-]+)", " ".join(rows))}

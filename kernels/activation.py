@@ -1,4 +1,4 @@
-"""MLP activations: SwiGLU and squared ReLU. They are elementwise, and so batch-invariant."""
+"""Activations: SwiGLU, squared ReLU and sigmoid gates. They are elementwise, and so batch-invariant."""
 
 import torch
 import triton
@@ -29,6 +29,42 @@ def gate_triton(gate_up: torch.Tensor) -> torch.Tensor:
     out = gate_up.new_empty(rows, width)
     _gate[rows, triton.cdiv(width, 2048)](gate_up, out, width, 2048, **launch_options(out.device))
     return out
+
+
+def sigmoid_gate(x: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+    """Return x * sigmoid(gates). `gates` may be some columns of a wider matrix, or one for a whole row."""
+    return (sigmoid_gate_triton if x.is_cuda else sigmoid_gate_torch)(x, gates)
+
+
+def sigmoid_gate_torch(x: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+    return (x / gates.float().neg().exp_().add_(1)).to(x.dtype)
+
+
+def sigmoid_gate_triton(x: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+    (rows, width), out = x.shape, torch.empty_like(x)
+    _sigmoid_gate[rows, triton.cdiv(width, 2048)](
+        x, gates, out, gates.stride(0), int(gates.shape[1] > 1), width, 2048, **launch_options(out.device)
+    )
+    return out
+
+
+@triton.jit
+def _sigmoid_gate(
+    x: tl.tensor,
+    gates: tl.tensor,
+    out: tl.tensor,
+    ROW_STRIDE: tl.constexpr,
+    COLUMN_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    mask = columns < WIDTH
+    await_inputs(OVERLAP)
+    gate = tl.load(gates + row * ROW_STRIDE + columns * COLUMN_STRIDE, mask).to(tl.float32)
+    values = tl.load(x + row * WIDTH + columns, mask).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, values / (1.0 + tl.exp(-gate)), mask)
 
 
 @triton.jit

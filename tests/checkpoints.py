@@ -34,7 +34,27 @@ _HYBRID = {
     "n_groups": 2, "n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 48, "rope_theta": 1e4,
     "moe_shared_expert_intermediate_size": 96, "routed_scaling_factor": 1.5, "num_hidden_layers": 6,
 }  # fmt: skip
+DELTA_NET = {
+    "num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"], "head_dim": 64,
+    "linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 24, "linear_value_head_dim": 32,
+}  # fmt: skip
+GATED_EXPERTS = {
+    "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64,
+}  # fmt: skip
 SMALL_MODELS = {
+    "qwen3.5": {"model_type": "qwen3_5_text", **DELTA_NET, "tie_word_embeddings": True, "attention_bias": True},
+    "qwen3.5-moe": {
+        "model_type": "qwen3_5_moe_text", **DELTA_NET, **GATED_EXPERTS,
+        "rope_parameters": {"rope_type": "yarn", "partial_rotary_factor": 0.25, **_SHORT},
+    },
+    "glm4-moe": {
+        "model_type": "glm4_moe", "head_dim": 48, "attention_bias": True, "use_qk_norm": True, "n_routed_experts": 6,
+        "num_experts_per_tok": 2, "moe_intermediate_size": 32, "routed_scaling_factor": 2.5,
+    },
+    "minimax-m2": {
+        "model_type": "minimax_m2", "head_dim": 32, "rotary_dim": 16, "num_local_experts": 6, "num_experts_per_tok": 2,
+        "intermediate_size": 64,
+    },
     "nemotron-h": _HYBRID | {"hybrid_override_pattern": "ME*-ME", "moe_latent_size": 64},
     "nemotron-h-biased": _HYBRID | {
         "hybrid_override_pattern": "M-*E*M", "use_bias": True, "mlp_bias": True, "use_conv_bias": False,
@@ -114,6 +134,17 @@ REAL_SHAPES = {
         "model_type": "nemotron_h", "hybrid_override_pattern": "ME*M", "num_hidden_layers": 4, "hidden_size": 4096,
         "num_attention_heads": 32, "n_routed_experts": 64, "num_experts_per_tok": 22, "moe_latent_size": 1024,
         "moe_intermediate_size": 2688, "moe_shared_expert_intermediate_size": 5376,
+    },
+    "qwen3.5-layers": {
+        "model_type": "qwen3_5_moe_text", "hidden_size": 2048, "num_attention_heads": 16, "num_hidden_layers": 3,
+        "layer_types": DELTA_NET["layer_types"], "num_experts": 64,
+    },
+    "glm4-moe-layers": {"model_type": "glm4_moe", "hidden_size": 4096, "intermediate_size": 10944, "head_dim": 128,
+        "num_attention_heads": 96, "num_key_value_heads": 8, "n_routed_experts": 32, "use_qk_norm": True,
+    },
+    "minimax-m2-layers": {
+        "model_type": "minimax_m2", "hidden_size": 3072, "intermediate_size": 1536, "num_attention_heads": 48,
+        "num_key_value_heads": 8, "rotary_dim": 64, "num_local_experts": 32,
     },
     "llama-1b-shape": {
         "model_type": "llama", "vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 5632,

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor,
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from ekiden.core.images import MODELS_DETAIL
-from tests.checkpoints import EOS, randomize, write_tokenizer
+from tests.checkpoints import DELTA_NET, EOS, GATED_EXPERTS, randomize, write_tokenizer
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _TEMPLATE = (
@@ -59,6 +59,21 @@ SMALL_VISION_MODELS = {
             "vision_config": _TOWER | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 144},
         },
         _qwen_sizes(16, 400) | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3},
+    ),
+    "qwen3.5-vl": (
+        {
+            "model_type": "qwen3_5_moe", "text_config": _TEXT | _mrope(3, 3, 2) | DELTA_NET | GATED_EXPERTS,
+            "vision_config": _TOWER | {"depth": 1, "num_position_embeddings": 144}, **_QWEN_IDS,
+        },
+        _qwen_sizes(16, 400),
+    ),
+    "qwen3-vl-moe": (
+        {
+            "model_type": "qwen3_vl_moe", **_QWEN_IDS,
+            "text_config": _TEXT | _mrope(6, 5, 5) | GATED_EXPERTS | {"head_dim": 32, "num_hidden_layers": 2},
+            "vision_config": _TOWER | {"depth": 2, "deepstack_visual_indexes": [0], "num_position_embeddings": 144},
+        },
+        _qwen_sizes(16, 400),
     ),
     "idefics3": (
         {

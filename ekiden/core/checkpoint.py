@@ -60,7 +60,8 @@ class Checkpoint:
 
     @property
     def has_vision(self) -> bool:
-        return "vision_config" in self.config
+        """Whether it is served with images. Kimi K2.5 is not."""
+        return "vision_config" in self.config and self.config.get("model_type") != "kimi_k25"
 
     @property
     def has_video(self) -> bool:

@@ -27,11 +27,15 @@ class Models(NamedTuple):
         """The drafter's share of the reserve. Unlike the target's, its weights are not shared between workers."""
         if not (drafter := self.drafter):
             return 0
-        values = 6 * shapes.padded(shapes.max_samples) * max(drafter.vocab_size, self.target.vocab_size)
-        if isinstance(drafter, DraftHead):
-            values += 3 * shapes.padded(shapes.max_step_tokens) * len(drafter.taps) * self.target.hidden_size
+        logits = shapes.padded(shapes.max_samples) * max(drafter.vocab_size, self.target.vocab_size)
+        values = logits * (3 if drafter.weights.ranks.size == 1 else 6)
+        if isinstance(drafter, DraftHead):  # Of a whole step it computes only keys and values, eagerly or in a graph.
+            inputs = 2 * len(drafter.taps) * self.target.hidden_size + 10 * drafter.hidden_size
+            values += 2 * shapes.padded(shapes.max_step_tokens) * inputs
             values += (shapes.max_requests + 1) * (shapes.max_drafts + 1) * drafter.hidden_size
-        return drafter.weights.nbytes + shapes.forward_bytes(drafter) + values * drafter.weights.dtype.itemsize
+            shapes = replace(shapes, max_step_tokens=max(1, shapes.max_samples))
+        item_bytes = drafter.weights.dtype.itemsize if shapes.on_gpu else 4
+        return drafter.weights.nbytes + shapes.forward_bytes(drafter) + values * item_bytes
 
 
 def with_drafter(target: Model, checkpoint: Checkpoint, draft: str) -> Models:

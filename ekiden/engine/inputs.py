@@ -149,6 +149,7 @@ class Inputs:
         images = None
         if shape.images and self._embeddings is not None:
             images = ImageTokens(lists["images"], self._embeddings.unflatten(1, (-1, self._model.hidden_size)))
+        cos_sin = self._model.rotary.widen(cos_sin)
         return Batch(rows, positions, groups, cos_sin, lists["ssm"].view(-1, RUN_FIELDS), images)
 
     def places(self, shape: BatchShape) -> tuple[torch.Tensor, torch.Tensor]:
@@ -162,7 +163,8 @@ class Inputs:
             window: GroupBatch(TokenPlaces(table, rows, positions, self._model.layout.page_tokens, window), None)
             for window, table in self._tables.items()
         }
-        return Batch(rows, positions, groups, self._rope_table.index_select(0, positions), rows[:0])
+        cos_sin = self._model.rotary.widen(self._rope_table.index_select(0, positions))
+        return Batch(rows, positions, groups, cos_sin, rows[:0])
 
     def sample_tokens(self, count: int) -> torch.Tensor:
         """For the first `count` samples, the index in the batch of the token whose logits they are drawn from."""

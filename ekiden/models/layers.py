@@ -8,17 +8,16 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from transformers import PreTrainedConfig
 
-from ekiden.cache.layout import CacheSpec, Segment
+from ekiden.cache.layout import CacheSpec
 from ekiden.core.errors import StartupError
-from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces
-from ekiden.kernels.attention.paged import PART_ROWS, AttentionMetadata, attend
-from ekiden.kernels.attention.rope import HeadNorm, rotate_and_cache
+from ekiden.kernels.attention.kv_cache import TokenPlaces
+from ekiden.kernels.attention.paged import AttentionMetadata
 from ekiden.kernels.fp8 import Rows, Scaling
 from ekiden.kernels.norm import add_norm_for
 from ekiden.models.linear import Linear
 from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
-from ekiden.models.windows import NO_WINDOW, sliding_window
+from ekiden.models.windows import NO_WINDOW
 from ekiden.parallel.ranks import Ranks
 
 
@@ -144,73 +143,12 @@ class Mlp(Protocol):
 
 class Norm:
     def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
-        self._weight = weights.take({f"{name}.weight": (config.hidden_size,)})
+        self._weight = take_gamma(config, weights, name, Shard((config.hidden_size,)))
         self._eps = config.rms_norm_eps
 
     def __call__(self, residual: torch.Tensor, update: torch.Tensor | None, scaling: Scaling | None) -> Rows:
         """Add `update` to `residual` in place, and return the RMSNorm of the sum."""
         return add_norm_for(scaling, residual, update, self._weight, self._eps)
-
-
-class Attention(Mixer):
-    """Multi-head or grouped-query attention (GQA) with RoPE, over the paged KV cache or a sliding window of it."""
-
-    heads: Heads
-
-    def __init__(
-        self,
-        config: PreTrainedConfig,
-        weights: Weights,
-        name: str,
-        *,
-        qkv_bias: bool,
-        out_bias: bool,
-        head_norm: bool,
-        input_width: int = 0,
-    ) -> None:
-        heads, hidden, self._ranks = Heads.of(config), config.hidden_size, weights.ranks
-        queries, kv = (
-            range(shard.start * heads.width, shard.stop * heads.width) for shard in heads.share(weights.ranks)
-        )
-        query_width, input_width = heads.queries * heads.width, input_width or hidden
-        kv_shard = Shard((heads.kv * heads.width, input_width), kv)
-        parts = {
-            f"{name}.q_proj": Shard((query_width, input_width), queries),
-            f"{name}.k_proj": kv_shard,
-            f"{name}.v_proj": kv_shard,
-        }
-        self._qkv = Linear.fused(weights, parts, qkv_bias)
-        self._out = Linear.fused(weights, {f"{name}.o_proj": Shard((hidden, query_width), None, queries)}, out_bias)
-        self.linears, self.scaling = (self._qkv, self._out), self._qkv.scaling
-        self.heads = Heads(len(queries) // heads.width, len(kv) // heads.width, heads.width)
-        self.part_tokens = max(1, PART_ROWS // self.heads.group)
-        self.window = sliding_window(config, layer_index(name.rpartition(".")[0]))
-        segments = tuple(Segment(field_name, heads.width) for field_name in KVPages._fields)
-        self.cache = [CacheSpec("kv", 1, segments, weights.cache_dtype.itemsize, self.heads.kv, self.window)]
-        self._norm = None
-        if head_norm:
-            query, key = (weights.take({f"{name}.{part}_norm.weight": (heads.width,)}) for part in "qk")
-            self._norm = HeadNorm(query, key, config.rms_norm_eps)
-
-    def view(self, pages: Sequence[torch.Tensor], page_tokens: int) -> KVPages:
-        return KVPages(*(segment.unflatten(2, (page_tokens, self.heads.width)) for segment in pages))
-
-    def working_bytes(self, size: StepSize) -> int:
-        """The memory in which the CPU's kernel gathers a sequence's keys and values, and builds masks."""
-        masked_rows = max(size.tokens, 8 * size.requests) * self.heads.group
-        return 0 if size.on_gpu else size.length * (4 * self.heads.kv * self.heads.width + masked_rows) * 4
-
-    def write_cache(self, x: Rows, batch: Batch, pages: KVPages) -> torch.Tensor:
-        """Project and apply RoPE, write the keys and values to the KV cache, and return the queries."""
-        return rotate_and_cache(self._qkv(x), batch.cos_sin, self._norm, pages, batch.groups[self.window].places)
-
-    def __call__(self, x: Rows, batch: Batch, pages: KVPages) -> torch.Tensor:
-        return self._ranks.all_reduce(self._out(self.attend(self.write_cache(x, batch, pages), batch, pages)))
-
-    def attend(self, queries: torch.Tensor, batch: Batch, pages: KVPages) -> torch.Tensor:
-        places, metadata = batch.groups[self.window]
-        assert metadata
-        return attend(queries, pages, places, metadata)
 
 
 class GatedMlp(Mlp):
@@ -233,6 +171,14 @@ class GatedMlp(Mlp):
     def partial_output(self, x: Rows) -> torch.Tensor:
         """This TP rank's term of the output, before the all-reduce."""
         return self._down(self._up.feed(x, self._down.scaling))
+
+
+def take_gamma(config: PreTrainedConfig, weights: Weights, name: str, shard: Shard) -> torch.Tensor:
+    """Take a norm's weight. A zero-centred one is stored less 1, which 16 bits could not add exactly."""
+    part = shard.of(f"{name}.weight")
+    if not getattr(config, "zero_centered_norms", False):
+        return weights.take_parts([part])
+    return weights.take_parts([part._replace(make=lambda stored: part.make(stored).float() + 1)], torch.float32)
 
 
 def layer_index(name: str) -> int:

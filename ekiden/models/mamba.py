@@ -1,28 +1,23 @@
 """Mamba-2: an SSM layer, with a state of fixed size for each sequence. Each rank has some groups of its heads."""
 
 from collections.abc import Sequence
-from itertools import chain
 
 import torch
 from transformers import PreTrainedConfig
 
-from ekiden.cache.layout import CacheSpec, Segment
 from ekiden.core.errors import StartupError
 from ekiden.kernels.fp8 import Rows
 from ekiden.kernels.ssm.gated_norm import gated_norm
 from ekiden.kernels.ssm.mamba2 import SCAN_TOKENS, SsmParams, StatePages, convolve, scan
 from ekiden.models.invariance import same_bits
-from ekiden.models.layers import Batch, Mixer, StepSize
+from ekiden.models.layers import Batch, StepSize
 from ekiden.models.linear import Linear
+from ekiden.models.recurrent import RecurrentMixer, local_rows
 from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
-from ekiden.parallel.ranks import Ranks
-
-# Of the convolution's state and the SSM's. Peers compare them before a KV hand-off, as part of the cache layout.
-_SEGMENT_NAMES = "windows", "states"
 
 
-class Mamba(Mixer):
+class Mamba(RecurrentMixer):
     def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
         heads, head_dim, d_state = config.mamba_num_heads, config.mamba_head_dim, config.ssm_state_size
         groups, taps, hidden, ranks = config.n_groups, config.conv_kernel, config.hidden_size, weights.ranks
@@ -31,9 +26,9 @@ class Mamba(Mixer):
         local_groups, inner = len(ranks.share(groups, "count of Mamba groups")), heads * head_dim
         xBC_sizes = inner, groups * d_state, groups * d_state
         local_heads, local_inner = ranks.padded_share(heads), ranks.padded_share(inner)
-        conv_rows = _local_rows(ranks, xBC_sizes)
+        conv_rows = local_rows(ranks, xBC_sizes)
 
-        in_shard = Shard((inner + sum(xBC_sizes) + heads, hidden), _local_rows(ranks, (inner, *xBC_sizes, heads)))
+        in_shard = Shard((inner + sum(xBC_sizes) + heads, hidden), local_rows(ranks, (inner, *xBC_sizes, heads)))
         self._in_proj = Linear.fused(weights, {f"{name}.in_proj": in_shard}, config.use_bias)
         self._conv_weight = weights.take({f"{name}.conv1d.weight": Shard((sum(xBC_sizes), 1, taps), conv_rows)})[:, 0]
         self._conv_bias = None
@@ -50,16 +45,11 @@ class Mamba(Mixer):
 
         self._ranks, self._eps, self._scan_tokens = ranks, config.rms_norm_eps, SCAN_TOKENS
         self._widths = [len(local_inner), len(conv_rows), len(A_log)]
-        self._shapes = torch.Size([taps - 1, len(conv_rows)]), torch.Size([len(local_heads), head_dim, d_state])
+        self._declare_state(windows=(taps - 1, len(conv_rows)), states=(len(local_heads), head_dim, d_state))
         self.linears, self.scaling = (self._in_proj, self._out_proj), self._in_proj.scaling
-        segments = tuple(map(Segment, _SEGMENT_NAMES, (shape.numel() for shape in self._shapes)))
-        self.cache = [CacheSpec("state", 1, segments, torch.float32.itemsize, recurrent=True)]
 
     def view(self, pages: Sequence[torch.Tensor], page_tokens: int) -> StatePages:
-        shaped = (
-            page[:, 0, : shape.numel()].unflatten(1, shape) for page, shape in zip(pages, self._shapes, strict=True)
-        )
-        return StatePages(*shaped)
+        return StatePages(*self._shaped(pages))
 
     def write_cache(self, x: Rows, batch: Batch, pages: StatePages) -> tuple[torch.Tensor, torch.Tensor]:
         """Advance the convolution and SSM states. Returns the heads' outputs, and their gates."""
@@ -91,11 +81,3 @@ class Mamba(Mixer):
 
     def working_bytes(self, size: StepSize) -> int:
         return 0 if size.on_gpu else 4 * (8 * size.tokens * self._widths[1] + 2 * self._shapes[1].numel())
-
-
-def _local_rows(ranks: Ranks, sizes: Sequence[int]) -> Sequence[int]:
-    """Return this rank's rows of a tensor that holds parts of these sizes end to end."""
-    if ranks.size == 1:
-        return range(sum(sizes))
-    shards = ((sum(sizes[:index]), ranks.padded_share(size)) for index, size in enumerate(sizes))
-    return tuple(chain(*(range(start + rows.start, start + rows.stop) for start, rows in shards)))

@@ -2,7 +2,7 @@
 
 from transformers import PreTrainedConfig
 
-from ekiden.models.layers import Attention
+from ekiden.models.attention import Attention
 from ekiden.models.moe import MoeMlp
 from ekiden.models.weights import Weights
 

@@ -12,7 +12,8 @@ from ekiden.cache.layout import CacheLayout, CacheSpec, Segment
 from ekiden.cache.storage import CacheStorage
 from ekiden.core.errors import StartupError
 from ekiden.kernels.fp8 import FP8, Rows, Scaling, unquantized
-from ekiden.models.layers import Attention, Batch, Heads, Mixer, Mlp, Norm, StepSize
+from ekiden.models.attention import Attention
+from ekiden.models.layers import Batch, Heads, Mixer, Mlp, Norm, StepSize
 from ekiden.models.rotary import Rotary
 from ekiden.models.vocabulary import Vocabulary
 from ekiden.models.weights import Weights
@@ -43,10 +44,10 @@ class Sublayer(NamedTuple):
 
 
 def build_layers(
-    architecture: Architecture, config: PreTrainedConfig, weights: Weights, indexes: Iterable[int]
+    architecture: Architecture, config: PreTrainedConfig, weights: Weights, names: Iterable[str]
 ) -> list[Sublayer]:
     sublayers = []
-    for name in (f"model.layers.{index}" for index in indexes):
+    for name in names:
         bodies = architecture(config, weights, name)
         for norm, body in zip(_NORMS[len(bodies)], bodies, strict=True):
             sublayers.append(Sublayer(Norm(config, weights, f"{name}.{norm}"), body, body is bodies[0]))

@@ -119,7 +119,10 @@ class MoeMlp:
         self.values_per_token = self._top_k * self._experts.values_per_assignment + 2 * count
 
     def __call__(self, x: Rows) -> torch.Tensor:
-        return self._ranks.all_reduce(self._experts(x, *choose_experts(self._router(x), self._top_k, self._normalize)))
+        return self._ranks.all_reduce(self.partial_output(x))
+
+    def partial_output(self, x: Rows) -> torch.Tensor:
+        return self._experts(x, *choose_experts(self._router(x), self._top_k, self._normalize))
 
     def check(self, dtype: torch.dtype) -> list[str]:
         return self._experts.check(dtype, self._top_k)
@@ -128,7 +131,7 @@ class MoeMlp:
 class GroupedRouter:
     """DeepSeek's grouped top-k router, which first chooses among groups of experts."""
 
-    def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
+    def __init__(self, config: PreTrainedConfig, weights: Weights, name: str, bias_owner: str = "") -> None:
         count, self.top_k = config.n_routed_experts, config.num_experts_per_tok
         groups = self._groups = GroupedTopK(
             config.n_group, config.topk_group, config.num_experts_per_tok, bool(config.norm_topk_prob),
@@ -146,7 +149,7 @@ class GroupedRouter:
                 f"groups, which {count} experts do not allow"
             )
         self._weight = weights.take({f"{name}.weight": (count, config.hidden_size)})
-        self._bias = weights.take({f"{name}.e_score_correction_bias": (count,)}, dtype=torch.float32)
+        self._bias = weights.take({f"{bias_owner or name}.e_score_correction_bias": (count,)}, dtype=torch.float32)
         self._form: int | None = None
 
     def __call__(self, x: Rows) -> tuple[torch.Tensor, torch.Tensor]:

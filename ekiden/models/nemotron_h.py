@@ -6,8 +6,9 @@ from transformers import PreTrainedConfig
 from ekiden.core.errors import StartupError
 from ekiden.kernels.activation import square_relu
 from ekiden.kernels.fp8 import Rows
+from ekiden.models.attention import Attention
 from ekiden.models.latent_tail import LatentTail
-from ekiden.models.layers import Attention, Mixer, Mlp, layer_index
+from ekiden.models.layers import Mixer, Mlp, layer_index
 from ekiden.models.linear import Linear
 from ekiden.models.mamba import Mamba
 from ekiden.models.moe import Experts, GroupedRouter

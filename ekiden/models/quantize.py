@@ -19,7 +19,7 @@ from ekiden.kernels.fp8 import FP8, FP8_MAX
 from ekiden.kernels.gemm.quantized import E2M1, NVFP4_GROUP
 from ekiden.models.quant_formats import COMPRESSED_NVFP4
 from ekiden.models.registry import build_model
-from ekiden.models.tensor_files import StoredTensor, open_tensors
+from ekiden.models.tensor_files import StoredTensor, list_tensors, open_tensors
 from ekiden.models.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -113,11 +113,12 @@ def _find_amax(weights: Weights, files: Mapping[str, StoredTensor], unit: int) -
 def _write(checkpoint: Checkpoint, folder: Path, form: str, amax: Mapping[str, float], device: torch.device) -> None:
     weight_map: dict[str, str] = {}
     ignored, size, paths = {"lm_head"}, 0, checkpoint.weight_files()
+    all_stored = list_tensors(paths).values()
 
     def convert(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
         with open_tensors(path) as file:
-            for name in file.keys():  # noqa: SIM118 (it is no dict)
-                module, tensor = name.removesuffix(".weight"), file.get_tensor(name)
+            for stored in (one for one in all_stored if one.path == path):  # Stacked experts come apart.
+                name, module, tensor = stored.name, stored.name.removesuffix(".weight"), stored.read_from(file)
                 if name in amax:
                     tensor = tensor.to(device)
                     parts = to_nvfp4(tensor, amax[name]) if form == "nvfp4" else to_fp8(tensor)

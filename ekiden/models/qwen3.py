@@ -2,7 +2,8 @@
 
 from transformers import PreTrainedConfig
 
-from ekiden.models.layers import Attention, GatedMlp
+from ekiden.models.attention import Attention
+from ekiden.models.layers import GatedMlp
 from ekiden.models.weights import Weights
 
 

@@ -10,20 +10,13 @@ from transformers import AutoConfig, PreTrainedConfig
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
 from ekiden.kernels.fp8 import FP8
-from ekiden.models.deepseek import deepseek_v3, deepseek_v32, glm_moe_dsa
-from ekiden.models.llama import llama
-from ekiden.models.mistral import mistral
-from ekiden.models.mixtral import mixtral
-from ekiden.models.model import Architecture, ImageFormat, Model, build_layers
-from ekiden.models.nemotron_h import nemotron_h, normalize_nemotron_h_config
+from ekiden.models.families import FAMILIES, Family
+from ekiden.models.model import ImageFormat, Model, build_layers
 from ekiden.models.quant_formats import read_formats
-from ekiden.models.qwen2 import qwen2
-from ekiden.models.qwen3 import qwen3
-from ekiden.models.qwen3_moe import qwen3_moe
 from ekiden.models.vision.idefics3 import idefics3
 from ekiden.models.vision.patches import Resizer, VideoResizer
 from ekiden.models.vision.qwen2_5_vl import qwen2_5_vl, qwen2_5_vl_format
-from ekiden.models.vision.qwen3_vl import qwen3_vl, qwen3_vl_format
+from ekiden.models.vision.qwen3_vl import qwen3_5_format, qwen3_vl, qwen3_vl_format
 from ekiden.models.vision.qwen_video import Qwen2VideoResizer, Qwen3VideoResizer
 from ekiden.models.vision.tower import Tower
 from ekiden.models.vocabulary import Vocabulary, read_tying
@@ -35,39 +28,29 @@ class VisionArchitecture(NamedTuple):
     # Also takes the image processor's settings, and a limit on an image's tokens.
     tower: Callable[[PreTrainedConfig, Weights, Mapping[str, Any], int | None], Tower]
     image_format: Callable[[PreTrainedConfig], ImageFormat] = lambda _: ImageFormat()
-    text: str | None = None  # The language model's type, unless its own config names one of `ARCHITECTURES`.
+    text: str | None = None  # The language model's type, unless its own config names one of `FAMILIES`.
     # Also takes the video processor's settings, and a limit on a video's tokens.
     video_resizer: Callable[[PreTrainedConfig, Resizer, Mapping[str, Any], int | None], VideoResizer] | None = None
 
 
-ARCHITECTURES: dict[str, Architecture] = {
-    "llama": llama,
-    "mistral": mistral,
-    "ministral": mistral,
-    "qwen2": qwen2,
-    "qwen3": qwen3,
-    "qwen3_moe": qwen3_moe,
-    "mixtral": mixtral,
-    "deepseek_v3": deepseek_v3,
-    "deepseek_v32": deepseek_v32,
-    "glm_moe_dsa": glm_moe_dsa,
-    "nemotron_h": nemotron_h,
-}
-# These give a config the fields that the shared layers read.
-_CONFIG_NORMALIZERS = {"nemotron_h": normalize_nemotron_h_config}
 _ATTENTION_TYPES = {"full_attention", "sliding_attention", "indexed_attention", "deepseek_sparse_attention"}
-_OTHER_LAYER_TYPES = {"nemotron_h": {"linear_attention", "mlp", "moe"}}
+# DeepSeek-V3 by other names. Of the second, only the language model is served.
+_KIMI_TYPES = "kimi_k2", "kimi_k25"
 VISION_ARCHITECTURES = {
     "idefics3": VisionArchitecture(idefics3),
     "qwen2_5_vl": VisionArchitecture(qwen2_5_vl, qwen2_5_vl_format, "qwen2", Qwen2VideoResizer),
     "qwen3_vl": VisionArchitecture(qwen3_vl, qwen3_vl_format, "qwen3", Qwen3VideoResizer),
+    "qwen3_vl_moe": VisionArchitecture(qwen3_vl, qwen3_vl_format, "qwen3_moe", Qwen3VideoResizer),
+    "qwen3_5": VisionArchitecture(qwen3_vl, qwen3_5_format, None, Qwen3VideoResizer),
+    "qwen3_5_moe": VisionArchitecture(qwen3_vl, qwen3_5_format, None, Qwen3VideoResizer),
 }
 _SIZES = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads",
     "max_position_embeddings", "num_experts", "num_experts_per_tok", "moe_intermediate_size", "decoder_sparse_step",
     "n_routed_experts", "n_shared_experts", "n_group", "topk_group", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim",
     "index_topk", "index_n_heads", "index_head_dim", "mamba_num_heads", "mamba_head_dim", "ssm_state_size", "n_groups",
-    "moe_shared_expert_intermediate_size",
+    "moe_shared_expert_intermediate_size", "shared_expert_intermediate_size", "linear_num_key_heads",
+    "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim",
 )  # fmt: skip
 _TOWER_SIZES = (
     "hidden_size", "intermediate_size", "num_hidden_layers", "depth", "num_attention_heads", "num_heads", "patch_size",
@@ -77,20 +60,24 @@ _TOWER_SIZES = (
 
 def build_model(checkpoint: Checkpoint, weights: Weights, fp8_cache: bool = False) -> Model:
     """Build the language model alone. With plain `Weights` it has its shapes and sizes, and cannot run."""
+    config, (family, text) = _read_config(checkpoint), find_family(checkpoint)
+    weights.formats, weights.cache_dtype = read_formats(checkpoint), FP8 if fp8_cache else weights.dtype
+    vision = VISION_ARCHITECTURES.get(config.model_type)
+    vocabulary = Vocabulary.load(text, weights, read_tying(checkpoint, config))
+    layers = build_layers(family.layers, text, weights, map("model.layers.{}".format, range(text.num_hidden_layers)))
+    return Model(text, weights, vocabulary, layers, images=vision.image_format(config) if vision else None)
+
+
+def find_family(checkpoint: Checkpoint) -> tuple[Family, PreTrainedConfig]:
+    """The language model's family, and its config once that is checked."""
     config = _read_config(checkpoint)
     vision = VISION_ARCHITECTURES.get(config.model_type)
     text = config.text_config if vision else config
-    text_type = (vision and vision.text) or text.model_type
-    _check_type(checkpoint, text_type, ARCHITECTURES)
+    _check_type(checkpoint, text_type := (vision and vision.text) or text.model_type, FAMILIES)
     _check_sizes(checkpoint.name, text, _SIZES)
-    _check_layers(text, _ATTENTION_TYPES | _OTHER_LAYER_TYPES.get(text_type, set()))
-    if text_type in _CONFIG_NORMALIZERS:
-        _CONFIG_NORMALIZERS[text_type](text)
-    weights.formats, weights.cache_dtype = read_formats(checkpoint), FP8 if fp8_cache else weights.dtype
-    images = vision.image_format(config) if vision else None
-    vocabulary = Vocabulary.load(text, weights, read_tying(checkpoint, config))
-    layers = build_layers(ARCHITECTURES[text_type], text, weights, range(text.num_hidden_layers))
-    return Model(text, weights, vocabulary, layers, images=images)
+    _check_layers(text, family := FAMILIES[text_type])
+    family.normalize(text)
+    return family, text
 
 
 def build_tower(
@@ -119,8 +106,11 @@ def parse_config(model: str, fields: Mapping[str, Any]) -> PreTrainedConfig:
 
 
 def _read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
-    _check_type(checkpoint, str(checkpoint.config.get("model_type")), [*ARCHITECTURES, *VISION_ARCHITECTURES])
-    return parse_config(checkpoint.name, checkpoint.config)
+    fields = checkpoint.config
+    _check_type(checkpoint, str(fields.get("model_type")), [*FAMILIES, *_KIMI_TYPES, *VISION_ARCHITECTURES])
+    if fields["model_type"] in _KIMI_TYPES:
+        fields = (fields.get("text_config") or fields) | {"model_type": "deepseek_v3"}
+    return parse_config(checkpoint.name, fields)
 
 
 def _read_infinity(fields: dict[str, Any]) -> Any:
@@ -135,13 +125,17 @@ def _check_type(checkpoint: Checkpoint, model_type: str, supported: Collection[s
         )
 
 
-def _check_layers(config: PreTrainedConfig, supported: set[str]) -> None:
+def _check_layers(config: PreTrainedConfig, family: Family) -> None:
+    if (getattr(config, "rope_parameters", None) or {}).get(
+        "partial_rotary_factor", 1
+    ) != 1 and not family.partial_rope:
+        raise StartupError(f"a partial_rotary_factor is not supported in {config.model_type}")
     if not getattr(config, "is_causal", True):
         raise StartupError("config.json has is_causal false, and only causal attention is supported")
     kinds = set(getattr(config, "layer_types", None) or ())
     if "linear_attention" in kinds and getattr(config, "index_topk", None):
         raise StartupError("recurrent layers cannot be combined with sparse attention (DSA)")
-    if unsupported := kinds - supported:
+    if unsupported := kinds - _ATTENTION_TYPES - family.layer_types:
         raise StartupError(f"layers of the type {unsupported.pop()} are not supported")
     for layer in range(config.num_hidden_layers):
         sliding_window(config, layer)  # It refuses a window in a type that has none.

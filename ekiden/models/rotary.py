@@ -10,10 +10,19 @@ import torch
 from ekiden.core.errors import StartupError
 
 
+def rotary_width(parameters: Mapping[str, Any] | None, head_width: int) -> int:
+    """How many of a head's values rotate."""
+    width = int(head_width * (parameters or {}).get("partial_rotary_factor", 1.0))
+    if width % 2 or not 0 < width <= head_width:
+        raise StartupError(f"the partial_rotary_factor in config.json leaves {width} values, and RoPE needs pairs")
+    return width
+
+
 class Rotary:
-    def __init__(self, parameters: Mapping[str, Any] | None, width: int, max_positions: int) -> None:
+    def __init__(self, parameters: Mapping[str, Any] | None, head_width: int, max_positions: int) -> None:
         """Compute the inverse frequencies. Without parameters they are zero, and RoPE changes nothing."""
-        self.width = width
+        self.width = width = rotary_width(parameters, head_width)
+        self._still_pairs = (head_width - width) // 2
         self.max_positions = max_positions
         self._attention_factor = 1.0
         if parameters is None:
@@ -22,8 +31,6 @@ class Rotary:
         if not parameters.get("rope_theta"):
             raise StartupError("config.json must give a rope_theta above 0")
         self._inv_freq = 1.0 / parameters["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
-        if parameters.get("partial_rotary_factor", 1.0) != 1.0:
-            raise StartupError("a partial_rotary_factor is not supported")
         match parameters.get("rope_type", "default"):
             case "default" | "dynamic":  # Dynamic scaling starts past max_positions, which is never served.
                 pass
@@ -43,6 +50,13 @@ class Rotary:
         """
         angles = torch.arange(positions, dtype=torch.float32)[:, None] * self._inv_freq
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self._attention_factor
+
+    def widen(self, cos_sin: torch.Tensor) -> torch.Tensor:
+        """Extend rows of the table to a whole head, with an angle of 0 for the pairs that do not rotate."""
+        if not self._still_pairs:
+            return cos_sin
+        (cos, sin), size = cos_sin.chunk(2, dim=1), (len(cos_sin), self._still_pairs)
+        return torch.cat([cos, cos.new_ones(size), sin, sin.new_zeros(size)], dim=1)
 
     def _interpolate(self, ramp: torch.Tensor, factor: float) -> None:
         """Blend each frequency with itself divided by `factor`, as far as `ramp` says."""

@@ -34,7 +34,7 @@ class Part(NamedTuple):
 @dataclass(frozen=True)
 class Shard:
     shape: Shape  # As stored.
-    rows: Sequence[int] | None = None  # In rising order. Those past the end stay zero.
+    rows: Sequence[int] | None = None  # Any past the end come last, and stay zero.
     columns: range | None = None
 
     @property

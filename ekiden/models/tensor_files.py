@@ -3,10 +3,11 @@
 import hashlib
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # Vision models nest their parts, depending on the family and on the transformers that saved them.
 # Nemotron-H has names of its own, and so has EAGLE-3.
 _RENAMED = {
+    r"^language_model\.": "",
     r"^model\.(language_model|text_model)\.|^backbone\.": "model.",
     r"^model\.visual\.": "visual.",
     r"^model\.embeddings?\.": "model.embed_tokens.",
@@ -37,23 +39,33 @@ _UNNEEDED = re.compile(
     | \.(input|output|[qkv])_zero_point$ | _quantizer\._amax$ | \.[kv]_bias$
     | \.weight_(zero_point|shape)$  # The former is read if it is not symmetric.
     | ^(model\.)?mtp\.  # Multi-token prediction (MTP).
+    | ^(model\.)?(vision_tower|mm_projector)\.  # Kimi K2.5's.
     | ^t2d$  # EAGLE-3's, for training.
     """,
     re.VERBOSE,
 )
+_STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_scale_inv|_scale)?")
 _MAX_HASHING_THREADS = 16
 _DTYPE_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int64: "I64"}
 
 
 class StoredTensor(NamedTuple):
     path: Path
-    name: str  # In its file.
+    name: str  # In its file, or as it would be there if it were not stacked.
     shape: tuple[int, ...]
     dtype: str  # As safetensors spells it.
+    stack: tuple[str, int, slice, bool] | None = None  # Its stack, its expert and rows there, and if it is transposed.
 
     def read(self) -> torch.Tensor:
         with open_tensors(self.path) as file:
+            return self.read_from(file)
+
+    def read_from(self, file: Any) -> torch.Tensor:
+        if not self.stack:
             return file.get_tensor(self.name)
+        name, expert, rows, is_transposed = self.stack
+        matrix = file.get_slice(name)[expert]
+        return (matrix.T if is_transposed else matrix)[rows].contiguous()
 
 
 class _TorchFile:
@@ -90,7 +102,26 @@ def list_tensors(paths: Collection[Path]) -> dict[str, StoredTensor]:
                 if (twin := tensors.get(common := common_name(name))) and twin.name != name:
                     raise StartupError(f"{path} holds {name} beside {twin.name}, and only one of them can be meant")
                 tensors[common] = StoredTensor(path, name, tuple(header.get_shape()), header.get_dtype())
-    return tensors
+    return {name: one for common, stored in tensors.items() for name, one in _unstack(common, stored, tensors)}
+
+
+def _unstack(
+    name: str, stored: StoredTensor, tensors: Mapping[str, StoredTensor]
+) -> Iterator[tuple[str, StoredTensor]]:
+    """List a stack of experts as the tensors of separate ones, and any other tensor as it is."""
+    parts = _STACKED.fullmatch(name)
+    up, down = (tensors.get(f"{parts[1]}.{kind}_proj") if parts else None for kind in ("gate_up", "down"))
+    if not (parts and up and down and len(stored.shape) == len(up.shape) == len(down.shape) == 3):
+        yield name, stored
+        return
+    is_transposed = up.shape[1] != 2 * down.shape[2]  # As Qwen3-VL's are published.
+    (experts, *matrix), kinds, parent = stored.shape, parts[2].split("_"), stored.name.rpartition(".")[0]
+    rows, columns = matrix[::-1] if is_transposed else matrix
+    rows //= len(kinds)
+    for expert, (index, kind) in product(range(experts), enumerate(kinds)):
+        own = f".{expert}.{kind}_proj.weight{parts[3] or ''}"
+        stack = stored.name, expert, slice(index * rows, (index + 1) * rows), is_transposed
+        yield parts[1] + own, StoredTensor(stored.path, parent + own, (rows, columns), stored.dtype, stack)
 
 
 def list_names(checkpoint: Checkpoint) -> Collection[str]:

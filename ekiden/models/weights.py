@@ -80,7 +80,7 @@ class Weights:
         stored = list_tensors(checkpoint.weight_files())
         wanted: dict[str, Expected] = {name: one for part, _ in self._placed for name, one in part.sources.items()}
         found = {name: stored[name] for name in wanted if name in stored}
-        for name, (path, _, shape, dtype) in found.items():
+        for name, (path, _, shape, dtype, _) in found.items():
             if not (expected := wanted[name]).has_shape(shape):
                 raise StartupError(f"{name} in {path} has the shape {shape}, but config.json implies {expected.shape}")
             if dtype not in expected.types:
@@ -183,9 +183,7 @@ def _first_source(part: Part, files: Mapping[str, StoredTensor]) -> StoredTensor
 def _make(part: Part, files: Mapping[str, StoredTensor], first_file: Any) -> torch.Tensor:
     """Make a part's values. The file of its first source is open, and nearly always has the others too."""
     sources = [files[name] for name in part.sources]
-    return part.make(
-        *(first_file.get_tensor(one.name) if one.path == sources[0].path else one.read() for one in sources)
-    )
+    return part.make(*(one.read_from(first_file) if one.path == sources[0].path else one.read() for one in sources))
 
 
 def _copy_finite(target: torch.Tensor, values: torch.Tensor, stored: StoredTensor) -> None:

@@ -27,7 +27,8 @@ def rotate_and_cache(
 ) -> torch.Tensor:
     """Apply QK norm and RoPE, write keys and values to the KV cache, and return the queries.
 
-    The queries are [tokens, heads, head dim]. `cos_sin` holds each token's cosines, then its sines.
+    The queries are [tokens, heads, head dim]. `cos_sin` holds each token's cosines, then its sines. `qkv` may be some
+    columns of a wider matrix.
     """
     return (rotate_and_cache_triton if qkv.is_cuda else rotate_and_cache_torch)(qkv, cos_sin, norm, pages, places)
 
@@ -57,8 +58,8 @@ def rotate_and_cache_triton(
     queries = qkv.new_empty(len(qkv), all_heads - 2 * kv_heads, head_dim)
     _rotate_and_cache[len(qkv), triton.cdiv(all_heads, 16)](
         qkv, cos_sin, queries, *pages, places.block_table, places.rows, places.positions, *(norm or (None, None, 0.0)),
-        places.block_table.stride(0), *pages.keys.stride()[:2], page_size, queries.shape[1], kv_heads, head_dim,
-        16, triton.next_power_of_2(head_dim // 2), **launch_options(qkv.device),
+        qkv.stride(0), places.block_table.stride(0), *pages.keys.stride()[:2], page_size, queries.shape[1], kv_heads,
+        head_dim, 16, triton.next_power_of_2(head_dim // 2), **launch_options(qkv.device),
     )  # fmt: skip
     return queries
 
@@ -76,6 +77,7 @@ def _rotate_and_cache(
     query_gamma: tl.tensor,
     key_gamma: tl.tensor,
     EPS: tl.constexpr,
+    QKV_STRIDE: tl.constexpr,
     TABLE_STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
@@ -105,7 +107,7 @@ def _rotate_and_cache(
         gamma_high = tl.where(is_query, tl.load(query_gamma + upper, in_head), tl.load(key_gamma + upper, in_head))
     await_inputs(OVERLAP)
 
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + lane
+    source = qkv + token * QKV_STRIDE + head * HEAD_DIM + lane
     raw_low = tl.load(source, mask, other=0.0).to(tl.float32)
     raw_high = tl.load(source + half, mask, other=0.0).to(tl.float32)
     low, high = raw_low, raw_high

@@ -1,4 +1,4 @@
-"""Mamba-2's gated RMSNorm. One program sums one group of one token, so it is batch-invariant."""
+"""The gated RMSNorm of Mamba-2 and Gated DeltaNet. A program sums one group of a token, so it is batch-invariant."""
 
 import torch
 import triton
@@ -9,23 +9,34 @@ from ekiden.kernels.launch import await_inputs, launch_options
 from ekiden.kernels.norm import norm_torch
 
 
-def gated_norm(x: torch.Tensor, gates: torch.Tensor, gamma: torch.Tensor, eps: float) -> torch.Tensor:
-    """Return the RMSNorm of each group of x * silu(gates).
+def gated_norm(
+    x: torch.Tensor, gates: torch.Tensor, gamma: torch.Tensor, eps: float, gates_first: bool = True
+) -> torch.Tensor:
+    """Multiply by silu(gates) and take the RMSNorm of each group, in this order or the other.
 
     `gamma` is [groups, group width]. `gates` may be some columns of a wider matrix.
     """
-    return (gated_norm_triton if x.is_cuda else gated_norm_torch)(x, gates, gamma, eps)
+    return (gated_norm_triton if x.is_cuda else gated_norm_torch)(x, gates, gamma, eps, gates_first)
 
 
-def gated_norm_torch(x: torch.Tensor, gates: torch.Tensor, gamma: torch.Tensor, eps: float) -> torch.Tensor:
-    gated = gate_torch(torch.cat([gates, x], dim=1).float())
-    return norm_torch(gated.unflatten(1, gamma.shape), gamma, eps).flatten(1).to(x.dtype)
+def gated_norm_torch(
+    x: torch.Tensor, gates: torch.Tensor, gamma: torch.Tensor, eps: float, gates_first: bool
+) -> torch.Tensor:
+    def gate(values: torch.Tensor) -> torch.Tensor:
+        return gate_torch(torch.cat([gates.float(), values], dim=1))
+
+    def norm(values: torch.Tensor) -> torch.Tensor:
+        return norm_torch(values.unflatten(1, gamma.shape), gamma, eps).flatten(1)
+
+    return (norm(gate(x.float())) if gates_first else gate(norm(x.float()))).to(x.dtype)
 
 
-def gated_norm_triton(x: torch.Tensor, gates: torch.Tensor, gamma: torch.Tensor, eps: float) -> torch.Tensor:
+def gated_norm_triton(
+    x: torch.Tensor, gates: torch.Tensor, gamma: torch.Tensor, eps: float, gates_first: bool
+) -> torch.Tensor:
     out, (groups, width) = torch.empty_like(x), gamma.shape
     _gated_norm[len(x), groups](
-        x, gates, gamma, out, eps, gates.stride(0), groups, width, triton.next_power_of_2(width),
+        x, gates, gamma, out, eps, gates.stride(0), groups, width, triton.next_power_of_2(width), gates_first,
         **launch_options(x.device),
     )  # fmt: skip
     return out
@@ -42,6 +53,7 @@ def _gated_norm(
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
+    GATES_FIRST: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     token, lane = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
@@ -51,5 +63,6 @@ def _gated_norm(
     gate = tl.load(gates + token * GATES_STRIDE + column, mask, other=0.0).to(tl.float32)
     value = tl.load(x + token * GROUPS * WIDTH + column, mask, other=0.0).to(tl.float32)
     gated = gate / (1.0 + tl.exp(-gate)) * value
-    result = gated * tl.rsqrt(tl.sum(gated * gated) / WIDTH + EPS) * group_gamma
+    normed = gated if GATES_FIRST else value
+    result = gated * tl.rsqrt(tl.sum(normed * normed) / WIDTH + EPS) * group_gamma
     tl.store(out + token * GROUPS * WIDTH + column, result, mask)

@@ -130,7 +130,7 @@ def scan_triton(
 
 
 @triton.jit
-def _load_run(metadata: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
+def load_run(metadata: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
     run = metadata + index * _RUN_FIELDS
     first, live_slot, snapshot = tl.load(run).to(tl.int64), tl.load(run + 2).to(tl.int64), tl.load(run + 3).to(tl.int64)
     return first, tl.load(run + 1), live_slot, snapshot, tl.load(run + 4), tl.load(run + 5)
@@ -171,7 +171,7 @@ def _convolve(
     channel = tl.program_id(1) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)[None, :]
     lane, channel_mask = tl.arange(0, TILE_TOKENS)[:, None], channel < CHANNELS
     await_inputs(OVERLAP)
-    first, count, live_slot, snapshot, snapshot_after, kept = _load_run(metadata, tl.program_id(0))
+    first, count, live_slot, snapshot, snapshot_after, kept = load_run(metadata, tl.program_id(0))
     if count == 0:
         return
     x_ptrs, conv_state = x + first * X_STRIDE + channel, conv_states + live_slot * SLOT_STRIDE + channel
@@ -224,7 +224,7 @@ def _scan(
     state_rows, B_start = ssm_states + channel * D_STATE, HEADS * HEAD_DIM + head // (HEADS // GROUPS) * D_STATE
     params = -tl.exp(tl.load(A_log + head)), tl.load(dt_bias + head), tl.load(D + head), dt_min, dt_max
     await_inputs(OVERLAP)
-    first, count, live_slot, snapshot, snapshot_after, kept = _load_run(metadata, tl.program_id(2))
+    first, count, live_slot, snapshot, snapshot_after, kept = load_run(metadata, tl.program_id(2))
     if count == 0:
         return
     width: tl.constexpr = HEADS * HEAD_DIM + 2 * GROUPS * D_STATE

@@ -7,7 +7,8 @@ import pytest
 from ekiden import LLM
 from ekiden.cli.worker_layout import describe
 from ekiden.core.worker_metrics import pool_usage
-from ekiden.models.registry import ARCHITECTURES, VISION_ARCHITECTURES
+from ekiden.models.families import FAMILIES
+from ekiden.models.registry import VISION_ARCHITECTURES
 from tests.checkpoints import SMALL_MODELS, assert_greedy_agrees, load_reference, random_prompt
 from tests.in_one_loop import running, until
 from tests.servers import bits, bits_in_process
@@ -20,7 +21,7 @@ _CONFIGS = SMALL_MODELS | {name: config for name, (config, _) in SMALL_VISION_MO
 BY_TYPE = {config["model_type"]: name for name, config in reversed(_CONFIGS.items())}
 
 
-@pytest.mark.parametrize("model_type", [*ARCHITECTURES, *VISION_ARCHITECTURES])
+@pytest.mark.parametrize("model_type", [*FAMILIES, *VISION_ARCHITECTURES])
 async def test_the_plan_the_report_and_the_allocation_agree_to_the_byte(checkpoint, model_type):
     async with running(checkpoint(BY_TYPE[model_type])) as (client, workers):
         reported = {one["role"]: one for one in (await client.get("/v1/cluster")).json()["workers"]}
@@ -34,7 +35,9 @@ async def test_the_plan_the_report_and_the_allocation_agree_to_the_byte(checkpoi
             assert 0 <= planned["memory_bytes"] - sum(planned[size] for size in sizes) < plan.budget.layout.block_bytes
 
 
-@pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v32", "glm", "nemotron-h", "mistral-window", "ministral"])
+@pytest.mark.parametrize(
+    "name", ["deepseek-v3", "deepseek-v32", "glm", "nemotron-h", "qwen3.5", "mistral-window", "ministral"]
+)
 async def test_two_turns_over_stale_pools_agree_with_transformers_and_keep_their_bits(checkpoint, name):
     async with running(model := checkpoint(name)) as (client, workers):
         (prefill, _), (decode, _) = workers.values()

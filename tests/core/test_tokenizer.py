@@ -10,7 +10,8 @@ from ekiden import SamplingParams
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.detokenizer import Detokenizer, TextDecoder
 from ekiden.core.tokenizer import Tokenizer
-from ekiden.models.registry import ARCHITECTURES, VISION_ARCHITECTURES
+from ekiden.models.families import FAMILIES
+from ekiden.models.registry import VISION_ARCHITECTURES
 from tests.checkpoints import EOS, TEMPLATE, write_tokenizer
 from tests.spm import VOCAB, write_sentencepiece
 
@@ -40,7 +41,7 @@ def streamed(tokenizer, tokens):
     return "".join(map(detokenizer.add, tokens)) + detokenizer.flush()
 
 
-@pytest.mark.parametrize("model_type", [*ARCHITECTURES, *VISION_ARCHITECTURES])
+@pytest.mark.parametrize("model_type", [*FAMILIES, *VISION_ARCHITECTURES])
 def test_each_architecture_gets_the_tokenizer_that_transformers_builds(tmp_path, model_type):
     for write in write_sentencepiece, lambda folder: write_tokenizer(folder, TEMPLATE):
         for declared in None, "LlamaTokenizerFast", "Qwen2Tokenizer", "GPT2Tokenizer", "TokenizersBackend", "Unheard":

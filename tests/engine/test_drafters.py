@@ -69,8 +69,8 @@ def pair(checkpoint, draft_case):
 @pytest.mark.parametrize(
     "name",
     [
-        "qwen3 by ngram", "nemotron-h by ngram", "mistral-window by ministral", "nemotron-h by llama3-tied", "eagle3-original",
-        "eagle3-speculators", "mtp-deepseek-v3", "mtp-glm",
+        "qwen3 by ngram", "nemotron-h by ngram", "mistral-window by ministral", "nemotron-h by llama3-tied",
+        "eagle3-original", "eagle3-speculators", "mtp-deepseek-v3", "mtp-glm",
     ],
 )  # fmt: skip
 def test_drafts_change_no_bit_in_a_batch_in_chunks_from_the_prefix_cache_or_after_preemption(make_llm, pair, name):

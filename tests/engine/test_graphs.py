@@ -24,7 +24,7 @@ from ekiden.engine.runner import Runner
 from ekiden.engine.shapes import GRAPH_PROMPTS, StepShapes
 from ekiden.kernels.attention.metadata import PART_FIELDS, SEGMENT_TOKENS, Chunks
 from ekiden.kernels.attention.rope import rotate_and_cache_triton
-from ekiden.models import layers
+from ekiden.models import attention
 from ekiden.models.quantize import quantize_checkpoint
 from ekiden.models.registry import build_model
 from ekiden.models.weights import Weights, open_weights
@@ -151,7 +151,7 @@ def test_padded_steps_in_tritons_interpreter_give_the_tokens_of_the_cpu_path(che
 
     with torch.no_grad():
         *expected, _, steps = generate(on_gpu=False)
-        monkeypatch.setattr(layers, "rotate_and_cache", rotate_and_cache_triton)
+        monkeypatch.setattr(attention, "rotate_and_cache", rotate_and_cache_triton)
         assert generate(on_gpu=True) == (*expected, steps, 0)
 
 

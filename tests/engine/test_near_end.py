@@ -19,7 +19,7 @@ from tests.plans import plan_for
 def runner(checkpoint):
     """Of six sublayers, of which the fifth is the last to keep a cache."""
     model = checkpoint("nemotron-h")
-    with closing(Engine(Checkpoint(str(model)), plan_for(model, device="cpu", memory="1GiB"))) as engine:
+    with closing(Engine(Checkpoint(str(model)), plan_for(model, device="cpu", memory="1GiB", draft="none"))) as engine:
         assert (engine.runner._model.num_sublayers, engine.runner._model.last_mixer) == (6, 4)
         yield engine.runner
 
@@ -28,7 +28,7 @@ def runner(checkpoint):
 def calls(runner, monkeypatch):
     """Each sublayer begins with a norm, and the final norm follows them."""
     calls, normalize = [], Norm.__call__
-    norms = [norm for norm, _ in runner._model._sublayers] + [runner._model._final_norm]
+    norms = [norm for norm, *_ in runner._model._sublayers] + [runner._model._final_norm]
     monkeypatch.setattr(Norm, "__call__", lambda norm, *x: calls.append(norms.index(norm)) or normalize(norm, *x))
     event = SimpleNamespace(record=lambda: calls.append("near end"))
     time_slicer = SimpleNamespace(take=lambda: SimpleNamespace(near_end=event))
@@ -69,7 +69,7 @@ def test_graphs_are_cut_there_unless_sampling_follows_them(runner, calls, monkey
     monkeypatch.setattr(runner.inputs, "graph_shapes", GraphShapes([], [BatchShape(3, 0, 0, 1)]))
     monkeypatch.setattr(runner.inputs, "load_padding", lambda _: runner.launch(Step(chunks=[(0, 0, 3, False)])))
     with torch.no_grad():
-        runner.capture_graphs()
+        runner.prepare()
         calls.clear()
         runner.launch(Step(chunks=[(0, 0, 3, False)]))
     assert calls == expected

@@ -6,7 +6,14 @@ from ekiden.scheduler.step import Step
 
 def test_a_prompts_tokens_cost_what_they_add_to_a_step_and_waiting_costs_nothing():
     streams, pace = [(row, 9, 1, True) for row in range(8)], Pace()
-    pace.note(Step(chunks=streams), start=100, end=100.01)
-    pace.note(Step(chunks=[*streams, (8, 0, 1001, False)]), start=100, end=100.04)  # Queued behind the first.
-    pace.note(Step(chunks=[(8, 0, 20, False)]), start=200, end=201)  # Too few tokens to tell.
+    pace.note(Step(chunks=streams), 100, 100, 100.01)
+    pace.note(Step(chunks=[*streams, (8, 0, 1001, 0)], prompt_tokens=1000), 100, 100, 100.04)  # Behind the first.
+    pace.note(Step(chunks=[(8, 0, 20, 0)], prompt_tokens=19), 200, 200, 201)  # Too few tokens to tell.
     assert (pace.step_seconds, pace.token_seconds) == pytest.approx((0.01, 20e-6))
+
+
+def test_a_step_with_drafts_is_charged_the_hosts_pause_after_it_but_no_wait_for_the_device_or_for_work():
+    drafting, pace = Step(chunks=[(0, 9, 4, 4)], num_drafts=3), Pace()
+    times = (0, 0, 10), (12, 50, 60), (900, 900, 910)
+    assert [pace.note(drafting, *one) for one in times] == [10, 12, 12]
+    assert pace.note(Step(chunks=[(0, 13, 1, 1)]), 912, 912, 922) == 10

@@ -65,7 +65,8 @@ def test_drafts_get_their_outputs_and_leave_the_state_before_them(layer, inputs,
     assert torch.equal(out, torch.cat(expected))
 
 
-def test_the_gated_norm_agrees_with_its_torch_form(device, half):
+@pytest.mark.parametrize("gates_first", [False, True])
+def test_the_gated_norm_agrees_with_its_torch_form(device, half, gates_first):
     x, wider, gamma = (torch.randn(shape).to(device, half) for shape in ((5, 144), (5, 200), (3, 48)))
-    arguments = x, wider[:, :144], gamma, 1e-5
+    arguments = x, wider[:, :144], gamma, 1e-5, gates_first
     torch.testing.assert_close(gated_norm_triton(*arguments), gated_norm_torch(*arguments), atol=0.02, rtol=0.02)

@@ -30,7 +30,19 @@ def test_smollm2_agrees_in_float32():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "name", ["qwen2-sharded", "qwen3-moe", "mixtral", "deepseek-v3", "deepseek-v32", "glm", "nemotron-h", "ministral"]
+    "name",
+    [
+        "qwen2-sharded",
+        "qwen3-moe",
+        "mixtral",
+        "deepseek-v3",
+        "deepseek-v32",
+        "glm",
+        "nemotron-h",
+        "ministral",
+        "qwen3.5-moe",
+        "minimax-m2",
+    ],
 )
 def test_the_triton_kernels_agree_in_float32(checkpoint, name):
     assert_float32_agrees(checkpoint(name), [random_prompt(n, seed=0) for n in LENGTHS], "cuda")

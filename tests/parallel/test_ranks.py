@@ -30,7 +30,10 @@ PROMPTS = [random_prompt(length, seed=0) for length in (1, 65, 130)]
         ("llama3-tied", 2),
         ("glm", 2),
         ("nemotron-h-biased", 2),
-        pytest.param("mixtral", 4, marks=pytest.mark.large),
+        *(
+            pytest.param(*case, marks=pytest.mark.large)
+            for case in [("mixtral", 4), ("qwen3.5-moe", 2), ("minimax-m2", 4)]
+        ),
     ],
 )
 def test_biases_a_tied_head_and_fewer_kv_heads_than_ranks(checkpoint, name, tp):

@@ -13,8 +13,9 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
 from ekiden.kernels.fp8 import Rows, Scaling, unquantized
 from ekiden.kernels.norm import add_norm
+from ekiden.models.attention import Attention
 from ekiden.models.drafters.head import DraftHead
-from ekiden.models.layers import Attention, GatedMlp, Norm
+from ekiden.models.layers import GatedMlp, Norm
 from ekiden.models.linear import Linear
 from ekiden.models.model import HiddenState, Model, Sublayer
 from ekiden.models.registry import parse_config

@@ -9,12 +9,10 @@ from ekiden.core.settings import DRAFTERS
 from ekiden.models.drafters.eagle3 import Eagle3, is_eagle3
 from ekiden.models.drafters.mtp import Mtp
 from ekiden.models.model import Model
-from ekiden.models.quant_formats import Formats, read_formats
-from ekiden.models.registry import ARCHITECTURES, build_model, parse_config
+from ekiden.models.quant_formats import Format, Formats, read_formats
+from ekiden.models.registry import build_model, find_family
 from ekiden.models.tensor_files import list_names
 from ekiden.models.weights import Weights
-
-_WITH_MTP = "deepseek_v3", "deepseek_v32", "glm_moe_dsa"
 
 
 class _DraftCheckpoint(Checkpoint):
@@ -28,7 +26,8 @@ class _DraftCheckpoint(Checkpoint):
 
 def has_mtp(checkpoint: Checkpoint) -> bool:
     """Whether the config declares an MTP layer. Its tensors may have been left out."""
-    return checkpoint.config.get("model_type") in _WITH_MTP and bool(checkpoint.config.get("num_nextn_predict_layers"))
+    layout, fields = find_family(checkpoint)[0].mtp, checkpoint.config.get("text_config") or checkpoint.config
+    return bool(layout and fields.get(layout.declared_by))
 
 
 def open_drafter(draft: str, target: Checkpoint) -> Checkpoint | None:
@@ -53,23 +52,29 @@ def build_drafter(checkpoint: Checkpoint, weights: Weights, target: Model) -> Mo
     else:
         stored = list_names(checkpoint)
         weights.formats, weights.cache_dtype = _as_stored(read_formats(checkpoint), stored), target.weights.cache_dtype
-        if isinstance(checkpoint, _DraftCheckpoint):
-            model = Eagle3(checkpoint, stored, weights, target)
-        elif stored and not any(".eh_proj." in name for name in stored):
-            raise StartupError(f"{checkpoint.name} was saved without the tensors of its MTP layer")
-        else:
-            config, weights.shares_checkpoint = parse_config(checkpoint.name, checkpoint.config), True
-            model = Mtp(ARCHITECTURES[config.model_type], config, weights, target)
+        build = Eagle3 if isinstance(checkpoint, _DraftCheckpoint) else _build_mtp
+        model = build(checkpoint, stored, weights, target)
     if not model.lodge_in(target, f"drafter {checkpoint.config_digest}"):
         raise StartupError(f"{checkpoint.name} cannot draft: it has recurrent layers, or MLA for a windowed target")
     return model
 
 
+def _build_mtp(checkpoint: Checkpoint, stored: Collection[str], weights: Weights, target: Model) -> Mtp:
+    (family, config), weights.shares_checkpoint = find_family(checkpoint), True
+    assert family.mtp
+    if stored and f"{family.mtp.hidden_norm.format(config.num_hidden_layers)}.weight" not in stored:
+        raise StartupError(f"{checkpoint.name} was saved without the tensors of its MTP layer")
+    return Mtp(family.layers, family.mtp, config, weights, target)
+
+
 def _as_stored(formats: Formats, stored: Collection[str]) -> Formats:
     """Go by the tensors, as quantisers often skip a drafter's layers and do not say so."""
-    return lambda module: (
-        quant if (quant := formats(module)) and (not stored or f"{module}.{quant.scale}" in stored) else None
-    )
+
+    def format_of(module: str) -> Format | None:
+        quant = formats(module)
+        return quant if quant and (not stored or f"{module}.{quant.scale}" in stored) else None
+
+    return format_of
 
 
 def _check_vocabulary(drafter: Checkpoint, target: Checkpoint) -> None:

@@ -1,13 +1,17 @@
-"""Qwen3-VL: features from inside the tower (deepstack) join the first layers, and M-RoPE's axes interleave."""
+"""Qwen3-VL: features from inside the tower (deepstack) join the first layers, and M-RoPE's axes interleave.
+
+Qwen3.5 has the same tower, without deepstack.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformers import PreTrainedConfig
 
 from ekiden.models.layers import Heads
 from ekiden.models.model import ImageFormat
+from ekiden.models.rotary import rotary_width
 from ekiden.models.vision.layers import Block, Dense, Merger, PatchNorm
 from ekiden.models.vision.patches import PatchShape
 from ekiden.models.vision.qwen_resizer import QwenResizer
@@ -15,11 +19,20 @@ from ekiden.models.vision.tower import Tower
 from ekiden.models.weights import Weights
 
 
-def qwen3_vl_format(config: PreTrainedConfig) -> ImageFormat:
-    sections = config.text_config.rope_parameters.get("mrope_section", (24, 20, 20))
-    pairs = range(Heads.of(config.text_config).width // 2)
+def qwen3_vl_format(config: PreTrainedConfig, usual_sections: Sequence[int] = (24, 20, 20)) -> ImageFormat:
+    rope = config.text_config.rope_parameters
+    sections = rope.get("mrope_section", usual_sections)
+    pairs = range(rotary_width(rope, Heads.of(config.text_config).width) // 2)
     axes = tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in pairs)
-    return ImageFormat(1 + len(config.vision_config.deepstack_visual_indexes), axes)
+    return ImageFormat(1 + len(_deepstack_blocks(config)), axes)
+
+
+def qwen3_5_format(config: PreTrainedConfig) -> ImageFormat:
+    return qwen3_vl_format(config, (11, 11, 10))
+
+
+def _deepstack_blocks(config: PreTrainedConfig) -> Sequence[int]:
+    return () if config.model_type.startswith("qwen3_5") else config.vision_config.deepstack_visual_indexes
 
 
 def qwen3_vl(config: PreTrainedConfig, weights: Weights, settings: Mapping[str, Any], max_tokens: int | None) -> Tower:
@@ -47,7 +60,7 @@ def qwen3_vl(config: PreTrainedConfig, weights: Weights, settings: Mapping[str, 
     ]
     deepstack = [
         (follows, merger(f"visual.deepstack_merger_list.{level}", merged))
-        for level, follows in enumerate(vision.deepstack_visual_indexes)
+        for level, follows in enumerate(_deepstack_blocks(config))
     ]
     return Tower(
         weights,

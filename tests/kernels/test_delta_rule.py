@@ -1,0 +1,71 @@
+from itertools import pairwise
+
+import pytest
+import torch
+
+from ekiden.kernels.activation import sigmoid_gate_torch, sigmoid_gate_triton
+from ekiden.kernels.ssm.delta_rule import CHUNK_TOKENS, DeltaPages, DeltaParams, delta_rule_torch, delta_rule_triton
+
+KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, LENGTH = 1, 2, 24, 20, 70
+KEYS, VALUES = KEY_HEADS * KEY_DIM, HEADS * VALUE_DIM
+STATE, INPUTS = HEADS * KEY_DIM * VALUE_DIM, CHUNK_TOKENS * (KEYS + VALUES + 2 * HEADS)
+LIVE, SNAPSHOT = 1, 2
+each_form = pytest.mark.parametrize("form", ["triton", "torch"])
+
+
+class Sequence:
+    def __init__(self, device, dtype):
+        self.qkv, self.ba = (torch.randn(LENGTH, width).to(device, dtype) for width in (2 * KEYS + VALUES, 2 * HEADS))
+        self.qkv[20:40], self.ba[20:40, :HEADS] = self.qkv[20], 9  # Equal keys are the worst case for the inverse.
+        self.params = DeltaParams(*(torch.rand(2, HEADS, device=device) * -4))
+
+    def run(self, form, pool, start, end, drafts=0):
+        """Returns the outputs of these tokens, which lie after others and before padding."""
+        states, inputs, _ = pool.split([STATE, INPUTS, 8], dim=1)
+        pages = DeltaPages(None, states.unflatten(1, (HEADS, KEY_DIM, -1)), inputs.unflatten(1, (CHUNK_TOKENS, -1)))
+        kept = end - start - drafts
+        runs = [[0] * 6, [3, end - start, LIVE, SNAPSHOT, max(0, (start + kept) // 64 * 64 - start), kept]]
+        runs, positions = (torch.tensor(one).to(pool.device, torch.int32) for one in (runs, range(start - 3, end + 1)))
+        qkv, ba = (torch.cat([one[:3], one[start:end], one[:1]]) for one in (self.qkv, self.ba))
+        if form == "torch":
+            return delta_rule_torch(qkv, ba, self.params, pages.states, runs)[3:-1]
+        return delta_rule_triton(qkv, ba, self.params, pages, runs, positions)[3:-1]
+
+
+def new_pool(device):
+    return torch.zeros(4, STATE + INPUTS + 8, device=device)
+
+
+@pytest.mark.parametrize("is_half", [False, True])
+def test_the_chunked_kernel_agrees_with_the_recurrence_and_touches_only_its_slots(device, half, is_half):
+    sequence, ours, theirs = Sequence(device, half if is_half else torch.float32), new_pool(device), new_pool(device)
+    tolerance = {"atol": 0.01, "rtol": 0.02} if is_half else {"atol": 2e-5, "rtol": 1e-4}
+    out = sequence.run("triton", ours, 0, LENGTH)
+    torch.testing.assert_close(out, sequence.run("torch", theirs, 0, LENGTH), **tolerance)
+    torch.testing.assert_close(ours[SNAPSHOT], theirs[SNAPSHOT], **tolerance)
+    assert ours.any(dim=1).tolist() == [False, True, True, False]
+    assert not ours[:, -8:].any()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@each_form
+def test_chunks_and_rejected_drafts_change_no_bit_even_if_a_draft_is_not_finite(device, half, form):
+    sequence, whole, pieces = Sequence(device, half), new_pool(device), new_pool(device)
+    expected = sequence.run(form, whole, 0, LENGTH)
+    for start, end in pairwise([0, 1, 2, 14, 16, 17, 50, 63, 65, 66]):
+        right = sequence.qkv[end + 1].clone()
+        sequence.qkv[end + 1, KEYS] = torch.inf
+        out = sequence.run(form, pieces, start, end + 3, drafts=3)
+        sequence.qkv[end + 1] = right
+        assert torch.equal(out[:-2], expected[start : end + 1])
+        assert out[-2:].isnan().all()
+    assert torch.equal(pieces[SNAPSHOT], whole[SNAPSHOT])
+    pieces[LIVE] = whole[SNAPSHOT]
+    assert torch.equal(sequence.run(form, pieces, 64, LENGTH), expected[64:])
+
+
+@pytest.mark.parametrize("gates", [1, 72])
+def test_the_sigmoid_gate_agrees_with_its_torch_form(device, half, gates):
+    x, wider = torch.randn(5, 72).to(device, half), torch.randn(5, 96).to(device, half)
+    for form in sigmoid_gate_torch, sigmoid_gate_triton:
+        torch.testing.assert_close(form(x, wider[:, :gates]), x * wider[:, :gates].sigmoid(), atol=0.02, rtol=0.02)

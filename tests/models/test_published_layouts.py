@@ -1,0 +1,81 @@
+"""Checkpoints as their makers publish them, which transformers does not write, give the bits of those that it does."""
+
+import json
+import re
+
+import pytest
+import torch
+
+from ekiden import LLM, StartupError
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.models.quantize import quantize_checkpoint
+from tests.checkpoints import edit_checkpoint, random_prompt
+from tests.plans import plan_for
+from tests.servers import bits_in_process
+
+
+def answer(model):
+    with LLM(model, device="cpu", memory="700MiB", max_step_tokens=64, max_requests=1) as llm:
+        return bits_in_process(llm, random_prompt(20, seed=0), seed=0, max_tokens=4, logprobs=0)
+
+
+def stack_experts(transposed):
+    def edit(tensors):
+        for parent in {found[1] for name in tensors if (found := re.match(r"(.*\.experts)\.0\.", name))}:
+            count = sum(name.startswith(parent) and name.endswith("down_proj.weight") for name in tensors)
+            for suffix in ("", "_scale_inv")[: 1 + (f"{parent}.0.down_proj.weight_scale_inv" in tensors)]:
+                for stack, kinds in ("gate_up", ["gate", "up"]), ("down", ["down"]):
+                    names = [[f"{parent}.{one}.{kind}_proj.weight{suffix}" for kind in kinds] for one in range(count)]
+                    stacked = torch.stack([torch.cat(list(map(tensors.pop, own))) for own in names])
+                    tensors[f"{parent}.{stack}_proj{suffix}"] = (stacked.mT if transposed else stacked).contiguous()
+
+    return edit
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_stacked_experts_load_and_are_quantised_as_separate_ones(checkpoint, tmp_path, transposed):
+    """Gates and ups together are as wide as the model, so that their shape alone does not tell which way they lie."""
+    separate = checkpoint("qwen3-moe")
+    stacked = edit_checkpoint(separate, tmp_path / "stacked", stack_experts(transposed))
+    assert answer(stacked) == answer(separate)
+    for name, source in ("one", separate), ("other", stacked):
+        quantize_checkpoint(Checkpoint(str(source)), tmp_path / name, "fp8")
+    assert answer(tmp_path / "one") == answer(tmp_path / "other")
+
+
+def test_stacked_experts_in_fp8_blocks(checkpoint, tmp_path):
+    def to_blocks(tensors):
+        for seed, name in enumerate(sorted(name for name in tensors if ".experts." in name)):
+            wide = torch.randn(256, 128, generator=torch.Generator().manual_seed(seed))
+            tensors[name] = (wide.T.contiguous() if "down" in name else wide).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = torch.tensor([[0.1, 0.01 * (seed % 7)]]).view(
+                (1, 2) if "down" in name else (2, 1)
+            )
+
+    skipped = ["self_attn", "model.layers.1.mlp"]
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": [*skipped, "lm_head"]}
+    config = {"quantization_config": fp8, "moe_intermediate_size": 256}
+    separate = edit_checkpoint(checkpoint("qwen3-moe"), tmp_path / "separate", to_blocks, **config)
+    assert answer(edit_checkpoint(separate, tmp_path / "stacked", stack_experts(transposed=True))) == answer(separate)
+
+
+def test_kimi_k2_is_deepseek_v3_and_of_k25_the_language_model_is_served(checkpoint, tmp_path):
+    def nest(tensors):
+        tensors.update({f"language_model.{name}": tensors.pop(name) for name in list(tensors)})
+        tensors.update({f"{part}.weight": torch.ones(2) for part in ("vision_tower.norm", "mm_projector.proj.0")})
+
+    plain = checkpoint("deepseek-v3")
+    k2, k25 = (
+        edit_checkpoint(plain, tmp_path / "k2", model_type="kimi_k2"),
+        edit_checkpoint(plain, tmp_path / "k25", nest),
+    )
+    text = json.loads((k2 / "config.json").read_text())
+    (k25 / "config.json").write_text(json.dumps({"model_type": "kimi_k25", "text_config": text, "vision_config": {}}))
+    assert answer(k2) == answer(k25) == answer(plain)
+    assert not Checkpoint(str(k25)).has_vision
+
+
+def test_partial_rope_is_refused_in_a_family_that_would_ignore_it(tiny, tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+    with pytest.raises(StartupError, match="partial_rotary_factor is not supported in qwen3"):
+        plan_for(edit_checkpoint(tiny, tmp_path / "partial", rope_parameters=rope))

@@ -95,7 +95,7 @@ def delta_rule_triton(
     _advance[triton.cdiv(value_dim, tile), heads, len(metadata)](
         qkv, ba, inputs, states, metadata, positions, out, *params, states.stride(0), heads, keys, key_dim, value_dim,
         max(16, triton.next_power_of_2(key_dim)), tile, _NORM_EPS, "ieee" if qkv.itemsize == 4 else "tf32",
-        num_stages=1, **options,
+        num_warps=8, num_stages=1, **options,
     )  # fmt: skip
     # By a kernel of its own, as several programs read each of the inputs that these replace.
     _keep_inputs[len(metadata), triton.cdiv(inputs.shape[2], 512)](

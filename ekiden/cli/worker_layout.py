@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from rich.console import Console
@@ -99,8 +99,9 @@ def memory_table(workers: Sequence[Placed]) -> Table:
     table = Table("", *(worker.role for worker in workers))
     columns = [describe(worker.plan) for worker in workers]
     for key in dict.fromkeys(key for column in columns for key in column):
-        cells = (format_size(int(column[key])) if "bytes" in key else str(column.get(key, "")) for column in columns)
-        table.add_row(key.replace("_bytes", "").replace("_", " "), *cells)
+        show = format_size if "bytes" in key else str
+        cells = (show(cast(Any, column[key])) if key in column else "" for column in columns)
+        table.add_row(key.replace("draft_bytes", "reserve for drafts").replace("_bytes", "").replace("_", " "), *cells)
     return table
 
 

@@ -24,8 +24,8 @@ def generate(llm, requests):
 
 @pytest.fixture(scope="module")
 def alone(model, settings):
-    """Each request by itself, in one chunk, with no graphs and no cache."""
-    with LLM(model, **settings, eager=True, prefix_cache=False, max_step_tokens=1200) as llm:
+    """Each request by itself, in one chunk, with no graphs, no cache and no drafts."""
+    with LLM(model, **settings, draft="none", eager=True, prefix_cache=False, max_step_tokens=1200) as llm:
         return [generate(llm, [request])[0] for request in REQUESTS]
 
 
@@ -61,7 +61,7 @@ def test_from_cache_that_prefill_or_decoding_made(make_llm, alone):
 
 
 def test_preempted_and_resumed(make_llm, model, settings, alone):
-    llm = make_llm(memory=memory_for(model, 19, **settings))
+    llm = make_llm(memory=memory_for(model, 19, draft_tokens=2, **settings), draft_tokens=2)
     crowd = [(random_prompt(60, seed=index), SamplingParams(max_tokens=200, ignore_eos=True)) for index in range(4)]
     assert generate(llm, crowd + REQUESTS * 2)[4:] == alone * 2
     assert llm._engine.counts["preemptions"] > 0
@@ -76,9 +76,9 @@ def test_choices_differ_and_do_not_depend_on_how_many_there_are(make_llm, alone)
 
 def test_recurrent_state_through_chunks_snapshots_few_slots_and_preemption(make_llm, checkpoint, settings):
     hybrid, requests = checkpoint("nemotron-h"), REQUESTS[:4]
-    cold = make_llm(hybrid, eager=True, prefix_cache=False, max_step_tokens=1200)
+    cold = make_llm(hybrid, draft="none", eager=True, prefix_cache=False, max_step_tokens=1200)
     expected = [generate(cold, [request])[0] for request in requests]
-    limits = {"max_step_tokens": 37, "max_model_len": 640, "max_requests": 3}
+    limits = {"max_step_tokens": 37, "max_model_len": 640, "max_requests": 3, "draft_tokens": 2}
     llm = make_llm(hybrid, memory=memory_for(hybrid, 40, **settings | limits), **limits)
     pool = llm._engine.scheduler.kv_cache.groups[0].pool
     pool.allocate(pool.available - 10)

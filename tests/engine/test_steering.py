@@ -41,8 +41,9 @@ def tight(request, tiny):
         "device": request.param,
         "dtype": "float32" if request.param == "cpu" else "auto",
         "max_step_tokens": 100,
+        "draft_tokens": 2,  # Or its steps would depend on their times.
     }
-    with LLM(tiny, memory=memory_for(tiny, 33, **settings), **settings) as made:
+    with LLM(tiny, memory=memory_for(tiny, 30, **settings), **settings) as made:
         yield made
 
 

@@ -45,7 +45,7 @@ async def ask(client, *parts, route="/v1/chat/completions", **options):
     return (await client.post(route, json=body)).json()
 
 
-@pytest.mark.parametrize("name", QWENS)
+@pytest.mark.parametrize("name", [*QWENS, pytest.param("qwen3.5-vl", marks=pytest.mark.large)])
 async def test_the_cluster_agrees_with_transformers(checkpoint, name, monkeypatch):
     monkeypatch.setattr(supply, "_PIECE_BYTES", 5000)
     cases = [

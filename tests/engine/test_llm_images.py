@@ -22,7 +22,7 @@ CONVERSATIONS = [[said(LARGE, "And ", SMALL, SMALL, "?")], [said("No picture.")]
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def seeing(request, checkpoint):
     """Its pool of embeddings is smaller than one picture, and that of KV cache so small that it preempts."""
-    settings = {"device": request.param, "max_step_tokens": 100}
+    settings = {"device": request.param, "max_step_tokens": 100, "draft_tokens": 2}
     with LLM(checkpoint("qwen3-vl"), memory=memory_for(checkpoint("qwen3-vl"), 12, **settings), **settings) as llm:
         llm.device = request.param
         yield llm

@@ -72,7 +72,7 @@ def clip(file):
 
 def processor_of(folder, **settings):
     """transformers' whole processor. Pillow and torch stand in where it resizes and normalises by torchvision."""
-    family = AutoConfig.from_pretrained(folder).model_type
+    family = AutoConfig.from_pretrained(folder).model_type.replace("qwen3_5_moe", "qwen3_vl")
     whole, module, videos = _CLASSES[family]
 
     class Pixels(import_module("transformers.image_processing_backends").TorchvisionBackend):

@@ -35,7 +35,7 @@ _SCHEMES: dict[str, tuple[str, dict[str, Any]]] = {
 _OTHER_FILES = (
     "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
     "chat_template.jinja", "chat_template.json", "preprocessor_config.json", "processor_config.json", "LICENSE",
-    "additional_chat_templates/tool_use.jinja",
+    "additional_chat_templates/tool_use.jinja", "video_preprocessor_config.json", "tiktoken.model",
 )  # fmt: skip
 
 

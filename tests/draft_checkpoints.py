@@ -30,6 +30,8 @@ MTP_CASES = {
     "mtp-deepseek-v3": ("deepseek-v3", {}),
     "mtp-deepseek-v32": ("deepseek-v32", {}),
     "mtp-glm": ("glm", {"copies": False, "index_share_for_mtp_iteration": True}),
+    "mtp-glm4": ("glm4-moe", {}),
+    "mtp-qwen3.5": ("qwen3.5", {}),
 }
 
 
@@ -37,7 +39,8 @@ def write_case(name, folder):
     """Returns the folders of the target and of its drafter, which for MTP are the same."""
     if name in MTP_CASES:
         model, options = MTP_CASES[name]
-        target = add_mtp(write_target(model, folder / "plain"), folder / "target", **options)
+        add = add_qwen_mtp if model.startswith("qwen") else add_mtp
+        target = add(write_target(model, folder / "plain"), folder / "target", **options)
         return target, target
     model, options = EAGLE3_CASES[name]
     target = write_target(model, folder / "target", num_hidden_layers=8)  # A head reads layers 2, 4 and 5.
@@ -79,6 +82,19 @@ def add_mtp(target, folder, seed=0, copies=True, **config):
     if fields["model_type"] == "glm_moe_dsa":
         published["indexer_rope_interleave"] = True
     return edit_checkpoint(target, folder, edit, **published | config)
+
+
+def add_qwen_mtp(target, folder, seed=0):
+    """Copies a Qwen3.5 target, with an MTP layer that is shaped as its layer of attention."""
+    fields = json.loads((target / "config.json").read_text())
+    layer, hidden = f"model.layers.{fields['layer_types'].index('full_attention')}.", fields["hidden_size"]
+
+    def edit(tensors):
+        shapes = {name.replace(layer, "mtp.layers.0."): t.shape for name, t in tensors.items() if layer in name}
+        shapes |= {f"mtp.{norm}.weight": (hidden,) for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+        tensors.update(_draw(shapes | {"mtp.fc.weight": (hidden, 2 * hidden)}, f"mtp {seed}"))
+
+    return edit_checkpoint(target, folder, edit, mtp_num_hidden_layers=1)
 
 
 def write_eagle3(

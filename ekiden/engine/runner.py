@@ -76,7 +76,7 @@ class Runner:
         self.state = RequestState(model, plan.shapes, plan.device)
         embedding_rows = self.embeddings.rows if self.embeddings else None
         self.inputs = Inputs(model, plan.shapes, self.state, self.cache, embedding_rows)
-        self.bitmasks = GrammarBitmasks(grammars, model.vocab_size)
+        self.bitmasks = GrammarBitmasks(grammars, model.vocab_size, bool(plan.shapes.max_drafts))
         self._sampler = Sampler(self.state, self.bitmasks)
         # The layers leave the final hidden states of the tokens to sample from here, for the LM head.
         max_rows = plan.shapes.padded(plan.shapes.max_samples)

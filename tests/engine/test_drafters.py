@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,11 +11,15 @@ from safetensors.torch import load_file
 from ekiden import LLM, SamplingParams
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
+from ekiden.engine.drafters import models
+from ekiden.kernels.sampling.sample import sample
 from ekiden.models.quantize import quantize_checkpoint
 from tests.checkpoints import edit_checkpoint, random_prompt
+from tests.draft_checkpoints import digest
 from tests.drafts import drafts_made
 from tests.plans import memory_for, plan_for
 
+BY_VLLM = json.loads(Path(__file__).with_name("vllm_drafts.json").read_text())
 _SCHEMA = {"type": "array", "items": {"type": "object", "properties": {"a": {"enum": ["xy", 7]}}}, "minItems": 4}
 _COMMON = {"max_tokens": 70, "logprobs": 3, "ignore_eos": True}
 # When it is hot, the noise that a drafter shares with the target makes even a random one right. A bias of 100 gives
@@ -70,7 +75,7 @@ def pair(checkpoint, draft_case):
     "name",
     [
         "qwen3 by ngram", "nemotron-h by ngram", "mistral-window by ministral", "nemotron-h by llama3-tied",
-        "eagle3-original", "eagle3-speculators", "mtp-deepseek-v3", "mtp-glm",
+        "eagle3-original", "eagle3-speculators", "mtp-glm", "mtp-qwen3.5",
     ],
 )  # fmt: skip
 def test_drafts_change_no_bit_in_a_batch_in_chunks_from_the_prefix_cache_or_after_preemption(make_llm, pair, name):
@@ -109,6 +114,33 @@ def test_a_heads_drafts_depend_only_on_the_context(make_llm, pair, name):
         common = [context for context in expected if len(drafts.get(context, ())) == 3]
         assert len(common) > 5
         assert [drafts[context] for context in common] == [expected[context] for context in common]
+
+
+@pytest.mark.parametrize("name", BY_VLLM["cases"])
+def test_a_head_makes_the_drafts_of_vllm_with_the_same_logprobs(make_llm, pair, draft_case, monkeypatch, name):
+    """benchmarks/vllm_drafts.py has recorded them. After GLM's first, it reuses that one's choice of keys."""
+    case, compared, logprobs = BY_VLLM["cases"][name], 1 if name == "mtp-glm" else 3, {}
+    assert list(map(digest, draft_case(name))) == list(case["digests"].values())
+
+    def watched_sample(logits, draws):
+        logprobs.setdefault(int(draws.positions[0]), []).append(float(logits[0].log_softmax(0).max()))
+        return sample(logits, draws)
+
+    target, draft = pair(name)
+    llm = make_llm(target, draft=draft, draft_tokens=3, dtype="float32", eager=True, max_step_tokens=64)
+    monkeypatch.setattr(models, "sample", watched_sample)
+    for prompt, run in zip(BY_VLLM["prompts"], case["runs"], strict=True):
+        logprobs.clear()
+        with drafts_made() as drafts:
+            ((outputs, _),) = generate(llm, [(prompt, SamplingParams(temperature=0, max_tokens=19, ignore_eos=True))])
+        assert outputs[0].token_ids[:16] == run["generated"]
+        steps = [step for step in run["steps"] if step["context"] < len(prompt) + 16]
+        assert len(steps) > 10
+        for step in steps:
+            context = step["context"]
+            assert drafts[tuple((prompt + run["generated"])[:context])][:compared] == step["drafts"][:compared]
+            ours = [logprobs[context + depth].pop(0) for depth in range(3)]
+            assert ours[:compared] == pytest.approx(step["logprobs"][:compared], abs=1e-3)
 
 
 def test_the_default_drafts_by_what_it_measures_and_changes_no_bit(make_llm, tiny):

@@ -3,12 +3,15 @@
 import asyncio
 import threading
 
+import numpy as np
+import torch
 from llguidance import LLMatcher, LLParserLimits
 
 from ekiden import LLM, SamplingParams
 from ekiden.core import grammars
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.engine import grammar_bitmasks
+from ekiden.scheduler.sequence import Sequence
 from tests.in_one_loop import running, until
 from tests.servers import bits
 
@@ -82,3 +85,30 @@ def test_a_matcher_that_outgrows_its_lexer_harms_no_other_of_its_grammar(tiny, m
     under_way.consume_token(token)
     under_way.compute_bitmask()
     assert [matcher.is_error() for matcher in (long, under_way, maker.matcher(grammar))] == [True, False, False]
+
+
+def test_rejected_drafts_cannot_make_a_grammar_outgrow_its_lexer(tiny, monkeypatch):
+    """The drafter always proposes the next 15 letters of a path that the answer never takes."""
+    monkeypatch.setattr(grammars, "_LIMITS", LLParserLimits(max_lexer_states=100))
+    maker = grammars.Grammars(Checkpoint(str(tiny)), 259)
+    bitmasks, (a, b) = grammar_bitmasks.GrammarBitmasks(maker, 259, has_drafts=True), maker.tokenizer.tokenize_str("ab")
+    paths = "|".join(f"b{{{count}}}a{{20}}{chr(100 + count)}" for count in range(9))
+    bitmasks.prepare(1, f"start: /{paths}/", []).result()
+    bitmasks.join(Sequence([], 0, row=0, matcher_id=1))
+    for _ in range(8):
+        bitmasks.expect(torch.full((16,), a))
+        assert bitmasks.masks([0] * 16)[1] == []
+        bitmasks.advance(torch.full((16,), b))
+    assert bitmasks._grammar(1).scout is None, "it has outgrown its own"
+
+
+def test_a_mask_that_was_made_ahead_is_not_made_again_in_the_step(tiny, monkeypatch):
+    maker = grammars.Grammars(Checkpoint(str(tiny)), 259)
+    bitmasks = grammar_bitmasks.GrammarBitmasks(maker, 259, has_drafts=False)
+    bitmasks.prepare(1, f'start: "ab{"c" * 2**14}"', []).result()
+    bitmasks.join(Sequence([], 0, row=0, matcher_id=1))
+    monkeypatch.delattr(grammar_bitmasks, "fill_next_token_bitmask_par")
+    for token in maker.tokenizer.tokenize_str("abc"):
+        assert np.unpackbits(bitmasks.masks([0])[0], bitorder="little").nonzero()[0].tolist() == [token]
+        bitmasks.advance(torch.tensor([token]))
+        bitmasks.mask_ahead(1).result()

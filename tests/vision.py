@@ -44,6 +44,7 @@ def _qwen_sizes(patch, most_tokens):
     return {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": patch, "size": size}
 
 
+_QWEN3_PIXELS = _qwen_sizes(16, 400) | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 # Each has its config, and its image processor's.
 SMALL_VISION_MODELS = {
     "qwen2.5-vl": (
@@ -58,14 +59,14 @@ SMALL_VISION_MODELS = {
             "model_type": "qwen3_vl", "text_config": _TEXT | _mrope(6, 5, 5) | {"head_dim": 32}, **_QWEN_IDS,
             "vision_config": _TOWER | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 144},
         },
-        _qwen_sizes(16, 400) | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3},
+        _QWEN3_PIXELS,
     ),
     "qwen3.5-vl": (
         {
             "model_type": "qwen3_5_moe", "text_config": _TEXT | _mrope(3, 3, 2) | DELTA_NET | GATED_EXPERTS,
             "vision_config": _TOWER | {"depth": 1, "num_position_embeddings": 144}, **_QWEN_IDS,
         },
-        _qwen_sizes(16, 400),
+        _QWEN3_PIXELS,
     ),
     "qwen3-vl-moe": (
         {
@@ -73,7 +74,7 @@ SMALL_VISION_MODELS = {
             "text_config": _TEXT | _mrope(6, 5, 5) | GATED_EXPERTS | {"head_dim": 32, "num_hidden_layers": 2},
             "vision_config": _TOWER | {"depth": 2, "deepstack_visual_indexes": [0], "num_position_embeddings": 144},
         },
-        _qwen_sizes(16, 400),
+        _QWEN3_PIXELS,
     ),
     "idefics3": (
         {

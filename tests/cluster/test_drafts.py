@@ -60,6 +60,7 @@ async def test_a_vision_model_keeps_its_bits_with_a_drafter_that_sees_no_picture
     assert accepted
 
 
+@pytest.mark.large
 def test_two_ranks_draft_alike_by_vllms_flag_and_report_it(draft_case, tmp_path):
     model, head = draft_case("eagle3-original")
     config = f'{{"method": "eagle3", "model": "{head}", "num_speculative_tokens": 3}}'

@@ -216,7 +216,7 @@ async def test_prefill_scores_prompts_and_their_shared_examples_once(start, name
 async def test_by_cost_an_idle_decode_worker_computes_a_short_prompt_and_hands_off_a_long_one(start):
     async with start(always_hand_off=False) as cluster:
         for worker in cluster.workers:  # As on an H100.
-            worker.engine.pace.note = lambda *_: None
+            worker.engine.pace.note = lambda *_: 0.006
             worker.engine.pace.step_seconds, worker.engine.pace.token_seconds = 0.006, 17e-6
             worker.announce()
         await asyncio.sleep(0.1)

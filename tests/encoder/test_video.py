@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from ekiden import LLM, InvalidRequestError, SamplingParams
 from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import StartupError
 from ekiden.core.images import Detail, Layout, expand_images
 from ekiden.core.settings import EngineSettings
 from ekiden.core.video_header import VideoHeader, read_video_header
@@ -27,6 +28,7 @@ from ekiden.router.gateways.grpc.requests import read_generate
 from ekiden.router.inputs import supply
 from ekiden.router.inputs.image_files import ImageSource
 from ekiden.router.inputs.preparer import Preparer
+from tests.checkpoints import edit_checkpoint
 from tests.in_one_loop import running, until
 from tests.servers import bits, bits_of
 from tests.vision import picture, prepare, said
@@ -168,3 +170,10 @@ def test_a_model_without_video_says_so(checkpoint):
         conversation = Conversation([Turn("user", [ImageSource("part", ODD, kind="video")])])
         with pytest.raises(InvalidRequestError, match=f"part.*{problem}"):
             Preparer(Checkpoint(str(checkpoint(name))), (), None).dialect.encode(conversation, 100)
+
+
+def test_a_checkpoint_that_normalises_videos_unlike_images_is_refused(checkpoint, tmp_path):
+    folder = edit_checkpoint(checkpoint("qwen3-vl"), tmp_path / "model")
+    (folder / "video_preprocessor_config.json").write_text('{"image_mean": [0.5, 0.5, 0.4]}')
+    with pytest.raises(StartupError, match="must have the same image_mean"):
+        build_tower(Checkpoint(str(folder)), Weights(torch.float32), None)

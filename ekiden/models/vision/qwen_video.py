@@ -14,6 +14,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from ekiden.cache.layout import round_up
+from ekiden.core.errors import StartupError
 from ekiden.core.images import Detail
 from ekiden.core.video_header import VideoHeader
 from ekiden.models.vision.patches import Fit, Resizer
@@ -36,6 +37,9 @@ class _QwenVideoResizer(ABC):
         self._group, self._token_pixels = self._vision.temporal_patch_size, pictures.side**2
         given = {key: value for key, value in {**settings, **(settings.get("size") or {})}.items() if value}
         self._settings = {**_SAMPLING, **self._DEFAULTS, **given}
+        for key in given.keys() & {"image_mean", "image_std"}:
+            if not np.allclose(given[key], getattr(pictures.processor, key)):
+                raise StartupError(f"the processors of videos and of images must have the same {key}")
         self.max_tokens = max_tokens or min(_DEFAULT_TOKENS, _DEFAULT_IMAGES * pictures.max_tokens)
 
     def fit(self, video: VideoHeader, detail: Detail) -> Fit:

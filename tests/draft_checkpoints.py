@@ -201,7 +201,7 @@ def _save(tensors, folder):
 
 if __name__ == "__main__":
     root, cases = Path(sys.argv[1]), {}
-    for case in EAGLE3_CASES | MTP_CASES:
+    for case in [name for name in EAGLE3_CASES | MTP_CASES if "qwen3.5" not in name]:  # That needs vLLM's C++.
         folders = dict(zip(("target", "drafter"), write_case(case, root / case), strict=True))
         cases[case] = {role: str(path.relative_to(root)) for role, path in folders.items()}
         cases[case]["digests"] = {role: digest(path) for role, path in folders.items()}

@@ -1,6 +1,7 @@
 """Every drafter leaves tokens and logprobs as they are without one. Everything is compared with ==."""
 
 import json
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from ekiden.core.errors import StartupError
 from ekiden.engine.drafters import models
 from ekiden.kernels.sampling.sample import sample
 from ekiden.models.quantize import quantize_checkpoint
-from tests.checkpoints import edit_checkpoint, random_prompt
+from tests.checkpoints import edit_checkpoint, load_reference, random_prompt
 from tests.draft_checkpoints import digest
 from tests.drafts import drafts_made
 from tests.plans import memory_for, plan_for
@@ -141,6 +142,30 @@ def test_a_head_makes_the_drafts_of_vllm_with_the_same_logprobs(make_llm, pair, 
             assert drafts[tuple((prompt + run["generated"])[:context])][:compared] == step["drafts"][:compared]
             ours = [logprobs[context + depth].pop(0) for depth in range(3)]
             assert ours[:compared] == pytest.approx(step["logprobs"][:compared], abs=1e-3)
+
+
+@torch.no_grad()
+def test_qwens_mtp_layer_drafts_as_transformers_layer_does_in_vllms_equations(make_llm, pair):
+    model, prompt = pair("mtp-qwen3.5")[0], random_prompt(70, seed=0)
+    with drafts_made() as drafts:
+        llm = make_llm(model, draft_tokens=3, dtype="float32")
+        generate(llm, [(prompt, SamplingParams(temperature=0, max_tokens=12, ignore_eos=True))])
+    target, tensors = load_reference(model), load_file(model / "model.safetensors")
+    layer = deepcopy(target.model.layers[1])
+    layer.load_state_dict({name: tensors[f"mtp.layers.0.{name}"] for name in layer.state_dict()})
+
+    def norm(x, name):
+        return torch.nn.functional.rms_norm(x, x.shape[-1:], 1 + tensors[f"mtp.{name}.weight"], 1e-6)
+
+    assert len(drafts) > 5
+    for context, made in drafts.items():
+        tokens, hidden = list(context), target.model(torch.tensor([context[:-1]])).last_hidden_state
+        for _ in made:
+            embeddings = norm(target.model.embed_tokens(torch.tensor([tokens[1:]])), "pre_fc_norm_embedding")
+            x = torch.cat([embeddings, norm(hidden, "pre_fc_norm_hidden")], dim=-1) @ tensors["mtp.fc.weight"].T
+            last = norm(layer(x, target.model.rotary_emb(x, torch.arange(x.shape[1])[None, None]))[:, -1:], "norm")
+            tokens, hidden = [*tokens, int(target.lm_head(last).argmax())], torch.cat([hidden, last], dim=1)
+        assert tokens[len(context) :] == made
 
 
 def test_the_default_drafts_by_what_it_measures_and_changes_no_bit(make_llm, tiny):

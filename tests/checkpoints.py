@@ -47,6 +47,11 @@ SMALL_MODELS = {
         "model_type": "qwen3_5_moe_text", **DELTA_NET, **GATED_EXPERTS,
         "rope_parameters": {"rope_type": "yarn", "partial_rotary_factor": 0.25, **_SHORT},
     },
+    "gpt-oss": {
+        "model_type": "gpt_oss", "head_dim": 32, "sliding_window": 20, "num_local_experts": 6, "num_experts_per_tok": 2,
+        "intermediate_size": 128, "swiglu_limit": 1.5, "max_position_embeddings": 2048,
+        "rope_parameters": {"rope_type": "yarn", "truncate": False, **_SHORT},
+    },
     "glm4-moe": {
         "model_type": "glm4_moe", "head_dim": 48, "attention_bias": True, "use_qk_norm": True, "n_routed_experts": 6,
         "num_experts_per_tok": 2, "moe_intermediate_size": 32, "routed_scaling_factor": 2.5,
@@ -139,6 +144,10 @@ REAL_SHAPES = {
         "model_type": "qwen3_5_moe_text", "hidden_size": 2048, "num_attention_heads": 16, "num_hidden_layers": 3,
         "layer_types": DELTA_NET["layer_types"], "num_experts": 64,
     },
+    "gpt-oss-layers": {
+        "model_type": "gpt_oss", "hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64,
+        "num_key_value_heads": 8, "num_local_experts": 32,
+    },
     "glm4-moe-layers": {"model_type": "glm4_moe", "hidden_size": 4096, "intermediate_size": 10944, "head_dim": 128,
         "num_attention_heads": 96, "num_key_value_heads": 8, "n_routed_experts": 32, "use_qk_norm": True,
     },
@@ -175,7 +184,9 @@ def randomize(model, vocab_size):
     for name, parameter in model.named_parameters():
         if name.endswith(("A_log", "dt_bias")):  # Some heads remember for hundreds of tokens.
             parameter.uniform_(-4, 0)
-        elif parameter.dim() == 1:
+        elif name.endswith("sinks"):
+            parameter.uniform_(0, 4)
+        elif parameter.dim() == 1 or name.endswith("_bias"):
             parameter.normal_(1.0 if name.endswith("weight") else 0.0, 0.2)
         elif "pos" in name:
             parameter.normal_()

@@ -22,7 +22,8 @@ from ekiden.models.windows import sliding_window
 class Attention(Mixer):
     """Attention with RoPE, over the paged KV cache or a sliding window of it.
 
-    If it is `gated`, q_proj has a gate after each head's query, whose sigmoid scales that head's output.
+    If it is `gated`, q_proj has a gate after each head's query, whose sigmoid scales that head's output. With
+    `sinks`, each head has a learned logit that takes its share of the softmax, and has no value.
     """
 
     heads: Heads
@@ -37,6 +38,7 @@ class Attention(Mixer):
         out_bias: bool,
         head_norm: bool,
         gated: bool = False,
+        sinks: bool = False,
         input_width: int = 0,
     ) -> None:
         heads, hidden, self._ranks = Heads.of(config), config.hidden_size, weights.ranks
@@ -59,6 +61,8 @@ class Attention(Mixer):
         self.window = sliding_window(config, layer_index(name.rpartition(".")[0]))
         segments = tuple(Segment(field_name, width) for field_name in KVPages._fields)
         self.cache = [CacheSpec("kv", 1, segments, weights.cache_dtype.itemsize, len(kv), self.window)]
+        own_heads = Shard((heads.queries,), queries)
+        self._sinks = weights.take({f"{name}.sinks": own_heads}, dtype=torch.float32) if sinks else None
         self._norm = None
         if head_norm:
             lanes = Shard((width,), head_rows(config, range(1)))
@@ -86,7 +90,7 @@ class Attention(Mixer):
     def attend(self, queries: torch.Tensor, batch: Batch, pages: KVPages) -> torch.Tensor:
         places, metadata = batch.groups[self.window]
         assert metadata
-        return attend(queries, pages, places, metadata)
+        return attend(queries, pages, places, metadata, self._sinks)
 
     def _project(self, x: Rows) -> torch.Tensor:
         return self._qkv(x)

@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 from ekiden.models.deepseek import deepseek_v3, deepseek_v32, glm_moe_dsa
 from ekiden.models.drafters.mtp import AFTER_THE_LAYERS, UNDER_MTP, MtpLayout
 from ekiden.models.glm4_moe import glm4_moe
+from ekiden.models.gpt_oss import gpt_oss
 from ekiden.models.llama import llama
 from ekiden.models.minimax_m2 import minimax_m2, normalize_minimax_m2_config
 from ekiden.models.mistral import mistral
@@ -43,6 +44,7 @@ FAMILIES = {
     "deepseek_v32": Family(deepseek_v32, mtp=AFTER_THE_LAYERS),
     "glm4_moe": Family(glm4_moe, partial_rope=True, mtp=AFTER_THE_LAYERS),
     "glm_moe_dsa": Family(glm_moe_dsa, mtp=AFTER_THE_LAYERS),
+    "gpt_oss": Family(gpt_oss),
     "minimax_m2": Family(minimax_m2, normalize_minimax_m2_config, partial_rope=True),
     "nemotron_h": Family(nemotron_h, normalize_nemotron_h_config, {"linear_attention", "mlp", "moe"}),
 }

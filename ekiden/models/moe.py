@@ -19,6 +19,7 @@ from ekiden.models.linear import Linear, check_accuracy
 from ekiden.models.matrices import take_experts
 from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
+from ekiden.parallel.ranks import Ranks
 
 GATED_NAMES = "gate_proj", "up_proj", "down_proj"
 
@@ -27,17 +28,25 @@ class Experts:
     """The routed experts: MLPs of one shape, run as grouped GEMMs on a GPU and one by one on a CPU.
 
     `names` are those of an expert's gate, up and down projections. Without a gate, the activation is squared ReLU.
+    Without `swiglu`, a subclass gates.
     """
 
     def __init__(
-        self, weights: Weights, name: str, count: int, width: int, inner: int, names: Sequence[str] = GATED_NAMES
+        self,
+        weights: Weights,
+        name: str,
+        count: int,
+        width: int,
+        inner: int,
+        names: Sequence[str] = GATED_NAMES,
+        swiglu: bool = True,
     ) -> None:
         rows = weights.ranks.share(inner, "experts' width")
         up = take_experts(weights, name, count, dict.fromkeys(names[:-1], Shard((inner, width), rows)))
         down = take_experts(weights, name, count, {names[-1]: Shard((width, inner), None, rows)})
         self.scaling = activations_of(up)
         self.values_per_assignment = len(rows) * (3 if self.scaling or activations_of(down) else 1) + width
-        self._count, self._stacks, self._gating, self.linears = count, (up, down), len(names) > 2, []
+        self._count, self._stacks, self._gating, self.linears = count, (up, down), swiglu and len(names) > 2, []
         self._fuses_gate = self._gating and not self.scaling  # As in `Linear`.
         self._height: int | None = None  # If the grouped GEMM is pinned to one.
         if up.device.type == "cpu":
@@ -48,16 +57,20 @@ class Experts:
         """Return this rank's partial sum of each token's weighted expert outputs, before the all-reduce."""
         if x.is_cuda:
             routes, (up, down) = dispatch_tokens(ids, self._count, always=self._height is not None), self._stacks
-            inner = self._activate(gemm(quantize(x, self.scaling), up, self._fuses_gate, routes, self._height))
+            inner = self._activate(
+                gemm(quantize(x, self.scaling), up, self._fuses_gate, routes, self._height), ids.flatten()
+            )
             activated = quantize(inner, activations_of(down), self._gating > self._fuses_gate)
-            return combine(gemm(activated, down, False, routes, self._height), routing_weights)
+            return combine(
+                self._finish(gemm(activated, down, False, routes, self._height), ids.flatten()), routing_weights
+            )
         x = unquantized(x)
         outputs = x.new_empty(ids.numel(), x.shape[1])
         for expert in ids.unique().tolist():
             assignments = (ids.flatten() == expert).nonzero()[:, 0]
-            inner = self._activate(self.linears[expert](x[assignments // ids.shape[1]]))
+            inner = self._activate(self.linears[expert](x[assignments // ids.shape[1]]), ids.flatten()[assignments])
             outputs[assignments] = self.linears[self._count + expert](inner)
-        return combine(outputs, routing_weights)
+        return combine(self._finish(outputs, ids.flatten()), routing_weights)
 
     def check(self, dtype: torch.dtype, top_k: int) -> list[str]:
         """Check that the grouped GEMM's forms are batch-invariant. Returns its name if it needs a slower form."""
@@ -90,12 +103,40 @@ class Experts:
         check_accuracy(kernel, stack, x.view(-1, stack.shape[1]), run(x, len(forms) - 1)[0, 0], gating, self._count)
         return pinned
 
-    def _activate(self, inner: torch.Tensor) -> torch.Tensor:
+    def _activate(self, inner: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        """`ids` has the expert of each row, here and in `_finish`."""
         return inner if self._gating else square_relu(inner)
 
+    def _finish(self, outputs: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        return outputs
 
-class MoeMlp:
-    """An MoE layer with a softmax top-k router, as in Mixtral and Qwen3."""
+
+class SoftmaxMoe:
+    """An MoE layer with a softmax top-k router."""
+
+    def __init__(
+        self, config: PreTrainedConfig, ranks: Ranks, router: Linear, experts: Experts, normalize: bool
+    ) -> None:
+        count, self._top_k, self._normalize = config.num_experts, config.num_experts_per_tok, normalize
+        if self._top_k > count:
+            raise StartupError(f"config.json sends a token to {self._top_k} experts, and has only {count}")
+        self._ranks, self._router, self._experts = ranks, router, experts
+        self.linears: Sequence[Linear] = router, *experts.linears
+        self.scaling = experts.scaling
+        self.values_per_token = self._top_k * experts.values_per_assignment + 2 * count
+
+    def __call__(self, x: Rows) -> torch.Tensor:
+        return self._ranks.all_reduce(self.partial_output(x))
+
+    def partial_output(self, x: Rows) -> torch.Tensor:
+        return self._experts(x, *choose_experts(self._router(x), self._top_k, self._normalize))
+
+    def check(self, dtype: torch.dtype) -> list[str]:
+        return self._experts.check(dtype, self._top_k)
+
+
+class MoeMlp(SoftmaxMoe):
+    """Mixtral's and Qwen3's."""
 
     def __init__(
         self,
@@ -108,24 +149,9 @@ class MoeMlp:
         names: Sequence[str] = GATED_NAMES,
     ) -> None:
         check_activation(config)
-        count, self._top_k, self._normalize = config.num_experts, config.num_experts_per_tok, normalize
-        if self._top_k > count:
-            raise StartupError(f"config.json sends a token to {self._top_k} experts, and has only {count}")
-        self._ranks = weights.ranks
-        self._router = Linear(weights.take({f"{name}.gate.weight": (count, config.hidden_size)}))
-        self._experts = Experts(weights, f"{name}.experts", count, config.hidden_size, inner, names)
-        self.linears: Sequence[Linear] = self._router, *self._experts.linears
-        self.scaling = self._experts.scaling
-        self.values_per_token = self._top_k * self._experts.values_per_assignment + 2 * count
-
-    def __call__(self, x: Rows) -> torch.Tensor:
-        return self._ranks.all_reduce(self.partial_output(x))
-
-    def partial_output(self, x: Rows) -> torch.Tensor:
-        return self._experts(x, *choose_experts(self._router(x), self._top_k, self._normalize))
-
-    def check(self, dtype: torch.dtype) -> list[str]:
-        return self._experts.check(dtype, self._top_k)
+        router = Linear(weights.take({f"{name}.gate.weight": (config.num_experts, config.hidden_size)}))
+        experts = Experts(weights, f"{name}.experts", config.num_experts, config.hidden_size, inner, names)
+        super().__init__(config, weights.ranks, router, experts, normalize)
 
 
 class GroupedRouter:

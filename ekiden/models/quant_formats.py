@@ -26,6 +26,7 @@ class Format(NamedTuple):
 
 
 COMPRESSED_NVFP4 = Format(Encoding("nvfp4", NVFP4_GROUP, True), "weight_packed", tensor_scale="weight_global_scale")
+_MXFP4 = Format(Encoding("mxfp4", MXFP4_GROUP), "weight_packed")
 _FP8 = {
     "tensor": Format(Encoding("fp8"), tensor_scale="weight_scale"),
     "channel": Format(Encoding("fp8")),
@@ -62,7 +63,13 @@ def read_formats(checkpoint: Checkpoint) -> Formats:
     if not config:
         return lambda module: None
     try:
-        readers = {"compressed-tensors": _compressed_tensors, "fp8": _fp8, "modelopt": _modelopt, "awq": _awq}
+        readers = {
+            "compressed-tensors": _compressed_tensors,
+            "fp8": _fp8,
+            "modelopt": _modelopt,
+            "awq": _awq,
+            "mxfp4": _mxfp4,
+        }
         method = config.get("quant_method", "modelopt" if "quant_algo" in config.get("quantization", config) else None)
         if method not in readers:
             raise _UnsupportedError(method)
@@ -132,7 +139,7 @@ def _compressed_weights(weights: Mapping[str, Any]) -> Format:
     if is_symmetric and (kind, strategy, size) == ("float4", "tensor_group", NVFP4_GROUP):
         return COMPRESSED_NVFP4
     if is_symmetric and (kind, strategy, size) == ("float4", "group", MXFP4_GROUP):
-        return Format(Encoding("mxfp4", MXFP4_GROUP), "weight_packed")
+        return _MXFP4
     if is_symmetric and kind == "float8" and strategy in _FP8 and (strategy != "block" or size == [FP8_BLOCK] * 2):
         return _FP8[strategy]
     raise _UnsupportedError(f"compressed-tensors' {kind} weights by {strategy}" + (f" of {size}" if size else ""))
@@ -176,6 +183,12 @@ def _awq(config: Mapping[str, Any]) -> Formats:
         raise _UnsupportedError(f"AWQ's {version} with {bits} bits in groups of {group}")
     quant = Format(Encoding("int4", group), "qweight", "scales", zero_point="qzeros" * config.get("zero_point", True))
     return _all_but(quant, config, "modules_to_not_convert", always=["lm_head"])
+
+
+def _mxfp4(config: Mapping[str, Any]) -> Formats:
+    """gpt-oss's, which has only its experts quantised."""
+    formats = _all_but(_MXFP4, config, "modules_to_not_convert", always=["lm_head"])
+    return lambda module: formats(module) if ".experts." in module else None
 
 
 def _modelopt(config: Mapping[str, Any]) -> Formats:

@@ -1,6 +1,7 @@
 """Lists, checks and hashes the tensors in a checkpoint's safetensors files."""
 
 import hashlib
+import math
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -44,7 +45,8 @@ _UNNEEDED = re.compile(
     """,
     re.VERBOSE,
 )
-_STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_scale_inv|_scale)?")
+_STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_scale_inv|_scale|_blocks|_scales)")
+_UNSTACKED = {"_blocks": "_packed", "_scales": "_scale"}  # MXFP4's.
 _MAX_HASHING_THREADS = 16
 _DTYPE_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int64: "I64"}
 
@@ -64,7 +66,7 @@ class StoredTensor(NamedTuple):
         if not self.stack:
             return file.get_tensor(self.name)
         name, expert, rows, is_transposed = self.stack
-        matrix = file.get_slice(name)[expert]
+        matrix = file.get_slice(name)[expert].flatten(1)
         return (matrix.T if is_transposed else matrix)[rows].contiguous()
 
 
@@ -109,19 +111,23 @@ def _unstack(
     name: str, stored: StoredTensor, tensors: Mapping[str, StoredTensor]
 ) -> Iterator[tuple[str, StoredTensor]]:
     """List a stack of experts as the tensors of separate ones, and any other tensor as it is."""
-    parts = _STACKED.fullmatch(name)
-    up, down = (tensors.get(f"{parts[1]}.{kind}_proj") if parts else None for kind in ("gate_up", "down"))
-    if not (parts and up and down and len(stored.shape) == len(up.shape) == len(down.shape) == 3):
+    if not (parts := _STACKED.fullmatch(name)) or len(stored.shape) < 3:
         yield name, stored
         return
-    is_transposed = up.shape[1] != 2 * down.shape[2]  # As Qwen3-VL's are published.
-    (experts, *matrix), kinds, parent = stored.shape, parts[2].split("_"), stored.name.rpartition(".")[0]
+    owner, kinds, suffix = parts[1], parts[2].split("_"), _UNSTACKED.get(parts[3], parts[3])
+    up, down = (tensors.get(f"{owner}.{kind}_proj") for kind in ("gate_up", "down"))
+    is_transposed = bool(up and down and up.shape[1] != 2 * down.shape[-1])  # As in Qwen3-VL and gpt-oss.
+    is_interleaved = f"{owner}.gate_up_proj_bias" in tensors  # As in gpt-oss.
+    matrix = stored.shape[1], math.prod(stored.shape[2:])
     rows, columns = matrix[::-1] if is_transposed else matrix
     rows //= len(kinds)
-    for expert, (index, kind) in product(range(experts), enumerate(kinds)):
-        own = f".{expert}.{kind}_proj.weight{parts[3] or ''}"
-        stack = stored.name, expert, slice(index * rows, (index + 1) * rows), is_transposed
-        yield parts[1] + own, StoredTensor(stored.path, parent + own, (rows, columns), stored.dtype, stack)
+    for expert, (index, kind) in product(range(stored.shape[0]), enumerate(kinds)):
+        own_rows = slice(index, None, len(kinds)) if is_interleaved else slice(index * rows, (index + 1) * rows)
+        own, stack = f".{expert}.{kind}_proj.weight{suffix}", (stored.name, expert, own_rows, is_transposed)
+        yield (
+            owner + own,
+            stored._replace(name=stored.name.rpartition(".")[0] + own, shape=(rows, columns), stack=stack),
+        )
 
 
 def list_names(checkpoint: Checkpoint) -> Collection[str]:

@@ -24,6 +24,7 @@ AttentionMetadata = GpuAttentionMetadata | CpuAttentionMetadata
 SEGMENT, PART = tl.constexpr(SEGMENT_TOKENS), tl.constexpr(PART_FIELDS)
 # Not minus infinity, which would make NaN of a row that a whole segment is hidden from.
 _NO_MAXIMUM = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 # Rows of queries in a tile, and at least in a part. A warp always takes 16 whole rows, so a row is summed in one order.
 TILE_ROWS, PART_ROWS = 64, 16
 # So few tokens leave the GPU waiting on latency, which four warps hide better than one.
@@ -45,15 +46,28 @@ class Shape(NamedTuple):
     window: int = 0
 
 
-def attend(queries: torch.Tensor, pages: KVPages, places: TokenPlaces, metadata: AttentionMetadata) -> torch.Tensor:
-    """Run paged attention for queries, [tokens, heads, head dim], whose keys and values are in the KV cache."""
+def attend(
+    queries: torch.Tensor,
+    pages: KVPages,
+    places: TokenPlaces,
+    metadata: AttentionMetadata,
+    sinks: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Run paged attention for queries, [tokens, heads, head dim], whose keys and values are in the KV cache.
+
+    `sinks` has a logit for each head, which joins its softmax.
+    """
     if isinstance(metadata, CpuAttentionMetadata):
-        return attend_torch(queries, pages, metadata)
-    return attend_triton(queries, pages, places, metadata)
+        return attend_torch(queries, pages, metadata, sinks)
+    return attend_triton(queries, pages, places, metadata, sinks)
 
 
 def attend_triton(
-    queries: torch.Tensor, pages: KVPages, places: TokenPlaces, metadata: GpuAttentionMetadata
+    queries: torch.Tensor,
+    pages: KVPages,
+    places: TokenPlaces,
+    metadata: GpuAttentionMetadata,
+    sinks: torch.Tensor | None,
 ) -> torch.Tensor:
     _, heads, head_dim = queries.shape
     _, kv_heads, page, _ = pages.keys.shape
@@ -74,22 +88,36 @@ def attend_triton(
             queries, *pages, places.block_table, metadata.parts, metadata.first_parts, metadata.partials, shape, rows,
             num_warps=rows // 16, **options,
         )  # fmt: skip
-        fold_parts(metadata, places.positions, out, shape)
+        fold_parts(metadata, places.positions, out, shape, sinks)
     if len(metadata.tiles):
         pointers = is_before_hopper(out.device) or head_dim * pages.keys.itemsize % 16 > 0
         block_shape = [1, 1, page, shape.padded_dim]
         pools = pages if pointers else [TensorDescriptor.from_tensor(pool, block_shape) for pool in pages]
         _attend_tiles[kv_heads, len(metadata.tiles)](
-            queries, *pools, places.block_table, metadata.tiles, out, shape, TILE_ROWS, pointers,
+            queries, *pools, places.block_table, metadata.tiles, sinks, out, shape, TILE_ROWS, pointers,
             num_warps=TILE_ROWS // 16, **options,
         )  # fmt: skip
     return out.flatten(1)
 
 
-def fold_parts(metadata: GpuAttentionMetadata, last_keys: torch.Tensor, out: torch.Tensor, shape: Shape) -> None:
+def fold_parts(
+    metadata: GpuAttentionMetadata,
+    last_keys: torch.Tensor,
+    out: torch.Tensor,
+    shape: Shape,
+    sinks: torch.Tensor | None = None,
+) -> None:
     """Merge split-KV's partial results into their tokens' rows of `out`. `last_keys` indexes each token's last key."""
     _fold_parts[len(metadata.first_parts), triton.cdiv(shape.heads, 4)](
-        metadata.partials, metadata.first_parts, last_keys, out, shape, 4, num_stages=1, **launch_options(out.device)
+        metadata.partials,
+        metadata.first_parts,
+        last_keys,
+        sinks,
+        out,
+        shape,
+        4,
+        num_stages=1,
+        **launch_options(out.device),
     )
 
 
@@ -98,6 +126,15 @@ def empty_state(ROWS: tl.constexpr, HEAD_DIM: tl.constexpr) -> tl.tuple:
     """The initial state of an online softmax: weighted values, row maximum and sum of weights."""
     acc = tl.zeros((ROWS, HEAD_DIM), tl.float32)
     return acc, tl.full((ROWS,), _NO_MAXIMUM, tl.float32), tl.zeros((ROWS,), tl.float32)
+
+
+@triton.jit
+def _first_state(sinks: tl.tensor, head: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+    """The state that segments fold into, for rows of these heads. A sink is a first key, whose value is zero."""
+    acc, row_max, row_sum = empty_state(head.shape[0], SHAPE.padded_dim)
+    if sinks is not None:
+        row_max, row_sum = tl.load(sinks + head, head < SHAPE.heads, other=0.0) * _LOG2_E, row_sum + 1.0
+    return acc, row_max, row_sum
 
 
 @triton.jit
@@ -194,6 +231,7 @@ def _attend_tiles(
     values: tl.tensor,
     block_table: tl.tensor,
     tiles: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     SHAPE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -213,7 +251,7 @@ def _attend_tiles(
     query = _for_cache(tl.load(queries + offsets, mask, other=0.0), keys)
     positions, end = first_position + token, first_position + count
     unmasked_start, unmasked_end = 0, first_position // SEGMENT * SEGMENT
-    state = empty_state(ROWS, SHAPE.padded_dim)
+    state = _first_state(sinks, head, SHAPE)
     if SHAPE.window:  # The segments in which some token's window begins.
         positions, first_key = tl.minimum(positions, end - 1), _first_key(first_position, SHAPE)
         unmasked_start = tl.minimum(tl.cdiv(_first_key(end - 1, SHAPE), SEGMENT) * SEGMENT, unmasked_end)
@@ -289,6 +327,7 @@ def _fold_parts(
     partials: tl.tensor,
     first_parts: tl.tensor,
     positions: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     SHAPE: tl.constexpr,
     TILE_HEADS: tl.constexpr,
@@ -305,7 +344,7 @@ def _fold_parts(
     mask = head_mask[:, None] & (lane < SHAPE.head_dim)[None, :]
     await_inputs(OVERLAP)
 
-    state = empty_state(TILE_HEADS, SHAPE.padded_dim)
+    state = _first_state(sinks, head, SHAPE)
     # Four at a time, so that their loads overlap. Folding an empty segment changes nothing.
     for base in range(0, segments, 4):
         for step in tl.static_range(4):

@@ -66,40 +66,52 @@ class CpuAttentionMetadata:
         self.results = filled[self.sources[filled].argsort()]
 
 
-def attend_torch(queries: torch.Tensor, pages: KVPages, metadata: CpuAttentionMetadata) -> torch.Tensor:
+def attend_torch(
+    queries: torch.Tensor, pages: KVPages, metadata: CpuAttentionMetadata, sinks: torch.Tensor | None
+) -> torch.Tensor:
     _, kv_heads, _, head_dim = pages.keys.shape
     tokens, heads, _ = queries.shape
     group_width = heads // kv_heads * head_dim
     tiled = queries.reshape(-1, group_width).index_select(0, metadata.sources).float()
-    flat_pages, results = list(map(_flatten_pages, pages)), []
+    flat_pages, results, log_sums = list(map(_flatten_pages, pages)), [], []
     for call, call_queries in zip(metadata.calls, tiled.split_with_sizes(metadata.sizes), strict=True):
         outer, inner = call.batch
         keys, values = (
             pool.index_select(0, call.pages).float().view(outer, -1, call.mask.shape[3], head_dim)
             for pool in flat_pages
         )
-        result = _attend_causally(call_queries.view(outer, inner, -1, head_dim), keys, values, call.mask)
+        result, log_sum = _attend_causally(call_queries.view(outer, inner, -1, head_dim), keys, values, call.mask)
         results.append(result.reshape(-1, group_width))
-    return torch.cat(results).index_select(0, metadata.results).view(tokens, -1).to(queries.dtype)
+        log_sums.append(log_sum.reshape(-1, heads // kv_heads))
+    out = torch.cat(results).index_select(0, metadata.results).view(tokens, heads, -1)
+    if sinks is not None:
+        out /= (
+            (sinks - torch.cat(log_sums).index_select(0, metadata.results).view(tokens, -1)).exp_().add_(1)[..., None]
+        )
+    return out.flatten(1).to(queries.dtype)
 
 
 def _attend_causally(
     queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor
-) -> torch.Tensor:
-    """Run masked SDPA, keeping a later token's NaN out of earlier tokens.
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Run masked SDPA, keeping a later token's NaN out of earlier tokens. Also returns each softmax's log sum.
 
     A NaN gets through SDPA's mask, and the earlier tokens' blocks may serve other requests.
     """
 
-    def attend(keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-        shape = -1, queries.shape[1], -1, -1
-        return torch.nn.functional.scaled_dot_product_attention(queries, keys.expand(shape), values.expand(shape), mask)
+    def attend(keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        shape = -1, queries.shape[1], -1, -1  # The public function calls this one, and drops the log sums.
+        return torch._scaled_dot_product_flash_attention_for_cpu(
+            queries, keys.expand(shape), values.expand(shape), attn_mask=mask
+        )
 
-    if math.isfinite((result := attend(keys, values)).sum()):
-        return result
+    result, log_sums = attend(keys, values)
+    if math.isfinite(result.sum()):
+        return result, log_sums
     not_finite = ~(keys.isfinite() & values.isfinite()).all(dim=3)
     sees_not_finite = (not_finite[:, :, None] & (mask == 0)).any(dim=3, keepdim=True)
-    return torch.where(sees_not_finite, result, attend(keys.nan_to_num(0, 0, 0), values.nan_to_num(0, 0, 0)))
+    clean, log_sums = attend(keys.nan_to_num(0, 0, 0), values.nan_to_num(0, 0, 0))
+    return torch.where(sees_not_finite, result, clean), log_sums
 
 
 def _page_strides(pages: torch.Tensor) -> tuple[int, int, int]:

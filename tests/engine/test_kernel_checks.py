@@ -55,8 +55,8 @@ def test_on_a_cpu_no_count_of_rows_goes_unchecked(tiny, monkeypatch, caplog, uns
 def test_attention_whose_split_form_differs_runs_by_tiles(checkpoint, monkeypatch, caplog, name, module, forms):
     fold_parts = paged.fold_parts
 
-    def differing(plan, lasts, out, shape):
-        fold_parts(plan, lasts, out, shape)
+    def differing(plan, lasts, out, *others):
+        fold_parts(plan, lasts, out, *others)
         if len(plan.first_parts) in forms:
             nudge(out[: len(plan.first_parts)])
 

@@ -18,7 +18,7 @@ class Context:
 
     def __init__(self, length, heads, kv_heads, width, dtype, device, window=0, fp8=False):
         blocks = -(-length // 64)
-        self.device, self.group, self.window = device, heads // kv_heads, window
+        self.device, self.group, self.window, self.sinks = device, heads // kv_heads, window, None
         self.queries = (torch.randn(length, heads, width, device=device) * 2).to(dtype)
         self.table = (torch.randperm(blocks + 2, device=device)[None, :blocks]).int()
         self.kv = torch.randn(blocks, 2, kv_heads, 64, width, device=device).to(FP8 if fp8 else dtype).to(dtype)
@@ -54,7 +54,7 @@ class Context:
             tiles = list_tiles(chunks, 0, TILE_ROWS // self.group)
             partials = torch.full((6 * split + 1, heads, width + 4), torch.nan, device=self.device)
             metadata = GpuAttentionMetadata(*map(self._tensor, (parts, first_parts, tiles)), partials)
-        return attend(self.queries[start:end].clone(), self.pages, places, metadata)
+        return attend(self.queries[start:end].clone(), self.pages, places, metadata, self.sinks)
 
     def _tensor(self, values):
         return torch.from_numpy(values).to(self.device)
@@ -101,6 +101,17 @@ def test_both_forms_write_an_fp8_cache_alike_and_saturate(device, half):
             assert (
                 pool.float().view(128, 16)[positions].tolist() == [[0.5, -3, 448, -448, 0, 1.25, 20, 0.28125] * 2] * 3
             )
+
+
+@pytest.mark.parametrize("form", ["torch", "tiles", "shared parts"])
+def test_a_sink_takes_its_share_of_the_softmax(device, half, form):
+    context = Context(516, 6, 2, 16, half, "cpu" if form == "torch" else device, window=20)
+    context.sinks = torch.tensor([-30.0, 0, 2, 4, 6, 30], device=context.device)
+    keys = context.kv[:, 0].transpose(0, 1).flatten(1, 2).repeat_interleave(3, dim=0).double()
+    scores = (context.queries.transpose(0, 1).double() @ keys[:, :516].mT / 4).exp().tril().triu(-19)
+    shares = scores.sum(dim=2) / (scores.sum(dim=2) + context.sinks[:, None].exp())
+    expected = context.expected() * shares.T.repeat_interleave(16, dim=1)
+    torch.testing.assert_close(context.run(form, 509, 516).double(), expected[509:], atol=0.03, rtol=0.02)
 
 
 def test_the_loads_of_older_gpus_give_the_same_bits(device, half, monkeypatch):

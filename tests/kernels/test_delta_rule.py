@@ -3,7 +3,6 @@ from itertools import pairwise
 import pytest
 import torch
 
-from ekiden.kernels.activation import sigmoid_gate_torch, sigmoid_gate_triton
 from ekiden.kernels.ssm.delta_rule import CHUNK_TOKENS, DeltaPages, DeltaParams, delta_rule_torch, delta_rule_triton
 
 KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, LENGTH = 1, 2, 24, 20, 70
@@ -62,10 +61,3 @@ def test_chunks_and_rejected_drafts_change_no_bit_even_if_a_draft_is_not_finite(
     assert torch.equal(pieces[SNAPSHOT], whole[SNAPSHOT])
     pieces[LIVE] = whole[SNAPSHOT]
     assert torch.equal(sequence.run(form, pieces, 64, LENGTH), expected[64:])
-
-
-@pytest.mark.parametrize("gates", [1, 72])
-def test_the_sigmoid_gate_agrees_with_its_torch_form(device, half, gates):
-    x, wider = torch.randn(5, 72).to(device, half), torch.randn(5, 96).to(device, half)
-    for form in sigmoid_gate_torch, sigmoid_gate_triton:
-        torch.testing.assert_close(form(x, wider[:, :gates]), x * wider[:, :gates].sigmoid(), atol=0.02, rtol=0.02)

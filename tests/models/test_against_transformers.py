@@ -42,6 +42,7 @@ def test_smollm2_agrees_in_float32():
         "ministral",
         "qwen3.5-moe",
         "minimax-m2",
+        "gpt-oss",
     ],
 )
 def test_the_triton_kernels_agree_in_float32(checkpoint, name):

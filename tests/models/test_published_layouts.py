@@ -5,11 +5,12 @@ import re
 
 import pytest
 import torch
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from ekiden import LLM, StartupError
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.models.quantize import quantize_checkpoint
-from tests.checkpoints import edit_checkpoint, random_prompt
+from tests.checkpoints import assert_float32_agrees, edit_checkpoint, load_reference, random_prompt
 from tests.plans import plan_for
 from tests.servers import bits_in_process
 
@@ -57,6 +58,25 @@ def test_stacked_experts_in_fp8_blocks(checkpoint, tmp_path):
     config = {"quantization_config": fp8, "moe_intermediate_size": 256}
     separate = edit_checkpoint(checkpoint("qwen3-moe"), tmp_path / "separate", to_blocks, **config)
     assert answer(edit_checkpoint(separate, tmp_path / "stacked", stack_experts(transposed=True))) == answer(separate)
+
+
+def test_gpt_oss_in_mxfp4_agrees_with_transformers_on_the_weights_that_it_unpacks(checkpoint, tmp_path):
+    packed, generator = {}, torch.Generator().manual_seed(0)
+
+    def pack(tensors):
+        for name in [name for name in tensors if name.endswith("_proj") and ".experts." in name]:
+            experts, columns, rows = tensors.pop(name).shape
+            blocks = torch.randint(256, (experts, rows, columns // 32, 16), generator=generator, dtype=torch.uint8)
+            packed[name] = blocks, torch.randint(121, 124, blocks.shape[:3], generator=generator, dtype=torch.uint8)
+            tensors[f"{name}_blocks"], tensors[f"{name}_scales"] = packed[name]
+
+    def unpack(tensors):
+        tensors.update({name: convert_moe_packed_tensors(*parts) for name, parts in packed.items()})
+
+    mxfp4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+    model = edit_checkpoint(checkpoint("gpt-oss"), tmp_path / "packed", pack, quantization_config=mxfp4)
+    reference = load_reference(edit_checkpoint(checkpoint("gpt-oss"), tmp_path / "unpacked", unpack))
+    assert_float32_agrees(model, [random_prompt(70, seed=0)], "cpu", reference)
 
 
 def test_kimi_k2_is_deepseek_v3_and_of_k25_the_language_model_is_served(checkpoint, tmp_path):

@@ -1,0 +1,52 @@
+"""gpt-oss: attention with sinks, in a window in every other layer, and experts with biases and a clamped SwiGLU."""
+
+import torch
+from transformers import PreTrainedConfig
+
+from ekiden.kernels.moe.clamped_gate import clamped_gate
+from ekiden.models.attention import Attention
+from ekiden.models.layers import Mlp
+from ekiden.models.linear import Linear
+from ekiden.models.moe import Experts, SoftmaxMoe
+from ekiden.models.shards import Expected, Part
+from ekiden.models.weights import Weights
+
+_ALPHA = 1.702
+
+
+def gpt_oss(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[Attention, Mlp]:
+    bias, count = config.attention_bias, config.num_local_experts
+    attention = Attention(
+        config, weights, f"{name}.self_attn", qkv_bias=bias, out_bias=bias, head_norm=False, sinks=True
+    )
+    router = Linear(
+        weights.take({f"{name}.mlp.router.weight": (count, config.hidden_size)}),
+        weights.take({f"{name}.mlp.router.bias": (count,)}),
+    )
+    experts = _Experts(config, weights, f"{name}.mlp.experts")
+    return attention, SoftmaxMoe(config, weights.ranks, router, experts, normalize=True)
+
+
+class _Experts(Experts):
+    def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
+        count, hidden, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
+        super().__init__(weights, name, count, hidden, inner, swiglu=False)
+        rows = weights.ranks.padded_share(inner)
+
+        def apart(interleaved: torch.Tensor) -> torch.Tensor:
+            return interleaved.unflatten(1, (-1, 2))[:, rows.start : rows.stop].mT.flatten(1)
+
+        up_bias = Part((count, 2 * len(rows)), {f"{name}.gate_up_proj_bias": Expected((count, 2 * inner))}, apart)
+        self._up_bias, down_bias = (
+            weights.take_parts([up_bias]),
+            weights.take({f"{name}.down_proj_bias": (count, hidden)}),
+        )
+        self._down_bias = None if weights.ranks.rank else down_bias  # The all-reduce would add it once for each rank.
+        self._clamping = float(getattr(config, "swiglu_alpha", _ALPHA)), float(getattr(config, "swiglu_limit", 7))
+        self.values_per_assignment = 5 * len(rows) + 2 * hidden
+
+    def _activate(self, inner: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        return clamped_gate(inner, self._up_bias, ids, *self._clamping)
+
+    def _finish(self, outputs: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        return outputs if self._down_bias is None else outputs.add_(self._down_bias.index_select(0, ids))

@@ -96,9 +96,9 @@ def _hosts(value: object) -> str:
 def _draft_method(method: object) -> dict[str, Any]:
     if method in ("eagle3", "draft_model"):  # The model tells which.
         return {}
-    if method not in ("ngram", "ngram_gpu", "mtp", "deepseek_mtp"):
+    if not (found := re.fullmatch(r"(ngram)(?:_gpu)?|(?:\w+_)?(mtp)", str(method))):
         raise ValueError("must have the method ngram, mtp, eagle3 or draft_model")
-    return {"draft": "ngram" if "ngram" in str(method) else "mtp"}
+    return {"draft": found[1] or found[2]}
 
 
 def _speculation(value: object) -> dict[str, Any]:
@@ -277,6 +277,8 @@ def translate(arguments: Mapping[str, Any], spell: Callable[[str], str] = str) -
     `spell` gives a name as the user wrote it. No message has a value that could be a secret.
     """
     translation = Translation({}, {}, [])
+    if arguments.get("spec_method") in ("eagle3", "draft_model") and not arguments.get("spec_model"):
+        raise StartupError(f"{spell('spec_method')} {arguments['spec_method']} needs {spell('spec_model')}")
     for name, value in arguments.items():
         match TABLE.get(name):
             case None:

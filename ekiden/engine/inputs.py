@@ -88,8 +88,11 @@ class Inputs:
 
     def use_split_attention(self, allowed: bool) -> None:
         """Set whether short chunks may use split-KV attention, with segments in parallel. Graphs depend on it."""
-        self._split_slots = len(self._partials) if allowed else 0
-        self.graph_shapes = self._shapes.graph_shapes(self._tile_tokens, allowed, self._embeddings is not None)
+        shapes, self._split_slots = self._shapes, len(self._partials) if allowed else 0
+        replays = self._has_state and shapes.max_drafts > 0  # Then streams have up to twice as many tokens as samples.
+        stream_tokens = max(shapes.largest_stream_size, shapes.padded((1 + replays) * shapes.max_samples))
+        self._most_split = stream_tokens if self._split_slots else 0
+        self.graph_shapes = shapes.graph_shapes(self._tile_tokens, self._most_split, self._embeddings is not None)
 
     def load(self, chunks: Chunks, samples: Ints, embedded: Sequence[tuple[int, int, int]] = ()) -> Loaded:
         """Queue the copy of a step's lists. `samples` has a count for each chunk, and `embedded` is as in `Step`."""
@@ -179,8 +182,7 @@ class Inputs:
         if not self._split_slots:
             return slice(None), 0
         widest = next(iter(self._tables))  # No other window has more parts.
-        most_tokens = max(self._shapes.largest_stream_size, self._shapes.max_samples)
-        is_split = choose_split(chunks, self._split_slots, widest, most_tokens)
+        is_split = choose_split(chunks, self._split_slots, widest, self._most_split)
         num_split = np.count_nonzero(is_split)
         return slice(None) if num_split == len(is_split) else np.argsort(~is_split, kind="stable"), int(num_split)
 

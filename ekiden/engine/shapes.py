@@ -84,7 +84,7 @@ class StepShapes:
 
     @property
     def largest_stream_size(self) -> int:
-        """The most tokens that a graph runs by split-KV attention."""
+        """The most tokens of a graph of streams. More go into a graph with prompts."""
         return self.padded(
             min(max(self.max_requests, self.max_samples, FEW_ROWS), self.max_step_tokens, _MAX_GRAPH_TOKENS)
         )
@@ -107,12 +107,13 @@ class StepShapes:
         largest = self.padded(min(self.max_samples, _MAX_GRAPH_TOKENS))
         return self._graph_sizes(self.stream_sizes, largest) if self.samples else ()
 
-    def graph_shapes(self, tile_tokens: int, splits_attention: bool, images: bool) -> GraphShapes:
+    def graph_shapes(self, tile_tokens: int, most_split: int, images: bool) -> GraphShapes:
+        """`most_split` is the most tokens of a step that run split-KV attention."""
         streams = [
-            BatchShape(size, size, 0, size) if splits_attention else BatchShape(size, 0, size, size)
+            BatchShape(size, size, 0, size) if most_split else BatchShape(size, 0, size, size)
             for size in self.stream_sizes
         ]
-        prompts, most_split = [], self.largest_stream_size if self.samples and splits_attention else 0
+        prompts = []
         for size in self.prompt_sizes:
             split, count = min(size, most_split), min(size, GRAPH_PROMPTS)  # Each may end in a partial tile.
             prompts.append(BatchShape(size, split, size // tile_tokens + count, min(size, split + count), images))

@@ -18,7 +18,7 @@ SEGMENT_TOKENS = 512
 # Longer chunks go by tiles, which read the context once for many tokens.
 _SHORT_CHUNK = 64
 _SHORT_CHUNK_PARTS = 256
-_ALWAYS_SHORT = 16  # A stream with its drafts. As a tile it would leave most of the GPU idle.
+_ALWAYS_SHORT = 32  # A stream with its drafts, and any that it replays. As a tile it would leave most of the GPU idle.
 PART_FIELDS = 5
 
 Ints = NDArray[np.int32]

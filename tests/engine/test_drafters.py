@@ -229,7 +229,9 @@ def test_a_drafter_that_cannot_serve_is_refused_with_the_cause(pair, checkpoint,
     tokenizer["model"]["vocab"]["another"] = 9999
     (other / "tokenizer.json").write_text(json.dumps(tokenizer))
     narrow = edit_checkpoint(head, tmp_path / "narrow", target_hidden_size=32)
+    (edit_checkpoint(tiny, tmp_path / "eagle1") / "tokenizer.json").unlink()
     for flags, cause in [
+        ({"draft": tmp_path / "eagle1"}, "EAGLE-1 and 2 are not supported"),
         ({"draft": "mtp"}, "has no MTP layer"),
         ({"draft": "eagle"}, "must be auto, none, ngram, mtp, a folder"),
         ({"draft": other}, "their vocabularies differ"),

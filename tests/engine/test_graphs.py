@@ -102,6 +102,18 @@ def test_a_step_fits_its_graph_and_attention_covers_each_token_once(inputs_of, n
     assert not loaded.replayable or any(loaded.shape in shapes for shapes in inputs.graph_shapes)
 
 
+@pytest.mark.parametrize(("name", "replayed"), [("ministral", 0), ("nemotron-h", 3)])
+@pytest.mark.parametrize("streams", [1, 64, 129, 256])
+def test_streams_with_drafts_run_split_attention_in_a_graph(checkpoint, name, replayed, streams):
+    model, device = build_model(Checkpoint(str(checkpoint(name))), Weights(torch.float32)), torch.device("cpu")
+    shapes = StepShapes(True, 4000, 256, 2048, samples=True, eager=False, max_drafts=3, always_drafts=True)
+    inputs, rows = Inputs(model, shapes, RequestState(model, shapes, device), {}), np.arange(streams, dtype=np.int32)
+    loaded = inputs.load(Chunks(rows, 900 + rows, np.full_like(rows, 4 + replayed)), np.full_like(rows, 4))
+    assert loaded.replayable
+    assert shapes.sample_rows(loaded.shape) >= 4 * streams
+    assert not inputs.batch(loaded.shape).groups[0].metadata.tiles.any()
+
+
 def test_a_step_with_image_tokens_has_the_graph_of_one_without(inputs_of):
     inputs, chunks = inputs_of("qwen3-vl", False), Chunks(*np.array([[0, 1], [0, 0], [5, 100]], np.int32))
     text = inputs.load(chunks, np.zeros(2, np.int32))

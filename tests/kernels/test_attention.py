@@ -158,7 +158,7 @@ def test_a_stream_and_its_drafts_share_each_read_of_their_context():
 
 
 def test_short_chunks_are_split_as_far_as_their_parts_fit():
-    starts, counts = [1000, 0, 0, 40_000, 1000, 1000], [1, 64, 65, 17, 1, 1]
+    starts, counts = [1000, 0, 0, 40_000, 1000, 1000], [1, 64, 65, 33, 1, 1]
     chunks = Chunks(*np.array([range(6), starts, counts], np.int32))
     assert choose_split(chunks, slots=69).tolist() == [True, True, False, False, True, False]
 

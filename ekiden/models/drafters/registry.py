@@ -3,9 +3,10 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from ekiden.core.checkpoint import Checkpoint, is_on_hub
+from ekiden.core.checkpoint import TIKTOKEN_FILE, Checkpoint, is_on_hub
 from ekiden.core.errors import StartupError
 from ekiden.core.settings import DRAFTERS
+from ekiden.core.tiktoken_file import has_only_tiktoken
 from ekiden.models.drafters.eagle3 import Eagle3, is_eagle3
 from ekiden.models.drafters.mtp import Mtp
 from ekiden.models.model import Model
@@ -55,7 +56,10 @@ def build_drafter(checkpoint: Checkpoint, weights: Weights, target: Model) -> Mo
         build = Eagle3 if isinstance(checkpoint, _DraftCheckpoint) else _build_mtp
         model = build(checkpoint, stored, weights, target)
     if not model.lodge_in(target, f"drafter {checkpoint.config_digest}"):
-        raise StartupError(f"{checkpoint.name} cannot draft: it has recurrent layers, or MLA for a windowed target")
+        cause = (
+            "recurrent layers" if any(spec.recurrent for spec in model.layout.specs) else "MLA, and the model a window"
+        )
+        raise StartupError(f"{checkpoint.name} cannot draft, as it has {cause}. For an MTP layer, give --draft mtp")
     return model
 
 
@@ -78,6 +82,13 @@ def _as_stored(formats: Formats, stored: Collection[str]) -> Formats:
 
 
 def _check_vocabulary(drafter: Checkpoint, target: Checkpoint) -> None:
-    ours, theirs = (one.read_json("tokenizer.json").get("model", {}).get("vocab") for one in (drafter, target))
-    if ours and theirs and ours != theirs:
+    if not (ours := _vocabulary(drafter)):
+        raise StartupError(f"{drafter.name} is no EAGLE-3 head, and has no tokenizer. EAGLE-1 and 2 are not supported")
+    if (theirs := _vocabulary(target)) and ours != theirs:
         raise StartupError(f"{drafter.name} cannot draft for {target.name}, as their vocabularies differ")
+
+
+def _vocabulary(checkpoint: Checkpoint) -> object:
+    if has_only_tiktoken(checkpoint):
+        return checkpoint.require(TIKTOKEN_FILE).read_bytes().split()
+    return checkpoint.read_json("tokenizer.json").get("model", {}).get("vocab")

@@ -31,19 +31,26 @@ def write_scripted(folder, scripts, context=2048):
     cues = "".join(f"{{% elif {condition} %}}<cue {index}>" for index, condition in enumerate(scripts))
     template = _TURNS + "{% if add_generation_prompt %}<|start|>assistant\n{% if false %}" + cues + "{% endif %}" * 2
     write_tokenizer(folder, template, added=tokens)
+    steps = {pair: 9 for chain in chains for pair in pairwise(chain)}
+    return write_reciter(folder, steps, _FIRST_ID + len(tokens), EOS, context)
+
+
+def write_reciter(folder, steps, vocab_size, eos, context=2048):
+    """`steps` has a weight for each token and one that may follow it. Any other token ends the answer."""
     # The layer adds nothing, and its window makes a long prompt cheap.
     config = AutoConfig.for_model(
-        "mistral", vocab_size=_FIRST_ID + len(tokens), hidden_size=128, intermediate_size=8, num_hidden_layers=1,
+        "mistral", vocab_size=vocab_size, hidden_size=128, intermediate_size=8, num_hidden_layers=1,
         num_attention_heads=1, num_key_value_heads=1, head_dim=16, sliding_window=16, max_position_embeddings=context,
-        bos_token_id=None, eos_token_id=EOS,
+        bos_token_id=None, eos_token_id=eos,
     )  # fmt: skip
     model = AutoModelForCausalLM.from_config(config).requires_grad_(False)
     for name, parameter in model.named_parameters():
         parameter.fill_("norm" in name)
     embedding, head = model.model.embed_tokens.weight, model.lm_head.weight
-    embedding[:_FIRST_ID, 0], head[EOS, 0] = 1, 9
-    for channel, (token, following) in enumerate((pair for chain in chains for pair in pairwise(chain)), 1):
-        embedding[token, channel], head[following, channel] = 1, 9
+    channels = {token: channel for channel, token in enumerate(dict.fromkeys(token for token, _ in steps), 1)}
+    embedding[range(vocab_size), [channels.get(token, 0) for token in range(vocab_size)]], head[eos, 0] = 1, 9
+    for (token, following), weight in steps.items():
+        head[following, channels[token]] = weight
     model.to(torch.bfloat16).save_pretrained(folder)
     return folder
 

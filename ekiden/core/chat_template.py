@@ -11,11 +11,13 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerFast
 
+from ekiden.core import harmony
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import InvalidRequestError
 
 Message = Mapping[str, Any]
 _ERROR_LENGTH = 300
+_INNER_TEMPLATE = "{#- The checkpoint's template -#}"  # Its place in harmony.jinja.
 # transformers' strftime_now reads the local clock, and a template can be given only plain data. This macro shadows it.
 _STRFTIME_NOW = (
     "{% macro strftime_now(format) %}{% set out = namespace(text=format) %}"
@@ -37,6 +39,10 @@ class ChatTemplate:
     def __init__(self, checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerFast) -> None:
         self._tokenizer = tokenizer
         self._sources = _read_sources(checkpoint, tokenizer)
+        has_tokens = tokenizer.get_added_vocab().keys() >= set(harmony.TOKENS)
+        self.is_harmony = has_tokens and harmony.CHANNEL in self._sources.get("default", "")
+        if self.is_harmony and not checkpoint.chat_template:  # One that the operator gives is used as it is.
+            self._sources = {"default": _packaged("harmony").replace(_INNER_TEMPLATE, self._sources["default"])}
         self.source = "".join(source for _, source in sorted(self._sources.items()))
         self.special_tokens = sorted(tokenizer.special_tokens_map.items())  # Variables such as bos_token.
         self.reads_date = "strftime_now" in self.source
@@ -95,9 +101,11 @@ def _read_sources(checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerFast) ->
 
 def _built_in(checkpoint: Checkpoint) -> str | dict[str, str]:
     """Return Ekiden's own template for a model that is published without one."""
-    if checkpoint.config.get("model_type") != "deepseek_v32":
-        return {}
-    return files(__package__).joinpath("templates/deepseek_v32.jinja").read_text("utf-8")
+    return _packaged("deepseek_v32") if checkpoint.config.get("model_type") == "deepseek_v32" else {}
+
+
+def _packaged(name: str) -> str:
+    return files(__package__).joinpath(f"templates/{name}.jinja").read_text("utf-8")
 
 
 @lru_cache(4)

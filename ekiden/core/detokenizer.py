@@ -157,6 +157,14 @@ class Detokenizer:
         self.stopped, self._held = earliest.found, text[end:]
         return text[:end]
 
+    def skip(self, token: int) -> str:
+        """Take a token that is no part of the text, and return what was held back before it."""
+        self._tokens_until_stops, self._last_token = self._tokens_until_stops - 1, token
+        text, spelt = self.interrupt(), self._tokenizer.spell(token)
+        if token in self._tokenizer.special_ids and spelt in self._params.stop and self._tokens_until_stops <= 0:
+            self.stopped = spelt
+        return text
+
     def flush(self) -> str:
         """Return what is still held back when the tokens end."""
         return "" if self.stopped else self._held + self._decoder.flush()

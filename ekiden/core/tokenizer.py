@@ -14,6 +14,7 @@ import transformers
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from ekiden.core import harmony
 from ekiden.core.chat_template import ChatTemplate, Message
 from ekiden.core.checkpoint import TIKTOKEN_FILE, TOKENIZER_FILES, Checkpoint
 from ekiden.core.errors import ContextLengthError, InvalidRequestError, StartupError
@@ -58,7 +59,9 @@ class Tokenizer:
         tokenizer_eos = () if loaded.eos_token_id is None else (loaded.eos_token_id,)
         self.completion_eos_token_ids = checkpoint.eos_token_ids or tokenizer_eos
         # A conversation or a grammar must also end with the assistant's turn, which many fine-tunes forget to list.
-        turn_end = tokenizer_eos if tokenizer_eos and self._ends_turns_with(loaded.eos_token) else ()
+        turn_end: tuple[int, ...] = tokenizer_eos if tokenizer_eos and self._ends_turns_with(loaded.eos_token) else ()
+        if self.template.is_harmony:
+            turn_end = self.added_tokens[harmony.RETURN], self.added_tokens[harmony.CALL]
         self.eos_token_ids = tuple(sorted({*self.completion_eos_token_ids, *turn_end}))
 
     @property

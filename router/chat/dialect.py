@@ -9,13 +9,14 @@ from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
 
+from ekiden.core import harmony
 from ekiden.core.chat_template import TemplateRefusedError, utc_today
 from ekiden.core.errors import InvalidRequestError
 from ekiden.core.images import Kind
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.router.chat import kimi_tools, rewrites, samples
-from ekiden.router.chat.conversation import ROLES, Conversation, Turn
-from ekiden.router.chat.formats import DEFAULT_FORMAT, FORMATS, KIMI_FORMAT, ToolFormat
+from ekiden.router.chat.conversation import ROLES, Conversation, Tool, Turn
+from ekiden.router.chat.formats import DEFAULT_FORMAT, FORMATS, HARMONY_FORMAT, KIMI_FORMAT, ToolFormat
 from ekiden.router.chat.rewrites import Rewrite, Turns, join_texts
 from ekiden.router.chat.tracer import Tracer
 
@@ -46,12 +47,14 @@ class Dialect:
         self.lead = self._find_lead() if self.reasons else ""
         template_format, self._arguments_as_text = self._find_format()
         self.format = template_format or DEFAULT_FORMAT
-        markup = "".join(self.format.markup) + THINK + END_THINK
+        markup = harmony.TOKENS if self._template.is_harmony else "".join(self.format.markup) + THINK + END_THINK
         self.markup_ids = {id_ for text, id_ in tokenizer.added_tokens.items() if text in markup}
         self._rewrites = _rewrites_in_order(self.format)
 
         # These need no trace: the answer's parser knows only some formats, and a flag has no room for a mark.
         always = set() if template_format else {"tools as text", "calls as text"}
+        if self._template.is_harmony:  # A result's header has room only for its function's name.
+            always |= {"tool names as text", "merge opening systems"}
         render = partial(self._render_sample, form=self.format, arguments_as_text=self._arguments_as_text)
         if render(samples.FAILED_CALL) == render(samples.ONE_CALL):
             always.add("errors as text")
@@ -158,6 +161,8 @@ class Dialect:
         }
         if tools and self.format is KIMI_FORMAT:
             options |= kimi_tools.tool_options(options["tools"], self._template.source)
+        if tools and self.format is HARMONY_FORMAT:
+            options["tools"] = [_with_defaults_as_text(tool).describe() for tool in tools]
         as_parts = bool(self._image_token) != ("other form of content" in plan)
         return _Draft(_messages(turns, self.format, as_parts, self._arguments_as_text), options)
 
@@ -178,6 +183,8 @@ class Dialect:
 
     def _find_format(self) -> tuple[ToolFormat | None, bool]:
         """Find the format in which the template writes a call, and whether it wants the arguments as JSON text."""
+        if self._template.is_harmony:
+            return HARMONY_FORMAT, False
         render = cache(partial(self._render_sample, samples.ONE_CALL))
         _, name, arguments = samples.CALL
         for spaces_count, as_text, form in product((True, False), (False, True), FORMATS.values()):
@@ -229,6 +236,19 @@ def _rewrites_in_order(tool_format: ToolFormat) -> dict[str, Rewrite]:
     }
 
 
+def _with_defaults_as_text(tool: Tool) -> Tool:
+    """gpt-oss's template fails on the default of an `enum` or a `oneOf` that is no string."""
+    if not (tool.parameters and isinstance(properties := tool.parameters.get("properties"), dict)):
+        return tool
+    mended = {
+        key: schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
+        for key, schema in properties.items()
+        if isinstance(schema, dict) and schema.keys() & {"enum", "oneOf"}
+        if not isinstance(schema.get("default", ""), str)
+    }
+    return tool.model_copy(update={"parameters": {**tool.parameters, "properties": properties | mended}})
+
+
 def _messages(turns: Turns, form: ToolFormat, as_parts: bool, arguments_as_text: bool) -> list[Message]:
     """Convert turns to the template's messages. Calls are numbered, so that their random ids change no prompt."""
     messages, count = [], 0
@@ -238,6 +258,8 @@ def _messages(turns: Turns, form: ToolFormat, as_parts: bool, arguments_as_text:
         if turn.role == "tool":
             message |= known.get(turn.answers, {})
         optional = {"name": turn.name, "reasoning_content": turn.reasoning, "is_error": turn.is_error}
+        if form is HARMONY_FORMAT:
+            optional["thinking"] = turn.reasoning
         message |= {key: value for key, value in optional.items() if value}
         for call in turn.calls:
             known[call.id], count = {"tool_call_id": form.call_id(call.name, count), "name": call.name}, count + 1

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ekiden.core.harmony import FUNCTIONS
+
 Arguments = dict[str, Any]
 Call = tuple[str, Arguments]
 
@@ -97,6 +99,8 @@ KIMI_FORMAT = ToolFormat(
     _KIMI_CALLS, "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>",
     first=_KIMI_CALLS, separator="", last="<|tool_calls_section_end|>", id_prefix="functions.",
 )  # fmt: skip
+# Harmony has a call's name in a message's header. This is the call as text, where it cannot be such a message.
+HARMONY_FORMAT = ToolFormat("to=", f"to={FUNCTIONS}", " ")
 FORMATS = {
     "Qwen": DEFAULT_FORMAT,
     "Qwen3-Coder and Nemotron 3": ToolFormat(

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from ekiden.core.errors import InvalidRequestError
+from ekiden.core.harmony import CHANNEL, CONSTRAIN, FUNCTIONS, MESSAGE, NEXT_MESSAGE
 from ekiden.core.lark import quote
 from ekiden.core.schemas.json_grammar import JsonGrammar
 from ekiden.core.schemas.resolver import Schema
@@ -32,6 +33,8 @@ class AnswerGrammar:
     def write(self, expected: Expectation) -> str:
         """Return the grammar in Lark. For structured output, it refers to the grammar @content."""
         lark, body = self._lark, "@content"
+        if expected.is_harmony:
+            return lark.source(self._harmony(expected))
         if format_ := expected.format:
             if expected.choice.mode == "required":
                 body = self._calls(expected, format_)
@@ -48,6 +51,28 @@ class AnswerGrammar:
         elif expected.lead:
             body = f"{quote(expected.lead)}? {body}"
         return lark.source(body)
+
+    def _harmony(self, expected: Expectation) -> str:
+        """Return the expression for Harmony's messages. The last has no end, as that is an end token of the model."""
+        lark, format_ = self._lark, expected.format
+        channel, message, following = map(lark.literal, (CHANNEL, MESSAGE, NEXT_MESSAGE))
+        header_end = lark.rule(f'(" json" | " "? {lark.literal(CONSTRAIN)} "json")? {message}')
+        calls, is_required = [], expected.choice.mode == "required"
+        if format_:
+            named = lark.rule(f'{channel} ("commentary" | "analysis")')
+            for tool in expected.callable_tools:
+                to, arguments = quote(f" to={FUNCTIONS}{tool.name}"), self._arguments(format_, tool.unpack())
+                calls.append(f"({to} {named} | {named} {to}) {header_end} {arguments}")
+        # Free text before a call would be content, which must be absent or structured.
+        is_free = not (is_required or expected.structured)
+        answers = [] if is_required else ["TEXT" if is_free else "@content"]
+        if expected.stage is Stage.CONTENT:
+            return " | ".join(answers + [f"{'TEXT' * is_free} {following} {call}" for call in calls])
+        last = " | ".join([f'{channel} "final" {header_end} {answer}' for answer in answers] + calls)
+        before = (
+            f'({channel} "{name}" {message} TEXT {following})?' for name in ["analysis"] + ["commentary"] * is_free
+        )
+        return f"{lark.literal(expected.lead)} {' '.join(before)} ({last})"
 
     def _prose(self, expected: Expectation, format_: ToolFormat) -> str:
         """Text that does not begin as reasoning or as a bare call would."""

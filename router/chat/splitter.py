@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import orjson
 
+from ekiden.core import harmony
+from ekiden.core.detokenizer import Detokenizer
 from ekiden.router.chat.arguments import SPACE
 from ekiden.router.chat.conversation import Conversation, Tool, ToolChoice
 from ekiden.router.chat.dialect import END_THINK, THINK, Dialect
 from ekiden.router.chat.draft import CallPiece
-from ekiden.router.chat.formats import ToolFormat
+from ekiden.router.chat.formats import HARMONY_FORMAT, ToolFormat
 from ekiden.router.chat.parser import CallParser
 
 
@@ -71,7 +73,8 @@ class Expectation:
     tools: Sequence[PackedTool] = ()
     choice: ToolChoice = field(default_factory=ToolChoice)
     structured: bool = False  # Then it is calls or content, and the content may hold any markup.
-    lead: str = ""  # The line break with which the model begins. It is markup.
+    lead: str = ""  # The markup with which the model begins: a line break, or in Harmony a message's start.
+    is_harmony: bool = False
 
     @classmethod
     def of(
@@ -87,7 +90,10 @@ class Expectation:
             stage = Stage.UNDECIDED
         format_ = dialect.format if conversation.callable_tools else None
         tools, lead = list(map(PackedTool.of, conversation.tools)), dialect.lead * (conversation.ending == "new turn")
-        return cls(stage, format_, tools, conversation.tool_choice, structured, lead)
+        if is_harmony := dialect.format is HARMONY_FORMAT:
+            stage = Stage.CONTENT if conversation.ending == "last turn" else Stage.UNDECIDED
+            lead = harmony.ASSISTANT * (conversation.ending == "none")
+        return cls(stage, format_, tools, conversation.tool_choice, structured, lead, is_harmony)
 
     @property
     def callable_tools(self) -> list[PackedTool]:
@@ -100,7 +106,15 @@ class Expectation:
 
     @property
     def is_plain(self) -> bool:
-        return self.stage is Stage.CONTENT and not (self.format or self.lead)
+        return self.stage is Stage.CONTENT and not (self.format or self.lead or self.is_harmony)
+
+    @property
+    def closings(self) -> list[str]:
+        """What is forced on the model to end its reasoning, and then if it begins anew."""
+        if not self.is_harmony:
+            return [f"\n{END_THINK}"]
+        final = f"{harmony.NEXT_MESSAGE}{harmony.CHANNEL}final{harmony.MESSAGE}"
+        return [harmony.NEXT_MESSAGE if self.format else final, final]  # The first leaves room for a call.
 
     @cached_property
     def openers(self) -> Markers:
@@ -141,6 +155,13 @@ class Splitter:
     def calls(self) -> list[CallPiece]:
         """Each call whole, once the answer has ended."""
         return self._parser.calls if self._stage in (Stage.CALLS, Stage.DRAFT) else []
+
+    def read(self, token: int, text: Detokenizer) -> Split:
+        return self.add(text.add(token))
+
+    def close_reasoning(self, text: str, closing: Sequence[int]) -> Split:
+        """Take the reasoning's last text, and the tokens that were forced after it."""
+        return self.add(text + END_THINK)
 
     def add(self, text: str) -> Split:
         if not text:

@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 from ekiden.core.detokenizer import Detokenizer
 from ekiden.core.errors import EkidenError, InvalidRequestError
 from ekiden.core.sampling import FinishReason, Sampling
-from ekiden.router.chat.dialect import END_THINK
 from ekiden.router.chat.draft import CallPiece
+from ekiden.router.chat.harmony_splitter import HarmonySplitter
 from ekiden.router.chat.splitter import Split, Splitter
 from ekiden.router.provenance import Provenance
 from ekiden.router.recovery.choice import Choice
@@ -84,7 +84,7 @@ class Usage(NamedTuple):
 
 class ReasoningBudget(NamedTuple):
     tokens: int
-    closing: list[int]  # The tokens that end the reasoning once it has that many.
+    closings: list[list[int]]  # The tokens that end the reasoning once it has that many, and any that begins anew.
 
 
 @dataclass(slots=True)
@@ -92,7 +92,7 @@ class OutputProcessor:
     """Turns one choice's tokens into deltas: detokenized text, reasoning and tool calls."""
 
     text: Detokenizer
-    splitter: Splitter | None = None
+    splitter: Splitter | HarmonySplitter | None = None
     echo: Echo | None = None
     only_echo: bool = False  # The one token that a worker must sample is not wanted.
     budget: ReasoningBudget | None = None
@@ -116,13 +116,13 @@ class OutputProcessor:
             if self.budget and self._has_spent(self.budget):
                 self._close_reasoning(choice, self.budget, delta)
                 continue
-            piece = text.add(choice.tokens[self.taken])
+            token = choice.tokens[self.taken]
             self.taken += 1
             if self.splitter:
-                delta.add(self.splitter.add(piece))
+                delta.add(self.splitter.read(token, text))
                 self.reasoning_tokens += self.splitter.is_reasoning
             else:
-                delta.text += piece
+                delta.text += text.add(token)
         delta.token_ids, delta.logprobs = choice.tokens[start : self.taken], choice.read_until(self.taken)
         if text.stopped or (choice.end and self.taken == len(choice.tokens)):
             self._finish(delta, text.finish_reason(choice.end))
@@ -131,9 +131,10 @@ class OutputProcessor:
     def _close_reasoning(self, choice: Choice, budget: ReasoningBudget, delta: Delta) -> None:
         """Force the tokens that end the reasoning. They are not the model's, so no stop condition applies to them."""
         assert self.splitter
-        choice.force(self.taken, budget.closing)
-        self.budget, self.taken = None, len(choice.tokens)
-        delta.add(self.splitter.add(self.text.interrupt() + END_THINK))
+        closing, *later = budget.closings
+        choice.force(self.taken, closing)
+        self.budget, self.taken = budget._replace(closings=later) if later else None, len(choice.tokens)
+        delta.add(self.splitter.close_reasoning(self.text.interrupt(), closing))
 
     def _has_spent(self, budget: ReasoningBudget) -> bool:
         """Whether the reasoning budget is used up.

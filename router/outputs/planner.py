@@ -8,8 +8,9 @@ from ekiden.core.errors import InvalidRequestError
 from ekiden.core.request import ModelLimits, plan_choices
 from ekiden.core.sampling import Sampling
 from ekiden.core.tokenizer import Tokenizer
-from ekiden.router.chat.dialect import END_THINK, Dialect
-from ekiden.router.chat.splitter import Splitter, Stage
+from ekiden.router.chat.dialect import Dialect
+from ekiden.router.chat.harmony_splitter import HarmonySplitter
+from ekiden.router.chat.splitter import Expectation, Splitter, Stage
 from ekiden.router.inputs.preparer import PreparedPrompt, PreparedRequest, check_scores
 from ekiden.router.outputs.generation import Echo, OutputProcessor, ReasoningBudget
 
@@ -37,12 +38,15 @@ class OutputPlanner:
         )
         budget = self._budget(request.reasoning_budget if prompt.may_reason else 0, prompt, samplings[0])
         processors = (
-            OutputProcessor(
-                detokenizer.twin(), Splitter(expected) if expected else None, echo, prepared.only_echo, budget
-            )
+            OutputProcessor(detokenizer.twin(), self._splitter(expected), echo, prepared.only_echo, budget)
             for _ in samplings
         )
         return list(zip(samplings, processors, strict=True))
+
+    def _splitter(self, expected: Expectation | None) -> Splitter | HarmonySplitter | None:
+        if not expected:
+            return None
+        return HarmonySplitter(expected, self._tokenizer) if expected.is_harmony else Splitter(expected)
 
     def _budget(self, tokens: int | None, prompt: PreparedPrompt, sampling: Sampling) -> ReasoningBudget | None:
         """Return the reasoning budget, if the answer could outrun it."""
@@ -55,4 +59,4 @@ class OutputPlanner:
             raise InvalidRequestError(
                 "logprobs", "cannot go with reasoning that has to be cut short: its closing tokens have none"
             )
-        return ReasoningBudget(tokens, self._tokenizer.encode_markup(f"\n{END_THINK}"))
+        return ReasoningBudget(tokens, list(map(self._tokenizer.encode_markup, prompt.expected.closings)))

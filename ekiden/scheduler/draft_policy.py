@@ -17,8 +17,8 @@ _LEAST_CHANCE, _LEAST_GAIN = 0.1, 1.03
 # A kind of step is timed by its last few, and forgotten if it has not run for long.
 _LEAST_TIMINGS, _MOST_TIMINGS, _FORGETTING_STEPS = 2, 5, 1024
 _SIZES_PER_DOUBLING = 3
-# Trials that lose may take this share of the time, and save it up over this many steps.
-_TRIAL_SHARE, _SAVING_STEPS = 0.005, 256
+# Trials that lose may take this share of the time, and this share of what drafts gain.
+_TRIAL_SHARE, _REINVESTED = 0.005, 0.2
 _NO_DRAFTS = (0,) * _RANKS
 
 
@@ -34,7 +34,8 @@ class DraftPolicy:
         self._timings: dict[StepKind, deque[float]] = {}
         self._last_run: dict[StepKind, int] = {}
         self._break_even: float | None = None  # The seconds past which the trial under way loses,
-        self._allowance = 0.0  # and those that trials may still lose.
+        self._allowance = 0.0  # and those that trials may still lose, up to a step's.
+        self._gain = 0.0  # Of the last choice over a step without drafts.
 
     def choose(self, streams: list[Sequence], room: int, is_timed: bool) -> tuple[list[int], StepKind | None]:
         """Each stream's drafts, and the kind of the step if it is to be timed. Only one without prompts can be."""
@@ -59,7 +60,7 @@ class DraftPolicy:
     def note(self, kind: StepKind, seconds: float) -> None:
         """Count a step that has run."""
         self._steps += 1
-        self._allowance = min(self._allowance + _TRIAL_SHARE * seconds, _SAVING_STEPS * _TRIAL_SHARE * seconds)
+        self._allowance = min(self._allowance + (_TRIAL_SHARE + _REINVESTED * self._gain) * seconds, seconds)
         if kind.most_drafts and self._break_even:
             self._allowance, self._break_even = self._allowance - max(0, seconds - self._break_even), None
         self._timings.setdefault(kind, deque(maxlen=_MOST_TIMINGS)).append(seconds)
@@ -74,9 +75,11 @@ class DraftPolicy:
         """Add drafts from the likeliest on. Returns the best number for each rank, and the kind of such a step."""
         streams = sum(streams_by_rank)
         best = _NO_DRAFTS, (kind := StepKind(_size(streams), _size(streams), 0))
+        self._gain = 0
         if not (seconds := self._seconds(kind)):
             return best
-        best_rate, lengths, drafts, tokens = _LEAST_GAIN * streams / seconds, [0] * _RANKS, 0, float(streams)
+        plain_rate = streams / seconds
+        best_rate, lengths, drafts, tokens = _LEAST_GAIN * plain_rate, [0] * _RANKS, 0, float(streams)
         chances = [(chance, rank) for rank in range(_RANKS) if streams_by_rank[rank] for chance in self._chances(rank)]
         for chance, rank in sorted(chances, reverse=True):
             if (drafts := drafts + streams_by_rank[rank]) > room:
@@ -89,6 +92,7 @@ class DraftPolicy:
             if tokens / (seconds := measured or seconds) > best_rate:
                 if measured:
                     best, best_rate = (tuple(lengths), kind), tokens / seconds
+                    self._gain = best_rate / plain_rate - 1
                 elif may_try and (self._allowance >= 0 or kind in self._timings):
                     self._break_even = tokens / best_rate
                     return lengths, kind

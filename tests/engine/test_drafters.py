@@ -85,8 +85,9 @@ def test_drafts_change_no_bit_in_a_batch_in_chunks_from_the_prefix_cache_or_afte
     llm = make_llm(target, draft=draft, draft_tokens=3, max_step_tokens=50)
     assert generate(llm) == expected
     assert generate(llm, REQUESTS[2:3]) == expected[2:3]
-    pool = llm._engine.scheduler.kv_cache.groups[0].pool
-    pool.allocate(pool.available - 3)
+    group = llm._engine.scheduler.kv_cache.groups[0]
+    group.pool.allocate(group.pool.available - 3)
+    group._unclaimed = 3  # A sliding window admits by its own count.
     assert generate(llm, REQUESTS[:2]) == expected[:2]
     right, drafted = accepted(llm)
     assert 20 < right < drafted

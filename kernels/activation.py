@@ -1,4 +1,7 @@
-"""Activations: SwiGLU, squared ReLU and sigmoid gates. They are elementwise, and so batch-invariant."""
+"""Activations: gated units, squared ReLU, sigmoid gates and soft caps. They are elementwise, and so batch-invariant."""
+
+import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -7,28 +10,58 @@ import triton.language as tl
 from ekiden.kernels.launch import await_inputs, launch_options
 
 
+class Activation(NamedTuple):
+    """A gated unit: cap(gate) sigmoid(linear gate + cubic gate³) cap(up), with soft caps where those are not 0."""
+
+    linear: float = 1.0
+    cubic: float = 0.0
+    gate_cap: float = 0.0
+    up_cap: float = 0.0
+
+
+SWIGLU = Activation()
+GEGLU = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # GELU's tanh form.
+
+
 def square_relu(x: torch.Tensor) -> torch.Tensor:
     """Apply squared ReLU in place."""
     return x.relu_().square_()
 
 
-def gate(gate_up: torch.Tensor) -> torch.Tensor:
-    """SwiGLU (SiLU-and-mul): silu(gate) * up. Each row holds the gate half, then the up half."""
-    return gate_triton(gate_up) if gate_up.is_cuda else gate_torch(gate_up)
+def gate(gate_up: torch.Tensor, activation: Activation = SWIGLU) -> torch.Tensor:
+    """Apply a gated unit. Each row holds the gate half, then the up half."""
+    return (gate_triton if gate_up.is_cuda else gate_torch)(gate_up, activation)
 
 
-def gate_torch(gate_up: torch.Tensor) -> torch.Tensor:
+def gate_torch(gate_up: torch.Tensor, activation: Activation = SWIGLU) -> torch.Tensor:
     gates, values = gate_up.float().chunk(2, dim=-1)
+    linear, cubic, gate_cap, up_cap = activation
     # F.silu rounds differently in its vector and scalar loops, so its bits depend on where a row lies.
-    out = gates.neg().exp_().add_(1)
-    return torch.div(gates, out, out=out).mul_(values).to(gate_up.dtype)
+    out = (gates * gates).mul_(-cubic).sub_(linear).mul_(gates) if cubic else gates * -linear
+    torch.div(soft_cap_torch(gates, gate_cap), out.exp_().add_(1), out=out)
+    return out.mul_(soft_cap_torch(values, up_cap)).to(gate_up.dtype)
 
 
-def gate_triton(gate_up: torch.Tensor) -> torch.Tensor:
+def gate_triton(gate_up: torch.Tensor, activation: Activation = SWIGLU) -> torch.Tensor:
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _gate[rows, triton.cdiv(width, 2048)](gate_up, out, width, 2048, **launch_options(out.device))
+    _gate[rows, triton.cdiv(width, 2048)](gate_up, out, *activation, width, 2048, **launch_options(out.device))
     return out
+
+
+def soft_cap(x: torch.Tensor, cap: float) -> torch.Tensor:
+    """Return cap tanh(x / cap), or `x` if `cap` is 0. It may overwrite `x`."""
+    return soft_cap_triton(x, cap) if x.is_cuda and cap else soft_cap_torch(x, cap)
+
+
+def soft_cap_torch(x: torch.Tensor, cap: float) -> torch.Tensor:
+    return (x.float() * (2 / cap)).exp_().add_(1).reciprocal_().mul_(-2 * cap).add_(cap).to(x.dtype) if cap else x
+
+
+def soft_cap_triton(x: torch.Tensor, cap: float) -> torch.Tensor:
+    rows, width = x.shape
+    _soft_cap[rows, triton.cdiv(width, 2048)](x, cap, x.stride(0), width, 2048, **launch_options(x.device))
+    return x
 
 
 def sigmoid_gate(x: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
@@ -68,6 +101,28 @@ def _sigmoid_gate(
 
 
 @triton.jit
+def _capped(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    if CAP != 0:
+        x = CAP - 2.0 * CAP / (tl.exp(x * (2.0 / CAP)) + 1.0)
+    return x
+
+
+@triton.jit
+def _soft_cap(
+    x: tl.tensor,
+    CAP: tl.constexpr,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    x += tl.program_id(0).to(tl.int64) * STRIDE + columns
+    await_inputs(OVERLAP)
+    tl.store(x, _capped(tl.load(x, columns < WIDTH).to(tl.float32), CAP), columns < WIDTH)
+
+
+@triton.jit
 def gated(gates: tl.tensor, values: tl.tensor) -> tl.tensor:
     """SwiGLU on a tile, in float32. The GEMM kernels fuse it into their epilogue."""
     gates_fp32 = gates.to(tl.float32)
@@ -75,11 +130,26 @@ def gated(gates: tl.tensor, values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gate(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr) -> None:
+def _gate(
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    LINEAR: tl.constexpr,
+    CUBIC: tl.constexpr,
+    GATE_CAP: tl.constexpr,
+    UP_CAP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     mask = columns < WIDTH
     await_inputs(OVERLAP)
     gates = tl.load(gate_up + row * 2 * WIDTH + columns, mask)
     values = tl.load(gate_up + row * 2 * WIDTH + WIDTH + columns, mask)
-    tl.store(out + row * WIDTH + columns, gated(gates, values), mask)
+    if CUBIC != 0 or GATE_CAP + UP_CAP != 0:
+        x, up = gates.to(tl.float32), _capped(values.to(tl.float32), UP_CAP)
+        result = _capped(x, GATE_CAP) / (1.0 + tl.exp(-(LINEAR + CUBIC * x * x) * x)) * up
+    else:
+        result = gated(gates, values)
+    tl.store(out + row * WIDTH + columns, result, mask)

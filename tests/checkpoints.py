@@ -41,7 +41,28 @@ DELTA_NET = {
 GATED_EXPERTS = {
     "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64,
 }  # fmt: skip
+GEMMA3 = {
+    "model_type": "gemma3_text", "head_dim": 48, "sliding_window": 20, "query_pre_attn_scalar": 24,
+    "layer_types": ["sliding_attention", "full_attention"], "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}  # fmt: skip
+_GEMMA4 = {
+    "model_type": "gemma4_text", "head_dim": 16, "global_head_dim": 32, "sliding_window": 20,
+    "final_logit_softcapping": 5.0, "layer_types": GEMMA3["layer_types"],
+}  # fmt: skip
+GEMMA4_MOE = _GEMMA4 | {
+    "hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1,
+    "enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32,
+    "use_bidirectional_attention": "vision",
+}  # fmt: skip
+GEMMA4_SHARING = _GEMMA4 | {
+    "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 300, "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", *2 * GEMMA3["layer_types"]], "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}  # fmt: skip
 SMALL_MODELS = {
+    "gemma3": GEMMA3,
+    "gemma4-moe": GEMMA4_MOE,
+    "gemma4-sharing": GEMMA4_SHARING,
     "qwen3.5": {"model_type": "qwen3_5_text", **DELTA_NET, "tie_word_embeddings": True, "attention_bias": True},
     "qwen3.5-moe": {
         "model_type": "qwen3_5_moe_text", **DELTA_NET, **GATED_EXPERTS,
@@ -148,6 +169,15 @@ REAL_SHAPES = {
         "model_type": "gpt_oss", "hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64,
         "num_key_value_heads": 8, "num_local_experts": 32,
     },
+    "gemma4-layers": GEMMA4_MOE | {
+        "hidden_size": 2816, "intermediate_size": 2112, "num_attention_heads": 16, "num_key_value_heads": 8,
+        "head_dim": 256, "global_head_dim": 512, "num_global_key_value_heads": 2, "sliding_window": 100,
+        "num_experts": 64, "top_k_experts": 8, "moe_intermediate_size": 704, "final_logit_softcapping": 30.0,
+    },
+    "gemma3-layers": GEMMA3 | {
+        "hidden_size": 2560, "intermediate_size": 10240, "num_attention_heads": 8, "num_key_value_heads": 4,
+        "head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 100,
+    },
     "glm4-moe-layers": {"model_type": "glm4_moe", "hidden_size": 4096, "intermediate_size": 10944, "head_dim": 128,
         "num_attention_heads": 96, "num_key_value_heads": 8, "n_routed_experts": 32, "use_qk_norm": True,
     },
@@ -181,11 +211,15 @@ def randomize(model, vocab_size):
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(0, 0.1)
+        elif name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     for name, parameter in model.named_parameters():
         if name.endswith(("A_log", "dt_bias")):  # Some heads remember for hundreds of tokens.
             parameter.uniform_(-4, 0)
         elif name.endswith("sinks"):
             parameter.uniform_(0, 4)
+        elif name.endswith(("router.scale", "per_expert_scale")):
+            parameter.uniform_(1, 12)
         elif parameter.dim() == 1 or name.endswith("_bias"):
             parameter.normal_(1.0 if name.endswith("weight") else 0.0, 0.2)
         elif "pos" in name:

@@ -82,6 +82,7 @@ class CacheLayout:
     page_tokens: int = PAGE_TOKENS
     alignment: int = 1  # Each segment's width is padded to a multiple of this many values.
     packing: int = 1  # A page's rows are stored this many at a time.
+    whole_tokens: int = 0  # The longest image, if a step must compute all of one's tokens or none.
     # A drafter's cache ends each block of the first group. It is outside the promise of same bits.
     draft_specs: tuple[CacheSpec, ...] = ()
 
@@ -110,9 +111,10 @@ class CacheLayout:
         return -(-tokens // self.page_tokens)
 
     def blocks_held(self, group: CacheGroup, tokens: int) -> int:
-        """How many of a group's blocks a sequence of this length needs. A window takes one more while it slides."""
+        """How many of a group's blocks a sequence of this length needs. A window takes more while it slides."""
         if group.kind is CacheKind.WINDOW:
-            return min(self.blocks_for(tokens), window_span(group.window, self.page_tokens) + 1)
+            least_step = self.blocks_for(self.whole_tokens or 1)
+            return min(self.blocks_for(tokens), window_span(group.window, self.page_tokens) + least_step)
         return 1 if group.kind is CacheKind.STATE else self.blocks_for(tokens)
 
     def group_index(self, spec: CacheSpec) -> int:

@@ -164,7 +164,7 @@ class Engine:
         shapes, tokens = self.plan.shapes, self.plan.shapes.max_step_tokens
         # A prefill worker with a GPU of its own makes no stream wait.
         if shapes.on_gpu and (shapes.samples or self.runner.time_slicer):
-            tokens = choose_step_tokens(self._time_step, tokens)
+            tokens = max(choose_step_tokens(self._time_step, tokens), self.plan.budget.layout.whole_tokens)
             log.info("a step computes up to %d tokens", tokens)
         self.pace = Pace()
         self._time_step(1)

@@ -3,7 +3,7 @@
 Each list's address depends only on the batch's shape, so a CUDA graph of that shape finds it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -32,8 +32,9 @@ from ekiden.kernels.attention.paged_torch import CpuAttentionMetadata
 from ekiden.kernels.launch import stage_into
 from ekiden.kernels.sampling.sample import Draws
 from ekiden.kernels.ssm.mamba2 import RUN_FIELDS
-from ekiden.models.layers import Batch, GroupBatch, ImageTokens
-from ekiden.models.model import Model
+from ekiden.models.layers import AttentionKind, Batch, GroupBatch, ImageTokens
+from ekiden.models.model import ImageFormat, Model
+from ekiden.models.rotary import Rotary
 
 _ALIGNMENT = 4  # Kernels are compiled for addresses aligned to 16 bytes.
 _CACHED_PACKINGS = 256
@@ -68,16 +69,14 @@ class Inputs:
         """`embeddings` are the rows of the pool of images' embeddings, if the worker has one."""
         self._model, self._shapes, self._state, self._cache = model, shapes, state, cache
         self._embeddings, device, self.hidden_size = embeddings, state.tokens.device, model.hidden_size
-        self._tables = {
-            window: table for window, table in state.block_tables.items() if window in model.first_attention
-        }
+        self._tables = {window: table for window, table in state.block_tables.items() if window in model.part_tokens}
         self._has_state = model.layout.groups[-1].kind is CacheKind.STATE
-        self._tile_tokens = max(1, TILE_ROWS // model.heads.group)
+        self._tile_sizes = sorted(set(map(_tile_tokens, model.first_attention)))
         self._max_keys = model.most_keys or shapes.max_length
-        self._rope_table = model.rotary.table(shapes.max_length).to(device)
-        axes = model.images.axes if model.images else ()
-        self._mrope_axes = torch.tensor(2 * axes, device=device) if axes else None
-        self._partials = torch.empty(shapes.attention_parts, model.heads.queries, model.heads.width + 4, device=device)
+        self._rope_tables = {rotary: rotary.table(shapes.max_length).to(device) for rotary in model.rotaries}
+        self._format, heads = model.images or ImageFormat(), model.widest_heads
+        self._mrope_axes = torch.tensor(2 * self._format.axes, device=device) if self._format.axes else None
+        self._partials = torch.empty(shapes.attention_parts, heads.queries, heads.width + 4, device=device)
         self._packing = lru_cache(_CACHED_PACKINGS)(self._pack)
         self.use_split_attention(True)
         tokens = shapes.padded(shapes.max_step_tokens)
@@ -92,11 +91,12 @@ class Inputs:
         replays = self._has_state and shapes.max_drafts > 0  # Then streams have up to twice as many tokens as samples.
         stream_tokens = max(shapes.largest_stream_size, shapes.padded((1 + replays) * shapes.max_samples))
         self._most_split = stream_tokens if self._split_slots else 0
-        self.graph_shapes = shapes.graph_shapes(self._tile_tokens, self._most_split, self._embeddings is not None)
+        self.graph_shapes = shapes.graph_shapes(self._tile_sizes[0], self._most_split, self._embeddings is not None)
 
     def load(self, chunks: Chunks, samples: Ints, embedded: Sequence[tuple[int, int, int]] = ()) -> Loaded:
         """Queue the copy of a step's lists. `samples` has a count for each chunk, and `embedded` is as in `Step`."""
-        order, num_split = self._order(chunks)
+        two_way = {chunk for chunk, _, _ in embedded} if self._format.two_way_tokens else ()
+        order, num_split = self._order(chunks, two_way)
         ordered = chunks.take(order)
         firsts = np.cumsum(ordered.counts) - ordered.counts
         first_tokens = np.empty_like(chunks.counts)
@@ -112,24 +112,26 @@ class Inputs:
             "rows": rows,
             "positions": positions,
         }
-        if self._shapes.on_gpu and split < len(rows):
-            lists["tiles"] = list_tiles(ordered.take(slice(num_split, None)), split, self._tile_tokens)
+        for size in self._tile_sizes if self._shapes.on_gpu and split < len(rows) else ():
+            lists[f"tiles {size}"] = list_tiles(ordered.take(slice(num_split, None)), split, size)
         for window in self._tables if split else ():
             last_keys = np.minimum(positions[:split], self._max_keys - 1)
-            parts = list_parts(rows[:split], last_keys, window, self._model.part_tokens)
+            parts = list_parts(rows[:split], last_keys, window, self._model.part_tokens[window])
             lists[f"parts {window}"], lists[f"first parts {window}"] = parts
         if self._mrope_axes is not None:
             # A video can outrun its tokens. A router allows for that, but may not know of a worker's shorter context.
-            lists["mrope"] = np.minimum(self._state.mrope_positions(rows, positions), len(self._rope_table) - 1)
+            lists["mrope"] = np.minimum(self._state.mrope_positions(rows, positions), self._shapes.max_length - 1)
         if self._has_state:
             lists["ssm"] = self._ssm_metadata(ordered, firsts, samples[order])
         if embedded:
             chunk, offset, pool_row = np.array(embedded).T
             lists["images"] = np.full(len(rows), -1)
             lists["images"][first_tokens[chunk] + offset] = pool_row
+        if two_way:
+            lists["ahead"] = _count_ahead(rows, lists["images"] >= 0)
 
-        sequences = max(len(firsts), len(sampling))
-        exact = BatchShape(len(rows), split, len(lists.get("tiles", ())), sequences, bool(embedded))
+        sequences, tiles = max(len(firsts), len(sampling)), len(lists.get(f"tiles {self._tile_sizes[0]}", ()))
+        exact = BatchShape(len(rows), split, tiles, sequences, bool(embedded))
         graph = self.graph_shapes.holding(exact)
         self._copy(shape := graph or exact._replace(tokens=self._shapes.padded(exact.tokens)), lists)
         return Loaded(shape, first_tokens, graph is not None, lists["sample rows"], lists["sample positions"])
@@ -142,17 +144,18 @@ class Inputs:
         """The loaded batch. On a GPU this reads nothing on the host, so a graph can capture it."""
         lists = {name: self._buffer[section] for name, section in self._packing(shape).sections.items()}
         rows, positions, groups = lists["rows"], lists["positions"], {}
-        for window, table in self._tables.items():
-            places = TokenPlaces(table, rows, positions, self._model.layout.page_tokens, window)
-            groups[window] = GroupBatch(places, self._attention_metadata(places, lists))
+        for kind in self._model.first_attention:
+            is_two_way = len(lists["ahead"]) and (kind.window or self._format.two_way_without_window)
+            places = self._places(kind, rows, positions, lists["ahead"] if is_two_way else None)
+            groups[kind] = GroupBatch(places, self._attention_metadata(kind, places, lists))
         if self._mrope_axes is None:
-            cos_sin = self._rope_table.index_select(0, positions)
+            cos_sin = self._cos_sin(positions)
         else:
-            cos_sin = self._rope_table.gather(0, lists["mrope"].view(-1, 3).long().index_select(1, self._mrope_axes))
+            by_pair = lists["mrope"].view(-1, 3).long().index_select(1, self._mrope_axes)
+            cos_sin = {rotary: rotary.widen(table.gather(0, by_pair)) for rotary, table in self._rope_tables.items()}
         images = None
         if shape.images and self._embeddings is not None:
             images = ImageTokens(lists["images"], self._embeddings.unflatten(1, (-1, self._model.hidden_size)))
-        cos_sin = self._model.rotary.widen(cos_sin)
         return Batch(rows, positions, groups, cos_sin, lists["ssm"].view(-1, RUN_FIELDS), images)
 
     def places(self, shape: BatchShape) -> tuple[torch.Tensor, torch.Tensor]:
@@ -162,12 +165,8 @@ class Inputs:
 
     def batch_to_cache(self, rows: torch.Tensor, positions: torch.Tensor) -> Batch:
         """A batch of any tokens, which is enough to write their KV cache but not to attend."""
-        groups = {
-            window: GroupBatch(TokenPlaces(table, rows, positions, self._model.layout.page_tokens, window), None)
-            for window, table in self._tables.items()
-        }
-        cos_sin = self._model.rotary.widen(self._rope_table.index_select(0, positions))
-        return Batch(rows, positions, groups, cos_sin, rows[:0])
+        groups = {kind: GroupBatch(self._places(kind, rows, positions), None) for kind in self._model.first_attention}
+        return Batch(rows, positions, groups, self._cos_sin(positions), rows[:0])
 
     def sample_tokens(self, count: int) -> torch.Tensor:
         """For the first `count` samples, the index in the batch of the token whose logits they are drawn from."""
@@ -177,12 +176,22 @@ class Inputs:
         rows, positions = (self._buffer[self._sample_sections[f"sample {name}"]] for name in ("rows", "positions"))
         return Draws(self._state.streams, self._state.settings, rows[:count], positions[:count])
 
-    def _order(self, chunks: Chunks) -> tuple[NDArray[np.intp] | slice, int]:
+    def _places(
+        self, kind: AttentionKind, rows: torch.Tensor, positions: torch.Tensor, ahead: torch.Tensor | None = None
+    ) -> TokenPlaces:
+        return TokenPlaces(
+            self._tables[kind.window], rows, positions, self._model.layout.page_tokens, kind.window, ahead
+        )
+
+    def _cos_sin(self, positions: torch.Tensor) -> dict[Rotary, torch.Tensor]:
+        return {rotary: rotary.widen(table.index_select(0, positions)) for rotary, table in self._rope_tables.items()}
+
+    def _order(self, chunks: Chunks, tiled: Collection[int]) -> tuple[NDArray[np.intp] | slice, int]:
         """The chunks' order in the batch, which has those that run split-KV first, and the number of those."""
         if not self._split_slots:
             return slice(None), 0
         widest = next(iter(self._tables))  # No other window has more parts.
-        is_split = choose_split(chunks, self._split_slots, widest, self._most_split)
+        is_split = choose_split(chunks, self._split_slots, widest, self._most_split, tiled)
         num_split = np.count_nonzero(is_split)
         return slice(None) if num_split == len(is_split) else np.argsort(~is_split, kind="stable"), int(num_split)
 
@@ -194,15 +203,14 @@ class Inputs:
         return np.array([first_tokens, chunks.counts, live, snapshot, snapshot_after, without_drafts]).T
 
     def _attention_metadata(
-        self, places: TokenPlaces, lists: Mapping[str, torch.Tensor]
+        self, kind: AttentionKind, places: TokenPlaces, lists: Mapping[str, torch.Tensor]
     ) -> GpuAttentionMetadata | CpuAttentionMetadata | None:
         if self._shapes.on_gpu:
-            parts, first_parts = lists[f"parts {places.window}"], lists[f"first parts {places.window}"]
-            return GpuAttentionMetadata(
-                parts, first_parts, lists["tiles"].view(len(lists["tiles"]) // 4, 4), self._partials
-            )
-        pages = self._cache[self._model.first_attention[places.window]]
-        return CpuAttentionMetadata(places, pages, self._model.heads.group) if isinstance(pages, KVPages) else None
+            parts, first_parts = lists[f"parts {kind.window}"], lists[f"first parts {kind.window}"]
+            tiles = lists[f"tiles {_tile_tokens(kind)}"]
+            return GpuAttentionMetadata(parts, first_parts, tiles.view(len(tiles) // 4, 4), self._partials)
+        pages = self._cache[self._model.first_attention[kind]]
+        return CpuAttentionMetadata(places, pages, kind.heads.group) if isinstance(pages, KVPages) else None
 
     def _pack(self, shape: BatchShape) -> _Packing:
         """Give each list its place. The last, the widest window's parts, is as long as each step makes it."""
@@ -217,7 +225,8 @@ class Inputs:
             "mrope": (3 * shape.tokens * (self._mrope_axes is not None), 0),
             "images": (shape.tokens * shape.images, -1),
             "ssm": (RUN_FIELDS * shape.sequences * self._has_state, 0),
-            "tiles": (4 * shape.tiles, 0),
+            "ahead": (shape.tokens * (shape.images and self._format.two_way_tokens > 0), 0),
+            **{f"tiles {size}": (4 * shape.tiles, 0) for size in self._tile_sizes},
             **{f"first parts {window}": (shape.split, -1) for window in self._tables},
             **{f"parts {window}": (PART_FIELDS * (1 + shape.split * most_segments(window)), 0) for window in narrower},
             f"parts {widest}": (_ALIGNMENT, 0),
@@ -237,6 +246,16 @@ class Inputs:
         for start, end, values in zip(starts, ends, lists.values(), strict=True):
             words[start:end] = values.ravel()
         stage_into(self._buffer[: len(words)], words)
+
+
+def _tile_tokens(kind: AttentionKind) -> int:
+    return max(1, TILE_ROWS // kind.heads.group)
+
+
+def _count_ahead(rows: Ints, is_image: NDArray[np.bool_]) -> NDArray[np.intp]:
+    """For each token, how many more of its image follow."""
+    ends = np.flatnonzero(np.append(~(is_image[:-1] & is_image[1:]) | (rows[:-1] != rows[1:]), True))
+    return np.repeat(ends, np.diff(ends, prepend=-1)) - np.arange(len(rows))
 
 
 def _list_tokens(chunks: Chunks) -> tuple[Ints, Ints]:

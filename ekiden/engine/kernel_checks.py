@@ -14,6 +14,7 @@ from ekiden.engine.runner import Runner
 from ekiden.engine.shapes import StepShapes
 from ekiden.kernels.attention.metadata import Chunks
 from ekiden.models.invariance import no_invariant_form, same_bits
+from ekiden.models.layers import AttentionKind
 from ekiden.models.linear import choose_forms
 from ekiden.models.model import Model
 
@@ -41,17 +42,18 @@ def check_attention(runner: Runner, model: Model, shapes: StepShapes) -> list[st
     """
     if not shapes.on_gpu:
         return []
-    agrees = [_forms_agree(runner, model, shapes, index) for index in range(len(runner.state.block_tables))]
+    agrees = [_forms_agree(runner, model, shapes, kind) for kind in model.first_attention]
     runner.inputs.use_split_attention(all(agrees))
     return [] if all(agrees) else ["attention"]
 
 
-def _forms_agree(runner: Runner, model: Model, shapes: StepShapes, group_index: int) -> bool:
-    """Whether split-KV attention gives the bits of tiled attention, in one cache group."""
-    inputs, heads, device = runner.inputs, model.heads, runner.storage.memory.device
+def _forms_agree(runner: Runner, model: Model, shapes: StepShapes, kind: AttentionKind) -> bool:
+    """Whether split-KV attention gives the bits of tiled attention, in the layers of one kind."""
+    inputs, heads, device = runner.inputs, kind.heads, runner.storage.memory.device
+    group_index = list(runner.state.block_tables).index(kind.window)
     group, generator = model.layout.groups[group_index], torch.Generator(device).manual_seed(0)
     blocks = range(SPARE_BLOCK + 1, min(len(runner.storage.pools[group_index]), _RANDOM_BLOCKS + 1))
-    for pages in runner.cache[model.first_attention[group.window]]:
+    for pages in runner.cache[model.first_attention[kind]]:
         if pages is not None:
             noise = torch.randn(len(blocks), *pages.shape[1:], generator=generator, device=device)
             pages[blocks.start : blocks.stop] = noise
@@ -70,9 +72,7 @@ def _forms_agree(runner: Runner, model: Model, shapes: StepShapes, group_index: 
                 tokens = min(chunk, end - start)
                 chunks = Chunks(*np.array([[0], [start], [tokens]], np.int32))
                 batch = inputs.batch(inputs.load(chunks, samples=np.zeros(1, np.int32)).shape)
-                results.append(
-                    model.attend(group.window, queries[batch.positions % count], batch, runner.cache)[:tokens]
-                )
+                results.append(model.attend(kind, queries[batch.positions % count], batch, runner.cache)[:tokens])
         return torch.cat(results)
 
     expected = attend(False, count)

@@ -1,6 +1,7 @@
 """Every limit and size of one worker, worked out from the config and the flags alone."""
 
 import logging
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -74,8 +75,9 @@ class Plan(DevicePlan):
         groups = tuple(GroupLimits(group.kind, blocks, group.window, on_host or 0) for group, blocks, on_host in sizes)
         drafts = DraftLimits(shapes.max_drafts, shapes.max_samples, shapes.always_drafts, self.draft == "ngram")
         return SchedulerLimits(
-            groups, layout.page_tokens, shapes.max_requests, shapes.max_step_tokens, self.prefix_cache, drafts=drafts
-        )
+            groups, layout.page_tokens, shapes.max_requests, shapes.max_step_tokens, self.prefix_cache, drafts=drafts,
+            whole_tokens=layout.whole_tokens,
+        )  # fmt: skip
 
 
 def plan_workers(
@@ -174,16 +176,18 @@ def choose_dtype(checkpoint: Checkpoint, settings: EngineSettings, device: torch
 
 def _plan_without_cache(models: Models, settings: EngineSettings, device: torch.device, samples: bool) -> Plan:
     model, drafter = models
-    longest = model.rotary.max_positions
+    longest = model.max_positions
     if (settings.max_model_len or 0) > longest:
         raise StartupError(f"--max-model-len is {settings.max_model_len}, but the model has only {longest} positions")
     prefills_on_gpu = device.type == "cuda" and not samples
     step_tokens = _DEFAULT_GPU_PREFILL_TOKENS if prefills_on_gpu else _DEFAULT_STEP_TOKENS[device.type]
+    if (settings.max_step_tokens or math.inf) < (image := model.layout.whole_tokens):
+        raise StartupError(f"--max-step-tokens must be at least {image}, as this model takes each image in one step")
     shapes = StepShapes(
         on_gpu=device.type == "cuda",
         max_length=settings.max_model_len or longest,
         max_requests=settings.max_requests or _DEFAULT_REQUESTS[device.type],
-        max_step_tokens=settings.max_step_tokens or step_tokens,
+        max_step_tokens=settings.max_step_tokens or max(step_tokens, image),
         samples=samples,
         eager=settings.eager,
         max_drafts=most_drafts(settings) * samples,

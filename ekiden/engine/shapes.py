@@ -141,13 +141,13 @@ class StepShapes:
         graph_sample_bytes = (1 if ranks == 1 else 3) * model.vocab_size * item_bytes
         logits = self.padded(self.max_scores) * sample_bytes + logits_copies
         logits += sum(self.sample_sizes[-1:]) * (graph_sample_bytes + 2 * 4 * CANDIDATES)
-        block_tables = len(model.first_attention) * model.layout.blocks_for(self.max_length)
+        block_tables = len(model.part_tokens) * model.layout.blocks_for(self.max_length)
         tables = (self.max_requests + 1) * (self.max_length + 1 + block_tables) * 4
         return self.forward_bytes(model) + logits + tables + SLACK_BYTES
 
     def forward_bytes(self, model: Model) -> int:
         """The part of `working_bytes` that the layers take."""
-        heads, item_bytes = model.heads, model.weights.dtype.itemsize if self.on_gpu else 4
+        heads, item_bytes = model.widest_heads, model.weights.dtype.itemsize if self.on_gpu else 4
         widest, ranks = max(linear.width for linear in model.linears), model.weights.ranks.size
         token_bytes = (4 * model.hidden_size + 4 * heads.queries * heads.width + 3 * widest) * item_bytes
         token_bytes += model.values_per_token * item_bytes * (1 if self.on_gpu else 4)
@@ -157,7 +157,7 @@ class StepShapes:
             token_bytes += 2 * model.hidden_size * item_bytes + 8 * heads.width
         steps = self.padded(self.max_step_tokens), *self.prompt_sizes[-1:]  # Graphs have memory of their own.
         activations = sum(steps) * token_bytes
-        rope_cache = (self.max_length + self.padded(self.max_step_tokens)) * model.rotary.width * 4
+        rope_cache = sum(4 * (self.max_length * one.width + steps[0] * one.head_width) for one in model.rotaries)
         attention = self.attention_parts * heads.queries * (heads.width + 4) * 4
         for tokens in steps:
             attention += model.mixing_bytes(StepSize(tokens, self.max_requests, self.max_length, self.on_gpu))

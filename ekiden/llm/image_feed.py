@@ -86,6 +86,8 @@ class ImageFeed:
             positions = image.positions()
             first = sum(position < sequence.scheduled for position in positions)
             taken = positions[first : first + self._pool_rows - used]
+            if sequence.whole_images and first + len(taken) < len(positions):
+                taken = []
             ends[sequence] = (
                 positions[first + len(taken)] if first + len(taken) < len(positions) else sequence.images_end
             )

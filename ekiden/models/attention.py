@@ -13,7 +13,7 @@ from ekiden.kernels.attention.rope import HeadNorm, rotate_and_cache
 from ekiden.kernels.fp8 import Rows
 from ekiden.models.layers import Batch, Heads, Mixer, StepSize, layer_index, take_gamma
 from ekiden.models.linear import Linear
-from ekiden.models.rotary import rotary_width
+from ekiden.models.rotary import Rotary
 from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
 from ekiden.models.windows import sliding_window
@@ -23,7 +23,8 @@ class Attention(Mixer):
     """Attention with RoPE, over the paged KV cache or a sliding window of it.
 
     If it is `gated`, q_proj has a gate after each head's query, whose sigmoid scales that head's output. With
-    `sinks`, each head has a learned logit that takes its share of the softmax, and has no value.
+    `sinks`, each head has a learned logit that takes its share of the softmax, and has no value. With
+    `keys_as_values` there is no v_proj, and one that `borrows` an earlier layer's KV cache has no k_proj either.
     """
 
     heads: Heads
@@ -40,18 +41,26 @@ class Attention(Mixer):
         gated: bool = False,
         sinks: bool = False,
         input_width: int = 0,
+        scale: float = 0.0,
+        value_norm: bool = False,
+        keys_as_values: bool = False,
+        borrows: bool = False,
     ) -> None:
         heads, hidden, self._ranks = Heads.of(config), config.hidden_size, weights.ranks
         (queries, kv), width, input_width = heads.share(weights.ranks), heads.width, input_width or hidden
-        query_rows, kv_shape = head_rows(config, queries), (heads.kv * width, input_width)
+        self.rotary, self._scale = Rotary(config.rope_parameters, width, config.max_position_embeddings), scale
+        query_rows, kv_shape = self.rotary.rows(queries), (heads.kv * width, input_width)
         if gated:  # The gates come first, and then queries, keys and values lie side by side as ever.
             gates = [(2 * head + 1) * width + lane for head in queries for lane in range(width)]
             query_rows = [*gates, *(row + row // width * width for row in query_rows)]
-        parts = {
-            f"{name}.q_proj": Shard(((1 + gated) * heads.queries * width, input_width), query_rows),
-            f"{name}.k_proj": Shard(kv_shape, head_rows(config, kv)),
-            f"{name}.v_proj": Shard(kv_shape, range(kv.start * width, kv.stop * width)),
-        }
+        parts = {f"{name}.q_proj": Shard(((1 + gated) * heads.queries * width, input_width), query_rows)}
+        key_rows, value_rows = self.rotary.rows(kv), range(kv.start * width, kv.stop * width)
+        if borrows:
+            weights.unread += [f"{name}.k_", f"{name}.v_"]
+        elif keys_as_values:
+            parts[f"{name}.k_proj"] = Shard(kv_shape, [*key_rows, *value_rows])
+        else:
+            parts |= {f"{name}.k_proj": Shard(kv_shape, key_rows), f"{name}.v_proj": Shard(kv_shape, value_rows)}
         out = Shard((hidden, heads.queries * width), None, range(queries.start * width, queries.stop * width))
         self._qkv = Linear.fused(weights, parts, qkv_bias)
         self._out = Linear.fused(weights, {f"{name}.o_proj": out}, out_bias)
@@ -60,14 +69,17 @@ class Attention(Mixer):
         self.part_tokens = max(1, PART_ROWS // self.heads.group)
         self.window = sliding_window(config, layer_index(name.rpartition(".")[0]))
         segments = tuple(Segment(field_name, width) for field_name in KVPages._fields)
-        self.cache = [CacheSpec("kv", 1, segments, weights.cache_dtype.itemsize, len(kv), self.window)]
+        self.cache = (
+            [] if borrows else [CacheSpec("kv", 1, segments, weights.cache_dtype.itemsize, len(kv), self.window)]
+        )
         own_heads = Shard((heads.queries,), queries)
         self._sinks = weights.take({f"{name}.sinks": own_heads}, dtype=torch.float32) if sinks else None
         self._norm = None
         if head_norm:
-            lanes = Shard((width,), head_rows(config, range(1)))
-            query, key = (take_gamma(config, weights, f"{name}.{part}_norm", lanes) for part in "qk")
-            self._norm = HeadNorm(query, key, config.rms_norm_eps)
+            lanes = Shard((width,), self.rotary.lanes)
+            query = take_gamma(config, weights, f"{name}.q_norm", lanes)
+            key = query if borrows else take_gamma(config, weights, f"{name}.k_norm", lanes)
+            self._norm = HeadNorm(query, key, config.rms_norm_eps, value_norm)
 
     def view(self, pages: Sequence[torch.Tensor], page_tokens: int) -> KVPages:
         return KVPages(*(segment.unflatten(2, (page_tokens, self.heads.width)) for segment in pages))
@@ -80,7 +92,8 @@ class Attention(Mixer):
     def write_cache(self, x: Rows, batch: Batch, pages: KVPages) -> tuple[torch.Tensor, torch.Tensor]:
         """Project and apply RoPE, write the keys and values to the KV cache, and return the queries and any gates."""
         gates, qkv = self._project(x).tensor_split([self._gates], dim=1)
-        return rotate_and_cache(qkv, batch.cos_sin, self._norm, pages, batch.groups[self.window].places), gates
+        own = pages if self.cache else KVPages(*(pool[:, :0] for pool in pages))
+        return rotate_and_cache(qkv, batch.cos_sin[self.rotary], self._norm, own, batch.groups[self.kind].places), gates
 
     def __call__(self, x: Rows, batch: Batch, pages: KVPages) -> torch.Tensor:
         queries, gates = self.write_cache(x, batch, pages)
@@ -88,23 +101,9 @@ class Attention(Mixer):
         return self._ranks.all_reduce(self._out(sigmoid_gate(attended, gates) if self._gates else attended))
 
     def attend(self, queries: torch.Tensor, batch: Batch, pages: KVPages) -> torch.Tensor:
-        places, metadata = batch.groups[self.window]
+        places, metadata = batch.groups[self.kind]
         assert metadata
-        return attend(queries, pages, places, metadata, self._sinks)
+        return attend(queries, pages, places, metadata, self._sinks, self._scale)
 
     def _project(self, x: Rows) -> torch.Tensor:
         return self._qkv(x)
-
-
-def head_rows(config: PreTrainedConfig, heads: range) -> Sequence[int]:
-    """The rows of these heads of queries or keys, in the order in which they are kept.
-
-    RoPE pairs each value of a head's first half with one of its second. If only a head's start rotates, its values are
-    moved to meet there, which changes no score.
-    """
-    width = Heads.of(config).width
-    if (half := rotary_width(config.rope_parameters, width) // 2) == width // 2:
-        return range(heads.start * width, heads.stop * width)
-    middle = width // 2 + half
-    lanes = [*range(half), *range(2 * half, middle), *range(half, 2 * half), *range(middle, width)]
-    return [head * width + lane for head in heads for lane in lanes]

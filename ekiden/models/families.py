@@ -7,18 +7,21 @@ from transformers import PreTrainedConfig
 
 from ekiden.models.deepseek import deepseek_v3, deepseek_v32, glm_moe_dsa
 from ekiden.models.drafters.mtp import AFTER_THE_LAYERS, UNDER_MTP, MtpLayout
+from ekiden.models.gemma3 import gemma3, normalize_gemma3_config
+from ekiden.models.gemma4 import Gemma4, gemma4, normalize_gemma4_config
 from ekiden.models.glm4_moe import glm4_moe
 from ekiden.models.gpt_oss import gpt_oss
 from ekiden.models.llama import llama
 from ekiden.models.minimax_m2 import minimax_m2, normalize_minimax_m2_config
 from ekiden.models.mistral import mistral
 from ekiden.models.mixtral import mixtral
-from ekiden.models.model import Architecture
+from ekiden.models.model import Model
 from ekiden.models.nemotron_h import nemotron_h, normalize_nemotron_h_config
 from ekiden.models.qwen2 import qwen2
 from ekiden.models.qwen3 import qwen3
 from ekiden.models.qwen3_5 import normalize_qwen3_5_config, qwen3_5, qwen3_5_moe
 from ekiden.models.qwen3_moe import qwen3_moe
+from ekiden.models.sublayers import Architecture
 
 
 class Family(NamedTuple):
@@ -27,6 +30,7 @@ class Family(NamedTuple):
     layer_types: Set[str] = frozenset()  # Those that it has beside attention.
     partial_rope: bool = False
     mtp: MtpLayout | None = None
+    model: type[Model] = Model  # If a pass begins or ends in a way of its own.
 
 
 _QWEN3_5 = Family(qwen3_5, normalize_qwen3_5_config, {"linear_attention"}, partial_rope=True, mtp=UNDER_MTP)
@@ -42,6 +46,8 @@ FAMILIES = {
     "mixtral": Family(mixtral),
     "deepseek_v3": Family(deepseek_v3, mtp=AFTER_THE_LAYERS),
     "deepseek_v32": Family(deepseek_v32, mtp=AFTER_THE_LAYERS),
+    "gemma3_text": Family(gemma3, normalize_gemma3_config),
+    "gemma4_text": Family(gemma4, normalize_gemma4_config, model=Gemma4),
     "glm4_moe": Family(glm4_moe, partial_rope=True, mtp=AFTER_THE_LAYERS),
     "glm_moe_dsa": Family(glm_moe_dsa, mtp=AFTER_THE_LAYERS),
     "gpt_oss": Family(gpt_oss),

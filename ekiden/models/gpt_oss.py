@@ -30,7 +30,7 @@ def gpt_oss(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[Atte
 class _Experts(Experts):
     def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
         count, hidden, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
-        super().__init__(weights, name, count, hidden, inner, swiglu=False)
+        super().__init__(weights, name, count, hidden, inner, activation=None)
         rows = weights.ranks.padded_share(inner)
 
         def apart(interleaved: torch.Tensor) -> torch.Tensor:

@@ -10,11 +10,13 @@ from transformers import PreTrainedConfig
 
 from ekiden.cache.layout import CacheSpec
 from ekiden.core.errors import StartupError
+from ekiden.kernels.activation import GEGLU, SWIGLU, Activation, gate
 from ekiden.kernels.attention.kv_cache import TokenPlaces
 from ekiden.kernels.attention.paged import AttentionMetadata
 from ekiden.kernels.fp8 import Rows, Scaling
-from ekiden.kernels.norm import add_norm_for
+from ekiden.kernels.norm import add_norm, add_norm_for
 from ekiden.models.linear import Linear
+from ekiden.models.rotary import Rotary
 from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
 from ekiden.models.windows import NO_WINDOW
@@ -34,7 +36,7 @@ class ImageTokens(NamedTuple):
 
 
 class GroupBatch(NamedTuple):
-    """A step as the attention layers of one cache group see it."""
+    """A step as the attention layers of one kind see it."""
 
     places: TokenPlaces
     metadata: AttentionMetadata | None  # MLA needs none on a CPU.
@@ -46,8 +48,8 @@ class Batch:
 
     rows: torch.Tensor  # [tokens]: of each token's sequence, in the runner's tables.
     positions: torch.Tensor  # [tokens]
-    groups: Mapping[int, GroupBatch]  # By sliding window.
-    cos_sin: torch.Tensor  # [tokens, head width]: RoPE's cosines, then its sines.
+    groups: Mapping["AttentionKind", GroupBatch]
+    cos_sin: Mapping[Rotary, torch.Tensor]  # [tokens, head width]: RoPE's cosines, then its sines.
     ssm_metadata: torch.Tensor  # For Mamba layers.
     images: ImageTokens | None = None
     topk_indices: list[torch.Tensor] = field(default_factory=list)  # The last DSA indexer's, for the layers after it.
@@ -73,10 +75,10 @@ class Heads(NamedTuple):
     def of(cls, config: PreTrainedConfig) -> "Heads":
         width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         heads = cls(config.num_attention_heads, config.num_key_value_heads, width)
-        if heads.queries % heads.kv or heads.group > 64 or width % 8 or not 16 <= width <= 256:
+        if heads.queries % heads.kv or heads.group > 64 or width % 8 or not 16 <= width <= 512:
             raise StartupError(
                 f"{heads.queries} heads of width {width} on {heads.kv} KV heads are not supported: the width must be a "
-                "multiple of 8 from 16 to 256, and each KV head must serve the same number of heads, at most 64"
+                "multiple of 8 from 16 to 512, and each KV head must serve the same number of heads, at most 64"
             )
         return heads
 
@@ -93,16 +95,29 @@ class Heads(NamedTuple):
         return queries, range(kv_head := queries.start // self.group, kv_head + 1)
 
 
+class AttentionKind(NamedTuple):
+    """Layers that agree in these divide a step's attention into the same work."""
+
+    window: int
+    heads: Heads
+
+
 class Mixer(ABC):
     """An attention or SSM layer: it reads earlier tokens through the KV cache or the state that it declares."""
 
     heads: Heads | None = None  # Of this rank, if it attends.
+    rotary: Rotary  # If it attends.
     window: int = NO_WINDOW
     most_keys: int | None = None  # The most keys that one token attends to, under DSA.
     part_tokens: int = 1  # How many neighbours share a read of their context in split-KV attention.
     linears: Sequence[Linear]
     scaling: Scaling | None  # If it takes its input in FP8, which the norm before it then writes too.
-    cache: Sequence[CacheSpec]  # Each of one layer.
+    cache: Sequence[CacheSpec]  # Each of one layer. With none, it reads that of the last layer with its RoPE.
+
+    @property
+    def kind(self) -> AttentionKind:
+        assert self.heads
+        return AttentionKind(self.window, self.heads)
 
     @abstractmethod
     def view(self, pages: Sequence[torch.Tensor], page_tokens: int) -> Any:
@@ -150,18 +165,21 @@ class Norm:
         """Add `update` to `residual` in place, and return the RMSNorm of the sum."""
         return add_norm_for(scaling, residual, update, self._weight, self._eps)
 
+    def of(self, x: torch.Tensor) -> torch.Tensor:
+        return add_norm(x, None, self._weight, self._eps)
+
 
 class GatedMlp(Mlp):
-    """A SwiGLU MLP."""
+    """An MLP with a gated unit, such as SwiGLU."""
 
     values_per_token = 0
 
     def __init__(self, config: PreTrainedConfig, weights: Weights, name: str, *, bias: bool, inner: int = 0) -> None:
-        check_activation(config)
+        self._activation = read_activation(config)
         hidden, inner, self._ranks = config.hidden_size, inner or config.intermediate_size, weights.ranks
         shard = weights.ranks.share(inner, "MLP width")
         parts = dict.fromkeys([f"{name}.gate_proj", f"{name}.up_proj"], Shard((inner, hidden), shard))
-        self._up = Linear.fused(weights, parts, bias, gating=True)
+        self._up = Linear.fused(weights, parts, bias, gating=self._activation == SWIGLU)
         self._down = Linear.fused(weights, {f"{name}.down_proj": Shard((hidden, inner), None, shard)}, bias)
         self.linears, self.scaling = (self._up, self._down), self._up.scaling
 
@@ -170,7 +188,9 @@ class GatedMlp(Mlp):
 
     def partial_output(self, x: Rows) -> torch.Tensor:
         """This TP rank's term of the output, before the all-reduce."""
-        return self._down(self._up.feed(x, self._down.scaling))
+        if self._activation == SWIGLU:  # Only this one is fused into the GEMM.
+            return self._down(self._up.feed(x, self._down.scaling))
+        return self._down(gate(self._up(x), self._activation))
 
 
 def take_gamma(config: PreTrainedConfig, weights: Weights, name: str, shard: Shard) -> torch.Tensor:
@@ -183,6 +203,18 @@ def take_gamma(config: PreTrainedConfig, weights: Weights, name: str, shard: Sha
 
 def layer_index(name: str) -> int:
     return int(name.rpartition(".")[2])
+
+
+def read_activation(config: PreTrainedConfig) -> Activation:
+    match config.hidden_act:
+        case "silu":
+            return SWIGLU
+        case "gelu_pytorch_tanh":
+            return GEGLU
+        case "situ":  # Kimi K3's: SwiGLU with soft caps.
+            gate_cap, up_cap = (getattr(config, f"activation_situ_{name}", None) for name in ("beta", "linear_beta"))
+            return Activation(gate_cap=float(gate_cap or 1), up_cap=float(up_cap or 0))
+    raise StartupError(f"the activation {config.hidden_act!r} is not supported; silu, gelu_pytorch_tanh and situ are")
 
 
 def check_activation(config: PreTrainedConfig) -> None:

@@ -5,9 +5,9 @@ from transformers import PreTrainedConfig
 
 from ekiden.kernels.fp8 import Rows
 from ekiden.kernels.norm import add_norm
-from ekiden.models.attention import Attention, head_rows
-from ekiden.models.layers import Heads, Mlp, check_activation
-from ekiden.models.moe import Experts, GroupedRouter
+from ekiden.models.attention import Attention
+from ekiden.models.layers import Heads, Mlp, read_activation
+from ekiden.models.moe import NUMBERED_NAMES, Experts, GroupedRouter
 from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
 
@@ -31,7 +31,7 @@ class _Attention(Attention):
             weights.take(
                 {
                     f"{name}.{part}_norm.weight": Shard(
-                        (count * heads.width,), [*head_rows(config, own)] * self._ranks.size
+                        (count * heads.width,), [*self.rotary.rows(own)] * self._ranks.size
                     )
                 }
             )
@@ -49,11 +49,10 @@ class _Attention(Attention):
 
 class _Moe(Mlp):
     def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
-        check_activation(config)
         count, self._ranks = config.num_local_experts, weights.ranks
         self._router = GroupedRouter(config, weights, f"{name}.gate", bias_owner=name)
         sizes = count, config.hidden_size, config.intermediate_size
-        self._experts = Experts(weights, f"{name}.experts", *sizes, ("w1", "w3", "w2"))
+        self._experts = Experts(weights, f"{name}.experts", *sizes, NUMBERED_NAMES, read_activation(config))
         self.linears, self.scaling = self._experts.linears, self._experts.scaling
         self.values_per_token = self._router.top_k * self._experts.values_per_assignment + 8 * count
 

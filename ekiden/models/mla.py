@@ -8,8 +8,9 @@ from transformers import PreTrainedConfig
 
 from ekiden.cache.layout import CacheSpec, Segment
 from ekiden.core.errors import StartupError
+from ekiden.kernels.activation import sigmoid_gate
 from ekiden.kernels.attention.dsa_indexer import SCORED_TOKENS, select
-from ekiden.kernels.attention.kv_cache import LatentPages
+from ekiden.kernels.attention.kv_cache import LatentPages, TokenPlaces
 from ekiden.kernels.attention.metadata import GpuAttentionMetadata
 from ekiden.kernels.attention.mla import LatentQueries, mla_attention
 from ekiden.kernels.attention.mla_rope import RopeLayout, rotate_and_cache_latents, rotate_queries
@@ -18,10 +19,9 @@ from ekiden.kernels.norm import add_norm_for
 from ekiden.models.layers import Batch, Heads, Mixer, StepSize
 from ekiden.models.linear import HeadLinear, Linear
 from ekiden.models.matrices import dequantized
-from ekiden.models.rotary import yarn_mscale
+from ekiden.models.rotary import Rotary, yarn_mscale
 from ekiden.models.shards import Part, Shard
 from ekiden.models.weights import Weights
-from ekiden.models.windows import NO_WINDOW
 
 
 class Indexer:
@@ -38,15 +38,15 @@ class Indexer:
         self._query_layout, self._key_layout = RopeLayout(0, interleaved), RopeLayout(0, interleaved, gamma, bias)
         self.linears = self._queries, self._keys, self._weights
 
-    def write_cache(self, x: Rows, batch: Batch, keys: torch.Tensor) -> None:
-        rotate_and_cache_latents(self._keys(x), batch.cos_sin, self._key_layout, [keys], batch.groups[NO_WINDOW].places)
+    def write_cache(self, x: Rows, cos_sin: torch.Tensor, places: TokenPlaces, keys: torch.Tensor) -> None:
+        rotate_and_cache_latents(self._keys(x), cos_sin, self._key_layout, [keys], places)
 
-    def __call__(self, x: Rows, q_latent: Rows, batch: Batch, keys: torch.Tensor) -> torch.Tensor:
+    def __call__(
+        self, x: Rows, q_latent: Rows, cos_sin: torch.Tensor, places: TokenPlaces, keys: torch.Tensor
+    ) -> torch.Tensor:
         """Return each token's top-k positions. The model's constant factors are left out, as they change no order."""
-        queries = rotate_queries(
-            self._queries(q_latent).unflatten(1, (self._heads, -1)), batch.cos_sin, self._query_layout
-        )
-        return select(queries, self._weights(x), keys, batch.groups[NO_WINDOW].places, self._top_k)
+        queries = rotate_queries(self._queries(q_latent).unflatten(1, (self._heads, -1)), cos_sin, self._query_layout)
+        return select(queries, self._weights(x), keys, places, self._top_k)
 
     def working_bytes(self, size: StepSize) -> int:
         scores = min(size.tokens, SCORED_TOKENS) if size.on_gpu else 2 * self.width + self._heads + 8
@@ -56,7 +56,8 @@ class Indexer:
 class MlaAttention(Mixer):
     """MLA with absorbed weights: kv_b_proj is applied to the queries and the output, so no key or value is ever made.
 
-    A DSA layer without an indexer attends to what the last indexer selected.
+    A DSA layer without an indexer attends to what the last indexer selected. If it is `gated`, the sigmoid of
+    g_proj scales the heads' outputs.
     """
 
     heads: Heads
@@ -69,6 +70,7 @@ class MlaAttention(Mixer):
         *,
         indexer: Indexer | None = None,
         sparse: bool = False,
+        gated: bool = False,
     ) -> None:
         hidden, num_heads, latent, bias = (
             config.hidden_size,
@@ -112,10 +114,13 @@ class MlaAttention(Mixer):
         self._out = Linear.fused(
             weights, {f"{name}.o_proj": Shard((hidden, num_heads * v_dim), None, rows(v_dim))}, bias
         )
+        gates = {f"{name}.g_proj": Shard((num_heads * v_dim, hidden), rows(v_dim))}
+        self._gates = Linear.fused(weights, gates) if gated else None
         self._query_width = self._nope_dim + rope_dim
-        self._scale = _softmax_mscale(config.rope_parameters) ** 2 / math.sqrt(self._nope_dim + rope_dim)
+        self.rotary = Rotary(config.rope_parameters, Heads.of(config).width, config.max_position_embeddings)
+        self._scale = _softmax_mscale(config.rope_parameters or {}) ** 2 / math.sqrt(self._nope_dim + rope_dim)
 
-        others = filter(None, (self._q_a_proj, *(indexer.linears if indexer else ())))
+        others = filter(None, (self._q_a_proj, self._gates, *(indexer.linears if indexer else ())))
         self.linears = self._queries, self._kv_a_proj, self._to_latent, self._to_values, self._out, *others
         self.scaling = self._kv_a_proj.scaling
         segments = Segment("latents", latent), Segment("rotary", rope_dim)
@@ -130,30 +135,26 @@ class MlaAttention(Mixer):
         return LatentPages(*(page[:, 0].unflatten(1, (page_tokens, -1)) for page in pages))
 
     def write_cache(self, x: Rows, batch: Batch, pages: LatentPages) -> None:
+        cos_sin, places = batch.cos_sin[self.rotary], batch.groups[self.kind].places
         rotate_and_cache_latents(
-            self._kv_a_proj(x),
-            batch.cos_sin,
-            self._latent_layout,
-            [pages.latents, pages.rotary],
-            batch.groups[NO_WINDOW].places,
+            self._kv_a_proj(x), cos_sin, self._latent_layout, [pages.latents, pages.rotary], places
         )
         if self._indexer and pages.index_keys is not None:
-            self._indexer.write_cache(x, batch, pages.index_keys)
+            self._indexer.write_cache(x, cos_sin, places, pages.index_keys)
 
     def __call__(self, x: Rows, batch: Batch, pages: LatentPages) -> torch.Tensor:
         self.write_cache(x, batch, pages)
-        q_latent = x
+        q_latent, cos_sin, places = x, batch.cos_sin[self.rotary], batch.groups[self.kind].places
         if self._q_a_proj:
             q_latent = add_norm_for(self._queries.scaling, self._q_a_proj(x), None, self._query_gamma, self._eps)
         if self._indexer and pages.index_keys is not None:
-            batch.topk_indices[:] = [self._indexer(x, q_latent, batch, pages.index_keys)]
+            batch.topk_indices[:] = [self._indexer(x, q_latent, cos_sin, places, pages.index_keys)]
         by_head = self._queries(q_latent).unflatten(1, (self.heads.queries, -1))
-        q_nope, q_rope = rotate_queries(by_head, batch.cos_sin, self._query_layout).tensor_split(
-            [self._nope_dim], dim=2
-        )
+        q_nope, q_rope = rotate_queries(by_head, cos_sin, self._query_layout).tensor_split([self._nope_dim], dim=2)
         queries = LatentQueries(self._to_latent(q_nope), q_rope, self._scale)
         attended = self._attend(queries, batch, pages, batch.topk_indices[0] if self.most_keys else None)
-        return self._ranks.all_reduce(self._out(self._to_values(attended).flatten(1)))
+        values = self._to_values(attended).flatten(1)
+        return self._ranks.all_reduce(self._out(sigmoid_gate(values, self._gates(x)) if self._gates else values))
 
     def attend(self, queries: torch.Tensor, batch: Batch, pages: LatentPages) -> torch.Tensor:
         by_head = queries.repeat(1, 1, -(-self._query_width // self.heads.width))[..., : self._query_width].contiguous()
@@ -161,11 +162,10 @@ class MlaAttention(Mixer):
         latent_queries = LatentQueries(queries, by_head[..., self._nope_dim :], self._scale)
         return self._attend(latent_queries, batch, pages, earliest if self.most_keys else None)
 
-    @staticmethod
     def _attend(
-        queries: LatentQueries, batch: Batch, pages: LatentPages, selection: torch.Tensor | None
+        self, queries: LatentQueries, batch: Batch, pages: LatentPages, selection: torch.Tensor | None
     ) -> torch.Tensor:
-        places, metadata = batch.groups[NO_WINDOW]
+        places, metadata = batch.groups[self.kind]
         assert metadata is None or isinstance(metadata, GpuAttentionMetadata)
         return mla_attention(queries, pages, places, metadata, selection)
 

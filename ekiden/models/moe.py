@@ -6,7 +6,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from ekiden.core.errors import StartupError
-from ekiden.kernels.activation import square_relu
+from ekiden.kernels.activation import SWIGLU, Activation, gate, square_relu
 from ekiden.kernels.fp8 import Rows, quantize, unquantized
 from ekiden.kernels.gemm.kernel import gemm
 from ekiden.kernels.gemm.matmul import matmul_in_float32
@@ -14,21 +14,21 @@ from ekiden.kernels.gemm.quantized import Matrix, activations_of
 from ekiden.kernels.gemm.tiles import HEIGHTS
 from ekiden.kernels.moe.routing import GroupedTopK, Routes, choose_experts, choose_in_groups, combine, dispatch_tokens
 from ekiden.models.invariance import pin_form, sample_rows
-from ekiden.models.layers import GatedMlp, check_activation
+from ekiden.models.layers import GatedMlp, read_activation
 from ekiden.models.linear import Linear, check_accuracy
 from ekiden.models.matrices import take_experts
 from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
 from ekiden.parallel.ranks import Ranks
 
-GATED_NAMES = "gate_proj", "up_proj", "down_proj"
+GATED_NAMES, NUMBERED_NAMES = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
 
 class Experts:
     """The routed experts: MLPs of one shape, run as grouped GEMMs on a GPU and one by one on a CPU.
 
     `names` are those of an expert's gate, up and down projections. Without a gate, the activation is squared ReLU.
-    Without `swiglu`, a subclass gates.
+    Without an `activation`, a subclass gates.
     """
 
     def __init__(
@@ -39,15 +39,18 @@ class Experts:
         width: int,
         inner: int,
         names: Sequence[str] = GATED_NAMES,
-        swiglu: bool = True,
+        activation: Activation | None = SWIGLU,
     ) -> None:
         rows = weights.ranks.share(inner, "experts' width")
         up = take_experts(weights, name, count, dict.fromkeys(names[:-1], Shard((inner, width), rows)))
         down = take_experts(weights, name, count, {names[-1]: Shard((width, inner), None, rows)})
         self.scaling = activations_of(up)
-        self.values_per_assignment = len(rows) * (3 if self.scaling or activations_of(down) else 1) + width
-        self._count, self._stacks, self._gating, self.linears = count, (up, down), swiglu and len(names) > 2, []
+        self._count, self._stacks, self.linears = count, (up, down), []
+        self._activation = activation if len(names) > 2 else None
+        self._gating = self._activation == SWIGLU
         self._fuses_gate = self._gating and not self.scaling  # As in `Linear`.
+        is_fused = activation == SWIGLU and not (self.scaling or activations_of(down))
+        self.values_per_assignment = len(rows) * (1 if is_fused else 3 if activation == SWIGLU else 4) + width
         self._height: int | None = None  # If the grouped GEMM is pinned to one.
         if up.device.type == "cpu":
             self.linears = [*_split_experts(up, count, self._gating), *_split_experts(down, count, gating=False)]
@@ -105,7 +108,9 @@ class Experts:
 
     def _activate(self, inner: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         """`ids` has the expert of each row, here and in `_finish`."""
-        return inner if self._gating else square_relu(inner)
+        if not self._activation:
+            return square_relu(inner)
+        return inner if self._gating else gate(inner, self._activation)
 
     def _finish(self, outputs: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         return outputs
@@ -148,9 +153,10 @@ class MoeMlp(SoftmaxMoe):
         normalize: bool,
         names: Sequence[str] = GATED_NAMES,
     ) -> None:
-        check_activation(config)
         router = Linear(weights.take({f"{name}.gate.weight": (config.num_experts, config.hidden_size)}))
-        experts = Experts(weights, f"{name}.experts", config.num_experts, config.hidden_size, inner, names)
+        experts = Experts(
+            weights, f"{name}.experts", config.num_experts, config.hidden_size, inner, names, read_activation(config)
+        )
         super().__init__(config, weights.ranks, router, experts, normalize)
 
 
@@ -190,10 +196,15 @@ class GroupedRouter:
 class SharedExpertsMoe:
     """An MoE layer with routed experts, beside shared ones that take every token."""
 
-    def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
+    def __init__(
+        self, config: PreTrainedConfig, weights: Weights, name: str, names: Sequence[str] = GATED_NAMES, width: int = 0
+    ) -> None:
+        """`width` is that of the routed experts' inputs, if it is not the hidden size."""
         count, hidden, inner = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
         self._ranks, self._router = weights.ranks, GroupedRouter(config, weights, f"{name}.gate")
-        self._experts = Experts(weights, f"{name}.experts", count, hidden, inner)
+        self._experts = Experts(
+            weights, f"{name}.experts", count, width or hidden, inner, names, read_activation(config)
+        )
         shared = inner * config.n_shared_experts
         self._shared = GatedMlp(config, weights, f"{name}.shared_experts", bias=False, inner=shared)
         self.linears: Sequence[Linear] = *self._shared.linears, *self._experts.linears

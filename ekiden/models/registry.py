@@ -11,8 +11,9 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
 from ekiden.kernels.fp8 import FP8
 from ekiden.models.families import FAMILIES, Family
-from ekiden.models.model import ImageFormat, Model, build_layers
+from ekiden.models.model import ImageFormat, Model
 from ekiden.models.quant_formats import read_formats
+from ekiden.models.sublayers import build_layers
 from ekiden.models.vision.idefics3 import idefics3
 from ekiden.models.vision.patches import Resizer, VideoResizer
 from ekiden.models.vision.qwen2_5_vl import qwen2_5_vl, qwen2_5_vl_format
@@ -65,7 +66,7 @@ def build_model(checkpoint: Checkpoint, weights: Weights, fp8_cache: bool = Fals
     vision = VISION_ARCHITECTURES.get(config.model_type)
     vocabulary = Vocabulary.load(text, weights, read_tying(checkpoint, config))
     layers = build_layers(family.layers, text, weights, map("model.layers.{}".format, range(text.num_hidden_layers)))
-    return Model(text, weights, vocabulary, layers, images=vision.image_format(config) if vision else None)
+    return family.model(text, weights, vocabulary, layers, images=vision.image_format(config) if vision else None)
 
 
 def find_family(checkpoint: Checkpoint) -> tuple[Family, PreTrainedConfig]:
@@ -74,9 +75,10 @@ def find_family(checkpoint: Checkpoint) -> tuple[Family, PreTrainedConfig]:
     vision = VISION_ARCHITECTURES.get(config.model_type)
     text = config.text_config if vision else config
     _check_type(checkpoint, text_type := (vision and vision.text) or text.model_type, FAMILIES)
-    _check_sizes(checkpoint.name, text, _SIZES)
-    _check_layers(text, family := FAMILIES[text_type])
-    family.normalize(text)
+    (family := FAMILIES[text_type]).normalize(text)
+    for layer in text.per_layer_config if text.is_heterogeneous else [text]:
+        _check_sizes(checkpoint.name, layer, _SIZES)
+    _check_layers(text, family)
     return family, text
 
 

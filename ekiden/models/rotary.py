@@ -1,7 +1,7 @@
 """Rotary position embeddings (RoPE), and the scalings that stretch them over longer contexts: linear, llama3, YaRN."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,38 +10,58 @@ import torch
 from ekiden.core.errors import StartupError
 
 
-def rotary_width(parameters: Mapping[str, Any] | None, head_width: int) -> int:
+def rotary_width(parameters: Mapping[str, Any], head_width: int) -> int:
     """How many of a head's values rotate."""
-    width = int(head_width * (parameters or {}).get("partial_rotary_factor", 1.0))
+    width = int(head_width * parameters.get("partial_rotary_factor", 1.0))
     if width % 2 or not 0 < width <= head_width:
         raise StartupError(f"the partial_rotary_factor in config.json leaves {width} values, and RoPE needs pairs")
     return width
 
 
 class Rotary:
+    """Those with the same arguments are equal, so that their layers share a table."""
+
     def __init__(self, parameters: Mapping[str, Any] | None, head_width: int, max_positions: int) -> None:
-        """Compute the inverse frequencies. Without parameters they are zero, and RoPE changes nothing."""
-        self.width = width = rotary_width(parameters, head_width)
-        self._still_pairs = (head_width - width) // 2
-        self.max_positions = max_positions
-        self._attention_factor = 1.0
+        """Compute the inverse frequencies. Without parameters, nothing rotates."""
+        self._arguments = repr((parameters, head_width, max_positions))
+        self.max_positions, self.head_width, self._attention_factor = max_positions, head_width, 1.0
+        self.width, self._inv_freq = 0, torch.zeros(0)  # How many of a head's values rotate, and how fast.
+        self.lanes: Sequence[int] = range(head_width)  # The order in which a head's values are kept.
         if parameters is None:
-            self._inv_freq = torch.zeros(width // 2)
             return
+        self.width = width = rotary_width(parameters, head_width)
         if not parameters.get("rope_theta"):
             raise StartupError("config.json must give a rope_theta above 0")
-        self._inv_freq = 1.0 / parameters["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
+        # The kernels pair each value of a head's first half with one of its second. So does proportional RoPE, which is
+        # a whole head's with its slowest pairs at rest. Otherwise values move to meet there, which changes no score.
+        span = head_width if parameters.get("rope_type") == "proportional" else width
+        if span < head_width:
+            half, middle = width // 2, (head_width + width) // 2
+            self.lanes = [*range(half), *range(width, middle), *range(half, width), *range(middle, head_width)]
+        self._inv_freq = 1.0 / parameters["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / span)
         match parameters.get("rope_type", "default"):
             case "default" | "dynamic":  # Dynamic scaling starts past max_positions, which is never served.
                 pass
-            case "linear":
-                self._inv_freq /= parameters["factor"]
+            case "linear" | "proportional":
+                self._inv_freq /= parameters.get("factor", 1)
             case "llama3":
                 self._scale_llama3(parameters)
             case "yarn":
                 self._scale_yarn(parameters)
             case other:
                 raise StartupError(f"the RoPE scaling {other!r} is not supported; linear, dynamic, llama3 and yarn are")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Rotary) and self._arguments == other._arguments
+
+    def __hash__(self) -> int:
+        return hash(self._arguments)
+
+    def rows(self, heads: range) -> Sequence[int]:
+        """The rows of these heads of queries or keys, in the order in which they are kept."""
+        if isinstance(self.lanes, range):
+            return range(heads.start * self.head_width, heads.stop * self.head_width)
+        return [head * self.head_width + lane for head in heads for lane in self.lanes]
 
     def table(self, positions: int) -> torch.Tensor:
         """Build the RoPE cache: each position's cosines, then its sines.
@@ -53,9 +73,9 @@ class Rotary:
 
     def widen(self, cos_sin: torch.Tensor) -> torch.Tensor:
         """Extend rows of the table to a whole head, with an angle of 0 for the pairs that do not rotate."""
-        if not self._still_pairs:
+        if self.width == self.head_width:
             return cos_sin
-        (cos, sin), size = cos_sin.chunk(2, dim=1), (len(cos_sin), self._still_pairs)
+        (cos, sin), size = cos_sin.tensor_split(2, dim=1), (len(cos_sin), (self.head_width - self.width) // 2)
         return torch.cat([cos, cos.new_ones(size), sin, sin.new_zeros(size)], dim=1)
 
     def _interpolate(self, ramp: torch.Tensor, factor: float) -> None:

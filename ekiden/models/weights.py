@@ -44,6 +44,7 @@ class Weights:
         self.cache_dtype = dtype  # Of attention's keys and values.
         self.nbytes = 0
         self.shares_checkpoint = False  # Whether its other tensors are another model's.
+        self.unread: list[str] = []  # The starts of the names of tensors that may be stored, and do nothing.
         self.formats: Formats = lambda module: None
         self.matrices: list[Mapping[str, Shard]] = []  # The modules that may be quantised, as they are joined.
         self._placed: list[tuple[Part, _Placement]] = []
@@ -88,7 +89,7 @@ class Weights:
                     f"{name} in {path} is stored as {dtype}, but config.json implies {' or '.join(expected.types)}"
                 )
         if not self.shares_checkpoint:
-            refuse_unexplained(checkpoint, stored, wanted)
+            refuse_unexplained(checkpoint, [name for name in stored if not name.startswith(tuple(self.unread))], wanted)
         if missing := [name for name in wanted if name not in stored]:
             raise StartupError(f"{checkpoint.name} lacks {len(missing)} of its tensors, the first being {missing[0]}")
         return found

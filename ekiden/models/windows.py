@@ -6,7 +6,7 @@ from ekiden.core.errors import StartupError
 
 NO_WINDOW = 0
 # `layer_types`, if the config has it, marks the layers with a window. In the other types all layers have it.
-_BY_LAYER_TYPE = {"mistral", "ministral", "qwen2", "qwen3", "qwen2_5_vl_text", "gpt_oss"}
+_BY_LAYER_TYPE = {"mistral", "ministral", "qwen2", "qwen3", "qwen2_5_vl_text", "gpt_oss", "gemma3_text", "gemma4_text"}
 _WITH_WINDOWS = _BY_LAYER_TYPE | {"mixtral", "qwen3_moe"}
 
 

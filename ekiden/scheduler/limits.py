@@ -29,3 +29,4 @@ class SchedulerLimits:
     prefix_cache: bool = True
     max_receiving: int = 64
     drafts: DraftLimits = DraftLimits()  # noqa: RUF009
+    whole_tokens: int = 0  # The longest image, if a step must compute all of one's tokens or none.

@@ -50,6 +50,7 @@ class Scheduler:
         return [*self.waiting, *(sequence for sequence in self.receiving if not sequence.source), *self.running]
 
     def add(self, sequence: Sequence) -> None:
+        sequence.whole_images = bool(self.limits.whole_tokens and sequence.images)
         self.waiting.add(sequence)
 
     def received(self, sequence: Sequence, cached_tokens: int = 0) -> None:

@@ -106,6 +106,7 @@ class Sequence:
     full_blocks: int = 0  # Those that the cache groups know to be filled.
     embedded: int = 0  # With images, it can be computed only this far,
     embeddings: Mapping[int, int] = field(default_factory=dict)  # from these rows of the embedding pool, by position.
+    whole_images: bool = False  # Whether no step may end within one.
     masked_length: float = math.inf  # If it is longer, it waits for a grammar mask that is made beside the steps.
     _keys: list[bytes] = field(default_factory=list)
 
@@ -142,6 +143,14 @@ class Sequence:
         if self.images and max(self.scheduled, self.embedded) < self.images_end:
             return max(0, self.embedded - self.scheduled)
         return (self.length if self.sampling else self.reusable) - self.scheduled
+
+    def image_around(self, tokens: int) -> range:
+        """If a step that computes this many more tokens may not end there, those of them that the image has."""
+        if self.whole_images:
+            index = bisect_right(self.images, end := self.scheduled + tokens, key=attrgetter("end"))
+            if index < len(self.images) and (image := self.images[index]).starts[0] < end:
+                return range(max(0, image.starts[0] - self.scheduled), image.end - self.scheduled)
+        return range(tokens, tokens)
 
     def resubmitted(self) -> "Sequence":
         """A new sequence that resumes this one after a preemption, from the same place in the queue."""

@@ -14,6 +14,7 @@ class TokenBudget:
     Streams get their token first, so that no prompt stalls them. Up to half of the rest goes to prompts that
     overtake, shortest first, and the remainder goes in queue order, so that none starves. A prompt overtakes an older
     one at least twice as long: sharing steps with a shorter one would raise their mean time to first token.
+    Only an image that must be computed whole may take the streams' share, once its prompt is the first.
     """
 
     def __init__(self, tokens: int, running: list[Sequence]) -> None:
@@ -50,11 +51,14 @@ class TokenBudget:
 
         def give(sequence: Sequence, most: int) -> None:
             nonlocal left
-            count = min(most, self._prompts[sequence] - counts[sequence])
-            counts[sequence] += count
-            left -= count
+            count = sequence.image_around(min(counts[sequence] + most, self._prompts[sequence])).start
+            left -= count - counts[sequence]
+            counts[sequence] = count
 
         if sum(self._prompts.values()) > left:
+            if (first := next(iter(counts))).whole_images:
+                left = max(left, least := first.image_around(1).stop)
+                give(first, least)
             for_queue_order = left - left // 2
             for sequence, wanted in sorted(self._prompts.items(), key=lambda entry: entry[1]):
                 if left > for_queue_order and self._overtakes(sequence, wanted):

@@ -17,11 +17,11 @@ class EmbeddingPages:
         self._waiting: dict[asyncio.Event, tuple[int, float]] = {}
 
     @asynccontextmanager
-    async def take(self, max_pages: int, place: tuple[int, float]) -> AsyncIterator[list[int]]:
-        """Hold as many pages as are free, at least one and at most `max_pages`, while the `with` lasts."""
+    async def take(self, max_pages: int, place: tuple[int, float], least: int = 1) -> AsyncIterator[list[int]]:
+        """Hold as many pages as are free, from `least` to `max_pages`, while the `with` lasts."""
         self._waiting[waiter := asyncio.Event()] = place
         try:
-            while not (self.free and self._first() is waiter):
+            while not (len(self.free) >= least and self._first() is waiter):
                 await waiter.wait()
                 waiter.clear()
             pages, self.free = self.free[:max_pages], self.free[max_pages:]

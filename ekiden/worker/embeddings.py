@@ -79,7 +79,12 @@ class Embeddings:
 
     async def _feed_chunk(self, sequence: Sequence, pages: list[_Page], most: int, trace: Trace) -> int:
         """Pull as many of the pages as the pool has room for, and have them scheduled. Returns their count."""
-        async with self.pages.take(most, queue_order(sequence)) as targets:
+        counts = range(1, most + 1)
+        ends = [end for end in counts if not sequence.whole_images or end == len(pages) or not pages[end].number]
+        if not ends:
+            raise TransferError("it has more tokens than this model's images may have")
+        async with self.pages.take(ends[-1], queue_order(sequence), least=ends[0]) as held:
+            targets = held[: max(end for end in ends if end <= len(held))]
             chunk, following = pages[: len(targets)], pages[len(targets) :]
             await self._pull(chunk, targets, trace)
             rows = {

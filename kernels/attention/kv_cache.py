@@ -41,6 +41,9 @@ class TokenPlaces:
     positions: torch.Tensor  # [tokens]
     page_size: int
     window: int = 0  # With a sliding window, the keys that a token sees. Earlier entries of the table are stale.
+    ahead: torch.Tensor | None = (
+        None  # [tokens]: how many later ones each sees, as an image's may. They are in the step.
+    )
 
     @cached_property
     def slots(self) -> tuple[torch.Tensor, torch.Tensor]:

@@ -6,6 +6,7 @@ A *tile* is a run of a prefill chunk's tokens against their whole context.
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -69,11 +70,18 @@ def most_segments(window: int) -> int:
     return (window - 2) // SEGMENT_TOKENS + 2
 
 
-def choose_split(chunks: Chunks, slots: int, window: int = 0, most_tokens: float = math.inf) -> NDArray[np.bool_]:
-    """Choose the chunks that run split-KV: the short ones, up to `most_tokens` and to `slots` partial results."""
+def choose_split(
+    chunks: Chunks, slots: int, window: int = 0, most_tokens: float = math.inf, tiled: Collection[int] = ()
+) -> NDArray[np.bool_]:
+    """Choose the chunks that run split-KV: the short ones, up to `most_tokens` and to `slots` partial results.
+
+    The chunks with the indexes `tiled` never do.
+    """
     last_segments = (chunks.starts + chunks.counts - 1) // SEGMENT_TOKENS
     parts = chunks.counts * (last_segments + 1 - _first_segments(chunks.starts, window))
     short = (chunks.counts <= _ALWAYS_SHORT) | ((chunks.counts <= _SHORT_CHUNK) & (parts <= _SHORT_CHUNK_PARTS))
+    if tiled:
+        short[list(tiled)] = False
     return short & (np.cumsum(parts * short) <= slots) & (np.cumsum(chunks.counts * short) <= most_tokens)
 
 

@@ -29,6 +29,8 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 TILE_ROWS, PART_ROWS = 64, 16
 # So few tokens leave the GPU waiting on latency, which four warps hide better than one.
 FEW_TOKENS = 4
+# A program sums this many of a head's values at most, or they would not fit its registers.
+_MOST_VALUES = 128
 
 
 class Shape(NamedTuple):
@@ -44,6 +46,7 @@ class Shape(NamedTuple):
     scale: float
     head_stride: int = 0
     window: int = 0
+    value_dim: int = 0  # A program's share of `padded_dim`.
 
 
 def attend(
@@ -52,14 +55,16 @@ def attend(
     places: TokenPlaces,
     metadata: AttentionMetadata,
     sinks: torch.Tensor | None = None,
+    scale: float = 0.0,
 ) -> torch.Tensor:
     """Run paged attention for queries, [tokens, heads, head dim], whose keys and values are in the KV cache.
 
-    `sinks` has a logit for each head, which joins its softmax.
+    `sinks` has a logit for each head, which joins its softmax. Unless a `scale` is given, it is 1 / sqrt(head dim).
     """
+    scale = scale or 1 / math.sqrt(queries.shape[2])
     if isinstance(metadata, CpuAttentionMetadata):
-        return attend_torch(queries, pages, metadata, sinks)
-    return attend_triton(queries, pages, places, metadata, sinks)
+        return attend_torch(queries, pages, metadata, scale, sinks)
+    return attend_triton(queries, pages, places, metadata, scale, sinks)
 
 
 def attend_triton(
@@ -67,15 +72,17 @@ def attend_triton(
     pages: KVPages,
     places: TokenPlaces,
     metadata: GpuAttentionMetadata,
+    scale: float,
     sinks: torch.Tensor | None,
 ) -> torch.Tensor:
     _, heads, head_dim = queries.shape
     _, kv_heads, page, _ = pages.keys.shape
+    padded_dim = triton.next_power_of_2(head_dim)
     shape = Shape(
-        places.block_table.stride(0), pages.keys.stride(0), page, heads, heads // kv_heads, head_dim,
-        triton.next_power_of_2(head_dim), math.log2(math.e) / math.sqrt(head_dim), pages.keys.stride(1), places.window,
+        places.block_table.stride(0), pages.keys.stride(0), page, heads, heads // kv_heads, head_dim, padded_dim,
+        math.log2(math.e) * scale, pages.keys.stride(1), places.window, min(padded_dim, _MOST_VALUES),
     )  # fmt: skip
-    out = torch.empty_like(queries)
+    out, kv_programs = torch.empty_like(queries), kv_heads * triton.cdiv(head_dim, shape.value_dim)
     # Five stages keep two blocks in flight behind the look-up of their ids.
     options = {"num_stages": 5 if head_dim * out.itemsize <= 256 else 1, **launch_options(out.device)}
     if split := len(metadata.first_parts):
@@ -84,17 +91,17 @@ def attend_triton(
         rows = TILE_ROWS if is_tall else max(PART_ROWS, triton.next_power_of_2(shape.group))
         # A CUDA graph fixes the grid before the parts are known. Programs loop if there are more.
         programs = max(3 * split, min(32 * split, 256))
-        _attend_parts[kv_heads, programs](
+        _attend_parts[kv_programs, programs](
             queries, *pages, places.block_table, metadata.parts, metadata.first_parts, metadata.partials, shape, rows,
             num_warps=rows // 16, **options,
         )  # fmt: skip
         fold_parts(metadata, places.positions, out, shape, sinks)
     if len(metadata.tiles):
         pointers = is_before_hopper(out.device) or head_dim * pages.keys.itemsize % 16 > 0
-        block_shape = [1, 1, page, shape.padded_dim]
-        pools = pages if pointers else [TensorDescriptor.from_tensor(pool, block_shape) for pool in pages]
-        _attend_tiles[kv_heads, len(metadata.tiles)](
-            queries, *pools, places.block_table, metadata.tiles, sinks, out, shape, TILE_ROWS, pointers,
+        blocks = ([1, 1, page, width] for width in (padded_dim, shape.value_dim))
+        pools = pages if pointers else map(TensorDescriptor.from_tensor, pages, blocks)
+        _attend_tiles[kv_programs, len(metadata.tiles)](
+            queries, *pools, places.block_table, metadata.tiles, places.ahead, sinks, out, shape, TILE_ROWS, pointers,
             num_warps=TILE_ROWS // 16, **options,
         )  # fmt: skip
     return out.flatten(1)
@@ -129,9 +136,9 @@ def empty_state(ROWS: tl.constexpr, HEAD_DIM: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _first_state(sinks: tl.tensor, head: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+def _first_state(sinks: tl.tensor, head: tl.tensor, SHAPE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
     """The state that segments fold into, for rows of these heads. A sink is a first key, whose value is zero."""
-    acc, row_max, row_sum = empty_state(head.shape[0], SHAPE.padded_dim)
+    acc, row_max, row_sum = empty_state(head.shape[0], WIDTH)
     if sinks is not None:
         row_max, row_sum = tl.load(sinks + head, head < SHAPE.heads, other=0.0) * _LOG2_E, row_sum + 1.0
     return acc, row_max, row_sum
@@ -169,21 +176,35 @@ def _first_key(position: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _own_values(SHAPE: tl.constexpr) -> tl.tuple:
+    """This program's KV head, and the first of that head's values that it sums."""
+    shares: tl.constexpr = (SHAPE.head_dim + SHAPE.value_dim - 1) // SHAPE.value_dim
+    return tl.program_id(0) // shares, tl.program_id(0) % shares * SHAPE.value_dim
+
+
+@triton.jit
 def _load_page(
-    pool: tl.tensor, block: tl.tensor, tokens: int, SHAPE: tl.constexpr, POINTERS: tl.constexpr
+    pool: tl.tensor,
+    block: tl.tensor,
+    tokens: int,
+    first_lane: int,
+    WIDTH: tl.constexpr,
+    SHAPE: tl.constexpr,
+    POINTERS: tl.constexpr,
 ) -> tl.tensor:
-    """Load one KV head's page of a block.
+    """Load some lanes of one KV head's page of a block.
 
     With `POINTERS` only `tokens` are read, which pays where memory is the limit. Otherwise `pool` is a TMA descriptor,
     whose copies leave the registers to the arithmetic. GPUs before Hopper only emulate those.
     """
+    kv_head, _ = _own_values(SHAPE)
     if POINTERS:
-        slot, lane = tl.arange(0, SHAPE.page)[:, None], tl.arange(0, SHAPE.padded_dim)[None, :]
-        in_page = tl.program_id(0) * SHAPE.head_stride + slot * SHAPE.head_dim + lane
+        slot, lane = tl.arange(0, SHAPE.page)[:, None], first_lane + tl.arange(0, WIDTH)[None, :]
+        in_page = kv_head * SHAPE.head_stride + slot * SHAPE.head_dim + lane
         mask = (lane < SHAPE.head_dim) & (slot < tokens)
         page = tl.load(pool + block.to(tl.int64) * SHAPE.block_stride + in_page, mask, other=0.0)
     else:
-        page = pool.load([block, tl.program_id(0), 0, 0]).reshape(SHAPE.page, SHAPE.padded_dim)
+        page = pool.load([block, kv_head, 0, first_lane]).reshape(SHAPE.page, WIDTH)
     return page
 
 
@@ -191,6 +212,7 @@ def _load_page(
 def _attend_segment(
     query: tl.tensor,
     positions: tl.tensor,
+    last_keys: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     blocks: tl.tensor,
@@ -200,25 +222,25 @@ def _attend_segment(
     MASKED: tl.constexpr,
     POINTERS: tl.constexpr,
 ) -> tl.tuple:
-    """The online softmax over the positions from `start` to `end`, for queries that see up to their `positions`."""
-    slot = tl.arange(0, SHAPE.page)
-    acc, row_max, row_sum = empty_state(query.shape[0], SHAPE.padded_dim)
+    """The online softmax over the positions from `start` to `end`, for queries that see up to their `last_keys`."""
+    slot, first_value = tl.arange(0, SHAPE.page), _own_values(SHAPE)[1]
+    acc, row_max, row_sum = empty_state(query.shape[0], SHAPE.value_dim)
     for index in range(start // SHAPE.page, tl.cdiv(end, SHAPE.page)):
         block, remaining = tl.load(blocks + index), end - index * SHAPE.page
-        scores = tl.dot(
-            query, _load_page(keys, block, remaining, SHAPE, POINTERS).to(query.dtype).T, input_precision="ieee"
-        )
+        page_keys = _load_page(keys, block, remaining, 0, SHAPE.padded_dim, SHAPE, POINTERS).to(query.dtype)
+        scores = tl.dot(query, page_keys.T, input_precision="ieee")
         if MASKED:
-            own_slots = (positions - index * SHAPE.page)[:, None]
-            visible = slot[None, :] <= own_slots
+            visible = slot[None, :] <= (last_keys - index * SHAPE.page)[:, None]
             if SHAPE.window:
-                visible &= slot[None, :] > own_slots - SHAPE.window
+                visible &= slot[None, :] > (positions - index * SHAPE.page)[:, None] - SHAPE.window
             scores = tl.where(visible, scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, axis=1) * SHAPE.scale)
         weights = tl.exp2(tl.fma(scores, SHAPE.scale, -new_max[:, None]))
         decay = tl.exp2(row_max - new_max)
         row_sum = tl.fma(row_sum, decay, tl.sum(weights, axis=1))
-        page_values = _load_page(values, block, remaining, SHAPE, POINTERS).to(query.dtype)
+        page_values = _load_page(values, block, remaining, first_value, SHAPE.value_dim, SHAPE, POINTERS).to(
+            query.dtype
+        )
         acc = tl.dot(weights.to(query.dtype), page_values, acc * decay[:, None], input_precision="ieee")
         row_max = new_max
     return acc, row_max, row_sum
@@ -231,6 +253,7 @@ def _attend_tiles(
     values: tl.tensor,
     block_table: tl.tensor,
     tiles: tl.tensor,
+    ahead: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
     SHAPE: tl.constexpr,
@@ -242,42 +265,41 @@ def _attend_tiles(
     tile = tiles + tl.program_id(1) * 4
     first_token, first_position, count = tl.load(tile), tl.load(tile + 2), tl.load(tile + 3)
     blocks = block_table + tl.load(tile + 1) * SHAPE.table_stride
-    row, lane = tl.arange(0, ROWS), tl.arange(0, SHAPE.padded_dim)
-    token, head = row // SHAPE.group, tl.program_id(0) * SHAPE.group + row % SHAPE.group
-    offsets = ((first_token + token).to(tl.int64) * SHAPE.heads + head)[:, None] * SHAPE.head_dim + lane[None, :]
-    mask = (token < count)[:, None] & (lane < SHAPE.head_dim)[None, :]
+    row, lane = tl.arange(0, ROWS), tl.arange(0, SHAPE.padded_dim)[None, :]
+    kv_head, first_value = _own_values(SHAPE)
+    token, head = row // SHAPE.group, kv_head * SHAPE.group + row % SHAPE.group
+    offsets = ((first_token + token).to(tl.int64) * SHAPE.heads + head)[:, None] * SHAPE.head_dim
     await_inputs(OVERLAP)
 
-    query = _for_cache(tl.load(queries + offsets, mask, other=0.0), keys)
+    is_real = (token < count)[:, None]
+    query = _for_cache(tl.load(queries + offsets + lane, is_real & (lane < SHAPE.head_dim), other=0.0), keys)
     positions, end = first_position + token, first_position + count
     unmasked_start, unmasked_end = 0, first_position // SEGMENT * SEGMENT
-    state = _first_state(sinks, head, SHAPE)
-    if SHAPE.window:  # The segments in which some token's window begins.
+    if SHAPE.window:
         positions, first_key = tl.minimum(positions, end - 1), _first_key(first_position, SHAPE)
         unmasked_start = tl.minimum(tl.cdiv(_first_key(end - 1, SHAPE), SEGMENT) * SEGMENT, unmasked_end)
+    last_keys = positions
+    if ahead is not None:
+        last_keys += tl.load(ahead + first_token + token, token < count, other=0)
+        end = tl.max(tl.where(token < count, last_keys + 1, 0))
+    state = _first_state(sinks, head, SHAPE, SHAPE.value_dim)
+    if SHAPE.window:  # The segments in which some token's window begins.
         for start in range(first_key // SEGMENT * SEGMENT, unmasked_start, SEGMENT):
-            segment = _attend_segment(
-                query,
-                positions,
-                keys,
-                values,
-                blocks,
-                tl.maximum(start, first_key),
-                start + SEGMENT,
-                SHAPE,
-                True,
-                POINTERS,
+            begin, stop = tl.maximum(start, first_key), start + SEGMENT
+            part = _attend_segment(
+                query, positions, last_keys, keys, values, blocks, begin, stop, SHAPE, True, POINTERS
             )
-            state = fold(state, segment)
+            state = fold(state, part)
     for start in range(unmasked_start, unmasked_end, SEGMENT):
-        segment = _attend_segment(
-            query, positions, keys, values, blocks, start, start + SEGMENT, SHAPE, False, POINTERS
-        )
-        state = fold(state, segment)
+        stop = start + SEGMENT
+        part = _attend_segment(query, positions, last_keys, keys, values, blocks, start, stop, SHAPE, False, POINTERS)
+        state = fold(state, part)
     for start in range(unmasked_end, end, SEGMENT):
         begin, stop = tl.maximum(start, first_key) if SHAPE.window else start, tl.minimum(start + SEGMENT, end)
-        state = fold(state, _attend_segment(query, positions, keys, values, blocks, begin, stop, SHAPE, True, POINTERS))
-    tl.store(out + offsets, finish(state), mask)
+        part = _attend_segment(query, positions, last_keys, keys, values, blocks, begin, stop, SHAPE, True, POINTERS)
+        state = fold(state, part)
+    value = first_value + tl.arange(0, SHAPE.value_dim)[None, :]
+    tl.store(out + offsets + value, finish(state), is_real & (value < SHAPE.head_dim))
 
 
 @triton.jit
@@ -295,7 +317,9 @@ def _attend_parts(
 ) -> None:
     """The split-KV decode kernel: a program takes one KV head of a part's tokens through one segment at a time."""
     row, lane = tl.arange(0, ROWS), tl.arange(0, SHAPE.padded_dim)
-    own_token, head = row // SHAPE.group, tl.program_id(0) * SHAPE.group + row % SHAPE.group
+    kv_head, first_value = _own_values(SHAPE)
+    own_token, head = row // SHAPE.group, kv_head * SHAPE.group + row % SHAPE.group
+    value = first_value + tl.arange(0, SHAPE.value_dim)[None, :]
     count = tl.load(parts)
     await_inputs(OVERLAP)
 
@@ -314,12 +338,15 @@ def _attend_parts(
         if SHAPE.window:
             start = tl.maximum(start, _first_key(position, SHAPE))
         positions = position + tl.minimum(own_token, tokens - 1)
-        acc, row_max, row_sum = _attend_segment(query, positions, keys, values, blocks, start, end, SHAPE, True, True)
+        acc, row_max, row_sum = _attend_segment(
+            query, positions, positions, keys, values, blocks, start, end, SHAPE, True, True
+        )
         slot = tl.load(first_parts + token + own_token, head_mask, other=0) + segment
         partial = partials + (slot * SHAPE.heads + head) * (SHAPE.head_dim + 4)
-        tl.store(partial[:, None] + lane[None, :], acc, mask)
-        tl.store(partial + SHAPE.head_dim, row_max, head_mask)
-        tl.store(partial + SHAPE.head_dim + 1, row_sum, head_mask)
+        tl.store(partial[:, None] + value, acc, head_mask[:, None] & (value < SHAPE.head_dim))
+        if first_value == 0:
+            tl.store(partial + SHAPE.head_dim, row_max, head_mask)
+            tl.store(partial + SHAPE.head_dim + 1, row_sum, head_mask)
 
 
 @triton.jit
@@ -344,7 +371,7 @@ def _fold_parts(
     mask = head_mask[:, None] & (lane < SHAPE.head_dim)[None, :]
     await_inputs(OVERLAP)
 
-    state = _first_state(sinks, head, SHAPE)
+    state = _first_state(sinks, head, SHAPE, SHAPE.padded_dim)
     # Four at a time, so that their loads overlap. Folding an empty segment changes nothing.
     for base in range(0, segments, 4):
         for step in tl.static_range(4):

@@ -2,7 +2,8 @@
 
 Library kernels choose their order of summation by shape. To be batch-invariant, a token is always computed in one
 shape, at one place in it, both fixed by its position: a tile of aligned positions, against the blocks up to its own.
-Under a sliding window, those begin with the first that any token of its block sees.
+Under a sliding window, those begin with the first that any token of its block sees. If it sees later tokens, they end
+with the last of those.
 """
 
 import math
@@ -31,14 +32,15 @@ class CpuAttentionMetadata:
         # Eight rows at a time keep the library's buffers aligned alike in every thread.
         tile = 8 if group % 2 else 4
         positions, window = places.positions.tolist(), places.window
-        token_blocks = zip(places.rows.tolist(), (position // page_size for position in positions), strict=True)
+        last_keys = places.positions if places.ahead is None else places.positions + places.ahead
+        token_blocks = torch.stack([places.rows, places.positions // page_size, last_keys // page_size], 1).tolist()
         by_shape = defaultdict(list)
         first_token = 0
-        for (row, page), run in groupby(token_blocks):
+        for (row, page, last_page), run in groupby(token_blocks):
             count, start = len(list(run)), positions[first_token]
             tiles = (start + count - 1) // tile - start // tile + 1
             first_page = max(0, page * page_size + 1 - window) // page_size if window else 0
-            shape = page + 1 - first_page, tiles, first_token if tiles > 1 else 0
+            shape = last_page + 1 - first_page, tiles, first_token if tiles > 1 else 0
             by_shape[shape].append((row, first_token, start, count, first_page))
             first_token += count
 
@@ -50,13 +52,17 @@ class CpuAttentionMetadata:
             tile_positions = starts // tile * tile + torch.arange(tiles * tile).view(tiles, tile)
             nearest = tile_positions.clamp(starts, starts + counts - 1)
             keys = torch.arange(blocks * page_size)
-            own_keys = (nearest - first_pages * page_size).repeat_interleave(group, dim=2)[..., None]
-            masked = (keys > own_keys) | (keys <= own_keys - window) if window else keys > own_keys
+            tokens = firsts + nearest - starts
+            own, last = (
+                (key - first_pages * page_size).repeat_interleave(group, dim=2)[..., None]
+                for key in (nearest, last_keys[tokens])
+            )
+            masked = (keys > last) | (keys <= own - window) if window else keys > last
             block_ids = places.block_table[rows, first_pages + torch.arange(blocks)]
             page_ids = block_ids.long() * block_stride + heads * head_stride
             batch = (len(runs), kv_heads) if tiles == 1 else (kv_heads, tiles)
             self.calls.append(_SdpaCall(page_ids.flatten(), batch, torch.where(masked, -torch.inf, 0.0)))
-            sources.append(((firsts + nearest - starts).view(len(runs), 1, -1) * kv_heads + heads).flatten())
+            sources.append((tokens.view(len(runs), 1, -1) * kv_heads + heads).flatten())
             is_real.append((tile_positions == nearest).view(len(runs), 1, -1).expand(-1, kv_heads, -1).flatten())
 
         # `sources` gathers queries into the calls and `results` gathers them back, in units of a token's KV head.
@@ -67,7 +73,7 @@ class CpuAttentionMetadata:
 
 
 def attend_torch(
-    queries: torch.Tensor, pages: KVPages, metadata: CpuAttentionMetadata, sinks: torch.Tensor | None
+    queries: torch.Tensor, pages: KVPages, metadata: CpuAttentionMetadata, scale: float, sinks: torch.Tensor | None
 ) -> torch.Tensor:
     _, kv_heads, _, head_dim = pages.keys.shape
     tokens, heads, _ = queries.shape
@@ -80,7 +86,8 @@ def attend_torch(
             pool.index_select(0, call.pages).float().view(outer, -1, call.mask.shape[3], head_dim)
             for pool in flat_pages
         )
-        result, log_sum = _attend_causally(call_queries.view(outer, inner, -1, head_dim), keys, values, call.mask)
+        by_tile = call_queries.view(outer, inner, -1, head_dim)
+        result, log_sum = _attend_causally(by_tile, keys, values, call.mask, scale)
         results.append(result.reshape(-1, group_width))
         log_sums.append(log_sum.reshape(-1, heads // kv_heads))
     out = torch.cat(results).index_select(0, metadata.results).view(tokens, heads, -1)
@@ -92,7 +99,7 @@ def attend_torch(
 
 
 def _attend_causally(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor, scale: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Run masked SDPA, keeping a later token's NaN out of earlier tokens. Also returns each softmax's log sum.
 
@@ -102,7 +109,7 @@ def _attend_causally(
     def attend(keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         shape = -1, queries.shape[1], -1, -1  # The public function calls this one, and drops the log sums.
         return torch._scaled_dot_product_flash_attention_for_cpu(
-            queries, keys.expand(shape), values.expand(shape), attn_mask=mask
+            queries, keys.expand(shape), values.expand(shape), attn_mask=mask, scale=scale
         )
 
     result, log_sums = attend(keys, values)

@@ -20,6 +20,7 @@ class HeadNorm(NamedTuple):
     query: torch.Tensor
     key: torch.Tensor
     eps: float
+    values: bool = False  # Whether the values' heads are normed too, with no weight.
 
 
 def rotate_and_cache(
@@ -28,7 +29,7 @@ def rotate_and_cache(
     """Apply QK norm and RoPE, write keys and values to the KV cache, and return the queries.
 
     The queries are [tokens, heads, head dim]. `cos_sin` holds each token's cosines, then its sines. `qkv` may be some
-    columns of a wider matrix.
+    columns of a wider matrix. If `pages` has no heads, it holds only queries.
     """
     return (rotate_and_cache_triton if qkv.is_cuda else rotate_and_cache_torch)(qkv, cos_sin, norm, pages, places)
 
@@ -37,14 +38,16 @@ def rotate_and_cache_torch(
     qkv: torch.Tensor, cos_sin: torch.Tensor, norm: HeadNorm | None, pages: KVPages, places: TokenPlaces
 ) -> torch.Tensor:
     _, kv_heads, _, head_dim = pages.keys.shape
-    qk, values = qkv.float().unflatten(1, (-1, head_dim)).tensor_split([-kv_heads], dim=1)
+    heads = qkv.shape[1] // head_dim - 2 * kv_heads
+    qk, values = qkv.float().unflatten(1, (-1, head_dim)).tensor_split([heads + kv_heads], dim=1)
     if norm:
-        queries, keys = qk.tensor_split([-kv_heads], dim=1)
+        queries, keys = qk.tensor_split([heads], dim=1)
+        values = norm_torch(values, torch.ones(()), norm.eps) if norm.values else values
         qk = torch.cat([norm_torch(queries, norm.query, norm.eps), norm_torch(keys, norm.key, norm.eps)], dim=1)
     cos, sin = cos_sin.unsqueeze(1).chunk(2, dim=-1)
     low, high = qk.chunk(2, dim=-1)
     rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
-    queries, keys = rotated.tensor_split([-kv_heads], dim=1)
+    queries, keys = rotated.tensor_split([heads], dim=1)
     for cache, new in (pages.keys, keys), (pages.values, values.to(qkv.dtype)):
         places.write(cache.transpose(1, 2), new)
     return queries
@@ -57,9 +60,10 @@ def rotate_and_cache_triton(
     all_heads = qkv.shape[1] // head_dim
     queries = qkv.new_empty(len(qkv), all_heads - 2 * kv_heads, head_dim)
     _rotate_and_cache[len(qkv), triton.cdiv(all_heads, 16)](
-        qkv, cos_sin, queries, *pages, places.block_table, places.rows, places.positions, *(norm or (None, None, 0.0)),
-        qkv.stride(0), places.block_table.stride(0), *pages.keys.stride()[:2], page_size, queries.shape[1], kv_heads,
-        head_dim, 16, triton.next_power_of_2(head_dim // 2), **launch_options(qkv.device),
+        qkv, cos_sin, queries, *pages, places.block_table, places.rows, places.positions,
+        *(norm or (None, None, 0.0, False)), qkv.stride(0), places.block_table.stride(0), *pages.keys.stride()[:2],
+        page_size, queries.shape[1], kv_heads, head_dim, 16, triton.next_power_of_2(head_dim // 2),
+        **launch_options(qkv.device),
     )  # fmt: skip
     return queries
 
@@ -77,6 +81,7 @@ def _rotate_and_cache(
     query_gamma: tl.tensor,
     key_gamma: tl.tensor,
     EPS: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
     QKV_STRIDE: tl.constexpr,
     TABLE_STRIDE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
@@ -114,6 +119,8 @@ def _rotate_and_cache(
     if query_gamma is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, axis=1, keep_dims=True) / HEAD_DIM + EPS)
         low, high = low * scale * gamma_low.to(tl.float32), high * scale * gamma_high.to(tl.float32)
+        if NORMS_VALUES:
+            raw_low, raw_high = raw_low * scale, raw_high * scale
 
     # Attention can hide a later token's NaN key, but not its NaN value: 0 x NaN. So the key stands in for the value.
     is_key = ~is_query & ~is_value

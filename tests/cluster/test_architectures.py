@@ -36,7 +36,18 @@ async def test_the_plan_the_report_and_the_allocation_agree_to_the_byte(checkpoi
 
 
 @pytest.mark.parametrize(
-    "name", ["deepseek-v3", "deepseek-v32", "glm", "nemotron-h", "qwen3.5", "gpt-oss", "mistral-window", "ministral"]
+    "name",
+    [
+        "deepseek-v3",
+        "deepseek-v32",
+        "glm",
+        "nemotron-h",
+        "qwen3.5",
+        "gpt-oss",
+        "gemma4-sharing",
+        "mistral-window",
+        "ministral",
+    ],
 )
 async def test_two_turns_over_stale_pools_agree_with_transformers_and_keep_their_bits(checkpoint, name):
     async with running(model := checkpoint(name)) as (client, workers):

@@ -19,6 +19,7 @@ class Context:
     def __init__(self, length, heads, kv_heads, width, dtype, device, window=0, fp8=False):
         blocks = -(-length // 64)
         self.device, self.group, self.window, self.sinks = device, heads // kv_heads, window, None
+        self.ahead = torch.zeros(length, dtype=torch.int32, device=device)
         self.queries = (torch.randn(length, heads, width, device=device) * 2).to(dtype)
         self.table = (torch.randperm(blocks + 2, device=device)[None, :blocks]).int()
         self.kv = torch.randn(blocks, 2, kv_heads, 64, width, device=device).to(FP8 if fp8 else dtype).to(dtype)
@@ -31,7 +32,8 @@ class Context:
     def expected(self):
         keys, values = self.kv.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, : len(self.queries)].double()
         queries = self.queries.transpose(0, 1).double()
-        visible = torch.ones(2 * [len(self.queries)], dtype=torch.bool, device=self.device).tril()
+        positions = torch.arange(len(self.queries), device=self.device)
+        visible = positions <= (positions + self.ahead)[:, None]
         visible = visible.triu(1 - self.window) if self.window else visible
         out = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
         return out.transpose(0, 1).flatten(1)
@@ -42,7 +44,8 @@ class Context:
         table = self.table.clone()
         if self.window:  # The blocks that it has left belong to others by now.
             table[0, : max(0, start // 64 * 64 + 1 - self.window) // 64] = self._other_block
-        places = TokenPlaces(table, self._tensor(rows), self._tensor(positions), 64, self.window)
+        ahead = self.ahead[start:end].clone() if self.ahead[start:end].any() else None
+        places = TokenPlaces(table, self._tensor(rows), self._tensor(positions), 64, self.window, ahead)
         _, heads, width = self.queries.shape
         if form == "torch":
             metadata = CpuAttentionMetadata(places, self.pages, self.group)
@@ -114,6 +117,27 @@ def test_a_sink_takes_its_share_of_the_softmax(device, half, form):
     torch.testing.assert_close(context.run(form, 509, 516).double(), expected[509:], atol=0.03, rtol=0.02)
 
 
+@pytest.mark.parametrize(("form", "start"), [("tiles", 60), ("shared parts", 68)])
+@pytest.mark.parametrize("width", [136, 512])
+def test_programs_share_out_the_values_of_a_wide_head(device, half, width, form, start):
+    context = Context(70, 4, 2, width, half, device)
+    torch.testing.assert_close(context.run(form, start, 70).double(), context.expected()[start:], atol=0.03, rtol=0.02)
+
+
+@pytest.mark.parametrize("window", [0, 40])
+@pytest.mark.parametrize("form", ["torch", "tiles"])
+def test_an_images_tokens_see_each_other_and_keep_their_bits_wherever_a_chunk_begins(device, half, form, window):
+    context = Context(600, 4, 2, 16, half, "cpu" if form == "torch" else device, window)
+    context.ahead[500:585] = torch.arange(84, -1, -1)
+    whole = context.run(form, 490, 600)
+    torch.testing.assert_close(whole.double(), context.expected()[490:], atol=0.03, rtol=0.02)
+    slack = (
+        0 if form == "torch" or device.type == "cuda" else 1e-3
+    )  # The interpreter sums by a row's place in its tile.
+    for start, end in (490, 500), (512, 585), (576, 590):
+        torch.testing.assert_close(context.run(form, start, end), whole[start - 490 : end - 490], atol=slack, rtol=0)
+
+
 def test_the_loads_of_older_gpus_give_the_same_bits(device, half, monkeypatch):
     context = Context(560, 6, 2, 64, half, device)
     by_tma = context.run("tiles", 500, 550)
@@ -134,7 +158,14 @@ def test_on_a_cpu_a_tokens_bits_do_not_depend_on_the_chunks(heads, kv_heads, wid
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "width", "dtype"),
-    [(32, 8, 128, torch.bfloat16), (9, 3, 64, torch.bfloat16), (28, 4, 128, torch.float16), (4, 2, 64, torch.float32)],
+    [
+        (32, 8, 128, torch.bfloat16),
+        (9, 3, 64, torch.bfloat16),
+        (28, 4, 128, torch.float16),
+        (4, 2, 64, torch.float32),
+        (4, 2, 256, torch.bfloat16),
+        (16, 2, 512, torch.bfloat16),
+    ],
 )
 @pytest.mark.parametrize(("window", "fp8"), [(0, False), (128, False), (1100, False), (0, True)])
 def test_on_a_gpu_a_tokens_bits_depend_on_neither_the_chunks_nor_the_kernel(

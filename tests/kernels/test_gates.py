@@ -1,8 +1,29 @@
 import pytest
 import torch
 
-from ekiden.kernels.activation import sigmoid_gate_torch, sigmoid_gate_triton
+from ekiden.kernels.activation import (
+    GEGLU,
+    Activation,
+    gate_torch,
+    gate_triton,
+    sigmoid_gate_torch,
+    sigmoid_gate_triton,
+    soft_cap_torch,
+    soft_cap_triton,
+)
 from ekiden.kernels.moe.clamped_gate import clamped_gate_torch, clamped_gate_triton
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(("gate", "soft_cap"), [(gate_torch, soft_cap_torch), (gate_triton, soft_cap_triton)])
+def test_geglu_situ_and_the_soft_cap_follow_their_formulas(device, gate, soft_cap):
+    x = torch.randn(5, 144, device=device) * torch.tensor([0.01, 1, 3, 30, 1000], device=device)[:, None]
+    gates, up = x.chunk(2, dim=1)
+    situ = 4 * (gates / 4).tanh() * gates.sigmoid() * 25 * (up / 25).tanh()
+    geglu = torch.nn.functional.gelu(gates, approximate="tanh") * up
+    torch.testing.assert_close(gate(x, GEGLU), geglu, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(gate(x, Activation(gate_cap=4.0, up_cap=25.0)), situ, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(soft_cap(x.clone(), 30.0), 30 * (x / 30).tanh(), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("gates", [1, 72])

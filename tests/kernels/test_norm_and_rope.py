@@ -16,7 +16,9 @@ def test_both_forms_of_the_norm_agree(device, half, adding):
     assert torch.equal(on_device.cpu(), residual)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "width", "normed"), [(9, 3, 64, False), (16, 2, 80, True)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "width", "normed"), [(9, 3, 64, ""), (16, 2, 80, "qk"), (4, 1, 512, "qkv"), (4, 0, 32, "qkv")]
+)
 def test_both_forms_of_rope_give_the_same_queries_and_cache(device, half, heads, kv_heads, width, normed):
     qkv, cos_sin = torch.randn(4, (heads + 2 * kv_heads) * width).to(half), torch.randn(4, width)
     gammas = torch.randn(2, width).to(half)
@@ -25,7 +27,7 @@ def test_both_forms_of_rope_give_the_same_queries_and_cache(device, half, heads,
     def run(form, on):
         pool = torch.zeros(5, 2, kv_heads, 64, width, dtype=half, device=on)
         places = TokenPlaces(*(torch.tensor(values, dtype=torch.int32, device=on) for values in indexes), 64)
-        norm = HeadNorm(*gammas.to(on), 1e-6) if normed else None
+        norm = HeadNorm(*gammas.to(on), 1e-6, "v" in normed) if normed else None
         return form(qkv.to(on), cos_sin.to(on), norm, KVPages(pool[:, 0], pool[:, 1]), places).cpu(), pool.cpu()
 
     torch.testing.assert_close(run(rotate_and_cache_triton, device), run(rotate_and_cache_torch, "cpu"))

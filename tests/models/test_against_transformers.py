@@ -43,6 +43,9 @@ def test_smollm2_agrees_in_float32():
         "qwen3.5-moe",
         "minimax-m2",
         "gpt-oss",
+        "gemma3",
+        "gemma4-moe",
+        "gemma4-sharing",
     ],
 )
 def test_the_triton_kernels_agree_in_float32(checkpoint, name):

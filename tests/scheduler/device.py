@@ -122,6 +122,8 @@ class Device:
         if step := self.scheduler.schedule():
             assert sum(count for _, _, count, _ in step.chunks) <= self.scheduler.limits.max_step_tokens
             assert not step.num_drafts or sum(chunk[3] for chunk in step.chunks) <= self.scheduler.limits.drafts.samples
+            for sequence, (_, start, count, _) in zip(step.sequences, step.chunks, strict=True):
+                assert not any(image.starts[0] < start + count < image.end for image in sequence.images)
             self.queued.append(step)
             self.most_held = list(map(max, self.most_held, self.held))
         self.copying += self.host_copies.take()

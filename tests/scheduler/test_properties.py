@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from ekiden.cache.budget import slots_per_request
 from ekiden.cache.layout import window_span
+from ekiden.core.images import PromptImage
 from ekiden.core.sampling import Sampling
 from ekiden.scheduler import waiting_queue
 from ekiden.scheduler.limits import DraftLimits
@@ -18,7 +19,7 @@ PAGE, STOP, LONGEST = 4, 0, 40
 HOST = Source.HOST
 
 
-def random_device(rng, kinds):
+def random_device(rng, kinds, image_tokens):
     """Returns the device, and the longest sequence that it holds."""
     requests, prefix_cache, groups, longest = rng.randint(1, 6), rng.random() < 0.7, [], LONGEST
     has_host_cache = prefix_cache and rng.random() < 0.5
@@ -32,19 +33,28 @@ def random_device(rng, kinds):
             groups.append(state(requests * slots_per_request(prefix_cache) + rng.choice([0, 1, 8]), on_host))
         else:
             groups.append(full(blocks, on_host) if kind == "full" else window(blocks, tokens, on_host))
-            if kind == "full" or blocks <= window_span(tokens, PAGE):
+            if kind == "full" or blocks < window_span(tokens, PAGE) + -(-(image_tokens or 1) // PAGE):
                 longest = min(longest, blocks * PAGE)
-    limits = {"prefix_cache": prefix_cache, "max_receiving": rng.randint(1, 3)}
+    limits = {"prefix_cache": prefix_cache, "max_receiving": rng.randint(1, 3), "whole_tokens": image_tokens}
     if rng.random() < 0.6:
         limits["drafts"] = DraftLimits(rng.randint(1, 7), rng.randint(1, 24), rng.random() < 0.7, rng.random() < 0.5)
-    device = Device.of(*groups, page=PAGE, requests=requests, step_tokens=rng.randint(1, 20), **limits)
+    device = Device.of(*groups, page=PAGE, requests=requests, step_tokens=rng.randint(image_tokens or 1, 20), **limits)
     device.guesses_right = lambda *_: rng.random() < 0.7
     return device, longest
 
 
-def random_request(rng, longest, arrival):
+def images_in(prompt, tokens):
+    """Images of this many tokens, at places that follow from the tokens before them, so that prefixes are shared."""
+    starts = [1]
+    while tokens and starts[-1] + tokens < len(prompt):
+        starts.append(starts[-1] + tokens + prompt[starts[-1] - 1] ** 3)
+    return tuple(PromptImage(b"", (start,), 1, tokens) for start in starts[:-1])
+
+
+def random_request(rng, longest, arrival, image_tokens):
     length, others = rng.randint(1, longest - 1), rng.choice([0.02, 0.25])
     prompt, place = [1 + (rng.random() < others) for _ in range(length)], {"arrival": arrival}
+    place["images"], place["embedded"] = images_in(prompt, image_tokens), length
     place["priority"] = rng.choice([0, 0, 0, -1])
     place["peer_tokens"] = rng.choice([0, rng.randrange(length) // PAGE * PAGE])
     top_scores = rng.choice([None, None, None, 0])
@@ -60,7 +70,8 @@ def random_request(rng, longest, arrival):
 
 
 @pytest.mark.parametrize(
-    "kinds", ["full", "window", "full window", "window window", "full state", "window state", "full window state"]
+    "kinds",
+    ["full", "window", "full window", "window window", "full state", "window state", "full window state", "images"],
 )
 @settings(max_examples=250)
 @given(st.integers())
@@ -68,12 +79,13 @@ def test_whatever_happens_every_sequence_ends_with_the_right_tokens_and_no_block
     rng = random.Random(seed)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(waiting_queue, "WORK_TOKENS", rng.choice([1, 30, 2**17]))
-        run_traffic(rng, *random_device(rng, kinds.split()))
+        groups, image_tokens = ("full window", rng.randint(2, 13)) if kinds == "images" else (kinds, 0)
+        run_traffic(rng, *random_device(rng, groups.split(), image_tokens))
 
 
 def run_traffic(rng, device, longest):
     scheduler, active, copied, handed_off = device.scheduler, [], [], set()
-    arriving = [random_request(rng, longest, arrival) for arrival in range(12)]
+    arriving = [random_request(rng, longest, arrival, scheduler.limits.whole_tokens) for arrival in range(12)]
     prompts = [list(first.tokens) for first, *_ in arriving]
     for _ in range(30_000):
         match rng.choice(["arrive", "cancel", "deliver", "copy", "finish copy", "lend", *["schedule", "run"] * 3]):
@@ -107,6 +119,7 @@ def run_traffic(rng, device, longest):
             if sequence.end_reason == "preempted":
                 assert sequence.sampling
                 active[active.index(sequence)] = again = sequence.resubmitted()
+                scheduler.set_embeddings(again, {}, again.images_end)
                 scheduler.add(again)
             elif sequence.end_reason:
                 assert sequence.tokens == undisturbed(sequence.tokens[: sequence.prompt_length], sequence.sampling)

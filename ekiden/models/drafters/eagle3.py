@@ -17,9 +17,10 @@ from ekiden.models.attention import Attention
 from ekiden.models.drafters.head import DraftHead
 from ekiden.models.layers import GatedMlp, Norm
 from ekiden.models.linear import Linear
-from ekiden.models.model import HiddenState, Model, Sublayer
+from ekiden.models.model import Model
 from ekiden.models.registry import parse_config
 from ekiden.models.shards import Expected, Part, Shard
+from ekiden.models.sublayers import HiddenState, Sublayer
 from ekiden.models.vocabulary import Embedding, LmHead, Vocabulary
 from ekiden.models.weights import Weights
 

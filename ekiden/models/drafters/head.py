@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 
 import torch
 
-from ekiden.models.model import HiddenState, Model
+from ekiden.models.model import Model
+from ekiden.models.sublayers import HiddenState
 
 
 class DraftHead(Model, ABC):

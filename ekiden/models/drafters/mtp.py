@@ -10,8 +10,9 @@ from ekiden.kernels.fp8 import unquantized
 from ekiden.models.drafters.head import DraftHead
 from ekiden.models.layers import Norm, layer_index
 from ekiden.models.linear import Linear
-from ekiden.models.model import Architecture, HiddenState, Model, build_layers
+from ekiden.models.model import Model
 from ekiden.models.shards import Shard
+from ekiden.models.sublayers import Architecture, HiddenState, build_layers
 from ekiden.models.weights import Weights
 
 # Lists in the config that say nothing of this layer, and its entry in each.

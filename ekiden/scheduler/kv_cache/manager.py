@@ -107,7 +107,7 @@ class KVCacheManager:
         if 0 < sequence.scheduled % self._page_tokens < self._page_tokens - count:
             return count  # Nothing happens within a block, and that is where most streams are.
         for group in self.groups:
-            count = group.limit(sequence, count)
+            count = sequence.image_around(group.limit(sequence, count)).start
         for group, changes in zip(self.groups, step.blocks, strict=True):
             group.advance(sequence, count, changes)
         return count

@@ -24,7 +24,9 @@ class SlidingWindowManager(PagedManager):
         super().__init__(group, limits)
         self._span, self._total = window_span(group.window, limits.page_tokens), group.blocks
         steps_ahead = self._blocks_for(_STEPS_AHEAD * limits.max_step_tokens)
-        self._most_ahead = max(1, min(steps_ahead, int(group.blocks * _AHEAD_SHARE)))
+        self._most_ahead = max(
+            self._blocks_for(limits.whole_tokens or 1), min(steps_ahead, int(group.blocks * _AHEAD_SHARE))
+        )
         self._claims: dict[Sequence, int] = {}
         self._unclaimed = group.blocks
 

@@ -275,20 +275,22 @@ class Bans(_message.Message):
 class SupplyMessage(_message.Message):
     __slots__ = ("images", "priority", "trace", "image", "want", "file", "continues")
     class Detail(_message.Message):
-        __slots__ = ("min_pixels", "max_pixels", "longest_edge", "fps", "num_frames", "max_frames")
+        __slots__ = ("min_pixels", "max_pixels", "longest_edge", "fps", "num_frames", "max_frames", "max_soft_tokens")
         MIN_PIXELS_FIELD_NUMBER: _ClassVar[int]
         MAX_PIXELS_FIELD_NUMBER: _ClassVar[int]
         LONGEST_EDGE_FIELD_NUMBER: _ClassVar[int]
         FPS_FIELD_NUMBER: _ClassVar[int]
         NUM_FRAMES_FIELD_NUMBER: _ClassVar[int]
         MAX_FRAMES_FIELD_NUMBER: _ClassVar[int]
+        MAX_SOFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
         min_pixels: int
         max_pixels: int
         longest_edge: int
         fps: float
         num_frames: int
         max_frames: int
-        def __init__(self, min_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., longest_edge: _Optional[int] = ..., fps: _Optional[float] = ..., num_frames: _Optional[int] = ..., max_frames: _Optional[int] = ...) -> None: ...
+        max_soft_tokens: int
+        def __init__(self, min_pixels: _Optional[int] = ..., max_pixels: _Optional[int] = ..., longest_edge: _Optional[int] = ..., fps: _Optional[float] = ..., num_frames: _Optional[int] = ..., max_frames: _Optional[int] = ..., max_soft_tokens: _Optional[int] = ...) -> None: ...
     class Image(_message.Message):
         __slots__ = ("key", "width", "height", "decoding_bytes", "detail", "frames", "fps")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -325,20 +327,22 @@ class SupplyMessage(_message.Message):
 class SupplyEvent(_message.Message):
     __slots__ = ("layouts", "image", "send", "ready", "refusal", "failed", "queue_seconds")
     class Layout(_message.Message):
-        __slots__ = ("digest", "text", "rows", "columns", "times", "replaces")
+        __slots__ = ("digest", "text", "rows", "columns", "times", "replaces", "repeats")
         DIGEST_FIELD_NUMBER: _ClassVar[int]
         TEXT_FIELD_NUMBER: _ClassVar[int]
         ROWS_FIELD_NUMBER: _ClassVar[int]
         COLUMNS_FIELD_NUMBER: _ClassVar[int]
         TIMES_FIELD_NUMBER: _ClassVar[int]
         REPLACES_FIELD_NUMBER: _ClassVar[int]
+        REPEATS_FIELD_NUMBER: _ClassVar[int]
         digest: bytes
         text: str
         rows: int
         columns: int
         times: _containers.RepeatedScalarFieldContainer[int]
         replaces: str
-        def __init__(self, digest: _Optional[bytes] = ..., text: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., times: _Optional[_Iterable[int]] = ..., replaces: _Optional[str] = ...) -> None: ...
+        repeats: str
+        def __init__(self, digest: _Optional[bytes] = ..., text: _Optional[str] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ..., times: _Optional[_Iterable[int]] = ..., replaces: _Optional[str] = ..., repeats: _Optional[str] = ...) -> None: ...
     LAYOUTS_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     SEND_FIELD_NUMBER: _ClassVar[int]

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -31,9 +32,10 @@ class Detail(NamedTuple):
     min_pixels: int = 0
     max_pixels: int = 0
     longest_edge: int = 0  # As the model's image processor means it: a side for SmolVLM, and pixels for Qwen.
-    fps: float = 0  # The rest choose a video's frames.
+    fps: float = 0  # These three choose a video's frames.
     num_frames: int = 0
     max_frames: int = 0
+    max_soft_tokens: int = 0  # Gemma 4's token budget for a picture, which may also exceed its usual one.
 
     @classmethod
     def from_proto(cls, detail: internal_pb2.SupplyMessage.Detail) -> "Detail":
@@ -54,10 +56,11 @@ class Layout(NamedTuple):
     columns: int
     times: tuple[int, ...] = ()  # As in `PromptImage`.
     replaces: str = ""  # The placeholder with the markup around it, if `text` takes the place of that too.
+    repeats: str = ""  # The image token in `text`, if the placeholder is another.
 
     @classmethod
     def from_proto(cls, layout: internal_pb2.SupplyEvent.Layout) -> "Layout":
-        return cls(layout.text, layout.rows, layout.columns, tuple(layout.times), layout.replaces)
+        return cls(layout.text, layout.rows, layout.columns, tuple(layout.times), layout.replaces, layout.repeats)
 
 
 class PromptImage(NamedTuple):
@@ -107,14 +110,22 @@ def expand_images(
     """Put each image's tokens in place of its placeholder. Returns the prompt, and its images without their digests."""
     markers, expanded, images, done = list(tokenizer.placeholders.values()), array("I"), [], 0
     marks, encode = np.flatnonzero(np.isin(prompt, markers)).tolist(), cache(tokenizer.encode_markup)
-    for (text, rows, columns, times, replaces), mark in zip(layouts, marks, strict=False):
+    for (text, rows, columns, times, replaces, repeats), mark in zip(layouts, marks, strict=False):
         is_wrapped = bool(replaces) and prompt[mark - 1 : mark + 2].tolist() == encode(replaces)
         expanded += prompt[done : mark - is_wrapped]
         done, starts = mark + 1 + is_wrapped, []
-        for token in encode(_pop_punctuation(expanded, tokenizer) + text if is_wrapped else text):
-            if token in markers:
+        if is_wrapped:
+            text = _pop_punctuation(expanded, tokenizer) + text
+        if text[0] == text[-1] == "\n":  # As Gemma 3's is, whose tokenizer joins these with the newlines beside them.
+            before = _spell_newlines(reversed(expanded), tokenizer)
+            after = _spell_newlines(map(prompt.__getitem__, range(done, len(prompt))), tokenizer)
+            del expanded[len(expanded) - len(before) :]
+            text, done = "".join([*before, text, *after]), done + len(after)
+        repeated = encode(repeats) if repeats else markers
+        for token in encode(text):
+            if token in repeated:
                 starts.append(len(expanded))
-            expanded += array("I", [token]) * (rows * columns if token in markers else 1)
+            expanded += array("I", [token]) * (rows * columns if token in repeated else 1)
         images.append(PromptImage(b"", tuple(starts), rows, columns, times=times))
     return expanded + prompt[done:], images
 
@@ -144,6 +155,11 @@ def limit_positions(limits: "ModelLimits", length: int, images: Sequence[PromptI
         problem = f"the videos' length in time needs {length + extra} positions"
         raise InvalidRequestError(field, f"{problem}, and the context has {limits.max_model_len}")
     return replace(limits, max_model_len=limits.max_model_len - extra)
+
+
+def _spell_newlines(tokens: Iterable[int], tokenizer: "Tokenizer") -> list[str]:
+    """Spell the first tokens, as long as they hold only newlines."""
+    return list(takewhile(lambda text: set(text) == {"\n"}, map(tokenizer.spell, tokens)))
 
 
 def _pop_punctuation(tokens: "array[int]", tokenizer: "Tokenizer") -> str:

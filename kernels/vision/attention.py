@@ -38,22 +38,26 @@ def list_segment_tiles(lengths: Ints) -> Ints:
     return np.concatenate([np.full((1, 4), len(tiles)), longest_first]).astype(np.int32)
 
 
-def attend_patches(qkv: torch.Tensor, heads: int, segments: Segments) -> torch.Tensor:
-    """Attend within each segment. A row of `qkv` holds a patch's queries, then its keys, then its values."""
-    return (attend_patches_triton if qkv.is_cuda else attend_patches_torch)(qkv, heads, segments)
+def attend_patches(qkv: torch.Tensor, heads: int, segments: Segments, scaled: bool = True) -> torch.Tensor:
+    """Attend within each segment. A row of `qkv` holds a patch's queries, then its keys, then its values.
+
+    If `scaled`, scores are divided by the root of a head's width.
+    """
+    return (attend_patches_triton if qkv.is_cuda else attend_patches_torch)(qkv, heads, segments, scaled)
 
 
-def attend_patches_torch(qkv: torch.Tensor, heads: int, segments: Segments) -> torch.Tensor:
+def attend_patches_torch(qkv: torch.Tensor, heads: int, segments: Segments, scaled: bool = True) -> torch.Tensor:
     out, lengths = qkv.new_empty(len(qkv), qkv.shape[1] // 3), segments.lengths.tolist()
     for segment_qkv, target in zip(qkv.split(lengths), out.split(lengths), strict=True):
         # A copy is aligned alike wherever the segment lay, and the library's order of summation depends on that.
         by_head = segment_qkv.unflatten(1, (3, 1, heads, -1)).permute(1, 2, 3, 0, 4)
-        copy = by_head.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        target[:] = torch.nn.functional.scaled_dot_product_attention(*copy)[0].transpose(0, 1).flatten(1)
+        q, k, v = by_head.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        attended = torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=None if scaled else 1.0)
+        target[:] = attended[0].transpose(0, 1).flatten(1)
     return out
 
 
-def attend_patches_triton(qkv: torch.Tensor, heads: int, segments: Segments) -> torch.Tensor:
+def attend_patches_triton(qkv: torch.Tensor, heads: int, segments: Segments, scaled: bool = True) -> torch.Tensor:
     out = qkv.new_empty(len(qkv), qkv.shape[1] // 3)
     head_dim = out.shape[1] // heads
     # Heads are often 72 or 80 wide. Two dots, 64 and 16 wide, waste far less than one of 128.
@@ -65,7 +69,7 @@ def attend_patches_triton(qkv: torch.Tensor, heads: int, segments: Segments) -> 
     _attend_patches[heads, len(qkv) // QUERY_ROWS + _SPARE_PROGRAMS](
         qkv, create_ragged_descriptor(qkv, [KEY_ROWS, main]),
         create_ragged_descriptor(qkv, [KEY_ROWS, tail]) if tail else None,
-        segments.tiles, out, heads, head_dim, math.log2(math.e) / math.sqrt(head_dim), QUERY_ROWS,
+        segments.tiles, out, heads, head_dim, math.log2(math.e) / math.sqrt(head_dim if scaled else 1), QUERY_ROWS,
         num_warps=QUERY_ROWS // 16, **tuning, **launch_options(qkv.device),
     )  # fmt: skip
     return out

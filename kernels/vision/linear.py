@@ -1,9 +1,10 @@
-"""A vision tower's GEMM, with a fused epilogue: bias, activation, and an add or multiply into the output.
+"""A vision tower's GEMM, with a fused epilogue: bias, clamp, activation, and an add or multiply into the output.
 
 The kernel is persistent and has no split-K, so it is batch-invariant. The torch form computes each image alone.
 """
 
 from bisect import bisect_right
+from collections.abc import Callable
 from functools import cache
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ekiden.kernels.gemm.tiles import Tile
 from ekiden.kernels.launch import await_inputs, launch_options
-from ekiden.kernels.vision.packed import Packed, new_rows
+from ekiden.kernels.vision.packed import Packed
 
 Activation = Literal["none", "gelu", "gelu_pytorch_tanh", "silu"]
 Merge = Literal["replace", "add", "multiply"]
@@ -33,6 +34,15 @@ _ONE_DNN = {
     "gelu_pytorch_tanh": ("gelu", "tanh"),
     "silu": ("swish", ""),
 }
+# It cannot clamp before one. These are made of operations that also round alike.
+_AFTER_CLAMP: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
+    "none": lambda x: x,
+    "gelu": lambda x: (x * 0.7071067811865476).erf_().add_(1).mul_(x).mul_(0.5),
+    "gelu_pytorch_tanh": lambda x: (
+        x / (x * x).mul_(-0.07135481627260025).sub_(1.5957691216057308).mul_(x).exp_().add_(1)
+    ),
+    "silu": lambda x: x / x.neg().exp_().add_(1),
+}
 
 
 def dense(
@@ -40,17 +50,20 @@ def dense(
     weight: torch.Tensor,
     bias: torch.Tensor | None,
     packed: Packed,
-    activation: Activation = "none",
-    out: torch.Tensor | None = None,
-    merge: Merge = "replace",
-    form: int | None = None,
+    activation: Activation,
+    out: torch.Tensor,
+    merge: Merge,
+    form: int | None,
+    bounds: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Compute activation(x @ weight.T + bias), and `merge` it into `out`. `form` pins the tile."""
-    out = new_rows(x, len(x), len(weight)) if out is None else out
+    """Compute activation(x @ weight.T + bias), and `merge` it into `out`. `form` pins the tile.
+
+    `bounds` are the least and the greatest value that the activation gets.
+    """
     if x.is_cuda:
-        dense_triton(x, weight, bias, packed, activation, out, merge, form)
+        dense_triton(x, weight, bias, packed, activation, out, merge, form, bounds)
     else:
-        dense_torch(x, weight, bias, packed, activation, out, merge)
+        dense_torch(x, weight, bias, packed, activation, out, merge, bounds)
     return out
 
 
@@ -62,13 +75,16 @@ def dense_torch(
     activation: Activation,
     out: torch.Tensor,
     merge: Merge,
+    bounds: torch.Tensor | None = None,
 ) -> None:
-    function, variant = _ONE_DNN[activation]
+    function, variant = _ONE_DNN[activation if bounds is None else "none"]
     weight_and_bias = weight.float().contiguous(), None if bias is None else bias.float()
     for rows, target in zip(packed.split(x), packed.split(out), strict=True):
         result = torch.ops.mkldnn._linear_pointwise.default(
             rows.float().contiguous(), *weight_and_bias, function, [], variant
         )
+        if bounds is not None:
+            result = _AFTER_CLAMP[activation](result.clamp_(*bounds.tolist()))
         (target.add_ if merge == "add" else target.mul_ if merge == "multiply" else target.copy_)(result)
 
 
@@ -99,6 +115,7 @@ def dense_triton(
     out: torch.Tensor,
     merge: Merge,
     form: int | None = None,
+    bounds: torch.Tensor | None = None,
 ) -> None:
     rows, (columns, depth) = len(x), weight.shape
     tile, programs = choose_tile(rows, columns, x.itemsize, x.device, form)
@@ -106,7 +123,7 @@ def dense_triton(
         TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
         TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth]),
         TensorDescriptor.from_tensor(out, [tile.rows, tile.columns // 2]),
-        bias, packed.real_tokens, rows // packed.tokens, columns, depth, activation, merge, *tile[:3],
+        bias, bounds, packed.real_tokens, rows // packed.tokens, columns, depth, activation, merge, *tile[:3],
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(x.device),
     )  # fmt: skip
 
@@ -127,6 +144,7 @@ def _epilogue(
     acc: tl.tensor,
     out: tl.tensor_descriptor,
     bias: tl.tensor,
+    bounds: tl.tensor,
     row: int,
     column: int,
     columns: int,
@@ -136,6 +154,9 @@ def _epilogue(
     if bias is not None:
         offsets = column + tl.arange(0, acc.shape[1])
         acc += tl.load(bias + offsets, offsets < columns, other=0.0).to(tl.float32)[None, :]
+    if bounds is not None:
+        least, greatest = tl.load(bounds).to(tl.float32), tl.load(bounds + 1).to(tl.float32)
+        acc = tl.clamp(acc, least, greatest, tl.PropagateNan.ALL)
     acc = _activate(acc, ACTIVATION)
     if MERGE == "add":
         acc += out.load([row, column]).to(tl.float32)
@@ -150,6 +171,7 @@ def _dense(
     weight: tl.tensor_descriptor,
     out: tl.tensor_descriptor,
     bias: tl.tensor,
+    bounds: tl.tensor,
     real_tokens: tl.tensor,
     rows_per_token: int,
     columns: int,
@@ -172,5 +194,5 @@ def _dense(
             acc = tl.dot(x.load([row, start]), weight.load([column, start]).T, acc, input_precision="ieee")
         # In halves, it leaves shared memory for those loads.
         left, right = acc.reshape(TILE_ROWS, 2, TILE_COLUMNS // 2).permute(0, 2, 1).split()
-        _epilogue(left, out, bias, row, column, columns, ACTIVATION, MERGE)
-        _epilogue(right, out, bias, row, column + TILE_COLUMNS // 2, columns, ACTIVATION, MERGE)
+        _epilogue(left, out, bias, bounds, row, column, columns, ACTIVATION, MERGE)
+        _epilogue(right, out, bias, bounds, row, column + TILE_COLUMNS // 2, columns, ACTIVATION, MERGE)

@@ -10,25 +10,40 @@ from ekiden.kernels.vision.packed import Packed
 
 
 def normalize(
-    x: torch.Tensor, gamma: torch.Tensor, bias: torch.Tensor | None, eps: float, packed: Packed
+    x: torch.Tensor,
+    gamma: torch.Tensor,
+    bias: torch.Tensor | None,
+    eps: float,
+    packed: Packed,
+    residual: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Apply LayerNorm if there is a bias, or else RMSNorm."""
-    return normalize_triton(x, gamma, bias, eps, packed) if x.is_cuda else normalize_torch(x, gamma, bias, eps)
+    """Apply LayerNorm if there is a bias, or else RMSNorm. With a `residual`, the result is added to that in place."""
+    if x.is_cuda:
+        return normalize_triton(x, gamma, bias, eps, packed, residual)
+    return normalize_torch(x, gamma, bias, eps, residual)
 
 
-def normalize_torch(x: torch.Tensor, gamma: torch.Tensor, bias: torch.Tensor | None, eps: float) -> torch.Tensor:
-    if bias is None:
-        return norm_torch(x, gamma, eps)
-    return torch.nn.functional.layer_norm(x, gamma.shape, gamma, bias, eps)
+def normalize_torch(
+    x: torch.Tensor, gamma: torch.Tensor, bias: torch.Tensor | None, eps: float, residual: torch.Tensor | None = None
+) -> torch.Tensor:
+    out = (
+        norm_torch(x, gamma, eps) if bias is None else torch.nn.functional.layer_norm(x, gamma.shape, gamma, bias, eps)
+    )
+    return out if residual is None else residual.add_(out)
 
 
 def normalize_triton(
-    x: torch.Tensor, gamma: torch.Tensor, bias: torch.Tensor | None, eps: float, packed: Packed
+    x: torch.Tensor,
+    gamma: torch.Tensor,
+    bias: torch.Tensor | None,
+    eps: float,
+    packed: Packed,
+    residual: torch.Tensor | None = None,
 ) -> torch.Tensor:
     rows, width = x.shape
-    out, tile = torch.empty_like(x), triton.next_power_of_2(width)
+    out, tile = torch.empty_like(x) if residual is None else residual, triton.next_power_of_2(width)
     _normalize[(rows,)](
-        x, gamma, bias, out, packed.real_tokens, rows // packed.tokens, eps, width, tile,
+        x, gamma, bias, out, packed.real_tokens, rows // packed.tokens, eps, width, tile, residual is not None,
         num_warps=min(8, max(1, tile // 1024)), **launch_options(x.device),
     )  # fmt: skip
     return out
@@ -45,6 +60,7 @@ def _normalize(
     EPS: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
+    ADD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     rows = tl.load(real_tokens) * rows_per_token
@@ -58,4 +74,6 @@ def _normalize(
         row *= tl.rsqrt(tl.sum(row * row) / WIDTH + EPS) * tl.load(gamma + columns, mask).to(tl.float32)
         if bias is not None:
             row += tl.load(bias + columns, mask).to(tl.float32)
+        if ADD:
+            row += tl.load(out + offsets, mask).to(tl.float32)
         tl.store(out + offsets, row, mask)

@@ -28,6 +28,8 @@ class ProcessorOptions(BaseModel):
     min_pixels: _Count = None
     max_pixels: _Count = None
     size: Size | None = None
+    max_soft_tokens: Literal[70, 140, 280, 560, 1120] | None = None
+    do_pan_and_scan: Literal[False] = False
     fps: Annotated[float, Field(gt=0, le=1000)] | None = None
     num_frames: _Count = None
     max_frames: _Count = None
@@ -45,4 +47,4 @@ class ProcessorOptions(BaseModel):
     def detail(self) -> Detail:
         size = self.size or Size()
         pixels = self.min_pixels or size.shortest_edge or 0, self.max_pixels or 0, size.longest_edge or 0
-        return Detail(*pixels, self.fps or 0, self.num_frames or 0, self.max_frames or 0)
+        return Detail(*pixels, self.fps or 0, self.num_frames or 0, self.max_frames or 0, self.max_soft_tokens or 0)

@@ -3,14 +3,15 @@
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import gelu, scaled_dot_product_attention, silu
+from torch.nn.functional import gelu, rms_norm, scaled_dot_product_attention, silu
 
 from ekiden.kernels.vision import attention
 from ekiden.kernels.vision.attention import Segments, attend_patches_torch, attend_patches_triton, list_segment_tiles
 from ekiden.kernels.vision.linear import dense_torch, dense_triton
 from ekiden.kernels.vision.norm import normalize_torch, normalize_triton
 from ekiden.kernels.vision.packed import Packed, new_rows
-from ekiden.kernels.vision.rope import rotate_patches_torch, rotate_patches_triton
+from ekiden.kernels.vision.pool import Pooling, pool_patches_torch, pool_patches_triton
+from ekiden.kernels.vision.rope import HeadNorm, rotate_patches_torch, rotate_patches_triton
 
 ACTIVATIONS = {
     "none": lambda x: x,
@@ -31,6 +32,12 @@ def packed(real, tokens, device):
     return Packed(tokens, torch.tensor([real], dtype=torch.int32, device=device), (real,))
 
 
+def assert_near(actual, exact):
+    """Within a few roundings."""
+    tolerance = 4 * torch.finfo(actual.dtype).eps
+    torch.testing.assert_close(actual.double(), exact, atol=tolerance, rtol=tolerance)
+
+
 def segments(lengths, device):
     return Segments(np.array(lengths), torch.from_numpy(list_segment_tiles(np.array(lengths))).to(device))
 
@@ -39,14 +46,16 @@ def segments(lengths, device):
     ("activation", "merge"),
     [("none", "add"), ("gelu", "replace"), ("gelu_pytorch_tanh", "replace"), ("silu", "multiply")],
 )
-def test_both_forms_of_a_dense_layer(device, half, activation, merge):
+@pytest.mark.parametrize("limits", [None, (-0.5, 1.25)])
+def test_both_forms_of_a_dense_layer(device, half, activation, merge, limits):
     x, weight, bias, old = (torch.randn(shape).to(half) for shape in ((44, 76), (100, 76), (100,), (44, 100)))
     weight /= 8
-    expected = MERGES[merge](old.double(), ACTIVATIONS[activation](x.double() @ weight.double().T + bias))
+    product, bounds = x.double() @ weight.double().T + bias, limits and torch.tensor(limits, dtype=half, device=device)
+    expected = MERGES[merge](old.double(), ACTIVATIONS[activation](product.clamp(*limits) if limits else product))
     on_device, on_cpu = padded(old, 128, device), old.clone()
     arguments = padded(x, 128, device), padded(weight, 100, device), bias.to(device), packed(11, 32, device)
-    dense_triton(*arguments, activation, on_device, merge)
-    dense_torch(x, weight, bias, packed(11, 11, "cpu"), activation, on_cpu, merge)
+    dense_triton(*arguments, activation, on_device, merge, bounds=bounds)
+    dense_torch(x, weight, bias, packed(11, 11, "cpu"), activation, on_cpu, merge, bounds)
     for actual in on_device[:44].cpu(), on_cpu:
         torch.testing.assert_close(actual, expected.to(half), atol=1e-3, rtol=torch.finfo(half).eps)
 
@@ -59,12 +68,56 @@ def test_both_forms_of_the_norm_agree(device, half, centred):
     torch.testing.assert_close(actual[:8].cpu(), normalize_torch(x, gamma, bias if centred else None, 1e-6))
 
 
+def test_both_forms_of_the_norm_add_to_a_residual(device, half):
+    (x, residual), gamma = torch.randn(2, 8, 144).to(half), torch.randn(144).to(half)
+    expected, on_device = residual + rms_norm(x.double(), [144], gamma.double(), 1e-6), padded(residual, 12, device)
+    normalize_triton(padded(x, 12, device), gamma.to(device), None, 1e-6, packed(2, 3, device), on_device)
+    normalize_torch(x, gamma, None, 1e-6, residual)
+    for actual in on_device[:8].cpu(), residual:
+        assert_near(actual, expected)
+
+
 def test_both_forms_of_rope_agree(device, half):
     qkv, cos_sin = torch.randn(8, 3 * 3 * 72).to(half), torch.randn(12, 72)
     on_device = padded(qkv, 12, device)
     rotate_patches_triton(on_device, cos_sin.to(device), packed(2, 3, device))
     rotate_patches_torch(qkv, cos_sin[:8])
     torch.testing.assert_close(on_device[:8].cpu(), qkv)
+
+
+def test_both_forms_of_rope_normalize_each_head_first(device, half):
+    qkv, cos_sin, gammas = (3 * torch.randn(8, 3 * 3 * 72)).to(half), torch.rand(12, 72), torch.randn(2, 72).to(half)
+    expected, on_device = rms_norm(qkv.double().view(8, 3, 3, 72), [72], eps=0.5), padded(qkv, 12, device)
+    expected[:, :2] *= gammas[:, None]
+    rotate_patches_torch(expected := expected.flatten(1), cos_sin[:8])
+    rotate_patches_triton(on_device, cos_sin.to(device), packed(2, 3, device), HeadNorm(gammas.to(device), 0.5))
+    rotate_patches_torch(qkv, cos_sin[:8], HeadNorm(gammas, 0.5))
+    for actual in on_device[:8].cpu(), qkv:
+        assert_near(actual, expected)
+
+
+@pytest.mark.parametrize(("patches", "standardizes"), [(9, True), (16, False)])
+def test_both_forms_of_pooling_hold_values_beyond_float16(device, half, patches, standardizes):
+    x, (gamma, bias, scale) = (10_000 * torch.randn(5 * patches, 144)).to(half), torch.randn(3, 144)
+    pooled = 34 * x.double().view(5, patches, 144).mean(dim=1)
+    if standardizes:
+        expected, tensors = (
+            rms_norm((pooled - 1e5 * bias) * scale, [144]),
+            {"standardization": torch.stack([1e5 * bias, scale])},
+        )
+    else:
+        expected, tensors = rms_norm(pooled, [144]) * gamma, {"gamma": gamma}
+    pooling = Pooling(1e-6, gain=34.0, **{name: tensor.to(device) for name, tensor in tensors.items()})
+    assert_near(pool_patches_triton(padded(x, 8 * patches, device), pooling, packed(5, 8, device))[:5].cpu(), expected)
+    assert_near(pool_patches_torch(x, pooling._replace(**tensors), packed(5, 5, "cpu")), expected)
+
+
+def test_both_forms_of_attention_can_leave_scores_unscaled(device, half):
+    qkv = (torch.randn(20, 3 * 72) / 2).to(half)
+    queries, keys, values = qkv.double().chunk(3, dim=1)
+    expected = (queries @ keys.T).softmax(dim=1) @ values
+    assert_near(attend_patches_triton(qkv.to(device), 1, segments([20], device), scaled=False).cpu(), expected)
+    assert_near(attend_patches_torch(qkv, 1, segments([20], "cpu"), scaled=False), expected)
 
 
 @pytest.mark.parametrize("width", [32, 64, 72, 80, 128])

@@ -11,8 +11,9 @@ from transformers import PreTrainedConfig
 from ekiden.cache.layout import round_up
 from ekiden.core.errors import StartupError
 from ekiden.core.images import Detail
-from ekiden.models.vision.layers import Block, Dense, Merger, PatchNorm
+from ekiden.models.vision.layers import Dense, Merger
 from ekiden.models.vision.patches import Fit, PatchShape, Tiles
+from ekiden.models.vision.siglip import load_siglip
 from ekiden.models.vision.tower import Tower
 from ekiden.models.weights import Weights
 
@@ -77,33 +78,10 @@ def _scale(width: int, height: int, long_side: int) -> tuple[int, int]:
 
 
 def idefics3(config: PreTrainedConfig, weights: Weights, settings: Mapping[str, Any], max_tokens: int | None) -> Tower:
-    vision, root = config.vision_config, "model.vision_model"
-    width, inner, eps = vision.hidden_size, vision.intermediate_size, vision.layer_norm_eps
+    vision = config.vision_config
     shape = PatchShape(vision.patch_size, config.scale_factor, learned=vision.image_size // vision.patch_size)
-    blocks = [
-        Block(
-            vision.num_attention_heads,
-            PatchNorm(weights, f"{name}.layer_norm1", width, eps),
-            Dense(weights, [f"{name}.self_attn.{part}_proj" for part in "qkv"], (width, width)),
-            Dense(weights, f"{name}.self_attn.out_proj", (width, width)),
-            PatchNorm(weights, f"{name}.layer_norm2", width, eps),
-            Dense(weights, f"{name}.mlp.fc1", (inner, width), vision.hidden_act),
-            Dense(weights, f"{name}.mlp.fc2", (width, inner)),
-        )
-        for name in (f"{root}.encoder.layers.{index}" for index in range(vision.num_hidden_layers))
-    ]
-    projection = (config.text_config.hidden_size, width * shape.per_token)
-    merger = Merger(
-        PatchNorm(weights, f"{root}.post_layernorm", width, eps),
-        [Dense(weights, "model.connector.modality_projection.proj", projection, bias=False)],
-    )
-    return Tower(
-        weights,
-        TileResizer(settings, vision.image_size, shape.learned**2 // shape.per_token, max_tokens),
-        shape,
-        Dense(weights, f"{root}.embeddings.patch_embedding", (width, 3, shape.size, shape.size)),
-        blocks,
-        [(len(blocks) - 1, merger)],
-        positions=weights.take({f"{root}.embeddings.position_embedding.weight": (shape.learned**2, width)}),
-        whole_budget=True,
-    )
+    stem, positions, blocks, norm = load_siglip(vision, weights, "model.vision_model")
+    projection = (config.text_config.hidden_size, vision.hidden_size * shape.per_token)
+    merger = Merger(norm, [Dense(weights, "model.connector.modality_projection.proj", projection, bias=False)])
+    resizer = TileResizer(settings, vision.image_size, shape.learned**2 // shape.per_token, max_tokens)
+    return Tower(weights, resizer, shape, stem, blocks, [(len(blocks) - 1, merger)], positions, whole_budget=True)

@@ -30,6 +30,7 @@ class Fit(NamedTuple):
     frames: tuple[int, ...] = ()  # The indexes of a video's frames, as many for each tile.
     times: tuple[int, ...] = ()  # These are as in `Layout`.
     replaces: str = ""
+    repeats: str = ""
 
     def digest(self, file_key: bytes) -> bytes:
         """Name the embedding of the file with this key."""
@@ -37,7 +38,7 @@ class Fit(NamedTuple):
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.text, self.rows, self.columns, self.times, self.replaces)
+        return Layout(self.text, self.rows, self.columns, self.times, self.replaces, self.repeats)
 
     @property
     def tokens(self) -> int:
@@ -70,7 +71,7 @@ class Patches:
     grid: tuple[int, int, int]  # Tiles, and the rows and columns of tokens in each.
     pixels: NDArray[np.uint8]  # [frames, patches, pixels of a patch * 3]. A picture has one frame.
     places: Ints  # [patches, 2]: row and column in the tile
-    taps: Ints  # [patches, 4]: the learned positions around the patch
+    taps: Ints  # [patches, 4]: the rows of the learned table that make up the patch's position
     tap_weights: NDArray[np.float32]
     segments: tuple[Ints, ...]  # The lengths of the tiles, then those of the windows if there are any.
     order: NDArray[np.intp]  # Where each of the prompt's tokens lies here.
@@ -98,6 +99,7 @@ class PatchShape:
     merge: int  # Patches on a token's side.
     learned: int = 1  # Positions on the side of the learned table.
     window: int = 0  # Tokens on a window's side.
+    axial: bool = False  # Whether that table is no grid, but the positions of columns and then those of rows.
 
     @property
     def per_token(self) -> int:
@@ -126,7 +128,8 @@ class PatchShape:
         pixels = by_token[tile, row, column].reshape(1, -1, size * size * 3)
         within = np.indices((merge, merge)).reshape(2, -1).T
         places = (np.stack([row, column], axis=1)[:, None] * merge + within).reshape(-1, 2).astype(np.int32)
-        taps, weights = self._interpolate(places, np.array([rows, columns]) * merge)
+        sides = np.array([rows, columns]) * merge
+        taps, weights = self._look_up(places) if self.axial else self._interpolate(places, sides)
         grid = count, rows, columns
         return Patches(grid, pixels, places, taps, weights, tuple(segments), np.argsort(window_order))
 
@@ -135,6 +138,11 @@ class PatchShape:
         cuts = list(map(self.cut, frames))
         pixels = np.concatenate([cut.pixels for cut in cuts])
         return replace(cuts[0], pixels=pixels, first_token=index * cuts[0].tokens)
+
+    def _look_up(self, places: Ints) -> tuple[Ints, NDArray[np.float32]]:
+        """Find the learned positions of each patch's column and row. The other two taps have no weight."""
+        taps = np.tile(places[:, ::-1] + np.array([0, self.learned], np.int32), 2)
+        return taps, np.tile(np.array([1, 1, 0, 0], np.float32), (len(places), 1))
 
     def _interpolate(self, places: Ints, sides: NDArray[np.intp]) -> tuple[Ints, NDArray[np.float32]]:
         """Find each patch's four learned positions and bilinear weights, with the corners of both grids aligned."""

@@ -13,7 +13,7 @@ from ekiden.core.picture_header import PictureHeader
 from ekiden.core.video_header import VideoHeader
 from ekiden.kernels.vision.attention import kernel_is_sound
 from ekiden.kernels.vision.packed import new_rows
-from ekiden.models.vision.layers import Block, Dense, Merger
+from ekiden.models.vision.layers import Block, Gemm, Merger
 from ekiden.models.vision.patches import Fit, PatchBatch, Patches, PatchShape, Resizer, VideoResizer
 from ekiden.models.weights import Weights
 
@@ -25,12 +25,13 @@ class Tower:
     weights: Weights
     resizer: Resizer
     shape: PatchShape
-    stem: Dense  # Takes a patch by channel, then frame, then pixel. A picture is its every frame.
+    stem: Gemm  # Takes a patch by channel, then frame, then pixel. A picture is its every frame.
     blocks: Sequence[Block]
     mergers: Sequence[tuple[int, Merger]]  # One for each level of the embedding, with the block that it follows.
     positions: torch.Tensor | None = None
     rope_theta: float | None = None
     whole_budget: bool = False  # Whether most pictures come out at the largest size, which a CUDA graph must then hold.
+    signed_pixels: bool = False  # Whether the model itself turns the processor's x into 2x - 1.
     video_resizer: VideoResizer | None = None
 
     def __post_init__(self) -> None:
@@ -127,7 +128,12 @@ class Tower:
             [processor.image_mean, processor.image_std] if processor.do_normalize else [[0.0] * 3, [1.0] * 3]
         )
         scale = (processor.rescale_factor if processor.do_rescale else 1) / deviation
-        return torch.stack([scale, -mean / deviation]).view(2, 3, 1).to(self.stem.weight.device)
+        shift = -mean / deviation
+        return (
+            torch.stack([2 * scale, 2 * shift - 1] if self.signed_pixels else [scale, shift])
+            .view(2, 3, 1)
+            .to(self.stem.weight.device)
+        )
 
     @cached_property
     def _rope_cache(self) -> torch.Tensor:

@@ -10,6 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from ekiden import LLM, SamplingParams
+from ekiden.core.checkpoint import Checkpoint
+from tests.kimi_k3 import MlxReference, turn_into_k3
 from tests.plans import memory_for
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -59,7 +61,18 @@ GEMMA4_SHARING = _GEMMA4 | {
     "layer_types": ["sliding_attention", *2 * GEMMA3["layer_types"]], "num_kv_shared_layers": 2,
     "use_double_wide_mlp": True,
 }  # fmt: skip
+_KIMI_LINEAR = {
+    "model_type": "kimi_linear", "pad_token_id": None, "num_hidden_layers": 3, "num_key_value_heads": 4,
+    "kv_lora_rank": 48, "qk_rope_head_dim": 16, "qk_nope_head_dim": 24, "v_head_dim": 32, "first_k_dense_replace": 1,
+    "num_experts": 6, "num_experts_per_token": 2, "num_shared_experts": 1, "moe_intermediate_size": 32,
+    "routed_scaling_factor": 1.5,
+    "linear_attn_config": {
+        "kda_layers": [1, 3], "full_attn_layers": [2], "num_heads": 2, "head_dim": 24, "short_conv_kernel_size": 4,
+    },
+}  # fmt: skip
 SMALL_MODELS = {
+    "kimi-linear": _KIMI_LINEAR,
+    "kimi-k3": _KIMI_LINEAR | {"q_lora_rank": 64},  # And what `turn_into_k3` adds.
     "gemma3": GEMMA3,
     "gemma4-moe": GEMMA4_MOE,
     "gemma4-sharing": GEMMA4_SHARING,
@@ -178,6 +191,11 @@ REAL_SHAPES = {
         "hidden_size": 2560, "intermediate_size": 10240, "num_attention_heads": 8, "num_key_value_heads": 4,
         "head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 100,
     },
+    "kimi-linear-layers": {
+        "model_type": "kimi_linear", "pad_token_id": None, "hidden_size": 2304, "intermediate_size": 9216,
+        "num_attention_heads": 32, "num_key_value_heads": 32, "num_experts": 32, "num_hidden_layers": 3,
+        "layer_types": DELTA_NET["layer_types"],
+    },
     "glm4-moe-layers": {"model_type": "glm4_moe", "hidden_size": 4096, "intermediate_size": 10944, "head_dim": 128,
         "num_attention_heads": 96, "num_key_value_heads": 8, "n_routed_experts": 32, "use_qk_norm": True,
     },
@@ -203,6 +221,8 @@ def write_checkpoint(name, folder, seed=0):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         randomize(model, config.vocab_size)
     model.save_pretrained(folder, max_shard_size="200KB" if "sharded" in name else "5GB")
+    if name == "kimi-k3":
+        turn_into_k3(folder, _SMALL | SMALL_MODELS[name])
     write_tokenizer(folder, TEMPLATE)
 
 
@@ -267,6 +287,8 @@ def overflow_at(token, projection):
 
 
 def load_reference(model, dtype=torch.float32, device="cpu"):
+    if Checkpoint(str(model)).config["model_type"] == "kimi_k3":
+        return MlxReference(model)
     reference = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()
     for name, module in reference.named_modules():
         if name.endswith("_a_layernorm"):  # transformers ignores the config here. docs/models.md says why we do not.

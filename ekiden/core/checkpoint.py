@@ -60,8 +60,8 @@ class Checkpoint:
 
     @property
     def has_vision(self) -> bool:
-        """Whether it is served with images. Kimi K2.5 is not."""
-        return "vision_config" in self.config and self.config.get("model_type") != "kimi_k25"
+        """Whether it is served with images. Kimi's are not."""
+        return "vision_config" in self.config and self.config.get("model_type") not in ("kimi_k25", "kimi_k3")
 
     @property
     def has_video(self) -> bool:

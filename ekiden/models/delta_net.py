@@ -1,38 +1,62 @@
-"""Gated DeltaNet: linear attention, with a state of fixed size for each sequence. Each rank has some of its heads."""
+"""Linear attention by the gated delta rule, with a state of fixed size for each sequence. A rank has some heads."""
 
+from abc import ABC
 from collections.abc import Sequence
 
 import torch
 from transformers import PreTrainedConfig
 
 from ekiden.core.errors import StartupError
+from ekiden.kernels.activation import sigmoid_gate
 from ekiden.kernels.fp8 import Rows
+from ekiden.kernels.norm import add_norm
 from ekiden.kernels.ssm.delta_rule import CHUNK_TOKENS, DeltaPages, DeltaParams, delta_rule
 from ekiden.kernels.ssm.gated_norm import gated_norm
 from ekiden.kernels.ssm.mamba2 import convolve
 from ekiden.models.layers import Batch, StepSize, check_activation
 from ekiden.models.linear import Linear
 from ekiden.models.recurrent import RecurrentMixer, local_rows
-from ekiden.models.shards import Shard
+from ekiden.models.shards import Expected, Part, Shard
 from ekiden.models.weights import Weights
 
 
-class GatedDeltaNet(RecurrentMixer):
+class _DeltaMixer(RecurrentMixer, ABC):
+    """A short convolution over queries, keys and values, and then the delta rule."""
+
+    def __init__(self, conv_weight: torch.Tensor, params: DeltaParams, key_dim: int, value_dim: int) -> None:
+        (channels, _, taps), heads = conv_weight.shape, len(params.A_log)
+        if not 2 <= taps <= 16 or key_dim > 256:
+            raise StartupError("linear attention needs keys of up to 256 values, and a convolution of 2 to 16 tokens")
+        self._conv_weight, self._params = conv_weight[:, 0], params
+        self._declare_state(
+            windows=(taps - 1, channels),
+            states=(heads, key_dim, value_dim),
+            inputs=(CHUNK_TOKENS, (channels + heads * value_dim) // 2 + heads + len(params.dt_bias)),
+        )
+
+    def view(self, pages: Sequence[torch.Tensor], page_tokens: int) -> DeltaPages:
+        return DeltaPages(*self._shaped(pages))
+
+    def working_bytes(self, size: StepSize) -> int:
+        rows = size.tokens * (len(self._conv_weight) + len(self._params.dt_bias))
+        return 4 * (rows if size.on_gpu else 8 * rows + 3 * self._shapes[1].numel())
+
+    def _advance(self, qkv: torch.Tensor, ba: torch.Tensor, batch: Batch, pages: DeltaPages) -> torch.Tensor:
+        qkv = convolve(qkv, self._conv_weight, None, pages.conv_states, batch.ssm_metadata)
+        return delta_rule(qkv, ba, self._params, pages, batch.ssm_metadata, batch.positions)
+
+
+class GatedDeltaNet(_DeltaMixer):
+    """Qwen3.5's, in which a head's whole state decays alike."""
+
     def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
         check_activation(config)
-        key_heads, heads, taps = (
-            config.linear_num_key_heads,
-            config.linear_num_value_heads,
-            config.linear_conv_kernel_dim,
-        )
+        key_heads, heads = config.linear_num_key_heads, config.linear_num_value_heads
         key_dim, value_dim, hidden = config.linear_key_head_dim, config.linear_value_head_dim, config.hidden_size
-        if heads % key_heads or not 2 <= taps <= 16 or key_dim > 256:
-            raise StartupError(
-                "linear attention needs equally many value heads for each key head, keys of up to 256 values, and a "
-                "linear_conv_kernel_dim from 2 to 16"
-            )
+        if heads % key_heads:
+            raise StartupError("linear attention needs equally many value heads for each key head")
         self._ranks, self._eps = weights.ranks, config.rms_norm_eps
-        local_keys = len(weights.ranks.share(key_heads, "count of linear attention's key heads")) * key_dim
+        weights.ranks.share(key_heads, "count of linear attention's key heads")
         local_heads, local_values = weights.ranks.padded_share(heads), weights.ranks.padded_share(heads * value_dim)
         sizes = key_heads * key_dim, key_heads * key_dim, heads * value_dim
         qkv_rows, by_head = local_rows(weights.ranks, sizes), Shard((heads, hidden), local_heads)
@@ -40,35 +64,69 @@ class GatedDeltaNet(RecurrentMixer):
         qkv, z = Shard((sum(sizes), hidden), qkv_rows), Shard((sizes[2], hidden), local_values)
         self._qkvz = Linear.fused(weights, {f"{name}.in_proj_qkv": qkv, f"{name}.in_proj_z": z})
         self._ba = Linear.fused(weights, {f"{name}.in_proj_b": by_head, f"{name}.in_proj_a": by_head})
-        self._conv_weight = weights.take({f"{name}.conv1d.weight": Shard((sum(sizes), 1, taps), qkv_rows)})[:, 0]
-        self._params = DeltaParams(
-            *(
-                weights.take({f"{name}.{part}": Shard((heads,), local_heads)}, dtype=torch.float32)
-                for part in DeltaParams._fields
-            )
+        conv = weights.take({f"{name}.conv1d.weight": Shard((sum(sizes), 1, config.linear_conv_kernel_dim), qkv_rows)})
+        a_log, dt_bias = (
+            weights.take({f"{name}.{part}": Shard((heads,), local_heads)}, dtype=torch.float32)
+            for part in ("A_log", "dt_bias")
         )
+        super().__init__(conv, DeltaParams(a_log, dt_bias), key_dim, value_dim)
         for_each_head = Shard((value_dim,), tuple(range(value_dim)) * len(local_heads))
         self._gamma = weights.take({f"{name}.norm.weight": for_each_head}).view(len(local_heads), -1)
         self._out = Linear.fused(weights, {f"{name}.out_proj": Shard((hidden, sizes[2]), None, local_values)})
         self.linears, self.scaling = (self._qkvz, self._ba, self._out), self._qkvz.scaling
-        self._declare_state(
-            windows=(taps - 1, len(qkv_rows)),
-            states=(len(local_heads), key_dim, value_dim),
-            inputs=(CHUNK_TOKENS, local_keys + len(local_values) + 2 * len(local_heads)),
-        )
-
-    def view(self, pages: Sequence[torch.Tensor], page_tokens: int) -> DeltaPages:
-        return DeltaPages(*self._shaped(pages))
 
     def write_cache(self, x: Rows, batch: Batch, pages: DeltaPages) -> tuple[torch.Tensor, torch.Tensor]:
         """Advance the states. Returns the heads' outputs, and their gates."""
         qkv, z = self._qkvz(x).tensor_split([len(self._conv_weight)], dim=1)
-        qkv = convolve(qkv, self._conv_weight, None, pages.conv_states, batch.ssm_metadata)
-        return delta_rule(qkv, self._ba(x), self._params, pages, batch.ssm_metadata, batch.positions), z
+        return self._advance(qkv, self._ba(x), batch, pages), z
 
     def __call__(self, x: Rows, batch: Batch, pages: DeltaPages) -> torch.Tensor:
         normed = gated_norm(*self.write_cache(x, batch, pages), self._gamma, self._eps, gates_first=False)
         return self._ranks.all_reduce(self._out(normed))
 
-    def working_bytes(self, size: StepSize) -> int:
-        return 0 if size.on_gpu else 4 * (8 * size.tokens * len(self._conv_weight) + 3 * self._shapes[1].numel())
+
+class KimiDeltaAttention(_DeltaMixer):
+    """KDA, in which each row of a head's state decays at its own rate. Decays and gates have a low rank."""
+
+    def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
+        heads, width, hidden = config.linear_num_heads, config.linear_head_dim, config.hidden_size
+        options, self._ranks = getattr(config, "linear_attn_config", None) or {}, weights.ranks
+        own_heads = weights.ranks.share(heads, "count of linear attention's heads")
+        rows = weights.ranks.padded_share(size := heads * width)
+
+        def linear(module: str, shard: Shard) -> Linear:
+            return Linear.fused(weights, {f"{name}.{module}": shard})
+
+        def low_rank(module: str) -> list[Linear]:
+            down = linear(f"{module}_a_proj", Shard((width, hidden)))
+            return [down, linear(f"{module}_b_proj", Shard((size, width), rows))]
+
+        wide, taps = Shard((size, hidden), rows), Shard((size, 1, config.linear_conv_kernel_dim), rows)
+        self._qkv = Linear.fused(weights, {f"{name}.{part}_proj": wide for part in "qkv"})
+        self._b, self._decays = linear("b_proj", Shard((heads, hidden), own_heads)), low_rank("f")
+        self._gates = [linear("g_proj", wide)] if options.get("use_full_rank_gate") else low_rank("g")
+        # Kimi K3's has more values than there are heads.
+        stored = {f"{name}.A_log": Expected((heads,), squeezed=True, padded=True)}
+        a_log = Part((len(own_heads),), stored, lambda all: all.flatten()[own_heads.start : own_heads.stop])
+        params = DeltaParams(
+            weights.take_parts([a_log], torch.float32),
+            weights.take({f"{name}.dt_bias": Shard((size,), rows)}, dtype=torch.float32),
+            float(options.get("gate_lower_bound") or 0),
+        )
+        super().__init__(weights.take({f"{name}.{part}_conv1d.weight": taps for part in "qkv"}), params, width, width)
+        self._gamma, self._eps = weights.take({f"{name}.o_norm.weight": (width,)}), config.rms_norm_eps
+        self._out = linear("o_proj", Shard((hidden, size), None, rows))
+        self.linears, self.scaling = (self._qkv, self._b, *self._decays, *self._gates, self._out), self._qkv.scaling
+
+    def write_cache(self, x: Rows, batch: Batch, pages: DeltaPages) -> torch.Tensor:
+        """Advance the states. Returns the heads' outputs."""
+        return self._advance(self._qkv(x), torch.cat([self._b(x), _through(self._decays, x)], dim=1), batch, pages)
+
+    def __call__(self, x: Rows, batch: Batch, pages: DeltaPages) -> torch.Tensor:
+        out = self.write_cache(x, batch, pages)
+        normed = add_norm(out.view(-1, len(self._gamma)), None, self._gamma, self._eps).view_as(out)
+        return self._ranks.all_reduce(self._out(sigmoid_gate(normed, _through(self._gates, x))))
+
+
+def _through(linears: Sequence[Linear], x: Rows) -> torch.Tensor:
+    return linears[-1](_through(linears[:-1], x) if len(linears) > 1 else x)

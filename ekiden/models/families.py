@@ -11,6 +11,7 @@ from ekiden.models.gemma3 import gemma3, normalize_gemma3_config
 from ekiden.models.gemma4 import Gemma4, gemma4, normalize_gemma4_config
 from ekiden.models.glm4_moe import glm4_moe
 from ekiden.models.gpt_oss import gpt_oss
+from ekiden.models.kimi_linear import kimi_linear, kimi_model, normalize_kimi_linear_config
 from ekiden.models.llama import llama
 from ekiden.models.minimax_m2 import minimax_m2, normalize_minimax_m2_config
 from ekiden.models.mistral import mistral
@@ -30,7 +31,7 @@ class Family(NamedTuple):
     layer_types: Set[str] = frozenset()  # Those that it has beside attention.
     partial_rope: bool = False
     mtp: MtpLayout | None = None
-    model: type[Model] = Model  # If a pass begins or ends in a way of its own.
+    model: Callable[..., Model] = Model  # If a pass begins or ends in a way of its own.
 
 
 _QWEN3_5 = Family(qwen3_5, normalize_qwen3_5_config, {"linear_attention"}, partial_rope=True, mtp=UNDER_MTP)
@@ -51,6 +52,7 @@ FAMILIES = {
     "glm4_moe": Family(glm4_moe, partial_rope=True, mtp=AFTER_THE_LAYERS),
     "glm_moe_dsa": Family(glm_moe_dsa, mtp=AFTER_THE_LAYERS),
     "gpt_oss": Family(gpt_oss),
+    "kimi_linear": Family(kimi_linear, normalize_kimi_linear_config, {"linear_attention"}, model=kimi_model),
     "minimax_m2": Family(minimax_m2, normalize_minimax_m2_config, partial_rope=True),
     "nemotron_h": Family(nemotron_h, normalize_nemotron_h_config, {"linear_attention", "mlp", "moe"}),
 }

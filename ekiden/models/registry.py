@@ -35,8 +35,8 @@ class VisionArchitecture(NamedTuple):
 
 
 _ATTENTION_TYPES = {"full_attention", "sliding_attention", "indexed_attention", "deepseek_sparse_attention"}
-# DeepSeek-V3 by other names. Of the second, only the language model is served.
-_KIMI_TYPES = "kimi_k2", "kimi_k25"
+# Families by other names. Of the last two, only the language model is served.
+_KIMI_TYPES = {"kimi_k2": "deepseek_v3", "kimi_k25": "deepseek_v3", "kimi_k3": "kimi_linear"}
 VISION_ARCHITECTURES = {
     "idefics3": VisionArchitecture(idefics3),
     "qwen2_5_vl": VisionArchitecture(qwen2_5_vl, qwen2_5_vl_format, "qwen2", Qwen2VideoResizer),
@@ -111,7 +111,7 @@ def _read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     fields = checkpoint.config
     _check_type(checkpoint, str(fields.get("model_type")), [*FAMILIES, *_KIMI_TYPES, *VISION_ARCHITECTURES])
     if fields["model_type"] in _KIMI_TYPES:
-        fields = (fields.get("text_config") or fields) | {"model_type": "deepseek_v3"}
+        fields = (fields.get("text_config") or fields) | {"model_type": _KIMI_TYPES[fields["model_type"]]}
     return parse_config(checkpoint.name, fields)
 
 

@@ -16,8 +16,11 @@ class Expected(NamedTuple):
     shape: Shape
     types: Sequence[str] = FLOAT_TYPES  # As safetensors spells them.
     squeezed: bool = False  # Whether axes of length 1 may be added or left out, as writers of scales do.
+    padded: bool = False  # Whether a vector may go on past its end.
 
     def has_shape(self, stored: Shape) -> bool:
+        if self.padded and len(stored) == 1:
+            return stored >= self.shape
         if self.squeezed:
             return [size for size in stored if size != 1] == [size for size in self.shape if size != 1]
         return stored == self.shape

@@ -29,6 +29,7 @@ _RENAMED = {
     r"^model\.visual\.": "visual.",
     r"^model\.embeddings?\.": "model.embed_tokens.",
     r"^model\.norm_f\.": "model.norm.",
+    r"\.block_sparse_moe\.(?=(gate|up|down)_proj)": ".mlp.",  # As transformers saves Kimi Linear's dense layer.
     r"^midlayer\.": "layers.0.",
 }
 _TOWER = "visual.", "model.vision_model.", "model.connector."

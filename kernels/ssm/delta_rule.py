@@ -2,6 +2,8 @@
 
     S = exp(g) S;    S += k (beta (v - S'k))';    out = S'q
 
+A token has one g for each head. In Kimi delta attention (KDA) it has one for each row of S.
+
 The kernel takes `CHUNK_TOKENS` at a time by matrix products. Chunks are aligned to positions, and a slot has the state
 at its last chunk's start, with that chunk's inputs so far. So a token is computed in the same row of the same products
 in prefill and decode, and has the same bits. The torch form takes a token at a time, and keeps no inputs.
@@ -32,10 +34,11 @@ class DeltaPages(NamedTuple):
 
 
 class DeltaParams(NamedTuple):
-    """A float32 value for each value head. g = -exp(A_log) softplus(a + dt_bias), and beta = sigmoid(b)."""
+    """beta = sigmoid(b), and g = -exp(A_log) softplus(a + dt_bias), or floor sigmoid(exp(A_log) (a + dt_bias))."""
 
-    A_log: torch.Tensor
-    dt_bias: torch.Tensor
+    A_log: torch.Tensor  # [value heads], in float32.
+    dt_bias: torch.Tensor  # [value heads], or for KDA [value heads * key dim]. A token's a is as wide.
+    floor: float = 0.0  # If it is not 0, the second form holds.
 
 
 def delta_rule(
@@ -63,9 +66,13 @@ def delta_rule_torch(
     qk = qk.reshape(len(qkv), 2, -1, 1, key_dim)
     q, k = (qk * (qk * qk).sum(dim=-1, keepdim=True).add_(_NORM_EPS).rsqrt_())[..., None].unbind(1)
     by_head = len(qkv), q.shape[1], -1, 1
-    b, a = ba.float().chunk(2, dim=1)
-    biased = a + params.dt_bias
-    decay = ((biased.relu() + biased.abs().neg_().exp_().log1p_()) * -params.A_log.exp()).exp_().view(*by_head, 1)
+    b, a = ba.float().tensor_split([heads], dim=1)
+    biased, rate = (a + params.dt_bias).unflatten(1, (heads, -1)), -params.A_log.exp()[:, None]
+    if params.floor:
+        g = (biased * rate).exp_().add_(1).reciprocal_().mul_(params.floor)
+    else:
+        g = (biased.relu() + biased.abs().neg_().exp_().log1p_()) * rate
+    decay = g.exp_().unflatten(1, by_head[1:3])[..., None]
     beta, v = b.neg().exp_().add_(1).reciprocal_().view(*by_head, 1), v.reshape(*by_head, value_dim)
     out = torch.zeros_like(v)
     for first, count, live_slot, snapshot, snapshot_after, kept in metadata.tolist():
@@ -93,13 +100,13 @@ def delta_rule_triton(
     out, keys = qkv.new_empty(len(qkv), heads * value_dim), (qkv.shape[1] - heads * value_dim) // 2
     tile, options = max(16, min(_TILE_VALUES, triton.next_power_of_2(value_dim))), launch_options(out.device)
     _advance[triton.cdiv(value_dim, tile), heads, len(metadata)](
-        qkv, ba, inputs, states, metadata, positions, out, *params, states.stride(0), heads, keys, key_dim, value_dim,
-        max(16, triton.next_power_of_2(key_dim)), tile, _NORM_EPS, "ieee" if qkv.itemsize == 4 else "tf32",
-        num_warps=8, num_stages=1, **options,
+        qkv, ba, inputs, states, metadata, positions, out, *params, states.stride(0), heads, ba.shape[1], keys, key_dim,
+        value_dim, max(16, triton.next_power_of_2(key_dim)), tile, _NORM_EPS,
+        "ieee" if qkv.itemsize == 4 else "tf32", num_warps=8, num_stages=1, **options,
     )  # fmt: skip
     # By a kernel of its own, as several programs read each of the inputs that these replace.
     _keep_inputs[len(metadata), triton.cdiv(inputs.shape[2], 512)](
-        qkv, ba, inputs, metadata, positions, states.stride(0), keys, heads * value_dim, 2 * heads, 512, **options
+        qkv, ba, inputs, metadata, positions, states.stride(0), keys, heads * value_dim, ba.shape[1], 512, **options
     )
     return out
 
@@ -108,6 +115,40 @@ def delta_rule_triton(
 def _load_rows(new: tl.tensor, old: tl.tensor, is_new: tl.tensor, is_old: tl.tensor) -> tl.tensor:
     """Load a chunk's inputs from the step or from the slot. Rows past the run's end are zero."""
     return tl.where(is_old, tl.load(old, is_old, other=0.0), tl.load(new, is_new, other=0.0).to(tl.float32))
+
+
+@triton.jit
+def _log_decay(a: tl.tensor, rate: tl.tensor, FLOOR: tl.constexpr) -> tl.tensor:
+    if FLOOR != 0:
+        g = FLOOR / (1.0 + tl.exp(rate * a))
+    else:
+        small = tl.exp(-tl.abs(a))  # Adding 1 would round most of a tiny value away.
+        g = rate * (tl.maximum(a, 0.0) + tl.where(small < 1e-3, small - 0.5 * small * small, tl.log(1.0 + small)))
+    return g
+
+
+@triton.jit
+def _decayed_products(q: tl.tensor, k: tl.tensor, g: tl.tensor, PRECISION: tl.constexpr) -> tl.tuple:
+    """Multiply each query with the keys up to its own, and each key with those before, as decayed by then.
+
+    `g` holds running sums of log decays. If they differ by lane, exp(g_i - g_j) must be split between the factors.
+    It is split at a token between the two, so that neither overflows: the middle of their least common block.
+    """
+    row, column = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
+    if g.shape[1] == 1:
+        decays = tl.exp(tl.minimum(g - g.T, 0.0))
+        reads = tl.where(row >= column, tl.dot(q, k.T, input_precision=PRECISION) * decays, 0.0)
+        overlaps = tl.where(row > column, tl.dot(k, k.T, input_precision=PRECISION) * decays, 0.0)
+    else:
+        reads = tl.where(row == column, tl.sum(q * k, axis=1, keep_dims=True), 0.0)
+        overlaps = tl.zeros_like(reads)
+        for level in tl.static_range(4):
+            middle = tl.broadcast_to(((row >> level | 1) << level) - 1, g.shape)
+            factors = tl.exp(-tl.abs(g - tl.gather(g, middle, 0)))
+            keys, across = k * factors, ((row >> level) ^ (column >> level) == 1) & (row > column)
+            reads = tl.where(across, tl.dot(q * factors, keys.T, input_precision=PRECISION), reads)
+            overlaps = tl.where(across, tl.dot(keys, keys.T, input_precision=PRECISION), overlaps)
+    return reads, overlaps
 
 
 @triton.jit
@@ -132,8 +173,10 @@ def _advance(
     out: tl.tensor,
     A_log: tl.tensor,
     dt_bias: tl.tensor,
+    FLOOR: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
+    GATES: tl.constexpr,
     KEYS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
@@ -150,7 +193,11 @@ def _advance(
     key = (head // (HEADS * KEY_DIM // KEYS) * KEY_DIM + key_lane)[None, :]
     value = (head * VALUE_DIM + value_lane)[None, :]
     in_key, in_value = (key_lane < KEY_DIM)[None, :], (value_lane < VALUE_DIM)[None, :]
-    rate, bias = -tl.exp(tl.load(A_log + head)), tl.load(dt_bias + head)
+    if GATES == 2 * HEADS:
+        gate, in_gate = head + tl.arange(0, 1)[None, :], tl.arange(0, 1)[None, :] < 1
+    else:
+        gate, in_gate = head * KEY_DIM + key_lane[None, :], in_key
+    rate, bias = -tl.exp(tl.load(A_log + head)), tl.load(dt_bias + gate, in_gate, other=0.0)
     await_inputs(OVERLAP)
     first, count, live_slot, snapshot, snapshot_after, kept = load_run(metadata, tl.program_id(2))
     if count == 0:
@@ -158,40 +205,35 @@ def _advance(
     states += (head * KEY_DIM + key_lane[:, None]) * VALUE_DIM + value_lane[None, :]
     in_state = (key_lane < KEY_DIM)[:, None] & in_value
     state = tl.load(states + live_slot * SLOT_STRIDE, in_state, other=0.0)
-    old = inputs + live_slot * SLOT_STRIDE + row * (KEYS + values + 2 * HEADS)
+    old = inputs + live_slot * SLOT_STRIDE + row * (KEYS + values + GATES)
     for start in range(-(tl.load(positions + first) % _CHUNK), count, _CHUNK):
         is_old, is_new, token = start + row < 0, (start + row >= 0) & (start + row < count), first + start + row
         new, new_rows, old_rows = qkv + token[:, None] * (2 * KEYS + values), is_new[:, None], is_old[:, None]
         q = tl.load(new + key, new_rows & in_key, other=0.0).to(tl.float32)
         k = _load_rows(new + KEYS + key, old[:, None] + key, new_rows & in_key, old_rows & in_key)
         v = _load_rows(new + 2 * KEYS + value, old[:, None] + KEYS + value, new_rows & in_value, old_rows & in_value)
-        b = _load_rows(ba + token * 2 * HEADS + head, old + KEYS + values + head, is_new, is_old)
-        a = _load_rows(ba + (token * 2 + 1) * HEADS + head, old + KEYS + values + HEADS + head, is_new, is_old) + bias
+        new_ba, old_ba = ba + token[:, None] * GATES, old[:, None] + KEYS + values
+        b = _load_rows(new_ba + head, old_ba + head, new_rows, old_rows)
+        a = _load_rows(new_ba + HEADS + gate, old_ba + HEADS + gate, new_rows & in_gate, old_rows & in_gate) + bias
         q *= tl.rsqrt(tl.sum(q * q, axis=1, keep_dims=True) + EPS) * KEY_DIM**-0.5
-        squares = tl.sum(k * k, axis=1)
+        squares = tl.sum(k * k, axis=1, keep_dims=True)
         # A token that is not finite must spoil no earlier one, as it would through 0 x NaN. It may be a draft.
-        is_sound = is_finite(squares + tl.sum(v, axis=1) + a + b)
-        k = tl.where(is_sound[:, None], k * tl.rsqrt(squares + EPS)[:, None], 0.0)
-        v, beta = tl.where(is_sound[:, None], v, 0.0), tl.where(is_sound, tl.sigmoid(b), 0.0)[:, None]
-        small = tl.exp(-tl.abs(a))  # Adding 1 would round most of a tiny value away.
-        softplus = tl.maximum(a, 0.0) + tl.where(small < 1e-3, small - 0.5 * small * small, tl.log(1.0 + small))
-        g = tl.cumsum(tl.where(is_sound, rate * softplus, 0.0))
-        spoilt = tl.cumsum((~is_sound).to(tl.int32))
-        decays = tl.where(row[:, None] >= row[None, :], tl.exp(tl.minimum(g[:, None] - g[None, :], 0.0)), 0.0)
+        is_sound = is_finite(squares + tl.sum(v, axis=1, keep_dims=True) + tl.sum(a, axis=1, keep_dims=True) + b)
+        k = tl.where(is_sound, k * tl.rsqrt(squares + EPS), 0.0)
+        v, beta = tl.where(is_sound, v, 0.0), tl.where(is_sound, tl.sigmoid(b), 0.0)
+        g = tl.cumsum(tl.where(is_sound, _log_decay(a, rate, FLOOR), 0.0), axis=0)
+        spoilt = tl.cumsum((~is_sound).to(tl.int32), axis=0)
 
-        overlaps = tl.dot(k, k.T, input_precision=PRECISION) * decays * beta
-        errors = (v - tl.dot(k, state, input_precision=PRECISION) * tl.exp(g)[:, None]) * beta
-        updates = tl.dot(
-            _invert(tl.where(row[:, None] > row[None, :], overlaps, 0.0)), errors, input_precision=PRECISION
-        )
-        result = tl.dot(q, state, input_precision=PRECISION) * tl.exp(g)[:, None]
-        result = tl.dot(tl.dot(q, k.T, input_precision=PRECISION) * decays, updates, result, PRECISION)
-        result = tl.where(spoilt[:, None] > 0, float("nan"), result)
+        reads, overlaps = _decayed_products(q, k, g, PRECISION)
+        errors = (v - tl.dot(k * tl.exp(g), state, input_precision=PRECISION)) * beta
+        updates = tl.dot(_invert(overlaps * beta), errors, input_precision=PRECISION)
+        result = tl.dot(reads, updates, tl.dot(q * tl.exp(g), state, input_precision=PRECISION), PRECISION)
+        result = tl.where(spoilt > 0, float("nan"), result)
         tl.store(out + token[:, None] * values + value, result, new_rows & in_value)
         if start + _CHUNK <= count:
-            last = tl.sum(tl.where(row == _CHUNK - 1, g, 0.0))
+            last = tl.sum(tl.where(row[:, None] == _CHUNK - 1, g, 0.0), axis=0)
             fading = tl.where(tl.max(spoilt) > 0, float("nan"), tl.exp(last))
-            state = tl.dot((k * tl.exp(last - g)[:, None]).T, updates, state * fading, PRECISION)
+            state = tl.dot((k * tl.exp(last[None, :] - g)).T, updates, state * fading[:, None], PRECISION)
             if start + _CHUNK == snapshot_after:
                 tl.store(states + snapshot * SLOT_STRIDE, state, in_state)
             if (start + _CHUNK <= kept) & (start + 2 * _CHUNK > kept):

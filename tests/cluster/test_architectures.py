@@ -45,6 +45,7 @@ async def test_the_plan_the_report_and_the_allocation_agree_to_the_byte(checkpoi
         "qwen3.5",
         "gpt-oss",
         "gemma4-sharing",
+        "kimi-k3",
         "mistral-window",
         "ministral",
     ],

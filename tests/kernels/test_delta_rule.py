@@ -7,20 +7,29 @@ from ekiden.kernels.ssm.delta_rule import CHUNK_TOKENS, DeltaPages, DeltaParams,
 
 KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, LENGTH = 1, 2, 24, 20, 70
 KEYS, VALUES = KEY_HEADS * KEY_DIM, HEADS * VALUE_DIM
-STATE, INPUTS = HEADS * KEY_DIM * VALUE_DIM, CHUNK_TOKENS * (KEYS + VALUES + 2 * HEADS)
+STATE = HEADS * KEY_DIM * VALUE_DIM
 LIVE, SNAPSHOT = 1, 2
 each_form = pytest.mark.parametrize("form", ["triton", "torch"])
+# A head's decays for each token, and their floor.
+PLAIN, KDA, KDA_WITH_FLOOR = (1, 0.0), (KEY_DIM, 0.0), (KEY_DIM, -5.0)
 
 
 class Sequence:
-    def __init__(self, device, dtype):
-        self.qkv, self.ba = (torch.randn(LENGTH, width).to(device, dtype) for width in (2 * KEYS + VALUES, 2 * HEADS))
+    def __init__(self, device, dtype, decays, floor):
+        self.gates = HEADS * (1 + decays)
+        self.qkv, self.ba = (torch.randn(LENGTH, width).to(device, dtype) for width in (2 * KEYS + VALUES, self.gates))
+        self.ba[50:60, -1] = 20  # Such decays overflow if they are divided out.
         self.qkv[20:40], self.ba[20:40, :HEADS] = self.qkv[20], 9  # Equal keys are the worst case for the inverse.
-        self.params = DeltaParams(*(torch.rand(2, HEADS, device=device) * -4))
+        a_log, dt_bias = (torch.rand(size, device=device) * -4 for size in (HEADS, HEADS * decays))
+        a_log[-1] = 0
+        self.params = DeltaParams(a_log, dt_bias, floor)
+
+    def new_pool(self):
+        return torch.zeros(4, STATE + CHUNK_TOKENS * (KEYS + VALUES + self.gates) + 8, device=self.qkv.device)
 
     def run(self, form, pool, start, end, drafts=0):
         """Returns the outputs of these tokens, which lie after others and before padding."""
-        states, inputs, _ = pool.split([STATE, INPUTS, 8], dim=1)
+        states, inputs, _ = pool.tensor_split([STATE, -8], dim=1)
         pages = DeltaPages(None, states.unflatten(1, (HEADS, KEY_DIM, -1)), inputs.unflatten(1, (CHUNK_TOKENS, -1)))
         kept = end - start - drafts
         runs = [[0] * 6, [3, end - start, LIVE, SNAPSHOT, max(0, (start + kept) // 64 * 64 - start), kept]]
@@ -31,13 +40,10 @@ class Sequence:
         return delta_rule_triton(qkv, ba, self.params, pages, runs, positions)[3:-1]
 
 
-def new_pool(device):
-    return torch.zeros(4, STATE + INPUTS + 8, device=device)
-
-
-@pytest.mark.parametrize("is_half", [False, True])
-def test_the_chunked_kernel_agrees_with_the_recurrence_and_touches_only_its_slots(device, half, is_half):
-    sequence, ours, theirs = Sequence(device, half if is_half else torch.float32), new_pool(device), new_pool(device)
+@pytest.mark.parametrize(("is_half", "kind"), [(False, PLAIN), (True, PLAIN), (False, KDA), (True, KDA_WITH_FLOOR)])
+def test_the_chunked_kernel_agrees_with_the_recurrence_and_touches_only_its_slots(device, half, is_half, kind):
+    sequence = Sequence(device, half if is_half else torch.float32, *kind)
+    ours, theirs = sequence.new_pool(), sequence.new_pool()
     tolerance = {"atol": 0.01, "rtol": 0.02} if is_half else {"atol": 2e-5, "rtol": 1e-4}
     out = sequence.run("triton", ours, 0, LENGTH)
     torch.testing.assert_close(out, sequence.run("torch", theirs, 0, LENGTH), **tolerance)
@@ -48,8 +54,10 @@ def test_the_chunked_kernel_agrees_with_the_recurrence_and_touches_only_its_slot
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @each_form
-def test_chunks_and_rejected_drafts_change_no_bit_even_if_a_draft_is_not_finite(device, half, form):
-    sequence, whole, pieces = Sequence(device, half), new_pool(device), new_pool(device)
+@pytest.mark.parametrize("kind", [PLAIN, KDA])
+def test_chunks_and_rejected_drafts_change_no_bit_even_if_a_draft_is_not_finite(device, half, form, kind):
+    sequence = Sequence(device, half, *kind)
+    whole, pieces = sequence.new_pool(), sequence.new_pool()
     expected = sequence.run(form, whole, 0, LENGTH)
     for start, end in pairwise([0, 1, 2, 14, 16, 17, 50, 63, 65, 66]):
         right = sequence.qkv[end + 1].clone()

@@ -3,6 +3,7 @@ import torch
 
 from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces
 from ekiden.kernels.attention.rope import HeadNorm, rotate_and_cache_torch, rotate_and_cache_triton
+from ekiden.kernels.mix_residuals import mix_residuals_torch, mix_residuals_triton
 from ekiden.kernels.norm import add_norm_torch, add_norm_triton
 
 
@@ -14,6 +15,15 @@ def test_both_forms_of_the_norm_agree(device, half, adding):
     actual = add_norm_triton(on_device, update.to(device) if adding else None, weight.to(device), 1e-5)
     torch.testing.assert_close(actual.cpu(), expected)
     assert torch.equal(on_device.cpu(), residual)
+
+
+@pytest.mark.parametrize("mix", [mix_residuals_torch, mix_residuals_triton])
+def test_residuals_are_mixed_by_a_softmax_of_their_normed_scores(device, half, mix):
+    values, query = torch.randn(4, 5, 72).to(device, half), torch.randn(72, device=device) / 4
+    shares = (torch.nn.functional.rms_norm(values.float(), [72], eps=1e-5) @ query).softmax(dim=0)
+    torch.testing.assert_close(
+        mix(values[1:], values[0], query, 1e-5), (shares[..., None] * values).sum(dim=0).to(half)
+    )
 
 
 @pytest.mark.parametrize(

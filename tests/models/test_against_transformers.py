@@ -43,6 +43,7 @@ def test_smollm2_agrees_in_float32():
         "qwen3.5-moe",
         "minimax-m2",
         "gpt-oss",
+        "kimi-linear",
         "gemma3",
         "gemma4-moe",
         "gemma4-sharing",
@@ -50,6 +51,17 @@ def test_smollm2_agrees_in_float32():
 )
 def test_the_triton_kernels_agree_in_float32(checkpoint, name):
     assert_float32_agrees(checkpoint(name), [random_prompt(n, seed=0) for n in LENGTHS], "cuda")
+
+
+@pytest.mark.gpu
+def test_kimi_k3s_triton_kernels_agree_with_its_torch_forms(checkpoint):
+    """Its reference does not run on a GPU."""
+    prompts, outputs = [random_prompt(length, seed=0) for length in LENGTHS], []
+    for device in "cpu", "cuda":
+        with LLM(checkpoint("kimi-k3"), device=device, dtype="float32", memory="3GiB", max_step_tokens=100) as llm:
+            results = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0), progress=False)
+        outputs.append([entry.logprob for result in results for entry in result.prompt_logprobs[1:]])
+    torch.testing.assert_close(*outputs, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize(

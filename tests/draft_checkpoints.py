@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.checkpoints import _SMALL, SMALL_MODELS, TEMPLATE, edit_checkpoint, write_tokenizer
+from tests.checkpoints import _SMALL, GEMMA3, SMALL_MODELS, TEMPLATE, edit_checkpoint, randomize, write_tokenizer
 
 # The target's name in SMALL_MODELS, and the arguments of write_eagle3.
 EAGLE3_CASES = {
@@ -42,6 +42,8 @@ def write_case(name, folder):
         add = add_qwen_mtp if model.startswith("qwen") else add_mtp
         target = add(write_target(model, folder / "plain"), folder / "target", **options)
         return target, target
+    if name == "gemma4-assistant":
+        return write_target("gemma4-sharing", folder / "target"), write_assistant(folder / "assistant")
     model, options = EAGLE3_CASES[name]
     target = write_target(model, folder / "target", num_hidden_layers=8)  # A head reads layers 2, 4 and 5.
     return target, write_eagle3(target, folder / "head", **options)
@@ -54,6 +56,21 @@ def write_target(name, folder, seed=0, **config):
     shapes = {name: tensor.shape for name, tensor in load_file(folder / "model.safetensors").items()}
     _save(_draw(shapes, f"target {seed}"), folder)
     write_tokenizer(folder, TEMPLATE)
+    return folder
+
+
+def write_assistant(folder):
+    text = _SMALL | SMALL_MODELS["gemma4-sharing"] | {
+        "hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2, "layer_types": GEMMA3["layer_types"],
+        "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "use_double_wide_mlp": False,
+    }  # fmt: skip
+    clusters = {"use_ordered_embeddings": True, "num_centroids": 37, "centroid_intermediate_top_k": 20}
+    config = AutoConfig.for_model("gemma4_assistant", text_config=text, backbone_hidden_size=128, **clusters)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        randomize(model := AutoModelForCausalLM.from_config(config), 0)
+    model.masked_embedding.token_ordering[:] = torch.randperm(text["vocab_size"])
+    model.save_pretrained(folder)
     return folder
 
 

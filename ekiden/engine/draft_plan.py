@@ -32,7 +32,7 @@ class Models(NamedTuple):
         if isinstance(drafter, DraftHead):  # Of a whole step it computes only keys and values, eagerly or in a graph.
             inputs = 2 * len(drafter.taps) * self.target.hidden_size + 10 * drafter.hidden_size
             values += 2 * shapes.padded(shapes.max_step_tokens) * inputs
-            values += (shapes.max_requests + 1) * (shapes.max_drafts + 1) * drafter.hidden_size
+            values += (shapes.max_requests + 1) * (shapes.max_drafts + 1) * (drafter.state_size or drafter.hidden_size)
             shapes = replace(shapes, max_step_tokens=max(1, shapes.max_samples))
         item_bytes = drafter.weights.dtype.itemsize if shapes.on_gpu else 4
         return drafter.weights.nbytes + shapes.forward_bytes(drafter) + values * item_bytes

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from ekiden.cache.blocks import SPARE_BLOCK
-from ekiden.cache.layout import CacheKind, round_up
+from ekiden.cache.layout import round_up
 from ekiden.engine.request_state import RequestState
 from ekiden.engine.shapes import BatchShape, StepShapes
 from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces
@@ -70,7 +70,7 @@ class Inputs:
         self._model, self._shapes, self._state, self._cache = model, shapes, state, cache
         self._embeddings, device, self.hidden_size = embeddings, state.tokens.device, model.hidden_size
         self._tables = {window: table for window, table in state.block_tables.items() if window in model.part_tokens}
-        self._has_state = model.layout.groups[-1].kind is CacheKind.STATE
+        self._has_state = any(spec.recurrent for spec in model.layout.specs)
         self._tile_sizes = sorted(set(map(_tile_tokens, model.first_attention)))
         self._max_keys = model.most_keys or shapes.max_length
         self._rope_tables = {rotary: rotary.table(shapes.max_length).to(device) for rotary in model.rotaries}
@@ -149,7 +149,7 @@ class Inputs:
             places = self._places(kind, rows, positions, lists["ahead"] if is_two_way else None)
             groups[kind] = GroupBatch(places, self._attention_metadata(kind, places, lists))
         if self._mrope_axes is None:
-            cos_sin = self._cos_sin(positions)
+            cos_sin = self.cos_sin(positions)
         else:
             by_pair = lists["mrope"].view(-1, 3).long().index_select(1, self._mrope_axes)
             cos_sin = {rotary: rotary.widen(table.gather(0, by_pair)) for rotary, table in self._rope_tables.items()}
@@ -166,7 +166,10 @@ class Inputs:
     def batch_to_cache(self, rows: torch.Tensor, positions: torch.Tensor) -> Batch:
         """A batch of any tokens, which is enough to write their KV cache but not to attend."""
         groups = {kind: GroupBatch(self._places(kind, rows, positions), None) for kind in self._model.first_attention}
-        return Batch(rows, positions, groups, self._cos_sin(positions), rows[:0])
+        return Batch(rows, positions, groups, self.cos_sin(positions), rows[:0])
+
+    def cos_sin(self, positions: torch.Tensor) -> dict[Rotary, torch.Tensor]:
+        return {rotary: rotary.widen(table.index_select(0, positions)) for rotary, table in self._rope_tables.items()}
 
     def sample_tokens(self, count: int) -> torch.Tensor:
         """For the first `count` samples, the index in the batch of the token whose logits they are drawn from."""
@@ -182,9 +185,6 @@ class Inputs:
         return TokenPlaces(
             self._tables[kind.window], rows, positions, self._model.layout.page_tokens, kind.window, ahead
         )
-
-    def _cos_sin(self, positions: torch.Tensor) -> dict[Rotary, torch.Tensor]:
-        return {rotary: rotary.widen(table.index_select(0, positions)) for rotary, table in self._rope_tables.items()}
 
     def _order(self, chunks: Chunks, tiled: Collection[int]) -> tuple[NDArray[np.intp] | slice, int]:
         """The chunks' order in the batch, which has those that run split-KV first, and the number of those."""

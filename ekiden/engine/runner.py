@@ -147,6 +147,8 @@ class Runner:
 
     def _make_drafter(self) -> Drafter:
         shapes, model = self._shapes, self._draft_model
+        if model and not (shapes.samples or model.layout.specs):  # It has no cache for prefill to fill.
+            return Drafter()
         if isinstance(model, DraftHead):
             return HeadDrafter(model, shapes, self.state, self.storage, self.inputs)
         if model:

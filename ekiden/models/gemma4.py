@@ -53,9 +53,8 @@ class Gemma4(Model):
 
     def __init__(self, config: PreTrainedConfig, weights: Weights, *parts: Any, **options: Any) -> None:
         super().__init__(config, weights, *parts, **options)
-        lenders = config.layer_types[: config.num_hidden_layers - config.num_kv_shared_layers]
-        if set(lenders) != set(config.layer_types):
-            raise StartupError("num_kv_shared_layers in config.json leaves a type of layer without a KV cache")
+        for mixer in self._mixers.values():
+            self.lender(mixer)  # It refuses a layer that has none.
         self._width, self._padding, self._eps = (
             config.hidden_size_per_layer_input,
             config.pad_token_id,

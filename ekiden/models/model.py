@@ -111,8 +111,13 @@ class Model:
 
     def lender(self, borrower: Mixer) -> int:
         """The sublayer whose KV cache a mixer without one reads."""
-        alike = (index for index, one in self._mixers.items() if one.cache and one.kind == borrower.kind)
-        return max(index for index in alike if self._mixers[index].rotary == borrower.rotary)
+
+        def keys(mixer: Mixer) -> object:
+            return mixer.heads and (mixer.window, mixer.heads.kv, mixer.rotary)
+
+        if not (alike := [index for index, one in self._mixers.items() if one.cache and keys(one) == keys(borrower)]):
+            raise StartupError("a layer is to read another's KV cache, and none has its window, KV heads and RoPE")
+        return alike[-1]
 
     def embed(self, tokens: torch.Tensor, batch: Batch) -> HiddenState:
         """Begin a forward pass. `run_sublayers` follows, and then `final_norm` or `write_last_cache`."""

@@ -23,7 +23,7 @@ class Rotary:
 
     def __init__(self, parameters: Mapping[str, Any] | None, head_width: int, max_positions: int) -> None:
         """Compute the inverse frequencies. Without parameters, nothing rotates."""
-        self._arguments = repr((parameters, head_width, max_positions))
+        self._arguments = repr((sorted((parameters or {}).items()), head_width, max_positions))
         self.max_positions, self.head_width, self._attention_factor = max_positions, head_width, 1.0
         self.width, self._inv_freq = 0, torch.zeros(0)  # How many of a head's values rotate, and how fast.
         self.lanes: Sequence[int] = range(head_width)  # The order in which a head's values are kept.

@@ -76,7 +76,7 @@ def pair(checkpoint, draft_case):
     "name",
     [
         "qwen3 by ngram", "nemotron-h by ngram", "mistral-window by ministral", "nemotron-h by llama3-tied",
-        "eagle3-original", "eagle3-speculators", "mtp-glm", "mtp-qwen3.5",
+        "eagle3-original", "eagle3-speculators", "mtp-glm", "mtp-qwen3.5", "gemma4-assistant",
     ],
 )  # fmt: skip
 def test_drafts_change_no_bit_in_a_batch_in_chunks_from_the_prefix_cache_or_after_preemption(make_llm, pair, name):
@@ -167,6 +167,28 @@ def test_qwens_mtp_layer_drafts_as_transformers_layer_does_in_vllms_equations(ma
             last = norm(layer(x, target.model.rotary_emb(x, torch.arange(x.shape[1])[None, None]))[:, -1:], "norm")
             tokens, hidden = [*tokens, int(target.lm_head(last).argmax())], torch.cat([hidden, last], dim=1)
         assert tokens[len(context) :] == made
+
+
+@torch.no_grad()
+def test_gemma_4s_assistant_drafts_as_in_transformers(make_llm, pair):
+    folder, draft = pair("gemma4-assistant")
+    with drafts_made() as drafts:
+        llm = make_llm(folder, draft=draft, draft_tokens=3, dtype="float32")
+        generate(llm, [(random_prompt(60, seed=0), SamplingParams(temperature=0, max_tokens=12, ignore_eos=True))])
+    target, assistant = load_reference(folder), load_reference(draft)
+    assert len(drafts) > 3
+    for context, made in drafts.items():
+        out = target.model(torch.tensor([context[:-1]]), return_shared_kv_states=True)
+        shared = dict(out.shared_kv_states)
+        shared["sliding_attention"] = [
+            part[:, :, -target.config.sliding_window :] for part in shared["sliding_attention"]
+        ]
+        hidden, tokens, place = out.last_hidden_state[:, -1:], [context[-1]], torch.tensor([[len(context) - 1]])
+        for _ in made:
+            inputs = torch.cat([target.model.embed_tokens(torch.tensor([tokens[-1:]])), hidden], dim=-1)
+            step = assistant(inputs_embeds=inputs, position_ids=place, shared_kv_states=shared)
+            hidden, tokens = step.last_hidden_state, [*tokens, int(step.logits.argmax())]
+        assert tokens[1:] == made
 
 
 def test_the_default_drafts_by_what_it_measures_and_changes_no_bit(make_llm, tiny):

@@ -1,5 +1,7 @@
 """The drafters that run a model. They draw with the target's settings and noise, so that like logits agree."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -83,7 +85,9 @@ class HeadDrafter(_ModelDrafter):
         self.taps = dict(zip(head.taps, self._tapped.chunk(len(head.taps), dim=1), strict=True))
         # Each row's last hidden states, in a ring by position: only the host learns which drafts were accepted.
         self._ring = shapes.max_drafts + 1
-        self._hidden = self._tapped.new_zeros(len(state.tokens), self._ring, head.hidden_size)
+        self._hidden = self._tapped.new_zeros(len(state.tokens), self._ring, head.state_size or head.hidden_size)
+        # Without a cache of its own, a pass stays at one position. Its draft has moved on from there by this much.
+        self._stays, self._moved = not head.layout.specs, state.tokens.new_zeros(())
         self.passes.add(self._take_in, target.graph_shapes.all, target.load_padding)
         self.passes.add(self._draft, self._inputs.graph_shapes.streams, self._inputs.load_padding)
 
@@ -92,27 +96,35 @@ class HeadDrafter(_ModelDrafter):
         for depth in range(samples.max() - 1):
             which = np.flatnonzero(samples > depth + 1)
             ones = np.ones(len(which), np.int32)
-            loaded = self._inputs.load(Chunks(chunks.rows[which], before_last[which] + depth, ones), ones)
+            if self._stays:
+                self._moved.fill_(depth)
+            starts = before_last[which] + (0 if self._stays else depth)
+            loaded = self._inputs.load(Chunks(chunks.rows[which], starts, ones), ones)
             self.passes.run(self._draft, loaded.shape)
 
     def follow(self, shape: BatchShape) -> None:
         self.passes.run(self._take_in, shape)
 
     def _take_in(self, shape: BatchShape) -> None:
-        head, batch = self._head, self._inputs.batch_to_cache(*self._target.places(shape))
+        head = self._head
         hidden = head.combine(self._tapped[: shape.tokens])
         if count := self._shapes.sample_rows(shape):
             draws, sampled = self._target.draws(count), hidden.index_select(0, self._target.sample_tokens(count))
             self._hidden[draws.rows, (draws.positions - 1) % self._ring] = sampled
-        state = head.enter(hidden, self._state.tokens[batch.rows, batch.positions + 1], batch.positions)
-        head.write_last_cache(state, batch, self._cache)
+        if not self._stays:
+            batch = self._inputs.batch_to_cache(*self._target.places(shape))
+            state = head.enter(hidden, self._state.tokens[batch.rows, batch.positions + 1], batch.positions)
+            head.write_last_cache(state, batch, self._cache)
 
     def _draft(self, shape: BatchShape) -> None:
         head, batch, count = self._head, self._inputs.batch(shape), self._shapes.sample_rows(shape)
-        hidden = self._hidden[batch.rows, batch.positions % self._ring]
-        state = head.enter(hidden, self._state.tokens[batch.rows, batch.positions + 1], batch.positions)
+        positions, draws, order = batch.positions, self._inputs.draws(count), self._inputs.sample_tokens(count)
+        if self._stays:  # Its queries are those of the token after the target's last key.
+            batch = replace(batch, cos_sin=self._inputs.cos_sin(positions + 1))
+            positions, draws = positions + self._moved, draws._replace(positions=draws.positions + self._moved)
+        hidden = self._hidden[batch.rows, positions % self._ring]
+        state = head.enter(hidden, self._state.tokens[batch.rows, positions + 1], positions)
         head.run_sublayers(range(head.num_sublayers), state, batch, self._cache)
-        draws, order = self._inputs.draws(count), self._inputs.sample_tokens(count)
         normed, hidden = (states.index_select(0, order) for states in head.leave(state))
         self._hidden[draws.rows, draws.positions % self._ring] = hidden
         self._draw(head.logits(normed), draws._replace(positions=draws.positions + 1))

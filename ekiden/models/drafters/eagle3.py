@@ -14,7 +14,7 @@ from ekiden.core.errors import StartupError
 from ekiden.kernels.fp8 import Rows, Scaling, unquantized
 from ekiden.kernels.norm import add_norm
 from ekiden.models.attention import Attention
-from ekiden.models.drafters.head import DraftHead
+from ekiden.models.drafters.head import NO_LOGIT, DraftHead
 from ekiden.models.layers import GatedMlp, Norm
 from ekiden.models.linear import Linear
 from ekiden.models.model import Model
@@ -30,7 +30,6 @@ _LAYER_FIELDS = (
     "hidden_act", "rms_norm_eps", "attention_bias", "mlp_bias", "max_position_embeddings", "rope_theta", "rope_scaling",
     "rope_parameters",
 )  # fmt: skip
-_NO_LOGIT = -1e4  # The sampler takes only finite ones.
 
 
 def is_eagle3(config: Mapping[str, Any]) -> bool:
@@ -111,7 +110,7 @@ class Eagle3(DraftHead):
         own = super().logits(hidden)
         if self._target_ids is None:
             return own
-        return own.new_full((len(own), self.vocab_size), _NO_LOGIT).index_copy_(1, self._target_ids, own)
+        return own.new_full((len(own), self.vocab_size), NO_LOGIT).index_copy_(1, self._target_ids, own)
 
     def _join(self, hidden: torch.Tensor, embeddings: torch.Tensor | None, _: Scaling | None) -> Rows:
         """Stand in for the first norm: attention takes the embeddings beside the hidden states, not their sum."""

@@ -8,6 +8,7 @@ from ekiden.core.errors import StartupError
 from ekiden.core.settings import DRAFTERS
 from ekiden.core.tiktoken_file import has_only_tiktoken
 from ekiden.models.drafters.eagle3 import Eagle3, is_eagle3
+from ekiden.models.drafters.gemma4_assistant import Gemma4Assistant
 from ekiden.models.drafters.mtp import Mtp
 from ekiden.models.model import Model
 from ekiden.models.quant_formats import Format, Formats, read_formats
@@ -40,7 +41,7 @@ def open_drafter(draft: str, target: Checkpoint) -> Checkpoint | None:
     if is_on_hub(draft) and "/" not in draft:
         raise StartupError(f"--draft is {draft!r}, and must be {', '.join(DRAFTERS)}, a folder or a model on the hub")
     checkpoint = _DraftCheckpoint(draft, target.downloads_weights)
-    if not is_eagle3(checkpoint.config):
+    if not (is_eagle3(checkpoint.config) or _is_assistant(checkpoint)):
         _check_vocabulary(checkpoint, target)
     return checkpoint
 
@@ -48,7 +49,10 @@ def open_drafter(draft: str, target: Checkpoint) -> Checkpoint | None:
 def build_drafter(checkpoint: Checkpoint, weights: Weights, target: Model) -> Model:
     """Build the model in a checkpoint from `open_drafter`. Its KV cache lies in the target's blocks."""
     model: Model
-    if isinstance(checkpoint, _DraftCheckpoint) and not is_eagle3(checkpoint.config):
+    if _is_assistant(checkpoint):
+        weights.formats, weights.cache_dtype = read_formats(checkpoint), target.weights.cache_dtype
+        model = Gemma4Assistant(checkpoint, weights, target)
+    elif isinstance(checkpoint, _DraftCheckpoint) and not is_eagle3(checkpoint.config):
         model = build_model(checkpoint, weights, fp8_cache=target.weights.cache_dtype.itemsize == 1)
     else:
         stored = list_names(checkpoint)
@@ -61,6 +65,10 @@ def build_drafter(checkpoint: Checkpoint, weights: Weights, target: Model) -> Mo
         )
         raise StartupError(f"{checkpoint.name} cannot draft, as it has {cause}. For an MTP layer, give --draft mtp")
     return model
+
+
+def _is_assistant(checkpoint: Checkpoint) -> bool:
+    return checkpoint.config.get("model_type") == "gemma4_assistant"
 
 
 def _build_mtp(checkpoint: Checkpoint, stored: Collection[str], weights: Weights, target: Model) -> Mtp:

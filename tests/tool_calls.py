@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.router.chat.conversation import Conversation, ToolChoice
+from ekiden.router.chat.formats import THINK_TAGS
 from ekiden.router.chat.splitter import Expectation, Splitter
 from tests.checkpoints import TEMPLATE, write_tokenizer
 
@@ -14,7 +15,8 @@ VOCAB = 280
 def expect(format_, tools, prompt_end="", choice=None, lead="", **options):
     """Of a model that may reason. The prompt may end by opening or closing the reasoning."""
     conversation = Conversation([], tools=tools, tool_choice=choice or ToolChoice())
-    return Expectation.of(conversation, SimpleNamespace(reasons=True, format=format_, lead=lead), prompt_end, **options)
+    dialect = SimpleNamespace(reasons=True, think=THINK_TAGS, format=format_, lead=lead)
+    return Expectation.of(conversation, dialect, prompt_end, **options)
 
 
 def split(expected, *pieces, **ending):

@@ -11,7 +11,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerFast
 
-from ekiden.core import harmony
+from ekiden.core import harmony, xtml
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import InvalidRequestError
 
@@ -25,8 +25,9 @@ _STRFTIME_NOW = (
     "{% endfor %}{{ out.text }}{% endmacro %}\n"
 )
 TYPESCRIPT_VARIABLE = "tools_ts_str"  # Kimi K2.5's template takes its tools in this, ready written.
+BOUNDARY_VARIABLE = "token_boundary"  # A template prints this where no token may reach across.
 _RESERVED = {
-    "messages", "conversations", "strftime_codes", TYPESCRIPT_VARIABLE,
+    "messages", "conversations", "strftime_codes", TYPESCRIPT_VARIABLE, BOUNDARY_VARIABLE,
     *signature(PreTrainedTokenizerFast.apply_chat_template).parameters,
 }  # fmt: skip
 
@@ -44,6 +45,7 @@ class ChatTemplate:
         if self.is_harmony and not checkpoint.chat_template:  # One that the operator gives is used as it is.
             self._sources = {"default": _packaged("harmony").replace(_INNER_TEMPLATE, self._sources["default"])}
         self.source = "".join(source for _, source in sorted(self._sources.items()))
+        self.is_xtml = _has_xtml(tokenizer) and xtml.SEP in self.source
         self.special_tokens = sorted(tokenizer.special_tokens_map.items())  # Variables such as bos_token.
         self.reads_date = "strftime_now" in self.source
 
@@ -89,7 +91,7 @@ def _read_sources(checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerFast) ->
     """
     if checkpoint.chat_template:
         return {"default": checkpoint.chat_template}
-    sources = tokenizer.chat_template or _built_in(checkpoint)
+    sources = tokenizer.chat_template or _built_in(checkpoint, tokenizer)
     sources = {"default": sources} if isinstance(sources, str) else dict(sources)
     if not checkpoint.has_vision:
         return sources
@@ -99,9 +101,15 @@ def _read_sources(checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerFast) ->
     return {"default": sources.get("default", "")}
 
 
-def _built_in(checkpoint: Checkpoint) -> str | dict[str, str]:
+def _built_in(checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerFast) -> str | dict[str, str]:
     """Return Ekiden's own template for a model that is published without one."""
+    if _has_xtml(tokenizer):  # The model type does not tell: K3's text model is a `kimi_linear`.
+        return _packaged("kimi_k3")
     return _packaged("deepseek_v32") if checkpoint.config.get("model_type") == "deepseek_v32" else {}
+
+
+def _has_xtml(tokenizer: PreTrainedTokenizerFast) -> bool:
+    return {*xtml.TOKENS, xtml.END_OF_MESSAGE}.issubset(tokenizer.get_added_vocab())
 
 
 def _packaged(name: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import tokenizers
@@ -14,18 +15,22 @@ import transformers
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from ekiden.core import harmony
-from ekiden.core.chat_template import ChatTemplate, Message
+from ekiden.core import harmony, xtml
+from ekiden.core.chat_template import BOUNDARY_VARIABLE, ChatTemplate, Message
 from ekiden.core.checkpoint import TIKTOKEN_FILE, TOKENIZER_FILES, Checkpoint
 from ekiden.core.errors import ContextLengthError, InvalidRequestError, StartupError
 from ekiden.core.images import Kind
 from ekiden.core.tiktoken_file import has_only_tiktoken, read_tiktoken
+from ekiden.core.typed_tokens import TypedTokens, any_of
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 # For these model types, AutoTokenizer ignores the class that a checkpoint names.
 _OWN_QWEN_CLASS = "qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"
-_NO_CLASS = "mistral", "ministral", "mixtral", "glm4_moe", "minimax_m2", "kimi_k25"
+_NO_CLASS = "mistral", "ministral", "mixtral", "glm4_moe", "minimax_m2", "kimi_k25", "kimi_linear"
+# What ends a turn where that is not the tokenizer's end token: in Gemma 3, Gemma 4 and Kimi K3.
+# After its calls, Gemma 4 goes on to open their results.
+_TURN_ENDS = ("<end_of_turn>",), ("<turn|>", "<|tool_response>"), (xtml.END_OF_MESSAGE,)
 
 
 class Tokenizer:
@@ -36,8 +41,10 @@ class Tokenizer:
         self.image_token_id: int | None = None
         self.placeholders: dict[Kind, int] = {}  # The token that stands for each kind of file that the model takes.
         if checkpoint.has_vision:
-            if not isinstance(marker := checkpoint.config.get("image_token_id"), int):
-                raise StartupError(f"the config.json of {checkpoint.name} has no image_token_id")
+            # Gemma 3's template writes the token that begins an image, not the one that is repeated.
+            key = "boi_token_index" if checkpoint.config.get("model_type") == "gemma3" else "image_token_id"
+            if not isinstance(marker := checkpoint.config.get(key), int):
+                raise StartupError(f"the config.json of {checkpoint.name} has no {key}")
             self.image_token_id = self.placeholders["image"] = marker
         if checkpoint.has_video:
             self.placeholders["video"] = checkpoint.config["video_token_id"]
@@ -50,8 +57,10 @@ class Tokenizer:
         specials = {id_: token.content for id_, token in added.items() if token.special}
         self.special_ids = frozenset(specials)
         self._unk_id = loaded.unk_token_id
-        longest_first = sorted(specials.values(), key=len, reverse=True)
-        self.special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self.special_pattern = any_of(specials.values())
+        # Kimi K3's tags are not marked as special, and yet its encoder lets no added token be typed.
+        self._untypable = self.added_tokens.keys() if self.template.is_xtml else set(specials.values())
+        self._typed = TypedTokens(self._untypable)
         self.has_byte_fallback = bool(getattr(self._backend.model, "byte_fallback", False))
         self._token_bytes: dict[tuple[int, bool], bytes] = {}
         self._longest_token = max(map(len, self._backend.get_vocab()))
@@ -62,6 +71,9 @@ class Tokenizer:
         turn_end: tuple[int, ...] = tokenizer_eos if tokenizer_eos and self._ends_turns_with(loaded.eos_token) else ()
         if self.template.is_harmony:
             turn_end = self.added_tokens[harmony.RETURN], self.added_tokens[harmony.CALL]
+        for tokens in _TURN_ENDS:
+            if self.added_tokens.keys() >= set(tokens) and self._ends_turns_with(tokens[0]):
+                turn_end += tuple(self.added_tokens[token] for token in tokens)
         self.eos_token_ids = tuple(sorted({*self.completion_eos_token_ids, *turn_end}))
 
     @property
@@ -123,24 +135,16 @@ class Tokenizer:
         **options: Any,
     ) -> list[int]:
         """Encode what `ChatTemplate.render` gives. A special token typed in any of its arguments stays plain text."""
-        # A mark inside each typed special token hides it from the search for the template's own.
-        mark = secrets.token_hex(8)
-
-        def hide(value: Any) -> Any:
-            if isinstance(value, str):
-                return self.special_pattern.sub(lambda found: found[0][0] + mark + found[0][1:], value)
-            if isinstance(value, list):
-                return list(map(hide, value))
-            return {hide(key): hide(item) for key, item in value.items()} if isinstance(value, Mapping) else value
-
-        marked = self.template.render(hide(list(messages)), hide(variables), today, **hide(options))
+        mark, boundary = _secret_mark(), _secret_mark()
+        messages, variables, options = self._typed.hide([list(messages), variables, options], mark)
+        marked = self.template.render(messages, variables, today, **options, **{BOUNDARY_VARIABLE: boundary})
         text = marked.replace(mark, "")
-        self.check_text("messages", text, max_tokens)
+        self.check_text("messages", text.replace(boundary, ""), max_tokens)
         if text == marked:
-            return self.encode_markup(text)
+            return _encode_pieces(self._backend, text.split(boundary))
         aliased, prefix, real_ids = self._aliased
-        text = self.special_pattern.sub(lambda found: prefix + found[0], marked).replace(mark, "")
-        ids = aliased.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        text = self._typed.pattern.sub(lambda found: prefix + found[0], marked).replace(mark, "")
+        ids = _encode_pieces(aliased, text.split(boundary))
         if forged := self.special_ids.intersection(ids) - real_ids.keys() - {self._unk_id}:
             raise InvalidRequestError("messages", f"this tokenizer cannot take {self.spell(min(forged))} as text")
         return [real_ids.get(id_, id_) for id_ in ids]
@@ -162,7 +166,7 @@ class Tokenizer:
         """
         spec, prefix = json.loads(self.to_json()), secrets.token_hex(16)
         for token in spec["added_tokens"]:
-            token["content"] = prefix * token["special"] + token["content"]
+            token["content"] = prefix * (token["content"] in self._untypable) + token["content"]
         aliased = tokenizers.Tokenizer.from_str(json.dumps(spec))
         real_ids = {token["content"]: token["id"] for token in spec["added_tokens"]}
         added = aliased.get_added_tokens_decoder()
@@ -187,6 +191,15 @@ class Tokenizer:
         return False
 
 
+def _secret_mark() -> str:
+    """Return a text that no user can guess. It is digits, which a template's filters leave alone."""
+    return str(10**19 + secrets.randbelow(10**19))
+
+
+def _encode_pieces(backend: tokenizers.Tokenizer, pieces: list[str]) -> list[int]:
+    return list(chain.from_iterable(piece.ids for piece in backend.encode_batch_fast(pieces, add_special_tokens=False)))
+
+
 def _load(checkpoint: Checkpoint) -> PreTrainedTokenizerFast:
     is_tiktoken = has_only_tiktoken(checkpoint)
     vocabulary = checkpoint.require(TIKTOKEN_FILE if is_tiktoken else "tokenizer.json")
@@ -207,6 +220,8 @@ def _tokenizer_class(checkpoint: Checkpoint) -> Any:
     name = (declared or checkpoint.config.get("tokenizer_class") or "").removesuffix("Fast")
     if model_type in _OWN_QWEN_CLASS or (model_type.startswith("qwen") and not name):
         name = "Qwen3_5Tokenizer" if model_type.startswith("qwen3_5") else "Qwen2Tokenizer"
+    if model_type.startswith("gemma3") and not name:
+        name = "GemmaTokenizer"
     if model_type in _NO_CLASS or (name == "LlamaTokenizer" and _is_byte_level(checkpoint)):
         return PreTrainedTokenizerFast
     found = getattr(transformers, name, None)

@@ -168,7 +168,8 @@ class LLM:
         results, active, files = [], dict[Sequence, Choice](), Files()
         for conversation, prompt_params in zip(conversations, all_params, strict=True):
             self._check_images(conversation.images, prompt_params)
-            ids = self._dialect.encode(conversation, most_to_encode(prompt_params, self._limits))
+            structured = replace(conversation, structure=prompt_params.structured_outputs)
+            ids = self._dialect.encode(structured, most_to_encode(prompt_params, self._limits))
             ids = truncate(ids, prompt_params, self._limits)
             results.append(Result(self._tokenizer.decode(ids), ids, []))
             own = read_sources(conversation.images, pictures, detail, self._image_hosts)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, Field, StrictBool
 
-from ekiden.core.constraints import JsonObject
+from ekiden.core.constraints import JsonObject, Structure
 from ekiden.core.errors import InvalidRequestError
 from ekiden.core.images import MAX_VIDEOS
 from ekiden.router.inputs.image_files import ImageSource
@@ -86,6 +86,7 @@ class Conversation:
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     ending: Literal["new turn", "last turn", "none"] = "new turn"  # What the answer is part of.
+    structure: Structure | None = None  # That of the answer, which some models are told.
 
     @property
     def images(self) -> list[ImageSource]:

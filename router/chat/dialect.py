@@ -9,18 +9,26 @@ from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
 
-from ekiden.core import harmony
+from ekiden.core import harmony, xtml
 from ekiden.core.chat_template import TemplateRefusedError, utc_today
 from ekiden.core.errors import InvalidRequestError
 from ekiden.core.images import Kind
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.router.chat import kimi_tools, rewrites, samples
 from ekiden.router.chat.conversation import ROLES, Conversation, Tool, Turn
-from ekiden.router.chat.formats import DEFAULT_FORMAT, FORMATS, HARMONY_FORMAT, KIMI_FORMAT, ToolFormat
+from ekiden.router.chat.formats import (
+    DEFAULT_FORMAT,
+    FORMATS,
+    GEMMA_THINK_TAGS,
+    HARMONY_FORMAT,
+    KIMI_FORMAT,
+    THINK_TAGS,
+    XTML_FORMAT,
+    ToolFormat,
+)
 from ekiden.router.chat.rewrites import Rewrite, Turns, join_texts
 from ekiden.router.chat.tracer import Tracer
 
-THINK, END_THINK = "<think>", rewrites.END_THINK
 Message = dict[str, Any]
 _SAMPLE_DAY = date(2000, 1, 1)
 _OTHER_DAY = timedelta(400)  # It differs in year, month, day and weekday.
@@ -43,11 +51,13 @@ class Dialect:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._template = tokenizer, tokenizer.template
         self._image_token = "" if tokenizer.image_token_id is None else tokenizer.decode([tokenizer.image_token_id])
-        self.reasons = END_THINK in tokenizer.chat_template
+        self.think = GEMMA_THINK_TAGS if GEMMA_THINK_TAGS.end in tokenizer.chat_template else THINK_TAGS
+        self.reasons = self.think.end in tokenizer.chat_template
         self.lead = self._find_lead() if self.reasons else ""
         template_format, self._arguments_as_text = self._find_format()
         self.format = template_format or DEFAULT_FORMAT
-        markup = harmony.TOKENS if self._template.is_harmony else "".join(self.format.markup) + THINK + END_THINK
+        tags = harmony.TOKENS if self._template.is_harmony else xtml.TOKENS if self._template.is_xtml else ()
+        markup = tags or "".join([*self.format.markup, *self.think])
         self.markup_ids = {id_ for text, id_ in tokenizer.added_tokens.items() if text in markup}
         self._rewrites = _rewrites_in_order(self.format)
 
@@ -55,6 +65,10 @@ class Dialect:
         always = set() if template_format else {"tools as text", "calls as text"}
         if self._template.is_harmony:  # A result's header has room only for its function's name.
             always |= {"tool names as text", "merge opening systems"}
+        if self._template.is_xtml:  # So has its tag.
+            always.add("tool names as text")
+        if self.format.is_gemma:  # Its template puts the text after the results, and ends the model's turn there.
+            always.add("split text from calls")
         render = partial(self._render_sample, form=self.format, arguments_as_text=self._arguments_as_text)
         if render(samples.FAILED_CALL) == render(samples.ONE_CALL):
             always.add("errors as text")
@@ -76,7 +90,7 @@ class Dialect:
         self._check_kinds(conversation)
         conversation, today = replace(conversation, turns=list(self._prepare(conversation.turns))), today or utc_today()
         self._check_size(conversation, max_tokens)
-        tracer, variables = Tracer(conversation.turns, conversation.tools), conversation.template_variables
+        tracer, variables = self._tracer(conversation), conversation.template_variables
         for plan in self._plans:
             try:
                 self._trace(conversation, tracer, plan, today)
@@ -136,6 +150,9 @@ class Dialect:
         check("tools", json.dumps(tools, ensure_ascii=False))
         check("chat_template_kwargs", "".join(map(str, conversation.template_variables.values())))
 
+    def _tracer(self, conversation: Conversation) -> Tracer:
+        return Tracer(conversation.turns, conversation.tools, partial(self._tokenizer.special_pattern.sub, "_"))
+
     def _trace(self, conversation: Conversation, tracer: Tracer, plan: set[str], today: date | None = None) -> str:
         """Render the tracer's copy under this plan. Raises TemplateRefusedError unless every piece is there."""
         draft = self._draft(replace(conversation, turns=tracer.turns, tools=tracer.tools), plan)
@@ -163,7 +180,10 @@ class Dialect:
             options |= kimi_tools.tool_options(options["tools"], self._template.source)
         if tools and self.format is HARMONY_FORMAT:
             options["tools"] = [_with_defaults_as_text(tool).describe() for tool in tools]
-        as_parts = bool(self._image_token) != ("other form of content" in plan)
+        if self.format is XTML_FORMAT:
+            options |= _xtml_options(conversation)
+        # Gemma 4's template adds a space to a system message that comes in parts.
+        as_parts = (bool(self._image_token) and not self.format.is_gemma) != ("other form of content" in plan)
         return _Draft(_messages(turns, self.format, as_parts, self._arguments_as_text), options)
 
     def _find_rewrites(self, plan: set[str]) -> set[str]:
@@ -176,7 +196,7 @@ class Dialect:
     def _carries(self, sample: Conversation, plan: set[str]) -> bool:
         """Whether the template renders all of the sample under this plan."""
         with suppress(InvalidRequestError):
-            text = self._trace(sample, Tracer(sample.turns, sample.tools), plan)
+            text = self._trace(sample, self._tracer(sample), plan)
             _check_rendered(sample, "image", text.count(self._image_token) if self._image_token else 0)
             return True
         return False
@@ -185,6 +205,8 @@ class Dialect:
         """Find the format in which the template writes a call, and whether it wants the arguments as JSON text."""
         if self._template.is_harmony:
             return HARMONY_FORMAT, False
+        if self._template.is_xtml:
+            return XTML_FORMAT, False
         render = cache(partial(self._render_sample, samples.ONE_CALL))
         _, name, arguments = samples.CALL
         for spaces_count, as_text, form in product((True, False), (False, True), FORMATS.values()):
@@ -199,7 +221,8 @@ class Dialect:
         question, answer = _messages(samples.REASONED, DEFAULT_FORMAT, bool(self._image_token), False)
         with suppress(InvalidRequestError):
             render = partial(self._template.render, today=_SAMPLE_DAY)
-            if render([question, answer], add_generation_prompt=False).startswith(f"{render([question])}\n{THINK}"):
+            answered = render([question, answer], add_generation_prompt=False)
+            if answered.startswith(f"{render([question])}\n{self.think.start}"):
                 return "\n"
         return ""
 
@@ -234,6 +257,18 @@ def _rewrites_in_order(tool_format: ToolFormat) -> dict[str, Rewrite]:
         "open with the user": rewrites.open_with_user,
         "merge repeated roles": rewrites.merge_repeated_roles,
     }
+
+
+def _xtml_options(conversation: Conversation) -> dict[str, Any]:
+    """Kimi K3 is told in its prompt whether it must call a tool, and what JSON it must write."""
+    options: dict[str, Any] = {}
+    if conversation.tools and conversation.tool_choice.mode != "auto":
+        options["tool_choice"] = conversation.tool_choice.mode
+    if (structure := conversation.structure) and structure.json_schema is not None:
+        options["response_format"] = {"type": "json_schema", "json_schema": {"schema": structure.json_schema}}
+    elif structure and structure.json_object:
+        options["response_format"] = {"type": "json_object"}
+    return options
 
 
 def _with_defaults_as_text(tool: Tool) -> Tool:

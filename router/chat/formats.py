@@ -1,15 +1,28 @@
-"""The ways in which model families write tool calls."""
+"""The ways in which model families write tool calls and reasoning."""
 
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ekiden.core.harmony import FUNCTIONS
 
 Arguments = dict[str, Any]
 Call = tuple[str, Arguments]
+GEMMA_QUOTE = '<|"|>'
+GEMMA_KEY = r'[^:,{}<"\n]'  # A character of a key that stands without quotes.
+
+
+class ThinkTags(NamedTuple):
+    """What stands around reasoning."""
+
+    start: str
+    end: str
+
+
+THINK_TAGS = ThinkTags("<think>", "</think>")
+GEMMA_THINK_TAGS = ThinkTags("<|channel>thought", "<channel|>")
 
 
 class Pair(NamedTuple):
@@ -25,7 +38,8 @@ class Pair(NamedTuple):
 class ToolFormat:
     """A call is `before`, then its name, `between` and its arguments, then `after`.
 
-    Without `between`, name and arguments are one JSON object. Arguments are JSON, unless there is a `pair`.
+    Without `between`, name and arguments are one JSON object. Arguments are JSON, unless there is a `pair`
+    or it `is_gemma`.
     """
 
     opener: str  # The first sign that calls follow.
@@ -39,6 +53,7 @@ class ToolFormat:
     separator: str | None = "\n"
     last: str = ""
     id_prefix: str = ""  # With one, a call's id stands in place of its name: this, the name, a colon and a number.
+    is_gemma: bool = False  # Whether arguments are in Gemma 4's notation.
 
     @property
     def is_bare(self) -> bool:
@@ -47,7 +62,8 @@ class ToolFormat:
 
     @property
     def markup(self) -> list[str]:
-        return [self.first, self.before, self.between or "", *(self.pair or ()), self.after, self.last]
+        inner = [GEMMA_QUOTE] if self.is_gemma else self.pair or ()
+        return [self.first, self.before, self.between or "", *inner, self.after, self.last]
 
     def call_id(self, name: str, number: int) -> str:
         """Return the id by which a prompt knows its call of this number. Mixtral's template wants nine characters."""
@@ -59,7 +75,7 @@ class ToolFormat:
 
     def around_arguments(self, name: str, number: int = 0) -> tuple[str, str]:
         if self.between is None:
-            return f'{self.before}{{"name": {_dump(name)}, "{self.key}": ', "}" + self.after
+            return f'{self.before}{{"name": {dump(name)}, "{self.key}": ', "}" + self.after
         return self.before + (self.call_id(name, number) if self.id_prefix else name) + self.between, self.after
 
     def write(self, calls: Sequence[Call]) -> str:
@@ -71,16 +87,30 @@ class ToolFormat:
 
     def write_arguments(self, arguments: Arguments) -> str:
         if not (pair := self.pair):
-            return _dump(arguments)
+            return _gemma_value(arguments) if self.is_gemma else dump(arguments)
         values = (
-            pair.between + value if isinstance(value, str) else (pair.before_json or pair.between) + _dump(value)
+            pair.between + value if isinstance(value, str) else (pair.before_json or pair.between) + dump(value)
             for value in arguments.values()
         )
         return "".join(pair.before + key + value + pair.after for key, value in zip(arguments, values, strict=True))
 
 
-def _dump(value: Any) -> str:
+def dump(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def gemma_key(key: str) -> str:
+    """Return the key as Gemma 4 writes it: bare, if it can be read so."""
+    return key if re.fullmatch(f"{GEMMA_KEY}+", key) and key == key.strip() else _gemma_value(key)
+
+
+def _gemma_value(value: Any) -> str:
+    if isinstance(value, dict):
+        pairs = (f"{gemma_key(key)}:{_gemma_value(value[key])}" for key in sorted(value, key=str.lower))
+        return f"{{{','.join(pairs)}}}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_gemma_value, value))}]"
+    return GEMMA_QUOTE + value + GEMMA_QUOTE if isinstance(value, str) else dump(value)
 
 
 def _deepseek(name: str) -> str:
@@ -101,6 +131,8 @@ KIMI_FORMAT = ToolFormat(
 )  # fmt: skip
 # Harmony has a call's name in a message's header. This is the call as text, where it cannot be such a message.
 HARMONY_FORMAT = ToolFormat("to=", f"to={FUNCTIONS}", " ")
+# XTML has its calls in tags of its own. This too is the call as text.
+XTML_FORMAT = replace(DEFAULT_FORMAT)
 FORMATS = {
     "Qwen": DEFAULT_FORMAT,
     "Qwen3-Coder and Nemotron 3": ToolFormat(
@@ -126,6 +158,7 @@ FORMATS = {
         first="<minimax:tool_call>\n", last="\n</minimax:tool_call>",
     ),
     "Kimi K2": KIMI_FORMAT,
+    "Gemma 4": ToolFormat("<|tool_call>", "<|tool_call>call:", "", "<tool_call|>", separator="", is_gemma=True),
     "Nemotron 2": ToolFormat("<TOOLCALL>", first="<TOOLCALL>[", separator=", ", last="]</TOOLCALL>"),
     "Mixtral": ToolFormat("[TOOL_CALLS]", first="[TOOL_CALLS] [", separator=", ", last="]"),
     "Llama 3": ToolFormat("{", key="parameters", separator=None),

@@ -6,6 +6,7 @@ The splitter must read whatever it allows as it is meant, so text that it leaves
 from collections.abc import Mapping
 from contextlib import suppress
 
+from ekiden.core import xtml
 from ekiden.core.errors import InvalidRequestError
 from ekiden.core.harmony import CHANNEL, CONSTRAIN, FUNCTIONS, MESSAGE, NEXT_MESSAGE
 from ekiden.core.lark import quote
@@ -13,12 +14,16 @@ from ekiden.core.schemas.json_grammar import JsonGrammar
 from ekiden.core.schemas.resolver import Schema
 from ekiden.core.schemas.rewriter import SchemaRefusedError, rewrite
 from ekiden.router.chat.conversation import Tool
-from ekiden.router.chat.dialect import END_THINK, THINK
-from ekiden.router.chat.formats import ToolFormat
+from ekiden.router.chat.formats import XTML_FORMAT, ToolFormat
+from ekiden.router.chat.gemma_grammar import GemmaGrammar
 from ekiden.router.chat.lark import MarkupBuilder
 from ekiden.router.chat.outlines import Outliner
 from ekiden.router.chat.pair_grammar import PairGrammar
 from ekiden.router.chat.splitter import Expectation, Stage
+from ekiden.router.chat.xtml_grammar import XtmlGrammar
+
+# Without this, llguidance panics where only a token can follow a value. XTML's markup cannot be spelt out instead.
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 
 class AnswerGrammar:
@@ -35,6 +40,8 @@ class AnswerGrammar:
         lark, body = self._lark, "@content"
         if expected.is_harmony:
             return lark.source(self._harmony(expected))
+        if expected.is_xtml:
+            return _NO_FORCING + lark.source(self._xtml(expected))
         if format_ := expected.format:
             if expected.choice.mode == "required":
                 body = self._calls(expected, format_)
@@ -44,9 +51,9 @@ class AnswerGrammar:
                 prose = self._prose(expected, format_)
                 body = f"({lark.without(expected.openers.markers, prose)} | {self._calls(expected, format_, prose)})"
         if expected.stage is not Stage.CONTENT:
-            reasoning = rf"{lark.until(END_THINK)} /\n{{1,2}}/?"
+            reasoning = rf"{lark.until(expected.think.end)} /\n{{1,2}}/?"
             if expected.stage is Stage.UNDECIDED:
-                reasoning = f"({lark.literal(expected.lead + THINK)} {reasoning})?"
+                reasoning = f"({lark.literal(expected.lead + expected.think.start)} {reasoning})?"
             body = f"{reasoning} {body}"
         elif expected.lead:
             body = f"{quote(expected.lead)}? {body}"
@@ -74,9 +81,34 @@ class AnswerGrammar:
         )
         return f"{lark.literal(expected.lead)} {' '.join(before)} ({last})"
 
+    def _xtml(self, expected: Expectation) -> str:
+        """Return the expression for an answer in XTML: its reasoning, its response, and any calls."""
+        literal, choice = self._lark.literal, expected.choice
+        content = "" if choice.mode == "required" else "@content" if expected.structured else "TEXT"
+        responded = literal(xtml.closing("response"))
+        endings = [f"{content} {responded}"] if content else []
+        if expected.format:
+            tools = (tool.unpack() for tool in expected.callable_tools)
+            call = self._lark.rule(" | ".join(map(self._xtml_call, tools))) + "+" * (
+                choice.parallel and not choice.name
+            )
+            calls = f"{literal(xtml.opening('tools'))} {call} {literal(xtml.closing('tools'))}"
+            endings.append(f"{'TEXT' * (content == 'TEXT')} {responded} {calls}")
+        start = "" if expected.stage is Stage.CONTENT else f"TEXT {literal(xtml.RESPOND)}"
+        if expected.stage is Stage.UNDECIDED:
+            start = f"({literal(xtml.opening('think'))} {start} | {literal(xtml.opening('response'))})"
+        return f"{literal(expected.lead)} {start} ({' | '.join(endings)}) {literal(xtml.closing('message'))}"
+
+    def _xtml_call(self, tool: Tool) -> str:
+        lark = self._lark
+        # The model numbers its calls.
+        tag = lark.terminal(" ".join([quote(f'call tool="{tool.name}" index="'), "/[0-9]{1,5}/", quote('"')]))
+        opening = f"{lark.literal(xtml.OPEN)} {tag} {lark.literal(xtml.SEP)}"
+        return f"{opening} {self._arguments(XTML_FORMAT, tool)} {lark.literal(xtml.closing('call'))}"
+
     def _prose(self, expected: Expectation, format_: ToolFormat) -> str:
         """Text that does not begin as reasoning or as a bare call would."""
-        starts = [THINK] * (expected.stage is Stage.UNDECIDED) + [format_.opener] * format_.is_bare
+        starts = [expected.think.start] * (expected.stage is Stage.UNDECIDED) + [format_.opener] * format_.is_bare
         return self._lark.terminal(" & ".join(["TEXT", *(f"~(SPACE {quote(start)} REST)" for start in starts)]))
 
     def _calls(self, expected: Expectation, format_: ToolFormat, prose: str = "") -> str:
@@ -130,4 +162,6 @@ class AnswerGrammar:
         root = rewrite(schema, only_objects=True)
         if format_.pair:
             return PairGrammar(self._lark, format_.opener, format_.pair, schema, bool(tool.strict)).write(root)
-        return JsonGrammar(self._lark).write(root)
+        if format_ is XTML_FORMAT:
+            return XtmlGrammar(self._lark).write(root)
+        return (GemmaGrammar if format_.is_gemma else JsonGrammar)(self._lark).write(root)

@@ -132,5 +132,4 @@ class HarmonySplitter:
 
     def _take(self) -> Split:
         ready, self._ready = self._ready, []
-        reasoning, content = "".join(part.reasoning for part in ready), "".join(part.content for part in ready)
-        return Split(reasoning, content, [piece for part in ready for piece in part.calls])
+        return Split.joined(ready)

@@ -53,7 +53,7 @@ class JsonReader:
         goes_on = not (yield from cursor.take_markup(closing))
         while goes_on:
             if opening == "{":
-                yield from self._copy_string(draft, is_value=False)
+                yield from self._copy_key(draft)
                 yield from cursor.expect(":")
                 draft.write(":")
             yield from self.copy(draft, depth + 1)
@@ -62,6 +62,9 @@ class JsonReader:
             else:
                 yield from cursor.expect(closing)
         draft.write(closing)
+
+    def _copy_key(self, draft: CallDraft) -> Reading[None]:
+        yield from self._copy_string(draft, is_value=False)
 
     def _copy_string(self, draft: CallDraft, is_value: bool) -> Reading[None]:
         cursor = self._cursor

@@ -33,6 +33,12 @@ class MarkupBuilder(LarkBuilder):
         lead, rest = self.split(markup)
         return f"({self.literal(markup)} | {quote(markup)})" if rest and not lead else self.literal(markup)
 
+    def closed(self, string: str, markup: str) -> str:
+        """Match a string and its closing markup. What is text of that joins its lexeme, to show where it ends."""
+        joined = self.split(markup.rstrip())[0]
+        lexeme = self.terminal(f"({string}) {quote(joined)}" if joined else string)
+        return f"{lexeme} {self.closing(markup.removeprefix(joined))}"
+
     def until(self, markup: str, text: str = "TEXT") -> str:
         """Match a `text`, up to and with the first such markup."""
         lead, rest = self.split(markup)

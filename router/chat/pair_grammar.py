@@ -11,7 +11,7 @@ from ekiden.core.schemas.leaves import has_match
 from ekiden.core.schemas.resolver import Resolver, Schema, Variant, type_of
 from ekiden.core.schemas.rewriter import MAX_STEPS, refusing
 from ekiden.core.schemas.shapes import Anything, Node, Object, Shape, Text, Values
-from ekiden.core.schemas.strings import UNESCAPED
+from ekiden.core.schemas.strings import raw_terminal
 from ekiden.router.chat.arguments import read_value, value_variants
 from ekiden.router.chat.formats import Pair
 from ekiden.router.chat.lark import MarkupBuilder
@@ -86,7 +86,7 @@ class PairGrammar:
             options.append(f"{literal(pair.before_json or pair.between)} {value} {self._lark.closing(pair.after)}")
         strings = (self._string(shape, readable) for shape in shapes if _is_string(shape))
         if texts := list(filter(None, strings)):
-            options.append(f"{literal(pair.between)} {self._closed(' | '.join(texts))}")
+            options.append(f"{literal(pair.between)} {self._lark.closed(' | '.join(texts), pair.after)}")
         return f"({' | '.join(options)})" if options else ""
 
     def _string(self, shape: Shape, readable: Sequence[Variant] | None) -> str:
@@ -97,10 +97,8 @@ class PairGrammar:
             words = [word for word in words if closing not in word and pair.before not in word]
             return self._lark.terminal(" | ".join(map(quote, words))) if words else ""
         assert isinstance(shape, Text)
-        text = replace(shape, patterns=tuple(pattern for pattern in shape.patterns if pattern is not UNESCAPED))
         terms = [
-            text.terminal,
-            "TEXT",
+            raw_terminal(shape),
             f"~(TEXT ({quote(closing)} | {quote(self._opener)} TEXT {quote(pair.before)}) REST)",
         ]
         kinds = {kind for variant in readable or () for kind in variant.types}
@@ -109,13 +107,7 @@ class PairGrammar:
             terms.append(f"~(SPACE ({' | '.join(spellings)}) (SPACE | {quote(pair.after[0])} REST))")
         terms += [f"~(SPACE {quote(bracket)} REST)" for kind, bracket in _BRACKETS.items() if kind in kinds]
         terminal = " & ".join(terms)
-        return self._lark.terminal(terminal) if not text.patterns or has_match(terminal) else ""
-
-    def _closed(self, string: str) -> str:
-        """Match the string and its closing markup. What is text of that joins its lexeme, to show where it ends."""
-        joined = self._lark.split(self._pair.after.rstrip())[0]
-        rest = self._pair.after.removeprefix(joined)
-        return f"{self._lark.terminal(f'({string}) {quote(joined)}' if joined else string)} {self._lark.closing(rest)}"
+        return self._lark.terminal(terminal) if not shape.patterns or has_match(terminal) else ""
 
 
 def _split_strings(shape: Shape) -> Iterator[Shape]:

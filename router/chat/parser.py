@@ -11,6 +11,7 @@ from ekiden.core.schemas.resolver import Resolver
 from ekiden.router.chat.cursor import Cursor, MalformedError, Reading
 from ekiden.router.chat.draft import CallDraft, CallPiece, CallStatus
 from ekiden.router.chat.formats import ToolFormat
+from ekiden.router.chat.gemma_reader import GemmaReader
 from ekiden.router.chat.json_reader import JsonReader
 from ekiden.router.chat.pair_reader import PairReader
 
@@ -36,7 +37,7 @@ class CallParser:
         initials = {markup[0] for markup in (format_.first, format_.before or "{") if markup}
         self._plain = re.compile(f"[^{re.escape(''.join(initials))}]*")
         self._cursor = cursor = Cursor()
-        self._json = JsonReader(cursor, self._sees_rival)
+        self._json = (GemmaReader if format_.is_gemma else JsonReader)(cursor, self._sees_rival)
         self._pairs = PairReader(cursor, format_.pair, self._sees_rival, constrained) if format_.pair else None
         self._drafts: list[CallDraft] = []
         self._unsent = 0  # The first of those with more to send.

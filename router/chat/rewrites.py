@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 
 from ekiden.router.chat.conversation import Tool, Turn
-from ekiden.router.chat.formats import ToolFormat
+from ekiden.router.chat.formats import THINK_TAGS, ToolFormat
 from ekiden.router.inputs.image_files import ImageSource
 
-END_THINK = "</think>"
+END_THINK = THINK_TAGS.end
 Turns = Sequence[Turn]
 Rewrite = Callable[[Turns], Iterable[Turn]]
 Part = str | ImageSource

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import orjson
 
-from ekiden.core import harmony
+from ekiden.core import harmony, xtml
 from ekiden.core.detokenizer import Detokenizer
 from ekiden.router.chat.arguments import SPACE
 from ekiden.router.chat.conversation import Conversation, Tool, ToolChoice
-from ekiden.router.chat.dialect import END_THINK, THINK, Dialect
+from ekiden.router.chat.dialect import Dialect
 from ekiden.router.chat.draft import CallPiece
-from ekiden.router.chat.formats import HARMONY_FORMAT, ToolFormat
+from ekiden.router.chat.formats import HARMONY_FORMAT, THINK_TAGS, XTML_FORMAT, ThinkTags, ToolFormat
 from ekiden.router.chat.parser import CallParser
 
 
@@ -46,7 +46,7 @@ class Markers:
         return any(marker.startswith(text) for marker in self.markers)
 
 
-_NO_MARKERS, _END_THINK = Markers([]), Markers([END_THINK])
+_NO_MARKERS = Markers([])
 
 
 class PackedTool(NamedTuple):
@@ -73,27 +73,33 @@ class Expectation:
     tools: Sequence[PackedTool] = ()
     choice: ToolChoice = field(default_factory=ToolChoice)
     structured: bool = False  # Then it is calls or content, and the content may hold any markup.
-    lead: str = ""  # The markup with which the model begins: a line break, or in Harmony a message's start.
+    lead: str = ""  # The markup with which the model begins: a line break, or a message's start.
+    think: ThinkTags = THINK_TAGS
     is_harmony: bool = False
+    is_xtml: bool = False
 
     @classmethod
     def of(
         cls, conversation: Conversation, dialect: Dialect, prompt_end: str, structured: bool = False
     ) -> "Expectation":
-        stage, end = Stage.CONTENT, prompt_end.rstrip()
+        stage, end, think = Stage.CONTENT, prompt_end.rstrip(), dialect.think
         if conversation.ending == "last turn":  # Its reasoning may have begun long before the prompt's end.
             said = "".join(part for part in conversation.turns[-1].parts if isinstance(part, str))
-            end = THINK if said.rfind(THINK) > said.rfind(END_THINK) else end
-        if dialect.reasons and end.endswith(THINK):
+            end = think.start if said.rfind(think.start) > said.rfind(think.end) else end
+        if dialect.reasons and end.endswith(think.start):
             stage = Stage.REASONING
-        elif dialect.reasons and not end.endswith(END_THINK) and conversation.ending != "last turn":
+        elif dialect.reasons and not end.endswith(think.end) and conversation.ending != "last turn":
             stage = Stage.UNDECIDED
         format_ = dialect.format if conversation.callable_tools else None
         tools, lead = list(map(PackedTool.of, conversation.tools)), dialect.lead * (conversation.ending == "new turn")
         if is_harmony := dialect.format is HARMONY_FORMAT:
             stage = Stage.CONTENT if conversation.ending == "last turn" else Stage.UNDECIDED
             lead = harmony.ASSISTANT * (conversation.ending == "none")
-        return cls(stage, format_, tools, conversation.tool_choice, structured, lead, is_harmony)
+        if is_xtml := dialect.format is XTML_FORMAT:
+            is_thinking = conversation.ending == "new turn" and end.endswith(xtml.opening("think"))
+            lead = xtml.ASSISTANT * (conversation.ending == "none")
+            stage = Stage.UNDECIDED if lead else Stage.REASONING if is_thinking else Stage.CONTENT
+        return cls(stage, format_, tools, conversation.tool_choice, structured, lead, think, is_harmony, is_xtml)
 
     @property
     def callable_tools(self) -> list[PackedTool]:
@@ -106,13 +112,13 @@ class Expectation:
 
     @property
     def is_plain(self) -> bool:
-        return self.stage is Stage.CONTENT and not (self.format or self.lead or self.is_harmony)
+        return self.stage is Stage.CONTENT and not (self.format or self.lead or self.is_harmony or self.is_xtml)
 
     @property
     def closings(self) -> list[str]:
         """What is forced on the model to end its reasoning, and then if it begins anew."""
         if not self.is_harmony:
-            return [f"\n{END_THINK}"]
+            return [xtml.RESPOND if self.is_xtml else f"\n{self.think.end}"]
         final = f"{harmony.NEXT_MESSAGE}{harmony.CHANNEL}final{harmony.MESSAGE}"
         return [harmony.NEXT_MESSAGE if self.format else final, final]  # The first leaves room for a call.
 
@@ -126,7 +132,7 @@ class Expectation:
 
     @cached_property
     def reasoning_ends(self) -> Markers:
-        return _END_THINK if self.constrained else Markers([END_THINK, *self.openers.markers])
+        return Markers([self.think.end, *(() if self.constrained else self.openers.markers)])
 
 
 class Split(NamedTuple):
@@ -137,12 +143,17 @@ class Split(NamedTuple):
     calls: Sequence[CallPiece] = ()
     epilogue: str = ""  # The content that follows the first call. It comes at the end.
 
+    @classmethod
+    def joined(cls, parts: Sequence["Split"]) -> "Split":
+        reasoning, content = "".join(part.reasoning for part in parts), "".join(part.content for part in parts)
+        return cls(reasoning, content, [piece for part in parts for piece in part.calls])
+
 
 class Splitter:
     """The streaming parser of reasoning and tool calls. Only space around markup is dropped."""
 
     def __init__(self, expected: Expectation) -> None:
-        self._expected, self._stage = expected, expected.stage
+        self._expected, self._stage, self._think = expected, expected.stage, expected.think
         self._held: list[str] = []
         self._begun = False  # Whether the reasoning, or else the content, has given any text.
         self._after_markup = expected.stage is Stage.REASONING or bool(expected.lead)
@@ -161,7 +172,7 @@ class Splitter:
 
     def close_reasoning(self, text: str, closing: Sequence[int]) -> Split:
         """Take the reasoning's last text, and the tokens that were forced after it."""
-        return self.add(text + END_THINK)
+        return self.add(text + self._think.end)
 
     def add(self, text: str) -> Split:
         if not text:
@@ -171,15 +182,15 @@ class Splitter:
             return Split()
         held, reasoning, content = "".join(self._held), "", ""
         if self._stage is Stage.UNDECIDED:
-            if (start := held.lstrip(SPACE)).startswith(THINK):
-                held = self._enter(Stage.REASONING, start.removeprefix(THINK))
-            elif not THINK.startswith(start):
+            if (start := held.lstrip(SPACE)).startswith(self._think.start):
+                held = self._enter(Stage.REASONING, start.removeprefix(self._think.start))
+            elif not self._think.start.startswith(start):
                 self._stage = Stage.CONTENT
         if self._stage is Stage.REASONING:
             reasoning, held, marker = self._take_until(held, self._expected.reasoning_ends)
             self._stage = Stage.DRAFT if marker else Stage.REASONING
-        if self._stage is Stage.DRAFT and END_THINK in held:
-            draft, _, held = held.partition(END_THINK)
+        if self._stage is Stage.DRAFT and self._think.end in held:
+            draft, _, held = held.partition(self._think.end)
             reasoning += draft.rstrip()
             self._enter(Stage.CONTENT, held)
         if self._stage is Stage.CONTENT:
@@ -218,7 +229,8 @@ class Splitter:
     def _may_advance(self, text: str) -> bool:
         """False if the latest piece can settle nothing, which saves reading all that is held again."""
         if self._stage is Stage.DRAFT:
-            return END_THINK in "".join(piece[-len(END_THINK) - len(text) :] for piece in self._held[-len(END_THINK) :])
+            end = self._think.end
+            return end in "".join(piece[-len(end) - len(text) :] for piece in self._held[-len(end) :])
         return not (text.isspace() and (len(self._held) > 1 or self._stage is Stage.CALLS))
 
     def _enter(self, stage: Stage, held: str) -> str:

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ekiden.router.chat.conversation import Tool, ToolCall, Turn
@@ -17,7 +17,9 @@ class Tracer:
     `turns` and `tools` are the marked copy. A mark is digits, which survive trimming and escaping.
     """
 
-    def __init__(self, turns: Sequence[Turn], tools: Sequence[Tool]) -> None:
+    def __init__(self, turns: Sequence[Turn], tools: Sequence[Tool], hide: Callable[[str], str]) -> None:
+        """`hide` keeps the template from acting on special tokens that are typed in a text."""
+        self._hide = hide
         self._prefix = str(10**18 + secrets.randbelow(10**18))
         self._fields: list[str] = []  # Where in the request each mark's piece is.
         self._image_marks: list[int] = []
@@ -54,6 +56,7 @@ class Tracer:
                 continue
             # Templates drop an earlier turn's reasoning on purpose.
             reasoning, end, text = part.rpartition(END_THINK) if turn.role == "assistant" else ("", "", part)
+            text = self._hide(text) if turn.role == "assistant" else text
             parts.append(reasoning + end + (self._marked(self._mark(field) + text, field) if text.strip() else text))
         calls = [
             ToolCall(call.id, self._marked(call.name, field), self._mark_arguments(call.arguments, field))

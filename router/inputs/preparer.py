@@ -28,7 +28,7 @@ from ekiden.router.inputs.image_files import ImageSource, decode_inline
 from ekiden.router.request import Prompt, Request
 
 # Raise it with any change to the prompt or the grammar that a request becomes.
-_PROMPTS_VERSION = 5
+_PROMPTS_VERSION = 6
 MAX_SALT_BYTES = 256
 MAX_PROMPT_LOGPROBS = 2**19
 _PROMPT_END_TOKENS = 16  # Tokens in which a template may have begun the model's reasoning.
@@ -183,6 +183,7 @@ class Preparer:
         sources, facts, fallbacks = prompt.images, list[str](), list[bool]()
         if sources and params.truncate_prompt_tokens:
             raise InvalidRequestError("truncate_prompt_tokens", "cannot go with images")
+        prompt = replace(prompt, structure=params.structured_outputs)
         ids = self.dialect.encode(prompt, most, self._chat_date, facts.append, lambda: fallbacks.append(True))
         ids = truncate(ids, params, limits)
         if sources and ids[-1] in self.tokenizer.placeholders.values():

@@ -14,6 +14,7 @@ from ekiden.core.sampling import FinishReason, Sampling
 from ekiden.router.chat.draft import CallPiece
 from ekiden.router.chat.harmony_splitter import HarmonySplitter
 from ekiden.router.chat.splitter import Split, Splitter
+from ekiden.router.chat.xtml_splitter import XtmlSplitter
 from ekiden.router.provenance import Provenance
 from ekiden.router.recovery.choice import Choice
 from ekiden.router.recovery.submission import Submission
@@ -92,7 +93,7 @@ class OutputProcessor:
     """Turns one choice's tokens into deltas: detokenized text, reasoning and tool calls."""
 
     text: Detokenizer
-    splitter: Splitter | HarmonySplitter | None = None
+    splitter: Splitter | HarmonySplitter | XtmlSplitter | None = None
     echo: Echo | None = None
     only_echo: bool = False  # The one token that a worker must sample is not wanted.
     budget: ReasoningBudget | None = None

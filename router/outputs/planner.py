@@ -11,6 +11,7 @@ from ekiden.core.tokenizer import Tokenizer
 from ekiden.router.chat.dialect import Dialect
 from ekiden.router.chat.harmony_splitter import HarmonySplitter
 from ekiden.router.chat.splitter import Expectation, Splitter, Stage
+from ekiden.router.chat.xtml_splitter import XtmlSplitter
 from ekiden.router.inputs.preparer import PreparedPrompt, PreparedRequest, check_scores
 from ekiden.router.outputs.generation import Echo, OutputProcessor, ReasoningBudget
 
@@ -43,9 +44,11 @@ class OutputPlanner:
         )
         return list(zip(samplings, processors, strict=True))
 
-    def _splitter(self, expected: Expectation | None) -> Splitter | HarmonySplitter | None:
+    def _splitter(self, expected: Expectation | None) -> Splitter | HarmonySplitter | XtmlSplitter | None:
         if not expected:
             return None
+        if expected.is_xtml:
+            return XtmlSplitter(expected, self._tokenizer)
         return HarmonySplitter(expected, self._tokenizer) if expected.is_harmony else Splitter(expected)
 
     def _budget(self, tokens: int | None, prompt: PreparedPrompt, sampling: Sampling) -> ReasoningBudget | None:

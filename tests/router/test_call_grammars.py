@@ -13,7 +13,7 @@ from ekiden.core.constraints import Structure, bundle
 from ekiden.core.grammars import Grammars
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.router.chat.conversation import Tool, ToolChoice
-from ekiden.router.chat.formats import FORMATS, KIMI_FORMAT
+from ekiden.router.chat.formats import FORMATS, GEMMA_QUOTE, KIMI_FORMAT
 from ekiden.router.chat.grammar import AnswerGrammar
 from tests.checkpoints import EOS
 from tests.tool_calls import VOCAB, checkpoint_with, expect, split
@@ -21,12 +21,13 @@ from tests.tool_calls import VOCAB, checkpoint_with, expect, split
 REQUIRED = ToolChoice("required")
 TOKENS = "<tool_call>", "</tool_call>", "<think>", "</think>", "<arg_key>", "</arg_value>", FORMATS["DeepSeek-V3"].first
 TOKENS += "<minimax:tool_call>", "</minimax:tool_call>", *filter(None, KIMI_FORMAT.markup)
+TOKENS += "<|tool_call>", "<tool_call|>", GEMMA_QUOTE
 DSML = "\uff5cDSML\uff5c"
 # What a model might write to slip out of a value, or to have it read as another type.
 TRAPS = (
     "null", "None", "True", "12", " 7 ", "1.5", "[1]", "{}", '"', "\n", " ", "<think>", "</think>", "<tool_call>",
     "</parameter>", "\n</parameter>\n", "<parameter=v>\n", "</arg_value>", "<arg_key>v</arg_key>", "</tool_call>",
-    f"</{DSML}parameter>", f"<{DSML}", '" string="false">',
+    f"</{DSML}parameter>", f"<{DSML}", '" string="false">', GEMMA_QUOTE,
 )  # fmt: skip
 STRING, NULL = {"type": "string"}, {"type": "null"}
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
@@ -150,14 +151,16 @@ SCHEMAS = [
         [{}, {"v": 1, "w": "a"}],
     ),
     (
-        {"properties": {"v": DIGIT}, "patternProperties": {"^n": NULL}, "additionalProperties": STRING},
-        [{"v": 1, "n1": None, "vv": "12"}],
-        [{"v": "a"}, {"n1": "a"}],
+        {"properties": {"v": DIGIT}, "patternProperties": {"^w": NULL}, "additionalProperties": STRING},
+        [{"v": 1, "w1": None, "vv": "12"}],
+        [{"v": "a"}, {"w1": "a"}],
     ),
 ]
 
 
-@pytest.mark.parametrize("form", [FORMATS["Qwen"], *(form for form in FORMATS.values() if form.pair)])
+@pytest.mark.parametrize(
+    "form", [FORMATS["Qwen"], FORMATS["Gemma 4"], *(form for form in FORMATS.values() if form.pair)]
+)
 @pytest.mark.parametrize(("schema", "good", "bad"), SCHEMAS)
 def test_a_strict_schema_holds_and_allows_what_is_valid(model, form, schema, good, bad):
     expected = expect(form, strict(schema), "</think>", REQUIRED)

@@ -13,12 +13,14 @@ from ekiden.core.schemas.shapes import Anything, Array, Node, Number, Numeral, O
 from ekiden.core.schemas.strings import unescaped
 
 # The lexemes are those of `%json`. The lexer never goes back, so alternatives must agree on where one ends.
-_COMMA, _COLON, _QUOTE = '", "', '": "', r'"\""'
+_COLON, _QUOTE = '": "', r'"\""'
 # It has one spelling for each string, so that no escape can spell a named key a second time.
 _ANY_KEY = r'/"([^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*"/'
 
 
 class JsonGrammar:
+    _comma = '", "'
+
     def __init__(self, lark: LarkBuilder) -> None:
         self._lark = lark
         self._names: dict[Node, str] = {}
@@ -86,9 +88,9 @@ class JsonGrammar:
         least, most, body = array.min_items, array.max_items, ""
         if len(leading) == len(array.leading) and array.rest.shapes and (most is None or most > len(leading)):
             leading = leading or [array.rest]
-            body = repeat(f"{_COMMA} {self._value(array.rest)}", least, most, done=len(leading))
+            body = repeat(f"{self._comma} {self._value(array.rest)}", least, most, done=len(leading))
         for index, node in reversed(list(enumerate(leading))):
-            body = f"{_COMMA * bool(index)} {self._value(node)} {body}"
+            body = f"{self._comma * bool(index)} {self._value(node)} {body}"
             body = body if index < least else f"{self._lark.rule(body)}?"
         return body
 
@@ -98,7 +100,8 @@ class JsonGrammar:
         has_room = "bit_clear({})"
         if shape.max_items is not None and shape.max_items < len(items):
             has_room = f"and(bit_clear({{}}), bit_count_lt(_, {shape.max_items}))"
-        options = [f"{_COMMA} {item} {more}::set_bit({at}) %if {has_room.format(at)}" for at, item in enumerate(items)]
+        comma = self._comma
+        options = [f"{comma} {item} {more}::set_bit({at}) %if {has_room.format(at)}" for at, item in enumerate(items)]
         self._lark.define(f"{more}::_", " | ".join([f'"]" %if bit_count_ge(_, {shape.min_items})', *options]))
         firsts = [f"{item} {more}::{1 << at:#x}" for at, item in enumerate(items)]
         return self._lark.rule(" | ".join(firsts + ['"]"'] * (not shape.min_items)))
@@ -110,7 +113,7 @@ class JsonGrammar:
             if node.shapes
         ]
         unnamed = [f"{self._key(o.key)} {_COLON} {self._value(o.value)}" for o in shape.unnamed if o.value.shapes]
-        return members(self._lark, shape, named, unnamed, _COMMA)
+        return members(self._lark, shape, named, unnamed, self._comma)
 
     def _key(self, text: Text) -> str:
         if text.patterns:

@@ -59,6 +59,12 @@ def unescaped(text: Text) -> Text:
     return text if text.is_plain else replace(text, patterns=(*text.patterns, UNESCAPED))
 
 
+def raw_terminal(text: Text) -> str:
+    """Return the terminal for its strings where they stand as they are, with no escapes."""
+    raw = replace(text, patterns=tuple(pattern for pattern in text.patterns if pattern is not UNESCAPED))
+    return f"({raw.terminal} & TEXT)"  # A negated pattern alone would match any bytes, and special tokens.
+
+
 def has_strings(text: Text) -> bool:
     if text.max_length is not None and text.min_length > text.max_length:
         return False

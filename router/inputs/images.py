@@ -9,7 +9,7 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ekiden.core.errors import OverloadedError, UnavailableError
+from ekiden.core.errors import InvalidRequestError, OverloadedError, UnavailableError
 from ekiden.core.images import Layout, PromptImage, expand_images
 from ekiden.core.tokenizer import Tokenizer
 from ekiden.protos.internal_pb2 import Submit
@@ -56,6 +56,8 @@ class PromptImages:
         layouts = (call.layouts[index] for call, index in self._offers)
         shapes = map(Layout.from_proto, layouts)
         expanded, placed = await asyncio.to_thread(expand_images, prompt, shapes, tokenizer)
+        if placed[-1].end == len(expanded):  # Its placeholder does not tell: Gemma 4's expands to a closing token too.
+            raise InvalidRequestError("messages", "the prompt must not end with an image")
         await self._locate(placed)
         return expanded
 

@@ -186,8 +186,6 @@ class Preparer:
         prompt = replace(prompt, structure=params.structured_outputs)
         ids = self.dialect.encode(prompt, most, self._chat_date, facts.append, lambda: fallbacks.append(True))
         ids = truncate(ids, params, limits)
-        if sources and ids[-1] in self.tokenizer.placeholders.values():
-            raise InvalidRequestError("messages", "the prompt must not end with an image")
         images = [replace(decode_inline(source), detail=source.detail.within(request.detail)) for source in sources]
         return PreparedPrompt(array("I", ids), True, images, facts, bool(fallbacks))
 

@@ -179,7 +179,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"any of {', '.join(SHAPES)}; all by default")
     parser.add_argument("--vllm", default="vllm serve", help="the command that starts vLLM; the model follows it")
     parser.add_argument(
-        "--work", type=Path, default=Path("build/benchmark"), help="for logs and two checkpoints, 50 GB"
+        "--work", type=Path, default=Path("build/benchmark"), help="for logs and two checkpoints, 56 GB"
     )
     parser.add_argument("--results", type=Path, help="write the JSON files here, and leave the docs as they are")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="in place of each shape's; needs --results")

@@ -36,6 +36,40 @@ _MOONLIGHT_16B_A3B = _COMMON | {
     "first_k_dense_replace": 1, "moe_layer_freq": 1, "n_group": 1, "topk_group": 1, "topk_method": "noaux_tc",
     "scoring_func": "sigmoid", "norm_topk_prob": True, "routed_scaling_factor": 2.446, "num_nextn_predict_layers": 0,
 }  # fmt: skip
+_QWEN3_5 = {
+    "vocab_size": 248_320, "max_position_embeddings": 40_960, "bos_token_id": 0, "eos_token_id": 1, "head_dim": 256,
+    "num_attention_heads": 16, "linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "rope_parameters": {
+        "rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10],
+        "mrope_interleaved": True,
+    },
+}  # fmt: skip
+_QWEN3_5_9B = _QWEN3_5 | {
+    "model_type": "qwen3_5", "architectures": ["Qwen3_5ForConditionalGeneration"], "num_hidden_layers": 32,
+    "hidden_size": 4096, "intermediate_size": 12288, "num_key_value_heads": 4,
+}  # fmt: skip
+_QWEN3_5_35B_A3B = _QWEN3_5 | {
+    "model_type": "qwen3_5_moe", "architectures": ["Qwen3_5MoeForConditionalGeneration"], "num_hidden_layers": 40,
+    "hidden_size": 2048, "num_key_value_heads": 2, "num_experts": 256, "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+}  # fmt: skip
+_GPT_OSS_20B = _COMMON | {
+    "model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"], "vocab_size": 201_088, "num_hidden_layers": 24,
+    "hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64,
+    "num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128, "attention_bias": True,
+    "swiglu_limit": 7.0, "max_position_embeddings": 131_072, "rope_theta": 150_000,
+    "quantization_config": {
+        "quant_method": "mxfp4",
+        "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"],
+    },
+}  # fmt: skip
+_QWEN3_VL_8B = _QWEN3_8B | {
+    "model_type": "qwen3_vl", "architectures": ["Qwen3VLForConditionalGeneration"],
+    "rope_parameters": {
+        "rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True,
+    },
+}  # fmt: skip
 _FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
 _FP8_DYNAMIC = {
     "quant_method": "compressed-tensors", "format": "float-quantized", "quantization_status": "compressed",
@@ -45,10 +79,7 @@ _FP8_DYNAMIC = {
         "input_activations": _FP8 | {"strategy": "token", "dynamic": True},
     }},
 }  # fmt: skip
-_FP8_BLOCKS = {
-    "quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128],
-    "modules_to_not_convert": ["lm_head", *(f"model.layers.{index}.mlp.gate" for index in range(24))],
-}  # fmt: skip
+_FP8_BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _INT4 = {
     "quant_method": "compressed-tensors", "format": "pack-quantized", "quantization_status": "compressed",
     "ignore": ["lm_head"],
@@ -61,6 +92,8 @@ _QWEN3_VL_TOWER = {
     "depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "patch_size": 16,
     "num_position_embeddings": 2304, "deepstack_visual_indexes": [8, 16, 24], "out_hidden_size": 4096,
 }  # fmt: skip
+_QWEN3_5_TOWER = _QWEN3_VL_TOWER | {"deepstack_visual_indexes": []}
+_FIVE = "single", "chat", "saturate", "long", "agent"
 
 SHAPES = {
     "dense": Shape(("single", "chat", "saturate", "decode", "long", "document", "agent"), _QWEN3_8B),
@@ -70,21 +103,27 @@ SHAPES = {
     "moe": Shape(("single", "chat", "saturate"), _QWEN3_30B_A3B),
     "moe-fp8": Shape(("chat", "saturate"), _QWEN3_30B_A3B | {"quantization_config": _FP8_BLOCKS}),
     "mla": Shape(("single", "chat", "long"), _MOONLIGHT_16B_A3B),
-    "vision": Shape(("picture", "photos", "pages"), _QWEN3_8B, _QWEN3_VL_TOWER),
+    "vision": Shape(("picture", "photos", "pages"), _QWEN3_VL_8B, _QWEN3_VL_TOWER),
+    "hybrid": Shape(_FIVE, _QWEN3_5_9B, _QWEN3_5_TOWER),
+    "hybrid-moe-fp8": Shape(
+        _FIVE, _QWEN3_5_35B_A3B | {"quantization_config": _FP8_BLOCKS}, _QWEN3_5_TOWER | {"out_hidden_size": 2048}
+    ),
+    "gpt-oss": Shape(_FIVE, _GPT_OSS_20B),
 }
 
 _TINY = {
-    "vocab_size": 1024, "num_hidden_layers": 3, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2,
+    "vocab_size": 1024, "num_hidden_layers": 4, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2,
     "num_key_value_heads": 2, "num_experts": 16, "n_routed_experts": 8, "moe_intermediate_size": 128,
-    "kv_lora_rank": 64,
+    "kv_lora_rank": 64, "num_local_experts": 8, "linear_num_key_heads": 1, "linear_num_value_heads": 2,
 }  # fmt: skip
 _TINY_TOWER = {
-    "depth": 3, "hidden_size": 144, "intermediate_size": 208, "num_heads": 2, "deepstack_visual_indexes": [0, 1],
-    "out_hidden_size": 128,
+    "depth": 3, "hidden_size": 144, "intermediate_size": 208, "num_heads": 2, "out_hidden_size": 128,
 }  # fmt: skip
 
 
 def tiny(shape: Shape) -> Shape:
     """Return the same architecture at a size for a CPU."""
     config = {key: _TINY.get(key, value) for key, value in shape.config.items()}
-    return shape._replace(config=config, vision_config=shape.vision_config and shape.vision_config | _TINY_TOWER)
+    if tower := shape.vision_config:
+        tower = tower | _TINY_TOWER | {"deepstack_visual_indexes": [0, 1] if tower["deepstack_visual_indexes"] else []}
+    return shape._replace(config=config, vision_config=tower)

@@ -3,15 +3,25 @@
 import argparse
 import json
 import math
+import re
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from itertools import product
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 from shapes import SHAPES, Config, Shape
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedTokenizerFast,
+)
 
 Sizes = dict[str, tuple[int, ...]]  # Of tensors, by name.
 Tensors = dict[str, torch.Tensor]  # By what follows "weight" in their names.
@@ -32,7 +42,6 @@ _PREPROCESSOR = {
     "processor_class": "Qwen3VLProcessor", "patch_size": 16, "temporal_patch_size": 2, "merge_size": 2,
     "image_mean": [0.5] * 3, "image_std": [0.5] * 3, "size": {"shortest_edge": 256**2, "longest_edge": 4096**2},
 }  # fmt: skip
-_MROPE = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
 
 
 def write_config(shape: Shape, folder: Path) -> None:
@@ -49,9 +58,9 @@ def write_config(shape: Shape, folder: Path) -> None:
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template).save_pretrained(folder)
 
     if not shape.vision_config:
-        _write_json(folder / "config.json", shape.config)
+        _write_json(folder / "config.json", shape.config | _quantization(shape))
         return
-    _vision_model_config(shape).save_pretrained(folder)
+    _write_json(folder / "config.json", json.loads(_model_config(shape).to_json_string()) | _quantization(shape))
     _write_json(folder / "generation_config.json", {key: shape.config[key] for key in ("bos_token_id", "eos_token_id")})
     images, videos = (
         {"image_processor_type": "Qwen2VLImageProcessorFast"},
@@ -69,7 +78,7 @@ def write_weights(shape: Shape, folder: Path) -> None:
         generator, tensors = torch.Generator().manual_seed(index), {}
         for name, size in shards[index].items():
             values = _draw(name, size, generator)
-            parts = quantize(values) if "_proj" in name else {"": values}
+            parts = quantize(values) if _is_quantized(shape, name) else {"": values}
             tensors |= {name + suffix: part for suffix, part in parts.items()}
         file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors"
         save_file(tensors, folder / file, {"format": "pt"})
@@ -85,12 +94,14 @@ def write_weights(shape: Shape, folder: Path) -> None:
 def weights_bytes(shape: Shape) -> int:
     """Without the scales of quantised weights."""
     sizes, (_, bits) = (entry for shard in _shards(shape) for entry in shard.items()), _quantizer(shape)
-    return sum(math.prod(size) * (bits if "_proj" in name else 16) for name, size in sizes) // 8
+    return sum(math.prod(size) * (bits if _is_quantized(shape, name) else 16) for name, size in sizes) // 8
 
 
 def _draw(name: str, size: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
     if name.endswith("bias"):
         return torch.zeros(size, dtype=torch.float32 if "e_score" in name else torch.bfloat16)
+    if name.endswith("A_log"):
+        return torch.full(size, -3.0)
     if len(size) == 1:
         return torch.ones(size, dtype=torch.bfloat16)
     # Small embeddings would drown in the layers' outputs, and all tokens would go to the same few experts.
@@ -105,8 +116,13 @@ def _quantizer(shape: Shape) -> tuple[Callable[[torch.Tensor], Tensors], int]:
     """Return what makes a projection's stored tensors, and the bits of one weight."""
     if not (config := shape.config.get("quantization_config")):
         return lambda weight: {"": weight}, 16
-    by_layout = {"float-quantized": (_to_fp8, 8), "pack-quantized": (_to_int4, 4), None: (_to_fp8_blocks, 8)}
-    return by_layout[config.get("format")]
+    by_layout = {
+        "float-quantized": (_to_fp8, 8),
+        "pack-quantized": (_to_int4, 4),
+        "fp8": (_to_fp8_blocks, 8),
+        "mxfp4": (_to_mxfp4, 4),
+    }
+    return by_layout[config.get("format") or config["quant_method"]]
 
 
 def _to_fp8(weight: torch.Tensor) -> Tensors:
@@ -129,82 +145,58 @@ def _to_int4(weight: torch.Tensor) -> Tensors:
     return {"_packed": packed, "_scale": scale[:, :, 0], "_shape": torch.tensor(weight.shape)}
 
 
+def _to_mxfp4(weight: torch.Tensor) -> Tensors:
+    """Random codes in place of a stack of experts, with scales that give them about its deviation."""
+    experts, columns, rows = weight.shape
+    codes = weight.view(torch.uint8).flatten()[::4].view(experts, rows, columns // 32, 16)  # Their lowest bits.
+    return {"_blocks": codes.contiguous(), "_scales": torch.full(codes.shape[:3], 120, dtype=torch.uint8)}
+
+
+def _is_quantized(shape: Shape, name: str) -> bool:
+    if shape.config["model_type"] == "gpt_oss":
+        return name.endswith("_proj")
+    return ".layers." in name and name.endswith(("_proj.weight", "in_proj_qkv.weight", "in_proj_z.weight"))
+
+
 def _shards(shape: Shape) -> list[Sizes]:
-    """Return the tensors of each file, as published checkpoints name them."""
-    config, prefix = shape.config, "model.language_model." if shape.vision_config else "model."
-    table = config["vocab_size"], config["hidden_size"]
-    shards = [{"lm_head.weight": table}, _prefixed(prefix, {"embed_tokens.weight": table, "norm.weight": table[1:]})]
-    if shape.vision_config:
-        with torch.device("meta"):
-            tower = AutoModelForImageTextToText.from_config(_vision_model_config(shape)).model.visual
-        shards.append({f"model.visual.{name}": tuple(tensor.shape) for name, tensor in tower.state_dict().items()})
-    layers = range(config["num_hidden_layers"])
-    return shards + [_prefixed(f"{prefix}layers.{index}.", _layer(config, index)) for index in layers]
+    """Return the tensors of each file, as published checkpoints name them. Each layer has a file."""
+    with torch.device("meta"):
+        loader = AutoModelForImageTextToText if shape.vision_config else AutoModelForCausalLM
+        tensors = loader.from_config(_model_config(shape)).state_dict()
+    shards: dict[str, Sizes] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        shard = shards[re.match(r".*\.layers\.\d+|model\.visual|.*", name)[0]]
+        if (stack := re.fullmatch(r"(.*\.experts)\.(\w+)_proj", name)) and shape.config["model_type"] != "gpt_oss":
+            (count, rows, columns), parts = tensor.shape, stack[2].split("_")
+            for expert, part in product(range(count), parts):
+                shard[f"{stack[1]}.{expert}.{part}_proj.weight"] = rows // len(parts), columns
+        else:
+            shard[name] = tuple(tensor.shape)
+    return list(shards.values())
 
 
-def _layer(config: Config, index: int) -> Sizes:
-    hidden = config["hidden_size"]
-    attention = _mla(config) if "kv_lora_rank" in config else _gqa(config)
-    experts = config.get("num_experts") or config.get("n_routed_experts")
-    if experts and index >= config.get("first_k_dense_replace", 0):
-        mlp = _moe(config, experts)
-    else:
-        mlp = _mlp(hidden, config["intermediate_size"])
-    norms = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
-    return norms | _prefixed("self_attn.", attention) | _prefixed("mlp.", mlp)
-
-
-def _gqa(config: Config) -> Sizes:
-    hidden, head = config["hidden_size"], config["head_dim"]
-    queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
-    return {
-        "q_proj.weight": (queries, hidden), "k_proj.weight": (keys, hidden), "v_proj.weight": (keys, hidden),
-        "o_proj.weight": (hidden, queries), "q_norm.weight": (head,), "k_norm.weight": (head,),
-    }  # fmt: skip
-
-
-def _mla(config: Config) -> Sizes:
-    hidden, heads, latent = config["hidden_size"], config["num_attention_heads"], config["kv_lora_rank"]
-    nope, rope, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
-    return {
-        "q_proj.weight": (heads * (nope + rope), hidden),
-        "kv_a_proj_with_mqa.weight": (latent + rope, hidden),
-        "kv_a_layernorm.weight": (latent,),
-        "kv_b_proj.weight": (heads * (nope + value), latent),
-        "o_proj.weight": (hidden, heads * value),
-    }
-
-
-def _moe(config: Config, experts: int) -> Sizes:
-    hidden, inner = config["hidden_size"], config["moe_intermediate_size"]
-    sizes: Sizes = {"gate.weight": (experts, hidden)}
-    for expert in range(experts):
-        sizes |= _prefixed(f"experts.{expert}.", _mlp(hidden, inner))
-    if config.get("topk_method") == "noaux_tc":
-        sizes["gate.e_score_correction_bias"] = (experts,)
-    if shared := config.get("n_shared_experts"):
-        sizes |= _prefixed("shared_experts.", _mlp(hidden, shared * inner))
-    return sizes
-
-
-def _mlp(hidden: int, inner: int) -> Sizes:
-    return {"gate_proj.weight": (inner, hidden), "up_proj.weight": (inner, hidden), "down_proj.weight": (hidden, inner)}
-
-
-def _prefixed(prefix: str, sizes: Sizes) -> Sizes:
-    return {prefix + name: size for name, size in sizes.items()}
-
-
-def _vision_model_config(shape: Shape) -> PreTrainedConfig:
-    text = {
-        key: value for key, value in shape.config.items() if key not in ("model_type", "architectures", "rope_theta")
-    }
+def _model_config(shape: Shape) -> PreTrainedConfig:
+    """All of config.json but how it is quantised."""
+    text = deepcopy({key: value for key, value in shape.config.items() if key != "quantization_config"})
+    if not shape.vision_config:
+        return AutoConfig.for_model(**text)
+    text.pop("rope_theta", None)
     token_ids = {key: text["vocab_size"] + place for key, (_, place) in _VISION_TOKENS.items()}
     return AutoConfig.for_model(
-        "qwen3_vl", architectures=["Qwen3VLForConditionalGeneration"], dtype="bfloat16", tie_word_embeddings=False,
-        text_config=text | {"rope_parameters": dict(_MROPE)}, vision_config=shape.vision_config | {"dtype": "bfloat16"},
-        **token_ids,
+        text.pop("model_type"), architectures=text.pop("architectures"), dtype="bfloat16", tie_word_embeddings=False,
+        text_config=text, vision_config=shape.vision_config | {"dtype": "bfloat16"}, **token_ids,
     )  # fmt: skip
+
+
+def _quantization(shape: Shape) -> Config:
+    """The part of config.json that says how it is quantised. In blocks of FP8, that names every other matrix."""
+    if not (config := shape.config.get("quantization_config")):
+        return {}
+    if config["quant_method"] == "fp8":
+        matrices = (name for shard in _shards(shape) for name, size in shard.items() if len(size) > 1)
+        plain = [name.removesuffix(".weight") for name in matrices if not _is_quantized(shape, name)]
+        config = config | {"modules_to_not_convert": plain}
+    return {"quantization_config": config}
 
 
 def _write_json(file: Path, content: Config) -> None:
@@ -213,7 +205,7 @@ def _write_json(file: Path, content: Config) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="needs 6 to 31 GB")
+    parser.add_argument("folder", type=Path, help="needs 6 to 37 GB")
     parser.add_argument("--shape", choices=SHAPES, default="dense")
     parser.add_argument("--tokenizer", help="a real one's name or folder, which grammars need")
     arguments = parser.parse_args()

@@ -112,6 +112,8 @@ def _speculation(value: object) -> dict[str, Any]:
     if config.get("rejection_sample_method") == "synthetic" or config.get("revision") or config.get("subfolder"):
         raise ValueError("must have no revision, subfolder or synthetic acceptance")
     method = _draft_method(config["method"]) if config.get("method") else {}
+    if "assistant" in str(config.get("model")).lower():  # Gemma 4's MTP layers are a checkpoint of their own.
+        method = {}
     if not (draft := method.get("draft") or config.get("model")) and config.get("method"):
         raise ValueError("must name the drafter's model")
     return {"draft": draft, "draft_tokens": config.get("num_speculative_tokens")} if draft else {}

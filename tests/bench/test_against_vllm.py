@@ -13,6 +13,7 @@ from shapes import SHAPES, tiny
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from write_checkpoint import weights_bytes, write_config, write_weights
 
+from ekiden import LLM, SamplingParams
 from tests.quantized import unpacked_matrices
 from tests.servers import is_running, wait_for
 
@@ -30,7 +31,7 @@ def result(**ratios):
     }  # fmt: skip
 
 
-@pytest.mark.parametrize("name", ["dense", "moe", "mla", "vision"])
+@pytest.mark.parametrize("name", ["dense", "moe", "mla", "vision", "hybrid"])
 def test_transformers_finds_every_weight_of_a_shape(name, tmp_path):
     shape = tiny(SHAPES[name])
     write_config(shape, tmp_path)
@@ -47,6 +48,15 @@ def test_a_quantised_shape_loads_and_holds_weights_of_the_usual_size(name, tmp_p
     assert {round(matrix.std().item(), 3) for _, matrix in unpacked_matrices(tmp_path)} == {0.02}
 
 
+@pytest.mark.parametrize("name", ["hybrid-moe-fp8", "gpt-oss"])
+def test_a_shape_whose_quantisation_transformers_cannot_run_here_generates(name, tmp_path):
+    write_config(shape := tiny(SHAPES[name]), tmp_path)
+    write_weights(shape, tmp_path)
+    with LLM(tmp_path, device="cpu", max_model_len=64, max_requests=1) as llm:
+        (result,) = llm.generate([[5, 6]], SamplingParams(max_tokens=2, ignore_eos=True), progress=False)
+    assert result.outputs[0].finish_reason == "length"
+
+
 def test_the_shapes_have_the_sizes_that_the_docs_give():
     gigabytes = {name: round(weights_bytes(shape) / 1e9) for name, shape in SHAPES.items()}
     assert gigabytes == {
@@ -58,6 +68,9 @@ def test_the_shapes_have_the_sizes_that_the_docs_give():
         "moe-fp8": 16,
         "mla": 17,
         "vision": 18,
+        "hybrid": 19,
+        "hybrid-moe-fp8": 37,
+        "gpt-oss": 13,
     }
 
 
@@ -68,7 +81,7 @@ def test_the_table_shows_losses_fallbacks_and_what_was_not_run():
     assert "| dense | chat | 1,000 | 2,000 | 2.00 | **2.00** | **2.00** | **2.00** |" in table
     assert "| dense | agent | 1,000 | 125.0 | **0.12** | 0.12 | 0.12 | 0.12 |" in table
     assert "| moe | single | not run | 1,000 |  |" in table
-    assert "| Geometric mean | 2 of 24 cases |  |  | **0.50** | 0.50 |" in table
+    assert "| Geometric mean | 2 of 39 cases |  |  | **0.50** | 0.50 |" in table
     assert "| `matmul_fallbacks` 3 |" in table
 
 
@@ -120,7 +133,7 @@ def test_two_shapes_are_compared_on_a_cpu(tmp_path, monkeypatch):
     )
     script = report.RESULTS.with_name("against_vllm.py")
     table = subprocess.check_output([sys.executable, script, "moe", "mla", *flags], text=True)
-    assert "| Geometric mean | 6 of 24 cases |" in table
+    assert "| Geometric mean | 6 of 39 cases |" in table
     assert "prompt tokens" not in table
     long = json.loads((tmp_path / "mla.json").read_text())["ekiden"]["long"]
     assert long["counters"]["handoffs"] == 2

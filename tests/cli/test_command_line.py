@@ -45,6 +45,7 @@ def parse(line, command="serve"):
         ("--kv-offloading-size 1.5 --language-model-only", "--host-cache 1.5GiB --encoder 0"),
         ('-sc {"method":"ngram","num_speculative_tokens":4,"prompt_lookup_max":3}', "--draft ngram --draft-tokens 4"),
         ('--speculative-config {"method":"eagle3","model":"org/head"}', "--draft org/head"),
+        ('-sc {"method":"mtp","model":"org/gemma-4-assistant"}', "--draft org/gemma-4-assistant"),
         ("-sc.method qwen3_next_mtp --speculative-config.num-speculative-tokens 1", "--draft mtp --draft-tokens 1"),
         ("--spec-model org/small --spec-method draft_model --spec-tokens 2", "--draft org/small --draft-tokens 2"),
         ("--ssl-certfile a.crt --ssl-keyfile a.key", "--tls-cert a.crt --tls-key a.key"),

@@ -30,7 +30,7 @@ from ekiden.models.registry import build_model
 from ekiden.models.weights import Weights, open_weights
 from ekiden.scheduler.scheduler import Scheduler
 from ekiden.scheduler.sequence import Sequence
-from tests.checkpoints import random_prompt
+from tests.checkpoints import SMALL_MODELS, random_prompt
 from tests.drafts import drafts_made
 from tests.plans import plan_for
 
@@ -74,7 +74,7 @@ def covered_by(metadata, window):
 
 
 @pytest.mark.parametrize("samples", [False, True])
-@pytest.mark.parametrize("name", ["nemotron-h", "ministral"])
+@pytest.mark.parametrize("name", ["nemotron-h", "gemma4-moe"])
 @given(
     st.lists(st.integers(1, 70), min_size=1, max_size=35)
     | st.lists(st.sampled_from([1, 1, 1, 9, 800]), min_size=1, max_size=40).filter(lambda counts: sum(counts) <= 2600)
@@ -91,7 +91,7 @@ def test_a_step_fits_its_graph_and_attention_covers_each_token_once(inputs_of, n
     )
     assert list(zip(range(sum(counts)), batch.rows.tolist(), batch.positions.tolist(), strict=False)) == tokens
     assert set(batch.rows[len(tokens) :].tolist()) <= {64}, "the rest is padding"
-    for window, (_, metadata) in batch.groups.items():
+    for (window, _), (_, metadata) in batch.groups.items():
         assert covered_by(metadata, window) == tokens
     if name == "nemotron-h":
         assert sorted(count for count in batch.ssm_metadata[:, 1].tolist() if count) == sorted(counts)
@@ -111,7 +111,7 @@ def test_streams_with_drafts_run_split_attention_in_a_graph(checkpoint, name, re
     loaded = inputs.load(Chunks(rows, 900 + rows, np.full_like(rows, 4 + replayed)), np.full_like(rows, 4))
     assert loaded.replayable
     assert shapes.sample_rows(loaded.shape) >= 4 * streams
-    assert not inputs.batch(loaded.shape).groups[0].metadata.tiles.any()
+    assert not any(metadata.tiles.any() for _, metadata in inputs.batch(loaded.shape).groups.values())
 
 
 def test_a_step_with_image_tokens_has_the_graph_of_one_without(inputs_of):
@@ -136,11 +136,19 @@ class RerunGraph:
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it is the stand-in for the tests of real graphs")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("name", ["ministral", "nemotron-h", "mtp-deepseek-v3"])
+@pytest.mark.parametrize(
+    "name", ["ministral", "nemotron-h", "mtp-deepseek-v3", pytest.param("gemma4-assistant", marks=pytest.mark.large)]
+)
 def test_padded_steps_in_tritons_interpreter_give_the_tokens_of_the_cpu_path(checkpoint, draft_case, monkeypatch, name):
-    path = draft_case(name)[0] if "mtp" in name else checkpoint(name)
+    path, draft = 2 * [checkpoint(name)] if name in SMALL_MODELS else draft_case(name)
     limits = {"max_requests": 3, "max_step_tokens": 80, "max_model_len": 128, "draft_tokens": 2}
-    plan = plan_for(path, device="cpu", memory="900MiB", draft=path if name == "ministral" else "auto", **limits)
+    plan = plan_for(
+        path,
+        device="cpu",
+        memory="900MiB",
+        draft=draft if name in ("ministral", "gemma4-assistant") else "auto",
+        **limits,
+    )
     folder = Checkpoint(str(path))
     model = build_model(folder, open_weights(build_model(folder, Weights(plan.dtype)).weights, folder, plan.device))
     drafter = load_drafter(folder, plan, model)
@@ -168,7 +176,7 @@ def test_padded_steps_in_tritons_interpreter_give_the_tokens_of_the_cpu_path(che
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["qwen3-moe", "ministral", "glm", "nemotron-h"])
+@pytest.mark.parametrize("name", ["qwen3-moe", "gemma4-sharing", "glm", "nemotron-h", "kimi-k3"])
 def test_steps_of_prompts_and_streams_replay_graphs_with_the_bits_of_eager_steps(checkpoint, name):
     prompts = [random_prompt(length, seed) for seed, length in enumerate([3, 900, 70, 1, 1500, 64, 200] * 3)]
     options = [{}, {"top_k": 20, "top_p": 0.9}, {"top_p": 0.8}]

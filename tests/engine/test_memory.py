@@ -103,6 +103,8 @@ with ekiden.LLM({str(tiny)!r}, device="cpu", memory="700MiB", prefix_cache=False
         ("qwen3-30b-layers", "fp8"),
         ("glm-layers", None),
         ("nemotron-h-layers", None),
+        ("gemma4-layers", None),
+        ("kimi-linear-layers", None),
     ],
 )
 def test_no_request_compiles_a_kernel_or_waits_for_the_device(checkpoint, monkeypatch, tmp_path, name, form):

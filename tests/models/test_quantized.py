@@ -252,10 +252,16 @@ def test_what_quantize_writes_is_read_by_the_library_and_served(checkpoint, tmp_
     assert_float32_agrees(first_version, PROMPTS, "cpu", load_reference(write_unpacked(out, tmp_path / "plain")))
 
 
-@pytest.mark.parametrize("name", ["nemotron-h", "deepseek-v32"])
-def test_mamba_and_mla_layers_can_be_quantised(checkpoint, tmp_path, name):
+@pytest.mark.parametrize("name", ["nemotron-h", "deepseek-v32", "kimi-k3", "gemma4-moe"])
+def test_every_kind_of_layer_can_be_quantised(checkpoint, tmp_path, name):
     quantize_checkpoint(Checkpoint(str(checkpoint(name))), out := tmp_path / "out", "nvfp4")
-    assert_float32_agrees(out, PROMPTS, "cpu", load_reference(write_unpacked(out, tmp_path / "plain")))
+    reference = load_reference(plain := write_unpacked(out, tmp_path / "plain"))
+    for key, matrix in load_file(plain / "model.safetensors").items() if name == "gemma4-moe" else ():
+        if parts := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)_proj.weight", key):  # transformers reads only stacks.
+            experts, index = reference.get_submodule(parts[1]), int(parts[2])
+            places = *experts.gate_up_proj.data[index].chunk(2), experts.down_proj.data[index]
+            places[["gate", "up", "down"].index(parts[3])][:] = matrix
+    assert_float32_agrees(out, PROMPTS, "cpu", reference)
 
 
 @pytest.mark.parametrize("form", ["nvfp4", "MXFP4A16", "W4A16_ASYM"])

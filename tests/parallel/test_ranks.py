@@ -32,7 +32,14 @@ PROMPTS = [random_prompt(length, seed=0) for length in (1, 65, 130)]
         ("nemotron-h-biased", 2),
         *(
             pytest.param(*case, marks=pytest.mark.large)
-            for case in [("mixtral", 4), ("qwen3.5-moe", 2), ("gpt-oss", 2), ("minimax-m2", 4)]
+            for case in [
+                ("mixtral", 4),
+                ("qwen3.5-moe", 2),
+                ("gpt-oss", 2),
+                ("minimax-m2", 4),
+                ("gemma4-moe", 2),
+                ("kimi-k3", 2),
+            ]
         ),
     ],
 )

@@ -26,13 +26,21 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _RENAMED = {
     r"^language_model\.": "",
     r"^model\.(language_model|text_model)\.|^backbone\.": "model.",
-    r"^model\.visual\.": "visual.",
+    r"^model\.(visual|vision_tower|multi_modal_projector|embed_vision)\.": r"\1.",
+    r"^vision_tower\.vision_model\.": "vision_tower.",
     r"^model\.embeddings?\.": "model.embed_tokens.",
     r"^model\.norm_f\.": "model.norm.",
     r"\.block_sparse_moe\.(?=(gate|up|down)_proj)": ".mlp.",  # As transformers saves Kimi Linear's dense layer.
     r"^midlayer\.": "layers.0.",
 }
-_TOWER = "visual.", "model.vision_model.", "model.connector."
+_TOWER = (
+    "visual.",
+    "model.vision_model.",
+    "model.connector.",
+    "vision_tower.",
+    "multi_modal_projector.",
+    "embed_vision.",
+)
 # Tensors that no layer reads, though the answer is right without them.
 _UNNEEDED = re.compile(
     r"""
@@ -41,7 +49,8 @@ _UNNEEDED = re.compile(
     | \.(input|output|[qkv])_zero_point$ | _quantizer\._amax$ | \.[kv]_bias$
     | \.weight_(zero_point|shape)$  # The former is read if it is not symmetric.
     | ^(model\.)?mtp\.  # Multi-token prediction (MTP).
-    | ^(model\.)?(vision_tower|mm_projector)\.  # Kimi K2.5's.
+    | ^(model\.)?(vision_tower|mm_projector)\.  # Kimi K2.5's tower, and the pooling head of Gemma 3's.
+    | ^(model\.)?(audio_tower|embed_audio)\.  # Gemma 4's.
     | ^t2d$  # EAGLE-3's, for training.
     """,
     re.VERBOSE,

@@ -109,7 +109,7 @@ class VideoReference(Reference):
 
     def __init__(self, folder):
         self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).eval()
-        self._tiled, self.processor, self.options = False, processor_of(folder), {}
+        self._is_qwen, self.processor, self.options = True, processor_of(folder), {}
 
     def inputs(self, messages):
         files, shown = {"image_url": [], "video_url": []}, []

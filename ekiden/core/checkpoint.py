@@ -61,7 +61,8 @@ class Checkpoint:
     @property
     def has_vision(self) -> bool:
         """Whether it is served with images. Kimi's are not."""
-        return "vision_config" in self.config and self.config.get("model_type") not in ("kimi_k25", "kimi_k3")
+        is_kimi = self.config.get("model_type") in ("kimi_k25", "kimi_k3")
+        return self.config.get("vision_config") is not None and not is_kimi
 
     @property
     def has_video(self) -> bool:

@@ -14,6 +14,8 @@ from ekiden.models.families import FAMILIES, Family
 from ekiden.models.model import ImageFormat, Model
 from ekiden.models.quant_formats import read_formats
 from ekiden.models.sublayers import build_layers
+from ekiden.models.vision.gemma3 import gemma3, gemma3_format
+from ekiden.models.vision.gemma4 import gemma4, gemma4_format
 from ekiden.models.vision.idefics3 import idefics3
 from ekiden.models.vision.patches import Resizer, VideoResizer
 from ekiden.models.vision.qwen2_5_vl import qwen2_5_vl, qwen2_5_vl_format
@@ -38,6 +40,8 @@ _ATTENTION_TYPES = {"full_attention", "sliding_attention", "indexed_attention", 
 # Families by other names. Of the last two, only the language model is served.
 _KIMI_TYPES = {"kimi_k2": "deepseek_v3", "kimi_k25": "deepseek_v3", "kimi_k3": "kimi_linear"}
 VISION_ARCHITECTURES = {
+    "gemma3": VisionArchitecture(gemma3, gemma3_format),
+    "gemma4": VisionArchitecture(gemma4, gemma4_format),
     "idefics3": VisionArchitecture(idefics3),
     "qwen2_5_vl": VisionArchitecture(qwen2_5_vl, qwen2_5_vl_format, "qwen2", Qwen2VideoResizer),
     "qwen3_vl": VisionArchitecture(qwen3_vl, qwen3_vl_format, "qwen3", Qwen3VideoResizer),
@@ -55,7 +59,8 @@ _SIZES = (
 )  # fmt: skip
 _TOWER_SIZES = (
     "hidden_size", "intermediate_size", "num_hidden_layers", "depth", "num_attention_heads", "num_heads", "patch_size",
-    "image_size", "spatial_merge_size", "temporal_patch_size", "num_position_embeddings",
+    "image_size", "spatial_merge_size", "temporal_patch_size", "num_position_embeddings", "pooling_kernel_size",
+    "head_dim",
 )  # fmt: skip
 
 
@@ -63,7 +68,7 @@ def build_model(checkpoint: Checkpoint, weights: Weights, fp8_cache: bool = Fals
     """Build the language model alone. With plain `Weights` it has its shapes and sizes, and cannot run."""
     config, (family, text) = _read_config(checkpoint), find_family(checkpoint)
     weights.formats, weights.cache_dtype = read_formats(checkpoint), FP8 if fp8_cache else weights.dtype
-    vision = VISION_ARCHITECTURES.get(config.model_type)
+    vision = VISION_ARCHITECTURES.get(config.model_type) if checkpoint.has_vision else None
     vocabulary = Vocabulary.load(text, weights, read_tying(checkpoint, config))
     layers = build_layers(family.layers, text, weights, map("model.layers.{}".format, range(text.num_hidden_layers)))
     return family.model(text, weights, vocabulary, layers, images=vision.image_format(config) if vision else None)
@@ -87,7 +92,7 @@ def build_tower(
 ) -> Tower:
     """Build a vision model's tower, which an encoder runs."""
     config = _read_config(checkpoint)
-    if config.model_type not in VISION_ARCHITECTURES:
+    if config.model_type not in VISION_ARCHITECTURES or not checkpoint.has_vision:
         raise StartupError(f"{checkpoint.name} is a text model, and has nothing for an encoder to run")
     _check_sizes(checkpoint.name, config.vision_config, _TOWER_SIZES)
     vision = VISION_ARCHITECTURES[config.model_type]

@@ -37,6 +37,18 @@ async def test_small_checkpoints_agree_in_float32(checkpoint, name):
         reference.assert_agrees(messages, answer)
 
 
+async def test_a_request_chooses_gemma_4s_token_budget(checkpoint):
+    async def count(**options):
+        body = {"messages": [said(picture(100, 100, 0))], "mm_processor_kwargs": options}
+        reply = await client.post("/tokenize", json=body)
+        return reply.json()["tokens"].count(258) if reply.is_success else reply.json()["error"]["param"]
+
+    async with running(checkpoint("gemma4-clipped-vl")) as (client, _):
+        assert [await count(), await count(max_soft_tokens=70), await count(max_soft_tokens=1120)] == [121, 64, 1089]
+        assert await count(max_soft_tokens=100) == "mm_processor_kwargs.max_soft_tokens"
+        assert await count(do_pan_and_scan=True) == "mm_processor_kwargs.do_pan_and_scan"
+
+
 @pytest.mark.large
 @pytest.mark.hub
 @pytest.mark.timeout(600)

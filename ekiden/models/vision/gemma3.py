@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig
 from ekiden.core.errors import StartupError
 from ekiden.core.images import Detail
 from ekiden.kernels.vision.pool import Pooling
+from ekiden.models.model import ImageFormat
 from ekiden.models.shards import Expected, Part
 from ekiden.models.vision.layers import Gemm, Merger
 from ekiden.models.vision.patches import Fit, PatchShape, Tiles
@@ -41,6 +42,10 @@ class SquareResizer:
 
     def resize(self, picture: Image.Image, fit: Fit) -> Tiles:
         return np.asarray(picture.resize((self._side, self._side), self.processor.resample))[None]
+
+
+def gemma3_format(config: PreTrainedConfig) -> ImageFormat:
+    return ImageFormat(two_way_tokens=config.mm_tokens_per_image)
 
 
 def gemma3(config: PreTrainedConfig, weights: Weights, settings: Mapping[str, Any], max_tokens: int | None) -> Tower:

@@ -13,8 +13,9 @@ from ekiden.kernels.vision.attention import attend_patches
 from ekiden.kernels.vision.linear import Merge
 from ekiden.kernels.vision.pool import Pooling
 from ekiden.kernels.vision.rope import HeadNorm, rotate_patches
+from ekiden.models.model import ImageFormat
 from ekiden.models.shards import Expected, Part, Shape, Shard
-from ekiden.models.vision.gemma4_resizer import BudgetResizer
+from ekiden.models.vision.gemma4_resizer import BudgetResizer, most_tokens
 from ekiden.models.vision.layers import Block, ClippedGemm, Dense, Gemm, Merger, PatchNorm
 from ekiden.models.vision.patches import PatchBatch, PatchShape
 from ekiden.models.vision.tower import Tower
@@ -44,6 +45,12 @@ class SandwichBlock(Block):
         self.post_mlp_norm(self.down(self._widen(x, packed), packed), packed, residual=x)
 
 
+def gemma4_format(config: PreTrainedConfig) -> ImageFormat:
+    if config.text_config.use_bidirectional_attention != "vision":
+        return ImageFormat()
+    return ImageFormat(two_way_tokens=most_tokens(_shape(config.vision_config)), two_way_without_window=False)
+
+
 def gemma4(config: PreTrainedConfig, weights: Weights, settings: Mapping[str, Any], max_tokens: int | None) -> Tower:
     vision = config.vision_config
     width, size, learned = vision.hidden_size, vision.patch_size, vision.position_embedding_size
@@ -56,7 +63,7 @@ def gemma4(config: PreTrainedConfig, weights: Weights, settings: Mapping[str, An
         raise StartupError(
             f"a vision tower with heads of {vision.head_dim} is not supported: they must be multiples of 8"
         )
-    shape = PatchShape(size, vision.pooling_kernel_size, learned, axial=True)
+    shape = _shape(vision)
     stem = Part(
         (width, 3 * size**2),
         {f"{_ROOT}.patch_embedder.input_proj.weight": Expected((width, 3 * size**2))},
@@ -84,6 +91,10 @@ def gemma4(config: PreTrainedConfig, weights: Weights, settings: Mapping[str, An
         rope_theta=vision.rope_parameters["rope_theta"],
         signed_pixels=True,
     )
+
+
+def _shape(vision: PreTrainedConfig) -> PatchShape:
+    return PatchShape(vision.patch_size, vision.pooling_kernel_size, vision.position_embedding_size, axial=True)
 
 
 def _block(vision: PreTrainedConfig, weights: Weights, name: str) -> SandwichBlock:

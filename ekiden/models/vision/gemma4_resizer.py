@@ -23,12 +23,9 @@ class BudgetResizer:
         except ValueError as error:
             raise StartupError(f"the image processor's config is not valid: {error}") from None
         self._shape, self._side, self._fit = shape, shape.size * shape.merge, gemma.get_aspect_ratio_preserving_size
-        # The thinnest picture has all its tokens in one row, and each of its columns needs a learned position.
-        limit = min(max_tokens or _BUDGETS[-1], shape.learned // shape.merge)
-        if limit < _BUDGETS[0]:
-            setting = "--max-image-tokens is" if limit == max_tokens else "position_embedding_size in config.json gives"
-            raise StartupError(f"{setting} {limit}, but this model's least is {_BUDGETS[0]}")
-        self.max_tokens = _round_to_budget(limit)
+        if max_tokens and max_tokens < _BUDGETS[0]:
+            raise StartupError(f"--max-image-tokens is {max_tokens}, but this model's least is {_BUDGETS[0]}")
+        self.max_tokens = min(_round_to_budget(max_tokens or _BUDGETS[-1]), most_tokens(shape))
 
     def fit(self, width: int, height: int, detail: Detail) -> Fit:
         shape, tokens = self._shape, min(detail.max_soft_tokens or self.processor.max_soft_tokens, self.max_tokens)
@@ -40,6 +37,13 @@ class BudgetResizer:
     def resize(self, picture: Image.Image, fit: Fit) -> Tiles:
         size = fit.columns * self._side, fit.rows * self._side
         return np.asarray(picture.resize(size, self.processor.resample))[None]
+
+
+def most_tokens(shape: PatchShape) -> int:
+    """The largest budget. The thinnest picture spends it on one row, in which each patch needs a learned position."""
+    if shape.learned < (least := _BUDGETS[0] * shape.merge):
+        raise StartupError(f"position_embedding_size in config.json must be at least {least}")
+    return _round_to_budget(shape.learned // shape.merge)
 
 
 def _round_to_budget(tokens: int) -> int:

@@ -19,7 +19,7 @@ from ekiden.kernels.fp8 import FP8, FP8_MAX
 from ekiden.kernels.gemm.quantized import E2M1, NVFP4_GROUP
 from ekiden.models.quant_formats import COMPRESSED_NVFP4
 from ekiden.models.registry import build_model
-from ekiden.models.tensor_files import StoredTensor, list_tensors, open_tensors
+from ekiden.models.tensor_files import StoredTensor, common_name, list_tensors, open_tensors
 from ekiden.models.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -142,7 +142,7 @@ def _write(checkpoint: Checkpoint, folder: Path, form: str, amax: Mapping[str, f
     if form == "fp8":
         group["input_activations"] = _FLOATS | {"num_bits": 8, "strategy": "token", "dynamic": True}
     # transformers nests a tower under "model." whether or not the file does.
-    ignored |= {f"model.{module}" for module in ignored if module.startswith("visual.")}
+    ignored |= {f"model.{name}" for name in map(common_name, ignored) if not name.startswith(("model.", "lm_head"))}
     quantization = {
         "quant_method": "compressed-tensors", "quantization_status": "compressed", "format": layout,
         "config_groups": {"group_0": group}, "ignore": sorted(ignored),

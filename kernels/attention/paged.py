@@ -17,7 +17,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces
 from ekiden.kernels.attention.metadata import PART_FIELDS, SEGMENT_TOKENS, GpuAttentionMetadata
 from ekiden.kernels.attention.paged_torch import CpuAttentionMetadata, attend_torch
-from ekiden.kernels.launch import await_inputs, is_before_hopper, launch_options
+from ekiden.kernels.launch import await_inputs, has_hoppers_shared_memory, is_before_hopper, launch_options
 
 AttentionMetadata = GpuAttentionMetadata | CpuAttentionMetadata
 
@@ -83,8 +83,9 @@ def attend_triton(
         math.log2(math.e) * scale, pages.keys.stride(1), places.window, min(padded_dim, _MOST_VALUES),
     )  # fmt: skip
     out, kv_programs = torch.empty_like(queries), kv_heads * triton.cdiv(head_dim, shape.value_dim)
-    # Five stages keep two blocks in flight behind the look-up of their ids.
-    options = {"num_stages": 5 if head_dim * out.itemsize <= 256 else 1, **launch_options(out.device)}
+    # Five stages keep two blocks in flight behind the look-up of their ids. Of wider heads, one fits at most.
+    wide_stages = 3 if out.itemsize == 2 and has_hoppers_shared_memory(out.device) else 1
+    options = {"num_stages": 5 if head_dim * out.itemsize <= 256 else wide_stages, **launch_options(out.device)}
     if split := len(metadata.first_parts):
         # On FP8 keys, the narrow mma would sum in another order.
         is_tall = split <= FEW_TOKENS or pages.keys.itemsize == 1

@@ -118,6 +118,12 @@ def _load_rows(new: tl.tensor, old: tl.tensor, is_new: tl.tensor, is_old: tl.ten
 
 
 @triton.jit
+def _running_sums(x: tl.tensor) -> tl.tensor:
+    """Sum down the rows. Triton 3.6 cannot compile that for a single column."""
+    return tl.cumsum(tl.sum(x, axis=1))[:, None] if x.shape[1] == 1 else tl.cumsum(x, axis=0)
+
+
+@triton.jit
 def _log_decay(a: tl.tensor, rate: tl.tensor, FLOOR: tl.constexpr) -> tl.tensor:
     if FLOOR != 0:
         g = FLOOR / (1.0 + tl.exp(rate * a))
@@ -221,8 +227,8 @@ def _advance(
         is_sound = is_finite(squares + tl.sum(v, axis=1, keep_dims=True) + tl.sum(a, axis=1, keep_dims=True) + b)
         k = tl.where(is_sound, k * tl.rsqrt(squares + EPS), 0.0)
         v, beta = tl.where(is_sound, v, 0.0), tl.where(is_sound, tl.sigmoid(b), 0.0)
-        g = tl.cumsum(tl.where(is_sound, _log_decay(a, rate, FLOOR), 0.0), axis=0)
-        spoilt = tl.cumsum((~is_sound).to(tl.int32), axis=0)
+        g = _running_sums(tl.where(is_sound, _log_decay(a, rate, FLOOR), 0.0))
+        spoilt = _running_sums((~is_sound).to(tl.int32))
 
         reads, overlaps = _decayed_products(q, k, g, PRECISION)
         errors = (v - tl.dot(k * tl.exp(g), state, input_precision=PRECISION)) * beta

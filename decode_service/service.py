@@ -58,7 +58,10 @@ class DecodeService(EngineWorker):
     def status(self) -> WorkerStatus:
         status = super().status()
         decode_status = WorkerStatus(
-            counts=self._counts, local_prefills=self._local_prefills, handoff_seconds=self._handoff_seconds
+            counts=self._counts,
+            local_prefills=self._local_prefills,
+            handoff_seconds=self._handoff_seconds,
+            prefix_cache=self.engine.plan.prefix_cache,
         )
         status.MergeFrom(decode_status)
         return status

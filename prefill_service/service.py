@@ -10,7 +10,7 @@ from ekiden.core.images import PromptImage
 from ekiden.core.sampling import TokenLogprobs
 from ekiden.kv_transfer.handoff import NonFiniteScoresError
 from ekiden.kv_transfer.transport import TransferError
-from ekiden.protos.internal_pb2 import LeaseEvent, LeaseMessage
+from ekiden.protos.internal_pb2 import LeaseEvent, LeaseMessage, WorkerStatus
 from ekiden.scheduler.sequence import Sequence, State
 from ekiden.worker.engine_worker import EngineWorker
 from ekiden.worker.lender import Loan, Offer
@@ -22,6 +22,11 @@ class PrefillService(EngineWorker):
     @property
     def load_blocks(self) -> int:
         return self.engine.plan.budget.layout.blocks_for(self.engine.scheduler.queued_tokens)
+
+    def status(self) -> WorkerStatus:
+        status = super().status()
+        status.prefix_cache = self.engine.plan.prefix_cache
+        return status
 
     def lend(self, opening: LeaseMessage.Open, offer: Offer) -> AbstractAsyncContextManager[Loan]:  # type: ignore[override]
         return self._hand_off(opening, offer) if opening.HasField("prompt") else super().lend(opening, offer)
@@ -51,7 +56,7 @@ class PrefillService(EngineWorker):
                         computed_at = await self._offer_blocks(sequence, opening, offer)
                 except ExceptionGroup as failures:
                     raise failures.exceptions[0] from None
-                if sequence.top_scores is not None:
+                if sequence.top_scores is not None or not opening.blocks:  # `verify` reads none, to fill the cache.
                     await self._until(sequence, lambda: sequence.computed == sequence.reusable)
                     await offer(LeaseEvent(scores=map(TokenLogprobs.to_bytes, sequence.prompt_logprobs)))
                 yield Loan(computed_at, sequence.cached, max(0, computed_at - sequence.started))

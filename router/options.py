@@ -36,6 +36,12 @@ class RouterOptions:
     drain_seconds: float = ROUTER_DRAIN_SECONDS
     worker_metrics: bool = False  # Whether it serves the workers' metrics too, as they have no port.
     expected: Mapping["Role", int] = field(default_factory=dict)  # Workers to wait for before the first request.
+    # The secret of the first `access`. It outlasts the `replace` by which `serve` adds one that no person knows.
+    given_secret: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.given_secret is None:
+            object.__setattr__(self, "given_secret", self.access.secret)
 
 
 def parse_hosts(text: str) -> tuple[str, ...]:

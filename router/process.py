@@ -91,7 +91,7 @@ async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
     stop, stop_now = stop_events()
     gc.freeze()
     log.info("waiting for workers")
-    async with asyncio.TaskGroup() as group:
+    async with router.verify_gate.sharing_key(), asyncio.TaskGroup() as group:
         tasks = list(map(group.create_task, (fleet.run(membership), report_health(), _return_freed_memory(router))))
         await grpc_server.start()
         serving = group.create_task(http_server.serve_on(http_socket))

@@ -41,6 +41,7 @@ from ekiden.router.record import RequestRecord
 from ekiden.router.recovery.quarantine import Quarantine
 from ekiden.router.recovery.submission import Submission
 from ekiden.router.throttle import Throttle
+from ekiden.router.verify.gate import VerifyGate
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +66,7 @@ class Router:
         self.admission, self._quarantine = Admission(options.max_queue, self.metrics), Quarantine(self.metrics)
         self.max_body_bytes = MAX_BODY_BYTES_WITH_FILES if checkpoint.has_vision else MAX_BODY_BYTES
         self.throttle, self.api_keys = Throttle(), ApiKeys(options.api_keys)
+        self.verify_gate = VerifyGate(options.given_secret or "")
         self.has_garbage = False  # Whether the traceback of an error, which is in a cycle, may hold files.
         self._records: set[RequestRecord] = set()
         on_disk = checkpoint.on_disk()

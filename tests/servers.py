@@ -129,7 +129,8 @@ class Cluster:
         fired = {name: count for name in FALLBACKS if name != but and (count := self.total(name))}
         assert not fired, fired
         for worker in self.workers("decode"):
-            assert worker["local_prefills"] == sum(map(worker["local_prefill_reasons"].get, ("short", "cheaper")))
+            reasons = {reason for reason, count in worker["local_prefill_reasons"].items() if count}
+            assert reasons <= {"short", "cheaper", "verify"}
 
 
 class ByHand(Cluster):

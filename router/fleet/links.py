@@ -10,7 +10,7 @@ from itertools import count
 import grpc
 
 from ekiden.protos.internal_pb2 import Commands, Outputs, Submit, WorkerStatus
-from ekiden.protos.internal_pb2_grpc import DecodeStub, EncoderStub, WorkerStub
+from ekiden.protos.internal_pb2_grpc import DecodeStub, EncoderStub, LenderStub, WorkerStub
 from ekiden.router.placement.costs import Pace
 from ekiden.router.recovery.reasons import EndReason
 
@@ -22,7 +22,7 @@ _NON_NUMERIC_KEYS = "protocol", "snapshots"
 
 class WorkerLink:
     def __init__(self, channel: grpc.aio.Channel, status: WorkerStatus) -> None:
-        self.stub = WorkerStub(channel)
+        self.stub, self.lender = WorkerStub(channel), LenderStub(channel)
         self.id, self.weights = status.id, status.fingerprint["weights"]
         self.numerics = repr(sorted(item for item in status.fingerprint.items() if item[0] not in _NON_NUMERIC_KEYS))
         self.shared_device, self.pace = status.shared_device, Pace()

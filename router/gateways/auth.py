@@ -10,6 +10,12 @@ class UnauthorizedError(EkidenError):
     cause = "unauthorized"
 
 
+class ForbiddenError(EkidenError):
+    """The client's key is not enough for what it asks."""
+
+    cause = "unauthorized"
+
+
 class ApiKeys:
     """The keys that admit clients. It compares digests, so the time that a check takes says nothing about a key."""
 

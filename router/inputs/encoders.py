@@ -11,6 +11,7 @@ from ekiden.router.context import RequestContext
 from ekiden.router.fleet.fleet import Fleet
 from ekiden.router.fleet.links import EncoderLink
 from ekiden.router.fleet.waiting import RETRY_SECONDS, Wait
+from ekiden.router.provenance import Provenance
 
 _REMEMBERED_IMAGES = 2**16
 
@@ -18,9 +19,12 @@ _REMEMBERED_IMAGES = 2**16
 class Encoders:
     """Routes each image to the encoder that last had it, or else to the least loaded."""
 
-    def __init__(self, fleet: Fleet) -> None:
-        self.usable, self._fleet = fleet.usable_encoders, fleet
+    def __init__(self, fleet: Fleet, only: EncoderLink | None = None) -> None:
+        self._fleet, self._only = fleet, only
         self._last_encoders: OrderedDict[bytes, str] = OrderedDict()
+
+    def usable(self, provenance: Provenance) -> list[EncoderLink]:
+        return [link for link in self._fleet.usable_encoders(provenance) if self._only in (None, link)]
 
     async def assign(
         self, keys: Sequence[bytes], context: RequestContext

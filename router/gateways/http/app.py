@@ -30,7 +30,9 @@ from ekiden.router.gateways.http.page import add_page
 from ekiden.router.gateways.http.reply import Json, Reply
 from ekiden.router.gateways.http.responses_replies import ResponsesReply
 from ekiden.router.gateways.http.responses_requests import ResponsesBody
+from ekiden.router.gateways.http.verify import verify
 from ekiden.router.router import NOT_READY, Router
+from ekiden.router.verify.order import ROUTE as VERIFY_ROUTE
 
 _GENERATING: dict[str, tuple[type[GenerationBody], type[Reply]]] = {
     "/v1/completions": (CompletionBody, CompletionReply),
@@ -135,6 +137,15 @@ def make_app(router: Router, worker_metrics: bool = False, any_host: bool = True
     async def cluster(request: Request) -> Response:
         authorize(request)
         return json_response({"workers": [describe_worker(status) for status in await router.fleet.describe()]})
+
+    @app.get(VERIFY_ROUTE, include_in_schema=False)
+    async def verify_challenge(request: Request) -> Response:
+        authorize(request)
+        return json_response(router.verify_gate.challenge(), headers={"cache-control": "no-store"})
+
+    @app.post(VERIFY_ROUTE, include_in_schema=False)
+    async def verify_order() -> Response:
+        return Exchange(router, partial(verify, router))
 
     @app.get("/health")
     async def health() -> Response:

@@ -16,7 +16,7 @@ from ekiden.core.errors import (
     UnavailableError,
     UnknownModelError,
 )
-from ekiden.router.gateways.auth import UnauthorizedError
+from ekiden.router.gateways.auth import ForbiddenError, UnauthorizedError
 from ekiden.router.gateways.http.anthropic_replies import MessagesReply
 from ekiden.router.gateways.http.reply import Json, Reply, printable
 from ekiden.router.inputs.body_limits import TooLargeError
@@ -26,6 +26,7 @@ STATUS = {
     TooLargeError: 413,
     InvalidRequestError: 400,
     UnauthorizedError: 401,
+    ForbiddenError: 403,
     StalledError: 408,
     OverloadedError: 429,
     InternalError: 500,

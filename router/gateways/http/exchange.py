@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import cast
 
+import orjson
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -25,6 +26,7 @@ from ekiden.router.router import Router
 from ekiden.router.throttle import in_slices
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_LINES_HEADERS = [(b"content-type", b"application/x-ndjson"), (b"cache-control", b"no-cache")]
 _JSON_TYPE = b"content-type", b"application/json"
 
 
@@ -93,6 +95,26 @@ class Exchange(Response):
         finally:
             keeping_alive.cancel()
         return None
+
+    async def stream_lines(self, work: Awaitable[None]) -> None:
+        """Reply with the lines that `work` sends, and with empty ones while it is silent."""
+
+        async def keep_alive() -> None:
+            while True:
+                await asyncio.sleep(limits.KEEP_ALIVE_SECONDS)
+                async with self._writing:
+                    await self._write((b"\n",))
+
+        self._has_status, keeping_alive = True, asyncio.create_task(keep_alive())
+        try:
+            await self._send({"type": "http.response.start", "status": 200, "headers": _LINES_HEADERS})
+            await work
+        finally:
+            keeping_alive.cancel()
+
+    async def send_line(self, line: Json) -> None:
+        async with self._writing:
+            await self._write((orjson.dumps(line) + b"\n",))
 
     async def _await_hang_up(self) -> None:
         await self._has_body.wait()

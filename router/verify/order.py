@@ -7,7 +7,7 @@ ROUTE = "/v1/cluster/verify"
 # A prompt's first half must fill a block, and leave enough for a hand-off.
 MIN_PROMPT_TOKENS = 130
 BOUNDS = {
-    "seed": (0, 2**63),
+    "seed": (0, 2**32),
     "prompt_tokens": (MIN_PROMPT_TOKENS, 2**17),
     "load": (1, 64),
     "max_links": (0, 2**16),

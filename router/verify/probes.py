@@ -16,6 +16,7 @@ from ekiden.router.verify.order import MIN_PROMPT_TOKENS
 
 ANSWER_TOKENS = 16
 _IMAGE_SIDES = 160, 320
+IMAGE_TOKENS = 320  # About the most that a model makes of such an image.
 _QUESTION_WORDS = 70  # Each is a token at least, so even a small image's prompt is handed off.
 
 

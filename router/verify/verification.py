@@ -16,7 +16,7 @@ from ekiden.router.router import NOT_READY, Router
 from ekiden.router.verify.checks import Check, Outcome, Reference, Results, describe, first_error
 from ekiden.router.verify.order import MIN_PROMPT_TOKENS, Order
 from ekiden.router.verify.paths import Path, cache_room, choose_links, group_workers
-from ekiden.router.verify.probes import ANSWER_TOKENS, Answer, Probe, image_probes, text_probes
+from ekiden.router.verify.probes import ANSWER_TOKENS, IMAGE_TOKENS, Answer, Probe, image_probes, text_probes
 from ekiden.router.verify.sender import Sender
 
 Report = Callable[[dict[str, Any]], Awaitable[None]]
@@ -105,7 +105,7 @@ class Verification:
             return
         conditions = [(False, len(probes))] if path.kind != "pull" and probes[1:] else []
         if path.kind == "image" or (path.source or path.target).status.prefix_cache:
-            most = len(probes) if path.kind == "image" else min(len(probes), cache_room(path, len(probes[0].tokens)))
+            most = min(len(probes), cache_room(path, len(probes[0].tokens) or IMAGE_TOKENS))
             conditions += [(True, count) for count in sorted({1, most})]
         for cached, count in conditions:
             attempts = await self._run(Check(path, decode, cached, probes[:count]))

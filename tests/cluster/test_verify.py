@@ -10,6 +10,7 @@ from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from functools import cache
 
+import httpx
 import pytest
 import torch
 
@@ -48,6 +49,11 @@ class Cluster:
             error = str(raised)
         printed = self.capsys.readouterr().out
         return json.loads(printed) if printed and flags["as_json"] else printed, error
+
+
+def signed(order, age=0):
+    challenge = f"{int(time.time()) - age}.{os.urandom(8).hex()}"
+    return {"challenge": challenge, "order": order, "proof": sign(ACCESS.secret, challenge, order)}
 
 
 def not_passed(report):
@@ -268,6 +274,19 @@ async def test_a_stuck_path_times_out_and_holds_nothing(start, monkeypatch):
         assert (check["outcome"], check["detail"]) == ("failed", "no answer within 1 s")
 
 
+async def test_it_yields_to_clients_and_ends_with_its_command(start, monkeypatch):
+    async with start(prefix_cache=False) as cluster, httpx.AsyncClient(timeout=None) as client:
+        prefill, decode = cluster.workers
+        monkeypatch.setattr(prefill, "_offer_blocks", lambda *_: asyncio.Event().wait())
+        url, order = f"http://127.0.0.1:{cluster.port}", signed(json.dumps(SMALL))
+        async with client.stream("POST", url + ROUTE, json=order):
+            await until(lambda: prefill.engine.scheduler.sequences)
+            assert [worker.engine.scheduler.sequences[0].priority for worker in cluster.workers] == [2**31 - 1] * 2
+            assert (await client.post(f"{url}/v1/completions", json={"prompt": "a", "max_tokens": 1})).is_success
+        await until(lambda: not (prefill.engine.scheduler.sequences or decode.engine.scheduler.sequences))
+        assert (await cluster.verify(workers=[decode.id]))[1] is None
+
+
 async def test_it_stops_when_a_worker_dies(start, monkeypatch):
     async with start(prefills=0, decodes=2) as cluster:
         arrived = asyncio.Queue()
@@ -301,10 +320,6 @@ async def test_only_the_secret_admits_and_it_is_never_sent(start, monkeypatch, c
         async def post(**body):
             reply = await client.post(ROUTE, json=body, headers={"x-api-key": "key"})
             return reply.status_code, reply.json()["error"]["message"]
-
-        def signed(order, age=0):
-            challenge = f"{int(time.time()) - age}.{os.urandom(8).hex()}"
-            return {"challenge": challenge, "order": order, "proof": sign(ACCESS.secret, challenge, order)}
 
         assert (await post(**json.loads(sent[-1])))[0] == 403  # It was used.
         assert (await post(**signed("{}") | {"order": '{"load": 64}'}))[0] == 403

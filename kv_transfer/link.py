@@ -130,5 +130,5 @@ class Link:
         self._meters[from_host].note(size, seconds)
         if self._may_warn and not self._mapped and size >= _TELLING_PIECE and 0 < self.rate() < SLOW_FOR_GPUS:
             self._may_warn = False
-            log.warning("%s is read at %.2f GB/s: UCX is probably using TCP, not RDMA", self.peer, self.rate() / 1e9)
+            log.warning("%s is read at %.2f GB/s: NIXL is probably using TCP, not RDMA", self.peer, self.rate() / 1e9)
         self.announce_rate()

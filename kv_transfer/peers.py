@@ -10,6 +10,7 @@ import grpc
 
 from ekiden.core.access import Access
 from ekiden.core.rpc import differences
+from ekiden.kv_transfer.backend import with_backend
 from ekiden.kv_transfer.link import Link, Traffic
 from ekiden.kv_transfer.transport import RemotePool, TransferError, Transport
 from ekiden.protos import internal_pb2
@@ -96,7 +97,7 @@ class Peers:
             end_pairing()
 
     async def _connect(self, stub: LenderStub, info: internal_pb2.PeerInfo) -> Link:
-        if refusal := differences(self._fingerprint, info.fingerprint):
+        if refusal := differences(with_backend(self._fingerprint), info.fingerprint):
             raise TransferError(refusal)
         pools = [
             RemotePool(

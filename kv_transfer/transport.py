@@ -1,8 +1,7 @@
-"""One-sided reads of KV cache blocks and SSM slots from another worker's memory, by NIXL over UCX."""
+"""One-sided reads of KV cache blocks and SSM slots from another worker's memory, by NIXL over UCX or libfabric."""
 
 import asyncio
 import logging
-import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
@@ -17,14 +16,15 @@ from numpy.typing import NDArray
 
 from ekiden.cache.storage import CacheStorage
 from ekiden.core.errors import StartupError
-from ekiden.kv_transfer import cuda_ipc
+from ekiden.core.network import nixl_backend
+from ekiden.kv_transfer import backend, cuda_ipc
 
 log = logging.getLogger(__name__)
 
-NAME = "nixl/ucx"
 _SPIN_SECONDS = 0.002
 # NIXL's Python wrapper sets this to 0, which makes its progress thread spin on a core. So we use the bindings.
-_PROGRESS_TIMEOUT_MICROSECONDS = 10_000
+# UCX's thread wakes on an event, while libfabric's sleeps this long whatever happens.
+_PROGRESS_MICROSECONDS = {"ucx": 10_000, "libfabric": 1_000}
 _NIXL_ERRORS = tuple(
     value for value in vars(nixl._bindings).values() if isinstance(value, type) and issubclass(value, Exception)
 )
@@ -102,17 +102,18 @@ class Transport:
         self.rank, self.device = rank, storage.memory.device
         self.relay: Relay = relay or (lambda order, **arguments: [])
         follower_pools = self.relay("open", name=name)
-        os.environ.setdefault("UCX_NET_DEVICES", "lo")  # Unless `confine_ucx` has opened an interface.
+        backend.prepare()
         host = cuda_ipc.configure(self.device)
         self.block_bytes = [group.block_bytes for group in storage.layout.groups]
         self.target_bytes = [group.block_bytes for group in storage.layout.without_drafter.groups]
         self._storage = storage  # A registration must not outlive it.
         memories = [storage.memory, *([storage.host_memory] if storage.host_pools else [])]
         try:
-            self._lender = _make_agent(name, memories)
+            self._lender = _make_agent(name, memories, progress_thread=True)
         except _NIXL_ERRORS as error:
             raise StartupError(
-                f"NIXL could not register the cache with UCX: {error}. Check the UCX_* variables"
+                f"NIXL could not register the cache with {backend.title()}: {error}. "
+                f"Check the {backend.variable_prefix()}* variables"
             ) from None
         on_device, on_host = ([rows.data_ptr() for rows in pools] for pools in (storage.pools, storage.host_pools))
         local_pool = RemotePool(
@@ -136,17 +137,21 @@ class Transport:
         try:
             cuda_ipc.use_device(self.device)
             if not self.reader or partner.agent in self._read_from:
-                self.reader = _make_agent(f"{self.pools[0].agent}-reader-{number}", [self._storage.memory])
+                # With a thread, libfabric would advance reads only between its sleeps, and not when they are polled.
+                name, progress_thread = f"{self.pools[0].agent}-reader-{number}", nixl_backend() == "ucx"
+                self.reader = _make_agent(name, [self._storage.memory], progress_thread)
                 self._read_from.clear()
             self._read_from.add(partner.agent)
             connection.agent = self.reader
             self.reader.loadRemoteMD(bytes.fromhex(partner.nixl_metadata))
+            if nixl_backend() == "libfabric":  # Or the first read would wait for its handshake, on the event loop.
+                self.reader.makeConnection(partner.agent, [])
             failure = next(filter(None, (reply.exception() for reply in replies)), None)
         except _NIXL_ERRORS as error:
             failure = error
         if failure:
             connection.close()
-            raise TransferError(f"UCX cannot reach it: {failure}")
+            raise TransferError(f"{backend.title()} cannot reach it: {failure}")
         return connection
 
 
@@ -173,7 +178,7 @@ class Connection:
         """
         transport, partner = self._transport, self._partner
         transport.relay("keep_mapped", number=self._number)
-        if partner.host and partner.host == transport.pools[0].host:
+        if partner.host and partner.host == transport.pools[0].host and nixl_backend() == "ucx":
             cuda_ipc.use_device(transport.device)
             try:
                 first_byte = partner.addresses[0], 1, partner.device_index, partner.agent
@@ -221,12 +226,12 @@ class Connection:
         return nixl.nixlXferDList(nixl.VRAM_SEG if on_gpu else nixl.DRAM_SEG, descriptors)
 
 
-def _make_agent(name: str, memories: Sequence[torch.Tensor]) -> nixl.nixlAgent:
+def _make_agent(name: str, memories: Sequence[torch.Tensor], progress_thread: bool) -> nixl.nixlAgent:
     config = nixl.nixlAgentConfig()
-    config.useProgThread, config.pthrDelay = True, _PROGRESS_TIMEOUT_MICROSECONDS
+    config.useProgThread, config.pthrDelay = progress_thread, _PROGRESS_MICROSECONDS[nixl_backend()]
     config.syncMode = nixl.NIXL_THREAD_SYNC_RW
     agent = nixl.nixlAgent(name, config)
-    agent.createBackend("UCX", {})
+    agent.createBackend(nixl_backend().upper(), {})
     for memory in memories:
         region = memory.data_ptr(), memory.nbytes, memory.device.index or 0, ""
         agent.registerMem(nixl.nixlRegDList(nixl.VRAM_SEG if memory.is_cuda else nixl.DRAM_SEG, [region]), [])

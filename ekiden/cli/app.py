@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -19,11 +20,14 @@ from ekiden.cli.chat import chat
 from ekiden.cli.command_line import ModelCommand
 from ekiden.cli.flags import (
     LOOPBACK,
+    AdvertiseHost,
     Config,
     DrainSeconds,
     Host,
     Json,
+    MetricsPort,
     Model,
+    NixlBackend,
     Redis,
     Revision,
     drop_service_links,
@@ -85,26 +89,76 @@ def serve(
     encoder: Encoders = None,
     redis: Redis = "",
     drain_seconds: DrainSeconds = ROUTER_DRAIN_SECONDS,
+    nixl_backend: NixlBackend = "ucx",
 ) -> None:
     """Run a whole cluster on this machine: a router, and workers of each role."""
-    from ekiden.cli.supervisor import Child, stop, supervise
+    from ekiden.cli.supervisor import Child, exit_on_signals, stop, supervise
 
     log_as("serve")
     if redis:  # Without it, workers have no port.
         _check_worker_host(gateway["host"], access)
     options = RouterOptions(source.open(redis, access), redis, access, drain_seconds=drain_seconds, **gateway)
     roles = _roles(options.checkpoint, prefill, decode, encoder)
-    for number in signal.SIGTERM, signal.SIGHUP, signal.SIGINT:
-        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # As nohup leaves it.
-            signal.signal(number, lambda *_: sys.exit(0))
+    exit_on_signals()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ekiden-")))
         children = [Child(role) for role in ("router", *roles)]
         # Without Redis, workers have no other router whose requests they could finish.
         stack.callback(stop, children, drain_seconds, drain_seconds if redis else 0)
-        from ekiden.cli.launcher import assign_children
+        from ekiden.cli.launcher import assign_children, plan_launch
 
-        _shared_weights = assign_children(children[0], children[1:], roles, settings, options, folder)
+        launch = plan_launch(options.checkpoint, settings, roles)
+        _shared_weights = assign_children(children[0], children[1:], launch, options, folder)
+        supervise(children)
+
+
+@app.command(cls=ModelCommand)
+@with_flag_groups
+def workers(
+    settings: EngineSettings,
+    access: "Access",
+    log_as: Callable[[str], None],
+    source: ModelSource,
+    redis: Redis,
+    prefill: Prefills = 1,
+    decode: Decodes = 1,
+    encoder: Encoders = None,
+    host: Host = LOOPBACK,
+    port: Annotated[int, flag("port", "The first worker's port. The others take the next.", min=1, max=65535)] = 9000,
+    advertise_host: AdvertiseHost = None,
+    metrics_port: MetricsPort = None,
+    drain_seconds: DrainSeconds = WORKER_DRAIN_SECONDS,
+    nixl_backend: NixlBackend = "ucx",
+) -> None:
+    """Run this machine's workers of every role, which register in Redis. It is `serve` without the router."""
+    from ekiden.cli.supervisor import Child, exit_on_signals, stop, supervise
+    from ekiden.core.rpc import listen
+
+    log_as("workers")
+    _check_worker_host(host, access, advertise_host)
+    exit_on_signals()
+    checkpoint = source.open(redis, access)
+    roles = _roles(checkpoint, prefill, decode, encoder)
+    ports = range(port, port + len(roles))
+    with ExitStack() as stack:
+        probes = stack.enter_context(listen(host, metrics_port, "--metrics-port")) if metrics_port else None
+        for number in ports:
+            listen(host, number, "--port").close()
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ekiden-")))
+        children = [Child(role) for role in roles]
+        stack.callback(stop, children, 0, drain_seconds)
+        from ekiden.cli.launcher import assign_workers, plan_launch
+        from ekiden.cli.workers_monitor import WorkersMonitor
+        from ekiden.worker.options import WorkerOptions
+
+        common = partial(
+            WorkerOptions, directory=redis, host=host, advertise_host=advertise_host, drain_seconds=drain_seconds,
+            access=access,
+        )  # fmt: skip
+        launch = plan_launch(checkpoint, settings, roles)
+        _shared_weights = assign_workers(children, launch, [partial(common, port=number) for number in ports], folder)
+        if probes:
+            WorkersMonitor(children, host, ports, access).start(probes)
         supervise(children)
 
 
@@ -137,14 +191,15 @@ def _add_worker_command(role: "Role") -> None:
         redis: Redis,
         host: Host = LOOPBACK,
         port: Annotated[int, flag("port", "The port for routers and peers. 0 is any free one.", min=0, max=65535)] = 0,
-        advertise_host: Annotated[str | None, flag("advertise-host", "The name by which others reach it.")] = None,
-        metrics_port: Annotated[
-            int | None, flag("metrics-port", "An HTTP port for metrics and probes.", min=1, max=65535)
-        ] = None,
+        advertise_host: AdvertiseHost = None,
+        metrics_port: MetricsPort = None,
         tp_hosts: Annotated[int, flag("tp-hosts", "Hosts over which the --tp ranks are split.", min=1)] = 1,
         tp_host_index: Annotated[int, flag("tp-host-index", "This host's place among them, from 0.", min=0)] = 0,
-        tp_leader: Annotated[str, flag("tp-leader", "HOST:PORT on host 0, where the ranks meet.")] = "",
+        tp_leader: Annotated[
+            str, flag("tp-leader", "HOST:PORT on host 0, where the ranks meet. There, :PORT will do.")
+        ] = "",
         drain_seconds: DrainSeconds = WORKER_DRAIN_SECONDS,
+        nixl_backend: NixlBackend = "ucx",
     ) -> None:
         from ekiden.core.membership import open_membership
         from ekiden.core.rpc import listen
@@ -161,7 +216,7 @@ def _add_worker_command(role: "Role") -> None:
         from ekiden.worker.options import WorkerOptions
 
         topology = parse_topology(
-            1 if role == "encoder" else settings.tp, tp_hosts, tp_host_index, tp_leader, access.secret
+            1 if role == "encoder" else settings.tp, tp_hosts, tp_host_index, tp_leader, access.secret, host
         )
         checkpoint = source.open(redis, access)
         if tp_host_index:
@@ -240,8 +295,8 @@ app.command()(status)
 
 
 @app.command()
-def doctor(redis: Redis = "", as_json: Json = False) -> None:
-    """Check this machine's GPUs, RDMA, limits and Redis, and measure a transfer between two processes."""
+def doctor(redis: Redis = "", as_json: Json = False, nixl_backend: NixlBackend = "ucx") -> None:
+    """Check this machine's GPUs, RDMA, GPUDirect, limits and Redis, and measure a transfer between two processes."""
     from ekiden.cli.doctor import examine
 
     findings = []

@@ -8,16 +8,18 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
 
 import redis
 import torch
 
+from ekiden.cli.fabric_checks import check_fabric
+from ekiden.cli.finding import Finding
 from ekiden.core.access import Access
 from ekiden.core.errors import StartupError
 from ekiden.core.membership import ROLES, open_membership, registry_key
-from ekiden.core.network import RDMA_PORTS
+from ekiden.core.network import nixl_backend
 from ekiden.core.settings import format_size
+from ekiden.kv_transfer.backend import variable_prefix
 from ekiden.kv_transfer.link import SLOW_FOR_GPUS
 from ekiden.worker import environment
 
@@ -25,16 +27,9 @@ TRANSFER_SECONDS = 120
 _SCRATCH_BYTES = 2 * 2**30
 
 
-class Finding(NamedTuple):
-    subject: str
-    state: Literal["ok", "note", "warning", "failed"]
-    found: str
-    remedy: str = ""
-
-
 def examine(redis_url: str) -> Iterator[Finding]:
     yield from check_gpus()
-    yield check_rdma()
+    yield from check_fabric()
     yield check_memlock()
     yield check_shared_memory()
     yield check_redis(redis_url)
@@ -79,19 +74,6 @@ def check_gpus() -> Iterator[Finding]:
         yield Finding("allocator", "failed", "cannot share memory", f"{error}.")
 
 
-def check_rdma() -> Finding:
-    states = sorted(RDMA_PORTS.glob("*/ports/*/state"))
-    active = [f"{path.parts[-4]}:{path.parts[-2]}" for path in states if "ACTIVE" in path.read_text()]
-    if not states:
-        return Finding("RDMA", "note", "no device, so KV hand-offs between machines will use TCP")
-    if not active:
-        return Finding("RDMA", "warning", "no port is active", "Check the cables, and the subnet manager or the link.")
-    if not any(environment.RDMA_DEVICES.glob("uverbs*")):
-        remedy = "Load ib_uverbs. In a container, pass /dev/infiniband, or set the chart's rdma.resources."
-        return Finding("RDMA", "warning", f"{', '.join(active)} cannot be opened", remedy)
-    return Finding("RDMA", "ok", ", ".join(active))
-
-
 def check_memlock() -> Finding:
     _, hard_limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if hard_limit == resource.RLIM_INFINITY or environment.may_lock_any_memory():
@@ -128,8 +110,11 @@ def check_redis(url: str) -> Finding:
 
 def check_transfer(target: str, source: str) -> Iterator[Finding]:
     output, subject = _run_transfer(target, source), f"{source} to {target}"
-    settings = ", ".join(name for name in sorted(os.environ) if name.startswith("UCX_"))
-    remedy = f"Try without {settings}." if settings else "UCX_LOG_LEVEL=debug ekiden serve shows what UCX tries."
+    is_ucx, prefix = nixl_backend() == "ucx", variable_prefix()
+    settings = ", ".join(name for name in sorted(os.environ) if name.startswith(prefix))
+    remedy = f"Try without {settings}." if settings else f"{prefix}LOG_LEVEL=debug ekiden serve shows what it tries."
+    if not is_ucx:
+        remedy += " This transfer needs EFA, as libfabric's TCP does not work on loopback."
     # UCX logs each connection's lanes, as in rma(sysv/memory tcp/eth0).
     lanes = " ".join(re.findall(r"\w\(([\w/:. -]+)\)", "\n".join(re.findall(r"cfg#\d+ .*", output))))
     transports = sorted({lane.partition("/")[0] for lane in lanes.split() if "/" in lane} - {"self"})
@@ -137,10 +122,12 @@ def check_transfer(target: str, source: str) -> Iterator[Finding]:
         problems = re.findall(r"^problem (.*)", output, re.MULTILINE) or output.strip().splitlines()[-1:]
         yield Finding(subject, "failed", "".join(problems[:1]) or "the transfer crashed", remedy)
         return
-    yield Finding("UCX transports", "ok", ", ".join(transports) or "UCX did not say")
+    if is_ucx:
+        yield Finding("UCX transports", "ok", ", ".join(transports) or "UCX did not say")
     is_slow = target != "cpu" and float(rate[1]) < SLOW_FOR_GPUS
     found = f"{float(rate[1]) / 1e9:.1f} GB/s between two processes"
-    remedy = f"That is TCP's speed. Both must see both GPUs and share an IPC namespace. {remedy}" if is_slow else ""
+    needs = " Both must see both GPUs and share an IPC namespace." if is_ucx else ""
+    remedy = f"That is TCP's speed.{needs} {remedy}" if is_slow else ""
     yield Finding(subject, "warning" if is_slow else "ok", found, remedy)
 
 

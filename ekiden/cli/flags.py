@@ -15,6 +15,7 @@ from ekiden.cli.credentials import read_api_keys, read_client_key, read_lines, r
 from ekiden.cli.model_source import ModelSource
 from ekiden.core.errors import StartupError
 from ekiden.core.logs import FORMAT_VARIABLE, LEVEL_VARIABLE, start_logging
+from ekiden.core.network import NIXL_BACKEND_VARIABLE
 from ekiden.core.settings import EngineSettings, parse_budgets
 from ekiden.router.options import DEFAULT_QUEUE, parse_hosts
 
@@ -40,6 +41,10 @@ def _engine_flag(name: str, help: str) -> Any:
     return flag(name, help, rich_help_panel="Engine")
 
 
+def _export_nixl_backend(name: str) -> None:
+    os.environ[NIXL_BACKEND_VARIABLE] = name
+
+
 Model = Annotated[
     str, typer.Argument(envvar="EKIDEN_MODEL", help="A model's name on the Hugging Face hub, or a folder.")
 ]
@@ -55,6 +60,18 @@ Redis = Annotated[str, flag("redis", "The Redis in which workers register, as re
 MaxQueue = Annotated[int, flag("max-queue", "Sequences that may wait for a first token. More get 429.", min=1)]
 DrainSeconds = Annotated[int, flag("drain-seconds", "How long its work may go on after SIGTERM.", min=0, max=10**9)]
 ApiKey = Annotated[str | None, flag("api-key", "The key to send.", callback=read_client_key)]
+AdvertiseHost = Annotated[str | None, flag("advertise-host", "The name by which others reach it.")]
+MetricsPort = Annotated[int | None, flag("metrics-port", "An HTTP port for metrics and probes.", min=1, max=65535)]
+NixlBackend = Annotated[
+    Literal["ucx", "libfabric"],
+    flag(
+        "nixl-backend",
+        "What carries the KV cache between workers. EFA needs libfabric.",
+        case_sensitive=False,
+        callback=_export_nixl_backend,
+        expose_value=False,
+    ),
+]
 Tls = Annotated[bool, flag("tls", "Call it over HTTPS. SSL_CERT_FILE may name a private authority.")]
 
 

@@ -1,16 +1,20 @@
-"""What `ekiden serve` checks and prepares before its children start to work. It also holds the shared weights."""
+"""What `ekiden serve` and `workers` check and prepare before their children start. They hold the shared weights."""
 
 import logging
 import secrets
 from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from ekiden.cli.flags import LOOPBACK
 from ekiden.cli.supervisor import Child
 from ekiden.cli.worker_layout import Placed, lay_out, log_memory
+from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import ROLES, Directory, Role
 from ekiden.core.settings import EngineSettings, format_size
 from ekiden.engine.memory import check_free, check_host_free
@@ -29,24 +33,19 @@ from ekiden.worker.options import WorkerOptions
 log = logging.getLogger(__name__)
 
 
-def assign_children(
-    router: Child,
-    workers: list[Child],
-    roles: list[Role],
-    settings: EngineSettings,
-    options: RouterOptions,
-    folder: Path,
-) -> list[torch.Tensor]:
-    """Plan the workers, and send each child its options.
+class Launch(NamedTuple):
+    """The workers of this machine, planned and checked."""
 
-    Returns the weights that workers share, which the caller must keep while they run.
-    """
-    checkpoint = options.checkpoint
+    checkpoint: Checkpoint
+    placed: list[Placed]
+    shards: list[Weights]  # One for each TP rank.
+
+
+def plan_launch(checkpoint: Checkpoint, settings: EngineSettings, roles: list[Role]) -> Launch:
     placed = lay_out(checkpoint, settings, roles)
     check_allocator(placed[0].plan.device)
     host_devices(placed[0].plan.device, settings.tp)
-    plans_by_device = _by_device(placed)
-    for plans in plans_by_device.values():
+    for plans in _by_device(placed).values():
         # On a CPU all ranks draw on the same memory. On GPUs each checks its own as it starts.
         check_free([plan for plan in plans for _ in range(_ranks_sharing_memory(plan))])
     check_host_free([plan for _, plan in placed for _ in range(settings.tp if isinstance(plan, Plan) else 1)])
@@ -55,7 +54,14 @@ def assign_children(
     shards = [build_model(checkpoint, Weights(dtype, Ranks(rank, settings.tp))).weights for rank in range(settings.tp)]
     log.info("loading %s of weights", format_size(sum(shard.nbytes for shard in shards)))
     shards[0].locate(checkpoint)
+    return Launch(checkpoint, placed, shards)
 
+
+def assign_children(
+    router: Child, workers: list[Child], launch: Launch, options: RouterOptions, folder: Path
+) -> list[torch.Tensor]:
+    """Send the router and the workers their options. Returns what `assign_workers` does."""
+    roles = [role for role, _ in launch.placed]
     # Without Redis, each worker has a socket that a restart can take over, and that no other program can.
     sockets = [None if options.directory else f"unix-abstract:ekiden-{role}-{secrets.token_hex(8)}" for role in roles]
     directory: Directory = options.directory or {
@@ -68,36 +74,37 @@ def assign_children(
     options = replace(options, directory=directory, access=access, worker_metrics=True)
     router.assign(replace(options, expected=Counter(roles)), on_restart=options)
 
+    host = options.host if isinstance(directory, str) else LOOPBACK
+    common = partial(WorkerOptions, directory=directory, host=host, drain_seconds=options.drain_seconds, access=access)
+    return assign_workers(workers, launch, [partial(common, socket_address=address) for address in sockets], folder)
+
+
+def assign_workers(
+    workers: list[Child], launch: Launch, make_options: Sequence[Callable[..., WorkerOptions]], folder: Path
+) -> list[torch.Tensor]:
+    """Send each worker its options, to which this adds the checkpoint, its plan and what it shares with the others.
+
+    Returns the weights that workers share, which the caller must keep while they run.
+    """
+    checkpoint, placed, shards = launch
     sharers = Counter(plan.device for role, plan in placed if role != "encoder" and plan.device.type == "cuda")
     shared_weights = {
         first: [
-            shard.load(checkpoint, gpu) for shard, gpu in zip(shards, host_devices(first, settings.tp), strict=True)
+            shard.load(checkpoint, gpu) for shard, gpu in zip(shards, host_devices(first, len(shards)), strict=True)
         ]
         for first, count in sharers.items()
         if count > 1
     }
     digest = digest_weights(checkpoint) if shared_weights else ""
-    time_sliced = {device: len(plans) for device, plans in plans_by_device.items() if len(plans) > 1}
+    time_sliced = {device: len(plans) for device, plans in _by_device(placed).items() if len(plans) > 1}
     slicer_rows = {
         device: make_slicer_rows(folder / f"time-slicer-{device}", count) for device, count in time_sliced.items()
     }
-    host = options.host if isinstance(directory, str) else LOOPBACK
-    for child, (role, plan), address in zip(workers, placed, sockets, strict=True):
+    for child, (role, plan), make in zip(workers, placed, make_options, strict=True):
         shared = tuple(map(SharedWeights.offer, shared_weights.get(plan.device, ()) if role != "encoder" else ()))
         slicer_row = slicer_rows[plan.device].pop() if plan.device in slicer_rows else None
         child.assign(
-            WorkerOptions(
-                checkpoint,
-                plan,
-                directory,
-                host,
-                socket_address=address,
-                shared=shared,
-                shared_digest=digest if shared else "",
-                slicer_row=slicer_row,
-                drain_seconds=options.drain_seconds,
-                access=options.access,
-            )
+            make(checkpoint, plan, shared=shared, shared_digest=digest if shared else "", slicer_row=slicer_row)
         )
     return [memory for by_rank in shared_weights.values() for memory in by_rank]
 

@@ -1,6 +1,7 @@
 """Starts services as processes, restarts those that die, and leaves none behind."""
 
 import logging
+import signal
 import subprocess
 import sys
 import time
@@ -21,7 +22,8 @@ class Child:
 
     def __init__(self, role: str) -> None:
         self.role = role
-        self.ready = False
+        self.ready = False  # Whether it has ever been.
+        self.serving = False
         self.restart_at: float | None = None
         self._failed_starts = 0
         self._options: Any = None
@@ -43,7 +45,7 @@ class Child:
                 f"got signal {-status}" if status < 0 else f"exited with status {status}"
             )
         if problem is None:
-            self.ready, self._failed_starts = True, 0
+            self.ready, self.serving, self._failed_starts = True, True, 0
         return problem
 
     def schedule_restart(self) -> None:
@@ -57,6 +59,7 @@ class Child:
         self.assign(self._options)
 
     def end(self) -> None:
+        self.serving = False
         self.process.kill()
         self.process.wait()
         self.connection.close()
@@ -69,6 +72,13 @@ class Child:
             command, stdin=subprocess.DEVNULL, pass_fds=[child_end.fileno()], process_group=0
         )
         child_end.close()
+
+
+def exit_on_signals() -> None:
+    """Have a signal to stop raise SystemExit, so that the launcher's clean-up runs."""
+    for number in signal.SIGTERM, signal.SIGHUP, signal.SIGINT:
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # As nohup leaves it.
+            signal.signal(number, lambda *_: sys.exit(0))
 
 
 def supervise(children: list[Child]) -> None:
@@ -88,13 +98,14 @@ def supervise(children: list[Child]) -> None:
 
 
 def stop(children: list[Child], router_seconds: float, worker_seconds: float) -> None:
-    """Drain the router, which is first, and then the workers. A signal meanwhile cuts both drains short."""
+    """Drain the router, if there is one, and then the workers. A signal meanwhile cuts both drains short."""
+    routers = [child for child in children if child.role == "router"]
     try:
         try:
-            _terminate(children[:1], router_seconds)
-            _terminate(children[1:], worker_seconds)
+            _terminate(routers, router_seconds)
+            _terminate([child for child in children if child not in routers], worker_seconds)
         except SystemExit:  # As the signal's handler raises. Told again, the router ends its requests with an error.
-            _terminate(children[:1], 0)
+            _terminate(routers, 0)
     finally:
         for child in children:
             child.end()

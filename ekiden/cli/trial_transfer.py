@@ -14,7 +14,7 @@ import torch
 from ekiden.cache.layout import PAGE_TOKENS, CacheLayout, CacheSpec, Segment
 from ekiden.cache.storage import CacheStorage
 from ekiden.core.errors import StartupError
-from ekiden.core.network import LOOPBACK_INTERFACE, confine_ucx
+from ekiden.core.network import LOOPBACK_INTERFACE, confine_nixl
 from ekiden.kv_transfer.transport import Piece, RemotePool, TransferError, Transport
 
 _BLOCK_BYTES, _BLOCKS, _READS = 8 * 2**20, 8, 5
@@ -60,7 +60,7 @@ async def _read(device: str, source_device: str) -> float:
 
 
 if __name__ == "__main__":
-    confine_ucx(LOOPBACK_INTERFACE, rdma=True)  # RDMA devices that UCX cannot open are among the things to find.
+    confine_nixl(LOOPBACK_INTERFACE, rdma=True)  # RDMA devices that UCX cannot open are among the things to find.
     try:
         if len(sys.argv) == 2:
             _offer_memory(sys.argv[1])

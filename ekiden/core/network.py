@@ -1,4 +1,4 @@
-"""Keeps the sockets of UCX and NCCL on one network interface. They take no key, and would listen on any.
+"""Keeps the sockets of NIXL and NCCL on one network interface. They take no key, and would listen on any.
 
 Both libraries read their variables once, so call these before their first use in a process.
 """
@@ -15,6 +15,9 @@ from ekiden.core.errors import StartupError
 
 RDMA_PORTS = Path("/sys/class/infiniband")
 RDMA_DEVICES = Path("/dev/infiniband")
+NIXL_BACKEND_VARIABLE = "EKIDEN_NIXL_BACKEND"  # The flag sets it, so that every child and rank has it.
+# Without EFA, NIXL takes the first interface that one of these providers lists.
+LIBFABRIC_INTERFACE_VARIABLES = "FI_TCP_IFACE", "FI_SOCKETS_IFACE"
 _MAX_UCX_DEVICES = 64  # UCX aborts on a longer list.
 
 
@@ -24,6 +27,11 @@ class Interface(NamedTuple):
 
 
 LOOPBACK_INTERFACE = Interface("lo", IPv4Address("127.0.0.1"))
+
+
+def nixl_backend() -> str:
+    """Return ucx or libfabric."""
+    return os.environ.get(NIXL_BACKEND_VARIABLE, "").lower() or "ucx"
 
 
 def is_wildcard(host: str) -> bool:
@@ -56,6 +64,16 @@ def find_interface(host: str, advertise_host: str | None = None) -> Interface:
             "Give --host this machine's address on the network that the workers share"
         )
     return routable[0] if routable else LOOPBACK_INTERFACE
+
+
+def confine_nixl(interface: Interface, rdma: bool | None = None) -> None:
+    """Keep the TCP of NIXL's back end on the interface."""
+    if nixl_backend() == "ucx":
+        confine_ucx(interface, rdma)
+        return
+    for name in LIBFABRIC_INTERFACE_VARIABLES:
+        if interface.address.is_loopback or not os.environ.get(name):
+            os.environ[name] = interface.name
 
 
 def confine_ucx(interface: Interface, rdma: bool | None = None) -> None:

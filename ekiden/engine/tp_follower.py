@@ -5,7 +5,9 @@ All ranks have the same logits and sample the same tokens, so no step waits for 
 
 import asyncio
 import gc
+import logging
 import os
+import signal
 import socket
 import sys
 import threading
@@ -20,7 +22,7 @@ from ekiden.cache.budget import Budget
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import InvalidRequestError, StartupError
 from ekiden.core.logs import start_logging
-from ekiden.core.network import confine_ucx, find_interface
+from ekiden.core.network import confine_nixl, find_interface
 from ekiden.core.rpc import join_address
 from ekiden.engine.draft_plan import with_drafter
 from ekiden.engine.engine import Engine
@@ -38,6 +40,10 @@ from ekiden.parallel.handshake import WrongSecretError, connect
 from ekiden.parallel.ranks import Ranks
 from ekiden.parallel.store import join_store
 from ekiden.scheduler.step import Step
+
+log = logging.getLogger(__name__)
+
+_WARNING_SECONDS = 60
 
 
 class TpFollower:
@@ -120,14 +126,15 @@ class TpFollower:
         await self._connections[pool, number].read(Piece(*piece)).wait()
 
 
-def main(model: str, hosts: str, host: str, port: str, rank: str, size: str, device_name: str) -> None:
+def main(model: str, commit: str, hosts: str, host: str, port: str, rank: str, size: str, device_name: str) -> None:
     start_logging(f"rank {rank}")
     topology = TpTopology(int(hosts), host, int(port), os.environ[SECRET_VARIABLE])
-    checkpoint, position, device = Checkpoint(model), Ranks(int(rank), int(size)), torch.device(device_name)
+    checkpoint = Checkpoint(model, revision=commit)
+    position, device = Ranks(int(rank), int(size)), torch.device(device_name)
     on_first_host = position.rank < position.size // topology.hosts
     channel = Channel(_connect(topology, 0 if on_first_host else JOIN_SECONDS))
     if not on_first_host:  # There it has inherited the first rank's interface.
-        confine_ucx(find_interface(channel.local_address))
+        confine_nixl(find_interface(channel.local_address))
     channel.send(
         {"rank": position.rank, "terms": rank_fingerprint(checkpoint, position.size, device), "gpu": gpu_id(device)}
     )
@@ -136,6 +143,8 @@ def main(model: str, hosts: str, host: str, port: str, rank: str, size: str, dev
     async def handle_call(message: dict[str, Any]) -> None:
         try:
             result = await getattr(follower, message["order"])(**message["arguments"])
+            if message["order"] == "start":  # From now on the worker may have work, which its end would cut off.
+                loop.add_signal_handler(signal.SIGTERM, channel.send, {"drain": True})
             channel.send({"id": message["id"], "result": result})
         except TransferError as error:
             channel.send({"id": message["id"], "error": str(error)})
@@ -155,17 +164,19 @@ def main(model: str, hosts: str, host: str, port: str, rank: str, size: str, dev
 
 
 def _connect(topology: TpTopology, retry_seconds: float) -> socket.socket:
-    deadline = time.monotonic() + retry_seconds
+    deadline, next_warning = time.monotonic() + retry_seconds, time.monotonic() + _WARNING_SECONDS
+    address = join_address(topology.host, topology.port)
     while True:
         try:
             return connect(topology.host, topology.port, topology.secret)
         except WrongSecretError as error:
-            sys.exit(f"ekiden: cannot join the first rank at {join_address(topology.host, topology.port)}: {error}")
+            sys.exit(f"ekiden: cannot join the first rank at {address}: {error}")
         except OSError as error:
             if time.monotonic() > deadline:
-                sys.exit(
-                    f"ekiden: the first rank does not answer at {join_address(topology.host, topology.port)}: {error}"
-                )
+                sys.exit(f"ekiden: the first rank does not answer at {address}: {error}")
+            if time.monotonic() > next_warning:
+                next_warning += _WARNING_SECONDS
+                log.warning("still waiting for the first rank at %s: %s", address, error)
             time.sleep(0.5)
 
 

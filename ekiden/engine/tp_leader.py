@@ -17,6 +17,7 @@ import torch
 
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
+from ekiden.core.network import nixl_backend
 from ekiden.core.rpc import PROTOCOL_VERSION, differences, join_address, listen
 from ekiden.engine.devices import device_kind
 from ekiden.engine.numerics import library_versions
@@ -25,12 +26,12 @@ from ekiden.engine.shared_weights import SharedWeights
 from ekiden.parallel.channel import Channel, ChannelClosedError
 from ekiden.parallel.followers import TpFollowers
 from ekiden.parallel.handshake import Acceptor
-from ekiden.parallel.ranks import Ranks
+from ekiden.parallel.ranks import WAIT_FOR_RANKS, Ranks
 from ekiden.parallel.store import host_store
 
 log = logging.getLogger(__name__)
 
-JOIN_SECONDS = 600
+JOIN_SECONDS = int(WAIT_FOR_RANKS.total_seconds())
 SECRET_VARIABLE = "EKIDEN_RANKS_SECRET"  # Not an argument, which other users could read.
 
 
@@ -53,7 +54,7 @@ class TpGroup(NamedTuple):
 
 def rank_fingerprint(checkpoint: Checkpoint, size: int, device: torch.device) -> dict[str, str]:
     """What all ranks of a worker must have in common."""
-    versions = {"protocol": str(PROTOCOL_VERSION), "libraries": library_versions()}
+    versions = {"protocol": str(PROTOCOL_VERSION), "libraries": library_versions(), "NIXL backend": nixl_backend()}
     return {"config": checkpoint.config_digest, "tp": str(size), "device": device_kind(device), **versions}
 
 
@@ -69,8 +70,10 @@ def host_devices(first: torch.device, count: int) -> list[torch.device]:
     return [torch.device("cuda", first.index + offset) for offset in range(count)]
 
 
-def start_rank(model: str, topology: TpTopology, rank: int, size: int, device: torch.device) -> subprocess.Popen[bytes]:
-    arguments = model, topology.hosts, topology.host, topology.port, rank, size, device
+def start_rank(
+    checkpoint: Checkpoint, topology: TpTopology, rank: int, size: int, device: torch.device
+) -> subprocess.Popen[bytes]:
+    arguments = checkpoint.name, checkpoint.commit, topology.hosts, topology.host, topology.port, rank, size, device
     command = [sys.executable, "-P", "-m", "ekiden.engine.tp_follower", *map(str, arguments)]
     environment = os.environ | {SECRET_VARIABLE: topology.secret}
     # In its own group it does not see the terminal's Ctrl-C, and ends with the first rank instead.
@@ -88,9 +91,7 @@ def start_tp_group(
             Acceptor(listen(topology.host, topology.port, "--tp-leader"), topology.secret, connections.put)
         ) as acceptor:
             bound = TpTopology(topology.hosts, acceptor.host, acceptor.port, topology.secret)
-            processes = [
-                start_rank(checkpoint.name, bound, *follower) for follower in _local_followers(devices, plan.tp)
-            ]
+            processes = [start_rank(checkpoint, bound, *follower) for follower in _local_followers(devices, plan.tp)]
             for process in processes:
                 undo.callback(process.wait)
                 undo.callback(process.kill)

@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
@@ -17,6 +18,7 @@ class RankError(EkidenError):
 class TpFollowers:
     def __init__(self, channels: Mapping[int, Channel]) -> None:
         self.lost: Future[str] = Future()  # The reason. It is cancelled by `close`.
+        self.drain_requested: Future[None] = Future()  # Done once a follower has had SIGTERM.
         self._channels = dict(sorted(channels.items()))
         self._ids = count()
         self._pending: dict[int, Future[Any]] = {}
@@ -45,6 +47,10 @@ class TpFollowers:
     def _listen(self, rank: int, channel: Channel) -> None:
         try:
             while "fatal" not in (reply := channel.receive()):
+                if "drain" in reply:
+                    with suppress(InvalidStateError):  # The worker is stopping already.
+                        self.drain_requested.set_result(None)
+                    continue
                 with self._lock:
                     future = self._pending.pop(reply["id"], None)
                 if future and "error" in reply:

@@ -12,8 +12,8 @@ from ekiden.core.network import confine_nccl, find_interface
 from ekiden.kernels.all_reduce import sum_ranks
 
 dist: Any = distributed  # Its classes are not typed.
-# Ranks wait this long for the slowest to load. A dead or frozen one is noticed by its channel instead.
-_TIMEOUT = timedelta(hours=2)
+# Ranks wait this long for the slowest to download and load. A dead or frozen one is noticed by its channel instead.
+WAIT_FOR_RANKS = timedelta(hours=2)
 # Up to this size a one-shot all-reduce (one all-gather) is faster than a two-shot one (all-to-all, then all-gather).
 _ONE_SHOT_BYTES = 2**20
 
@@ -29,13 +29,15 @@ class Ranks:
     @classmethod
     def connect(cls, rank: int, size: int, store: Any, local_address: str, nccl: bool) -> "Ranks":
         """Join the process group. NCCL's or gloo's sockets listen only on the interface of `local_address`."""
+        store.set_timeout(WAIT_FOR_RANKS)  # NCCL connects at its first collective, under the store's timeout.
         if nccl:
             confine_nccl(find_interface(local_address))
             settings = dist.ProcessGroupNCCL.Options()
-            settings._timeout = _TIMEOUT
+            settings._timeout = WAIT_FOR_RANKS
             return cls(rank, size, dist.ProcessGroupNCCL(store, rank, size, settings))
         options: Any = dist.ProcessGroupGloo._Options()
-        options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname=local_address)], _TIMEOUT
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=local_address)]
+        options._timeout = WAIT_FOR_RANKS
         return cls(rank, size, dist.ProcessGroupGloo(store, rank, size, options))
 
     def share(self, count: int, what: str) -> range:

@@ -38,6 +38,8 @@ class EngineWorker(Lender):
         self.fingerprint["tp"] = str(engine.plan.tp)
         if engine.plan.budget.slots:  # Both sides must agree on whether SSM snapshots are handed off.
             self.fingerprint["snapshots"] = str(engine.plan.prefix_cache)
+        if engine.followers:
+            self.drain_requested = engine.followers.drain_requested
         self.loop = EngineLoop(engine)
         self.peers = Peers(self.transport, self.fingerprint, self.announce)
         self.puller = Puller(engine, self.loop, self.peers)

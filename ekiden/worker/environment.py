@@ -12,6 +12,7 @@ import torch
 from ekiden.core.errors import StartupError
 from ekiden.core.settings import format_size
 from ekiden.engine.plan import DevicePlan
+from ekiden.kv_transfer import backend
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ _CAP_IPC_LOCK = 14
 
 def check_environment(plan: DevicePlan) -> None:
     check_allocator(plan.device)
+    backend.prepare()
     check_shared_memory()
     if any(RDMA_DEVICES.glob("uverbs*")) and not may_lock_any_memory():
         _, hard_limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)

@@ -11,6 +11,7 @@ import grpc
 
 from ekiden.core.rpc import begin_reply
 from ekiden.kv_transfer import lease
+from ekiden.kv_transfer.backend import with_backend
 from ekiden.kv_transfer.handoff import EvictedError, NonFiniteScoresError
 from ekiden.kv_transfer.transport import TransferError
 from ekiden.protos.internal_pb2 import Empty, Keys, LeaseEvent, LeaseMessage, Matched, PeerInfo
@@ -45,7 +46,7 @@ class Lender(Worker):
     async def Pair(self, request: Empty, context: Context) -> AsyncIterator[PeerInfo]:
         """Send this worker's NIXL metadata, and keep the stream open so that the peer sees when the process ends."""
         pools = [PeerInfo.Pool(**pool._asdict()) for pool in self.transport.pools]
-        yield PeerInfo(id=self.id, fingerprint=self.pairing_fingerprint, pools=pools)
+        yield PeerInfo(id=self.id, fingerprint=with_backend(self.pairing_fingerprint), pools=pools)
         await asyncio.Event().wait()
 
     async def Match(self, request: Keys, context: Context) -> Matched:

@@ -7,17 +7,18 @@ import logging
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext
+from typing import Any
 
 import uvloop
 
 from ekiden.core.errors import StartupError
 from ekiden.core.membership import open_membership
-from ekiden.core.network import advertised_host, confine_ucx, find_interface
-from ekiden.core.rpc import join_address
+from ekiden.core.network import advertised_host, confine_nixl, find_interface
+from ekiden.core.rpc import join_address, listen
 from ekiden.core.signals import stop_events
 from ekiden.engine.memory import limit_memory
 from ekiden.worker.environment import check_environment
-from ekiden.worker.monitoring import monitored
+from ekiden.worker.monitoring import WorkerProbe, monitored
 from ekiden.worker.options import WorkerOptions
 from ekiden.worker.worker import Worker
 
@@ -29,9 +30,9 @@ _WATCHDOG_SECONDS = 5
 
 
 def run_worker(service: type[Worker], options: WorkerOptions, on_ready: Callable[[], None]) -> None:
-    """Load the model and serve. After SIGTERM or SIGINT, drain and end the process."""
+    """Load the model and serve. After SIGTERM or SIGINT, or a TP follower's SIGTERM, drain and end the process."""
+    confine_nixl(find_interface(options.host, options.advertise_host))
     check_environment(options.plan)
-    confine_ucx(find_interface(options.host, options.advertise_host))
     worker = service.load(options)
     limit_memory(options.plan, bool(options.shared))
     gc.freeze()  # Or each full collection would walk all of torch and transformers, and stall every stream.
@@ -46,7 +47,8 @@ async def serving(worker: Worker, options: WorkerOptions) -> AsyncIterator[None]
     address = options.socket_address or join_address(advertised_host(options.host, options.advertise_host), port)
     worker.address = address
     worker.add_to(server)
-    monitoring = monitored(worker, options.host, options.metrics_port) if options.metrics_port else nullcontext()
+    probes = listen(options.host, options.metrics_port, "--metrics-port") if options.metrics_port else None
+    monitoring = monitored(WorkerProbe(worker), probes) if probes else nullcontext()
     await server.start()
     try:
         async with monitoring, asyncio.TaskGroup() as group, membership.register(worker.role, address):
@@ -80,14 +82,18 @@ async def _serve_until_stopped(worker: Worker, options: WorkerOptions, on_ready:
     async with serving(worker, options):
         watchdog = asyncio.create_task(_exit_if_stuck(worker))
         on_ready()
-        await stop.wait()
+        asked: list[asyncio.Future[Any]] = [
+            asyncio.create_task(stop.wait()),
+            asyncio.wrap_future(worker.drain_requested),
+        ]
+        await asyncio.wait(asked, return_when=asyncio.FIRST_COMPLETED)
         log.info("draining for up to %g s", options.drain_seconds)
         exit_conditions = [
             asyncio.create_task(work) for work in (worker.gate.drain(options.drain_seconds), hurry.wait())
         ]
         await asyncio.wait(exit_conditions, return_when=asyncio.FIRST_COMPLETED)
         await asyncio.sleep(_LINGER_SECONDS)
-        for task in watchdog, *exit_conditions:
+        for task in watchdog, *asked, *exit_conditions:
             task.cancel()
 
 

@@ -7,6 +7,7 @@ import socket
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -19,6 +20,7 @@ from ekiden.cache.storage import CacheStorage
 from ekiden.core.access import Access
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.membership import Role
+from ekiden.core.network import nixl_backend
 from ekiden.core.rpc import PROTOCOL_VERSION, begin_reply
 from ekiden.core.tracing import Tracer
 from ekiden.engine.devices import device_kind
@@ -71,6 +73,7 @@ class Worker(ABC):
         self._watchers: set[asyncio.Event] = set()
         self._quarantine_slot = asyncio.Lock()
         self.gate = AdmissionGate(self.announce)
+        self.drain_requested: Future[None] = Future()  # By a TP follower that is to stop.
 
     @classmethod
     @abstractmethod
@@ -126,7 +129,7 @@ class Worker(ABC):
             host=socket.gethostname(),
             pid=os.getpid(),
             device=str(self._plan.device),
-            transport=transport.NAME,
+            transport=f"nixl/{nixl_backend()}",
             fingerprint=self.fingerprint,
             weights_bytes=self._plan.budget.weights_bytes,
             reserve_bytes=self._plan.budget.reserve_bytes,

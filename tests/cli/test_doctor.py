@@ -4,8 +4,6 @@ import subprocess
 import time
 from contextlib import ExitStack
 
-import pytest
-
 from ekiden.cli import doctor
 from ekiden.core.progress import Progress
 from tests.servers import ByHand, ekiden, wait_for
@@ -30,23 +28,6 @@ def test_a_transfer_that_cannot_work_names_the_variables(monkeypatch):
     monkeypatch.setenv("UCX_TLS", "no_such_transport")
     (finding,) = doctor.check_transfer("cpu", "cpu")
     assert (finding.state, "UCX_TLS" in finding.remedy) == ("failed", True)
-
-
-@pytest.mark.parametrize(
-    ("state", "has_device", "wanted"),
-    [
-        ("4: ACTIVE", True, "mlx5_0:1"),
-        ("4: ACTIVE", False, "mlx5_0:1 cannot be opened"),
-        ("1: DOWN", True, "no port is active"),
-    ],
-)
-def test_rdma_ports_are_read_as_linux_lists_them(monkeypatch, tmp_path, state, has_device, wanted):
-    (port := tmp_path / "mlx5_0/ports/1").mkdir(parents=True)
-    (port / "state").write_text(f"{state}\n")
-    (tmp_path / ("uverbs0" if has_device else "other")).touch()
-    monkeypatch.setattr(doctor, "RDMA_PORTS", tmp_path)
-    monkeypatch.setattr(doctor.environment, "RDMA_DEVICES", tmp_path)
-    assert doctor.check_rdma().found == wanted
 
 
 def test_only_a_long_step_logs_its_progress(caplog, capsys, monkeypatch):

@@ -86,5 +86,5 @@ def test_ranks_on_two_hosts_serve_an_image_and_end_together(checkpoint, tmp_path
         assert cluster.total("handoffs") == 1
         os.kill(hosts["decode"][1].pid, signal.SIGKILL)
         hosts["prefill"][0].terminate()
-        assert [hosts["decode"][0].wait(10), *(host.wait(10) for host in hosts["prefill"])] == [1, 0, 1]
+        assert [hosts["decode"][0].wait(10), *(host.wait(30) for host in hosts["prefill"])] == [1, 0, 0], "it drained"
     Reference(model).assert_agrees(messages, answer)

@@ -13,6 +13,7 @@ import pytest
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import FatalRequestError, InvalidRequestError, OverloadedError, UnavailableError
 from ekiden.core.images import PromptImage
+from ekiden.core.rpc import listen
 from ekiden.core.settings import EngineSettings
 from ekiden.decode_service.service import DecodeService
 from ekiden.encoder_service import runner, service, supply
@@ -26,7 +27,7 @@ from ekiden.router.inputs.image_files import ImageFiles, ImageSource
 from ekiden.router.inputs.supply import ImageFile, SupplyCall
 from ekiden.router.request import Request
 from ekiden.router.router import Router
-from ekiden.worker.monitoring import monitored
+from ekiden.worker.monitoring import WorkerProbe, monitored
 from tests.in_one_loop import WEIGHTS, Members, joined, until, whole_answer
 from tests.plans import memory_for, plan_for
 from tests.servers import free_port
@@ -383,7 +384,10 @@ async def test_a_worker_fails_its_probes_only_while_its_device_is_stuck(started,
     monkeypatch.setattr("ekiden.worker.worker.STUCK_SECONDS", {"cpu": 0.3, "cuda": 0.3})
     async with started() as trio:
         worker, port = getattr(trio, role), free_port()
-        async with monitored(worker, "127.0.0.1", port), httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}") as http:
+        async with (
+            monitored(WorkerProbe(worker), listen("127.0.0.1", port, "")),
+            httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}") as http,
+        ):
 
             async def probes():
                 await asyncio.sleep(0.35)

@@ -183,6 +183,14 @@ async def test_a_lease_meant_for_an_earlier_process_at_the_address_is_refused(pa
             await stub.Lease(iter([LeaseMessage(open=LeaseMessage.Open(lender="prefill-earlier"))])).read()
 
 
+async def test_a_peer_with_another_nixl_back_end_is_refused_by_that_name(paired, monkeypatch):
+    monkeypatch.setattr("ekiden.worker.lender.with_backend", lambda terms: {**terms, "NIXL backend": "libfabric"})
+    async with paired() as pair:
+        await pair.ask(PROMPT)
+        (link,) = pair.decode.status().links
+        assert link.refusal == "NIXL backend is libfabric there and ucx here"
+
+
 async def test_a_router_that_lags_gets_the_steps_it_missed_in_one_message(paired):
     async with paired() as pair:
         (link,) = pair.router.fleet.decodes.values()

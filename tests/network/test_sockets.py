@@ -85,6 +85,6 @@ class Nccl:
     def __init__(self, *_):
         print(json.dumps([os.environ.get("NCCL_SOCKET_" + name) for name in ("IFNAME", "FAMILY")]))
 torch.distributed.ProcessGroupNCCL = Nccl
-Ranks.connect(0, 2, None, {address!r}, nccl=True)
+Ranks.connect(0, 2, torch.distributed.HashStore(), {address!r}, nccl=True)
 """
     assert machine.python(script) == wanted

@@ -2,6 +2,8 @@
 
 import socket
 import threading
+from contextlib import closing
+from datetime import timedelta
 
 import psutil
 import pytest
@@ -17,6 +19,8 @@ from ekiden.engine.devices import Memory
 from ekiden.engine.tp_leader import TpTopology
 from ekiden.parallel import channel
 from ekiden.parallel.followers import RankError, TpFollowers
+from ekiden.parallel.ranks import Ranks
+from ekiden.parallel.store import host_store
 from tests.checkpoints import assert_float32_agrees, random_prompt
 from tests.plans import plan_for
 
@@ -72,12 +76,21 @@ def test_workers_take_runs_of_gpus(tiny, monkeypatch, gpus, firsts):
 
 def test_where_hosts_meet():
     assert parse_topology(4, 2, 1, " [::1]:29500 ") == TpTopology(2, "::1", 29500)
+    assert parse_topology(4, 2, 0, ":29500", "secret", "fd01::1") == TpTopology(2, "fd01::1", 29500)
     for arguments, cause in [
+        ((4, 2, 1, ":1", "secret", "10.1.0.1"), "HOST:PORT"), ((4, 2, 0, ":1", "secret", "0.0.0.0"), "HOST:PORT"),
         ((4, 3, 0, "a:1"), "must divide"), ((4, 2, 2, "a:1"), "must be below"),
         *(((4, 2, 0, leader), "HOST:PORT") for leader in ("", "a", "a:b", "tcp://a:1")),
     ]:  # fmt: skip
         with pytest.raises(StartupError, match=cause):
             parse_topology(*arguments)
+
+
+def test_the_store_under_which_nccl_connects_waits_for_a_host_that_loads_late():
+    store, tunnel = host_store("127.0.0.1", "secret")
+    with closing(tunnel):
+        Ranks.connect(0, 1, store, "127.0.0.1", nccl=False)
+    assert store.timeout == timedelta(hours=2)
 
 
 def test_a_dead_rank_is_an_error_and_not_a_wait(tiny):

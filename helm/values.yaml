@@ -10,8 +10,16 @@ device: cuda
 dtype: auto
 kvCacheDtype: auto
 tp: 1 # The GPUs of each prefill and decode worker.
+nixlBackend: ucx # Or libfabric, for EFA.
 maxModelLen: 0 # 0 leaves the choice to Ekiden, here and below.
 maxImageTokens: 0
+
+# A worker with more ranks than a node has GPUs spans nodes, and no pod may ask for more than these.
+gpusPerNode: 8
+nodesPerWorker: 0 # 0 is as few as hold it.
+leaderWorkerSet: # Makes the pods of such workers, in place of StatefulSets. It needs that controller.
+  enabled: false
+  annotations: {}
 
 # Speculative decoding. It changes no bit, so workers with different values pair.
 draft: auto # Or none, ngram, mtp, or a model as in `model`.
@@ -28,6 +36,7 @@ apiKey: "" # One key or a list. Without any, only the release's namespace reache
 anonymous: false # Lets others reach them without a key.
 clusterSecret: "" # Without which workers refuse a call. Generated if empty.
 checksumSalt: "" # Of the annotation that restarts pods when a secret changes. Generated if empty.
+generateSecrets: auto # By helm, or by a job in the cluster. auto is job under `helm template`.
 existingSecrets: {} # hfToken, apiKey, clusterSecret or redisUrl, each as {name, key}.
 tls: # `secret` names a TLS Secret of your own. Without one, the chart makes certificates.
   gateway: {enabled: false, secret: ""}
@@ -40,6 +49,18 @@ rdma:
   resources: {}
 shmSize: 1Gi
 runtimeClassName: ""
+hostNetwork: # For workers, which then take ports from basePort to basePort + 502.
+  enabled: false
+  basePort: 21000
+serviceAccount:
+  create: false
+  name: ""
+  annotations: {}
+commonLabels: {} # On every object and pod.
+priorityClassName: ""
+initContainers: [] # These three are for routers and workers. A role's own are added.
+extraVolumes: []
+extraVolumeMounts: []
 startupSeconds: 3600
 terminationGracePeriodSeconds: 3600 # For a router to finish its streams. A worker takes at most 30.
 podSecurityContext:
@@ -51,8 +72,8 @@ podSecurityContext:
   seccompProfile:
     type: RuntimeDefault
 
-# Each role, and redis, also takes nodeSelector, tolerations, affinity, topologySpreadConstraints and podAnnotations.
-# Each role also takes env and strategy.
+# Each role, and redis, also takes nodeSelector, tolerations, affinity, topologySpreadConstraints, priorityClassName,
+# podLabels and podAnnotations. Each role also takes env, strategy, initContainers, extraVolumes and extraVolumeMounts.
 router:
   replicas: 2
   imageHosts: []
@@ -70,7 +91,7 @@ prefill:
 decode:
   replicas: 1
   memory: ""
-  hostCache: "" # Such as 64GiB, for each pod. Its memory request must cover that.
+  hostCache: "" # Such as 64GiB, for each worker. Its pods' memory requests must cover that.
   resources: {}
   autoscaling: {enabled: false, maxReplicas: 4, target: 0.7} # The share of the cache that is held.
 
@@ -79,6 +100,16 @@ encoder:
   memory: ""
   resources: {}
   autoscaling: {enabled: false, maxReplicas: 4, target: 8} # Images that wait.
+
+# Pods that each hold workers of every role, which hand off by CUDA IPC. The roles' replicas then count the workers in
+# each pod, and all that a role takes besides goes here.
+colocated:
+  enabled: false
+  replicas: 1
+  memory: ""
+  hostCache: ""
+  resources: {}
+  autoscaling: {enabled: false, maxReplicas: 4, target: 0.7} # The share of decode's cache that is held.
 
 redis:
   url: "" # Your own Redis, in place of the bundled one.
@@ -105,6 +136,7 @@ grpcRoute:
   enabled: false
   parentRefs: []
   hostnames: []
+  backendTrafficPolicy: auto # Lifts Envoy Gateway's limit of 15 s on a stream. auto is true if that is installed.
 
 networkPolicy:
   enabled: true

@@ -7,9 +7,10 @@ ekiden-{{ .Release.Name | replace "." "-" | trunc 37 }}-{{ sha256sum .Release.Na
 {{- end -}}
 {{- end }}
 
-{{/* The roles that have pods, with spaces between. */}}
-{{- define "ekiden.roles" -}}
-router{{ if .Values.prefill.replicas }} prefill{{ end }} decode{{ if .Values.encoder.replicas }} encoder{{ end }}
+{{/* The same in at most 32 characters, for objects whose controllers add to their names and put the result in a label. */}}
+{{- define "ekiden.shortName" -}}
+{{- $name := include "ekiden.name" . }}
+{{- le (len $name) 32 | ternary $name (print (trunc 23 $name) "-" (sha256sum $name | trunc 8)) }}
 {{- end }}
 
 {{/* Takes (list $ component). Upgrades cannot change a selector, so these must stay as they are. */}}
@@ -29,14 +30,22 @@ matchExpressions:
   - {key: app.kubernetes.io/component, operator: In, values: {{ rest . | toJson }}}
 {{- end }}
 
-{{/* Takes (list $ component). It ends with the labels, so that more can follow. */}}
+{{/* Takes a map of the user's texts, and gives its entries, each after a line break. */}}
+{{- define "ekiden.entries" -}}
+{{- range $key, $text := . }}
+{{ toJson $key }}: {{ toJson $text }}
+{{- end }}
+{{- end }}
+
+{{/* Takes (list $ component), or (list $ component name) for an object that is not named after its component. */}}
 {{- define "ekiden.metadata" -}}
 {{- $ := first . -}}
-name: {{ include "ekiden.name" $ }}-{{ last . }}
+name: {{ eq (len .) 3 | ternary (last .) (print (include "ekiden.name" $) "-" (last .)) }}
 namespace: {{ quote $.Release.Namespace }}
 labels:
-  {{- include "ekiden.selector" . | nindent 2 }}
+  {{- include "ekiden.selector" (slice . 0 2) | nindent 2 }}
   app.kubernetes.io/version: {{ quote $.Chart.AppVersion }}
   app.kubernetes.io/managed-by: {{ $.Release.Service }}
   helm.sh/chart: {{ $.Chart.Name }}-{{ $.Chart.Version | replace "+" "_" }}
+  {{- include "ekiden.entries" $.Values.commonLabels | replace "\n" "\n  " }}
 {{- end }}

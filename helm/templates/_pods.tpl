@@ -1,25 +1,28 @@
+{{/* What all pods have in common. */}}
+
 {{- define "ekiden.image" -}}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
 
-{{/* Takes (list $ component secretKeys). */}}
+{{/* Takes (list $ component ownValues secretKeys). */}}
 {{- define "ekiden.podMetadata" -}}
 {{- $ := first . }}
-{{- $annotations := (get $.Values (index . 1)).podAnnotations | default dict -}}
-labels: {{- include "ekiden.selector" (initial .) | nindent 2 }}
-annotations:
-  checksum/secrets: {{ include "ekiden.secretChecksum" (list $ (last .)) | quote }}
-  {{- range $key, $text := $annotations }}
-  {{ quote $key }}: {{ quote $text }}
-  {{- end }}
+{{- $own := index . 2 }}
+{{- $labels := include "ekiden.selector" (slice . 0 2) | fromYaml }}
+{{- range list $.Values.commonLabels $own.podLabels }}
+  {{- range $key, $text := . }}{{ $_ := set $labels $key $text }}{{ end }}
+{{- end }}
+{{- $annotations := deepCopy ($own.podAnnotations | default dict) }}
+{{- with include "ekiden.secretChecksum" (list $ (last .)) }}{{ $_ := set $annotations "checksum/secrets" . }}{{ end -}}
+labels: {{ toJson $labels }}
+annotations: {{ toJson $annotations }}
 {{- end }}
 
-{{/* Takes (list $ placement), and gives what the specs of all pods have. */}}
+{{/* Takes (list $ ownValues), and gives what the specs of all pods have. */}}
 {{- define "ekiden.podSpec" -}}
 {{- $ := first . -}}
 # For a Service named ekiden, a link would set EKIDEN_PORT to a URL.
 enableServiceLinks: false
-automountServiceAccountToken: false
 securityContext: {{- toYaml $.Values.podSecurityContext | nindent 2 }}
 {{- with $.Values.image.pullSecrets }}
 imagePullSecrets:
@@ -27,8 +30,25 @@ imagePullSecrets:
   - name: {{ quote . }}
   {{- end }}
 {{- end }}
+{{- with (last .).priorityClassName | default $.Values.priorityClassName }}
+priorityClassName: {{ quote . }}
+{{- end }}
 {{- with pick (last .) "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" }}
 {{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{- define "ekiden.serviceAccountName" -}}
+{{- with .Values.serviceAccount }}
+  {{- .name | default (.create | default false | ternary (print (include "ekiden.name" $) "-pods") "") }}
+{{- end }}
+{{- end }}
+
+{{/* The account of every pod that does not call the API server. */}}
+{{- define "ekiden.podAccount" -}}
+automountServiceAccountToken: false
+{{- with include "ekiden.serviceAccountName" . }}
+serviceAccountName: {{ quote . }}
 {{- end }}
 {{- end }}
 
@@ -55,73 +75,4 @@ capabilities:
   value: {{ kindIs "string" $value | ternary $value (toJson $value) | replace "$" "$$" | quote }}
 {{- end }}
 {{- end }}
-{{- end }}
-
-{{/*
-Takes (list $ role), and gives how long its pod may take to stop. A router must finish its streams. A worker can hand
-them over, and until it has, it keeps its GPU from the pod that replaces it.
-*/}}
-{{- define "ekiden.graceSeconds" -}}
-{{- $ := first . }}
-{{- $env := merge dict ((get $.Values (last .)).env | default dict) ($.Values.env | default dict) }}
-{{- $seconds := int $.Values.terminationGracePeriodSeconds }}
-{{- or (eq (last .) "router") (hasKey $env "EKIDEN_DRAIN_SECONDS") | ternary $seconds (min $seconds 30) }}
-{{- end }}
-
-{{/* Takes (list $ role), and gives the env entries of a router or a worker. */}}
-{{- define "ekiden.roleEnv" -}}
-{{- $ := first . }}
-{{- $own := get $.Values (last .) }}
-{{- $podIP := dict "fieldRef" (dict "fieldPath" "status.podIP") }}
-{{- /* torch asks for the user's name, which an arbitrary uid lacks. Triton keeps its kernels under HOME. */}}
-{{- $env := dict "HOME" "/tmp" "USER" "ekiden" "HF_HUB_CACHE" "/models/hub" "EKIDEN_MODEL" $.Values.model }}
-{{- $_ := set $env "EKIDEN_DRAIN_SECONDS" (sub (include "ekiden.graceSeconds" .) 10) }}
-{{- $optional := dict }}
-{{- if eq (last .) "router" }}
-  {{- $env = merge $env (dict "POD_IP" $podIP "EKIDEN_PORT" 8000 "EKIDEN_GRPC_PORT" 50051) }}
-  {{- $optional = dict "EKIDEN_IMAGE_HOSTS" (join "," $own.imageHosts) "EKIDEN_HANDOFF" $own.handoff }}
-  {{- $_ := set $optional "EKIDEN_SERVED_MODEL_NAME" (join "\n" $.Values.servedModelNames) }}
-  {{- /* Without a key, it is the NetworkPolicy that keeps other namespaces out. */}}
-  {{- $_ := set $optional "EKIDEN_ANONYMOUS" (not (include "ekiden.hasKey" $)) }}
-{{- else }}
-  {{- /* A worker advertises the address that it listens on. */}}
-  {{- $env = merge $env (dict "EKIDEN_HOST" $podIP "EKIDEN_PORT" 9000 "EKIDEN_METRICS_PORT" 9400) }}
-  {{- $env = merge $env (dict "EKIDEN_DEVICE" $.Values.device "EKIDEN_DTYPE" $.Values.dtype) }}
-  {{- $optional = dict "EKIDEN_KV_CACHE_DTYPE" $.Values.kvCacheDtype "EKIDEN_MEMORY" $own.memory "EKIDEN_HOST_CACHE" $own.hostCache "EKIDEN_MAX_MODEL_LEN" (int $.Values.maxModelLen) "EKIDEN_MAX_IMAGE_TOKENS" (int $.Values.maxImageTokens) }}
-  {{- if ne (last .) "encoder" }}
-    {{- $_ := set $env "EKIDEN_TP" (int $.Values.tp) }}
-    {{- $optional = merge $optional (dict "EKIDEN_DRAFT" $.Values.draft "EKIDEN_DRAFT_TOKENS" (int $.Values.draftTokens)) }}
-  {{- end }}
-{{- end }}
-{{- $_ := set $optional "EKIDEN_REVISION" $.Values.revision }}
-{{- $_ := set $optional "EKIDEN_CHAT_TEMPLATE" $.Values.chatTemplate }}
-{{- $tls := include "ekiden.tlsMounts" . | fromJson }}
-{{- if $tls.gateway }}{{ $env = merge $env (dict "EKIDEN_TLS_CERT" "/tls/gateway/tls.crt" "EKIDEN_TLS_KEY" "/tls/gateway/tls.key") }}{{ end }}
-{{- if $tls.workers }}{{ $_ := set $env "EKIDEN_CLUSTER_TLS" "/tls/workers" }}{{ end }}
-{{- range $name, $value := $optional }}
-  {{- if $value }}{{ $_ := set $env $name $value }}{{ end }}
-{{- end }}
-{{- range $given := list $.Values.env $own.env }}
-  {{- range $name, $value := $given }}{{ $_ := set $env $name $value }}{{ end }}
-{{- end }}
-{{- include "ekiden.env" $env }}
-{{- end }}
-
-{{/* Takes (list $ role), and gives the role's resources with its GPUs and RDMA devices. */}}
-{{- define "ekiden.resources" -}}
-{{- $ := first . }}
-{{- $own := get $.Values (last .) }}
-{{- $limits := dict }}
-{{- if ne (last .) "router" }}
-  {{- $limits = deepCopy $.Values.rdma.resources }}
-  {{- $gpus := dig "gpus" (eq (last .) "encoder" | ternary 1 $.Values.tp) $own | int }}
-  {{- if and (eq $.Values.device "cuda") $gpus }}{{ $_ := set $limits "nvidia.com/gpu" $gpus }}{{ end }}
-{{- end }}
-{{- $resources := deepCopy ($own.resources | default dict) }}
-{{- if and (eq (last .) "router") (not (dig "limits" "memory" "" $resources)) }}
-  {{- $memory := not $.Values.encoder.replicas | ternary "1Gi" "3Gi" }}
-  {{- $resources = merge $resources (dict "requests" (dict "memory" $memory)) }}
-{{- end }}
-{{- with $limits }}{{ $resources = merge $resources (dict "limits" .) }}{{ end }}
-{{- toYaml $resources }}
 {{- end }}

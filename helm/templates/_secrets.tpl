@@ -12,12 +12,32 @@
 {{ if not (or .Values.anonymous (include "ekiden.hasKey" .)) }}true{{ end }}
 {{- end }}
 
-{{/* Takes (list $ key). Gives what the installed Secret has under that key, or else random text. */}}
+{{/* Whether a Job generates secrets in the cluster. Without a cluster to ask, as under `helm template`, Helm cannot keep its own. */}}
+{{- define "ekiden.generatesByJob" -}}
+{{- if not (hasKey .Values "generates-by-job") }}
+  {{- $by := .Values.generateSecrets | default "auto" }}
+  {{- /* A cluster answers with a list, even an empty one. Helm may list Secrets, as it keeps its releases in them. */}}
+  {{- $_ := set .Values "generates-by-job" (or (eq $by "job") (and (eq $by "auto") (not (lookup "v1" "Secret" .Release.Namespace "")))) }}
+{{- end }}
+{{- if get .Values "generates-by-job" }}true{{ end }}
+{{- end }}
+
+{{/* The keys that pods take from the Secret that the Job fills, as JSON. */}}
+{{- define "ekiden.jobKeys" -}}
+{{- $keys := list }}
+{{- if include "ekiden.generatesByJob" . }}
+  {{- if not (or .Values.clusterSecret .Values.existingSecrets.clusterSecret) }}{{ $keys = list "clusterSecret" }}{{ end }}
+  {{- if and (include "ekiden.bundlesRedis" .) (not .Values.redis.password) }}{{ $keys = concat $keys (list "redisPassword" "redisUrl") }}{{ end }}
+{{- end }}
+{{- toJson $keys }}
+{{- end }}
+
+{{/* Takes (list $ key). Unless a Job generates secrets, it gives what the installed Secret has under that key, or else random text. */}}
 {{- define "ekiden.generated" -}}
 {{- $ := first . }}
 {{- /* Kept in the values, so that every template sees the same text. */}}
 {{- $slot := print "generated-" (last .) }}
-{{- if not (hasKey $.Values $slot) }}
+{{- if not (or (hasKey $.Values $slot) (include "ekiden.generatesByJob" $)) }}
   {{- $installed := lookup "v1" "Secret" $.Release.Namespace (print (include "ekiden.name" $) "-secrets") }}
   {{- $_ := set $.Values $slot (dig "data" (last .) "" $installed | b64dec | default (randAlphaNum 32)) }}
 {{- end }}
@@ -33,15 +53,17 @@
 {{- end }}
 {{- if include "ekiden.bundlesRedis" . }}
   {{- $password := .Values.redis.password | default (include "ekiden.generated" (list . "redisPassword")) }}
-  {{- $_ := set $texts "redisPassword" $password }}
-  {{- $_ := set $texts "redisUrl" (printf "redis://:%s@%s-redis:6379" (urlquery $password | replace "+" "%20") (include "ekiden.name" .)) }}
+  {{- with $password }}
+    {{- $_ := set $texts "redisPassword" . }}
+    {{- $_ := set $texts "redisUrl" (printf "redis://:%s@%s-redis:6379" (urlquery . | replace "+" "%20") (include "ekiden.name" $)) }}
+  {{- end }}
 {{- end }}
 {{- $data := dict }}
 {{- range $key, $text := $texts }}
   {{- if $text }}{{ $_ := set $data $key (b64enc $text) }}{{ end }}
 {{- end }}
 {{- if $data }}
-  {{- $_ := set $data "checksumSalt" (.Values.checksumSalt | default (include "ekiden.generated" (list . "checksumSalt")) | b64enc) }}
+  {{- with .Values.checksumSalt | default (include "ekiden.generated" (list . "checksumSalt")) }}{{ $_ := set $data "checksumSalt" (b64enc .) }}{{ end }}
 {{- end }}
 {{- toJson $data }}
 {{- end }}
@@ -54,6 +76,8 @@
 {{- $source := get $.Values.existingSecrets $key }}
 {{- if hasKey $own $key }}
   {{- $source = dict "name" (print (include "ekiden.name" $) "-secrets") "key" $key }}
+{{- else if has $key (include "ekiden.jobKeys" $ | fromJsonArray) }}
+  {{- $source = dict "name" (print (include "ekiden.name" $) "-generated") "key" $key }}
 {{- end }}
 {{- with $source }}
 - name: {{ $variable }}
@@ -65,11 +89,11 @@
 
 {{/*
 Takes the same. As an annotation, it replaces a pod when a secret that the pod reads has changed.
-Its salt is only in the Secret, so whoever may read pods cannot test guesses against it.
+Its salt is only in the Secret, so whoever may read pods cannot test guesses against it. Without a salt it is empty.
 */}}
 {{- define "ekiden.secretChecksum" -}}
 {{- $own := include "ekiden.secrets" (first .) | fromJson }}
 {{- $read := list $own.checksumSalt }}
 {{- range last . }}{{ $read = append $read (get $own .) }}{{ end }}
-{{- toJson $read | sha256sum }}
+{{- if and $own.checksumSalt (last .) }}{{ toJson $read | sha256sum }}{{ end }}
 {{- end }}

@@ -15,6 +15,17 @@
 {{- toJson $mounts }}
 {{- end }}
 
+{{/* Takes (list $ kind), and gives as JSON the names in a certificate that the chart makes. */}}
+{{- define "ekiden.certificateNames" -}}
+{{- $ := first . }}
+{{- $names := list "localhost" }}
+{{- range $suffix := list "-router" "-routers" }}
+  {{- $service := print (include "ekiden.name" $) $suffix }}
+  {{- $names = concat $names (list $service (print $service "." $.Release.Namespace) (print $service "." $.Release.Namespace ".svc")) }}
+{{- end }}
+{{- eq (last .) "workers" | ternary (list "ekiden-worker") $names | toJson }}
+{{- end }}
+
 {{- define "ekiden.scheme" -}}
 {{ include "ekiden.tlsSecret" (list . "gateway") | empty | ternary "http" "https" }}
 {{- end }}

@@ -1,15 +1,10 @@
 {{- /* For each kind of TLS that has no Secret of the user's. Upgrades keep it. */}}
-{{- $router := print (include "ekiden.name" .) "-router" }}
 {{- range $kind, $own := .Values.tls }}
-{{- if and $own.enabled (not $own.secret) }}
+{{- if and $own.enabled (not $own.secret) (not (include "ekiden.generatesByJob" $)) }}
 {{- $data := (lookup "v1" "Secret" $.Release.Namespace (include "ekiden.tlsSecret" (list $ $kind))).data }}
 {{- if not $data }}
-  {{- $names := list "localhost" }}
-  {{- range $service := list $router (print $router "s") }}
-    {{- $names = concat $names (list $service (print $service "." $.Release.Namespace) (print $service "." $.Release.Namespace ".svc")) }}
-  {{- end }}
   {{- $authority := genCA (print "Ekiden " $kind) 3650 }}
-  {{- $signed := genSignedCert "Ekiden" (list "127.0.0.1" "::1") (eq $kind "workers" | ternary (list "ekiden-worker") $names) 3650 $authority }}
+  {{- $signed := genSignedCert "Ekiden" (list "127.0.0.1" "::1") (include "ekiden.certificateNames" (list $ $kind) | fromJsonArray) 3650 $authority }}
   {{- $data = dict "ca.crt" (b64enc $authority.Cert) "tls.crt" (b64enc $signed.Cert) "tls.key" (b64enc $signed.Key) }}
 {{- end }}
 ---

@@ -1,15 +1,23 @@
 {{- /* Refuses values that are wrong only together, which the schema could not explain. */}}
 {{- $places := dict "env" .Values.env }}
-{{- range $role := list "router" "prefill" "decode" "encoder" }}
-  {{- $own := get $.Values $role }}
+{{- $labels := dict "commonLabels" .Values.commonLabels "redis.podLabels" .Values.redis.podLabels }}
+{{- range $role := list "router" "prefill" "decode" "encoder" "colocated" }}
+  {{- $own := get $.Values $role | default dict }}
   {{- $_ := set $places (print $role ".env") $own.env }}
-  {{- if and $own.autoscaling.enabled (or (not $own.replicas) (gt (int $own.replicas) (int $own.autoscaling.maxReplicas))) }}
+  {{- $_ := set $labels (print $role ".podLabels") $own.podLabels }}
+  {{- if and ($own.autoscaling).enabled (or (not $own.replicas) (gt (int $own.replicas) (int $own.autoscaling.maxReplicas))) }}
     {{- fail (printf "with autoscaling, %[1]s.replicas is the minimum, and must be from 1 to %[1]s.autoscaling.maxReplicas" $role) }}
   {{- end }}
-  {{- $ranks := eq $role "encoder" | ternary 1 (int $.Values.tp) }}
-  {{- if not (has (int $own.gpus) (list 0 $ranks)) }}
-    {{- fail (printf "%[1]s.gpus is %[2]d, but such a worker uses %[3]d: set tp, or raise %[1]s.replicas" $role (int $own.gpus) $ranks) }}
+{{- end }}
+{{- range $place, $given := $labels }}
+  {{- range $name, $_ := $given }}
+    {{- if regexMatch "^(app.kubernetes.io/(name|instance|component|version|managed-by)|helm.sh/chart|ekiden/host-index)$" $name }}
+      {{- fail (printf "%s has %s, which the chart sets" $place $name) }}
+    {{- end }}
   {{- end }}
+{{- end }}
+{{- with .Values.serviceAccount }}
+  {{- if and .annotations (not .create) }}{{ fail "serviceAccount.annotations needs serviceAccount.create" }}{{ end }}
 {{- end }}
 
 {{- $owners := dict
@@ -18,6 +26,8 @@
   "EKIDEN_HOST_CACHE" "the role's hostCache" "EKIDEN_HANDOFF" "router.handoff" "EKIDEN_DRAFT" "draft" "EKIDEN_DRAFT_TOKENS" "draftTokens"
   "EKIDEN_REDIS" "redis.url" "EKIDEN_API_KEY" "apiKey" "HF_TOKEN" "hfToken" "EKIDEN_CLUSTER_SECRET" "clusterSecret"
   "EKIDEN_TLS_CERT" "tls.gateway" "EKIDEN_TLS_KEY" "tls.gateway" "EKIDEN_CLUSTER_TLS" "tls.workers" "EKIDEN_ANONYMOUS" "anonymous"
+  "EKIDEN_NIXL_BACKEND" "nixlBackend" "EKIDEN_TP_HOSTS" "nodesPerWorker" "EKIDEN_TP_HOST_INDEX" "nodesPerWorker" "EKIDEN_TP_LEADER" "nodesPerWorker"
+  "EKIDEN_PREFILL" "prefill.replicas" "EKIDEN_DECODE" "decode.replicas" "EKIDEN_ENCODER" "encoder.replicas"
   "EKIDEN_HOST" "" "EKIDEN_PORT" "" "EKIDEN_GRPC_PORT" "" "EKIDEN_METRICS_PORT" "" "POD_IP" ""
 }}
 {{- range $place, $env := $places }}

@@ -9,7 +9,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata: {{- include "ekiden.monitoringMetadata" (list . "metrics" dict) | nindent 2 }}
 spec:
-  selector: {{- include "ekiden.anyOf" (list . "router" "prefill" "decode" "encoder") | nindent 4 }}
+  selector: {{- include "ekiden.anyOf" (list . "router" "prefill" "decode" "encoder" "colocated") | nindent 4 }}
   endpoints:
     {{- range list "http" "metrics" }}
     - port: {{ . }}

@@ -10,9 +10,10 @@ spec:
   selector:
     matchLabels: {{- include "ekiden.selector" (list . "redis") | nindent 6 }}
   template:
-    metadata: {{- include "ekiden.podMetadata" (list . "redis" $secrets) | nindent 6 }}
+    metadata: {{- include "ekiden.podMetadata" (list . "redis" .Values.redis $secrets) | nindent 6 }}
     spec:
       {{- include "ekiden.podSpec" (list . .Values.redis) | nindent 6 }}
+      {{- include "ekiden.podAccount" . | nindent 6 }}
       containers:
         - name: redis
           image: {{ quote .Values.redis.image }}

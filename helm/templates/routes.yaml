@@ -53,8 +53,23 @@ apiVersion: gateway.networking.k8s.io/v1
 kind: GRPCRoute
 metadata: {{- include "ekiden.metadata" (list . "router") | nindent 2 }}
 spec:
-  {{- omit .Values.grpcRoute "enabled" | toYaml | nindent 2 }}
+  {{- pick .Values.grpcRoute "parentRefs" "hostnames" | toYaml | nindent 2 }}
   rules:
     - backendRefs:
         - {name: {{ $service }}, port: 50051}
+{{- $policy := dig "backendTrafficPolicy" "auto" .Values.grpcRoute | toString }}
+{{- if eq $policy "auto" | ternary (.Capabilities.APIVersions.Has "gateway.envoyproxy.io/v1alpha1/BackendTrafficPolicy") (eq $policy "true") }}
+---
+# A GRPCRoute has no timeout of its own to turn off, and Envoy Gateway would cut a stream after 15 s.
+apiVersion: gateway.envoyproxy.io/v1alpha1
+kind: BackendTrafficPolicy
+metadata: {{- include "ekiden.metadata" (list . "router") | nindent 2 }}
+spec:
+  targetRefs:
+    - {group: gateway.networking.k8s.io, kind: GRPCRoute, name: {{ $service }}}
+  # Or it would replace the Gateway's own policy, with any rate limits.
+  mergeType: StrategicMerge
+  timeout:
+    http: {requestTimeout: 0s}
+{{- end }}
 {{- end }}

@@ -26,7 +26,7 @@ spec:
   selector: {{- include "ekiden.selector" (list . "router") | nindent 4 }}
   ports:
     - {name: grpc, port: 50051, targetPort: grpc}
-{{- range $role := include "ekiden.roles" . | splitList " " | rest }}
+{{- range $role := include "ekiden.components" . | splitList " " | rest }}
 ---
 # For scrapers only: routers and peers find a worker in Redis.
 apiVersion: v1

@@ -1,4 +1,4 @@
-"""A real kube-apiserver on etcd. It has no controllers or nodes, so it judges and stores objects and runs none."""
+"""A real kube-apiserver on etcd. It has no nodes, so it judges and stores objects and runs none."""
 
 import json
 import os
@@ -12,10 +12,12 @@ from tests.helm.chart import Objects, run
 from tests.servers import free_port, started, wait_for
 
 _CUSTOM_KINDS = {
-    "gateway.networking.k8s.io": ("HTTPRoute", "GRPCRoute"),
-    "monitoring.coreos.com": ("ServiceMonitor", "PrometheusRule"),
+    "gateway.networking.k8s.io/v1": ("HTTPRoute", "GRPCRoute"),
+    "gateway.envoyproxy.io/v1alpha1": ("BackendTrafficPolicy",),
+    "leaderworkerset.x-k8s.io/v1": ("LeaderWorkerSet",),
+    "monitoring.coreos.com/v1": ("ServiceMonitor", "PrometheusRule"),
 }
-_KINDS = "deployments,services,secrets,configmaps,pods,hpa,pdb,networkpolicies,ingresses"
+_KINDS = "deployments,statefulsets,services,serviceaccounts,secrets,configmaps,pods,hpa,pdb,networkpolicies,ingresses"
 
 
 class Kubectl:
@@ -41,8 +43,8 @@ class Kubectl:
         self("wait", "crd", "--all", "--for=condition=Established")
 
 
-def _stand_in(group, kind):
-    plural = f"{kind.lower()}s"
+def _stand_in(api_version, kind):
+    (group, version), plural = api_version.split("/"), f"{kind.lower()}s".replace("ys", "ies")
     spec = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
     schema = {"openAPIV3Schema": {"type": "object", "properties": {"spec": spec}}}
     return {
@@ -53,7 +55,7 @@ def _stand_in(group, kind):
             "group": group,
             "scope": "Namespaced",
             "names": {"kind": kind, "plural": plural},
-            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
         },
     }
 

@@ -9,6 +9,7 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "helm"
+ENVOY_GATEWAY = "gateway.envoyproxy.io/v1alpha1/BackendTrafficPolicy"
 EXAMPLES = {path.stem: path for path in sorted((CHART / "examples").glob("*.yaml"))}
 
 
@@ -28,8 +29,16 @@ class Objects(list):
         """By component."""
         return {one["metadata"]["labels"]["app.kubernetes.io/component"]: one for one in self if one["kind"] == kind}
 
+    def templates(self):
+        """The template of each kind of pod that runs until it is stopped, by component."""
+        found = [one["spec"]["template"] for one in self if one["kind"] in ("Deployment", "StatefulSet")]
+        for one in self.of("LeaderWorkerSet").values():
+            found += map(one["spec"]["leaderWorkerTemplate"].get, ("leaderTemplate", "workerTemplate"))
+        return {one["metadata"]["labels"]["app.kubernetes.io/component"]: one for one in found}
+
     def pod(self, component):
-        return self.of("Pod").get(component) or self.of("Deployment")[component]["spec"]["template"]
+        jobs = {name: job["spec"]["template"] for name, job in self.of("Job").items()}
+        return (self.of("Pod") | jobs | self.templates())[component]
 
     def container(self, component):
         (container,) = self.pod(component)["spec"]["containers"]
@@ -48,9 +57,10 @@ class Helm:
         return run(self._program, "--kubeconfig", self.kubeconfig, *arguments, *given, stdin=stdin, env=self.env)
 
     def render(self, *flags, release="ekiden", **values):
-        model = {} if "-f" in flags else {"model": "org/model"}
-        text = self("template", release, CHART, *flags, values=model | values)
-        return Objects(filter(None, yaml.safe_load_all(text)))
+        """What `helm install` would make. With generateSecrets="auto", it is what `helm template` makes."""
+        defaults = {"generateSecrets": "helm"} | ({} if "-f" in flags else {"model": "org/model"})
+        text = self("template", release, CHART, *flags, values=defaults | values)
+        return Objects(filter(None, yaml.load_all(text, yaml.CSafeLoader)))
 
 
 def selects(selector, pod):

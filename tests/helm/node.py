@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 
 from ekiden.core.rpc import join_address
-from tests.helm.chart import run
+from tests.helm.chart import ROOT, run
 from tests.servers import free_port, started
 
 
@@ -22,17 +22,19 @@ def expand(text, variables):
     return re.sub(r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[0] == "$$" else variables.get(m[1], m[0]), text)
 
 
-def environment(objects, component, ip="127.0.0.1"):
-    secrets = {one["metadata"]["name"]: one["data"] for one in objects if one["kind"] == "Secret"}
+def environment(objects, component, ip="127.0.0.1", name="pod-0"):
+    secrets = {one["metadata"]["name"]: one.get("data") for one in objects if one["kind"] == "Secret"}
     variables = {}
     for entry in objects.container(component)["env"]:
         match entry:
             case {"value": str(text)}:
                 value = expand(text, variables)
-            case {"valueFrom": {"secretKeyRef": {"name": name, "key": key}}}:
-                value = base64.b64decode(secrets[name][key]).decode()
+            case {"valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}:
+                value = base64.b64decode(secrets[secret][key]).decode()
             case {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}:
                 value = ip
+            case {"valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}:
+                value = name
             case _:
                 raise ValueError(f"cannot resolve {entry}")
         assert entry["name"] not in variables
@@ -41,11 +43,12 @@ def environment(objects, component, ip="127.0.0.1"):
 
 
 class Pod:
-    def __init__(self, objects, component, ip):
+    def __init__(self, objects, component, ip, own_network):
         self.container, self.ip = objects.container(component), ip
         self.labels = objects.pod(component)["metadata"]["labels"]
         self.variables = environment(objects, component, ip)
-        self.numbers = {str(port["containerPort"]): free_port() for port in self.container.get("ports", ())}
+        numbers = [port["containerPort"] for port in self.container.get("ports", ())]
+        self.numbers = {str(number): number if own_network else free_port() for number in numbers}
         self.ports = {
             port["name"]: self.numbers[str(port["containerPort"])] for port in self.container.get("ports", ())
         }
@@ -69,11 +72,13 @@ class Pod:
 class Node:
     """`ips` gives each pod its address. The volume of models is the given folder, and the rest are a pod's own."""
 
+    own_networks = False
+
     def __init__(self, stack, objects, ips, models, folder):
         self._stack, self._models, self._folder = stack, models, folder
         self.objects, self.log = objects, folder / "pods.log"
-        components = objects.of("Deployment") | objects.of("Pod")
-        self.pods = {name: Pod(objects, name, ip) for name, ip in zip(components, ips, strict=False)}
+        components = objects.templates() | objects.of("Pod")
+        self.pods = {name: Pod(objects, name, ip, self.own_networks) for name, ip in zip(components, ips, strict=False)}
 
     def endpoints(self, service):
         """By the Service's port."""
@@ -87,7 +92,7 @@ class Node:
     def run(self, component, **variables):
         return run(*self._command(component, **variables))
 
-    def _command(self, component, **more):
+    def _command(self, component, words=None, **more):
         pod, root = self.pods[component], self._folder / component
         root.mkdir(exist_ok=True)
         mounts = {}
@@ -103,12 +108,12 @@ class Node:
             for path, home in mounts.items():
                 if f"{text}/".startswith(f"{path}/"):
                     return f"{home}{text.removeprefix(path)}"
-            for service in self.objects.of("Service").values():
+            for service in () if self.own_networks else self.objects.of("Service").values():
                 for port, address in self.endpoints(service):
                     text = text.replace(f"{service['metadata']['name']}:{port['port']}", address)
             return str(pod.numbers.get(text, text))
 
-        image = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+        image = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
         variables = image | {name: localise(value) for name, value in pod.variables.items()} | more
-        command = [expand(localise(word), variables) for word in pod.container["command"]]
+        command = [expand(localise(word), variables) for word in words or pod.container["command"]]
         return ["env", "--ignore-environment", f"--chdir={root}", *map("=".join, variables.items()), *command]

@@ -90,3 +90,22 @@ def test_a_rolled_router_has_time_for_a_long_answer_and_a_worker_frees_its_gpu(h
 
     objects = helm.render(prefill={"env": {"EKIDEN_DRAIN_SECONDS": 100}})
     assert [seconds(objects, role) for role in ROLES[:3]] == [(3590, 3600), (100, 3600), (20, 30)]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [{}, {"apiKey": "a", "tls": {"gateway": {"enabled": True}, "workers": {"enabled": True}}}, {"clusterSecret": "a"}],
+    ids=json.dumps,
+)
+def test_helm_template_gives_the_same_manifests_each_time(helm, values):
+    objects = helm.render(generateSecrets="auto", **values)
+    assert helm.render(generateSecrets="auto", **values) == objects
+    assert not any(checksums(objects).values()), "without a salt, guesses could be tested against them"
+    (role,) = objects.of("Role").values()
+    empty = {secret["metadata"]["name"] for secret in objects.of("Secret").values() if "data" not in secret}
+    assert set(role["rules"][0]["resourceNames"]) == empty
+    assert "ekiden-generated" in empty
+
+
+def test_with_its_secrets_given_helm_template_needs_no_job(helm):
+    assert helm.render(generateSecrets="auto", **OWN_SECRETS, **SALT) == helm.render(**OWN_SECRETS, **SALT)

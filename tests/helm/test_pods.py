@@ -6,6 +6,7 @@ import shutil
 from contextlib import ExitStack, contextmanager
 
 import httpx
+import psutil
 import pytest
 import redis
 
@@ -192,3 +193,32 @@ def test_text_is_served_over_ipv6_and_tls_without_prefill(helm, program, tiny, t
         assert json.loads(node.run("test"))["usage"]["completion_tokens"] > 0
         router.process.terminate()
         assert router.process.wait(10) == 0, "SIGTERM reaches the router, and not a shell"
+
+
+@pytest.mark.large
+def test_one_pod_holds_both_roles_reports_on_each_and_drains(helm, program, tiny, tmp_path):
+    program("redis-server")
+    objects = helm.render(
+        "-f", EXAMPLES["colocated"], model="/models/small", device="cpu", tp=1, decode={"replicas": 1},
+        colocated={"memory": "700MiB"}, router={"handoff": "always"}, tls={"workers": {"enabled": True}},
+    )  # fmt: skip
+    with node_for(objects, (f"127.0.0.{number}" for number in range(2, 255)), tiny, tmp_path) as node:
+        for component in objects.templates():
+            node.start(component)
+        await_probe(node, "colocated", "startup")
+        await_probe(node, "router", "readiness")
+        assert json.loads(node.run("test"))["usage"]["completion_tokens"] > 0
+        pod = node.pods["colocated"]
+        metrics = httpx.get(f"http://{pod.address('metrics')}/metrics").text
+        assert re.findall(r'pool_usage_ratio{role="(\w+)"', metrics) == ["prefill", "decode"]
+        assert re.search(r"^ekiden_worker_handoffs_total{.*} 1.0$", metrics, re.MULTILINE)
+        assert (pod.passes("readiness"), pod.passes("liveness")) == (True, True)
+
+        (worker := psutil.Process(pod.process.pid).children()[0]).suspend()
+        assert not pod.passes("liveness")
+        worker.kill()
+        wait_for(lambda: "starting it again" in node.log.read_text())
+        assert pod.passes("liveness"), "the other worker serves on"
+        pod.process.terminate()
+        assert pod.process.wait(60) == 0
+        assert "draining for up to 20 s" in node.log.read_text()

@@ -8,7 +8,7 @@ import pytest
 import typer.main
 
 from ekiden.cli.app import app
-from tests.helm.chart import CHART, EXAMPLES, ROOT, CommandError, selects
+from tests.helm.chart import CHART, ENVOY_GATEWAY, EXAMPLES, ROOT, CommandError, selects
 from tests.helm.node import environment
 
 WORKERS = "prefill", "decode", "encoder"
@@ -53,6 +53,17 @@ def test_examples_pass_lint(helm, example):
         ({"redis": {"url": "host:6379"}}, "redis.url"),
         ({"redis": {"url": "redis://host", "password": "a"}}, "redis.password is for the bundled Redis"),
         ({"grpcRoute": {"enabled": True}}, "grpcRoute.parentRefs"),
+        ({"tp": 16, "nodesPerWorker": 1}, "a prefill pod would ask for 16 GPUs, and gpusPerNode is 8"),
+        ({"decode": {"resources": {"limits": {"nvidia.com/gpu": "9"}}}}, "a decode pod would ask for 9 GPUs"),
+        ({"tp": 8, "colocated": {"enabled": True}}, "a colocated pod would ask for 16 GPUs.*colocated.gpus"),
+        ({"tp": 20}, "cannot be split evenly over 3 nodes"),
+        ({"tp": 16, "decode": {"gpus": 16}}, "uses 8 on each of its 2 nodes"),
+        ({"tp": 16, "decode": {"autoscaling": {"enabled": True}}}, "need leaderWorkerSet.enabled"),
+        ({"tp": 2, "colocated": {"enabled": True, "gpus": 3}}, "must be a multiple of tp"),
+        ({"colocated": {"enabled": True}, "decode": {"memory": 0.5}}, "colocated.memory in place of decode.memory"),
+        ({"prefill": {"enabled": False}}, "prefill.enabled"),
+        ({"decode": {"podLabels": {"app.kubernetes.io/name": "a"}}}, "decode.podLabels has app.kubernetes.io/name"),
+        ({"env": {"EKIDEN_TP_HOSTS": 2}}, "use nodesPerWorker"),
         ({"monitoring": {"alerts": True}}, "needs monitoring.serviceMonitor"),
     ],
 )
@@ -163,13 +174,22 @@ def test_pods_have_no_service_links_and_can_write_where_they_are_told_to(helm):
         assert "/tmp" in mounts
 
 
-def test_the_network_lets_in_only_who_must_call(helm):
+@pytest.mark.parametrize(
+    ("layout", "workers"),
+    [
+        ({}, WORKERS),
+        ({"tp": 16}, (*WORKERS, "prefill-follower", "decode-follower")),
+        ({"colocated": {"enabled": True}}, ("colocated",)),
+    ],
+)
+def test_the_network_lets_in_only_who_must_call(helm, layout, workers):
     client = {"metadata": {"labels": {"team": "a"}}}
     objects = helm.render(
-        encoder={"replicas": 1}, networkPolicy={"from": [{"podSelector": {"matchLabels": {"team": "a"}}}]}
+        encoder={"replicas": 1}, networkPolicy={"from": [{"podSelector": {"matchLabels": {"team": "a"}}}]}, **layout
     )
-    callers = {name: objects.pod(name) for name in ("router", *WORKERS, "redis", "test")}
-    callers |= {"client": client, "another release": helm.render(release="other").pod("decode")}
+    callers = objects.templates() | {"test": objects.pod("test"), "client": client}
+    callers["another release"] = {"metadata": {"labels": dict(objects.pod(workers[0])["metadata"]["labels"])}}
+    callers["another release"]["metadata"]["labels"]["app.kubernetes.io/instance"] = "other"
 
     def allowed(target, port):
         number = {one["name"]: one["containerPort"] for one in objects.container(target)["ports"]}.get(port, port)
@@ -179,11 +199,12 @@ def test_the_network_lets_in_only_who_must_call(helm):
         peers = [peer["podSelector"] for rule in rules for peer in rule["from"]]
         return {name for name, pod in callers.items() if any(selects(peer, pod) for peer in peers)}
 
-    for role in WORKERS:
-        assert allowed(role, 41234) == set(WORKERS)
-        assert allowed(role, "grpc") == {"router", *WORKERS}
-        assert allowed(role, "metrics") == {"client", *WORKERS}
-    assert allowed("redis", "redis") == {"router", *WORKERS}
+    for role in workers:
+        assert allowed(role, 41234) == set(workers)
+        assert allowed(role, "grpc") == {"router", *workers}
+        assert allowed(role, "metrics") == {"client", *workers}
+    assert ("router" in allowed(workers[0], 9002)) == ("colocated" in workers), "the port of its third worker"
+    assert allowed("redis", "redis") == {"router", *workers}
     assert allowed("router", "http") == allowed("router", "grpc") == {"client", "test"}
 
 
@@ -191,7 +212,7 @@ def test_the_manual_lists_every_value():
     schema = json.loads((CHART / "values.schema.json").read_text())
     tables = (ROOT / "docs/kubernetes.md").read_text().partition("## Values")[2]
     first_cells = " ".join(re.findall(r"^\| (.*?) \|", tables, re.MULTILINE))
-    names = set(schema["properties"]) - {"global", *WORKERS}
+    names = set(schema["properties"]) - {"global", *WORKERS, "colocated"}
     for group in *schema["properties"].values(), *map(schema["definitions"].get, ("worker", "autoscaling", "route")):
         names |= group.get("properties", {}).keys()
     assert names - set(re.findall(r"\w+", first_cells)) == set()
@@ -219,3 +240,54 @@ def test_a_drain_ends_within_the_grace_period(helm):
     router = objects.container("router")
     assert router["lifecycle"]["preStop"]["exec"]["command"] == ["sleep", "5"]
     assert router["readinessProbe"]["httpGet"]["path"] == "/ready"
+
+
+def test_envoy_gateway_is_told_not_to_cut_streams_where_it_is_installed(helm):
+    def policies(*flags, **more):
+        route = {"enabled": True, "parentRefs": [{"name": "public"}], **more}
+        objects = helm.render(*flags, apiKey="a", grpcRoute=route)
+        assert objects.of("GRPCRoute")["router"]["spec"].keys() == {"parentRefs", "hostnames", "rules"}
+        return [policy["spec"] for policy in objects.of("BackendTrafficPolicy").values()]
+
+    installed = "--api-versions", ENVOY_GATEWAY
+    assert policies() == policies(*installed, backendTrafficPolicy=False) == []
+    (policy,) = policies(*installed)
+    assert (policy["targetRefs"][0]["name"], policy["timeout"]) == ("ekiden-router", {"http": {"requestTimeout": "0s"}})
+
+
+def test_pods_take_the_sites_account_labels_priority_volumes_and_init_containers(helm):
+    text = "a: b # c\n\n"
+    fetch, own = {"name": "fetch", "args": [text]}, {"name": "own", "image": "a", "securityContext": {"runAsUser": 0}}
+    volume, mount = {"name": "site", "hostPath": {"path": text}}, {"name": "site", "mountPath": "/site"}
+    objects = helm.render(
+        serviceAccount={"create": True, "annotations": {"note": text}}, commonLabels={"team": "007", "tier": "no"},
+        priorityClassName="7", initContainers=[fetch], extraVolumes=[volume],
+        decode={"podLabels": {"tier": "b"}, "priorityClassName": "b", "initContainers": [own],
+                "extraVolumeMounts": [mount]},
+    )  # fmt: skip
+    assert {one["metadata"]["labels"]["team"] for one in [*objects, *objects.templates().values()]} == {"007"}
+    account = objects.of("ServiceAccount")["pods"]["metadata"]
+    assert account["annotations"] == {"note": text}
+    for name, pod in objects.templates().items():
+        assert (pod["spec"]["serviceAccountName"], pod["spec"]["automountServiceAccountToken"]) == (
+            account["name"],
+            False,
+        )
+        chosen = pod["metadata"]["labels"]["tier"], pod["spec"]["priorityClassName"]
+        assert chosen == (("b", "b") if name == "decode" else ("no", "7"))
+        assert (volume in pod["spec"].get("volumes", ())) == (name != "redis")
+        assert (mount in objects.container(name).get("volumeMounts", ())) == (name == "decode")
+    defaults = {key: objects.container("decode")[key] for key in ("image", "imagePullPolicy", "securityContext")}
+    assert objects.pod("decode")["spec"]["initContainers"] == [defaults | fetch, own]
+    assert objects.pod("router")["spec"]["initContainers"] == [defaults | fetch]
+
+
+def test_values_that_an_earlier_release_lacks_may_be_missing(helm):
+    """As after `helm upgrade --reuse-values`."""
+    added = (
+        "nixlBackend gpusPerNode nodesPerWorker leaderWorkerSet generateSecrets hostNetwork serviceAccount "
+        "commonLabels priorityClassName initContainers extraVolumes extraVolumeMounts colocated"
+    )
+    objects = helm.render(**dict.fromkeys(added.split()), tp=16)
+    assert objects.of("Deployment").keys() == {"router", "prefill", "decode", "redis"}
+    assert objects.container("decode")["resources"]["limits"] == {"nvidia.com/gpu": 16}

@@ -7,6 +7,7 @@ metadata:
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
 spec:
   {{- include "ekiden.podSpec" (list . (pick .Values.router "nodeSelector" "tolerations")) | nindent 2 }}
+  {{- include "ekiden.podAccount" . | nindent 2 }}
   restartPolicy: Never
   containers:
     - name: test
@@ -18,7 +19,7 @@ spec:
         - | {{- .Files.Get "files/ask.py" | trim | nindent 10 }}
       env:
         - {name: ROUTER, value: "{{ include "ekiden.scheme" . }}://{{ include "ekiden.name" . }}-router:8000"}
-        - {name: ROLES, value: {{ include "ekiden.roles" . | trimPrefix "router " }}}
+        - {name: ROLES, value: {{ include "ekiden.workerRoles" . }}}
         {{- if include "ekiden.tlsSecret" (list . "gateway") }}
         - name: CERTIFICATE
           valueFrom:

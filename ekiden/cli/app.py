@@ -38,6 +38,7 @@ from ekiden.cli.model_source import ModelSource
 from ekiden.cli.run_batch import CONTEXT_SETTINGS, run_batch
 from ekiden.cli.services import load_service
 from ekiden.cli.status import status
+from ekiden.cli.verify import verify
 from ekiden.core.errors import EkidenError, StartupError
 from ekiden.core.logs import logs_json, start_logging
 from ekiden.core.settings import EngineSettings
@@ -292,6 +293,7 @@ app.command()(bench)
 app.command()(chat)
 app.command(context_settings=CONTEXT_SETTINGS)(run_batch)
 app.command()(status)
+app.command()(verify)
 
 
 @app.command()

@@ -36,6 +36,11 @@ def test_the_plan_is_what_the_cluster_reports(cluster, tiny):
     assert plan == {}
 
 
+def test_verify_needs_no_secret_beside_a_plain_serve(cluster):
+    report = json.loads(run("verify", "--port", cluster.port, "--load", 1, "--prompt-tokens", 130, "--json"))
+    assert (report["passed"], len(report["checks"]), len(report["links"])) == (True, 6, 2)
+
+
 def test_plan_and_status_print_tables(cluster, tiny):
     assert "kv tokens" in run("plan", tiny, "--memory", "80GiB")
     assert cluster.workers("decode")[0]["id"] in run("status", "--port", cluster.port)

@@ -4,6 +4,7 @@ Only what a pod would have to itself is replaced: its address, its ports, its vo
 """
 
 import base64
+import json
 import os
 import re
 import socket
@@ -91,6 +92,12 @@ class Node:
 
     def run(self, component, **variables):
         return run(*self._command(component, **variables))
+
+    def run_chart_test(self):
+        """Gives the answer to the test's prompt, and the lines of a short `ekiden verify`."""
+        answer, *verified = self.run("test", EKIDEN_LOAD="1", EKIDEN_PROMPT_TOKENS="130").splitlines()
+        assert verified[-1].startswith("The same bits")
+        return json.loads(answer), verified
 
     def _command(self, component, words=None, **more):
         pod, root = self.pods[component], self._folder / component

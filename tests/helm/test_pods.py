@@ -52,7 +52,7 @@ def node(helm, program, checkpoint, tmp_path_factory):
             running.start(component)
         for role in ROLES:
             await_probe(running, role, "startup")
-        running.tested = json.loads(running.run("test"))
+        running.tested, running.verified = running.run_chart_test()
         yield running
 
 
@@ -131,6 +131,14 @@ def test_workers_register_their_pods_address_behind_the_password(node):
 def test_the_charts_test_gets_an_answer_or_says_why_not(node):
     assert node.tested["usage"]["prompt_tokens"] > 64
     assert node.tested["usage"]["completion_tokens"] > 0
+    assert {line.split()[1] for line in node.verified if line.startswith("same")} == {
+        "local",
+        "hand-off",
+        "pull",
+        "image",
+    }
+    with pytest.raises(CommandError, match="only a holder of this router's --cluster-secret"):
+        node.run("test", EKIDEN_CLUSTER_SECRET="wrong")
     with pytest.raises(CommandError, match="/v1/cluster answered 401"):
         node.run("test", EKIDEN_API_KEY="wrong")
 
@@ -190,7 +198,7 @@ def test_text_is_served_over_ipv6_and_tls_without_prefill(helm, program, tiny, t
         node.start("decode")
         await_probe(node, "decode", "readiness")
         await_probe(node, "router", "readiness")
-        assert json.loads(node.run("test"))["usage"]["completion_tokens"] > 0
+        assert node.run_chart_test()[0]["usage"]["completion_tokens"] > 0
         router.process.terminate()
         assert router.process.wait(10) == 0, "SIGTERM reaches the router, and not a shell"
 
@@ -207,11 +215,11 @@ def test_one_pod_holds_both_roles_reports_on_each_and_drains(helm, program, tiny
             node.start(component)
         await_probe(node, "colocated", "startup")
         await_probe(node, "router", "readiness")
-        assert json.loads(node.run("test"))["usage"]["completion_tokens"] > 0
+        assert node.run_chart_test()[0]["usage"]["completion_tokens"] > 0
         pod = node.pods["colocated"]
         metrics = httpx.get(f"http://{pod.address('metrics')}/metrics").text
         assert re.findall(r'pool_usage_ratio{role="(\w+)"', metrics) == ["prefill", "decode"]
-        assert re.search(r"^ekiden_worker_handoffs_total{.*} 1.0$", metrics, re.MULTILINE)
+        assert re.search(r"^ekiden_worker_handoffs_total{.*} 4.0$", metrics, re.MULTILINE)  # Three are verify's.
         assert (pod.passes("readiness"), pod.passes("liveness")) == (True, True)
 
         (worker := psutil.Process(pod.process.pid).children()[0]).suspend()

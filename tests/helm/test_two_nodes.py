@@ -112,11 +112,11 @@ def test_workers_of_two_pods_hand_off_and_a_followers_eviction_drains_its_worker
         for component in "prefill", "decode", "router", "prefill-follower", "decode-follower":
             await_ready(component)
 
-        node.run("test")
+        node.run_chart_test()
         (choice,) = call("POST", "/v1/completions", json=body)["choices"]
         workers = {worker["role"]: worker for worker in call("GET", "/v1/cluster")["workers"]}
         assert (workers["prefill"]["tp"], workers["decode"]["tp"]) == (2, 2)
-        assert (workers["decode"]["handoffs"], workers["decode"]["handoffs_failed"]) == (2, 0)
+        assert (workers["decode"]["handoffs"], workers["decode"]["handoffs_failed"]) == (5, 0)  # Three are verify's.
 
         node.pods["decode-follower"].process.terminate()
         assert [node.pods[name].process.wait(60) for name in ("decode", "decode-follower")] == [0, 0]

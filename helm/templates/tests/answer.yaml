@@ -25,7 +25,7 @@ spec:
           valueFrom:
             secretKeyRef: {name: {{ include "ekiden.tlsSecret" (list . "gateway") | quote }}, key: tls.crt}
         {{- end }}
-        {{- include "ekiden.secretEnv" (list . (dict "EKIDEN_API_KEY" "apiKey")) | trim | nindent 8 }}
+        {{- include "ekiden.secretEnv" (list . (dict "EKIDEN_API_KEY" "apiKey" "EKIDEN_CLUSTER_SECRET" "clusterSecret")) | trim | nindent 8 }}
       resources:
         requests: {cpu: 50m, memory: 64Mi}
         limits: {cpu: 500m, memory: 128Mi}

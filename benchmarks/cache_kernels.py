@@ -60,7 +60,7 @@ def time_mla(
 
 
 def time_ssm_scan(sequences: int, tokens: int) -> float:
-    layers = torch.zeros(LAYERS, sequences, MAMBA_HEADS, MAMBA_WIDTH, MAMBA_DEPTH, device="cuda")
+    layers = torch.zeros(LAYERS, sequences, 1, MAMBA_HEADS, MAMBA_WIDTH, MAMBA_DEPTH, device="cuda")
     xBC = noise(sequences * tokens, MAMBA_HEADS * MAMBA_WIDTH + 2 * GROUPS * MAMBA_DEPTH)
     dt, ssm = noise(len(xBC), MAMBA_HEADS), SsmParams(*noise(3, MAMBA_HEADS).float(), 0.0, 100.0)
     runs = on_gpu([(index * tokens, tokens, index, 0, 0, tokens) for index in range(sequences)])

@@ -73,7 +73,7 @@ def expert_layers(form: str, byte_rate: float) -> None:
             routes = dispatch_tokens(ids, EXPERTS)
             scaling = activations_of(up)
             inner = quantize(gemm(quantize(x, scaling), up, not scaling, routes), scaling, gating=bool(scaling))
-            combine(gemm(inner, down, False, routes), routing_weights)
+            combine(gemm(inner, down, False, routes)[None], routing_weights)
             chosen.append(ids)
         return chosen
 

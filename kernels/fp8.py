@@ -82,6 +82,14 @@ def quantize(x: Rows, scaling: Scaling | None, gating: bool = False) -> Rows:
     return quantize_triton(x, scaling, gating) if x.is_cuda else quantize_torch(gate_torch(x) if gating else x, scaling)
 
 
+def quantize_slices(x: torch.Tensor, scaling: Scaling | None, slices: int) -> Rows:
+    """Do as `quantize`, with scales of its own for each slice of a row."""
+    rows = quantize(x.view(len(x) * slices, -1), scaling)
+    if not isinstance(rows, Fp8Rows):
+        return x
+    return replace(rows, codes=rows.codes.view(x.shape), scales=rows.scales.view(len(x), -1))
+
+
 def quantize_torch(x: torch.Tensor, scaling: Scaling) -> Fp8Rows:
     values, width = x.float(), x.shape[1]
     if scaling.static is not None:

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from copy import deepcopy
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -214,15 +215,16 @@ REAL_SHAPES = {
 }  # fmt: skip
 
 
-def write_checkpoint(name, folder, seed=0):
-    config = AutoConfig.for_model(**_SMALL | (SMALL_MODELS | REAL_SHAPES)[name])
+def write_checkpoint(name, folder, seed=0, **changes):
+    fields = _SMALL | (SMALL_MODELS | REAL_SHAPES)[name] | changes
+    config = AutoConfig.for_model(**deepcopy(fields))
     torch.manual_seed(seed)
     with torch.device("cuda" if name in REAL_SHAPES else "cpu"), torch.no_grad():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         randomize(model, config.vocab_size)
     model.save_pretrained(folder, max_shard_size="200KB" if "sharded" in name else "5GB")
     if name == "kimi-k3":
-        turn_into_k3(folder, _SMALL | SMALL_MODELS[name])
+        turn_into_k3(folder, fields)
     write_tokenizer(folder, TEMPLATE)
 
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 # Every pool has this block. Padding reads and writes it, and no sequence gets it.
 SPARE_BLOCK = 0
+# Under data-parallel attention each TP rank has a pool of its own, a *shard*. A block's id is shard * this + its index.
+SHARD_BLOCKS = 2**24
 
 
 class BlockCounts(NamedTuple):
@@ -16,6 +18,16 @@ class BlockCounts(NamedTuple):
     free: int
     cached: int
     held: int
+
+
+def index_in(shard: int, block: int) -> int:
+    """A block's index in this shard's pool, or the spare's if it is another shard's."""
+    return block % SHARD_BLOCKS if block // SHARD_BLOCKS == shard else SPARE_BLOCK
+
+
+def pairs_in(shard: int, pairs: Iterable[Sequence[int]]) -> list[tuple[int, int]]:
+    """Of these sources and targets of copies, the indexes of those that lie in this shard."""
+    return [(index_in(shard, source), index) for source, target in pairs if (index := index_in(shard, target))]
 
 
 def salt_key(salt: str) -> bytes:
@@ -39,11 +51,11 @@ class BlockPool:
     A block is held while sequences refer to it, or else cached if it has a key, or else free.
     """
 
-    def __init__(self, total: int) -> None:
-        self.total = total
-        self.evictions = [0] * (total + 1)  # How often each block has lost its key.
+    def __init__(self, total: int, shard: int = 0) -> None:
+        self.total, self.shard, spare = total, shard, shard * SHARD_BLOCKS + SPARE_BLOCK
+        self.evictions = Counter[int]()  # How often each block has lost its key.
         self.unwritten = Counter[int]()  # Published blocks that steps in flight have yet to write.
-        self._free = list(range(SPARE_BLOCK + total, SPARE_BLOCK, -1))
+        self._free = list(range(spare + total, spare, -1))
         self._ref_counts: dict[int, int] = {}
         self._cached: OrderedDict[int, bool] = OrderedDict()  # Least recent first, and whether worth keeping.
         self._block_by_key: dict[bytes, int] = {}

@@ -97,14 +97,16 @@ class Budget:
         blocks = self.layout.blocks_held(self.layout.groups[0], tokens) + 1
         return self.memory_bytes - self.cache_bytes + self.side_bytes + blocks * self.layout.block_bytes
 
-    def balanced(self, max_length: int, prefix_cache: bool, max_requests: int | None = None) -> "Budget":
-        """Grow the further groups, until each holds as many typical requests as the first.
+    def balanced(
+        self, max_length: int, prefix_cache: bool, max_requests: int | None = None, shards: int = 1
+    ) -> "Budget":
+        """Grow the further groups, until each holds as many typical requests as all `shards` of the first.
 
         They stop short of that if the first would no longer hold `max_length` tokens.
         """
         layout, tokens = self.layout, min(max_length, TYPICAL_TOKENS)
         each = side_blocks_for(layout, tokens, prefix_cache)
-        first_bytes = layout.blocks_held(layout.groups[0], tokens) * layout.block_bytes
+        first_bytes = layout.blocks_held(layout.groups[0], tokens) * layout.block_bytes // shards
         spare_bytes = sum(group.block_bytes for group in layout.groups)
         balanced = (self.cache_bytes - spare_bytes) // (first_bytes + self._side_bytes(each))
         affordable = 1 + (self.memory_bytes - self.memory_for(max_length)) // self._side_bytes(each)

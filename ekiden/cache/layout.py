@@ -48,6 +48,12 @@ class CacheSpec:
     heads: int = 1
     window: int = 0  # With a sliding window, how many keys a token attends to, its own included.
     recurrent: bool = False
+    all_heads: int = 1  # Of all TP ranks together. If the ranks are more, neighbours keep copies of one.
+    by_request: bool = False  # Whether a request's cache lies on one rank alone, as under data-parallel attention.
+
+    def heads_of(self, rank: int, ranks: int) -> range:
+        first = rank * self.all_heads // ranks
+        return range(first, first + max(1, self.all_heads // ranks))
 
     @property
     def kind(self) -> CacheKind:
@@ -66,6 +72,15 @@ class CacheGroup(NamedTuple):
 class Extent(NamedTuple):
     """A range of bytes."""
 
+    offset: int
+    size: int
+
+
+class Span(NamedTuple):
+    """Bytes that lie together both in a block of one rank and in that block on a peer's rank."""
+
+    peer_rank: int
+    peer_offset: int
     offset: int
     size: int
 
@@ -94,9 +109,36 @@ class CacheLayout:
         return tuple(self._group(*kind) for kind in ordered)
 
     @property
+    def by_request(self) -> bool:
+        """Whether each TP rank has the first group's blocks for its own requests."""
+        return any(spec.by_request for spec in self.specs)
+
+    @property
     def without_drafter(self) -> "CacheLayout":
         """What peers must agree on."""
         return replace(self, draft_specs=())
+
+    def for_ranks(self, ranks: int) -> "CacheLayout":
+        """The same cache's layout on each rank of a worker with this many."""
+        specs, draft_specs = (
+            tuple(replace(spec, heads=len(spec.heads_of(0, ranks))) for spec in own)
+            for own in (self.specs, self.draft_specs)
+        )
+        return replace(self, specs=specs, draft_specs=draft_specs)
+
+    def spans(self, group: int, rank: int, ranks: int, peer_ranks: int) -> list[Span]:
+        """Where a rank finds its block of this group among a peer's ranks. Copies of a head share the readers."""
+        peer, spans = self.for_ranks(peer_ranks), list[Span]()
+        for spec, theirs in zip(self.groups[group].specs, peer.groups[group].specs, strict=True):
+            (start, size), peer_start = self.spec_extent(spec), peer.spec_extent(theirs).offset
+            size, copies = size // spec.heads, max(1, peer_ranks // spec.all_heads)
+            for index, head in enumerate(spec.heads_of(rank, ranks)):
+                holder = head * peer_ranks // spec.all_heads + rank % copies
+                span = Span(holder, peer_start + head % theirs.heads * size, start + index * size, size)
+                if spans and (last := spans[-1])[:2] == (holder, span.peer_offset - last.size):
+                    span = spans.pop()._replace(size=last.size + size)
+                spans.append(span)
+        return spans
 
     @property
     def block_bytes(self) -> int:
@@ -131,8 +173,11 @@ class CacheLayout:
         return Extent(layer * sum(sizes) + sum(sizes[:index]), sizes[index])
 
     def describe(self) -> str:
-        """The layout as JSON, for peers to compare. It gives logical widths, beside the rule that pads them."""
-        return json.dumps(asdict(self), separators=(",", ":"))
+        """The layout as JSON, for peers to compare. It gives logical widths, beside the rule that pads them.
+
+        It is the same at every TP size.
+        """
+        return json.dumps(asdict(self.for_ranks(1)), separators=(",", ":"))
 
     def _group(self, kind: CacheKind, window: int) -> CacheGroup:
         specs = tuple(spec for spec in (*self.specs, *self.draft_specs) if (spec.kind, spec.window) == (kind, window))

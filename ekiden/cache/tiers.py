@@ -30,7 +30,7 @@ class Tiers:
     """Blocks move to the host shortly before they would be evicted, so the two tiers hold different ones."""
 
     def __init__(self, device: BlockPool, host_blocks: int) -> None:
-        self.device, self.host = device, BlockPool(host_blocks)
+        self.device, self.host = device, BlockPool(host_blocks, device.shard)
         self._headroom = max(1, int(device.total * _HEADROOM)) if host_blocks else 0
         self._wanted = 0  # Free blocks that a sequence waits for.
 

@@ -36,6 +36,8 @@ class EngineSettings:
     max_video_tokens: int | None = None
     draft: str = "auto"
     draft_tokens: int | None = None
+    tp_slices: int | None = None
+    expert_parallel: bool = False
 
     def __post_init__(self) -> None:
         if (named := (draft := str(self.draft).strip()).lower() or "auto") in DRAFTERS:
@@ -53,6 +55,10 @@ class EngineSettings:
         for name, minimum in ({"max_model_len": 2} | dict.fromkeys(counts, 1)).items():
             if (value := getattr(self, name)) is not None and value < minimum:
                 raise StartupError(f"--{name.replace('_', '-')} is {value}, and must be at least {minimum}")
+        if (slices := self.tp_slices) is not None and (slices % self.tp or not 1 <= slices <= MAX_RANKS):
+            raise StartupError(
+                f"--tp-slices is {slices}, and must be a multiple of the TP size {self.tp}, up to {MAX_RANKS}"
+            )
         if self.draft_tokens is not None and not 1 <= self.draft_tokens <= MAX_DRAFT_TOKENS:
             raise StartupError(
                 f"--draft-tokens is {self.draft_tokens}, and must be from 1 to {MAX_DRAFT_TOKENS}. "

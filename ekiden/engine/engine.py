@@ -86,7 +86,8 @@ class Engine:
             start_tp_group(checkpoint, plan, topology or TpTopology(), shared) if plan.tp > 1 and not ranks else None
         )
         self.followers: TpFollowers | None = self._tp_group.followers if self._tp_group else None
-        ranks = self._tp_group.ranks if self._tp_group else ranks or Ranks()
+        joined = self._tp_group.ranks if self._tp_group else ranks or plan.ranks
+        ranks = replace(plan.ranks, rank=joined.rank, backend=joined.backend)
         started = self._launcher.submit(self._start, checkpoint, shared[ranks.rank] if shared else None, ranks)
         with explain_out_of_memory(plan):
             self._await_start(started)
@@ -95,7 +96,7 @@ class Engine:
         limits = plan.scheduler_limits
         if not ranks.rank:
             limits = replace(limits, max_step_tokens=self._measure_steps())
-        self.scheduler, self.host_copier = Scheduler(limits), HostCopier(self.runner.storage)
+        self.scheduler, self.host_copier = Scheduler(limits), HostCopier(self.runner.storage, ranks.rank)
         self.host_cache = HostCache(HostCopies(self.scheduler), self.host_copier, self.followers)
         self.matchers = Matchers(self.runner.bitmasks, self._launcher, self.followers)
         self.runner.counts["graph_steps"] = self.runner.counts["eager_steps"] = 0

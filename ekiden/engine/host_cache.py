@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
+from ekiden.cache.blocks import pairs_in
 from ekiden.cache.storage import CacheStorage
 from ekiden.engine.devices import use_device
 from ekiden.parallel.followers import TpFollowers
@@ -14,8 +15,8 @@ from ekiden.scheduler.host_copies import HostCopies, HostCopy, Move
 class HostCopier:
     """Has a thread for each direction, so that no restore waits for an offload."""
 
-    def __init__(self, storage: CacheStorage) -> None:
-        self._storage = storage
+    def __init__(self, storage: CacheStorage, rank: int = 0) -> None:
+        self._storage, self._rank = storage, rank
         self._threads = [
             ThreadPoolExecutor(1, f"ekiden-{name}", use_device, (storage.memory.device,))
             for name in ("restore", "offload")
@@ -33,7 +34,8 @@ class HostCopier:
         tiers = self._storage.pools, self._storage.host_pools
         for group, from_host, sources, targets in moves:
             source_pool, target_pool = tiers[from_host][group], tiers[to_host][group]
-            for source, target in zip(sources, targets, strict=True):
+            shard = self._rank if self._storage.layout.by_request and not group else 0
+            for source, target in pairs_in(shard, zip(sources, targets, strict=True)):
                 target_pool[target].copy_(source_pool[source], non_blocking=True)
         if self._storage.memory.is_cuda:
             torch.cuda.current_stream().synchronize()

@@ -112,10 +112,15 @@ class Inputs:
             "rows": rows,
             "positions": positions,
         }
+        own_positions = positions
+        if self._state.shard is not None:  # Another rank's token attends to one key, in the spare block.
+            lists["attends"] = self._state.attends[rows]
+            lists["own positions"] = own_positions = positions * lists["attends"]
         for size in self._tile_sizes if self._shapes.on_gpu and split < len(rows) else ():
-            lists[f"tiles {size}"] = list_tiles(ordered.take(slice(num_split, None)), split, size)
+            tiles = list_tiles(ordered.take(slice(num_split, None)), split, size)
+            lists[f"tiles {size}"] = tiles * self._state.attends[tiles[:, 1:2]]
         for window in self._tables if split else ():
-            last_keys = np.minimum(positions[:split], self._max_keys - 1)
+            last_keys = np.minimum(own_positions[:split], self._max_keys - 1)
             parts = list_parts(rows[:split], last_keys, window, self._model.part_tokens[window])
             lists[f"parts {window}"], lists[f"first parts {window}"] = parts
         if self._mrope_axes is not None:
@@ -130,8 +135,8 @@ class Inputs:
         if two_way:
             lists["ahead"] = _count_ahead(rows, lists["images"] >= 0)
 
-        sequences, tiles = max(len(firsts), len(sampling)), len(lists.get(f"tiles {self._tile_sizes[0]}", ()))
-        exact = BatchShape(len(rows), split, tiles, sequences, bool(embedded))
+        sequences, most_tiles = max(len(firsts), len(sampling)), len(lists.get(f"tiles {self._tile_sizes[0]}", ()))
+        exact = BatchShape(len(rows), split, most_tiles, sequences, bool(embedded))
         graph = self.graph_shapes.holding(exact)
         self._copy(shape := graph or exact._replace(tokens=self._shapes.padded(exact.tokens)), lists)
         return Loaded(shape, first_tokens, graph is not None, lists["sample rows"], lists["sample positions"])
@@ -144,9 +149,10 @@ class Inputs:
         """The loaded batch. On a GPU this reads nothing on the host, so a graph can capture it."""
         lists = {name: self._buffer[section] for name, section in self._packing(shape).sections.items()}
         rows, positions, groups = lists["rows"], lists["positions"], {}
+        own_positions = positions if self._state.shard is None else lists["own positions"]
         for kind in self._model.first_attention:
             is_two_way = len(lists["ahead"]) and (kind.window or self._format.two_way_without_window)
-            places = self._places(kind, rows, positions, lists["ahead"] if is_two_way else None)
+            places = self._places(kind, rows, own_positions, lists["ahead"] if is_two_way else None)
             groups[kind] = GroupBatch(places, self._attention_metadata(kind, places, lists))
         if self._mrope_axes is None:
             cos_sin = self.cos_sin(positions)
@@ -156,7 +162,7 @@ class Inputs:
         images = None
         if shape.images and self._embeddings is not None:
             images = ImageTokens(lists["images"], self._embeddings.unflatten(1, (-1, self._model.hidden_size)))
-        return Batch(rows, positions, groups, cos_sin, lists["ssm"].view(-1, RUN_FIELDS), images)
+        return Batch(rows, positions, groups, cos_sin, lists["ssm"].view(-1, RUN_FIELDS), images, lists["attends"])
 
     def places(self, shape: BatchShape) -> tuple[torch.Tensor, torch.Tensor]:
         """The loaded tokens' rows and positions."""
@@ -210,7 +216,8 @@ class Inputs:
             tiles = lists[f"tiles {_tile_tokens(kind)}"]
             return GpuAttentionMetadata(parts, first_parts, tiles.view(len(tiles) // 4, 4), self._partials)
         pages = self._cache[self._model.first_attention[kind]]
-        return CpuAttentionMetadata(places, pages, kind.heads.group) if isinstance(pages, KVPages) else None
+        slices = self._model.weights.ranks.own_slices
+        return CpuAttentionMetadata(places, pages, kind.heads.group, slices) if isinstance(pages, KVPages) else None
 
     def _pack(self, shape: BatchShape) -> _Packing:
         """Give each list its place. The last, the widest window's parts, is as long as each step makes it."""
@@ -222,6 +229,7 @@ class Inputs:
             "sample positions": (samples, 1),
             "rows": (shape.tokens, padding_row),
             "positions": (shape.tokens, 0),
+            **dict.fromkeys(("attends", "own positions"), (shape.tokens * (self._state.shard is not None), 0)),
             "mrope": (3 * shape.tokens * (self._mrope_axes is not None), 0),
             "images": (shape.tokens * shape.images, -1),
             "ssm": (RUN_FIELDS * shape.sequences * self._has_state, 0),

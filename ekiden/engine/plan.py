@@ -55,10 +55,19 @@ class DevicePlan:
 class Plan(DevicePlan):
     shapes: StepShapes
     prefix_cache: bool
-    tp: int = 1  # The budget is each rank's.
+    ranks: Ranks = Ranks()  # noqa: RUF009 (The first's place. The budget is each rank's.)
     draft: str = "none"  # As --draft, but never auto.
     draft_bytes: int = 0  # The drafter's share of the reserve,
     draft_weights_bytes: int = 0  # and how much of that its weights are.
+
+    @property
+    def tp(self) -> int:
+        return self.ranks.size
+
+    @property
+    def shards(self) -> int:
+        """How many ranks have a KV cache of their own."""
+        return self.tp if self.budget.layout.by_request else 1
 
     @property
     def fp8_cache(self) -> bool:
@@ -72,7 +81,10 @@ class Plan(DevicePlan):
     def scheduler_limits(self) -> SchedulerLimits:
         layout, shapes = self.budget.layout, self.shapes
         sizes = zip_longest(layout.groups, self.budget.group_blocks, self.budget.host_blocks)
-        groups = tuple(GroupLimits(group.kind, blocks, group.window, on_host or 0) for group, blocks, on_host in sizes)
+        first, *others = (
+            GroupLimits(group.kind, blocks, group.window, on_host or 0) for group, blocks, on_host in sizes
+        )
+        groups = first._replace(shards=self.shards), *others
         drafts = DraftLimits(shapes.max_drafts, shapes.max_samples, shapes.always_drafts, self.draft == "ngram")
         return SchedulerLimits(
             groups, layout.page_tokens, shapes.max_requests, shapes.max_step_tokens, self.prefix_cache, drafts=drafts,
@@ -123,7 +135,9 @@ def _checked_plan(
         if problem := _kv_cache_shortfall(plan.budget, settings):
             raise StartupError(problem + _suggest_tp(checkpoint, settings, samplers, encoder_bytes))
     if plans[0].draft_weights_bytes:  # Only now, as it may download them.
-        locate_drafter(build_model(checkpoint, SizedWeights(plans[0].dtype)), checkpoint, settings.draft)
+        locate_drafter(
+            build_model(checkpoint, SizedWeights(plans[0].dtype, plans[0].ranks)), checkpoint, settings.draft
+        )
     return plans
 
 
@@ -138,7 +152,8 @@ def _suggest_tp(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequ
 
 def _plan(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[bool], encoder_bytes: int) -> list[Plan]:
     device = choose_device(settings.device)
-    weights = SizedWeights(choose_dtype(checkpoint, settings, device), Ranks(0, settings.tp))
+    ranks = Ranks(0, settings.tp, None, settings.tp_slices or 0, settings.expert_parallel)
+    weights = SizedWeights(choose_dtype(checkpoint, settings, device), ranks)
     model = build_model(checkpoint, weights, fp8_cache=settings.kv_cache_dtype != "auto")
     if model.most_keys and model.weights.dtype is torch.float16:
         raise StartupError("in float16, sparse attention's indexer could overflow unnoticed. Give --dtype bfloat16")
@@ -161,7 +176,9 @@ def _balance_groups(plan: Plan, settings: EngineSettings) -> Plan:
     # Unless a length is asked for, the longest sequence may have up to half of the cache.
     half = max(TYPICAL_TOKENS, plan.budget.kv_tokens // 2)
     longest = settings.max_model_len or min(shapes.max_length, half)
-    budget = plan.budget.balanced(longest, plan.prefix_cache, None if plan.prefix_cache else shapes.max_requests)
+    budget = plan.budget.balanced(
+        longest, plan.prefix_cache, None if plan.prefix_cache else shapes.max_requests, plan.shards
+    )
     if budget.slots:
         shapes = replace(shapes, max_requests=min(shapes.max_requests, admission_cap(budget.slots, plan.prefix_cache)))
     return replace(plan, budget=budget, shapes=shapes)
@@ -203,8 +220,8 @@ def _plan_without_cache(models: Models, settings: EngineSettings, device: torch.
     side_blocks = side_blocks_for(model.layout, shapes.max_length, settings.prefix_cache)
     budget = Budget(models.layout, weights + reserve + embeddings, weights, reserve, embeddings, side_blocks)
     return Plan(
-        device, model.weights.dtype, budget, shapes, settings.prefix_cache, settings.tp, settings.draft, drafting,
-        drafter.weights.nbytes if drafter else 0,
+        device, model.weights.dtype, budget, shapes, settings.prefix_cache, model.weights.ranks, settings.draft,
+        drafting, drafter.weights.nbytes if drafter else 0,
     )  # fmt: skip
 
 

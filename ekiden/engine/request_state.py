@@ -54,6 +54,8 @@ class RequestState:
         }
 
         # On the host.
+        self.shard = model.weights.ranks.rank if model.layout.by_request else None  # Under data-parallel attention,
+        self.attends = np.ones(rows, np.bool_)  # and whether a row's KV cache is in that one.
         self.slots = np.full((rows, 2), SPARE_BLOCK, np.int32)  # Of SSM state: the live one, and the snapshot.
         self.options = np.zeros(rows, _OPTIONS)
         self.plain_from = np.zeros(rows, np.int32)  # The first position whose token needs none of the options.
@@ -96,6 +98,7 @@ class RequestState:
 
     def _join(self, sequence: Sequence) -> None:
         row = sequence.row
+        self.attends[row] = self.shard in (None, sequence.shard)
         self._mrope_positions.pop(row, None)
         self._mrope_offsets[row] = self._images_ends[row] = 0
         if sequence.images and self._has_mrope:

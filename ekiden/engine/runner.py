@@ -96,11 +96,14 @@ class Runner:
 
     def launch(self, step: Step) -> Launched:
         """Queue a step: table writes, block copies and zeroing, drafts, the forward pass, logprobs and sampling."""
-        self.state.update(step)
+        own = step
+        if self.state.shard is not None and step.blocks:
+            own = replace(step, blocks=[step.blocks[0].in_shard(self.state.shard), *step.blocks[1:]])
+        self.state.update(own)
         for sequence in step.joined:
             self.bitmasks.join(sequence)
             self._drafter.join(sequence.row)
-        for group, changes in enumerate(step.blocks):
+        for group, changes in enumerate(own.blocks):
             self.storage.copy(changes.copies, group)
             self.storage.zero(changes.zero, group)
             self.counts["blocks_zeroed"] += len(changes.zero)

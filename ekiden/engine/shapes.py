@@ -153,6 +153,7 @@ class StepShapes:
         token_bytes += model.values_per_token * item_bytes * (1 if self.on_gpu else 4)
         if ranks > 1:  # The all-reduce's buffers.
             token_bytes += (ranks + 3) * model.hidden_size * item_bytes
+        token_bytes += 3 * (model.weights.ranks.own_slices - 1) * model.hidden_size * item_bytes  # Partial sums.
         if model.images:  # Its embedding, and the look-up of its M-RoPE positions.
             token_bytes += 2 * model.hidden_size * item_bytes + 8 * heads.width
         steps = self.padded(self.max_step_tokens), *self.prompt_sizes[-1:]  # Graphs have memory of their own.

@@ -12,7 +12,7 @@ from ekiden.kernels.attention.paged import PART_ROWS, attend
 from ekiden.kernels.attention.rope import HeadNorm, rotate_and_cache
 from ekiden.kernels.fp8 import Rows
 from ekiden.models.layers import Batch, Heads, Mixer, StepSize, layer_index, take_gamma
-from ekiden.models.linear import Linear
+from ekiden.models.linear import Linear, RowParallelLinear
 from ekiden.models.rotary import Rotary
 from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
@@ -61,16 +61,17 @@ class Attention(Mixer):
             parts[f"{name}.k_proj"] = Shard(kv_shape, [*key_rows, *value_rows])
         else:
             parts |= {f"{name}.k_proj": Shard(kv_shape, key_rows), f"{name}.v_proj": Shard(kv_shape, value_rows)}
-        out = Shard((hidden, heads.queries * width), None, range(queries.start * width, queries.stop * width))
         self._qkv = Linear.fused(weights, parts, qkv_bias)
-        self._out = Linear.fused(weights, {f"{name}.o_proj": out}, out_bias)
+        self._out = RowParallelLinear.load(weights, f"{name}.o_proj", hidden, heads.queries * width, out_bias)
         self.linears, self.scaling = (self._qkv, self._out), self._qkv.scaling
         self.heads, self._gates = Heads(len(queries), len(kv), width), gated * len(queries) * width
         self.part_tokens = max(1, PART_ROWS // self.heads.group)
         self.window = sliding_window(config, layer_index(name.rpartition(".")[0]))
         segments = tuple(Segment(field_name, width) for field_name in KVPages._fields)
         self.cache = (
-            [] if borrows else [CacheSpec("kv", 1, segments, weights.cache_dtype.itemsize, len(kv), self.window)]
+            []
+            if borrows
+            else [CacheSpec("kv", 1, segments, weights.cache_dtype.itemsize, len(kv), self.window, all_heads=heads.kv)]
         )
         own_heads = Shard((heads.queries,), queries)
         self._sinks = weights.take({f"{name}.sinks": own_heads}, dtype=torch.float32) if sinks else None
@@ -87,7 +88,8 @@ class Attention(Mixer):
     def working_bytes(self, size: StepSize) -> int:
         """The memory in which the CPU's kernel gathers a sequence's keys and values, and builds masks."""
         masked_rows = max(size.tokens, 8 * size.requests) * self.heads.group
-        return 0 if size.on_gpu else size.length * (4 * self.heads.kv * self.heads.width + masked_rows) * 4
+        kv_heads = max(self.heads.kv, self._ranks.own_slices)
+        return 0 if size.on_gpu else size.length * (4 * kv_heads * self.heads.width + masked_rows) * 4
 
     def write_cache(self, x: Rows, batch: Batch, pages: KVPages) -> tuple[torch.Tensor, torch.Tensor]:
         """Project and apply RoPE, write the keys and values to the KV cache, and return the queries and any gates."""

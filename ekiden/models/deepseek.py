@@ -4,14 +4,14 @@ from transformers import PreTrainedConfig
 
 from ekiden.core.errors import StartupError
 from ekiden.models.layers import GatedMlp, Mlp, layer_index
-from ekiden.models.mla import Indexer, MlaAttention
+from ekiden.models.mla import Indexer, MlaAttention, mla
 from ekiden.models.moe import SharedExpertsMoe
 from ekiden.models.weights import Weights
 
 
 def deepseek_v3(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[MlaAttention, Mlp]:
     dense = layer_index(name) < config.first_k_dense_replace
-    return MlaAttention(config, weights, f"{name}.self_attn"), _mlp(config, weights, name, dense)
+    return mla(config, weights, f"{name}.self_attn"), _mlp(config, weights, name, dense)
 
 
 def deepseek_v32(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[MlaAttention, Mlp]:
@@ -30,7 +30,7 @@ def glm_moe_dsa(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[
 def _dsa_layer(
     config: PreTrainedConfig, weights: Weights, name: str, indexer: Indexer | None
 ) -> tuple[MlaAttention, Mlp]:
-    attention = MlaAttention(config, weights, f"{name}.self_attn", indexer=indexer, sparse=True)
+    attention = mla(config, weights, f"{name}.self_attn", indexer=indexer, sparse=True)
     return attention, _mlp(config, weights, name, config.mlp_layer_types[layer_index(name)] != "sparse")
 
 

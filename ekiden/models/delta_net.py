@@ -14,24 +14,31 @@ from ekiden.kernels.ssm.delta_rule import CHUNK_TOKENS, DeltaPages, DeltaParams,
 from ekiden.kernels.ssm.gated_norm import gated_norm
 from ekiden.kernels.ssm.mamba2 import convolve
 from ekiden.models.layers import Batch, StepSize, check_activation
-from ekiden.models.linear import Linear
+from ekiden.models.linear import Linear, RowParallelLinear
 from ekiden.models.recurrent import RecurrentMixer, local_rows
 from ekiden.models.shards import Expected, Part, Shard
 from ekiden.models.weights import Weights
+from ekiden.parallel.ranks import Ranks
 
 
 class _DeltaMixer(RecurrentMixer, ABC):
     """A short convolution over queries, keys and values, and then the delta rule."""
 
-    def __init__(self, conv_weight: torch.Tensor, params: DeltaParams, key_dim: int, value_dim: int) -> None:
-        (channels, _, taps), heads = conv_weight.shape, len(params.A_log)
+    def __init__(
+        self, ranks: Ranks, conv_weight: torch.Tensor, params: DeltaParams, key_dim: int, value_dim: int
+    ) -> None:
+        taps = conv_weight.shape[2]
+        channels, heads, decays = (len(own) // ranks.own_slices for own in (conv_weight, params.A_log, params.dt_bias))
         if not 2 <= taps <= 16 or key_dim > 256:
             raise StartupError("linear attention needs keys of up to 256 values, and a convolution of 2 to 16 tokens")
-        self._conv_weight, self._params = conv_weight[:, 0], params
+        keys, values = (channels - heads * value_dim) // 2, heads * value_dim
+        self._ranks, self._params = ranks, params
+        self._conv_weight, self._conv_widths = conv_weight[:, 0], (keys, keys, values)
         self._declare_state(
+            ranks,
             windows=(taps - 1, channels),
             states=(heads, key_dim, value_dim),
-            inputs=(CHUNK_TOKENS, (channels + heads * value_dim) // 2 + heads + len(params.dt_bias)),
+            inputs=(CHUNK_TOKENS, keys + values + heads + decays),
         )
 
     def view(self, pages: Sequence[torch.Tensor], page_tokens: int) -> DeltaPages:
@@ -39,10 +46,10 @@ class _DeltaMixer(RecurrentMixer, ABC):
 
     def working_bytes(self, size: StepSize) -> int:
         rows = size.tokens * (len(self._conv_weight) + len(self._params.dt_bias))
-        return 4 * (rows if size.on_gpu else 8 * rows + 3 * self._shapes[1].numel())
+        return 4 * (rows if size.on_gpu else 8 * rows + 3 * self._ranks.own_slices * self._shapes[1].numel())
 
     def _advance(self, qkv: torch.Tensor, ba: torch.Tensor, batch: Batch, pages: DeltaPages) -> torch.Tensor:
-        qkv = convolve(qkv, self._conv_weight, None, pages.conv_states, batch.ssm_metadata)
+        qkv = convolve(qkv, self._conv_weight, None, pages.conv_states, batch.ssm_metadata, self._conv_widths)
         return delta_rule(qkv, ba, self._params, pages, batch.ssm_metadata, batch.positions)
 
 
@@ -55,7 +62,7 @@ class GatedDeltaNet(_DeltaMixer):
         key_dim, value_dim, hidden = config.linear_key_head_dim, config.linear_value_head_dim, config.hidden_size
         if heads % key_heads:
             raise StartupError("linear attention needs equally many value heads for each key head")
-        self._ranks, self._eps = weights.ranks, config.rms_norm_eps
+        self._eps = config.rms_norm_eps
         weights.ranks.share(key_heads, "count of linear attention's key heads")
         local_heads, local_values = weights.ranks.padded_share(heads), weights.ranks.padded_share(heads * value_dim)
         sizes = key_heads * key_dim, key_heads * key_dim, heads * value_dim
@@ -69,10 +76,10 @@ class GatedDeltaNet(_DeltaMixer):
             weights.take({f"{name}.{part}": Shard((heads,), local_heads)}, dtype=torch.float32)
             for part in ("A_log", "dt_bias")
         )
-        super().__init__(conv, DeltaParams(a_log, dt_bias), key_dim, value_dim)
+        super().__init__(weights.ranks, conv, DeltaParams(a_log, dt_bias), key_dim, value_dim)
         for_each_head = Shard((value_dim,), tuple(range(value_dim)) * len(local_heads))
         self._gamma = weights.take({f"{name}.norm.weight": for_each_head}).view(len(local_heads), -1)
-        self._out = Linear.fused(weights, {f"{name}.out_proj": Shard((hidden, sizes[2]), None, local_values)})
+        self._out = RowParallelLinear.load(weights, f"{name}.out_proj", hidden, sizes[2])
         self.linears, self.scaling = (self._qkvz, self._ba, self._out), self._qkvz.scaling
 
     def write_cache(self, x: Rows, batch: Batch, pages: DeltaPages) -> tuple[torch.Tensor, torch.Tensor]:
@@ -90,7 +97,7 @@ class KimiDeltaAttention(_DeltaMixer):
 
     def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
         heads, width, hidden = config.linear_num_heads, config.linear_head_dim, config.hidden_size
-        options, self._ranks = getattr(config, "linear_attn_config", None) or {}, weights.ranks
+        options = getattr(config, "linear_attn_config", None) or {}
         own_heads = weights.ranks.share(heads, "count of linear attention's heads")
         rows = weights.ranks.padded_share(size := heads * width)
 
@@ -103,7 +110,8 @@ class KimiDeltaAttention(_DeltaMixer):
 
         wide, taps = Shard((size, hidden), rows), Shard((size, 1, config.linear_conv_kernel_dim), rows)
         self._qkv = Linear.fused(weights, {f"{name}.{part}_proj": wide for part in "qkv"})
-        self._b, self._decays = linear("b_proj", Shard((heads, hidden), own_heads)), low_rank("f")
+        b_rows = own_heads if len(own_heads) > 1 else 2 * [*own_heads]  # oneDNN sums a lone row in another order.
+        self._b, self._decays = linear("b_proj", Shard((heads, hidden), b_rows)), low_rank("f")
         self._gates = [linear("g_proj", wide)] if options.get("use_full_rank_gate") else low_rank("g")
         # Kimi K3's has more values than there are heads.
         stored = {f"{name}.A_log": Expected((heads,), squeezed=True, padded=True)}
@@ -113,14 +121,16 @@ class KimiDeltaAttention(_DeltaMixer):
             weights.take({f"{name}.dt_bias": Shard((size,), rows)}, dtype=torch.float32),
             float(options.get("gate_lower_bound") or 0),
         )
-        super().__init__(weights.take({f"{name}.{part}_conv1d.weight": taps for part in "qkv"}), params, width, width)
+        conv = weights.take({f"{name}.{part}_conv1d.weight": taps for part in "qkv"})
+        super().__init__(weights.ranks, conv, params, width, width)
         self._gamma, self._eps = weights.take({f"{name}.o_norm.weight": (width,)}), config.rms_norm_eps
-        self._out = linear("o_proj", Shard((hidden, size), None, rows))
+        self._out = RowParallelLinear.load(weights, f"{name}.o_proj", hidden, size)
         self.linears, self.scaling = (self._qkv, self._b, *self._decays, *self._gates, self._out), self._qkv.scaling
 
     def write_cache(self, x: Rows, batch: Batch, pages: DeltaPages) -> torch.Tensor:
         """Advance the states. Returns the heads' outputs."""
-        return self._advance(self._qkv(x), torch.cat([self._b(x), _through(self._decays, x)], dim=1), batch, pages)
+        ba = torch.cat([self._b(x)[:, : len(self._params.A_log)], _through(self._decays, x)], dim=1)
+        return self._advance(self._qkv(x), ba, batch, pages)
 
     def __call__(self, x: Rows, batch: Batch, pages: DeltaPages) -> torch.Tensor:
         out = self.write_cache(x, batch, pages)

@@ -15,11 +15,11 @@ from ekiden.kernels.fp8 import Rows, unquantized
 from ekiden.kernels.moe.routing import choose_experts
 from ekiden.kernels.norm import add_norm
 from ekiden.models.attention import Attention
+from ekiden.models.experts import GATED_NAMES, Experts
 from ekiden.models.gemma3 import Sandwich, layer_config, normalize_gemma_config
 from ekiden.models.layers import Batch, GatedMlp, Mlp, Norm, layer_index, read_activation
 from ekiden.models.linear import Linear
 from ekiden.models.model import Model
-from ekiden.models.moe import GATED_NAMES, Experts
 from ekiden.models.shards import Expected, Part, Shard
 from ekiden.models.sublayers import HiddenState, Sublayer
 from ekiden.models.vocabulary import Embedding

@@ -5,9 +5,10 @@ from transformers import PreTrainedConfig
 
 from ekiden.kernels.moe.clamped_gate import clamped_gate
 from ekiden.models.attention import Attention
+from ekiden.models.experts import Experts
 from ekiden.models.layers import Mlp
 from ekiden.models.linear import Linear
-from ekiden.models.moe import Experts, SoftmaxMoe
+from ekiden.models.moe import SoftmaxMoe
 from ekiden.models.shards import Expected, Part
 from ekiden.models.weights import Weights
 
@@ -31,7 +32,7 @@ class _Experts(Experts):
     def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
         count, hidden, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
         super().__init__(weights, name, count, hidden, inner, activation=None)
-        rows = weights.ranks.padded_share(inner)
+        rows = self._rows
 
         def apart(interleaved: torch.Tensor) -> torch.Tensor:
             return interleaved.unflatten(1, (-1, 2))[:, rows.start : rows.stop].mT.flatten(1)
@@ -41,12 +42,14 @@ class _Experts(Experts):
             weights.take_parts([up_bias]),
             weights.take({f"{name}.down_proj_bias": (count, hidden)}),
         )
-        self._down_bias = None if weights.ranks.rank else down_bias  # The all-reduce would add it once for each rank.
+        self._down_bias = None if rows.start else down_bias  # Only an expert's first slice adds it.
         self._clamping = float(getattr(config, "swiglu_alpha", _ALPHA)), float(getattr(config, "swiglu_limit", 7))
-        self.values_per_assignment = 5 * len(rows) + 2 * hidden
+        self.values_per_assignment = 5 * len(rows) + (1 + self._slices) * hidden
 
     def _activate(self, inner: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         return clamped_gate(inner, self._up_bias, ids, *self._clamping)
 
     def _finish(self, outputs: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        return outputs if self._down_bias is None else outputs.add_(self._down_bias.index_select(0, ids))
+        if self._down_bias is not None:
+            outputs[0] += self._down_bias.index_select(0, ids)
+        return outputs

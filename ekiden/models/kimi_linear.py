@@ -13,12 +13,13 @@ from ekiden.core.errors import StartupError
 from ekiden.kernels.fp8 import Rows
 from ekiden.models.attention_residuals import MixingModel, MixingSublayer
 from ekiden.models.delta_net import KimiDeltaAttention
+from ekiden.models.experts import NUMBERED_NAMES
 from ekiden.models.latent_tail import LatentTail
 from ekiden.models.layers import GatedMlp, Mixer, Mlp, layer_index
 from ekiden.models.linear import Linear
-from ekiden.models.mla import MlaAttention
+from ekiden.models.mla import mla
 from ekiden.models.model import Model
-from ekiden.models.moe import NUMBERED_NAMES, SharedExpertsMoe
+from ekiden.models.moe import SharedExpertsMoe
 from ekiden.models.sublayers import Sublayer
 from ekiden.models.weights import Weights
 
@@ -41,7 +42,7 @@ def _bodies(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[Mixe
     if config.layer_types[index] == "linear_attention":
         mixer = KimiDeltaAttention(config, weights, f"{name}.self_attn")
     else:
-        mixer = MlaAttention(config, weights, f"{name}.self_attn", gated=getattr(config, "mla_use_output_gate", False))
+        mixer = mla(config, weights, f"{name}.self_attn", gated=getattr(config, "mla_use_output_gate", False))
     if config.mlp_layer_types[index] != "sparse":
         return mixer, GatedMlp(config, weights, f"{name}.mlp", bias=False)
     if latent := getattr(config, "routed_expert_hidden_size", None):

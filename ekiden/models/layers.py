@@ -15,7 +15,7 @@ from ekiden.kernels.attention.kv_cache import TokenPlaces
 from ekiden.kernels.attention.paged import AttentionMetadata
 from ekiden.kernels.fp8 import Rows, Scaling
 from ekiden.kernels.norm import add_norm, add_norm_for
-from ekiden.models.linear import Linear
+from ekiden.models.linear import Linear, RowParallelLinear
 from ekiden.models.rotary import Rotary
 from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
@@ -52,6 +52,7 @@ class Batch:
     cos_sin: Mapping[Rotary, torch.Tensor]  # [tokens, head width]: RoPE's cosines, then its sines.
     ssm_metadata: torch.Tensor  # For Mamba layers.
     images: ImageTokens | None = None
+    attends: torch.Tensor | None = None  # [tokens]: under data-parallel attention, 1 for this rank's own.
     topk_indices: list[torch.Tensor] = field(default_factory=list)  # The last DSA indexer's, for the layers after it.
 
 
@@ -90,8 +91,10 @@ class Heads(NamedTuple):
     def share(self, ranks: Ranks) -> tuple[range, range]:
         """A TP rank's query heads and KV heads. With fewer KV heads than ranks, each is replicated on several."""
         queries = ranks.share(self.queries, "count of heads")
+        if ranks.slices % self.kv:
+            ranks.share(self.kv, "count of KV heads")
         if ranks.size % self.kv:
-            return queries, ranks.share(self.kv, "count of KV heads")
+            return queries, Ranks(ranks.rank, ranks.size).share(self.kv, "count of KV heads")
         return queries, range(kv_head := queries.start // self.group, kv_head + 1)
 
 
@@ -180,14 +183,14 @@ class GatedMlp(Mlp):
         shard = weights.ranks.share(inner, "MLP width")
         parts = dict.fromkeys([f"{name}.gate_proj", f"{name}.up_proj"], Shard((inner, hidden), shard))
         self._up = Linear.fused(weights, parts, bias, gating=self._activation == SWIGLU)
-        self._down = Linear.fused(weights, {f"{name}.down_proj": Shard((hidden, inner), None, shard)}, bias)
+        self._down = RowParallelLinear.load(weights, f"{name}.down_proj", hidden, inner, bias)
         self.linears, self.scaling = (self._up, self._down), self._up.scaling
 
     def __call__(self, x: Rows) -> torch.Tensor:
         return self._ranks.all_reduce(self.partial_output(x))
 
     def partial_output(self, x: Rows) -> torch.Tensor:
-        """This TP rank's term of the output, before the all-reduce."""
+        """This TP rank's terms of the output, one for each slice, before the all-reduce."""
         if self._activation == SWIGLU:  # Only this one is fused into the GEMM.
             return self._down(self._up.feed(x, self._down.scaling))
         return self._down(gate(self._up(x), self._activation))

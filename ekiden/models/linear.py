@@ -1,12 +1,14 @@
 """Linear layers on plain or quantised weights, which tensor parallelism may shard by rows or by columns."""
 
 from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from ekiden.core.errors import StartupError
-from ekiden.kernels.fp8 import Rows, Scaling, quantize, unquantized
+from ekiden.kernels.fp8 import Rows, Scaling, quantize, quantize_slices, unquantized
+from ekiden.kernels.gemm.kernel import gemm
 from ekiden.kernels.gemm.matmul import (
     has_gpu_library,
     is_accurate,
@@ -16,7 +18,7 @@ from ekiden.kernels.gemm.matmul import (
     matmul_by_head,
     pack,
 )
-from ekiden.kernels.gemm.quantized import Matrix, Quantized, activations_of
+from ekiden.kernels.gemm.quantized import Matrix, Quantized, activations_of, split_columns
 from ekiden.kernels.gemm.tiles import HEIGHTS
 from ekiden.models.invariance import pin_form, sample_rows
 from ekiden.models.matrices import take_matrix
@@ -48,14 +50,9 @@ class Linear:
         cls, weights: Weights, modules: Mapping[str, Shard], bias: bool = False, gating: bool = False
     ) -> "Linear":
         """Load several of the checkpoint's projections as one GEMM."""
-        weight, biases = take_matrix(weights, modules), None
-        if bias:
-            biases = weights.take(
-                {f"{name}.bias": Shard(shard.shape[:1], shard.rows) for name, shard in modules.items()}
-            )
-        # Where an all-reduce sums the ranks' outputs, only the first rank adds the bias.
-        skips_bias = any(shard.columns and shard.columns.start for shard in modules.values())
-        return cls(weight, None if skips_bias else biases, gating)
+        weight = take_matrix(weights, modules)
+        biases = {f"{name}.bias": Shard(shard.shape[:1], shard.rows) for name, shard in modules.items()}
+        return cls(weight, weights.take(biases) if bias else None, gating)
 
     def __call__(self, x: Rows) -> torch.Tensor:
         return unquantized(self.feed(x, None))
@@ -90,6 +87,64 @@ class Linear:
         candidates = row_counts if has_gpu_library(weight, dtype) else ()
         agreed = library_rows(weight, dtype, candidates, gating)
         return Forms(form, agreed), form is None and len(agreed) == len(candidates)
+
+
+class RowParallelLinear(Linear):
+    """A layer whose input TP divides. It returns a partial sum for each of this rank's slices: [slices, tokens, width].
+
+    Each has the bits that a rank with only that slice would compute.
+    """
+
+    def __init__(self, weight: Matrix, bias: torch.Tensor | None = None, slices: int = 1) -> None:
+        first, *others = split_columns(weight, slices) if slices > 1 and weight.device.type == "cpu" else [weight]
+        super().__init__(first, bias)
+        self._pieces = [self.weight, *(one if isinstance(one, Quantized) else pack(one) for one in others)]
+        self._slices, self._slice_scaling = slices, self.scaling
+        if slices > 1:  # The layer before would scale whole rows.
+            self.scaling = None
+
+    @classmethod
+    def load(cls, weights: Weights, name: str, width: int, depth: int, bias: bool = False) -> "RowParallelLinear":
+        weight = take_matrix(weights, {name: Shard((width, depth), None, weights.ranks.padded_share(depth))})
+        biases = weights.take({f"{name}.bias": (width,)}) if bias else None
+        return cls(weight, None if weights.ranks.rank else biases, weights.ranks.own_slices)  # Only one slice adds it.
+
+    def __call__(self, x: Rows) -> torch.Tensor:
+        if self._slices == 1:
+            return super().__call__(x)[None]
+        x, (form, library_rows) = unquantized(x), self.forms
+        if x.is_cuda:
+            out = self._multiply(x, form)
+        else:
+            parts = (quantize(part.contiguous(), self._slice_scaling) for part in x.chunk(self._slices, dim=1))
+            out = torch.stack(list(map(partial(matmul, library=len(x) in library_rows), parts, self._pieces)))
+        if self._bias is not None:
+            out[0] += self._bias
+        return out
+
+    @property
+    def kernel(self) -> str:
+        return super().kernel + f" in {self._slices} slices" * (self._slices > 1)
+
+    def find_forms(self, dtype: torch.dtype, row_counts: range) -> tuple[Forms, bool]:
+        if self._slices == 1 or self.weight.device.type == "cpu":
+            return super().find_forms(dtype, row_counts)
+        x = sample_rows(self.weight.shape, dtype, self.weight.device)
+        form = pin_form(self.kernel, lambda x, form: self._multiply(x, form).transpose(0, 1), HEIGHTS, x)
+        check_accuracy(
+            self.kernel,
+            self.weight,
+            x,
+            self._multiply(x, form)[:, 0].float().sum(dim=0),
+            gating=False,
+            slices=self._slices,
+        )
+        return Forms(form), form is None
+
+    def _multiply(self, x: torch.Tensor, form: int | None) -> torch.Tensor:
+        return gemm(
+            quantize_slices(x, self._slice_scaling, self._slices), self.weight, height=form, slices=self._slices
+        )
 
 
 class HeadLinear(Linear):
@@ -128,8 +183,9 @@ def choose_forms(linears: Iterable[Linear], dtype: torch.dtype, row_counts: rang
 
 
 def check_accuracy(
-    kernel: str, weight: Matrix, x: torch.Tensor, out: torch.Tensor, gating: bool, experts: int = 1
+    kernel: str, weight: Matrix, x: torch.Tensor, out: torch.Tensor, gating: bool, experts: int = 1, slices: int = 1
 ) -> None:
     """Refuse to start if the kernel's output for the first row of `x` is far from the torch form's."""
-    if not is_accurate(weight, quantize(x, activations_of(weight)), out, gating, experts):
+    rounded = quantize(x[:1].view(slices, -1), activations_of(weight)).float().view(1, -1)
+    if not is_accurate(weight, rounded, out, gating, experts):
         raise StartupError(f"on this GPU, Triton miscompiles {kernel}: install another version")

@@ -11,7 +11,7 @@ from ekiden.kernels.ssm.gated_norm import gated_norm
 from ekiden.kernels.ssm.mamba2 import SCAN_TOKENS, SsmParams, StatePages, convolve, scan
 from ekiden.models.invariance import same_bits
 from ekiden.models.layers import Batch, StepSize
-from ekiden.models.linear import Linear
+from ekiden.models.linear import Linear, RowParallelLinear
 from ekiden.models.recurrent import RecurrentMixer, local_rows
 from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
@@ -40,12 +40,13 @@ class Mamba(RecurrentMixer):
         )
         self._ssm = SsmParams(A_log, dt_bias, D, *map(float, config.time_step_limit))
         self._gamma = weights.take({f"{name}.norm.weight": Shard((inner,), local_inner)}).view(local_groups, -1)
-        out_shard = Shard((hidden, inner), None, local_inner)
-        self._out_proj = Linear.fused(weights, {f"{name}.out_proj": out_shard}, config.use_bias)
+        self._out_proj = RowParallelLinear.load(weights, f"{name}.out_proj", hidden, inner, config.use_bias)
 
         self._ranks, self._eps, self._scan_tokens = ranks, config.rms_norm_eps, SCAN_TOKENS
         self._widths = [len(local_inner), len(conv_rows), len(A_log)]
-        self._declare_state(windows=(taps - 1, len(conv_rows)), states=(len(local_heads), head_dim, d_state))
+        self._conv_widths = [size // ranks.slices for size in xBC_sizes]
+        windows, states = (taps - 1, sum(self._conv_widths)), (heads // ranks.slices, head_dim, d_state)
+        self._declare_state(ranks, windows=windows, states=states)
         self.linears, self.scaling = (self._in_proj, self._out_proj), self._in_proj.scaling
 
     def view(self, pages: Sequence[torch.Tensor], page_tokens: int) -> StatePages:
@@ -54,7 +55,9 @@ class Mamba(RecurrentMixer):
     def write_cache(self, x: Rows, batch: Batch, pages: StatePages) -> tuple[torch.Tensor, torch.Tensor]:
         """Advance the convolution and SSM states. Returns the heads' outputs, and their gates."""
         gates, xBC, dt = self._in_proj(x).split(self._widths, dim=1)
-        xBC = convolve(xBC, self._conv_weight, self._conv_bias, pages.conv_states, batch.ssm_metadata)
+        xBC = convolve(
+            xBC, self._conv_weight, self._conv_bias, pages.conv_states, batch.ssm_metadata, self._conv_widths
+        )
         return scan(xBC, dt, self._ssm, pages.ssm_states, batch.ssm_metadata, self._scan_tokens), gates
 
     def __call__(self, x: Rows, batch: Batch, pages: StatePages) -> torch.Tensor:
@@ -72,7 +75,7 @@ class Mamba(RecurrentMixer):
         metadata = torch.tensor([[0, count, 0, 0, 0, count]], dtype=torch.int32, device=device)
 
         def run(tokens: int) -> list[torch.Tensor]:
-            states = torch.zeros(1, *self._shapes[1], device=device)
+            states = torch.zeros(1, self._ranks.own_slices, *self._shapes[1], device=device)
             return [scan(xBC.contiguous(), dt, self._ssm, states, metadata, tokens), states]
 
         agrees = all(map(same_bits, run(SCAN_TOKENS), run(1)))
@@ -80,4 +83,8 @@ class Mamba(RecurrentMixer):
         return [] if agrees else ["the Mamba scan"]
 
     def working_bytes(self, size: StepSize) -> int:
-        return 0 if size.on_gpu else 4 * (8 * size.tokens * self._widths[1] + 2 * self._shapes[1].numel())
+        return (
+            0
+            if size.on_gpu
+            else 4 * (8 * size.tokens * self._widths[1] + 2 * self._ranks.own_slices * self._shapes[1].numel())
+        )

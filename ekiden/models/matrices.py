@@ -1,7 +1,7 @@
 """Takes a layer's matrix from a checkpoint's tensors, in whatever format those have."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -14,6 +14,7 @@ from ekiden.kernels.gemm.quantized import Encoding, Matrix, Quantized, with_zero
 from ekiden.models.quant_formats import Format
 from ekiden.models.shards import FLOAT_TYPES, Expected, Part, Shard
 from ekiden.models.weights import Weights
+from ekiden.parallel.ranks import Ranks
 
 _FP8_TYPE, _BYTES, _WORDS = ("F8_E4M3",), ("U8",), ("I32",)
 _GROUP_SCALES = {"nvfp4": (FP8, _FP8_TYPE), "mxfp4": (torch.uint8, _BYTES)}
@@ -24,17 +25,25 @@ _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # Where a word has each of its eight ro
 _Parts = dict[str, tuple[Part, torch.dtype]]
 
 
-def take_experts(weights: Weights, name: str, count: int, projections: Mapping[str, Shard]) -> Matrix:
-    """Take these projections of each of a layer's experts, as one matrix."""
-    named, copies = (1, count) if weights.one_expert_for_all else (count, 1)
-    modules = {f"{name}.{index}.{part}": shard for index in range(named) for part, shard in projections.items()}
-    return take_matrix(weights, modules, copies)
+def take_experts(weights: Weights, name: str, own: range, count: int, projections: Mapping[str, Shard]) -> Matrix:
+    """Take these projections of this rank's experts, as one matrix. The layer has `count` of them."""
+
+    def modules(experts: range) -> dict[str, Shard]:
+        return {f"{name}.{index}.{part}": shard for index in experts for part, shard in projections.items()}
+
+    if weights.one_expert_for_all:
+        return take_matrix(weights, modules(own[:1]), len(own), [*projections] * count)
+    weights.unread += [f"{name}."] * (len(own) < count)
+    return take_matrix(weights, modules(own), scaled_with=modules(range(count)))
 
 
-def take_matrix(weights: Weights, modules: Mapping[str, Shard], copies: int = 1) -> Matrix:
+def take_matrix(
+    weights: Weights, modules: Mapping[str, Shard], copies: int = 1, scaled_with: Collection[str] = ()
+) -> Matrix:
     """Take these modules' weights, concatenated along their rows. Quantised ones stay packed.
 
-    With `copies`, the matrix is sized for that many of each module.
+    With `copies`, the matrix is sized for that many of each module. A static scale of its activations is the greatest
+    of those of `scaled_with`, or else of its own modules.
     """
     weights.matrices.append(modules)
     formats = {name: weights.formats(name) for name in modules}
@@ -43,7 +52,7 @@ def take_matrix(weights: Weights, modules: Mapping[str, Shard], copies: int = 1)
         raise StartupError(f"{first} and {other} run as one matrix, so they must be quantised alike")
     if not quant:
         return weights.take_parts([_repeated(shard.of(f"{name}.weight"), copies) for name, shard in modules.items()])
-    encoding = _encoding(quant, first, modules[first], weights.ranks.size)
+    encoding = _encoding(quant, first, modules[first], weights.ranks)
     by_module = [_parts(quant, encoding, name, shard) for name, shard in modules.items()]
     tensors = {
         field: weights.take_parts(
@@ -56,9 +65,12 @@ def take_matrix(weights: Weights, modules: Mapping[str, Shard], copies: int = 1)
     }
     activations = quant.activations
     if quant.is_static:
-        names = [f"{name}.{one.input_scale}" for name, one in formats.items() if one and one.input_scale]
+        scaled = ((name, weights.formats(name)) for name in scaled_with or modules)
+        names = (f"{name}.{one.input_scale}" for name, one in scaled if one and one.input_scale)
         # Calibration may have missed the one expert that is named, and reached the others.
-        activations = _static_scaling(weights, names if copies == 1 else [*modules], copies)
+        activations = _static_scaling(
+            weights, list(scaled_with if scaled_with and weights.one_expert_for_all else names)
+        )
     return Quantized(encoding, **tensors, activations=activations if has_fp8(tensors["codes"].device) else None)
 
 
@@ -66,11 +78,11 @@ def _repeated(part: Part, copies: int) -> Part:
     return part if copies == 1 else part._replace(shape=(part.shape[0] * copies, *part.shape[1:]))
 
 
-def _static_scaling(weights: Weights, names: Sequence[str], copies: int) -> Scaling | None:
+def _static_scaling(weights: Weights, names: Sequence[str]) -> Scaling | None:
     """Take the greatest of these calibrated scales. If there is none, activations stay as they are."""
     if not names:
         return None
-    scale = weights.take_parts([_per_tensor(name, copies) for name in names], torch.float32).amax()
+    scale = weights.take_parts([_per_tensor(name, 1) for name in names], torch.float32).amax()
     return Scaling(static=scale) if scale.is_meta or scale > 0 else None
 
 
@@ -79,7 +91,7 @@ def dequantized(weights: Weights, name: str, shard: Shard) -> Part:
     weights.matrices.append({name: shard})
     if not (quant := weights.formats(name)):
         return shard.of(f"{name}.weight")
-    parts = _parts(quant, encoding := _encoding(quant, name, shard, weights.ranks.size), name, shard)
+    parts = _parts(quant, encoding := _encoding(quant, name, shard, weights.ranks), name, shard)
 
     def make(*stored: torch.Tensor) -> torch.Tensor:
         sources = iter(stored)
@@ -92,18 +104,22 @@ def dequantized(weights: Weights, name: str, shard: Shard) -> Part:
     return Part(shard.kept_shape, {name: one for part, _ in parts.values() for name, one in part.sources.items()}, make)
 
 
-def _encoding(quant: Format, name: str, shard: Shard, tp: int) -> Encoding:
-    """Choose the encoding in memory, and refuse a shard that cuts through its groups."""
+def _encoding(quant: Format, name: str, shard: Shard, ranks: Ranks) -> Encoding:
+    """Choose the encoding in memory, and refuse a slice that cuts through its groups."""
     encoding, (_, whole), (_, width) = quant.encoding, shard.shape, shard.kept_shape
+    width //= (slices := ranks.own_slices if shard.columns else 1)
     if encoding.kind == "int4":  # A scale is repeated, if its group is too wide or a rank has only a part of it.
         encoding = encoding._replace(group=max(_INT4_GROUPS[0], math.gcd(encoding.group, width, _INT4_GROUPS[1])))
     if encoding.kind != "fp8" and whole % encoding.group:
         raise StartupError(
             f"{name} has {whole} columns, and {encoding.kind.upper()} needs a multiple of {encoding.group}"
         )
-    if width % (encoding.group or 1) and (encoding.kind != "fp8" or width != whole):
+    unit = (encoding.group or 1) * (4 if slices > 1 and encoding.kind in _GROUP_SCALES else 1)  # A word of scales.
+    if width % unit and (encoding.kind != "fp8" or width != whole):
+        remedy = ". With --enable-expert-parallel, experts stay whole" * (".experts." in name)
         raise StartupError(
-            f"{name} has a scale for each {encoding.group} columns, and with --tp {tp} a rank has {width}"
+            f"{name} can be cut only at every {unit} columns, for its scales, and with {ranks.flag} {ranks.slices} a "
+            f"slice has {width}{remedy}"
         )
     return encoding
 

@@ -6,8 +6,9 @@ from transformers import PreTrainedConfig
 from ekiden.kernels.fp8 import Rows
 from ekiden.kernels.norm import add_norm
 from ekiden.models.attention import Attention
+from ekiden.models.experts import NUMBERED_NAMES, Experts
 from ekiden.models.layers import Heads, Mlp, read_activation
-from ekiden.models.moe import NUMBERED_NAMES, Experts, GroupedRouter
+from ekiden.models.moe import GroupedRouter
 from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
 
@@ -31,7 +32,7 @@ class _Attention(Attention):
             weights.take(
                 {
                     f"{name}.{part}_norm.weight": Shard(
-                        (count * heads.width,), [*self.rotary.rows(own)] * self._ranks.size
+                        (count * heads.width,), [*self.rotary.rows(own)] * (count // len(own))
                     )
                 }
             )
@@ -39,11 +40,12 @@ class _Attention(Attention):
         ]
 
     def _project(self, x: Rows) -> torch.Tensor:
-        qkv, widths = super()._project(x), [len(gamma) // self._ranks.size for gamma in self._gammas]
+        qkv, widths, ranks = super()._project(x), [count * self.heads.width for count in self.heads[:2]], self._ranks
         for own, gamma in zip(qkv[:, : sum(widths)].split(widths, dim=1), self._gammas, strict=True):
-            whole = self._ranks.all_gather(own.contiguous()).transpose(0, 1) if self._ranks.size > 1 else own
+            copies = ranks.size * own.shape[1] // len(gamma)  # Of a KV head, on neighbouring ranks.
+            whole = ranks.all_gather(own.contiguous())[::copies].transpose(0, 1) if ranks.size > 1 else own
             normed = add_norm(whole.flatten(1).contiguous(), None, gamma, self._eps)
-            own.copy_(normed.chunk(self._ranks.size, dim=1)[self._ranks.rank])
+            own.copy_(normed.split(own.shape[1], dim=1)[ranks.rank // copies])
         return qkv
 
 

@@ -3,7 +3,8 @@
 from transformers import PreTrainedConfig
 
 from ekiden.models.attention import Attention
-from ekiden.models.moe import NUMBERED_NAMES, MoeMlp
+from ekiden.models.experts import NUMBERED_NAMES
+from ekiden.models.moe import MoeMlp
 from ekiden.models.weights import Weights
 
 

@@ -1,7 +1,9 @@
-"""Multi-head latent attention (MLA), and the indexer that makes it sparse (DSA). Every rank has the whole KV cache."""
+"""Multi-head latent attention (MLA), and the indexer that makes it sparse (DSA)."""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
@@ -17,11 +19,12 @@ from ekiden.kernels.attention.mla_rope import RopeLayout, rotate_and_cache_laten
 from ekiden.kernels.fp8 import Rows
 from ekiden.kernels.norm import add_norm_for
 from ekiden.models.layers import Batch, Heads, Mixer, StepSize
-from ekiden.models.linear import HeadLinear, Linear
+from ekiden.models.linear import HeadLinear, Linear, RowParallelLinear
 from ekiden.models.matrices import dequantized
 from ekiden.models.rotary import Rotary, yarn_mscale
 from ekiden.models.shards import Part, Shard
 from ekiden.models.weights import Weights
+from ekiden.parallel.ranks import Ranks
 
 
 class Indexer:
@@ -111,9 +114,7 @@ class MlaAttention(Mixer):
         self._to_latent, self._to_values = _absorb(
             weights, dequantized(weights, f"{name}.kv_b_proj", kv_b), len(local_heads), self._nope_dim
         )
-        self._out = Linear.fused(
-            weights, {f"{name}.o_proj": Shard((hidden, num_heads * v_dim), None, rows(v_dim))}, bias
-        )
+        self._out = RowParallelLinear.load(weights, f"{name}.o_proj", hidden, num_heads * v_dim, bias)
         gates = {f"{name}.g_proj": Shard((num_heads * v_dim, hidden), rows(v_dim))}
         self._gates = Linear.fused(weights, gates) if gated else None
         self._query_width = self._nope_dim + rope_dim
@@ -167,11 +168,31 @@ class MlaAttention(Mixer):
     ) -> torch.Tensor:
         places, metadata = batch.groups[self.kind]
         assert metadata is None or isinstance(metadata, GpuAttentionMetadata)
-        return mla_attention(queries, pages, places, metadata, selection)
+        return mla_attention(queries, pages, places, metadata, selection, self._ranks.own_slices)
 
     def working_bytes(self, size: StepSize) -> int:
         gathered = 0 if size.on_gpu else 4 * size.length * 4 * self.heads.width
         return gathered + (self._indexer.working_bytes(size) if self._indexer else 0)
+
+
+class _DataParallelMla(MlaAttention):
+    """Each rank has all the heads, and the KV cache of its own requests alone. It projects all ranks' tokens."""
+
+    def __init__(self, config: PreTrainedConfig, weights: Weights, name: str, **options: Any) -> None:
+        self._group, weights.ranks = weights.ranks, Ranks()
+        super().__init__(config, weights, name, **options)
+        weights.ranks = self._group
+        self.cache = [replace(spec, by_request=True) for spec in self.cache]
+
+    def __call__(self, x: Rows, batch: Batch, pages: LatentPages) -> torch.Tensor:
+        assert batch.attends is not None
+        out = super().__call__(x, batch, pages)
+        return self._group.all_reduce(out.masked_fill_(batch.attends[:, None] == 0, 0)[None])
+
+
+def mla(config: PreTrainedConfig, weights: Weights, name: str, **options: Any) -> MlaAttention:
+    """Ranks divide the heads, and each has the whole KV cache. Under expert parallelism they divide the requests."""
+    return (_DataParallelMla if weights.ranks.expert_parallel else MlaAttention)(config, weights, name, **options)
 
 
 def _absorb(weights: Weights, kv_b: Part, heads: int, nope_dim: int) -> tuple[HeadLinear, HeadLinear]:

@@ -7,11 +7,12 @@ from ekiden.core.errors import StartupError
 from ekiden.kernels.activation import square_relu
 from ekiden.kernels.fp8 import Rows
 from ekiden.models.attention import Attention
+from ekiden.models.experts import Experts
 from ekiden.models.latent_tail import LatentTail
 from ekiden.models.layers import Mixer, Mlp, layer_index
-from ekiden.models.linear import Linear
+from ekiden.models.linear import Linear, RowParallelLinear
 from ekiden.models.mamba import Mamba
-from ekiden.models.moe import Experts, GroupedRouter
+from ekiden.models.moe import GroupedRouter
 from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
 
@@ -39,7 +40,7 @@ class _Relu2Mlp(Mlp):
         hidden, inner, self._ranks = config.hidden_size, inner or config.intermediate_size, weights.ranks
         rows = weights.ranks.share(inner, "MLP width")
         self._up = Linear.fused(weights, {f"{name}.up_proj": Shard((inner, hidden), rows)}, config.mlp_bias)
-        self._down = Linear.fused(weights, {f"{name}.down_proj": Shard((hidden, inner), None, rows)}, config.mlp_bias)
+        self._down = RowParallelLinear.load(weights, f"{name}.down_proj", hidden, inner, config.mlp_bias)
         self.linears, self.scaling = (self._up, self._down), self._up.scaling
 
     def __call__(self, x: Rows) -> torch.Tensor:

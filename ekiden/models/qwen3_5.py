@@ -47,5 +47,6 @@ class _Moe(MoeMlp):
         self.values_per_token += 2 * config.hidden_size
 
     def partial_output(self, x: Rows) -> torch.Tensor:
-        shared = sigmoid_gate(self._shared.partial_output(x), self._shared_gate(x)[:, :1])
-        return super().partial_output(x).add_(shared)
+        shared, gates = self._shared.partial_output(x), self._shared_gate(x)[:, :1]
+        gated = sigmoid_gate(shared.flatten(0, 1), gates.expand(len(shared), -1, -1).flatten(0, 1))
+        return super().partial_output(x).add_(gated.view_as(shared))

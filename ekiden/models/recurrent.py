@@ -15,15 +15,16 @@ from ekiden.parallel.ranks import Ranks
 class RecurrentMixer(Mixer, ABC):
     """It keeps some float32 tensors for each sequence, in a slot."""
 
-    def _declare_state(self, **shapes: Shape) -> None:
-        """Name those tensors. Peers compare the names before a KV hand-off, as part of the cache's layout."""
+    def _declare_state(self, ranks: Ranks, **shapes: Shape) -> None:
+        """Name the tensors of one TP slice, which the cache takes for a head. Peers compare the names."""
         self._shapes = list(map(torch.Size, shapes.values()))
         segments = tuple(map(Segment, shapes, (shape.numel() for shape in self._shapes)))
-        self.cache = [CacheSpec("state", 1, segments, torch.float32.itemsize, recurrent=True)]
+        size = torch.float32.itemsize
+        self.cache = [CacheSpec("state", 1, segments, size, ranks.own_slices, recurrent=True, all_heads=ranks.slices)]
 
     def _shaped(self, pages: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
         return (
-            page[:, 0, : shape.numel()].unflatten(1, shape) for page, shape in zip(pages, self._shapes, strict=True)
+            page[:, :, : shape.numel()].unflatten(2, shape) for page, shape in zip(pages, self._shapes, strict=True)
         )
 
 

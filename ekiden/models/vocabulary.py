@@ -49,7 +49,9 @@ class Embedding:
             return torch.nn.functional.embedding(tokens, self.table)
         rows = (tokens - self._local_ids.start).clamp_(0, len(self._local_ids) - 1)
         embeddings = torch.nn.functional.embedding(rows, self.table)
-        return self._ranks.all_reduce(embeddings.masked_fill_((rows + self._local_ids.start != tokens)[:, None], 0))
+        return self._ranks.all_reduce(
+            embeddings.masked_fill_((rows + self._local_ids.start != tokens)[:, None], 0)[None]
+        )
 
 
 class LmHead(NamedTuple):

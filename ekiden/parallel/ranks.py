@@ -9,7 +9,7 @@ from torch import distributed
 
 from ekiden.core.errors import StartupError
 from ekiden.core.network import confine_nccl, find_interface
-from ekiden.kernels.all_reduce import sum_ranks
+from ekiden.kernels.all_reduce import sum_tree
 
 dist: Any = distributed  # Its classes are not typed.
 # Ranks wait this long for the slowest to download and load. A dead or frozen one is noticed by its channel instead.
@@ -25,6 +25,16 @@ class Ranks:
     rank: int = 0
     size: int = 1
     backend: Any = None
+    tp_slices: int = 0  # Into how many slices all the ranks together cut a sum, if not one each.
+    expert_parallel: bool = False  # Whether a slice has some whole experts, and not a part of each.
+
+    @property
+    def slices(self) -> int:
+        return self.tp_slices or self.size
+
+    @property
+    def own_slices(self) -> int:
+        return self.slices // self.size
 
     @classmethod
     def connect(cls, rank: int, size: int, store: Any, local_address: str, nccl: bool) -> "Ranks":
@@ -40,10 +50,15 @@ class Ranks:
         options._timeout = WAIT_FOR_RANKS
         return cls(rank, size, dist.ProcessGroupGloo(store, rank, size, options))
 
+    @property
+    def flag(self) -> str:
+        """The flag that has set `slices`."""
+        return "--tp-slices" if self.own_slices > 1 else "--tp"
+
     def share(self, count: int, what: str) -> range:
         """This rank's shard of `count` items. `what` names them in the error if they do not divide evenly."""
-        if count % self.size:
-            raise StartupError(f"--tp is {self.size}, which does not divide the model's {what} of {count}")
+        if count % self.slices:
+            raise StartupError(f"{self.flag} is {self.slices}, which does not divide the model's {what} of {count}")
         return self.padded_share(count)
 
     def padded_share(self, count: int) -> range:
@@ -57,18 +72,22 @@ class Ranks:
         self.backend._allgather_base(_as_bytes(out), _as_bytes(x)).wait()
         return out
 
-    def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
-        """Sum `x` over the ranks. This all-reduce is batch-invariant, which NCCL's is not.
+    def all_reduce(self, partials: torch.Tensor) -> torch.Tensor:
+        """Sum every rank's [slices, tokens, width] to [tokens, width]. This is batch-invariant, which NCCL's is not.
 
-        The backend only moves bytes. Each value is added up in the order of the ranks, whatever the size of `x`.
+        The backend only moves bytes. A rank sends the sums of whole subtrees, so no TP size changes a bit.
         """
         if self.size == 1:
-            return x
+            return sum_tree(partials)
+        subtrees = list(map(sum_tree, partials.split(len(partials) & -len(partials))))
+        if len(subtrees) > 1:
+            return sum_tree(self.all_gather(torch.stack(subtrees)).flatten(0, 1))
+        (x,) = subtrees
         if x.nbytes * self.size <= _ONE_SHOT_BYTES or x.shape[-1] % self.size:
-            return sum_ranks(self.all_gather(x).flatten(1)).view(x.shape)
+            return sum_tree(self.all_gather(x))
         parts = torch.empty_like(x)
         self.backend.alltoall_base(_as_bytes(parts), _as_bytes(x), [], []).wait()
-        return self.all_gather(sum_ranks(parts.view(self.size, -1))).view(x.shape)
+        return self.all_gather(sum_tree(parts.view(self.size, -1))).view(x.shape)
 
 
 def _as_bytes(x: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from ekiden.cache.tiers import Offload
+from ekiden.cache.tiers import Offload, Tiers
 from ekiden.scheduler.kv_cache.loan import CacheLoan
 from ekiden.scheduler.scheduler import Scheduler
 from ekiden.scheduler.sequence import Sequence, Source
@@ -30,7 +30,8 @@ class HostCopies:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler, self._kv_cache = scheduler, scheduler.kv_cache
-        self._offloading: set[int] = set()  # Cache groups.
+        self._offloading: set[Tiers] = set()
+        self._groups = {group.tiers: index for shard in self._kv_cache.shards for index, group in enumerate(shard)}
         self._restoring: set[Sequence] = set()
         self.counts = {"blocks_offloaded": 0, "blocks_restored": 0}
 
@@ -39,21 +40,21 @@ class HostCopies:
         for pull in list(self._scheduler.receiving):
             if pull.source is Source.HOST and pull.zeroed and pull not in self._restoring:
                 yield self._begin_restore(pull)
-        for index, group in enumerate(self._kv_cache.groups):
-            if index not in self._offloading and (offloads := group.tiers.begin_offload()) is not None:
-                self._offloading.add(index)
+        for tiers, index in self._groups.items():
+            if tiers not in self._offloading and (offloads := tiers.begin_offload()) is not None:
+                self._offloading.add(tiers)
                 move = Move(index, False, [one.source.block for one in offloads], [one.target for one in offloads])
-                yield HostCopy(True, [move], partial(self._end_offload, index, offloads))
+                yield HostCopy(True, [move], partial(self._end_offload, tiers, offloads))
 
-    def _end_offload(self, group: int, offloads: list[Offload]) -> None:
-        self._offloading.remove(group)
-        self._kv_cache.groups[group].tiers.end_offload(offloads)
+    def _end_offload(self, tiers: Tiers, offloads: list[Offload]) -> None:
+        self._offloading.remove(tiers)
+        tiers.end_offload(offloads)
         self.counts["blocks_offloaded"] += len(offloads)
 
     def _begin_restore(self, pull: Sequence) -> HostCopy:
         self._restoring.add(pull)
         try:
-            loan = self._kv_cache.lend(self._kv_cache.missing_keys(pull))
+            loan = self._kv_cache.lend(self._kv_cache.missing_keys(pull), pull.shard)
         except KeyError:  # It was evicted while the targets were being zeroed.
             return HostCopy(False, [], partial(self._end_restore, pull, None))
         (_, unfilled), moves = self._kv_cache.missing_blocks(pull), []

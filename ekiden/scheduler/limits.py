@@ -11,6 +11,7 @@ class GroupLimits(NamedTuple):
     blocks: int  # Recurrent state must have enough for `max_requests`.
     window: int = 0
     host_blocks: int = 0
+    shards: int = 1  # Under data-parallel attention, how many such pools the first group has.
 
 
 class DraftLimits(NamedTuple):

@@ -92,7 +92,9 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """Plan the next step. Returns None if nothing can be done now."""
-        if (self._in_flight and self._in_flight[-1].num_drafts) or not self._preempt_until_fit():
+        if self._in_flight and self._in_flight[-1].num_drafts:
+            return None
+        if not all(map(self._preempt_until_fit, {sequence.shard for sequence in self._outgrown()})):
             return None
         step = Step(blocks=[BlockChanges([], [], [], []) for _ in self.kv_cache.groups])
         for sequence in self._outgrown():
@@ -145,15 +147,15 @@ class Scheduler:
             sequence for sequence in self.running if sequence.length > sequence.capacity and sequence.num_new_tokens
         ]
 
-    def _preempt_until_fit(self) -> bool:
-        """Preempt the last sequences in queue order, never the first, until the rest can get their next block.
+    def _preempt_until_fit(self, shard: int) -> bool:
+        """Preempt a shard's last sequences in queue order, never the first, until the rest can get their next block.
 
         Returns False if the steps in flight must be committed first.
         """
-        while not self.kv_cache.can_grow(self._outgrown()):
+        while not self.kv_cache.can_grow([sequence for sequence in self._outgrown() if sequence.shard == shard]):
             if self._in_flight:
                 return False  # Steps in flight may free blocks, and may still write to a victim's.
-            victims = [sequence for sequence in self.running if sequence.sampling][1:]
+            victims = [sequence for sequence in self.running if sequence.sampling and sequence.shard == shard][1:]
             if not victims:
                 break
             self._end(victims[-1], "preempted")

@@ -91,6 +91,7 @@ class Sequence:
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # From the prompt's second token on.
     started: float = 0.0  # When it began to run.
     row: int = -1  # In the runner's persistent tables, from admission on.
+    shard: int = 0  # Under data-parallel attention, the rank that has its KV cache.
     capacity: int = 0  # Tokens that the cache has made room for.
     # Block boundaries where others are likely to resume: its prompt's last, and where it parts from other prompts.
     resume_points: set[int] = field(default_factory=set)

@@ -4,6 +4,7 @@ from collections import abc
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from ekiden.cache.blocks import index_in, pairs_in
 from ekiden.core.images import PromptImage
 from ekiden.core.sampling import Sampling, TokenLogprobs
 from ekiden.scheduler.sequence import Failure, Sequence
@@ -18,6 +19,14 @@ class BlockChanges(NamedTuple):
     copies: list[tuple[int, int]]  # Source and target.
     zero: list[int]  # The other newly allocated blocks.
     published: list[int]  # Snapshots that are in the prefix cache already, and that its forward pass writes.
+
+    def in_shard(self, shard: int) -> "BlockChanges":
+        """What one rank does under data-parallel attention. Its tables have the spare for other ranks' blocks."""
+        writes = [
+            (row, first, [index_in(shard, block) for block in blocks]) for row, first, blocks in self.table_writes
+        ]
+        zero = [index for block in self.zero if (index := index_in(shard, block))]
+        return BlockChanges(writes, pairs_in(shard, self.copies), zero, [])
 
 
 class StepKind(NamedTuple):
@@ -59,6 +68,7 @@ class Step:
                 [image[1:] for image in sequence.images],
                 sequence.top_scores,
                 sequence.matcher_id,
+                sequence.shard,
             )
             for sequence in self.joined
         ]
@@ -70,9 +80,9 @@ class Step:
         joined = [
             Sequence(
                 tokens, prompt_length, sampling and Sampling(*sampling), row=row, top_scores=top_scores,
-                images=tuple(PromptImage(b"", *image) for image in images), matcher_id=matcher_id,
+                images=tuple(PromptImage(b"", *image) for image in images), matcher_id=matcher_id, shard=shard,
             )
-            for row, tokens, prompt_length, sampling, images, top_scores, matcher_id in fields["joined"]
+            for row, tokens, prompt_length, sampling, images, top_scores, matcher_id, shard in fields["joined"]
         ]  # fmt: skip
         return replace(cls(**fields), joined=joined, blocks=[BlockChanges(*changes) for changes in fields["blocks"]])
 

@@ -56,10 +56,12 @@ def mla_attention(
     places: TokenPlaces,
     metadata: GpuAttentionMetadata | None,
     selection: torch.Tensor | None,
+    slices: int = 1,
 ) -> torch.Tensor:
     """Run MLA over the KV cache, and return [tokens, heads, the latent's width].
 
     `selection` is DSA's, [tokens, top k]: the positions that each token attends to, as far as it has that many.
+    The torch form takes the heads of each of these `slices` apart, as a library's bits depend on the shape.
     """
     if metadata:
         return mla_attention_triton(queries, pages, places, metadata, selection)
@@ -67,10 +69,10 @@ def mla_attention(
     for token, (row, position) in enumerate(zip(places.rows.tolist(), places.positions.tolist(), strict=True)):
         key_positions = torch.arange(position + 1) if selection is None else selection[token, : position + 1]
         slots = places.block_table[row, key_positions // places.page_size], key_positions % places.page_size
-        keys = torch.cat([pages.latents[slots].float(), pages.rotary[slots].float()], dim=1)[None, None]
-        query = full_queries[token].clone()[None, None]  # A copy is aligned alike wherever the token lay.
+        keys = torch.cat([pages.latents[slots].float(), pages.rotary[slots].float()], dim=1).expand(slices, 1, -1, -1)
+        query = full_queries[token].clone().unflatten(0, (slices, 1, -1))  # A copy is aligned alike wherever it lay.
         attended = torch.nn.functional.scaled_dot_product_attention(query, keys, keys, scale=queries.scale)
-        out[token] = attended[0, 0, :, : out.shape[2]]
+        out[token] = attended.flatten(0, 2)[:, : out.shape[2]]
     return out
 
 

@@ -27,8 +27,11 @@ class _SdpaCall(NamedTuple):
 class CpuAttentionMetadata:
     """The indexes of a step's SDPA calls, computed once for all layers: small ops cost as much as the arithmetic."""
 
-    def __init__(self, places: TokenPlaces, pages: KVPages, group: int) -> None:
-        _, kv_heads, page_size, _ = pages.keys.shape
+    def __init__(self, places: TokenPlaces, pages: KVPages, group: int, slices: int = 1) -> None:
+        """If several TP slices share a KV head, it stands for as many heads here, so that each has a rank's shapes."""
+        _, stored_heads, page_size, _ = pages.keys.shape
+        self.kv_heads = kv_heads = max(stored_heads, slices)
+        group //= (copies := kv_heads // stored_heads)
         # Eight rows at a time keep the library's buffers aligned alike in every thread.
         tile = 8 if group % 2 else 4
         positions, window = places.positions.tolist(), places.window
@@ -59,7 +62,7 @@ class CpuAttentionMetadata:
             )
             masked = (keys > last) | (keys <= own - window) if window else keys > last
             block_ids = places.block_table[rows, first_pages + torch.arange(blocks)]
-            page_ids = block_ids.long() * block_stride + heads * head_stride
+            page_ids = block_ids.long() * block_stride + heads // copies * head_stride
             batch = (len(runs), kv_heads) if tiles == 1 else (kv_heads, tiles)
             self.calls.append(_SdpaCall(page_ids.flatten(), batch, torch.where(masked, -torch.inf, 0.0)))
             sources.append((tokens.view(len(runs), 1, -1) * kv_heads + heads).flatten())
@@ -75,8 +78,7 @@ class CpuAttentionMetadata:
 def attend_torch(
     queries: torch.Tensor, pages: KVPages, metadata: CpuAttentionMetadata, scale: float, sinks: torch.Tensor | None
 ) -> torch.Tensor:
-    _, kv_heads, _, head_dim = pages.keys.shape
-    tokens, heads, _ = queries.shape
+    (tokens, heads, head_dim), kv_heads = queries.shape, metadata.kv_heads
     group_width = heads // kv_heads * head_dim
     tiled = queries.reshape(-1, group_width).index_select(0, metadata.sources).float()
     flat_pages, results, log_sums = list(map(_flatten_pages, pages)), [], []

@@ -98,6 +98,17 @@ def activations_of(weight: Matrix) -> Scaling | None:
     return weight.activations if isinstance(weight, Quantized) else None
 
 
+def split_columns(weight: Matrix, count: int) -> list[Matrix]:
+    """Copy a matrix on a CPU into this many, each with whole groups of its columns."""
+    if not isinstance(weight, Quantized):
+        return [piece.contiguous() for piece in weight.chunk(count, dim=1)]
+    groups = [None] * count if weight.group_scales is None else weight.group_scales.chunk(count, dim=1)
+    return [
+        replace(weight, codes=codes.contiguous(), group_scales=None if scales is None else scales.contiguous())
+        for codes, scales in zip(weight.codes.chunk(count, dim=1), groups, strict=True)
+    ]
+
+
 def with_zero_points(scales: torch.Tensor, zero_points: torch.Tensor | int) -> torch.Tensor:
     """Make INT4's group scales. A 16-bit scale loses nothing, and the kernel needs one load for both."""
     return (scales.float().view(torch.int32) & ~15 | zero_points).view(torch.float32)

@@ -25,6 +25,14 @@ class Routes(NamedTuple):
     counts: torch.Tensor | None = None  # [experts]
 
 
+class Owners(NamedTuple):
+    """Under expert parallelism, which of a rank's slices has the expert of each assignment."""
+
+    ids: torch.Tensor  # [tokens, top_k], counted from the rank's first expert.
+    experts: int  # Of a slice.
+    slices: int
+
+
 class GroupedTopK(NamedTuple):
     """DeepSeek's group-limited routing: a token goes only to the groups whose two best scores add up to the most."""
 
@@ -107,21 +115,29 @@ def dispatch_tokens(ids: torch.Tensor, experts: int, always: bool = False) -> Ro
     return routes
 
 
-def combine(expert_outputs: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """Reduce a row for each assignment to a weighted sum for each token, added in the order of its choices."""
-    return (combine_triton if expert_outputs.is_cuda else combine_torch)(expert_outputs, weights)
+def combine(expert_outputs: torch.Tensor, weights: torch.Tensor, owners: Owners | None = None) -> torch.Tensor:
+    """Reduce [slices, assignments, width] to a weighted sum for each token, added in the order of its choices.
+
+    With `owners` an assignment has one row, which counts only in the sum of the slice that has its expert.
+    """
+    return (combine_triton if expert_outputs.is_cuda else combine_torch)(expert_outputs, weights, owners)
 
 
-def combine_torch(expert_outputs: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    first, *others = (expert_outputs.unflatten(0, weights.shape) * weights[:, :, None]).unbind(1)
+def combine_torch(expert_outputs: torch.Tensor, weights: torch.Tensor, owners: Owners | None = None) -> torch.Tensor:
+    weighted = expert_outputs.unflatten(1, weights.shape) * weights[:, :, None]
+    if owners:
+        is_own = owners.ids // owners.experts == torch.arange(owners.slices, device=weights.device)[:, None, None]
+        weighted = torch.where(is_own[..., None], weighted, 0)
+    first, *others = weighted.unbind(2)
     return sum(others, first).to(expert_outputs.dtype)
 
 
-def combine_triton(expert_outputs: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    (tokens, top_k), width = weights.shape, expert_outputs.shape[1]
-    out = expert_outputs.new_empty(tokens, width)
-    _combine[tokens, triton.cdiv(width, 1024)](
-        expert_outputs, weights, out, width, top_k, 1024, **launch_options(out.device)
+def combine_triton(expert_outputs: torch.Tensor, weights: torch.Tensor, owners: Owners | None = None) -> torch.Tensor:
+    (tokens, top_k), width = weights.shape, expert_outputs.shape[2]
+    ids, experts, slices = owners or (None, 0, len(expert_outputs))
+    out = expert_outputs.new_empty(slices, tokens, width)
+    _combine[tokens, triton.cdiv(width, 1024), slices](
+        expert_outputs, weights, ids, out, experts, width, top_k, 1024, **launch_options(out.device)
     )
     return out
 
@@ -227,17 +243,23 @@ def _dispatch_tokens(
 def _combine(
     expert_outputs: tl.tensor,
     weights: tl.tensor,
+    ids: tl.tensor,
     out: tl.tensor,
+    EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
     TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    row = tl.program_id(2) * tl.num_programs(0) + token
     await_inputs(OVERLAP)
     acc = tl.zeros((TILE,), tl.float32)
     for choice in tl.static_range(TOP_K):
-        assignment = token * TOP_K + choice
-        expert_output = tl.load(expert_outputs + assignment * WIDTH + column, column < WIDTH).to(tl.float32)
+        assignment, source, width = token * TOP_K + choice, row * TOP_K + choice, WIDTH
+        if ids is not None:
+            place = tl.load(ids + assignment) - tl.program_id(2) * EXPERTS
+            source, width = assignment, tl.where((place >= 0) & (place < EXPERTS), WIDTH, 0)
+        expert_output = tl.load(expert_outputs + source * WIDTH + column, column < width, other=0.0).to(tl.float32)
         acc = tl.fma(expert_output, tl.load(weights + assignment), acc)
-    tl.store(out + token * WIDTH + column, acc, column < WIDTH)
+    tl.store(out + row * WIDTH + column, acc, column < WIDTH)

@@ -17,7 +17,7 @@ import triton.language as tl
 
 from ekiden.kernels.attention.kv_cache import is_finite
 from ekiden.kernels.launch import await_inputs, launch_options
-from ekiden.kernels.ssm.mamba2 import load_run
+from ekiden.kernels.ssm.mamba2 import column_in_row, load_run
 
 CHUNK_TOKENS = 16  # It divides a block, so a snapshot needs no inputs.
 _CHUNK = tl.constexpr(CHUNK_TOKENS)
@@ -26,11 +26,11 @@ _TILE_VALUES = 64
 
 
 class DeltaPages(NamedTuple):
-    """One layer's states: views into the pool."""
+    """One layer's states: views into the pool, with each TP slice's apart."""
 
-    conv_states: torch.Tensor  # [slots, taps - 1, channels]
-    states: torch.Tensor  # [slots, value heads, key dim, value dim]
-    inputs: torch.Tensor  # [slots, CHUNK_TOKENS, a token's keys, values, b and a]
+    conv_states: torch.Tensor  # [slots, slices, taps - 1, channels]
+    states: torch.Tensor  # [slots, slices, value heads, key dim, value dim]
+    inputs: torch.Tensor  # [slots, slices, CHUNK_TOKENS, a token's keys, values, b and a]
 
 
 class DeltaParams(NamedTuple):
@@ -61,22 +61,22 @@ def delta_rule(
 def delta_rule_torch(
     qkv: torch.Tensor, ba: torch.Tensor, params: DeltaParams, states: torch.Tensor, metadata: torch.Tensor
 ) -> torch.Tensor:
-    _, heads, key_dim, value_dim = states.shape
+    (_, slices, _, key_dim, value_dim), heads = states.shape, len(params.A_log)
     qk, v = qkv.float().tensor_split([-heads * value_dim], dim=1)
-    qk = qk.reshape(len(qkv), 2, -1, 1, key_dim)
+    qk = qk.reshape(len(qkv), 2, slices, -1, 1, key_dim)
     q, k = (qk * (qk * qk).sum(dim=-1, keepdim=True).add_(_NORM_EPS).rsqrt_())[..., None].unbind(1)
-    by_head = len(qkv), q.shape[1], -1, 1
+    by_head = *q.shape[:3], -1, 1
     b, a = ba.float().tensor_split([heads], dim=1)
     biased, rate = (a + params.dt_bias).unflatten(1, (heads, -1)), -params.A_log.exp()[:, None]
     if params.floor:
         g = (biased * rate).exp_().add_(1).reciprocal_().mul_(params.floor)
     else:
         g = (biased.relu() + biased.abs().neg_().exp_().log1p_()) * rate
-    decay = g.exp_().unflatten(1, by_head[1:3])[..., None]
+    decay = g.exp_().unflatten(1, by_head[1:4])[..., None]
     beta, v = b.neg().exp_().add_(1).reciprocal_().view(*by_head, 1), v.reshape(*by_head, value_dim)
     out = torch.zeros_like(v)
     for first, count, live_slot, snapshot, snapshot_after, kept in metadata.tolist():
-        state = states[live_slot].unflatten(0, by_head[1:3])
+        state = states[live_slot].unflatten(1, by_head[2:4])
         for token in range(first, first + count):
             if token == first + kept:
                 state = state.clone()
@@ -96,17 +96,18 @@ def delta_rule_triton(
     metadata: torch.Tensor,
     positions: torch.Tensor,
 ) -> torch.Tensor:
-    (_, heads, key_dim, value_dim), (_, states, inputs) = pages.states.shape, pages
+    (_, slices, _, key_dim, value_dim), (_, states, inputs), heads = pages.states.shape, pages, len(params.A_log)
     out, keys = qkv.new_empty(len(qkv), heads * value_dim), (qkv.shape[1] - heads * value_dim) // 2
     tile, options = max(16, min(_TILE_VALUES, triton.next_power_of_2(value_dim))), launch_options(out.device)
     _advance[triton.cdiv(value_dim, tile), heads, len(metadata)](
-        qkv, ba, inputs, states, metadata, positions, out, *params, states.stride(0), heads, ba.shape[1], keys, key_dim,
-        value_dim, max(16, triton.next_power_of_2(key_dim)), tile, _NORM_EPS,
+        qkv, ba, inputs, states, metadata, positions, out, *params, *states.stride()[:2], slices, heads, ba.shape[1],
+        keys, key_dim, value_dim, max(16, triton.next_power_of_2(key_dim)), tile, _NORM_EPS,
         "ieee" if qkv.itemsize == 4 else "tf32", num_warps=8, num_stages=1, **options,
     )  # fmt: skip
     # By a kernel of its own, as several programs read each of the inputs that these replace.
-    _keep_inputs[len(metadata), triton.cdiv(inputs.shape[2], 512)](
-        qkv, ba, inputs, metadata, positions, states.stride(0), keys, heads * value_dim, ba.shape[1], 512, **options
+    widths = (width // slices for width in (keys, heads * value_dim, heads, ba.shape[1] - heads))
+    _keep_inputs[len(metadata), triton.cdiv(inputs.shape[3], 512), slices](
+        qkv, ba, inputs, metadata, positions, *states.stride()[:2], slices, *widths, 512, **options
     )
     return out
 
@@ -181,6 +182,8 @@ def _advance(
     dt_bias: tl.tensor,
     FLOOR: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
+    SLICE_STRIDE: tl.constexpr,
+    SLICES: tl.constexpr,
     HEADS: tl.constexpr,
     GATES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -208,19 +211,25 @@ def _advance(
     first, count, live_slot, snapshot, snapshot_after, kept = load_run(metadata, tl.program_id(2))
     if count == 0:
         return
-    states += (head * KEY_DIM + key_lane[:, None]) * VALUE_DIM + value_lane[None, :]
+    own_heads: tl.constexpr = HEADS // SLICES
+    index = head // own_heads if SLICES > 1 else 0
+    states += index * SLICE_STRIDE + (head % own_heads * KEY_DIM + key_lane[:, None]) * VALUE_DIM + value_lane[None, :]
     in_state = (key_lane < KEY_DIM)[:, None] & in_value
     state = tl.load(states + live_slot * SLOT_STRIDE, in_state, other=0.0)
-    old = inputs + live_slot * SLOT_STRIDE + row * (KEYS + values + GATES)
+    # A slot has a slice's own columns of each input. These pointers take the columns of a whole row.
+    old = inputs + live_slot * SLOT_STRIDE + index * SLICE_STRIDE + row[:, None] * ((KEYS + values + GATES) // SLICES)
+    old_k, old_v = old - index * (KEYS // SLICES), old + KEYS // SLICES - index * (values // SLICES)
+    old_b = old + (KEYS + values) // SLICES - index * own_heads
+    old_a = old + (KEYS + values + HEADS) // SLICES - index * ((GATES - HEADS) // SLICES)
     for start in range(-(tl.load(positions + first) % _CHUNK), count, _CHUNK):
         is_old, is_new, token = start + row < 0, (start + row >= 0) & (start + row < count), first + start + row
         new, new_rows, old_rows = qkv + token[:, None] * (2 * KEYS + values), is_new[:, None], is_old[:, None]
         q = tl.load(new + key, new_rows & in_key, other=0.0).to(tl.float32)
-        k = _load_rows(new + KEYS + key, old[:, None] + key, new_rows & in_key, old_rows & in_key)
-        v = _load_rows(new + 2 * KEYS + value, old[:, None] + KEYS + value, new_rows & in_value, old_rows & in_value)
-        new_ba, old_ba = ba + token[:, None] * GATES, old[:, None] + KEYS + values
-        b = _load_rows(new_ba + head, old_ba + head, new_rows, old_rows)
-        a = _load_rows(new_ba + HEADS + gate, old_ba + HEADS + gate, new_rows & in_gate, old_rows & in_gate) + bias
+        k = _load_rows(new + KEYS + key, old_k + key, new_rows & in_key, old_rows & in_key)
+        v = _load_rows(new + 2 * KEYS + value, old_v + value, new_rows & in_value, old_rows & in_value)
+        new_ba = ba + token[:, None] * GATES
+        b = _load_rows(new_ba + head, old_b + head, new_rows, old_rows)
+        a = _load_rows(new_ba + HEADS + gate, old_a + gate, new_rows & in_gate, old_rows & in_gate) + bias
         q *= tl.rsqrt(tl.sum(q * q, axis=1, keep_dims=True) + EPS) * KEY_DIM**-0.5
         squares = tl.sum(k * k, axis=1, keep_dims=True)
         # A token that is not finite must spoil no earlier one, as it would through 0 x NaN. It may be a draft.
@@ -254,22 +263,28 @@ def _keep_inputs(
     metadata: tl.tensor,
     positions: tl.tensor,
     SLOT_STRIDE: tl.constexpr,
+    SLICE_STRIDE: tl.constexpr,
+    SLICES: tl.constexpr,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
-    GATES: tl.constexpr,
+    HEADS: tl.constexpr,
+    DECAYS: tl.constexpr,
     TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Write the inputs of a run's last chunk to its slot, up to any drafts."""
-    row, column = tl.arange(0, _CHUNK)[:, None], tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
+    """Write the inputs of a run's last chunk to its slot, up to any drafts. The widths are those of one slice."""
+    row, own = tl.arange(0, _CHUNK)[:, None], tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
+    index, width = tl.program_id(2), KEYS + VALUES + HEADS + DECAYS
+    qkv += column_in_row(own + KEYS, index, SLICES, KEYS, KEYS, VALUES)
+    ba += column_in_row(own - KEYS - VALUES, index, SLICES, HEADS, DECAYS, 0)
     await_inputs(OVERLAP)
     first, count, live_slot, _, _, kept = load_run(metadata, tl.program_id(0))
     if count == 0:
         return
     offset = kept - (tl.load(positions + first) + kept) % _CHUNK + row
-    is_kept, in_qkv, token = (offset >= 0) & (offset < kept), column < KEYS + VALUES, first + offset
-    mask = is_kept & (column < KEYS + VALUES + GATES)
-    from_qkv = tl.load(qkv + token * (2 * KEYS + VALUES) + KEYS + column, is_kept & in_qkv, other=0.0)
-    from_ba = tl.load(ba + token * GATES + column - KEYS - VALUES, mask & ~in_qkv, other=0.0)
-    slot = inputs + live_slot * SLOT_STRIDE + row * (KEYS + VALUES + GATES)
-    tl.store(slot + column, tl.where(in_qkv, from_qkv, from_ba).to(tl.float32), mask)
+    is_kept, in_qkv, token = (offset >= 0) & (offset < kept), own < KEYS + VALUES, first + offset
+    mask = is_kept & (own < width)
+    from_qkv = tl.load(qkv + token * SLICES * (2 * KEYS + VALUES), is_kept & in_qkv, other=0.0)
+    from_ba = tl.load(ba + token * SLICES * (HEADS + DECAYS), mask & ~in_qkv, other=0.0)
+    slot = inputs + live_slot * SLOT_STRIDE + index * SLICE_STRIDE + row * width
+    tl.store(slot + own, tl.where(in_qkv, from_qkv, from_ba).to(tl.float32), mask)

@@ -1,8 +1,10 @@
 """Mamba-2's causal conv1d and selective scan, over SSM state that lies in slots.
 
 Prefill and decode do the same arithmetic, a token at a time on float32 state, so chunked prefill changes no bits.
+A slot holds each TP slice's state apart, as a rank with only that slice would, so that ranks of any size can read it.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,8 +25,8 @@ SCAN_TOKENS = 4
 class StatePages(NamedTuple):
     """One layer's convolution and SSM states: views into the pool."""
 
-    conv_states: torch.Tensor  # [slots, taps - 1, channels]: the convolution's last inputs.
-    ssm_states: torch.Tensor  # [slots, heads, head dim, d_state]
+    conv_states: torch.Tensor  # [slots, slices, taps - 1, a slice's channels]: the convolution's last inputs.
+    ssm_states: torch.Tensor  # [slots, slices, a slice's heads, head dim, d_state]
 
 
 class SsmParams(NamedTuple):
@@ -38,35 +40,55 @@ class SsmParams(NamedTuple):
 
 
 def convolve(
-    x: torch.Tensor, taps: torch.Tensor, bias: torch.Tensor | None, conv_states: torch.Tensor, metadata: torch.Tensor
+    x: torch.Tensor,
+    taps: torch.Tensor,
+    bias: torch.Tensor | None,
+    conv_states: torch.Tensor,
+    metadata: torch.Tensor,
+    widths: Sequence[int],
 ) -> torch.Tensor:
-    """Apply the depthwise causal conv1d and SiLU, and update its state. `x` may be some columns of a wider matrix."""
-    return (convolve_triton if x.is_cuda else convolve_torch)(x, taps, bias, conv_states, metadata)
+    """Apply the depthwise causal conv1d and SiLU, and update its state. `x` may be some columns of a wider matrix.
+
+    Its channels are three parts side by side, of which a slice has these `widths`.
+    """
+    return (convolve_triton if x.is_cuda else convolve_torch)(x, taps, bias, conv_states, metadata, widths)
 
 
 def convolve_torch(
-    x: torch.Tensor, taps: torch.Tensor, bias: torch.Tensor | None, conv_states: torch.Tensor, metadata: torch.Tensor
+    x: torch.Tensor,
+    taps: torch.Tensor,
+    bias: torch.Tensor | None,
+    conv_states: torch.Tensor,
+    metadata: torch.Tensor,
+    widths: Sequence[int],
 ) -> torch.Tensor:
-    acc, state_length = x.new_zeros(x.shape, dtype=torch.float32), conv_states.shape[1]
+    acc, (_, slices, state_length, _) = x.new_zeros(x.shape, dtype=torch.float32), conv_states.shape
+    parts = torch.arange(x.shape[1], device=x.device).split([slices * width for width in widths])
+    channels = torch.cat([part.view(slices, -1) for part in parts], dim=1)
+    stored_at = channels.flatten().argsort()
     for first, count, live_slot, snapshot, snapshot_after, kept in metadata.tolist():
-        history = torch.cat([conv_states[live_slot], x[first : first + count]])
+        history = torch.cat([conv_states[live_slot].transpose(0, 1).flatten(1)[:, stored_at], x[first : first + count]])
         for tap, weight in enumerate(taps.T):
             acc[first : first + count] += history[tap : tap + count] * weight
-        conv_states[live_slot] = history[kept : kept + state_length]
-        if snapshot_after:
-            conv_states[snapshot] = history[snapshot_after : snapshot_after + state_length]
+        for slot, start in [(live_slot, kept), (snapshot, snapshot_after)][: 1 + bool(snapshot_after)]:
+            conv_states[slot] = history[start : start + state_length, channels].transpose(0, 1)
     if bias is not None:
         acc += bias
     return acc.div_(acc.neg().exp_().add_(1)).to(x.dtype)
 
 
 def convolve_triton(
-    x: torch.Tensor, taps: torch.Tensor, bias: torch.Tensor | None, conv_states: torch.Tensor, metadata: torch.Tensor
+    x: torch.Tensor,
+    taps: torch.Tensor,
+    bias: torch.Tensor | None,
+    conv_states: torch.Tensor,
+    metadata: torch.Tensor,
+    widths: Sequence[int],
 ) -> torch.Tensor:
-    out, (channels, count) = x.new_empty(x.shape), taps.shape
-    _convolve[len(metadata), triton.cdiv(channels, 128)](
-        x, taps, bias, conv_states, metadata, out, x.stride(0), conv_states.stride(0), channels, count, 16, 128,
-        **launch_options(x.device),
+    out, (_, slices, _, channels) = x.new_empty(x.shape), conv_states.shape
+    _convolve[len(metadata), triton.cdiv(channels, 128), slices](
+        x, taps, bias, conv_states, metadata, out, x.stride(0), *conv_states.stride()[:2], slices, channels,
+        *widths[:2], taps.shape[1], 16, 128, **launch_options(x.device),
     )  # fmt: skip
     return out
 
@@ -92,21 +114,21 @@ def scan(
 def scan_torch(
     xBC: torch.Tensor, dt: torch.Tensor, ssm: SsmParams, ssm_states: torch.Tensor, metadata: torch.Tensor
 ) -> torch.Tensor:
-    _, heads, head_dim, d_state = ssm_states.shape
+    (_, slices, _, head_dim, d_state), heads = ssm_states.shape, dt.shape[1]
     x, BC = xBC.float().tensor_split([heads * head_dim], dim=1)
-    B, C = BC.unflatten(1, (2, -1, 1, 1, d_state)).unbind(1)
-    by_head = len(x), B.shape[1], -1, 1, 1
+    B, C = BC.unflatten(1, (2, slices, -1, 1, 1, d_state)).unbind(1)
+    by_head = *B.shape[:3], -1, 1, 1
     biased_dt = dt.float() + ssm.dt_bias
     delta = (biased_dt.relu() + biased_dt.abs().neg_().exp_().log1p_()).clamp_(ssm.dt_min, ssm.dt_max)
     decays, x = (delta * -ssm.A_log.exp()).exp_().view(by_head), x.unflatten(1, (heads, head_dim))
-    inputs, out = (x * delta[:, :, None]).view(*by_head[:3], head_dim, 1), x * ssm.D[:, None]
+    inputs, out = (x * delta[:, :, None]).view(*by_head[:4], head_dim, 1), x * ssm.D[:, None]
     for first, count, live_slot, snapshot, snapshot_after, kept in metadata.tolist():
-        state = ssm_states[live_slot].unflatten(0, by_head[1:3])
+        state = ssm_states[live_slot].unflatten(1, by_head[2:4])
         for token in range(first, first + count):
             if token == first + kept:
                 state = state.clone()
             state.mul_(decays[token]).add_(inputs[token] * B[token])
-            out[token] += (state * C[token]).sum(dim=-1).flatten(0, 1)
+            out[token] += (state * C[token]).sum(dim=-1).flatten(0, 2)
             if token + 1 == first + snapshot_after:
                 ssm_states[snapshot] = ssm_states[live_slot]
     return out.flatten(1).to(xBC.dtype)
@@ -120,11 +142,11 @@ def scan_triton(
     metadata: torch.Tensor,
     tokens: int = SCAN_TOKENS,
 ) -> torch.Tensor:
-    _, heads, head_dim, d_state = ssm_states.shape
+    (_, _, slice_heads, head_dim, d_state), heads = ssm_states.shape, dt.shape[1]
     out, groups = xBC.new_empty(len(xBC), heads * head_dim), (xBC.shape[1] - heads * head_dim) // (2 * d_state)
     _scan[triton.cdiv(head_dim, 64), heads, len(metadata)](
-        xBC, dt, ssm_states, metadata, out, *ssm, dt.stride(0), ssm_states.stride(0), heads, groups, head_dim, d_state,
-        64, 32, tokens, num_warps=8, **launch_options(out.device),
+        xBC, dt, ssm_states, metadata, out, *ssm, dt.stride(0), *ssm_states.stride()[:2], slice_heads, heads, groups,
+        head_dim, d_state, 64, 32, tokens, num_warps=8, **launch_options(out.device),
     )  # fmt: skip
     return out
 
@@ -134,6 +156,17 @@ def load_run(metadata: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
     run = metadata + index * _RUN_FIELDS
     first, live_slot, snapshot = tl.load(run).to(tl.int64), tl.load(run + 2).to(tl.int64), tl.load(run + 3).to(tl.int64)
     return first, tl.load(run + 1), live_slot, snapshot, tl.load(run + 4), tl.load(run + 5)
+
+
+@triton.jit
+def column_in_row(
+    own: tl.tensor, index: int, SLICES: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr
+) -> tl.tensor:
+    """Where the columns of the slice `index` lie in a row of three parts, of which it has these widths."""
+    if SLICES > 1:
+        second, third = (SLICES - 1) * FIRST + index * SECOND, (SLICES - 1) * (FIRST + SECOND) + index * THIRD
+        own += tl.where(own < FIRST, index * FIRST, tl.where(own < FIRST + SECOND, second, third))
+    return own
 
 
 @triton.jit
@@ -162,19 +195,26 @@ def _convolve(
     out: tl.tensor,
     X_STRIDE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
+    SLICE_STRIDE: tl.constexpr,
+    SLICES: tl.constexpr,
     CHANNELS: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
     TAPS: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    channel = tl.program_id(1) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)[None, :]
-    lane, channel_mask = tl.arange(0, TILE_TOKENS)[:, None], channel < CHANNELS
+    """A program takes some of one slice's `CHANNELS` through one run."""
+    own = tl.program_id(1) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)[None, :]
+    channel = column_in_row(own, tl.program_id(2), SLICES, FIRST, SECOND, CHANNELS - FIRST - SECOND)
+    lane, channel_mask = tl.arange(0, TILE_TOKENS)[:, None], own < CHANNELS
+    conv_states += tl.program_id(2) * SLICE_STRIDE + own
     await_inputs(OVERLAP)
     first, count, live_slot, snapshot, snapshot_after, kept = load_run(metadata, tl.program_id(0))
     if count == 0:
         return
-    x_ptrs, conv_state = x + first * X_STRIDE + channel, conv_states + live_slot * SLOT_STRIDE + channel
+    x_ptrs, conv_state = x + first * X_STRIDE + channel, conv_states + live_slot * SLOT_STRIDE
     for start in range(0, count, TILE_TOKENS):
         mask, acc = channel_mask & (start + lane < count), tl.zeros((TILE_TOKENS, TILE_CHANNELS), tl.float32)
         for tap in tl.static_range(TAPS):
@@ -182,7 +222,7 @@ def _convolve(
             acc += inputs * tl.load(taps + channel * TAPS + tap, channel_mask, other=0.0).to(tl.float32)
         if bias is not None:
             acc += tl.load(bias + channel, channel_mask, other=0.0).to(tl.float32)
-        tl.store(out + (first + start + lane) * CHANNELS + channel, acc / (1.0 + tl.exp(-acc)), mask)
+        tl.store(out + (first + start + lane) * SLICES * CHANNELS + channel, acc / (1.0 + tl.exp(-acc)), mask)
 
     state_mask, snapshot_mask = (
         channel_mask & (lane < TAPS - 1),
@@ -192,7 +232,7 @@ def _convolve(
     saved = _read_history(x_ptrs, conv_state, snapshot_after + lane, snapshot_mask, X_STRIDE, CHANNELS, TAPS - 1)
     tl.debug_barrier()  # Other threads read the rows that this one writes.
     tl.store(conv_state + lane * CHANNELS, last, state_mask)
-    tl.store(conv_states + snapshot * SLOT_STRIDE + lane * CHANNELS + channel, saved, snapshot_mask)
+    tl.store(conv_states + snapshot * SLOT_STRIDE + lane * CHANNELS, saved, snapshot_mask)
 
 
 @triton.jit
@@ -209,6 +249,8 @@ def _scan(
     dt_max: float,
     DT_STRIDE: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
+    SLICE_STRIDE: tl.constexpr,
+    SLICE_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     GROUPS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -221,7 +263,8 @@ def _scan(
     """The state is a tuple of strips, [head dim, STRIP]. A thread has its rows in all, so it sums much of a row."""
     head, lane = tl.program_id(1), tl.program_id(0) * TILE_DIM + tl.arange(0, TILE_DIM)[:, None]
     channel, in_head = head * HEAD_DIM + lane, lane < HEAD_DIM
-    state_rows, B_start = ssm_states + channel * D_STATE, HEADS * HEAD_DIM + head // (HEADS // GROUPS) * D_STATE
+    state_rows = ssm_states + head // SLICE_HEADS * SLICE_STRIDE + (head % SLICE_HEADS * HEAD_DIM + lane) * D_STATE
+    B_start = HEADS * HEAD_DIM + head // (HEADS // GROUPS) * D_STATE
     params = -tl.exp(tl.load(A_log + head)), tl.load(dt_bias + head), tl.load(D + head), dt_min, dt_max
     await_inputs(OVERLAP)
     first, count, live_slot, snapshot, snapshot_after, kept = load_run(metadata, tl.program_id(2))

@@ -5,18 +5,18 @@ import torch
 
 from ekiden.kernels.ssm.delta_rule import CHUNK_TOKENS, DeltaPages, DeltaParams, delta_rule_torch, delta_rule_triton
 
-KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, LENGTH = 1, 2, 24, 20, 70
+KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, LENGTH = 2, 4, 24, 20, 70
 KEYS, VALUES = KEY_HEADS * KEY_DIM, HEADS * VALUE_DIM
 STATE = HEADS * KEY_DIM * VALUE_DIM
 LIVE, SNAPSHOT = 1, 2
 each_form = pytest.mark.parametrize("form", ["triton", "torch"])
-# A head's decays for each token, and their floor.
-PLAIN, KDA, KDA_WITH_FLOOR = (1, 0.0), (KEY_DIM, 0.0), (KEY_DIM, -5.0)
+# A head's decays for each token, their floor, and the TP slices.
+PLAIN, KDA, KDA_WITH_FLOOR = (1, 0.0, 1), (KEY_DIM, 0.0, 2), (KEY_DIM, -5.0, 1)
 
 
 class Sequence:
-    def __init__(self, device, dtype, decays, floor):
-        self.gates = HEADS * (1 + decays)
+    def __init__(self, device, dtype, decays, floor, slices):
+        self.gates, self.slices = HEADS * (1 + decays), slices
         self.qkv, self.ba = (torch.randn(LENGTH, width).to(device, dtype) for width in (2 * KEYS + VALUES, self.gates))
         self.ba[50:60, -1] = 20  # Such decays overflow if they are divided out.
         self.qkv[20:40], self.ba[20:40, :HEADS] = self.qkv[20], 9  # Equal keys are the worst case for the inverse.
@@ -29,8 +29,8 @@ class Sequence:
 
     def run(self, form, pool, start, end, drafts=0):
         """Returns the outputs of these tokens, which lie after others and before padding."""
-        states, inputs, _ = pool.tensor_split([STATE, -8], dim=1)
-        pages = DeltaPages(None, states.unflatten(1, (HEADS, KEY_DIM, -1)), inputs.unflatten(1, (CHUNK_TOKENS, -1)))
+        states, inputs = pool[:, :-8].unflatten(1, (self.slices, -1)).tensor_split([STATE // self.slices], dim=2)
+        pages = DeltaPages(None, states.unflatten(2, (-1, KEY_DIM, VALUE_DIM)), inputs.unflatten(2, (CHUNK_TOKENS, -1)))
         kept = end - start - drafts
         runs = [[0] * 6, [3, end - start, LIVE, SNAPSHOT, max(0, (start + kept) // 64 * 64 - start), kept]]
         runs, positions = (torch.tensor(one).to(pool.device, torch.int32) for one in (runs, range(start - 3, end + 1)))
@@ -65,7 +65,7 @@ def test_chunks_and_rejected_drafts_change_no_bit_even_if_a_draft_is_not_finite(
         out = sequence.run(form, pieces, start, end + 3, drafts=3)
         sequence.qkv[end + 1] = right
         assert torch.equal(out[:-2], expected[start : end + 1])
-        assert out[-2:].isnan().all()
+        assert out[-2:, : VALUES // KEY_HEADS].isnan().all()
     assert torch.equal(pieces[SNAPSHOT], whole[SNAPSHOT])
     pieces[LIVE] = whole[SNAPSHOT]
     assert torch.equal(sequence.run(form, pieces, 64, LENGTH), expected[64:])

@@ -139,9 +139,10 @@ def test_each_token_is_multiplied_by_its_own_experts(device, half, form):
     alone = routing.dispatch_tokens(ids[1:2], experts)
     assert alone.assignments is None
     assert torch.equal(gemm(gemm(x[1:2], up, True, alone), down, False, alone), outputs[2:4])
-    torch.testing.assert_close(
-        routing.combine_triton(outputs, routing_weights), routing.combine_torch(outputs, routing_weights)
-    )
+    forms, sliced = (routing.combine_triton, routing.combine_torch), torch.stack([outputs, -outputs])
+    torch.testing.assert_close(*(combine(sliced, routing_weights) for combine in forms))
+    owners, spoilt = routing.Owners(ids - 1, 1, 2), outputs.masked_fill((ids.view(-1, 1) - 1) // 2 != 0, torch.nan)
+    torch.testing.assert_close(*(combine(spoilt[None], routing_weights, owners) for combine in forms))
 
 
 @pytest.mark.parametrize("gating", [False, True])

@@ -10,17 +10,19 @@ CHANNELS = HEADS * HEAD_DIM + 2 * GROUPS * D_STATE
 RUNS = [(0, 1, 3, 5, 0, 1), (0, 0, 6, 6, 0, 0), (1, 5, 0, 4, 2, 3), (6, 19, 1, 2, 19, 19)]
 
 
-@pytest.fixture
-def layer(device, half):
+@pytest.fixture(params=[1, 2], ids="{} slices".format)
+def layer(request, device, half):
     """Gives a function that runs both kernels, or both torch forms, on a pool with a gap between its slots."""
     taps, bias = torch.randn(CHANNELS, TAPS).to(device, half), torch.randn(CHANNELS).to(device, half)
     ssm = SsmParams(*torch.randn(3, HEADS, device=device), 1e-4, 3.0)
 
     def run(forms, projected, pool, runs):
-        conv_states, states, _ = pool.split([(TAPS - 1) * CHANNELS, HEADS * HEAD_DIM * D_STATE, 8], dim=1)
+        widths = [width // request.param for width in (HEADS * HEAD_DIM, GROUPS * D_STATE, GROUPS * D_STATE)]
+        by_slice = pool[:, :-8].unflatten(1, (request.param, -1))
+        conv_states, states = by_slice.tensor_split([(TAPS - 1) * sum(widths)], dim=2)
         runs = torch.tensor(runs, dtype=torch.int32, device=device)
-        xBC = forms[0](projected[:, :CHANNELS], taps, bias, conv_states.unflatten(1, (TAPS - 1, -1)), runs)
-        return forms[1](xBC, projected[:, CHANNELS:], ssm, states.unflatten(1, (HEADS, HEAD_DIM, D_STATE)), runs)
+        xBC = forms[0](projected[:, :CHANNELS], taps, bias, conv_states.unflatten(2, (TAPS - 1, -1)), runs, widths)
+        return forms[1](xBC, projected[:, CHANNELS:], ssm, states.unflatten(2, (-1, HEAD_DIM, D_STATE)), runs)
 
     return run
 

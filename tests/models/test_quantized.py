@@ -227,7 +227,7 @@ def test_any_other_format_is_refused_by_name(tmp_path, config, named):
 
 
 def test_a_split_inside_a_block_of_scales_is_refused(written):
-    with pytest.raises(StartupError, match="a scale for each 128 columns, and with --tp 4 a rank has 64"):
+    with pytest.raises(StartupError, match="every 128 columns, for its scales, and with --tp 4 a slice has 64"):
         plan_for(written["FP8_BLOCK"], device="cpu", tp=4)
 
 

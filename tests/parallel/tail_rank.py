@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from ekiden.kernels.all_reduce import sum_tree_torch
 from ekiden.models.latent_tail import LatentTail
 from ekiden.models.tensor_files import list_tensors
 from ekiden.models.weights import CpuWeights
@@ -13,13 +14,13 @@ from tests.tail import CASES, HIDDEN, LATENT, TOKENS, assert_tail_close, parts_o
 
 
 def check_sums(ranks):
-    """Both ways of exchanging give a row the bits of a sum in the order of the ranks."""
-    parts = torch.randn(ranks.size, 300, 1024, generator=torch.Generator().manual_seed(0))
-    for dtype in torch.float32, torch.bfloat16:
-        typed_parts = parts.to(dtype)
-        expected = sum(typed_parts[1:], typed_parts[0].float()).to(dtype)
+    """Both ways of exchanging give a row the bits of the whole tree of sums, also from several slices each."""
+    parts = torch.randn(3 * ranks.size, 300, 1024, generator=torch.Generator().manual_seed(0))
+    for dtype, slices in (torch.float32, 1), (torch.bfloat16, 2), (torch.bfloat16, 3):
+        typed_parts = parts[: slices * ranks.size].to(dtype)
+        own, expected = typed_parts.split(slices)[ranks.rank], sum_tree_torch(typed_parts)
         for rows in 1, 7, 300:
-            assert torch.equal(ranks.all_reduce(typed_parts[ranks.rank, :rows].clone()), expected[:rows])
+            assert torch.equal(ranks.all_reduce(own[:, :rows].clone()), expected[:rows])
 
 
 def check_tail(ranks, path):
@@ -28,7 +29,7 @@ def check_tail(ranks, path):
         tail = LatentTail(weights, "up", "norm" if eps else None, HIDDEN, LATENT, eps)
         for tokens in TOKENS:
             routed, shared = parts_of(ranks.size, tokens, scale)
-            actual = tail(routed[ranks.rank].clone(), shared[ranks.rank].clone())
+            actual = tail(routed[None, ranks.rank].clone(), shared[None, ranks.rank].clone())
             assert actual.is_contiguous()
             assert torch.equal(ranks.all_gather(actual), actual.expand(ranks.size, -1, -1))
             if ranks.rank == 0:

@@ -7,7 +7,7 @@ import torch
 import triton
 from safetensors.torch import load_file
 
-from ekiden.kernels.all_reduce import sum_ranks_torch, sum_ranks_triton
+from ekiden.kernels.all_reduce import sum_tree_torch, sum_tree_triton
 from ekiden.kernels.moe.latent_tail import add_projection_torch, add_projection_triton
 from ekiden.parallel.ranks import Ranks
 from tests.tail import CASES, HIDDEN, TOKENS, assert_tail_close, parts_of, plain_form, write_tail
@@ -38,9 +38,10 @@ def test_both_forms_of_the_tails_kernel_touch_only_their_columns(normed):
     torch.testing.assert_close(actual.cpu(), out, atol=0.01, rtol=0.01)
 
 
-def test_both_forms_of_the_sum_are_equal():
-    parts = torch.randn(5, 1500, generator=torch.Generator().manual_seed(0)).half()
-    assert torch.equal(sum_ranks_triton(parts.to(DEVICE)).cpu(), sum_ranks_torch(parts))
+@pytest.mark.parametrize("count", [2, 5, 8, 12])
+def test_both_forms_of_the_sum_are_equal(count):
+    parts = torch.randn(count, 1500, generator=torch.Generator().manual_seed(0)).half()
+    assert torch.equal(sum_tree_triton(parts.to(DEVICE)).cpu(), sum_tree_torch(parts))
 
 
 @pytest.mark.gpu
@@ -51,11 +52,11 @@ def test_on_a_gpu_each_ranks_shard_passes_and_replays_from_a_graph(tmp_path, mon
     stored = load_file(path, "cuda")
 
     def run(routed, shared):
-        latent = sum_ranks_triton(routed.flatten(1)).view(routed.shape[1:])
+        latent = sum_tree_triton(routed)
         for rank, weight in enumerate(stored["up.weight"].split(width)):
             shard = shared[rank, :, rank * width : (rank + 1) * width]
             add_projection_triton(shard, latent, weight, stored["norm.weight"] if eps else None, eps)
-        return sum_ranks_triton(shared.flatten(1)).view(shared.shape[1:])
+        return sum_tree_triton(shared)
 
     run(*(part.cuda() for part in parts_of(size, 1, scale)))
     with monkeypatch.context() as patch:

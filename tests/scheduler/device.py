@@ -2,6 +2,7 @@
 
 from collections import deque
 
+from ekiden.cache.blocks import SHARD_BLOCKS
 from ekiden.cache.layout import CacheKind
 from ekiden.core.sampling import Sampling, TokenLogprobs
 from ekiden.scheduler.host_copies import HostCopies
@@ -43,8 +44,11 @@ class Group:
 
     def __init__(self, limits, page):
         self.limits, self.page, self.table = limits, page, {}
-        self.blocks = {block: [STALE] * page for block in range(1, limits.blocks + 1)}
-        self.on_host = {block: [STALE] * page for block in range(1, limits.host_blocks + 1)}
+        spares = range(0, limits.shards * SHARD_BLOCKS, SHARD_BLOCKS)
+        self.blocks, self.on_host = (
+            {spare + index: [STALE] * page for spare in spares for index in range(1, count + 1)}
+            for count in (limits.blocks, limits.host_blocks)
+        )
 
     def tier(self, on_host):
         return self.on_host if on_host else self.blocks
@@ -107,10 +111,11 @@ class Device:
 
     @property
     def held(self):
-        return [group.pool.counts().held for group in self.scheduler.kv_cache.groups]
+        kv_cache = self.scheduler.kv_cache
+        return [kv_cache.counts().held, *(group.pool.counts().held for group in kv_cache.groups[1:])]
 
     def table(self, sequence, group=0):
-        return self.scheduler.kv_cache.groups[group].tables[sequence]
+        return self.scheduler.kv_cache.shards[sequence.shard][group].tables[sequence]
 
     def add(self, prompt, max_tokens=None, **fields):
         """Queue a prompt, or one of that many ones."""
@@ -124,6 +129,7 @@ class Device:
             assert not step.num_drafts or sum(chunk[3] for chunk in step.chunks) <= self.scheduler.limits.drafts.samples
             for sequence, (_, start, count, _) in zip(step.sequences, step.chunks, strict=True):
                 assert not any(image.starts[0] < start + count < image.end for image in sequence.images)
+                assert {block // SHARD_BLOCKS for block in self.table(sequence)} <= {sequence.shard}
             self.queued.append(step)
             self.most_held = list(map(max, self.most_held, self.held))
         self.copying += self.host_copies.take()
@@ -133,6 +139,7 @@ class Device:
         """Run a copy to or from the host cache. It is still to be finished."""
         for group, from_host, sources, targets in (copy := self.copying.pop(index)).moves:
             group = self.groups[group]
+            assert [block // SHARD_BLOCKS for block in sources] == [block // SHARD_BLOCKS for block in targets]
             copies = [list(group.tier(from_host)[source]) for source in sources]
             group.tier(copy.to_host).update(zip(targets, copies, strict=True))
         return copy.finish

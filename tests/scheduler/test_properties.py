@@ -33,7 +33,9 @@ def random_device(rng, kinds, image_tokens):
             groups.append(state(requests * slots_per_request(prefix_cache) + rng.choice([0, 1, 8]), on_host))
         else:
             groups.append(full(blocks, on_host) if kind == "full" else window(blocks, tokens, on_host))
-            if kind == "full" or blocks < window_span(tokens, PAGE) + -(-(image_tokens or 1) // PAGE):
+            if kind == "shards":
+                groups[-1] = full(blocks, on_host)._replace(shards=rng.randint(2, 3))
+            if kind != "window" or blocks < window_span(tokens, PAGE) + -(-(image_tokens or 1) // PAGE):
                 longest = min(longest, blocks * PAGE)
     limits = {"prefix_cache": prefix_cache, "max_receiving": rng.randint(1, 3), "whole_tokens": image_tokens}
     if rng.random() < 0.6:
@@ -71,7 +73,18 @@ def random_request(rng, longest, arrival, image_tokens):
 
 @pytest.mark.parametrize(
     "kinds",
-    ["full", "window", "full window", "window window", "full state", "window state", "full window state", "images"],
+    [
+        "full",
+        "window",
+        "full window",
+        "window window",
+        "full state",
+        "window state",
+        "full window state",
+        "images",
+        "shards",
+        "shards state",
+    ],
 )
 @settings(max_examples=250)
 @given(st.integers())

@@ -1,6 +1,7 @@
 """Builds the model that `--draft` names."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from ekiden.core.checkpoint import TIKTOKEN_FILE, Checkpoint, is_on_hub
@@ -49,6 +50,7 @@ def open_drafter(draft: str, target: Checkpoint) -> Checkpoint | None:
 def build_drafter(checkpoint: Checkpoint, weights: Weights, target: Model) -> Model:
     """Build the model in a checkpoint from `open_drafter`. Its KV cache lies in the target's blocks."""
     model: Model
+    weights.ranks = replace(weights.ranks, tp_slices=0)  # No answer depends on its bits.
     if _is_assistant(checkpoint):
         weights.formats, weights.cache_dtype = read_formats(checkpoint), target.weights.cache_dtype
         model = Gemma4Assistant(checkpoint, weights, target)
@@ -59,6 +61,10 @@ def build_drafter(checkpoint: Checkpoint, weights: Weights, target: Model) -> Mo
         weights.formats, weights.cache_dtype = _as_stored(read_formats(checkpoint), stored), target.weights.cache_dtype
         build = Eagle3 if isinstance(checkpoint, _DraftCheckpoint) else _build_mtp
         model = build(checkpoint, stored, weights, target)
+    if model.layout.by_request != target.layout.by_request:
+        raise StartupError(
+            f"under --enable-expert-parallel, {checkpoint.name} can draft only if both or neither have MLA"
+        )
     if not model.lodge_in(target, f"drafter {checkpoint.config_digest}"):
         cause = (
             "recurrent layers" if any(spec.recurrent for spec in model.layout.specs) else "MLA, and the model a window"

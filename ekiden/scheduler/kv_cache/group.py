@@ -21,6 +21,7 @@ class Admission(NamedTuple):
     sibling: Sequence | None  # The choice that has these tokens, if it is forked from one.
     receives: bool  # Whether more comes by a KV hand-off or a pull.
     stands_in_for: Sequence | None = None  # If the sequence is a pull.
+    shard: int = 0
 
     @property
     def new_tokens(self) -> int:
@@ -35,8 +36,8 @@ class GroupManager(ABC):
 
     rewinds = True  # Whether it can take in drafts, as it can forget the rejected ones.
 
-    def __init__(self, group: GroupLimits, limits: SchedulerLimits) -> None:
-        self.kind, self.pool = group.kind, BlockPool(group.blocks)
+    def __init__(self, group: GroupLimits, limits: SchedulerLimits, shard: int = 0) -> None:
+        self.kind, self.pool = group.kind, BlockPool(group.blocks, shard)
         self.tiers = Tiers(self.pool, group.host_blocks)
         self.tables: dict[Sequence, list[int]] = {}
         self._page_tokens, self._prefix_cache = limits.page_tokens, limits.prefix_cache

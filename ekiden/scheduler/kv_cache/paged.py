@@ -11,8 +11,8 @@ from ekiden.scheduler.step import BlockChanges
 
 
 class PagedManager(GroupManager):
-    def __init__(self, group: GroupLimits, limits: SchedulerLimits) -> None:
-        super().__init__(group, limits)
+    def __init__(self, group: GroupLimits, limits: SchedulerLimits, shard: int = 0) -> None:
+        super().__init__(group, limits, shard)
         self._first_unshared: dict[Sequence, int] = {}  # As an index into its table, when it was admitted.
 
     @abstractmethod

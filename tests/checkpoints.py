@@ -46,11 +46,12 @@ GATED_EXPERTS = {
 }  # fmt: skip
 GEMMA3 = {
     "model_type": "gemma3_text", "head_dim": 48, "sliding_window": 20, "query_pre_attn_scalar": 24,
+    "tie_word_embeddings": False,  # Its embeddings are scaled up, so a tied random model only repeats its last token.
     "layer_types": ["sliding_attention", "full_attention"], "rope_scaling": {"rope_type": "linear", "factor": 8.0},
 }  # fmt: skip
 _GEMMA4 = {
     "model_type": "gemma4_text", "head_dim": 16, "global_head_dim": 32, "sliding_window": 20,
-    "final_logit_softcapping": 5.0, "layer_types": GEMMA3["layer_types"],
+    "final_logit_softcapping": 5.0, "tie_word_embeddings": False, "layer_types": GEMMA3["layer_types"],
 }  # fmt: skip
 GEMMA4_MOE = _GEMMA4 | {
     "hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1,
@@ -66,7 +67,7 @@ _KIMI_LINEAR = {
     "model_type": "kimi_linear", "pad_token_id": None, "num_hidden_layers": 3, "num_key_value_heads": 4,
     "kv_lora_rank": 48, "qk_rope_head_dim": 16, "qk_nope_head_dim": 24, "v_head_dim": 32, "first_k_dense_replace": 1,
     "num_experts": 6, "num_experts_per_token": 2, "num_shared_experts": 1, "moe_intermediate_size": 32,
-    "routed_scaling_factor": 1.5,
+    "routed_scaling_factor": 1.5, "head_dim": 72,  # As published, though no layer has such heads.
     "linear_attn_config": {
         "kda_layers": [1, 3], "full_attn_layers": [2], "num_heads": 2, "head_dim": 24, "short_conv_kernel_size": 4,
     },
@@ -77,6 +78,7 @@ SMALL_MODELS = {
     "gemma3": GEMMA3,
     "gemma4-moe": GEMMA4_MOE,
     "gemma4-sharing": GEMMA4_SHARING,
+    "gemma4-12b": _GEMMA4 | {"model_type": "gemma4_unified_text", "attention_k_eq_v": True},
     "qwen3.5": {"model_type": "qwen3_5_text", **DELTA_NET, "tie_word_embeddings": True, "attention_bias": True},
     "qwen3.5-moe": {
         "model_type": "qwen3_5_moe_text", **DELTA_NET, **GATED_EXPERTS,
@@ -318,6 +320,7 @@ def assert_float32_agrees(model, prompts, device, reference=None, **settings):
         results = llm.generate(prompts, greedy, progress=False)
         assert not llm._engine.counts["matmul_fallbacks"]
     reference = reference or load_reference(model)
+    assert any(entry.logprob < -0.01 for one in results for entry in one.outputs[0].logprobs), "it would hide a fault"
     for result in results:
         (output,) = result.outputs
         logprobs = [entry.logprob for entry in output.logprobs]

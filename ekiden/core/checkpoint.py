@@ -48,6 +48,8 @@ class Checkpoint:
         self.config = self.read_json("config.json")
         if not self.config:
             raise StartupError(f"{name} has no config.json, so it is not a Hugging Face model folder")
+        if not isinstance(self.config.get("text_config") or {}, dict):
+            raise StartupError(f"the config.json of {name} is not valid: text_config must be an object")
 
     def on_disk(self) -> "Checkpoint":
         """Return the files that are here by now, as a checkpoint that never asks the hub."""
@@ -60,9 +62,9 @@ class Checkpoint:
 
     @property
     def has_vision(self) -> bool:
-        """Whether it is served with images. Kimi's are not."""
-        is_kimi = self.config.get("model_type") in ("kimi_k25", "kimi_k3")
-        return self.config.get("vision_config") is not None and not is_kimi
+        """Whether it is served with images. Kimi's and Gemma 4's 12B are not."""
+        is_left_out = self.config.get("model_type") in ("kimi_k25", "kimi_k3", "gemma4_unified")
+        return self.config.get("vision_config") is not None and not is_left_out
 
     @property
     def has_video(self) -> bool:

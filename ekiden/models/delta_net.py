@@ -116,10 +116,12 @@ class KimiDeltaAttention(_DeltaMixer):
         # Kimi K3's has more values than there are heads.
         stored = {f"{name}.A_log": Expected((heads,), squeezed=True, padded=True)}
         a_log = Part((len(own_heads),), stored, lambda all: all.flatten()[own_heads.start : own_heads.stop])
+        if not isinstance(floor := options.get("gate_lower_bound") or 0, int | float) or floor > 0:
+            raise StartupError(f"gate_lower_bound in config.json is {floor!r}, and must be below 0")
         params = DeltaParams(
             weights.take_parts([a_log], torch.float32),
             weights.take({f"{name}.dt_bias": Shard((size,), rows)}, dtype=torch.float32),
-            float(options.get("gate_lower_bound") or 0),
+            float(floor),
         )
         conv = weights.take({f"{name}.{part}_conv1d.weight": taps for part in "qkv"})
         super().__init__(weights.ranks, conv, params, width, width)

@@ -65,6 +65,8 @@ class Gemma4(Model):
         size, all_widths = config.vocab_size_per_layer_input, config.num_hidden_layers * self._width
         if size < config.vocab_size:
             raise StartupError("vocab_size_per_layer_input in config.json must be at least vocab_size")
+        if self.images and self._padding not in range(size):
+            raise StartupError("pad_token_id in config.json must be a token, as it stands for an image's in each layer")
         self._table = Embedding(weights, "model.embed_tokens_per_layer.weight", size, all_widths, self._width**0.5)
         projection = {"model.per_layer_model_projection": Shard((all_widths, self.hidden_size))}
         self._projection = Linear.fused(weights, projection)

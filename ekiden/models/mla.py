@@ -84,6 +84,10 @@ class MlaAttention(Mixer):
         self._nope_dim, rope_dim, v_dim = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
         if latent % 8 or latent > 512:
             raise StartupError(f"a kv_lora_rank of {latent} is not supported: it must be a multiple of 8, up to 512")
+        if rope_dim % 8 or not 16 <= rope_dim <= 256:
+            raise StartupError(
+                f"a qk_rope_head_dim of {rope_dim} is not supported: it must be a multiple of 8, from 16 to 256"
+            )
         local_heads, self._ranks = weights.ranks.share(num_heads, "count of heads"), weights.ranks
 
         def rows(width: int) -> range:
@@ -118,7 +122,7 @@ class MlaAttention(Mixer):
         gates = {f"{name}.g_proj": Shard((num_heads * v_dim, hidden), rows(v_dim))}
         self._gates = Linear.fused(weights, gates) if gated else None
         self._query_width = self._nope_dim + rope_dim
-        self.rotary = Rotary(config.rope_parameters, Heads.of(config).width, config.max_position_embeddings)
+        self.rotary = Rotary(config.rope_parameters, rope_dim, config.max_position_embeddings)
         self._scale = _softmax_mscale(config.rope_parameters or {}) ** 2 / math.sqrt(self._nope_dim + rope_dim)
 
         others = filter(None, (self._q_a_proj, self._gates, *(indexer.linears if indexer else ())))

@@ -44,7 +44,7 @@ _COMPRESSED_LAYOUTS = (
     "mixed-precision",
 )  # fmt: skip
 # Vision models nest their language model, and Nemotron-H calls it a backbone.
-_NESTINGS = "model.language_model", "model.text_model", "backbone"
+_NESTINGS = "model.language_model", "model.text_model", "backbone", "language_model.model"
 # From a module's name to its format, or None if it is not quantised.
 Formats = Callable[[str], Format | None]
 
@@ -217,10 +217,11 @@ def _all_but(quant: Format, config: Mapping[str, Any], *keys: str, always: Itera
     entries = [*always, *(entry for key in keys for entry in config.get(key) or ())]
     listed = "|".join(re.escape(entry).replace(r"\*", ".*") for entry in entries)
     pattern = re.compile(rf"(?:^|\.)(?:{listed})(?:\.|$)")
-    nestings = [nesting for nesting in _NESTINGS if nesting.removeprefix("model.") in listed]
+    nestings = [nesting for nesting in _NESTINGS if nesting.removeprefix("model.").partition(".")[0] in listed]
     return lambda module: None if any(map(pattern.search, _names(module, nestings))) else quant
 
 
 def _names(module: str, nestings: Iterable[str]) -> list[str]:
     """List the names that a config may have for a module."""
-    return [module, *(module.replace("model.", f"{nesting}.", 1) for nesting in nestings)]
+    nested = [module.replace("model.", f"{nesting}.", 1) for nesting in nestings]
+    return [module, *nested, *["language_model.lm_head"] * (module == "lm_head" and bool(nested))]

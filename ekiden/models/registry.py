@@ -37,8 +37,15 @@ class VisionArchitecture(NamedTuple):
 
 
 _ATTENTION_TYPES = {"full_attention", "sliding_attention", "indexed_attention", "deepseek_sparse_attention"}
-# Families by other names. Of the last two, only the language model is served.
-_KIMI_TYPES = {"kimi_k2": "deepseek_v3", "kimi_k25": "deepseek_v3", "kimi_k3": "kimi_linear"}
+_GEMMA4_12B = {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0}
+# Families by other names, with what makes their language model's config one of that family. No tower is served.
+_ALIASES: dict[str, dict[str, Any]] = {
+    "kimi_k2": {"model_type": "deepseek_v3"},
+    "kimi_k25": {"model_type": "deepseek_v3"},
+    "kimi_k3": {"model_type": "kimi_linear"},
+    "gemma4_unified": _GEMMA4_12B,
+    "gemma4_unified_text": _GEMMA4_12B,
+}
 VISION_ARCHITECTURES = {
     "gemma3": VisionArchitecture(gemma3, gemma3_format),
     "gemma4": VisionArchitecture(gemma4, gemma4_format),
@@ -55,8 +62,10 @@ _SIZES = (
     "n_routed_experts", "n_shared_experts", "n_group", "topk_group", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim",
     "index_topk", "index_n_heads", "index_head_dim", "mamba_num_heads", "mamba_head_dim", "ssm_state_size", "n_groups",
     "moe_shared_expert_intermediate_size", "shared_expert_intermediate_size", "linear_num_key_heads",
-    "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim",
+    "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim", "linear_num_heads", "linear_head_dim",
+    "query_pre_attn_scalar", "mm_tokens_per_image",
 )  # fmt: skip
+_OPTIONAL_SIZES = "hidden_size_per_layer_input", "attn_res_block_size", "routed_expert_hidden_size", "moe_latent_size"
 _TOWER_SIZES = (
     "hidden_size", "intermediate_size", "num_hidden_layers", "depth", "num_attention_heads", "num_heads", "patch_size",
     "image_size", "spatial_merge_size", "temporal_patch_size", "num_position_embeddings", "pooling_kernel_size",
@@ -82,7 +91,8 @@ def find_family(checkpoint: Checkpoint) -> tuple[Family, PreTrainedConfig]:
     _check_type(checkpoint, text_type := (vision and vision.text) or text.model_type, FAMILIES)
     (family := FAMILIES[text_type]).normalize(text)
     for layer in text.per_layer_config if text.is_heterogeneous else [text]:
-        _check_sizes(checkpoint.name, layer, _SIZES)
+        _check_sizes(checkpoint.name, layer, [*_SIZES, *(name for name in _OPTIONAL_SIZES if getattr(layer, name, 0))])
+    _check_sizes(checkpoint.name, config, _SIZES if vision else ())
     _check_layers(text, family)
     return family, text
 
@@ -94,6 +104,7 @@ def build_tower(
     config = _read_config(checkpoint)
     if config.model_type not in VISION_ARCHITECTURES or not checkpoint.has_vision:
         raise StartupError(f"{checkpoint.name} is a text model, and has nothing for an encoder to run")
+    _check_sizes(checkpoint.name, config, _SIZES)
     _check_sizes(checkpoint.name, config.vision_config, _TOWER_SIZES)
     vision = VISION_ARCHITECTURES[config.model_type]
     tower = vision.tower(config, weights, checkpoint.image_settings, max_image_tokens)
@@ -114,9 +125,9 @@ def parse_config(model: str, fields: Mapping[str, Any]) -> PreTrainedConfig:
 
 def _read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     fields = checkpoint.config
-    _check_type(checkpoint, str(fields.get("model_type")), [*FAMILIES, *_KIMI_TYPES, *VISION_ARCHITECTURES])
-    if fields["model_type"] in _KIMI_TYPES:
-        fields = (fields.get("text_config") or fields) | {"model_type": _KIMI_TYPES[fields["model_type"]]}
+    _check_type(checkpoint, str(fields.get("model_type")), [*FAMILIES, *_ALIASES, *VISION_ARCHITECTURES])
+    if alias := _ALIASES.get(fields["model_type"]):
+        fields = (fields.get("text_config") or fields) | alias
     return parse_config(checkpoint.name, fields)
 
 

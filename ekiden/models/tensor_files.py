@@ -31,6 +31,7 @@ _RENAMED = {
     r"^model\.embeddings?\.": "model.embed_tokens.",
     r"^model\.norm_f\.": "model.norm.",
     r"\.block_sparse_moe\.(?=(gate|up|down)_proj)": ".mlp.",  # As transformers saves Kimi Linear's dense layer.
+    r"\.moe\.experts\b": ".experts",  # As some quantisers save Gemma 4.
     r"^midlayer\.": "layers.0.",
 }
 _TOWER = (
@@ -50,7 +51,7 @@ _UNNEEDED = re.compile(
     | \.weight_(zero_point|shape)$  # The former is read if it is not symmetric.
     | ^(model\.)?mtp\.  # Multi-token prediction (MTP).
     | ^(model\.)?(vision_tower|mm_projector)\.  # Kimi K2.5's tower, and the pooling head of Gemma 3's.
-    | ^(model\.)?(audio_tower|embed_audio)\.  # Gemma 4's.
+    | ^(model\.)?(audio_tower|embed_audio|vision_embedder|embed_vision)\.  # Gemma 4's.
     | ^t2d$  # EAGLE-3's, for training.
     """,
     re.VERBOSE,

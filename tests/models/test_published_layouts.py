@@ -9,7 +9,9 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from ekiden import LLM, StartupError
 from ekiden.core.checkpoint import Checkpoint
+from ekiden.models.quant_formats import read_formats
 from ekiden.models.quantize import quantize_checkpoint
+from ekiden.models.tensor_files import common_name
 from tests.checkpoints import assert_float32_agrees, edit_checkpoint, load_reference, random_prompt
 from tests.plans import plan_for
 from tests.servers import bits_in_process
@@ -99,3 +101,41 @@ def test_partial_rope_is_refused_in_a_family_that_would_ignore_it(tiny, tmp_path
     rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
     with pytest.raises(StartupError, match="partial_rotary_factor is not supported in qwen3"):
         plan_for(edit_checkpoint(tiny, tmp_path / "partial", rope_parameters=rope))
+
+
+def test_of_gemma_4s_12b_the_language_model_is_served(checkpoint, tmp_path):
+    def nest(tensors):
+        nested = {name.replace("model.", "model.language_model."): tensors.pop(name) for name in list(tensors)}
+        tensors |= nested | {f"model.{name}.weight": torch.ones(1) for name in ("vision_embedder.a", "embed_vision.b")}
+
+    text = Checkpoint(str(plain := checkpoint("gemma4-12b"))).config
+    whole = edit_checkpoint(
+        plain, tmp_path / "m", nest, model_type="gemma4_unified", text_config=text, vision_config={}
+    )
+    assert answer(whole) == answer(plain)
+
+
+@pytest.mark.parametrize("nesting", ["language_model.model", "model.language_model"])
+def test_a_quantisers_exclusions_hold_under_either_name_of_the_language_model(tiny, tmp_path, nesting):
+    config = {"quant_algo": "NVFP4", "exclude_modules": [f"{nesting}.layers.0.self_attn*", "language_model.lm_head"]}
+    formats = read_formats(Checkpoint(str(edit_checkpoint(tiny, tmp_path / "m", quantization_config=config))))
+    modules = "lm_head", "model.layers.0.self_attn.o_proj", "model.layers.1.self_attn.o_proj"
+    assert [bool(formats(module)) for module in modules] == [False, False, True]
+    assert common_name(f"{nesting}.layers.0.moe.experts.1.up_proj") == "model.layers.0.experts.1.up_proj"
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "value"),
+    [
+        ("gemma3", "query_pre_attn_scalar", 0), ("gemma4-sharing", "hidden_size_per_layer_input", -1),
+        ("gemma3-vl", "mm_tokens_per_image", 0), ("kimi-linear", "attn_res_block_size", "2"),
+        ("kimi-linear", "routed_expert_hidden_size", -1), ("kimi-linear", "qk_rope_head_dim", 3),
+        ("kimi-linear", "gate_lower_bound", 5.0), ("kimi-k3", "text_config", "a"),
+    ],
+)  # fmt: skip
+def test_a_value_that_no_model_can_have_is_refused_by_name(checkpoint, tmp_path, name, field, value):
+    config = Checkpoint(str(checkpoint(name))).config
+    (config["linear_attn_config"] if field == "gate_lower_bound" else config)[field] = value
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(StartupError, match=field):
+        plan_for(tmp_path, device="cpu")

@@ -40,6 +40,8 @@ class Gemma4Assistant(DraftHead):
         self._top_clusters = whole.centroid_intermediate_top_k if whole.use_ordered_embeddings else 0
         if self._top_clusters:
             count, size = whole.num_centroids, self.vocab_size
+            if not 0 < self._top_clusters <= count or size % count:
+                raise StartupError(f"{checkpoint.name} takes {self._top_clusters} of {count} clusters of {size} tokens")
             self._centroids = Linear(weights.take({"masked_embedding.centroids.weight": (count, self.hidden_size)}))
             ordering = {"masked_embedding.token_ordering": Expected((size,), ("I64", "I32"))}
             clusters = Part((size,), ordering, lambda tokens: tokens.argsort() // (size // count))

@@ -9,7 +9,9 @@ chatTemplate: "" # Jinja that replaces the model's own: --set-file chatTemplate=
 device: cuda
 dtype: auto
 kvCacheDtype: auto
-tp: 1 # The GPUs of each prefill and decode worker.
+tp: 1 # The GPUs of each prefill and decode worker, unless prefill.tp or decode.tp says otherwise.
+tpSlices: 0 # A multiple of both, which fixes the bits. 0 is the greater.
+expertParallel: false # A rank has whole experts, and with MLA its own requests.
 nixlBackend: ucx # Or libfabric, for EFA.
 maxModelLen: 0 # 0 leaves the choice to Ekiden, here and below.
 maxImageTokens: 0

@@ -124,9 +124,8 @@ class Link:
     def _note_read(self, from_host: bool, size: int, seconds: float) -> None:
         self._traffic.received_bytes += size
         self._traffic.read_seconds += seconds
-        if self._mapped is None:
-            self._mapped = self.connection.keep_mapped()
-            self._meters[0].most_piece_bytes = _MOST_MAPPED_PIECE if self._mapped else _MOST_PIECE
+        self._mapped = self.connection.keep_mapped()
+        self._meters[0].most_piece_bytes = _MOST_MAPPED_PIECE if self._mapped else _MOST_PIECE
         self._meters[from_host].note(size, seconds)
         if self._may_warn and not self._mapped and size >= _TELLING_PIECE and 0 < self.rate() < SLOW_FOR_GPUS:
             self._may_warn = False

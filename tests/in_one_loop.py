@@ -89,7 +89,7 @@ def load_worker(service, model, **settings):
     settings = EngineSettings(
         **{"device": "cpu", "memory": memory, "max_step_tokens": 100, "max_requests": 8} | settings
     )
-    ((_, plan),) = lay_out(checkpoint, settings, [service.role])
+    ((_, plan, _),) = lay_out(checkpoint, settings, [service.role])
     return service.load(WorkerOptions(checkpoint, plan, {}))
 
 

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
 
 from ekiden.cli.bench import bench
 from ekiden.cli.chat import chat
@@ -21,7 +20,6 @@ from ekiden.cli.command_line import ModelCommand
 from ekiden.cli.flags import (
     LOOPBACK,
     AdvertiseHost,
-    Config,
     DrainSeconds,
     Host,
     Json,
@@ -30,11 +28,13 @@ from ekiden.cli.flags import (
     NixlBackend,
     Redis,
     Revision,
+    Workers,
     drop_service_links,
     flag,
     with_flag_groups,
 )
 from ekiden.cli.model_source import ModelSource
+from ekiden.cli.plan import plan
 from ekiden.cli.run_batch import CONTEXT_SETTINGS, run_batch
 from ekiden.cli.services import load_service
 from ekiden.cli.status import status
@@ -48,7 +48,6 @@ from ekiden.router.options import RouterOptions
 
 if TYPE_CHECKING:
     from ekiden.core.access import Access
-    from ekiden.core.checkpoint import Checkpoint
     from ekiden.core.membership import Role
 
 app = typer.Typer(
@@ -57,9 +56,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-Prefills = Annotated[int, flag("prefill", "Prefill workers. With 0, decode workers compute prompts.", min=0, max=64)]
-Decodes = Annotated[int, flag("decode", "Decode workers.", min=1, max=64)]
-Encoders = Annotated[int | None, flag("encoder", "Image encoders: 1 for a vision model, or else 0.", min=0, max=64)]
 
 
 def _print_version(asked: bool) -> None:
@@ -85,9 +81,7 @@ def serve(
     access: "Access",
     log_as: Callable[[str], None],
     source: ModelSource,
-    prefill: Prefills = 1,
-    decode: Decodes = 1,
-    encoder: Encoders = None,
+    wanted: Workers,
     redis: Redis = "",
     drain_seconds: DrainSeconds = ROUTER_DRAIN_SECONDS,
     nixl_backend: NixlBackend = "ucx",
@@ -99,7 +93,7 @@ def serve(
     if redis:  # Without it, workers have no port.
         _check_worker_host(gateway["host"], access)
     options = RouterOptions(source.open(redis, access), redis, access, drain_seconds=drain_seconds, **gateway)
-    roles = _roles(options.checkpoint, prefill, decode, encoder)
+    roles = wanted.roles(options.checkpoint)
     exit_on_signals()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ekiden-")))
@@ -108,7 +102,7 @@ def serve(
         stack.callback(stop, children, drain_seconds, drain_seconds if redis else 0)
         from ekiden.cli.launcher import assign_children, plan_launch
 
-        launch = plan_launch(options.checkpoint, settings, roles)
+        launch = plan_launch(options.checkpoint, wanted.apply(settings), roles)
         _shared_weights = assign_children(children[0], children[1:], launch, options, folder)
         supervise(children)
 
@@ -120,10 +114,8 @@ def workers(
     access: "Access",
     log_as: Callable[[str], None],
     source: ModelSource,
+    wanted: Workers,
     redis: Redis,
-    prefill: Prefills = 1,
-    decode: Decodes = 1,
-    encoder: Encoders = None,
     host: Host = LOOPBACK,
     port: Annotated[int, flag("port", "The first worker's port. The others take the next.", min=1, max=65535)] = 9000,
     advertise_host: AdvertiseHost = None,
@@ -139,7 +131,7 @@ def workers(
     _check_worker_host(host, access, advertise_host)
     exit_on_signals()
     checkpoint = source.open(redis, access)
-    roles = _roles(checkpoint, prefill, decode, encoder)
+    roles = wanted.roles(checkpoint)
     ports = range(port, port + len(roles))
     with ExitStack() as stack:
         probes = stack.enter_context(listen(host, metrics_port, "--metrics-port")) if metrics_port else None
@@ -156,7 +148,7 @@ def workers(
             WorkerOptions, directory=redis, host=host, advertise_host=advertise_host, drain_seconds=drain_seconds,
             access=access,
         )  # fmt: skip
-        launch = plan_launch(checkpoint, settings, roles)
+        launch = plan_launch(checkpoint, wanted.apply(settings), roles)
         _shared_weights = assign_workers(children, launch, [partial(common, port=number) for number in ports], folder)
         if probes:
             WorkersMonitor(children, host, ports, access).start(probes)
@@ -244,28 +236,7 @@ _add_worker_command("decode")
 _add_worker_command("encoder")
 
 
-@app.command(cls=ModelCommand)
-@with_flag_groups
-def plan(
-    settings: EngineSettings,
-    model: Model,
-    prefill: Prefills = 1,
-    decode: Decodes = 1,
-    encoder: Encoders = None,
-    as_json: Json = False,
-    revision: Revision = None,
-    config: Config = None,
-) -> None:
-    """Show where each role's memory would go, from config.json alone."""
-    from ekiden.cli.worker_layout import describe, lay_out, memory_table
-    from ekiden.core.checkpoint import Checkpoint
-
-    checkpoint = Checkpoint(model, download_weights=False, revision=revision)
-    placed = lay_out(checkpoint, settings, _roles(checkpoint, prefill, decode, encoder))
-    if as_json:
-        print(json.dumps({role: describe(worker_plan) for role, worker_plan in placed}, indent=2))
-    else:
-        Console().print(memory_table(placed))
+app.command(cls=ModelCommand)(plan)
 
 
 @app.command(cls=ModelCommand)
@@ -310,14 +281,6 @@ def doctor(redis: Redis = "", as_json: Json = False, nixl_backend: NixlBackend =
     if as_json:
         print(json.dumps([finding._asdict() for finding in findings], indent=2))
     raise typer.Exit(any(finding.state == "failed" for finding in findings))
-
-
-def _roles(checkpoint: "Checkpoint", prefill: int, decode: int, encoder: int | None) -> "list[Role]":
-    """Return the role of each worker that these counts ask for."""
-    encoder = checkpoint.has_vision if encoder is None else encoder
-    if encoder and not checkpoint.has_vision:
-        raise StartupError(f"--encoder is {encoder}, but {checkpoint.name} is a text model, and has no encoder")
-    return [*["prefill"] * prefill, *["decode"] * decode, *["encoder"] * encoder]  # type: ignore[list-item]
 
 
 def _check_worker_host(host: str, access: "Access", advertise_host: str | None = None) -> None:

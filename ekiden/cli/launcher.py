@@ -25,7 +25,6 @@ from ekiden.engine.tp_leader import host_devices
 from ekiden.models.registry import build_model
 from ekiden.models.tensor_files import digest_weights
 from ekiden.models.weights import Weights
-from ekiden.parallel.ranks import Ranks
 from ekiden.router.options import RouterOptions
 from ekiden.worker.environment import check_allocator
 from ekiden.worker.options import WorkerOptions
@@ -38,22 +37,26 @@ class Launch(NamedTuple):
 
     checkpoint: Checkpoint
     placed: list[Placed]
-    shards: list[Weights]  # One for each TP rank.
+    shards: dict[int, list[Weights]]  # By TP size: one for each rank.
 
 
 def plan_launch(checkpoint: Checkpoint, settings: EngineSettings, roles: list[Role]) -> Launch:
     placed = lay_out(checkpoint, settings, roles)
     check_allocator(placed[0].plan.device)
-    host_devices(placed[0].plan.device, settings.tp)
+    engines = [plan for _, plan, _ in placed if isinstance(plan, Plan)]
+    for plan in engines:
+        host_devices(plan.device, plan.tp)
     for plans in _by_device(placed).values():
         # On a CPU all ranks draw on the same memory. On GPUs each checks its own as it starts.
         check_free([plan for plan in plans for _ in range(_ranks_sharing_memory(plan))])
-    check_host_free([plan for _, plan in placed for _ in range(settings.tp if isinstance(plan, Plan) else 1)])
+    check_host_free([plan for _, plan, _ in placed for _ in range(plan.tp if isinstance(plan, Plan) else 1)])
     log_memory(placed)
-    dtype = placed[0].plan.dtype
-    shards = [build_model(checkpoint, Weights(dtype, Ranks(rank, settings.tp))).weights for rank in range(settings.tp)]
-    log.info("loading %s of weights", format_size(sum(shard.nbytes for shard in shards)))
-    shards[0].locate(checkpoint)
+    shards = {
+        tp: [build_model(checkpoint, Weights(plan.dtype, replace(plan.ranks, rank=rank))).weights for rank in range(tp)]
+        for tp, plan in {plan.tp: plan for plan in engines}.items()
+    }
+    log.info("loading %s of weights", format_size(sum(shard.nbytes for shard in shards[engines[0].tp])))
+    shards[engines[0].tp][0].locate(checkpoint)
     return Launch(checkpoint, placed, shards)
 
 
@@ -61,7 +64,7 @@ def assign_children(
     router: Child, workers: list[Child], launch: Launch, options: RouterOptions, folder: Path
 ) -> list[torch.Tensor]:
     """Send the router and the workers their options. Returns what `assign_workers` does."""
-    roles = [role for role, _ in launch.placed]
+    roles = [worker.role for worker in launch.placed]
     # Without Redis, each worker has a socket that a restart can take over, and that no other program can.
     sockets = [None if options.directory else f"unix-abstract:ekiden-{role}-{secrets.token_hex(8)}" for role in roles]
     directory: Directory = options.directory or {
@@ -87,12 +90,12 @@ def assign_workers(
     Returns the weights that workers share, which the caller must keep while they run.
     """
     checkpoint, placed, shards = launch
-    sharers = Counter(plan.device for role, plan in placed if role != "encoder" and plan.device.type == "cuda")
+    sharers = Counter(
+        (plan.device, plan.tp) for _, plan, _ in placed if isinstance(plan, Plan) and plan.device.type == "cuda"
+    )
     shared_weights = {
-        first: [
-            shard.load(checkpoint, gpu) for shard, gpu in zip(shards, host_devices(first, len(shards)), strict=True)
-        ]
-        for first, count in sharers.items()
+        first: [shard.load(checkpoint, gpu) for shard, gpu in zip(shards[tp], host_devices(first, tp), strict=True)]
+        for (first, tp), count in sharers.items()
         if count > 1
     }
     digest = digest_weights(checkpoint) if shared_weights else ""
@@ -100,7 +103,7 @@ def assign_workers(
     slicer_rows = {
         device: make_slicer_rows(folder / f"time-slicer-{device}", count) for device, count in time_sliced.items()
     }
-    for child, (role, plan), make in zip(workers, placed, make_options, strict=True):
+    for child, (role, plan, _), make in zip(workers, placed, make_options, strict=True):
         shared = tuple(map(SharedWeights.offer, shared_weights.get(plan.device, ()) if role != "encoder" else ()))
         slicer_row = slicer_rows[plan.device].pop() if plan.device in slicer_rows else None
         child.assign(
@@ -115,6 +118,6 @@ def _ranks_sharing_memory(plan: DevicePlan) -> int:
 
 def _by_device(placed: list[Placed]) -> dict[torch.device, list[DevicePlan]]:
     plans: dict[torch.device, list[DevicePlan]] = defaultdict(list)
-    for _, plan in placed:
+    for _, plan, _ in placed:
         plans[plan.device].append(plan)
     return plans

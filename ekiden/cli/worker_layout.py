@@ -1,8 +1,11 @@
 """Where `ekiden serve` puts its workers, and the memory that each gets."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -11,6 +14,7 @@ from rich.table import Table
 
 from ekiden.cache.layout import CacheKind
 from ekiden.core.checkpoint import Checkpoint
+from ekiden.core.errors import StartupError
 from ekiden.core.logs import logs_json
 from ekiden.core.membership import Role
 from ekiden.core.settings import EngineSettings, format_size
@@ -19,44 +23,81 @@ from ekiden.engine.devices import choose_device
 from ekiden.engine.plan import Plan, add_host_cache, plan_workers
 
 log = logging.getLogger(__name__)
+_LAST_TORCH_INDEX = 127
 
 
 class Placed(NamedTuple):
     role: Role
     plan: Plan | EncoderPlan
+    gpus: range  # A planned cluster may have more than a torch.device can number.
 
 
-def lay_out(checkpoint: Checkpoint, settings: EngineSettings, roles: Sequence[Role]) -> list[Placed]:
-    """Give each worker a device and a memory plan.
-
-    Workers take the visible GPUs round-robin, unless `--device` names one. With `--tp`, each takes consecutive ones.
-    """
+def lay_out(
+    checkpoint: Checkpoint, settings: EngineSettings, roles: Sequence[Role], any_number_of_gpus: bool = False
+) -> list[Placed]:
+    """Give each worker a device and a memory plan. A worker of several ranks takes the next GPUs too."""
     if settings.gpu_memory_utilization and choose_device(settings.device).type == "cpu":
         log.info("--gpu-memory-utilization has no effect on a CPU")
-    any_gpu = choose_device(settings.device).type == "cuda" and ":" not in settings.device
-    gpu_groups = torch.cuda.device_count() // settings.tp if any_gpu else 0
-    devices = [
-        f"cuda:{index % gpu_groups * settings.tp}" if gpu_groups else settings.device for index in range(len(roles))
-    ]
+    on_device: dict[str, list[int]] = defaultdict(list)
+    devices = _assign_devices(settings, roles, any_number_of_gpus)
+    for index, device in enumerate(devices):
+        on_device[device].append(index)
+
+    @cache
+    def plan_together(role: Role, samplers: tuple[bool, ...], encoder_bytes: int, device: str) -> list[Plan]:
+        return plan_workers(checkpoint, replace(settings.for_role(role), device=device), samplers, encoder_bytes)
+
     plans: dict[int, Plan | EncoderPlan] = {}
-    for device in dict.fromkeys(devices):
-        on_device = replace(settings, device=device)
-        indices = [index for index, assigned in enumerate(devices) if assigned == device]
+    for device, indices in on_device.items():
+        # With a size for --memory, no plan depends on which GPU it is for.
+        like = "cuda" if any_number_of_gpus or int(device.partition(":")[2] or 0) > _LAST_TORCH_INDEX else device
         encoders = {
-            index: plan_encoder(checkpoint, on_device, len(indices) - 1)
+            index: plan_encoder(checkpoint, replace(settings, device=like), len(indices) - 1)
             for index in indices
             if roles[index] == "encoder"
         }
         plans |= encoders
-        if others := [index for index in indices if index not in encoders]:
-            encoder_bytes = sum(plan.budget.memory_bytes for plan in encoders.values())
-            samplers = [roles[index] == "decode" for index in others]
-            plans |= zip(others, plan_workers(checkpoint, on_device, samplers, encoder_bytes), strict=True)
+        encoder_bytes = sum(plan.budget.memory_bytes for plan in encoders.values())
+        others = (index for index in indices if index not in encoders)
+        for _, (*alike,) in groupby(others, lambda index: settings.for_role(roles[index]).tp):
+            samplers = tuple(roles[index] == "decode" for index in alike)
+            own = plan_together(roles[alike[0]], samplers, encoder_bytes, like)
+            plans |= zip(alike, own, strict=True)
     # Decode has whole conversations, and prefill can pull from it, so a second copy there would be wasted.
     owners = [index for index, role in enumerate(roles) if role == ("decode" if "decode" in roles else "prefill")]
     for index in owners:
         plans[index] = add_host_cache(cast(Plan, plans[index]), settings.host_cache_bytes // len(owners))
-    return [Placed(role, plans[index]) for index, role in enumerate(roles)]
+    return [Placed(role, plans[index], _gpus(plans[index], devices[index])) for index, role in enumerate(roles)]
+
+
+def _assign_devices(settings: EngineSettings, roles: Sequence[Role], any_number: bool) -> list[str]:
+    """Each worker's first device. Workers of one size take the GPUs round-robin, unless `--device` names one."""
+    if choose_device(settings.device).type == "cpu":
+        return [settings.device] * len(roles)
+    sizes = [settings.for_role(role).tp for role in roles]
+    engine_sizes = [size for size, role in zip(sizes, roles, strict=True) if role != "encoder"]
+    gpus, is_named = 0 if any_number else torch.cuda.device_count(), ":" in settings.device
+    if len(set(engine_sizes)) <= 1 and (gpus or is_named):
+        tp = max(sizes)
+        groups = 0 if is_named else gpus // tp
+        return [f"cuda:{index % groups * tp}" if groups else settings.device for index in range(len(roles))]
+    if is_named or 0 < gpus < sum(engine_sizes):
+        raise StartupError(
+            f"workers of different TP sizes cannot share GPUs, so these need {sum(engine_sizes)}, and "
+            + ("--device names one" if is_named else f"PyTorch sees {gpus}")
+        )
+    firsts = list(accumulate(sizes, initial=0))  # An encoder that finds no GPU left joins a worker.
+    return [
+        f"cuda:{firsts[index % len(engine_sizes)] if 0 < gpus <= first else first}"
+        for index, first in enumerate(firsts[:-1])
+    ]
+
+
+def _gpus(plan: Plan | EncoderPlan, device: str) -> range:
+    if plan.device.type != "cuda":
+        return range(0)
+    first = int(device.partition(":")[2] or plan.device.index)
+    return range(first, first + (plan.tp if isinstance(plan, Plan) else 1))
 
 
 def describe(plan: Plan | EncoderPlan) -> dict[str, int | str]:
@@ -86,6 +127,7 @@ def describe(plan: Plan | EncoderPlan) -> dict[str, int | str]:
     return common | {
         "embedding_pool_bytes": budget.embedding_pool_bytes,
         "tp": plan.tp,
+        "tp_slices": plan.ranks.slices,
         "draft": plan.draft,
         "draft_bytes": plan.draft_bytes,
         "kv_bytes_per_token": budget.layout.bytes_per_token,
@@ -96,8 +138,18 @@ def describe(plan: Plan | EncoderPlan) -> dict[str, int | str]:
 
 
 def memory_table(workers: Sequence[Placed]) -> Table:
-    table = Table("", *(worker.role for worker in workers))
-    columns = [describe(worker.plan) for worker in workers]
+    """Neighbours that differ only in their GPUs share a column."""
+    table, columns = Table(""), []
+    for (role, figures), alike in groupby(
+        workers, lambda one: (one.role, describe(one.plan) | {"device": one.plan.device.type})
+    ):
+        runs = [worker.gpus for worker in alike]
+        table.add_column(f"{len(runs)} {role}" if len(runs) > 1 else role)
+        listed = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs if run]
+        listed[3:-1] = ["..."] * (len(listed) > 4)
+        columns.append(({"gpus": ", ".join(listed)} if listed else {}) | figures)
+    if total := len({gpu for worker in workers for gpu in worker.gpus}):
+        table.caption = f"{total} GPU{'s' * (total > 1)} in all"
     for key in dict.fromkeys(key for column in columns for key in column):
         show = format_size if "bytes" in key else str
         cells = (show(cast(Any, column[key])) if key in column else "" for column in columns)
@@ -107,6 +159,6 @@ def memory_table(workers: Sequence[Placed]) -> Table:
 
 def log_memory(workers: Sequence[Placed]) -> None:
     if logs_json():
-        log.info("planned the memory", extra={"memory": [{"role": role, **describe(plan)} for role, plan in workers]})
+        log.info("planned the memory", extra={"memory": [{"role": one.role, **describe(one.plan)} for one in workers]})
     elif log.isEnabledFor(logging.INFO):
         Console(stderr=True).print(memory_table(workers))

@@ -1,7 +1,7 @@
 """The engine's flags, as the user gave them."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
@@ -37,7 +37,9 @@ class EngineSettings:
     draft: str = "auto"
     draft_tokens: int | None = None
     tp_slices: int | None = None
-    expert_parallel: bool = False
+    enable_expert_parallel: bool = False
+    prefill_tp: int | None = None  # These two override `tp`, where one command starts both roles.
+    decode_tp: int | None = None
 
     def __post_init__(self) -> None:
         if (named := (draft := str(self.draft).strip()).lower() or "auto") in DRAFTERS:
@@ -72,6 +74,12 @@ class EngineSettings:
             raise StartupError("give --memory for each worker, or --gpu-memory-utilization for all, and not both")
         if self.host_cache_bytes and not self.prefix_cache:
             raise StartupError("--host-cache extends the prefix cache, and cannot go with --no-prefix-cache")
+
+    def for_role(self, role: str) -> "EngineSettings":
+        """The settings of one role's workers. Their slices default to the greater TP size, so that the roles pair."""
+        sizes = {"prefill": self.prefill_tp or self.tp, "decode": self.decode_tp or self.tp}
+        slices = self.tp_slices or (max(sizes.values()) if len(set(sizes.values())) > 1 else None)
+        return replace(self, tp=sizes.get(role, 1), tp_slices=slices, prefill_tp=None, decode_tp=None)
 
     @property
     def memory_flag(self) -> str:

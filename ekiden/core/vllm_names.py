@@ -129,6 +129,7 @@ _QUANTISED = "awq", "awq_marlin", "compressed-tensors", "modelopt", "modelopt_fp
 _IN_A_COPY = "serve a copy of the model's folder that has the change"
 TABLE: dict[str, Row] = {
     "tensor_parallel_size": Renamed("tp"),
+    "enable_expert_parallel": Renamed("enable_expert_parallel", parse_switch, "switch"),
     "max_num_seqs": Renamed("max_requests"),
     "max_num_batched_tokens": Renamed("max_step_tokens", _count),
     "max_model_len": Renamed("max_model_len", _length),
@@ -208,7 +209,11 @@ TABLE: dict[str, Row] = {
         Unsupported("a model is split only by `--tp`", ("1",)),
         "pipeline_parallel_size decode_context_parallel_size prefill_context_parallel_size",
     ),
-    **_rows(Unsupported("experts are split only by `--tp`"), "all2all_backend", "enable_expert_parallel enable_eplb"),
+    **_rows(
+        Unsupported("experts stay where they are loaded, and tokens meet them by an all-reduce"),
+        "all2all_backend",
+        "enable_eplb",
+    ),
     **_rows(
         Unsupported("`--prefill` and `--decode` count the workers", ("1",)),
         "data_parallel_size data_parallel_size_local",

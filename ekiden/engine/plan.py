@@ -18,9 +18,10 @@ from ekiden.engine.devices import choose_device, device_memory
 from ekiden.engine.draft_plan import Models, locate_drafter, most_drafts, with_drafter
 from ekiden.engine.shapes import StepShapes
 from ekiden.models.drafters.registry import has_mtp
-from ekiden.models.registry import build_model
+from ekiden.models.model import Model
+from ekiden.models.registry import build_model, find_family
 from ekiden.models.weights import SizedWeights
-from ekiden.parallel.ranks import Ranks
+from ekiden.parallel.ranks import IndivisibleError, Ranks
 from ekiden.scheduler.limits import DraftLimits, GroupLimits, SchedulerLimits
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ _DEFAULT_REQUESTS = {"cuda": 512, "cpu": 64}
 _DEFAULT_STEP_TOKENS = {"cuda": 2048, "cpu": 512}
 _DEFAULT_GPU_PREFILL_TOKENS = 4096
 CPU_CACHE_BYTES = 2**30
-_USABLE_SHARE_OF_GPU = 0.98
+USABLE_SHARE_OF_GPU = 0.98
 # Beside a decode worker, prefill keeps little more than the prompts in flight.
 _PREFILL_SHARE = 1 / 7
 
@@ -116,6 +117,17 @@ def plan_workers(
     return plans
 
 
+def working_tp_sizes(checkpoint: Checkpoint, settings: EngineSettings) -> list[int]:
+    """The TP sizes that divide the model, whether or not it then fits."""
+    sizes, heads = [], find_family(checkpoint)[1].num_attention_heads
+    for tp in range(1, MAX_RANKS + 1):
+        with suppress(StartupError):
+            if settings.enable_expert_parallel or heads % tp == 0:
+                _sized_model(checkpoint, replace(settings, tp=tp, tp_slices=None))
+                sizes.append(tp)
+    return sizes
+
+
 def add_host_cache(plan: Plan, size: int) -> Plan:
     """Give a worker a host cache of this size, which its TP ranks divide."""
     if not size:
@@ -130,7 +142,10 @@ def add_host_cache(plan: Plan, size: int) -> Plan:
 def _checked_plan(
     checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[bool], encoder_bytes: int
 ) -> list[Plan]:
-    plans = _plan(checkpoint, settings, samplers, encoder_bytes)
+    try:
+        plans = _plan(checkpoint, settings, samplers, encoder_bytes)
+    except IndivisibleError as error:
+        raise StartupError(f"{error}. {_list_tp_sizes(checkpoint, settings)}") from None
     for plan in plans:
         if problem := _kv_cache_shortfall(plan.budget, settings):
             raise StartupError(problem + _suggest_tp(checkpoint, settings, samplers, encoder_bytes))
@@ -139,6 +154,17 @@ def _checked_plan(
             build_model(checkpoint, SizedWeights(plans[0].dtype, plans[0].ranks)), checkpoint, settings.draft
         )
     return plans
+
+
+def _list_tp_sizes(checkpoint: Checkpoint, settings: EngineSettings) -> str:
+    sizes, whole = (
+        working_tp_sizes(checkpoint, one) for one in (settings, replace(settings, enable_expert_parallel=True))
+    )
+    more = ", ".join(str(tp) for tp in whole if tp not in sizes)
+    return (
+        f"These TP sizes work: {', '.join(map(str, sizes))}"
+        + f"; with --enable-expert-parallel, also {more}" * bool(more)
+    )
 
 
 def _suggest_tp(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[bool], encoder_bytes: int) -> str:
@@ -150,11 +176,15 @@ def _suggest_tp(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequ
     return ""
 
 
+def _sized_model(checkpoint: Checkpoint, settings: EngineSettings) -> Model:
+    ranks = Ranks(0, settings.tp, None, settings.tp_slices or 0, settings.enable_expert_parallel)
+    weights = SizedWeights(choose_dtype(checkpoint, settings, choose_device(settings.device)), ranks)
+    return build_model(checkpoint, weights, fp8_cache=settings.kv_cache_dtype != "auto")
+
+
 def _plan(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[bool], encoder_bytes: int) -> list[Plan]:
     device = choose_device(settings.device)
-    ranks = Ranks(0, settings.tp, None, settings.tp_slices or 0, settings.expert_parallel)
-    weights = SizedWeights(choose_dtype(checkpoint, settings, device), ranks)
-    model = build_model(checkpoint, weights, fp8_cache=settings.kv_cache_dtype != "auto")
+    model = _sized_model(checkpoint, settings)
     if model.most_keys and model.weights.dtype is torch.float16:
         raise StartupError("in float16, sparse attention's indexer could overflow unnoticed. Give --dtype bfloat16")
     models = with_drafter(model, checkpoint, settings.draft)
@@ -234,7 +264,7 @@ def given_memory(memory: str | float, device: torch.device) -> int:
 def usable_memory(gpu: torch.device, settings: EngineSettings) -> int:
     """The bytes that all the workers on a GPU divide."""
     memory, share = device_memory(gpu), settings.gpu_memory_utilization
-    return int(memory.total * share if share else memory.free * _USABLE_SHARE_OF_GPU)
+    return int(memory.total * share if share else memory.free * USABLE_SHARE_OF_GPU)
 
 
 def _divide_memory(plans: Sequence[Plan], settings: EngineSettings, encoder_bytes: int) -> list[int]:

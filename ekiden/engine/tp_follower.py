@@ -14,6 +14,7 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -63,13 +64,16 @@ class TpFollower:
         nccl: bool,
         dtype: str,
         fp8_cache: bool,
+        tp_slices: int,
+        expert_parallel: bool,
         draft: str,
         draft_weights_bytes: int,
         sizes: dict[str, Any],
         shapes: dict[str, Any],
         shared: list[Any],
     ) -> str:
-        position, torch_dtype = self._position, getattr(torch, dtype)
+        position = replace(self._position, tp_slices=tp_slices, expert_parallel=expert_parallel)
+        torch_dtype = getattr(torch, dtype)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)  # UCX copies in the context of the calling thread.
         store = join_store(self._topology.host, store_port, self._topology.secret)
@@ -77,7 +81,7 @@ class TpFollower:
         target = build_model(self._checkpoint, SizedWeights(torch_dtype, position), fp8_cache)
         budget = Budget(with_drafter(target, self._checkpoint, draft).layout, **sizes)
         plan = Plan(
-            self._device, torch_dtype, budget, StepShapes(**shapes), False, position.size, draft,
+            self._device, torch_dtype, budget, StepShapes(**shapes), False, position, draft,
             draft_weights_bytes=draft_weights_bytes,
         )  # fmt: skip
         weights = [SharedWeights(bytes.fromhex(handle), *rest) for handle, *rest in shared]
@@ -108,22 +112,20 @@ class TpFollower:
 
     async def open(self, pool: str, name: str) -> RemotePool:
         rank, storage = self._position.rank, getattr(self._engine.runner, pool)
-        self._transports[pool] = Transport(f"{name}-{rank}", storage, rank=rank)
+        self._transports[pool] = Transport(f"{name}-{rank}", storage, rank, self._position.size)
         return self._transports[pool].pools[0]
 
     async def connect(self, pool: str, peer: list[Any], number: int) -> None:
         pools = [RemotePool(*fields) for fields in peer]
         self._connections[pool, number] = await asyncio.to_thread(self._transports[pool].connect, pools)
 
-    async def keep_mapped(self, pool: str, number: int) -> None:
-        self._connections[pool, number].keep_mapped()
-
     async def disconnect(self, pool: str, number: int) -> None:
         if connection := self._connections.pop((pool, number), None):
             connection.close()
 
     async def read(self, pool: str, number: int, piece: list[Any]) -> None:
-        await self._connections[pool, number].read(Piece(*piece)).wait()
+        await (connection := self._connections[pool, number]).read(Piece(*piece)).wait()
+        connection.keep_mapped()
 
 
 def main(model: str, commit: str, hosts: str, host: str, port: str, rank: str, size: str, device_name: str) -> None:

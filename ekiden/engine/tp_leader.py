@@ -115,6 +115,8 @@ def start_tp_group(
             nccl=nccl,
             dtype=str(plan.dtype).removeprefix("torch."),
             fp8_cache=plan.fp8_cache,
+            tp_slices=plan.ranks.tp_slices,
+            expert_parallel=plan.ranks.expert_parallel,
             draft=plan.draft,
             draft_weights_bytes=plan.draft_weights_bytes,
             sizes={name: value for name, value in asdict(plan.budget).items() if name != "layout"},

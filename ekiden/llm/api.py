@@ -74,6 +74,8 @@ class LLM:
         eager: bool = False,
         prefix_cache: bool = True,
         tp: int = 1,
+        tp_slices: int | None = None,
+        enable_expert_parallel: bool = False,
         host_cache: str | int | None = None,
         draft: str | Path = "auto",
         draft_tokens: int | None = None,
@@ -88,7 +90,7 @@ class LLM:
             gpu_memory_utilization=gpu_memory_utilization, max_model_len=max_model_len, max_requests=max_requests,
             max_step_tokens=max_step_tokens, eager=eager, prefix_cache=prefix_cache, tp=tp, host_cache=host_cache,
             max_image_tokens=max_image_tokens, max_video_tokens=max_video_tokens, image_hosts=image_hosts, encoder=None,
-            draft=draft, draft_tokens=draft_tokens,
+            draft=draft, draft_tokens=draft_tokens, tp_slices=tp_slices, enable_expert_parallel=enable_expert_parallel,
         )  # fmt: skip
         self._image_hosts, is_text_only = parse_hosts(arguments.pop("image_hosts")), arguments.pop("encoder") == 0
         settings, self._processor_options = EngineSettings(**arguments), dict(mm_processor_kwargs or {})

@@ -53,7 +53,7 @@ class Gemma4(Model):
 
     def __init__(self, config: PreTrainedConfig, weights: Weights, *parts: Any, **options: Any) -> None:
         super().__init__(config, weights, *parts, **options)
-        for mixer in self._mixers.values():
+        for mixer in self.mixers.values():
             self.lender(mixer)  # It refuses a layer that has none.
         self._width, self._padding, self._eps = (
             config.hidden_size_per_layer_input,

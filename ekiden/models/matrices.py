@@ -14,7 +14,7 @@ from ekiden.kernels.gemm.quantized import Encoding, Matrix, Quantized, with_zero
 from ekiden.models.quant_formats import Format
 from ekiden.models.shards import FLOAT_TYPES, Expected, Part, Shard
 from ekiden.models.weights import Weights
-from ekiden.parallel.ranks import Ranks
+from ekiden.parallel.ranks import IndivisibleError, Ranks
 
 _FP8_TYPE, _BYTES, _WORDS = ("F8_E4M3",), ("U8",), ("I32",)
 _GROUP_SCALES = {"nvfp4": (FP8, _FP8_TYPE), "mxfp4": (torch.uint8, _BYTES)}
@@ -32,7 +32,10 @@ def take_experts(weights: Weights, name: str, own: range, count: int, projection
         return {f"{name}.{index}.{part}": shard for index in experts for part, shard in projections.items()}
 
     if weights.one_expert_for_all:
-        return take_matrix(weights, modules(own[:1]), len(own), [*projections] * count)
+        before = weights.nbytes
+        stack = take_matrix(weights, modules(own[:1]), len(own), [*projections] * count)
+        weights.expert_stacks.append((stack, weights.nbytes - before, count))
+        return stack
     weights.unread += [f"{name}."] * (len(own) < count)
     return take_matrix(weights, modules(own), scaled_with=modules(range(count)))
 
@@ -116,10 +119,9 @@ def _encoding(quant: Format, name: str, shard: Shard, ranks: Ranks) -> Encoding:
         )
     unit = (encoding.group or 1) * (4 if slices > 1 and encoding.kind in _GROUP_SCALES else 1)  # A word of scales.
     if width % unit and (encoding.kind != "fp8" or width != whole):
-        remedy = ". With --enable-expert-parallel, experts stay whole" * (".experts." in name)
-        raise StartupError(
+        raise IndivisibleError(
             f"{name} can be cut only at every {unit} columns, for its scales, and with {ranks.flag} {ranks.slices} a "
-            f"slice has {width}{remedy}"
+            f"slice has {width}"
         )
     return encoding
 

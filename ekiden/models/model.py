@@ -47,17 +47,18 @@ class Model:
         self.weights, self.images = weights, images
         self.vocab_size: int = config.vocab_size
         self.hidden_size: int = config.hidden_size
+        self.experts_per_token: int = getattr(config, "num_experts_per_tok", 0)
         self.embedding_layout = embedding_layout(images.levels * self.hidden_size, weights.dtype) if images else None
         self.vocabulary, self._sublayers, self._final_norm = vocabulary, sublayers, Norm(config, weights, final_norm)
         bodies = [sublayer.body for sublayer in sublayers]
-        self._mixers = {index: body for index, body in enumerate(bodies) if isinstance(body, Mixer)}
+        self.mixers = {index: body for index, body in enumerate(bodies) if isinstance(body, Mixer)}
         self.num_sublayers = len(sublayers)
-        self.last_mixer = max((index for index, mixer in self._mixers.items() if mixer.cache), default=0)
+        self.last_mixer = max((index for index, mixer in self.mixers.items() if mixer.cache), default=0)
         self.layer_starts = [*(index for index, one in enumerate(sublayers) if one.starts_layer), len(sublayers)]
         self.values_per_token = max((mlp.values_per_token for mlp in bodies if not isinstance(mlp, Mixer)), default=0)
         self.linears = [linear for sublayer in sublayers for linear in sublayer.linears]
         self._lay_out_cache()
-        self.rotaries = list(dict.fromkeys(mixer.rotary for mixer in self._mixers.values() if mixer.heads))
+        self.rotaries = list(dict.fromkeys(mixer.rotary for mixer in self.mixers.values() if mixer.heads))
         self.max_positions = max(rotary.max_positions for rotary in self.rotaries)
         if images and images.axes and 2 * len(images.axes) != self.rotaries[0].width:
             raise StartupError(f"mrope_section in config.json must add up to {self.rotaries[0].width // 2}")
@@ -68,7 +69,7 @@ class Model:
         Returns whether it can.
         """
         window = target.layout.groups[0].window
-        for mixer in self._mixers.values():
+        for mixer in self.mixers.values():
             if not mixer.heads or (window and not isinstance(mixer, Attention)):
                 return False
             mixer.window = window
@@ -78,7 +79,7 @@ class Model:
 
     def mixing_bytes(self, size: StepSize) -> int:
         """The most working memory that any attention or SSM layer needs for such a step."""
-        return max(mixer.working_bytes(size) for mixer in self._mixers.values())
+        return max(mixer.working_bytes(size) for mixer in self.mixers.values())
 
     def check_sublayers(self) -> list[str]:
         """On a GPU, check the kernels other than `linears` and attention. Returns the fallbacks."""
@@ -87,7 +88,7 @@ class Model:
     def attend(self, kind: AttentionKind, x: torch.Tensor, batch: Batch, cache: Mapping[int, Any]) -> torch.Tensor:
         """Run only the kernel of the first attention layer of this kind, on [tokens, heads, width] queries."""
         index = self.first_attention[kind]
-        return self._mixers[index].attend(x, batch, cache[index])
+        return self.mixers[index].attend(x, batch, cache[index])
 
     def view_cache(self, storage: CacheStorage) -> dict[int, Any]:
         """Each mixer's view of the KV cache or SSM state, by its sublayer's index.
@@ -96,7 +97,7 @@ class Model:
         """
         views: dict[int, Any] = {}
         layers_seen, dtypes = Counter[CacheSpec](), {1: FP8, 2: self.weights.dtype, 4: torch.float32}
-        for index, mixer in self._mixers.items():
+        for index, mixer in self.mixers.items():
             if not mixer.cache:
                 views[index] = views[self.lender(mixer)]
                 continue
@@ -115,7 +116,7 @@ class Model:
         def keys(mixer: Mixer) -> object:
             return mixer.heads and (mixer.window, mixer.heads.kv, mixer.rotary)
 
-        if not (alike := [index for index, one in self._mixers.items() if one.cache and keys(one) == keys(borrower)]):
+        if not (alike := [index for index, one in self.mixers.items() if one.cache and keys(one) == keys(borrower)]):
             raise StartupError("a layer is to read another's KV cache, and none has its window, KV heads and RoPE")
         return alike[-1]
 
@@ -151,10 +152,10 @@ class Model:
     def write_last_cache(self, state: HiddenState, batch: Batch, cache: Mapping[int, Any]) -> None:
         """End a pass that needs no logits, and has run the sublayers before `last_mixer`: write that one's cache."""
         index = self.last_mixer
-        self._mixers[index].write_cache(self._sublayers[index].enter(state), batch, cache[index])
+        self.mixers[index].write_cache(self._sublayers[index].enter(state), batch, cache[index])
 
     def _lay_out_cache(self) -> None:
-        attending = {index: mixer for index, mixer in reversed(self._mixers.items()) if mixer.heads}
+        attending = {index: mixer for index, mixer in reversed(self.mixers.items()) if mixer.heads}
         if not attending:
             raise StartupError("a model with no attention layer is not supported")
         self.first_attention = {mixer.kind: index for index, mixer in attending.items()}
@@ -164,7 +165,7 @@ class Model:
             window: min(mixer.part_tokens for mixer in attending.values() if mixer.window == window)
             for window, _ in self.first_attention
         }
-        self._layers_by_spec = Counter(spec for mixer in self._mixers.values() for spec in mixer.cache)
+        self._layers_by_spec = Counter(spec for mixer in self.mixers.values() for spec in mixer.cache)
         specs, images = tuple(map(self._with_all_layers, self._layers_by_spec)), self.images or ImageFormat()
         self.layout = CacheLayout(specs, alignment=8, whole_tokens=images.two_way_tokens)
 

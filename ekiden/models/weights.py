@@ -13,7 +13,7 @@ from ekiden.cache.layout import round_up
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
 from ekiden.core.progress import Progress
-from ekiden.kernels.gemm.quantized import SWIZZLE_COLUMNS, swizzle
+from ekiden.kernels.gemm.quantized import SWIZZLE_COLUMNS, Matrix, swizzle
 from ekiden.models.quant_formats import Formats
 from ekiden.models.shards import Expected, Part, Shape, Shard
 from ekiden.models.tensor_files import StoredTensor, list_tensors, open_tensors, refuse_unexplained
@@ -47,6 +47,7 @@ class Weights:
         self.unread: list[str] = []  # The starts of the names of tensors that may be stored, and do nothing.
         self.formats: Formats = lambda module: None
         self.matrices: list[Mapping[str, Shard]] = []  # The modules that may be quantised, as they are joined.
+        self.expert_stacks: list[tuple[Matrix, int, int]] = []  # If only sized: each, its bytes, and all experts.
         self._placed: list[tuple[Part, _Placement]] = []
 
     @property

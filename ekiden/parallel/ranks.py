@@ -18,6 +18,10 @@ WAIT_FOR_RANKS = timedelta(hours=2)
 _ONE_SHOT_BYTES = 2**20
 
 
+class IndivisibleError(StartupError):
+    """The model cannot be cut into this many slices."""
+
+
 @dataclass(frozen=True)
 class Ranks:
     """This rank's place in its TP group. Without a backend it only computes shards, as a plan needs."""
@@ -58,7 +62,7 @@ class Ranks:
     def share(self, count: int, what: str) -> range:
         """This rank's shard of `count` items. `what` names them in the error if they do not divide evenly."""
         if count % self.slices:
-            raise StartupError(f"{self.flag} is {self.slices}, which does not divide the model's {what} of {count}")
+            raise IndivisibleError(f"{self.flag} is {self.slices}, which does not divide the model's {what} of {count}")
         return self.padded_share(count)
 
     def padded_share(self, count: int) -> range:

@@ -35,7 +35,8 @@ class EngineWorker(Lender):
     def __init__(self, checkpoint: Checkpoint, engine: Engine, weights_digest: str) -> None:
         self.engine, pool = engine, engine.runner.storage
         super().__init__(checkpoint, engine.plan, weights_digest, engine.numerics, pool, self.relay("storage"))
-        self.fingerprint["tp"] = str(engine.plan.tp)
+        self.fingerprint["--tp-slices"] = str(engine.plan.ranks.slices)
+        self.fingerprint["--enable-expert-parallel"] = str(engine.plan.ranks.expert_parallel)
         if engine.plan.budget.slots:  # Both sides must agree on whether SSM snapshots are handed off.
             self.fingerprint["snapshots"] = str(engine.plan.prefix_cache)
         if engine.followers:
@@ -72,7 +73,7 @@ class EngineWorker(Lender):
         return self.loop.busy_since
 
     def cache_journal(self) -> AbstractContextManager[Callable[[], dict[bytes, bool]]]:
-        return self.engine.scheduler.kv_cache.groups[0].tiers.journal()
+        return self.engine.scheduler.kv_cache.journal()
 
     def pace(self) -> Pace:
         pace, scheduler = self.engine.pace, self.engine.scheduler
@@ -122,10 +123,10 @@ class EngineWorker(Lender):
             running=len(scheduler.running) + len(scheduler.receiving),
             waiting=len(scheduler.waiting),
             queued_tokens=scheduler.queued_tokens,
-            blocks=first.pool.counts()._asdict(),
+            blocks=scheduler.kv_cache.counts()._asdict(),
             window_blocks=side_pools.get(CacheKind.WINDOW),
             slots=side_pools.get(CacheKind.STATE),
-            host_blocks=first.tiers.host.counts()._asdict() if first.tiers.host.total else None,
+            host_blocks=scheduler.kv_cache.counts(on_host=True)._asdict() if first.tiers.host.total else None,
             host_cache_bytes=runner.storage.host_memory.nbytes * self.engine.plan.tp,
             block_bytes=self.engine.plan.budget.layout.block_bytes,
             shared_device=f"{socket.gethostname()}:{runner.time_slicer.path}" if runner.time_slicer else "",

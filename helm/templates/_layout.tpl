@@ -15,7 +15,13 @@ router {{ if (.Values.colocated).enabled }}colocated{{ else }}{{ include "ekiden
 
 {{/* Takes (list $ component), and gives the TP size of its workers. Nothing else reads `tp`. */}}
 {{- define "ekiden.tp" -}}
-{{ has (last .) (list "router" "encoder") | ternary 1 (int (first .).Values.tp) }}
+{{- $values := (first .).Values }}
+{{- has (last .) (list "router" "encoder") | ternary 1 ((get $values (last .)).tp | default $values.tp | int) }}
+{{- end }}
+
+{{/* Gives --tp-slices: by default the greater of the roles' TP sizes, which lets them pair. */}}
+{{- define "ekiden.tpSlices" -}}
+{{ .Values.tpSlices | default (max (include "ekiden.tp" (list . "prefill")) (include "ekiden.tp" (list . "decode"))) | int }}
 {{- end }}
 
 {{/* Takes (list $ component), and gives the nodes that one of its workers spans. */}}
@@ -35,7 +41,10 @@ router {{ if (.Values.colocated).enabled }}colocated{{ else }}{{ include "ekiden
 {{- $tp := include "ekiden.tp" . | int }}
 {{- if eq (last .) "colocated" }}
   {{- /* The launcher deals out GPUs in runs of tp, so beside split workers an encoder shares one. */}}
-  {{- add (mul $tp (add $.Values.prefill.replicas $.Values.decode.replicas)) (eq $tp 1 | ternary $.Values.encoder.replicas 0) }}
+  {{- $prefill := mul (include "ekiden.tp" (list $ "prefill")) $.Values.prefill.replicas }}
+  {{- $engines := mul (include "ekiden.tp" (list $ "decode")) $.Values.decode.replicas | add $prefill }}
+  {{- $unsplit := eq $engines (add $.Values.prefill.replicas $.Values.decode.replicas) }}
+  {{- add $engines ($unsplit | ternary $.Values.encoder.replicas 0) }}
 {{- else }}
   {{- div $tp (include "ekiden.nodes" .) }}
 {{- end }}

@@ -33,7 +33,13 @@ replaces it.
   {{- $optional = dict "EKIDEN_KV_CACHE_DTYPE" $.Values.kvCacheDtype "EKIDEN_MEMORY" $own.memory "EKIDEN_HOST_CACHE" $own.hostCache "EKIDEN_MAX_MODEL_LEN" (int $.Values.maxModelLen) "EKIDEN_MAX_IMAGE_TOKENS" (int $.Values.maxImageTokens) }}
   {{- $_ := set $optional "EKIDEN_NIXL_BACKEND" $.Values.nixlBackend }}
   {{- if ne (last .) "encoder" }}
-    {{- $_ := set $env "EKIDEN_TP" (include "ekiden.tp" .) }}
+    {{- if eq (last .) "colocated" }}
+      {{- range list "prefill" "decode" }}{{ $_ := set $env (print "EKIDEN_" (upper .) "_TP") (include "ekiden.tp" (list $ .)) }}{{ end }}
+    {{- else }}
+      {{- $_ := set $env "EKIDEN_TP" (include "ekiden.tp" .) }}
+    {{- end }}
+    {{- $_ := set $env "EKIDEN_TP_SLICES" (include "ekiden.tpSlices" $) }}
+    {{- $_ := set $optional "EKIDEN_ENABLE_EXPERT_PARALLEL" $.Values.expertParallel }}
     {{- $optional = merge $optional (dict "EKIDEN_DRAFT" $.Values.draft "EKIDEN_DRAFT_TOKENS" (int $.Values.draftTokens)) }}
   {{- end }}
   {{- if eq (last .) "colocated" }}

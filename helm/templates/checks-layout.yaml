@@ -1,6 +1,15 @@
 {{- /* Refuses layouts that no node could run, and values that a layout would ignore. */}}
 {{- $perNode := int .Values.gpusPerNode }}
 {{- $colocated := (.Values.colocated).enabled }}
+{{- $prefillTp := include "ekiden.tp" (list . "prefill") | int }}
+{{- $decodeTp := include "ekiden.tp" (list . "decode") | int }}
+{{- $slices := include "ekiden.tpSlices" . | int }}
+{{- if or (mod $slices $prefillTp) (mod $slices $decodeTp) }}
+  {{- fail (printf "prefill has tp %d and decode %d, which pair only if tpSlices is a multiple of both, and it is %d" $prefillTp $decodeTp $slices) }}
+{{- end }}
+{{- if or .Values.encoder.tp (.Values.colocated).tp }}
+  {{- fail "only prefill and decode have a tp of their own" }}
+{{- end }}
 {{- range $component := include "ekiden.components" . | splitList " " | rest }}
   {{- $of := list $ $component }}
   {{- $own := get $.Values $component }}
@@ -12,8 +21,12 @@
 
   {{- $gpus := int $own.gpus }}
   {{- $useful := include "ekiden.gpus" $of | int }}
-  {{- if and $colocated (mod $gpus $tp) }}
-    {{- fail (printf "colocated.gpus is %d, and must be a multiple of tp, which is %d" $gpus $tp) }}
+  {{- if and $colocated (ne $prefillTp $decodeTp) }}
+    {{- if lt 0 $gpus | and (lt $gpus $useful) }}
+      {{- fail (printf "colocated.gpus is %d, and workers of different tp cannot share GPUs: they need %d" $gpus $useful) }}
+    {{- end }}
+  {{- else if and $colocated (mod $gpus $decodeTp) }}
+    {{- fail (printf "colocated.gpus is %d, and must be a multiple of tp, which is %d" $gpus $decodeTp) }}
   {{- else if and (not $colocated) (not (has $gpus (list 0 $useful))) }}
     {{- $pods := eq $nodes 1 | ternary "" (printf " on each of its %d nodes" $nodes) }}
     {{- fail (printf "%[1]s.gpus is %[2]d, but such a worker uses %[3]d%[4]s: set tp, or raise %[1]s.replicas" $component $gpus $useful $pods) }}
@@ -41,7 +54,7 @@
     {{- if gt (int $own.replicas) 64 }}
       {{- fail (printf "with colocated.enabled, %s.replicas counts the workers in each pod, and must be at most 64" $role) }}
     {{- end }}
-    {{- range $key, $value := omit $own "replicas" }}
+    {{- range $key, $value := omit $own "replicas" "tp" }}
       {{- if or (eq $key "gpus") (eq $key "autoscaling" | ternary $own.autoscaling.enabled $value) }}
         {{- fail (printf "with colocated.enabled, %[1]s has no pods of its own: give colocated.%[2]s in place of %[1]s.%[2]s" $role $key) }}
       {{- end }}

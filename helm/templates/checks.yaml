@@ -22,6 +22,7 @@
 
 {{- $owners := dict
   "EKIDEN_MODEL" "model" "EKIDEN_DEVICE" "device" "EKIDEN_DTYPE" "dtype" "EKIDEN_KV_CACHE_DTYPE" "kvCacheDtype" "EKIDEN_MAX_MODEL_LEN" "maxModelLen" "EKIDEN_TP" "tp"
+  "EKIDEN_PREFILL_TP" "prefill.tp" "EKIDEN_DECODE_TP" "decode.tp" "EKIDEN_TP_SLICES" "tpSlices" "EKIDEN_ENABLE_EXPERT_PARALLEL" "expertParallel"
   "EKIDEN_MAX_IMAGE_TOKENS" "maxImageTokens" "EKIDEN_MEMORY" "the role's memory" "EKIDEN_IMAGE_HOSTS" "router.imageHosts"
   "EKIDEN_HOST_CACHE" "the role's hostCache" "EKIDEN_HANDOFF" "router.handoff" "EKIDEN_DRAFT" "draft" "EKIDEN_DRAFT_TOKENS" "draftTokens"
   "EKIDEN_REDIS" "redis.url" "EKIDEN_API_KEY" "apiKey" "HF_TOKEN" "hfToken" "EKIDEN_CLUSTER_SECRET" "clusterSecret"

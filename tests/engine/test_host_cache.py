@@ -14,7 +14,7 @@ from tests.plans import memory_for
 def test_decode_workers_divide_the_size_and_never_exceed_it(checkpoint, name, tp):
     settings = EngineSettings("cpu", host_cache="1 gib", tp=tp)
     placed = lay_out(Checkpoint(str(checkpoint(name))), settings, ["prefill", "decode", "decode"])
-    prefill, *decodes = (describe(plan)["host_cache_bytes"] for _, plan in placed)
+    prefill, *decodes = (describe(plan)["host_cache_bytes"] for _, plan, _ in placed)
     assert prefill == 0
     assert all(2**29 - 2**17 < size <= 2**29 for size in decodes)
 

@@ -46,9 +46,9 @@ def test_workers_divide_their_gpus_and_count_the_weights_once(qwen3_8b, monkeypa
     monkeypatch.setattr(planning, "device_memory", lambda device: Memory(78 * GIB, 80 * GIB))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     placed = lay_out(Checkpoint(str(qwen3_8b)), EngineSettings(device="cuda"), ["prefill", "decode", "decode"])
-    assert [plan.device.index for _, plan in placed] == [0, 1 % gpus, 0]
+    assert [plan.device.index for _, plan, _ in placed] == [0, 1 % gpus, 0]
     for gpu in range(gpus):
-        plans = [plan for _, plan in placed if plan.device.index == gpu]
+        plans = [plan for _, plan, _ in placed if plan.device.index == gpu]
         assert 76 * GIB < plans[0].budget.weights_bytes + sum(plan.bytes_without_weights for plan in plans) < 78 * GIB
     assert 40960 <= placed[0].plan.budget.kv_tokens < placed[2].plan.budget.kv_tokens / 2
 
@@ -56,7 +56,7 @@ def test_workers_divide_their_gpus_and_count_the_weights_once(qwen3_8b, monkeypa
 def test_gpu_memory_utilization_is_for_all_the_workers_on_a_gpu(qwen3_8b, monkeypatch):
     monkeypatch.setattr(planning, "device_memory", lambda device: Memory(78 * GIB, 80 * GIB))
     settings = EngineSettings(device="cuda:0", gpu_memory_utilization=0.5)
-    plans = [plan for _, plan in lay_out(Checkpoint(str(qwen3_8b)), settings, ["prefill", "decode"])]
+    plans = [plan for _, plan, _ in lay_out(Checkpoint(str(qwen3_8b)), settings, ["prefill", "decode"])]
     assert 39.9 * GIB < plans[0].budget.weights_bytes + sum(plan.bytes_without_weights for plan in plans) <= 40 * GIB
     with pytest.raises(StartupError, match="Raise --gpu-memory-utilization"):
         plan_for(qwen3_8b, device="cuda", gpu_memory_utilization=0.1)

@@ -93,3 +93,17 @@ def test_on_a_nodes_network_roles_have_their_own_ports_and_reach_redis(helm):
         taken += ports.values()
     assert len(set(taken)) == 8
     assert objects.of("NetworkPolicy")["redis"]["spec"]["ingress"] == [{"ports": [{"port": 6379}]}]
+
+
+@pytest.mark.parametrize("colocated", [False, True])
+def test_each_role_has_its_own_tp_and_both_the_same_slices(helm, colocated):
+    values = {"prefill": {"tp": 2, "replicas": 2}, "decode": {"tp": 4}, "expertParallel": True}
+    objects = helm.render(**values, colocated={"enabled": colocated})
+    expected = {"prefill": (2, {"EKIDEN_TP": "2"}), "decode": (4, {"EKIDEN_TP": "4"})}
+    if colocated:
+        expected = {"colocated": (8, {"EKIDEN_PREFILL_TP": "2", "EKIDEN_DECODE_TP": "4"})}
+    for component, (count, own) in expected.items():
+        given = {entry["name"]: entry.get("value") for entry in objects.container(component)["env"]}
+        assert (own | {"EKIDEN_TP_SLICES": "4", "EKIDEN_ENABLE_EXPERT_PARALLEL": "true"}).items() <= given.items()
+        assert int(gpus(objects, component)) == count
+        assert_reads_its_variables(objects, component, "workers" if colocated else component)

@@ -71,7 +71,7 @@ def test_workers_take_runs_of_gpus(tiny, monkeypatch, gpus, firsts):
     monkeypatch.setattr(planning, "device_memory", lambda device: Memory(78 * 2**30, 80 * 2**30))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     placed = lay_out(Checkpoint(str(tiny)), EngineSettings("cuda", tp=2), ["prefill", "decode", "decode"])
-    assert [plan.device.index for _, plan in placed] == firsts
+    assert [plan.device.index for _, plan, _ in placed] == firsts
 
 
 def test_where_hosts_meet():

@@ -78,7 +78,7 @@ def widened(tmp_path_factory):
 )
 def test_groups_of_1_2_4_and_8_ranks_agree_with_each_other_and_with_the_reference(widened, name, expert_parallel):
     folder = widened(name)
-    first, *others = (answer(folder, tp, tp_slices=8, expert_parallel=expert_parallel) for tp in (1, 2, 4, 8))
+    first, *others = (answer(folder, tp, tp_slices=8, enable_expert_parallel=expert_parallel) for tp in (1, 2, 4, 8))
     assert others == [first] * 3
     assert_greedy_agrees(load_reference(folder), PROMPT, *first[:2])
 
@@ -94,7 +94,7 @@ def test_in_bfloat16_slices_change_the_bits_and_sizes_that_are_no_powers_of_two_
 def test_a_slice_scales_its_own_activations(widened, tmp_path, form, expert_parallel):
     folder = widened("qwen3-moe", moe_intermediate_size=256, num_experts=4, head_dim=32)
     quantize_checkpoint(Checkpoint(str(folder)), out := tmp_path / form, form)
-    first, *others = (answer(out, tp, tp_slices=4, expert_parallel=expert_parallel) for tp in (1, 2, 4))
+    first, *others = (answer(out, tp, tp_slices=4, enable_expert_parallel=expert_parallel) for tp in (1, 2, 4))
     assert others == [first] * 2
 
 
@@ -112,7 +112,7 @@ def test_1_2_and_4_ranks_that_share_a_gpu_agree_at_real_widths(checkpoint, tmp_p
         quantize_checkpoint(Checkpoint(str(checkpoint(name))), tmp_path / form, form, "cuda")
     folder, settings = tmp_path / form if form else checkpoint(name), {"dtype": "bfloat16", "memory": "16GiB"}
     first, *others = (
-        answer(folder, tp, "cuda", tp_slices=4, expert_parallel=expert_parallel, **settings) for tp in (1, 2, 4)
+        answer(folder, tp, "cuda", tp_slices=4, enable_expert_parallel=expert_parallel, **settings) for tp in (1, 2, 4)
     )
     assert others == [first] * 2
 
@@ -123,7 +123,10 @@ def test_1_2_and_4_ranks_that_share_a_gpu_agree_at_real_widths(checkpoint, tmp_p
         ({"tp": 2, "tp_slices": 3}, "multiple of the TP size 2"),
         ({"tp_slices": 0}, "--tp-slices is 0"),
         ({"tp_slices": 8}, "--tp-slices is 8, which does not divide the model's count of heads of 4"),
-        ({"tp": 4, "expert_parallel": True}, "--tp is 4, which does not divide the model's count of experts of 6"),
+        (
+            {"tp": 4, "enable_expert_parallel": True},
+            "--tp is 4, which does not divide the model's count of experts of 6",
+        ),
     ],
 )
 def test_slices_that_cannot_be_cut_are_refused(checkpoint, settings, cause):

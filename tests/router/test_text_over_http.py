@@ -74,7 +74,7 @@ async def test_sentencepiece_tokens_keep_their_spaces_and_a_chat_answer_starts_w
 
 async def test_a_date_in_the_prompt_is_pinned_and_part_of_the_fingerprint(sentencepiece):
     checkpoint, seen = Checkpoint(str(sentencepiece)), {}
-    ((_, plan),) = lay_out(checkpoint, EngineSettings("cpu", memory="700MiB", max_requests=8), ["decode"])
+    ((_, plan, _),) = lay_out(checkpoint, EngineSettings("cpu", memory="700MiB", max_requests=8), ["decode"])
     worker = DecodeService.load(WorkerOptions(checkpoint, plan, {}))
     with closing(worker.engine):
         async with joined(checkpoint, [worker]) as (first, _):

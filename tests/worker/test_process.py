@@ -24,7 +24,7 @@ async def test_a_failed_step_ends_the_worker_and_the_log_says_why(tiny, monkeypa
         raise ExitedError(status)
 
     checkpoint, address = Checkpoint(str(tiny)), f"unix-abstract:ekiden-test-{secrets.token_hex(8)}"
-    ((_, plan),) = lay_out(checkpoint, EngineSettings("cpu", memory="700MiB", max_step_tokens=100), ["decode"])
+    ((_, plan, _),) = lay_out(checkpoint, EngineSettings("cpu", memory="700MiB", max_step_tokens=100), ["decode"])
     options = WorkerOptions(checkpoint, plan, {"prefill": [], "decode": [address]}, socket_address=address)
     worker = DecodeService.load(options)
     monkeypatch.setattr(worker.engine.runner, "launch", fail)

@@ -33,7 +33,7 @@ class Gemma4Assistant(DraftHead):
         layers = build_layers(gemma4, config, weights, map("model.layers.{}".format, range(config.num_hidden_layers)))
         super().__init__(config, weights, own._replace(embed=target.vocabulary.embed), layers)
         self.taps, self.state_size, self._target = (target.num_sublayers + 1,), width, target
-        self._lenders = {index: target.lender(mixer) for index, mixer in self._mixers.items()}
+        self._lenders = {index: target.lender(mixer) for index, mixer in self.mixers.items()}
         self._in = Linear.fused(weights, {"pre_projection": Shard((self.hidden_size, 2 * width))})
         self._out = Linear.fused(weights, {"post_projection": Shard((width, self.hidden_size))})
         self.linears += self._in, self._out

@@ -104,6 +104,13 @@ SMALL_VISION_MODELS = {
         },
         _QWEN3_PIXELS,
     ),
+    "qwen3.5-dense-vl": (
+        {
+            "model_type": "qwen3_5", "text_config": _TEXT | _mrope(3, 3, 2) | DELTA_NET,
+            "vision_config": _TOWER | {"depth": 1, "num_position_embeddings": 144}, **_QWEN_IDS,
+        },
+        _QWEN3_PIXELS,
+    ),
     "qwen3-vl-moe": (
         {
             "model_type": "qwen3_vl_moe", **_QWEN_IDS,

@@ -102,7 +102,7 @@ def serve(
         stack.callback(stop, children, drain_seconds, drain_seconds if redis else 0)
         from ekiden.cli.launcher import assign_children, plan_launch
 
-        launch = plan_launch(options.checkpoint, wanted.apply(settings), roles)
+        launch = plan_launch(options.checkpoint, settings, roles)
         _shared_weights = assign_children(children[0], children[1:], launch, options, folder)
         supervise(children)
 
@@ -148,7 +148,7 @@ def workers(
             WorkerOptions, directory=redis, host=host, advertise_host=advertise_host, drain_seconds=drain_seconds,
             access=access,
         )  # fmt: skip
-        launch = plan_launch(checkpoint, wanted.apply(settings), roles)
+        launch = plan_launch(checkpoint, settings, roles)
         _shared_weights = assign_workers(children, launch, [partial(common, port=number) for number in ports], folder)
         if probes:
             WorkersMonitor(children, host, ports, access).start(probes)
@@ -208,9 +208,8 @@ def _add_worker_command(role: "Role") -> None:
         from ekiden.cli.worker_layout import lay_out, log_memory
         from ekiden.worker.options import WorkerOptions
 
-        topology = parse_topology(
-            1 if role == "encoder" else settings.tp, tp_hosts, tp_host_index, tp_leader, access.secret, host
-        )
+        settings = settings.for_role(role)
+        topology = parse_topology(settings.tp, tp_hosts, tp_host_index, tp_leader, access.secret, host)
         checkpoint = source.open(redis, access)
         if tp_host_index:
             run_other_host(checkpoint, settings, topology, tp_host_index, host)

@@ -5,10 +5,9 @@ import inspect
 import os
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import typer
 
@@ -17,7 +16,7 @@ from ekiden.cli.model_source import ModelSource
 from ekiden.core.errors import StartupError
 from ekiden.core.logs import FORMAT_VARIABLE, LEVEL_VARIABLE, start_logging
 from ekiden.core.network import NIXL_BACKEND_VARIABLE
-from ekiden.core.settings import MAX_RANKS, EngineSettings, parse_budgets
+from ekiden.core.settings import EngineSettings, parse_budgets
 from ekiden.router.options import DEFAULT_QUEUE, parse_hosts
 
 if TYPE_CHECKING:
@@ -194,12 +193,18 @@ def _engine_settings(
     eager: Annotated[bool, _engine_flag("eager", "Capture no CUDA graphs.")] = False,
     no_prefix_cache: Annotated[bool, _engine_flag("no-prefix-cache", "Reuse no KV cache between requests.")] = False,
     tp: Annotated[int, _engine_flag("tp", "Tensor parallelism: devices of each prefill or decode worker.")] = 1,
+    prefill_tp: Annotated[int | None, _engine_flag("prefill-tp", "In place of --tp, for prefill.")] = None,
+    decode_tp: Annotated[int | None, _engine_flag("decode-tp", "In place of --tp, for decode.")] = None,
     tp_slices: Annotated[
         int | None,
         _engine_flag("tp-slices", "Every TP size that divides this gives the same bits. By default, the TP size."),
     ] = None,
     enable_expert_parallel: Annotated[
-        bool, _engine_flag("enable-expert-parallel", "Give each rank whole experts, and with MLA its own requests.")
+        bool,
+        _engine_flag(
+            "enable-expert-parallel",
+            "Give each rank whole experts. With MLA, also its own requests: more cache, slower prefill.",
+        ),
     ] = False,
     draft: Annotated[
         str, _engine_flag("draft", "Speculative decoding: auto, none, ngram, mtp, a smaller model or an EAGLE-3 head.")
@@ -219,26 +224,25 @@ def _engine_settings(
     return EngineSettings(
         device, dtype, memory, max_model_len, max_requests, max_step_tokens, eager, not no_prefix_cache, tp,
         max_image_tokens, max_batch_images, parse_budgets(image_budgets), host_cache, kv_cache_dtype,
-        gpu_memory_utilization, max_video_tokens, draft, draft_tokens, tp_slices, enable_expert_parallel,
+        gpu_memory_utilization, max_video_tokens, draft, draft_tokens, tp_slices, enable_expert_parallel, prefill_tp,
+        decode_tp,
     )  # fmt: skip
 
 
 class Workers(NamedTuple):
     """The workers that one command starts."""
 
-    counts: dict[str, int | None]
-    tp_sizes: dict[str, int | None]
+    encoder: int | None
+    prefill: int
+    decode: int
 
     def roles(self, checkpoint: "Checkpoint") -> "list[Role]":
         """Return the role of each."""
-        encoders = checkpoint.has_vision if (asked := self.counts["encoder"]) is None else asked
+        encoders = checkpoint.has_vision if self.encoder is None else self.encoder
         if encoders and not checkpoint.has_vision:
             raise StartupError(f"--encoder is {encoders}, but {checkpoint.name} is a text model, and has no encoder")
-        counts = self.counts | {"encoder": encoders}
-        return [cast("Role", role) for role, count in counts.items() for _ in range(count or 0)]
-
-    def apply(self, settings: EngineSettings) -> EngineSettings:
-        return replace(settings, prefill_tp=self.tp_sizes["prefill"], decode_tp=self.tp_sizes["decode"])
+        counts: dict[Role, int] = {"prefill": self.prefill, "decode": self.decode, "encoder": encoders}
+        return [role for role, count in counts.items() for _ in range(count)]
 
 
 def _workers(
@@ -249,14 +253,8 @@ def _workers(
     encoder: Annotated[
         int | None, flag("encoder", "Image encoders: 1 for a vision model, or else 0.", min=0, max=64)
     ] = None,
-    prefill_tp: Annotated[
-        int | None, flag("prefill-tp", "In place of --tp, for prefill.", min=1, max=MAX_RANKS)
-    ] = None,
-    decode_tp: Annotated[int | None, flag("decode-tp", "In place of --tp, for decode.", min=1, max=MAX_RANKS)] = None,
 ) -> Workers:
-    return Workers(
-        {"prefill": prefill, "decode": decode, "encoder": encoder}, {"prefill": prefill_tp, "decode": decode_tp}
-    )
+    return Workers(encoder, prefill, decode)
 
 
 _GROUPS: dict[str, Callable[..., Any]] = {

@@ -46,16 +46,15 @@ def plan(
     if rate is not None:
         if not (card and rate > 0 and ttft_ms > 0 and itl_ms > 0):
             raise StartupError("--rate needs --card, such as H100, and a rate and targets above 0")
+        if (wanted.prefill, wanted.decode) != (1, 1):
+            raise StartupError("--rate chooses the number of workers, so leave out --prefill and --decode")
         load = Load(rate, prompt_tokens, output_tokens, ttft_ms / 1e3, itl_ms / 1e3)
         prefill, decode = size_cluster(checkpoint, settings, find_card(card), load)
-        counts = wanted.counts | {"prefill": prefill.workers, "decode": decode.workers}
-        wanted, settings = (
-            Workers(counts, {"prefill": prefill.tp, "decode": decode.tp}),
-            replace(settings, tp=1, tp_slices=None),
-        )
+        wanted = wanted._replace(prefill=prefill.workers, decode=decode.workers)
+        settings = replace(settings, prefill_tp=prefill.tp, decode_tp=decode.tp)
         estimate = {"prefill": {"ttft_ms": prefill.seconds * 1e3}, "decode": {"itl_ms": decode.seconds * 1e3}}
-    settings, roles = wanted.apply(on_card(settings, find_card(card)) if card else settings), wanted.roles(checkpoint)
-    placed = lay_out(checkpoint, settings, roles, any_number_of_gpus=bool(card))
+    settings = on_card(settings, find_card(card)) if card else settings
+    placed = lay_out(checkpoint, settings, wanted.roles(checkpoint), any_number_of_gpus=bool(card))
     if as_json:
         by_role: dict[str, Any] = {}
         for role, own in {worker.role: worker.plan for worker in placed}.items():

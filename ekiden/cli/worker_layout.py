@@ -63,6 +63,9 @@ def lay_out(
             samplers = tuple(roles[index] == "decode" for index in alike)
             own = plan_together(roles[alike[0]], samplers, encoder_bytes, like)
             plans |= zip(alike, own, strict=True)
+    drafts = {roles[index]: plan.draft for index, plan in plans.items() if isinstance(plan, Plan)}
+    if drafts == {"prefill": "mtp", "decode": "ngram"}:  # Prefill would fill a drafter's cache that nobody reads.
+        return lay_out(checkpoint, replace(settings, draft="ngram"), roles, any_number_of_gpus)
     # Decode has whole conversations, and prefill can pull from it, so a second copy there would be wasted.
     owners = [index for index, role in enumerate(roles) if role == ("decode" if "decode" in roles else "prefill")]
     for index in owners:
@@ -131,7 +134,7 @@ def describe(plan: Plan | EncoderPlan) -> dict[str, int | str]:
         "draft": plan.draft,
         "draft_bytes": plan.draft_bytes,
         "kv_bytes_per_token": budget.layout.bytes_per_token,
-        "kv_tokens": budget.kv_tokens,
+        "kv_tokens": budget.kv_tokens * plan.shards,
         "max_model_len": plan.max_model_len,
         "max_requests": plan.shapes.max_requests,
     }

@@ -1,5 +1,6 @@
 """The engine's flags, as the user gave them."""
 
+import math
 import re
 from dataclasses import dataclass, replace
 
@@ -38,7 +39,7 @@ class EngineSettings:
     draft_tokens: int | None = None
     tp_slices: int | None = None
     enable_expert_parallel: bool = False
-    prefill_tp: int | None = None  # These two override `tp`, where one command starts both roles.
+    prefill_tp: int | None = None  # These two override `tp`.
     decode_tp: int | None = None
 
     def __post_init__(self) -> None:
@@ -51,9 +52,10 @@ class EngineSettings:
             raise StartupError(f"--kv-cache-dtype is {self.kv_cache_dtype!r}, and must be auto or fp8")
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise StartupError(f"--device is {self.device!r}, and must be auto, cpu, cuda or cuda:N")
-        if self.tp > MAX_RANKS:
-            raise StartupError(f"--tp is {self.tp}, and must be at most {MAX_RANKS}")
-        counts = "max_requests", "max_step_tokens", "max_image_tokens", "max_video_tokens", "max_batch_images", "tp"
+        for flag, size in ("--tp", self.tp), ("--prefill-tp", self.prefill_tp), ("--decode-tp", self.decode_tp):
+            if size is not None and not 1 <= size <= MAX_RANKS:
+                raise StartupError(f"{flag} is {size}, and must be at least 1 and at most {MAX_RANKS}")
+        counts = "max_requests", "max_step_tokens", "max_image_tokens", "max_video_tokens", "max_batch_images"
         for name, minimum in ({"max_model_len": 2} | dict.fromkeys(counts, 1)).items():
             if (value := getattr(self, name)) is not None and value < minimum:
                 raise StartupError(f"--{name.replace('_', '-')} is {value}, and must be at least {minimum}")
@@ -79,6 +81,11 @@ class EngineSettings:
         """The settings of one role's workers. Their slices default to the greater TP size, so that the roles pair."""
         sizes = {"prefill": self.prefill_tp or self.tp, "decode": self.decode_tp or self.tp}
         slices = self.tp_slices or (max(sizes.values()) if len(set(sizes.values())) > 1 else None)
+        if not self.tp_slices and max(sizes.values()) % min(sizes.values()):
+            raise StartupError(
+                f"prefill has the TP size {sizes['prefill']} and decode {sizes['decode']}, which pair only with a "
+                f"--tp-slices that both divide, such as {math.lcm(*sizes.values())}"
+            )
         return replace(self, tp=sizes.get(role, 1), tp_slices=slices, prefill_tp=None, decode_tp=None)
 
     @property

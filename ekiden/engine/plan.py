@@ -119,13 +119,9 @@ def plan_workers(
 
 def working_tp_sizes(checkpoint: Checkpoint, settings: EngineSettings) -> list[int]:
     """The TP sizes that divide the model, whether or not it then fits."""
-    sizes, heads = [], find_family(checkpoint)[1].num_attention_heads
-    for tp in range(1, MAX_RANKS + 1):
-        with suppress(StartupError):
-            if settings.enable_expert_parallel or heads % tp == 0:
-                _sized_model(checkpoint, replace(settings, tp=tp, tp_slices=None))
-                sizes.append(tp)
-    return sizes
+    heads = find_family(checkpoint)[1].num_attention_heads
+    sizes = (tp for tp in range(1, MAX_RANKS + 1) if settings.enable_expert_parallel or heads % tp == 0)
+    return [tp for tp in sizes if _divides(checkpoint, replace(settings, tp=tp, tp_slices=None))]
 
 
 def add_host_cache(plan: Plan, size: int) -> Plan:
@@ -156,23 +152,42 @@ def _checked_plan(
     return plans
 
 
+def _divides(checkpoint: Checkpoint, settings: EngineSettings) -> bool:
+    with suppress(StartupError):
+        _sized_model(checkpoint, settings)
+        return True
+    return False
+
+
 def _list_tp_sizes(checkpoint: Checkpoint, settings: EngineSettings) -> str:
-    sizes, whole = (
-        working_tp_sizes(checkpoint, one) for one in (settings, replace(settings, enable_expert_parallel=True))
-    )
+    def working(settings: EngineSettings) -> list[int]:
+        sizes = working_tp_sizes(checkpoint, settings)
+        if not is_sliced:
+            return sizes
+        multiples = (slices for slices in sizes if slices % settings.tp == 0)
+        return [slices for slices in multiples if _divides(checkpoint, replace(settings, tp_slices=slices))]
+
+    is_sliced = (settings.tp_slices or 0) > settings.tp and _divides(checkpoint, replace(settings, tp_slices=None))
+    sizes, whole = working(settings), working(replace(settings, enable_expert_parallel=True))
     more = ", ".join(str(tp) for tp in whole if tp not in sizes)
+    what = f"--tp-slices is by default the greater role's size. At size {settings.tp}, these values"
     return (
-        f"These TP sizes work: {', '.join(map(str, sizes))}"
+        f"{what if is_sliced else 'These TP sizes'} work: {', '.join(map(str, sizes))}"
         + f"; with --enable-expert-parallel, also {more}" * bool(more)
     )
 
 
 def _suggest_tp(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequence[bool], encoder_bytes: int) -> str:
-    for tp in range(settings.tp + 1, MAX_RANKS + 1) if choose_device(settings.device).type == "cuda" else ():
-        with suppress(StartupError):  # It does not divide the model.
-            plans = _plan(checkpoint, replace(settings, tp=tp), samplers, encoder_bytes)
-            if not any(_kv_cache_shortfall(plan.budget, settings) for plan in plans):
-                return f". The least --tp at which it fits is {tp}"
+    if choose_device(settings.device).type != "cuda":
+        return ""
+    for whole in sorted({settings.enable_expert_parallel, True}):
+        own = replace(settings, enable_expert_parallel=whole, tp_slices=None)
+        for tp in working_tp_sizes(checkpoint, own):
+            with suppress(StartupError):
+                plans = _plan(checkpoint, replace(own, tp=tp), samplers, encoder_bytes) if tp >= settings.tp else []
+                if plans and not any(_kv_cache_shortfall(plan.budget, settings) for plan in plans):
+                    flag = ", with --enable-expert-parallel" * (whole != settings.enable_expert_parallel)
+                    return f". The least --tp at which it fits is {tp}{flag}"
     return ""
 
 

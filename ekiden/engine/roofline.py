@@ -22,6 +22,7 @@ CARDS = {
     "L40S": Card(45, 0.864e12, 25e9, 362e12),
     "H100": Card(79.6, 3.35e12, 450e9, 989e12),
     "H100-PCIe": Card(79.6, 2.0e12, 50e9, 756e12),
+    "H100-NVL": Card(93.6, 3.9e12, 50e9, 835e12),
     "H200": Card(140.4, 4.8e12, 450e9, 989e12),
     "B200": Card(179, 7.7e12, 900e9, 2250e12),
 }
@@ -63,7 +64,15 @@ class Roofline:
         read += weights.nbytes - model.vocabulary.embed.table.nbytes * (not model.vocabulary.tied)
         flops += tokens * sum(self._flops(linear.weight) for linear in model.linears)
         gemms = max(read / (_MEMORY_SHARE * self.card.bandwidth), flops / (_GEMM_SHARE * self.card.flops))
-        return gemms + model.num_sublayers * (_LAYER_SECONDS / 2 + self._all_reduce_seconds(tokens))
+        sums = model.num_sublayers * self._all_reduce_seconds(tokens) + tokens * self._slices_seconds()
+        return gemms + sums + model.num_sublayers * _LAYER_SECONDS / 2
+
+    def _slices_seconds(self) -> float:
+        """Several slices on a rank each write a token's partial sums, which are read again."""
+        model, weights, ranks = self.model, self.model.weights, self.model.weights.ranks
+        split_experts = 0 if ranks.expert_parallel else len(weights.expert_stacks) // 2 * model.experts_per_token
+        values = 2 * (ranks.own_slices - 1) * (model.num_sublayers + split_experts) * model.hidden_size
+        return values * weights.dtype.itemsize / (_MEMORY_SHARE * self.card.bandwidth)
 
     def _flops(self, weight: Matrix) -> float:
         """Of one token, as bfloat16 would count them for the same time."""

@@ -16,13 +16,14 @@
   {{- $tp := include "ekiden.tp" $of | int }}
   {{- $nodes := include "ekiden.nodes" $of | int }}
   {{- if mod $tp $nodes }}
-    {{- fail (printf "tp is %d, which cannot be split evenly over %d nodes: set nodesPerWorker to a number that divides it" $tp $nodes) }}
+    {{- fail (printf "%s's tp is %d, which cannot be split evenly over %d nodes: set nodesPerWorker to a number that divides it" $component $tp $nodes) }}
   {{- end }}
 
   {{- $gpus := int $own.gpus }}
   {{- $useful := include "ekiden.gpus" $of | int }}
-  {{- if and $colocated (ne $prefillTp $decodeTp) }}
-    {{- if lt 0 $gpus | and (lt $gpus $useful) }}
+  {{- $mixed := and $.Values.prefill.replicas (ne $prefillTp $decodeTp) }}
+  {{- if and $colocated $mixed }}
+    {{- if or (lt 0 $gpus | and (lt $gpus $useful)) (gt $gpus (add $useful $.Values.encoder.replicas)) }}
       {{- fail (printf "colocated.gpus is %d, and workers of different tp cannot share GPUs: they need %d" $gpus $useful) }}
     {{- end }}
   {{- else if and $colocated (mod $gpus $decodeTp) }}
@@ -33,7 +34,8 @@
   {{- end }}
   {{- $asked := include "ekiden.resources" $of | fromYaml | dig "limits" "nvidia.com/gpu" 0 | int }}
   {{- if and $perNode (gt $asked $perNode) }}
-    {{- $advice := $colocated | default false | ternary "lower tp or the roles' replicas, or set colocated.gpus to have the workers share GPUs" "raise nodesPerWorker" }}
+    {{- $advice := $colocated | default false | ternary "lower tp or the roles' replicas" "raise nodesPerWorker" }}
+    {{- if and $colocated (not $mixed) }}{{ $advice = print $advice ", or set colocated.gpus to have the workers share GPUs" }}{{ end }}
     {{- fail (printf "a %s pod would ask for %d GPUs, and gpusPerNode is %d: %s. If the nodes have more, say so in gpusPerNode" $component $asked $perNode $advice) }}
   {{- end }}
 

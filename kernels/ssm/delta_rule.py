@@ -275,8 +275,8 @@ def _keep_inputs(
     """Write the inputs of a run's last chunk to its slot, up to any drafts. The widths are those of one slice."""
     row, own = tl.arange(0, _CHUNK)[:, None], tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
     index, width = tl.program_id(2), KEYS + VALUES + HEADS + DECAYS
-    qkv += column_in_row(own + KEYS, index, SLICES, KEYS, KEYS, VALUES)
-    ba += column_in_row(own - KEYS - VALUES, index, SLICES, HEADS, DECAYS, 0)
+    qkv += column_in_row(own, index, SLICES, KEYS, KEYS, VALUES, KEYS)
+    ba += column_in_row(own, index, SLICES, HEADS, DECAYS, 0, -KEYS - VALUES)
     await_inputs(OVERLAP)
     first, count, live_slot, _, _, kept = load_run(metadata, tl.program_id(0))
     if count == 0:

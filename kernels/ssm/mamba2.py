@@ -160,12 +160,21 @@ def load_run(metadata: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def column_in_row(
-    own: tl.tensor, index: int, SLICES: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr
+    own: tl.tensor,
+    index: int,
+    SLICES: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    THIRD: tl.constexpr,
+    SHIFT: tl.constexpr = 0,
 ) -> tl.tensor:
-    """Where the columns of the slice `index` lie in a row of three parts, of which it has these widths."""
+    """Where the columns `own + SHIFT` of slice `index` lie in a row of three parts, of which it has these widths."""
+    own += SHIFT
     if SLICES > 1:
         second, third = (SLICES - 1) * FIRST + index * SECOND, (SLICES - 1) * (FIRST + SECOND) + index * THIRD
         own += tl.where(own < FIRST, index * FIRST, tl.where(own < FIRST + SECOND, second, third))
+        if (FIRST | SECOND | THIRD | SHIFT) % 8 == 0:  # Without this hint, a thread would load its values one by one.
+            own = tl.max_contiguous(tl.multiple_of(own, (1, 8)), (1, 8))
     return own
 
 

@@ -10,7 +10,9 @@ import typer.main
 
 from ekiden import StartupError
 from ekiden.cli.app import app
+from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.vllm_names import TABLE, Expanded, Renamed, Unneeded, Unsupported, Variable
+from tests.cli.test_commands import run
 
 ROOT = typer.main.get_command(app)
 
@@ -130,6 +132,16 @@ def test_a_config_file_yields_to_the_command_line_and_serves_every_role(tmp_path
     assert parse(f"{given} --no-enforce-eager --config={config}") == parse(f"{given} {same}")
     os.environ["EKIDEN_CONFIG"] = str(config)
     assert (parse("", "decode")["tp"], parse("", "router")["api_keys"]) == (4, ["0123"])
+
+
+@pytest.mark.parametrize(("role", "size"), [("prefill", 2), ("decode", 4)])
+def test_a_worker_takes_its_own_roles_size_from_a_file_that_has_both(tiny, tmp_path, monkeypatch, role, size):
+    (config := tmp_path / "serve.yaml").write_text("tp: 2\ndecode-tp: 4\ndevice: cpu\nmemory: 700MiB\n")
+    started = []
+    monkeypatch.setattr("ekiden.cli.app.load_service", lambda _: lambda options, _: started.append(options.plan))
+    monkeypatch.setattr("ekiden.cli.flags.ModelSource.open", lambda *_: Checkpoint(str(tiny)))
+    run(role, tiny, "--config", config, "--redis", "redis://127.0.0.1:1")
+    assert [(plan.tp, plan.ranks.slices) for plan in started] == [(size, 4)]
 
 
 @pytest.mark.parametrize(

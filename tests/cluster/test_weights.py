@@ -153,7 +153,7 @@ async def test_an_encoder_that_differs_is_refused(checkpoint, tmp_path, load, mo
     model = checkpoint("qwen3-vl")
     unlike = edit_checkpoint(model, tmp_path / "model", negate("visual") if difference == "weights" else lambda _: None)
     if difference == "image processor":
-        settings = {"image_processor": Checkpoint(str(model)).image_settings | {"image_mean": [0.1] * 3}}
+        settings = {"image_processor": Checkpoint(str(model)).image_settings | {"resample": 2}}
         (unlike / "processor_config.json").write_text(json.dumps(settings))
     workers = load(PrefillService, model), load(DecodeService, model), load(EncoderService, unlike)
     monkeypatch.setattr("ekiden.router.router.WORKER_WAIT_SECONDS", 0.5)

@@ -28,7 +28,7 @@ def runner(checkpoint):
 def calls(runner, monkeypatch):
     """Each sublayer begins with a norm, and the final norm follows them."""
     calls, normalize = [], Norm.__call__
-    norms = [norm for norm, *_ in runner._model._sublayers] + [runner._model._final_norm]
+    norms = [sublayer._norm for sublayer in runner._model._sublayers] + [runner._model._final_norm]
     monkeypatch.setattr(Norm, "__call__", lambda norm, *x: calls.append(norms.index(norm)) or normalize(norm, *x))
     event = SimpleNamespace(record=lambda: calls.append("near end"))
     time_slicer = SimpleNamespace(take=lambda: SimpleNamespace(near_end=event))

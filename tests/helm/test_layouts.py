@@ -70,7 +70,8 @@ def test_one_container_gets_the_gpus_of_all_a_pods_workers(helm, tp, own, wanted
     assert objects.templates().keys() == {"router", "colocated", "redis"}
     assert (objects.of("Deployment")["colocated"]["spec"]["replicas"], gpus(objects, "colocated")) == (2, wanted)
     variables = environment(objects, "colocated")
-    assert [variables[f"EKIDEN_{name}"] for name in ("PREFILL", "DECODE", "ENCODER", "TP")] == ["1", "2", "1", str(tp)]
+    assert [variables[f"EKIDEN_{name}"] for name in ("PREFILL", "DECODE", "ENCODER")] == ["1", "2", "1"]
+    assert variables["EKIDEN_PREFILL_TP"] == variables["EKIDEN_DECODE_TP"] == str(tp)
     assert_reads_its_variables(objects, "colocated", "workers")
 
 

@@ -62,6 +62,7 @@ WRITTEN = {
     + "</invoke>\n</minimax:tool_call>",
     "Kimi K2": "<|tool_calls_section_begin|><|tool_call_begin|>functions.get_weather:0<|tool_call_argument_begin|>"
     f"{ARGUMENTS}<|tool_call_end|><|tool_calls_section_end|>",
+    "Gemma 4": '<|tool_call>call:get_weather{city:<|"|>12<|"|>,days:3,flags:[true],unit:<|"|>C<|"|>}<tool_call|>',
     "Nemotron 2": f"<TOOLCALL>[{OBJECT}]</TOOLCALL>",
     "Mixtral": f"[TOOL_CALLS] [{OBJECT}]",
     "Llama 3": OBJECT.replace("arguments", "parameters"),

@@ -125,3 +125,13 @@ def test_prompts_with_shared_examples_are_scored_from_their_last_shared_block():
         entries_of(one)[1:] for one in prompts
     ]
     assert device.computed_tokens == 43 + 3 * 7
+
+
+def test_streams_with_one_long_prefix_spread_over_the_shards_and_still_share_it():
+    device, streams = Device.of(full(200)._replace(shards=4), requests=24, step_tokens=200), []
+    for index in range(24):
+        streams.append(stream := device.add([1] * 80 + [index], max_tokens=100))
+        while len(stream.tokens) == stream.prompt_length:
+            device.step()
+    assert all(4 <= [stream.shard for stream in streams].count(shard) <= 8 for shard in range(4))
+    assert device.scheduler.prompt_tokens_computed == 4 * 80 + 24

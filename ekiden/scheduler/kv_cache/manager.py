@@ -23,7 +23,7 @@ _MANAGERS: dict[CacheKind, abc.Callable[[GroupLimits, SchedulerLimits], GroupMan
 }
 
 
-# A sequence goes to a shard that holds this many more blocks, to find one more block of its prompt there.
+# A sequence goes to a shard that reads this many more blocks, to find one more block of its prompt there.
 _BLOCKS_FOR_A_HIT = 4
 
 
@@ -206,7 +206,7 @@ class KVCacheManager:
         return [group.tables[sequence][start : group.num_final(sequence)] for group, start in by_group]
 
     def _choose_shard(self, sequence: Sequence, keys: list[bytes]) -> int:
-        """Of the shards with room, choose the one that holds least, counting what it has of the prompt for it."""
+        """Of the shards with room, choose the one that reads least, counting what it has of the prompt for it."""
         if sequence.pulls:
             return next(iter(sequence.pulls.values())).shard
 
@@ -214,7 +214,8 @@ class KVCacheManager:
             pool, hits = self._pools[shard][0], self._match(keys, self._tiers[shard])[1]
             shared = pool.match(keys)
             lacks_room = len(sequence.tokens) > (len(shared) + pool.available_beside(shared)) * self._page_tokens
-            return lacks_room, pool.total - pool.available - _BLOCKS_FOR_A_HIT * hits
+            read = sum(map(len, self.shards[shard][0].tables.values()))  # A shared block is read for each sequence.
+            return lacks_room, read - _BLOCKS_FOR_A_HIT * hits
 
         return min(range(len(self.shards)), key=cost)
 

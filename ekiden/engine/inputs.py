@@ -37,7 +37,8 @@ from ekiden.models.model import ImageFormat, Model
 from ekiden.models.rotary import Rotary
 
 _ALIGNMENT = 4  # Kernels are compiled for addresses aligned to 16 bytes.
-_CACHED_PACKINGS = 256
+# A GPU's steps recur in its graphs' shapes. A CPU's have ever new ones, so it keeps only those of a step.
+_GPU_PACKINGS, _CPU_PACKINGS = 256, 8
 
 
 class Loaded(NamedTuple):
@@ -77,7 +78,7 @@ class Inputs:
         self._format, heads = model.images or ImageFormat(), model.widest_heads
         self._mrope_axes = torch.tensor(2 * self._format.axes, device=device) if self._format.axes else None
         self._partials = torch.empty(shapes.attention_parts, heads.queries, heads.width + 4, device=device)
-        self._packing = lru_cache(_CACHED_PACKINGS)(self._pack)
+        self._packing = lru_cache(_GPU_PACKINGS if shapes.on_gpu else _CPU_PACKINGS)(self._pack)
         self.use_split_attention(True)
         tokens = shapes.padded(shapes.max_step_tokens)
         largest = self._packing(BatchShape(tokens, tokens, 2 * tokens, tokens, images=True))

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+os.environ["USE_HUB_KERNELS"] = "NO"  # Or on a GPU the reference would run kernels from the hub.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined, so it comes before their import.
 

@@ -9,7 +9,8 @@ from tests.servers import bits, served
 from tests.vision import VISION_MODELS, Reference, picture, said
 
 pytestmark = pytest.mark.gpu
-FIELDS = {"max_tokens": 24, "seed": 0}
+# transformers would take a generated placeholder for part of an image or a video.
+FIELDS = {"max_tokens": 24, "seed": 0, "logit_bias": dict.fromkeys(range(258, 265), -100)}
 CONVERSATIONS = [
     [said(picture(224, 224, 0), "What is this? " * 90)],  # Its last step has only text, and so is replayed.
     [said("Compare ", picture(64, 64, 1), picture(1344, 1344, 2), " with ", picture(90, 410, 3), ".")],

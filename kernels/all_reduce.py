@@ -8,6 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
+from ekiden.kernels.launch import await_inputs, launch_options
+
 _TILE_VALUES = 4096
 
 
@@ -28,7 +30,7 @@ def sum_tree_triton(parts: torch.Tensor) -> torch.Tensor:
     out, leaves = torch.empty_like(parts[0]), len(parts) & -len(parts)
     tile = max(128, _TILE_VALUES // leaves)
     _sum_tree[(triton.cdiv(out.numel(), tile),)](
-        parts, out, out.numel(), len(parts), leaves, leaves.bit_length() - 1, tile
+        parts, out, out.numel(), len(parts), leaves, leaves.bit_length() - 1, tile, **launch_options(out.device)
     )
     return out
 
@@ -42,9 +44,11 @@ def _sum_tree(
     LEAVES: tl.constexpr,
     LEVELS: tl.constexpr,
     TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     offsets = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
     acc = tl.zeros((TILE, 1), tl.float32)
+    await_inputs(OVERLAP)
     for first in tl.static_range(0, PARTS, LEAVES):
         sums = tl.load(parts + (first + tl.arange(0, LEAVES)[None, :]).to(tl.int64) * count + offsets, offsets < count)
         for level in tl.static_range(1, LEVELS + 1):

@@ -29,6 +29,11 @@ def is_before_hopper(device: torch.device) -> bool:
 
 
 @cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+@cache
 def has_hoppers_shared_memory(device: torch.device) -> bool:
     gpu: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
     return not gpu or gpu.shared_memory_per_block_optin >= 227 * 2**10

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -24,7 +25,7 @@ class Experts:
     """MLPs of one shape, run as grouped GEMMs on a GPU and one by one on a CPU.
 
     `names` are those of an expert's gate, up and down projections. Without a gate, the activation is squared ReLU.
-    Without an `activation`, a subclass gates.
+    Without an `activation`, a subclass gates. `down_bias` has a row for each of all the experts.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Experts:
         inner: int,
         names: Sequence[str] = GATED_NAMES,
         activation: Activation | None = SWIGLU,
+        down_bias: torch.Tensor | None = None,
     ) -> None:
         self._count, self._ranks = count, (ranks := weights.ranks)
         if ranks.expert_parallel:
@@ -46,6 +48,8 @@ class Experts:
         up = take_experts(weights, name, self._own, count, dict.fromkeys(names[:-1], Shard((inner, width), self._rows)))
         down = take_experts(weights, name, self._own, count, {names[-1]: Shard((width, inner), None, columns)})
         self.scaling, self._stacks = activations_of(up), (up, down)
+        # Only an expert's first slice adds it.
+        self._down_bias = None if down_bias is None or self._rows.start else down_bias[self._own.start : self._own.stop]
         self._activation = activation if len(names) > 2 else None
         self._gating = self._activation == SWIGLU
         self._fuses_gate = self._gating and not self.scaling  # As in `Linear`.
@@ -55,7 +59,8 @@ class Experts:
         self.linears: list[Linear] = []
         if up.device.type == "cpu":
             self.linears += [Linear(own, gating=self._gating) for own in _split(up, len(self._own))]
-            self.linears += [RowParallelLinear(own, slices=self._slices) for own in _split(down, len(self._own))]
+            biases = [None] * len(self._own) if self._down_bias is None else self._down_bias
+            self.linears += map(partial(RowParallelLinear, slices=self._slices), _split(down, len(self._own)), biases)
             del self._stacks  # The layers have copies, in oneDNN's layout.
 
     def __call__(self, x: Rows, ids: torch.Tensor, routing_weights: torch.Tensor) -> torch.Tensor:
@@ -64,7 +69,7 @@ class Experts:
         if self._ranks.expert_parallel and self._ranks.slices > 1:
             owners = Owners(own_ids, self._count // self._ranks.slices, self._ranks.own_slices)
         outputs = (self._run_one_by_one if self.linears else self._run_grouped)(x, own_ids, ids.flatten())
-        return combine(self._finish(outputs, ids.flatten()), routing_weights, owners)
+        return combine(outputs, routing_weights, owners)
 
     def check(self, dtype: torch.dtype, top_k: int) -> list[str]:
         """Check that the grouped GEMM's forms are batch-invariant. Returns its name if it needs a slower form."""
@@ -86,7 +91,9 @@ class Experts:
         activated = quantize(inner, activations_of(down) if slices == 1 else None, self._gating > self._fuses_gate)
         if slices > 1:
             activated = quantize_slices(unquantized(activated), activations_of(down), slices)
-        return gemm(activated, down, False, routes, height, slices=slices).view(slices, len(ids), -1)
+        return gemm(activated, down, False, routes, height, slices=slices, bias=self._down_bias).view(
+            slices, len(ids), -1
+        )
 
     def _run_one_by_one(self, x: Rows, own_ids: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         x, count = unquantized(x), len(self._own)
@@ -117,13 +124,10 @@ class Experts:
         return pinned
 
     def _activate(self, inner: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        """`ids` has the expert of each row, here and in `_finish`."""
+        """`ids` has the expert of each row."""
         if not self._activation:
             return square_relu(inner)
         return inner if self._gating else gate(inner, self._activation)
-
-    def _finish(self, outputs: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        return outputs
 
 
 def _split(stack: Matrix, count: int) -> list[Matrix]:

@@ -31,25 +31,17 @@ def gpt_oss(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[Atte
 class _Experts(Experts):
     def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
         count, hidden, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
-        super().__init__(weights, name, count, hidden, inner, activation=None)
+        down_bias = weights.take({f"{name}.down_proj_bias": (count, hidden)})
+        super().__init__(weights, name, count, hidden, inner, activation=None, down_bias=down_bias)
         rows = self._rows
 
         def apart(interleaved: torch.Tensor) -> torch.Tensor:
             return interleaved.unflatten(1, (-1, 2))[:, rows.start : rows.stop].mT.flatten(1)
 
         up_bias = Part((count, 2 * len(rows)), {f"{name}.gate_up_proj_bias": Expected((count, 2 * inner))}, apart)
-        self._up_bias, down_bias = (
-            weights.take_parts([up_bias]),
-            weights.take({f"{name}.down_proj_bias": (count, hidden)}),
-        )
-        self._down_bias = None if rows.start else down_bias  # Only an expert's first slice adds it.
+        self._up_bias = weights.take_parts([up_bias])
         self._clamping = float(getattr(config, "swiglu_alpha", _ALPHA)), float(getattr(config, "swiglu_limit", 7))
-        self.values_per_assignment = 5 * len(rows) + (1 + self._slices) * hidden
+        self.values_per_assignment = 5 * len(rows) + self._slices * hidden
 
     def _activate(self, inner: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         return clamped_gate(inner, self._up_bias, ids, *self._clamping)
-
-    def _finish(self, outputs: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        if self._down_bias is not None:
-            outputs[0] += self._down_bias.index_select(0, ids)
-        return outputs

@@ -8,7 +8,6 @@ import torch
 
 from ekiden.core.errors import StartupError
 from ekiden.kernels.fp8 import Rows, Scaling, quantize, quantize_slices, unquantized
-from ekiden.kernels.gemm.kernel import gemm
 from ekiden.kernels.gemm.matmul import (
     has_gpu_library,
     is_accurate,
@@ -16,6 +15,7 @@ from ekiden.kernels.gemm.matmul import (
     library_rows,
     matmul,
     matmul_by_head,
+    matmul_slices,
     pack,
 )
 from ekiden.kernels.gemm.quantized import Matrix, Quantized, activations_of, split_columns
@@ -59,9 +59,9 @@ class Linear:
 
     def feed(self, x: Rows, scaling: Scaling | None) -> Rows:
         """Compute the output in the form in which the next layer takes it."""
-        (form, library_rows), x = self.forms, quantize(x, self.scaling)
-        out = matmul(x, self.weight, gating=self._fuses_gate, library=len(x) in library_rows, form=form)
-        return quantize(out if self._bias is None else out.add_(self._bias), scaling, self._gating > self._fuses_gate)
+        x, library = quantize(x, self.scaling), len(x) in self.forms.library_rows
+        out = matmul(x, self.weight, bias=self._bias, gating=self._fuses_gate, library=library, form=self.forms.pinned)
+        return quantize(out, scaling, self._gating > self._fuses_gate)
 
     @property
     def kernel(self) -> str:
@@ -79,13 +79,13 @@ class Linear:
             stable = library_is_stable(pack(weight.float()) if isinstance(weight, Quantized) else weight)
             return Forms(None, _ANY_ROWS if stable else ()), stable
 
-        def run(x: torch.Tensor, form: int | None) -> torch.Tensor:
-            return matmul(quantize(x, self.scaling), weight, gating=gating, form=form)
+        def run(x: torch.Tensor, form: int | None, library: bool = False) -> torch.Tensor:
+            return matmul(quantize(x, self.scaling), weight, gating=gating, library=library, form=form)
 
         form = pin_form(self.kernel, run, HEIGHTS, x := sample_rows(weight.shape, dtype, weight.device))
         check_accuracy(self.kernel, weight, x, run(x, form)[0], gating)
         candidates = row_counts if has_gpu_library(weight, dtype) else ()
-        agreed = library_rows(weight, dtype, candidates, gating)
+        agreed = library_rows(lambda x, library: run(x, form, library), weight, dtype, candidates)
         return Forms(form, agreed), form is None and len(agreed) == len(candidates)
 
 
@@ -114,7 +114,7 @@ class RowParallelLinear(Linear):
             return super().__call__(x)[None]
         x, (form, library_rows) = unquantized(x), self.forms
         if x.is_cuda:
-            out = self._multiply(x, form)
+            out = self._multiply(x, form, len(x) in library_rows)
         else:
             parts = (quantize(part.contiguous(), self._slice_scaling) for part in x.chunk(self._slices, dim=1))
             out = torch.stack(list(map(partial(matmul, library=len(x) in library_rows), parts, self._pieces)))
@@ -129,22 +129,21 @@ class RowParallelLinear(Linear):
     def find_forms(self, dtype: torch.dtype, row_counts: range) -> tuple[Forms, bool]:
         if self._slices == 1 or self.weight.device.type == "cpu":
             return super().find_forms(dtype, row_counts)
-        x = sample_rows(self.weight.shape, dtype, self.weight.device)
-        form = pin_form(self.kernel, lambda x, form: self._multiply(x, form).transpose(0, 1), HEIGHTS, x)
-        check_accuracy(
-            self.kernel,
-            self.weight,
-            x,
-            self._multiply(x, form)[:, 0].float().sum(dim=0),
-            gating=False,
-            slices=self._slices,
-        )
-        return Forms(form), form is None
+        weight = self.weight
 
-    def _multiply(self, x: torch.Tensor, form: int | None) -> torch.Tensor:
-        return gemm(
-            quantize_slices(x, self._slice_scaling, self._slices), self.weight, height=form, slices=self._slices
-        )
+        def run(x: torch.Tensor, form: int | None, library: bool = False) -> torch.Tensor:
+            return self._multiply(x, form, library).transpose(0, 1)
+
+        form = pin_form(self.kernel, run, HEIGHTS, x := sample_rows(weight.shape, dtype, weight.device))
+        check_accuracy(self.kernel, weight, x, run(x, form)[0].float().sum(dim=0), gating=False, slices=self._slices)
+        has_library = isinstance(weight, torch.Tensor) and has_gpu_library(weight.chunk(self._slices, dim=1)[0], dtype)
+        candidates = row_counts if has_library else ()
+        agreed = library_rows(lambda x, library: run(x, form, library), weight, dtype, candidates)
+        return Forms(form, agreed), form is None and len(agreed) == len(candidates)
+
+    def _multiply(self, x: torch.Tensor, form: int | None, library: bool) -> torch.Tensor:
+        rows = quantize_slices(x, self._slice_scaling, self._slices)
+        return matmul_slices(rows, self.weight, self._slices, library=library, form=form)
 
 
 class HeadLinear(Linear):

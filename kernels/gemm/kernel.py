@@ -53,6 +53,7 @@ def gemm(
     *,
     heads: int = 1,
     slices: int = 1,
+    bias: torch.Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
     """Compute x @ weight.T, with SwiGLU fused if `gating`. `height` pins the tile. 4-bit codes must be swizzled.
@@ -62,6 +63,7 @@ def gemm(
     With `heads`, `weight` holds theirs end to end, and `x` has a row for each head of each token.
     With `slices`, the inner dimension is cut into that many, and the result is [slices, rows, columns]. Each has the
     bits of a TP rank that holds only that slice.
+    `bias` has a value for each row of `weight`. It is added to the rounded result, of the first slice only.
     """
     values, x_scales = (x.codes, x.scales) if isinstance(x, Fp8Rows) else (x, None)
     codes, groups, scales, encoding = _operands(weight)
@@ -72,11 +74,11 @@ def gemm(
         0 if x_scales is None else x_scales.shape[1], *_strides(codes, slices), *_strides(groups, slices),
     )  # fmt: skip
     x_by_group = isinstance(x, Fp8Rows) and x.scaling.by_group
-    kind: str = "dense" if encoding.kind == "plain" and experts == 1 else encoding.kind
+    kind: str = encoding.kind
     if x_scales is not None:
         kind = "w8a8 by block" if x_by_group or groups is not None else "w8a8"
     height = bisect_left(ROW_CLASSES, out_rows / experts) if height is None else height
-    tile = choose_tile(height, kind, weight.shape[0], values.itemsize, values.device)
+    tile = choose_tile(height, kind, experts > 1, weight.shape[0] * slices, values.itemsize, values.device)
 
     row_tiles = triton.cdiv(tokens, tile.rows) * heads
     if routes:  # Each expert may end on a tile that it does not fill.
@@ -90,8 +92,8 @@ def gemm(
     out = values.new_empty(slices, out_rows, columns // 2 if gating else columns, dtype=dtype or x.dtype)
     _gemm[row_tiles * triton.cdiv(columns, tile.columns), slices](
         TensorDescriptor.from_tensor(values, [tile.rows, tile.depth]) if use_tma else values, x_scales, codes, groups,
-        scales, *((routes.ids, routes.assignments, routes.counts) if routes else (None,) * 3), out, tokens, out_rows,
-        shape, encoding, tile, x_by_group, gating, use_tma, prefetch_lines,
+        scales, bias, *((routes.ids, routes.assignments, routes.counts) if routes else (None,) * 3), out, tokens,
+        out_rows, shape, encoding, tile, x_by_group, gating, use_tma, prefetch_lines,
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(out.device),
     )  # fmt: skip
     return out if slices > 1 else out[0]
@@ -125,6 +127,7 @@ def _gemm(
     codes: tl.tensor,
     groups: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
     ids: tl.tensor,
     assignments: tl.tensor,
     counts: tl.tensor,
@@ -204,6 +207,9 @@ def _gemm(
         acc *= tl.load(x_scales)[:, None]
 
     result = acc.to(out.dtype.element_ty)
+    if bias is not None:
+        biased = (result.to(tl.float32) + tl.load(bias + column)[None, :].to(tl.float32)).to(result.dtype)
+        result = tl.where(slice_index == 0, biased, result) if SHAPE.slices > 1 else biased
     if GATING:
         gates, values = tl.split(tl.reshape(result, (acc.shape[0], lanes // 2, 2)))
         result = gated(gates, values)

@@ -5,26 +5,35 @@ do not depend on the batch.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
 from ekiden.kernels.activation import gate, gate_torch
-from ekiden.kernels.fp8 import Fp8Rows, Rows, quantize
+from ekiden.kernels.fp8 import Fp8Rows, Rows
 from ekiden.kernels.gemm.kernel import gemm
-from ekiden.kernels.gemm.quantized import Matrix, Quantized, activations_of
+from ekiden.kernels.gemm.quantized import Matrix, Quantized
+from ekiden.kernels.launch import is_hopper
 
 # Up to here a GEMM only streams its weights, which Triton does faster than cuBLASLt without split-K.
 FEW_ROWS = 64
 # oneDNN is called with no other counts of rows, so that each can be checked at start.
 CPU_ROWS = 2, 4, 6, 8, 12, 16, 24, 32, 40, 48, 64, 80, 96, 128
 _FIXED_ROWS = (16,)
+# Without split-K, cuBLASLt can take several times as long as the kernel on fewer columns.
+_LEAST_LIBRARY_COLUMNS = 128
 
 
 def matmul(
-    x: Rows, weight: Matrix, *, gating: bool = False, library: bool = False, form: int | None = None
+    x: Rows,
+    weight: Matrix,
+    *,
+    bias: torch.Tensor | None = None,
+    gating: bool = False,
+    library: bool = False,
+    form: int | None = None,
 ) -> torch.Tensor:
-    """Compute x @ weight.T, with SwiGLU fused if `gating`. `form` pins the height of the kernel's tile.
+    """Compute x @ weight.T, and then add a `bias` or, if `gating`, apply SwiGLU. `form` pins the tile's height.
 
     `library` leaves the tiling to the library. That is faster, and allowed only as far as `library_rows` or
     `library_is_stable` says.
@@ -32,7 +41,7 @@ def matmul(
     if not x.is_cuda:
         out = matmul_torch(x, pack(weight.float()) if isinstance(weight, Quantized) else weight, library)
     elif not library:
-        return gemm(x, weight, gating, height=form)
+        return gemm(x, weight, gating, height=form, bias=bias)
     elif isinstance(x, Fp8Rows):
         assert isinstance(weight, Quantized)
         assert weight.row_scales is not None
@@ -41,7 +50,18 @@ def matmul(
     else:
         assert isinstance(weight, torch.Tensor)
         out = torch.mm(x, weight.T)
-    return gate(out) if gating else out
+    return gate(out) if gating else out if bias is None else out.add_(bias)
+
+
+def matmul_slices(
+    x: Rows, weight: Matrix, slices: int, *, library: bool = False, form: int | None = None
+) -> torch.Tensor:
+    """On a GPU, multiply each slice of the inner dimension by itself, into [slices, rows, columns]."""
+    if not library:
+        return gemm(x, weight, height=form, slices=slices)
+    assert isinstance(x, torch.Tensor)
+    assert isinstance(weight, torch.Tensor)
+    return torch.bmm(x.unflatten(1, (slices, -1)).transpose(0, 1), weight.unflatten(1, (slices, -1)).permute(1, 2, 0))
 
 
 def matmul_in_float32(x: torch.Tensor, weight: torch.Tensor, form: int | None = None) -> torch.Tensor:
@@ -72,18 +92,21 @@ def is_accurate(weight: Matrix, x: Rows, out: torch.Tensor, gating: bool, expert
 
 
 def has_gpu_library(weight: Matrix, dtype: torch.dtype) -> bool:
-    """Whether a library multiplies by such a weight, and is worth trying."""
+    """Whether a library multiplies by such a weight, and is worth trying. Its fast kernels need aligned rows."""
+    is_aligned = not any(size % (16 if isinstance(weight, Quantized) else 8) for size in weight.shape)
     if not isinstance(weight, Quantized):
-        return dtype.itemsize == 2
+        return is_aligned and dtype.itemsize == 2 and len(weight) >= _LEAST_LIBRARY_COLUMNS
     by_row = weight.activations is not None and not weight.activations.by_group and weight.group_scales is None
-    is_hopper = torch.cuda.get_device_capability(weight.device) == (9, 0)
-    return by_row and is_hopper and dtype is torch.bfloat16 and not any(size % 16 for size in weight.shape)
+    return is_aligned and by_row and is_hopper(weight.device) and dtype is torch.bfloat16
 
 
-def library_rows(weight: Matrix, dtype: torch.dtype, row_counts: Iterable[int], gating: bool = False) -> frozenset[int]:
+def library_rows(
+    run: Callable[[torch.Tensor, bool], torch.Tensor], weight: Matrix, dtype: torch.dtype, row_counts: Iterable[int]
+) -> frozenset[int]:
     """Find the row counts at which the library, which is faster on many rows, gives exactly the Triton kernel's bits.
 
-    This also sets torch's process-wide choice of cuBLASLt, without reduced-precision reductions.
+    `run(x, library)` multiplies by `weight`. This also sets torch's process-wide choice of cuBLASLt, without
+    reduced-precision reductions.
     """
     torch.backends.cuda.preferred_blas_library("cublaslt")
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
@@ -93,10 +116,8 @@ def library_rows(weight: Matrix, dtype: torch.dtype, row_counts: Iterable[int], 
         return frozenset()
     generator = torch.Generator(weight.device).manual_seed(0)
     noise = torch.randn(counts[-1], weight.shape[1], dtype=dtype, device=weight.device, generator=generator)
-    expected = matmul(x := quantize(noise, activations_of(weight)), weight, gating=gating)
-    return frozenset(
-        rows for rows in counts if torch.equal(matmul(x[:rows], weight, gating=gating, library=True), expected[:rows])
-    )
+    expected = run(noise, False)
+    return frozenset(rows for rows in counts if torch.equal(run(noise[:rows], True), expected[:rows]))
 
 
 def library_is_stable(weight: torch.Tensor) -> bool:

@@ -109,8 +109,9 @@ def dispatch_tokens(ids: torch.Tensor, experts: int, always: bool = False) -> Ro
     if not always and (tokens == 1 or 8 * tokens * top_k <= experts):
         return Routes(ids, experts)
     routes = Routes(ids, experts, ids.new_empty(experts, tokens), ids.new_empty(experts))
+    tile, warps = (512, 4) if tokens * top_k <= 1024 else (4096, 8)
     _dispatch_tokens[(experts,)](
-        ids, routes.assignments, routes.counts, tokens, top_k, 512, **launch_options(ids.device)
+        ids, routes.assignments, routes.counts, tokens, top_k, tile, num_warps=warps, **launch_options(ids.device)
     )
     return routes
 

@@ -8,7 +8,7 @@ import torch
 from ekiden.kernels.fp8 import FP8, Fp8Rows, Scaling, quantize
 from ekiden.kernels.gemm import kernel
 from ekiden.kernels.gemm.kernel import gemm
-from ekiden.kernels.gemm.matmul import is_accurate, library_rows
+from ekiden.kernels.gemm.matmul import is_accurate, library_rows, matmul
 from ekiden.kernels.gemm.quantized import Encoding, Quantized, swizzle, with_zero_points
 from ekiden.kernels.moe import routing
 from tests.matrices import QUANTIZED, as_input, random_matrix
@@ -92,6 +92,16 @@ def test_a_slice_has_the_bits_of_a_rank_that_holds_only_it(device, half, form):
         assert torch.equal(result, gemm(as_input(part(x), shard), shard))
 
 
+@pytest.mark.parametrize("form", ["plain", "mxfp4"])
+def test_each_experts_bias_is_added_to_the_rounded_result_of_the_first_slice(device, half, form):
+    x, weight = torch.randn(5, 256, device=device).to(half), random_matrix(form, 3 * 40, 256, half, device)
+    ids, bias = torch.tensor([[2], [0], [1], [2], [2]], device=device).int(), torch.randn(3, 40, device=device).to(half)
+    expected = gemm(x, weight, routes=(routes := routing.dispatch_tokens(ids, 3)), slices=2)
+    expected[0] += bias[ids[:, 0]]
+    assert torch.equal(gemm(x, weight, routes=routes, slices=2, bias=bias), expected)
+    assert torch.equal(gemm(x, weight, bias=bias), gemm(x, weight) + bias.flatten())
+
+
 @pytest.mark.parametrize("normalize", [False, True])
 def test_both_forms_choose_alike_and_the_first_of_equals_wins(device, half, normalize):
     logits = torch.randint(-3, 3, (9, 20)).to(half) / 2
@@ -171,7 +181,12 @@ def test_on_a_gpu_a_rows_bits_do_not_depend_on_the_batch(device, form, shape, ga
 @pytest.mark.parametrize("shape", [(6144, 4096), (24576, 4096), (4096, 12288)])
 def test_on_a_gpu_pytorchs_fp8_gemm_has_the_kernels_bits(device, shape):
     counts = {80, 128, 256, 1024, 2048}
-    assert library_rows(random_matrix("fp8-token", *shape, torch.bfloat16, device), torch.bfloat16, counts) == counts
+    weight = random_matrix("fp8-token", *shape, torch.bfloat16, device)
+
+    def run(x, library):
+        return matmul(as_input(x, weight), weight, library=library)
+
+    assert library_rows(run, weight, torch.bfloat16, counts) == counts
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ import torch
 from ekiden.kernels.activation import gate_torch, gate_triton
 from ekiden.kernels.gemm.kernel import gemm
 from ekiden.kernels.gemm.matmul import library_is_stable, library_rows, matmul, matmul_torch, pack
+from ekiden.models.linear import RowParallelLinear, choose_forms
 
 
 @pytest.mark.parametrize("gating", [False, True])
@@ -48,6 +49,18 @@ def test_on_a_gpu_a_rows_bits_depend_on_neither_the_batch_nor_the_library(device
     for rows in 1, 2, 16, 17, 32, 33, 64, 65, 300:
         assert torch.equal(matmul(x[100 : 100 + rows], weight, gating=gating), whole[100 : 100 + rows])
     counts = {80, 128, 256, 1024, 2048}
-    assert library_rows(weight, x.dtype, counts) == counts
+    assert library_rows(lambda x, library: matmul(x, weight, library=library), weight, x.dtype, counts) == counts
     for rows in counts:
         assert torch.equal(matmul(x[-rows:], weight, gating=gating, library=True), whole[-rows:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("shape", "slices", "by_library"), [((4096, 4096), 8, True), ((64, 4096), 1, False)])
+def test_on_a_gpu_the_library_takes_slices_but_no_narrow_matrix(device, shape, slices, by_library):
+    layer = RowParallelLinear((torch.randn(shape, device=device) / 64).bfloat16(), slices=slices)
+    x, counts = torch.randn(1040, shape[1], device=device).bfloat16(), range(80, 1041, 16)
+    expected = layer(x)
+    assert not choose_forms([layer], x.dtype, counts)
+    assert set(layer.forms.library_rows) == set(counts if by_library else ())
+    for rows in 1, 64, 80, 1040:
+        assert torch.equal(layer(x[-rows:]), expected[:, -rows:])

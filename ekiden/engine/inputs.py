@@ -31,7 +31,7 @@ from ekiden.kernels.attention.paged import TILE_ROWS
 from ekiden.kernels.attention.paged_torch import CpuAttentionMetadata
 from ekiden.kernels.launch import stage_into
 from ekiden.kernels.sampling.sample import Draws
-from ekiden.kernels.ssm.mamba2 import RUN_FIELDS
+from ekiden.kernels.ssm.runs import RUN_FIELDS
 from ekiden.models.layers import AttentionKind, Batch, GroupBatch, ImageTokens
 from ekiden.models.model import ImageFormat, Model
 from ekiden.models.rotary import Rotary
@@ -233,7 +233,7 @@ class Inputs:
             **dict.fromkeys(("attends", "own positions"), (shape.tokens * (self._state.shard is not None), 0)),
             "mrope": (3 * shape.tokens * (self._mrope_axes is not None), 0),
             "images": (shape.tokens * shape.images, -1),
-            "ssm": (RUN_FIELDS * shape.sequences * self._has_state, 0),
+            "ssm": (RUN_FIELDS * min(shape.sequences, self._shapes.max_requests) * self._has_state, 0),
             "ahead": (shape.tokens * (shape.images and self._format.two_way_tokens > 0), 0),
             **{f"tiles {size}": (4 * shape.tiles, 0) for size in self._tile_sizes},
             **{f"first parts {window}": (shape.split, -1) for window in self._tables},

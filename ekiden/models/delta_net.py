@@ -10,9 +10,10 @@ from ekiden.core.errors import StartupError
 from ekiden.kernels.activation import sigmoid_gate
 from ekiden.kernels.fp8 import Rows
 from ekiden.kernels.norm import add_norm
-from ekiden.kernels.ssm.delta_rule import CHUNK_TOKENS, DeltaPages, DeltaParams, delta_rule
+from ekiden.kernels.ssm.conv import convolve
+from ekiden.kernels.ssm.delta_chunks import CHUNK_TOKENS, solved_bytes
+from ekiden.kernels.ssm.delta_rule import DeltaPages, DeltaParams, delta_rule
 from ekiden.kernels.ssm.gated_norm import gated_norm
-from ekiden.kernels.ssm.mamba2 import convolve
 from ekiden.models.layers import Batch, StepSize, check_activation
 from ekiden.models.linear import Linear, RowParallelLinear
 from ekiden.models.recurrent import RecurrentMixer, local_rows
@@ -46,7 +47,10 @@ class _DeltaMixer(RecurrentMixer, ABC):
 
     def working_bytes(self, size: StepSize) -> int:
         rows = size.tokens * (len(self._conv_weight) + len(self._params.dt_bias))
-        return 4 * (rows if size.on_gpu else 8 * rows + 3 * self._ranks.own_slices * self._shapes[1].numel())
+        if not size.on_gpu:
+            return 4 * (8 * rows + 3 * self._ranks.own_slices * self._shapes[1].numel())
+        heads, width = len(self._params.A_log), max(self._shapes[1][1:])
+        return 4 * rows + solved_bytes(size.tokens, size.requests, heads, width, self._conv_weight.dtype)
 
     def _advance(self, qkv: torch.Tensor, ba: torch.Tensor, batch: Batch, pages: DeltaPages) -> torch.Tensor:
         qkv = convolve(qkv, self._conv_weight, None, pages.conv_states, batch.ssm_metadata, self._conv_widths)

@@ -7,8 +7,9 @@ from transformers import PreTrainedConfig
 
 from ekiden.core.errors import StartupError
 from ekiden.kernels.fp8 import Rows
+from ekiden.kernels.ssm.conv import convolve
 from ekiden.kernels.ssm.gated_norm import gated_norm
-from ekiden.kernels.ssm.mamba2 import SCAN_TOKENS, SsmParams, StatePages, convolve, scan
+from ekiden.kernels.ssm.mamba2 import SCAN_TOKENS, SsmParams, StatePages, scan
 from ekiden.models.invariance import same_bits
 from ekiden.models.layers import Batch, StepSize
 from ekiden.models.linear import Linear, RowParallelLinear

@@ -4,9 +4,9 @@
 
 A token has one g for each head. In Kimi delta attention (KDA) it has one for each row of S.
 
-The kernel takes `CHUNK_TOKENS` at a time by matrix products. Chunks are aligned to positions, and a slot has the state
-at its last chunk's start, with that chunk's inputs so far. So a token is computed in the same row of the same products
-in prefill and decode, and has the same bits. The torch form takes a token at a time, and keeps no inputs.
+The kernels take a chunk of tokens at a time by matrix products. Chunks are aligned to positions, and a slot has the
+state at its last chunk's start, with that chunk's inputs so far. So a token is computed in the same row of the same
+products in prefill and decode, and has the same bits. The torch form takes a token at a time.
 """
 
 from typing import NamedTuple
@@ -15,14 +15,21 @@ import torch
 import triton
 import triton.language as tl
 
-from ekiden.kernels.attention.kv_cache import is_finite
 from ekiden.kernels.launch import await_inputs, launch_options
-from ekiden.kernels.ssm.mamba2 import column_in_row, load_run
+from ekiden.kernels.ssm.delta_chunks import (
+    CHUNK,
+    NORM_EPS,
+    DeltaShape,
+    chunk_dot,
+    first_chunk,
+    keep_inputs,
+    locate,
+    solve_chunks,
+)
+from ekiden.kernels.ssm.runs import load_run
 
-CHUNK_TOKENS = 16  # It divides a block, so a snapshot needs no inputs.
-_CHUNK = tl.constexpr(CHUNK_TOKENS)
-_NORM_EPS = 1e-6
 _TILE_VALUES = 64
+_ADVANCE_REGISTERS = 168  # So that three programs share an SM, as a stream's is mostly waiting for its state.
 
 
 class DeltaPages(NamedTuple):
@@ -51,7 +58,7 @@ def delta_rule(
 ) -> torch.Tensor:
     """Advance the states, and return the heads' outputs. Queries and keys are normalised here.
 
-    `metadata` is as in mamba2.py. A key head serves several value heads in a row.
+    `metadata` is as in runs.py. A key head serves several value heads in a row.
     """
     if qkv.is_cuda:
         return delta_rule_triton(qkv, ba, params, pages, metadata, positions)
@@ -64,7 +71,7 @@ def delta_rule_torch(
     (_, slices, _, key_dim, value_dim), heads = states.shape, len(params.A_log)
     qk, v = qkv.float().tensor_split([-heads * value_dim], dim=1)
     qk = qk.reshape(len(qkv), 2, slices, -1, 1, key_dim)
-    q, k = (qk * (qk * qk).sum(dim=-1, keepdim=True).add_(_NORM_EPS).rsqrt_())[..., None].unbind(1)
+    q, k = (qk * (qk * qk).sum(dim=-1, keepdim=True).add_(NORM_EPS).rsqrt_())[..., None].unbind(1)
     by_head = *q.shape[:3], -1, 1
     b, a = ba.float().tensor_split([heads], dim=1)
     biased, rate = (a + params.dt_bias).unflatten(1, (heads, -1)), -params.A_log.exp()[:, None]
@@ -96,195 +103,79 @@ def delta_rule_triton(
     metadata: torch.Tensor,
     positions: torch.Tensor,
 ) -> torch.Tensor:
-    (_, slices, _, key_dim, value_dim), (_, states, inputs), heads = pages.states.shape, pages, len(params.A_log)
-    out, keys = qkv.new_empty(len(qkv), heads * value_dim), (qkv.shape[1] - heads * value_dim) // 2
-    tile, options = max(16, min(_TILE_VALUES, triton.next_power_of_2(value_dim))), launch_options(out.device)
-    _advance[triton.cdiv(value_dim, tile), heads, len(metadata)](
-        qkv, ba, inputs, states, metadata, positions, out, *params, *states.stride()[:2], slices, heads, ba.shape[1],
-        keys, key_dim, value_dim, max(16, triton.next_power_of_2(key_dim)), tile, _NORM_EPS,
-        "ieee" if qkv.itemsize == 4 else "tf32", num_warps=8, num_stages=1, **options,
+    """Solve all chunks side by side, as far as they do not depend on the state. Then take the state through them."""
+    (_, slices, _, key_dim, value_dim), heads = pages.states.shape, len(params.A_log)
+    padded_key, padded_value = (max(16, triton.next_power_of_2(width)) for width in (key_dim, value_dim))
+    keys = (qkv.shape[1] - heads * value_dim) // 2
+    shape = DeltaShape(
+        pages.states.stride(0), pages.states.stride(1), slices, heads, ba.shape[1], keys, key_dim, value_dim,
+        padded_key, padded_value, "ieee" if qkv.itemsize == 4 else "tf32",
     )  # fmt: skip
-    # By a kernel of its own, as several programs read each of the inputs that these replace.
-    widths = (width // slices for width in (keys, heads * value_dim, heads, ba.shape[1] - heads))
-    _keep_inputs[len(metadata), triton.cdiv(inputs.shape[3], 512), slices](
-        qkv, ba, inputs, metadata, positions, *states.stride()[:2], slices, *widths, 512, **options
-    )
+    solved = solve_chunks(qkv, ba, params, pages.inputs, metadata, positions, shape)
+    out, tile = qkv.new_empty(len(qkv), heads * value_dim), min(_TILE_VALUES, shape.padded_value)
+    registers = _ADVANCE_REGISTERS if qkv.dtype is torch.bfloat16 else None
+    _advance[triton.cdiv(value_dim, tile), heads, len(metadata)](
+        solved, pages.states, metadata, positions, out, shape, tile,
+        num_warps=tile // 16, maxnreg=registers, **launch_options(out.device),
+    )  # fmt: skip
+    keep_inputs(qkv, ba, pages.inputs, metadata, positions, shape)
     return out
 
 
 @triton.jit
-def _load_rows(new: tl.tensor, old: tl.tensor, is_new: tl.tensor, is_old: tl.tensor) -> tl.tensor:
-    """Load a chunk's inputs from the step or from the slot. Rows past the run's end are zero."""
-    return tl.where(is_old, tl.load(old, is_old, other=0.0), tl.load(new, is_new, other=0.0).to(tl.float32))
-
-
-@triton.jit
-def _running_sums(x: tl.tensor) -> tl.tensor:
-    """Sum down the rows. Triton 3.6 cannot compile that for a single column."""
-    return tl.cumsum(tl.sum(x, axis=1))[:, None] if x.shape[1] == 1 else tl.cumsum(x, axis=0)
-
-
-@triton.jit
-def _log_decay(a: tl.tensor, rate: tl.tensor, FLOOR: tl.constexpr) -> tl.tensor:
-    if FLOOR != 0:
-        g = FLOOR / (1.0 + tl.exp(rate * a))
-    else:
-        small = tl.exp(-tl.abs(a))  # Adding 1 would round most of a tiny value away.
-        g = rate * (tl.maximum(a, 0.0) + tl.where(small < 1e-3, small - 0.5 * small * small, tl.log(1.0 + small)))
-    return g
-
-
-@triton.jit
-def _decayed_products(q: tl.tensor, k: tl.tensor, g: tl.tensor, PRECISION: tl.constexpr) -> tl.tuple:
-    """Multiply each query with the keys up to its own, and each key with those before, as decayed by then.
-
-    `g` holds running sums of log decays. If they differ by lane, exp(g_i - g_j) must be split between the factors.
-    It is split at a token between the two, so that neither overflows: the middle of their least common block.
-    """
-    row, column = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
-    if g.shape[1] == 1:
-        decays = tl.exp(tl.minimum(g - g.T, 0.0))
-        reads = tl.where(row >= column, tl.dot(q, k.T, input_precision=PRECISION) * decays, 0.0)
-        overlaps = tl.where(row > column, tl.dot(k, k.T, input_precision=PRECISION) * decays, 0.0)
-    else:
-        reads = tl.where(row == column, tl.sum(q * k, axis=1, keep_dims=True), 0.0)
-        overlaps = tl.zeros_like(reads)
-        for level in tl.static_range(4):
-            middle = tl.broadcast_to(((row >> level | 1) << level) - 1, g.shape)
-            factors = tl.exp(-tl.abs(g - tl.gather(g, middle, 0)))
-            keys, across = k * factors, ((row >> level) ^ (column >> level) == 1) & (row > column)
-            reads = tl.where(across, tl.dot(q * factors, keys.T, input_precision=PRECISION), reads)
-            overlaps = tl.where(across, tl.dot(keys, keys.T, input_precision=PRECISION), overlaps)
-    return reads, overlaps
-
-
-@triton.jit
-def _invert(lower: tl.tensor) -> tl.tensor:
-    """Invert I + `lower`, by joining diagonal blocks of 1, 2, 4 and so on. A power series would be unstable."""
-    row, column = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
-    inverse = tl.where(row == column, 1.0, tl.where(row // 2 == column // 2, -lower, 0.0))
-    for level in tl.static_range(1, 4):
-        between = tl.where((row >> level) ^ (column >> level) == 1, lower, 0.0)
-        inverse -= tl.dot(tl.dot(inverse, between, input_precision="ieee"), inverse, input_precision="ieee")
-    return inverse
-
-
-@triton.jit
 def _advance(
-    qkv: tl.tensor,
-    ba: tl.tensor,
-    inputs: tl.tensor,
+    solved: tl.tuple,
     states: tl.tensor,
     metadata: tl.tensor,
     positions: tl.tensor,
     out: tl.tensor,
-    A_log: tl.tensor,
-    dt_bias: tl.tensor,
-    FLOOR: tl.constexpr,
-    SLOT_STRIDE: tl.constexpr,
-    SLICE_STRIDE: tl.constexpr,
-    SLICES: tl.constexpr,
-    HEADS: tl.constexpr,
-    GATES: tl.constexpr,
-    KEYS: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    TILE_KEY: tl.constexpr,
-    TILE_VALUE: tl.constexpr,
-    EPS: tl.constexpr,
-    PRECISION: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    """A program takes some values of one head through one run."""
-    values: tl.constexpr = HEADS * VALUE_DIM
-    head, row = tl.program_id(1), tl.arange(0, _CHUNK)
-    key_lane, value_lane = tl.arange(0, TILE_KEY), tl.program_id(0) * TILE_VALUE + tl.arange(0, TILE_VALUE)
-    key = (head // (HEADS * KEY_DIM // KEYS) * KEY_DIM + key_lane)[None, :]
-    value = (head * VALUE_DIM + value_lane)[None, :]
-    in_key, in_value = (key_lane < KEY_DIM)[None, :], (value_lane < VALUE_DIM)[None, :]
-    if GATES == 2 * HEADS:
-        gate, in_gate = head + tl.arange(0, 1)[None, :], tl.arange(0, 1)[None, :] < 1
-    else:
-        gate, in_gate = head * KEY_DIM + key_lane[None, :], in_key
-    rate, bias = -tl.exp(tl.load(A_log + head)), tl.load(dt_bias + gate, in_gate, other=0.0)
-    await_inputs(OVERLAP)
-    first, count, live_slot, snapshot, snapshot_after, kept = load_run(metadata, tl.program_id(2))
-    if count == 0:
-        return
-    own_heads: tl.constexpr = HEADS // SLICES
-    index = head // own_heads if SLICES > 1 else 0
-    states += index * SLICE_STRIDE + (head % own_heads * KEY_DIM + key_lane[:, None]) * VALUE_DIM + value_lane[None, :]
-    in_state = (key_lane < KEY_DIM)[:, None] & in_value
-    state = tl.load(states + live_slot * SLOT_STRIDE, in_state, other=0.0)
-    # A slot has a slice's own columns of each input. These pointers take the columns of a whole row.
-    old = inputs + live_slot * SLOT_STRIDE + index * SLICE_STRIDE + row[:, None] * ((KEYS + values + GATES) // SLICES)
-    old_k, old_v = old - index * (KEYS // SLICES), old + KEYS // SLICES - index * (values // SLICES)
-    old_b = old + (KEYS + values) // SLICES - index * own_heads
-    old_a = old + (KEYS + values + HEADS) // SLICES - index * ((GATES - HEADS) // SLICES)
-    for start in range(-(tl.load(positions + first) % _CHUNK), count, _CHUNK):
-        is_old, is_new, token = start + row < 0, (start + row >= 0) & (start + row < count), first + start + row
-        new, new_rows, old_rows = qkv + token[:, None] * (2 * KEYS + values), is_new[:, None], is_old[:, None]
-        q = tl.load(new + key, new_rows & in_key, other=0.0).to(tl.float32)
-        k = _load_rows(new + KEYS + key, old_k + key, new_rows & in_key, old_rows & in_key)
-        v = _load_rows(new + 2 * KEYS + value, old_v + value, new_rows & in_value, old_rows & in_value)
-        new_ba = ba + token[:, None] * GATES
-        b = _load_rows(new_ba + head, old_b + head, new_rows, old_rows)
-        a = _load_rows(new_ba + HEADS + gate, old_a + gate, new_rows & in_gate, old_rows & in_gate) + bias
-        q *= tl.rsqrt(tl.sum(q * q, axis=1, keep_dims=True) + EPS) * KEY_DIM**-0.5
-        squares = tl.sum(k * k, axis=1, keep_dims=True)
-        # A token that is not finite must spoil no earlier one, as it would through 0 x NaN. It may be a draft.
-        is_sound = is_finite(squares + tl.sum(v, axis=1, keep_dims=True) + tl.sum(a, axis=1, keep_dims=True) + b)
-        k = tl.where(is_sound, k * tl.rsqrt(squares + EPS), 0.0)
-        v, beta = tl.where(is_sound, v, 0.0), tl.where(is_sound, tl.sigmoid(b), 0.0)
-        g = _running_sums(tl.where(is_sound, _log_decay(a, rate, FLOOR), 0.0))
-        spoilt = _running_sums((~is_sound).to(tl.int32))
-
-        reads, overlaps = _decayed_products(q, k, g, PRECISION)
-        errors = (v - tl.dot(k * tl.exp(g), state, input_precision=PRECISION)) * beta
-        updates = tl.dot(_invert(overlaps * beta), errors, input_precision=PRECISION)
-        result = tl.dot(reads, updates, tl.dot(q * tl.exp(g), state, input_precision=PRECISION), PRECISION)
-        result = tl.where(spoilt > 0, float("nan"), result)
-        tl.store(out + token[:, None] * values + value, result, new_rows & in_value)
-        if start + _CHUNK <= count:
-            last = tl.sum(tl.where(row[:, None] == _CHUNK - 1, g, 0.0), axis=0)
-            fading = tl.where(tl.max(spoilt) > 0, float("nan"), tl.exp(last))
-            state = tl.dot((k * tl.exp(last[None, :] - g)).T, updates, state * fading[:, None], PRECISION)
-            if start + _CHUNK == snapshot_after:
-                tl.store(states + snapshot * SLOT_STRIDE, state, in_state)
-            if (start + _CHUNK <= kept) & (start + 2 * _CHUNK > kept):
-                tl.store(states + live_slot * SLOT_STRIDE, state, in_state)
-
-
-@triton.jit
-def _keep_inputs(
-    qkv: tl.tensor,
-    ba: tl.tensor,
-    inputs: tl.tensor,
-    metadata: tl.tensor,
-    positions: tl.tensor,
-    SLOT_STRIDE: tl.constexpr,
-    SLICE_STRIDE: tl.constexpr,
-    SLICES: tl.constexpr,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
-    HEADS: tl.constexpr,
-    DECAYS: tl.constexpr,
+    SHAPE: tl.constexpr,
     TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Write the inputs of a run's last chunk to its slot, up to any drafts. The widths are those of one slice."""
-    row, own = tl.arange(0, _CHUNK)[:, None], tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
-    index, width = tl.program_id(2), KEYS + VALUES + HEADS + DECAYS
-    qkv += column_in_row(own, index, SLICES, KEYS, KEYS, VALUES, KEYS)
-    ba += column_in_row(own, index, SLICES, HEADS, DECAYS, 0, -KEYS - VALUES)
+    """A program takes some values of one head through one run.
+
+    All is transposed, so that each warp has whole rows of the state, which then stay in its registers.
+    """
+    head, run, row = tl.program_id(1), tl.program_id(2), tl.arange(0, CHUNK)[:, None]
+    value = tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
+    first, count, live_slot, _, snapshot_after, kept = load_run(metadata, run)
+    old_tokens = tl.load(positions + first) % CHUNK
     await_inputs(OVERLAP)
-    first, count, live_slot, _, _, kept = load_run(metadata, tl.program_id(0))
     if count == 0:
         return
-    offset = kept - (tl.load(positions + first) + kept) % _CHUNK + row
-    is_kept, in_qkv, token = (offset >= 0) & (offset < kept), own < KEYS + VALUES, first + offset
-    mask = is_kept & (own < width)
-    from_qkv = tl.load(qkv + token * SLICES * (2 * KEYS + VALUES), is_kept & in_qkv, other=0.0)
-    from_ba = tl.load(ba + token * SLICES * (HEADS + DECAYS), mask & ~in_qkv, other=0.0)
-    slot = inputs + live_slot * SLOT_STRIDE + index * SLICE_STRIDE + row * width
-    tl.store(slot + own, tl.where(in_qkv, from_qkv, from_ba).to(tl.float32), mask)
+    state = tl.load(*_state_at(states, live_slot, SHAPE, TILE), other=0.0)
+    for index in tl.range(tl.cdiv(old_tokens + count, CHUNK), num_stages=2):
+        chunk = first_chunk(first, run) + index
+        start = index * CHUNK - old_tokens
+        queries, recalls, writes, targets, reads, fading = locate(solved, chunk, head, value, SHAPE)
+        is_real, end = start + row < count, start + CHUNK
+        is_new, is_whole = is_real & (start + row >= 0), row < tl.where(end <= count, CHUNK, 0)
+        recalled = chunk_dot(state, tl.load(recalls, is_real, other=0.0).T, SHAPE)
+        result = chunk_dot(state, tl.load(queries, is_new, other=0.0).T, SHAPE)
+        updates = tl.load(targets, is_real, other=0.0).T - recalled
+        result = chunk_dot(updates, tl.load(reads).T, SHAPE, result)
+        state = chunk_dot(updates, tl.load(writes, is_whole, other=0.0), SHAPE, state * tl.load(fading))
+        own = out + ((first + start) * SHAPE.heads + head) * SHAPE.value_dim
+        offsets = row * (SHAPE.heads * SHAPE.value_dim) + value
+        tl.store(own + offsets, result.to(out.dtype.element_ty).T, is_new & (value < SHAPE.value_dim))
+        # The slots are looked up again, or their pointers would hold registers throughout the loop.
+        if end == snapshot_after:
+            pointers, mask = _state_at(states, load_run(metadata, run)[3], SHAPE, TILE)
+            tl.store(pointers, state, mask)
+        if (end <= kept) & (end + CHUNK > kept):
+            pointers, mask = _state_at(states, load_run(metadata, run)[2], SHAPE, TILE)
+            tl.store(pointers, state, mask)
+
+
+@triton.jit
+def _state_at(states: tl.tensor, slot: tl.tensor, SHAPE: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """Return the pointers to this program's part of a slot's state, [values, keys], and their mask."""
+    head, own_heads, first_value = tl.program_id(1), SHAPE.heads // SHAPE.slices, tl.program_id(0) * TILE
+    value, key = tl.arange(0, TILE)[:, None], tl.arange(0, SHAPE.padded_key)[None, :]
+    states += slot * SHAPE.slot_stride + head // own_heads * SHAPE.slice_stride
+    states += head % own_heads * SHAPE.key_dim * SHAPE.value_dim + first_value
+    mask = key < SHAPE.key_dim
+    if SHAPE.value_dim % TILE:
+        mask &= first_value + value < SHAPE.value_dim
+    return states + (key * SHAPE.value_dim + value), mask

@@ -1,10 +1,8 @@
-"""Mamba-2's causal conv1d and selective scan, over SSM state that lies in slots.
+"""Mamba-2's selective scan, over SSM state that lies in slots.
 
 Prefill and decode do the same arithmetic, a token at a time on float32 state, so chunked prefill changes no bits.
-A slot holds each TP slice's state apart, as a rank with only that slice would, so that ranks of any size can read it.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,12 +10,8 @@ import triton
 import triton.language as tl
 
 from ekiden.kernels.launch import await_inputs, launch_options
+from ekiden.kernels.ssm.runs import load_run
 
-# The SSM metadata has a row for each run, which is one sequence's tokens in a step: the first's index, their count, the
-# live slot, the snapshot's slot, after how many of them to write the snapshot, or 0 for never, and after how many to
-# write the live state: the rest are drafts. Padding has runs of no tokens.
-RUN_FIELDS = 6
-_RUN_FIELDS = tl.constexpr(RUN_FIELDS)
 # The scan loads the inputs of so many tokens at once, as each load would otherwise wait for memory alone.
 SCAN_TOKENS = 4
 
@@ -37,60 +31,6 @@ class SsmParams(NamedTuple):
     D: torch.Tensor
     dt_min: float
     dt_max: float
-
-
-def convolve(
-    x: torch.Tensor,
-    taps: torch.Tensor,
-    bias: torch.Tensor | None,
-    conv_states: torch.Tensor,
-    metadata: torch.Tensor,
-    widths: Sequence[int],
-) -> torch.Tensor:
-    """Apply the depthwise causal conv1d and SiLU, and update its state. `x` may be some columns of a wider matrix.
-
-    Its channels are three parts side by side, of which a slice has these `widths`.
-    """
-    return (convolve_triton if x.is_cuda else convolve_torch)(x, taps, bias, conv_states, metadata, widths)
-
-
-def convolve_torch(
-    x: torch.Tensor,
-    taps: torch.Tensor,
-    bias: torch.Tensor | None,
-    conv_states: torch.Tensor,
-    metadata: torch.Tensor,
-    widths: Sequence[int],
-) -> torch.Tensor:
-    acc, (_, slices, state_length, _) = x.new_zeros(x.shape, dtype=torch.float32), conv_states.shape
-    parts = torch.arange(x.shape[1], device=x.device).split([slices * width for width in widths])
-    channels = torch.cat([part.view(slices, -1) for part in parts], dim=1)
-    stored_at = channels.flatten().argsort()
-    for first, count, live_slot, snapshot, snapshot_after, kept in metadata.tolist():
-        history = torch.cat([conv_states[live_slot].transpose(0, 1).flatten(1)[:, stored_at], x[first : first + count]])
-        for tap, weight in enumerate(taps.T):
-            acc[first : first + count] += history[tap : tap + count] * weight
-        for slot, start in [(live_slot, kept), (snapshot, snapshot_after)][: 1 + bool(snapshot_after)]:
-            conv_states[slot] = history[start : start + state_length, channels].transpose(0, 1)
-    if bias is not None:
-        acc += bias
-    return acc.div_(acc.neg().exp_().add_(1)).to(x.dtype)
-
-
-def convolve_triton(
-    x: torch.Tensor,
-    taps: torch.Tensor,
-    bias: torch.Tensor | None,
-    conv_states: torch.Tensor,
-    metadata: torch.Tensor,
-    widths: Sequence[int],
-) -> torch.Tensor:
-    out, (_, slices, _, channels) = x.new_empty(x.shape), conv_states.shape
-    _convolve[len(metadata), triton.cdiv(channels, 128), slices](
-        x, taps, bias, conv_states, metadata, out, x.stride(0), *conv_states.stride()[:2], slices, channels,
-        *widths[:2], taps.shape[1], 16, 128, **launch_options(x.device),
-    )  # fmt: skip
-    return out
 
 
 def scan(
@@ -149,99 +89,6 @@ def scan_triton(
         head_dim, d_state, 64, 32, tokens, num_warps=8, **launch_options(out.device),
     )  # fmt: skip
     return out
-
-
-@triton.jit
-def load_run(metadata: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
-    run = metadata + index * _RUN_FIELDS
-    first, live_slot, snapshot = tl.load(run).to(tl.int64), tl.load(run + 2).to(tl.int64), tl.load(run + 3).to(tl.int64)
-    return first, tl.load(run + 1), live_slot, snapshot, tl.load(run + 4), tl.load(run + 5)
-
-
-@triton.jit
-def column_in_row(
-    own: tl.tensor,
-    index: int,
-    SLICES: tl.constexpr,
-    FIRST: tl.constexpr,
-    SECOND: tl.constexpr,
-    THIRD: tl.constexpr,
-    SHIFT: tl.constexpr = 0,
-) -> tl.tensor:
-    """Where the columns `own + SHIFT` of slice `index` lie in a row of three parts, of which it has these widths."""
-    own += SHIFT
-    if SLICES > 1:
-        second, third = (SLICES - 1) * FIRST + index * SECOND, (SLICES - 1) * (FIRST + SECOND) + index * THIRD
-        own += tl.where(own < FIRST, index * FIRST, tl.where(own < FIRST + SECOND, second, third))
-        if (FIRST | SECOND | THIRD | SHIFT) % 8 == 0:  # Without this hint, a thread would load its values one by one.
-            own = tl.max_contiguous(tl.multiple_of(own, (1, 8)), (1, 8))
-    return own
-
-
-@triton.jit
-def _read_history(
-    x: tl.tensor,
-    conv_state: tl.tensor,
-    rows: tl.tensor,
-    mask: tl.tensor,
-    X_STRIDE: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    STATE_LENGTH: tl.constexpr,
-) -> tl.tensor:
-    """Load these `rows` of the convolution's state followed by the run's tokens."""
-    from_state = tl.load(conv_state + rows * CHANNELS, mask & (rows < STATE_LENGTH), other=0.0)
-    from_x = tl.load(x + (rows - STATE_LENGTH).to(tl.int64) * X_STRIDE, mask & (rows >= STATE_LENGTH), other=0.0)
-    return tl.where(rows < STATE_LENGTH, from_state, from_x.to(tl.float32))
-
-
-@triton.jit
-def _convolve(
-    x: tl.tensor,
-    taps: tl.tensor,
-    bias: tl.tensor,
-    conv_states: tl.tensor,
-    metadata: tl.tensor,
-    out: tl.tensor,
-    X_STRIDE: tl.constexpr,
-    SLOT_STRIDE: tl.constexpr,
-    SLICE_STRIDE: tl.constexpr,
-    SLICES: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    FIRST: tl.constexpr,
-    SECOND: tl.constexpr,
-    TAPS: tl.constexpr,
-    TILE_TOKENS: tl.constexpr,
-    TILE_CHANNELS: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    """A program takes some of one slice's `CHANNELS` through one run."""
-    own = tl.program_id(1) * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)[None, :]
-    channel = column_in_row(own, tl.program_id(2), SLICES, FIRST, SECOND, CHANNELS - FIRST - SECOND)
-    lane, channel_mask = tl.arange(0, TILE_TOKENS)[:, None], own < CHANNELS
-    conv_states += tl.program_id(2) * SLICE_STRIDE + own
-    await_inputs(OVERLAP)
-    first, count, live_slot, snapshot, snapshot_after, kept = load_run(metadata, tl.program_id(0))
-    if count == 0:
-        return
-    x_ptrs, conv_state = x + first * X_STRIDE + channel, conv_states + live_slot * SLOT_STRIDE
-    for start in range(0, count, TILE_TOKENS):
-        mask, acc = channel_mask & (start + lane < count), tl.zeros((TILE_TOKENS, TILE_CHANNELS), tl.float32)
-        for tap in tl.static_range(TAPS):
-            inputs = _read_history(x_ptrs, conv_state, start + lane + tap, mask, X_STRIDE, CHANNELS, TAPS - 1)
-            acc += inputs * tl.load(taps + channel * TAPS + tap, channel_mask, other=0.0).to(tl.float32)
-        if bias is not None:
-            acc += tl.load(bias + channel, channel_mask, other=0.0).to(tl.float32)
-        tl.store(out + (first + start + lane) * SLICES * CHANNELS + channel, acc / (1.0 + tl.exp(-acc)), mask)
-
-    state_mask, snapshot_mask = (
-        channel_mask & (lane < TAPS - 1),
-        channel_mask & (lane < tl.where(snapshot_after > 0, TAPS - 1, 0)),
-    )
-    last = _read_history(x_ptrs, conv_state, kept + lane, state_mask, X_STRIDE, CHANNELS, TAPS - 1)
-    saved = _read_history(x_ptrs, conv_state, snapshot_after + lane, snapshot_mask, X_STRIDE, CHANNELS, TAPS - 1)
-    tl.debug_barrier()  # Other threads read the rows that this one writes.
-    tl.store(conv_state + lane * CHANNELS, last, state_mask)
-    tl.store(conv_states + snapshot * SLOT_STRIDE + lane * CHANNELS, saved, snapshot_mask)
 
 
 @triton.jit

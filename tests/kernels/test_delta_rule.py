@@ -3,7 +3,9 @@ from itertools import pairwise
 import pytest
 import torch
 
-from ekiden.kernels.ssm.delta_rule import CHUNK_TOKENS, DeltaPages, DeltaParams, delta_rule_torch, delta_rule_triton
+from ekiden.kernels.ssm import delta_rule
+from ekiden.kernels.ssm.delta_chunks import CHUNK_TOKENS, solve_chunks, solved_bytes
+from ekiden.kernels.ssm.delta_rule import DeltaPages, DeltaParams, delta_rule_torch, delta_rule_triton
 
 KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, LENGTH = 2, 4, 24, 20, 70
 KEYS, VALUES = KEY_HEADS * KEY_DIM, HEADS * VALUE_DIM
@@ -27,11 +29,13 @@ class Sequence:
     def new_pool(self):
         return torch.zeros(4, STATE + CHUNK_TOKENS * (KEYS + VALUES + self.gates) + 8, device=self.qkv.device)
 
+    def pages(self, pool):
+        states, inputs = pool[:, :-8].unflatten(1, (self.slices, -1)).tensor_split([STATE // self.slices], dim=2)
+        return DeltaPages(None, states.unflatten(2, (-1, KEY_DIM, VALUE_DIM)), inputs.unflatten(2, (CHUNK_TOKENS, -1)))
+
     def run(self, form, pool, start, end, drafts=0):
         """Returns the outputs of these tokens, which lie after others and before padding."""
-        states, inputs = pool[:, :-8].unflatten(1, (self.slices, -1)).tensor_split([STATE // self.slices], dim=2)
-        pages = DeltaPages(None, states.unflatten(2, (-1, KEY_DIM, VALUE_DIM)), inputs.unflatten(2, (CHUNK_TOKENS, -1)))
-        kept = end - start - drafts
+        pages, kept = self.pages(pool), end - start - drafts
         runs = [[0] * 6, [3, end - start, LIVE, SNAPSHOT, max(0, (start + kept) // 64 * 64 - start), kept]]
         runs, positions = (torch.tensor(one).to(pool.device, torch.int32) for one in (runs, range(start - 3, end + 1)))
         qkv, ba = (torch.cat([one[:3], one[start:end], one[:1]]) for one in (self.qkv, self.ba))
@@ -69,3 +73,18 @@ def test_chunks_and_rejected_drafts_change_no_bit_even_if_a_draft_is_not_finite(
     assert torch.equal(pieces[SNAPSHOT], whole[SNAPSHOT])
     pieces[LIVE] = whole[SNAPSHOT]
     assert torch.equal(sequence.run(form, pieces, 64, LENGTH), expected[64:])
+
+
+def test_the_runs_of_a_step_keep_their_chunks_apart_within_the_planned_memory(device, half, monkeypatch):
+    sequence, spans, solved = Sequence(device, half, *PLAIN), [(15, 16), (15, 17), (15, 33)], []
+    pool = sequence.new_pool()
+    expected = sequence.run("triton", sequence.new_pool(), 0, 33)
+    sequence.run("triton", pool, 0, 15)
+    pool[:] = pool[LIVE].clone()
+    runs = [[0, 1, 0, 0, 0, 1], [1, 2, 1, 0, 0, 2], [3, 18, 2, 0, 0, 18], [0] * 6]
+    positions = torch.cat([torch.arange(*span) for span in spans]).to(device)
+    monkeypatch.setattr(delta_rule, "solve_chunks", lambda *inputs: solved.extend(solve_chunks(*inputs)) or (*solved,))
+    inputs = sequence.qkv[positions], sequence.ba[positions], sequence.params, sequence.pages(pool)
+    out = delta_rule_triton(*inputs, torch.tensor(runs, device=device).int(), positions.int())
+    assert torch.equal(out, expected[positions])
+    assert sum(tensor.nbytes for tensor in solved) <= solved_bytes(len(positions), len(runs), HEADS, KEY_DIM, half)

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+from ekiden.kernels.ssm.conv import convolve_torch, convolve_triton
 from ekiden.kernels.ssm.gated_norm import gated_norm_torch, gated_norm_triton
-from ekiden.kernels.ssm.mamba2 import SsmParams, convolve_torch, convolve_triton, scan_torch, scan_triton
+from ekiden.kernels.ssm.mamba2 import SsmParams, scan_torch, scan_triton
 
 HEADS, HEAD_DIM, D_STATE, GROUPS, TAPS = 4, 40, 12, 2, 4
 CHANNELS = HEADS * HEAD_DIM + 2 * GROUPS * D_STATE

@@ -8,9 +8,8 @@ from kernel_limits import memset_rate, noise, seconds
 
 from ekiden.kernels.attention.dsa_indexer import select
 from ekiden.kernels.attention.kv_cache import LatentPages, TokenPlaces
-from ekiden.kernels.attention.metadata import Chunks, GpuAttentionMetadata, list_parts, list_tiles
+from ekiden.kernels.attention.metadata import Chunks, GpuAttentionMetadata, list_parts, list_tiles, tile_tokens
 from ekiden.kernels.attention.mla import LatentQueries, mla_attention
-from ekiden.kernels.attention.paged import TILE_ROWS
 from ekiden.kernels.fp8 import FP8
 from ekiden.kernels.ssm.mamba2 import SsmParams, scan
 
@@ -44,7 +43,7 @@ def time_mla(
     parts, first_parts = map(
         on_gpu, list_parts(rows[:split], positions[:split].clip(max=TOP_K - 1 if sparse else None))
     )
-    tiles = on_gpu(list_tiles(Chunks(*np.array([[0], [length - prompt], [prompt]])), 0, TILE_ROWS // HEADS))
+    tiles = on_gpu(list_tiles(Chunks(*np.array([[0], [length - prompt], [prompt]])), 0, tile_tokens(HEADS)))
     metadata = GpuAttentionMetadata(
         parts, first_parts, tiles, torch.empty(len(parts), HEADS, LATENT + 4, device="cuda")
     )

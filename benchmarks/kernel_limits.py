@@ -8,13 +8,14 @@ import numpy as np
 import torch
 
 from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces
-from ekiden.kernels.attention.metadata import Chunks, GpuAttentionMetadata, list_parts, list_tiles
-from ekiden.kernels.attention.paged import TILE_ROWS, attend
+from ekiden.kernels.attention.metadata import Chunks, GpuAttentionMetadata, list_parts, list_tiles, tile_tokens
+from ekiden.kernels.attention.paged import attend
 from ekiden.kernels.fp8 import FP8
-from ekiden.kernels.gemm.matmul import FEW_ROWS, library_rows, matmul
+from ekiden.kernels.gemm.matmul import FEW_ROWS, matmul
 from ekiden.kernels.norm import add_norm
 from ekiden.kernels.sampling.sample import Draws, sample
 from ekiden.kernels.zero_blocks import BlockZeroer
+from ekiden.models.linear import Linear, choose_forms
 
 HIDDEN, INNER, VOCAB, HEADS, KV_HEADS, WIDTH = 4096, 12288, 151_936, 32, 8, 128
 # Each measurement goes through this many layers' data, so that the L2 cache does not hold it.
@@ -54,7 +55,7 @@ def memset_rate() -> float:
 def matmul_cases() -> Iterator[Case]:
     shapes = (HIDDEN + 2 * KV_HEADS * WIDTH, HIDDEN), (HIDDEN, HIDDEN), (2 * INNER, HIDDEN), (HIDDEN, INNER)
     weights = [noise(shape) / 64 for shape in shapes * LAYERS]
-    library_rows(weights[0], torch.bfloat16, [])
+    choose_forms([Linear(weights[0])], torch.bfloat16, range(0))  # It sets the library up.
     values = sum(weight.numel() for weight in weights)
 
     def run(inputs: dict[int, torch.Tensor], library: bool) -> None:
@@ -74,7 +75,7 @@ def attention_case(sequences: int, context: int, count: int, dtype: torch.dtype 
     positions = np.tile(np.arange(context - count, context, dtype=np.int32), sequences)
     split = len(rows) if count == 1 else 0
     tiled = Chunks(*np.array([[0], [context - count], [len(rows) - split]], np.int32))
-    lists = *list_parts(rows[:split], positions[:split]), list_tiles(tiled, 0, TILE_ROWS * KV_HEADS // HEADS)
+    lists = *list_parts(rows[:split], positions[:split]), list_tiles(tiled, 0, tile_tokens(HEADS // KV_HEADS))
     parts, first_parts, tiles, *where = (torch.from_numpy(values).cuda() for values in (*lists, rows, positions))
     metadata = GpuAttentionMetadata(parts, first_parts, tiles, torch.empty(len(parts), HEADS, WIDTH + 4, device="cuda"))
     queries, places = noise(len(rows), HEADS, WIDTH), TokenPlaces(table, *where, 64)

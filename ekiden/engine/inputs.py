@@ -26,8 +26,8 @@ from ekiden.kernels.attention.metadata import (
     list_parts,
     list_tiles,
     most_segments,
+    tile_tokens,
 )
-from ekiden.kernels.attention.paged import TILE_ROWS
 from ekiden.kernels.attention.paged_torch import CpuAttentionMetadata
 from ekiden.kernels.launch import stage_into
 from ekiden.kernels.sampling.sample import Draws
@@ -72,13 +72,14 @@ class Inputs:
         self._embeddings, device, self.hidden_size = embeddings, state.tokens.device, model.hidden_size
         self._tables = {window: table for window, table in state.block_tables.items() if window in model.part_tokens}
         self._has_state = any(spec.recurrent for spec in model.layout.specs)
-        self._tile_sizes = sorted(set(map(_tile_tokens, model.first_attention)))
+        self._tile_sizes = sorted({tile_tokens(kind.heads.group) for kind in model.first_attention})
         self._max_keys = model.most_keys or shapes.max_length
         self._rope_tables = {rotary: rotary.table(shapes.max_length).to(device) for rotary in model.rotaries}
         self._format, heads = model.images or ImageFormat(), model.widest_heads
         self._mrope_axes = torch.tensor(2 * self._format.axes, device=device) if self._format.axes else None
         self._partials = torch.empty(shapes.attention_parts, heads.queries, heads.width + 4, device=device)
         self._packing = lru_cache(_GPU_PACKINGS if shapes.on_gpu else _CPU_PACKINGS)(self._pack)
+        self.hopper_tiles = True  # Graphs depend on it.
         self.use_split_attention(True)
         tokens = shapes.padded(shapes.max_step_tokens)
         largest = self._packing(BatchShape(tokens, tokens, 2 * tokens, tokens, images=True))
@@ -214,8 +215,10 @@ class Inputs:
     ) -> GpuAttentionMetadata | CpuAttentionMetadata | None:
         if self._shapes.on_gpu:
             parts, first_parts = lists[f"parts {kind.window}"], lists[f"first parts {kind.window}"]
-            tiles = lists[f"tiles {_tile_tokens(kind)}"]
-            return GpuAttentionMetadata(parts, first_parts, tiles.view(len(tiles) // 4, 4), self._partials)
+            tiles = lists[f"tiles {tile_tokens(kind.heads.group)}"]
+            return GpuAttentionMetadata(
+                parts, first_parts, tiles.view(len(tiles) // 4, 4), self._partials, self.hopper_tiles
+            )
         pages = self._cache[self._model.first_attention[kind]]
         slices = self._model.weights.ranks.own_slices
         return CpuAttentionMetadata(places, pages, kind.heads.group, slices) if isinstance(pages, KVPages) else None
@@ -255,10 +258,6 @@ class Inputs:
         for start, end, values in zip(starts, ends, lists.values(), strict=True):
             words[start:end] = values.ravel()
         stage_into(self._buffer[: len(words)], words)
-
-
-def _tile_tokens(kind: AttentionKind) -> int:
-    return max(1, TILE_ROWS // kind.heads.group)
 
 
 def _count_ahead(rows: Ints, is_image: NDArray[np.bool_]) -> NDArray[np.intp]:

@@ -25,6 +25,7 @@ _CONTEXT_LENGTHS = 64, 540, 2600
 _QUERY_TOKENS, _RANDOM_BLOCKS = 64, 7
 # Tokens at a time: few and many take different forms of split attention, and an odd count moves them in their tiles.
 _SPLIT_CHUNKS, _TILED_CHUNK = (4, 16), 13
+_SPLIT, _HOPPER = "split-KV attention", "Hopper's prefill attention"
 
 
 def check_gemms(model: Model, shapes: StepShapes) -> list[str]:
@@ -36,19 +37,20 @@ def check_gemms(model: Model, shapes: StepShapes) -> list[str]:
 
 
 def check_attention(runner: Runner, model: Model, shapes: StepShapes) -> list[str]:
-    """On a GPU, compare split-KV attention with tiled attention, and use only the tiled form if they differ.
+    """On a GPU, compare attention's faster forms with its plain tiles, and use only those that give the same bits.
 
     It runs on the real KV cache and block table, as their strides are compiled into the kernels.
     """
     if not shapes.on_gpu:
         return []
-    agrees = [_forms_agree(runner, model, shapes, kind) for kind in model.first_attention]
-    runner.inputs.use_split_attention(all(agrees))
-    return [] if all(agrees) else ["attention"]
+    differing = {form for kind in model.first_attention for form in _differing_forms(runner, model, shapes, kind)}
+    runner.inputs.use_split_attention(_SPLIT not in differing)
+    runner.inputs.hopper_tiles = _HOPPER not in differing
+    return sorted(differing)
 
 
-def _forms_agree(runner: Runner, model: Model, shapes: StepShapes, kind: AttentionKind) -> bool:
-    """Whether split-KV attention gives the bits of tiled attention, in the layers of one kind."""
+def _differing_forms(runner: Runner, model: Model, shapes: StepShapes, kind: AttentionKind) -> list[str]:
+    """The forms that do not give the bits of the plain tiles, in the layers of one kind."""
     inputs, heads, device = runner.inputs, kind.heads, runner.storage.memory.device
     group_index = list(runner.state.block_tables).index(kind.window)
     group, generator = model.layout.groups[group_index], torch.Generator(device).manual_seed(0)
@@ -64,8 +66,9 @@ def _forms_agree(runner: Runner, model: Model, shapes: StepShapes, kind: Attenti
     # A window's start, too, must cross from one segment to the next.
     lengths = {min(length + shift, shapes.max_length) for length in _CONTEXT_LENGTHS for shift in (0, group.window)}
 
-    def attend(split: bool, chunk: int) -> torch.Tensor:
-        inputs.use_split_attention(split)
+    def attend(chunk: int, form: str | None = None) -> torch.Tensor:
+        inputs.use_split_attention(form == _SPLIT)
+        inputs.hopper_tiles = form == _HOPPER
         results = []
         for end in sorted(lengths):
             for start in range(end - count, end, chunk):
@@ -75,13 +78,14 @@ def _forms_agree(runner: Runner, model: Model, shapes: StepShapes, kind: Attenti
                 results.append(model.attend(kind, queries[batch.positions % count], batch, runner.cache)[:tokens])
         return torch.cat(results)
 
-    expected = attend(False, count)
-    if not same_bits(attend(False, _TILED_CHUNK), expected):
+    expected = attend(count)
+    if not same_bits(attend(_TILED_CHUNK), expected):
         raise no_invariant_form("attention")
-    agrees = all(same_bits(attend(True, chunk), expected) for chunk in _SPLIT_CHUNKS)
+    trials = {_SPLIT: _SPLIT_CHUNKS, _HOPPER: (count, _TILED_CHUNK)}
+    differing = [form for form in trials if not all(same_bits(attend(chunk, form), expected) for chunk in trials[form])]
     table[:] = SPARE_BLOCK
     runner.storage.zero(blocks, group_index)
-    return agrees
+    return differing
 
 
 def log_fallbacks(kernels: Iterable[str]) -> None:

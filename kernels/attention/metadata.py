@@ -21,6 +21,8 @@ _SHORT_CHUNK = 64
 _SHORT_CHUNK_PARTS = 256
 _ALWAYS_SHORT = 32  # A stream with its drafts, and any that it replays. As a tile it would leave most of the GPU idle.
 PART_FIELDS = 5
+# The rows of queries that four warps take at a time. A tile has twice as many.
+TILE_ROWS = 64
 
 Ints = NDArray[np.int32]
 
@@ -52,6 +54,12 @@ class GpuAttentionMetadata:
     first_parts: torch.Tensor  # [split tokens]: the slot of the token's first segment, or -1 if it is not split
     tiles: torch.Tensor  # [tiles, 4]: (first token, row, first position, tokens), or zeros for padding
     partials: torch.Tensor  # [slots, heads, head width + 4]: a part's weighted values, maximum and sum
+    hopper_tiles: bool = True  # Whether tiles may take the Gluon kernels, where those suit.
+
+
+def tile_tokens(group: int) -> int:
+    """The most tokens in a tile, where this many query heads share their keys."""
+    return 2 * max(1, TILE_ROWS // group)
 
 
 def expand_counts(counts: Ints) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
@@ -108,12 +116,12 @@ def list_parts(rows: Ints, positions: Ints, window: int = 0, part_tokens: int = 
     return with_count.astype(np.int32), first_parts.astype(np.int32)
 
 
-def list_tiles(chunks: Chunks, first_token: int, tile_tokens: int) -> Ints:
+def list_tiles(chunks: Chunks, first_token: int, size: int) -> Ints:
     """Build `tiles` for chunks whose tokens lie in order from `first_token`. The longest contexts come first."""
-    chunk, tile = expand_counts(-(-chunks.counts // tile_tokens))
-    skipped = tile * tile_tokens
+    chunk, tile = expand_counts(-(-chunks.counts // size))
+    skipped = tile * size
     tokens = first_token + (np.cumsum(chunks.counts) - chunks.counts)[chunk] + skipped
     positions = chunks.starts[chunk] + skipped
-    sizes = np.minimum(chunks.counts[chunk] - skipped, tile_tokens)
+    sizes = np.minimum(chunks.counts[chunk] - skipped, size)
     tiles = np.stack([tokens, chunks.rows[chunk], positions, sizes], axis=1)
     return tiles[np.argsort(-positions, kind="stable")].astype(np.int32)

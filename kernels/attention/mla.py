@@ -12,19 +12,11 @@ import torch
 import triton
 import triton.language as tl
 
+from ekiden.kernels.attention import mla_hopper
 from ekiden.kernels.attention.kv_cache import LatentPages, TokenPlaces
-from ekiden.kernels.attention.metadata import GpuAttentionMetadata
-from ekiden.kernels.attention.paged import (
-    FEW_TOKENS,
-    PART,
-    SEGMENT,
-    TILE_ROWS,
-    Shape,
-    empty_state,
-    finish,
-    fold,
-    fold_parts,
-)
+from ekiden.kernels.attention.metadata import TILE_ROWS, GpuAttentionMetadata, tile_tokens
+from ekiden.kernels.attention.paged import FEW_TOKENS, fold_parts
+from ekiden.kernels.attention.softmax import PART, SEGMENT, Shape, empty_state, finish, fold, weigh
 from ekiden.kernels.launch import await_inputs, has_hoppers_shared_memory, launch_options
 
 _FEW_ROWS = 16
@@ -97,7 +89,7 @@ def mla_attention_triton(
 
     def launch(work: torch.Tensor, items: int, item_tokens: int, is_split: bool) -> None:
         """Take the parts or the tiles. Tokens share keys unless each has its own selection."""
-        tokens = item_tokens if is_roomy and not top_k else 1
+        tokens = max(1, item_tokens // 2) if is_roomy and not top_k else 1
         # On FP8 keys, the narrow mma would sum in another order.
         rows = TILE_ROWS if is_roomy and (tokens * heads > 32 or pages.latents.itemsize == 1) else _FEW_ROWS
         tile = _Tile(
@@ -116,8 +108,10 @@ def mla_attention_triton(
     if split:
         launch(metadata.parts, max(3 * split, min(32 * split, 256)), 1, is_split=True)
         fold_parts(metadata, last_keys, out, shape)
-    if len(metadata.tiles):
-        launch(metadata.tiles, len(metadata.tiles), max(1, TILE_ROWS // heads), is_split=False)
+    if len(metadata.tiles) and metadata.hopper_tiles and not top_k and mla_hopper.suits(pages):
+        mla_hopper.attend_tiles(latent, rotary, pages, places, metadata.tiles, out, shape)
+    elif len(metadata.tiles):
+        launch(metadata.tiles, len(metadata.tiles), tile_tokens(heads), is_split=False)
     return out
 
 
@@ -154,9 +148,8 @@ def _attend_segment(
         values, rope_keys = values.to(ones.dtype), rope_keys.to(ones.dtype)
         scores = tl.dot(queries[1], rope_keys.T, tl.dot(queries[0], values.T, input_precision="ieee"), "ieee")
         scores = tl.where(key[None, :] <= last_keys[:, None], scores, float("-inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, axis=1) * SHAPE.scale)
-        weights = tl.exp2(tl.fma(scores, SHAPE.scale, -new_max[:, None])).to(ones.dtype)
-        decay, row_max = tl.exp2(row_max - new_max)[:, None], new_max
+        weights, decay, row_max = weigh(scores, tl.max(scores, axis=1), row_max, SHAPE)
+        weights, decay = weights.to(ones.dtype), decay[:, None]
         sums = tl.dot(weights, ones, sums * decay, "ieee")
         acc = tl.dot(weights, values, acc * decay, "ieee")
     return acc, row_max, tl.max(sums, axis=1)  # Its columns are equal.
@@ -184,7 +177,8 @@ def _attend(
 ) -> None:
     """With `IS_SPLIT`, a program takes parts (split-KV). Otherwise it takes a tile through its whole context."""
     row = tl.program_id(0) % TILE.head_tiles * TILE.rows + tl.arange(0, TILE.rows)
-    own_token, head, skipped = row // SHAPE.heads, row % SHAPE.heads, tl.program_id(0) // TILE.head_tiles
+    own_token, head = row // SHAPE.heads, row % SHAPE.heads
+    skipped = tl.program_id(0) // TILE.head_tiles * TILE.tokens
     lane, rotary_lane = tl.arange(0, SHAPE.padded_dim)[None, :], tl.arange(0, TILE.padded_rotary)[None, :]
     await_inputs(OVERLAP)
     if IS_SPLIT:

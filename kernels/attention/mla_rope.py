@@ -69,11 +69,13 @@ def rotate_rows_triton(
     tokens, heads, width = x.shape
     out = pages[0] if pages else torch.empty_like(x)
     table = (places.block_table, places.rows, places.positions) if places else (None, None, None)
-    _norm_and_rotate[tokens, heads](
+    tile = triton.next_power_of_2(width)
+    tile_heads = max(1, 1024 // tile) if layout.gamma is None and not pages else 1
+    _norm_and_rotate[tokens, triton.cdiv(heads, tile_heads)](
         x, cos_sin, layout.gamma, layout.bias, out, pages[-1] if pages else out, *table,
         places.block_table.stride(0) if places else 0, out.stride(0), out.shape[1], out.shape[2], width,
         0 if layout.gamma is None else len(layout.gamma), layout.eps, layout.start, cos_sin.shape[1],
-        layout.interleaved, triton.next_power_of_2(width), num_warps=1 if width <= 256 else 4,
+        layout.interleaved, heads, tile_heads, tile, num_warps=1 if tile_heads * tile <= 256 else 4,
         **launch_options(x.device),
     )  # fmt: skip
     return out
@@ -120,15 +122,18 @@ def _norm_and_rotate(
     START: tl.constexpr,
     ROPE_DIM: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    HEADS: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
     TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Process one head of one token.
+    """Process some heads of one token: just one, if it is normalised or cached.
 
     `out` is [tokens, heads, width], or with a block table [blocks, tokens of a block, width].
     """
-    token, head, lane = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, TILE)
-    row, half = x + (token * tl.num_programs(1) + head) * WIDTH, ROPE_DIM // 2
+    token, lane = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)[None, :]
+    head = tl.minimum(tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS), HEADS - 1)[:, None]
+    row, half = x + (token * HEADS + head) * WIDTH, ROPE_DIM // 2
     rotates, rope_lane = (lane >= START) & (lane < START + ROPE_DIM), lane - START
     if INTERLEAVED:
         pair, is_low, distance = rope_lane // 2, rope_lane % 2 == 0, 1

@@ -7,46 +7,39 @@ long as its values are finite, which zero_blocks.py and rope.py ensure.
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ekiden.kernels.attention import paged_hopper
 from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces
-from ekiden.kernels.attention.metadata import PART_FIELDS, SEGMENT_TOKENS, GpuAttentionMetadata
+from ekiden.kernels.attention.metadata import TILE_ROWS, GpuAttentionMetadata
 from ekiden.kernels.attention.paged_torch import CpuAttentionMetadata, attend_torch
+from ekiden.kernels.attention.softmax import (
+    NO_MAXIMUM,
+    PART,
+    SEGMENT,
+    Shape,
+    empty_state,
+    finish,
+    fold,
+    own_values,
+    weigh,
+    window_start,
+    with_sinks,
+)
 from ekiden.kernels.launch import await_inputs, has_hoppers_shared_memory, is_before_hopper, launch_options
 
 AttentionMetadata = GpuAttentionMetadata | CpuAttentionMetadata
 
-SEGMENT, PART = tl.constexpr(SEGMENT_TOKENS), tl.constexpr(PART_FIELDS)
-# Not minus infinity, which would make NaN of a row that a whole segment is hidden from.
-_NO_MAXIMUM = tl.constexpr(-1e30)
-_LOG2_E = tl.constexpr(math.log2(math.e))
-# Rows of queries in a tile, and at least in a part. A warp always takes 16 whole rows, so a row is summed in one order.
-TILE_ROWS, PART_ROWS = 64, 16
+# The fewest rows of queries in a part. A warp always takes 16 whole rows, so a row is summed in one order.
+PART_ROWS = 16
 # So few tokens leave the GPU waiting on latency, which four warps hide better than one.
 FEW_TOKENS = 4
 # A program sums this many of a head's values at most, or they would not fit its registers.
 _MOST_VALUES = 128
-
-
-class Shape(NamedTuple):
-    """The compile-time constants of the attention kernels. `group` is the count of query heads per KV head."""
-
-    table_stride: int
-    block_stride: int
-    page: int
-    heads: int
-    group: int
-    head_dim: int
-    padded_dim: int
-    scale: float
-    head_stride: int = 0
-    window: int = 0
-    value_dim: int = 0  # A program's share of `padded_dim`.
 
 
 def attend(
@@ -80,16 +73,14 @@ def attend_triton(
     padded_dim = triton.next_power_of_2(head_dim)
     shape = Shape(
         places.block_table.stride(0), pages.keys.stride(0), page, heads, heads // kv_heads, head_dim, padded_dim,
-        math.log2(math.e) * scale, pages.keys.stride(1), places.window, min(padded_dim, _MOST_VALUES),
+        math.log2(math.e) * scale, pages.keys.stride(1), places.window, min(padded_dim, _MOST_VALUES), queries.is_cuda,
     )  # fmt: skip
     out, kv_programs = torch.empty_like(queries), kv_heads * triton.cdiv(head_dim, shape.value_dim)
     # Five stages keep two blocks in flight behind the look-up of their ids. Of wider heads, one fits at most.
     wide_stages = 3 if out.itemsize == 2 and has_hoppers_shared_memory(out.device) else 1
     options = {"num_stages": 5 if head_dim * out.itemsize <= 256 else wide_stages, **launch_options(out.device)}
     if split := len(metadata.first_parts):
-        # On FP8 keys, the narrow mma would sum in another order.
-        is_tall = split <= FEW_TOKENS or pages.keys.itemsize == 1
-        rows = TILE_ROWS if is_tall else max(PART_ROWS, triton.next_power_of_2(shape.group))
+        rows = TILE_ROWS if split <= FEW_TOKENS else max(PART_ROWS, triton.next_power_of_2(shape.group))
         # A CUDA graph fixes the grid before the parts are known. Programs loop if there are more.
         programs = max(3 * split, min(32 * split, 256))
         _attend_parts[kv_programs, programs](
@@ -97,11 +88,13 @@ def attend_triton(
             num_warps=rows // 16, **options,
         )  # fmt: skip
         fold_parts(metadata, places.positions, out, shape, sinks)
-    if len(metadata.tiles):
+    if len(metadata.tiles) and metadata.hopper_tiles and paged_hopper.suits(queries, pages, places):
+        paged_hopper.attend_tiles(queries, pages, places, metadata.tiles, sinks, out, shape)
+    elif len(metadata.tiles):
         pointers = is_before_hopper(out.device) or head_dim * pages.keys.itemsize % 16 > 0
         blocks = ([1, 1, page, width] for width in (padded_dim, shape.value_dim))
         pools = pages if pointers else map(TensorDescriptor.from_tensor, pages, blocks)
-        _attend_tiles[kv_programs, len(metadata.tiles)](
+        _attend_tiles[kv_programs, 2 * len(metadata.tiles)](
             queries, *pools, places.block_table, metadata.tiles, places.ahead, sinks, out, shape, TILE_ROWS, pointers,
             num_warps=TILE_ROWS // 16, **options,
         )  # fmt: skip
@@ -130,57 +123,10 @@ def fold_parts(
 
 
 @triton.jit
-def empty_state(ROWS: tl.constexpr, HEAD_DIM: tl.constexpr) -> tl.tuple:
-    """The initial state of an online softmax: weighted values, row maximum and sum of weights."""
-    acc = tl.zeros((ROWS, HEAD_DIM), tl.float32)
-    return acc, tl.full((ROWS,), _NO_MAXIMUM, tl.float32), tl.zeros((ROWS,), tl.float32)
-
-
-@triton.jit
-def _first_state(sinks: tl.tensor, head: tl.tensor, SHAPE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    """The state that segments fold into, for rows of these heads. A sink is a first key, whose value is zero."""
-    acc, row_max, row_sum = empty_state(head.shape[0], WIDTH)
-    if sinks is not None:
-        row_max, row_sum = tl.load(sinks + head, head < SHAPE.heads, other=0.0) * _LOG2_E, row_sum + 1.0
-    return acc, row_max, row_sum
-
-
-@triton.jit
-def fold(state: tl.tuple, segment: tl.tuple) -> tl.tuple:
-    """Merge a segment's softmax state into the running one."""
-    row_max = tl.maximum(state[1], segment[1])
-    state_scale, segment_scale = tl.exp2(state[1] - row_max), tl.exp2(segment[1] - row_max)
-    return (
-        tl.fma(state[0], state_scale[:, None], segment[0] * segment_scale[:, None]),
-        row_max,
-        tl.fma(state[2], state_scale, segment[2] * segment_scale),
-    )
-
-
-@triton.jit
-def finish(state: tl.tuple) -> tl.tensor:
-    """Normalise a softmax state into attention's output."""
-    return state[0] * (1.0 / state[2])[:, None]
-
-
-@triton.jit
 def _for_cache(query: tl.tensor, pool: tl.tensor) -> tl.tensor:
     """Give queries the type in which they meet the KV cache. From FP8, only float16 is one instruction away."""
     stored: tl.constexpr = pool.dtype.element_ty if pool.dtype.is_ptr() else pool.dtype
     return query.to(tl.float16) if stored.is_fp8() and query.dtype.is_bf16() else query
-
-
-@triton.jit
-def _first_key(position: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    """The first position in a token's sliding window."""
-    return tl.maximum(position + 1 - SHAPE.window, 0)
-
-
-@triton.jit
-def _own_values(SHAPE: tl.constexpr) -> tl.tuple:
-    """This program's KV head, and the first of that head's values that it sums."""
-    shares: tl.constexpr = (SHAPE.head_dim + SHAPE.value_dim - 1) // SHAPE.value_dim
-    return tl.program_id(0) // shares, tl.program_id(0) % shares * SHAPE.value_dim
 
 
 @triton.jit
@@ -198,7 +144,7 @@ def _load_page(
     With `POINTERS` only `tokens` are read, which pays where memory is the limit. Otherwise `pool` is a TMA descriptor,
     whose copies leave the registers to the arithmetic. GPUs before Hopper only emulate those.
     """
-    kv_head, _ = _own_values(SHAPE)
+    kv_head, _ = own_values(SHAPE)
     if POINTERS:
         slot, lane = tl.arange(0, SHAPE.page)[:, None], first_lane + tl.arange(0, WIDTH)[None, :]
         in_page = kv_head * SHAPE.head_stride + slot * SHAPE.head_dim + lane
@@ -206,6 +152,9 @@ def _load_page(
         page = tl.load(pool + block.to(tl.int64) * SHAPE.block_stride + in_page, mask, other=0.0)
     else:
         page = pool.load([block, kv_head, 0, first_lane]).reshape(SHAPE.page, WIDTH)
+    if page.dtype.is_fp8() and SHAPE.on_gpu:
+        # If Triton could see that these were FP8, it would give the narrow mma another order of summation.
+        page = tl.inline_asm_elementwise("", "=r,0", [page.to(tl.float16)], tl.float16, False, 2)
     return page
 
 
@@ -224,7 +173,7 @@ def _attend_segment(
     POINTERS: tl.constexpr,
 ) -> tl.tuple:
     """The online softmax over the positions from `start` to `end`, for queries that see up to their `last_keys`."""
-    slot, first_value = tl.arange(0, SHAPE.page), _own_values(SHAPE)[1]
+    slot, first_value = tl.arange(0, SHAPE.page), own_values(SHAPE)[1]
     acc, row_max, row_sum = empty_state(query.shape[0], SHAPE.value_dim)
     for index in range(start // SHAPE.page, tl.cdiv(end, SHAPE.page)):
         block, remaining = tl.load(blocks + index), end - index * SHAPE.page
@@ -235,15 +184,12 @@ def _attend_segment(
             if SHAPE.window:
                 visible &= slot[None, :] > (positions - index * SHAPE.page)[:, None] - SHAPE.window
             scores = tl.where(visible, scores, float("-inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, axis=1) * SHAPE.scale)
-        weights = tl.exp2(tl.fma(scores, SHAPE.scale, -new_max[:, None]))
-        decay = tl.exp2(row_max - new_max)
+        weights, decay, row_max = weigh(scores, tl.max(scores, axis=1), row_max, SHAPE)
         row_sum = tl.fma(row_sum, decay, tl.sum(weights, axis=1))
         page_values = _load_page(values, block, remaining, first_value, SHAPE.value_dim, SHAPE, POINTERS).to(
             query.dtype
         )
         acc = tl.dot(weights.to(query.dtype), page_values, acc * decay[:, None], input_precision="ieee")
-        row_max = new_max
     return acc, row_max, row_sum
 
 
@@ -262,28 +208,31 @@ def _attend_tiles(
     POINTERS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The prefill kernel: a program takes one KV head of one tile of tokens through their whole context."""
-    tile = tiles + tl.program_id(1) * 4
-    first_token, first_position, count = tl.load(tile), tl.load(tile + 2), tl.load(tile + 3)
+    """The prefill kernel: a program takes one KV head of half a tile's tokens through their whole context."""
+    tile, skipped = tiles + tl.program_id(1) // 2 * 4, tl.program_id(1) % 2 * (ROWS // SHAPE.group)
+    first_token, first_position = tl.load(tile) + skipped, tl.load(tile + 2) + skipped
+    count = tl.minimum(tl.load(tile + 3) - skipped, ROWS // SHAPE.group)
     blocks = block_table + tl.load(tile + 1) * SHAPE.table_stride
     row, lane = tl.arange(0, ROWS), tl.arange(0, SHAPE.padded_dim)[None, :]
-    kv_head, first_value = _own_values(SHAPE)
+    kv_head, first_value = own_values(SHAPE)
     token, head = row // SHAPE.group, kv_head * SHAPE.group + row % SHAPE.group
     offsets = ((first_token + token).to(tl.int64) * SHAPE.heads + head)[:, None] * SHAPE.head_dim
     await_inputs(OVERLAP)
+    if count <= 0:
+        return
 
     is_real = (token < count)[:, None]
     query = _for_cache(tl.load(queries + offsets + lane, is_real & (lane < SHAPE.head_dim), other=0.0), keys)
     positions, end = first_position + token, first_position + count
     unmasked_start, unmasked_end = 0, first_position // SEGMENT * SEGMENT
     if SHAPE.window:
-        positions, first_key = tl.minimum(positions, end - 1), _first_key(first_position, SHAPE)
-        unmasked_start = tl.minimum(tl.cdiv(_first_key(end - 1, SHAPE), SEGMENT) * SEGMENT, unmasked_end)
+        positions, first_key = tl.minimum(positions, end - 1), window_start(first_position, SHAPE)
+        unmasked_start = tl.minimum(tl.cdiv(window_start(end - 1, SHAPE), SEGMENT) * SEGMENT, unmasked_end)
     last_keys = positions
     if ahead is not None:
         last_keys += tl.load(ahead + first_token + token, token < count, other=0)
         end = tl.max(tl.where(token < count, last_keys + 1, 0))
-    state = _first_state(sinks, head, SHAPE, SHAPE.value_dim)
+    state = with_sinks(empty_state(ROWS, SHAPE.value_dim), sinks, head, SHAPE)
     if SHAPE.window:  # The segments in which some token's window begins.
         for start in range(first_key // SEGMENT * SEGMENT, unmasked_start, SEGMENT):
             begin, stop = tl.maximum(start, first_key), start + SEGMENT
@@ -318,7 +267,7 @@ def _attend_parts(
 ) -> None:
     """The split-KV decode kernel: a program takes one KV head of a part's tokens through one segment at a time."""
     row, lane = tl.arange(0, ROWS), tl.arange(0, SHAPE.padded_dim)
-    kv_head, first_value = _own_values(SHAPE)
+    kv_head, first_value = own_values(SHAPE)
     own_token, head = row // SHAPE.group, kv_head * SHAPE.group + row % SHAPE.group
     value = first_value + tl.arange(0, SHAPE.value_dim)[None, :]
     count = tl.load(parts)
@@ -332,12 +281,12 @@ def _attend_parts(
         mask = head_mask[:, None] & (lane < SHAPE.head_dim)[None, :]
         start = segment * SEGMENT
         if SHAPE.window:
-            start += _first_key(position, SHAPE) // SEGMENT * SEGMENT
+            start += window_start(position, SHAPE) // SEGMENT * SEGMENT
         offsets = ((token + own_token) * SHAPE.heads + head)[:, None] * SHAPE.head_dim + lane[None, :]
         query = _for_cache(tl.load(queries + offsets, mask, other=0.0), keys)
         end = tl.minimum(start + SEGMENT, position + tokens)
         if SHAPE.window:
-            start = tl.maximum(start, _first_key(position, SHAPE))
+            start = tl.maximum(start, window_start(position, SHAPE))
         positions = position + tl.minimum(own_token, tokens - 1)
         acc, row_max, row_sum = _attend_segment(
             query, positions, positions, keys, values, blocks, start, end, SHAPE, True, True
@@ -366,19 +315,19 @@ def _fold_parts(
     first, position = tl.load(first_parts + token), tl.load(positions + token)
     segments = position // SEGMENT + 1
     if SHAPE.window:
-        segments -= _first_key(position, SHAPE) // SEGMENT
+        segments -= window_start(position, SHAPE) // SEGMENT
     # Masks come from comparing vectors: Triton's interpreter can turn a broadcast scalar comparison into integers.
     head_mask = (head < SHAPE.heads) & (tl.full(head.shape, first, tl.int32) >= 0)
     mask = head_mask[:, None] & (lane < SHAPE.head_dim)[None, :]
     await_inputs(OVERLAP)
 
-    state = _first_state(sinks, head, SHAPE, SHAPE.padded_dim)
+    state = with_sinks(empty_state(TILE_HEADS, SHAPE.padded_dim), sinks, head, SHAPE)
     # Four at a time, so that their loads overlap. Folding an empty segment changes nothing.
     for base in range(0, segments, 4):
         for step in tl.static_range(4):
             part = partials + ((first + base + step) * SHAPE.heads + head) * (SHAPE.head_dim + 4)
             present = tl.full(head.shape, base + step, tl.int32) < segments
             acc = tl.load(part[:, None] + lane[None, :], mask & present[:, None], other=0.0)
-            row_max = tl.load(part + SHAPE.head_dim, head_mask & present, other=_NO_MAXIMUM)
+            row_max = tl.load(part + SHAPE.head_dim, head_mask & present, other=NO_MAXIMUM)
             state = fold(state, (acc, row_max, tl.load(part + SHAPE.head_dim + 1, head_mask & present, other=0.0)))
     tl.store(out + (token * SHAPE.heads + head)[:, None] * SHAPE.head_dim + lane[None, :], finish(state), mask)

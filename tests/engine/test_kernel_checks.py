@@ -12,7 +12,7 @@ from ekiden import LLM, SamplingParams, StartupError
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.engine.engine import Engine
 from ekiden.kernels import norm
-from ekiden.kernels.attention import mla, paged
+from ekiden.kernels.attention import mla, paged, paged_hopper
 from ekiden.kernels.gemm import matmul
 from ekiden.kernels.sampling import sample
 from tests.checkpoints import random_prompt
@@ -71,6 +71,22 @@ def test_attention_whose_split_form_differs_runs_by_tiles(checkpoint, monkeypatc
     assert "attention is not batch-invariant" in caplog.text
 
 
+@pytest.mark.gpu
+def test_hoppers_prefill_attention_is_left_out_if_it_differs(tiny, monkeypatch, caplog):
+    attend_tiles, prompts = paged_hopper.attend_tiles, [random_prompt(600, seed=1)]
+
+    def differing(queries, pages, places, tiles, sinks, out, shape):
+        attend_tiles(queries, pages, places, tiles, sinks, out, shape)
+        nudge(out)
+
+    with LLM(tiny, **GPU) as llm:
+        expected = llm.generate(prompts, PARAMS, progress=False)
+    monkeypatch.setattr(paged_hopper, "attend_tiles", differing)
+    with LLM(tiny, **GPU) as llm:
+        assert (llm.generate(prompts, PARAMS, progress=False), llm._engine.counts["matmul_fallbacks"]) == (expected, 1)
+    assert "Hopper's prefill attention is not batch-invariant" in caplog.text
+
+
 def plant_in_first_form(monkeypatch, kernel):
     """Makes a kernel's first form differ, whether it is asked for or chosen by the count of rows."""
     if kernel == "GEMM":
@@ -82,11 +98,11 @@ def plant_in_first_form(monkeypatch, kernel):
 
         monkeypatch.setattr(matmul, "gemm", differing)
     elif kernel == "grouped GEMM":
-        experts = importlib.import_module("ekiden.models.moe")
+        experts = importlib.import_module("ekiden.models.experts")
         original = experts.gemm
 
-        def differing(x, weight, gating, routes, height=None):
-            out = original(x, weight, gating, routes, height)
+        def differing(x, weight, gating, routes, height=None, **options):
+            out = original(x, weight, gating, routes, height, **options)
             return nudge(out) if routes.assignments is None else out
 
         monkeypatch.setattr(experts, "gemm", differing)

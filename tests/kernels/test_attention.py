@@ -4,10 +4,17 @@ import numpy as np
 import pytest
 import torch
 
-from ekiden.kernels.attention import paged
+from ekiden.kernels.attention import paged, paged_hopper
 from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces
-from ekiden.kernels.attention.metadata import Chunks, GpuAttentionMetadata, choose_split, list_parts, list_tiles
-from ekiden.kernels.attention.paged import PART_ROWS, TILE_ROWS, attend
+from ekiden.kernels.attention.metadata import (
+    Chunks,
+    GpuAttentionMetadata,
+    choose_split,
+    list_parts,
+    list_tiles,
+    tile_tokens,
+)
+from ekiden.kernels.attention.paged import PART_ROWS, attend
 from ekiden.kernels.attention.paged_torch import CpuAttentionMetadata
 from ekiden.kernels.attention.rope import rotate_and_cache_torch, rotate_and_cache_triton
 from ekiden.kernels.fp8 import FP8
@@ -54,7 +61,7 @@ class Context:
             part_tokens = max(1, PART_ROWS // self.group) if form == "shared parts" else 1
             parts, first_parts = list_parts(rows[:split], positions[:split], self.window, part_tokens)
             chunks = Chunks(*np.array([[0], [start], [len(rows) - split]], np.int32))
-            tiles = list_tiles(chunks, 0, TILE_ROWS // self.group)
+            tiles = list_tiles(chunks, 0, tile_tokens(self.group))
             partials = torch.full((6 * split + 1, heads, width + 4), torch.nan, device=self.device)
             metadata = GpuAttentionMetadata(*map(self._tensor, (parts, first_parts, tiles)), partials)
         return attend(self.queries[start:end].clone(), self.pages, places, metadata, self.sinks)
@@ -142,6 +149,7 @@ def test_the_loads_of_older_gpus_give_the_same_bits(device, half, monkeypatch):
     context = Context(560, 6, 2, 64, half, device)
     by_tma = context.run("tiles", 500, 550)
     monkeypatch.setattr(paged, "is_before_hopper", lambda _: True)
+    monkeypatch.setattr(paged_hopper, "is_hopper", lambda _: False)
     assert torch.equal(context.run("tiles", 500, 550), by_tma)
 
 
@@ -179,6 +187,31 @@ def test_on_a_gpu_a_tokens_bits_depend_on_neither_the_chunks_nor_the_kernel(
         assert torch.equal(context.run("tiles", start, end), whole[start:end])
         assert torch.equal(context.run("parts", start, end), whole[start:end])
         assert torch.equal(context.run("shared parts", start, end), whole[start:end])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "window", "fp8"), [(64, 128, False), (128, 0, True), (256, 0, False)])
+def test_hoppers_kernel_has_the_bits_of_the_plain_one(device, half, monkeypatch, width, window, fp8):
+    context = Context(1300, 12, 2, width, half, device, window, fp8)
+    context.sinks = torch.randn(12, device=device)
+    with monkeypatch.context() as patch:
+        patch.delattr(paged, "_attend_tiles")
+        on_hopper = context.run("tiles", 150, 1300)
+    monkeypatch.setattr(paged_hopper, "suits", lambda *_: False)
+    assert torch.equal(context.run("tiles", 150, 1300), on_hopper)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stored", "width", "suits"),
+    [
+        (torch.bfloat16, torch.bfloat16, 256, True), (torch.float16, FP8, 64, True), (torch.float32, FP8, 64, False),
+        (torch.bfloat16, FP8, 256, False), (torch.bfloat16, torch.bfloat16, 96, False),
+    ],
+)  # fmt: skip
+def test_hoppers_kernel_takes_only_what_it_can_hold_without_rounding(monkeypatch, dtype, stored, width, suits):
+    monkeypatch.setattr(paged_hopper, "is_hopper", lambda _: True)
+    pages, places = KVPages(*torch.empty(2, 1, 1, 64, width, dtype=stored)), TokenPlaces(None, None, None, 64)
+    assert paged_hopper.suits(torch.empty(1, 1, width, dtype=dtype), pages, places) is suits
 
 
 def test_a_stream_and_its_drafts_share_each_read_of_their_context():

@@ -6,7 +6,7 @@ import torch
 
 from ekiden.kernels.attention import dsa_indexer
 from ekiden.kernels.attention.kv_cache import LatentPages, TokenPlaces
-from ekiden.kernels.attention.metadata import Chunks, GpuAttentionMetadata, list_parts, list_tiles
+from ekiden.kernels.attention.metadata import Chunks, GpuAttentionMetadata, list_parts, list_tiles, tile_tokens
 from ekiden.kernels.attention.mla import LatentQueries, mla_attention
 from ekiden.kernels.attention.mla_rope import (
     RopeLayout,
@@ -14,7 +14,6 @@ from ekiden.kernels.attention.mla_rope import (
     rotate_rows_torch,
     rotate_rows_triton,
 )
-from ekiden.kernels.attention.paged import TILE_ROWS
 from ekiden.kernels.fp8 import FP8
 from ekiden.kernels.gemm.kernel import gemm
 from ekiden.kernels.gemm.matmul import matmul_by_head
@@ -42,7 +41,7 @@ def attend_on_device(queries, pages, places, selection, split):
     last_keys = positions[:split].clip(max=None if selection is None else selection.shape[1] - 1)
     runs = [run for run in np.split(positions[split:], np.flatnonzero(np.diff(positions[split:]) != 1) + 1) if len(run)]
     chunks = Chunks(*np.array([(0, run[0], len(run)) for run in runs], np.int32).reshape(-1, 3).T)
-    lists = *list_parts(np.zeros_like(last_keys), last_keys), list_tiles(chunks, split, max(1, TILE_ROWS // heads))
+    lists = *list_parts(np.zeros_like(last_keys), last_keys), list_tiles(chunks, split, tile_tokens(heads))
     parts, first_parts, tiles = (torch.from_numpy(array).to(places.rows.device) for array in lists)
     partials = torch.full((len(parts), heads, width + 4), torch.nan, device=parts.device)
     return mla_attention(queries, pages, places, GpuAttentionMetadata(parts, first_parts, tiles, partials), selection)

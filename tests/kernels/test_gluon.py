@@ -1,0 +1,34 @@
+"""The interpreter cannot run Gluon, and its API changes between versions. So these kernels are at least compiled."""
+
+import os
+import subprocess
+import sys
+
+PROGRAM = """
+import torch, triton
+from unittest.mock import Mock
+from triton.backends.compiler import GPUTarget
+from ekiden.kernels.attention import mla_hopper, paged_hopper
+from ekiden.kernels.attention.kv_cache import KVPages, LatentPages, TokenPlaces
+from ekiden.kernels.attention.softmax import Shape
+
+hopper = Mock(get_current_device=lambda: 0, get_current_target=lambda: GPUTarget("cuda", 90, 32))
+triton.runtime.driver.set_active(hopper)
+run = triton.JITFunction.run
+
+def compile_only(*arguments, **options):
+    kernel = run(*arguments, **options | {"warmup": True})
+    print("wgmma" in kernel.asm["ptx"] and kernel.metadata.shared <= 227 * 2**10)
+
+triton.JITFunction.run = compile_only
+ints, x = torch.zeros(1, 4, dtype=torch.int32), torch.zeros(1, 64, 512, dtype=torch.bfloat16)
+places, pages = TokenPlaces(ints, ints, ints, 64), KVPages(*torch.zeros(2, 1, 1, 64, 128, dtype=torch.float8_e4m3fn))
+paged_hopper.attend_tiles(x, pages, places, ints, x.float(), x, Shape(4, 0, 64, 4, 4, 128, 128, 1.0, 0, 100, 128))
+pages = LatentPages(x, x[..., :64])
+mla_hopper.attend_tiles(x, x, pages, places, ints, x, Shape(4, 0, 64, 16, 16, 512, 512, 1.0))
+"""
+
+
+def test_they_compile_for_hopper_and_fit_its_shared_memory(tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment, text=True).split() == ["True"] * 2

@@ -4,12 +4,11 @@ import argparse
 import statistics
 import time
 
-from ekiden.core.checkpoint import Checkpoint
+from step_profile import start_engine
+
 from ekiden.core.sampling import Sampling
 from ekiden.core.settings import EngineSettings
-from ekiden.engine.devices import use_device
 from ekiden.engine.engine import Engine
-from ekiden.engine.plan import plan_workers
 from ekiden.scheduler.sequence import Sequence
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 1024, 128
@@ -39,10 +38,7 @@ def host_seconds(engine: Engine, streams: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    checkpoint = Checkpoint(parser.parse_args().model)
-    (plan,) = plan_workers(checkpoint, EngineSettings(), [True])
-    engine = Engine(checkpoint, plan)
-    use_device(plan.device)
+    engine = start_engine(parser.parse_args().model, EngineSettings())
     for streams in 1, 64:
         print(f"{streams} streams: {host_seconds(engine, streams) * 1e3:.2f} ms")
 

@@ -39,7 +39,7 @@ _MOONLIGHT_16B_A3B = _COMMON | {
 _QWEN3_5 = {
     "vocab_size": 248_320, "max_position_embeddings": 40_960, "bos_token_id": 0, "eos_token_id": 1, "head_dim": 256,
     "num_attention_heads": 16, "linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
+    "linear_value_head_dim": 128, "mamba_ssm_dtype": "float32",
     "rope_parameters": {
         "rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10],
         "mrope_interleaved": True,

@@ -93,6 +93,9 @@ def find_family(checkpoint: Checkpoint) -> tuple[Family, PreTrainedConfig]:
     for layer in text.per_layer_config if text.is_heterogeneous else [text]:
         _check_sizes(checkpoint.name, layer, [*_SIZES, *(name for name in _OPTIONAL_SIZES if getattr(layer, name, 0))])
     _check_sizes(checkpoint.name, config, _SIZES if vision else ())
+    for name, value in vars(text).items():
+        if name.endswith(("_eps", "_epsilon")) and isinstance(value, float) and not 0 <= value < 1:
+            raise StartupError(f"the config.json of {checkpoint.name} is not valid: {name} must be from 0 to below 1")
     _check_layers(text, family)
     return family, text
 

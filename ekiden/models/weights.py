@@ -21,6 +21,8 @@ from ekiden.parallel.ranks import Ranks
 
 _ALIGNMENT = 256
 _SWIZZLE_BYTES = 4 * 2**20  # At a time, as no budget counts the several times as many that swizzling takes.
+# No trained weight comes near this. One that does overflows a norm, which then gives zeros and not NaN.
+_LARGEST_WEIGHT = 2.0**40
 _SINGLE_RANK = Ranks()
 _LOADING = "loading tensors"
 
@@ -189,20 +191,23 @@ def _make(part: Part, files: Mapping[str, StoredTensor], first_file: Any) -> tor
 
 
 def _copy_finite(target: torch.Tensor, values: torch.Tensor, stored: StoredTensor) -> None:
-    """Convert the values into their place, and refuse NaN and infinity, also where the conversion makes them."""
+    """Convert the values into their place, and refuse NaN, infinity and what would overflow, also in the conversion."""
     target[:] = values
-    if _is_finite(target):
+    limit = _LARGEST_WEIGHT if stored.name.endswith(("weight", "bias", "_proj")) else math.inf
+    if _largest(target) < limit:
         return
-    if _is_finite(values):
-        dtype = str(target.dtype).removeprefix("torch.")
-        raise StartupError(f"{stored.name} in {stored.path} holds a value too large for {dtype}. Change --dtype")
-    raise StartupError(f"{stored.name} in {stored.path} holds a value that is not finite")
+    if not (largest := _largest(values)) < math.inf:
+        raise StartupError(f"{stored.name} in {stored.path} holds a value that is not finite")
+    if largest >= limit:
+        raise StartupError(f"{stored.name} in {stored.path} holds a value of {largest:.0e}, so the file is damaged")
+    dtype = str(target.dtype).removeprefix("torch.")
+    raise StartupError(f"{stored.name} in {stored.path} holds a value too large for {dtype}. Change --dtype")
 
 
-def _is_finite(values: torch.Tensor) -> bool:
-    """Whether all values are finite. It uses reductions, which need no memory of the tensor's size."""
+def _largest(values: torch.Tensor) -> float:
+    """The largest magnitude, or NaN. It uses reductions, which need no memory of the tensor's size."""
     if not (values.numel() and values.is_floating_point()):
-        return True
-    if values.dtype is torch.float8_e4m3fn:  # Its NaNs are the greatest byte of each sign.
-        return bool(values.view(torch.int8).amax() < 0x7F and values.view(torch.uint8).amax() < 0xFF)
-    return bool(values.amin().isfinite() and values.amax().isfinite())
+        return 0.0
+    if values.dtype is torch.float8_e4m3fn:  # Its NaNs are the greatest byte of each sign, and the rest are small.
+        return 0.0 if values.view(torch.int8).amax() < 0x7F and values.view(torch.uint8).amax() < 0xFF else math.nan
+    return float(torch.maximum(-values.amin(), values.amax()))

@@ -34,6 +34,20 @@ def test_a_weight_that_is_not_finite_is_refused_by_name(tiny, tmp_path, device, 
         start(model, device)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("name", ["model.layers.1.mlp.down_proj.weight", EMBEDDING])
+def test_a_flipped_bit_of_an_exponent_is_refused_by_name(tiny, tmp_path, name, dtype):
+    model = edit_checkpoint(tiny, tmp_path / "model", lambda t: t[name].view(torch.int16)[3, 5].bitwise_xor_(0x4000))
+    with pytest.raises(StartupError, match=f"{name} in .* the file is damaged"):
+        start(model, "cpu", dtype=dtype)
+
+
+@pytest.mark.parametrize("eps", [float("inf"), float("nan"), -1e-6])
+def test_an_epsilon_that_would_spoil_every_norm_is_refused(tiny, tmp_path, eps):
+    with pytest.raises(StartupError, match="rms_norm_eps must be"):
+        start(edit_checkpoint(tiny, tmp_path / "model", rms_norm_eps=eps), "cpu")
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_weight_that_the_dtype_cannot_hold_is_refused_by_name(tiny, tmp_path, device):
     model = edit_checkpoint(tiny, tmp_path / "model", lambda tensors: tensors[HEAD][3, 3].fill_(1e5))

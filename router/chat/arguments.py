@@ -44,6 +44,12 @@ def read_arguments(texts: Mapping[str, str], schema: Resolver) -> Arguments:
     return {key: read_value(text, [v for option in fitting for v in option[key]]) for key, text in texts.items()}
 
 
+def declared_arguments(schema: Resolver) -> set[str]:
+    with suppress(TooComplexError):
+        return {key for parent in schema.objects for key in parent.keys}
+    return set()
+
+
 def types_of_argument(schema: Resolver, key: str) -> set[str] | None:
     """Return the types that an argument may have, or None if they depend on the other arguments."""
     with suppress(TooComplexError):

@@ -30,7 +30,7 @@ class CallDraft:
         self.position, self.id, self.name = position, "", ""
         self.status: CallStatus = "in_progress"
         self.resume_at = 0  # The place in the model's text up to which it has been released.
-        self.is_doubtful = False  # Whether another call may have begun within it. Then it releases no more.
+        self.is_doubtful = False  # Whether a value seems to hold a call's start or end. Then it releases no more.
         self._written: list[str] = []
         self._released = self._released_length = self._sent = 0  # The first and last count those pieces.
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 import orjson
 
 from ekiden.core.schemas.resolver import Resolver
-from ekiden.router.chat.arguments import JSON, PYTHON_WORDS, read_arguments, types_of_argument
+from ekiden.router.chat.arguments import JSON, PYTHON_WORDS, declared_arguments, read_arguments, types_of_argument
 from ekiden.router.chat.cursor import Cursor, MalformedError, Reading
 from ekiden.router.chat.draft import CallDraft
 from ekiden.router.chat.formats import Pair
@@ -24,9 +24,13 @@ _BRACKETS = {"[": "array", "{": "object"}
 class PairReader:
     """A string is copied as it comes. Any other value waits for its end, as only that shows its type."""
 
-    def __init__(self, cursor: Cursor, pair: Pair, sees_call: Callable[[], Reading[bool]], constrained: bool) -> None:
-        self._cursor, self._pair, self._sees_call = cursor, pair, sees_call
+    def __init__(
+        self, cursor: Cursor, pair: Pair, ending: str, sees_call: Callable[[], Reading[bool]], constrained: bool
+    ) -> None:
+        """`ending` is the markup that ends a call."""
+        self._cursor, self._pair, self._ending, self._sees_call = cursor, pair, ending, sees_call
         self._constrained = constrained
+        self._unwritten: set[str] = set()  # The arguments that the tool declares, and this call has not yet had.
         self._json = JsonReader(cursor, sees_call)
         # One line break on either side belongs to the markup, and all other space to the value.
         closing = pair.after.strip()
@@ -34,9 +38,10 @@ class PairReader:
 
     def copy(self, draft: CallDraft, schema: Resolver) -> Reading[None]:
         texts: dict[str, str] = {}
-        separator = "{"
+        separator, self._unwritten = "{", declared_arguments(schema)
         while (yield from self._cursor.take_markup(self._pair.before)):
             key, marked = yield from self._read_key()
+            self._unwritten.discard(key)
             types = marked or types_of_argument(schema, key)
             if types is None:  # In a union, a later tag may decide.
                 texts[key] = (yield from self._read_value(CallDraft(), set(_BRACKETS.values()))) or ""
@@ -73,14 +78,14 @@ class PairReader:
         while True:
             if not (text := (yield from cursor.take_some(_PLAIN))):
                 end = cursor.at
-                if (yield from self._take_closing()):
+                if (yield from self._take_closing()) or (not saw_call and (yield from self._sees_next_argument())):
                     break
                 if not (text := (yield from cursor.peek())) or (
                     saw_call and (yield from cursor.sees(self._pair.before))
                 ):
                     raise MalformedError  # The value was never closed, and the next closing is a later call's.
                 saw_call = saw_call or (text == "<" and (yield from self._sees_call()))
-                draft.is_doubtful |= saw_call
+                draft.is_doubtful |= saw_call or (text == "<" and (yield from self._sees_ending()))
                 cursor.at += 1
             if not is_decided and cursor.at - start >= _DECIDING_CHARACTERS:
                 is_decided, text = True, cursor.text[start : cursor.at]
@@ -105,6 +110,26 @@ class PairReader:
             raise MalformedError
         cursor.at, cursor.ran_out = start, False
         return None
+
+    def _sees_next_argument(self) -> Reading[bool]:
+        """Whether an argument that is still to come begins here. Models sometimes leave out the closing before it."""
+        cursor, start, found = self._cursor, self._cursor.at, False
+        if self._constrained or not self._unwritten:
+            return False
+        if "\n" in self._pair.after:
+            yield from cursor.take("\n")
+        if (yield from cursor.take(self._pair.before)):
+            with suppress(MalformedError):
+                found = (yield from self._read_key())[0] in self._unwritten
+        cursor.at = start
+        return found
+
+    def _sees_ending(self) -> Reading[bool]:
+        """Whether the call seems to end within a value. If that is never closed, the rest must still become prose."""
+        cursor, start = self._cursor, self._cursor.at
+        found = not self._constrained and (yield from cursor.take_markup(self._ending))
+        cursor.at = start
+        return found
 
     def _take_closing(self) -> Reading[bool]:
         for closing in self._closings:

@@ -31,6 +31,7 @@ class CallParser:
         A call that a grammar has `constrained` can only be cut off, and what looks like another within it is text.
         """
         self.prose: list[str] = []  # What stands before each call, and at the end what follows the last.
+        self.spans: list[range] = []  # Of the completed calls, in the text.
         self._format, self._schemas, self._constrained = format_, schemas, constrained
         self._most_calls = math.inf if parallel else 1
         self._schema = cache(lambda name: Resolver(orjson.loads(schemas.get(name, b"null")) or {}))
@@ -38,7 +39,7 @@ class CallParser:
         self._plain = re.compile(f"[^{re.escape(''.join(initials))}]*")
         self._cursor = cursor = Cursor()
         self._json = (GemmaReader if format_.is_gemma else JsonReader)(cursor, self._sees_rival)
-        self._pairs = PairReader(cursor, format_.pair, self._sees_rival, constrained) if format_.pair else None
+        self._pairs = format_.pair and PairReader(cursor, format_.pair, format_.after, self._sees_rival, constrained)
         self._drafts: list[CallDraft] = []
         self._unsent = 0  # The first of those with more to send.
         self._prose_start, self._opening = 0, 0
@@ -98,6 +99,7 @@ class CallParser:
                     return
             else:
                 self._end(draft, "completed")
+                self.spans.append(range(start, cursor.at))
                 next_in_list = yield from self._skip_punctuation()
                 self._prose_start = cursor.at
 
@@ -150,6 +152,11 @@ class CallParser:
             if not name or cursor.ran_out:
                 raise MalformedError
             yield from cursor.expect(form.between)
+            if form.pair and not form.between.strip() and name not in self._schemas:
+                # Nothing but its arguments tells such a call from prose about the markup.
+                yield from cursor.skip_space()
+                if not (yield from cursor.sees(form.pair.before)):
+                    raise MalformedError
             draft.name = name
             if self._pairs:
                 yield from self._pairs.copy(draft, self._schema(name))

@@ -1,6 +1,7 @@
 """Divides an answer's text into reasoning, content and tool calls. How the text is cut into pieces changes nothing."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -23,6 +24,7 @@ class Stage(Enum):
     UNDECIDED = auto()  # Whether the model will reason.
     REASONING = auto()
     DRAFT = auto()  # Calls within the reasoning. They count only if it is never closed.
+    DOUBT = auto()  # Such a call has the reasoning's end in an argument, unless it is never completed.
     CONTENT = auto()
     CALLS = auto()
 
@@ -190,9 +192,12 @@ class Splitter:
             reasoning, held, marker = self._take_until(held, self._expected.reasoning_ends)
             self._stage = Stage.DRAFT if marker else Stage.REASONING
         if self._stage is Stage.DRAFT and self._think.end in held:
-            draft, _, held = held.partition(self._think.end)
-            reasoning += draft.rstrip()
-            self._enter(Stage.CONTENT, held)
+            draft, _, rest = held.partition(self._think.end)
+            drafted = self._parse_apart(draft).calls if draft.strip() else []
+            if drafted and drafted[-1].status == "incomplete":
+                self._stage = Stage.DOUBT
+            else:
+                reasoning, held = reasoning + draft.rstrip(), self._enter(Stage.CONTENT, rest)
         if self._stage is Stage.CONTENT:
             content, held = self._take_content(held)
         if self._stage is Stage.CALLS:
@@ -204,6 +209,8 @@ class Splitter:
     def finish(self, cut_off: bool = False, stopped: bool = False) -> Split:
         """Return the rest. Reasoning that is `cut_off` made no call. A request's stop cuts off only a call."""
         held = "".join(self._held)
+        if self._stage is Stage.DOUBT:
+            return self._settle_doubt(held, cut_off, stopped)
         if not (self._stage is Stage.CALLS or (self._stage is Stage.DRAFT and not cut_off)):
             return Split(held.rstrip()) if self.is_reasoning else Split(content=held)
         pieces = self._parser.finish(held, cut_off or stopped)
@@ -215,8 +222,31 @@ class Splitter:
             return Split(lead, "", pieces, epilogue[1:])
         return Split("", lead, pieces, epilogue if self._begun or first.strip() else epilogue[1:])
 
+    def _settle_doubt(self, held: str, cut_off: bool, stopped: bool) -> Split:
+        """Finish an answer whose reasoning ends at the first closing outside any completed call."""
+        spans, closings = self._parse_apart(held).spans, re.finditer(re.escape(self._think.end), held)
+        starts = [span.start for span in spans]
+        for closing in closings:
+            index = bisect_right(starts, closing.start())
+            if not index or closing.start() not in spans[index - 1]:
+                self._held = []
+                first = self.add(self._enter(Stage.CONTENT, held[closing.end() :]))
+                last = self.finish(cut_off, stopped)
+                reasoning = held[: closing.start()].rstrip()
+                return Split(reasoning, first.content + last.content, [*first.calls, *last.calls], last.epilogue)
+        self._stage = Stage.DRAFT
+        return self.finish(cut_off, stopped)
+
+    def _parse_apart(self, text: str) -> CallParser:
+        """Read a text as if it were cut off there, with a parser of its own."""
+        (parser := self._new_parser()).finish(text, cut_off=True)
+        return parser
+
     @cached_property
     def _parser(self) -> CallParser:
+        return self._new_parser()
+
+    def _new_parser(self) -> CallParser:
         expected = self._expected
         assert expected.format
         schemas = {tool.name: tool.schema for tool in expected.tools}
@@ -228,6 +258,8 @@ class Splitter:
 
     def _may_advance(self, text: str) -> bool:
         """False if the latest piece can settle nothing, which saves reading all that is held again."""
+        if self._stage is Stage.DOUBT:
+            return False
         if self._stage is Stage.DRAFT:
             end = self._think.end
             return end in "".join(piece[-len(end) - len(text) :] for piece in self._held[-len(end) :])

@@ -130,6 +130,15 @@ NESTED = [
     (CHAT, "logprobs", {"thinking_token_budget": 2, "logprobs": True}),
     (CHAT, "tools.0.strict", {"tools": [{"function": {"name": "f"}, "strict": True}]}),
     (CHAT, "tools.0.function.input_schema", {"tools": [{"function": {"name": "f", "input_schema": {}}}]}),
+    (RESPONSES, "tools.0.input_schema", {"tools": [{"type": "function", "name": "f", "input_schema": {}}]}),
+    (RESPONSES, "tools.0.function", {"tools": [{"type": "function", "name": "f", "function": {"parameters": {}}}]}),
+    (RESPONSES, "input.1.content", {"input": [*ASK, {"type": "function_call_output", "content": "a"}]}),
+    (RESPONSES, "input.0.output", {"input": user(output="a")}),
+    (CHAT, "text", {"text": {"format": {"type": "json_object"}}}),
+    (RESPONSES, "output_config", {"output_config": {"format": {"type": "json_object"}}}),
+    (COMPLETIONS, "output_format", {"output_format": {"type": "json_object"}}),
+    (COMPLETIONS, "tool_choice", {"tool_choice": "required"}),
+    (MESSAGES, "parallel_tool_calls", {"parallel_tool_calls": False}),
     (CHAT, "json_schema", {"json_schema": {"not": {"const": 1}}}),
     (MESSAGES, "messages.0.content.0.signature",
      {"messages": user(content=[{"type": "thinking", "thinking": "", "signature": "ekiden:é"}])}),
@@ -319,10 +328,10 @@ def test_a_tools_examples_and_output_schema_reach_the_prompt(thinker):
     def length_with(description):
         return prompt_length(thinker, CHAT, tools=[{"function": {"name": "a", "description": description}}])
 
-    tool = {"name": "a", "description": "b", "input_schema": {}, "input_examples": [{"c": 1}]}
-    assert prompt_length(thinker, MESSAGES, tools=[tool]) == length_with('b\nExample input: {"c":1}')
-    tool = {"type": "function", "name": "a", "output_schema": {"type": "string"}}
-    assert prompt_length(thinker, RESPONSES, tools=[tool]) == length_with('Output schema: {"type":"string"}')
+    tool = {"name": "a", "description": "b", "input_examples": [{"c": 1}], "output_schema": {"type": "string"}}
+    forms = {CHAT: {"function": tool}, MESSAGES: tool | {"input_schema": {}}, RESPONSES: tool | {"type": "function"}}
+    expected = length_with('b\nOutput schema: {"type":"string"}\nExample input: {"c":1}')
+    assert [prompt_length(thinker, route, tools=[form]) for route, form in forms.items()] == [expected] * 3
 
 
 def test_a_system_message_is_cleared_at_the_next_user_message_if_it_asks(thinker):

@@ -70,6 +70,45 @@ def test_a_call_in_reasoning_that_is_closed_or_cut_off_is_only_a_draft(form):
 
 
 @every_format
+def test_the_reasonings_closing_within_a_whole_call_is_part_of_its_argument(form):
+    call = ("f", {"text": "s.split('</think>')[1]"})
+    assert read(form, f"So.\n{form.write([call])}\nDone.", "<think>") == ("So.", "Done.", [call])
+    draft = f"Maybe {form.write([call])} or not."
+    assert read(form, f"{draft}</think>Yes.\n{form.write([G])}\nDone.", "<think>") == (draft, "Yes.\nDone.", [G])
+    assert read(form, f"{malformed(form)}</think>No.\n{form.write([F])}", "<think>") == (malformed(form), "No.", [F])
+
+
+@pytest.mark.parametrize("form", [form for form in FORMATS.values() if form.pair])
+@pytest.mark.parametrize("first", [{"text": "a.py"}, {"text": "long\n" * 20}, {"count": 3}, {"list": [1]}])
+def test_an_argument_whose_closing_is_left_out_ends_where_the_next_begins(form, first):
+    call, closing = ("f", first | {"flag": True}), form.pair.after.strip()
+    answer = form.write([call]).replace(f"\n{closing}" if form.pair.after[0] == "\n" else closing, "", 1)
+    assert read(form, answer) == ("", "", [call])
+
+
+@unquoted_formats
+@pytest.mark.parametrize("key", ["text", "count", "undeclared"])
+def test_the_markup_of_any_other_argument_stays_in_a_value(form, key):
+    call = ("f", {"count": 1, "text": f"a\n{form.pair.before}{key}{form.pair.between}b"})
+    assert read(form, form.write([call])) == ("", "", [call])
+
+
+@unquoted_formats
+def test_prose_after_a_long_value_that_is_never_closed_stays_content(form):
+    answer = form.write([("f", {"text": "a" * 70})]).replace(form.pair.after, "") + "\nAll done!"
+    _, content, calls = read(form, answer)
+    assert (content.endswith("\nAll done!"), calls) == (True, [("f", '{"text":"' + "a" * 70)])
+
+
+@pytest.mark.parametrize("form", [FORMATS["GLM 4.5"], FORMATS["GLM 5"]])
+def test_prose_about_the_markup_calls_no_tool(form):
+    for answer in "Calls go between <tool_call> and </tool_call> tags.", "Write <tool_call>...</tool_call>.":
+        assert read(form, answer) == ("", answer, [])
+    assert split(expect(form, TOOLS), "Use a <tool_call> tag ", cut_off=True) == ("", "Use a <tool_call> tag ", [])
+    assert read(form, form.write([("unknown", {"a": "b"})])) == ("", "", [("unknown", {"a": "b"})])
+
+
+@every_format
 def test_calls_beyond_the_one_allowed_stay_text(form):
     answer = f"{form.write([F])}\nAlso: {form.write([G])}"
     assert read(form, answer, choice=ToolChoice(parallel=False)) == ("", f"Also: {form.write([G])}", [F])

@@ -26,7 +26,8 @@ from ekiden.router.gateways.http.body import GenerationBody
 from ekiden.router.gateways.http.fields import Fields, Many, Text, required, text_as_parts
 from ekiden.router.gateways.http.output_format import PLAIN_TEXT, OutputFormat
 from ekiden.router.gateways.http.reasoning import ReasoningOptions
-from ekiden.router.gateways.http.reply import as_text
+from ekiden.router.gateways.http.tool_details import ToolDetails
+from ekiden.router.gateways.http.unsupported_fields import GENERATION_FIELDS
 from ekiden.router.inputs.image_files import ImageSource
 from ekiden.router.request import Request
 
@@ -34,24 +35,18 @@ from ekiden.router.request import Request
 _SERVER_TOOLS = "web_search_", "web_fetch_", "code_execution_", "tool_search_tool_", "advisor_", "mcp_toolset"
 # Claude Code opens its system prompt with a line for billing. It changes, and would spoil the prefix cache.
 _ATTRIBUTION = re.compile(r"x-anthropic-billing-header:.*\n*")
-_MAX_INPUT_EXAMPLES = 64
 
 
-class CustomTool(Fields):
+class CustomTool(ToolDetails):
     unsupported: ClassVar[Unsupported] = {"allowed_callers": (["direct"], [])}
 
     type: Literal["custom"] = "custom"
     name: ToolName
-    description: Text | None = None
     input_schema: JsonObject
-    input_examples: Annotated[Many[JsonObject], Field(max_length=_MAX_INPUT_EXAMPLES)] = []
     strict: bool = False
 
     def read(self) -> Tool:
-        """Convert it to a `Tool`. Templates have no place for the examples but the description."""
-        lines = self.description, *(f"Example input: {as_text(example)}" for example in self.input_examples)
-        description = "\n".join(filter(None, lines))
-        return Tool(name=self.name, description=description, parameters=self.input_schema, strict=self.strict)
+        return Tool(name=self.name, description=self.full_description, parameters=self.input_schema, strict=self.strict)
 
 
 def _without_server_tools(tools: object) -> object:
@@ -188,6 +183,8 @@ class OutputConfig(MessageConfig):
 
 
 class MessagesBody(GenerationBody, ReasoningOptions):
+    unsupported: ClassVar[Unsupported] = GENERATION_FIELDS | {"parallel_tool_calls": (True,)}
+
     messages: Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: Contents = []
     tools: Annotated[Many[CustomTool | None], Field(max_length=MAX_TOOLS), BeforeValidator(_without_server_tools)] = []

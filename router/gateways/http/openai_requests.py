@@ -13,6 +13,7 @@ from ekiden.router.chat.conversation import MAX_MESSAGES, MAX_TOOLS, Conversatio
 from ekiden.router.gateways.http.body import Body, GenerationBody
 from ekiden.router.gateways.http.fields import Fields, Many, Text, UnlessEmpty, agreed, required, text_as_parts
 from ekiden.router.gateways.http.reasoning import ReasoningOptions
+from ekiden.router.gateways.http.tool_details import ToolDetails
 from ekiden.router.gateways.http.unsupported_fields import GENERATION_FIELDS, PROMPT_FIELDS
 from ekiden.router.inputs.image_files import ImageSource
 from ekiden.router.inputs.processor_options import DetailLevel, read_level
@@ -154,8 +155,11 @@ class Message(Fields):
         return Turn(role, parts, reasoning or "", calls, self.tool_call_id, self.name, self.is_error)
 
 
-class Function(Tool, Fields):
+class Function(ToolDetails, Tool):
     unsupported: ClassVar[Unsupported] = {"input_schema": NULL}
+
+    def read(self) -> Tool:
+        return self.model_copy(update={"description": self.full_description})
 
 
 class FunctionTool(Fields):
@@ -206,7 +210,7 @@ class Chat(ToolOptions, ReasoningOptions):
         return Conversation(
             [message.read(f"messages.{index}") for index, message in enumerate(self.messages)],
             self.template_variables(),
-            [tool.function for tool in self.tools],
+            [tool.function.read() for tool in self.tools],
             self.read_choice(),
             "last turn" if self.continue_final_message else "new turn" if self.add_generation_prompt else "none",
         )

@@ -84,7 +84,11 @@ class Item(Fields):
             return Turn("assistant", [], calls=[ToolCall(self.call_id, name, arguments)])
         if self.type == "reasoning":
             return Turn("assistant", [], "".join(part.text or "" for part in self.content or self.summary))
-        if self.type in ("function_call_output", "custom_tool_call_output"):
+        is_result = self.type in ("function_call_output", "custom_tool_call_output")
+        if self.content if is_result else self.output:
+            wrong, right = ("content", "output") if is_result else ("output", "content")
+            raise InvalidRequestError(f"{place}.{wrong}", f"belongs in {right}, for an item of the type {self.type}")
+        if is_result:
             parts = [part.read(f"{place}.output.{at}") for at, part in enumerate(self.output)]
             name = prompt_name(self.namespace, self.name) if self.name else ""
             return Turn("tool", parts, answers=self.call_id, name=name, is_error=self.is_error)

@@ -5,11 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ekiden.core.constraints import JsonObject
-from ekiden.core.unsupported import FALSE, Unsupported
+from ekiden.core.unsupported import FALSE, NULL, Unsupported
 from ekiden.router.chat.conversation import MAX_TOOLS, Tool, ToolName
 from ekiden.router.gateways.http.fields import Fields, Many, Text, required
-from ekiden.router.gateways.http.reply import CUSTOM_INPUT, ClientTool, Json, as_text
+from ekiden.router.gateways.http.reply import CUSTOM_INPUT, ClientTool, Json
+from ekiden.router.gateways.http.tool_details import ToolDetails
 
 # Only OpenAI can run these. Some types go on with a version.
 _HOSTED = (
@@ -30,21 +30,24 @@ class InputFormat(Fields):
     definition: Text = ""
 
 
-class MemberTool(Tool, Fields):
+class MemberTool(ToolDetails, Tool):
     """A function, or a custom tool, which takes one text."""
 
-    unsupported: ClassVar[Unsupported] = {"allowed_callers": (["direct"], []), "async": FALSE}
+    unsupported: ClassVar[Unsupported] = {
+        "allowed_callers": (["direct"], []),
+        "async": FALSE,
+        "input_schema": NULL,
+        "function": NULL,
+    }
 
     type: Literal["function", "custom"]
-    output_schema: JsonObject | None = None
     format: InputFormat = InputFormat()
 
     def read(self, namespace: str, about_namespace: str | None) -> Tool:
         """Convert it to a `Tool`. Templates have no place but the description for what else it says."""
         lines = (
             about_namespace,
-            self.description,
-            f"Output schema: {as_text(self.output_schema)}" if self.output_schema else "",
+            self.full_description,
             self.format.definition
             and f"The input follows this {self.format.syntax} grammar:\n{self.format.definition}",
         )

@@ -52,8 +52,12 @@ GENERATION_FIELDS: Unsupported = PROMPT_FIELDS | {
     # Some of Ekiden's own routes honour these.
     "echo": FALSE,
     "logprobs": FALSE,
+    "output_config": EMPTY,
+    "output_format": (*EMPTY, {"type": "text"}),
     "prompt_logprobs": NULL,
+    "text": (*EMPTY, {"format": {"type": "text"}}),
     "thinking_token_budget": (-1,),
+    "tool_choice": ("none", "auto"),
     "top_logprobs": (0,),
     # OpenAI
     "audio": NULL,

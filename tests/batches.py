@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from ekiden.cli import run_batch as module
 
 app = typer.Typer(pretty_exceptions_enable=False)
-app.command(context_settings=module.CONTEXT_SETTINGS)(module.run_batch)
+app.command(cls=module.BatchCommand)(module.run_batch)
 
 
 def completion(custom_id, **fields):

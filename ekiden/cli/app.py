@@ -35,7 +35,7 @@ from ekiden.cli.flags import (
 )
 from ekiden.cli.model_source import ModelSource
 from ekiden.cli.plan import plan
-from ekiden.cli.run_batch import CONTEXT_SETTINGS, run_batch
+from ekiden.cli.run_batch import BatchCommand, run_batch
 from ekiden.cli.services import load_service
 from ekiden.cli.status import status
 from ekiden.cli.verify import verify
@@ -261,7 +261,7 @@ def quantize(
 
 app.command()(bench)
 app.command()(chat)
-app.command(context_settings=CONTEXT_SETTINGS)(run_batch)
+app.command(cls=BatchCommand)(run_batch)
 app.command()(status)
 app.command()(verify)
 

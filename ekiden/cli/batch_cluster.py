@@ -12,13 +12,16 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
+from itertools import zip_longest
 
+from ekiden.cli.config_file import read_config
 from ekiden.cli.flags import LOOPBACK
 from ekiden.core.errors import EkidenError
 from ekiden.core.logs import LEVEL_VARIABLE
+from ekiden.core.vllm_names import TABLE, Renamed
 
 # These would open the cluster to others, or join it to another one.
-_FIXED_FLAGS = "host", "port", "grpc-port", "redis", "tls-cert", "tls-key"
+_FIXED_SETTINGS = "host", "port", "grpc_port", "api_key", "redis", "tls_cert", "tls_key"
 _START_SECONDS = 6 * 3600  # It may have to download the model.
 _STOP_SECONDS = 15
 _PR_SET_PDEATHSIG = 1
@@ -34,10 +37,22 @@ class Server:
 
 
 def check_serve_arguments(arguments: list[str]) -> None:
-    for argument in arguments:
-        name = argument.partition("=")[0]
-        if name.startswith("--") and name[2:].replace("_", "-") in _FIXED_FLAGS:
-            raise EkidenError(f"run-batch takes no {name}, as its own cluster is private. --url names a running one")
+    """Refuse what would make the cluster less than private, on the command line or in its config file."""
+    refused, path = [], os.environ.get("EKIDEN_CONFIG")
+    for argument, following in zip_longest(arguments, arguments[1:]):
+        flag, _, value = argument.partition("=")
+        if flag.startswith("--") and _is_fixed(flag[2:].replace("-", "_")):
+            refused.append(flag)
+        path = value or following if flag == "--config" else path
+    refused += [
+        f"{name.replace('_', '-')} in {path}" for name in (read_config(path) if path else ()) if _is_fixed(name)
+    ]
+    if refused:
+        raise EkidenError(f"run-batch takes no {refused[0]}, as its own cluster is private. --url names a running one")
+
+
+def _is_fixed(name: str) -> bool:
+    return (row.setting if isinstance(row := TABLE.get(name), Renamed) else name) in _FIXED_SETTINGS
 
 
 @contextmanager
@@ -46,7 +61,7 @@ def private_cluster(arguments: list[str]) -> Iterator[Server]:
     with socket.create_server((LOOPBACK, 0)) as http, socket.create_server((LOOPBACK, 0)) as grpc:
         port, grpc_port = http.getsockname()[1], grpc.getsockname()[1]
     api_key = secrets.token_hex()
-    fixed = {f"EKIDEN_{name.upper().replace('-', '_')}" for name in _FIXED_FLAGS}
+    fixed = {f"EKIDEN_{name.upper()}" for name in _FIXED_SETTINGS}
     inherited = {name: value for name, value in os.environ.items() if name not in fixed}
     # At the level info, a line for each request would bury the progress.
     environment = {LEVEL_VARIABLE: "warning"} | inherited | {"EKIDEN_API_KEY": api_key}

@@ -63,7 +63,7 @@ class ModelCommand(TyperCommand):
             os.environ.update({variable: value for variable, value in chosen.items() if value})
             start_logging(str(self.name))
             for note in notes:
-                log.info("%s", note)
+                log.warning("%s", note)
         return super().invoke(ctx)
 
     def _split(self, args: list[str]) -> _Words:
@@ -95,7 +95,9 @@ class ModelCommand(TyperCommand):
             raise StartupError(f"{flag} needs a value")
         values = [value if has_value else rest.popleft()]
         if takes == "value":
-            earlier = words.flags[name] if isinstance(words.flags.get(name), dict) else {}
+            if name in words.flags and isinstance(words.flags[name], dict) != bool(is_nested):
+                raise StartupError(f"{base} is given both whole and by its keys. Give it one way")
+            earlier = words.flags.get(name, {})
             words.flags[name] = earlier | {key.replace("-", "_"): values[0]} if is_nested else values[0]
             return
         while not has_value and rest and rest[0] != "--" and not _FLAG.match(rest[0]):
@@ -174,10 +176,11 @@ def _settle_model(words: _Words, in_file: object) -> None:
     if isinstance(in_file, list | dict):
         raise StartupError("model in --config takes a single value")
     candidates = words.trailing
-    if in_file or os.environ.get("EKIDEN_MODEL"):
+    if is_given := bool(in_file or os.environ.get("EKIDEN_MODEL")):
         candidates = [(name, last) for name, last in candidates if "/" in last or Path(last).is_dir()]
-    if len(candidates) > 1:
-        raise StartupError("MODEL cannot be told from the values of the flags. Put it first")
+    if len(candidates) > 1 or (candidates and is_given):
+        flag = _spell(candidates[-1][0])
+        raise StartupError(f"MODEL cannot be told from the values of {flag}. Put it first, or repeat the flag for each")
     if candidates:
         ((name, model),) = candidates
         values = words.flags[name]

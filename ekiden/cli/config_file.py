@@ -29,6 +29,7 @@ def read_config(path: str) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise StartupError(f"--config {path} must have lines such as `max-model-len: 8192`")
     for name, value in config.items():
-        if value in ("", "~", "null", "Null", "NULL"):  # As a template writes an unset variable.
+        items = value if isinstance(value, list) else list(value.values()) if isinstance(value, dict) else [value]
+        if any(item in ("", "~", "null", "Null", "NULL") for item in items):  # As a template writes an unset variable.
             raise StartupError(f"{name} in {path} has no value. Give it one, or leave it out")
     return {name.lstrip("-").replace("-", "_"): value for name, value in config.items()}

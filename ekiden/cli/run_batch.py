@@ -1,24 +1,40 @@
-"""The `run-batch` command.
-
-Register it with `context_settings=CONTEXT_SETTINGS`, so that the flags which it does not know reach `ekiden serve`.
-"""
+"""The `run-batch` command."""
 
 import sys
 import time
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import urlsplit
 
 import typer
+from typer.core import TyperCommand
 
 from ekiden.cli.flags import ApiKey, flag
 from ekiden.core.errors import EkidenError
+from ekiden.core.vllm_names import SHORT_FLAGS
 
 if TYPE_CHECKING:
     from ekiden.cli.batch_output import BatchOutput
 
-CONTEXT_SETTINGS = {"ignore_unknown_options": True}
+
+class BatchCommand(TyperCommand):
+    """Keeps the flags that it does not know for `ekiden serve`."""
+
+    ignore_unknown_options = True
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, [self._respell(word) for word in args])
+
+    def _respell(self, word: str) -> str:
+        """Write vLLM's short flags in full, or the o in `-cc.mode` would be `-o`, and its own flags with dashes."""
+        flag, equals, value = word.partition("=")
+        base, dot, key = flag.partition(".")
+        if dot and base in SHORT_FLAGS:
+            flag = f"--{SHORT_FLAGS[base]}.{key}"
+        elif flag.startswith("--") and any(flag.replace("_", "-") in param.opts for param in self.params):
+            flag = flag.replace("_", "-")
+        return flag + equals + value
 
 
 def run_batch(
@@ -60,7 +76,8 @@ def run_batch(
         url, model = _router_url(url), _model_at_url(arguments)
     elif not (arguments or model):
         raise EkidenError("give a MODEL to start a cluster, or the --url of a running one")
-    check_serve_arguments(arguments)
+    else:
+        check_serve_arguments(arguments)
 
     batch = BatchInput(input_file.expanduser())
     with open_output(output_file.expanduser(), batch) as output:

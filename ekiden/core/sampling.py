@@ -42,6 +42,16 @@ def _limit_biases(biases: object) -> object:
     return biases
 
 
+def _refuse_empty(tokens: object) -> object:
+    """Refuse an empty list, which would else allow every token."""
+    if isinstance(tokens, list | set) and not tokens:
+        raise ValueError("must have a token, or be left out")
+    return () if tokens is None else tokens
+
+
+_SOME = BeforeValidator(_refuse_empty)
+
+
 def _refuse_unsupported_structure(structure: object) -> object:
     if isinstance(structure, dict):
         refuse_unsupported(structure, _UNSUPPORTED_IN_STRUCTURE)
@@ -69,7 +79,7 @@ class SamplingParams:
     logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
     prompt_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
     logit_bias: Annotated[dict[int, _Bias], BeforeValidator(_limit_biases)] | None = None
-    allowed_token_ids: Annotated[tuple[int, ...], Field(max_length=MAX_ALLOWED_TOKENS, fail_fast=True), _ABSENT] = ()
+    allowed_token_ids: Annotated[tuple[int, ...], Field(max_length=MAX_ALLOWED_TOKENS, fail_fast=True), _SOME] = ()
     bad_words: Annotated[tuple[_StopString, ...], Field(max_length=MAX_BAD_WORDS), _ABSENT] = ()
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False

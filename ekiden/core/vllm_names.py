@@ -116,7 +116,8 @@ def _speculation(value: object) -> dict[str, Any]:
         method = {}
     if not (draft := method.get("draft") or config.get("model")) and config.get("method"):
         raise ValueError("must name the drafter's model")
-    return {"draft": draft, "draft_tokens": config.get("num_speculative_tokens")} if draft else {}
+    settings = {"draft": draft, "draft_tokens": config.get("num_speculative_tokens")}
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 def _rows(row: Row, values: str = "", switches: str = "", lists: str = "") -> dict[str, Row]:

@@ -4,9 +4,10 @@ import logging
 import random
 import threading
 from collections import abc
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property
+from numbers import Integral
 from operator import index
 from pathlib import Path
 from typing import Any, Self
@@ -122,7 +123,7 @@ class LLM:
         A prompt is text, token ids, or a dict with `prompt` or `prompt_token_ids`, and any `multi_modal_data`.
         """
         prompts = list(prompts) if isinstance(prompts, abc.Iterator) else prompts
-        single = isinstance(prompts, str | abc.Mapping) or (len(prompts) > 0 and isinstance(prompts[0], int))
+        single = isinstance(prompts, str | abc.Mapping) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
         all_prompts: list[Prompt] = [prompts] if single else list(prompts)  # type: ignore[list-item, arg-type]
         all_params = _one_each(params, sampling_params, self._defaults, len(all_prompts))
         results, active, files = [], dict[Sequence, Choice](), Files()
@@ -199,11 +200,10 @@ class LLM:
         if isinstance(prompt, str):
             ids = self._tokenizer.encode(prompt, most_to_encode(params, self._limits))
             return truncate(ids, params, self._limits, self._tokenizer)
-        try:
-            ids = list(map(index, prompt))
-        except TypeError:
-            raise InvalidRequestError("prompt", "must be text or a list of token ids") from None
-        return truncate(ids, params, self._limits)
+        if not isinstance(prompt, bytes | bytearray):
+            with suppress(TypeError):
+                return truncate(list(map(index, prompt)), params, self._limits)
+        raise InvalidRequestError("prompt", "must be text or a list of token ids")
 
     def _detail(self, options: abc.Mapping[str, Any] | None) -> Detail:
         try:
@@ -281,7 +281,7 @@ def _read_arguments(vllm_arguments: dict[str, Any], **arguments: Any) -> dict[st
         for variable in translation.variables:
             raise StartupError(f"{name} is not supported: set {variable} before Python starts")
         for note in translation.notes:
-            log.info("%s", note)
+            log.warning("%s", note)
         for setting, translated in translation.settings.items():
             if setting not in arguments:
                 raise TypeError(f"LLM has no argument {name!r}")

@@ -23,7 +23,9 @@ def _integer(text: str) -> int | orjson.Fragment:
 
 
 def _float(text: str) -> float | orjson.Fragment:
-    return value if math.isfinite(value := float(text)) else orjson.Fragment(text)
+    """Parse a number. One that a double might round keeps its digits."""
+    value = float(text)
+    return value if repr(value) == text or (len(text) <= 15 and math.isfinite(value)) else orjson.Fragment(text)
 
 
 def _refuse(word: str) -> NoReturn:

@@ -89,7 +89,7 @@ def test_a_field_that_is_not_honoured_is_refused_by_name(thinker, route):
 def test_neutral_harmless_and_unknown_fields_change_nothing(thinker, route):
     fields = {name: neutral for name, (_, neutral) in (OF_THE_PROMPT | OF_THE_ANSWER).items()}
     fields |= {"regex": "", "ebnf": None, "stop_sequences": [], "response_format": {"type": "text"}, "logprobs": False}
-    fields |= {"allowed_token_ids": [], "bad_words": [], "skip_special_tokens": True, "no_stop_trim": False}
+    fields |= {"allowed_token_ids": None, "bad_words": [], "skip_special_tokens": True, "no_stop_trim": False}
     fields |= {"user": "a", "metadata": {"a": "b"}, "length_penalty": 1.0, "rid": "a", "never_heard_of": {"a": 1}}
     assert answer(thinker, route, **fields) == answer(thinker, route)
 

@@ -46,6 +46,7 @@ def parse(line, command="serve"):
         ("--max-model-len auto --enforce-eager --no-enable-prefix-caching", "--eager --no-prefix-cache"),
         ("--kv-offloading-size 1.5 --language-model-only", "--host-cache 1.5GiB --encoder 0"),
         ('-sc {"method":"ngram","num_speculative_tokens":4,"prompt_lookup_max":3}', "--draft ngram --draft-tokens 4"),
+        ('-sc {"num_speculative_tokens":2}', "--draft-tokens 2"),
         ('--speculative-config {"method":"eagle3","model":"org/head"}', "--draft org/head"),
         ('-sc {"method":"mtp","model":"org/gemma-4-assistant"}', "--draft org/gemma-4-assistant"),
         ("-sc.method qwen3_next_mtp --speculative-config.num-speculative-tokens 1", "--draft mtp --draft-tokens 1"),
@@ -80,7 +81,9 @@ def test_variables_hold_whole_names_and_yield_to_flags():
     os.environ |= {"EKIDEN_SERVED_MODEL_NAME": "My model\r\nother", "EKIDEN_MODEL": "org/m", "EKIDEN_EAGER": "1"}
     assert (parse("")["served_model_names"], parse("")["eager"]) == (["My model", "other"], True)
     assert [parse("--api-key a b")[name] for name in ("model", "api_keys")] == ["org/m", ["a", "b"]]
-    assert parse("--served-model-name a org/other")["model"] == "org/other"
+    assert parse("--served-model-name a --served-model-name org/other")["model"] == "org/m"
+    with pytest.raises(StartupError, match="MODEL cannot be told from the values of --api-key"):
+        parse("--api-key a b/c")
     assert not parse("--no-enforce-eager --download-dir /models")["eager"]
     assert os.environ["HF_HUB_CACHE"] == "/models"
 
@@ -94,6 +97,7 @@ def test_variables_hold_whole_names_and_yield_to_flags():
         ("m --speculative-config.method medusa", "must have the method ngram, mtp, eagle3 or draft_model"),
         ("m --speculative-config.method eagle3", "must name the drafter's model"),
         ("m --spec-method eagle3 --spec-tokens 3", "--spec-method eagle3 needs --spec-model"),
+        ('m -sc {"method":"ngram"} -sc.num_speculative_tokens 2', "-sc is given both whole and by its keys"),
         ("m -sc {method:ngram}", "must be a JSON object"),
         ("m --enable-dbo", "--enable-dbo is not supported by `ekiden serve`. See"),
         ("m --max-num-seq 4", "Did you mean --max-num-seqs"),

@@ -113,6 +113,9 @@ def test_a_cluster_that_cannot_start_says_why(tiny, tmp_path):
         ((), "give a MODEL"),
         (("model", "--port=1"), "takes no --port"),
         (("model", "--redis", "redis://127.0.0.1:1"), "takes no --redis"),
+        (("model", "--ssl_certfile", "a.pem"), "takes no --ssl_certfile"),
+        (("--url", "http://127.0.0.1:1", "-cc.mode=3"), "--compilation_config.mode=3 cannot go with"),
+        (("--retry_seconds=1", "--url", "localhost:1"), "--url must be"),
         (("--url", "localhost:1"), "--url must be"),
         (("--url", "http://127.0.0.1:port"), "--url must be"),
         (("--url", "http://127.0.0.1:1", "--tp", 2), "--tp cannot go with --url"),
@@ -121,3 +124,12 @@ def test_a_cluster_that_cannot_start_says_why(tiny, tmp_path):
 def test_arguments_that_do_not_fit_are_named(tmp_path, arguments, problem):
     with pytest.raises(EkidenError, match=problem):
         run_batch(tmp_path, *arguments)
+
+
+@pytest.mark.parametrize("key", ["redis", "api-key", "ssl-certfile", "tls-cert", "host"])
+def test_a_config_file_cannot_open_the_private_cluster(tmp_path, monkeypatch, key):
+    (path := tmp_path / "serve.yaml").write_text(f"model: m\n{key}: a\n")
+    for arguments, variable in (["--config", path], ""), ([f"--config={path}"], "absent"), (["model"], path):
+        monkeypatch.setenv("EKIDEN_CONFIG", str(variable))
+        with pytest.raises(EkidenError, match=f"takes no {key} in"):
+            run_batch(tmp_path, *arguments)

@@ -90,6 +90,8 @@ TYPES = [
     (pydantic.confloat(gt=0, le=9.99), 9.9),
     (pydantic.confloat(ge=-1, lt=2, multiple_of=0.25), -0.75),
     (pydantic.conint(gt=2**60, lt=2**63), 2**60 + 1),
+    (Annotated[int | float, Field(ge=0, lt=1)], 0.5),
+    (Annotated[int | float | None, Field(gt=0, le=9, multiple_of=2)], 8),
     (set[str], ["apple", "pear", "", "é"]),
     (set[Colour], ["blue", "red"]),
     (set[date], ["2024-01-01", "2024-01-02"]),

@@ -2,6 +2,7 @@ import json
 import shutil
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 
@@ -156,6 +157,18 @@ def test_prompt_logprobs_are_the_models(llm, tiny):
         assert entry.logprob == pytest.approx(row[token].item(), abs=1e-3)
         assert list(entry.top) == row.topk(2).indices.tolist()
     assert (one_token.prompt_logprobs, [output.index for output in result.outputs]) == ([None], [0, 1])
+
+
+def test_an_array_is_token_ids_and_bytes_are_not(llm):
+    assert llm.generate(np.array([5, 6]), progress=False)[0].prompt_token_ids == [5, 6]
+    for prompt in b"ab", [b"ab"]:
+        with pytest.raises(InvalidRequestError, match="must be text or a list of token ids"):
+            llm.generate(prompt)
+
+
+def test_an_empty_list_of_allowed_tokens_is_refused():
+    with pytest.raises(ValueError, match="must have a token"):
+        SamplingParams(allowed_token_ids=[])
 
 
 def test_bans_truncation_and_the_options_of_text_are_honoured(llm):

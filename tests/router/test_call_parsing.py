@@ -136,7 +136,9 @@ def test_untidy_calls_are_read_unless_that_would_lose_something(name, answer, co
 
 
 @every_format
-@pytest.mark.parametrize("number", ["123456789012345678901234567890", "-9223372036854775809", "1e999"])
+@pytest.mark.parametrize(
+    "number", ["123456789012345678901234567890", "-9223372036854775809", "1e999", "0.1234567890123456789"]
+)
 def test_numbers_beyond_64_bits_keep_their_digits(form, number):
     (splitter := Splitter(expect(form, TOOLS))).add(form.write([("f", {"ratio": 7})]).replace("7", number))
     splitter.finish()

@@ -6,6 +6,8 @@ from typing import Any
 from ekiden.core.schemas.resolver import TYPES, Schema, Variant
 
 NUMBERS = frozenset(["integer", "number"])
+# On a union, pydantic writes these and `multiple_of` by its own names.
+PYDANTIC_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 _STRING, _ARRAY, _OBJECT, _ALL = frozenset(["string"]), frozenset(["array"]), frozenset(["object"]), frozenset(TYPES)
 
 
@@ -60,7 +62,8 @@ _KEYWORDS: dict[str, tuple[frozenset[str], Callable[[Any], bool] | None]] = {
     **dict.fromkeys(["not", "if", "$dynamicRef", "$recursiveRef"], (_ALL, None)),
     **dict.fromkeys(["minimum", "maximum"], (NUMBERS, _is_of(int, float))),
     **dict.fromkeys(["exclusiveMinimum", "exclusiveMaximum"], (NUMBERS, _is_of(int, float, bool))),
-    "multipleOf": (NUMBERS, lambda value: type(value) in (int, float) and value > 0),
+    **dict.fromkeys(["multipleOf", "multiple_of"], (NUMBERS, lambda value: type(value) in (int, float) and value > 0)),
+    **dict.fromkeys(PYDANTIC_BOUNDS, (NUMBERS, _is_of(int, float))),
     **dict.fromkeys(["minLength", "maxLength"], (_STRING, _is_count)),
     **dict.fromkeys(["pattern", "format", "contentEncoding", "contentMediaType"], (_STRING, _is_of(str))),
     "items": (_ARRAY, lambda value: _is_schema(value) or _are_schemas(value)),

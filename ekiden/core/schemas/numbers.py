@@ -11,7 +11,7 @@ from decimal import Decimal
 from fractions import Fraction
 
 from ekiden.core.lark import regex
-from ekiden.core.schemas.keywords import UnenforceableError
+from ekiden.core.schemas.keywords import PYDANTIC_BOUNDS, UnenforceableError
 from ekiden.core.schemas.leaves import error_of, json_leaf
 from ekiden.core.schemas.resolver import Schema, Variant
 from ekiden.core.schemas.shapes import Number
@@ -28,7 +28,7 @@ _FRACTION = r"(?:\.[0-9]+)?"
 
 def number_of(variant: Variant) -> Number | None:
     """Return the numbers that the variant allows, apart from its enum, or None if there is none."""
-    is_integer, steps = "number" not in variant.types, tuple(variant.all("multipleOf"))
+    is_integer, steps = "number" not in variant.types, _steps(variant)
     bounds = [("inimum" in keyword, _inclusive(keyword, bound, is_integer)) for keyword, bound in _bounds(variant)]
     least = max((bound for is_lower, bound in bounds if is_lower), default=None)
     most = min((bound for is_lower, bound in bounds if not is_lower), default=None)
@@ -44,7 +44,7 @@ def number_of(variant: Variant) -> Number | None:
 
 def allows_number(variant: Variant, value: float) -> bool:
     is_within = all(_COMPARISONS[keyword](value, bound) for keyword, bound in _bounds(variant))
-    return is_within and all(Fraction(str(value)) % Fraction(str(step)) == 0 for step in variant.all("multipleOf"))
+    return is_within and all(Fraction(str(value)) % Fraction(str(step)) == 0 for step in _steps(variant))
 
 
 def range_terminal(number: Number) -> str:
@@ -73,8 +73,13 @@ def multiples_leaf(number: Number) -> str:
     return json_leaf({"type": "integer" if number.is_integer else "number", "allOf": parts})
 
 
+def _steps(variant: Variant) -> tuple[float, ...]:
+    return *variant.all("multipleOf"), *variant.all("multiple_of")
+
+
 def _bounds(variant: Variant) -> Iterator[tuple[str, float]]:
     for part in variant.parts:
+        yield from ((keyword, part[name]) for name, keyword in PYDANTIC_BOUNDS.items() if name in part)
         for inclusive, exclusive in ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"):
             if inclusive in part:  # In draft 4, the other keyword is a flag for this one.
                 yield exclusive if part.get(exclusive) is True else inclusive, part[inclusive]

@@ -1,5 +1,6 @@
 """One rank of the collectives' and the latent tail's test: `python -m tests.parallel.tail_rank FOLDER RANK SIZE`."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -43,3 +44,4 @@ if __name__ == "__main__":
     check_sums(group)
     check_tail(group, folder / "tail.safetensors")
     group.all_gather(torch.zeros(1))  # Nobody leaves while the first still compares.
+    os._exit(0)  # As real ranks end. A thread of gloo that frees a tensor while Python finalises would abort.

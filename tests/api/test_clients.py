@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import anthropic
+import jsonschema
 import openai
 import pydantic
 import pytest
@@ -285,3 +286,12 @@ def test_a_seeded_schemathesis_run_finds_no_server_error(thinker, tmp_path):
     assert done.returncode == 0, done.stdout
     assert thinker.metrics()("ekiden_requests_total") > accepted
     assert thinker.complete("a")["usage"]["completion_tokens"] == 16
+
+
+def test_each_example_of_the_openapi_document_is_answered(thinker):
+    paths = (document := thinker.http.get("/openapi.json").json())["paths"]
+    for path in "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages":
+        body = paths[path]["post"]["requestBody"]["content"]["application/json"]
+        jsonschema.validate(body["example"], body["schema"] | {"components": document["components"]})
+        reply = thinker.http.post(path, json=body["example"])
+        assert reply.status_code == 200, reply.text

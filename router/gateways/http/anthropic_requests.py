@@ -96,7 +96,7 @@ class Content(Fields):
         return ImageSource(place, "data:;base64," + required(source.data, f"{place}.data"))
 
 
-Contents = Annotated[Many[Content], text_as_parts()]
+Contents = Annotated[Many[Content], text_as_parts(list[Content])]
 
 
 class Block(Content):
@@ -138,7 +138,7 @@ class Message(Fields):
 
     role: Literal["user", "assistant", "system"]
     name: Text = ""
-    content: Annotated[Many[Block] | None, text_as_parts()] = None
+    content: Annotated[Many[Block] | None, text_as_parts(list[Block])] = None
     clear_at: Literal["never", "next_user_message"] = "never"
     output_config: MessageConfig = MessageConfig()
 

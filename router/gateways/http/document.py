@@ -13,6 +13,13 @@ from ekiden.router.gateways.http.errors import STATUS
 from ekiden.router.gateways.http.reply import Json
 
 _REFERENCE = "#/components/schemas/{model}"
+_MESSAGES = [{"role": "user", "content": "Hello"}]
+_EXAMPLES = {
+    "/v1/completions": {"prompt": "Once upon a", "max_tokens": 16},
+    "/v1/chat/completions": {"messages": _MESSAGES, "max_tokens": 16},
+    "/v1/responses": {"input": "Hello", "max_output_tokens": 16},
+    "/v1/messages": {"messages": _MESSAGES, "max_tokens": 16},
+}
 
 
 def describe_api(app: FastAPI, bodies: Mapping[str, type[Body]]) -> Json:
@@ -20,14 +27,16 @@ def describe_api(app: FastAPI, bodies: Mapping[str, type[Body]]) -> Json:
     classes: set[Any] = {SamplingParams, *bodies.values()}
     kinds = [(kind, "validation", TypeAdapter[Any](kind)) for kind in classes]
     references, definitions = TypeAdapter.json_schemas(kinds, ref_template=_REFERENCE)  # type: ignore[arg-type]
-    schemas = definitions["$defs"]
+    schemas = document["components"]["schemas"] | definitions["$defs"]
     sampling = {
         name: schema for name, schema in schemas["SamplingParams"]["properties"].items() if name in SAMPLING_FIELDS
     }
+    sampling["allowed_token_ids"] |= {"minItems": 1, "default": None}  # A client that sent [] would be refused.
     errors = {str(code): {"description": HTTPStatus(code).phrase} for code in sorted(STATUS.values())}
     for path, body in bodies.items():
         operation = document["paths"][path]["post"]
-        content = {"application/json": {"schema": references[body, "validation"]}}
+        example = {"example": _EXAMPLES[path]} if path in _EXAMPLES else {}
+        content = {"application/json": {"schema": references[body, "validation"], **example}}
         operation |= {"requestBody": {"required": True, "content": content}, "security": [{}, {"key": []}]}
         operation["responses"] |= errors
         if issubclass(body, GenerationBody):

@@ -36,8 +36,11 @@ class Fields(BaseModel):
         return {key: value for key, value in fields.items() if value is not None}
 
 
-def text_as_parts(kind: str = "text") -> BeforeValidator:
-    return BeforeValidator(lambda content: [{"type": kind, "text": content}] if isinstance(content, str) else content)
+def text_as_parts(parts: Any, kind: str = "text") -> BeforeValidator:
+    """Read a string as one part of text. `parts` is the type of the other form, for the OpenAPI document."""
+    return BeforeValidator(
+        lambda content: [{"type": kind, "text": content}] if isinstance(content, str) else content, str | parts
+    )
 
 
 def required(value: _Item | None, place: str) -> _Item:

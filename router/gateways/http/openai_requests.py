@@ -131,7 +131,7 @@ class Message(Fields):
 
     role: Annotated[str, Field(examples=["user"])]
     name: Text = ""
-    content: Annotated[Many[Part], text_as_parts()] = []
+    content: Annotated[Many[Part], text_as_parts(list[Part])] = []
     refusal: str = ""
     reasoning_content: UnlessEmpty[str] = None
     reasoning: UnlessEmpty[str] = None
@@ -185,7 +185,7 @@ def _as_choice(choice: object) -> object:
 
 
 class ToolOptions(Fields):
-    tool_choice: Annotated[Choice, BeforeValidator(_as_choice)] = Choice(type="auto")
+    tool_choice: Annotated[Choice, BeforeValidator(_as_choice, str | Choice)] = Choice(type="auto")
     parallel_tool_calls: bool = True
 
     def read_choice(self) -> ToolChoice:

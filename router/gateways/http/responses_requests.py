@@ -39,7 +39,7 @@ class Part(Fields):
         return required(self.refusal or self.text, f"{place}.text")
 
 
-Parts = Annotated[Many[Part], text_as_parts("input_text")]
+Parts = Annotated[Many[Part], text_as_parts(list[Part], "input_text")]
 
 
 class Item(Fields):
@@ -116,7 +116,9 @@ def _as_items(given: object) -> object:
 class ResponsesBody(GenerationBody, ToolOptions, ReasoningOptions):
     unsupported: ClassVar[Unsupported] = GENERATION_FIELDS | {"prompt": NULL, "store": FALSE}
 
-    input: Annotated[Many[Item], Field(min_length=1, max_length=MAX_MESSAGES), BeforeValidator(_as_items)]
+    input: Annotated[
+        Many[Item], Field(min_length=1, max_length=MAX_MESSAGES), BeforeValidator(_as_items, str | list[Item])
+    ]
     instructions: Text | None = None
     tools: ToolEntries = []
     text: TextOptions = TextOptions()

@@ -200,10 +200,7 @@ class LLM:
         if isinstance(prompt, str):
             ids = self._tokenizer.encode(prompt, most_to_encode(params, self._limits))
             return truncate(ids, params, self._limits, self._tokenizer)
-        if not isinstance(prompt, bytes | bytearray):
-            with suppress(TypeError):
-                return truncate(list(map(index, prompt)), params, self._limits)
-        raise InvalidRequestError("prompt", "must be text or a list of token ids")
+        return truncate(_read_ids(prompt), params, self._limits)
 
     def _detail(self, options: abc.Mapping[str, Any] | None) -> Detail:
         try:
@@ -304,6 +301,13 @@ def _one_each(params: Params, sampling_params: Params, defaults: dict[str, Any],
     if len(all_params) != count:
         raise InvalidRequestError("params", f"there are {len(all_params)} for {count} prompts")
     return all_params
+
+
+def _read_ids(prompt: abc.Sequence[int]) -> list[int]:
+    if not isinstance(prompt, bytes | bytearray):
+        with suppress(TypeError):
+            return list(map(index, prompt))
+    raise InvalidRequestError("prompt", "must be text or a list of token ids")
 
 
 def _read_dict(prompt: abc.Mapping[str, Any]) -> tuple[str | abc.Sequence[int], dict[str, Any]]:

@@ -99,10 +99,7 @@ def _attend_latents_on_hopper(
             [
                 (_sum_half, (ring, shared, out, tile, gl.constexpr(0), SHAPE)),
                 (_sum_half, (ring, shared, out, tile, gl.constexpr(1), SHAPE)),
-                (
-                    fill_ring,
-                    (ring, source, pages, 2 * _HALF + _ROTARY),
-                ),
+                (fill_ring, (ring, source, pages, 2 * _HALF + _ROTARY)),
             ],
             worker_num_warps=[4, 1],
             worker_num_regs=[240, 24],

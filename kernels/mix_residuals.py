@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ekiden.kernels.launch import await_inputs, launch_options
-from ekiden.kernels.norm import norm_torch
+from ekiden.kernels.norm import norm_scale, norm_torch
 
 
 def mix_residuals(blocks: torch.Tensor, residual: torch.Tensor, query: torch.Tensor, eps: float) -> torch.Tensor:
@@ -40,7 +40,7 @@ def mix_residuals_triton(blocks: torch.Tensor, residual: torch.Tensor, query: to
 
 @triton.jit
 def _score(value: tl.tensor, query: tl.tensor, EPS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.sum(value * query) * tl.rsqrt(tl.sum(value * value) / WIDTH + EPS)
+    return tl.sum(value * query) * norm_scale(tl.sum(value * value) / WIDTH + EPS)
 
 
 @triton.jit(do_not_specialize=["count", "tokens"])
@@ -64,6 +64,7 @@ def _mix(
     for block in range(count):
         value = tl.load(blocks + (block * tokens + token) * WIDTH + lane, lane < WIDTH, other=0.0).to(tl.float32)
         score = _score(value, query, EPS, WIDTH)
-        decay, share = tl.exp(tl.minimum(highest - score, 0.0)), tl.exp(tl.minimum(score - highest, 0.0))
-        mixed, total, highest = mixed * decay + value * share, total * decay + share, tl.maximum(highest, score)
+        new_highest = tl.maximum(highest, score)
+        decay, share = tl.exp(highest - new_highest), tl.exp(score - new_highest)
+        mixed, total, highest = mixed * decay + value * share, total * decay + share, new_highest
     tl.store(out + token * WIDTH + lane, mixed / total, lane < WIDTH)

@@ -28,9 +28,21 @@ def add_norm_for(
     return replace(quantize_torch(normed, scaling), original=normed)
 
 
+def norm_scale_torch(squares: torch.Tensor) -> torch.Tensor:
+    """Compute `norm_scale` in place."""
+    return torch.threshold_(squares.rsqrt_(), 0, torch.nan)
+
+
+@triton.jit
+def norm_scale(squares: tl.tensor) -> tl.tensor:
+    """Compute 1 / sqrt(squares). If they have overflowed, that is NaN and not 0, so that the request fails."""
+    scale = tl.rsqrt(squares)
+    return tl.where(scale > 0, scale, float("nan"))
+
+
 def norm_torch(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
     x_fp32 = x.float()
-    scale = (x_fp32 * x_fp32).sum(dim=-1, keepdim=True).div_(x.shape[-1]).add_(eps).rsqrt_()
+    scale = norm_scale_torch((x_fp32 * x_fp32).sum(dim=-1, keepdim=True).div_(x.shape[-1]).add_(eps))
     return (x_fp32 * scale).mul_(weight).to(x.dtype)
 
 
@@ -84,7 +96,7 @@ def _add_norm(
         x = (x.to(tl.float32) + tl.load(update + offsets, mask, other=0.0).to(tl.float32)).to(x.dtype)
         tl.store(residual + offsets, x, mask)
     x_fp32 = x.to(tl.float32)
-    normed = (x_fp32 * tl.rsqrt(tl.sum(x_fp32 * x_fp32) / WIDTH + EPS) * gamma).to(x.dtype)
+    normed = (x_fp32 * norm_scale(tl.sum(x_fp32 * x_fp32) / WIDTH + EPS) * gamma).to(x.dtype)
     tl.store(out + offsets, normed, mask)
     if codes is not None:
         store_fp8(normed, row, 0, codes, scales, static, BY_GROUP, POWER_OF_TWO, WIDTH)

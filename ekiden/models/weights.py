@@ -21,7 +21,7 @@ from ekiden.parallel.ranks import Ranks
 
 _ALIGNMENT = 256
 _SWIZZLE_BYTES = 4 * 2**20  # At a time, as no budget counts the several times as many that swizzling takes.
-# No trained weight comes near this. One that does overflows a norm, which then gives zeros and not NaN.
+# No trained weight comes near this. One that does would overflow a norm in every request.
 _LARGEST_WEIGHT = 2.0**40
 _SINGLE_RANK = Ranks()
 _LOADING = "loading tensors"

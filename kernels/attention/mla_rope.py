@@ -12,6 +12,7 @@ import triton.language as tl
 
 from ekiden.kernels.attention.kv_cache import TokenPlaces, is_finite, store_cached
 from ekiden.kernels.launch import await_inputs, launch_options
+from ekiden.kernels.norm import norm_scale
 from ekiden.kernels.vision.norm import normalize_torch
 
 
@@ -147,7 +148,7 @@ def _norm_and_rotate(
         if bias is not None:
             mean = tl.sum(raw) / NORMED
             raw = tl.where(lane < NORMED, raw - mean, 0.0)
-        scale = tl.rsqrt(tl.sum(raw * raw) / NORMED + EPS)
+        scale = norm_scale(tl.sum(raw * raw) / NORMED + EPS)
     partner = tl.where(rotates, tl.where(is_low, lane + distance, lane - distance), lane)
     value = _load_normed(row, lane, gamma, bias, mean, scale, WIDTH, NORMED)
     partner_value = _load_normed(row, partner, gamma, bias, mean, scale, WIDTH, NORMED)

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces, is_finite, store_cached
 from ekiden.kernels.launch import await_inputs, launch_options
-from ekiden.kernels.norm import norm_torch
+from ekiden.kernels.norm import norm_scale, norm_torch
 
 
 class HeadNorm(NamedTuple):
@@ -117,7 +117,7 @@ def _rotate_and_cache(
     raw_high = tl.load(source + half, mask, other=0.0).to(tl.float32)
     low, high = raw_low, raw_high
     if query_gamma is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, axis=1, keep_dims=True) / HEAD_DIM + EPS)
+        scale = norm_scale(tl.sum(low * low + high * high, axis=1, keep_dims=True) / HEAD_DIM + EPS)
         low, high = low * scale * gamma_low.to(tl.float32), high * scale * gamma_high.to(tl.float32)
         if NORMS_VALUES:
             raw_low, raw_high = raw_low * scale, raw_high * scale
@@ -126,7 +126,10 @@ def _rotate_and_cache(
     is_key = ~is_query & ~is_value
     value_low = tl.load(source + KV_HEADS * HEAD_DIM, in_head & is_key, other=0.0).to(tl.float32)
     value_high = tl.load(source + KV_HEADS * HEAD_DIM + half, in_head & is_key, other=0.0).to(tl.float32)
-    low = tl.where(is_finite(value_low) & is_finite(value_high), low, float("nan"))
+    is_sound = is_finite(value_low) & is_finite(value_high)
+    if NORMS_VALUES:
+        is_sound &= is_finite(tl.sum(value_low * value_low + value_high * value_high, axis=1, keep_dims=True))
+    low = tl.where(is_sound, low, float("nan"))
     raw_low, raw_high = tl.where(is_finite(raw_low), raw_low, 0.0), tl.where(is_finite(raw_high), raw_high, 0.0)
     slot = block * BLOCK_STRIDE + position % PAGE * HEAD_DIM
     key_ptrs = keys + slot + (head - HEADS) * HEAD_STRIDE

@@ -11,7 +11,7 @@ import triton.language as tl
 from ekiden.kernels.gemm.matmul import FEW_ROWS, matmul_torch
 from ekiden.kernels.gemm.tiles import Tile
 from ekiden.kernels.launch import await_dot, await_inputs, launch_options
-from ekiden.kernels.norm import norm_torch
+from ekiden.kernels.norm import norm_scale, norm_torch
 
 _TILES = Tile(16, 16, 256, warps=4, stages=5), Tile(64, 128, 64, warps=4, stages=3)
 FORMS = len(_TILES)
@@ -93,6 +93,6 @@ def _add_projection(
         acc = await_dot(tl.dot(x, weight_tile, acc, input_precision="ieee"), OVERLAP)
     if gamma is not None:
         sum_of_squares = tl.sum(tl.where(lane[:, None] == lane[None, :], squares, 0.0), axis=1)
-        acc *= tl.rsqrt(sum_of_squares / DEPTH + EPS)[:, None]
+        acc *= norm_scale(sum_of_squares / DEPTH + EPS)[:, None]
     out_ptrs, mask = out + row * OUT_STRIDE + column, (row < rows) & (column < COLUMNS)
     tl.store(out_ptrs, tl.load(out_ptrs, mask).to(tl.float32) + acc, mask)

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from ekiden.kernels.attention.kv_cache import is_finite
 from ekiden.kernels.launch import await_inputs, launch_options
+from ekiden.kernels.norm import norm_scale
 from ekiden.kernels.ssm.runs import RUN, column_in_row, load_run
 
 CHUNK_TOKENS = 16  # It divides a block, so a snapshot needs no inputs.
@@ -240,7 +241,7 @@ def _solve(
     b = _load_rows(new_ba + head, old_b + head, is_new, is_old)
     a = _load_rows(new_ba + heads + gate, old_a + gate, is_new & in_gate, is_old & in_gate) + bias
 
-    q *= tl.rsqrt(tl.sum(q * q, axis=1, keep_dims=True) + _EPS) * SHAPE.key_dim**-0.5
+    q *= norm_scale(tl.sum(q * q, axis=1, keep_dims=True) + _EPS) * SHAPE.key_dim**-0.5
     squares = tl.sum(k * k, axis=1, keep_dims=True)
     # A token that is not finite must spoil no earlier one, as it would through 0 x NaN. It may be a draft.
     is_sound = is_finite(squares + tl.sum(v, axis=1, keep_dims=True) + tl.sum(a, axis=1, keep_dims=True) + b)

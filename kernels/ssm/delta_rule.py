@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 
 from ekiden.kernels.launch import await_inputs, launch_options
+from ekiden.kernels.norm import norm_scale_torch
 from ekiden.kernels.ssm.delta_chunks import (
     CHUNK,
     NORM_EPS,
@@ -71,7 +72,7 @@ def delta_rule_torch(
     (_, slices, _, key_dim, value_dim), heads = states.shape, len(params.A_log)
     qk, v = qkv.float().tensor_split([-heads * value_dim], dim=1)
     qk = qk.reshape(len(qkv), 2, slices, -1, 1, key_dim)
-    q, k = (qk * (qk * qk).sum(dim=-1, keepdim=True).add_(NORM_EPS).rsqrt_())[..., None].unbind(1)
+    q, k = (qk * norm_scale_torch((qk * qk).sum(dim=-1, keepdim=True).add_(NORM_EPS)))[..., None].unbind(1)
     by_head = *q.shape[:3], -1, 1
     b, a = ba.float().tensor_split([heads], dim=1)
     biased, rate = (a + params.dt_bias).unflatten(1, (heads, -1)), -params.A_log.exp()[:, None]

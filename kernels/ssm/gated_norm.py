@@ -6,7 +6,7 @@ import triton.language as tl
 
 from ekiden.kernels.activation import gate_torch
 from ekiden.kernels.launch import await_inputs, launch_options
-from ekiden.kernels.norm import norm_torch
+from ekiden.kernels.norm import norm_scale, norm_torch
 
 _TILE_VALUES = 1024
 
@@ -69,5 +69,5 @@ def _gated_norm(
     value = tl.load(x + token * GROUPS * WIDTH + column, mask, other=0.0).to(tl.float32)
     gated = gate / (1.0 + tl.exp(-gate)) * value
     normed = gated if GATES_FIRST else value
-    result = gated * tl.rsqrt(tl.sum(normed * normed, axis=1, keep_dims=True) / WIDTH + EPS) * group_gamma
+    result = gated * norm_scale(tl.sum(normed * normed, axis=1, keep_dims=True) / WIDTH + EPS) * group_gamma
     tl.store(out + token * GROUPS * WIDTH + column, result, mask)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from ekiden.kernels.launch import await_inputs, launch_options
-from ekiden.kernels.norm import norm_torch
+from ekiden.kernels.norm import norm_scale, norm_torch
 from ekiden.kernels.vision.packed import Packed
 
 
@@ -26,9 +26,11 @@ def normalize(
 def normalize_torch(
     x: torch.Tensor, gamma: torch.Tensor, bias: torch.Tensor | None, eps: float, residual: torch.Tensor | None = None
 ) -> torch.Tensor:
-    out = (
-        norm_torch(x, gamma, eps) if bias is None else torch.nn.functional.layer_norm(x, gamma.shape, gamma, bias, eps)
-    )
+    if bias is None:
+        out = norm_torch(x, gamma, eps)
+    else:
+        out, _, scale = torch.native_layer_norm(x, gamma.shape, gamma, bias, eps)
+        out.masked_fill_(scale == 0, torch.nan)  # As `norm_scale` does.
     return out if residual is None else residual.add_(out)
 
 
@@ -71,7 +73,7 @@ def _normalize(
         row = tl.load(x + offsets, mask, other=0.0).to(tl.float32)
         if bias is not None:
             row = tl.where(mask, row - tl.sum(row) / WIDTH, 0.0)
-        row *= tl.rsqrt(tl.sum(row * row) / WIDTH + EPS) * tl.load(gamma + columns, mask).to(tl.float32)
+        row *= norm_scale(tl.sum(row * row) / WIDTH + EPS) * tl.load(gamma + columns, mask).to(tl.float32)
         if bias is not None:
             row += tl.load(bias + columns, mask).to(tl.float32)
         if ADD:

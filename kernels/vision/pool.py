@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ekiden.kernels.launch import await_inputs, launch_options
-from ekiden.kernels.norm import norm_torch
+from ekiden.kernels.norm import norm_scale, norm_torch
 from ekiden.kernels.vision.packed import Packed
 
 
@@ -72,7 +72,7 @@ def _pool_patches(
         if standardization is not None:
             row -= tl.load(standardization + columns, mask, other=0.0).to(tl.float32)
             row *= tl.load(standardization + WIDTH + columns, mask, other=0.0).to(tl.float32)
-        row *= tl.rsqrt(tl.sum(row * row) / WIDTH + EPS)
+        row *= norm_scale(tl.sum(row * row) / WIDTH + EPS)
         if gamma is not None:
             row *= tl.load(gamma + columns, mask).to(tl.float32)
         tl.store(out + token * WIDTH + columns, row, mask)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ekiden.kernels.launch import await_inputs, launch_options
-from ekiden.kernels.norm import norm_torch
+from ekiden.kernels.norm import norm_scale, norm_torch
 from ekiden.kernels.vision.packed import Packed
 
 
@@ -71,7 +71,7 @@ def _rotate_patches(
         low = tl.load(head_ptrs, mask, other=0.0).to(tl.float32)
         high = tl.load(head_ptrs + half, mask, other=0.0).to(tl.float32)
         if gammas is not None:
-            scale = tl.rsqrt(tl.sum(low * low + high * high, axis=1, keep_dims=True) / HEAD_DIM + EPS)
+            scale = norm_scale(tl.sum(low * low + high * high, axis=1, keep_dims=True) / HEAD_DIM + EPS)
             gamma_ptrs = gammas + head // HEADS * HEAD_DIM + lane
             low *= scale * tl.load(gamma_ptrs, qk_mask, other=1.0).to(tl.float32)
             high *= scale * tl.load(gamma_ptrs + half, qk_mask, other=1.0).to(tl.float32)

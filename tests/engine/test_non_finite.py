@@ -46,3 +46,16 @@ def test_a_generated_token_that_overflows_is_an_error_too(overflowing):
     assert llm.generate([5, 6], params, progress=False)[0].outputs[0].token_ids == [POISON]
     with pytest.raises(EkidenError, match="NaN or infinite"):
         llm.generate([5, 6], SamplingParams(temperature=0, logit_bias={POISON: 100}), progress=False)
+
+
+def test_finite_activations_that_overflow_a_norm_are_an_error(checkpoint, tmp_path, device):
+    def edit(tensors):
+        overflow_at(POISON, "v_proj")(tensors)
+        tensors["model.layers.0.self_attn.v_proj.weight"][:, 0] = 2.0**39
+        tensors["model.layers.0.self_attn.o_proj.weight"] *= 2.0**36
+
+    model = edit_checkpoint(checkpoint("qwen2-sharded"), tmp_path / "model", edit)
+    with LLM(model, device=device, memory="1GiB" if device == "cpu" else "3GiB") as llm:
+        assert llm.generate([1, 2], CLEAN, progress=False)
+        with pytest.raises(EkidenError, match="NaN or infinite"):
+            llm.generate([1, 2, POISON], CLEAN, progress=False)

@@ -75,6 +75,15 @@ def test_chunks_and_rejected_drafts_change_no_bit_even_if_a_draft_is_not_finite(
     assert torch.equal(sequence.run(form, pieces, 64, LENGTH), expected[64:])
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@each_form
+@pytest.mark.parametrize("column", [0, KEYS], ids=["query", "key"])
+def test_a_head_that_overflows_its_norm_gives_nan(device, form, column):
+    sequence = Sequence(device, torch.float32, *PLAIN)
+    sequence.qkv[2, column] = 1e30
+    assert sequence.run(form, sequence.new_pool(), 0, 3).isnan().any(dim=1).tolist() == [False, False, True]
+
+
 def test_the_runs_of_a_step_keep_their_chunks_apart_within_the_planned_memory(device, half, monkeypatch):
     sequence, spans, solved = Sequence(device, half, *PLAIN), [(15, 16), (15, 17), (15, 33)], []
     pool = sequence.new_pool()

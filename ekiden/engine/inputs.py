@@ -22,6 +22,7 @@ from ekiden.kernels.attention.metadata import (
     GpuAttentionMetadata,
     Ints,
     choose_split,
+    count_shared_segments,
     expand_counts,
     list_parts,
     list_tiles,
@@ -122,8 +123,7 @@ class Inputs:
             tiles = list_tiles(ordered.take(slice(num_split, None)), split, size)
             lists[f"tiles {size}"] = tiles * self._state.attends[tiles[:, 1:2]]
         for window in self._tables if split else ():
-            last_keys = np.minimum(own_positions[:split], self._max_keys - 1)
-            parts = list_parts(rows[:split], last_keys, window, self._model.part_tokens[window])
+            parts = self._list_parts(rows[:split], np.minimum(own_positions[:split], self._max_keys - 1), window)
             lists[f"parts {window}"], lists[f"first parts {window}"] = parts
         if self._mrope_axes is not None:
             # A video can outrun its tokens. A router allows for that, but may not know of a worker's shorter context.
@@ -195,13 +195,21 @@ class Inputs:
         )
 
     def _order(self, chunks: Chunks, tiled: Collection[int]) -> tuple[NDArray[np.intp] | slice, int]:
-        """The chunks' order in the batch, which has those that run split-KV first, and the number of those."""
+        """The chunks' order in the batch, and how many run split-KV. Those come first, grouped by their first block."""
         if not self._split_slots:
             return slice(None), 0
         widest = next(iter(self._tables))  # No other window has more parts.
         is_split = choose_split(chunks, self._split_slots, widest, self._most_split, tiled)
-        num_split = np.count_nonzero(is_split)
-        return slice(None) if num_split == len(is_split) else np.argsort(~is_split, kind="stable"), int(num_split)
+        num_split, table = int(np.count_nonzero(is_split)), self._state.full_table
+        if table is not None and num_split > 1:
+            return np.lexsort((table[chunks.rows, 0], ~is_split)), num_split
+        return slice(None) if num_split == len(is_split) else np.argsort(~is_split, kind="stable"), num_split
+
+    def _list_parts(self, rows: Ints, positions: Ints, window: int) -> tuple[Ints, Ints]:
+        shared = None
+        if (table := self._state.full_table) is not None and not window and len(rows) > 1:
+            shared = count_shared_segments(table, self._model.layout.page_tokens, rows, positions)
+        return list_parts(rows, positions, window, self._model.part_tokens[window], shared)
 
     def _ssm_metadata(self, chunks: Chunks, first_tokens: Ints, samples: Ints) -> Ints:
         page_tokens, (live, snapshot) = self._model.layout.page_tokens, self._state.slots[chunks.rows].T

@@ -56,6 +56,9 @@ class RequestState:
         # On the host.
         self.shard = model.weights.ranks.rank if model.layout.by_request else None  # Under data-parallel attention,
         self.attends = np.ones(rows, np.bool_)  # and whether a row's KV cache is in that one.
+        # A copy of full attention's table, which shows who shares a prefix. Ranks must agree on that.
+        is_copied = shapes.on_gpu and self.shard is None and model.part_tokens.get(0, 1) > 1
+        self.full_table = np.full(table_size, SPARE_BLOCK, np.int32) if is_copied else None
         self.slots = np.full((rows, 2), SPARE_BLOCK, np.int32)  # Of SSM state: the live one, and the snapshot.
         self.options = np.zeros(rows, _OPTIONS)
         self.plain_from = np.zeros(rows, np.int32)  # The first position whose token needs none of the options.
@@ -82,10 +85,11 @@ class RequestState:
             stage_into(self.settings, self._settings)
         for group, changes in zip(self._groups, step.blocks, strict=False):  # A warm-up step has no blocks.
             if group.kind is CacheKind.STATE:
-                for row, first, slots in changes.table_writes:
-                    self.slots[row, first : first + len(slots)] = slots
+                _write_on_host(self.slots, changes.table_writes)
             elif changes.table_writes:
                 write_runs(self.block_tables[group.window], changes.table_writes)
+                if self.full_table is not None and not group.window:
+                    _write_on_host(self.full_table, changes.table_writes)
 
     def mrope_positions(self, rows: Ints, positions: Ints) -> Ints:
         """These tokens' time, row and column, as [tokens, 3]."""
@@ -127,6 +131,11 @@ class RequestState:
             self.allowed[row] = np.frombuffer(bytes.fromhex(bitmask), np.uint8)
             padded = [[-1] * (_WORD_WIDTH - len(word)) + list(word) for word in words]
             self.bad_words[row] = np.array(padded, np.int32).reshape(-1, _WORD_WIDTH)
+
+
+def _write_on_host(table: Ints, writes: list[TableWrite]) -> None:
+    for row, first, values in writes:
+        table[row, first : first + len(values)] = values
 
 
 def write_runs(table: torch.Tensor, writes: list[TableWrite]) -> None:

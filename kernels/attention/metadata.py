@@ -1,8 +1,8 @@
 """Attention metadata: how a step's attention is divided into work.
 
 It is planned once per step on the host, and used by every layer. A *part* is one token against one segment of its
-context, as in split-KV (flash-decoding), or a few neighbours that share the read, as a stream and its drafts do.
-A *tile* is a run of a prefill chunk's tokens against their whole context.
+context, as in split-KV (flash-decoding), or a few neighbours that share the read: a stream and its drafts, or streams
+with a shared prefix. A *tile* is a run of a prefill chunk's tokens against their whole context.
 """
 
 import math
@@ -93,23 +93,39 @@ def choose_split(
     return short & (np.cumsum(parts * short) <= slots) & (np.cumsum(chunks.counts * short) <= most_tokens)
 
 
-def list_parts(rows: Ints, positions: Ints, window: int = 0, part_tokens: int = 1) -> tuple[Ints, Ints]:
-    """Build `parts` and `first_parts` for these tokens. A part has up to `part_tokens` that see the same segments.
+def count_shared_segments(block_table: Ints, page_tokens: int, rows: Ints, positions: Ints) -> Ints:
+    """For each token but the first, how many whole segments of its context are the blocks of the token before."""
+    left, right = rows[:-1], rows[1:]
+    shared = (np.minimum(positions[:-1], positions[1:]) + 1) // SEGMENT_TOKENS
+    shared *= (left != right) & (block_table[left, 0] == block_table[right, 0])
+    if len(pairs := shared.nonzero()[0]):
+        blocks = block_table[:, : shared.max() * SEGMENT_TOKENS // page_tokens]
+        same = np.logical_and.accumulate(blocks[left[pairs]] == blocks[right[pairs]], axis=1).sum(axis=1)
+        shared[pairs] = np.minimum(shared[pairs], same * page_tokens // SEGMENT_TOKENS)
+    return shared
 
-    Long parts come first, so that short ones fill the tail. Those of one segment lie together, so that sequences with
-    a shared prefix read it at the same time, and all but the first from the L2 cache.
+
+def list_parts(
+    rows: Ints, positions: Ints, window: int = 0, part_tokens: int = 1, shared: Ints | None = None
+) -> tuple[Ints, Ints]:
+    """Build `parts` and `first_parts` for these tokens. `shared` is from `count_shared_segments`.
+
+    A part has up to `part_tokens` neighbours that see the same segment. Long parts come first, so that short ones fill
+    the tail. Those of one segment lie together, so that all but the first read a shared one from the L2 cache.
     """
     first_segments = _first_segments(positions, window)
     segments = positions // SEGMENT_TOKENS + 1 - first_segments
-    first_parts, counts = np.cumsum(segments) - segments, np.ones_like(rows)
-    if part_tokens > 1 and (follows := rows[1:] == rows[:-1]).any():
+    first_parts, (tokens, segment) = np.cumsum(segments) - segments, expand_counts(segments)
+    counts, shared = np.ones_like(tokens), np.zeros_like(rows[1:]) if shared is None else shared
+    if part_tokens > 1 and len(rows) > 1 and ((follows := rows[1:] == rows[:-1]).any() or shared.any()):
         follows &= (np.diff(positions) == 1) & (np.diff(segments) == 0) & (np.diff(first_segments) == 0)
-        runs = np.diff(np.flatnonzero(np.concatenate([[True], ~follows, [True]])))
-        run, offset = expand_counts(runs)
-        counts = np.minimum(runs[run] - offset, part_tokens) * (offset % part_tokens == 0)
-        segments = segments * (counts > 0)
-    tokens, segment = expand_counts(segments)
-    parts = np.stack([tokens, rows[tokens], positions[tokens], first_parts[tokens] + segment, counts[tokens]], axis=1)
+        with_last = np.append(0, np.where(follows, segments[1:], shared))
+        by_segment = np.argsort(segment, kind="stable")
+        tokens, segment = tokens[by_segment], segment[by_segment]
+        runs = np.diff(np.flatnonzero(segment >= with_last[tokens]), append=len(tokens))
+        firsts = np.flatnonzero(expand_counts(runs)[1] % part_tokens == 0)
+        tokens, segment, counts = tokens[firsts], segment[firsts], np.diff(firsts, append=len(tokens))
+    parts = np.stack([tokens, rows[tokens], positions[tokens], first_parts[tokens] + segment, counts], axis=1)
     segment += first_segments[tokens]
     lengths = np.minimum(positions[tokens] + 1 - segment * SEGMENT_TOKENS, SEGMENT_TOKENS)
     with_count = np.concatenate([np.full((1, PART_FIELDS), len(parts)), parts[np.lexsort((segment, -lengths))]])

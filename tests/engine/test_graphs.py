@@ -30,6 +30,7 @@ from ekiden.models.registry import build_model
 from ekiden.models.weights import Weights, open_weights
 from ekiden.scheduler.scheduler import Scheduler
 from ekiden.scheduler.sequence import Sequence
+from ekiden.scheduler.step import BlockChanges, Step
 from tests.checkpoints import SMALL_MODELS, random_prompt
 from tests.drafts import drafts_made
 from tests.plans import plan_for
@@ -45,7 +46,9 @@ def inputs_of(checkpoint):
         shapes = StepShapes(True, max_length=4000, max_requests=64, max_step_tokens=2600, samples=samples, eager=False)
         views = model.view_cache(CacheStorage(model.layout, [1] * len(model.layout.groups), device))
         embeddings = None if samples or not model.images else torch.zeros(64, model.images.levels * model.hidden_size)
-        return Inputs(model, shapes, RequestState(model, shapes, device), views, embeddings)
+        state, first_blocks = RequestState(model, shapes, device), [(row, 0, [row]) for row in range(64)]
+        state.update(Step(blocks=[BlockChanges(first_blocks, [], [], [])] * len(model.layout.groups)))
+        return Inputs(model, shapes, state, views, embeddings)
 
     return make
 
@@ -112,6 +115,19 @@ def test_streams_with_drafts_run_split_attention_in_a_graph(checkpoint, name, re
     assert loaded.replayable
     assert shapes.sample_rows(loaded.shape) >= 4 * streams
     assert not any(metadata.tiles.any() for _, metadata in inputs.batch(loaded.shape).groups.values())
+
+
+def test_streams_with_a_shared_prefix_are_brought_together_to_read_it_once(checkpoint):
+    model, device = build_model(Checkpoint(str(checkpoint("qwen3"))), Weights(torch.float32)), torch.device("cpu")
+    shapes = StepShapes(True, max_length=4000, max_requests=8, max_step_tokens=256, samples=True, eager=False)
+    state, rows = RequestState(model, shapes, device), np.arange(4, dtype=np.int32)
+    tables = [(row, 0, [*range(1 + 16 * (row % 2), 17 + 16 * (row % 2)), 40 + row]) for row in range(4)]
+    state.update(Step(blocks=[BlockChanges(tables, [], [], [])]))
+    inputs = Inputs(model, shapes, state, {})
+    batch = inputs.batch(inputs.load(Chunks(rows, 1030 + rows, np.ones_like(rows)), np.ones_like(rows)).shape)
+    ((_, metadata),) = batch.groups.values()
+    assert batch.rows[:4].tolist() == [0, 2, 1, 3]
+    assert metadata.parts[0] == 2 * 2 + 4, "two segments of each prefix, and each stream's own"
 
 
 def test_a_step_with_image_tokens_has_the_graph_of_one_without(inputs_of):

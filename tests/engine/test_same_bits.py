@@ -60,6 +60,16 @@ def test_from_cache_that_prefill_or_decoding_made(make_llm, alone):
     assert llm._engine.counts["blocks_zeroed"] - zeroed == 2, "of five blocks, the first turn made three"
 
 
+@pytest.mark.gpu
+def test_beside_streams_that_share_the_read_of_a_prefix(make_llm, device):
+    prefix, params = random_prompt(1100, seed=1), SamplingParams(seed=1, **_COMMON)
+    starts = [prefix, prefix[:1000], prefix[:600], prefix[::-1]] * 3
+    requests = [(start + random_prompt(1 + index, seed=index), params) for index, start in enumerate(starts)]
+    llm = make_llm()
+    assert generate(llm, requests) == generate(make_llm(prefix_cache=False), requests)
+    assert llm._engine.counts["prefix_hit_tokens"] > 0
+
+
 def test_preempted_and_resumed(make_llm, model, settings, alone):
     llm = make_llm(memory=memory_for(model, 19, draft_tokens=2, **settings), draft_tokens=2)
     crowd = [(random_prompt(60, seed=index), SamplingParams(max_tokens=200, ignore_eos=True)) for index in range(4)]

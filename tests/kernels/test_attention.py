@@ -10,6 +10,7 @@ from ekiden.kernels.attention.metadata import (
     Chunks,
     GpuAttentionMetadata,
     choose_split,
+    count_shared_segments,
     list_parts,
     list_tiles,
     tile_tokens,
@@ -219,6 +220,26 @@ def test_a_stream_and_its_drafts_share_each_read_of_their_context():
     parts, first_parts = list_parts(rows, positions, part_tokens=4)
     assert sorted(parts[1:, [0, 4]].tolist()) == [[0, 4]] * 3 + [[4, 2]] + [[6, 2]] * 2
     assert first_parts.tolist() == [0, 3, 6, 9, 12, 13, 14, 16]
+
+
+def test_streams_share_each_read_of_their_prefix_and_keep_their_bits(device, half):
+    context, group = Context(1650, 4, 1, 16, half, device), 4
+    table = context.table.repeat(5, 1)
+    table[2, 15], table[3, 0] = table[2, 0], table[3, 1]  # The last block of the second segment, and the first.
+    rows, positions = np.array([[0, 1, 1, 4, 2, 3], [1600, 1022, 1023, 1649, 1100, 1030]], np.int32)
+    places = TokenPlaces(table, *(torch.from_numpy(values).to(device) for values in (rows, positions)), 64)
+
+    def run(*sharing):
+        parts, first_parts = list_parts(rows, positions, 0, *sharing)
+        lists = (torch.from_numpy(values).to(device) for values in (parts, first_parts, parts[:0]))
+        metadata = GpuAttentionMetadata(*lists, torch.full((20, group, 20), torch.nan, device=device))
+        return parts[1:, [0, 4]].tolist(), attend(context.queries[:6].clone(), context.pages, places, metadata)
+
+    shared = count_shared_segments(table.cpu().numpy(), 64, rows, positions)
+    assert shared.tolist() == [1, 0, 2, 1, 0]
+    parts, out = run(4, shared)
+    assert sorted(part for part in parts if part[1] > 1) == [[0, 4], [1, 3]]
+    assert torch.equal(out, run()[1])
 
 
 def test_short_chunks_are_split_as_far_as_their_parts_fit():

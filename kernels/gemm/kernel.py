@@ -14,10 +14,11 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ekiden.kernels.activation import gated
-from ekiden.kernels.fp8 import FP8, Fp8Rows, Rows, has_fp8
-from ekiden.kernels.gemm.quantized import Encoding, Matrix, Quantized
+from ekiden.kernels.fp8 import Fp8Rows, Rows
+from ekiden.kernels.gemm import few_rows
+from ekiden.kernels.gemm.quantized import Matrix
 from ekiden.kernels.gemm.tiles import ROW_CLASSES, WGMMA_COLUMNS, choose_tile
-from ekiden.kernels.gemm.unpack import NVFP4_SHORTFALL, load_columns, load_weights
+from ekiden.kernels.gemm.unpack import Operands, apply_row_scales, load_columns, load_weights, weight_rows
 from ekiden.kernels.launch import await_dot, await_inputs, launch_options
 from ekiden.kernels.moe.routing import Routes
 
@@ -66,7 +67,7 @@ def gemm(
     `bias` has a value for each row of `weight`. It is added to the rounded result, of the first slice only.
     """
     values, x_scales = (x.codes, x.scales) if isinstance(x, Fp8Rows) else (x, None)
-    codes, groups, scales, encoding = _operands(weight)
+    codes, groups, scales, encoding = operands = Operands.of(weight)
     experts, (tokens, top_k) = (routes.experts, routes.ids.shape) if routes else (heads, (len(x) // heads, heads))
     out_rows, columns, depth = tokens * top_k, weight.shape[0] // experts, weight.shape[1] // slices
     shape = _Shape(
@@ -78,6 +79,9 @@ def gemm(
     if x_scales is not None:
         kind = "w8a8 by block" if x_by_group or groups is not None else "w8a8"
     height = bisect_left(ROW_CLASSES, out_rows / experts) if height is None else height
+    is_simple = experts == slices == 1 and not dtype
+    if height == 0 and is_simple and few_rows.suits(values, weight):
+        return few_rows.gemm(values, operands, gating, bias)
     tile = choose_tile(height, kind, experts > 1, weight.shape[0] * slices, values.itemsize, values.device)
 
     row_tiles = triton.cdiv(tokens, tile.rows) * heads
@@ -97,19 +101,6 @@ def gemm(
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(out.device),
     )  # fmt: skip
     return out if slices > 1 else out[0]
-
-
-def _operands(weight: Matrix) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, Encoding]:
-    """Return the codes, group scales and row scales as the kernel takes them, and their encoding."""
-    if not isinstance(weight, Quantized):
-        return weight, None, None, Encoding("plain")
-    codes, groups = weight.codes, weight.group_scales
-    if codes.dtype is FP8 and not has_fp8(codes.device):
-        codes = codes.view(torch.uint8)
-    if groups is not None and groups.itemsize == 1:
-        width = 4 * triton.cdiv(groups.shape[1], 4)  # The padding of a row completes its last word.
-        groups = groups.as_strided((len(groups), width), (max(groups.stride(0), width), 1)).view(torch.int32)
-    return codes, groups, weight.row_scales, weight.encoding
 
 
 def _strides(tensor: torch.Tensor | None, slices: int) -> tuple[int, int]:
@@ -175,9 +166,7 @@ def _gemm(
 
     # FP8 goes to wgmma from shared memory, where a narrow tile is padded by a mask.
     lanes: tl.constexpr = _WGMMA_COLUMNS if is_w8a8 and TILE.columns < _WGMMA_COLUMNS else TILE.columns
-    column = tl.minimum(column_tile * TILE.columns + tl.arange(0, lanes), SHAPE.columns - 1)
-    if GATING:  # Put each gate beside its value.
-        column = column // 2 + column % 2 * (SHAPE.columns // 2)
+    column = weight_rows(column_tile * TILE.columns + tl.arange(0, lanes), SHAPE.columns, GATING)
     column = (expert * SHAPE.columns + column).to(tl.int64)
     codes += column[:, None] * SHAPE.codes_stride + slice_index * SHAPE.codes_per_slice
     if groups is not None:
@@ -199,10 +188,7 @@ def _gemm(
         acc = _multiply_fp8(rows, x_scales, codes, groups, SHAPE, TILE, X_BY_GROUP, USE_TMA)
     else:
         acc = _multiply(rows, codes, groups, SHAPE, ENCODING, TILE, USE_TMA, OVERLAP)
-    if scale is not None:
-        if ENCODING.divides:
-            scale = 1.0 / scale
-        acc *= scale * (NVFP4_SHORTFALL if ENCODING.kind == "nvfp4" else 1.0)
+    acc = apply_row_scales(acc, scale, ENCODING)
     if is_w8a8 and not X_BY_GROUP:  # In the order of PyTorch's `_scaled_mm`.
         acc *= tl.load(x_scales)[:, None]
 

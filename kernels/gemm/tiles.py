@@ -1,5 +1,6 @@
 """The GEMM kernel's tiles, as chosen on an H100 and an H200. None changes a bit of the result."""
 
+import math
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -60,6 +61,9 @@ NARROW_TILES: dict[str, _Narrow] = {
     },
     "w8a8 by block": {0: {32: (16, 32, 128, 4, 12), 64: (16, 64, 128, 4, 12)}, 1: {64: (32, 64, 128, 4, 8)}},
 }
+# Those of few_rows.py, by the most columns of the matrix for each SM. The first whose depth divides the matrix's holds.
+FEW_ROWS_TILES = (64, Tile(16, 32, 512, 4, 4)), (64, Tile(16, 32, 256, 4, 4)), (math.inf, Tile(16, 64, 256, 4, 3))
+FEW_ROWS_DEPTH = 256
 _BYTES_PER_WEIGHT = {"plain": 2, "nvfp4": 0.5, "mxfp4": 0.5, "int4": 0.5}
 
 
@@ -81,3 +85,9 @@ def choose_tile(
     stage_bytes = (tile.rows * item_bytes + columns * _BYTES_PER_WEIGHT.get(kind, 1)) * tile.depth
     shared_bytes = gpu.shared_memory_per_block_optin - tile.rows * tile.columns * item_bytes
     return tile._replace(stages=max(1, min(tile.stages, int(shared_bytes // stage_bytes))))
+
+
+@cache
+def choose_few_rows_tile(columns: int, depth: int, device: torch.device) -> Tile:
+    columns_per_sm = columns / torch.cuda.get_device_properties(device).multi_processor_count
+    return next(tile for most, tile in FEW_ROWS_TILES if columns_per_sm <= most and depth % tile.depth == 0)

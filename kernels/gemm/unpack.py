@@ -1,15 +1,19 @@
-"""How the GEMM kernel loads a tile of weights in each encoding, and dequantises it in registers.
+"""How the GEMM kernels load a tile of weights in each encoding, and dequantise it in registers.
 
 A small float's bits, put at the low end of a wider one's exponent, are its value times a power of two.
 """
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 
-from ekiden.kernels.gemm.quantized import FLOAT_BITS
+from ekiden.kernels.fp8 import FP8, has_fp8
+from ekiden.kernels.gemm.quantized import FLOAT_BITS, Encoding, Matrix, Quantized
 
 # The kernel's NVFP4 values are smaller by this factor, as the whole one would overflow.
-NVFP4_SHORTFALL = tl.constexpr(256.0)
+_NVFP4_SHORTFALL = tl.constexpr(256.0)
 _LOW_BITS, _SIGN_BITS = (tl.constexpr(bits) for bits in zip(*FLOAT_BITS, strict=True))
 
 # In bfloat16 the compiler would work on half a register at a time. These do the same on pairs.
@@ -41,6 +45,43 @@ _INT4_BF16, _INT4_FP16 = (
 )
 
 
+class Operands(NamedTuple):
+    """A matrix as the kernels take it."""
+
+    codes: torch.Tensor
+    group_scales: torch.Tensor | None  # Those of one byte come four in a word.
+    row_scales: torch.Tensor | None
+    encoding: Encoding
+
+    @classmethod
+    def of(cls, weight: Matrix) -> "Operands":
+        if not isinstance(weight, Quantized):
+            return cls(weight, None, None, Encoding("plain"))
+        codes, groups = weight.codes, weight.group_scales
+        if codes.dtype is FP8 and not has_fp8(codes.device):
+            codes = codes.view(torch.uint8)
+        if groups is not None and groups.itemsize == 1:
+            width = 4 * triton.cdiv(groups.shape[1], 4)  # The padding of a row completes its last word.
+            groups = groups.as_strided((len(groups), width), (max(groups.stride(0), width), 1)).view(torch.int32)
+        return cls(codes, groups, weight.row_scales, weight.encoding)
+
+
+@triton.jit
+def weight_rows(columns: tl.tensor, count: int, GATING: tl.constexpr) -> tl.tensor:
+    """The rows of a matrix with `count` that give these columns. With `GATING`, each gate comes beside its value."""
+    rows = tl.minimum(columns, count - 1)
+    return rows // 2 + rows % 2 * (count // 2) if GATING else rows
+
+
+@triton.jit
+def apply_row_scales(acc: tl.tensor, scales: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
+    if scales is not None:
+        if ENCODING.divides:
+            scales = 1.0 / scales
+        acc *= scales * (_NVFP4_SHORTFALL if ENCODING.kind == "nvfp4" else 1.0)
+    return acc
+
+
 @triton.jit
 def load_columns(
     rows: tl.tensor, start: int, COUNT: tl.constexpr, END: tl.constexpr, present: tl.tensor = None
@@ -65,7 +106,7 @@ def load_weights(
 ) -> tl.tensor:
     """Load and dequantise a tile, [columns, TILE_DEPTH], with all but the row scales applied."""
     scales = None
-    if groups is not None:  # Scales of one byte come four in a word.
+    if groups is not None:
         span: tl.constexpr = ENCODING.group * (4 if groups.dtype.element_ty.is_int() else 1)
         scales = load_columns(groups, start // span, (TILE_DEPTH + span - 1) // span, (DEPTH + span - 1) // span)
     if ENCODING.kind == "plain":
@@ -74,14 +115,23 @@ def load_weights(
         weights = _unpack_fp8(load_columns(codes, start, TILE_DEPTH, DEPTH), scales)
     else:
         words = load_columns(codes, start // 8, TILE_DEPTH // 8, (DEPTH + 31) // 32 * 4)
-        in_pairs: tl.constexpr = HOPPER and DTYPE.is_bf16()
-        if ENCODING.kind == "nvfp4":
-            weights = _unpack_nvfp4(words, scales, in_pairs)
-        elif ENCODING.kind == "mxfp4":
-            weights = _unpack_mxfp4(words, scales, in_pairs)
-        else:
-            weights = _unpack_int4(words, scales, DTYPE, HOPPER)
+        weights = unpack_words(words, scales, ENCODING, DTYPE, HOPPER)
     return weights.reshape(codes.shape[0], TILE_DEPTH).to(DTYPE)
+
+
+@triton.jit
+def unpack_words(
+    words: tl.tensor, scales: tl.tensor, ENCODING: tl.constexpr, DTYPE: tl.constexpr, HOPPER: tl.constexpr
+) -> tl.tensor:
+    """Dequantise a tile of swizzled 4-bit codes with its group scales. The result is in order, but not yet flat."""
+    in_pairs: tl.constexpr = HOPPER and DTYPE.is_bf16()
+    if ENCODING.kind == "nvfp4":
+        weights = _unpack_nvfp4(words, scales, in_pairs)
+    elif ENCODING.kind == "mxfp4":
+        weights = _unpack_mxfp4(words, scales, in_pairs)
+    else:
+        weights = _unpack_int4(words, scales, DTYPE, HOPPER)
+    return weights
 
 
 @triton.jit
@@ -100,7 +150,7 @@ def _unpack_fp8(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _unpack_nvfp4(words: tl.tensor, scales: tl.tensor, IN_PAIRS: tl.constexpr) -> tl.tensor:
-    """Compute code * group scale / NVFP4_SHORTFALL, exactly."""
+    """Compute code * group scale / _NVFP4_SHORTFALL, exactly."""
     rows: tl.constexpr = words.shape[0]
     groups: tl.constexpr = 4 * scales.shape[1]
     scale_pairs = tl.join(scales, scales >> 8).to(tl.uint32, bitcast=True) & 0xFF00FF
@@ -121,7 +171,7 @@ def _unpack_mxfp4(words: tl.tensor, scales: tl.tensor, IN_PAIRS: tl.constexpr) -
     by_byte = tl.join(tl.join(scales, scales >> 16), tl.join(scales >> 8, scales >> 24))
     exponents = by_byte.to(tl.uint32, bitcast=True).reshape(words.shape[0], groups, 1) & 0xFF
     if IN_PAIRS:
-        codes = _multiply_pairs(_pairs(words, 6, groups), tl.full((1, 1, 1), _2_TO_126, tl.uint32))
+        codes = _multiply_pairs(_pairs(words, 6, groups), _2_TO_126)
         values = _split_pairs(_multiply_pairs(codes, exponents * 0x800080), tl.bfloat16)
     else:
         codes = _split_pairs(_pairs(words, 9, groups), tl.float16).to(tl.float32) * 2.0**14

@@ -1,15 +1,17 @@
 """The GEMM kernel, on quantised weights and on MoE experts, and the routing around it."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
 
 from ekiden.kernels.fp8 import FP8, Fp8Rows, Scaling, quantize
-from ekiden.kernels.gemm import kernel
+from ekiden.kernels.gemm import few_rows, unpack
 from ekiden.kernels.gemm.kernel import gemm
 from ekiden.kernels.gemm.matmul import is_accurate, library_rows, matmul
 from ekiden.kernels.gemm.quantized import Encoding, Quantized, swizzle, with_zero_points
+from ekiden.kernels.launch import is_hopper
 from ekiden.kernels.moe import routing
 from tests.matrices import QUANTIZED, as_input, random_matrix
 
@@ -55,7 +57,7 @@ def test_every_code_times_every_scale_is_rounded_once_at_most_in_the_kernel(devi
 
 
 def test_a_gpu_without_fp8_reads_every_code_from_its_bits(device, half, monkeypatch):
-    monkeypatch.setattr(kernel, "has_fp8", lambda device: False)
+    monkeypatch.setattr(unpack, "has_fp8", lambda device: False)
     codes = torch.arange(256, device=device).where(torch.arange(256, device=device) % 128 != 127, 0).byte().view(2, 128)
     weight = Quantized(Encoding("fp8"), codes.view(FP8), None, torch.ones(2, 1, device=device))
     assert torch.equal(gemm(torch.eye(128, dtype=half, device=device), weight).float(), weight.float().T)
@@ -175,6 +177,18 @@ def test_on_a_gpu_a_rows_bits_do_not_depend_on_the_batch(device, form, shape, ga
     torch.testing.assert_close(whole.double(), reference_gemm(x, weight, gating), atol=0.06, rtol=0.03)
     for rows in 1, 16, 17, 64, 65, 300, 513:
         assert torch.equal(gemm(x[100 : 100 + rows], weight, gating), whole[100 : 100 + rows])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("form", "dtype"), [*product(["nvfp4", "mxfp4", "int4-32"], [torch.bfloat16]), ("int4-128", torch.float16)], ids=str
+)
+@pytest.mark.parametrize(("shape", "gating"), [((74, 1024), True), ((300, 1280), False), ((9000, 2560), False)])
+def test_hoppers_kernel_for_few_rows_has_the_bits_of_the_plain_one(device, form, dtype, shape, gating):
+    weight, x = random_matrix(form, *shape, dtype, device), torch.randn(37, shape[1], device=device).to(dtype)
+    bias = None if gating else torch.randn(shape[0], device=device).to(dtype)
+    assert few_rows.suits(x, weight) == is_hopper(device)
+    assert torch.equal(*(gemm(x, weight, gating, height=height, bias=bias) for height in (0, 1)))
 
 
 @pytest.mark.gpu

@@ -11,6 +11,8 @@ from triton.backends.compiler import GPUTarget
 from ekiden.kernels.attention import mla_hopper, paged_hopper
 from ekiden.kernels.attention.kv_cache import KVPages, LatentPages, TokenPlaces
 from ekiden.kernels.attention.softmax import Shape
+from ekiden.kernels.gemm import few_rows, tiles, unpack
+from ekiden.kernels.gemm.quantized import Encoding, Quantized
 
 hopper = Mock(get_current_device=lambda: 0, get_current_target=lambda: GPUTarget("cuda", 90, 32))
 triton.runtime.driver.set_active(hopper)
@@ -18,7 +20,7 @@ run = triton.JITFunction.run
 
 def compile_only(*arguments, **options):
     kernel = run(*arguments, **options | {"warmup": True})
-    print("wgmma" in kernel.asm["ptx"] and kernel.metadata.shared <= 227 * 2**10)
+    print("mma" in kernel.asm["ptx"] and kernel.metadata.shared <= 227 * 2**10)
 
 triton.JITFunction.run = compile_only
 ints, x = torch.zeros(1, 4, dtype=torch.int32), torch.zeros(1, 64, 512, dtype=torch.bfloat16)
@@ -26,9 +28,13 @@ places, pages = TokenPlaces(ints, ints, ints, 64), KVPages(*torch.zeros(2, 1, 1,
 paged_hopper.attend_tiles(x, pages, places, ints, x.float(), x, Shape(4, 0, 64, 4, 4, 128, 128, 1.0, 0, 100, 128))
 pages = LatentPages(x, x[..., :64])
 mla_hopper.attend_tiles(x, x, pages, places, ints, x, Shape(4, 0, 64, 16, 16, 512, 512, 1.0))
+few_rows.choose_few_rows_tile = lambda *_: tiles.FEW_ROWS_TILES[0][1]
+for kind, group, scales in ("nvfp4", 16, torch.uint8), ("mxfp4", 32, torch.uint8), ("int4", 128, torch.float32):
+    weight = Quantized(Encoding(kind, group), ints.repeat(64, 32), torch.zeros(64, 1024 // group, dtype=scales))
+    few_rows.gemm(x.view(32, -1), unpack.Operands.of(weight), kind == "nvfp4", x if kind == "int4" else None)
 """
 
 
 def test_they_compile_for_hopper_and_fit_its_shared_memory(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    assert subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment, text=True).split() == ["True"] * 2
+    assert subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment, text=True).split() == ["True"] * 5

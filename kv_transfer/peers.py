@@ -9,6 +9,7 @@ from typing import Any
 import grpc
 
 from ekiden.core.access import Access
+from ekiden.core.malloc import trim_heaps
 from ekiden.core.rpc import differences
 from ekiden.kv_transfer.backend import with_backend
 from ekiden.kv_transfer.link import Link, Traffic
@@ -133,3 +134,4 @@ class Peers:
         while link.users:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         link.connection.close()
+        await asyncio.to_thread(trim_heaps)  # An agent that has ended leaves its buffers between blocks in use.

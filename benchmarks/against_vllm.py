@@ -13,8 +13,11 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
 from datetime import date
 from importlib import metadata
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -80,55 +83,74 @@ class Comparison:
         names, failed = list(self._shapes), []
         self.compile_ahead(least=2)  # One alone would compile no sooner than at its real start.
         for name, following in zip(names, [*names[1:], None], strict=True):
-            try:
-                self._compare(name, following)
-            except (EkidenError, OSError) as error:
-                self._say(f"{name} FAILED: {error!s:.2000} ({type(error).__name__})")
-                failed.append(name)
+            result, labels = self._describe_host(), self._workloads_by_server(name)
+            by_engine = ([label for label in labels if label.startswith(engine)] for engine in ("ekiden", "vllm"))
+            for ours, theirs in zip_longest(*by_engine):
+                try:
+                    self._compare(name, ours, theirs, result, following)
+                except (EkidenError, OSError) as error:
+                    self._say(f"{name} FAILED: {error!s:.2000} ({type(error).__name__})")
+                    failed.append(name)
             for file in (self._models / name).glob("model*.safetensors*"):
                 file.unlink()
         return failed
 
-    def _compare(self, name: str, following: str | None) -> None:
-        model, flags, result = self._models / name, self._shapes[name].flags, self._describe_host()
+    def _workloads_by_server(self, name: str) -> dict[str, Sequence[str]]:
+        """A server's label is its engine and any further flags."""
+        shape = self._shapes[name]
+        if self._workloads:
+            return dict.fromkeys(("ekiden", "vllm"), self._workloads)
+        further = shape.further or {}
+        return further | {engine: shape.workloads + further.get(engine, ()) for engine in ("ekiden", "vllm")}
+
+    def _compare(self, name: str, ours: str, theirs: str | None, result: dict[str, Any], following: str | None) -> None:
+        """vLLM does its imports while Ekiden starts, and then stays frozen until Ekiden has gone."""
+        model = self._models / name
         self._write_weights(name)
         self._wait_for_idle_gpu()
-        with vllm_peer.launch(self._vllm, model, self._logs / f"{name}-vllm.log", *flags) as vllm:
-            # vLLM does its imports while Ekiden starts, and then stays frozen until Ekiden has gone.
+        with ExitStack() as stack:
+            if theirs:
+                log, flags = self._log_and_flags(name, theirs)
+                vllm = stack.enter_context(vllm_peer.launch(self._vllm, model, log, *flags))
+            log, flags = self._log_and_flags(name, ours)
             command = ekiden_command(model, *flags, "--draft", "none")  # Random weights would flatter n-grams.
-            with ServerProcess(command, self._logs / f"{name}-ekiden.log") as ekiden:
-                vllm.pause_at(vllm_peer.BEFORE_GPU_USE)
-                result["versions"]["vllm"] = vllm_peer.version(vllm)
-                self._measure(name, "ekiden", ekiden.wait_until_ready(), result)
-            self._wait_for_idle_gpu()
-            vllm.resume()
-            if following:
-                self._write_weights(following)
-            self._measure(name, "vllm", vllm.wait_until_ready(), result)
+            with ServerProcess(command, log) as ekiden:
+                if theirs:
+                    vllm.pause_at(vllm_peer.BEFORE_GPU_USE)
+                    result["versions"]["vllm"] = vllm_peer.version(vllm)
+                self._measure(name, ours, ekiden.wait_until_ready(), result)
+            if theirs:
+                self._wait_for_idle_gpu()
+                vllm.resume()
+                if following:
+                    self._write_weights(following)
+                self._measure(name, theirs, vllm.wait_until_ready(), result)
 
-    def _measure(self, name: str, engine: str, server: Server, result: dict[str, Any]) -> None:
-        """Run a shape's workloads on one engine, and save `result` after each."""
-        self._say(f"{name}: {engine} is ready")
-        shape = self._shapes[name]
-        vocab = min(_PROMPT_VOCAB, shape.config["vocab_size"] // 2)
-        workloads = {
-            workload: WORKLOADS[workload].scaled(self._scale) for workload in self._workloads or shape.workloads
-        }
-        untimed = [BATCH_WARM_UP, *warm_ups(list(workloads.values()))]
-        for seed, warm_up in enumerate(untimed):
+    def _log_and_flags(self, name: str, label: str) -> tuple[Path, list[str]]:
+        engine, *flags = label.split()
+        return self._logs / f"{name}-{engine}{''.join(flags)}.log", [*self._shapes[name].flags, *flags]
+
+    def _measure(self, name: str, label: str, server: Server, result: dict[str, Any]) -> None:
+        """Run workloads on one server, and save `result` after each."""
+        self._say(f"{name}: {label} is ready")
+        vocab = min(_PROMPT_VOCAB, self._shapes[name].config["vocab_size"] // 2)
+        names = self._workloads_by_server(name)[label]
+        workloads = {workload: WORKLOADS[workload].scaled(self._scale) for workload in names}
+        for seed, warm_up in enumerate([BATCH_WARM_UP, *warm_ups(list(workloads.values()))], len(WORKLOADS)):
             measure(server, warm_up, seed, vocab, _WORKLOAD_SECONDS)
         os.sync()  # Or the kernel might still be writing a checkpoint.
-        # Both engines get the same prompts, and no two workloads share any.
-        for seed, (workload, sizes) in enumerate(workloads.items(), len(untimed)):
-            before = _read_counters(server) if engine == "ekiden" else None
+        for workload, sizes in workloads.items():
+            before = _read_counters(server) if label.startswith("ekiden") else None
+            seed = list(WORKLOADS).index(workload)  # All servers get the same prompts, and no two workloads share any.
             figures: dict[str, Any] = measure(server, sizes, seed, vocab, _WORKLOAD_SECONDS)
             if before is not None:
                 totals = _read_counters(server)
                 figures["counters"] = {key: round(value, 3) for key, value in (totals - before).items()}
-                result["fallbacks"] = {key: totals[key] for key in report.FALLBACKS}  # Those at start-up too.
-            result.setdefault(engine, {})[workload] = figures
+                # Those at start-up too.
+                result.setdefault("fallbacks", {})[label] = {key: totals[key] for key in report.FALLBACKS}
+            result.setdefault(label, {})[workload] = figures
             (self._results / f"{name}.json").write_text(json.dumps(result, indent=1) + "\n")
-            self._say(f"{name}: {engine} {workload} {figures['tokens_per_s']:,.0f} tokens/s")
+            self._say(f"{name}: {label} {workload} {figures['tokens_per_s']:,.0f} tokens/s")
 
     def _write_weights(self, name: str) -> None:
         if not (self._models / name / "model.safetensors.index.json").exists():

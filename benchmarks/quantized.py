@@ -17,7 +17,7 @@ def main() -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
     first: dict[str, float] = {}
     for index, model in enumerate(arguments.models):
-        with running(ekiden_command(model), arguments.out / f"quantized-{index}.log") as server:
+        with running(ekiden_command(model, "--draft", "none"), arguments.out / f"quantized-{index}.log") as server:
             for seed, name in enumerate(arguments.workloads):
                 rate = (figures := measure(server, WORKLOADS[name], seed))["tokens_per_s"]
                 print(f"{model}, {name}: {rate / first.setdefault(name, rate):.2f}x", figures, flush=True)

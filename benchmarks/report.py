@@ -3,6 +3,8 @@
 import argparse
 import json
 import math
+from collections import Counter
+from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
@@ -67,7 +69,8 @@ def markdown(results: Results) -> str:
     hosts = [["Shape", "Card", "Ekiden", "vLLM", "PyTorch", "Triton", "Ekiden's fallbacks"]]
     for name, result in results.items():
         versions = [result["versions"][package] for package in ("ekiden", "vllm", "torch", "triton")]
-        fallbacks = ", ".join(f"`{key}` {count}" for key, count in result["fallbacks"].items() if count)
+        counts = sum(map(Counter, result["fallbacks"].values()), Counter())
+        fallbacks = ", ".join(f"`{key}` {count}" for key, count in counts.items())
         hosts.append([name, result["card"], *versions, fallbacks or "None"])
     unequal = [
         f"\nIn {case.shape} {case.workload}, vLLM counted {case.vllm['prompt_tokens']:,} prompt tokens and Ekiden "
@@ -76,7 +79,33 @@ def markdown(results: Results) -> str:
         if case.vllm["prompt_tokens"] != case.ekiden["prompt_tokens"]
     ]
     plot = "![The table's ratios, case by case](against-vllm.png)\n\n" if measured else ""
-    return plot + _table(rows) + "".join(unequal) + "\n" + _table(hosts)
+    return plot + _table(rows) + "".join(unequal) + _further_table(results) + "\n" + _table(hosts)
+
+
+def _further_table(results: Results) -> str:
+    """Return the table of every server's figures in the shapes' further workloads, if any were measured."""
+    head = ["Shape", "Workload", "Server", "Tokens/s", *(f"{title} ratio" for title in _RATIOS.values()), "Handed off"]
+    rows = []
+    for name, result in results.items():
+        further = SHAPES[name].further or {}
+        workloads = dict.fromkeys(workload for own in further.values() for workload in own)
+        labels = sorted(label for label in result if label.startswith(("ekiden", "vllm ")))
+        for workload, label in product(workloads, labels):
+            case = Case(name, workload, *(result.get(server, {}).get(workload) for server in (label, "vllm")))
+            if case.measured:
+                ratios = (_ratio(figure, case.ratio(figure)) for figure in _RATIOS)
+                rate = _rate(case.ekiden["tokens_per_s"])
+                rows.append([name, workload, f"`{label}`", rate, *ratios, _handed_off(case.ekiden)])
+    caption = (
+        "Reuse and placement, against vLLM's defaults. *Handed off* is prefill's share of the computed prompt tokens."
+    )
+    return f"\n{caption}\n\n{_table([head, *rows])}" if rows else ""
+
+
+def _handed_off(figures: dict[str, Any]) -> str:
+    counters = figures.get("counters", {})
+    prefill, decode = (counters.get(f"{role}.prompt_tokens_computed", 0) for role in ("prefill", "decode"))
+    return f"{prefill / (prefill + decode):.0%}" if prefill + decode else ""
 
 
 def write_tables(results: Results, page: Path) -> None:

@@ -10,6 +10,7 @@ class Shape(NamedTuple):
     config: Config  # The language model's config.json.
     vision_config: Config | None = None
     flags: tuple[str, ...] = ()  # For both engines.
+    further: dict[str, tuple[str, ...]] | None = None  # Workloads outside the main table, by engine and its flags.
 
 
 _COMMON = {
@@ -94,9 +95,18 @@ _QWEN3_VL_TOWER = {
 }  # fmt: skip
 _QWEN3_5_TOWER = _QWEN3_VL_TOWER | {"deepstack_visual_indexes": []}
 _FIVE = "single", "chat", "saturate", "long", "agent"
+_ONE_CACHE = {
+    "ekiden": ("mixed",),
+    "vllm": ("mixed", "recall"),
+    "ekiden --host-cache 64GiB": ("recall",),
+    "vllm --kv-offloading-size 64": ("recall",),
+    "ekiden --handoff always": ("chat", "saturate", "long", "agent", "mixed"),
+}
 
 SHAPES = {
-    "dense": Shape(("single", "chat", "saturate", "decode", "long", "document", "agent"), _QWEN3_8B),
+    "dense": Shape(
+        ("single", "chat", "saturate", "decode", "long", "document", "agent"), _QWEN3_8B, further=_ONE_CACHE
+    ),
     "dense-fp8": Shape(("single", "chat", "saturate"), _QWEN3_8B | {"quantization_config": _FP8_DYNAMIC}),
     "dense-int4": Shape(("single", "chat"), _QWEN3_8B | {"quantization_config": _INT4}),
     "dense-fp8-cache": Shape(("long",), _QWEN3_8B, flags=("--kv-cache-dtype", "fp8")),
@@ -126,4 +136,5 @@ def tiny(shape: Shape) -> Shape:
     config = {key: _TINY.get(key, value) for key, value in shape.config.items()}
     if tower := shape.vision_config:
         tower = tower | _TINY_TOWER | {"deepstack_visual_indexes": [0, 1] if tower["deepstack_visual_indexes"] else []}
-    return shape._replace(config=config, vision_config=tower)
+    further = {label.replace("GiB", "MiB"): workloads for label, workloads in (shape.further or {}).items()}
+    return shape._replace(config=config, vision_config=tower, further=further)

@@ -7,8 +7,8 @@ import sys
 parser = argparse.ArgumentParser()
 parser.add_argument("model")
 parser.add_argument("--disable-uvicorn-access-log", action="store_true")
-for flag in "--host", "--port", "--load-format", "--gpu-memory-utilization", "--kv-cache-memory-bytes":
-    parser.add_argument(flag)
+for flag in "host", "port", "load-format", "gpu-memory-utilization", "kv-cache-memory-bytes", "kv-offloading-size":
+    parser.add_argument(f"--{flag}")
 arguments = parser.parse_args()
 print("Initializing a V1 LLM engine (v0.0.0) with config:", flush=True)
 if arguments.kv_cache_memory_bytes:

@@ -25,7 +25,7 @@ def result(**ratios):
     figures = "tokens_per_s", "gap_p99_ms", "ttft_p50_ms", "ttft_p99_ms"
     return {
         "card": "H100", "versions": dict.fromkeys(("ekiden", "vllm", "torch", "triton"), "1"),
-        "fallbacks": {"matmul_fallbacks": 3, "handoffs_failed": 0},
+        "fallbacks": {"ekiden": {"matmul_fallbacks": 3, "handoffs_failed": 0}},
         "vllm": {name: dict.fromkeys(figures, 1000) | {"prompt_tokens": 5} for name in ratios},
         "ekiden": {name: dict.fromkeys(figures, 1000 * ratio) | {"prompt_tokens": 5} for name, ratio in ratios.items()},
     }  # fmt: skip
@@ -83,6 +83,14 @@ def test_the_table_shows_losses_fallbacks_and_what_was_not_run():
     assert "| moe | single | not run | 1,000 |  |" in table
     assert "| Geometric mean | 2 of 39 cases |  |  | **0.50** | 0.50 |" in table
     assert "| `matmul_fallbacks` 3 |" in table
+
+
+def test_further_servers_are_compared_with_vllms_defaults():
+    dense, always = result(agent=2), result(agent=0.5)["ekiden"]
+    always["agent"]["counters"] = {"prefill.prompt_tokens_computed": 3, "decode.prompt_tokens_computed": 1}
+    table = report.markdown({"dense": dense | {"ekiden --handoff always": always}})
+    assert "| dense | agent | `ekiden --handoff always` | 500.0 | **0.50** | 0.50 | 0.50 | 0.50 | 75% |" in table
+    assert "| Geometric mean | 1 of 39 cases |  |  | 2.00 |" in table
 
 
 def test_the_table_says_when_the_engines_saw_different_prompts():

@@ -64,7 +64,7 @@ class Model:
             raise StartupError(f"mrope_section in config.json must add up to {self.rotaries[0].width // 2}")
 
     def lodge_in(self, target: "Model", name: str) -> bool:
-        """Keep this model's KV cache under a name in the target's first group, with that group's window.
+        """Keep this model's KV cache under a name in the target's first group. No layer sees past its window.
 
         Returns whether it can.
         """
@@ -72,7 +72,7 @@ class Model:
         for mixer in self.mixers.values():
             if not mixer.heads or (window and not isinstance(mixer, Attention)):
                 return False
-            mixer.window = window
+            mixer.window = min(filter(None, (mixer.window, window)), default=window)
             mixer.cache = [replace(spec, name=f"{spec.name} of {name}", window=window) for spec in mixer.cache]
         self._lay_out_cache()
         return True

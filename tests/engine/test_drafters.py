@@ -94,7 +94,7 @@ def test_drafts_change_no_bit_in_a_batch_in_chunks_from_the_prefix_cache_or_afte
     assert min(llm._engine.counts[name] for name in ("preemptions", "prefix_hit_tokens")) > 0
 
 
-@pytest.mark.parametrize("name", ["qwen3", "deepseek-v3"])
+@pytest.mark.parametrize("name", ["qwen3", "deepseek-v3", "ministral"])
 def test_a_model_that_drafts_for_itself_is_always_right_even_after_steps_without_drafts(make_llm, checkpoint, name):
     model = checkpoint(name)
     llm = make_llm(model, draft=checkpoint(name), draft_tokens=5, max_step_tokens=23)

@@ -1,5 +1,6 @@
 """The drafters that run a model. They draw with the target's settings and noise, so that like logits agree."""
 
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -22,6 +23,10 @@ class _ModelDrafter(Drafter):
     def __init__(self, model: Model, shapes: StepShapes, state: RequestState, storage: CacheStorage) -> None:
         super().__init__()
         self._shapes, self._state, self._cache = shapes, state, model.view_cache(storage)
+        if model.layout.specs:  # Whatever their windows, all its layers have their cache in the first group's blocks.
+            state, table = copy(state), next(iter(state.block_tables.values()))
+            widest_first = sorted(model.part_tokens, key=lambda window: -(window or np.inf))
+            state.block_tables = dict.fromkeys(widest_first, table)
         self._inputs = Inputs(model, shapes, state, self._cache)
 
     def _draw(self, logits: torch.Tensor, draws: Draws) -> None:

@@ -59,6 +59,8 @@ class Comparison:
         self._models, self._logs, self._results = arguments.work / "models", arguments.work / "logs", arguments.results
         self._query_device = (lambda: ("CPU", 2**40)) if arguments.tiny else _query_gpu
         self._card, self._gpu_bytes = self._query_device()
+        self._share = ("--gpu-memory-utilization", arguments.share) if arguments.share else ()
+        self._card += f", {arguments.share} of its memory" if arguments.share else ""
         self._start = time.monotonic()
         for folder in self._logs, self._results:
             folder.mkdir(parents=True, exist_ok=True)
@@ -128,7 +130,7 @@ class Comparison:
 
     def _log_and_flags(self, name: str, label: str) -> tuple[Path, list[str]]:
         engine, *flags = label.split()
-        return self._logs / f"{name}-{engine}{''.join(flags)}.log", [*self._shapes[name].flags, *flags]
+        return self._logs / f"{name}-{engine}{''.join(flags)}.log", [*self._shapes[name].flags, *self._share, *flags]
 
     def _measure(self, name: str, label: str, server: Server, result: dict[str, Any]) -> None:
         """Run workloads on one server, and save `result` after each."""
@@ -205,6 +207,7 @@ def _parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--results", type=Path, help="write the JSON files here, and leave the docs as they are")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="in place of each shape's; needs --results")
+    parser.add_argument("--share", help="of the GPU's memory, for each engine: `recall` must outgrow it")
     parser.add_argument("--revision", help="Ekiden's commit, for the record; by default git is asked")
     parser.add_argument("--compile-only", action="store_true", help="only fill vLLM's compile cache, for later runs")
     parser.add_argument("--tiny", action="store_true", help="shrink shapes and workloads, to try this script on a CPU")

@@ -63,9 +63,9 @@ class EngineSettings:
             raise StartupError(
                 f"--tp-slices is {slices}, and must be a multiple of the TP size {self.tp}, up to {MAX_RANKS}"
             )
-        if self.draft_tokens is not None and not 1 <= self.draft_tokens <= MAX_DRAFT_TOKENS:
+        if self.draft_tokens is not None and self.draft_tokens not in range(1, MAX_DRAFT_TOKENS + 1):
             raise StartupError(
-                f"--draft-tokens is {self.draft_tokens}, and must be from 1 to {MAX_DRAFT_TOKENS}. "
+                f"--draft-tokens is {self.draft_tokens!r}, and must be a whole number from 1 to {MAX_DRAFT_TOKENS}. "
                 "For no drafts, give --draft none"
             )
         if self.memory is not None:

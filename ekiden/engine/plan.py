@@ -143,7 +143,7 @@ def _checked_plan(
     except IndivisibleError as error:
         raise StartupError(f"{error}. {_list_tp_sizes(checkpoint, settings)}") from None
     for plan in plans:
-        if problem := _kv_cache_shortfall(plan.budget, settings):
+        if problem := _kv_cache_shortfall(plan, settings):
             raise StartupError(problem + _suggest_tp(checkpoint, settings, samplers, encoder_bytes))
     if plans[0].draft_weights_bytes:  # Only now, as it may download them.
         locate_drafter(
@@ -185,7 +185,7 @@ def _suggest_tp(checkpoint: Checkpoint, settings: EngineSettings, samplers: Sequ
         for tp in working_tp_sizes(checkpoint, own):
             with suppress(StartupError):
                 plans = _plan(checkpoint, replace(own, tp=tp), samplers, encoder_bytes) if tp >= settings.tp else []
-                if plans and not any(_kv_cache_shortfall(plan.budget, settings) for plan in plans):
+                if plans and not any(_kv_cache_shortfall(plan, settings) for plan in plans):
                     flag = ", with --enable-expert-parallel" * (whole != settings.enable_expert_parallel)
                     return f". The least --tp at which it fits is {tp}{flag}"
     return ""
@@ -305,9 +305,9 @@ def _divide_memory(plans: Sequence[Plan], settings: EngineSettings, encoder_byte
     return [plan.budget.memory_bytes + (decode_bytes if plan.shapes.samples else prefill_bytes) for plan in plans]
 
 
-def _kv_cache_shortfall(budget: Budget, settings: EngineSettings) -> str | None:
+def _kv_cache_shortfall(plan: Plan, settings: EngineSettings) -> str | None:
     """The error message if the KV cache cannot hold one sequence."""
-    tokens = settings.max_model_len or budget.layout.page_tokens
+    budget, tokens = plan.budget, settings.max_model_len or plan.budget.layout.page_tokens
     if not budget.holds(tokens):
         cache = budget.memory_for(tokens) - budget.weights_bytes - budget.reserve_bytes
         return (
@@ -316,5 +316,7 @@ def _kv_cache_shortfall(budget: Budget, settings: EngineSettings) -> str | None:
             f"{format_size(budget.weights_bytes)} of weights, a reserve of {format_size(budget.reserve_bytes)} and "
             f"{format_size(cache)} of cache for {tokens} tokens. "
             f"Raise {settings.memory_flag}, or lower --max-model-len, --max-requests or --max-step-tokens"
+            + f". The drafter takes {format_size(plan.draft_bytes)} of the reserve"
+            * bool(plan.draft_bytes)
         )
     return None

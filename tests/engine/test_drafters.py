@@ -252,6 +252,7 @@ def test_a_drafter_that_cannot_serve_is_refused_with_the_cause(pair, checkpoint,
     tokenizer["model"]["vocab"]["another"] = 9999
     (other / "tokenizer.json").write_text(json.dumps(tokenizer))
     narrow = edit_checkpoint(head, tmp_path / "narrow", target_hidden_size=32)
+    odd = edit_checkpoint(tiny, tmp_path / "odd", num_attention_heads=3, num_key_value_heads=3)
     (edit_checkpoint(tiny, tmp_path / "eagle1") / "tokenizer.json").unlink()
     for flags, cause in [
         ({"draft": tmp_path / "eagle1"}, "EAGLE-1 and 2 are not supported"),
@@ -261,6 +262,10 @@ def test_a_drafter_that_cannot_serve_is_refused_with_the_cause(pair, checkpoint,
         ({"draft": checkpoint("nemotron-h")}, "recurrent layers"),
         ({"draft": head}, r"reads the layers \[1, 3, 6\]"),
         ({"draft": narrow}, "a model of width 32"),
+        ({"draft": pair("gemma4-assistant")[1]}, "assistant cannot draft: a layer is to read"),
+        ({"draft": odd, "tp": 2}, "odd cannot draft: --tp is 2, .* of 3$"),
+        ({"draft": tiny, "memory": "1MiB"}, "The drafter takes .* of the reserve"),
+        ({"draft_tokens": 2.5}, "a whole number"),
         ({"draft_tokens": 0}, "give --draft none"),
         ({"draft_tokens": 16}, "from 1 to 15"),
     ]:

@@ -49,18 +49,13 @@ def open_drafter(draft: str, target: Checkpoint) -> Checkpoint | None:
 
 def build_drafter(checkpoint: Checkpoint, weights: Weights, target: Model) -> Model:
     """Build the model in a checkpoint from `open_drafter`. Its KV cache lies in the target's blocks."""
-    model: Model
     weights.ranks = replace(weights.ranks, tp_slices=0)  # No answer depends on its bits.
-    if _is_assistant(checkpoint):
-        weights.formats, weights.cache_dtype = read_formats(checkpoint), target.weights.cache_dtype
-        model = Gemma4Assistant(checkpoint, weights, target)
-    elif isinstance(checkpoint, _DraftCheckpoint) and not is_eagle3(checkpoint.config):
-        model = build_model(checkpoint, weights, fp8_cache=target.weights.cache_dtype.itemsize == 1)
-    else:
-        stored = list_names(checkpoint)
-        weights.formats, weights.cache_dtype = _as_stored(read_formats(checkpoint), stored), target.weights.cache_dtype
-        build = Eagle3 if isinstance(checkpoint, _DraftCheckpoint) else _build_mtp
-        model = build(checkpoint, stored, weights, target)
+    try:
+        model = _build(checkpoint, weights, target)
+    except StartupError as error:
+        if checkpoint.name in str(error):
+            raise
+        raise StartupError(f"{checkpoint.name} cannot draft: {error}") from None  # Or the target would seem at fault.
     if model.layout.by_request != target.layout.by_request:
         raise StartupError(
             f"under --enable-expert-parallel, {checkpoint.name} can draft only if both or neither have MLA"
@@ -71,6 +66,18 @@ def build_drafter(checkpoint: Checkpoint, weights: Weights, target: Model) -> Mo
         )
         raise StartupError(f"{checkpoint.name} cannot draft, as it has {cause}. For an MTP layer, give --draft mtp")
     return model
+
+
+def _build(checkpoint: Checkpoint, weights: Weights, target: Model) -> Model:
+    if _is_assistant(checkpoint):
+        weights.formats, weights.cache_dtype = read_formats(checkpoint), target.weights.cache_dtype
+        return Gemma4Assistant(checkpoint, weights, target)
+    if isinstance(checkpoint, _DraftCheckpoint) and not is_eagle3(checkpoint.config):
+        return build_model(checkpoint, weights, fp8_cache=target.weights.cache_dtype.itemsize == 1)
+    stored = list_names(checkpoint)
+    weights.formats, weights.cache_dtype = _as_stored(read_formats(checkpoint), stored), target.weights.cache_dtype
+    build = Eagle3 if isinstance(checkpoint, _DraftCheckpoint) else _build_mtp
+    return build(checkpoint, stored, weights, target)
 
 
 def _is_assistant(checkpoint: Checkpoint) -> bool:

@@ -7,6 +7,8 @@ from ekiden.scheduler.step import Step
 _STEP_WEIGHT, _RECENT_TOKENS = 0.1, 8192
 # A prompt's tokens are taken to cost at least this share of their step.
 _LEAST_SHARE = 0.1
+# A pause that is longer than both this and a step means that the worker was idle.
+_IDLE_SECONDS = 0.01
 # A transfer may take this much longer than computing its tokens would, as it leaves the device to others.
 _PATIENCE_FACTOR, _PATIENCE_SECONDS = 2, 1.0
 
@@ -24,8 +26,8 @@ class Pace:
 
         Those include the pause after drafts, in which the host prepares the next step.
         """
-        seconds = end - max(start, self._last_end)
-        if self._last_drafted and (pause := max(0.0, ready - self._last_end)) < seconds:  # Or the worker was idle.
+        seconds, pause = end - max(start, self._last_end), max(0.0, ready - self._last_end)
+        if self._last_drafted and pause < max(seconds, _IDLE_SECONDS):
             self._pause += (pause - self._pause) * (_STEP_WEIGHT if self._pause else 1)
         self._last_end, self._last_drafted, tokens = end, bool(step.num_drafts), step.prompt_tokens
         if tokens >= PAGE_TOKENS:

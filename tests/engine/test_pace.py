@@ -17,3 +17,9 @@ def test_a_step_with_drafts_is_charged_the_hosts_pause_after_it_but_no_wait_for_
     times = (0, 0, 10), (12, 50, 60), (900, 900, 910)
     assert [pace.note(drafting, *one) for one in times] == [10, 12, 12]
     assert pace.note(Step(chunks=[(0, 13, 1, 1)]), 912, 912, 922) == 10
+
+
+def test_the_pause_counts_even_if_a_small_models_steps_are_shorter():
+    drafting, pace = Step(chunks=[(0, 9, 4, 4)], num_drafts=3), Pace()
+    pace.note(drafting, 0, 0, 0.001)
+    assert pace.note(drafting, 0.003, 0.003, 0.004) == pytest.approx(0.003)

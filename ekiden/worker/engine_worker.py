@@ -77,6 +77,7 @@ class EngineWorker(Lender):
 
     def pace(self) -> Pace:
         pace, scheduler = self.engine.pace, self.engine.scheduler
+        pace.expire(time.monotonic())
         return Pace(
             step_seconds=pace.step_seconds,
             token_seconds=pace.token_seconds,

@@ -23,3 +23,13 @@ def test_the_pause_counts_even_if_a_small_models_steps_are_shorter():
     drafting, pace = Step(chunks=[(0, 9, 4, 4)], num_drafts=3), Pace()
     pace.note(drafting, 0, 0, 0.001)
     assert pace.note(drafting, 0.003, 0.003, 0.004) == pytest.approx(0.003)
+
+
+def test_a_worker_that_froze_in_a_prompt_looks_slow_only_for_a_while():
+    prompt, pace = Step(chunks=[(0, 0, 1001, 0)], prompt_tokens=1000), Pace()
+    pace.note(prompt, 100, 100, 100.02)
+    pace.note(prompt, 101, 101, 113)
+    pace.expire(114)
+    assert pace.token_seconds > 1e-3
+    pace.expire(124)
+    assert pace.token_seconds == pytest.approx(20e-6)

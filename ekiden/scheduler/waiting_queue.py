@@ -80,6 +80,16 @@ class WaitingQueue:
         largest = {False: math.inf, True: math.inf}
         short_of_memory: list[_Entry] = []
         starved = budget.starved()  # Nothing waits for these, as it might overtake them.
+
+        def has_turn(entry: _Entry) -> bool:
+            """Judge it by its last look-up. If it has no turn, neither has any larger one after it."""
+            if (tokens := entry.new_tokens) is None:
+                return True
+            if self._may_receive(tokens, receiving) if entry.receives else budget.would_serve(entry.sequence, tokens):
+                return True
+            largest[entry.receives] = tokens - 1
+            return False
+
         for entry in list(self._entries):
             sequence = entry.sequence
             if (entry.new_tokens or -1) > largest[entry.receives] or entry.awaits_leader(starved):
@@ -89,6 +99,8 @@ class WaitingQueue:
             if work >= WORK_TOKENS:
                 self.deferred = True
                 return
+            if largest[entry.receives] < math.inf and not has_turn(entry):  # Or falling lengths would all be looked up.
+                continue
             # Repeated look-ups are cheap. If they counted, a sequence that waits for memory could use up every step.
             is_new = entry.new_tokens is None
             work += len(sequence.tokens) * is_new
@@ -97,10 +109,7 @@ class WaitingQueue:
                 continue
             admission = self._kv_cache.plan_pull(admission) or admission
             entry.new_tokens, entry.receives = tokens, receives = admission.new_tokens, admission.receives
-            if tokens > largest[receives]:
-                continue
-            if not (self._may_receive(tokens, receiving) if receives else budget.would_serve(sequence, tokens)):
-                largest[receives] = tokens - 1
+            if tokens > largest[receives] or not has_turn(entry):
                 continue
             if self._kv_cache.fits(admission, spares):
                 if admission.stands_in_for:  # It keeps its place, and waits for its pull.

@@ -195,3 +195,15 @@ def test_many_choices_of_a_long_prompt_start_a_few_in_each_step_and_receive_it_o
         assert len(step.joined) <= 4
         assert stream in step.sequences
     assert all(sequence.forked for sequence in choices)
+
+
+@pytest.mark.parametrize("may_receive", [False, True])
+def test_a_queue_sorted_by_falling_length_is_not_looked_up_whole_in_every_step(monkeypatch, may_receive):
+    device, looked_up = Device.of(full(1000), requests=64, step_tokens=8, max_receiving=2), []
+    for index in range(30):
+        device.add([index] * (100 - index), 1, may_receive=may_receive)
+    device.step()
+    look_up = device.scheduler.kv_cache.look_up
+    monkeypatch.setattr(device.scheduler.kv_cache, "look_up", lambda one: looked_up.append(one) or look_up(one))
+    device.step()
+    assert len(looked_up) == 1

@@ -36,7 +36,9 @@ def matrix(form: str, rows: int, depth: int) -> Matrix:
     if form == "bf16":
         return values * depth**-0.5
     if form == "block fp8":
-        return Quantized(Encoding("fp8", FP8_BLOCK), values.to(FP8), scales(FP8_BLOCK), None, Scaling(by_group=True))
+        groups, scaling = scales(FP8_BLOCK), Scaling(by_group=True)
+        blocks = groups[::FP8_BLOCK].contiguous()
+        return Quantized(Encoding("fp8", FP8_BLOCK), values.to(FP8), groups, None, scaling, blocks)
     return Quantized(Encoding("fp8"), values.to(FP8), None, scales(depth), Scaling() if form == "fp8" else None)
 
 

@@ -1,6 +1,7 @@
 """Random weights in each form that kernels take, which keep a product about as large as its input."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -36,6 +37,13 @@ def random_matrix(form, rows, depth, dtype, device):
         return Quantized(Encoding(kind, 32), codes, exponents.to(torch.uint8)[:, : depth // 32])
     groups, scales = about(200, -(-depth // 128) * 8).to(FP8)[:, : depth // 16], about(size / 600, 1)
     return Quantized(Encoding(kind, 16, bool(options)), codes, groups, 1 / scales if options else scales)
+
+
+def random_blocks(rows, depth, device):
+    """FP8 weights whose rows share scales in blocks of 128, as cuBLASLt takes them."""
+    weight = random_matrix("fp8-blocks-group", rows, depth, None, device)
+    blocks = weight.group_scales[::128].contiguous()
+    return replace(weight, group_scales=blocks.repeat_interleave(128, dim=0), block_scales=blocks)
 
 
 def as_input(x, weight):

@@ -67,6 +67,9 @@ def take_matrix(
         for field, (_, dtype) in by_module[0].items()
     }
     activations = quant.activations
+    if not scaled_with and all(_has_library_blocks(quant, shard) for shard in modules.values()):  # Experts need none.
+        blocks = [_by_block(parts["group_scales"][0]) for parts in by_module]
+        tensors["block_scales"] = weights.take_parts(blocks, torch.float32)
     if quant.is_static:
         scaled = ((name, weights.formats(name)) for name in scaled_with or modules)
         names = (f"{name}.{one.input_scale}" for name, one in scaled if one and one.input_scale)
@@ -79,6 +82,25 @@ def take_matrix(
 
 def _repeated(part: Part, copies: int) -> Part:
     return part if copies == 1 else part._replace(shape=(part.shape[0] * copies, *part.shape[1:]))
+
+
+def _has_library_blocks(quant: Format, shard: Shard) -> bool:
+    """Whether cuBLASLt can scale this shard by block: each 128 of its rows must come from one stored row of blocks.
+
+    It reads each such row of scales as padded to a multiple of four. `torch._scaled_mm` refuses the padding, and gives
+    wrong values where that is missing, so the width must need none.
+    """
+    by_group = quant.encoding == Encoding("fp8", FP8_BLOCK) and quant.activations and quant.activations.by_group
+    (height, width), rows = shard.kept_shape, shard.kept_rows
+    if not by_group or height % FP8_BLOCK or width % (4 * FP8_BLOCK):
+        return False
+    runs = (rows[start : start + FP8_BLOCK] for start in range(0, height, FP8_BLOCK))
+    return max(rows) < shard.shape[0] and all(min(run) // FP8_BLOCK == max(run) // FP8_BLOCK for run in runs)
+
+
+def _by_block(scales: Part) -> Part:
+    rows, groups = scales.shape
+    return Part((rows // FP8_BLOCK, groups), scales.sources, lambda stored: scales.make(stored)[::FP8_BLOCK])
 
 
 def _static_scaling(weights: Weights, names: Sequence[str]) -> Scaling | None:

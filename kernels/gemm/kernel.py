@@ -280,11 +280,13 @@ def _multiply_fp8(
         weights = load_columns(codes, step * TILE.depth, TILE.depth, SHAPE.depth, is_real)
         if groups is None and not X_BY_GROUP:
             acc = tl.dot(weights, values.T, acc)
+        elif groups is None:
+            acc += tl.dot(weights, values.T) * tl.load(x_scales + step)[None, :]
         else:
-            product = tl.dot(weights, values.T)
-            if X_BY_GROUP:
-                product *= tl.load(x_scales + step)[None, :]
-            acc = acc + product if groups is None else tl.fma(product, tl.load(groups + step), acc)
+            product, scale = tl.dot(weights, values.T), tl.load(groups + step)
+            if X_BY_GROUP:  # In the order of cuBLASLt, which rounds the product of the scales.
+                scale *= tl.load(x_scales[None, :] + step)  # After a load in 1D, Triton 3.6 makes many more copies.
+            acc = tl.fma(product, scale, acc)
     return acc.T
 
 

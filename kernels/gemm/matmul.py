@@ -22,6 +22,7 @@ CPU_ROWS = 2, 4, 6, 8, 12, 16, 24, 32, 40, 48, 64, 80, 96, 128
 _FIXED_ROWS = (16,)
 # Without split-K, cuBLASLt can take several times as long as the kernel on fewer columns.
 _LEAST_LIBRARY_COLUMNS = 128
+_LEAST_CUDA_FOR_BLOCKS = 12, 9
 
 
 def matmul(
@@ -44,13 +45,21 @@ def matmul(
         return gemm(x, weight, gating, height=form, bias=bias)
     elif isinstance(x, Fp8Rows):
         assert isinstance(weight, Quantized)
-        assert weight.row_scales is not None
-        scales = x.scales, weight.row_scales.view(1, -1)
-        out = torch._scaled_mm(x.codes, weight.codes.T, *scales, out_dtype=x.dtype, use_fast_accum=True)
+        out = _scaled_mm(x, weight)
     else:
         assert isinstance(weight, torch.Tensor)
         out = torch.mm(x, weight.T)
     return gate(out) if gating else out if bias is None else out.add_(bias)
+
+
+def _scaled_mm(x: Fp8Rows, weight: Quantized) -> torch.Tensor:
+    """PyTorch's FP8 GEMM. With block scales it takes those of `x` column-major, and its rows in fours."""
+    if weight.block_scales is not None:
+        scales = x.scales.T.contiguous().T, weight.block_scales.T
+        return torch._scaled_mm(x.codes, weight.codes.T, *scales, out_dtype=x.dtype)
+    assert weight.row_scales is not None
+    scales = x.scales, weight.row_scales.view(1, -1)
+    return torch._scaled_mm(x.codes, weight.codes.T, *scales, out_dtype=x.dtype, use_fast_accum=True)
 
 
 def matmul_slices(
@@ -97,7 +106,9 @@ def has_gpu_library(weight: Matrix, dtype: torch.dtype) -> bool:
     if not isinstance(weight, Quantized):
         return is_aligned and dtype.itemsize == 2 and len(weight) >= _LEAST_LIBRARY_COLUMNS
     by_row = weight.activations is not None and not weight.activations.by_group and weight.group_scales is None
-    return is_aligned and by_row and is_hopper(weight.device) and dtype is torch.bfloat16
+    cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
+    by_block = weight.block_scales is not None and cuda >= _LEAST_CUDA_FOR_BLOCKS
+    return is_aligned and (by_row or by_block) and is_hopper(weight.device) and dtype is torch.bfloat16
 
 
 def library_rows(

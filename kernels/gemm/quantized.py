@@ -43,11 +43,13 @@ class Quantized:
     group_scales: torch.Tensor | None = None
     row_scales: torch.Tensor | None = None  # float32, [rows, 1]. Matrices that are joined each bring their own.
     activations: Scaling | None = None  # If it multiplies FP8 activations.
+    block_scales: torch.Tensor | None = None  # For cuBLASLt: the group scales once for each 128 rows that share them.
 
     @property
     def format(self) -> str:
         kind, group, divides = self.encoding
-        name = kind.upper() + f" by {group}" * bool(group) + " with dividing scales" * divides
+        unit = group if self.block_scales is None else f"{group}x{group}"
+        name = kind.upper() + f" by {unit}" * bool(group) + " with dividing scales" * divides
         if not self.activations:
             return name
         return f"{name} and FP8 activations by {'group' if self.activations.by_group else 'token'}"
@@ -66,7 +68,7 @@ class Quantized:
         group_scales, row_scales = (
             None if scales is None else scales[rows] for scales in (self.group_scales, self.row_scales)
         )
-        return replace(self, codes=self.codes[rows], group_scales=group_scales, row_scales=row_scales)
+        return Quantized(self.encoding, self.codes[rows], group_scales, row_scales, self.activations)
 
     def float(self) -> torch.Tensor:
         """Dequantise the whole matrix."""
@@ -103,6 +105,7 @@ def split_columns(weight: Matrix, count: int) -> list[Matrix]:
     if not isinstance(weight, Quantized):
         return [piece.contiguous() for piece in weight.chunk(count, dim=1)]
     groups = [None] * count if weight.group_scales is None else weight.group_scales.chunk(count, dim=1)
+    weight = replace(weight, block_scales=None)
     return [
         replace(weight, codes=codes.contiguous(), group_scales=None if scales is None else scales.contiguous())
         for codes, scales in zip(weight.codes.chunk(count, dim=1), groups, strict=True)

@@ -9,11 +9,12 @@ import torch
 from ekiden.kernels.fp8 import FP8, Fp8Rows, Scaling, quantize
 from ekiden.kernels.gemm import few_rows, unpack
 from ekiden.kernels.gemm.kernel import gemm
-from ekiden.kernels.gemm.matmul import is_accurate, library_rows, matmul
+from ekiden.kernels.gemm.matmul import has_gpu_library, is_accurate, library_rows, matmul
 from ekiden.kernels.gemm.quantized import Encoding, Quantized, swizzle, with_zero_points
 from ekiden.kernels.launch import is_hopper
 from ekiden.kernels.moe import routing
-from tests.matrices import QUANTIZED, as_input, random_matrix
+from ekiden.models.linear import Linear, RowParallelLinear, choose_forms
+from tests.matrices import QUANTIZED, as_input, random_blocks, random_matrix
 
 
 def reference_gemm(x, weight, gating=False):
@@ -165,6 +166,49 @@ def test_the_check_at_start_catches_wrong_values(device, half, gating):
     assert not is_accurate(weight, x, out * 1.2, gating)
 
 
+def test_a_groups_two_scales_are_multiplied_first(device, half):
+    def exact(rows):
+        return torch.randint(-2, 3, (rows, 128), device=device).to(FP8)
+
+    weight = replace(random_matrix("fp8-blocks-group", 64, 128, half, device), codes=exact(64))
+    x = Fp8Rows(exact(20), torch.rand(20, 1, device=device), weight.activations, half)
+    expected = x.codes.float() @ weight.codes.float().T * (x.scales * weight.group_scales.T)
+    assert torch.equal(gemm(x, weight, dtype=torch.float32), expected)
+
+
+def test_only_hopper_with_cuda_12_9_has_a_library_for_block_scales(monkeypatch):
+    def has_library(weight, cuda="13.0", hopper=True, dtype=torch.bfloat16):
+        monkeypatch.setattr(torch.version, "cuda", cuda)
+        monkeypatch.setattr("ekiden.kernels.gemm.matmul.is_hopper", lambda device: hopper)
+        return has_gpu_library(weight, dtype)
+
+    blocks = random_blocks(256, 512, "cpu")
+    assert [has_library(blocks, cuda) for cuda in (None, "12.8", "12.9", "13.0")] == [False, False, True, True]
+    assert not has_library(blocks, hopper=False)
+    assert not has_library(blocks, dtype=torch.float16)
+    assert not has_library(blocks[64:192])
+    assert not has_library(by_row := replace(blocks, block_scales=None))
+    assert Linear(by_row).kernel != Linear(blocks).kernel  # Layers of one name share their forms.
+
+
+def test_the_library_gets_block_scales_in_the_layouts_that_it_asks_for(monkeypatch):
+    def scaled_mm(codes, weights, x_scales, block_scales, *, out_dtype):
+        assert [one.stride() for one in (codes, weights, x_scales, block_scales)] == [
+            (512, 1),
+            (1, 512),
+            (1, 80),
+            (1, 4),
+        ]
+        rows = codes.float() * x_scales.repeat_interleave(128, dim=1)
+        return (rows @ (weights.float() * torch.kron(block_scales.contiguous(), torch.ones(128, 128)))).to(out_dtype)
+
+    weight, bias = random_blocks(384, 512, "cpu"), torch.randn(384)
+    x = as_input(torch.randn(96, 512), weight)[16:]
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    monkeypatch.setattr(Fp8Rows, "is_cuda", True)
+    torch.testing.assert_close(matmul(x, weight, bias=bias, library=True), reference_gemm(x, weight).float() + bias)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", QUANTIZED)
 @pytest.mark.parametrize(("shape", "gating"), [((24576, 4096), True), ((4096, 12288), False), ((4304, 2688), True)])
@@ -201,6 +245,30 @@ def test_on_a_gpu_pytorchs_fp8_gemm_has_the_kernels_bits(device, shape):
         return matmul(as_input(x, weight), weight, library=library)
 
     assert library_rows(run, weight, torch.bfloat16, counts) == counts
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(6144, 4096), (24576, 4096), (4096, 12288), (1536, 7168), (128, 7168), (384, 512)])
+def test_on_a_gpu_so_has_its_gemm_with_block_scales(device, shape):
+    layer, counts = Linear(random_blocks(*shape, device)), range(80, 4097, 16)
+    assert not choose_forms([layer], torch.bfloat16, counts)
+    assert set(layer.forms.library_rows) == set(counts)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("gating", "slices"), [(False, 1), (True, 1), (False, 2)])
+def test_on_a_gpu_a_layer_with_block_scales_keeps_its_bits_in_a_graph(device, gating, slices):
+    weight, bias = random_blocks(2048, 2048, device), torch.randn(2048, device=device).bfloat16()
+    layer = Linear(weight, gating=True) if gating else RowParallelLinear(weight, bias, slices)
+    x, graph = torch.randn(272, 2048, device=device).bfloat16(), torch.cuda.CUDAGraph()
+    expected = layer(x.flip(0))
+    assert not choose_forms([layer], x.dtype, range(80, 273, 16))
+    assert (len(x) in layer.forms.library_rows) == (slices == 1)
+    with torch.cuda.graph(graph):
+        out = layer(x)
+    x.copy_(x.flip(0))
+    graph.replay()
+    assert torch.equal(out, expected)
 
 
 @pytest.mark.gpu

@@ -11,10 +11,13 @@ from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 from ekiden import LLM, SamplingParams, StartupError
 from ekiden.core.checkpoint import Checkpoint
-from ekiden.models.matrices import take_matrix
-from ekiden.models.quant_formats import read_formats
+from ekiden.kernels.fp8 import Scaling
+from ekiden.kernels.gemm.quantized import Encoding
+from ekiden.models.matrices import take_experts, take_matrix
+from ekiden.models.quant_formats import Format, read_formats
 from ekiden.models.quantize import quantize_checkpoint, to_nvfp4
 from ekiden.models.registry import build_model
+from ekiden.models.shards import Shard
 from ekiden.models.weights import GpuWeights, Weights
 from ekiden.parallel.ranks import Ranks
 from tests.checkpoints import assert_float32_agrees, load_reference, random_prompt, reference_logprobs
@@ -281,6 +284,53 @@ def test_the_layout_for_a_gpu_holds_the_same_values(checkpoint, written, tmp_pat
     loaded = take_all(GpuWeights(torch.float32, wanted.load(model, torch.device("cpu")), Ranks()))
     assert {matrix.codes.dtype for matrix in loaded} == {torch.int32}
     assert all(torch.equal(matrix.float(), values) for matrix, values in zip(loaded, expected, strict=True))
+
+
+def weights_in(group=128, activations=Scaling(by_group=True)):  # noqa: B008
+    weights = Weights(torch.bfloat16)
+    weights.formats = lambda module: Format(Encoding("fp8", group), activations=activations)
+    return weights
+
+
+@pytest.mark.parametrize(
+    ("shards", "blocks"),
+    [
+        pytest.param([Shard((256, 512)), Shard((128, 512))], (3, 4), id="joined"),
+        pytest.param([Shard((256, 1024), range(128, 256), range(512, 1024))], (1, 4), id="a shard"),
+        pytest.param([Shard((256, 512), range(255, -1, -1))], (2, 4), id="permuted within blocks"),
+        pytest.param([Shard((256, 512), [*range(0, 256, 2), *range(1, 256, 2)])], None, id="permuted across blocks"),
+        pytest.param([Shard((128, 512)), Shard((64, 512)), Shard((64, 512))], None, id="joined within a block"),
+        pytest.param([Shard((256, 512), range(64, 192))], None, id="cut within a block"),
+        pytest.param([Shard((200, 512), range(128, 256))], None, id="padded"),
+        pytest.param([Shard((576, 512))], None, id="half a block of rows"),
+        pytest.param([Shard((128, 448))], None, id="half a block of columns"),
+        pytest.param([Shard((128, 1536), None, range(768))], None, id="six blocks wide"),
+    ],
+)
+def test_only_whole_blocks_in_fours_have_scales_for_the_library(shards, blocks):
+    scales = take_matrix(weights_in(), {f"part{index}": shard for index, shard in enumerate(shards)}).block_scales
+    assert (None if scales is None else scales.shape) == blocks
+
+
+def test_experts_and_other_formats_have_no_scales_for_the_library():
+    modules = {"up": Shard((256, 512))}
+    assert take_experts(weights_in(), "experts", range(2), 2, modules).block_scales is None
+    for weights in weights_in(group=0), weights_in(activations=None), weights_in(activations=Scaling()):
+        assert take_matrix(weights, modules).block_scales is None
+
+
+def test_the_librarys_scales_lie_among_the_weights_and_equal_those_of_their_rows(written, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+    model = Checkpoint(str(written["FP8_BLOCK"]))
+    memory = build_model(model, Weights(torch.float32)).weights.load(model, torch.device("cpu"))
+    layers = build_model(model, GpuWeights(torch.float32, memory, Ranks())).linears
+    matrices = [layer.weight for layer in layers if "128x128" in layer.kernel]
+    assert [matrix.shape for matrix in matrices] == [(256, 512)] * 2
+    for matrix in matrices:
+        scales = matrix.block_scales
+        assert scales.untyped_storage().data_ptr() == memory.data_ptr()
+        assert (scales.stride(), scales.data_ptr() % 16) == ((4, 1), 0)
+        assert torch.equal(scales.repeat_interleave(128, dim=0), matrix.group_scales)
 
 
 def test_transformers_loads_what_quantize_writes_and_the_budget_counts_it_packed(checkpoint, tmp_path):

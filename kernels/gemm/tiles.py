@@ -62,7 +62,11 @@ NARROW_TILES: dict[str, _Narrow] = {
     "w8a8 by block": {0: {32: (16, 32, 128, 4, 12), 64: (16, 64, 128, 4, 12)}, 1: {64: (32, 64, 128, 4, 8)}},
 }
 # Those of few_rows.py, by the most columns of the matrix for each SM. The first whose depth divides the matrix's holds.
-FEW_ROWS_TILES = (64, Tile(16, 32, 512, 4, 4)), (64, Tile(16, 32, 256, 4, 4)), (math.inf, Tile(16, 64, 256, 4, 3))
+FEW_ROWS_TILES = (
+    (32, Tile(16, 32, 1024, 4, 3)),
+    (64, Tile(16, 32, 512, 4, 3)),
+    (math.inf, Tile(16, 64, 256, 4, 4)),
+)
 FEW_ROWS_DEPTH = 256
 _BYTES_PER_WEIGHT = {"plain": 2, "nvfp4": 0.5, "mxfp4": 0.5, "int4": 0.5}
 
@@ -90,4 +94,8 @@ def choose_tile(
 @cache
 def choose_few_rows_tile(columns: int, depth: int, device: torch.device) -> Tile:
     columns_per_sm = columns / torch.cuda.get_device_properties(device).multi_processor_count
-    return next(tile for most, tile in FEW_ROWS_TILES if columns_per_sm <= most and depth % tile.depth == 0)
+    return next(
+        tile
+        for most, tile in FEW_ROWS_TILES
+        if columns_per_sm <= most and depth % tile.depth == 0 and depth > tile.depth
+    )

@@ -38,6 +38,7 @@ class Scheduler:
         self._free_rows = list(reversed(range(limits.max_requests)))
         self._in_flight: deque[Step] = deque()
         self._changed: dict[Sequence, None] = {}
+        self._pulled: list[Sequence] = []  # Complete pulls. Each keeps its room until its sequence can take that.
 
     @property
     def queued_tokens(self) -> int:
@@ -94,6 +95,8 @@ class Scheduler:
         """Plan the next step. Returns None if nothing can be done now."""
         if self._in_flight and self._in_flight[-1].num_drafts:
             return None
+        while self._pulled:
+            self._release(self._pulled.pop())
         if not all(map(self._preempt_until_fit, {sequence.shard for sequence in self._outgrown()})):
             return None
         step = Step(blocks=[BlockChanges([], [], [], []) for _ in self.kv_cache.groups])
@@ -257,6 +260,8 @@ class Scheduler:
         (self.running if state is State.RUNNING else self.receiving).remove(sequence)
         if self._in_flight and (state is State.RUNNING or not sequence.zeroed):  # They may still use its blocks.
             self._in_flight[-1].retired.append(sequence)
+        elif sequence.source and sequence.computed == sequence.reusable:
+            self._pulled.append(sequence)
         else:
             self._release(sequence)
 

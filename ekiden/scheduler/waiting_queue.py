@@ -7,7 +7,7 @@ import math
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, filterfalse
+from itertools import chain, filterfalse, islice
 
 from ekiden.scheduler.kv_cache.group import Admission
 from ekiden.scheduler.kv_cache.manager import KVCacheManager
@@ -29,6 +29,10 @@ class _Entry:
     new_tokens: int | None = None  # These two are from its last look-up.
     receives: bool = False
     overtaken_by: int = 0  # Tokens admitted while it has waited for memory.
+
+    def has_pulled(self) -> bool:
+        """Whether its own pull has just brought its prefix."""
+        return any(pull is self.leader and pull.computed >= self.shared for pull in self.sequence.pulls.values())
 
     def awaits_leader(self, starved: set[Sequence]) -> bool:
         if (leader := self.leader) and (
@@ -73,6 +77,9 @@ class WaitingQueue:
     ) -> Iterator[Admission]:
         """Remove and yield up to `rows` sequences that can start. The caller admits each before it asks for more."""
         self.deferred, work = False, 0
+        for admission in islice(self._take_pulled(), rows):
+            yield admission
+            rows -= 1
         if not (rows and self._entries):
             return
         spares = sum(sequence.sampling is not None for sequence in (*running, *receiving))
@@ -127,6 +134,14 @@ class WaitingQueue:
                 if (credit := min(passed.memory_credit() for passed in short_of_memory)) < 1:
                     return
                 largest = {lane: min(most, credit) for lane, most in largest.items()}
+
+    def _take_pulled(self) -> Iterator[Admission]:
+        """Give sequences the room that their pulls were admitted to. If they waited, their prefix would be evicted."""
+        for sequence in [entry.sequence for entry in self._entries if entry.leader and entry.has_pulled()]:
+            admission = self._kv_cache.look_up(sequence)
+            if not (admission.receives or self._kv_cache.plan_pull(admission)) and self._kv_cache.fits(admission, 0):
+                self.discard(sequence)
+                yield admission
 
     def _may_receive(self, tokens: int, receiving: list[Sequence]) -> bool:
         """Whether another transfer may begin. Half of them are kept for prompts that one step can compute."""

@@ -145,6 +145,7 @@ def run_traffic(rng, device, longest):
         if not (arriving or active or device.queued or scheduler.receiving or device.copying or copied):
             break
     assert arriving == active == [], "no progress"
+    assert not scheduler.schedule()  # A worker asks after every change.
     assert not any(device.held)
     assert not any(group.tiers.host.counts().held or group.pool.unwritten for group in scheduler.kv_cache.groups)
 

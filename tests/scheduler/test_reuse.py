@@ -30,6 +30,21 @@ def test_conversations_that_outgrow_the_device_compute_only_from_their_last_bloc
     assert min(device.host_copies.counts.values()) > 0
 
 
+def test_a_restored_prefix_is_not_lost_while_conversations_queue_for_memory():
+    device, turns = Device.of(full(160, on_host=1000), requests=16, step_tokens=24), {}
+    for token in range(16):
+        turns[device.add([token] * 61, 16)] = 1
+    while turns:
+        device.step()
+        while device.copying:
+            device.copy()()
+        for sequence in [sequence for sequence in turns if sequence.state is State.ENDED]:
+            if (turn := turns.pop(sequence)) < 3:
+                turns[device.add([*sequence.tokens, *[turn] * 60], 16)] = turn + 1
+    assert device.host_copies.counts["blocks_restored"] > 0
+    assert device.scheduler.prompt_tokens_computed == 16 * 3 * 61
+
+
 def test_the_tiers_hold_different_blocks_so_their_sizes_add_up():
     device = Device.of(full(32, on_host=32))
     prompts = [[token] * 17 for token in range(1, 11)]  # With its answer, each has five blocks.

@@ -24,9 +24,9 @@ def ratios(name: str, result: dict) -> Iterator[tuple[str, float]]:
     with tempfile.TemporaryDirectory() as folder:
         write_config(SHAPES[name], Path(folder))
         model = build_model(Checkpoint(folder), SizedWeights(torch.bfloat16), "fp8" in SHAPES[name].flags)
-    roofline = Roofline(find_card(result["card"]), model)
+    roofline = Roofline(find_card(result["card"].partition(",")[0]), model)
     for key, figures in result["ekiden"].items():
-        if (workload := WORKLOADS[key]).turns > 1 or workload.image_sides:
+        if (workload := WORKLOADS[key]).turns > 1 or workload.image_sides or workload.rate:
             continue
         prefill = roofline.prefill_seconds(workload.prompt_tokens, _STEP_TOKENS)
         step = roofline.decode_seconds(workload.concurrency, workload.prompt_tokens + workload.output_tokens / 2)

@@ -16,7 +16,7 @@ from ekiden.kernels.gemm.tiles import FEW_ROWS_DEPTH, choose_few_rows_tile
 from ekiden.kernels.gemm.unpack import Operands, apply_row_scales, unpack_words, weight_rows
 from ekiden.kernels.launch import await_inputs, is_hopper, launch_options
 
-_LEAST_DEPTH = 1024  # Triton 3.6 cannot compile a loop of one step here.
+_LEAST_DEPTH = 1024
 _MMA = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [1, 4], [16, 8]))
 _async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # In Triton 3.6.
 

@@ -61,7 +61,8 @@ NARROW_TILES: dict[str, _Narrow] = {
     },
     "w8a8 by block": {0: {32: (16, 32, 128, 4, 12), 64: (16, 64, 128, 4, 12)}, 1: {64: (32, 64, 128, 4, 8)}},
 }
-# Those of few_rows.py, by the most columns of the matrix for each SM. The first whose depth divides the matrix's holds.
+# Those of few_rows.py, by the most columns of the matrix for each SM. The first holds that divides the matrix's depth
+# into several steps: Triton 3.6 cannot compile that kernel with one.
 FEW_ROWS_TILES = (
     (32, Tile(16, 32, 1024, 4, 3)),
     (64, Tile(16, 32, 512, 4, 3)),
@@ -94,8 +95,5 @@ def choose_tile(
 @cache
 def choose_few_rows_tile(columns: int, depth: int, device: torch.device) -> Tile:
     columns_per_sm = columns / torch.cuda.get_device_properties(device).multi_processor_count
-    return next(
-        tile
-        for most, tile in FEW_ROWS_TILES
-        if columns_per_sm <= most and depth % tile.depth == 0 and depth > tile.depth
-    )
+    wide_enough = (tile for most, tile in FEW_ROWS_TILES if columns_per_sm <= most)
+    return next(tile for tile in wide_enough if depth % tile.depth == 0 and depth > tile.depth)

@@ -14,6 +14,8 @@ from ekiden.core.errors import StartupError
 PROTOCOL_VERSION = 14
 _PENDING_CALLS = 2**14
 _INTERNAL_MESSAGE_BYTES = 256 * 2**20
+# A closed channel keeps its connection until the last of its calls is garbage. A connection in use always has a call.
+_IDLE_SECONDS = 10
 
 
 def open_channel(address: str, credentials: grpc.ChannelCredentials | None = None, name: str = "") -> grpc.aio.Channel:
@@ -48,6 +50,7 @@ def make_server(
         "grpc.max_receive_message_length": _INTERNAL_MESSAGE_BYTES,
         "grpc.http2.min_ping_interval_without_data_ms": 500,
         "grpc.keepalive_time_ms": 10_000,
+        "grpc.max_connection_idle_ms": int(_IDLE_SECONDS * 1000),
         # Past these, gRPC cancels calls that the event loop has yet to take, with no reason given.
         "grpc.server.max_pending_requests": _PENDING_CALLS,
         "grpc.server.max_pending_requests_hard_limit": _PENDING_CALLS,

@@ -6,9 +6,11 @@ import socket
 import time
 from contextlib import suppress
 
+import grpc
 import psutil
 import pytest
 
+from ekiden.core import rpc
 from ekiden.kv_transfer import link
 from ekiden.kv_transfer.transport import Connection
 from tests.checkpoints import random_prompt
@@ -48,6 +50,21 @@ async def test_pairing_again_with_a_living_peer_leaves_no_connection_behind(pair
             sizes.append((len(ucx_sockets()), psutil.Process().num_threads()))
         assert all(later <= first for first, later in zip(sizes[0], sizes[-1], strict=True))
         assert counts(pair) == (7, 0, 0)
+
+
+async def test_nor_does_a_closed_channel_whose_call_is_still_referred_to(monkeypatch):
+    def connections():
+        return {one.fd for one in psutil.Process().net_connections("tcp") if port in (*one.laddr, *one.raddr)}
+
+    monkeypatch.setattr(rpc, "_IDLE_SECONDS", 0.5)
+    server, port = rpc.make_server("127.0.0.1:0")
+    await server.start()
+    listening = connections()
+    async with rpc.open_channel(f"127.0.0.1:{port}") as channel:
+        call = channel.unary_unary("/unknown/method")(b"")
+        assert await call.code() is grpc.StatusCode.UNIMPLEMENTED
+    await until(lambda: connections() == listening)
+    await server.stop(None)
 
 
 async def test_after_ucx_has_lost_its_connection_the_pair_connects_again(paired, engines, monkeypatch):

@@ -52,11 +52,14 @@ def launch(run: str, model: Path, head: Path, vllm: list[str], log: Path) -> Ser
         return vllm_peer.launch(vllm, model, log, "--speculative-config", json.dumps(config))
     if run == "none":
         return ServerProcess(ekiden_command(model, "--draft", "none"), log)
-    flags, length = (
-        (("--draft", str(head), "--draft-tokens", str(DRAFTS)), ACCEPTED_LENGTH) if run == "eagle3" else ((), 1)
-    )
+    flags = ("--draft", str(head), "--draft-tokens", str(DRAFTS)) if run == "eagle3" else ()
+    length = ACCEPTED_LENGTH if run == "eagle3" else 1
     path = os.pathsep.join([str(Path(__file__).resolve().parent / "synthetic"), os.environ.get("PYTHONPATH", "")])
-    forcing = {"PYTHONPATH": path.rstrip(os.pathsep), "SYNTHETIC_ACCEPTANCE_LENGTH": str(length)}
+    forcing = {
+        "PYTHONPATH": path.rstrip(os.pathsep),
+        "SYNTHETIC_ACCEPTANCE_LENGTH": str(length),
+        "SYNTHETIC_DRAFTS": str(DRAFTS),
+    }
     return ServerProcess(ekiden_command(model, *flags), log, forcing)
 
 
@@ -70,20 +73,27 @@ def main() -> None:
     arguments = parser.parse_args()
     shape, scale = (tiny(SHAPES["dense"]), 0.03) if arguments.tiny else (SHAPES["dense"], 1.0)
     shape = shape._replace(config=shape.config | {"num_hidden_layers": max(7, shape.config["num_hidden_layers"])})
-    model, head = (arguments.work.resolve() / "models" / name for name in ("dense", "eagle3"))
+    model, head = (
+        arguments.work.resolve() / ("tiny" if arguments.tiny else "models") / name for name in ("dense", "eagle3")
+    )
     if not (model / "model.safetensors.index.json").exists():
         write_config(shape, model)
         write_weights(shape, model)
     write_head(shape.config, head)
     workloads = {name: WORKLOADS[name].scaled(scale) for name in arguments.workloads}
     untimed, vocab = [BATCH_WARM_UP, *warm_ups(list(workloads.values()))], min(49_000, shape.config["vocab_size"] // 2)
+    first: dict[str, float] = {}
     for run in arguments.runs:
         with launch(run, model, head, shlex.split(arguments.vllm), arguments.work / f"drafts-{run}.log") as process:
             server = process.wait_until_ready()
             for seed, warm_up in enumerate(untimed):
                 measure(server, warm_up, seed, vocab)
             for seed, (name, workload) in enumerate(workloads.items(), len(untimed)):
-                print(f"{run:8}{name:10}{measure(server, workload, seed, vocab)['tokens_per_s']:>10,.1f} tokens/s")
+                rate, label = measure(server, workload, seed, vocab)["tokens_per_s"], ", synthetic" * (run != "none")
+                print(
+                    f"{run:8}{name:10}{rate:>10,.1f} tokens/s, {rate / first.setdefault(name, rate):.2f}x{label}",
+                    flush=True,
+                )
             for worker in server.workers() if run != "vllm" else ():
                 if worker.get("draft_tokens"):
                     print(f"{run:8}{worker['draft_tokens_accepted']} of {worker['draft_tokens']} drafts", flush=True)

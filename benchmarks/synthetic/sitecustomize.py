@@ -4,19 +4,24 @@ The drafter runs and the model verifies as ever, but the answers are wrong. It i
 """
 
 import os
-import random
-from collections.abc import Sequence as Tokens
 
-from ekiden.scheduler.draft_policy import DraftPolicy
-from ekiden.scheduler.sequence import Sequence
+import torch
+
+from ekiden.engine.sampler import Sampler
+from ekiden.kernels.sampling.sample import Draws
 
 _LENGTH = float(os.environ["SYNTHETIC_ACCEPTANCE_LENGTH"])  # With the model's own token, as in vLLM.
-_score, _random = DraftPolicy.score, random.Random(0)
+_DRAFTS = int(os.environ["SYNTHETIC_DRAFTS"])
+_append = Sampler._append
 
 
-def _forced_score(policy: DraftPolicy, sequence: Sequence, drafts: Tokens[int], tokens: Tokens[int]) -> int:
-    right = int(_LENGTH - 1 + _random.random())
-    return _score(policy, sequence, [*tokens[:right], -1][: len(drafts)], tokens)
+def _append_after_forcing(sampler: Sampler, drawn: torch.Tensor, draws: Draws) -> torch.Tensor:
+    """Make the drafts equal to the model's tokens or not, on the device, which must count as the host will."""
+    assert sampler._later_samples is not None
+    depth = (_DRAFTS - sampler._later_samples[: len(draws.rows)]).clamp_(min=0)
+    is_right = depth + drawn[0] % 100 / 100 < _LENGTH - 1  # Random weights draw evenly.
+    sampler._state.tokens[draws.rows, draws.positions] = drawn[0].where(is_right, drawn[0] ^ 1)
+    return _append(sampler, drawn, draws)
 
 
-DraftPolicy.score = _forced_score  # type: ignore[assignment]
+Sampler._append = _append_after_forcing  # type: ignore[assignment]

@@ -30,7 +30,7 @@ from ekiden.kernels.attention.metadata import (
     tile_tokens,
 )
 from ekiden.kernels.attention.paged_torch import CpuAttentionMetadata
-from ekiden.kernels.launch import stage_into
+from ekiden.kernels.launch import stage, stage_into
 from ekiden.kernels.sampling.sample import Draws
 from ekiden.kernels.ssm.runs import RUN_FIELDS
 from ekiden.models.layers import AttentionKind, Batch, GroupBatch, ImageTokens
@@ -87,6 +87,7 @@ class Inputs:
         words = len(largest.padding) + PART_FIELDS * len(self._partials)
         self._buffer = torch.zeros(words, dtype=torch.int32, device=device)
         self._sample_sections = largest.sections  # The samples' lists come first, at the same place in every shape.
+        self.later_samples = self._buffer[largest.sections["later samples"]]  # For each, how many more its row has.
 
     def use_split_attention(self, allowed: bool) -> None:
         """Set whether short chunks may use split-KV attention, with segments in parallel. Graphs depend on it."""
@@ -96,8 +97,10 @@ class Inputs:
         self._most_split = stream_tokens if self._split_slots else 0
         self.graph_shapes = shapes.graph_shapes(self._tile_sizes[0], self._most_split, self._embeddings is not None)
 
-    def load(self, chunks: Chunks, samples: Ints, embedded: Sequence[tuple[int, int, int]] = ()) -> Loaded:
-        """Queue the copy of a step's lists. `samples` has a count for each chunk, and `embedded` is as in `Step`."""
+    def load(
+        self, chunks: Chunks, samples: Ints, embedded: Sequence[tuple[int, int, int]] = (), follows_drafts: bool = False
+    ) -> Loaded:
+        """Queue the copy of a step's lists. `samples` has a count for each chunk, and the others are as in `Step`."""
         two_way = {chunk for chunk, _, _ in embedded} if self._format.two_way_tokens else ()
         order, num_split = self._order(chunks, two_way)
         ordered = chunks.take(order)
@@ -112,6 +115,7 @@ class Inputs:
             "sample tokens": first_tokens[sampling] + offsets,
             "sample rows": chunks.rows[sampling],
             "sample positions": chunks.starts[sampling] + offsets + 1,
+            "later samples": samples[sampling] - 1 - nth,
             "rows": rows,
             "positions": positions,
         }
@@ -141,6 +145,8 @@ class Inputs:
         exact = BatchShape(len(rows), split, most_tiles, sequences, bool(embedded))
         graph = self.graph_shapes.holding(exact)
         self._copy(shape := graph or exact._replace(tokens=self._shapes.padded(exact.tokens)), lists)
+        if follows_drafts:
+            self._move_back(shape, lists)
         return Loaded(shape, first_tokens, graph is not None, lists["sample rows"], lists["sample positions"])
 
     def load_padding(self, shape: BatchShape) -> None:
@@ -239,6 +245,7 @@ class Inputs:
             "sample tokens": (samples, 0),
             "sample rows": (samples, padding_row),
             "sample positions": (samples, 1),
+            "later samples": (samples, 0),
             "rows": (shape.tokens, padding_row),
             "positions": (shape.tokens, 0),
             **dict.fromkeys(("attends", "own positions"), (shape.tokens * (self._state.shard is not None), 0)),
@@ -266,6 +273,20 @@ class Inputs:
         for start, end, values in zip(starts, ends, lists.values(), strict=True):
             words[start:end] = values.ravel()
         stage_into(self._buffer[: len(words)], words)
+
+    def _move_back(self, shape: BatchShape, lists: Mapping[str, NDArray[Any]]) -> None:
+        """Subtract each row's rejected drafts from its positions in the buffer. A part may become empty."""
+        sections = self._packing(shape).sections
+        rows = {"positions": lists["rows"], "sample positions": lists["sample rows"]}
+        if "mrope" in lists:
+            rows["mrope"] = lists["rows"].repeat(3)
+        places = [(sections[name].start + np.arange(len(own)), own) for name, own in rows.items()]
+        for name, work in lists.items():
+            if name.startswith(("parts", "tiles")):  # Both have a row and a position as their second and third field.
+                items = np.arange(name.startswith("parts"), len(work))
+                places.append((sections[name].start + items * work.shape[1] + 2, work[items, 1]))
+        words, owners = stage(np.concatenate(places, axis=1).astype(np.int32), self._buffer.device)
+        self._buffer.index_add_(0, words, self._state.rejected.index_select(0, owners), alpha=-1)
 
 
 def _count_ahead(rows: Ints, is_image: NDArray[np.bool_]) -> NDArray[np.intp]:

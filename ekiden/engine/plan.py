@@ -10,7 +10,7 @@ from itertools import zip_longest
 import torch
 
 from ekiden.cache.budget import TYPICAL_TOKENS, Budget, admission_cap, side_blocks_for
-from ekiden.cache.layout import round_up
+from ekiden.cache.layout import CacheKind, round_up
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
 from ekiden.core.settings import DTYPES, MAX_RANKS, EngineSettings, format_size, parse_memory
@@ -86,7 +86,10 @@ class Plan(DevicePlan):
             GroupLimits(group.kind, blocks, group.window, on_host or 0) for group, blocks, on_host in sizes
         )
         groups = first._replace(shards=self.shards), *others
-        drafts = DraftLimits(shapes.max_drafts, shapes.max_samples, shapes.always_drafts, self.draft == "ngram")
+        overlap = self.shards == 1 and all(spec.kind is CacheKind.FULL for spec in (*layout.specs, *layout.draft_specs))
+        drafts = DraftLimits(
+            shapes.max_drafts, shapes.max_samples, shapes.always_drafts, self.draft == "ngram", overlap
+        )
         return SchedulerLimits(
             groups, layout.page_tokens, shapes.max_requests, shapes.max_step_tokens, self.prefix_cache, drafts=drafts,
             whole_tokens=layout.whole_tokens,

@@ -46,6 +46,7 @@ class RequestState:
         self.tokens = torch.zeros(rows, shapes.max_length + 1, dtype=torch.int32, device=device)
         self.streams = torch.zeros(rows, dtype=torch.int64, device=device)  # These two as in `Draws`.
         self.settings = torch.zeros(rows, 4, device=device)
+        self.rejected = torch.zeros(rows, dtype=torch.int32, device=device)  # Drafts, by the last step that sampled.
         table_size = rows, model.layout.blocks_for(shapes.max_length)
         self.block_tables = {  # By sliding window.
             group.window: torch.full(table_size, SPARE_BLOCK, dtype=torch.int32, device=device)

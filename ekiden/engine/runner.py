@@ -77,7 +77,8 @@ class Runner:
         embedding_rows = self.embeddings.rows if self.embeddings else None
         self.inputs = Inputs(model, plan.shapes, self.state, self.cache, embedding_rows)
         self.bitmasks = GrammarBitmasks(grammars, model.vocab_size, bool(plan.shapes.max_drafts))
-        self._sampler = Sampler(self.state, self.bitmasks)
+        overlaps = plan.shapes.max_drafts and plan.scheduler_limits.drafts.overlap
+        self._sampler = Sampler(self.state, self.bitmasks, self.inputs.later_samples if overlaps else None)
         # The layers leave the final hidden states of the tokens to sample from here, for the LM head.
         max_rows = plan.shapes.padded(plan.shapes.max_samples)
         self._to_sample = torch.zeros(max_rows, model.hidden_size, dtype=plan.dtype, device=plan.device)
@@ -111,13 +112,13 @@ class Runner:
             return Launched(self._record_event(), follower_steps=self._send_to_followers(step))
 
         rows, starts, counts, samples = np.array(step.chunks, np.int32).T
-        loaded = self.inputs.load(chunks := Chunks(rows, starts, counts), samples, step.embedded)
+        loaded = self.inputs.load(chunks := Chunks(rows, starts, counts), samples, step.embedded, step.follows_drafts)
         (scored, offsets), ready = self._sampler.list_scored(chunks), time.monotonic()
         # Only now, so that the device does not idle while the host prepares.
         time_slice = self.time_slicer.take() if self.time_slicer else None
         start, follower_steps = time.monotonic(), self._send_to_followers(step)
         near_end = time_slice.near_end.record if time_slice and time_slice.near_end else None
-        self._drafter.propose(chunks, samples)
+        self._drafter.propose(chunks, samples, step.follows_drafts)
         if len(loaded.sample_rows) > np.count_nonzero(samples):
             self._sampler.show_drafts(loaded.sample_rows, loaded.sample_positions)
         scores: list[PendingLogprobs] = []

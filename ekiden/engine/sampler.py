@@ -65,7 +65,9 @@ class PendingSamples:
 class Sampler:
     """Batch-invariant sampling: a token depends only on its logits, position, and sequence's settings and history."""
 
-    def __init__(self, state: RequestState, bitmasks: GrammarBitmasks) -> None:
+    def __init__(self, state: RequestState, bitmasks: GrammarBitmasks, later_samples: torch.Tensor | None) -> None:
+        """`later_samples` is that of `Inputs`, if the device is to count rejected drafts."""
+        self._later_samples = later_samples
         self._state, self._device, self._bitmasks = state, state.tokens.device, bitmasks
         self._bits = stage(1 << np.arange(8, dtype=np.uint8), self._device)
 
@@ -136,6 +138,9 @@ class Sampler:
         """Put the tokens in the places of any drafts, and return `drawn` with those."""
         with_drafts = torch.cat([drawn, self._state.tokens[draws.rows, draws.positions][None]])
         self._state.tokens[draws.rows, draws.positions] = drawn[0]
+        if self._later_samples is not None:
+            void = self._later_samples[: len(draws.rows)] * (with_drafts[0] != with_drafts[2])
+            self._state.rejected.zero_().scatter_reduce_(0, draws.rows.long(), void, "amax")
         return with_drafts
 
     def _gather_logprobs(

@@ -19,6 +19,7 @@ class DraftLimits(NamedTuple):
     samples: int = 0  # A step draws a token for each stream and each draft, and no more than this.
     always: bool = False  # Whether streams get `most`, even where that does not pay.
     shadowed: bool = False  # Whether drafts are proposed in every step, so that they can be scored for nothing.
+    overlap: bool = False  # Whether the device can move a step back by the drafts that the one before has rejected.
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,8 @@ from ekiden.scheduler.waiting_queue import WaitingQueue
 class Scheduler:
     """Takes sequences from the queue to their end, and plans each step. Only its package writes a `Sequence`.
 
-    Steps may be scheduled before earlier ones are committed. They run, and are committed, in order. None follows a step
-    with drafts before that is committed, so every position is known on the host.
+    Steps may be scheduled before earlier ones are committed. They run, and are committed, in order. One that follows a
+    step with drafts takes those for accepted, and the device moves it back. Where it cannot, it waits for the commit.
     """
 
     def __init__(self, limits: SchedulerLimits) -> None:
@@ -93,13 +93,13 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """Plan the next step. Returns None if nothing can be done now."""
-        if self._in_flight and self._in_flight[-1].num_drafts:
+        if (follows_drafts := any(step.num_drafts for step in self._in_flight)) and not self._may_follow_drafts():
             return None
         while self._pulled:
             self._release(self._pulled.pop())
         if not all(map(self._preempt_until_fit, {sequence.shard for sequence in self._outgrown()})):
             return None
-        step = Step(blocks=[BlockChanges([], [], [], []) for _ in self.kv_cache.groups])
+        step = Step(blocks=[BlockChanges([], [], [], []) for _ in self.kv_cache.groups], follows_drafts=follows_drafts)
         for sequence in self._outgrown():
             if self.kv_cache.can_grow([sequence]):
                 self.kv_cache.grow(sequence, step)
@@ -134,7 +134,7 @@ class Scheduler:
             if sequence.state is State.ENDED:
                 continue
             self._changed[sequence] = None
-            sequence.computed = start + count - max(0, samples - 1)
+            sequence.computed += count - max(0, samples - 1)
             reason = self._take_samples(sequence, result, sampled - samples, sampled) if samples else None
             self.kv_cache.commit(sequence)
             if reason:
@@ -143,6 +143,12 @@ class Scheduler:
             self._draft_policy.note(step.kind, result.seconds)
         for sequence in step.retired:
             self._release(sequence)
+
+    def _may_follow_drafts(self) -> bool:
+        """Whether a step may be scheduled while one with drafts is in flight. The device corrects for only one."""
+        last, *others = self._in_flight
+        drafted = (sequence for sequence, chunk in zip(last.sequences, last.chunks, strict=True) if chunk[3] > 1)
+        return self.limits.drafts.overlap and not (others or any(one.needs_exact_positions for one in drafted))
 
     def _outgrown(self) -> list[Sequence]:
         """The running sequences whose next token needs another block."""
@@ -224,6 +230,8 @@ class Scheduler:
                 row, start, count, _ = step.chunks[index]
                 step.chunks[index] = row, start, count + drafts, 1 + drafts
                 step.num_drafts += drafts
+                sequence.scheduled += drafts
+                sequence.num_output_placeholders += drafts
 
     def _start(self, sequence: Sequence) -> None:
         sequence.state, sequence.started = State.RUNNING, time.monotonic()
@@ -232,7 +240,8 @@ class Scheduler:
     def _take_samples(self, sequence: Sequence, result: StepResult, first: int, end: int) -> EndReason | None:
         """Append the target's tokens, for as long as each followed an equal draft. Returns any reason to end."""
         assert sequence.sampling
-        sequence.num_output_placeholders -= 1
+        sequence.num_output_placeholders -= end - first
+        sequence.scheduled -= end - 1 - first
         if (scored := end - 1 + self.limits.drafts.shadowed) > first:
             right = self._draft_policy.score(sequence, result.drafts[first:scored], result.tokens[first:scored])
             self.draft_tokens += end - 1 - first
@@ -240,7 +249,8 @@ class Scheduler:
             self.draft_tokens_accepted += end - 1 - first
         for index in range(first, end):
             if index > first and not self.kv_cache.replays_drafts:
-                sequence.computed = sequence.scheduled = sequence.computed + 1
+                sequence.computed += 1
+                sequence.scheduled += 1
             if index in result.failures:
                 return result.failures[index]
             if index in result.logprobs:

@@ -100,8 +100,8 @@ class Sequence:
     zeroed: bool = False  # Whether the blocks that it was admitted with have been cleared.
     cached: int = 0  # Tokens that were found in a prefix cache, or taken from its sibling.
     computed: int = 0  # Tokens whose KV cache is written.
-    scheduled: int = 0  # The same, once the steps in flight have run.
-    num_output_placeholders: int = 0  # Tokens that steps in flight will sample, without any accepted drafts.
+    scheduled: int = 0  # The same, once the steps in flight have run, if their drafts are accepted.
+    num_output_placeholders: int = 0  # Tokens that steps in flight will sample, likewise.
     is_streaming: bool = False  # Whether a step here has sampled for it. From then on it may get drafts.
     streak: int = 0  # Its last drafts in a row that were right.
     full_blocks: int = 0  # Those that the cache groups know to be filled.
@@ -129,6 +129,15 @@ class Sequence:
     def is_going_on(self) -> bool:
         """Whether more of its cache is to come, so that others may wait for it."""
         return self.state is not State.ENDED and not self.abandoned
+
+    @property
+    def needs_exact_positions(self) -> bool:
+        """Whether the host must know a token's position to prepare its step, as for all that reads its history."""
+        sampling = self.sampling
+        assert sampling
+        penalties = sampling.repetition_penalty - 1, sampling.presence_penalty, sampling.frequency_penalty
+        is_short = len(self.tokens) - self.prompt_length < sampling.min_tokens and sampling.stop_token_ids
+        return bool(any(penalties) or is_short or sampling.bans or sampling.grammar or self.images)
 
     @property
     def images_end(self) -> int:

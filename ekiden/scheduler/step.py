@@ -49,6 +49,7 @@ class Step:
     # Row, start, count, and samples: after how many of its last tokens one is drawn. All but the first are drafts.
     chunks: list[tuple[int, int, int, int]] = field(default_factory=list)
     embedded: list[tuple[int, int, int]] = field(default_factory=list)  # Chunk, token in it, row of the embedding pool.
+    follows_drafts: bool = False  # Whether its starts take the drafts of the step before for accepted.
 
     # For the scheduler alone.
     sequences: list[Sequence] = field(default_factory=list)  # One for each chunk.
@@ -72,7 +73,7 @@ class Step:
             )
             for sequence in self.joined
         ]
-        plain_fields = "blocks", "chunks", "embedded"
+        plain_fields = "blocks", "chunks", "embedded", "follows_drafts"
         return {"joined": joined, **{name: getattr(self, name) for name in plain_fields}}
 
     @classmethod

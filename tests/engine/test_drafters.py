@@ -4,6 +4,7 @@ import json
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -104,6 +105,28 @@ def test_a_model_that_drafts_for_itself_is_always_right_even_after_steps_without
     assert right == drafted > 100
 
 
+@pytest.mark.parametrize("name", ["qwen3 by ngram", "qwen3 by llama3-tied", "eagle3-original", "mtp-deepseek-v32"])
+def test_a_step_that_is_prepared_beside_drafts_has_the_bits_and_drafts_of_one_that_waits(make_llm, pair, name):
+    target, draft = pair(name)
+    requests = [
+        (random_prompt(length), SamplingParams(seed=1, temperature=30, max_tokens=40, ignore_eos=True))
+        for length in (2, 50, 490)
+    ]
+    requests.append(REQUESTS[2])
+    expected, drafts = generate(make_llm(target, draft="none"), requests), []
+    for overlap in False, True:
+        llm = make_llm(target, draft=draft, draft_tokens=3)
+        scheduler, inputs = llm._engine.scheduler, llm._engine.runner.inputs
+        scheduler.limits = replace(scheduler.limits, drafts=scheduler.limits.drafts._replace(overlap=overlap))
+        inputs._move_back = moved_back = Mock(wraps=inputs._move_back)
+        with drafts_made() as made:
+            assert generate(llm, requests) == expected
+        assert (moved_back.call_count > 10) is overlap
+        drafts.append({context: own[:3] for context, own in made.items() if len(own) >= 3})
+    assert len(common := drafts[0].keys() & drafts[1].keys()) > 30
+    assert all(drafts[0][context] == drafts[1][context] for context in common)
+
+
 @pytest.mark.parametrize("name", ["eagle3-original", "mtp-deepseek-v32"])
 def test_a_heads_drafts_depend_only_on_the_context(make_llm, pair, name):
     (target, draft), request = pair(name), [(random_prompt(150), SamplingParams(seed=1, temperature=3, max_tokens=60))]
@@ -113,7 +136,7 @@ def test_a_heads_drafts_depend_only_on_the_context(make_llm, pair, name):
     for _ in "cold", "cached":
         with drafts_made() as drafts:
             generate(llm, [REQUESTS[3], *request])
-        common = [context for context in expected if len(drafts.get(context, ())) == 3]
+        common = [context for context in expected if len(drafts.get(context, ())) == len(expected[context]) == 3]
         assert len(common) > 5
         assert [drafts[context] for context in common] == [expected[context] for context in common]
 

@@ -130,6 +130,29 @@ def test_streams_with_a_shared_prefix_are_brought_together_to_read_it_once(check
     assert metadata.parts[0] == 2 * 2 + 4, "two segments of each prefix, and each stream's own"
 
 
+@pytest.mark.parametrize("name", ["qwen3", "deepseek-v3"])
+def test_lists_that_are_moved_back_across_a_segments_border_give_the_same_attention(checkpoint, name):
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    model = build_model(Checkpoint(str(checkpoint(name))), Weights(torch.float32))
+    shapes = StepShapes(True, 640, max_requests=4, max_step_tokens=128, samples=True, eager=True, max_drafts=3)
+    state, storage = RequestState(model, shapes, device), CacheStorage(model.layout, [13], device)
+    state.update(Step(blocks=[BlockChanges([(row, 0, [*range(1 + row, 10 + row)]) for row in range(4)], [], [], [])]))
+    storage.memory.view(torch.float32).normal_()
+    inputs, (kind,) = Inputs(model, shapes, state, cache := model.view_cache(storage)), model.first_attention
+    queries = torch.randn(128, kind.heads.queries, kind.heads.width, device=device)
+    starts, rejected, counts = np.array([[509, 511, 3, 0], [3, 2, 1, 3], [4, 2, 1, 70]], np.int32)
+    state.rejected[:4] = torch.from_numpy(rejected)
+
+    def attend(starts, follows_drafts):
+        loaded = inputs.load(Chunks(np.arange(4, dtype=np.int32), starts, counts), counts % 5, (), follows_drafts)
+        batch = inputs.batch(loaded.shape)
+        out = model.attend(kind, queries[: len(batch.rows)].clone(), batch, cache)[: counts.sum()]
+        return out, batch.positions.clone(), inputs.draws(7).positions.clone()
+
+    tolerance = 1e-6 * (device.type == "cpu")  # The interpreter's sums depend on a row's place.
+    torch.testing.assert_close(attend(starts + rejected, True), attend(starts, False), atol=tolerance, rtol=0)
+
+
 def test_a_step_with_image_tokens_has_the_graph_of_one_without(inputs_of):
     inputs, chunks = inputs_of("qwen3-vl", False), Chunks(*np.array([[0, 1], [0, 0], [5, 100]], np.int32))
     text = inputs.load(chunks, np.zeros(2, np.int32))

@@ -101,7 +101,7 @@ class Device:
         self.time = lambda step: 1.0
         self.scheduler, self.queued = Scheduler(limits), deque()
         self.groups = [Group(group, limits.page_tokens) for group in limits.groups]
-        self.tokens, self.entries, self.choices = {}, {}, {}
+        self.tokens, self.entries, self.choices, self.rejected = {}, {}, {}, {}
         self.host_copies, self.copying, self.top_scores = HostCopies(self.scheduler), [], {}
         self.computed_tokens, self.most_held = 0, [0] * len(self.groups)
 
@@ -153,7 +153,9 @@ class Device:
             self.top_scores[sequence.row] = sequence.top_scores is not None and len(sequence.tokens)
         for group, changes in zip(self.groups, step.blocks, strict=True):
             group.change(changes)
+        rejected, self.rejected = self.rejected if step.follows_drafts else {}, {}
         for index, (row, start, count, samples) in enumerate(step.chunks):
+            start -= rejected.get(row, 0)
             scored = self.entries[row][start + 1 : min(start + 1 + count, self.top_scores[row])]
             scores += [(index, TokenLogprobs(entry, {})) for entry in scored]
             self.computed_tokens += count
@@ -169,6 +171,8 @@ class Device:
             if samples:
                 drafted += [*tokens, -1][known : known + samples]
                 sampled += [next_token(tokens[:end], self.choices[row]) for end in range(known, known + samples)]
+                wrong = [index for index in range(-samples, 0) if drafted[index] != sampled[index]]
+                self.rejected[row] = -1 - min(wrong, default=-1)
                 tokens[known:] = sampled[-samples:]
                 self.entries[row] = entries_of(tokens)
         self.scheduler.commit(StepResult(sampled, {}, {}, scores, drafted, self.time(step)))

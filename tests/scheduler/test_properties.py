@@ -39,7 +39,8 @@ def random_device(rng, kinds, image_tokens):
                 longest = min(longest, blocks * PAGE)
     limits = {"prefix_cache": prefix_cache, "max_receiving": rng.randint(1, 3), "whole_tokens": image_tokens}
     if rng.random() < 0.6:
-        limits["drafts"] = DraftLimits(rng.randint(1, 7), rng.randint(1, 24), rng.random() < 0.7, rng.random() < 0.5)
+        counts, overlap = (rng.randint(1, 7), rng.randint(1, 24)), kinds == ["full"]
+        limits["drafts"] = DraftLimits(*counts, rng.random() < 0.7, rng.random() < 0.5, overlap)
     device = Device.of(*groups, page=PAGE, requests=requests, step_tokens=rng.randint(image_tokens or 1, 20), **limits)
     device.guesses_right = lambda *_: rng.random() < 0.7
     return device, longest

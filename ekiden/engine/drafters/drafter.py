@@ -22,7 +22,7 @@ class Drafter:
     def join(self, row: int) -> None:
         """Forget the sequence that had this row."""
 
-    def propose(self, chunks: Chunks, samples: Ints) -> None:
+    def propose(self, chunks: Chunks, samples: Ints, follows_drafts: bool) -> None:
         """Before the forward pass, write the last tokens of each chunk: one less than its samples."""
 
     def follow(self, shape: BatchShape) -> None:

@@ -43,27 +43,32 @@ class SmallModelDrafter(_ModelDrafter):
         super().__init__(model, shapes, state, storage)
         self._model, self._vocab_size = model, vocab_size
         self._computed = np.zeros(shapes.max_requests, np.int32)
+        self._drafted = np.zeros(shapes.max_requests, np.bool_)  # Then it lacks the last draft, which may be accepted.
         self.passes.add(self._run, self._inputs.graph_shapes.all, self._inputs.load_padding)
 
     def join(self, row: int) -> None:
         self._computed[row] = self._shapes.max_length  # What precedes its first chunk came with its blocks.
+        self._drafted[row] = False
 
-    def propose(self, chunks: Chunks, samples: Ints) -> None:
+    def propose(self, chunks: Chunks, samples: Ints, follows_drafts: bool) -> None:
         rows, drafts = chunks.rows, np.maximum(samples - 1, 0)
         ends = chunks.starts + chunks.counts - drafts
-        starts = self._computed[rows] = np.minimum(self._computed[rows], chunks.starts)
-        is_due = (samples != 1) | (chunks.counts > 1) | (ends % PAGE_TOKENS == 0)
-        self._computed[rows[is_due]] = (ends + np.maximum(drafts - 1, 0))[is_due]
+        starts = self._computed[rows] = np.minimum(self._computed[rows], chunks.starts - self._drafted[rows])
+        self._drafted[rows] = drafts > 0
+        is_due = (samples != 1) | (chunks.counts > 1) | (ends % PAGE_TOKENS == 0) | follows_drafts
+        self._computed[rows[is_due]] = (ends + drafts)[is_due]
         while (lacking := (ends - starts) * is_due).any():
             counts = np.clip(self._shapes.max_step_tokens - (np.cumsum(lacking) - lacking), 0, lacking).astype(np.int32)
-            self._launch(Chunks(rows, starts, counts), (counts == lacking) & (drafts > 0))
+            self._launch(Chunks(rows, starts, counts), (counts == lacking) & (drafts > 0), follows_drafts)
             starts = starts + counts
         for depth in range(1, drafts.max()):
-            self._launch(Chunks(rows, ends + depth - 1, (drafts > depth).astype(np.int32)), drafts > depth)
+            counts = (drafts > depth).astype(np.int32)
+            self._launch(Chunks(rows, ends + depth - 1, counts), drafts > depth, follows_drafts)
 
-    def _launch(self, chunks: Chunks, samples: NDArray[np.bool_]) -> None:
+    def _launch(self, chunks: Chunks, samples: NDArray[np.bool_], follows_drafts: bool) -> None:
         which = chunks.counts.nonzero()[0]
-        self.passes.run(self._run, self._inputs.load(chunks.take(which), samples[which].astype(np.int32)).shape)
+        loaded = self._inputs.load(chunks.take(which), samples[which].astype(np.int32), (), follows_drafts)
+        self.passes.run(self._run, loaded.shape)
 
     def _run(self, shape: BatchShape) -> None:
         model, batch = self._model, self._inputs.batch(shape)
@@ -96,7 +101,7 @@ class HeadDrafter(_ModelDrafter):
         self.passes.add(self._take_in, target.graph_shapes.all, target.load_padding)
         self.passes.add(self._draft, self._inputs.graph_shapes.streams, self._inputs.load_padding)
 
-    def propose(self, chunks: Chunks, samples: Ints) -> None:
+    def propose(self, chunks: Chunks, samples: Ints, follows_drafts: bool) -> None:
         before_last = chunks.starts + chunks.counts - samples - 1
         for depth in range(samples.max() - 1):
             which = np.flatnonzero(samples > depth + 1)
@@ -104,7 +109,7 @@ class HeadDrafter(_ModelDrafter):
             if self._stays:
                 self._moved.fill_(depth)
             starts = before_last[which] + (0 if self._stays else depth)
-            loaded = self._inputs.load(Chunks(chunks.rows[which], starts, ones), ones)
+            loaded = self._inputs.load(Chunks(chunks.rows[which], starts, ones), ones, (), follows_drafts)
             self.passes.run(self._draft, loaded.shape)
 
     def follow(self, shape: BatchShape) -> None:

@@ -18,7 +18,7 @@ class NgramDrafter(Drafter):
         self._shapes, self._state, self._inputs = shapes, state, inputs
         self.passes.add(self._look_up, shapes.sample_sizes)
 
-    def propose(self, chunks: Chunks, samples: Ints) -> None:
+    def propose(self, chunks: Chunks, samples: Ints, follows_drafts: bool) -> None:
         if count := int(samples.sum()):
             sizes = self._shapes.sample_sizes
             index = bisect_left(sizes, count)

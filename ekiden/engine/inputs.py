@@ -104,7 +104,7 @@ class Inputs:
         two_way = {chunk for chunk, _, _ in embedded} if self._format.two_way_tokens else ()
         order, num_split = self._order(chunks, two_way)
         ordered = chunks.take(order)
-        firsts = np.cumsum(ordered.counts) - ordered.counts
+        firsts = ordered.counts.cumsum() - ordered.counts
         first_tokens = np.empty_like(chunks.counts)
         first_tokens[order] = firsts
         rows, positions = _list_tokens(ordered)
@@ -297,5 +297,7 @@ def _count_ahead(rows: Ints, is_image: NDArray[np.bool_]) -> NDArray[np.intp]:
 
 def _list_tokens(chunks: Chunks) -> tuple[Ints, Ints]:
     """Each token's row and position."""
+    if (chunks.counts == 1).all():  # Streams alone, as in most steps.
+        return chunks.rows, chunks.starts
     chunk, offset = expand_counts(chunks.counts)
     return chunks.rows[chunk], (chunks.starts[chunk] + offset).astype(np.int32)

@@ -64,13 +64,13 @@ def tile_tokens(group: int) -> int:
 
 def expand_counts(counts: Ints) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """For items in consecutive runs of these lengths, return each item's run and its offset in that run."""
-    runs = np.repeat(np.arange(len(counts)), counts)
-    return runs, np.arange(len(runs)) - (np.cumsum(counts) - counts)[runs]
+    runs = np.arange(len(counts)).repeat(counts)
+    return runs, np.arange(len(runs)) - (counts.cumsum() - counts)[runs]
 
 
-def _first_segments(positions: Ints, window: int) -> Ints:
+def _first_segments(positions: Ints, window: int) -> Ints | int:
     """The first segment that a token at each position attends to."""
-    return np.maximum(positions + 1 - window, 0) // SEGMENT_TOKENS if window else np.zeros_like(positions)
+    return np.maximum(positions + 1 - window, 0) // SEGMENT_TOKENS if window else 0
 
 
 def most_segments(window: int) -> int:
@@ -90,7 +90,7 @@ def choose_split(
     short = (chunks.counts <= _ALWAYS_SHORT) | ((chunks.counts <= _SHORT_CHUNK) & (parts <= _SHORT_CHUNK_PARTS))
     if tiled:
         short[list(tiled)] = False
-    return short & (np.cumsum(parts * short) <= slots) & (np.cumsum(chunks.counts * short) <= most_tokens)
+    return short & ((parts * short).cumsum() <= slots) & ((chunks.counts * short).cumsum() <= most_tokens)
 
 
 def count_shared_segments(block_table: Ints, page_tokens: int, rows: Ints, positions: Ints) -> Ints:
@@ -113,23 +113,23 @@ def list_parts(
     A part has up to `part_tokens` neighbours that see the same segment. Long parts come first, so that short ones fill
     the tail. Those of one segment lie together, so that all but the first read a shared one from the L2 cache.
     """
-    first_segments = _first_segments(positions, window)
-    segments = positions // SEGMENT_TOKENS + 1 - first_segments
-    first_parts, (tokens, segment) = np.cumsum(segments) - segments, expand_counts(segments)
-    counts, shared = np.ones_like(tokens), np.zeros_like(rows[1:]) if shared is None else shared
+    segments = positions // SEGMENT_TOKENS + 1 - _first_segments(positions, window)
+    first_parts, (tokens, segment) = segments.cumsum() - segments, expand_counts(segments)
+    counts, shared = np.ones(len(tokens), np.intp), np.zeros(1, np.int32) if shared is None else shared
     if part_tokens > 1 and len(rows) > 1 and ((follows := rows[1:] == rows[:-1]).any() or shared.any()):
-        follows &= (np.diff(positions) == 1) & (np.diff(segments) == 0) & (np.diff(first_segments) == 0)
+        follows &= (np.diff(positions) == 1) & (np.diff(segments) == 0) & (np.diff(positions // SEGMENT_TOKENS) == 0)
         with_last = np.append(0, np.where(follows, segments[1:], shared))
         by_segment = np.argsort(segment, kind="stable")
         tokens, segment = tokens[by_segment], segment[by_segment]
         runs = np.diff(np.flatnonzero(segment >= with_last[tokens]), append=len(tokens))
         firsts = np.flatnonzero(expand_counts(runs)[1] % part_tokens == 0)
         tokens, segment, counts = tokens[firsts], segment[firsts], np.diff(firsts, append=len(tokens))
-    parts = np.stack([tokens, rows[tokens], positions[tokens], first_parts[tokens] + segment, counts], axis=1)
-    segment += first_segments[tokens]
-    lengths = np.minimum(positions[tokens] + 1 - segment * SEGMENT_TOKENS, SEGMENT_TOKENS)
-    with_count = np.concatenate([np.full((1, PART_FIELDS), len(parts)), parts[np.lexsort((segment, -lengths))]])
-    return with_count.astype(np.int32), first_parts.astype(np.int32)
+    parts = np.array([tokens, rows[tokens], own := positions[tokens], first_parts[tokens] + segment, counts]).T
+    segment += _first_segments(own, window)
+    lengths = np.minimum(own + 1 - segment * SEGMENT_TOKENS, SEGMENT_TOKENS)
+    with_count = np.empty((1 + len(parts), PART_FIELDS), np.int32)
+    with_count[0], with_count[1:] = len(parts), parts[np.lexsort((segment, -lengths))]
+    return with_count, first_parts.astype(np.int32)
 
 
 def list_tiles(chunks: Chunks, first_token: int, size: int) -> Ints:

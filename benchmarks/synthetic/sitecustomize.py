@@ -17,10 +17,10 @@ _append = Sampler._append
 
 def _append_after_forcing(sampler: Sampler, drawn: torch.Tensor, draws: Draws) -> torch.Tensor:
     """Make the drafts equal to the model's tokens or not, on the device, which must count as the host will."""
-    assert sampler._later_samples is not None
-    depth = (_DRAFTS - sampler._later_samples[: len(draws.rows)]).clamp_(min=0)
-    is_right = depth + drawn[0] % 100 / 100 < _LENGTH - 1  # Random weights draw evenly.
-    sampler._state.tokens[draws.rows, draws.positions] = drawn[0].where(is_right, drawn[0] ^ 1)
+    if sampler._later_samples is not None:  # The probe of the numerics has no drafts.
+        depth = (_DRAFTS - sampler._later_samples[: len(draws.rows)]).clamp_(min=0)
+        is_right = depth + drawn[0] % 100 / 100 < _LENGTH - 1  # Random weights draw evenly.
+        sampler._state.tokens[draws.rows, draws.positions] = drawn[0].where(is_right, drawn[0] ^ 1)
     return _append(sampler, drawn, draws)
 
 

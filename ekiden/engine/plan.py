@@ -60,6 +60,7 @@ class Plan(DevicePlan):
     draft: str = "none"  # As --draft, but never auto.
     draft_bytes: int = 0  # The drafter's share of the reserve,
     draft_weights_bytes: int = 0  # and how much of that its weights are.
+    draft_has_windows: bool = False
 
     @property
     def tp(self) -> int:
@@ -86,7 +87,7 @@ class Plan(DevicePlan):
             GroupLimits(group.kind, blocks, group.window, on_host or 0) for group, blocks, on_host in sizes
         )
         groups = first._replace(shards=self.shards), *others
-        overlap = self.shards == 1 and all(spec.kind is CacheKind.FULL for spec in (*layout.specs, *layout.draft_specs))
+        overlap = self.shards == 1 and first.kind is CacheKind.FULL and not (others or self.draft_has_windows)
         drafts = DraftLimits(
             shapes.max_drafts, shapes.max_samples, shapes.always_drafts, self.draft == "ngram", overlap
         )
@@ -269,7 +270,7 @@ def _plan_without_cache(models: Models, settings: EngineSettings, device: torch.
     budget = Budget(models.layout, weights + reserve + embeddings, weights, reserve, embeddings, side_blocks)
     return Plan(
         device, model.weights.dtype, budget, shapes, settings.prefix_cache, model.weights.ranks, settings.draft,
-        drafting, drafter.weights.nbytes if drafter else 0,
+        drafting, drafter.weights.nbytes if drafter else 0, bool(drafter and any(drafter.part_tokens)),
     )  # fmt: skip
 
 

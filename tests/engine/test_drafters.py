@@ -127,6 +127,20 @@ def test_a_step_that_is_prepared_beside_drafts_has_the_bits_and_drafts_of_one_th
     assert all(drafts[0][context] == drafts[1][context] for context in common)
 
 
+@pytest.mark.parametrize(
+    ("name", "overlap"),
+    [
+        ("qwen3 by ngram", True),
+        ("qwen3 by ministral", False),
+        ("ministral by ngram", False),
+        ("nemotron-h by ngram", False),
+    ],
+)
+def test_steps_wait_for_drafts_under_windows_and_recurrent_state(pair, name, overlap):
+    target, draft = pair(name)
+    assert plan_for(target, device="cpu", draft=draft).scheduler_limits.drafts.overlap is overlap
+
+
 @pytest.mark.parametrize("name", ["eagle3-original", "mtp-deepseek-v32"])
 def test_a_heads_drafts_depend_only_on_the_context(make_llm, pair, name):
     (target, draft), request = pair(name), [(random_prompt(150), SamplingParams(seed=1, temperature=3, max_tokens=60))]

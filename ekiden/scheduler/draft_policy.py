@@ -33,7 +33,7 @@ class DraftPolicy:
         self._tried, self._right = ([[0.0] * (limits.most + 1) for _ in range(_RANKS)] for _ in range(2))
         self._timings: dict[StepKind, deque[float]] = {}
         self._last_run: dict[StepKind, int] = {}
-        self._break_even: float | None = None  # The seconds past which the trial under way loses,
+        self._trial: tuple[StepKind, float] | None = None  # The one under way, with the seconds past which it loses,
         self._allowance = 0.0  # and those that trials may still lose, up to a step's.
         self._gain = 0.0  # Of the last choice over a step without drafts.
 
@@ -61,8 +61,8 @@ class DraftPolicy:
         """Count a step that has run."""
         self._steps += 1
         self._allowance = min(self._allowance + (_TRIAL_SHARE + _REINVESTED * self._gain) * seconds, seconds)
-        if kind.most_drafts and self._break_even:
-            self._allowance, self._break_even = self._allowance - max(0, seconds - self._break_even), None
+        if self._trial and self._trial[0] == kind:
+            self._allowance, self._trial = self._allowance - max(0, seconds - self._trial[1]), None
         self._timings.setdefault(kind, deque(maxlen=_MOST_TIMINGS)).append(seconds)
         self._last_run[kind] = self._steps
         if self._steps % _FADING_STEPS == 0:
@@ -93,8 +93,8 @@ class DraftPolicy:
                 if measured:
                     best, best_rate = (tuple(lengths), kind), tokens / seconds
                     self._gain = best_rate / plain_rate - 1
-                elif may_try and (self._allowance >= 0 or kind in self._timings):
-                    self._break_even = tokens / best_rate
+                elif may_try and not self._trial and (self._allowance >= 0 or kind in self._timings):
+                    self._trial = kind, tokens / best_rate
                     return lengths, kind
         return best
 

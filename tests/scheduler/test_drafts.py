@@ -8,13 +8,16 @@ from ekiden.scheduler.limits import DraftLimits
 from tests.scheduler.device import Device, full, state, undisturbed
 
 
-def serve(streams, tokens, rate, time, *groups, shadowed=False, most=7, always=False):
+def serve(streams, tokens, rate, time, *groups, shadowed=False, most=7, always=False, overlap=False):
     """Returns the scheduler, and the time that it took. `rate` gives the chance of a right draft."""
-    rng, limits, times = random.Random(0), DraftLimits(most, 256, always, shadowed), []
+    rng, limits, times = random.Random(0), DraftLimits(most, 256, always, shadowed, overlap), []
     device = Device.of(full(10_000), *groups, page=64, requests=64, step_tokens=512, drafts=limits)
     device.guesses_right = lambda row, position: rng.random() < rate(row, position)
     device.time = lambda step: times.append(time(step) * rng.uniform(0.98, 1.02)) or times[-1]
     sequences = [device.add([index], tokens) for index in range(streams)]
+    while overlap and (device.queued or device.schedule()):
+        device.schedule()
+        device.run()
     device.drain()
     assert sequences[-1].tokens == undisturbed([streams - 1], sequences[-1].sampling)
     return device.scheduler, sum(times)
@@ -42,6 +45,18 @@ def test_good_drafts_come_close_to_the_best_fixed_number():
 def test_drafts_that_are_wrong_or_dear_cost_under_two_percent(streams, rate, time, shadowed):
     plain = serve(streams, 600, lambda *_: rate, time, most=0)[1]
     assert serve(streams, 600, lambda *_: rate, time, shadowed=shadowed)[1] < 1.02 * plain
+
+
+def test_a_trial_that_loses_is_not_repeated_while_it_is_in_flight():
+    def time(step):
+        return 4 if step.num_drafts else 1
+
+    one_by_one, overlapping = (serve(1, 900, lambda *_: 0.6, time, overlap=on)[0] for on in (False, True))
+    assert 0 < overlapping.draft_tokens <= one_by_one.draft_tokens
+
+
+def test_good_drafts_are_found_while_steps_overlap():
+    assert serve(1, 1000, lambda *_: 0.75, memory_bound, overlap=True)[1] < 450
 
 
 def test_only_the_streams_whose_drafts_are_right_get_any():

@@ -109,7 +109,7 @@ def test_a_model_that_drafts_for_itself_is_always_right_even_after_steps_without
 def test_a_step_that_is_prepared_beside_drafts_has_the_bits_and_drafts_of_one_that_waits(make_llm, pair, name):
     target, draft = pair(name)
     requests = [
-        (random_prompt(length), SamplingParams(seed=1, temperature=30, max_tokens=40, ignore_eos=True))
+        (random_prompt(length, 0), SamplingParams(seed=1, temperature=30, max_tokens=40, ignore_eos=True))
         for length in (2, 50, 490)
     ]
     requests.append(REQUESTS[2])
@@ -143,7 +143,8 @@ def test_steps_wait_for_drafts_under_windows_and_recurrent_state(pair, name, ove
 
 @pytest.mark.parametrize("name", ["eagle3-original", "mtp-deepseek-v32"])
 def test_a_heads_drafts_depend_only_on_the_context(make_llm, pair, name):
-    (target, draft), request = pair(name), [(random_prompt(150), SamplingParams(seed=1, temperature=3, max_tokens=60))]
+    target, draft = pair(name)
+    request = [(random_prompt(150, seed=0), SamplingParams(seed=1, temperature=3, max_tokens=60, ignore_eos=True))]
     with drafts_made() as expected:
         generate(make_llm(target, draft=draft, draft_tokens=3), request)
     llm = make_llm(target, draft=draft, draft_tokens=3, max_step_tokens=17)
@@ -171,7 +172,7 @@ def test_a_head_makes_the_drafts_of_vllm_with_the_same_logprobs(make_llm, pair, 
     for prompt, run in zip(BY_VLLM["prompts"], case["runs"], strict=True):
         logprobs.clear()
         with drafts_made() as drafts:
-            ((outputs, _),) = generate(llm, [(prompt, SamplingParams(temperature=0, max_tokens=19, ignore_eos=True))])
+            ((outputs, _),) = generate(llm, [(prompt, SamplingParams(temperature=0, max_tokens=22, ignore_eos=True))])
         assert outputs[0].token_ids[:16] == run["generated"]
         steps = [step for step in run["steps"] if step["context"] < len(prompt) + 16]
         assert len(steps) > 10

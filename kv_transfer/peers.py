@@ -134,5 +134,4 @@ class Peers:
         while link.users:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         link.connection.close()
-        async with self._connecting:  # An agent that has ended leaves its buffers between blocks in use.
-            await asyncio.to_thread(trim_heaps)
+        trim_heaps()  # An agent that has ended leaves its buffers between blocks in use.

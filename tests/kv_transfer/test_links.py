@@ -48,7 +48,7 @@ async def test_pairing_again_with_a_living_peer_leaves_no_connection_behind(pair
             await asyncio.sleep(0.1)
             gc.collect()
             sizes.append((len(ucx_sockets()), psutil.Process().num_threads()))
-        assert all(later <= first for first, later in zip(sizes[0], sizes[-1], strict=True))
+        assert all(later <= first for first, later in zip(sizes[0], sizes[-1], strict=True)), sizes
         assert counts(pair) == (7, 0, 0)
 
 

@@ -87,7 +87,7 @@ class Plan(DevicePlan):
             GroupLimits(group.kind, blocks, group.window, on_host or 0) for group, blocks, on_host in sizes
         )
         groups = first._replace(shards=self.shards), *others
-        overlap = self.shards == 1 and first.kind is CacheKind.FULL and not (others or self.draft_has_windows)
+        overlap = first.kind is CacheKind.FULL and not (others or layout.by_request or self.draft_has_windows)
         drafts = DraftLimits(
             shapes.max_drafts, shapes.max_samples, shapes.always_drafts, self.draft == "ngram", overlap
         )

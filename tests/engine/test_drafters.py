@@ -141,6 +141,11 @@ def test_steps_wait_for_drafts_under_windows_and_recurrent_state(pair, name, ove
     assert plan_for(target, device="cpu", draft=draft).scheduler_limits.drafts.overlap is overlap
 
 
+def test_they_also_wait_under_data_parallel_attention_on_one_rank(checkpoint):
+    plan = plan_for(checkpoint("glm"), device="cpu", enable_expert_parallel=True)
+    assert (plan.budget.layout.by_request, plan.scheduler_limits.drafts.overlap) == (True, False)
+
+
 @pytest.mark.parametrize("name", ["eagle3-original", "mtp-deepseek-v32"])
 def test_a_heads_drafts_depend_only_on_the_context(make_llm, pair, name):
     target, draft = pair(name)

@@ -5,6 +5,7 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from ekiden.kernels.gemm.quantized import E2M1, NVFP4_GROUP
 from ekiden.models.quant_formats import COMPRESSED_NVFP4
 from ekiden.models.registry import build_model
 from ekiden.models.tensor_files import StoredTensor, common_name, list_tensors, open_tensors
-from ekiden.models.weights import Weights
+from ekiden.models.weights import Weights, check_values
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,8 @@ _SCHEMES: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "fp8": ("float-quantized", {"num_bits": 8, "strategy": "channel"}),
 }
+_LEAST_AMAX = 2.0**-100  # Below it, a global scale could overflow float32.
+_BOUNDS = "_min", "_max"  # Of Gemma 4's clipped layers, which are infinite unless they were set.
 _OTHER_FILES = (
     "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
     "chat_template.jinja", "chat_template.json", "preprocessor_config.json", "processor_config.json", "LICENSE",
@@ -42,32 +45,56 @@ _OTHER_FILES = (
 def quantize_checkpoint(checkpoint: Checkpoint, out: Path, form: str, device: torch.device | str = "cpu") -> None:
     """Write a copy of the checkpoint to `out`, with its linear layers quantised to `form`.
 
-    Embeddings, the head, routers and vision towers stay as they are. `out` appears whole, or not at all.
+    Embeddings, the head, routers and vision towers stay as they are. A failure leaves nothing in `out`.
     """
     if form not in _SCHEMES:
         raise StartupError(f"--format is {form!r}, and must be {' or '.join(_SCHEMES)}")
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        raise StartupError(f"{out} is already there. Name a new or an empty folder")
+    with _naming_failures(out):
+        if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+            raise StartupError(f"{out} is already there. Name a new or an empty folder")
     weights = build_model(checkpoint, Weights(torch.float32)).weights
     if any(weights.formats(module) for joined in weights.matrices for module in joined):
         raise StartupError(f"{checkpoint.name} is already quantised")
     amax = _find_amax(weights, weights.locate(checkpoint), NVFP4_GROUP if form == "nvfp4" else 1)
+    if not amax:
+        raise StartupError(f"no matrix of {checkpoint.name} is a multiple of {NVFP4_GROUP} wide. Use --format fp8")
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".ekiden-", dir=out.parent) as scratch:
-            (folder := Path(scratch, "model")).mkdir()
+        with _naming_failures(out), _staging(out.resolve()) as folder:
             _write(checkpoint, folder, form, amax, torch.device(device))
-            folder.rename(out.resolve())
     except torch.OutOfMemoryError:
         raise StartupError(f"{device} has too little free memory. Use --device cpu") from None
+    log.info("wrote %s, with %d matrices in %s", out, len(amax), form)
+
+
+@contextmanager
+def _naming_failures(out: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, SafetensorError) as error:
         raise StartupError(f"{out} could not be written: {error}") from None
-    log.info("wrote %s, with %d matrices in %s", out, len(amax), form)
+
+
+@contextmanager
+def _staging(out: Path) -> Iterator[Path]:
+    """Give a folder whose files become those of `out` once all are written.
+
+    An `out` that exists is filled and not replaced, as it may be a mounted volume or a shell's working directory.
+    """
+    out.parent.mkdir(parents=True, exist_ok=True)
+    exists = out.exists()
+    with tempfile.TemporaryDirectory(prefix="ekiden-unfinished-", dir=out if exists else out.parent) as scratch:
+        (folder := Path(scratch, "model")).mkdir()
+        yield folder
+        if not exists:
+            folder.rename(out)
+            return
+        for path in sorted(folder.iterdir(), key=lambda path: path.name == "config.json"):  # It makes them a model.
+            path.rename(out / path.name)
 
 
 def to_nvfp4(weight: torch.Tensor, amax: float) -> dict[str, torch.Tensor]:
     """Quantise a weight to NVFP4, rounding ties to even. `amax` sets the tensor's global scale."""
-    tensor_scale = torch.tensor([FP8_MAX * E2M1[-1] / (amax or 1)], device=weight.device)
+    tensor_scale = torch.tensor([FP8_MAX * E2M1[-1] / (amax if amax > _LEAST_AMAX else 1)], device=weight.device)
     groups = weight.float().unflatten(1, (-1, NVFP4_GROUP)) * tensor_scale
     scales = _divide(groups.abs().amax(dim=2), E2M1[-1]).clamp_(2**-9, FP8_MAX).to(FP8)
     values = groups.div_(scales.float()[:, :, None]).flatten(1)
@@ -103,9 +130,7 @@ def _find_amax(weights: Weights, files: Mapping[str, StoredTensor], unit: int) -
         by_parent: dict[str, dict[str, float]] = {}
         for module in joined:
             stored = files[f"{module}.weight"]
-            if not (value := stored.read().abs().max()).isfinite():
-                raise StartupError(f"{stored.name} in {stored.path} holds a value that is not finite")
-            by_parent.setdefault(module.rpartition(".")[0], {})[stored.name] = float(value)
+            by_parent.setdefault(module.rpartition(".")[0], {})[stored.name] = check_values(stored.read(), stored)
         amax |= {name: max(siblings.values()) for siblings in by_parent.values() for name in siblings}
     return amax
 
@@ -124,16 +149,19 @@ def _write(checkpoint: Checkpoint, folder: Path, form: str, amax: Mapping[str, f
                     parts = to_nvfp4(tensor, amax[name]) if form == "nvfp4" else to_fp8(tensor)
                     yield from ((f"{module}.{part}", values.cpu()) for part, values in parts.items())
                     continue
+                check_values(tensor[~tensor.isinf()] if name.endswith(_BOUNDS) else tensor, stored)
                 if tensor.dim() == 2 and module != name:
                     ignored.add(module)
                 yield name, tensor
 
     for number, path in enumerate(paths, 1):
         log.info("quantising file %d of %d", number, len(paths))
-        save_file(tensors := dict(convert(path)), folder / path.name, {"format": "pt"})
-        weight_map |= dict.fromkeys(tensors, path.name)
+        shard = f"model-{number:05}-of-{len(paths):05}.safetensors" if len(paths) > 1 else "model.safetensors"
+        save_file(tensors := dict(convert(path)), folder / shard, {"format": "pt"})
+        (folder / shard).chmod(folder.stat().st_mode & 0o666)  # By the umask. safetensors lets only the owner read.
+        weight_map |= dict.fromkeys(tensors, shard)
         size += sum(tensor.nbytes for tensor in tensors.values())
-    if paths[0].name != "model.safetensors":
+    if len(paths) > 1:
         index = {"metadata": {"total_size": size}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 

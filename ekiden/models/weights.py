@@ -193,15 +193,24 @@ def _make(part: Part, files: Mapping[str, StoredTensor], first_file: Any) -> tor
 def _copy_finite(target: torch.Tensor, values: torch.Tensor, stored: StoredTensor) -> None:
     """Convert the values into their place, and refuse NaN, infinity and what would overflow, also in the conversion."""
     target[:] = values
-    limit = _LARGEST_WEIGHT if stored.name.endswith(("weight", "bias", "_proj")) else math.inf
-    if _largest(target) < limit:
+    if _largest(target) < _limit(stored):
         return
-    if not (largest := _largest(values)) < math.inf:
-        raise StartupError(f"{stored.name} in {stored.path} holds a value that is not finite")
-    if largest >= limit:
-        raise StartupError(f"{stored.name} in {stored.path} holds a value of {largest:.0e}, so the file is damaged")
+    check_values(values, stored)
     dtype = str(target.dtype).removeprefix("torch.")
     raise StartupError(f"{stored.name} in {stored.path} holds a value too large for {dtype}. Change --dtype")
+
+
+def check_values(values: torch.Tensor, stored: StoredTensor) -> float:
+    """Return the largest magnitude, and refuse one that no trained model has."""
+    if not (largest := _largest(values)) < math.inf:
+        raise StartupError(f"{stored.name} in {stored.path} holds a value that is not finite")
+    if largest >= _limit(stored):
+        raise StartupError(f"{stored.name} in {stored.path} holds a value of {largest:.0e}, so the file is damaged")
+    return largest
+
+
+def _limit(stored: StoredTensor) -> float:
+    return _LARGEST_WEIGHT if stored.name.endswith(("weight", "bias", "_proj")) else math.inf
 
 
 def _largest(values: torch.Tensor) -> float:

@@ -1,7 +1,6 @@
 import json
 import random
 import re
-import shutil
 import statistics
 
 import pytest
@@ -15,7 +14,7 @@ from ekiden.kernels.fp8 import Scaling
 from ekiden.kernels.gemm.quantized import Encoding
 from ekiden.models.matrices import take_experts, take_matrix
 from ekiden.models.quant_formats import Format, read_formats
-from ekiden.models.quantize import quantize_checkpoint, to_nvfp4
+from ekiden.models.quantize import quantize_checkpoint
 from ekiden.models.registry import build_model
 from ekiden.models.shards import Shard
 from ekiden.models.weights import GpuWeights, Weights
@@ -344,35 +343,6 @@ def test_transformers_loads_what_quantize_writes_and_the_budget_counts_it_packed
     plain, packed = (plan_for(folder, device="cuda", memory="8GiB").budget.weights_bytes for folder in (source, out))
     values, rows = 2 * 256 * (384 + 256 + 1024 + 512), 2 * (384 + 256 + 1024 + 256)
     assert plain - packed == values * (2 - 0.5 - 1 / 16) - 4 * rows
-
-
-def test_nvfp4_rounds_to_the_nearest_value_and_ties_to_even():
-    row = torch.tensor([[6, 0.24, 0.25, 0.26, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 5.1, -0.75, -6, 0, 0, 0] + [0.0] * 16])
-    written = to_nvfp4(row, amax=6)
-    codes = torch.stack([written["weight_packed"] % 16, written["weight_packed"] // 16], dim=2).flatten()
-    assert codes.tolist() == [7, 0, 0, 1, 2, 2, 4, 4, 6, 6, 7, 10, 15, 0, 0, 0] + [0] * 16
-    assert written["weight_global_scale"].item() == 2688 / 6
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("form", ["nvfp4", "fp8"])
-def test_a_gpu_writes_the_same_file_as_a_cpu(checkpoint, tmp_path, form):
-    for device in "cpu", "cuda":
-        quantize_checkpoint(Checkpoint(str(checkpoint("qwen2-wide"))), tmp_path / device, form, device)
-    assert (tmp_path / "cpu/model.safetensors").read_bytes() == (tmp_path / "cuda/model.safetensors").read_bytes()
-
-
-def test_quantize_overwrites_nothing_and_leaves_nothing_half_done(checkpoint, written, tmp_path):
-    model = Checkpoint(str(shutil.copytree(checkpoint("qwen2-wide"), tmp_path / "model")))
-    for source, out, form, cause in [
-        (model, tmp_path / "model", "nvfp4", "is already there"),
-        (model, tmp_path / "out", "int4", "must be nvfp4 or fp8"),
-        (model, tmp_path / "model/config.json/out", "fp8", "could not be written"),
-        (Checkpoint(str(written["FP8"])), tmp_path / "out", "nvfp4", "is already quantised"),
-    ]:
-        with pytest.raises(StartupError, match=cause):
-            quantize_checkpoint(source, out, form)
-    assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """Which of a checkpoint's matrices are quantised, and how, as its config says."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from ekiden.core.checkpoint import Checkpoint
@@ -56,7 +56,8 @@ class _UnsupportedError(Exception):
 def read_formats(checkpoint: Checkpoint) -> Formats:
     """Read the checkpoint's quantisation config, and refuse a format that is not supported."""
     configs = checkpoint.config, checkpoint.config.get("text_config") or {}
-    config = next(filter(None, (one.get("quantization_config") for one in configs)), None)
+    keys = "quantization_config", "compression_config"  # compressed-tensors wrote the latter until late 2024.
+    config = next(filter(None, (one.get(key) for key in keys for one in configs)), None)
     # Most models lack this file, and must start from their cache while the hub is away.
     if not config and checkpoint.seems_to_have("hf_quant_config.json"):
         config = checkpoint.read_json("hf_quant_config.json")
@@ -71,9 +72,10 @@ def read_formats(checkpoint: Checkpoint) -> Formats:
             "mxfp4": _mxfp4,
         }
         method = config.get("quant_method", "modelopt" if "quant_algo" in config.get("quantization", config) else None)
-        if method not in readers:
+        # ModelOpt's may name the algorithm too, as in modelopt_fp4.
+        if not (reader := readers.get(re.sub("^modelopt_.*", "modelopt", str(method).lower()))):
             raise _UnsupportedError(method)
-        return _as_stored(readers[method](config), checkpoint)
+        return _as_stored(reader(config), checkpoint)
     except _UnsupportedError as scheme:
         raise StartupError(
             f"{checkpoint.name} is quantised with {scheme}, which is not supported. "
@@ -84,13 +86,20 @@ def read_formats(checkpoint: Checkpoint) -> Formats:
 
 
 def _as_stored(formats: Formats, checkpoint: Checkpoint) -> Formats:
-    """Let the tensors settle what configs leave open: which layers AWQ skipped, and whether inputs were calibrated."""
-    stored = cache(partial(list_names, checkpoint))
+    """Let the tensors settle what configs leave open: which layers were skipped, and whether inputs were calibrated."""
+
+    @cache
+    def stored() -> Collection[str]:
+        """Names without any scale are those of the quantiser's source, in an index that it copied."""
+        names = list_names(checkpoint)
+        return names if any("scale" in name for name in names) else ()
 
     def format_of(module: str) -> Format | None:
-        if (quant := formats(module)) and quant.codes == "qweight" and f"{module}.weight" in stored():
+        if not (quant := formats(module)):
             return None
-        if quant and quant.input_scale and stored() and f"{module}.{quant.input_scale}" not in stored():
+        if f"{module}.weight" in stored() and f"{module}.{quant.scale}" not in stored():
+            return None
+        if quant.input_scale and stored() and f"{module}.{quant.input_scale}" not in stored():
             return quant._replace(input_scale="")
         return quant
 
@@ -117,8 +126,9 @@ def _compressed_tensors(config: Mapping[str, Any]) -> Formats:
 
 
 def _match_targets(rules: Sequence[tuple[str, Format | None]]) -> Callable[[str], list[Format | None]]:
-    named = {common_name(target): quant for target, quant in reversed(rules)}
-    patterns = [(re.compile(target[3:]), quant) for target, quant in rules if target.startswith("re:")]
+    named = {common_name(target): quant for target, quant in rules}
+    by_spelling = sorted(dict(rules).items())  # The library's order, whatever that of the groups.
+    patterns = [(re.compile(target[3:]), quant) for target, quant in by_spelling if target.startswith("re:")]
 
     def match(module: str) -> list[Format | None]:
         names = _names(module, _NESTINGS)
@@ -193,7 +203,9 @@ def _mxfp4(config: Mapping[str, Any]) -> Formats:
 
 def _modelopt(config: Mapping[str, Any]) -> Formats:
     config = config.get("quantization", config)
-    if config.get("quant_algo") != "MIXED_PRECISION":
+    if not config["quant_algo"]:  # Only the KV cache was calibrated.
+        return lambda module: None
+    if config["quant_algo"] != "MIXED_PRECISION":
         return _all_but(_modelopt_format(config), config, "ignore", "exclude_modules")
     listed = {common_name(name): _modelopt_format(layer) for name, layer in config["quantized_layers"].items()}
 
@@ -215,7 +227,7 @@ def _modelopt_format(config: Mapping[str, Any]) -> Format:
 def _all_but(quant: Format, config: Mapping[str, Any], *keys: str, always: Iterable[str] = ()) -> Formats:
     """Give this format to all but what these keys list: modules, their parents or last names, with * for anything."""
     entries = [*always, *(entry for key in keys for entry in config.get(key) or ())]
-    listed = "|".join(re.escape(entry).replace(r"\*", ".*") for entry in entries)
+    listed = "|".join(re.escape(entry.strip(".")).replace(r"\*", ".*") for entry in entries)
     pattern = re.compile(rf"(?:^|\.)(?:{listed})(?:\.|$)")
     nestings = [nesting for nesting in _NESTINGS if nesting.removeprefix("model.").partition(".")[0] in listed]
     return lambda module: None if any(map(pattern.search, _names(module, nestings))) else quant

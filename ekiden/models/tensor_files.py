@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
@@ -58,6 +58,7 @@ _UNNEEDED = re.compile(
 )
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_scale_inv|_scale|_blocks|_scales)")
 _UNSTACKED = {"_blocks": "_packed", "_scales": "_scale"}  # MXFP4's.
+_INDEX = "model.safetensors.index.json"
 _MAX_HASHING_THREADS = 16
 _DTYPE_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int64: "I64"}
 
@@ -143,8 +144,16 @@ def _unstack(
 
 def list_names(checkpoint: Checkpoint) -> Collection[str]:
     """The tensors' names, from the index if there is one, so that no shard is fetched. A mere config has none."""
-    indexed = checkpoint.read_json("model.safetensors.index.json").get("weight_map")
-    return set(map(common_name, indexed)) if indexed else list_tensors(checkpoint.weight_files(required=False))
+    # Either goes before the usual index, which a quantiser may have copied from its source.
+    has_other = checkpoint.config.get("transformers_weights") or (checkpoint.folder / "model.safetensors").exists()
+    indexed = not has_other and checkpoint.seems_to_have(_INDEX) and checkpoint.read_json(_INDEX).get("weight_map")
+    return _common_names(tuple(indexed)) if indexed else list_tensors(checkpoint.weight_files(required=False))
+
+
+@lru_cache(maxsize=1)
+def _common_names(names: tuple[str, ...]) -> frozenset[str]:
+    """This takes a second for a large MoE, of which a plan builds many."""
+    return frozenset(map(common_name, names))
 
 
 def refuse_unexplained(checkpoint: Checkpoint, stored: Collection[str], used: Collection[str]) -> None:

@@ -151,7 +151,7 @@ def test_a_matrix_takes_the_greatest_scale_that_was_calibrated(written, tmp_path
 
 
 @pytest.mark.parametrize(
-    "entry", ["language_model.layers.0.mlp", "*language_model.layers.0.*", "backbone.layers.0", "mlp"]
+    "entry", ["language_model.layers.0.mlp", "*language_model.layers.0.*", "backbone.layers.0.", "mlp"]
 )
 def test_an_ignored_module_may_be_named_as_it_is_nested(tmp_path, entry):
     config = {"quant_method": "awq", "version": None, "zero_point": None, "modules_to_not_convert": [entry]}
@@ -159,6 +159,31 @@ def test_an_ignored_module_may_be_named_as_it_is_nested(tmp_path, entry):
     formats = read_formats(Checkpoint(str(tmp_path)))
     assert not formats("model.layers.0.mlp.up_proj")
     assert formats("model.layers.10.self_attn.o_proj").zero_point
+
+
+@pytest.mark.parametrize(
+    "layout", ["an old key", "no exclusions", "overlapping patterns", "a stale index", "modelopt_fp8", "FP8"]
+)
+def test_a_config_may_say_the_same_in_other_words(written, tmp_path, layout):
+    def described(folder):
+        formats = read_formats(Checkpoint(str(folder)))
+        return [formats(f"model.layers.{one}.self_attn.{part}_proj") for one in (0, 1) for part in "qo"]
+
+    source = written["FP8"]
+    quantization = (config := read_config(source)).pop("quantization_config")
+    (group,) = quantization["config_groups"].values()
+    groups = {"0": group | {"targets": ["re:model"], "input_activations": None}, "1": group | {"targets": ["re:.*"]}}
+    config["compression_config" if layout == "an old key" else "quantization_config"] = {
+        "no exclusions": quantization | {"ignore": []},
+        "overlapping patterns": quantization | {"config_groups": groups},
+        "modelopt_fp8": {"quant_method": layout, "quant_algo": "FP8"},
+        "FP8": {"quant_method": layout, "activation_scheme": "static"},
+    }.get(layout, quantization)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "model.safetensors").symlink_to(source / "model.safetensors")
+    if layout == "a stale index":
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a.weight_scale": "gone"}}))
+    assert described(tmp_path) == described(source)
 
 
 def as_modelopt(tensors):

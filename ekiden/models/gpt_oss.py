@@ -8,8 +8,9 @@ from ekiden.models.attention import Attention
 from ekiden.models.experts import Experts
 from ekiden.models.layers import Mlp
 from ekiden.models.linear import Linear
+from ekiden.models.matrices import take_plain
 from ekiden.models.moe import SoftmaxMoe
-from ekiden.models.shards import Expected, Part
+from ekiden.models.shards import Expected, Part, Shard
 from ekiden.models.weights import Weights
 
 _ALPHA = 1.702
@@ -21,7 +22,7 @@ def gpt_oss(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[Atte
         config, weights, f"{name}.self_attn", qkv_bias=bias, out_bias=bias, head_norm=False, sinks=True
     )
     router = Linear(
-        weights.take({f"{name}.mlp.router.weight": (count, config.hidden_size)}),
+        take_plain(weights, f"{name}.mlp.router", Shard((count, config.hidden_size))),
         weights.take({f"{name}.mlp.router.bias": (count,)}),
     )
     experts = _Experts(config, weights, f"{name}.mlp.experts")

@@ -17,9 +17,11 @@ from ekiden.models.experts import NUMBERED_NAMES
 from ekiden.models.latent_tail import LatentTail
 from ekiden.models.layers import GatedMlp, Mixer, Mlp, layer_index
 from ekiden.models.linear import Linear
+from ekiden.models.matrices import take_plain
 from ekiden.models.mla import mla
 from ekiden.models.model import Model
 from ekiden.models.moe import SharedExpertsMoe
+from ekiden.models.shards import Shard
 from ekiden.models.sublayers import Sublayer
 from ekiden.models.weights import Weights
 
@@ -59,13 +61,13 @@ def normalize_kimi_linear_config(config: PreTrainedConfig) -> None:
 
 
 class _LatentMoe(SharedExpertsMoe):
-    """Its two projections are never quantised, though K3's config does not exempt them."""
+    """K3 stores its two projections unquantised, though its config does not exempt them."""
 
     def __init__(self, config: PreTrainedConfig, weights: Weights, name: str, latent: int) -> None:
         super().__init__(config, weights, name, NUMBERED_NAMES, latent)
         hidden, name = config.hidden_size, f"{name}.routed_expert"
         norm = f"{name}_norm" if getattr(config, "latent_moe_use_norm", False) else None
-        self._to_latent = Linear(weights.take({f"{name}_down_proj.weight": (latent, hidden)}))
+        self._to_latent = Linear(take_plain(weights, f"{name}_down_proj", Shard((latent, hidden))))
         self._tail = LatentTail(weights, f"{name}_up_proj", norm, hidden, latent, config.rms_norm_eps)
         self.linears, self.scaling = (*self.linears, self._to_latent), self._shared.scaling
         self.values_per_token += hidden

@@ -5,6 +5,7 @@ import torch
 from ekiden.kernels.gemm.matmul import pack
 from ekiden.kernels.moe.latent_tail import FORMS, add_projection
 from ekiden.models.invariance import pin_form, sample_rows
+from ekiden.models.matrices import take_plain
 from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
 
@@ -20,7 +21,7 @@ class LatentTail:
         own, self._hidden = weights.ranks.share(hidden, "hidden size"), hidden
         self._width = hidden // weights.ranks.slices
         self._starts = own[:: self._width]
-        stored = weights.take({f"{up}.weight": Shard((hidden, latent), own)})
+        stored = take_plain(weights, up, Shard((hidden, latent), own))
         self._weights = list(map(pack, stored.split(self._width)))
         self._gamma = weights.take({f"{norm}.weight": (latent,)}) if norm else None
         self._form: int | None = None

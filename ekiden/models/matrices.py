@@ -114,6 +114,15 @@ def _static_scaling(weights: Weights, names: Sequence[str]) -> Scaling | None:
 def dequantized(weights: Weights, name: str, shard: Shard) -> Part:
     """Describe a module's weight as it is after dequantising it once, at load."""
     weights.matrices.append({name: shard})
+    return _plain(weights, name, shard)
+
+
+def take_plain(weights: Weights, name: str, shard: Shard) -> torch.Tensor:
+    """Take a small matrix that never stays packed, such as a router's. `ekiden quantize` leaves it alone."""
+    return weights.take_parts([_plain(weights, name, shard)])
+
+
+def _plain(weights: Weights, name: str, shard: Shard) -> Part:
     if not (quant := weights.formats(name)):
         return shard.of(f"{name}.weight")
     parts = _parts(quant, encoding := _encoding(quant, name, shard, weights.ranks), name, shard)
@@ -124,7 +133,7 @@ def dequantized(weights: Weights, name: str, shard: Shard) -> Part:
             field: part.make(*islice(sources, len(part.sources))).to(dtype).contiguous()
             for field, (part, dtype) in parts.items()
         }
-        return Quantized(encoding, **tensors).float()
+        return Quantized(encoding, **tensors)[: len(tensors["codes"])].float()  # Scales may cover padding too.
 
     return Part(shard.kept_shape, {name: one for part, _ in parts.values() for name, one in part.sources.items()}, make)
 
@@ -201,8 +210,9 @@ def _int4_parts(quant: Format, group: int, name: str, shard: Shard) -> _Parts:
         return Expected(shape[::-1] if is_awq else shape, types)
 
     def unpack_rows(words: torch.Tensor) -> torch.Tensor:
-        pairs = (words if is_awq else words.T).contiguous().view(torch.uint8)
-        nibbles = torch.stack([pairs & 15, pairs >> 4], dim=2).view(len(pairs), -1, 8)
+        by_column = words if is_awq else words.T
+        pairs = by_column.flatten().view(torch.uint8)
+        nibbles = torch.stack([pairs & 15, pairs >> 4], dim=1).view(*by_column.shape, 8)
         return (nibbles[:, :, _AWQ_NIBBLES] if is_awq else nibbles).flatten(1)[:, :rows].T
 
     def make_codes(words: torch.Tensor) -> torch.Tensor:

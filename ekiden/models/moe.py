@@ -14,6 +14,8 @@ from ekiden.models.experts import GATED_NAMES, Experts
 from ekiden.models.invariance import pin_form, sample_rows
 from ekiden.models.layers import GatedMlp, read_activation
 from ekiden.models.linear import Linear
+from ekiden.models.matrices import take_plain
+from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
 from ekiden.parallel.ranks import Ranks
 
@@ -55,7 +57,7 @@ class MoeMlp(SoftmaxMoe):
         normalize: bool,
         names: Sequence[str] = GATED_NAMES,
     ) -> None:
-        router = Linear(weights.take({f"{name}.gate.weight": (config.num_experts, config.hidden_size)}))
+        router = Linear(take_plain(weights, f"{name}.gate", Shard((config.num_experts, config.hidden_size))))
         experts = Experts(
             weights, f"{name}.experts", config.num_experts, config.hidden_size, inner, names, read_activation(config)
         )
@@ -82,7 +84,7 @@ class GroupedRouter:
                 f"config.json sends a token to {groups.top_k} experts in {groups.top_groups} of {groups.num_groups} "
                 f"groups, which {count} experts do not allow"
             )
-        self._weight = weights.take({f"{name}.weight": (count, config.hidden_size)})
+        self._weight = take_plain(weights, name, Shard((count, config.hidden_size)))
         self._bias = weights.take({f"{bias_owner or name}.e_score_correction_bias": (count,)}, dtype=torch.float32)
         self._form: int | None = None
 

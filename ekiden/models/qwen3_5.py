@@ -9,6 +9,7 @@ from ekiden.models.attention import Attention
 from ekiden.models.delta_net import GatedDeltaNet
 from ekiden.models.layers import GatedMlp, Mixer, Mlp, layer_index
 from ekiden.models.linear import Linear
+from ekiden.models.matrices import take_plain
 from ekiden.models.moe import MoeMlp
 from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
@@ -42,7 +43,7 @@ class _Moe(MoeMlp):
         super().__init__(config, weights, name, inner=config.moe_intermediate_size, normalize=True)
         inner, padded = config.shared_expert_intermediate_size, Shard((1, config.hidden_size), range(_LEAST_GEMM_ROWS))
         self._shared = GatedMlp(config, weights, f"{name}.shared_expert", bias=False, inner=inner)
-        self._shared_gate = Linear(weights.take({f"{name}.shared_expert_gate.weight": padded}))
+        self._shared_gate = Linear(take_plain(weights, f"{name}.shared_expert_gate", padded))
         self.linears = *self.linears, *self._shared.linears, self._shared_gate
         self.values_per_token += 2 * config.hidden_size
 

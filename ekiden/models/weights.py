@@ -15,7 +15,7 @@ from ekiden.core.errors import StartupError
 from ekiden.core.progress import Progress
 from ekiden.kernels.gemm.quantized import SWIZZLE_COLUMNS, Matrix, swizzle
 from ekiden.models.quant_formats import Formats
-from ekiden.models.shards import Expected, Part, Shape, Shard
+from ekiden.models.shards import FLOAT_TYPES, Expected, Part, Shape, Shard
 from ekiden.models.tensor_files import StoredTensor, list_tensors, open_tensors, refuse_unexplained
 from ekiden.parallel.ranks import Ranks
 
@@ -87,6 +87,11 @@ class Weights:
         for name, (path, _, shape, dtype, _) in found.items():
             if not (expected := wanted[name]).has_shape(shape):
                 raise StartupError(f"{name} in {path} has the shape {shape}, but config.json implies {expected.shape}")
+            if dtype == "F8_E4M3" and expected.types == FLOAT_TYPES:
+                raise StartupError(
+                    f"{name} in {path} is stored as {dtype}, but it has no scale that config.json describes, or is "
+                    "part of an embedding or a vision tower, which must not be quantised"
+                )
             if dtype not in expected.types:
                 raise StartupError(
                     f"{name} in {path} is stored as {dtype}, but config.json implies {' or '.join(expected.types)}"

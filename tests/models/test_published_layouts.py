@@ -11,9 +11,12 @@ from ekiden import LLM, StartupError
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.models.quant_formats import read_formats
 from ekiden.models.quantize import quantize_checkpoint
+from ekiden.models.registry import build_model
 from ekiden.models.tensor_files import common_name
+from ekiden.models.weights import Weights
 from tests.checkpoints import assert_float32_agrees, edit_checkpoint, load_reference, random_prompt
 from tests.plans import plan_for
+from tests.quantized import unpack_with_library, unpacked_matrices, write_with_library
 from tests.servers import bits_in_process
 
 
@@ -79,6 +82,42 @@ def test_gpt_oss_in_mxfp4_agrees_with_transformers_on_the_weights_that_it_unpack
     model = edit_checkpoint(checkpoint("gpt-oss"), tmp_path / "packed", pack, quantization_config=mxfp4)
     reference = load_reference(edit_checkpoint(checkpoint("gpt-oss"), tmp_path / "unpacked", unpack))
     assert_float32_agrees(model, [random_prompt(70, seed=0)], "cpu", reference)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "deepseek-v32", "kimi-k3", "gpt-oss", "gemma4-moe"])
+def test_routers_and_other_small_matrices_may_be_quantised(checkpoint, tmp_path, name):
+    """They alone are quantised here, and the config exempts no other."""
+    small = re.compile(r"\.(gate|router|router\.proj|shared_expert_gate|weights_proj|routed_expert_\w+_proj)\.weight$")
+
+    def round_them(tensors, packed=False):
+        for key in list(filter(small.search, tensors)):
+            codes = (tensors[key] * 256).to(torch.float8_e4m3fn)
+            tensors |= {key: codes, f"{key}_scale": torch.tensor(1 / 256)} if packed else {key: codes.float() / 256}
+
+    config = {"quant_method": "modelopt", "quant_algo": "FP8"}
+    packed = edit_checkpoint(
+        checkpoint(name), tmp_path / "packed", lambda tensors: round_them(tensors, True), quantization_config=config
+    )
+    assert answer(packed) == answer(edit_checkpoint(checkpoint(name), tmp_path / "plain", round_them))
+
+
+def test_a_matrix_may_have_fewer_rows_than_a_word_has_zero_points(checkpoint, tmp_path):
+    model = write_with_library(
+        checkpoint("qwen3.5"), tmp_path / "model", "W4A16_ASYM", ["re:(?!.*in_proj_[ab]$)"], group_size=32
+    )
+    theirs, ((joined, ours), _) = unpack_with_library(model), unpacked_matrices(model)
+    assert len(ours) == 12
+    assert torch.equal(ours, torch.cat([theirs[f"{module}.weight"] for module in joined]))
+
+
+def test_fp8_without_a_scale_is_refused_by_name(tiny, tmp_path):
+    def cast(tensors):
+        tensors["lm_head.weight"] = tensors["lm_head.weight"].to(torch.float8_e4m3fn)
+
+    only_the_cache = {"quant_method": "modelopt", "quant_algo": None, "kv_cache_quant_algo": "FP8"}
+    model = Checkpoint(str(edit_checkpoint(tiny, tmp_path / "model", cast, quantization_config=only_the_cache)))
+    with pytest.raises(StartupError, match=r"lm_head\.weight in .* has no scale"):
+        build_model(model, Weights(torch.float32)).weights.locate(model)
 
 
 def test_kimi_k2_is_deepseek_v3_and_of_k25_the_language_model_is_served(checkpoint, tmp_path):

@@ -1,7 +1,6 @@
 """Measure Ekiden and vLLM in turn on one GPU, shape by shape, and rewrite the table and plot of docs/performance.md.
 
 Each shape's figures go to its own JSON file as they come, so a run may cover some shapes, or be cut off.
-Nothing runs beside a measurement. To save time, the work between measurements overlaps.
 """
 
 import argparse
@@ -11,10 +10,9 @@ import os
 import shlex
 import subprocess
 import sys
-import time
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from datetime import date
 from importlib import metadata
 from itertools import zip_longest
@@ -23,18 +21,16 @@ from typing import Any
 
 import report
 import vllm_peer
-from servers import Server, ServerProcess, ekiden_command, measure
-from shapes import SHAPES, tiny
-from write_checkpoint import weights_bytes, write_config, write_weights
+from lineup import Entrant, Lineup
+from servers import Server, ServerProcess, measure
+from shapes import SHAPES, Shape, tiny
 
 from ekiden.bench.workloads import BATCH_WARM_UP, WORKLOADS, warm_ups
 from ekiden.core.errors import EkidenError
 
 _PROMPT_VOCAB = 49_000
 _WORKLOAD_SECONDS = 180
-_RELEASE_SECONDS = 30
 _TINY_SCALE = 0.03
-_COMPILE_OVERHEAD_BYTES = 5 * 2**30  # What a compiling vLLM needs beside the weights.
 _COUNTERS = (
     *report.FALLBACKS,
     "preemptions",
@@ -45,104 +41,60 @@ _COUNTERS = (
     "handoff_seconds",
     "pulled_tokens",
     "blocks_restored",
+    "draft_tokens",
+    "draft_tokens_accepted",
     "prefill.prompt_tokens_computed",
     "decode.prompt_tokens_computed",
 )
 
 
 class Comparison:
-    def __init__(self, arguments: argparse.Namespace) -> None:
-        self._shapes = {name: tiny(SHAPES[name]) if arguments.tiny else SHAPES[name] for name in arguments.shapes}
-        self._workloads = arguments.workloads
-        self._scale = _TINY_SCALE if arguments.tiny else 1.0
-        self._vllm, self._revision = shlex.split(arguments.vllm), arguments.revision
-        self._models, self._logs, self._results = arguments.work / "models", arguments.work / "logs", arguments.results
-        self._query_device = (lambda: ("CPU", 2**40)) if arguments.tiny else _query_gpu
-        self._card, self._gpu_bytes = self._query_device()
-        self._share = ("--gpu-memory-utilization", arguments.share) if arguments.share else ()
-        self._card += f", {arguments.share} of its memory" if arguments.share else ""
-        self._start = time.monotonic()
-        for folder in self._logs, self._results:
-            folder.mkdir(parents=True, exist_ok=True)
-        for name, shape in self._shapes.items():
-            write_config(shape, self._models / name)
+    def __init__(self, shapes: Mapping[str, Shape], lineup: Lineup, folder: Path, revision: str, scale: float) -> None:
+        self._shapes, self._lineup, self._folder, self._scale = shapes, lineup, folder, scale
+        versions = {package: metadata.version(package) for package in ("torch", "triton", "transformers")}
+        self.results: report.Results = {
+            name: {
+                "date": date.today().isoformat(), "card": lineup.card(name), "cpus": len(os.sched_getaffinity(0)),
+                "versions": {"ekiden": revision, **versions},
+            }
+            for name in shapes
+        }  # fmt: skip
+        self.failed: list[str] = []
+        folder.mkdir(parents=True, exist_ok=True)
 
-    def compile_ahead(self, least: int) -> None:
-        """Have vLLM compile as many shapes as fit the GPU together, unless they are fewer than `least`."""
-        needs = {name: weights_bytes(shape) + _COMPILE_OVERHEAD_BYTES for name, shape in self._shapes.items()}
-        together, room = [], self._gpu_bytes
-        for name in sorted(needs, key=needs.__getitem__):
-            if not self._was_compiled(name) and needs[name] <= room:
-                together.append(name)
-                room -= needs[name]
-        if len(together) >= least:
-            flags = {self._models / name: self._shapes[name].flags for name in together}
-            vllm_peer.compile_side_by_side(self._vllm, flags, self._logs)
-            self._say(f"vllm has been run ahead to compile {', '.join(together)}")
+    def run(self, group: Sequence[Entrant], following: Sequence[Entrant]) -> None:
+        """Wait until all of a group's servers are ready, and then measure one at a time."""
+        with self._lineup.started(group, following) as processes:
+            ready = []
+            for entrant, process in zip(group, processes, strict=True):
+                with self._noting_failure(entrant, process):
+                    ready.append((entrant, process, process.wait_until_ready()))
+                    self._lineup.say(f"{entrant.shape}: {entrant.label} is ready")
+            os.sync()  # Or the kernel might still be writing a checkpoint.
+            for entrant, process, server in ready:
+                if entrant.is_vllm:
+                    self.results[entrant.shape]["versions"]["vllm"] = vllm_peer.version(process)
+                with self._noting_failure(entrant, process):
+                    self._measure(entrant, server)
 
-    def run(self) -> list[str]:
-        """Measure every shape, and return those that failed."""
-        names, failed = list(self._shapes), []
-        self.compile_ahead(least=2)  # One alone would compile no sooner than at its real start.
-        for name, following in zip(names, [*names[1:], None], strict=True):
-            result, labels = self._describe_host(), self._workloads_by_server(name)
-            by_engine = ([label for label in labels if label.startswith(engine)] for engine in ("ekiden", "vllm"))
-            for ours, theirs in zip_longest(*by_engine):
-                try:
-                    self._compare(name, ours, theirs, result, following)
-                except (EkidenError, OSError) as error:
-                    self._say(f"{name} FAILED: {error!s:.2000} ({type(error).__name__})")
-                    failed.append(name)
-            for file in (self._models / name).glob("model*.safetensors*"):
-                file.unlink()
-        return failed
+    @contextmanager
+    def _noting_failure(self, entrant: Entrant, process: ServerProcess) -> Iterator[None]:
+        try:
+            yield
+        except (EkidenError, OSError) as error:
+            self._lineup.say(f"{entrant.shape}: {entrant.label} FAILED: {error!s:.2000} ({type(error).__name__})")
+            self.failed.append(f"{entrant.shape} ({entrant.label})")
+            process.stop()
 
-    def _workloads_by_server(self, name: str) -> dict[str, Sequence[str]]:
-        """A server's label is its engine and any further flags."""
-        shape = self._shapes[name]
-        if self._workloads:
-            return dict.fromkeys(("ekiden", "vllm"), self._workloads)
-        further = shape.further or {}
-        return further | {engine: shape.workloads + further.get(engine, ()) for engine in ("ekiden", "vllm")}
-
-    def _compare(self, name: str, ours: str, theirs: str | None, result: dict[str, Any], following: str | None) -> None:
-        """vLLM does its imports while Ekiden starts, and then stays frozen until Ekiden has gone."""
-        model = self._models / name
-        self._write_weights(name)
-        self._wait_for_idle_gpu()
-        with ExitStack() as stack:
-            if theirs:
-                log, flags = self._log_and_flags(name, theirs)
-                vllm = stack.enter_context(vllm_peer.launch(self._vllm, model, log, *flags))
-            log, flags = self._log_and_flags(name, ours)
-            command = ekiden_command(model, *flags, "--draft", "none")  # Random weights would flatter n-grams.
-            with ServerProcess(command, log) as ekiden:
-                if theirs:
-                    vllm.pause_at(vllm_peer.BEFORE_GPU_USE)
-                    result["versions"]["vllm"] = vllm_peer.version(vllm)
-                self._measure(name, ours, ekiden.wait_until_ready(), result)
-            if theirs:
-                self._wait_for_idle_gpu()
-                vllm.resume()
-                if following:
-                    self._write_weights(following)
-                self._measure(name, theirs, vllm.wait_until_ready(), result)
-
-    def _log_and_flags(self, name: str, label: str) -> tuple[Path, list[str]]:
-        engine, *flags = label.split()
-        return self._logs / f"{name}-{engine}{''.join(flags)}.log", [*self._shapes[name].flags, *self._share, *flags]
-
-    def _measure(self, name: str, label: str, server: Server, result: dict[str, Any]) -> None:
-        """Run workloads on one server, and save `result` after each."""
-        self._say(f"{name}: {label} is ready")
+    def _measure(self, entrant: Entrant, server: Server) -> None:
+        """Run workloads on one server, and save its shape's figures after each."""
+        name, label, result = entrant.shape, entrant.label, self.results[entrant.shape]
         vocab = min(_PROMPT_VOCAB, self._shapes[name].config["vocab_size"] // 2)
-        names = self._workloads_by_server(name)[label]
-        workloads = {workload: WORKLOADS[workload].scaled(self._scale) for workload in names}
+        workloads = {workload: WORKLOADS[workload].scaled(self._scale) for workload in entrant.workloads}
         for seed, warm_up in enumerate([BATCH_WARM_UP, *warm_ups(list(workloads.values()))], len(WORKLOADS)):
             measure(server, warm_up, seed, vocab, _WORKLOAD_SECONDS)
-        os.sync()  # Or the kernel might still be writing a checkpoint.
         for workload, sizes in workloads.items():
-            before = _read_counters(server) if label.startswith("ekiden") else None
+            before = None if entrant.is_vllm else _read_counters(server)
             seed = list(WORKLOADS).index(workload)  # All servers get the same prompts, and no two workloads share any.
             figures: dict[str, Any] = measure(server, sizes, seed, vocab, _WORKLOAD_SECONDS)
             if before is not None:
@@ -151,34 +103,15 @@ class Comparison:
                 # Those at start-up too.
                 result.setdefault("fallbacks", {})[label] = {key: totals[key] for key in report.FALLBACKS}
             result.setdefault(label, {})[workload] = figures
-            (self._results / f"{name}.json").write_text(json.dumps(result, indent=1) + "\n")
-            self._say(f"{name}: {label} {workload} {figures['tokens_per_s']:,.0f} tokens/s")
+            (self._folder / f"{name}.json").write_text(json.dumps(result, indent=1) + "\n")
+            self._lineup.say(f"{name}: {label} {workload} {figures['tokens_per_s']:,.0f} tokens/s")
 
-    def _write_weights(self, name: str) -> None:
-        if not (self._models / name / "model.safetensors.index.json").exists():
-            write_weights(self._shapes[name], self._models / name)
-            self._say(f"{name}: wrote the weights")
 
-    def _wait_for_idle_gpu(self) -> None:
-        """Wait until the driver has taken back a stopped server's memory, from which the next sizes its KV cache."""
-        deadline = time.monotonic() + _RELEASE_SECONDS
-        while (held := self._gpu_bytes - self._query_device()[1]) > 2 * 2**30:
-            if time.monotonic() > deadline:
-                raise EkidenError(f"another process holds {held / 2**30:.1f} GiB of the GPU")
-            time.sleep(0.2)
-
-    def _was_compiled(self, name: str) -> bool:
-        return any((self._logs / f"{name}-{kind}.log").exists() for kind in ("compile", "vllm"))
-
-    def _describe_host(self) -> dict[str, Any]:
-        versions = {package: metadata.version(package) for package in ("torch", "triton", "transformers")}
-        return {
-            "date": date.today().isoformat(), "card": self._card, "cpus": len(os.sched_getaffinity(0)),
-            "versions": {"ekiden": self._revision, **versions},
-        }  # fmt: skip
-
-    def _say(self, news: str) -> None:
-        print(f"{time.monotonic() - self._start:4.0f} s  {news}", file=sys.stderr, flush=True)
+def list_entrants(name: str, shape: Shape) -> list[Entrant]:
+    servers = dict.fromkeys(("ekiden", "vllm"), shape.workloads) if shape.workloads else {}
+    for label, workloads in (shape.further or {}).items():
+        servers[label] = servers.get(label, ()) + workloads
+    return [Entrant(name, label, workloads) for label, workloads in servers.items()]
 
 
 def _read_counters(server: Server) -> Counter[str]:
@@ -191,25 +124,17 @@ def _read_counters(server: Server) -> Counter[str]:
     return totals
 
 
-def _query_gpu() -> tuple[str, int]:
-    """Return the first GPU's name and free bytes. PyTorch could tell too, but would keep some of them."""
-    query = ["nvidia-smi", "--query-gpu=name,memory.free", "--format=csv,noheader,nounits"]
-    name, mebibytes = subprocess.check_output(query, text=True).splitlines()[0].rsplit(", ", 1)
-    return name, int(mebibytes) * 2**20
-
-
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"any of {', '.join(SHAPES)}; all by default")
     parser.add_argument("--vllm", default="vllm serve", help="the command that starts vLLM; the model follows it")
-    parser.add_argument(
-        "--work", type=Path, default=Path("build/benchmark"), help="for logs and two checkpoints, 56 GB"
-    )
+    parser.add_argument("--work", type=Path, default=Path("build/benchmark"), help="for logs and checkpoints, 56 GB")
     parser.add_argument("--results", type=Path, help="write the JSON files here, and leave the docs as they are")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="in place of each shape's; needs --results")
-    parser.add_argument("--share", help="of the GPU's memory, for each engine: `recall` must outgrow it")
+    parser.add_argument(
+        "--side-by-side", action="store_true", help="cap each server's memory, and start as many together as fit"
+    )
     parser.add_argument("--revision", help="Ekiden's commit, for the record; by default git is asked")
-    parser.add_argument("--compile-only", action="store_true", help="only fill vLLM's compile cache, for later runs")
     parser.add_argument("--tiny", action="store_true", help="shrink shapes and workloads, to try this script on a CPU")
     arguments = parser.parse_args()
     if unknown := set(arguments.shapes) - set(SHAPES):
@@ -225,18 +150,25 @@ def _parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = _parse_arguments()
-    comparison = Comparison(arguments)
-    if arguments.compile_only:
-        comparison.compile_ahead(least=1)
-        return
+    shapes = {name: tiny(SHAPES[name]) if arguments.tiny else SHAPES[name] for name in arguments.shapes}
+    if arguments.workloads:
+        shapes = {
+            name: own._replace(workloads=tuple(arguments.workloads), further=None) for name, own in shapes.items()
+        }
+    lineup = Lineup(shapes, shlex.split(arguments.vllm), arguments.work, not arguments.tiny, arguments.side_by_side)
+    comparison = Comparison(shapes, lineup, arguments.results, arguments.revision, _TINY_SCALE if arguments.tiny else 1)
+    groups = lineup.group([entrant for name, shape in shapes.items() for entrant in list_entrants(name, shape)])
     gc.freeze()  # This process is the load generator, which must not pause to go through PyTorch's objects.
-    failed = comparison.run()
+    with closing(lineup):
+        lineup.compile_ahead(list(shapes))
+        for group, following in zip_longest(groups, groups[1:], fillvalue=[]):
+            comparison.run(group, following)
     results = report.load(arguments.results)
     print(report.markdown(results))
     if arguments.results == report.RESULTS:
         report.publish(results)
-    if failed:
-        sys.exit(f"failed: {', '.join(failed)}; the logs are in {arguments.work / 'logs'}")
+    if comparison.failed:
+        sys.exit(f"failed: {', '.join(comparison.failed)}; the logs are in {lineup.logs}")
 
 
 if __name__ == "__main__":

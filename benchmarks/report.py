@@ -20,6 +20,7 @@ FALLBACKS = (
     "pulls_evicted", "pulls_too_slow",
 )  # fmt: skip
 _RATIOS = {"tokens_per_s": "Tokens/s", "gap_p99_ms": "ITL p99", "ttft_p50_ms": "TTFT p50", "ttft_p99_ms": "TTFT p99"}
+_LAST_TURN = "last_turn_ttft_p50_ms"
 
 Results = dict[str, dict[str, Any]]  # Each shape's file.
 
@@ -68,8 +69,8 @@ def markdown(results: Results) -> str:
 
     hosts = [["Shape", "Card", "Ekiden", "vLLM", "PyTorch", "Triton", "Ekiden's fallbacks"]]
     for name, result in results.items():
-        versions = [result["versions"][package] for package in ("ekiden", "vllm", "torch", "triton")]
-        counts = sum(map(Counter, result["fallbacks"].values()), Counter())
+        versions = [result["versions"].get(package, "") for package in ("ekiden", "vllm", "torch", "triton")]
+        counts = sum(map(Counter, result.get("fallbacks", {}).values()), Counter())
         fallbacks = ", ".join(f"`{key}` {count}" for key, count in counts.items())
         hosts.append([name, result["card"], *versions, fallbacks or "None"])
     unequal = [
@@ -79,12 +80,15 @@ def markdown(results: Results) -> str:
         if case.vllm["prompt_tokens"] != case.ekiden["prompt_tokens"]
     ]
     plot = "![The table's ratios, case by case](against-vllm.png)\n\n" if measured else ""
-    return plot + _table(rows) + "".join(unequal) + _further_table(results) + "\n" + _table(hosts)
+    return (
+        plot + _table(rows) + "".join(unequal) + _further_table(results) + _drafts_table(results) + "\n" + _table(hosts)
+    )
 
 
 def _further_table(results: Results) -> str:
     """Return the table of every server's figures in the shapes' further workloads, if any were measured."""
-    head = ["Shape", "Workload", "Server", "Tokens/s", *(f"{title} ratio" for title in _RATIOS.values()), "Handed off"]
+    titles = (f"{title} ratio" for title in (*_RATIOS.values(), "Last turn's TTFT"))
+    head = ["Shape", "Workload", "Server", "Tokens/s", *titles, "Handed off"]
     rows = []
     for name, result in results.items():
         further = SHAPES[name].further or {}
@@ -95,10 +99,25 @@ def _further_table(results: Results) -> str:
             if case.measured:
                 ratios = (_ratio(figure, case.ratio(figure)) for figure in _RATIOS)
                 rate = _rate(case.ekiden["tokens_per_s"])
-                rows.append([name, workload, f"`{label}`", rate, *ratios, _handed_off(case.ekiden)])
+                last_turn = _ratio(_LAST_TURN, case.ratio(_LAST_TURN)) if _LAST_TURN in case.vllm else ""
+                rows.append([name, workload, f"`{label}`", rate, *ratios, last_turn, _handed_off(case.ekiden)])
     caption = (
         "Reuse and placement, against vLLM's defaults. *Handed off* is prefill's share of the computed prompt tokens."
     )
+    return f"\n{caption}\n\n{_table([head, *rows])}" if rows else ""
+
+
+def _drafts_table(results: Results) -> str:
+    """Return the table of the servers that draft, beside Ekiden without drafts."""
+    result, rows = results.get("dense-drafts", {}), []
+    for label, workloads in SHAPES["dense-drafts"].further.items():
+        for workload in workloads if label != "ekiden" else ():
+            case = Case("", workload, *(result.get(server, {}).get(workload) for server in (label, "ekiden")))
+            if case.measured:
+                rate, ratios = case.ekiden["tokens_per_s"], (_ratio(figure, case.ratio(figure)) for figure in _RATIOS)
+                rows.append([f"`{label}`", workload, _rate(rate), *ratios])
+    head = ["Server", "Workload", "Tokens/s", *(f"{title} ratio" for title in _RATIOS.values())]
+    caption = "[Synthetic drafts](#speculative-decoding) on the dense shape, against `ekiden --draft none`."
     return f"\n{caption}\n\n{_table([head, *rows])}" if rows else ""
 
 

@@ -51,6 +51,9 @@ class ServerProcess:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
         self._process.terminate()
         self.resume()
         self.wait_for_exit(_STOP_SECONDS)

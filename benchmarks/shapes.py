@@ -11,6 +11,10 @@ class Shape(NamedTuple):
     vision_config: Config | None = None
     flags: tuple[str, ...] = ()  # For both engines.
     further: dict[str, tuple[str, ...]] | None = None  # Workloads outside the main table, by engine and its flags.
+    gibibytes: int = 77  # Each server's memory beside others: enough for its workloads, and at most an H100's.
+
+    def has_weights_of(self, other: "Shape") -> bool:
+        return (self.config, self.vision_config) == (other.config, other.vision_config)
 
 
 _COMMON = {
@@ -95,31 +99,38 @@ _QWEN3_VL_TOWER = {
 }  # fmt: skip
 _QWEN3_5_TOWER = _QWEN3_VL_TOWER | {"deepstack_visual_indexes": []}
 _FIVE = "single", "chat", "saturate", "long", "agent"
-_ONE_CACHE = {
+_DENSE = "single", "chat", "saturate", "decode", "long", "document", "agent"
+_PLACEMENT = {
     "ekiden": ("mixed",),
-    "vllm": ("mixed", "recall"),
-    "ekiden --host-cache 64GiB": ("recall",),
-    "vllm --kv-offloading-size 64": ("recall",),
+    "vllm": ("mixed",),
     "ekiden --handoff always": ("chat", "saturate", "long", "agent", "mixed"),
+}
+_HOST_CACHE = dict.fromkeys(("ekiden --host-cache 64GiB", "vllm", "vllm --kv-offloading-size 64"), ("recall",))
+_DRAFTS = {
+    **dict.fromkeys(("ekiden", "ekiden --draft auto"), _DENSE),
+    **dict.fromkeys(("ekiden --draft EAGLE3", "vllm --speculative-config EAGLE3"), ("single", "chat")),
 }
 
 SHAPES = {
-    "dense": Shape(
-        ("single", "chat", "saturate", "decode", "long", "document", "agent"), _QWEN3_8B, further=_ONE_CACHE
+    "dense": Shape(_DENSE, _QWEN3_8B, further=_PLACEMENT),
+    "dense-recall": Shape((), _QWEN3_8B, further=_HOST_CACHE),
+    "dense-drafts": Shape((), _QWEN3_8B, further=_DRAFTS, gibibytes=68),
+    "dense-fp8": Shape(("single", "chat", "saturate"), _QWEN3_8B | {"quantization_config": _FP8_DYNAMIC}, gibibytes=68),
+    "dense-int4": Shape(("single", "chat"), _QWEN3_8B | {"quantization_config": _INT4}, gibibytes=33),
+    "dense-fp8-cache": Shape(("long",), _QWEN3_8B, flags=("--kv-cache-dtype", "fp8"), gibibytes=40),
+    "moe": Shape(("single", "chat", "saturate"), _QWEN3_30B_A3B, gibibytes=60),
+    "moe-fp8": Shape(("chat", "saturate"), _QWEN3_30B_A3B | {"quantization_config": _FP8_BLOCKS}, gibibytes=44),
+    "mla": Shape(("single", "chat", "long"), _MOONLIGHT_16B_A3B, gibibytes=33),
+    "vision": Shape(
+        ("picture", "photos", "pages"), _QWEN3_VL_8B, _QWEN3_VL_TOWER,
+        further=dict.fromkeys(("ekiden", "vllm"), ("screens",)), gibibytes=54,
     ),
-    "dense-fp8": Shape(("single", "chat", "saturate"), _QWEN3_8B | {"quantization_config": _FP8_DYNAMIC}),
-    "dense-int4": Shape(("single", "chat"), _QWEN3_8B | {"quantization_config": _INT4}),
-    "dense-fp8-cache": Shape(("long",), _QWEN3_8B, flags=("--kv-cache-dtype", "fp8")),
-    "moe": Shape(("single", "chat", "saturate"), _QWEN3_30B_A3B),
-    "moe-fp8": Shape(("chat", "saturate"), _QWEN3_30B_A3B | {"quantization_config": _FP8_BLOCKS}),
-    "mla": Shape(("single", "chat", "long"), _MOONLIGHT_16B_A3B),
-    "vision": Shape(("picture", "photos", "pages"), _QWEN3_VL_8B, _QWEN3_VL_TOWER),
     "hybrid": Shape(_FIVE, _QWEN3_5_9B, _QWEN3_5_TOWER),
     "hybrid-moe-fp8": Shape(
         _FIVE, _QWEN3_5_35B_A3B | {"quantization_config": _FP8_BLOCKS}, _QWEN3_5_TOWER | {"out_hidden_size": 2048}
     ),
-    "gpt-oss": Shape(_FIVE, _GPT_OSS_20B),
-}
+    "gpt-oss": Shape(_FIVE, _GPT_OSS_20B, gibibytes=44),
+}  # fmt: skip
 
 _TINY = {
     "vocab_size": 1024, "num_hidden_layers": 4, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2,
@@ -134,6 +145,8 @@ _TINY_TOWER = {
 def tiny(shape: Shape) -> Shape:
     """Return the same architecture at a size for a CPU."""
     config = {key: _TINY.get(key, value) for key, value in shape.config.items()}
+    if shape.further is _DRAFTS:  # An EAGLE-3 head reads three different layers.
+        config["num_hidden_layers"] = 7
     if tower := shape.vision_config:
         tower = tower | _TINY_TOWER | {"deepstack_visual_indexes": [0, 1] if tower["deepstack_visual_indexes"] else []}
     further = {label.replace("GiB", "MiB"): workloads for label, workloads in (shape.further or {}).items()}

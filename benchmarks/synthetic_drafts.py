@@ -1,25 +1,16 @@
-"""Measure speculative decoding on the dense shape, with an EAGLE-3 head and a forced accepted length.
+"""Servers that draft with a forced accepted length: random weights accept nothing, so their figures are synthetic."""
 
-Random weights accept nothing, so every figure with drafts is synthetic. `useless` is the default, with no draft right.
-"""
-
-import argparse
 import json
 import os
-import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-import vllm_peer
 from safetensors.torch import save_file
-from servers import ServerProcess, ekiden_command, measure
-from shapes import SHAPES, Config, tiny
-from write_checkpoint import write_config, write_weights
-
-from ekiden.bench.workloads import BATCH_WARM_UP, WORKLOADS, warm_ups
+from shapes import Config
 
 DRAFTS, ACCEPTED_LENGTH, DRAFT_VOCAB = 3, 2.7, 32_000
-_RUNS = "none", "eagle3", "useless", "vllm"
+HEAD = "EAGLE3"  # In a server's flags, this stands for a random head.
 
 
 def write_head(target: Config, folder: Path) -> None:
@@ -45,59 +36,24 @@ def write_head(target: Config, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(target | own | {"draft_vocab_size": vocab}))
 
 
-def launch(run: str, model: Path, head: Path, vllm: list[str], log: Path) -> ServerProcess:
-    if run == "vllm":
-        config = {"method": "eagle3", "model": str(head), "num_speculative_tokens": DRAFTS}
-        config |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": ACCEPTED_LENGTH}
-        return vllm_peer.launch(vllm, model, log, "--speculative-config", json.dumps(config))
-    if run == "none":
-        return ServerProcess(ekiden_command(model, "--draft", "none"), log)
-    flags = ("--draft", str(head), "--draft-tokens", str(DRAFTS)) if run == "eagle3" else ()
-    length = ACCEPTED_LENGTH if run == "eagle3" else 1
+def fill_in(flags: Sequence[str], head: Path) -> Sequence[str]:
+    """Return the flags with which either engine runs the head that they name, if they name it."""
+    if HEAD not in flags:
+        return flags
+    if "--draft" in flags:
+        return "--draft", str(head), "--draft-tokens", str(DRAFTS)
+    config = {"method": "eagle3", "model": str(head), "num_speculative_tokens": DRAFTS}
+    config |= {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": ACCEPTED_LENGTH}
+    return "--speculative-config", json.dumps(config)
+
+
+def environment(flags: Sequence[str]) -> dict[str, str]:
+    """Return what makes Ekiden accept the head's drafts at the forced length, and any other drafter's never."""
+    if "--draft" not in flags:
+        return {}
     path = os.pathsep.join([str(Path(__file__).resolve().parent / "synthetic"), os.environ.get("PYTHONPATH", "")])
-    forcing = {
+    return {
         "PYTHONPATH": path.rstrip(os.pathsep),
-        "SYNTHETIC_ACCEPTANCE_LENGTH": str(length),
+        "SYNTHETIC_ACCEPTANCE_LENGTH": str(ACCEPTED_LENGTH if HEAD in flags else 1),
         "SYNTHETIC_DRAFTS": str(DRAFTS),
     }
-    return ServerProcess(ekiden_command(model, *flags), log, forcing)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", nargs="+", choices=_RUNS, default=_RUNS)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["single", "chat"])
-    parser.add_argument("--vllm", default="vllm serve", help="the command that starts vLLM; the model follows it")
-    parser.add_argument("--work", type=Path, default=Path("build/benchmark"), help="for logs and checkpoints, 17 GB")
-    parser.add_argument("--tiny", action="store_true", help="shrink the shape and workloads, to try this on a CPU")
-    arguments = parser.parse_args()
-    shape, scale = (tiny(SHAPES["dense"]), 0.03) if arguments.tiny else (SHAPES["dense"], 1.0)
-    shape = shape._replace(config=shape.config | {"num_hidden_layers": max(7, shape.config["num_hidden_layers"])})
-    model, head = (
-        arguments.work.resolve() / ("tiny" if arguments.tiny else "models") / name for name in ("dense", "eagle3")
-    )
-    if not (model / "model.safetensors.index.json").exists():
-        write_config(shape, model)
-        write_weights(shape, model)
-    write_head(shape.config, head)
-    workloads = {name: WORKLOADS[name].scaled(scale) for name in arguments.workloads}
-    untimed, vocab = [BATCH_WARM_UP, *warm_ups(list(workloads.values()))], min(49_000, shape.config["vocab_size"] // 2)
-    first: dict[str, float] = {}
-    for run in arguments.runs:
-        with launch(run, model, head, shlex.split(arguments.vllm), arguments.work / f"drafts-{run}.log") as process:
-            server = process.wait_until_ready()
-            for seed, warm_up in enumerate(untimed):
-                measure(server, warm_up, seed, vocab)
-            for seed, (name, workload) in enumerate(workloads.items(), len(untimed)):
-                rate, label = measure(server, workload, seed, vocab)["tokens_per_s"], ", synthetic" * (run != "none")
-                print(
-                    f"{run:8}{name:10}{rate:>10,.1f} tokens/s, {rate / first.setdefault(name, rate):.2f}x{label}",
-                    flush=True,
-                )
-            for worker in server.workers() if run != "vllm" else ():
-                if worker.get("draft_tokens"):
-                    print(f"{run:8}{worker['draft_tokens_accepted']} of {worker['draft_tokens']} drafts", flush=True)
-
-
-if __name__ == "__main__":
-    main()

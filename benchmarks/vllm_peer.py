@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -21,13 +21,13 @@ def launch(command: Sequence[str], model: Path, log: Path, *flags: str) -> Serve
     return ServerProcess(arguments, log, _OFFLINE)
 
 
-def compile_side_by_side(command: Sequence[str], models: Mapping[Path, Sequence[str]], logs: Path) -> None:
+def compile_side_by_side(command: Sequence[str], models: Sequence[tuple[Path, Sequence[str]]], logs: Path) -> None:
     """Fill vLLM's compile cache for models, with their flags, that fit the GPU together. Failures are harmless."""
     deadline = time.monotonic() + _COMPILE_SECONDS
     with ExitStack() as stack:
         processes = [
-            stack.enter_context(launch(command, model, logs / f"{model.name}-compile.log", *flags, *_COMPILE_ONLY))
-            for model, flags in models.items()
+            stack.enter_context(launch(command, model, logs / f"compile-{index}.log", *flags, *_COMPILE_ONLY))
+            for index, (model, flags) in enumerate(models)
         ]
         for process in processes:
             process.wait_for_exit(max(0, deadline - time.monotonic()))

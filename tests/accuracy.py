@@ -1,9 +1,12 @@
 """Each format's perplexity on real weights, beside that of transformers on the same checkpoint, dequantised.
 
-python -m tests.accuracy [MODEL] [--device cuda]
+python -m tests.accuracy [MODEL] [--device cuda] [--vllm /path/to/python]
 """
 
 import argparse
+import json
+import shlex
+import subprocess
 import sys
 import tempfile
 from contextlib import closing
@@ -27,32 +30,39 @@ from tests.quantized import (
     write_with_library,
 )
 
-TEXT, TOKENS = Path(__file__).parents[1] / "LICENSE", 2048
+ROOT = Path(__file__).parents[1]
+TEXT, TOKENS = ROOT / "LICENSE", 2048
 TOLERANCE = 0.02  # Of the perplexity.
 
 
-def formats(source, root):
-    """Yields each format's name, its checkpoint and the type of its KV cache."""
+def by_quantize(form):
+    return lambda source, folder: quantize_checkpoint(Checkpoint(str(source)), folder, form)
 
-    def by_ekiden(form):
-        quantize_checkpoint(Checkpoint(str(source)), root / form, form)
-        return root / form
 
-    def by_library(preset, **weights):
-        return write_with_library(source, root / preset, preset, ["lm_head"], **weights)
+def by_library(preset, **weights):
+    return lambda source, folder: write_with_library(source, folder, preset, ["lm_head"], **weights)
 
-    yield "Not quantised", source, "auto"
-    yield "FP8 KV cache", source, "fp8"
-    yield "FP8 by channel, activations by token", (fp8 := by_ekiden("fp8")), "auto"
-    yield "FP8 by channel, weights only", without_activations(fp8, root / "weights-only"), "auto"
-    yield "FP8 by block, activations by group", by_library("FP8_BLOCK"), "auto"
-    yield "NVFP4", by_ekiden("nvfp4"), "auto"
-    yield "MXFP4", by_library("MXFP4A16"), "auto"
-    yield "INT4 by 64, with zero points", by_library("W4A16_ASYM", group_size=64), "auto"
+
+def weights_only(source, folder):
+    by_quantize("fp8")(source, whole := folder.with_suffix(".whole"))
+    without_activations(whole, folder)
+
+
+# Each format's writer, if it needs one, the type of its KV cache, and whether it rounds more than weights.
+FORMATS = {
+    "Not quantised": (None, "auto", False),
+    "FP8 KV cache": (None, "fp8", True),
+    "FP8 by channel, activations by token": (by_quantize("fp8"), "auto", True),
+    "FP8 by channel, weights only": (weights_only, "auto", False),
+    "FP8 by block, activations by group": (by_library("FP8_BLOCK"), "auto", True),
+    "NVFP4": (by_quantize("nvfp4"), "auto", False),
+    "MXFP4": (by_library("MXFP4A16"), "auto", False),
+    "INT4 by 64, with zero points": (by_library("W4A16_ASYM", group_size=64), "auto", False),
+}
 
 
 def by_ekiden(model, tokens, **settings):
-    plan = plan_for(model, False, max_model_len=TOKENS + 1, max_requests=1, eager=True, **settings)
+    plan = plan_for(model, False, max_model_len=TOKENS + 1, max_requests=1, eager=True, memory="4GiB", **settings)
     with closing(Engine(Checkpoint(str(model)), plan)) as engine:
         engine.scheduler.add(prompt := Sequence(tokens, len(tokens), top_scores=0))
         while engine.fill() or engine.in_flight:
@@ -72,25 +82,41 @@ def by_transformers(model, tokens, device, kv_cache_dtype):
         return reference_logprobs(reference, tokens[:1], tokens[1:], **cache)[range(len(tokens) - 1), tokens[1:]]
 
 
+def by_vllm(model, tokens, python, kv_cache_dtype):
+    """None if vLLM fails on the checkpoint."""
+    with tempfile.TemporaryDirectory() as scratch:
+        (file := Path(scratch, "tokens.json")).write_text(json.dumps(tokens))
+        command = [*shlex.split(python), ROOT / "benchmarks/vllm_logprobs.py", model, kv_cache_dtype, file]
+        failed = subprocess.run(command, stdout=sys.stderr).returncode
+        return None if failed else torch.tensor(json.loads(file.read_text()))
+
+
+def read_tokens(model):
+    return AutoTokenizer.from_pretrained(model)(" ".join(TEXT.read_text().split())).input_ids[:TOKENS]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--vllm", help="a Python with vLLM, for its error where more than weights are rounded")
     arguments = parser.parse_args()
     source, device = Checkpoint(arguments.model).weight_files()[0].parent, arguments.device
-    tokens = AutoTokenizer.from_pretrained(arguments.model)(" ".join(TEXT.read_text().split())).input_ids[:TOKENS]
-    print("| Format | Perplexity | The reference's | Mean logprob error |\n|---|---|---|---|")
-    unquantized, agree = None, True
-    with tempfile.TemporaryDirectory() as root:
-        for name, model, cache in formats(source, Path(root)):
+    tokens, unquantized, agree = read_tokens(arguments.model), None, True
+    print("| Format | Perplexity | The reference's | Mean logprob error | vLLM's |\n|---|---|---|---|---|")
+    for name, (write, cache, rounds_more) in FORMATS.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            model = Path(scratch, "model") if write else source
+            if write:
+                write(source, model)
             ours = by_ekiden(model, tokens, device=device, kv_cache_dtype=cache)
             theirs = by_transformers(model, tokens, device, cache)
-            unquantized = theirs if unquantized is None else unquantized
-            perplexity, expected = ((-logprobs.mean()).exp() for logprobs in (ours, theirs))
-            print(
-                f"| {name} | {perplexity:.3f} | {expected:.3f} | {(ours - unquantized).abs().mean():.3f} |", flush=True
-            )
-            agree &= bool(abs(perplexity / expected - 1) < TOLERANCE)
+            vllm = by_vllm(model, tokens, arguments.vllm, cache) if arguments.vllm and rounds_more else None
+        unquantized = theirs if unquantized is None else unquantized
+        perplexity, expected = ((-logprobs.mean()).exp() for logprobs in (ours, theirs))
+        errors = ("" if own is None else f"{(own - unquantized).abs().mean():.3f}" for own in (ours, vllm))
+        print(f"| {name} | {perplexity:.3f} | {expected:.3f} | {' | '.join(errors)} |", flush=True)
+        agree &= bool(abs(perplexity / expected - 1) < TOLERANCE)
     sys.exit(not agree)
 
 

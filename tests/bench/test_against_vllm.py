@@ -8,6 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 import report
+from against_vllm import list_entrants
+from lineup import Lineup
 from servers import ServerProcess
 from shapes import SHAPES, tiny
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
@@ -58,7 +60,7 @@ def test_a_shape_whose_quantisation_transformers_cannot_run_here_generates(name,
 
 
 def test_the_shapes_have_the_sizes_that_the_docs_give():
-    gigabytes = {name: round(weights_bytes(shape) / 1e9) for name, shape in SHAPES.items()}
+    gigabytes = {name: round(weights_bytes(shape) / 1e9) for name, shape in SHAPES.items() if shape.workloads}
     assert gigabytes == {
         "dense": 16,
         "dense-fp8": 9,
@@ -89,8 +91,22 @@ def test_further_servers_are_compared_with_vllms_defaults():
     dense, always = result(agent=2), result(agent=0.5)["ekiden"]
     always["agent"]["counters"] = {"prefill.prompt_tokens_computed": 3, "decode.prompt_tokens_computed": 1}
     table = report.markdown({"dense": dense | {"ekiden --handoff always": always}})
-    assert "| dense | agent | `ekiden --handoff always` | 500.0 | **0.50** | 0.50 | 0.50 | 0.50 | 75% |" in table
+    assert "| dense | agent | `ekiden --handoff always` | 500.0 | **0.50** | 0.50 | 0.50 | 0.50 |  | 75% |" in table
     assert "| Geometric mean | 1 of 39 cases |  |  | 2.00 |" in table
+
+
+def test_drafts_are_compared_with_ekiden_without_them():
+    drafts = result(single=1) | {"ekiden --draft EAGLE3": result(single=2)["ekiden"]}
+    assert "| `ekiden --draft EAGLE3` | single | 2,000 | 2.00 |" in report.markdown({"dense-drafts": drafts})
+
+
+@pytest.mark.parametrize(("side_by_side", "sizes"), [(False, [1] * 7), (True, [3, 2, 1, 1])])
+def test_servers_start_together_only_if_asked_and_while_they_fit(side_by_side, sizes, tmp_path):
+    shapes = {name: tiny(SHAPES[name]) for name in ("dense-int4", "moe-fp8", "dense-recall")}
+    entrants = [entrant for name, shape in shapes.items() for entrant in list_entrants(name, shape)]
+    groups = Lineup(shapes, [], tmp_path, False, side_by_side).group(entrants)
+    assert [entrant for group in groups for entrant in group] == entrants
+    assert list(map(len, groups)) == sizes
 
 
 def test_the_table_says_when_the_engines_saw_different_prompts():
@@ -130,6 +146,7 @@ def test_two_shapes_are_compared_on_a_cpu(tmp_path, monkeypatch):
     monkeypatch.setenv("EKIDEN_HANDOFF", "always")
     flags = (
         "--tiny",
+        "--side-by-side",
         "--revision",
         "test",
         "--results",

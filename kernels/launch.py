@@ -8,7 +8,11 @@ import torch
 import triton
 import triton.language as tl
 from numpy.typing import NDArray
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+# The second is its name in Triton 3.6.
+copy_to_shared = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 def stage(values: NDArray[Any], device: torch.device) -> torch.Tensor:

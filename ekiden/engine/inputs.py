@@ -80,7 +80,7 @@ class Inputs:
         self._mrope_axes = torch.tensor(2 * self._format.axes, device=device) if self._format.axes else None
         self._partials = torch.empty(shapes.attention_parts, heads.queries, heads.width + 4, device=device)
         self._packing = lru_cache(_GPU_PACKINGS if shapes.on_gpu else _CPU_PACKINGS)(self._pack)
-        self.hopper_tiles = True  # Graphs depend on it.
+        self.hopper_forms = True  # Graphs depend on it.
         self.use_split_attention(True)
         tokens = shapes.padded(shapes.max_step_tokens)
         largest = self._packing(BatchShape(tokens, tokens, 2 * tokens, tokens, images=True))
@@ -231,7 +231,7 @@ class Inputs:
             parts, first_parts = lists[f"parts {kind.window}"], lists[f"first parts {kind.window}"]
             tiles = lists[f"tiles {tile_tokens(kind.heads.group)}"]
             return GpuAttentionMetadata(
-                parts, first_parts, tiles.view(len(tiles) // 4, 4), self._partials, self.hopper_tiles
+                parts, first_parts, tiles.view(len(tiles) // 4, 4), self._partials, self.hopper_forms
             )
         pages = self._cache[self._model.first_attention[kind]]
         slices = self._model.weights.ranks.own_slices

@@ -25,7 +25,7 @@ _CONTEXT_LENGTHS = 64, 540, 2600
 _QUERY_TOKENS, _RANDOM_BLOCKS = 64, 7
 # Tokens at a time: few and many take different forms of split attention, and an odd count moves them in their tiles.
 _SPLIT_CHUNKS, _TILED_CHUNK = (4, 16), 13
-_SPLIT, _HOPPER = "split-KV attention", "Hopper's prefill attention"
+_SPLIT, _HOPPER = "split-KV attention", "Hopper's attention"
 
 
 def check_gemms(model: Model, shapes: StepShapes) -> list[str]:
@@ -45,7 +45,7 @@ def check_attention(runner: Runner, model: Model, shapes: StepShapes) -> list[st
         return []
     differing = {form for kind in model.first_attention for form in _differing_forms(runner, model, shapes, kind)}
     runner.inputs.use_split_attention(_SPLIT not in differing)
-    runner.inputs.hopper_tiles = _HOPPER not in differing
+    runner.inputs.hopper_forms = _HOPPER not in differing
     return sorted(differing)
 
 
@@ -66,9 +66,9 @@ def _differing_forms(runner: Runner, model: Model, shapes: StepShapes, kind: Att
     # A window's start, too, must cross from one segment to the next.
     lengths = {min(length + shift, shapes.max_length) for length in _CONTEXT_LENGTHS for shift in (0, group.window)}
 
-    def attend(chunk: int, form: str | None = None) -> torch.Tensor:
-        inputs.use_split_attention(form == _SPLIT)
-        inputs.hopper_tiles = form == _HOPPER
+    def attend(chunk: int, *forms: str) -> torch.Tensor:
+        inputs.use_split_attention(_SPLIT in forms)
+        inputs.hopper_forms = _HOPPER in forms
         results = []
         for end in sorted(lengths):
             for start in range(end - count, end, chunk):
@@ -81,8 +81,11 @@ def _differing_forms(runner: Runner, model: Model, shapes: StepShapes, kind: Att
     expected = attend(count)
     if not same_bits(attend(_TILED_CHUNK), expected):
         raise no_invariant_form("attention")
-    trials = {_SPLIT: _SPLIT_CHUNKS, _HOPPER: (count, _TILED_CHUNK)}
-    differing = [form for form in trials if not all(same_bits(attend(chunk, form), expected) for chunk in trials[form])]
+    by_split = [(chunk, _SPLIT) for chunk in _SPLIT_CHUNKS]
+    differing = [] if all(same_bits(attend(*trial), expected) for trial in by_split) else [_SPLIT]
+    trials = (count,), (_TILED_CHUNK,), *(() if differing else by_split)
+    if not all(same_bits(attend(*trial, _HOPPER), expected) for trial in trials):
+        differing.append(_HOPPER)
     table[:] = SPARE_BLOCK
     runner.storage.zero(blocks, group_index)
     return differing

@@ -50,7 +50,7 @@ def probe_numerics(plan: Plan, model: Model, grammars: Grammars) -> str:
     budget = replace(budget, memory_bytes=budget.memory_for(2 * PAGE_TOKENS))
     runner = Runner(replace(plan, budget=budget, shapes=shapes), model, grammars)
     runner.inputs.use_split_attention(False)
-    runner.inputs.hopper_tiles = False
+    runner.inputs.hopper_forms = False
     for table in runner.state.block_tables.values():
         table[0, :-1], table[0, -1] = 1, 2
     return identify_numerics(repr([runner.launch(step).wait() for step in _probe_steps(model.vocab_size)]).encode())

@@ -8,7 +8,8 @@ from transformers import PreTrainedConfig
 from ekiden.cache.layout import CacheSpec, Segment
 from ekiden.kernels.activation import sigmoid_gate
 from ekiden.kernels.attention.kv_cache import KVPages
-from ekiden.kernels.attention.paged import PART_ROWS, attend
+from ekiden.kernels.attention.metadata import PART_ROWS
+from ekiden.kernels.attention.paged import attend
 from ekiden.kernels.attention.rope import HeadNorm, rotate_and_cache
 from ekiden.kernels.fp8 import Rows
 from ekiden.models.layers import Batch, Heads, Mixer, StepSize, layer_index, take_gamma

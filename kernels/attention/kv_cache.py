@@ -67,5 +67,13 @@ def store_cached(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> Non
 
 
 @triton.jit
+def widen(page: tl.tensor, ON_GPU: tl.constexpr) -> tl.tensor:
+    """Make float16 of an FP8 page, unseen: Triton would give a narrow mma on FP8 another order of summation."""
+    if page.dtype.is_fp8() and ON_GPU:
+        page = tl.inline_asm_elementwise("", "=r,0", [page.to(tl.float16)], tl.float16, False, 2)
+    return page
+
+
+@triton.jit
 def is_finite(x: tl.tensor) -> tl.tensor:
     return tl.abs(x) < float("inf")

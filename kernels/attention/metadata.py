@@ -23,6 +23,8 @@ _ALWAYS_SHORT = 32  # A stream with its drafts, and any that it replays. As a ti
 PART_FIELDS = 5
 # The rows of queries that four warps take at a time. A tile has twice as many.
 TILE_ROWS = 64
+# The fewest rows of queries in a part. A warp always takes 16 whole rows, so a row is summed in one order.
+PART_ROWS = 16
 
 Ints = NDArray[np.int32]
 
@@ -54,7 +56,7 @@ class GpuAttentionMetadata:
     first_parts: torch.Tensor  # [split tokens]: the slot of the token's first segment, or -1 if it is not split
     tiles: torch.Tensor  # [tiles, 4]: (first token, row, first position, tokens), or zeros for padding
     partials: torch.Tensor  # [slots, heads, head width + 4]: a part's weighted values, maximum and sum
-    hopper_tiles: bool = True  # Whether tiles may take the Gluon kernels, where those suit.
+    hopper_forms: bool = True  # Whether the Gluon kernels may be taken, where they suit.
 
 
 def tile_tokens(group: int) -> int:

@@ -13,13 +13,14 @@ import triton
 import triton.language as tl
 
 from ekiden.kernels.attention import mla_hopper
-from ekiden.kernels.attention.kv_cache import LatentPages, TokenPlaces
+from ekiden.kernels.attention.kv_cache import LatentPages, TokenPlaces, widen
 from ekiden.kernels.attention.metadata import TILE_ROWS, GpuAttentionMetadata, tile_tokens
 from ekiden.kernels.attention.paged import FEW_TOKENS, fold_parts
 from ekiden.kernels.attention.softmax import PART, SEGMENT, Shape, empty_state, finish, fold, weigh
 from ekiden.kernels.launch import await_inputs, has_hoppers_shared_memory, launch_options
 
 _FEW_ROWS = 16
+OPAQUE = True
 
 
 class _Tile(NamedTuple):
@@ -81,7 +82,7 @@ def mla_attention_triton(
         latent, rotary = latent.half(), rotary.half()
     shape = Shape(
         places.block_table.stride(0), pages.latents.stride(0), places.page_size, heads, heads, width,
-        triton.next_power_of_2(width), math.log2(math.e) * queries.scale,
+        triton.next_power_of_2(width), math.log2(math.e) * queries.scale, on_gpu=out.is_cuda and OPAQUE,
     )  # fmt: skip
     top_k, split = 0 if selection is None else selection.shape[1], len(metadata.first_parts)
     last_keys = places.positions.clamp(max=top_k - 1) if top_k else places.positions
@@ -90,8 +91,11 @@ def mla_attention_triton(
     def launch(work: torch.Tensor, items: int, item_tokens: int, is_split: bool) -> None:
         """Take the parts or the tiles. Tokens share keys unless each has its own selection."""
         tokens = max(1, item_tokens // 2) if is_roomy and not top_k else 1
-        # On FP8 keys, the narrow mma would sum in another order.
-        rows = TILE_ROWS if is_roomy and (tokens * heads > 32 or pages.latents.itemsize == 1) else _FEW_ROWS
+        rows = (
+            TILE_ROWS
+            if is_roomy and (tokens * heads > 32 or (pages.latents.itemsize == 1 and not OPAQUE))
+            else _FEW_ROWS
+        )
         tile = _Tile(
             rows, tokens, triton.cdiv(heads, rows), places.page_size if is_roomy else 64 // out.itemsize,
             rotary.shape[2], max(16, triton.next_power_of_2(rotary.shape[2])), top_k,
@@ -108,7 +112,7 @@ def mla_attention_triton(
     if split:
         launch(metadata.parts, max(3 * split, min(32 * split, 256)), 1, is_split=True)
         fold_parts(metadata, last_keys, out, shape)
-    if len(metadata.tiles) and metadata.hopper_tiles and not top_k and mla_hopper.suits(pages):
+    if len(metadata.tiles) and metadata.hopper_forms and not top_k and mla_hopper.suits(pages):
         mla_hopper.attend_tiles(latent, rotary, pages, places, metadata.tiles, out, shape)
     elif len(metadata.tiles):
         launch(metadata.tiles, len(metadata.tiles), tile_tokens(heads), is_split=False)
@@ -145,7 +149,7 @@ def _attend_segment(
             slot = (position % SHAPE.page).to(tl.int32)[:, None]
         values = tl.load(latents + page + (slot * SHAPE.head_dim + lane), lane < SHAPE.head_dim, other=0.0)
         rope_keys = tl.load(rotary + page + (slot * TILE.rotary + rotary_lane), rotary_lane < TILE.rotary, other=0.0)
-        values, rope_keys = values.to(ones.dtype), rope_keys.to(ones.dtype)
+        values, rope_keys = widen(values, SHAPE.on_gpu).to(ones.dtype), widen(rope_keys, SHAPE.on_gpu).to(ones.dtype)
         scores = tl.dot(queries[1], rope_keys.T, tl.dot(queries[0], values.T, input_precision="ieee"), "ieee")
         scores = tl.where(key[None, :] <= last_keys[:, None], scores, float("-inf"))
         weights, decay, row_max = weigh(scores, tl.max(scores, axis=1), row_max, SHAPE)

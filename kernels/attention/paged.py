@@ -13,19 +13,19 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ekiden.kernels.attention import paged_hopper
-from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces
-from ekiden.kernels.attention.metadata import TILE_ROWS, GpuAttentionMetadata
+from ekiden.kernels.attention import paged_hopper, split_hopper
+from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces, widen
+from ekiden.kernels.attention.metadata import PART_ROWS, TILE_ROWS, GpuAttentionMetadata
 from ekiden.kernels.attention.paged_torch import CpuAttentionMetadata, attend_torch
 from ekiden.kernels.attention.softmax import (
     NO_MAXIMUM,
-    PART,
     SEGMENT,
     Shape,
     empty_state,
     finish,
     fold,
     own_values,
+    read_part,
     weigh,
     window_start,
     with_sinks,
@@ -34,8 +34,6 @@ from ekiden.kernels.launch import await_inputs, has_hoppers_shared_memory, is_be
 
 AttentionMetadata = GpuAttentionMetadata | CpuAttentionMetadata
 
-# The fewest rows of queries in a part. A warp always takes 16 whole rows, so a row is summed in one order.
-PART_ROWS = 16
 # So few tokens leave the GPU waiting on latency, which four warps hide better than one.
 FEW_TOKENS = 4
 # A program sums this many of a head's values at most, or they would not fit its registers.
@@ -82,13 +80,16 @@ def attend_triton(
     if split := len(metadata.first_parts):
         rows = TILE_ROWS if split <= FEW_TOKENS else max(PART_ROWS, triton.next_power_of_2(shape.group))
         # A CUDA graph fixes the grid before the parts are known. Programs loop if there are more.
-        programs = max(3 * split, min(32 * split, 256))
-        _attend_parts[kv_programs, programs](
-            queries, *pages, places.block_table, metadata.parts, metadata.first_parts, metadata.partials, shape, rows,
-            num_warps=rows // 16, **options,
-        )  # fmt: skip
+        grid = kv_programs, max(3 * split, min(32 * split, 256))
+        if rows == PART_ROWS and metadata.hopper_forms and split_hopper.suits(queries, shape):
+            split_hopper.attend_parts(queries, pages, places.block_table, metadata, shape, grid)
+        else:
+            _attend_parts[grid](
+                queries, *pages, places.block_table, metadata.parts, metadata.first_parts, metadata.partials, shape,
+                rows, num_warps=rows // 16, **options,
+            )  # fmt: skip
         fold_parts(metadata, places.positions, out, shape, sinks)
-    if len(metadata.tiles) and metadata.hopper_tiles and paged_hopper.suits(queries, pages, places):
+    if len(metadata.tiles) and metadata.hopper_forms and paged_hopper.suits(queries, pages, places):
         paged_hopper.attend_tiles(queries, pages, places, metadata.tiles, sinks, out, shape)
     elif len(metadata.tiles):
         pointers = is_before_hopper(out.device) or head_dim * pages.keys.itemsize % 16 > 0
@@ -152,10 +153,7 @@ def _load_page(
         page = tl.load(pool + block.to(tl.int64) * SHAPE.block_stride + in_page, mask, other=0.0)
     else:
         page = pool.load([block, kv_head, 0, first_lane]).reshape(SHAPE.page, WIDTH)
-    if page.dtype.is_fp8() and SHAPE.on_gpu:
-        # If Triton could see that these were FP8, it would give the narrow mma another order of summation.
-        page = tl.inline_asm_elementwise("", "=r,0", [page.to(tl.float16)], tl.float16, False, 2)
-    return page
+    return widen(page, SHAPE.on_gpu)
 
 
 @triton.jit
@@ -274,19 +272,11 @@ def _attend_parts(
     await_inputs(OVERLAP)
 
     for index in range(tl.program_id(1), count, tl.num_programs(1)):
-        part = parts + (1 + index) * PART
-        token, position, tokens = tl.load(part), tl.load(part + 2), tl.load(part + 4)
-        blocks = block_table + tl.load(part + 1) * SHAPE.table_stride
-        segment, head_mask = tl.load(part + 3) - tl.load(first_parts + token), own_token < tokens
+        token, position, tokens, segment, blocks, start, end = read_part(parts, index, first_parts, block_table, SHAPE)
+        head_mask = own_token < tokens
         mask = head_mask[:, None] & (lane < SHAPE.head_dim)[None, :]
-        start = segment * SEGMENT
-        if SHAPE.window:
-            start += window_start(position, SHAPE) // SEGMENT * SEGMENT
         offsets = ((token + own_token) * SHAPE.heads + head)[:, None] * SHAPE.head_dim + lane[None, :]
         query = _for_cache(tl.load(queries + offsets, mask, other=0.0), keys)
-        end = tl.minimum(start + SEGMENT, position + tokens)
-        if SHAPE.window:
-            start = tl.maximum(start, window_start(position, SHAPE))
         positions = position + tl.minimum(own_token, tokens - 1)
         acc, row_max, row_sum = _attend_segment(
             query, positions, positions, keys, values, blocks, start, end, SHAPE, True, True

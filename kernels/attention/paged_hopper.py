@@ -182,7 +182,7 @@ def _attend_page(
     acc = warpgroup_mma(last_weights, page_at(stages[1], step), _decayed(acc, decay), is_async=True)
     scores = warpgroup_mma_wait(1, [scores])
     if MASKED:
-        scores = _mask(scores, positions - (first_page + step) * PAGE, SHAPE)
+        scores = mask_scores(scores, positions - (first_page + step) * PAGE, SHAPE)
     is_border = (first_page + step) % (SEGMENT // PAGE) == 0
     row_max, row_sum = gl.where(is_border, NO_MAXIMUM, last_max), gl.where(is_border, 0.0, last_sum)
     weights, decay, row_max = weigh(scores, gl.max(scores, axis=1), row_max, SHAPE)
@@ -199,7 +199,7 @@ def _attend_page(
 
 
 @gluon.jit
-def _mask(scores: gl.tensor, last_slots: gl.tensor, SHAPE: gl.constexpr) -> gl.tensor:
+def mask_scores(scores: gl.tensor, last_slots: gl.tensor, SHAPE: gl.constexpr) -> gl.tensor:
     slot = gl.arange(0, PAGE, gl.SliceLayout(0, scores.type.layout))[None, :]
     visible = slot <= last_slots[:, None]
     if SHAPE.window:

@@ -45,6 +45,24 @@ def own_values(SHAPE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def read_part(
+    parts: tl.tensor, index: tl.tensor, first_parts: tl.tensor, block_table: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tuple:
+    """A part's first token, its position and the count; their segment and blocks; and the keys' start and end."""
+    part = parts + (1 + index) * PART
+    token, position, tokens = tl.load(part), tl.load(part + 2), tl.load(part + 4)
+    blocks = block_table + tl.load(part + 1) * SHAPE.table_stride
+    segment = tl.load(part + 3) - tl.load(first_parts + token)
+    start = segment * SEGMENT
+    if SHAPE.window:
+        start += window_start(position, SHAPE) // SEGMENT * SEGMENT
+    end = tl.minimum(start + SEGMENT, position + tokens)
+    if SHAPE.window:
+        start = tl.maximum(start, window_start(position, SHAPE))
+    return token, position, tokens, segment, blocks, start, end
+
+
+@triton.jit
 def empty_state(ROWS: tl.constexpr, HEAD_DIM: tl.constexpr) -> tl.tuple:
     """The initial state of an online softmax: weighted values, row maximum and sum of weights."""
     acc = tl.zeros((ROWS, HEAD_DIM), tl.float32)

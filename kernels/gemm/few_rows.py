@@ -14,11 +14,10 @@ from ekiden.kernels.activation import gated
 from ekiden.kernels.gemm.quantized import Matrix, Quantized
 from ekiden.kernels.gemm.tiles import FEW_ROWS_DEPTH, choose_few_rows_tile
 from ekiden.kernels.gemm.unpack import Operands, apply_row_scales, unpack_words, weight_rows
-from ekiden.kernels.launch import await_inputs, is_hopper, launch_options
+from ekiden.kernels.launch import await_inputs, copy_to_shared, is_hopper, launch_options
 
 _LEAST_DEPTH = 1024
 _MMA = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [1, 4], [16, 8]))
-_async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # In Triton 3.6.
 
 
 def suits(x: torch.Tensor, weight: Matrix) -> bool:
@@ -77,7 +76,7 @@ def _fetch(streams: gl.tuple, step: gl.tensor, STEPS: gl.constexpr) -> None:
         for index in gl.static_range(len(streams)):
             stages, pointers, mask = streams[index]
             target = stages.index(step % stages.shape[0])
-            _async_load(target, pointers + step * stages.shape[2], mask)
+            copy_to_shared(target, pointers + step * stages.shape[2], mask)
 
 
 @gluon.jit(do_not_specialize=["rows"])

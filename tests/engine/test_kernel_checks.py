@@ -12,7 +12,7 @@ from ekiden import LLM, SamplingParams, StartupError
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.engine.engine import Engine
 from ekiden.kernels import norm
-from ekiden.kernels.attention import mla, paged, paged_hopper
+from ekiden.kernels.attention import mla, paged, paged_hopper, split_hopper
 from ekiden.kernels.gemm import matmul
 from ekiden.kernels.sampling import sample
 from tests.checkpoints import random_prompt
@@ -72,19 +72,22 @@ def test_attention_whose_split_form_differs_runs_by_tiles(checkpoint, monkeypatc
 
 
 @pytest.mark.gpu
-def test_hoppers_prefill_attention_is_left_out_if_it_differs(tiny, monkeypatch, caplog):
-    attend_tiles, prompts = paged_hopper.attend_tiles, [random_prompt(600, seed=1)]
+@pytest.mark.parametrize("split", [False, True])
+def test_hoppers_attention_is_left_out_if_it_differs(tiny, monkeypatch, caplog, split):
+    prompts = [random_prompt(600, seed=1)]
+    module, name = (split_hopper, "attend_parts") if split else (paged_hopper, "attend_tiles")
+    kernel = getattr(module, name)
 
-    def differing(queries, pages, places, tiles, sinks, out, shape):
-        attend_tiles(queries, pages, places, tiles, sinks, out, shape)
-        nudge(out)
+    def differing(*arguments):
+        kernel(*arguments)
+        arguments[3].partials.add_(0.1) if split else nudge(arguments[5])
 
     with LLM(tiny, **GPU) as llm:
         expected = llm.generate(prompts, PARAMS, progress=False)
-    monkeypatch.setattr(paged_hopper, "attend_tiles", differing)
+    monkeypatch.setattr(module, name, differing)
     with LLM(tiny, **GPU) as llm:
         assert (llm.generate(prompts, PARAMS, progress=False), llm._engine.counts["matmul_fallbacks"]) == (expected, 1)
-    assert "Hopper's prefill attention is not batch-invariant" in caplog.text
+    assert "Hopper's attention is not batch-invariant" in caplog.text
 
 
 def plant_in_first_form(monkeypatch, kernel):

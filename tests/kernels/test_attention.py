@@ -7,6 +7,7 @@ import torch
 from ekiden.kernels.attention import paged, paged_hopper
 from ekiden.kernels.attention.kv_cache import KVPages, TokenPlaces
 from ekiden.kernels.attention.metadata import (
+    PART_ROWS,
     Chunks,
     GpuAttentionMetadata,
     choose_split,
@@ -15,7 +16,7 @@ from ekiden.kernels.attention.metadata import (
     list_tiles,
     tile_tokens,
 )
-from ekiden.kernels.attention.paged import PART_ROWS, attend
+from ekiden.kernels.attention.paged import attend
 from ekiden.kernels.attention.paged_torch import CpuAttentionMetadata
 from ekiden.kernels.attention.rope import rotate_and_cache_torch, rotate_and_cache_triton
 from ekiden.kernels.fp8 import FP8
@@ -191,13 +192,18 @@ def test_on_a_gpu_a_tokens_bits_depend_on_neither_the_chunks_nor_the_kernel(
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("width", "window", "fp8"), [(64, 128, False), (128, 0, True), (256, 0, False)])
-def test_hoppers_kernel_has_the_bits_of_the_plain_one(device, half, monkeypatch, width, window, fp8):
+@pytest.mark.parametrize(
+    ("width", "window", "fp8"), [(64, 128, False), (64, 600, True), (128, 0, True), (256, 0, False)]
+)
+def test_hoppers_kernels_have_the_bits_of_the_plain_one(device, half, monkeypatch, width, window, fp8):
     context = Context(1300, 12, 2, width, half, device, window, fp8)
     context.sinks = torch.randn(12, device=device)
     with monkeypatch.context() as patch:
         patch.delattr(paged, "_attend_tiles")
         on_hopper = context.run("tiles", 150, 1300)
+        if width <= 128:
+            patch.delattr(paged, "_attend_parts")
+        assert torch.equal(context.run("shared parts", 150, 1300), on_hopper)
     monkeypatch.setattr(paged_hopper, "suits", lambda *_: False)
     assert torch.equal(context.run("tiles", 150, 1300), on_hopper)
 

@@ -8,7 +8,7 @@ PROGRAM = """
 import torch, triton
 from unittest.mock import Mock
 from triton.backends.compiler import GPUTarget
-from ekiden.kernels.attention import mla_hopper, paged_hopper
+from ekiden.kernels.attention import mla_hopper, paged_hopper, split_hopper
 from ekiden.kernels.attention.kv_cache import KVPages, LatentPages, TokenPlaces
 from ekiden.kernels.attention.softmax import Shape
 from ekiden.kernels.gemm import few_rows, tiles, unpack
@@ -25,7 +25,9 @@ def compile_only(*arguments, **options):
 triton.JITFunction.run = compile_only
 ints, x = torch.zeros(1, 4, dtype=torch.int32), torch.zeros(1, 64, 512, dtype=torch.bfloat16)
 places, pages = TokenPlaces(ints, ints, ints, 64), KVPages(*torch.zeros(2, 1, 1, 64, 128, dtype=torch.float8_e4m3fn))
-paged_hopper.attend_tiles(x, pages, places, ints, x.float(), x, Shape(4, 0, 64, 4, 4, 128, 128, 1.0, 0, 100, 128))
+shape = Shape(4, 0, 64, 4, 4, 128, 128, 1.0, 0, 100, 128)
+paged_hopper.attend_tiles(x, pages, places, ints, x.float(), x, shape)
+split_hopper.attend_parts(x, pages, ints, Mock(parts=ints, first_parts=ints, partials=x.float()), shape, (1, 1))
 pages = LatentPages(x, x[..., :64])
 mla_hopper.attend_tiles(x, x, pages, places, ints, x, Shape(4, 0, 64, 16, 16, 512, 512, 1.0))
 few_rows.choose_few_rows_tile = lambda *_: tiles.FEW_ROWS_TILES[0][1]
@@ -37,4 +39,4 @@ for kind, group, scales in ("nvfp4", 16, torch.uint8), ("mxfp4", 32, torch.uint8
 
 def test_they_compile_for_hopper_and_fit_its_shared_memory(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    assert subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment, text=True).split() == ["True"] * 5
+    assert subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment, text=True).split() == ["True"] * 6

@@ -1,5 +1,6 @@
 """Runs a vision tower on packed images, from one CUDA graph for each token budget."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -68,14 +69,22 @@ class EncoderGraphs:
         buffers = self._buffers if budget else Buffers(self._tower, tokens)
         return LoadedBatch(images, buffers, buffers.fill(images), budget)
 
-    def run(self, loaded: LoadedBatch) -> Sequence[torch.Tensor]:
+    def run(self, loaded: LoadedBatch, pause: Cut = lambda: None) -> Sequence[torch.Tensor]:
+        """Encode a batch. An image beyond `batch_tokens` calls `pause` after about each batch's worth of work."""
         images, buffers, batch, budget = loaded
+        pieces, blocks = math.ceil((batch.packed.tokens / self._batch_tokens) ** 2), len(self._tower.blocks)
+
+        def before_block(index: int) -> None:
+            if index and index * pieces // blocks > (index - 1) * pieces // blocks:
+                pause()
+
         if budget in self._graphs:
-            (graph,), _ = self._graphs[budget]
-            graph.replay()
+            for index, graph in enumerate(self._graphs[budget][0]):
+                before_block(index)
+                graph.replay()
             self._hits += len(images)
         else:
-            self._tower.forward(batch, buffers.out[: batch.packed.tokens])
+            self._tower.forward(batch, buffers.out[: batch.packed.tokens], before_block)
             self._misses += len(images)
         return buffers.take(images)
 
@@ -83,4 +92,6 @@ class EncoderGraphs:
         self._hits = self._misses = 0
 
     def _padded_pass(self, budget: int) -> Callable[[Cut], None]:
-        return lambda _: self._tower.forward(self._buffers.view(budget), self._buffers.out[:budget])
+        """A pass beyond `batch_tokens` gets a graph for each block."""
+        batch, out, is_long = self._buffers.view(budget), self._buffers.out[:budget], budget > self._batch_tokens
+        return lambda cut: self._tower.forward(batch, out, lambda index: cut() if index and is_long else None)

@@ -76,9 +76,17 @@ class EncoderRunner:
     def _launch(self, images: Sequence[Patches], blocks: Sequence[list[int]]) -> Launched:
         loaded, page_tokens = self.graphs.load(images), self.storage.layout.page_tokens
         time_slice = self._time_slicer.take() if self._time_slicer else None
-        embeddings = self.graphs.run(loaded)
-        if time_slice and time_slice.near_end:
-            time_slice.near_end.record()
+
+        def let_others_run() -> None:
+            nonlocal time_slice
+            if time_slice:
+                time_slice.mark_near_end()
+                time_slice.end()
+                time_slice = time_slice.time_slicer.take()
+
+        embeddings = self.graphs.run(loaded, let_others_run)
+        if time_slice:
+            time_slice.mark_near_end()
         pairs = list(zip(images, blocks, strict=True))
         # A video's first tile runs first, and zeroes the blocks for all.
         if fresh := [block for image, image_blocks in pairs if not image.first_token for block in image_blocks]:

@@ -117,7 +117,7 @@ class Runner:
         # Only now, so that the device does not idle while the host prepares.
         time_slice = self.time_slicer.take() if self.time_slicer else None
         start, follower_steps = time.monotonic(), self._send_to_followers(step)
-        near_end = time_slice.near_end.record if time_slice and time_slice.near_end else None
+        near_end = time_slice.mark_near_end if time_slice else None
         self._drafter.propose(chunks, samples, step.follows_drafts)
         if len(loaded.sample_rows) > np.count_nonzero(samples):
             self._sampler.show_drafts(loaded.sample_rows, loaded.sample_positions)
@@ -163,7 +163,7 @@ class Runner:
         return self.followers.ask("step", **step.to_message()) if self.followers else ()
 
     def _record_event(self) -> torch.cuda.Event | None:
-        return torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
+        return torch.cuda.current_stream(self._device.index).record_event() if self._device.type == "cuda" else None
 
     def _run_layers(self, shape: BatchShape, near_end: Cut | None, needs_logits: bool) -> torch.Tensor | None:
         """Run the loaded batch, and call `near_end` when about a layer's work is left.

@@ -31,10 +31,15 @@ def make_slicer_rows(path: Path, workers: int) -> list[SlicerRow]:
 
 
 class TimeSlice(NamedTuple):
-    """The use of the device for one step. On a GPU the runner records `near_end` when about a layer's work is left."""
+    """The use of the device for one step."""
 
     time_slicer: "TimeSlicer"
     near_end: torch.cuda.Event | None
+
+    def mark_near_end(self) -> None:
+        """On a GPU, note that about a layer's work is left after what has been queued."""
+        if self.near_end:
+            self.near_end.record()
 
     def end(self) -> None:
         if self.near_end:  # The next worker needs about as long to get its first kernel to the GPU.

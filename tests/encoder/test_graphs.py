@@ -1,15 +1,19 @@
 """Packing, graphs and their bits. On a CPU the same batches run eagerly, and count as misses."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 import triton
 
+from ekiden.cache.blocks import SPARE_BLOCK
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.settings import EngineSettings
 from ekiden.encoder_service.graphs import EncoderGraphs
 from ekiden.encoder_service.plan import plan_encoder
 from ekiden.encoder_service.runner import EncoderRunner
+from ekiden.engine.time_slicer import TimeSlicer, make_slicer_rows
 from tests.vision import SMALL_VISION_MODELS, VISION_MODELS, picture, prepare
 
 SIZES = (64, 64), (700, 500), (90, 410), (1, 1), (333, 333), (3000, 2), (1344, 1344), (224, 224), (640, 480)
@@ -48,6 +52,27 @@ def test_an_embedding_depends_on_neither_its_batch_nor_its_budget_nor_a_graph(ru
         assert_same_bits(graphs.encode(images), alone)
         assert_same_bits(graphs.encode(images[::-1]), alone[::-1])
         assert_same_bits([graphs.encode([image])[0] for image in images], alone)  # After larger batches.
+
+
+def test_a_large_image_lets_its_neighbours_run_on_its_way_and_keeps_its_bits(runner):
+    graphs, blocks = EncoderGraphs(runner.tower, [16, 64], 4, runner.plan.eager, 16), len(runner.tower.blocks)
+    for across, pieces in (4, 1), (5, 3), (8, 16), (9, 26):
+        image, pauses = square(runner, across), []
+        embeddings = graphs.run(graphs.load([image]), partial(pauses.append, None))
+        assert_same_bits(embeddings, graphs_for(runner, [1], eager=True).encode([image]))
+        assert len(pauses) == min(pieces, blocks) - 1
+
+
+def test_it_gives_up_its_time_slice_in_each_pause(runner, monkeypatch, tmp_path):
+    slicer, events = TimeSlicer(*make_slicer_rows(tmp_path / "slices", 1), runner.plan.device), []
+    monkeypatch.setattr(slicer, "release", partial(events.append, "release"))
+    monkeypatch.setattr(slicer, "_must_wait", lambda _: events.append("take"))
+    monkeypatch.setattr(runner, "_time_slicer", slicer)
+    monkeypatch.setattr(runner.graphs, "_batch_tokens", 1)
+    image = square(runner, 3)
+    monkeypatch.setattr(runner.graphs, "_graphs", {})
+    runner.submit([image], [[SPARE_BLOCK]]).result()
+    assert events == ["take", "release"] * len(runner.tower.blocks)
 
 
 def test_nan_in_the_padding_reaches_no_image(runner):

@@ -10,6 +10,7 @@ import torch
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.engine.engine import Engine
 from ekiden.engine.shapes import BatchShape, GraphShapes
+from ekiden.engine.time_slicer import TimeSlice
 from ekiden.models.layers import Norm
 from ekiden.scheduler.step import Step
 from tests.plans import plan_for
@@ -31,7 +32,7 @@ def calls(runner, monkeypatch):
     norms = [sublayer._norm for sublayer in runner._model._sublayers] + [runner._model._final_norm]
     monkeypatch.setattr(Norm, "__call__", lambda norm, *x: calls.append(norms.index(norm)) or normalize(norm, *x))
     event = SimpleNamespace(record=lambda: calls.append("near end"))
-    time_slicer = SimpleNamespace(take=lambda: SimpleNamespace(near_end=event))
+    time_slicer = SimpleNamespace(take=lambda: TimeSlice(None, event))
     monkeypatch.setattr(runner, "time_slicer", time_slicer)
     return calls
 

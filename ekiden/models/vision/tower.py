@@ -1,6 +1,6 @@
 """A vision transformer (ViT), put together from an architecture's layers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -97,13 +97,14 @@ class Tower:
         assert patches.grid == (fit.tiles, fit.rows, fit.columns)
         return patches
 
-    def forward(self, batch: PatchBatch, out: torch.Tensor) -> None:
+    def forward(self, batch: PatchBatch, out: torch.Tensor, before_block: Callable[[int], None]) -> None:
         """Fill `out`, [tokens, levels * the model's width], as far as the tokens are real."""
         x, cos_sin = self._embed(batch), None
         if self.rope_theta:
             cos_sin = self._rope_cache[batch.places].transpose(1, 2).flatten(1)
         levels = out.chunk(len(self.mergers), dim=1)
         for index, block in enumerate(self.blocks):
+            before_block(index)
             block(x, batch, cos_sin)
             for (follows, merger), level in zip(self.mergers, levels, strict=True):
                 if follows == index:

@@ -71,7 +71,7 @@ def profile_case(engine: Engine, streams: int, length: int, prompt: int) -> None
         pass
     profile_step(engine)
     if prompt:
-        step_tokens = engine.scheduler.limits.max_step_tokens
+        step_tokens = engine.scheduler.step_tokens
         sequences.append(add(max(prompt, step_tokens)))
         for _ in range(prompt // step_tokens - 1):
             advance(engine)

@@ -1,5 +1,6 @@
 """Sampling parameters, and the logprobs that come back with each token."""
 
+import math
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BeforeValidator, ConfigDict, Field
@@ -17,6 +18,7 @@ MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 64
+NO_PENALTIES = 1, 0, 0  # Repetition, presence, frequency.
 
 FinishReason = Literal["stop", "length"]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
@@ -114,6 +116,17 @@ class Sampling(NamedTuple):
     logit_bias: tuple[tuple[int, float], ...] = ()
     grammar: str = ""
     bans: Bans | None = None
+
+    @property
+    def penalties(self) -> tuple[float, float, float]:
+        return self.repetition_penalty, self.presence_penalty, self.frequency_penalty
+
+    @property
+    def tokens_that_read_history(self) -> float:
+        """How many of an answer's first tokens are drawn with options that depend on the tokens before them."""
+        if self.penalties != NO_PENALTIES or self.bans or self.grammar:
+            return math.inf
+        return self.min_tokens if self.stop_token_ids else 0
 
 
 class TokenLogprobs(NamedTuple):

@@ -95,7 +95,10 @@ class Engine:
         self.runner.followers = self.followers
         limits = plan.scheduler_limits
         if not ranks.rank:
-            limits = replace(limits, max_step_tokens=self._measure_steps())
+            tokens = self._measure_steps()
+            if not plan.shapes.samples:  # It cannot see whether its neighbours have streams.
+                limits = replace(limits, max_step_tokens=tokens)
+            limits = replace(limits, tokens_beside_streams=tokens)
         self.scheduler, self.host_copier = Scheduler(limits), HostCopier(self.runner.storage, ranks.rank)
         self.host_cache = HostCache(HostCopies(self.scheduler), self.host_copier, self.followers)
         self.matchers = Matchers(self.runner.bitmasks, self._launcher, self.followers)
@@ -166,7 +169,7 @@ class Engine:
         # A prefill worker with a GPU of its own makes no stream wait.
         if shapes.on_gpu and (shapes.samples or self.runner.time_slicer):
             tokens = max(choose_step_tokens(self._time_step, tokens), self.plan.budget.layout.whole_tokens)
-            log.info("a step computes up to %d tokens", tokens)
+            log.info("beside streams, a step computes up to %d tokens", tokens)
         self.pace = Pace()
         self._time_step(1)
         self._time_step(tokens if shapes.on_gpu else min(tokens, _TIMED_ON_A_CPU))

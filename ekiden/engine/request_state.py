@@ -20,7 +20,6 @@ from ekiden.models.model import Model
 from ekiden.scheduler.sequence import Sequence
 from ekiden.scheduler.step import Step, TableWrite
 
-NO_PENALTIES = (1, 0, 0)
 _WORD_WIDTH = MAX_BAD_WORD_TOKENS + 1  # With a space before it.
 # The options that need the sampler's eager tail.
 _OPTIONS = np.dtype(
@@ -118,13 +117,12 @@ class RequestState:
         seed, choice = np.array([[sampling.seed], [sampling.choice]], np.uint64)
         self._streams[row] = mix(mix(seed, np.zeros_like(seed)), choice)[0]
         self._settings[row] = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p
-        penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
         min_length = prompt_length + sampling.min_tokens if sampling.stop_token_ids else 0
         logprobs = -1 if sampling.logprobs is None else sampling.logprobs
         steering = bool(sampling.logit_bias), bool(sampling.bans), bool(sampling.grammar)
-        self.options[row] = penalties, prompt_length, min_length, logprobs, *steering
-        is_plain = penalties == NO_PENALTIES and logprobs < 0 and not any(steering)
-        self.plain_from[row] = min_length if is_plain else np.iinfo(np.int32).max
+        self.options[row] = sampling.penalties, prompt_length, min_length, logprobs, *steering
+        eager_tokens = np.inf if logprobs >= 0 or sampling.logit_bias else sampling.tokens_that_read_history
+        self.plain_from[row] = min(prompt_length + eager_tokens, np.iinfo(np.int32).max)
         self.stop_ids[row] = np.resize(sampling.stop_token_ids, MAX_STOP_TOKENS)
         self.biases[row] = np.array(sampling.logit_bias).reshape(-1, 2)
         if sampling.bans:

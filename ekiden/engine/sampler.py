@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ekiden.core.sampling import TokenLogprobs
+from ekiden.core.sampling import NO_PENALTIES, TokenLogprobs
 from ekiden.engine.grammar_bitmasks import GrammarBitmasks
-from ekiden.engine.request_state import NO_PENALTIES, RequestState
+from ekiden.engine.request_state import RequestState
 from ekiden.engine.shapes import COPIED_ROWS
 from ekiden.kernels.attention.metadata import Chunks, Ints, expand_counts
 from ekiden.kernels.launch import stage

@@ -46,7 +46,7 @@ def timing_step(shapes: StepShapes, tokens: int, vocab_size: int) -> Step:
 
 def _drafting_step(sequences: int, drafts: int) -> Step:
     joined = [Sequence([0, 0], 1, _EVERY_OPTION, row=row) for row in range(sequences)]
-    return Step(joined, chunks=[(row, 1, 1 + drafts, 1 + drafts) for row in range(sequences)])
+    return Step(joined, chunks=[(row, 1, 1 + drafts, 1 + drafts) for row in range(sequences)], follows_drafts=True)
 
 
 def _step(shapes: StepShapes, sequences: int, tokens: int) -> Step:

@@ -50,6 +50,12 @@ class Scheduler:
         """All but the pulls."""
         return [*self.waiting, *(sequence for sequence in self.receiving if not sequence.source), *self.running]
 
+    @property
+    def step_tokens(self) -> int:
+        """The most tokens of the next step."""
+        has_streams = any(sequence.is_streaming for sequence in self.running)
+        return self.limits.tokens_beside_streams * has_streams or self.limits.max_step_tokens
+
     def add(self, sequence: Sequence) -> None:
         sequence.whole_images = bool(self.limits.whole_tokens and sequence.images)
         self.waiting.add(sequence)
@@ -104,7 +110,7 @@ class Scheduler:
             if self.kv_cache.can_grow([sequence]):
                 self.kv_cache.grow(sequence, step)
         with_room = [sequence for sequence in self.running if sequence.length <= sequence.capacity]
-        budget = TokenBudget(self.limits.max_step_tokens, with_room)
+        budget = TokenBudget(self.step_tokens, with_room)
         for admission in self.waiting.take(len(self._free_rows), self.running, self.receiving, budget):
             self._admit(admission, step)
             if not admission.receives:
@@ -220,7 +226,7 @@ class Scheduler:
     def _schedule_drafts(self, indexes: list[int], step: Step) -> None:
         """Lengthen these chunks by drafts, as far as the step has room."""
         streams, tokens = [step.sequences[index] for index in indexes], sum(chunk[2] for chunk in step.chunks)
-        room = min(self.limits.max_step_tokens - tokens, self.limits.drafts.samples - len(step.chunks))
+        room = min(self.step_tokens - tokens, self.limits.drafts.samples - len(step.chunks))
         lengths, step.kind = self._draft_policy.choose(streams, room, is_timed=not step.prompt_tokens)
         for index, sequence, drafts in zip(indexes, streams, lengths, strict=False):
             assert sequence.sampling

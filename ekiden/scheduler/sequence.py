@@ -133,11 +133,8 @@ class Sequence:
     @property
     def needs_exact_positions(self) -> bool:
         """Whether the host must know a token's position to prepare its step, as for all that reads its history."""
-        sampling = self.sampling
-        assert sampling
-        penalties = sampling.repetition_penalty - 1, sampling.presence_penalty, sampling.frequency_penalty
-        is_short = len(self.tokens) - self.prompt_length < sampling.min_tokens and sampling.stop_token_ids
-        return bool(any(penalties) or is_short or sampling.bans or sampling.grammar or self.images)
+        assert self.sampling
+        return bool(self.images) or len(self.tokens) - self.prompt_length < self.sampling.tokens_that_read_history
 
     @property
     def images_end(self) -> int:

@@ -1,5 +1,7 @@
 """Who runs when: no prompt holds up a shorter one or starves, and a shared prefix is computed and held once."""
 
+from dataclasses import replace
+
 import pytest
 
 from ekiden.scheduler.sequence import State
@@ -26,6 +28,16 @@ def test_streams_get_their_token_before_an_older_prompt_gets_the_rest():
     device.schedule()
     prompt = device.add(30, 1, arrival=1)
     assert device.schedule().chunks == [(stream.row, 1, 1, True), (prompt.row, 0, 7, False)]
+
+
+def test_a_step_is_kept_short_only_while_a_stream_waits_for_it():
+    device = Device(replace(Device.of(full(200), step_tokens=16).scheduler.limits, tokens_beside_streams=8))
+    prompt = device.add(100, 1)
+    assert counts(device.step()) == {prompt: 16}
+    stream = device.add([2], 3)
+    assert [counts(device.step()) for _ in range(4)] == [
+        {stream: 1, prompt: 15}, {stream: 1, prompt: 7}, {stream: 1, prompt: 7}, {prompt: 16},
+    ]  # fmt: skip
 
 
 def test_a_prompt_advances_beside_more_streams_than_a_step_has_tokens():

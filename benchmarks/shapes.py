@@ -100,11 +100,9 @@ _QWEN3_VL_TOWER = {
 _QWEN3_5_TOWER = _QWEN3_VL_TOWER | {"deepstack_visual_indexes": []}
 _FIVE = "single", "chat", "saturate", "long", "agent"
 _DENSE = "single", "chat", "saturate", "decode", "long", "document", "agent"
-_PLACEMENT = {
-    "ekiden": ("mixed",),
-    "vllm": ("mixed",),
-    "ekiden --handoff always": ("chat", "saturate", "long", "agent", "mixed"),
-}
+_PLACEMENT = dict.fromkeys(
+    ("ekiden", "vllm", "ekiden --handoff always"), ("chat", "saturate", "long", "agent", "mixed")
+)
 _HOST_CACHE = dict.fromkeys(("ekiden --host-cache 64GiB", "vllm", "vllm --kv-offloading-size 64"), ("recall",))
 _DRAFTS = {
     **dict.fromkeys(("ekiden", "ekiden --draft auto"), _DENSE),
@@ -112,9 +110,10 @@ _DRAFTS = {
 }
 
 SHAPES = {
-    "dense": Shape(_DENSE, _QWEN3_8B, further=_PLACEMENT),
+    "dense": Shape(_DENSE, _QWEN3_8B),
+    "dense-placement": Shape((), _QWEN3_8B, further=_PLACEMENT),
     "dense-recall": Shape((), _QWEN3_8B, further=_HOST_CACHE),
-    "dense-drafts": Shape((), _QWEN3_8B, further=_DRAFTS, gibibytes=68),
+    "dense-drafts": Shape((), _QWEN3_8B, further=_DRAFTS),
     "dense-fp8": Shape(("single", "chat", "saturate"), _QWEN3_8B | {"quantization_config": _FP8_DYNAMIC}, gibibytes=68),
     "dense-int4": Shape(("single", "chat"), _QWEN3_8B | {"quantization_config": _INT4}, gibibytes=33),
     "dense-fp8-cache": Shape(("long",), _QWEN3_8B, flags=("--kv-cache-dtype", "fp8"), gibibytes=40),

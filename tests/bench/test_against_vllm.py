@@ -90,8 +90,8 @@ def test_the_table_shows_losses_fallbacks_and_what_was_not_run():
 def test_further_servers_are_compared_with_vllms_defaults():
     dense, always = result(agent=2), result(agent=0.5)["ekiden"]
     always["agent"]["counters"] = {"prefill.prompt_tokens_computed": 3, "decode.prompt_tokens_computed": 1}
-    table = report.markdown({"dense": dense | {"ekiden --handoff always": always}})
-    assert "| dense | agent | `ekiden --handoff always` | 500.0 | **0.50** | 0.50 | 0.50 | 0.50 |  | 75% |" in table
+    table = report.markdown({"dense": dense, "dense-placement": dense | {"ekiden --handoff always": always}})
+    assert "-placement | agent | `ekiden --handoff always` | 500.0 | **0.50** | 0.50 | 0.50 | 0.50 |  | 75% |" in table
     assert "| Geometric mean | 1 of 39 cases |  |  | 2.00 |" in table
 
 

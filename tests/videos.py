@@ -36,9 +36,9 @@ def _keeping_priority():
 
 def video_file(
     frames=12, size=(96, 64), fps=4, format_="mp4", codec="libx264", *, milliseconds=None, turn=0, audio=False,
-    pixels="yuv420p", **options,
+    pixels="yuv420p", still=False, **options,
 ):  # fmt: skip
-    """Frame i is `picture(*size, i)`, and starts at `milliseconds[i]` if those are given. `options` are the muxer's."""
+    """Frame i is `picture(*size, i)` unless `still`, and starts at any `milliseconds[i]`. `options` are the muxer's."""
     with _keeping_priority(), av.open(file := io.BytesIO(), "w", format_, options=options) as container:
         sound = container.add_stream("libopus", 48000, layout="mono") if audio else None
         stream = container.add_stream(codec, fps, width=size[0], height=size[1], pix_fmt=pixels)
@@ -48,7 +48,7 @@ def video_file(
         if turn:
             stream.set_display_rotation(turn)
         for index in range(frames):
-            frame = av.VideoFrame.from_image(picture(*size, index))
+            frame = av.VideoFrame.from_image(picture(*size, 0 if still else index))
             frame.pts = milliseconds[index] if milliseconds else index
             container.mux(stream.encode(frame))
         container.mux(stream.encode())

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
-from itertools import dropwhile, islice
+from itertools import dropwhile, islice, pairwise
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from ekiden.core.picture_header import PictureError
@@ -60,7 +60,7 @@ def read_video_header(file: bytes) -> tuple[VideoHeader, list[int]]:
             raise PictureError(_NOT_WHOLE)
         if not times:
             raise PictureError("is a video without frames")
-        fps = _average_fps(stream, len(times), (end - min(times)) * (stream.time_base or Fraction()))
+        fps = _average_fps(stream, times, end)
         if count > MAX_FRAMES or len(times) / fps > MAX_SECONDS:
             raise PictureError(f"must be at most {MAX_SECONDS} s and {MAX_FRAMES} frames long")
         frame = _decode_alone(stream, first)
@@ -136,11 +136,16 @@ def _decode_alone(stream: "VideoStream", keyframe: bytes) -> "VideoFrame":
     return frames[0]
 
 
-def _average_fps(stream: "VideoStream", frames: int, seconds: Fraction) -> float:
-    """Return the stated rate, unless the timestamps belie it, as those of a browser's recording do."""
-    stated = stream.average_rate
-    if stated and (not seconds or abs(stated * seconds - frames) < 2):
+def _average_fps(stream: "VideoStream", times: list[int], end: int) -> float:
+    """Return the stated rate, unless the timestamps belie it, as those of a browser's recording do.
+
+    Where an MP4 reorders its frames, a pause counts in the duration of a later one, so `end` is only a bound.
+    """
+    frames, stated, tick = len(times), stream.average_rate, stream.time_base or Fraction()
+    least, most = (max(times) - min(times)) * tick, (end - min(times)) * tick
+    if stated and (not most or stated * least - 2 < frames < stated * most + 2):
         return float(stated)
+    seconds = most if times == sorted(times) else least + tick * min(b - a for a, b in pairwise(sorted(times)))
     return float(frames / seconds) if seconds else _DEFAULT_FPS
 
 

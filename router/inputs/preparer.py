@@ -28,7 +28,7 @@ from ekiden.router.inputs.image_files import ImageSource, decode_inline
 from ekiden.router.request import Prompt, Request
 
 # Raise it with any change to the prompt or the grammar that a request becomes.
-_PROMPTS_VERSION = 6
+_PROMPTS_VERSION = 7
 MAX_SALT_BYTES = 256
 MAX_PROMPT_LOGPROBS = 2**19
 _PROMPT_END_TOKENS = 16  # Tokens in which a template may have begun the model's reasoning.

@@ -75,6 +75,16 @@ def test_a_variable_rate_counts_as_its_average(options):
     assert shown(file, [1, 4, 11]) == [1, 4, 11]
 
 
+@pytest.mark.parametrize("pause_before", range(6, 12))
+def test_a_pause_counts_once_where_frames_are_reordered(pause_before):
+    """As in a screen recording. The header's length may be wrong too, but then transformers goes by it."""
+    times = [33 * index + 3000 * (index >= pause_before) for index in range(12)]
+    header, _ = read_video_header(file := video_file(fps=30, milliseconds=times, still=True))
+    with av.open(io.BytesIO(file)) as container:
+        assert header.fps in (pytest.approx(12 / 3.4, rel=0.01), float(container.streams.video[0].average_rate))
+    assert header.fps < 4
+
+
 def test_a_trimmed_video_starts_where_a_player_starts_it():
     file = remuxed([video_file()], "mp4", shift=-1)
     assert read_video_header(file)[0].frames == 8

@@ -36,7 +36,7 @@ def _keeping_priority():
 
 def video_file(
     frames=12, size=(96, 64), fps=4, format_="mp4", codec="libx264", *, milliseconds=None, turn=0, audio=False,
-    pixels="yuv420p", still=False, **options,
+    pixels="yuv420p", still=False, mirror=False, **options,
 ):  # fmt: skip
     """Frame i is `picture(*size, i)` unless `still`, and starts at any `milliseconds[i]`. `options` are the muxer's."""
     with _keeping_priority(), av.open(file := io.BytesIO(), "w", format_, options=options) as container:
@@ -45,8 +45,8 @@ def video_file(
         stream.codec_context.thread_count = 1
         if milliseconds:
             stream.codec_context.time_base = Fraction(1, 1000)
-        if turn:
-            stream.set_display_rotation(turn)
+        if turn or mirror:
+            stream.set_display_rotation(turn, hflip=mirror)
         for index in range(frames):
             frame = av.VideoFrame.from_image(picture(*size, 0 if still else index))
             frame.pts = milliseconds[index] if milliseconds else index

@@ -1,6 +1,7 @@
 """Reads a video's size and length from its packets and its first frame. That is enough to count its tokens."""
 
 import io
+import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ _MAX_BITS_PER_PIXEL = 32
 # A recorded call changes its size on the way, so every video has room to grow to this. Codecs pad a frame's sides.
 _MIN_ROOM, _PADDED = 1920 * 1080, 1.15
 _CODECS = "h264", "hevc", "vp8", "vp9", "av1", "mpeg4", "mjpeg", "prores"
+_COLOUR_MATRICES = *range(8), 9  # By their numbers in H.273: those that FFmpeg can convert to RGB.
 _OPTIONS = {
     # FFmpeg knows many more formats, and some name other files or URLs.
     "format_whitelist": "mov,matroska,avi",
@@ -42,6 +44,14 @@ class VideoHeader(NamedTuple):
     decoding_bytes: int
     frames: int
     fps: float  # The average.
+
+
+class Orientation(NamedTuple):
+    turns: int  # Quarters, counterclockwise.
+    is_mirrored: bool  # Whether top and bottom change places before those.
+
+
+AS_STORED = Orientation(0, False)
 
 
 def read_video_header(file: bytes) -> tuple[VideoHeader, list[int]]:
@@ -66,7 +76,7 @@ def read_video_header(file: bytes) -> tuple[VideoHeader, list[int]]:
         frame = _decode_alone(stream, first)
         if len(times) * frame.width * frame.height > MAX_PIXELS:
             raise PictureError(f"must have at most {MAX_PIXELS} pixels in all its frames: shorten it or scale it down")
-        size = (frame.height, frame.width) if quarter_turns(frame) % 2 else (frame.width, frame.height)
+        size = (frame.height, frame.width) if orient(frame).turns % 2 else (frame.width, frame.height)
         room = int(max(frame.width * frame.height, _MIN_ROOM) * _PADDED)
         header = VideoHeader(*size, room * BYTES_PER_PIXEL, len(times), fps)
         return header, [] if stream.container.format.name == "avi" else sorted(times)
@@ -112,12 +122,17 @@ def check_frame(frame: "VideoFrame") -> None:
         raise PictureError("is a damaged video")
     if frame.format.padded_bits_per_pixel > _MAX_BITS_PER_PIXEL:
         raise PictureError(f"has pixels in {frame.format.name}, and they must take at most {_MAX_BITS_PER_PIXEL} bits")
+    if frame.colorspace not in _COLOUR_MATRICES:
+        raise PictureError(f"has the colour matrix {frame.colorspace} of H.273: convert it to BT.709")
     _check_size(frame.width, frame.height)
 
 
-def quarter_turns(frame: "VideoFrame") -> int:
-    """Return how often a viewer turns the frame counterclockwise."""
-    return round(frame.rotation / 90) % 4
+def orient(frame: "VideoFrame", before: Orientation = AS_STORED) -> Orientation:
+    """Return how a viewer shows the frame. One that does not say is shown as the one before."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return before
+    a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+    return Orientation(round(frame.rotation / 90) % 4, a * d < b * c)
 
 
 def _check_size(width: int, height: int) -> None:

@@ -39,6 +39,17 @@ def remuxed(files, format_, shift=0, skip=0):
     return joined.getvalue()
 
 
+def with_metadata(file, options):
+    """With what these options of FFmpeg's h264_metadata write into the stream."""
+    with av.open(io.BytesIO(file)) as source, av.open(edited := io.BytesIO(), "w", "mp4") as output:
+        track = output.add_stream_from_template(source.streams[0])
+        editor = av.BitStreamFilterContext(f"h264_metadata={options}", source.streams[0], track)
+        for packet in (packet for original in source.demux() if original.size for packet in editor.filter(original)):
+            packet.stream = track
+            output.mux(packet)
+    return edited.getvalue()
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -66,6 +77,24 @@ def test_formats_codecs_and_rotations(options):
     assert (header.width, header.height) == (size[::-1] if turn % 180 else size)
     assert (header.frames, header.fps) == (12, float(options.get("fps", 4)))
     assert shown(file, [0, 5, 6, 11, 11], size, turn) == [0, 5, 6, 11, 11]
+
+
+@pytest.mark.parametrize("turn", [0, 90, 180, -90])
+def test_a_mirrored_video_is_shown_as_a_player_shows_it(turn):
+    (stored,) = decode_frames(video_file(1), [0], lambda: True)
+    (frame,) = decode_frames(video_file(1, turn=turn, mirror=True), [0], lambda: True)
+    assert np.array_equal(frame, np.fliplr(np.rot90(stored, turn // 90)))
+
+
+def test_a_rotation_in_the_stream_holds_for_the_frames_after_it():
+    file = with_metadata(video_file(), "display_orientation=insert:rotate=90")
+    assert shown(file, [0, 5, 11], turn=90) == [0, 5, 11]
+
+
+def test_colours_that_cannot_be_converted_are_refused_with_the_header():
+    assert shown(with_metadata(video_file(), "matrix_coefficients=9"), [3]) == [3]
+    with pytest.raises(PictureError, match="colour matrix 10"):
+        read_video_header(with_metadata(video_file(), "matrix_coefficients=10"))
 
 
 @pytest.mark.parametrize("options", [{}, WEBM], ids=str)

@@ -24,6 +24,7 @@ MAX_VIDEO_FETCHES, VIDEO_FETCH_SECONDS = 2, 60
 RETRY_PAUSE_SECONDS = 0.25, 1.0
 MAX_REDIRECTS = 5
 _MAX_URL_LENGTH = 8192
+_BASE64_MARK = re.compile(";base64,", re.IGNORECASE)
 _STRAY_PERCENT = re.compile(r"%(?![0-9a-fA-F]{2})")
 _MAX_BYTES = {"image": MAX_IMAGE_BYTES, "video": MAX_VIDEO_BYTES}
 
@@ -51,7 +52,7 @@ class ImageFiles:
         if not isinstance(source.content, str):
             return source.content
         with _refusing(source):
-            url = self._check_url(source.content)
+            url = self._check_url(source.content, source.kind)
             async with self._slot(source.kind):
                 return _check_size(await self._fetch(url, source.kind), source.kind)
 
@@ -92,12 +93,12 @@ class ImageFiles:
                 raise _OriginError(f"could not be fetched from {url.host}: {type(error).__name__}") from None
             if not (location := reply.headers.get("location")):
                 raise ValueError(f"{url.host} answered {reply.status} with no Location to go to")
-            url = self._check_url(urljoin(str(url), location))
+            url = self._check_url(urljoin(str(url), location), kind)
         raise ValueError(f"was redirected more than {MAX_REDIRECTS} times")
 
-    def _check_url(self, location: str) -> URL:
+    def _check_url(self, location: str, kind: Kind) -> URL:
         if (url := _as_written(location)).scheme not in ("http", "https") or not url.raw_host:
-            raise ValueError("must be a URL that starts with data:image/...;base64, or with http")
+            raise ValueError(f"must be a URL that starts with data:{kind}/...;base64, or with http")
         if not any(fnmatchcase(url.raw_host, host) for host in self._hosts):
             raise ValueError(f"this server may not fetch from {url.host}: send a data: URL, or add it to --image-hosts")
         return url
@@ -109,7 +110,7 @@ def decode_inline(source: ImageSource) -> ImageSource:
         if isinstance(content := source.content, bytes):
             return replace(source, content=_check_size(content, source.kind))
         if content[:64].lstrip().lower().startswith("data:"):
-            return replace(source, content=_check_size(_decode_data_url(content), source.kind))
+            return replace(source, content=_check_size(_decode_data_url(content, source.kind), source.kind))
         return replace(source, content=url if len(url := content.strip()) <= _MAX_URL_LENGTH else "")
 
 
@@ -139,14 +140,16 @@ def _check_size(content: bytes, kind: Kind) -> bytes:
     return content
 
 
-def _decode_data_url(url: str) -> bytes:
+def _decode_data_url(url: str, kind: Kind) -> bytes:
     """Decode a data: URL.
 
     Takes line breaks, missing padding, the URL-safe alphabet and percent signs, as browsers and tools write them.
+    A browser's recording also has commas in its type, such as video/webm;codecs=vp8,opus.
     """
-    header, _, text = url.partition(",")
+    end = _BASE64_MARK.search(url, 0, _MAX_URL_LENGTH)
+    header, text = (url[: end.end() - 1], url[end.end() :]) if end else url.partition(",")[::2]
     if not "".join(unquote(header).split()).lower().endswith(";base64"):
-        raise ValueError("a data: URL must start with data:image/...;base64,")
+        raise ValueError(f"a data: URL must start with data:{kind}/...;base64,")
     try:
         # Unlike the standard library's, it frees the GIL.
         return pybase64.b64decode(unquote(text).replace("-", "+").replace("_", "/") + "==")

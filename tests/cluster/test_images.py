@@ -127,11 +127,15 @@ def test_the_prefix_cache_knows_an_image_by_its_pixels_its_shape_and_the_salt(se
         f"data:image/png;base64,{quote(BASE64)}",
         "data:image/png;base64," + "\r\n".join(textwrap.wrap(BASE64, 76, break_on_hyphens=False)),
         f"data:image/png;base64,{base64.urlsafe_b64encode(FILE).decode()}",
+        f"data:video/webm;codecs=vp8,opus;base64,{BASE64}",
         "{site}/file",
         "{site}/moved",
     ],
-    ids=["wrong type", "no padding", "capitals", "percent signs", "line breaks", "url-safe", "fetched", "redirected"],
-)
+    ids=[
+        "wrong type", "no padding", "capitals", "percent signs", "line breaks", "url-safe", "commas", "fetched",
+        "redirected",
+    ],
+)  # fmt: skip
 def test_every_way_to_write_an_image_gives_one_answer(seeing, site, url):
     assert ask(seeing, link(url.format(site=site))) == ask(seeing, FILE)
 

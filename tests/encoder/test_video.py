@@ -67,6 +67,8 @@ async def test_the_cluster_agrees_with_transformers(checkpoint, name, monkeypatc
 
         for file in PHONE[:-2000], damaged(video_file()):
             assert (await ask(client, "a", clip(file)))["error"]["param"] == "messages.0.content.1.video_url"
+        for url in "clip.mp4", "data:video/mp4,a":
+            assert "data:video/" in (await ask(client, {"type": "video_url", "video_url": url}))["error"]["message"]
         assert "at most 64 videos" in (await ask(client, *[clip(b"a")] * 65))["error"]["message"]
         assert "not both" in (await ask(client, clip(ODD), fps=1, num_frames=2))["error"]["message"]
         assert encoder.status().counts["images_refused"] == 1

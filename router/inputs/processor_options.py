@@ -6,7 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ekiden.core.images import LOW_DETAIL, MODELS_DETAIL, Detail
 
-_Count = Annotated[int, Field(gt=0, lt=2**63)] | None
+Count = Annotated[int, Field(gt=0, lt=2**63)] | None
+Rate = Annotated[float, Field(gt=0, le=1000)] | None
 DetailLevel = Literal["auto", "low", "high", "original"]
 
 
@@ -18,21 +19,21 @@ def read_level(level: DetailLevel) -> Detail:
 class Size(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    shortest_edge: _Count = None
-    longest_edge: _Count = None
+    shortest_edge: Count = None
+    longest_edge: Count = None
 
 
 class ProcessorOptions(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    min_pixels: _Count = None
-    max_pixels: _Count = None
+    min_pixels: Count = None
+    max_pixels: Count = None
     size: Size | None = None
     max_soft_tokens: Literal[70, 140, 280, 560, 1120] | None = None
     do_pan_and_scan: Literal[False] = False
-    fps: Annotated[float, Field(gt=0, le=1000)] | None = None
-    num_frames: _Count = None
-    max_frames: _Count = None
+    fps: Rate = None
+    num_frames: Count = None
+    max_frames: Count = None
     do_sample_frames: Literal[True] = True
 
     @model_validator(mode="after")

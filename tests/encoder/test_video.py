@@ -59,6 +59,8 @@ async def test_the_cluster_agrees_with_transformers(checkpoint, name, monkeypatc
     async with running(checkpoint(name), max_batch_images=3) as (client, workers):
         encoder = workers["encoder"][0]
         counted = await ask(client, *cases[0][0], route="/tokenize")
+        faster = await ask(client, clip(PHONE) | {"fps": 4}, route="/tokenize")
+        assert faster == await ask(client, clip(PHONE), route="/tokenize", fps=4)
         assert not encoder.status().counts["images_encoded"]
         answers = await asyncio.gather(*(ask(client, *parts, **options) for parts, options in cases))
         assert counted["tokens"] == answers[0]["prompt_token_ids"]

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, StrictInt
 
 from ekiden.core.constraints import JsonArguments, parse_json
 from ekiden.core.errors import InvalidRequestError
+from ekiden.core.images import Detail
 from ekiden.core.sampling import MAX_CHOICES, MAX_LOGPROBS
 from ekiden.core.unsupported import EMPTY, FALSE, NULL, Unsupported
 from ekiden.router.chat.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, Tool, ToolCall, ToolChoice, Turn
@@ -16,7 +17,7 @@ from ekiden.router.gateways.http.reasoning import ReasoningOptions
 from ekiden.router.gateways.http.tool_details import ToolDetails
 from ekiden.router.gateways.http.unsupported_fields import GENERATION_FIELDS, PROMPT_FIELDS
 from ekiden.router.inputs.image_files import ImageSource
-from ekiden.router.inputs.processor_options import DetailLevel, read_level
+from ekiden.router.inputs.processor_options import Count, DetailLevel, Rate, read_level
 from ekiden.router.request import Request
 
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
@@ -78,8 +79,25 @@ def _is_prompt(value: object) -> bool:
     return isinstance(value, str) or (isinstance(value, list) and set(map(type, value)) <= {int})
 
 
-class ImageUrl(Fields):
-    unsupported: ClassVar[Unsupported] = {
+class _Bounded(Fields):
+    """Qwen's clients give an image or a video bounds of its own, in its part or beside its URL."""
+
+    unsupported: ClassVar[Unsupported] = dict.fromkeys(
+        ("total_pixels", "resized_height", "resized_width", "nframes", "min_frames", "video_start", "video_end"), NULL
+    )
+
+    min_pixels: Count = None
+    max_pixels: Count = None
+    fps: Rate = None
+    max_frames: Count = None
+
+    @property
+    def bounds(self) -> Detail:
+        return Detail(self.min_pixels or 0, self.max_pixels or 0, fps=self.fps or 0, max_frames=self.max_frames or 0)
+
+
+class ImageUrl(_Bounded):
+    unsupported: ClassVar[Unsupported] = _Bounded.unsupported | {
         "max_dynamic_patch": NULL,
         "max_long_side_pixel": NULL,
         "min_dynamic_patch": NULL,
@@ -92,8 +110,8 @@ class ImageUrl(Fields):
 _Url = Annotated[ImageUrl | None, BeforeValidator(lambda url: {"url": url} if isinstance(url, str) else url)]
 
 
-class Part(Fields):
-    unsupported: ClassVar[Unsupported] = {"modalities": ("image", "multi-images")}
+class Part(_Bounded):
+    unsupported: ClassVar[Unsupported] = _Bounded.unsupported | {"modalities": ("image", "multi-images")}
 
     type: Literal["text", "image_url", "video_url", "refusal"]
     text: str | None = None
@@ -105,9 +123,8 @@ class Part(Fields):
         content = required(getattr(self, self.type), place := f"{place}.{self.type}")
         if isinstance(content, str):
             return content
-        return ImageSource(
-            place, content.url, read_level(content.detail), "video" if self.type == "video_url" else "image"
-        )
+        detail = read_level(content.detail).within(content.bounds).within(self.bounds)
+        return ImageSource(place, content.url, detail, "video" if self.type == "video_url" else "image")
 
 
 class CalledFunction(Fields):

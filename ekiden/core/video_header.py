@@ -132,6 +132,8 @@ def orient(frame: "VideoFrame", before: Orientation = AS_STORED) -> Orientation:
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
         return before
     a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+    if a * d == b * c:  # It has no angle, as where a muxer has left it zeroed.
+        return before
     return Orientation(round(frame.rotation / 90) % 4, a * d < b * c)
 
 

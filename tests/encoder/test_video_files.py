@@ -86,6 +86,12 @@ def test_a_mirrored_video_is_shown_as_a_player_shows_it(turn):
     assert np.array_equal(frame, np.fliplr(np.rot90(stored, turn // 90)))
 
 
+def test_a_zeroed_display_matrix_turns_nothing():
+    file = video_file()
+    at = file.index(b"tkhd") + 44
+    assert shown(file[:at] + bytes(36) + file[at + 36 :], [5]) == [5]
+
+
 def test_a_rotation_in_the_stream_holds_for_the_frames_after_it():
     file = with_metadata(video_file(), "display_orientation=insert:rotate=90")
     assert shown(file, [0, 5, 11], turn=90) == [0, 5, 11]

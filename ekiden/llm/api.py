@@ -203,8 +203,10 @@ class LLM:
         return truncate(_read_ids(prompt), params, self._limits)
 
     def _detail(self, options: abc.Mapping[str, Any] | None) -> Detail:
+        own = options or {}
+        unset = {"fps": None, "num_frames": None} if own.get("fps") or own.get("num_frames") else {}
         try:
-            return ProcessorOptions.model_validate({**self._processor_options, **(options or {})}).detail
+            return ProcessorOptions.model_validate({**self._processor_options, **unset, **own}).detail
         except ValidationError as error:
             raise first_problem(error, "mm_processor_kwargs") from None
 

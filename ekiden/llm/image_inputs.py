@@ -40,7 +40,7 @@ def take_pil_parts(messages: Any, pictures: dict[str, object]) -> Any:
         return [take_pil_parts(item, pictures) for item in messages]
     if isinstance(messages, Mapping) and "image_pil" in messages:
         pictures[url := f"{_PIL_URL}{len(pictures)}"] = messages["image_pil"]
-        return {"type": "image_url", "image_url": url}
+        return {**messages, "type": "image_url", "image_url": url, "image_pil": None}
     if isinstance(messages, Mapping) and "content" in messages:
         return {**messages, "content": take_pil_parts(messages["content"], pictures)}
     return messages
@@ -78,6 +78,8 @@ def _as_file(field: str, image: object) -> bytes:
     try:
         (copy := image.copy()).info.pop("default_image", None)
         decode_picture(copy).save(file := io.BytesIO(), "BMP")
+    except AssertionError:  # Pillow's, for one that outlives its `with` and was never read.
+        raise InvalidRequestError(field, "is a PIL image whose file was closed before its `load()`") from None
     except (PictureError, OSError, ValueError) as error:
         raise InvalidRequestError(field, str(error)) from None
     return file.getvalue()

@@ -83,10 +83,14 @@ async def test_the_cluster_agrees_with_transformers(checkpoint, name, monkeypatc
         assert answer["prompt_token_ids"] == reference.inputs([said(*parts)])["input_ids"][0].tolist()
         reference.assert_agrees([said(*parts)], answer)
 
-    with LLM(checkpoint(name), device="cpu", memory="700MiB", max_step_tokens=100) as llm:
+    with LLM(
+        checkpoint(name), device="cpu", memory="700MiB", max_step_tokens=100, mm_processor_kwargs={"fps": 2}
+    ) as llm:
         params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=0)
         (chatted,) = llm.chat([said(*cases[1][0])], params, progress=False)
         assert bits_of(chatted)[0] == bits(answers[1]["choices"][0])
+        (chatted,) = llm.chat([said(*cases[3][0])], params, mm_processor_kwargs=cases[3][1], progress=False)
+        assert bits_of(chatted)[0] == bits(answers[3]["choices"][0])
         text = "<|start|>user\n<|vision_start|><|video_pad|><|vision_end|>What happens?<|end|>\n<|start|>assistant\n"
         (result,) = llm.generate({"prompt": text, "multi_modal_data": {"video": PHONE}}, params, progress=False)
         assert bits_of(result)[0] == bits(answers[0]["choices"][0])

@@ -40,6 +40,15 @@ async def test_chat_gives_the_bits_of_a_server(seeing, checkpoint):
     assert bits_of(seeing.chat(as_objects, PARAMS, progress=False)[0]) == bits_of(results[0])
 
 
+def test_a_pil_part_keeps_its_bounds_and_a_closed_picture_is_refused(seeing):
+    part = {"type": "image_pil", "image_pil": LARGE, "max_pixels": 9000}
+    assert seeing.chat([said(part)], PARAMS, progress=False)[0].prompt_token_ids.count(258) == 6
+    with Image.open(io.BytesIO(file_of(SMALL))) as closed:
+        pass
+    with pytest.raises(InvalidRequestError, match="was closed"):
+        seeing.generate({"prompt": PROMPT, "multi_modal_data": {"image": closed}})
+
+
 def test_every_form_of_an_image_gives_one_answer_in_any_batch(seeing):
     forms = (
         LARGE,

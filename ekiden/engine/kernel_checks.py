@@ -83,7 +83,7 @@ def _differing_forms(runner: Runner, model: Model, shapes: StepShapes, kind: Att
         raise no_invariant_form("attention")
     by_split = [(chunk, _SPLIT) for chunk in _SPLIT_CHUNKS]
     differing = [] if all(same_bits(attend(*trial), expected) for trial in by_split) else [_SPLIT]
-    trials = (count,), (_TILED_CHUNK,), *(() if differing else by_split)
+    trials = (count,), (_TILED_CHUNK,), *(() if differing else (*by_split, (count, _SPLIT)))
     if not all(same_bits(attend(*trial, _HOPPER), expected) for trial in trials):
         differing.append(_HOPPER)
     table[:] = SPARE_BLOCK

@@ -81,7 +81,7 @@ def attend_triton(
         rows = TILE_ROWS if split <= FEW_TOKENS else max(PART_ROWS, triton.next_power_of_2(shape.group))
         # A CUDA graph fixes the grid before the parts are known. Programs loop if there are more.
         grid = kv_programs, max(3 * split, min(32 * split, 256))
-        if rows == PART_ROWS and metadata.hopper_forms and split_hopper.suits(queries, shape):
+        if rows == PART_ROWS and metadata.hopper_forms and split_hopper.suits(queries, pages, shape, split):
             split_hopper.attend_parts(queries, pages, places.block_table, metadata, shape, grid)
         else:
             _attend_parts[grid](

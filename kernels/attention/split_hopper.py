@@ -1,7 +1,7 @@
 """Split-KV decode attention for Hopper, in Gluon. It has the arithmetic of paged.py, and so its bits.
 
-A program is one warp. It refills a stage of keys or values as soon as it has read that, so one stage keeps a copy in
-flight and many programs fit an SM. FP8 becomes float16 in registers, where Triton's form goes through shared memory.
+A program is one warp, with room for a page of keys and one of values. It refills each as soon as it has read it, and
+many programs fit an SM. FP8 becomes float16 in registers, where Triton's form goes through shared memory.
 """
 
 import torch
@@ -19,13 +19,15 @@ from ekiden.kernels.launch import await_inputs, copy_to_shared, is_hopper, launc
 _ROWS = gl.constexpr(PART_ROWS)
 _MMA = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [1, 1], [16, 8]))
 _LEFT, _RIGHT = (gl.constexpr(gl.DotOperandLayout(side, _MMA.value, 2)) for side in (0, 1))
-STAGES = 1
+# With fewer tokens the GPU waits on latency, which the Triton form hides better, unless it must widen FP8.
+_LEAST_TOKENS = 64
 
 
-def suits(queries: torch.Tensor, shape: Shape) -> bool:
-    """Whether this kernel can do it. Wider heads would not fit a warp's registers."""
+def suits(queries: torch.Tensor, pages: KVPages, shape: Shape, tokens: int) -> bool:
+    """Whether this kernel should do it. Wider heads would not fit a warp's registers."""
     fits = shape.page == PAGE_TOKENS and shape.head_dim in (64, 128) and shape.group <= PART_ROWS
-    return fits and queries.itemsize == 2 and is_hopper(queries.device)
+    pays = pages.keys.itemsize == 1 or tokens >= _LEAST_TOKENS
+    return fits and pays and queries.itemsize == 2 and is_hopper(queries.device)
 
 
 def attend_parts(
@@ -37,7 +39,7 @@ def attend_parts(
     grid: tuple[int, int],
 ) -> None:
     _attend_parts_on_hopper[grid](
-        queries, *pages, block_table, metadata.parts, metadata.first_parts, metadata.partials, shape, STAGES,
+        queries, *pages, block_table, metadata.parts, metadata.first_parts, metadata.partials, shape,
         num_warps=1, **launch_options(queries.device),
     )  # fmt: skip
 
@@ -52,23 +54,21 @@ def _attend_parts_on_hopper(
     first_parts: gl.tensor,
     partials: gl.tensor,
     SHAPE: gl.constexpr,
-    STAGES: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
     """A program takes one KV head of a part's tokens through one segment at a time."""
     kv_head, first_value = own_values(SHAPE)
-    keys = _make_stream(keys + kv_head * SHAPE.head_stride, SHAPE.head_dim, STAGES, SHAPE)
-    values = _make_stream(values + kv_head * SHAPE.head_stride + first_value, SHAPE.value_dim, STAGES, SHAPE)
+    keys = _make_stream(keys + kv_head * SHAPE.head_stride, SHAPE.head_dim, SHAPE)
+    values = _make_stream(values + kv_head * SHAPE.head_stride + first_value, SHAPE.value_dim, SHAPE)
     in_memory: gl.constexpr = gl.BlockedLayout([1, SHAPE.value_dim // 4], [8, 4], [1, 1], [1, 0])
     count = gl.load(parts)
     await_inputs(OVERLAP)
 
     for index in range(gl.program_id(1), count, gl.num_programs(1)):
         token, position, tokens, segment, blocks, start, end = read_part(parts, index, first_parts, block_table, SHAPE)
-        for ahead in gl.static_range(STAGES):
-            block = _block_at(blocks, start // PAGE + ahead, end)
-            _fetch(keys, block, start // PAGE + ahead, end, SHAPE)
-            _fetch(values, block, start // PAGE + ahead, end, SHAPE)
+        block = _block_at(blocks, start // PAGE, end)
+        _fetch(keys, block, start // PAGE, end, SHAPE)
+        _fetch(values, block, start // PAGE, end, SHAPE)
         own_token, head = _rows(_LEFT, SHAPE)
         offsets = ((token + own_token) * SHAPE.heads + head)[:, None] * SHAPE.head_dim
         lane = gl.arange(0, SHAPE.head_dim, gl.SliceLayout(0, _LEFT))[None, :]
@@ -100,8 +100,7 @@ def _attend_segment(
     end: gl.tensor,
     SHAPE: gl.constexpr,
 ) -> gl.tuple:
-    """The online softmax over the positions from `start` to `end`, whose first pages are on their way."""
-    stages: gl.constexpr = keys[0].shape[0]
+    """The online softmax over the positions from `start` to `end`, whose first page is on its way."""
     is_fp8: gl.constexpr = keys[0].dtype.is_fp8()
     if is_fp8 and query.dtype.is_bf16():
         query = query.to(gl.float16)
@@ -109,22 +108,22 @@ def _attend_segment(
     row_max = gl.full_like(positions, NO_MAXIMUM, dtype=gl.float32)
     row_sum = gl.zeros_like(row_max)
     for page in range(start // PAGE, gl.cdiv(end, PAGE)):
-        following = _block_at(blocks, page + stages, end)
-        async_copy.wait_group(2 * stages - 1)
-        page_keys = keys[0].index(page % stages).permute([1, 0]).load(_RIGHT).to(query.dtype)
+        following = _block_at(blocks, page + 1, end)
+        async_copy.wait_group(1)
+        page_keys = keys[0].permute([1, 0]).load(_RIGHT).to(query.dtype)
         scores = mma_v2(query, page_keys, gl.full([_ROWS, PAGE], 0, gl.float32, _MMA))
-        _fetch(keys, following, page + stages, end, SHAPE)
+        _fetch(keys, following, page + 1, end, SHAPE)
         scores = mask_scores(scores, positions - page * PAGE, SHAPE)
         weights, decay, row_max = weigh(scores, gl.max(scores, axis=1), row_max, SHAPE)
         row_sum = gl.fma(row_sum, decay, gl.sum(weights, axis=1))
-        async_copy.wait_group(2 * stages - 1)
+        async_copy.wait_group(1)
         if is_fp8:
-            page_values = values[0].index(page % stages).load(_by_runs(SHAPE.value_dim)).to(query.dtype)
+            page_values = values[0].load(_by_runs(SHAPE.value_dim)).to(query.dtype)
             page_values = gl.convert_layout(_transposed_within_rows(page_values, 8), _RIGHT, assert_trivial=True)
         else:
-            page_values = values[0].index(page % stages).load(_RIGHT)
+            page_values = values[0].load(_RIGHT)
         acc = mma_v2(gl.convert_layout(weights.to(query.dtype), _LEFT), page_values, acc * decay[:, None])
-        _fetch(values, following, page + stages, end, SHAPE)
+        _fetch(values, following, page + 1, end, SHAPE)
     if is_fp8:
         acc = _transposed_within_rows(acc, SHAPE.value_dim // 8)
     return acc, row_max, row_sum
@@ -153,15 +152,15 @@ def _transposed_within_rows(x: gl.tensor, RUNS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _make_stream(pool: gl.tensor, WIDTH: gl.constexpr, STAGES: gl.constexpr, SHAPE: gl.constexpr) -> gl.tuple:
-    """Allocate the stages for some lanes of a pool's pages. Returns those, the pool, and a page's slots and offsets."""
+def _make_stream(pool: gl.tensor, WIDTH: gl.constexpr, SHAPE: gl.constexpr) -> gl.tuple:
+    """Allocate room for some lanes of a pool's page. Returns that, the pool, and a page's slots and offsets."""
     each: gl.constexpr = 128 // pool.dtype.element_ty.primitive_bitwidth  # A thread copies 16 bytes at a time.
     across: gl.constexpr = WIDTH // each
     layout: gl.constexpr = gl.BlockedLayout([1, each], [32 // across, across], [1, 1], [1, 0])
     shared: gl.constexpr = gl.SwizzledSharedLayout(each, max(1, 8 // across), min(8, across), [1, 0])
     slot = gl.arange(0, PAGE, gl.SliceLayout(1, layout))[:, None]
     offsets = slot * SHAPE.head_dim + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
-    return gl.allocate_shared_memory(pool.dtype.element_ty, [STAGES, PAGE, WIDTH], shared), pool, slot, offsets
+    return gl.allocate_shared_memory(pool.dtype.element_ty, [PAGE, WIDTH], shared), pool, slot, offsets
 
 
 @gluon.jit
@@ -172,8 +171,8 @@ def _block_at(blocks: gl.tensor, page: gl.tensor, end: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _fetch(stream: gl.tuple, block: gl.tensor, page: gl.tensor, end: gl.tensor, SHAPE: gl.constexpr) -> None:
     """Start the copy of a page's tokens before `end`, as a group of its own. The others become zeros."""
-    stages, pool, slot, offsets = stream
+    room, pool, slot, offsets = stream
     if page * PAGE < end:
         pointers = pool + block.to(gl.int64) * SHAPE.block_stride + offsets
-        copy_to_shared(stages.index(page % stages.shape[0]), pointers, slot < end - page * PAGE)
+        copy_to_shared(room, pointers, slot < end - page * PAGE)
     async_copy.commit_group()

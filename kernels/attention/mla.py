@@ -20,7 +20,6 @@ from ekiden.kernels.attention.softmax import PART, SEGMENT, Shape, empty_state, 
 from ekiden.kernels.launch import await_inputs, has_hoppers_shared_memory, launch_options
 
 _FEW_ROWS = 16
-OPAQUE = True
 
 
 class _Tile(NamedTuple):
@@ -82,7 +81,7 @@ def mla_attention_triton(
         latent, rotary = latent.half(), rotary.half()
     shape = Shape(
         places.block_table.stride(0), pages.latents.stride(0), places.page_size, heads, heads, width,
-        triton.next_power_of_2(width), math.log2(math.e) * queries.scale, on_gpu=out.is_cuda and OPAQUE,
+        triton.next_power_of_2(width), math.log2(math.e) * queries.scale, on_gpu=out.is_cuda,
     )  # fmt: skip
     top_k, split = 0 if selection is None else selection.shape[1], len(metadata.first_parts)
     last_keys = places.positions.clamp(max=top_k - 1) if top_k else places.positions
@@ -93,7 +92,7 @@ def mla_attention_triton(
         tokens = max(1, item_tokens // 2) if is_roomy and not top_k else 1
         rows = (
             TILE_ROWS
-            if is_roomy and (tokens * heads > 32 or (pages.latents.itemsize == 1 and not OPAQUE))
+            if is_roomy and tokens * heads > 32
             else _FEW_ROWS
         )
         tile = _Tile(

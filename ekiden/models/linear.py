@@ -17,6 +17,7 @@ from ekiden.kernels.gemm.matmul import (
     matmul_by_head,
     matmul_slices,
     pack,
+    rows_worth_trying,
 )
 from ekiden.kernels.gemm.quantized import Matrix, Quantized, activations_of, split_columns
 from ekiden.kernels.gemm.tiles import HEIGHTS
@@ -84,7 +85,7 @@ class Linear:
 
         form = pin_form(self.kernel, run, HEIGHTS, x := sample_rows(weight.shape, dtype, weight.device))
         check_accuracy(self.kernel, weight, x, run(x, form)[0], gating)
-        candidates = row_counts if has_gpu_library(weight, dtype) else ()
+        candidates = rows_worth_trying(weight, dtype, row_counts)
         agreed = library_rows(lambda x, library: run(x, form, library), weight, dtype, candidates)
         return Forms(form, agreed), form is None and len(agreed) == len(candidates)
 

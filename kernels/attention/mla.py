@@ -90,11 +90,7 @@ def mla_attention_triton(
     def launch(work: torch.Tensor, items: int, item_tokens: int, is_split: bool) -> None:
         """Take the parts or the tiles. Tokens share keys unless each has its own selection."""
         tokens = max(1, item_tokens // 2) if is_roomy and not top_k else 1
-        rows = (
-            TILE_ROWS
-            if is_roomy and tokens * heads > 32
-            else _FEW_ROWS
-        )
+        rows = TILE_ROWS if is_roomy and tokens * heads > 32 else _FEW_ROWS
         tile = _Tile(
             rows, tokens, triton.cdiv(heads, rows), places.page_size if is_roomy else 64 // out.itemsize,
             rotary.shape[2], max(16, triton.next_power_of_2(rotary.shape[2])), top_k,

@@ -23,6 +23,8 @@ _FIXED_ROWS = (16,)
 # Without split-K, cuBLASLt can take several times as long as the kernel on fewer columns.
 _LEAST_LIBRARY_COLUMNS = 128
 _LEAST_CUDA_FOR_BLOCKS = 12, 9
+# With block scales split-K cannot be forbidden, and cuBLASLt takes it for up to about half as many outputs.
+_LEAST_OUTPUTS_FOR_BLOCKS = 2**18
 
 
 def matmul(
@@ -109,6 +111,13 @@ def has_gpu_library(weight: Matrix, dtype: torch.dtype) -> bool:
     cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
     by_block = weight.block_scales is not None and cuda >= _LEAST_CUDA_FOR_BLOCKS
     return is_aligned and (by_row or by_block) and is_hopper(weight.device) and dtype is torch.bfloat16
+
+
+def rows_worth_trying(weight: Matrix, dtype: torch.dtype, row_counts: range) -> list[int]:
+    """The row counts at which a library should have the kernel's bits on a GPU."""
+    has_blocks = isinstance(weight, Quantized) and weight.block_scales is not None
+    counts = row_counts if has_gpu_library(weight, dtype) else ()
+    return [rows for rows in counts if rows * weight.shape[0] >= has_blocks * _LEAST_OUTPUTS_FOR_BLOCKS]
 
 
 def library_rows(

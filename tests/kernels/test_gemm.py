@@ -248,11 +248,14 @@ def test_on_a_gpu_pytorchs_fp8_gemm_has_the_kernels_bits(device, shape):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(6144, 4096), (24576, 4096), (4096, 12288), (1536, 7168), (128, 7168), (384, 512)])
+@pytest.mark.parametrize(
+    "shape",
+    [(6144, 4096), (24576, 4096), (4096, 12288), (1536, 7168), (128, 7168), (1280, 8192), (2048, 16384), (384, 512)],
+)
 def test_on_a_gpu_so_has_its_gemm_with_block_scales(device, shape):
     layer, counts = Linear(random_blocks(*shape, device)), range(80, 4097, 16)
     assert not choose_forms([layer], torch.bfloat16, counts)
-    assert set(layer.forms.library_rows) == set(counts)
+    assert set(layer.forms.library_rows) == {rows for rows in counts if rows * shape[0] >= 2**18}
 
 
 @pytest.mark.gpu

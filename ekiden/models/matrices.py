@@ -1,7 +1,7 @@
 """Takes a layer's matrix from a checkpoint's tensors, in whatever format those have."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -20,6 +20,7 @@ _FP8_TYPE, _BYTES, _WORDS = ("F8_E4M3",), ("U8",), ("I32",)
 _GROUP_SCALES = {"nvfp4": (FP8, _FP8_TYPE), "mxfp4": (torch.uint8, _BYTES)}
 _INT4_GROUPS = 32, 128  # The least and the most columns that share a scale in memory.
 _SYMMETRIC_ZERO_POINT = 8
+_DAMAGED_POWER = 127 + 40  # As E8M0, a scale of 2^40. Its NaN is 255.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # Where a word has each of its eight rows.
 # Each part with its type in memory, by its field of `Quantized`.
 _Parts = dict[str, tuple[Part, torch.dtype]]
@@ -172,9 +173,12 @@ def _parts(quant: Format, encoding: Encoding, name: str, shard: Shard) -> _Parts
             )
             for key, unit, kind in ((codes, 2, _BYTES), (scale, group, types))
         )
+        if encoding.kind == "mxfp4":
+            scales = _refusing(scales, lambda powers: powers.view(torch.uint8) >= _DAMAGED_POWER)
         parts = {"codes": (packed, torch.uint8), "group_scales": (scales, dtype)}
         if quant.tensor_scale:
-            parts["row_scales"] = _per_tensor(f"{name}.{quant.tensor_scale}", kept_rows), torch.float32
+            whole = _per_tensor(f"{name}.{quant.tensor_scale}", kept_rows)
+            parts["row_scales"] = _refusing(whole, lambda scale: (scale == 0) & encoding.divides), torch.float32
         return parts
 
     parts = {"codes": (Part(shard.kept_shape, {codes: Expected(shard.shape, _FP8_TYPE)}, shard.cut), FP8)}
@@ -194,6 +198,19 @@ def _parts(quant: Format, encoding: Encoding, name: str, shard: Shard) -> _Parts
         lambda all: shard.cut(all.view(blocks), FP8_BLOCK, FP8_BLOCK),
     )
     return parts | {"group_scales": (scales, torch.float32)}
+
+
+def _refusing(scales: Part, is_damaged: Callable[[torch.Tensor], torch.Tensor]) -> Part:
+    """Have a part refuse scales that look finite, but whose weights would not be."""
+
+    def make(stored: torch.Tensor) -> torch.Tensor:
+        if is_damaged(stored).any():
+            raise StartupError(
+                f"{next(iter(scales.sources))} holds a scale whose weights are far too large or not finite"
+            )
+        return scales.make(stored)
+
+    return scales._replace(make=make)
 
 
 def _per_tensor(name: str, rows: int) -> Part:

@@ -188,7 +188,11 @@ def _fp8(config: Mapping[str, Any]) -> Formats:
 
 def _awq(config: Mapping[str, Any]) -> Formats:
     config = {key: value for key, value in config.items() if value is not None}
-    bits, group, version = config.get("bits", 4), max(0, config.get("group_size", 128)), config.get("version", "gemm")
+    bits, group, version = (
+        config.get("bits", 4),
+        max(0, int(config.get("group_size", 128))),
+        config.get("version", "gemm"),
+    )
     if bits != 4 or version.lower() != "gemm" or group % 32:
         raise _UnsupportedError(f"AWQ's {version} with {bits} bits in groups of {group}")
     quant = Format(Encoding("int4", group), "qweight", "scales", zero_point="qzeros" * config.get("zero_point", True))

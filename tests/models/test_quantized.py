@@ -47,6 +47,18 @@ def written(checkpoint, tmp_path_factory):
     return {preset: write_with_library(checkpoint("qwen2-wide"), root / preset, preset) for preset in SCHEMES}
 
 
+@pytest.mark.parametrize(
+    ("preset", "part", "byte"),
+    [("MXFP4A16", "weight_scale", 255), ("MXFP4A16", "weight_scale", 200), ("NVFP4", "weight_global_scale", 0)],
+)
+def test_a_scale_that_makes_no_finite_weights_is_refused_by_name(written, tmp_path, preset, part, byte):
+    tensors, name = load_file(written[preset] / "model.safetensors"), f"model.layers.1.mlp.down_proj.{part}"
+    tensors[name].view(torch.uint8).view(-1)[:4] = byte
+    damaged = rewrite(written[preset], tmp_path / "model", tensors, read_config(written[preset])["quantization_config"])
+    with pytest.raises(StartupError, match=f"{name} holds a scale"):
+        unpacked_matrices(damaged)
+
+
 @pytest.mark.parametrize("preset", SCHEMES)
 @pytest.mark.parametrize("ranks", [Ranks(), Ranks(1, 2)], ids=["whole", "shard"])
 def test_unpacking_equals_the_librarys_bit_for_bit(written, preset, ranks):

@@ -223,6 +223,7 @@ def test_the_user_chooses_the_detail_over_every_front_end(seeing):
         tokens(file, max_pixels=2**40),
     )
     assert [ids.count(258) for ids in counts] == [400, 256, 81, 81, 400]
+    assert tokens(link(url) | {"detail": "low"}) == counts[1]
     assert tokens(link(url) | {"max_pixels": 10**5}, max_pixels=2 * 10**5) == bounded
     assert tokens(low | {"image_url": {"url": url, "max_pixels": 10**5}}) == bounded
     assert refusal(seeing, said(low | {"resized_width": 64}))["param"] == "messages.0.content.0.resized_width"

@@ -118,12 +118,17 @@ class Part(_Bounded):
     refusal: str | None = None
     image_url: _Url = None
     video_url: _Url = None
+    detail: DetailLevel = "auto"  # Where the Responses API has it.
 
     def read(self, place: str) -> str | ImageSource:
         content = required(getattr(self, self.type), place := f"{place}.{self.type}")
         if isinstance(content, str):
             return content
-        detail = read_level(content.detail).within(content.bounds).within(self.bounds)
+        detail = (
+            read_level(self.detail if content.detail == "auto" else content.detail)
+            .within(content.bounds)
+            .within(self.bounds)
+        )
         return ImageSource(place, content.url, detail, "video" if self.type == "video_url" else "image")
 
 

@@ -314,10 +314,13 @@ def _fold_parts(
     state = with_sinks(empty_state(TILE_HEADS, SHAPE.padded_dim), sinks, head, SHAPE)
     # Four at a time, so that their loads overlap. Folding an empty segment changes nothing.
     for base in range(0, segments, 4):
+        loaded: tl.tuple = ()
         for step in tl.static_range(4):
             part = partials + ((first + base + step) * SHAPE.heads + head) * (SHAPE.head_dim + 4)
             present = tl.full(head.shape, base + step, tl.int32) < segments
             acc = tl.load(part[:, None] + lane[None, :], mask & present[:, None], other=0.0)
             row_max = tl.load(part + SHAPE.head_dim, head_mask & present, other=NO_MAXIMUM)
-            state = fold(state, (acc, row_max, tl.load(part + SHAPE.head_dim + 1, head_mask & present, other=0.0)))
+            loaded += ((acc, row_max, tl.load(part + SHAPE.head_dim + 1, head_mask & present, other=0.0)),)
+        for step in tl.static_range(4):
+            state = fold(state, loaded[step])
     tl.store(out + (token * SHAPE.heads + head)[:, None] * SHAPE.head_dim + lane[None, :], finish(state), mask)

@@ -12,7 +12,7 @@ import triton.language as tl
 from ekiden.kernels.launch import await_inputs, launch_options
 from ekiden.kernels.ssm.runs import load_run
 
-# The scan loads the inputs of so many tokens at once, as each load would otherwise wait for memory alone.
+# The scan takes so many tokens at a time, and loads their inputs while it computes those before.
 SCAN_TOKENS = 4
 
 
@@ -31,6 +31,16 @@ class SsmParams(NamedTuple):
     D: torch.Tensor
     dt_min: float
     dt_max: float
+
+
+class _Strides(NamedTuple):
+    """From a token's inputs and output to the next one's, and from its B to its C; and the width of those."""
+
+    xBC: int
+    dt: int
+    out: int
+    to_C: int
+    d_state: int
 
 
 def scan(
@@ -84,8 +94,9 @@ def scan_triton(
 ) -> torch.Tensor:
     (_, _, slice_heads, head_dim, d_state), heads = ssm_states.shape, dt.shape[1]
     out, groups = xBC.new_empty(len(xBC), heads * head_dim), (xBC.shape[1] - heads * head_dim) // (2 * d_state)
+    strides = _Strides(xBC.shape[1], dt.stride(0), out.shape[1], groups * d_state, d_state)
     _scan[triton.cdiv(head_dim, 64), heads, len(metadata)](
-        xBC, dt, ssm_states, metadata, out, *ssm, dt.stride(0), *ssm_states.stride()[:2], slice_heads, heads, groups,
+        xBC, dt, ssm_states, metadata, out, *ssm, strides, *ssm_states.stride()[:2], slice_heads, heads, groups,
         head_dim, d_state, 64, 32, tokens, num_warps=8, **launch_options(out.device),
     )  # fmt: skip
     return out
@@ -103,7 +114,7 @@ def _scan(
     D: tl.tensor,
     dt_min: float,
     dt_max: float,
-    DT_STRIDE: tl.constexpr,
+    STRIDES: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
     SLICE_STRIDE: tl.constexpr,
     SLICE_HEADS: tl.constexpr,
@@ -126,28 +137,68 @@ def _scan(
     first, count, live_slot, snapshot, snapshot_after, kept = load_run(metadata, tl.program_id(2))
     if count == 0:
         return
-    width: tl.constexpr = HEADS * HEAD_DIM + 2 * GROUPS * D_STATE
-    xBC, dt, out = xBC + first * width, dt + first * DT_STRIDE + head, out + first * (HEADS * HEAD_DIM) + channel
+    xBC, dt, out = xBC + first * STRIDES.xBC, dt + first * STRIDES.dt + head, out + first * STRIDES.out + channel
+    pointers = xBC + channel, dt, xBC + B_start, out
     state, index = _load_strips(state_rows + live_slot * SLOT_STRIDE, in_head, D_STATE, STRIP), 0
     while index < count:
         end = tl.where(index < snapshot_after, snapshot_after, tl.where(index < kept, kept, count))
         for size in tl.static_range(TOKENS, 0, 1 - TOKENS if TOKENS > 1 else -1):  # That many at a time, then singly.
-            while index + size <= end:
-                inputs: tl.tuple = ()
-                for offset in tl.static_range(size):
-                    row = xBC + (index + offset) * width
-                    x, raw_dt = tl.load(row + channel, in_head, other=0.0), tl.load(dt + (index + offset) * DT_STRIDE)
-                    B = _load_strips(row + B_start, True, D_STATE, STRIP)
-                    C = _load_strips(row + B_start + GROUPS * D_STATE, True, D_STATE, STRIP)
-                    inputs += ((x, raw_dt, B, C),)
-                for offset in tl.static_range(size):
-                    state, result = _advance(state, inputs[offset], params)
-                    tl.store(out + (index + offset) * (HEADS * HEAD_DIM), result, in_head)
-                index += size
+            if index + size <= end:
+                state = _scan_groups(state, pointers, in_head, index, end, params, STRIDES, size)
+                index = end - (end - index) % size
         if end == snapshot_after:
             _store_strips(state_rows + snapshot * SLOT_STRIDE, state, in_head, D_STATE)
         if end == kept:
             _store_strips(state_rows + live_slot * SLOT_STRIDE, state, in_head, D_STATE)
+
+
+@triton.jit
+def _scan_groups(
+    state: tl.tuple,
+    pointers: tl.tuple,
+    in_head: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    params: tl.tuple,
+    STRIDES: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> tl.tuple:
+    """Take the state past as many whole groups of tokens as end by `end`, and store their outputs.
+
+    The compiler loads B and C ahead. A head's own inputs are too narrow for that, so this does it.
+    """
+    strip: tl.constexpr = state[0].shape[1]
+    following, token = _load_own(pointers, in_head, start, end, STRIDES, TOKENS), tl.arange(0, TOKENS)[None, :]
+    for group in tl.range((end - start) // TOKENS, num_stages=3 if TOKENS > 1 else 1):
+        first, own = start + group * TOKENS, following
+        following = _load_own(pointers, in_head, first + TOKENS, end, STRIDES, TOKENS)
+        results = tl.zeros((in_head.shape[0], TOKENS), tl.float32)
+        for offset in tl.static_range(TOKENS):
+            row = pointers[2] + (first + offset) * STRIDES.xBC
+            B = _load_strips(row, True, STRIDES.d_state, strip)
+            C = _load_strips(row + STRIDES.to_C, True, STRIDES.d_state, strip)
+            state, result = _advance(state, own[offset] + (B, C), params)
+            results = tl.where(token == offset, result, results)
+        tl.store(pointers[3] + (first + token) * STRIDES.out, results, in_head)
+    return state
+
+
+@triton.jit
+def _load_own(
+    pointers: tl.tuple,
+    in_head: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    STRIDES: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> tl.tuple:
+    """Load the head's x and dt for a group of tokens. Past the end they are the last token's."""
+    own: tl.tuple = ()
+    for offset in tl.static_range(TOKENS):
+        token = tl.minimum(first + offset, end - 1)
+        x = tl.load(pointers[0] + token * STRIDES.xBC, in_head, other=0.0)
+        own += ((x, tl.load(pointers[1] + token * STRIDES.dt)),)
+    return own
 
 
 @triton.jit

@@ -30,7 +30,7 @@ from ekiden.kernels.attention.metadata import (
     tile_tokens,
 )
 from ekiden.kernels.attention.paged_torch import CpuAttentionMetadata
-from ekiden.kernels.launch import stage, stage_into
+from ekiden.kernels.launch import stage_into
 from ekiden.kernels.sampling.sample import Draws
 from ekiden.kernels.ssm.runs import RUN_FIELDS
 from ekiden.models.layers import AttentionKind, Batch, GroupBatch, ImageTokens
@@ -85,7 +85,10 @@ class Inputs:
         tokens = shapes.padded(shapes.max_step_tokens)
         largest = self._packing(BatchShape(tokens, tokens, 2 * tokens, tokens, images=True))
         words = len(largest.padding) + PART_FIELDS * len(self._partials)
-        self._buffer = torch.zeros(words, dtype=torch.int32, device=device)
+        # Behind the lists there may follow which of their words are positions, and the row of each.
+        self._buffer = torch.zeros(3 * words, dtype=torch.int32, device=device)
+        self._position_words, self._ones = self._buffer[:0], torch.ones(words, dtype=torch.int32, device=device)
+        self.can_advance = list(self._tables) == [0] and state.shard is None
         self._sample_sections = largest.sections  # The samples' lists come first, at the same place in every shape.
         self.later_samples = self._buffer[largest.sections["later samples"]]  # For each, how many more its row has.
 
@@ -98,9 +101,19 @@ class Inputs:
         self.graph_shapes = shapes.graph_shapes(self._tile_sizes[0], self._most_split, self._embeddings is not None)
 
     def load(
-        self, chunks: Chunks, samples: Ints, embedded: Sequence[tuple[int, int, int]] = (), follows_drafts: bool = False
+        self,
+        chunks: Chunks,
+        samples: Ints,
+        embedded: Sequence[tuple[int, int, int]] = (),
+        follows_drafts: bool = False,
+        advances: int = 0,
     ) -> Loaded:
-        """Queue the copy of a step's lists. `samples` has a count for each chunk, and the others are as in `Step`."""
+        """Queue the copy of a step's lists. `samples` has a count for each chunk, and the next two are as in `Step`.
+
+        If `can_advance`, the lists also serve after this many calls of `advance`.
+        """
+        if advances:  # The lists are those of the last positions. At earlier ones a part may be empty.
+            chunks = chunks._replace(starts=chunks.starts + advances)
         two_way = {chunk for chunk, _, _ in embedded} if self._format.two_way_tokens else ()
         order, num_split = self._order(chunks, two_way)
         ordered = chunks.take(order)
@@ -144,14 +157,21 @@ class Inputs:
         sequences, most_tiles = max(len(firsts), len(sampling)), len(lists.get(f"tiles {self._tile_sizes[0]}", ()))
         exact = BatchShape(len(rows), split, most_tiles, sequences, bool(embedded))
         graph = self.graph_shapes.holding(exact)
-        self._copy(shape := graph or exact._replace(tokens=self._shapes.padded(exact.tokens)), lists)
-        if follows_drafts:
-            self._move_back(shape, lists)
+        words = self._to_words(shape := graph or exact._replace(tokens=self._shapes.padded(exact.tokens)), lists)
+        if follows_drafts or advances:
+            self._copy_moved_back(words, self._list_position_words(shape, lists), advances, follows_drafts)
+        else:
+            stage_into(self._buffer[: len(words)], words)
         return Loaded(shape, first_tokens, graph is not None, lists["sample rows"], lists["sample positions"])
+
+    def advance(self) -> None:
+        """Move every loaded token on by one position."""
+        self._buffer.index_add_(0, self._position_words, self._ones[: len(self._position_words)])
 
     def load_padding(self, shape: BatchShape) -> None:
         """Load a batch that touches only the spare blocks."""
-        self._copy(shape, {})
+        padding = self._packing(shape).padding
+        stage_into(self._buffer[: len(padding)], padding)
 
     def batch(self, shape: BatchShape) -> Batch:
         """The loaded batch. On a GPU this reads nothing on the host, so a graph can capture it."""
@@ -264,7 +284,7 @@ class Inputs:
         words = [np.full(round_up(size, _ALIGNMENT), value, np.int32) for size, value in sizes_and_padding.values()]
         return _Packing(sections | {f"parts {widest}": slice(end - _ALIGNMENT, None)}, np.concatenate(words))
 
-    def _copy(self, shape: BatchShape, lists: Mapping[str, NDArray[Any]]) -> None:
+    def _to_words(self, shape: BatchShape, lists: Mapping[str, NDArray[Any]]) -> Ints:
         sections, padding = self._packing(shape)
         starts = [sections[name].start for name in lists]
         ends = [start + values.size for start, values in zip(starts, lists.values(), strict=True)]
@@ -272,10 +292,10 @@ class Inputs:
         words[: len(padding)] = padding
         for start, end, values in zip(starts, ends, lists.values(), strict=True):
             words[start:end] = values.ravel()
-        stage_into(self._buffer[: len(words)], words)
+        return words
 
-    def _move_back(self, shape: BatchShape, lists: Mapping[str, NDArray[Any]]) -> None:
-        """Subtract each row's rejected drafts from its positions in the buffer. A part may become empty."""
+    def _list_position_words(self, shape: BatchShape, lists: Mapping[str, NDArray[Any]]) -> Ints:
+        """The indexes of the words that are positions, and below them the row of each."""
         sections = self._packing(shape).sections
         rows = {"positions": lists["rows"], "sample positions": lists["sample rows"]}
         if "mrope" in lists:
@@ -285,8 +305,17 @@ class Inputs:
             if name.startswith(("parts", "tiles")):  # Both have a row and a position as their second and third field.
                 items = np.arange(name.startswith("parts"), len(work))
                 places.append((sections[name].start + items * work.shape[1] + 2, work[items, 1]))
-        words, owners = stage(np.concatenate(places, axis=1).astype(np.int32), self._buffer.device)
-        self._buffer.index_add_(0, words, self._state.rejected.index_select(0, owners), alpha=-1)
+        return np.concatenate(places, axis=1).astype(np.int32)
+
+    def _copy_moved_back(self, words: Ints, position_words: Ints, advances: int, by_rejected: bool) -> None:
+        """Copy the lists, less `advances` in each position, and less the drafts that its row has just rejected."""
+        words[position_words[0]] -= advances
+        copied = self._buffer[: len(words) + position_words.size]
+        stage_into(copied, np.concatenate([words, *position_words]))  # As one, since the GPU waits for each copy.
+        indexes, rows = copied[len(words) :].view(2, -1)
+        self._position_words = indexes.long()  # A copy, as PyTorch writes to no tensor that holds its own indexes.
+        if by_rejected:
+            self._buffer.index_add_(0, self._position_words, self._state.rejected.index_select(0, rows), alpha=-1)
 
 
 def _count_ahead(rows: Ints, is_image: NDArray[np.bool_]) -> NDArray[np.intp]:

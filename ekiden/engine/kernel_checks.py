@@ -81,10 +81,12 @@ def _differing_forms(runner: Runner, model: Model, shapes: StepShapes, kind: Att
     expected = attend(count)
     if not same_bits(attend(_TILED_CHUNK), expected):
         raise no_invariant_form("attention")
-    by_split = [(chunk, _SPLIT) for chunk in _SPLIT_CHUNKS]
-    differing = [] if all(same_bits(attend(*trial), expected) for trial in by_split) else [_SPLIT]
-    trials = (count,), (_TILED_CHUNK,), *(() if differing else (*by_split, (count, _SPLIT)))
-    if not all(same_bits(attend(*trial, _HOPPER), expected) for trial in trials):
+
+    def agrees(chunks: Iterable[int], *forms: str) -> bool:
+        return all(same_bits(attend(chunk, *forms), expected) for chunk in chunks)
+
+    differing = [] if agrees(_SPLIT_CHUNKS, _SPLIT) else [_SPLIT]
+    if not (agrees((count, _TILED_CHUNK), _HOPPER) and (differing or agrees((*_SPLIT_CHUNKS, count), _SPLIT, _HOPPER))):
         differing.append(_HOPPER)
     table[:] = SPARE_BLOCK
     runner.storage.zero(blocks, group_index)

@@ -118,7 +118,7 @@ def test_a_step_that_is_prepared_beside_drafts_has_the_bits_and_drafts_of_one_th
         llm = make_llm(target, draft=draft, draft_tokens=3)
         scheduler, inputs = llm._engine.scheduler, llm._engine.runner.inputs
         scheduler.limits = replace(scheduler.limits, drafts=scheduler.limits.drafts._replace(overlap=overlap))
-        inputs._move_back = moved_back = Mock(wraps=inputs._move_back)
+        inputs._copy_moved_back = moved_back = Mock(wraps=inputs._copy_moved_back)
         with drafts_made() as made:
             assert generate(llm, requests) == expected
         assert (moved_back.call_count > 10) is overlap

@@ -131,7 +131,7 @@ def test_streams_with_a_shared_prefix_are_brought_together_to_read_it_once(check
 
 
 @pytest.mark.parametrize("name", ["qwen3", "deepseek-v3"])
-def test_lists_that_are_moved_back_across_a_segments_border_give_the_same_attention(checkpoint, name):
+def test_lists_that_are_moved_back_and_on_across_a_segments_border_give_the_same_attention(checkpoint, name):
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     model = build_model(Checkpoint(str(checkpoint(name))), Weights(torch.float32))
     shapes = StepShapes(True, 640, max_requests=4, max_step_tokens=128, samples=True, eager=True, max_drafts=3)
@@ -140,17 +140,22 @@ def test_lists_that_are_moved_back_across_a_segments_border_give_the_same_attent
     storage.memory.view(torch.float32).normal_()
     inputs, (kind,) = Inputs(model, shapes, state, cache := model.view_cache(storage)), model.first_attention
     queries = torch.randn(128, kind.heads.queries, kind.heads.width, device=device)
-    starts, rejected, counts = np.array([[509, 511, 3, 0], [3, 2, 1, 3], [4, 2, 1, 70]], np.int32)
+    starts, rejected, counts = np.array([[509, 511, 3, 1], [3, 2, 1, 3], [4, 2, 1, 70]], np.int32)
     state.rejected[:4] = torch.from_numpy(rejected)
 
-    def attend(starts, follows_drafts):
-        loaded = inputs.load(Chunks(np.arange(4, dtype=np.int32), starts, counts), counts % 5, (), follows_drafts)
+    def attend(starts, follows_drafts, most_advances=0, advances=0):
+        chunks = Chunks(np.arange(4, dtype=np.int32), starts, counts)
+        loaded = inputs.load(chunks, counts % 5, (), follows_drafts, most_advances)
+        for _ in range(advances):
+            inputs.advance()
         batch = inputs.batch(loaded.shape)
         out = model.attend(kind, queries[: len(batch.rows)].clone(), batch, cache)[: counts.sum()]
         return out, batch.positions.clone(), inputs.draws(7).positions.clone()
 
     tolerance = 1e-6 * (device.type == "cpu")  # The interpreter's sums depend on a row's place.
-    torch.testing.assert_close(attend(starts + rejected, True), attend(starts, False), atol=tolerance, rtol=0)
+    expected = attend(starts, False)
+    torch.testing.assert_close(attend(starts + rejected, True), expected, atol=tolerance, rtol=0)
+    torch.testing.assert_close(attend(starts + rejected - 1, True, 3, 1), expected, atol=tolerance, rtol=0)
 
 
 def test_a_step_with_image_tokens_has_the_graph_of_one_without(inputs_of):

@@ -102,15 +102,19 @@ class HeadDrafter(_ModelDrafter):
         self.passes.add(self._draft, self._inputs.graph_shapes.streams, self._inputs.load_padding)
 
     def propose(self, chunks: Chunks, samples: Ints, follows_drafts: bool) -> None:
-        before_last = chunks.starts + chunks.counts - samples - 1
-        for depth in range(samples.max() - 1):
-            which = np.flatnonzero(samples > depth + 1)
-            ones = np.ones(len(which), np.int32)
+        before_last, drafts, loaded_until = chunks.starts + chunks.counts - samples - 1, samples - 1, 0
+        for depth in range(drafts.max()):
+            if depth == loaded_until:  # One load serves all the depths that have the same streams.
+                which = np.flatnonzero(drafts > depth)
+                loaded_until = int(drafts[which].min()) if self._stays or self._inputs.can_advance else depth + 1
+                first, advances = (0, 0) if self._stays else (depth, loaded_until - 1 - depth)
+                own = Chunks(chunks.rows[which], before_last[which] + first, np.ones(len(which), np.int32))
+                shape = self._inputs.load(own, own.counts, (), follows_drafts, advances).shape
+            elif not self._stays:
+                self._inputs.advance()
             if self._stays:
                 self._moved.fill_(depth)
-            starts = before_last[which] + (0 if self._stays else depth)
-            loaded = self._inputs.load(Chunks(chunks.rows[which], starts, ones), ones, (), follows_drafts)
-            self.passes.run(self._draft, loaded.shape)
+            self.passes.run(self._draft, shape)
 
     def follow(self, shape: BatchShape) -> None:
         self.passes.run(self._take_in, shape)

@@ -41,7 +41,7 @@ def ratios(name: str, result: dict) -> Iterator[tuple[str, float]]:
 def main() -> None:
     for name, result in report.load(report.RESULTS).items():
         for figure, ratio in ratios(name, result) if SHAPES[name].workloads else ():
-            print(f"{name:12}{figure:24}{ratio - 1:+.0%}")
+            print(f"{name:16}{figure:24}{ratio - 1:+.0%}")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ ROOT = Path(__file__).parents[1]
 
 def test_every_benchmark_can_be_imported():
     names = [path.stem for path in (ROOT / "benchmarks").glob("*.py")]
-    script = f"import sys, unittest.mock; sys.modules['gguf'] = unittest.mock.Mock(); import {', '.join(names)}"
+    absent = "import sys, unittest.mock; sys.modules['gguf'] = sys.modules['vllm'] = unittest.mock.Mock()"
+    script = f"{absent}; import {', '.join(names)}"
     subprocess.run([sys.executable, "-c", script], cwd=ROOT / "benchmarks", check=True)
 
 

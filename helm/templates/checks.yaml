@@ -16,6 +16,7 @@
     {{- end }}
   {{- end }}
 {{- end }}
+{{- if (.Values.encoder).hostCache }}{{ fail "encoder.hostCache is set, but only prefill and decode have a host cache" }}{{ end }}
 {{- with .Values.serviceAccount }}
   {{- if and .annotations (not .create) }}{{ fail "serviceAccount.annotations needs serviceAccount.create" }}{{ end }}
 {{- end }}

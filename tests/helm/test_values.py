@@ -39,6 +39,7 @@ def test_examples_pass_lint(helm, example):
         ({"decode": {"autoscaling": {"target": "70"}}}, "decode.autoscaling.target"),
         ({"decode": {"replicas": 9, "autoscaling": {"enabled": True}}}, "decode.replicas is the minimum"),
         ({"encoder": {"autoscaling": {"enabled": True}}}, "encoder.replicas is the minimum"),
+        ({"encoder": {"hostCache": "1GiB"}}, "only prefill and decode have a host cache"),
         ({"prefill": {"env": {"EKIDEN_DTYPE": "float16"}}}, "prefill.env has EKIDEN_DTYPE.*use dtype"),
         ({"env": {"EKIDEN_PORT": 80}}, "env has EKIDEN_PORT.*probes"),
         ({"env": {"SEED": 2**63 - 1}}, "env.SEED"),

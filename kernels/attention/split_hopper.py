@@ -13,7 +13,7 @@ from ekiden.kernels.attention.kv_cache import KVPages
 from ekiden.kernels.attention.metadata import PART_ROWS, GpuAttentionMetadata
 from ekiden.kernels.attention.page_ring import PAGE, PAGE_TOKENS
 from ekiden.kernels.attention.paged_hopper import mask_scores
-from ekiden.kernels.attention.softmax import NO_MAXIMUM, Shape, own_values, read_part, weigh
+from ekiden.kernels.attention.softmax import NO_MAXIMUM, Shape, read_part, weigh
 from ekiden.kernels.launch import await_inputs, copy_to_shared, is_hopper, launch_options
 
 _ROWS = gl.constexpr(PART_ROWS)
@@ -57,10 +57,10 @@ def _attend_parts_on_hopper(
     OVERLAP: gl.constexpr,
 ) -> None:
     """A program takes one KV head of a part's tokens through one segment at a time."""
-    kv_head, first_value = own_values(SHAPE)
-    keys = _make_stream(keys + kv_head * SHAPE.head_stride, SHAPE.head_dim, SHAPE)
-    values = _make_stream(values + kv_head * SHAPE.head_stride + first_value, SHAPE.value_dim, SHAPE)
-    in_memory: gl.constexpr = gl.BlockedLayout([1, SHAPE.value_dim // 4], [8, 4], [1, 1], [1, 0])
+    kv_head = gl.program_id(0)
+    keys = _make_stream(keys + kv_head * SHAPE.head_stride, SHAPE)
+    values = _make_stream(values + kv_head * SHAPE.head_stride, SHAPE)
+    in_memory: gl.constexpr = gl.BlockedLayout([1, SHAPE.head_dim // 4], [8, 4], [1, 1], [1, 0])
     count = gl.load(parts)
     await_inputs(OVERLAP)
 
@@ -80,11 +80,10 @@ def _attend_parts_on_hopper(
         is_real = own_token < tokens
         slot = gl.load(first_parts + token + own_token, is_real, other=0) + segment
         partial = (slot * SHAPE.heads + head) * (SHAPE.head_dim + 4)
-        if first_value == 0:
-            gl.store(partials + partial + SHAPE.head_dim, row_max, is_real)
-            gl.store(partials + partial + SHAPE.head_dim + 1, row_sum, is_real)
+        gl.store(partials + partial + SHAPE.head_dim, row_max, is_real)
+        gl.store(partials + partial + SHAPE.head_dim + 1, row_sum, is_real)
         by_row: gl.constexpr = gl.SliceLayout(1, in_memory)
-        value = first_value + gl.arange(0, SHAPE.value_dim, gl.SliceLayout(0, in_memory))[None, :]
+        value = gl.arange(0, SHAPE.head_dim, gl.SliceLayout(0, in_memory))[None, :]
         pointers = partials + gl.multiple_of(gl.convert_layout(partial, by_row), 4)[:, None] + value
         gl.store(pointers, gl.convert_layout(acc, in_memory), gl.convert_layout(is_real, by_row)[:, None])
 
@@ -104,7 +103,7 @@ def _attend_segment(
     is_fp8: gl.constexpr = keys[0].dtype.is_fp8()
     if is_fp8 and query.dtype.is_bf16():
         query = query.to(gl.float16)
-    acc = gl.full([_ROWS, SHAPE.value_dim], 0, gl.float32, _MMA)
+    acc = gl.full([_ROWS, SHAPE.head_dim], 0, gl.float32, _MMA)
     row_max = gl.full_like(positions, NO_MAXIMUM, dtype=gl.float32)
     row_sum = gl.zeros_like(row_max)
     for page in range(start // PAGE, gl.cdiv(end, PAGE)):
@@ -118,14 +117,14 @@ def _attend_segment(
         row_sum = gl.fma(row_sum, decay, gl.sum(weights, axis=1))
         async_copy.wait_group(1)
         if is_fp8:
-            page_values = values[0].load(_by_runs(SHAPE.value_dim)).to(query.dtype)
+            page_values = values[0].load(_by_runs(SHAPE.head_dim)).to(query.dtype)
             page_values = gl.convert_layout(_transposed_within_rows(page_values, 8), _RIGHT, assert_trivial=True)
         else:
             page_values = values[0].load(_RIGHT)
         acc = mma_v2(gl.convert_layout(weights.to(query.dtype), _LEFT), page_values, acc * decay[:, None])
         _fetch(values, following, page + 1, end, SHAPE)
     if is_fp8:
-        acc = _transposed_within_rows(acc, SHAPE.value_dim // 8)
+        acc = _transposed_within_rows(acc, SHAPE.head_dim // 8)
     return acc, row_max, row_sum
 
 
@@ -133,7 +132,7 @@ def _attend_segment(
 def _rows(LAYOUT: gl.constexpr, SHAPE: gl.constexpr) -> gl.tuple:
     """Each row's token within its part, and its head."""
     row = gl.arange(0, _ROWS, gl.SliceLayout(1, LAYOUT))
-    return row // SHAPE.group, own_values(SHAPE)[0] * SHAPE.group + row % SHAPE.group
+    return row // SHAPE.group, gl.program_id(0) * SHAPE.group + row % SHAPE.group
 
 
 @gluon.constexpr_function
@@ -152,15 +151,15 @@ def _transposed_within_rows(x: gl.tensor, RUNS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _make_stream(pool: gl.tensor, WIDTH: gl.constexpr, SHAPE: gl.constexpr) -> gl.tuple:
-    """Allocate room for some lanes of a pool's page. Returns that, the pool, and a page's slots and offsets."""
+def _make_stream(pool: gl.tensor, SHAPE: gl.constexpr) -> gl.tuple:
+    """Allocate room for a pool's page. Returns that, the pool, and a page's slots and offsets."""
     each: gl.constexpr = 128 // pool.dtype.element_ty.primitive_bitwidth  # A thread copies 16 bytes at a time.
-    across: gl.constexpr = WIDTH // each
+    across: gl.constexpr = SHAPE.head_dim // each
     layout: gl.constexpr = gl.BlockedLayout([1, each], [32 // across, across], [1, 1], [1, 0])
     shared: gl.constexpr = gl.SwizzledSharedLayout(each, max(1, 8 // across), min(8, across), [1, 0])
     slot = gl.arange(0, PAGE, gl.SliceLayout(1, layout))[:, None]
-    offsets = slot * SHAPE.head_dim + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
-    return gl.allocate_shared_memory(pool.dtype.element_ty, [PAGE, WIDTH], shared), pool, slot, offsets
+    offsets = slot * SHAPE.head_dim + gl.arange(0, SHAPE.head_dim, gl.SliceLayout(0, layout))[None, :]
+    return gl.allocate_shared_memory(pool.dtype.element_ty, [PAGE, SHAPE.head_dim], shared), pool, slot, offsets
 
 
 @gluon.jit

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from dataclasses import replace
 
 import httpx
 
@@ -26,6 +27,7 @@ from ekiden.worker.options import WorkerOptions
 from ekiden.worker.process import serving
 
 ACCESS = Access("a secret")
+POOL_BYTES = 32 * 2**20
 WEIGHTS = "one set of weights"  # For services that a test builds around an engine of its own.
 
 
@@ -85,11 +87,13 @@ async def joined(checkpoint, workers, expected=True, always_hand_off=True):
 
 
 def load_worker(service, model, **settings):
-    checkpoint, memory = Checkpoint(str(model)), "1900MiB" if service is EncoderService else "700MiB"
-    settings = EngineSettings(
-        **{"device": "cpu", "memory": memory, "max_step_tokens": 100, "max_requests": 8} | settings
-    )
+    """Unless its memory is given, its pool is small: filling one with zeros is much of a start."""
+    checkpoint = Checkpoint(str(model))
+    settings = EngineSettings(**{"device": "cpu", "max_step_tokens": 100, "max_requests": 8} | settings)
     ((_, plan, _),) = lay_out(checkpoint, settings, [service.role])
+    if settings.memory is None:
+        memory = plan.budget.memory_bytes - plan.budget.pool_bytes + POOL_BYTES
+        ((_, plan, _),) = lay_out(checkpoint, replace(settings, memory=memory), [service.role])
     return service.load(WorkerOptions(checkpoint, plan, {}))
 
 

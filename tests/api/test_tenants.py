@@ -26,7 +26,7 @@ def routes(cluster):
 
 @pytest.fixture(scope="module")
 def keyed(checkpoint, tmp_path_factory):
-    flags = "--memory", "1900MiB", "--max-step-tokens", 100, "--api-key", "alice", "--api-key", "bob"
+    flags = "--memory", "1700MiB", "--max-step-tokens", 100, "--api-key", "alice", "--api-key", "bob"
     with served(checkpoint("qwen3-vl"), tmp_path_factory.mktemp("keyed"), *flags) as cluster:
         cluster.http.headers.update(bearer("alice"))
         yield cluster

@@ -9,11 +9,10 @@ import triton
 
 from ekiden.cache.blocks import SPARE_BLOCK
 from ekiden.core.checkpoint import Checkpoint
-from ekiden.core.settings import EngineSettings
 from ekiden.encoder_service.graphs import EncoderGraphs
-from ekiden.encoder_service.plan import plan_encoder
 from ekiden.encoder_service.runner import EncoderRunner
 from ekiden.engine.time_slicer import TimeSlicer, make_slicer_rows
+from tests.plans import encoder_plan_for
 from tests.vision import SMALL_VISION_MODELS, VISION_MODELS, picture, prepare
 
 SIZES = (64, 64), (700, 500), (90, 410), (1, 1), (333, 333), (3000, 2), (1344, 1344), (224, 224), (640, 480)
@@ -28,7 +27,7 @@ def runner(request, checkpoint):
     name, device = request.param
     model = Checkpoint(str(checkpoint(name)))
     with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
-        yield EncoderRunner(model, plan_encoder(model, EngineSettings(device), neighbours=1))
+        yield EncoderRunner(model, encoder_plan_for(model, device))
 
 
 def graphs_for(runner, budgets, max_images=32, eager=False):

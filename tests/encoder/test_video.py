@@ -15,10 +15,8 @@ from ekiden import LLM, InvalidRequestError, SamplingParams
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
 from ekiden.core.images import Detail, Layout, expand_images
-from ekiden.core.settings import EngineSettings
 from ekiden.core.video_header import VideoHeader, read_video_header
 from ekiden.encoder_service.graphs import EncoderGraphs
-from ekiden.encoder_service.plan import plan_encoder
 from ekiden.encoder_service.runner import EncoderRunner
 from ekiden.models.registry import build_tower
 from ekiden.models.weights import Weights
@@ -30,6 +28,7 @@ from ekiden.router.inputs.image_files import ImageSource
 from ekiden.router.inputs.preparer import Preparer
 from tests.checkpoints import edit_checkpoint
 from tests.in_one_loop import running, until
+from tests.plans import encoder_plan_for
 from tests.servers import bits, bits_of
 from tests.vision import picture, prepare, said
 
@@ -144,7 +143,7 @@ def test_frames_and_sizes_are_those_of_the_processor(checkpoint, tmp_path, name,
 def test_tiles_and_pictures_keep_their_bits_in_any_batch(checkpoint, name, device):
     model = Checkpoint(str(checkpoint(name)))
     with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
-        runner = EncoderRunner(model, plan_encoder(model, EngineSettings(device), neighbours=1))
+        runner = EncoderRunner(model, encoder_plan_for(model, device))
         tiles = runner.prepare(PHONE, runner.tower.fit(read_video_header(PHONE)[0], Detail()), lambda: True)
         parts = [*tiles, prepare(runner.tower, picture(100, 70, 0))]
         alone = EncoderGraphs(runner.tower, [1], 1, eager=True).encode(parts)

@@ -18,7 +18,7 @@ def model(checkpoint, device):
 
 @pytest.fixture(scope="module")
 def settings(device):
-    return {"device": device, "memory": "1GiB" if device == "cpu" else "8GiB"}
+    return {"device": device, "memory": "700MiB" if device == "cpu" else "8GiB"}
 
 
 @pytest.fixture

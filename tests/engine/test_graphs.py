@@ -189,7 +189,7 @@ def test_padded_steps_in_tritons_interpreter_give_the_tokens_of_the_cpu_path(che
     plan = plan_for(
         path,
         device="cpu",
-        memory="900MiB",
+        memory="700MiB",
         draft=draft if name in ("ministral", "gemma4-assistant") else "auto",
         **limits,
     )

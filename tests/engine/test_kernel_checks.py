@@ -149,7 +149,7 @@ def test_a_kernel_with_no_invariant_form_is_refused(tiny, monkeypatch):
 
 
 def numerics_of(model, device, samples=True, **settings):
-    plan = plan_for(model, samples, device=device, memory="1GiB" if device == "cpu" else "3GiB", **settings)
+    plan = plan_for(model, samples, device=device, memory="700MiB" if device == "cpu" else "3GiB", **settings)
     engine = Engine(Checkpoint(str(model)), plan)
     engine.close()
     return engine.numerics

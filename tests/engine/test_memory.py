@@ -74,7 +74,8 @@ def test_shutting_down_returns_the_memory(model, settings, device):
         return torch.cuda.memory_allocated() if device == "cuda" else psutil.Process().memory_info().rss
 
     before = used()
-    with LLM(model, **settings) as llm:
+    large_pool = {"memory": "1GiB"} if device == "cpu" else {}
+    with LLM(model, **settings | large_pool) as llm:
         llm.generate(PROMPTS[0], progress=False)
         pool = llm._engine.plan.budget.pool_bytes
         assert used() - before > 0.9 * pool

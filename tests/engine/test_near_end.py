@@ -20,7 +20,9 @@ from tests.plans import plan_for
 def runner(checkpoint):
     """Of six sublayers, of which the fifth is the last to keep a cache."""
     model = checkpoint("nemotron-h")
-    with closing(Engine(Checkpoint(str(model)), plan_for(model, device="cpu", memory="1GiB", draft="none"))) as engine:
+    with closing(
+        Engine(Checkpoint(str(model)), plan_for(model, device="cpu", memory="700MiB", draft="none"))
+    ) as engine:
         assert (engine.runner._model.num_sublayers, engine.runner._model.last_mixer) == (6, 4)
         yield engine.runner
 

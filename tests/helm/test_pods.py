@@ -44,7 +44,8 @@ def node(helm, program, checkpoint, tmp_path_factory):
         "-f", EXAMPLES["cpu"], release="1.odd", model="/models/small", redis={"password": PASSWORD},
         apiKey=["another", KEY], maxModelLen=2048, maxImageTokens=400, env={"EKIDEN_MAX_REQUESTS": 4},
         monitoring={"serviceMonitor": True, "alerts": True, "dashboard": True},
-        **dict.fromkeys(ROLES, scaling) | {"router": scaling | {"handoff": "always"}},
+        router=scaling | {"handoff": "always"}, encoder=scaling | {"memory": "1900MiB"},
+        **dict.fromkeys(["prefill", "decode"], scaling | {"memory": "700MiB"}),
     )  # fmt: skip
     ips = (f"127.0.0.{number}" for number in range(2, 255))
     with node_for(objects, ips, checkpoint("qwen3-vl"), tmp_path_factory.mktemp("node")) as running:
@@ -182,7 +183,7 @@ def test_text_is_served_over_ipv6_and_tls_without_prefill(helm, program, tiny, t
         model="/models/small",
         device="cpu",
         prefill={"replicas": 0},
-        decode={"memory": "1Gi"},
+        decode={"memory": "700Mi"},
         tls={"gateway": {"enabled": True}, "workers": {"enabled": True}},
     )
     with node_for(objects, ["::1"] * 4, tiny, tmp_path) as node:

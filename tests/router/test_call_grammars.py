@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import cache, lru_cache
 
 import jsonschema
 import numpy as np
@@ -42,6 +43,10 @@ class Model:
         self.grammars, self.tokenizer = Grammars(checkpoint, VOCAB), Tokenizer(checkpoint)
         is_special = self.grammars.tokenizer.is_special_token
         self._by_id = {text: id_ for text, id_ in self.tokenizer.added_tokens.items() if is_special(id_)}
+        self._encode, self._compile = cache(self.tokenizer.encode_markup), lru_cache(4)(self.grammars.matcher)
+
+    def matcher(self, grammar):
+        return self._compile(grammar).deep_copy()
 
     def grammar(self, expected, structure=None):
         content = {"content": structure.to_lark()} if structure else {}
@@ -49,16 +54,15 @@ class Model:
 
     def spellings(self, text):
         """With its markup as tokens, and letter by letter."""
-        encode = self.tokenizer.encode_markup
-        return encode(text), [token for letter in text for token in encode(letter)]
+        return self._encode(text), [token for letter in text for token in self._encode(letter)]
 
     def can_write(self, grammar, text):
-        matchers = ((self.grammars.matcher(grammar), tokens) for tokens in self.spellings(text))
+        matchers = ((self.matcher(grammar), tokens) for tokens in self.spellings(text))
         return any(matcher.consume_tokens(tokens) and matcher.is_accepting() for matcher, tokens in matchers)
 
     def walk(self, grammar, seed, phrases):
         """A random answer that the grammar allows."""
-        matcher, rng, tokens = self.grammars.matcher(grammar), random.Random(seed), []
+        matcher, rng, tokens = self.matcher(grammar), random.Random(seed), []
         spellings = [spelling for phrase in phrases for spelling in self.spellings(phrase)]
         while True:
             assert len(tokens) < 20_000

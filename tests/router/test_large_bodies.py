@@ -179,10 +179,9 @@ async def test_both_gateways_take_a_large_body_and_its_files_are_freed_without_a
             httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}/v1/chat", timeout=120) as http,
             AsyncClient(f"127.0.0.1:{gateway.port}") as client,
         ):
+            gc.collect()
             gc.disable()
-            gc.freeze()  # So that looking for files is quick.
             stack.callback(gc.enable)
-            stack.callback(gc.unfreeze)
             await client.generate([{"role": "user", "parts": [{"image": file} for file in files]}], max_tokens=1)
             cut_short = {"n": 2, "max_tokens": 500, "logit_bias": {ord("a"): 100}, "stop": "a"}
             for fields in {"messages": [said(*files)], "max_tokens": 1}, {"messages": [said(small)]} | cut_short:

@@ -3,7 +3,6 @@ import shutil
 import pytest
 
 from tests.checkpoints import write_tokenizer
-from tests.servers import served
 
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -12,13 +11,14 @@ TEMPLATE = (
 
 
 @pytest.fixture(scope="session")
-def thinker(tiny, tmp_path_factory):
-    """A cluster whose model reasons until it draws token 258."""
-    folder = tmp_path_factory.mktemp("thinker")
-    write_tokenizer(shutil.copytree(tiny, folder / "model"), TEMPLATE, added=["</think>"])
+def thinking_model(tiny, tmp_path_factory):
+    """It reasons until it draws token 258."""
+    folder = shutil.copytree(tiny, tmp_path_factory.mktemp("thinker") / "model")
+    write_tokenizer(folder, TEMPLATE, added=["</think>"])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def thinker(shared_cluster, thinking_model):
     flags = "--max-step-tokens", 300, "--memory", "700MiB", "--served-model-name", "org/thinker"
-    with served(folder / "model", folder, *flags) as cluster:
-        yield cluster
-        cluster.assert_idle()
-        cluster.assert_no_fallback()
-        assert "Traceback" not in cluster.log.read_text()
+    return shared_cluster(thinking_model, *flags)

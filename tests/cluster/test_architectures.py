@@ -14,7 +14,7 @@ from tests.in_one_loop import running, until
 from tests.servers import bits, bits_in_process
 from tests.vision import SMALL_VISION_MODELS
 
-FIELDS = {"temperature": 0, "max_tokens": 30, "logprobs": 0, "n": 2}
+FIELDS = {"temperature": 0, "max_tokens": 20, "logprobs": 0, "n": 2}
 # The longer ones pass index_topk. Of the last, prefill computes exactly four blocks.
 PROMPTS = [random_prompt(length, seed=0) for length in (3, 110, 257)]
 _CONFIGS = SMALL_MODELS | {name: config for name, (config, _) in SMALL_VISION_MODELS.items()}

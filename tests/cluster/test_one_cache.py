@@ -20,7 +20,8 @@ from tests.in_one_loop import WEIGHTS, client_of, joined, until
 from tests.plans import memory_for, plan_for
 from tests.servers import bits, bits_in_process
 
-FIELDS = {"max_tokens": 70, "seed": 0, "logprobs": 1}
+# With its answer, a prompt of 250 tokens has 270: prefill completes three blocks, and decode the fourth.
+FIELDS = {"max_tokens": 20, "seed": 0, "logprobs": 1}
 SETTINGS = {"max_step_tokens": 100, "max_requests": 4}
 every_kind = pytest.mark.parametrize("name", ["qwen3", "mistral-window", "ministral", "nemotron-h"])
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -107,8 +108,8 @@ def start(checkpoint, device, undisturbed):
 @every_kind
 async def test_a_second_turn_computes_from_its_last_block_border_even_on_a_new_prefill_worker(start, name):
     async with start(name) as cluster:
-        history, computed = await cluster.turn(random_prompt(200, seed=0))
-        assert computed == 200
+        history, computed = await cluster.turn(random_prompt(250, seed=0))
+        assert computed == 250
         await cluster.swap(cluster.workers[0], cluster.make(PrefillService))
         assert (await cluster.turn(history + random_prompt(100, seed=1)))[1] == 370 - 256
         assert [cluster.total(name) for name in ("pulls", "pulled_tokens", "pulls_failed", "handoffs")] == [
@@ -122,7 +123,7 @@ async def test_a_second_turn_computes_from_its_last_block_border_even_on_a_new_p
 @every_kind
 async def test_conversations_come_back_from_the_host_cache_but_not_under_another_salt(start, name):
     async with start(name, blocks=10, host_cache=16 * 2**20) as cluster:
-        histories = [(await cluster.turn(random_prompt(200, seed)))[0] for seed in range(4)]
+        histories = [(await cluster.turn(random_prompt(250, seed)))[0] for seed in range(4)]
         for history in histories:
             assert (await cluster.turn(history + [1] * 100))[1] == 370 - 256
         assert (await cluster.turn(histories[0], cache_salt="another"))[1] == 270
@@ -136,7 +137,7 @@ async def test_a_decode_worker_pulls_from_the_host_cache_of_another(start, name)
     async with start(name, decodes=2, blocks=10, host_cache=16 * 2**20) as cluster:
         first, second = (cluster.router.fleet.decodes[worker.id] for worker in cluster.workers[1:])
         second.takes = lambda length=0: False
-        history, *_ = [(await cluster.turn(random_prompt(200, seed)))[0] for seed in range(4)]
+        history, *_ = [(await cluster.turn(random_prompt(250, seed)))[0] for seed in range(4)]
         first.takes = second.takes
         del second.takes
         assert (await cluster.turn([*history, 1]))[1] == 271 - 256
@@ -149,7 +150,7 @@ async def test_a_failed_pull_costs_a_recompute(start, monkeypatch, fault):
         _, holder, other = cluster.workers
         links, pool = cluster.router.fleet.decodes, holder.engine.scheduler.kv_cache.groups[0].pool
         links[other.id].takes = lambda length=0: False
-        history, _ = await cluster.turn(random_prompt(200, seed=0))
+        history, _ = await cluster.turn(random_prompt(250, seed=0))
         links[holder.id].takes = links[other.id].__dict__.pop("takes")
         read, match = Connection.read, holder.engine.scheduler.kv_cache.match
 
@@ -179,7 +180,7 @@ async def test_a_holder_with_no_more_than_a_waiting_request_had_is_pulled_from_o
         _, holder, other = cluster.workers
         links, scheduler = cluster.router.fleet.decodes, other.engine.scheduler
         links[other.id].takes = lambda length=0: False
-        history, _ = await cluster.turn(random_prompt(200, seed=0))
+        history, _ = await cluster.turn(random_prompt(250, seed=0))
         links[holder.id].takes = links[other.id].__dict__.pop("takes")
         await cluster.turn(history[:195] + [2] * 5)
         await until(lambda: not other.status().blocks["held"])

@@ -61,7 +61,7 @@ def test_a_missing_folder(tmp_path):
 
 def test_an_unsupported_model(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "bert"}')
-    assert "'bert'. Ekiden supports" in refusal(tmp_path)
+    assert "'bert'. Ekiden supports" in refusal(tmp_path, "--prefill", 0)
 
 
 @pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
@@ -73,7 +73,7 @@ def test_a_port_in_use(tiny, flag):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--memory", "100MiB"], "Raise --memory"),
+        (["--memory", "100MiB", "--prefill", 0], "Raise --memory"),
         (["--memory", "0.9"], "Lower --memory"),
         (["--redis", "localhost:6379"], "--redis must be a URL"),
         (["--redis", "redis://127.0.0.1?colour=red"], "--redis must be a URL"),
@@ -157,5 +157,5 @@ def test_a_file_that_cannot_be_downloaded_is_not_taken_for_absent(tiny, tmp_path
             absent.touch()
     with hub_that_answers(401, "Unauthorized") as environment:
         assert "for its model.safetensors the hub" in refusal(
-            "someone/model", HF_HUB_CACHE=str(tmp_path), **environment
+            "someone/model", "--prefill", 0, HF_HUB_CACHE=str(tmp_path), **environment
         )

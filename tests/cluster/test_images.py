@@ -20,11 +20,12 @@ from PIL import Image
 from ekiden.client import Client
 from ekiden.protos import inference_pb2 as api
 from ekiden.protos.inference_pb2_grpc import InferenceStub
+from tests.cli.test_commands import run
 from tests.servers import bits, ekiden, served, wait_for
 from tests.vision import data_url, file_of, link, picture, png_that_claims, said
 
 FIELDS = {"max_tokens": 8, "seed": 0}
-FLAGS = "--encoder", 2, "--max-step-tokens", 100
+FLAGS = "--encoder", 2, "--memory", "1700MiB", "--max-step-tokens", 100
 FILE = file_of(picture(200, 150, seed=0))
 BASE64 = base64.b64encode(FILE).decode()
 
@@ -247,9 +248,7 @@ def test_a_text_model_takes_no_image(cluster):
 
 
 def test_the_plan_is_what_the_workers_have(seeing, checkpoint):
-    plans = json.loads(
-        subprocess.check_output(ekiden("plan", checkpoint("qwen3-vl"), "--device=cpu", "--json", *FLAGS))
-    )
+    plans = json.loads(run("plan", checkpoint("qwen3-vl"), "--device=cpu", "--json", *FLAGS))
     for worker in seeing.workers():
         for size in "weights_bytes", "reserve_bytes", "pool_bytes", "embedding_pool_bytes":
             assert worker[size] == plans[worker["role"]][size]

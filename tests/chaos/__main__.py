@@ -66,7 +66,7 @@ def divide(total, parts):
 async def pause_after_a_kill(fleet, session, body):
     """The longest pause in one stream whose worker is killed, with nothing else going on."""
     router, times = fleet.having("router")[0], []
-    body = body | {"max_tokens": 600, "n": 1, "stop": [], "ignore_eos": True, "guided_regex": None}
+    body = body | {"max_tokens": 250, "n": 1, "stop": [], "ignore_eos": True, "guided_regex": None}
     expected, asking = await ask(session, router, body), asyncio.create_task(ask(session, router, body, times))
     await until(lambda: asyncio.sleep(0, times), 30, "the stream has begun")
     (pid,) = (worker["pid"] for worker in await fleet.workers() if worker["role"] == "decode" and worker["running"])

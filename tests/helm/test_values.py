@@ -104,7 +104,8 @@ def test_every_variable_is_one_that_its_command_reads(helm):
         revision="1.10", servedModelNames=["My model", "b"], chatTemplate=template,
         apiKey="a", maxModelLen=9, maxImageTokens=9, draft="org/head", draftTokens=3,
         router={"imageHosts": ["a.example.com", "b.example.com"]},
-        **{role: {"replicas": 1, "memory": "2Gi", "hostCache": "1Gi"} for role in WORKERS},
+        encoder={"replicas": 1, "memory": "2Gi"},
+        **{role: {"replicas": 1, "memory": "2Gi", "hostCache": "1Gi"} for role in ("prefill", "decode")},
     )  # fmt: skip
     commands = typer.main.get_command(app).commands
     for role in "router", *WORKERS:

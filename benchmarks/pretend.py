@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import uvloop
 from servers import free_port
-from transformers import PreTrainedTokenizerFast
 
 from ekiden.core.access import Access
 from ekiden.core.checkpoint import Checkpoint
@@ -146,6 +145,8 @@ def _pretend_to_prefill(submit: Submit) -> tuple[Sequence, Received]:
 
 def with_vision(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
     """Write as much of a model that takes images and videos as a router reads, with this checkpoint's tokenizer."""
+    from transformers import PreTrainedTokenizerFast  # It takes seconds, which each spawned process would pay.
+
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_file=str(checkpoint.require("tokenizer.json")), chat_template=_TEMPLATE
     )

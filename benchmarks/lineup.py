@@ -88,16 +88,16 @@ class Lineup:
 
     def compile_ahead(self, names: Sequence[str]) -> None:
         """Have vLLM compile as many of these shapes as fit the GPU together."""
-        together: dict[tuple[Path, Sequence[str]], None] = {}
+        together: list[tuple[Path, Sequence[str]]] = []
         room = self.device.free_bytes
         for name in names:
             shape, model = self._shapes[name], self._models[name]
             needed = weights_bytes(shape) + _COMPILE_OVERHEAD_BYTES
             if (model, shape.flags) not in together and needed <= room:
-                together[model, shape.flags] = None
+                together.append((model, shape.flags))
                 room -= needed
         if len(together) > 1:  # One alone would compile no sooner than at its real start.
-            vllm_peer.compile_side_by_side(self._vllm, list(together), self.logs)
+            vllm_peer.compile_side_by_side(self._vllm, together, self.logs)
             self.say(f"vllm has been run ahead to compile {len(together)} models")
 
     @contextmanager

@@ -32,4 +32,4 @@ class SchedulerLimits:
     max_receiving: int = 64
     drafts: DraftLimits = DraftLimits()  # noqa: RUF009
     whole_tokens: int = 0  # The longest image, if a step must compute all of one's tokens or none.
-    tokens_beside_streams: int = 0  # If given, a lower limit on a step that streams pause for.
+    tokens_beside_streams: int = 0  # If given, the most tokens of a step that streams pause for.

@@ -16,7 +16,7 @@ import torch
 from ekiden.cache.storage import CacheStorage, EmbeddingStorage
 from ekiden.core.grammars import Grammars
 from ekiden.engine.drafters.drafter import Drafter
-from ekiden.engine.drafters.models import HeadDrafter, SmallModelDrafter
+from ekiden.engine.drafters.models import CachelessHeadDrafter, HeadDrafter, SmallModelDrafter
 from ekiden.engine.drafters.ngram import NgramDrafter
 from ekiden.engine.grammar_bitmasks import GrammarBitmasks
 from ekiden.engine.graphs import Cut, Graphs
@@ -27,6 +27,7 @@ from ekiden.engine.sampler import Indexes, PendingLogprobs, PendingSamples, Samp
 from ekiden.engine.shapes import BatchShape
 from ekiden.engine.time_slicer import TimeSlice, TimeSlicer
 from ekiden.kernels.attention.metadata import Chunks, Ints
+from ekiden.kernels.by_position import read_cells
 from ekiden.kernels.launch import stage
 from ekiden.models.drafters.head import DraftHead
 from ekiden.models.model import Model
@@ -154,7 +155,8 @@ class Runner:
         if model and not (shapes.samples or model.layout.specs):  # It has no cache for prefill to fill.
             return Drafter()
         if isinstance(model, DraftHead):
-            return HeadDrafter(model, shapes, self.state, self.storage, self.inputs)
+            drafter = HeadDrafter if model.layout.specs else CachelessHeadDrafter
+            return drafter(model, shapes, self.state, self.storage, self.inputs)
         if model:
             return SmallModelDrafter(model, shapes, self.state, self.storage, self._model.vocab_size)
         return NgramDrafter(shapes, self.state, self.inputs) if shapes.max_drafts else Drafter()
@@ -174,7 +176,7 @@ class Runner:
         is_whole = needs_logits or max(self._drafter.taps, default=-1) >= model.last_mixer
         end = model.num_sublayers if is_whole else model.last_mixer
         cut = max(0, end - _SUBLAYERS_AFTER_CUT)
-        state = model.embed(self.state.tokens[batch.rows, batch.positions], batch)
+        state = model.embed(read_cells(self.state.tokens, batch.rows, batch.positions), batch)
         state.taps = self._drafter.taps
         model.run_sublayers(range(cut), state, batch, self.cache)
         if near_end:

@@ -17,6 +17,7 @@ from ekiden.engine.grammar_bitmasks import GrammarBitmasks
 from ekiden.engine.request_state import RequestState
 from ekiden.engine.shapes import COPIED_ROWS
 from ekiden.kernels.attention.metadata import Chunks, Ints, expand_counts
+from ekiden.kernels.by_position import read_cells, write_cells
 from ekiden.kernels.launch import stage
 from ekiden.kernels.sampling.logprobs import logprobs
 from ekiden.kernels.sampling.sample import Draws, sample
@@ -136,8 +137,8 @@ class Sampler:
 
     def _append(self, drawn: torch.Tensor, draws: Draws) -> torch.Tensor:
         """Put the tokens in the places of any drafts, and return `drawn` with those."""
-        with_drafts = torch.cat([drawn, self._state.tokens[draws.rows, draws.positions][None]])
-        self._state.tokens[draws.rows, draws.positions] = drawn[0]
+        with_drafts = torch.cat([drawn, read_cells(self._state.tokens, draws.rows, draws.positions)[None]])
+        write_cells(self._state.tokens, draws.rows, draws.positions, drawn[0])
         if self._later_samples is not None:
             void = self._later_samples[: len(draws.rows)] * (with_drafts[0] != with_drafts[2])
             self._state.rejected.zero_().scatter_reduce_(0, draws.rows.long(), void, "amax")

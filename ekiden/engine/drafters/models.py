@@ -14,8 +14,10 @@ from ekiden.engine.inputs import Inputs
 from ekiden.engine.request_state import RequestState
 from ekiden.engine.shapes import BatchShape, StepShapes
 from ekiden.kernels.attention.metadata import Chunks, Ints
+from ekiden.kernels.by_position import read_cells, write_cells
 from ekiden.kernels.sampling.sample import Draws, sample
 from ekiden.models.drafters.head import DraftHead
+from ekiden.models.layers import Batch
 from ekiden.models.model import Model
 
 
@@ -30,7 +32,7 @@ class _ModelDrafter(Drafter):
         self._inputs = Inputs(model, shapes, state, self._cache)
 
     def _draw(self, logits: torch.Tensor, draws: Draws) -> None:
-        self._state.tokens[draws.rows, draws.positions] = sample(logits, draws)[0]
+        write_cells(self._state.tokens, draws.rows, draws.positions, sample(logits, draws)[0])
 
 
 class SmallModelDrafter(_ModelDrafter):
@@ -72,7 +74,8 @@ class SmallModelDrafter(_ModelDrafter):
 
     def _run(self, shape: BatchShape) -> None:
         model, batch = self._model, self._inputs.batch(shape)
-        state = model.embed(self._state.tokens[batch.rows, batch.positions].clamp_(max=model.vocab_size - 1), batch)
+        tokens = read_cells(self._state.tokens, batch.rows, batch.positions)
+        state = model.embed(tokens.clamp_(max=model.vocab_size - 1), batch)
         model.run_sublayers(range(model.num_sublayers), state, batch, self._cache)
         if count := self._shapes.sample_rows(shape):
             logits = model.logits(model.final_norm(state).index_select(0, self._inputs.sample_tokens(count)))
@@ -94,26 +97,21 @@ class HeadDrafter(_ModelDrafter):
         self._tapped = torch.zeros(size, dtype=head.weights.dtype, device=state.tokens.device)
         self.taps = dict(zip(head.taps, self._tapped.chunk(len(head.taps), dim=1), strict=True))
         # Each row's last hidden states, in a ring by position: only the host learns which drafts were accepted.
-        self._ring = shapes.max_drafts + 1
-        self._hidden = self._tapped.new_zeros(len(state.tokens), self._ring, head.state_size or head.hidden_size)
-        # Without a cache of its own, a pass stays at one position. Its draft has moved on from there by this much.
-        self._stays, self._moved = not head.layout.specs, state.tokens.new_zeros(())
+        ring = len(state.tokens), shapes.max_drafts + 1, head.state_size or head.hidden_size
+        self._hidden = self._tapped.new_zeros(ring)
         self.passes.add(self._take_in, target.graph_shapes.all, target.load_padding)
         self.passes.add(self._draft, self._inputs.graph_shapes.streams, self._inputs.load_padding)
 
     def propose(self, chunks: Chunks, samples: Ints, follows_drafts: bool) -> None:
-        before_last, drafts, loaded_until = chunks.starts + chunks.counts - samples - 1, samples - 1, 0
+        drafts, loaded_until = samples - 1, 0
         for depth in range(drafts.max()):
             if depth == loaded_until:  # One load serves all the depths that have the same streams.
-                which = np.flatnonzero(drafts > depth)
-                loaded_until = int(drafts[which].min()) if self._stays or self._inputs.can_advance else depth + 1
-                first, advances = (0, 0) if self._stays else (depth, loaded_until - 1 - depth)
-                own = Chunks(chunks.rows[which], before_last[which] + first, np.ones(len(which), np.int32))
-                shape = self._inputs.load(own, own.counts, (), follows_drafts, advances).shape
-            elif not self._stays:
+                own = _before_last_token(chunks, samples, depth)
+                loaded_until = int(drafts[drafts > depth].min()) if self._inputs.can_advance else depth + 1
+                own = own._replace(starts=own.starts + depth)
+                shape = self._inputs.load(own, own.counts, (), follows_drafts, loaded_until - 1 - depth).shape
+            else:
                 self._inputs.advance()
-            if self._stays:
-                self._moved.fill_(depth)
             self.passes.run(self._draft, shape)
 
     def follow(self, shape: BatchShape) -> None:
@@ -124,21 +122,54 @@ class HeadDrafter(_ModelDrafter):
         hidden = head.combine(self._tapped[: shape.tokens])
         if count := self._shapes.sample_rows(shape):
             draws, sampled = self._target.draws(count), hidden.index_select(0, self._target.sample_tokens(count))
-            self._hidden[draws.rows, (draws.positions - 1) % self._ring] = sampled
-        if not self._stays:
+            write_cells(self._hidden, draws.rows, draws.positions, sampled, ahead=-1)
+        if head.layout.specs:
             batch = self._inputs.batch_to_cache(*self._target.places(shape))
-            state = head.enter(hidden, self._state.tokens[batch.rows, batch.positions + 1], batch.positions)
-            head.write_last_cache(state, batch, self._cache)
+            next_tokens = read_cells(self._state.tokens, batch.rows, batch.positions, ahead=1)
+            head.write_last_cache(head.enter(hidden, next_tokens, batch.positions), batch, self._cache)
 
     def _draft(self, shape: BatchShape) -> None:
-        head, batch, count = self._head, self._inputs.batch(shape), self._shapes.sample_rows(shape)
-        positions, draws, order = batch.positions, self._inputs.draws(count), self._inputs.sample_tokens(count)
-        if self._stays:  # Its queries are those of the token after the target's last key.
-            batch = replace(batch, cos_sin=self._inputs.cos_sin(positions + 1))
-            positions, draws = positions + self._moved, draws._replace(positions=draws.positions + self._moved)
-        hidden = self._hidden[batch.rows, positions % self._ring]
-        state = head.enter(hidden, self._state.tokens[batch.rows, positions + 1], positions)
+        batch = self._inputs.batch(shape)
+        self._run_head(batch, batch.positions, self._inputs.draws(self._shapes.sample_rows(shape)))
+
+    def _run_head(self, batch: Batch, positions: torch.Tensor, draws: Draws) -> None:
+        """From the hidden states at `positions` and the tokens after those, draw the next tokens."""
+        head, order = self._head, self._inputs.sample_tokens(len(draws.rows))
+        next_tokens = read_cells(self._state.tokens, batch.rows, positions, ahead=1)
+        state = head.enter(read_cells(self._hidden, batch.rows, positions), next_tokens, positions)
         head.run_sublayers(range(head.num_sublayers), state, batch, self._cache)
         normed, hidden = (states.index_select(0, order) for states in head.leave(state))
-        self._hidden[draws.rows, draws.positions % self._ring] = hidden
+        write_cells(self._hidden, draws.rows, draws.positions, hidden)
         self._draw(head.logits(normed), draws._replace(positions=draws.positions + 1))
+
+
+class CachelessHeadDrafter(HeadDrafter):
+    """Runs a head that attends to the target's cache and has none of its own, so every depth attends from one place."""
+
+    def __init__(
+        self, head: DraftHead, shapes: StepShapes, state: RequestState, storage: CacheStorage, target: Inputs
+    ) -> None:
+        super().__init__(head, shapes, state, storage, target)
+        self._depth = state.tokens.new_zeros(())
+
+    def propose(self, chunks: Chunks, samples: Ints, follows_drafts: bool) -> None:
+        drafts = samples - 1
+        for depth in range(drafts.max()):
+            if depth == 0 or depth in drafts:  # Then some streams have all their drafts.
+                own = _before_last_token(chunks, samples, depth)
+                shape = self._inputs.load(own, own.counts, (), follows_drafts).shape
+            self._depth.fill_(depth)
+            self.passes.run(self._draft, shape)
+
+    def _draft(self, shape: BatchShape) -> None:
+        batch, draws = self._inputs.batch(shape), self._inputs.draws(self._shapes.sample_rows(shape))
+        # Its queries are those of the token after the target's last key.
+        batch = replace(batch, cos_sin=self._inputs.cos_sin(batch.positions + 1))
+        self._run_head(batch, batch.positions + self._depth, draws._replace(positions=draws.positions + self._depth))
+
+
+def _before_last_token(chunks: Chunks, samples: Ints, depth: int) -> Chunks:
+    """For each stream with more than `depth` drafts, the position of its last hidden state."""
+    which = np.flatnonzero(samples - 1 > depth)
+    starts = chunks.starts + chunks.counts - samples - 1
+    return Chunks(chunks.rows[which], starts[which], np.ones(len(which), np.int32))

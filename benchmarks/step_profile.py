@@ -79,7 +79,7 @@ def profile_step(engine: Engine) -> None:
 
 def start_encoder(model: str) -> EncoderRunner:
     checkpoint = Checkpoint(model)
-    runner = EncoderRunner(checkpoint, plan_encoder(checkpoint, EngineSettings("cuda", memory="8GiB")))
+    runner = EncoderRunner(checkpoint, plan_encoder(checkpoint, EngineSettings("cuda"), neighbours=1))
     use_device(runner.plan.device)
     return runner
 

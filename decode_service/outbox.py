@@ -3,7 +3,6 @@
 import asyncio
 import time
 
-from ekiden.core.sampling import TokenLogprobs
 from ekiden.kv_transfer.handoff import Received
 from ekiden.protos.internal_pb2 import Outputs
 from ekiden.scheduler.sequence import Sequence
@@ -33,7 +32,7 @@ class Outbox:
             prefill_seconds=received.computing_seconds + time.monotonic() - sequence.started,
             transfer_seconds=received.seconds_since_computed,
             prefill_queue_seconds=received.queue_seconds,
-            prompt_logprobs=received.scores or map(TokenLogprobs.to_bytes, sequence.prompt_logprobs),
+            prompt_logprobs=received.scores or sequence.prompt_logprobs,
         )
 
     def end(self, id_: int, reason: str) -> None:

@@ -207,7 +207,7 @@ class DecodeService(EngineWorker):
             except TransferError as error:
                 outbox.end(submit.id, self._explain(error, submit, trace))
                 return None
-        self.loop.received(sequence, received.cached_tokens)
+        self.loop.received(sequence, received.cached_tokens, received.scores)
         self._counts.update(handoffs=1, blocks_received=len(targets[0]))
         self._handoff_seconds += received.seconds_since_computed
         return received

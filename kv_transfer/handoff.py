@@ -92,7 +92,8 @@ class Handoff:
                 await zeroed()
                 await self._read(Piece(sources, unfilled[group][: len(sources)], group, offer.on_host))
                 unfilled[group] = unfilled[group][len(sources) :]
-            scores = (await read_reply(call)).scores if opening.prompt.HasField("top_scores") else ()
+            is_scored = opening.prompt.HasField("top_scores") or opening.cached.HasField("scored")
+            scores = (await read_reply(call)).scores if is_scored else ()
             await zeroed()
             release.set()
             released_at = time.monotonic()

@@ -7,7 +7,6 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 
 from ekiden.core.images import PromptImage
-from ekiden.core.sampling import TokenLogprobs
 from ekiden.kv_transfer.handoff import NonFiniteScoresError
 from ekiden.kv_transfer.transport import TransferError
 from ekiden.protos.internal_pb2 import LeaseEvent, LeaseMessage, WorkerStatus
@@ -58,7 +57,7 @@ class PrefillService(EngineWorker):
                     raise failures.exceptions[0] from None
                 if sequence.top_scores is not None or not opening.blocks:  # `verify` reads none, to fill the cache.
                     await self._until(sequence, lambda: sequence.computed == sequence.reusable)
-                    await offer(LeaseEvent(scores=map(TokenLogprobs.to_bytes, sequence.prompt_logprobs)))
+                    await offer(LeaseEvent(scores=sequence.prompt_logprobs))
                 yield Loan(computed_at, sequence.cached, max(0, computed_at - sequence.started))
 
     async def _offer_blocks(self, sequence: Sequence, opening: LeaseMessage.Open, offer: Offer) -> float:

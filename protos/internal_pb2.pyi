@@ -196,6 +196,14 @@ class Keys(_message.Message):
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     def __init__(self, keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
+class Prefix(_message.Message):
+    __slots__ = ("keys", "top_scores")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    TOP_SCORES_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    top_scores: int
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., top_scores: _Optional[int] = ...) -> None: ...
+
 class Matched(_message.Message):
     __slots__ = ("tokens",)
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -535,10 +543,12 @@ class LeaseMessage(_message.Message):
         top_scores: int
         def __init__(self, tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., age_seconds: _Optional[float] = ..., images: _Optional[_Iterable[_Union[PromptImage, _Mapping]]] = ..., priority: _Optional[int] = ..., holder: _Optional[_Union[Holder, _Mapping]] = ..., top_scores: _Optional[int] = ...) -> None: ...
     class Cached(_message.Message):
-        __slots__ = ("groups",)
+        __slots__ = ("groups", "scored")
         GROUPS_FIELD_NUMBER: _ClassVar[int]
+        SCORED_FIELD_NUMBER: _ClassVar[int]
         groups: _containers.RepeatedCompositeFieldContainer[Keys]
-        def __init__(self, groups: _Optional[_Iterable[_Union[Keys, _Mapping]]] = ...) -> None: ...
+        scored: Prefix
+        def __init__(self, groups: _Optional[_Iterable[_Union[Keys, _Mapping]]] = ..., scored: _Optional[_Union[Prefix, _Mapping]] = ...) -> None: ...
     class Open(_message.Message):
         __slots__ = ("lender", "first_blocks", "blocks", "prompt", "image", "cached", "trace")
         LENDER_FIELD_NUMBER: _ClassVar[int]

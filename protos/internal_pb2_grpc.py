@@ -278,7 +278,7 @@ class LenderStub:
                 _registered_method=True)
         self.Match = channel.unary_unary(
                 '/ekiden.internal.Lender/Match',
-                request_serializer=ekiden_dot_protos_dot_internal__pb2.Keys.SerializeToString,
+                request_serializer=ekiden_dot_protos_dot_internal__pb2.Prefix.SerializeToString,
                 response_deserializer=ekiden_dot_protos_dot_internal__pb2.Matched.FromString,
                 _registered_method=True)
         self.Hold = channel.unary_stream(
@@ -305,7 +305,7 @@ class LenderServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Match(self, request, context):
-        """The longest prefix that could be lent, of a prompt with these block keys.
+        """The longest prefix that could be lent, with its scores if they are asked for.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -337,7 +337,7 @@ def add_LenderServicer_to_server(servicer, server):
             ),
             'Match': grpc.unary_unary_rpc_method_handler(
                     servicer.Match,
-                    request_deserializer=ekiden_dot_protos_dot_internal__pb2.Keys.FromString,
+                    request_deserializer=ekiden_dot_protos_dot_internal__pb2.Prefix.FromString,
                     response_serializer=ekiden_dot_protos_dot_internal__pb2.Matched.SerializeToString,
             ),
             'Hold': grpc.unary_stream_rpc_method_handler(
@@ -404,7 +404,7 @@ class Lender:
             request,
             target,
             '/ekiden.internal.Lender/Match',
-            ekiden_dot_protos_dot_internal__pb2.Keys.SerializeToString,
+            ekiden_dot_protos_dot_internal__pb2.Prefix.SerializeToString,
             ekiden_dot_protos_dot_internal__pb2.Matched.FromString,
             options,
             channel_credentials,

@@ -11,7 +11,7 @@ import grpc
 from ekiden.core.errors import StartupError
 
 # Raise it with any change to what internal.proto means.
-PROTOCOL_VERSION = 14
+PROTOCOL_VERSION = 15
 _PENDING_CALLS = 2**14
 _INTERNAL_MESSAGE_BYTES = 256 * 2**20
 # A closed channel keeps its connection until the last of its calls is garbage. A connection in use always has a call.

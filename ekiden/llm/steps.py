@@ -69,7 +69,8 @@ def run_to_end(engine: Engine, active: dict[Sequence, Choice], bar: Progress, be
                     raise NonFiniteError
                 result, completion, detokenizer = active[sequence]
                 if sequence.top_scores is not None and len(sequence.tokens) > sequence.prompt_length:
-                    result.prompt_logprobs = result.prompt_logprobs or [None, *sequence.prompt_logprobs]
+                    scores = map(TokenLogprobs.from_bytes, sequence.prompt_logprobs)
+                    result.prompt_logprobs = result.prompt_logprobs or [None, *scores]
                 if sequence.end_reason == "preempted":
                     resumed = sequence.resubmitted()
                     active[resumed] = active.pop(sequence)

@@ -7,7 +7,7 @@ import math
 import time
 from bisect import insort
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from ekiden.scheduler.draft_policy import DraftPolicy
 from ekiden.scheduler.kv_cache.group import Admission
@@ -60,12 +60,13 @@ class Scheduler:
         sequence.whole_images = bool(self.limits.whole_tokens and sequence.images)
         self.waiting.add(sequence)
 
-    def received(self, sequence: Sequence, cached_tokens: int = 0) -> None:
+    def received(self, sequence: Sequence, cached_tokens: int = 0, scores: Iterable[bytes] = ()) -> None:
         """Start a sequence whose transfer is complete, and publish its blocks. A pull is then to be removed.
 
-        `cached_tokens` is how many of them the prefill worker found in its prefix cache.
+        `cached_tokens` is how many of them the prefill worker found in its prefix cache, and `scores` are the
+        prompt's, if it is scored.
         """
-        sequence.cached = max(sequence.cached, cached_tokens)
+        sequence.cached, sequence.prompt_logprobs = max(sequence.cached, cached_tokens), list(scores)
         sequence.computed = sequence.scheduled = sequence.reusable
         self.kv_cache.commit(sequence)
         if not sequence.source:
@@ -130,7 +131,7 @@ class Scheduler:
             sequence.zeroed = True
             self._changed[sequence] = None
         for chunk, entry in result.prompt_logprobs:
-            (sequence := step.sequences[chunk]).prompt_logprobs.append(entry)
+            (sequence := step.sequences[chunk]).prompt_logprobs.append(entry.to_bytes())
             if not math.isfinite(entry.logprob) and sequence.state is not State.ENDED:
                 self._end(sequence, "non_finite")
         sampled = 0

@@ -88,7 +88,7 @@ class Sequence:
     pulls: dict[Source, "Sequence"] = field(default_factory=dict)  # That have stood in for it. Each is tried once.
     end_reason: EndReason | None = None
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # Of the tokens generated here, if asked for.
-    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # From the prompt's second token on.
+    prompt_logprobs: list[bytes] = field(default_factory=list)  # Packed, from the prompt's second token on.
     started: float = 0.0  # When it began to run.
     row: int = -1  # In the runner's persistent tables, from admission on.
     shard: int = 0  # Under data-parallel attention, the rank that has its KV cache.

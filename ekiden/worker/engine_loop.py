@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 
@@ -65,9 +65,9 @@ class EngineLoop:
         self._scheduler.hold_back(sequence, masked_length)
         self._wake.set()
 
-    def received(self, sequence: Sequence, cached_tokens: int = 0) -> None:
+    def received(self, sequence: Sequence, cached_tokens: int = 0, scores: Iterable[bytes] = ()) -> None:
         """Note that a sequence's transfer is complete."""
-        self._scheduler.received(sequence, cached_tokens)
+        self._scheduler.received(sequence, cached_tokens, scores)
         self._wake.set()
 
     @contextmanager

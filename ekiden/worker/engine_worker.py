@@ -20,7 +20,7 @@ from ekiden.kv_transfer.handoff import EvictedError
 from ekiden.kv_transfer.peers import Peers
 from ekiden.kv_transfer.transport import Relay, Transport
 from ekiden.models.tensor_files import digest_weights
-from ekiden.protos.internal_pb2 import Keys, LeaseEvent, LeaseMessage, Matched, Pace, WorkerStatus
+from ekiden.protos.internal_pb2 import LeaseEvent, LeaseMessage, Matched, Pace, Prefix, WorkerStatus
 from ekiden.worker.embeddings import Embeddings
 from ekiden.worker.engine_loop import EngineLoop
 from ekiden.worker.lender import Lender, Loan, Offer
@@ -92,19 +92,24 @@ class EngineWorker(Lender):
             *([self.embeddings.peers.run(access)] if self.embeddings else []),
         ]
 
-    async def Match(self, request: Keys, context: Context) -> Matched:
+    async def Match(self, request: Prefix, context: Context) -> Matched:
         with self.gate.admit():  # So that a draining worker stays for the lease.
-            return Matched(tokens=self.engine.scheduler.kv_cache.match(list(request.keys)) * PAGE_TOKENS)
+            top_scores = request.top_scores if request.HasField("top_scores") else None
+            return Matched(tokens=self.engine.scheduler.kv_cache.match(list(request.keys), top_scores) * PAGE_TOKENS)
 
     @asynccontextmanager
     async def lend(self, opening: LeaseMessage.Open, offer: Offer) -> AsyncIterator[Loan]:
-        """Offer cached blocks by their keys. The `with` fails if one was evicted meanwhile."""
+        """Offer cached blocks by their keys, and then any scores. The `with` fails if one was evicted meanwhile."""
+        kv_cache, scored = self.engine.scheduler.kv_cache, opening.cached.scored
         try:
-            loan = self.engine.scheduler.kv_cache.lend([list(group.keys) for group in opening.cached.groups])
+            loan = kv_cache.lend([list(group.keys) for group in opening.cached.groups])
+            scores = kv_cache.scores.get(scored.keys, scored.top_scores)
         except KeyError:
             raise EvictedError("a block is no longer cached") from None
         for group, on_host, blocks in loan.runs():
             await offer(LeaseEvent(blocks=blocks, group=group, on_host=on_host))
+        if opening.cached.HasField("scored"):
+            await offer(LeaseEvent(scores=scores))
         yield Loan(time.monotonic())
         if not loan.is_intact:
             raise EvictedError("a block was evicted while it was read")

@@ -14,7 +14,7 @@ from ekiden.kv_transfer import lease
 from ekiden.kv_transfer.backend import with_backend
 from ekiden.kv_transfer.handoff import EvictedError, NonFiniteScoresError
 from ekiden.kv_transfer.transport import TransferError
-from ekiden.protos.internal_pb2 import Empty, Keys, LeaseEvent, LeaseMessage, Matched, PeerInfo
+from ekiden.protos.internal_pb2 import Empty, Keys, LeaseEvent, LeaseMessage, Matched, PeerInfo, Prefix
 from ekiden.protos.internal_pb2_grpc import add_LenderServicer_to_server
 from ekiden.worker.worker import Context, Worker
 
@@ -49,7 +49,7 @@ class Lender(Worker):
         yield PeerInfo(id=self.id, fingerprint=with_backend(self.pairing_fingerprint), pools=pools)
         await asyncio.Event().wait()
 
-    async def Match(self, request: Keys, context: Context) -> Matched:
+    async def Match(self, request: Prefix, context: Context) -> Matched:
         return Matched()
 
     async def Hold(self, request: Keys, context: Context) -> None:

@@ -16,7 +16,7 @@ from ekiden.engine.engine import Engine
 from ekiden.kv_transfer.handoff import EvictedError, Handoff, SlowLinkError
 from ekiden.kv_transfer.peers import Peers
 from ekiden.kv_transfer.transport import TransferError
-from ekiden.protos.internal_pb2 import Holder, Keys, LeaseMessage, Trace
+from ekiden.protos.internal_pb2 import Holder, Keys, LeaseMessage, Prefix, Trace
 from ekiden.scheduler.sequence import Sequence, Source, State
 from ekiden.worker.engine_loop import EngineLoop
 
@@ -52,14 +52,15 @@ class Puller:
 
     async def _ask(self, sequence: Sequence, holder: Holder, trace: Trace) -> bool:
         """Ask the holder how much it has, which the router knows only roughly. Returns whether a pull may follow."""
-        if sequence.top_scores is not None or not self._engine.plan.prefix_cache:
+        if not self._engine.plan.prefix_cache:
             return False
         keys = sequence.keys(sequence.reusable // PAGE_TOKENS, PAGE_TOKENS)
-        if holder.tokens <= self._kv_cache.match(keys) * PAGE_TOKENS:
+        if holder.tokens <= self._kv_cache.match(keys, sequence.top_scores) * PAGE_TOKENS:
             return False
+        prefix = Prefix(keys=keys, top_scores=sequence.top_scores)
         try:
             async with asyncio.timeout(_MATCH_SECONDS), self._peers.use(holder.id, holder.address) as link:
-                sequence.peer_tokens = (await link.stub.Match(Keys(keys=keys))).tokens
+                sequence.peer_tokens = (await link.stub.Match(prefix)).tokens
         except (TimeoutError, TransferError, grpc.RpcError, grpc.aio.UsageError, asyncio.CancelledError) as error:
             if not cancelled_by_grpc():
                 raise
@@ -71,7 +72,8 @@ class Puller:
         if not (pull := _peer_pull(sequence)):
             return
         (_, targets), tokens = self._kv_cache.missing_blocks(pull), pull.reusable - pull.cached
-        cached = LeaseMessage.Cached(groups=[Keys(keys=keys) for keys in self._kv_cache.missing_keys(pull)])
+        groups, scored = [Keys(keys=keys) for keys in self._kv_cache.missing_keys(pull)], _scored_prefix(sequence, pull)
+        cached = LeaseMessage.Cached(groups=groups, scored=scored)
         opening = LeaseMessage.Open(lender=holder.id, blocks=sum(map(len, targets)), cached=cached, trace=trace)
         try:
             async with (
@@ -79,7 +81,8 @@ class Puller:
                 Handoff(link, self._engine.pace.patience(tokens)) as handoff,
             ):
                 with self._loop.receiving(pull):
-                    await handoff.pull(opening, targets, partial(self._loop.until, pull, lambda: pull.zeroed))
+                    zeroed = partial(self._loop.until, pull, lambda: pull.zeroed)
+                    received = await handoff.pull(opening, targets, zeroed)
         except EvictedError:  # A miss, as from any full cache, and no fault.
             log.info("a prefix is computed, as %s has just evicted it", holder.id, extra=about(trace))
             self.counts["pulls_evicted"] += 1
@@ -88,6 +91,8 @@ class Puller:
         except TransferError as error:
             self._note_failure(holder, error, trace)
         else:
+            if scored:
+                self._kv_cache.scores.put(scored.keys, scored.top_scores, received.scores)
             self._loop.received(pull)
             self._loop.remove(pull)
             self.counts.update(pulls=1, pulled_tokens=tokens)
@@ -95,6 +100,13 @@ class Puller:
     def _note_failure(self, holder: Holder, reason: object, trace: Trace) -> None:
         log.warning("a prefix is computed, as it cannot be pulled from %s: %s", holder.id, reason, extra=about(trace))
         self.counts["pulls_failed"] += 1
+
+
+def _scored_prefix(sequence: Sequence, pull: Sequence) -> Prefix | None:
+    """The blocks whose scores the sequence needs to go on from its pull's end: the next block's first is among them."""
+    if sequence.top_scores is None:
+        return None
+    return Prefix(keys=sequence.keys(pull.reusable // PAGE_TOKENS + 1, PAGE_TOKENS), top_scores=sequence.top_scores)
 
 
 def _peer_pull(sequence: Sequence) -> Sequence | None:

@@ -49,6 +49,13 @@ class Cluster:
         await asyncio.sleep(0.1)  # For the workers' reports.
         return prompt + choice["token_ids"], self.total("prompt_tokens_computed") - before
 
+    async def score(self, prompt, logprobs=2, **fields):
+        """Gives the prompt's scores, and the prompt tokens computed."""
+        before = self.total("prompt_tokens_computed")
+        (choice,) = (await self.post(prompt, echo=True, max_tokens=0, logprobs=logprobs, **fields))["choices"]
+        await asyncio.sleep(0.1)  # For the workers' reports.
+        return choice["logprobs"], self.total("prompt_tokens_computed") - before
+
     async def swap(self, worker, new):
         await self.members.remove(worker)
         await self.members.add(new)
@@ -165,7 +172,7 @@ async def test_a_failed_pull_costs_a_recompute(start, monkeypatch, fault):
         if fault == "no answer":
             links[holder.id].status.address += "-gone"
         elif fault == "evicted before":
-            monkeypatch.setattr(holder.engine.scheduler.kv_cache, "match", lambda keys: (match(keys), evict())[0])
+            monkeypatch.setattr(holder.engine.scheduler.kv_cache, "match", lambda *all: (match(*all), evict())[0])
         else:
             monkeypatch.setattr(
                 Connection, "read", fail if fault == "read fails" else lambda *all: evict() or read(*all)
@@ -185,7 +192,7 @@ async def test_a_holder_with_no_more_than_a_waiting_request_had_is_pulled_from_o
         await cluster.turn(history[:195] + [2] * 5)
         await until(lambda: not other.status().blocks["held"])
         pool, pulls, add = scheduler.kv_cache.groups[0].pool, cluster.total("pulls"), scheduler.add
-        monkeypatch.setattr(holder.engine.scheduler.kv_cache, "match", lambda keys: 3)  # The router thinks 4.
+        monkeypatch.setattr(holder.engine.scheduler.kv_cache, "match", lambda *_: 3)  # The router thinks 4.
         monkeypatch.setattr(scheduler, "add", lambda *all: pool.release(pool.allocate(pool.available)) or add(*all))
         monkeypatch.setattr(scheduler.kv_cache, "hands_off", lambda *_: False)
         assert (await asyncio.wait_for(cluster.turn([*history, 1]), 20))[1] == 271 - 192
@@ -194,15 +201,11 @@ async def test_a_holder_with_no_more_than_a_waiting_request_had_is_pulled_from_o
 
 @every_kind
 async def test_prefill_scores_prompts_and_their_shared_examples_once(start, name):
-    async def score(prompt):
-        reply = await cluster.post(prompt, echo=True, max_tokens=0, logprobs=2)
-        return reply["choices"][0]["logprobs"]
-
     # Of the last, decode lacks no block and wants only scores.
     prompts = [random_prompt(330, seed=0) + random_prompt(length, seed=1 + length) for length in (5, 9, 20, 55, 55)]
     async with start(name) as cluster:
         prefill, decode = cluster.workers
-        scores = [await score(prompt) for prompt in prompts]
+        scores = [(await cluster.score(prompt))[0] for prompt in prompts]
         assert decode.status().counts["prompt_tokens_computed"] == len(prompts)
         # A window or a state is kept where the prompts part only once a second has shown where that is.
         again = 2 * 256 if name in ("ministral", "nemotron-h") else 256
@@ -210,8 +213,41 @@ async def test_prefill_scores_prompts_and_their_shared_examples_once(start, name
 
         await cluster.members.remove(prefill)
         await until(lambda: not cluster.router.fleet.prefills)
-        for prompt, expected in zip(prompts, scores, strict=True):
-            assert await score(prompt) == expected
+        for index, (prompt, expected) in enumerate(zip(prompts, scores, strict=True)):
+            assert await cluster.score(prompt, cache_salt=f"uncached {index}") == (expected, len(prompt))
+
+
+@every_kind
+async def test_a_prefix_is_pulled_with_its_scores(start, name):
+    examples = random_prompt(330, seed=0)
+    async with start(name, decodes=2) as cluster:
+        await cluster.members.remove(cluster.workers[0])
+        await until(lambda: not cluster.router.fleet.prefills)
+        first, second = (cluster.router.fleet.decodes[worker.id] for worker in cluster.workers[1:])
+        second.takes = lambda length=0: False
+        expected, _ = await cluster.score(examples)
+        await cluster.score(examples)  # Only now is a window or a state kept before the last block.
+        first.takes = second.__dict__.pop("takes")
+        assert (await cluster.score(examples[:200], logprobs=1))[1] == 200, "it has no scores with one alternative"
+        assert cluster.total("pulls") == 0
+        assert await cluster.score(examples) == (expected, 330 - 256)
+        assert [cluster.total(name) for name in ("pulls", "pulls_failed", "pulls_evicted")] == [1, 0, 0]
+
+
+async def test_decode_lends_the_scores_of_a_hand_off_and_their_eviction_costs_a_recompute(start, monkeypatch):
+    examples = random_prompt(330, seed=0)
+    async with start() as cluster:
+        expected, _ = await cluster.score(examples)
+        await cluster.swap(cluster.workers[0], cluster.make(PrefillService))
+        assert await cluster.score(examples) == (expected, 330 - 256)
+        assert cluster.total("pulled_tokens") == 256
+
+        await cluster.swap(cluster.workers[0], cluster.make(PrefillService))
+        kv_cache = cluster.workers[1].engine.scheduler.kv_cache
+        lend = kv_cache.lend
+        monkeypatch.setattr(kv_cache, "lend", lambda keys: kv_cache.scores._blocks.clear() or lend(keys))
+        assert await cluster.score(examples) == (expected, 330)
+        assert [cluster.total(name) for name in ("pulls", "pulls_failed", "pulls_evicted")] == [0, 0, 1]
 
 
 async def test_by_cost_an_idle_decode_worker_computes_a_short_prompt_and_hands_off_a_long_one(start):

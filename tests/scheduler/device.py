@@ -30,6 +30,14 @@ def next_token(context, choice):
     return hash((choice, *context)) % 23
 
 
+def score_of(entry):
+    return TokenLogprobs(0.0, {entry % 2**32: 0.0})
+
+
+def scores_of(tokens):
+    return [score_of(entry).to_bytes() for entry in entries_of(tokens)[1:]]
+
+
 def undisturbed(prompt, sampling):
     tokens = list(prompt)
     while len(tokens) - len(prompt) < sampling.max_tokens:
@@ -157,7 +165,7 @@ class Device:
         for index, (row, start, count, samples) in enumerate(step.chunks):
             start -= rejected.get(row, 0)
             scored = self.entries[row][start + 1 : min(start + 1 + count, self.top_scores[row])]
-            scores += [(index, TokenLogprobs(entry, {})) for entry in scored]
+            scores += [(index, score_of(entry)) for entry in scored]
             self.computed_tokens += count
             known, tokens = start + count - max(0, samples - 1), self.tokens[row]
             if samples:
@@ -192,7 +200,12 @@ class Device:
         entries = entries_of(sequence.tokens[: sequence.reusable])
         for group, first, targets in zip(self.groups, *self.scheduler.kv_cache.missing_blocks(sequence), strict=True):
             group.blocks |= {block: group.handed_off(entries, index) for index, block in enumerate(targets, first)}
-        self.scheduler.received(sequence)
+        for waiting in self.scheduler.waiting:
+            if sequence in waiting.pulls.values() and waiting.top_scores is not None:
+                page = self.scheduler.limits.page_tokens
+                keys = waiting.keys(sequence.reusable // page + 1, page)
+                self.scheduler.kv_cache.scores.put(keys, waiting.top_scores, scores_of(waiting.tokens))
+        self.scheduler.received(sequence, scores=() if sequence.top_scores is None else scores_of(sequence.tokens))
         if sequence.source:
             self.scheduler.remove(sequence)
 

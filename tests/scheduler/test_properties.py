@@ -13,7 +13,7 @@ from ekiden.core.sampling import Sampling
 from ekiden.scheduler import waiting_queue
 from ekiden.scheduler.limits import DraftLimits
 from ekiden.scheduler.sequence import Sequence, Source
-from tests.scheduler.device import Device, entries_of, full, state, undisturbed, window
+from tests.scheduler.device import Device, full, scores_of, state, undisturbed, window
 
 PAGE, STOP, LONGEST = 4, 0, 40
 HOST = Source.HOST
@@ -59,8 +59,8 @@ def random_request(rng, longest, arrival, image_tokens):
     prompt, place = [1 + (rng.random() < others) for _ in range(length)], {"arrival": arrival}
     place["images"], place["embedded"] = images_in(prompt, image_tokens), length
     place["priority"] = rng.choice([0, 0, 0, -1])
-    place["peer_tokens"] = rng.choice([0, rng.randrange(length) // PAGE * PAGE])
-    top_scores = rng.choice([None, None, None, 0])
+    top_scores, at_peer = rng.choice([None, None, None, 0]), rng.choice([0, rng.randrange(length) // PAGE])
+    place["peer_tokens"] = (at_peer if top_scores is None else max(0, at_peer - 1)) * PAGE
     if rng.random() < 0.2:
         return [Sequence([*prompt, 1], length, cache_tokens=length, top_scores=top_scores, **place)]
     sampling = Sampling(rng.randint(1, longest - length), stop_token_ids=(STOP,), prompt_logprobs=top_scores)
@@ -98,7 +98,7 @@ def test_whatever_happens_every_sequence_ends_with_the_right_tokens_and_no_block
 
 
 def run_traffic(rng, device, longest):
-    scheduler, active, copied, handed_off = device.scheduler, [], [], set()
+    scheduler, active, copied = device.scheduler, [], []
     arriving = [random_request(rng, longest, arrival, scheduler.limits.whole_tokens) for arrival in range(12)]
     prompts = [list(first.tokens) for first, *_ in arriving]
     for _ in range(30_000):
@@ -111,7 +111,7 @@ def run_traffic(rng, device, longest):
                 scheduler.remove(sequence := active.pop(rng.randrange(len(active))))
                 scheduler.remove(sequence)
             case "deliver" if zeroed := [one for one in scheduler.receiving if one.zeroed and one.source is not HOST]:
-                handed_off.add(sequence := rng.choice(zeroed))
+                sequence = rng.choice(zeroed)
                 (scheduler.remove if sequence.source and rng.random() < 0.3 else device.deliver)(sequence)
             case "copy" if device.copying:
                 copied.append(device.copy(rng.randrange(len(device.copying))))
@@ -137,7 +137,7 @@ def run_traffic(rng, device, longest):
                 scheduler.add(again)
             elif sequence.end_reason:
                 assert sequence.tokens == undisturbed(sequence.tokens[: sequence.prompt_length], sequence.sampling)
-                assert sequence in handed_off or has_its_scores(sequence)
+                assert has_its_scores(sequence)
                 active.remove(sequence)
             elif not sequence.sampling and device.has_lent(sequence) and sequence.computed == sequence.reusable:
                 assert has_its_scores(sequence)
@@ -153,5 +153,4 @@ def run_traffic(rng, device, longest):
 
 def has_its_scores(sequence):
     prompt = sequence.tokens[: sequence.prompt_length + (not sequence.sampling)]
-    expected = [] if sequence.top_scores is None else entries_of(prompt)[1:]
-    return [score.logprob for score in sequence.prompt_logprobs] == expected
+    return sequence.prompt_logprobs == ([] if sequence.top_scores is None else scores_of(prompt))

@@ -4,7 +4,7 @@ import pytest
 
 from ekiden.core.sampling import Sampling
 from ekiden.scheduler.sequence import Sequence, Source, State
-from tests.scheduler.device import Device, entries_of, full, state, undisturbed, window
+from tests.scheduler.device import Device, full, scores_of, state, undisturbed, window
 
 KINDS = {
     "full": [full(16, on_host=100)],
@@ -136,10 +136,27 @@ def test_prompts_with_shared_examples_are_scored_from_their_last_shared_block():
     for sequence in choices:
         device.scheduler.add(sequence)
     device.drain()
-    assert [[score.logprob for score in one.prompt_logprobs] for one in choices] == [
-        entries_of(one)[1:] for one in prompts
-    ]
+    assert [one.prompt_logprobs for one in choices] == [scores_of(one) for one in prompts]
     assert device.computed_tokens == 43 + 3 * 7
+
+
+@every_kind
+def test_a_scored_prompt_is_restored_from_the_host_cache_as_far_as_it_has_scores(groups):
+    def score(token, top=0):
+        sequence, before = Sequence([token] * 21, 21, Sampling(1, prompt_logprobs=top)), device.computed_tokens
+        device.scheduler.add(sequence)
+        device.drain()
+        assert sequence.prompt_logprobs == scores_of([token] * 21)
+        return device.computed_tokens - before
+
+    device = Device.of(*groups, requests=2)
+    for token in range(1, 7):
+        score(token)
+        score(token)  # Only now is a window or a state kept before the last block.
+    assert [score(token) for token in range(1, 7)] == [21 - 16] * 6
+    restored = device.host_copies.counts["blocks_restored"]
+    assert score(1, top=1) == 21
+    assert device.host_copies.counts["blocks_restored"] == restored > 0
 
 
 def test_streams_with_one_long_prefix_spread_over_the_shards_and_still_share_it():

@@ -40,7 +40,7 @@ class KVCacheManager:
         self._page_tokens, self._prefix_cache = limits.page_tokens, limits.prefix_cache
         self._pools = [[group.pool for group in groups] for groups in self.shards]
         self._tiers = [[group.tiers for group in groups] for groups in self.shards]
-        self._scores = ScoreCache()
+        self.scores = ScoreCache(limits.page_tokens)
         # Recurrent state stays before a step's drafts, and the next step replays those that were accepted.
         self.replays_drafts = not all(group.rewinds for group in self.groups)
         self.has_host_cache = any(group.host_blocks for group in limits.groups)
@@ -68,15 +68,15 @@ class KVCacheManager:
         if (sibling := sequence.sibling) and top is None and self._can_fork(sibling, tokens):
             return Admission(sequence, [], tokens, tokens, sibling, receives=False, shard=sibling.shard)
         keys = sequence.keys(tokens // page_tokens, page_tokens) if self._prefix_cache else []
-        # A block's first score takes the logits of the token before it, so the last scored block is computed again.
-        usable = keys if top is None else keys[: max(0, self._scores.match(keys, top) - 1)]
+        usable = self.scores.usable(keys, top)
         shard = self._choose_shard(sequence, usable) if len(self.shards) > 1 else 0
         known, cached = (blocks * page_tokens for blocks in self._match(usable, self._pools[shard]))
         return Admission(sequence, keys, cached, known, None, self.hands_off(sequence, cached), shard=shard)
 
-    def match(self, keys: list[bytes]) -> int:
-        """The most leading blocks that could be lent, from the device or the host cache."""
-        return max(self._match(keys, tiers)[1] for tiers in self._tiers)
+    def match(self, keys: list[bytes], top_scores: int | None = None) -> int:
+        """The most leading blocks that could be lent, from the device or the host cache, with any scores asked for."""
+        usable = self.scores.usable(keys, top_scores)
+        return max(self._match(usable, tiers)[1] for tiers in self._tiers)
 
     def hands_off(self, sequence: Sequence, cached: int) -> bool:
         """Whether the sequence would get the rest by a KV hand-off, if it had this many tokens."""
@@ -84,9 +84,10 @@ class KVCacheManager:
 
     def plan_pull(self, admission: Admission) -> Admission | None:
         """Plan a pull in place of this admission, if the host cache or else a peer has a longer prefix."""
-        sequence, keys, page_tokens = admission.sequence, admission.keys, self._page_tokens
-        if not keys or sequence.top_scores is not None:
+        if not admission.keys:
             return None
+        sequence, page_tokens = admission.sequence, self._page_tokens
+        keys = self.scores.usable(admission.keys, sequence.top_scores)
         may_restore = self.has_host_cache and Source.HOST not in sequence.pulls
         may_pull = sequence.peer_tokens > admission.cached and Source.PEER not in sequence.pulls
         if (
@@ -120,7 +121,7 @@ class KVCacheManager:
             points = admission.known, sequence.prompt_length - bool(sequence.sampling)
             sequence.resume_points = {point - point % page_tokens for point in points}
         if sequence.top_scores is not None and admission.cached and not admission.receives:
-            scores = self._scores.get(admission.keys[: sequence.full_blocks + 1], sequence.top_scores)
+            scores = self.scores.get(admission.keys[: sequence.full_blocks + 1], sequence.top_scores)
             sequence.prompt_logprobs = scores[: admission.cached]
         if admission.sibling:
             sequence.inherit_keys(admission.sibling, sequence.full_blocks)
@@ -164,8 +165,9 @@ class KVCacheManager:
         if (full_blocks := sequence.computed // self._page_tokens) > sequence.full_blocks:
             for group in self.shards[sequence.shard]:
                 group.blocks_filled(sequence, range(sequence.full_blocks, full_blocks))
-            if sequence.prompt_logprobs and self._prefix_cache:
-                self._keep_scores(sequence, range(sequence.full_blocks, full_blocks))
+            if sequence.top_scores is not None and self._prefix_cache:
+                keys = sequence.keys(full_blocks, self._page_tokens)
+                self.scores.put(keys, sequence.top_scores, sequence.prompt_logprobs, sequence.full_blocks)
             sequence.full_blocks = full_blocks
 
     def note_written(self, step: Step) -> None:
@@ -223,14 +225,6 @@ class KVCacheManager:
         return sibling.state is State.RUNNING and all(
             group.can_fork(sibling, tokens) for group in self.shards[sibling.shard]
         )
-
-    def _keep_scores(self, sequence: Sequence, indexes: range) -> None:
-        assert sequence.top_scores is not None
-        page_tokens, scores = self._page_tokens, sequence.prompt_logprobs  # The first token has none.
-        keys = sequence.keys(indexes.stop, page_tokens)
-        for index in range(indexes.start, min(indexes.stop, (len(scores) + 1) // page_tokens)):
-            own = scores[max(0, index * page_tokens - 1) : (index + 1) * page_tokens - 1]
-            self._scores.put(keys[index], sequence.top_scores, own)
 
     def _match(self, keys: list[bytes], cached: abc.Sequence[abc.Container[bytes]]) -> tuple[int, int]:
         """The cached prefix in blocks: the first group's, and the longest at which every group can resume."""

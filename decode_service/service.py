@@ -227,14 +227,14 @@ class DecodeService(EngineWorker):
 
     def _explain(self, error: TransferError, submit: Submit, trace: Trace) -> str:
         """The reason that the router is given for a hand-off's end."""
-        if isinstance(error, LenderDrainingError):
-            return "handed_over"
         if isinstance(error, NonFiniteScoresError):
             self._note_non_finite(submit.prompt_length, trace)
             return "non_finite"
         if isinstance(error, SlowLinkError):
             log.warning("a prompt is computed here, as %s", error, extra=about(trace))
             return "slow_link"
+        if isinstance(error, LenderDrainingError) or submit.prefill in self.peers.drained:
+            return "handed_over"
         log.warning("a hand-off from %s failed: %s", submit.prefill, error, extra=about(trace))
         self._counts["handoffs_failed"] += 1
         return "handoff_failed"

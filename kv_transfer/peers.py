@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 _PAIRING_SECONDS, _RETRY_SECONDS = 10, 10
 _POLL_SECONDS = 0.01
 _IDLE_POLL_SECONDS = 1
+_DRAINS_REMEMBERED = 256
 
 
 class Peers:
@@ -30,6 +32,8 @@ class Peers:
     def __init__(self, transport: Transport, fingerprint: Mapping[str, str], on_change: Callable[[], None]) -> None:
         self.links: dict[str, Link] = {}
         self.traffic = Traffic()
+        # The peers that have begun to drain. A queued sequence may still name one long after it has gone.
+        self.drained: deque[str] = deque(maxlen=_DRAINS_REMEMBERED)
         self._transport, self._fingerprint, self._on_change = transport, fingerprint, on_change
         self._refusals: dict[str, str] = {}
         self._pairing: dict[str, asyncio.Event] = {}
@@ -117,15 +121,21 @@ class Peers:
             connection = await asyncio.to_thread(self._transport.connect, pools)
         return Link(info.id, stub, self._transport, connection, self.traffic, self._on_change)
 
+    async def _note_drain(self, peer: str, lifetime: "grpc.aio.UnaryStreamCall[Any, Any]") -> None:
+        with suppress(grpc.RpcError):
+            if await lifetime.read() is not grpc.aio.EOF:
+                self.drained.append(peer)
+
     async def _stay_paired(self, link: Link, lifetime: "grpc.aio.UnaryStreamCall[Any, Any]") -> None:
         """Keep the link until the peer ends or it needs a new connection, and then until its reads have ended."""
-        gone = asyncio.Event()
+        gone, listening = asyncio.Event(), asyncio.create_task(self._note_drain(link.peer, lifetime))
         lifetime.add_done_callback(lambda _: gone.set())
         while not (gone.is_set() or link.broken or link.connection.is_outdated):
             with suppress(TimeoutError):
                 async with asyncio.timeout(_IDLE_POLL_SECONDS):
                     await gone.wait()
             link.announce_rate()
+        listening.cancel()
         if self.links.get(link.peer) is link:
             del self.links[link.peer]
             self._on_change()

@@ -298,7 +298,7 @@ class LenderServicer:
     """
 
     def Pair(self, request, context):
-        """One message, and then the stream stays open for as long as this process lives.
+        """One message, and an empty one once it drains. The stream stays open for as long as this process lives.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

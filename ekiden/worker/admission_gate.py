@@ -12,12 +12,16 @@ _QUIET_SECONDS, _LINGER_SECONDS = 1, 8
 
 class AdmissionGate:
     def __init__(self, on_drain: Callable[[], None]) -> None:
-        self.draining = False
+        self.drain_begun = asyncio.Event()
         self._on_drain = on_drain
         self._admitted: dict[object, HandOver] = {}
         self._empty = asyncio.Event()
         self._empty.set()
         self._last_work = 0.0
+
+    @property
+    def draining(self) -> bool:
+        return self.drain_begun.is_set()
 
     @contextmanager
     def admit(self, hand_over: HandOver = lambda urgent: None) -> Iterator[None]:
@@ -37,7 +41,7 @@ class AdmissionGate:
 
         Running work gets `seconds` to finish, and is then handed over too.
         """
-        self.draining = True
+        self.drain_begun.set()
         self._on_drain()
         self._hand_over(urgent=False)
         with suppress(TimeoutError):

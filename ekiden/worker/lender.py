@@ -44,9 +44,11 @@ class Lender(Worker):
         add_LenderServicer_to_server(self, server)
 
     async def Pair(self, request: Empty, context: Context) -> AsyncIterator[PeerInfo]:
-        """Send this worker's NIXL metadata, and keep the stream open so that the peer sees when the process ends."""
+        """Send this worker's NIXL metadata, and keep the stream open so that the peer sees it drain and end."""
         pools = [PeerInfo.Pool(**pool._asdict()) for pool in self.transport.pools]
         yield PeerInfo(id=self.id, fingerprint=with_backend(self.pairing_fingerprint), pools=pools)
+        await self.gate.drain_begun.wait()
+        yield PeerInfo()
         await asyncio.Event().wait()
 
     async def Match(self, request: Prefix, context: Context) -> Matched:

@@ -229,6 +229,21 @@ async def test_a_draining_prefill_worker_finishes_its_loans_and_turns_others_awa
         assert not any(one.status().counts["handoffs_failed"] for one in cluster.role("decode"))
 
 
+async def test_hand_offs_that_a_drained_prefill_worker_leaves_open_or_queued_have_not_failed(start, monkeypatch):
+    async with start(1) as cluster:
+        (prefill, decode), expected = cluster.workers, await cluster.ask(n=1, max_tokens=1)
+        monkeypatch.setattr(prefill.engine.scheduler, "schedule", lambda: None)
+        asking = asyncio.gather(*(cluster.ask(n=1, max_tokens=1) for _ in range(5)))
+        await until(lambda: (prefill.status().waiting, decode.status().waiting) == (4, 1))
+        draining = asyncio.create_task(prefill.gate.drain(0))
+        await asyncio.sleep(0.3)  # As a process stays for its news to arrive.
+        await cluster.remove(prefill)
+        draining.cancel()
+        assert await asking == [expected] * 5
+        assert decode.status().counts["handoffs_failed"] == 0
+        assert cluster.count("resubmissions_total", reason="handed_over") == 5
+
+
 async def kill_whoever_runs(cluster, prompt, request, roles=("decode",)):
     """Until the request has ended. Returns the count of deaths."""
 

@@ -102,7 +102,7 @@ class PretendDecode(PretendWorker):
         self._step_seconds = step_seconds
 
     async def Generate(self, commands: AsyncIterator[Commands], context: Any) -> AsyncIterator[Outputs]:
-        outbox, running = Outbox(), dict[int, tuple[Sequence, Received]]()
+        outbox, running = Outbox(), dict[int, Sequence]()
 
         async def accept() -> None:
             async for batch in commands:
@@ -118,10 +118,10 @@ class PretendDecode(PretendWorker):
                 due += self._step_seconds
                 await asyncio.sleep(due - time.monotonic())
                 tokens = random.choices(vocabulary, k=len(running))
-                for (id_, (sequence, received)), token in zip(list(running.items()), tokens, strict=True):
+                for (id_, sequence), token in zip(list(running.items()), tokens, strict=True):
                     sequence.tokens.append(token)
                     if len(sequence.tokens) == 1:
-                        outbox.start(id_, sequence, received)
+                        outbox.start(id_, sequence, Received())
                     outbox.tokens(id_, sequence, len(sequence.tokens) - 1)
                     if not sequence.num_new_tokens:
                         outbox.end(id_, "length")
@@ -132,7 +132,7 @@ class PretendDecode(PretendWorker):
             yield await outbox.take()
 
 
-def _pretend_to_prefill(submit: Submit) -> tuple[Sequence, Received]:
+def _pretend_to_prefill(submit: Submit) -> Sequence:
     def entry(alternatives: int) -> TokenLogprobs:
         return TokenLogprobs(-1.2345, dict.fromkeys(range(100, 100 + alternatives), -2.3456))
 
@@ -140,7 +140,8 @@ def _pretend_to_prefill(submit: Submit) -> tuple[Sequence, Received]:
     sequence = Sequence([], 0, Sampling(sampling.max_tokens - generated))
     sequence.logprobs = [entry(sampling.logprobs)] if sampling.HasField("logprobs") else []
     num_scores = (submit.prompt_length - 1) * sampling.HasField("prompt_logprobs")
-    return sequence, Received(scores=[entry(sampling.prompt_logprobs).to_bytes()] * num_scores)
+    sequence.prompt_logprobs = [entry(sampling.prompt_logprobs).to_bytes()] * num_scores
+    return sequence
 
 
 def with_vision(checkpoint: Checkpoint, folder: Path) -> Checkpoint:

@@ -32,7 +32,7 @@ class Outbox:
             prefill_seconds=received.computing_seconds + time.monotonic() - sequence.started,
             transfer_seconds=received.seconds_since_computed,
             prefill_queue_seconds=received.queue_seconds,
-            prompt_logprobs=received.scores or sequence.prompt_logprobs,
+            prompt_logprobs=sequence.prompt_logprobs,
         )
 
     def end(self, id_: int, reason: str) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from shapes import SHAPES
+from shapes import DRAFTING_SHAPES, SHAPES
 
 RESULTS = Path(__file__).resolve().parent / "results"
 PAGE = RESULTS.parents[1] / "docs" / "performance.md"
@@ -109,10 +109,11 @@ def _further_table(results: Results) -> str:
 
 def _drafts_table(results: Results) -> str:
     """Return the table of the servers that draft, beside Ekiden without drafts."""
-    result, rows = results.get("dense-drafts", {}), []
-    for label, workloads in SHAPES["dense-drafts"].further.items():
+    rows, servers = [], [(name, *own) for name in DRAFTING_SHAPES for own in SHAPES[name].further.items()]
+    for name, label, workloads in servers:
+        result = results.get(name, {})
         for workload in workloads if label != "ekiden" else ():
-            case = Case("", workload, *(result.get(server, {}).get(workload) for server in (label, "ekiden")))
+            case = Case(name, workload, *(result.get(server, {}).get(workload) for server in (label, "ekiden")))
             if case.measured:
                 rate, ratios = case.ekiden["tokens_per_s"], (_ratio(figure, case.ratio(figure)) for figure in _RATIOS)
                 rows.append([f"`{label}`", workload, _rate(rate), *ratios])

@@ -104,16 +104,18 @@ _PLACEMENT = dict.fromkeys(
     ("ekiden", "vllm", "ekiden --handoff always"), ("chat", "saturate", "long", "agent", "mixed")
 )
 _HOST_CACHE = dict.fromkeys(("ekiden --host-cache 64GiB", "vllm", "vllm --kv-offloading-size 64"), ("recall",))
-_DRAFTS = {
-    **dict.fromkeys(("ekiden", "ekiden --draft auto"), _DENSE),
-    **dict.fromkeys(("ekiden --draft EAGLE3", "vllm --speculative-config EAGLE3"), ("single", "chat")),
-}
+_HOST_CACHE_BY_HAND_OFF = dict.fromkeys(("ekiden --host-cache 64GiB --handoff always", "vllm"), ("recall",))
+_USELESS_DRAFTS = dict.fromkeys(("ekiden", "ekiden --draft auto"), _DENSE)
+_EAGLE = dict.fromkeys(("ekiden", "ekiden --draft EAGLE3", "vllm --speculative-config EAGLE3"), ("single", "chat"))
+DRAFTING_SHAPES = "dense-drafts", "dense-eagle"
 
 SHAPES = {
     "dense": Shape(_DENSE, _QWEN3_8B),
     "dense-placement": Shape((), _QWEN3_8B, further=_PLACEMENT),
     "dense-recall": Shape((), _QWEN3_8B, further=_HOST_CACHE),
-    "dense-drafts": Shape((), _QWEN3_8B, further=_DRAFTS),
+    "dense-recall-handoff": Shape((), _QWEN3_8B, further=_HOST_CACHE_BY_HAND_OFF),
+    "dense-drafts": Shape((), _QWEN3_8B, further=_USELESS_DRAFTS),
+    "dense-eagle": Shape((), _QWEN3_8B, further=_EAGLE, gibibytes=44),
     "dense-fp8": Shape(("single", "chat", "saturate"), _QWEN3_8B | {"quantization_config": _FP8_DYNAMIC}, gibibytes=68),
     "dense-int4": Shape(("single", "chat"), _QWEN3_8B | {"quantization_config": _INT4}, gibibytes=33),
     "dense-fp8-cache": Shape(("long",), _QWEN3_8B, flags=("--kv-cache-dtype", "fp8"), gibibytes=40),
@@ -144,7 +146,7 @@ _TINY_TOWER = {
 def tiny(shape: Shape) -> Shape:
     """Return the same architecture at a size for a CPU."""
     config = {key: _TINY.get(key, value) for key, value in shape.config.items()}
-    if shape.further is _DRAFTS:  # An EAGLE-3 head reads three different layers.
+    if shape.further is _EAGLE:  # An EAGLE-3 head reads three different layers.
         config["num_hidden_layers"] = 7
     if tower := shape.vision_config:
         tower = tower | _TINY_TOWER | {"deepstack_visual_indexes": [0, 1] if tower["deepstack_visual_indexes"] else []}

@@ -97,7 +97,7 @@ def test_further_servers_are_compared_with_vllms_defaults():
 
 def test_drafts_are_compared_with_ekiden_without_them():
     drafts = result(single=1) | {"ekiden --draft EAGLE3": result(single=2)["ekiden"]}
-    assert "| `ekiden --draft EAGLE3` | single | 2,000 | 2.00 |" in report.markdown({"dense-drafts": drafts})
+    assert "| `ekiden --draft EAGLE3` | single | 2,000 | 2.00 |" in report.markdown({"dense-eagle": drafts})
 
 
 @pytest.mark.parametrize(("side_by_side", "sizes"), [(False, [1] * 7), (True, [3, 2, 1, 1])])

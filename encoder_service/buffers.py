@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from ekiden.kernels.launch import stage
-from ekiden.kernels.vision.attention import Segments, list_segment_tiles
+from ekiden.kernels.vision.attention import Segments, count_query_rows, list_segment_tiles
 from ekiden.kernels.vision.packed import Packed
 from ekiden.models.vision.patches import PatchBatch, Patches
 from ekiden.models.vision.tower import Tower
@@ -25,6 +25,7 @@ class Buffers:
             "taps": weight.new_zeros(patches, 4, dtype=torch.int32),
             "tap_weights": weight.new_zeros(patches, 4),
         }
+        self._query_rows = count_query_rows(tower.head_dim, weight.dtype, weight.device)
         # No segment has more tiles than patches.
         self._tiles = weight.new_zeros(2 if shape.window else 1, 1 + patches, 4, dtype=torch.int32)
         self._real_tokens = weight.new_zeros(1, dtype=torch.int32)
@@ -52,7 +53,7 @@ class Buffers:
         for name, buffer in self._per_patch.items():
             _copy_in(buffer, [getattr(image, name) for image in images])
         for lengths, buffer in batch.segments:
-            _copy_in(buffer, [list_segment_tiles(lengths)])
+            _copy_in(buffer, [list_segment_tiles(lengths, self._query_rows)])
         self._real_tokens.fill_(batch.packed.tokens)
         return batch
 

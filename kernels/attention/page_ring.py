@@ -12,7 +12,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 PAGE_TOKENS = 64
 PAGE = gl.constexpr(PAGE_TOKENS)
 _FP8_STAGES = gl.constexpr(3)
-_async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # Its name in Triton 3.6.
+async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # Its name in Triton 3.6.
 
 
 def describe_pages(pool: torch.Tensor, width: int) -> TensorDescriptor:
@@ -64,7 +64,7 @@ def _copy_block(
     mbarrier.expect(filled.index(stage), BYTES)
     for index in gl.static_range(len(pools)):
         block = gl.load(blocks + gl.minimum(gl.maximum(step - index * lag, 0), pages - 1))
-        _async_load(pools[index], [block, kv_head, 0, lanes[index]], filled.index(stage), stages[index].index(stage))
+        async_load(pools[index], [block, kv_head, 0, lanes[index]], filled.index(stage), stages[index].index(stage))
 
 
 @gluon.jit
@@ -107,10 +107,15 @@ def await_step(barriers: gl.shared_memory_descriptor, step: gl.tensor) -> None:
 
 @gluon.jit
 def page_at(stages: gl.shared_memory_descriptor, step: gl.tensor) -> gl.shared_memory_descriptor:
-    return stages.index(step % stages.shape[0]).reshape([PAGE, stages.shape[4]])
+    return stages.index(step % stages.shape[0]).reshape([stages.shape[3], stages.shape[4]])
 
 
 @gluon.jit
 def by_row(values: gl.tensor, acc: gl.tensor) -> gl.tensor:
     """Give a value for each row the layout of an accumulator's rows. No data moves."""
     return gl.convert_layout(values, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)
+
+
+@gluon.jit
+def scale_rows(acc: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    return acc * by_row(factors, acc)[:, None]

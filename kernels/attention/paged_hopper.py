@@ -28,6 +28,7 @@ from ekiden.kernels.attention.page_ring import (
     make_ring,
     mma_layout,
     page_at,
+    scale_rows,
 )
 from ekiden.kernels.attention.softmax import (
     NO_MAXIMUM,
@@ -151,7 +152,7 @@ def _attend_half(
     for step in range(unmasked, pages):
         running = _attend_page(ring, running, query, positions, first_page, step, SHAPE, True)
     state, segment, weights, decay = running
-    acc = warpgroup_mma(weights, page_at(ring[0][1], pages), _decayed(segment[0], decay))
+    acc = warpgroup_mma(weights, page_at(ring[0][1], pages), scale_rows(segment[0], decay))
     result = finish(fold(state, _relaid((acc, segment[1], segment[2]))))
     value = first_value + gl.arange(0, SHAPE.value_dim, lane.type.layout)
     gl.store(
@@ -179,7 +180,7 @@ def _attend_page(
     acc, last_max, last_sum = segment
     scores = gl.zeros([_ROWS, PAGE], gl.float32, mma_layout(PAGE))
     scores = warpgroup_mma(query, page_at(stages[0], step).permute([1, 0]), scores, use_acc=False, is_async=True)
-    acc = warpgroup_mma(last_weights, page_at(stages[1], step), _decayed(acc, decay), is_async=True)
+    acc = warpgroup_mma(last_weights, page_at(stages[1], step), scale_rows(acc, decay), is_async=True)
     scores = warpgroup_mma_wait(1, [scores])
     if MASKED:
         scores = mask_scores(scores, positions - (first_page + step) * PAGE, SHAPE)
@@ -205,11 +206,6 @@ def mask_scores(scores: gl.tensor, last_slots: gl.tensor, SHAPE: gl.constexpr) -
     if SHAPE.window:
         visible &= slot > last_slots[:, None] - SHAPE.window
     return gl.where(visible, scores, float("-inf"))
-
-
-@gluon.jit
-def _decayed(acc: gl.tensor, decay: gl.tensor) -> gl.tensor:
-    return acc * by_row(decay, acc)[:, None]
 
 
 @gluon.jit

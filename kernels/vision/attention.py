@@ -15,6 +15,7 @@ from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
 from ekiden.kernels.attention.metadata import Ints, expand_counts
 from ekiden.kernels.launch import await_inputs, launch_options
+from ekiden.kernels.vision import attention_hopper
 
 # Changing how many keys a tile has changes bits.
 QUERY_ROWS, KEY_ROWS = 128, 64
@@ -28,12 +29,17 @@ class Segments(NamedTuple):
     tiles: torch.Tensor  # [1 + tiles, 4]: their count, then (first query, segment's start, segment's end, unused)
 
 
-def list_segment_tiles(lengths: Ints) -> Ints:
+def count_query_rows(head_dim: int, dtype: torch.dtype, device: torch.device) -> int:
+    """Return the rows of a tile, for the kernel that such heads get."""
+    return attention_hopper.QUERY_ROWS if attention_hopper.suits(head_dim, dtype, device) else QUERY_ROWS
+
+
+def list_segment_tiles(lengths: Ints, query_rows: int) -> Ints:
     """Build `Segments.tiles`. Those of long segments come first, so that short ones fill the tail."""
     ends = np.cumsum(lengths)
-    segment, tile = expand_counts(-(-lengths // QUERY_ROWS))
+    segment, tile = expand_counts(-(-lengths // query_rows))
     starts = (ends - lengths)[segment]
-    tiles = np.stack([starts + tile * QUERY_ROWS, starts, ends[segment], tile], axis=1)
+    tiles = np.stack([starts + tile * query_rows, starts, ends[segment], tile], axis=1)
     longest_first = tiles[np.argsort(-lengths[segment], kind="stable")]
     return np.concatenate([np.full((1, 4), len(tiles)), longest_first]).astype(np.int32)
 
@@ -60,6 +66,10 @@ def attend_patches_torch(qkv: torch.Tensor, heads: int, segments: Segments, scal
 def attend_patches_triton(qkv: torch.Tensor, heads: int, segments: Segments, scaled: bool = True) -> torch.Tensor:
     out = qkv.new_empty(len(qkv), qkv.shape[1] // 3)
     head_dim = out.shape[1] // heads
+    scale = math.log2(math.e) / math.sqrt(head_dim if scaled else 1)
+    if attention_hopper.suits(head_dim, qkv.dtype, qkv.device):
+        attention_hopper.attend_tiles(qkv, segments.tiles, out, heads, scale)
+        return out
     # Heads are often 72 or 80 wide. Two dots, 64 and 16 wide, waste far less than one of 128.
     main = 2 ** int(math.log2(head_dim))
     tail = max(16, triton.next_power_of_2(head_dim - main)) if head_dim > main else 0
@@ -69,7 +79,7 @@ def attend_patches_triton(qkv: torch.Tensor, heads: int, segments: Segments, sca
     _attend_patches[heads, len(qkv) // QUERY_ROWS + _SPARE_PROGRAMS](
         qkv, create_ragged_descriptor(qkv, [KEY_ROWS, main]),
         create_ragged_descriptor(qkv, [KEY_ROWS, tail]) if tail else None,
-        segments.tiles, out, heads, head_dim, math.log2(math.e) / math.sqrt(head_dim if scaled else 1), QUERY_ROWS,
+        segments.tiles, out, heads, head_dim, scale, QUERY_ROWS,
         num_warps=QUERY_ROWS // 16, **tuning, **launch_options(qkv.device),
     )  # fmt: skip
     return out
@@ -79,7 +89,8 @@ def kernel_is_sound(heads: int, head_dim: int, dtype: torch.dtype, device: torch
     """Whether the kernel agrees with the torch form. Some ptxas versions miscompile a narrow dot after a wide one."""
     lengths = np.array([4, 3 * KEY_ROWS + 4, KEY_ROWS])
     qkv = torch.randn(lengths.sum(), 3 * heads * head_dim, generator=torch.Generator().manual_seed(0)).to(dtype)
-    segments = Segments(lengths, torch.from_numpy(list_segment_tiles(lengths)).to(device))
+    tiles = list_segment_tiles(lengths, count_query_rows(head_dim, dtype, device))
+    segments = Segments(lengths, torch.from_numpy(tiles).to(device))
     actual = attend_patches_triton(qkv.to(device), heads, segments).cpu()
     return torch.allclose(actual, attend_patches_torch(qkv, heads, segments), atol=0.03, rtol=0.03)
 

@@ -38,8 +38,9 @@ def assert_near(actual, exact):
     torch.testing.assert_close(actual.double(), exact, atol=tolerance, rtol=tolerance)
 
 
-def segments(lengths, device):
-    return Segments(np.array(lengths), torch.from_numpy(list_segment_tiles(np.array(lengths))).to(device))
+def segments(lengths, width, dtype, device):
+    tiles = list_segment_tiles(np.array(lengths), attention.count_query_rows(width, dtype, torch.device(device)))
+    return Segments(np.array(lengths), torch.from_numpy(tiles).to(device))
 
 
 @pytest.mark.parametrize(
@@ -116,8 +117,10 @@ def test_both_forms_of_attention_can_leave_scores_unscaled(device, half):
     qkv = (torch.randn(20, 3 * 72) / 2).to(half)
     queries, keys, values = qkv.double().chunk(3, dim=1)
     expected = (queries @ keys.T).softmax(dim=1) @ values
-    assert_near(attend_patches_triton(qkv.to(device), 1, segments([20], device), scaled=False).cpu(), expected)
-    assert_near(attend_patches_torch(qkv, 1, segments([20], "cpu"), scaled=False), expected)
+    assert_near(
+        attend_patches_triton(qkv.to(device), 1, segments([20], 72, half, device), scaled=False).cpu(), expected
+    )
+    assert_near(attend_patches_torch(qkv, 1, segments([20], 72, half, "cpu"), scaled=False), expected)
 
 
 @pytest.mark.parametrize("width", [32, 64, 72, 80, 128])
@@ -126,9 +129,25 @@ def test_patches_attend_within_their_segment_only(device, half, width):
     qkv = torch.randn(sum(lengths), 3 * 2 * width).to(half)
     by_head = [segment.double().unflatten(1, (3, 2, width)).permute(1, 2, 0, 3) for segment in qkv.split(lengths)]
     expected = torch.cat([scaled_dot_product_attention(*segment).transpose(0, 1).flatten(1) for segment in by_head])
-    on_device = attend_patches_triton(padded(qkv, 400, device), 2, segments(lengths, device))[: len(qkv)].cpu()
-    for actual in on_device, attend_patches_torch(qkv, 2, segments(lengths, "cpu")):
+    on_device = attend_patches_triton(padded(qkv, 400, device), 2, segments(lengths, width, half, device))[
+        : len(qkv)
+    ].cpu()
+    for actual in on_device, attend_patches_torch(qkv, 2, segments(lengths, width, half, "cpu")):
         torch.testing.assert_close(actual.double(), expected, atol=0.02, rtol=0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [64, 72, 80])
+def test_on_a_gpu_a_long_segments_bits_depend_on_neither_its_place_nor_its_neighbours(device, half, width):
+    own, before = (2 * torch.randn(2500, 3 * 16 * width)).to(device, half), [900, 4, 4100, 64]
+    alone = attend_patches_triton(own, 16, segments([len(own)], width, half, device))
+    expected = scaled_dot_product_attention(*own.double().unflatten(1, (3, 16, width)).permute(1, 2, 0, 3))
+    torch.testing.assert_close(alone.double(), expected.transpose(0, 1).flatten(1), atol=0.04, rtol=0.02)
+    batch, rows = own.new_full((8192, own.shape[1]), torch.nan), slice(sum(before), sum(before) + len(own))
+    batch[rows] = own
+    for _ in range(20):
+        beside = attend_patches_triton(batch, 16, segments([*before, len(own), 300], width, half, device))
+        assert torch.equal(beside[rows], alone)
 
 
 def test_the_check_at_start_catches_a_wrong_tail(device, half, monkeypatch):

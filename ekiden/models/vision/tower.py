@@ -61,6 +61,10 @@ class Tower:
     def embedding_size(self) -> int:
         return len(self.mergers) * self.level_size
 
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.blocks[0].heads
+
     def budget_range(self, patches: int) -> tuple[int, int]:
         """Return the fewest and most tokens that are worth a CUDA graph, for batches of about this many patches."""
         greatest = max(patches // self.shape.per_token, self.whole_budget * self.resizer.max_tokens)
@@ -68,8 +72,8 @@ class Tower:
 
     def check(self) -> list[str]:
         """On a GPU, check every kernel. Returns those that need a slower form to be batch-invariant."""
-        heads, weight = self.blocks[0].heads, self.stem.weight
-        if not kernel_is_sound(heads, self.hidden_size // heads, weight.dtype, weight.device):
+        weight = self.stem.weight
+        if not kernel_is_sound(self.blocks[0].heads, self.head_dim, weight.dtype, weight.device):
             raise StartupError("this Triton miscompiles the vision tower's attention for this GPU: install another")
         kernels = self.stem.check("replace" if self.positions is None else "add")
         kernels += [kernel for block in self.blocks for kernel in block.check()]
@@ -142,7 +146,7 @@ class Tower:
 
         Half of a head rotates with the row, and half with the column.
         """
-        pairs = self.hidden_size // self.blocks[0].heads // 4
+        pairs = self.head_dim // 4
         inv_freq = 1.0 / self.rope_theta ** (torch.arange(pairs, dtype=torch.float32) / pairs)  # type: ignore[operator]
         longest = max(self.resizer.max_tokens, _MIN_BUDGET)
         angles = torch.arange(longest * self.shape.merge, dtype=torch.float32)[:, None] * inv_freq

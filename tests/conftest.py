@@ -13,6 +13,8 @@ import torch
 from hypothesis import settings
 
 os.environ["USE_HUB_KERNELS"] = "NO"  # Or on a GPU the reference would run kernels from the hub.
+# PyTorch 2.11's flight recorder notes a new process group without a lock, which can crash ranks that are threads.
+os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined, so it comes before their import.
 

@@ -131,11 +131,12 @@ def library_rows(
     torch.backends.cuda.preferred_blas_library("cublaslt")
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = (False, False)
-    counts = sorted(row_counts)
+    # With the most rows first, the other outputs fit into its memory. The allocator would keep each growing one.
+    counts = sorted(row_counts, reverse=True)
     if not counts:
         return frozenset()
     generator = torch.Generator(weight.device).manual_seed(0)
-    noise = torch.randn(counts[-1], weight.shape[1], dtype=dtype, device=weight.device, generator=generator)
+    noise = torch.randn(counts[0], weight.shape[1], dtype=dtype, device=weight.device, generator=generator)
     expected = run(noise, False)
     return frozenset(rows for rows in counts if torch.equal(run(noise[:rows], True), expected[:rows]))
 

@@ -40,6 +40,17 @@ def test_on_a_cpu_a_rows_bits_depend_on_neither_the_batch_nor_the_threads(shape,
         torch.set_num_threads(threads)
 
 
+def test_the_check_of_the_library_finds_the_counts_that_differ_and_starts_with_the_most_rows(monkeypatch):
+    def run(x, library):
+        sizes.append(len(x))
+        return x + (library and len(x) == 96)
+
+    sizes = []
+    monkeypatch.setattr(torch.backends.cuda, "preferred_blas_library", lambda _: None)  # A CPU build has none.
+    assert library_rows(run, torch.empty(8, 8), torch.float32, range(80, 129, 16)) == {80, 112, 128}
+    assert sizes == [128, 128, 112, 96, 80]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("shape", "gating"), [((6144, 4096), False), ((24576, 4096), True), ((4096, 12288), False)])
 def test_on_a_gpu_a_rows_bits_depend_on_neither_the_batch_nor_the_library(device, shape, gating):

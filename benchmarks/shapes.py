@@ -115,7 +115,7 @@ SHAPES = {
     "dense-recall": Shape((), _QWEN3_8B, further=_HOST_CACHE),
     "dense-recall-handoff": Shape((), _QWEN3_8B, further=_HOST_CACHE_BY_HAND_OFF),
     "dense-drafts": Shape((), _QWEN3_8B, further=_USELESS_DRAFTS),
-    "dense-eagle": Shape((), _QWEN3_8B, further=_EAGLE, gibibytes=44),
+    "dense-eagle": Shape((), _QWEN3_8B, further=_EAGLE, gibibytes=48),
     "dense-fp8": Shape(("single", "chat", "saturate"), _QWEN3_8B | {"quantization_config": _FP8_DYNAMIC}, gibibytes=68),
     "dense-int4": Shape(("single", "chat"), _QWEN3_8B | {"quantization_config": _INT4}, gibibytes=33),
     "dense-fp8-cache": Shape(("long",), _QWEN3_8B, flags=("--kv-cache-dtype", "fp8"), gibibytes=40),

@@ -7,7 +7,6 @@ import json
 import random
 import statistics
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
@@ -42,8 +41,8 @@ async def chat_beside_images(url: str, rate: int) -> dict[str, float]:
     async with connect(url, 32_000, rate) as client, aiohttp.ClientSession(url) as http, asyncio.TaskGroup() as group:
         text = group.create_task(client.measure(WORKLOADS["chat"], Limits()))
         for question in questions:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.shield(text), rng.expovariate(rate))
+            await asyncio.wait([text], timeout=rng.expovariate(rate))
+            if text.done():
                 break
             group.create_task(ask(http, question))
     images = {"images": len(waits), "image_ttft_p50_ms": round(statistics.median(waits) * 1e3)} if waits else {}

@@ -132,7 +132,8 @@ class EncoderScheduler:
                 return False
             was_orphan = is_orphan
             with suppress(TimeoutError):
-                await asyncio.wait_for((job.changed if job else asyncio.Event()).wait(), ORPHAN_SECONDS)
+                async with asyncio.timeout(ORPHAN_SECONDS):
+                    await (job.changed if job else asyncio.Event()).wait()
         return True
 
     def note_pulled(self, digest: bytes) -> None:

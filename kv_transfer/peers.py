@@ -65,7 +65,8 @@ class Peers:
                 self._pairing[peer] = asyncio.Event()
                 self._wanted.put_nowait((peer, address))
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._pairing[peer].wait(), _PAIRING_SECONDS)
+                async with asyncio.timeout(_PAIRING_SECONDS):
+                    await self._pairing[peer].wait()
         if not (link := self.links.get(peer)):
             refusal = self._refusals.get(peer)
             raise TransferError(f"{peer} does not pair: {refusal}" if refusal else f"{peer} does not answer")

@@ -83,7 +83,8 @@ async def _serve(options: RouterOptions, on_ready: Callable[[], None]) -> None:
 
     async def end_drain() -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(stop_now.wait(), options.drain_seconds)
+            async with asyncio.timeout(options.drain_seconds):
+                await stop_now.wait()
         router.interrupt_all(UnavailableError("the router is shutting down"))
         await asyncio.sleep(_GRACE_SECONDS)
         await http_server.drop_connections()

@@ -45,7 +45,8 @@ class AdmissionGate:
         self._on_drain()
         self._hand_over(urgent=False)
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._empty.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await self._empty.wait()
         self._hand_over(urgent=True)
         if self._admitted:
             await self._linger()

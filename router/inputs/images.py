@@ -84,7 +84,8 @@ class PromptImages:
             return
         started, record = time.monotonic(), self._context.record
         try:
-            queued = await asyncio.wait_for(wanted[0].call.await_ready(wanted[0].index_in_call), ENCODE_SECONDS)
+            async with asyncio.timeout(ENCODE_SECONDS):
+                queued = await wanted[0].call.await_ready(wanted[0].index_in_call)
         except TimeoutError:
             raise UnavailableError(f"an image was not encoded within {ENCODE_SECONDS} s") from None
         record.note_encoding(time.monotonic() - started, queued)

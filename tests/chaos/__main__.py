@@ -125,7 +125,8 @@ async def run_and_clean_up(options):
     async with aiohttp.ClientSession(connector=connector, timeout=timeout, read_bufsize=2**20) as session:
         fleet = Fleet(options.folder / "model", options.folder, session, options.hub)
         try:
-            return await asyncio.wait_for(run(options, fleet, session), LONGEST_SECONDS)
+            async with asyncio.timeout(LONGEST_SECONDS):
+                return await run(options, fleet, session)
         finally:
             fleet.stop()
 

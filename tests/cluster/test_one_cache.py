@@ -195,7 +195,8 @@ async def test_a_holder_with_no_more_than_a_waiting_request_had_is_pulled_from_o
         monkeypatch.setattr(holder.engine.scheduler.kv_cache, "match", lambda *_: 3)  # The router thinks 4.
         monkeypatch.setattr(scheduler, "add", lambda *all: pool.release(pool.allocate(pool.available)) or add(*all))
         monkeypatch.setattr(scheduler.kv_cache, "hands_off", lambda *_: False)
-        assert (await asyncio.wait_for(cluster.turn([*history, 1]), 20))[1] == 271 - 192
+        async with asyncio.timeout(20):
+            assert (await cluster.turn([*history, 1]))[1] == 271 - 192
         assert cluster.total("pulls") == pulls + 1
 
 

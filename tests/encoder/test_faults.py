@@ -198,7 +198,8 @@ async def test_an_image_that_comes_twice_is_reported_ready_in_both_places(starte
         expected = await trio.ask(FILES[0], FILES[1], FILES[0])
         # As when a first attempt had the KV cache of the first two, and its worker has died.
         monkeypatch.setattr(SupplyCall, "want", lambda call, first: (want(call, 2), want(call, first)))
-        assert await asyncio.wait_for(trio.ask(FILES[0], FILES[1], FILES[0]), 20) == expected
+        async with asyncio.timeout(20):
+            assert await trio.ask(FILES[0], FILES[1], FILES[0]) == expected
 
 
 async def test_images_are_described_once_for_all_choices_and_not_on_the_event_loop(started, monkeypatch):
@@ -224,6 +225,26 @@ async def test_a_damaged_later_image_is_a_400_and_no_failed_transfer(started):
             await asyncio.create_task(trio.ask(*FILES[:3], FILES[3][:-200]))
         await until(trio.is_idle)
         assert (trio.count("embedding_pulls_failed"), trio.count("handoffs_failed")) == (0, 0)
+
+
+async def test_a_refusal_that_comes_as_the_first_image_is_ready_ends_the_request(started, monkeypatch):
+    def hold_back(call, event):
+        if event.refusal and not refusal.done():
+            refusal.set_result(event)
+        else:
+            handle(call, event)
+
+    async def ready_with_the_refusal(call, index):
+        seconds = await await_ready(call, index)
+        asyncio.get_running_loop().call_soon(handle, call, await refusal)
+        return seconds
+
+    handle, await_ready, refusal = SupplyCall._handle, SupplyCall.await_ready, asyncio.Future()
+    monkeypatch.setattr(SupplyCall, "_handle", hold_back)
+    monkeypatch.setattr(SupplyCall, "await_ready", ready_with_the_refusal)
+    async with started() as trio, asyncio.timeout(10):
+        with pytest.raises(InvalidRequestError, match="cut off"):
+            await asyncio.create_task(trio.ask(FILES[0], FILES[3][:-200]))
 
 
 async def test_a_router_that_sends_no_file_loses_its_place(started, monkeypatch):

@@ -223,7 +223,8 @@ async def test_a_lender_that_fails_in_the_middle_of_its_first_offer_says_so(pair
             raise TransferError("an image is lost")
 
         monkeypatch.setattr(pair.prefill, "_offer_blocks", fail_while_offering)
-        assert await asyncio.wait_for(pair.ask(PROMPT), 5) == expected
+        async with asyncio.timeout(5):
+            assert await pair.ask(PROMPT) == expected
         assert counts(pair) == (2, 1)
 
 
@@ -241,4 +242,5 @@ async def test_a_decode_call_that_fails_in_the_middle_of_its_first_report_says_s
         await call.write(Commands(submits=[Submit(tokens=bytes(4), prompt_length=1)]))
         assert (await call.read()).ends
         with pytest.raises(grpc.aio.AioRpcError, match="UNKNOWN"):
-            await asyncio.wait_for(call.read(), 5)
+            async with asyncio.timeout(5):
+                await call.read()

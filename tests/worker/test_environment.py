@@ -59,6 +59,7 @@ async def test_a_worker_exits_if_its_device_is_seen_stuck_twice_in_a_row(monkeyp
     monkeypatch.setattr(process, "_WATCHDOG_SECONDS", 0)
     monkeypatch.setattr("faulthandler.dump_traceback_later", lambda seconds, exit: alarms.append((seconds, exit)))
     monkeypatch.setattr("os._exit", codes.append)
-    await asyncio.wait_for(process._exit_if_stuck(worker), 10)
+    async with asyncio.timeout(10):
+        await process._exit_if_stuck(worker)
     assert (codes, list(sightings)) == ([1], ["never asked"])
     assert set(alarms) == {(7, True)}

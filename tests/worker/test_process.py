@@ -30,6 +30,7 @@ async def test_a_failed_step_ends_the_worker_and_the_log_says_why(tiny, monkeypa
     monkeypatch.setattr(worker.engine.runner, "launch", fail)
     monkeypatch.setattr(process.os, "_exit", exit_)
     with worker.loop.hold(Sequence([1, 2, 3], 3, None)), pytest.raises(ExitedError, match="1"):
-        await asyncio.wait_for(process._serve_and_exit(worker, options, lambda: None), 20)
+        async with asyncio.timeout(20):
+            await process._serve_and_exit(worker, options, lambda: None)
     worker.engine.close()
     assert "an illegal memory access" in caplog.text

@@ -51,6 +51,7 @@ def pytest_xdist_make_scheduler(config, log):
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.parent.name != "chaos")  # The longest start first, so that none ends alone.
     groups = {item.path: name for item in items for name in SHARED_CLUSTERS if name in item.fixturenames}
     for item in items:
         if item.path in groups:

@@ -16,6 +16,7 @@ SHORTEST = "--faults", LEAST_FAULTS, "--requests", LEAST_REQUESTS, "--parts", 1
 
 @pytest.mark.large
 @pytest.mark.timeout(1800)
+@pytest.mark.xdist_group("no leaks")  # So that the two runs go side by side.
 def test_routers_and_workers_leak_nothing(tmp_path, program):
     program("redis-server")
     status, report = run_chaos(tmp_path, *SHORTEST)
@@ -26,6 +27,7 @@ def test_routers_and_workers_leak_nothing(tmp_path, program):
 
 @pytest.mark.large
 @pytest.mark.timeout(1800)
+@pytest.mark.xdist_group("planted leaks")
 def test_a_planted_leak_of_each_kind_fails_the_run(tmp_path, program):
     program("redis-server")
     paths = str(Path(__file__).with_name("planted")), os.environ.get("PYTHONPATH")

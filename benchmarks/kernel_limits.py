@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -14,10 +15,12 @@ from ekiden.kernels.fp8 import FP8
 from ekiden.kernels.gemm.matmul import FEW_ROWS, matmul
 from ekiden.kernels.norm import add_norm
 from ekiden.kernels.sampling.sample import Draws, sample
+from ekiden.kernels.vision.attention import attend_patches, count_query_rows, place_segments
 from ekiden.kernels.zero_blocks import BlockZeroer
 from ekiden.models.linear import Linear, choose_forms
 
 HIDDEN, INNER, VOCAB, HEADS, KV_HEADS, WIDTH = 4096, 12288, 151_936, 32, 8, 128
+TOWER_HEADS, TOWER_WIDTH = 16, 72  # Qwen3-VL-8B's.
 # Each measurement goes through this many layers' data, so that the L2 cache does not hold it.
 LAYERS = 12
 # A name, what to run, the bytes that it must move, and its operations.
@@ -93,12 +96,24 @@ def attention_case(sequences: int, context: int, count: int, dtype: torch.dtype 
     )
 
 
+def tower_attention_case(segments: int, patches: int, windowed: bool) -> Case:
+    """With `windowed`, even long segments get the Triton form."""
+    qkv = noise(LAYERS, segments * patches, 3 * TOWER_HEADS * TOWER_WIDTH)
+    query_rows = count_query_rows(TOWER_WIDTH, qkv.dtype, qkv.device, windowed)
+    tiles = place_segments(np.full(segments, patches), query_rows, qkv.device)
+    name = f"tower's attention, {segments} x {patches}" + ", Triton" * windowed
+    operations = 4 * qkv.numel() // 3 * patches
+    return name, lambda: [attend_patches(one, TOWER_HEADS, tiles) for one in qkv], 4 * qkv.nbytes // 3, operations
+
+
 def cases() -> Iterator[Case]:
     yield from matmul_cases()
     yield attention_case(16, 8320, 1, FP8)
     yield attention_case(1, 8192, 1024, FP8)
     for shape in (1, 1152, 1), (64, 1152, 1), (256, 1152, 1), (16, 8320, 1), (1, 1024, 1024), (1, 8192, 1024):
         yield attention_case(*shape)
+    for sizes, windowed in product([(1, 4096), (1, 12544), (128, 64)], (False, True)):
+        yield tower_attention_case(*sizes, windowed)
     rows, gamma = noise(LAYERS, 2, 1024, HIDDEN), noise(HIDDEN)
     yield "add and norm, 1024 rows", lambda: [add_norm(*pair, gamma, 1e-6) for pair in rows], 2 * rows.nbytes, 0
     logits = noise(256, VOCAB)

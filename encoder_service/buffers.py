@@ -25,17 +25,18 @@ class Buffers:
             "taps": weight.new_zeros(patches, 4, dtype=torch.int32),
             "tap_weights": weight.new_zeros(patches, 4),
         }
-        self._query_rows = count_query_rows(tower.head_dim, weight.dtype, weight.device)
+        kinds = (False, True) if shape.window else (False,)
+        self._query_rows = [count_query_rows(tower.head_dim, weight.dtype, weight.device, kind) for kind in kinds]
         # No segment has more tiles than patches.
-        self._tiles = weight.new_zeros(2 if shape.window else 1, 1 + patches, 4, dtype=torch.int32)
+        self._tiles = weight.new_zeros(len(kinds), 1 + patches, 4, dtype=torch.int32)
         self._real_tokens = weight.new_zeros(1, dtype=torch.int32)
         self.out = weight.new_empty(tokens, tower.embedding_size)
 
     def view(self, tokens: int, images: Sequence[Patches] = ()) -> PatchBatch:
         """A batch of this many tokens, padding included."""
         segments = tuple(
-            Segments(np.concatenate([image.segments[kind] for image in images] or [np.zeros(0, np.int32)]), tiles)
-            for kind, tiles in enumerate(self._tiles)
+            Segments(np.concatenate([image.segments[kind] for image in images] or [np.zeros(0, np.int32)]), *own)
+            for kind, own in enumerate(zip(self._tiles, self._query_rows, strict=True))
         )
         packed = Packed(tokens, self._real_tokens, tuple(image.tokens for image in images))
         inputs = {name: buffer[: tokens * self._per_token] for name, buffer in self._per_patch.items()}
@@ -52,8 +53,8 @@ class Buffers:
                 _copy_in(buffer, [image.pixels[frame % len(image.pixels)] for image in images])
         for name, buffer in self._per_patch.items():
             _copy_in(buffer, [getattr(image, name) for image in images])
-        for lengths, buffer in batch.segments:
-            _copy_in(buffer, [list_segment_tiles(lengths, self._query_rows)])
+        for lengths, buffer, query_rows in batch.segments:
+            _copy_in(buffer, [list_segment_tiles(lengths, query_rows)])
         self._real_tokens.fill_(batch.packed.tokens)
         return batch
 

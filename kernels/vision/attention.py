@@ -27,11 +27,17 @@ class Segments(NamedTuple):
 
     lengths: Ints  # A CUDA graph does not know them.
     tiles: torch.Tensor  # [1 + tiles, 4]: their count, then (first query, segment's start, segment's end, unused)
+    query_rows: int  # Of a tile. They say which kernel takes it.
 
 
-def count_query_rows(head_dim: int, dtype: torch.dtype, device: torch.device) -> int:
-    """Return the rows of a tile, for the kernel that such heads get."""
-    return attention_hopper.QUERY_ROWS if attention_hopper.suits(head_dim, dtype, device) else QUERY_ROWS
+def count_query_rows(head_dim: int, dtype: torch.dtype, device: torch.device, windowed: bool = False) -> int:
+    """Return the rows of a tile, for the kernel that such heads get. Windows would fill Hopper's tiles badly."""
+    is_hoppers = attention_hopper.suits(head_dim, dtype, device) and not windowed
+    return attention_hopper.QUERY_ROWS if is_hoppers else QUERY_ROWS
+
+
+def place_segments(lengths: Ints, query_rows: int, device: torch.device) -> Segments:
+    return Segments(lengths, torch.from_numpy(list_segment_tiles(lengths, query_rows)).to(device), query_rows)
 
 
 def list_segment_tiles(lengths: Ints, query_rows: int) -> Ints:
@@ -67,7 +73,7 @@ def attend_patches_triton(qkv: torch.Tensor, heads: int, segments: Segments, sca
     out = qkv.new_empty(len(qkv), qkv.shape[1] // 3)
     head_dim = out.shape[1] // heads
     scale = math.log2(math.e) / math.sqrt(head_dim if scaled else 1)
-    if attention_hopper.suits(head_dim, qkv.dtype, qkv.device):
+    if segments.query_rows == attention_hopper.QUERY_ROWS:
         attention_hopper.attend_tiles(qkv, segments.tiles, out, heads, scale)
         return out
     # Heads are often 72 or 80 wide. Two dots, 64 and 16 wide, waste far less than one of 128.
@@ -85,12 +91,11 @@ def attend_patches_triton(qkv: torch.Tensor, heads: int, segments: Segments, sca
     return out
 
 
-def kernel_is_sound(heads: int, head_dim: int, dtype: torch.dtype, device: torch.device) -> bool:
+def kernel_is_sound(heads: int, head_dim: int, dtype: torch.dtype, device: torch.device, windowed: bool) -> bool:
     """Whether the kernel agrees with the torch form. Some ptxas versions miscompile a narrow dot after a wide one."""
     lengths = np.array([4, 3 * KEY_ROWS + 4, KEY_ROWS])
     qkv = torch.randn(lengths.sum(), 3 * heads * head_dim, generator=torch.Generator().manual_seed(0)).to(dtype)
-    tiles = list_segment_tiles(lengths, count_query_rows(head_dim, dtype, device))
-    segments = Segments(lengths, torch.from_numpy(tiles).to(device))
+    segments = place_segments(lengths, count_query_rows(head_dim, dtype, device, windowed), device)
     actual = attend_patches_triton(qkv.to(device), heads, segments).cpu()
     return torch.allclose(actual, attend_patches_torch(qkv, heads, segments), atol=0.03, rtol=0.03)
 

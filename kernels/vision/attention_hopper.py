@@ -2,7 +2,7 @@
 
 Each warpgroup takes 64 of a tile's queries, and all share a ring of keys and values, which one warp fills. So one's
 softmax runs beside another's GEMMs.
-It is batch-invariant as attention.py is, but its bits are its own: a tower on one device uses only one of the two.
+It is batch-invariant as attention.py is, but its bits are its own: a layer on one device uses only one of the two.
 """
 
 import torch

@@ -22,7 +22,7 @@ Merge = Literal["replace", "add", "multiply"]
 _TILES = (
     Tile(64, 64, 64, warps=4, stages=6),
     Tile(128, 128, 64, warps=8, stages=5),
-    Tile(256, 128, 64, warps=8, stages=3),
+    Tile(128, 256, 64, warps=8, stages=3),
 )
 # The outputs per SM from which the next tile is taken.
 _OUTPUTS_PER_SM = 64 * 64, 6 * 128 * 128

@@ -6,7 +6,12 @@ import torch
 from torch.nn.functional import gelu, rms_norm, scaled_dot_product_attention, silu
 
 from ekiden.kernels.vision import attention
-from ekiden.kernels.vision.attention import Segments, attend_patches_torch, attend_patches_triton, list_segment_tiles
+from ekiden.kernels.vision.attention import (
+    attend_patches_torch,
+    attend_patches_triton,
+    count_query_rows,
+    place_segments,
+)
 from ekiden.kernels.vision.linear import dense_torch, dense_triton
 from ekiden.kernels.vision.norm import normalize_torch, normalize_triton
 from ekiden.kernels.vision.packed import Packed, new_rows
@@ -38,9 +43,8 @@ def assert_near(actual, exact):
     torch.testing.assert_close(actual.double(), exact, atol=tolerance, rtol=tolerance)
 
 
-def segments(lengths, width, dtype, device):
-    tiles = list_segment_tiles(np.array(lengths), attention.count_query_rows(width, dtype, torch.device(device)))
-    return Segments(np.array(lengths), torch.from_numpy(tiles).to(device))
+def segments(lengths, width, dtype, device, windowed=False):
+    return place_segments(np.array(lengths), count_query_rows(width, dtype, torch.device(device), windowed), device)
 
 
 @pytest.mark.parametrize(
@@ -123,13 +127,13 @@ def test_both_forms_of_attention_can_leave_scores_unscaled(device, half):
     assert_near(attend_patches_torch(qkv, 1, segments([20], 72, half, "cpu"), scaled=False), expected)
 
 
-@pytest.mark.parametrize("width", [32, 64, 72, 80, 128])
-def test_patches_attend_within_their_segment_only(device, half, width):
+@pytest.mark.parametrize(("width", "windowed"), [*((width, False) for width in (32, 64, 72, 80, 128)), (80, True)])
+def test_patches_attend_within_their_segment_only(device, half, width, windowed):
     lengths = [4, 132, 64, *[4] * 20, 36]
     qkv = torch.randn(sum(lengths), 3 * 2 * width).to(half)
     by_head = [segment.double().unflatten(1, (3, 2, width)).permute(1, 2, 0, 3) for segment in qkv.split(lengths)]
     expected = torch.cat([scaled_dot_product_attention(*segment).transpose(0, 1).flatten(1) for segment in by_head])
-    on_device = attend_patches_triton(padded(qkv, 400, device), 2, segments(lengths, width, half, device))[
+    on_device = attend_patches_triton(padded(qkv, 400, device), 2, segments(lengths, width, half, device, windowed))[
         : len(qkv)
     ].cpu()
     for actual in on_device, attend_patches_torch(qkv, 2, segments(lengths, width, half, "cpu")):
@@ -151,10 +155,10 @@ def test_on_a_gpu_a_long_segments_bits_depend_on_neither_its_place_nor_its_neigh
 
 
 def test_the_check_at_start_catches_a_wrong_tail(device, half, monkeypatch):
-    assert attention.kernel_is_sound(2, 72, half, device)
+    assert attention.kernel_is_sound(2, 72, half, device, False)
 
     def miscompiled(*arguments):
         return attend_patches_triton(*arguments).index_fill(1, torch.tensor([71], device=device), 0)
 
     monkeypatch.setattr(attention, "attend_patches_triton", miscompiled)
-    assert not attention.kernel_is_sound(2, 72, half, device)
+    assert not attention.kernel_is_sound(2, 72, half, device, False)

@@ -72,8 +72,8 @@ class Tower:
 
     def check(self) -> list[str]:
         """On a GPU, check every kernel. Returns those that need a slower form to be batch-invariant."""
-        weight = self.stem.weight
-        if not kernel_is_sound(self.blocks[0].heads, self.head_dim, weight.dtype, weight.device):
+        weight, kinds = self.stem.weight, {(block.heads, block.windowed) for block in self.blocks}
+        if not all(kernel_is_sound(heads, self.head_dim, weight.dtype, weight.device, own) for heads, own in kinds):
             raise StartupError("this Triton miscompiles the vision tower's attention for this GPU: install another")
         kernels = self.stem.check("replace" if self.positions is None else "add")
         kernels += [kernel for block in self.blocks for kernel in block.check()]

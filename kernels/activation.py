@@ -1,4 +1,4 @@
-"""Activations: gated units, squared ReLU, sigmoid gates and soft caps. They are elementwise, and so batch-invariant."""
+"""Gated units, squared ReLU, sigmoid gates, soft caps and biases. They are elementwise, and so batch-invariant."""
 
 import math
 from typing import NamedTuple
@@ -11,12 +11,16 @@ from ekiden.kernels.launch import await_inputs, launch_options
 
 
 class Activation(NamedTuple):
-    """A gated unit: cap(gate) sigmoid(linear gate + cubic gate³) cap(up), with soft caps where those are not 0."""
+    """A gated unit: cap(gate) sigmoid(linear gate + cubic gate³) cap(up), with soft caps where those are not 0.
+
+    With gpt-oss's `limit`, gate is first cut to min(gate, limit), and up becomes clamp(up, -limit, limit) + 1.
+    """
 
     linear: float = 1.0
     cubic: float = 0.0
     gate_cap: float = 0.0
     up_cap: float = 0.0
+    limit: float = 0.0
 
 
 SWIGLU = Activation()
@@ -35,7 +39,9 @@ def gate(gate_up: torch.Tensor, activation: Activation = SWIGLU) -> torch.Tensor
 
 def gate_torch(gate_up: torch.Tensor, activation: Activation = SWIGLU) -> torch.Tensor:
     gates, values = gate_up.float().chunk(2, dim=-1)
-    linear, cubic, gate_cap, up_cap = activation
+    linear, cubic, gate_cap, up_cap, limit = activation
+    if limit:
+        gates, values = gates.clamp(max=limit), values.clamp(-limit, limit).add_(1)
     # F.silu rounds differently in its vector and scalar loops, so its bits depend on where a row lies.
     out = (gates * gates).mul_(-cubic).sub_(linear).mul_(gates) if cubic else gates * -linear
     torch.div(soft_cap_torch(gates, gate_cap), out.exp_().add_(1), out=out)
@@ -45,7 +51,7 @@ def gate_torch(gate_up: torch.Tensor, activation: Activation = SWIGLU) -> torch.
 def gate_triton(gate_up: torch.Tensor, activation: Activation = SWIGLU) -> torch.Tensor:
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _gate[rows, triton.cdiv(width, 2048)](gate_up, out, *activation, width, 2048, **launch_options(out.device))
+    _gate[rows, triton.cdiv(width, 2048)](gate_up, out, activation, width, 2048, **launch_options(out.device))
     return out
 
 
@@ -79,6 +85,24 @@ def sigmoid_gate_triton(x: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
         x, gates, out, gates.stride(0), int(gates.shape[1] > 1), width, 2048, **launch_options(out.device)
     )
     return out
+
+
+def add_bias(x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    """Add `bias` to each row, in place. On a GPU PyTorch would take three times as long."""
+    return add_bias_triton(x, bias) if x.is_cuda else x.add_(bias)
+
+
+def add_bias_triton(x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    _add_bias[len(x), triton.cdiv(len(bias), 2048)](x, bias, len(bias), 2048, **launch_options(x.device))
+    return x
+
+
+@triton.jit
+def _add_bias(x: tl.tensor, bias: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr) -> None:
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    x, mask = x + tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    await_inputs(OVERLAP)
+    tl.store(x, tl.load(x, mask).to(tl.float32) + tl.load(bias + columns, mask).to(tl.float32), mask)
 
 
 @triton.jit
@@ -123,20 +147,25 @@ def _soft_cap(
 
 
 @triton.jit
-def gated(gates: tl.tensor, values: tl.tensor) -> tl.tensor:
-    """SwiGLU on a tile, in float32. The GEMM kernels fuse it into their epilogue."""
-    gates_fp32 = gates.to(tl.float32)
-    return (gates_fp32 / (1.0 + tl.exp(-gates_fp32)) * values.to(tl.float32)).to(gates.dtype)
+def gated(gates: tl.tensor, values: tl.tensor, UNIT: tl.constexpr = None) -> tl.tensor:
+    """A gated unit on a tile, in float32: by default SwiGLU. The GEMM kernels fuse it into their epilogue."""
+    x, up = gates.to(tl.float32), values.to(tl.float32)
+    if UNIT is None:
+        result = x / (1.0 + tl.exp(-x)) * up
+    else:
+        if UNIT.limit != 0:
+            x = tl.minimum(x, UNIT.limit, tl.PropagateNan.ALL)
+            up = tl.clamp(up, -UNIT.limit, UNIT.limit, tl.PropagateNan.ALL) + 1.0
+        slope = UNIT.linear + UNIT.cubic * x * x if UNIT.cubic != 0 else UNIT.linear
+        result = _capped(x, UNIT.gate_cap) / (1.0 + tl.exp(-slope * x)) * _capped(up, UNIT.up_cap)
+    return result.to(gates.dtype)
 
 
 @triton.jit
 def _gate(
     gate_up: tl.tensor,
     out: tl.tensor,
-    LINEAR: tl.constexpr,
-    CUBIC: tl.constexpr,
-    GATE_CAP: tl.constexpr,
-    UP_CAP: tl.constexpr,
+    UNIT: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -147,9 +176,4 @@ def _gate(
     await_inputs(OVERLAP)
     gates = tl.load(gate_up + row * 2 * WIDTH + columns, mask)
     values = tl.load(gate_up + row * 2 * WIDTH + WIDTH + columns, mask)
-    if CUBIC != 0 or GATE_CAP + UP_CAP != 0:
-        x, up = gates.to(tl.float32), _capped(values.to(tl.float32), UP_CAP)
-        result = _capped(x, GATE_CAP) / (1.0 + tl.exp(-(LINEAR + CUBIC * x * x) * x)) * up
-    else:
-        result = gated(gates, values)
-    tl.store(out + row * WIDTH + columns, result, mask)
+    tl.store(out + row * WIDTH + columns, gated(gates, values, UNIT), mask)

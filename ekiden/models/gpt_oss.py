@@ -3,9 +3,9 @@
 import torch
 from transformers import PreTrainedConfig
 
-from ekiden.kernels.moe.clamped_gate import clamped_gate
+from ekiden.kernels.activation import Activation
 from ekiden.models.attention import Attention
-from ekiden.models.experts import Experts
+from ekiden.models.experts import Experts, own_rows
 from ekiden.models.layers import Mlp
 from ekiden.models.linear import Linear
 from ekiden.models.matrices import take_plain
@@ -25,24 +25,18 @@ def gpt_oss(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[Atte
         take_plain(weights, f"{name}.mlp.router", Shard((count, config.hidden_size))),
         weights.take({f"{name}.mlp.router.bias": (count,)}),
     )
-    experts = _Experts(config, weights, f"{name}.mlp.experts")
+    experts = _experts(config, weights, f"{name}.mlp.experts")
     return attention, SoftmaxMoe(config, weights.ranks, router, experts, normalize=True)
 
 
-class _Experts(Experts):
-    def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
-        count, hidden, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
-        down_bias = weights.take({f"{name}.down_proj_bias": (count, hidden)})
-        super().__init__(weights, name, count, hidden, inner, activation=None, down_bias=down_bias)
-        rows = self._rows
+def _experts(config: PreTrainedConfig, weights: Weights, name: str) -> Experts:
+    count, hidden, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
+    rows = own_rows(weights.ranks, inner)
 
-        def apart(interleaved: torch.Tensor) -> torch.Tensor:
-            return interleaved.unflatten(1, (-1, 2))[:, rows.start : rows.stop].mT.flatten(1)
+    def apart(interleaved: torch.Tensor) -> torch.Tensor:
+        return interleaved.unflatten(1, (-1, 2))[:, rows.start : rows.stop].mT.flatten(1)
 
-        up_bias = Part((count, 2 * len(rows)), {f"{name}.gate_up_proj_bias": Expected((count, 2 * inner))}, apart)
-        self._up_bias = weights.take_parts([up_bias])
-        self._clamping = float(getattr(config, "swiglu_alpha", _ALPHA)), float(getattr(config, "swiglu_limit", 7))
-        self.values_per_assignment = 5 * len(rows) + self._slices * hidden
-
-    def _activate(self, inner: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        return clamped_gate(inner, self._up_bias, ids, *self._clamping)
+    up_bias = Part((count, 2 * len(rows)), {f"{name}.gate_up_proj_bias": Expected((count, 2 * inner))}, apart)
+    biases = weights.take_parts([up_bias]), weights.take({f"{name}.down_proj_bias": (count, hidden)})
+    alpha, limit = float(getattr(config, "swiglu_alpha", _ALPHA)), float(getattr(config, "swiglu_limit", 7))
+    return Experts(weights, name, count, hidden, inner, activation=Activation(alpha, limit=limit), biases=biases)

@@ -12,13 +12,13 @@ from ekiden.core.errors import StartupError
 
 # Another order of summation changes only about one rounded output in a thousand.
 _OUTPUTS = 2**17
-_MIN_ROWS, _MAX_ROWS = 64, 1024
+_MAX_ROWS = 1024
 
 
-def sample_rows(weight_shape: torch.Size, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def sample_rows(weight_shape: torch.Size, dtype: torch.dtype, device: torch.device, least: int = 64) -> torch.Tensor:
     """Make random inputs for a GEMM with such a weight: enough of them to show any difference."""
     columns, depth = weight_shape
-    rows = min(max(_OUTPUTS // columns, _MIN_ROWS), _MAX_ROWS)
+    rows = min(max(_OUTPUTS // columns, least), _MAX_ROWS)
     return torch.randn(rows, depth, generator=torch.Generator(device).manual_seed(0), device=device).to(dtype)
 
 

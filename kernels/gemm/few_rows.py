@@ -129,7 +129,7 @@ def _gemm_of_few_rows(
         _fetch((x, codes, groups), step + stages - 1, STEPS)
         async_copy.commit_group()
 
-    result = apply_row_scales(acc, scale, ENCODING).to(out.dtype.element_ty)
+    result = apply_row_scales(acc, scale, ENCODING, True).to(out.dtype.element_ty)
     if bias is not None:
         result = (result.to(gl.float32) + gl.load(bias + column)[None, :].to(gl.float32)).to(result.dtype)
     if GATING:

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ekiden.kernels.activation import gated
+from ekiden.kernels.activation import SWIGLU, Activation, gated
 from ekiden.kernels.fp8 import Fp8Rows, Rows
 from ekiden.kernels.gemm import few_rows
 from ekiden.kernels.gemm.quantized import Matrix
@@ -56,8 +56,9 @@ def gemm(
     slices: int = 1,
     bias: torch.Tensor | None = None,
     dtype: torch.dtype | None = None,
+    activation: Activation = SWIGLU,
 ) -> torch.Tensor:
-    """Compute x @ weight.T, with SwiGLU fused if `gating`. `height` pins the tile. 4-bit codes must be swizzled.
+    """Compute x @ weight.T, and if `gating` the `activation`. `height` pins the tile. 4-bit codes must be swizzled.
 
     With `routes`, `weight` holds the experts end to end, and the result has a row for each assignment of a token to an
     expert. `x` then has a row for each token, or one for each assignment.
@@ -79,10 +80,12 @@ def gemm(
     if x_scales is not None:
         kind = "w8a8 by block" if x_by_group or groups is not None else "w8a8"
     height = bisect_left(ROW_CLASSES, out_rows / experts) if height is None else height
-    is_simple = experts == slices == 1 and not dtype
+    is_simple = experts == slices == 1 and not dtype and activation == SWIGLU
     if height == 0 and is_simple and few_rows.suits(values, weight):
         return few_rows.gemm(values, operands, gating, bias)
     tile = choose_tile(height, kind, experts > 1, weight.shape[0] * slices, values.itemsize, values.device)
+    if routes and routes.assignments is None:  # A tile has a single row.
+        tile = tile._replace(rows=tile.rows >> tile.halvings)
 
     row_tiles = triton.cdiv(tokens, tile.rows) * heads
     if routes:  # Each expert may end on a tile that it does not fill.
@@ -97,7 +100,7 @@ def gemm(
     _gemm[row_tiles * triton.cdiv(columns, tile.columns), slices](
         TensorDescriptor.from_tensor(values, [tile.rows, tile.depth]) if use_tma else values, x_scales, codes, groups,
         scales, bias, *((routes.ids, routes.assignments, routes.counts) if routes else (None,) * 3), out, tokens,
-        out_rows, shape, encoding, tile, x_by_group, gating, use_tma, prefetch_lines,
+        out_rows, shape, encoding, tile, x_by_group, activation if gating else None, use_tma, prefetch_lines,
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(out.device),
     )  # fmt: skip
     return out if slices > 1 else out[0]
@@ -129,19 +132,15 @@ def _gemm(
     ENCODING: tl.constexpr,
     TILE: tl.constexpr,
     X_BY_GROUP: tl.constexpr,
-    GATING: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     USE_TMA: tl.constexpr,
     PREFETCH_LINES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    is_plain: tl.constexpr = ENCODING.kind == "plain"
-    is_w8a8: tl.constexpr = x_scales is not None
+    """A program finds its expert or head, and its tile of the output."""
     column_tiles: tl.constexpr = (SHAPE.columns + TILE.columns - 1) // TILE.columns
     # Another GEMM follows a gated one at once.
-    launch_next: tl.constexpr = is_plain or is_w8a8 or not GATING
-    slice_index = tl.program_id(1) if SHAPE.slices > 1 else 0
-
-    # Find the expert or head, and the tile's rows of the output.
+    launch_next: tl.constexpr = ENCODING.kind == "plain" or x_scales is not None or ACTIVATION is None
     if ids is None:  # Neighbouring programs share their weights.
         row_tiles = tl.cdiv(tokens, TILE.rows)
         first, weight_tile = tl.program_id(0) % row_tiles * TILE.rows, tl.program_id(0) // row_tiles
@@ -156,39 +155,82 @@ def _gemm(
             if expert >= SHAPE.experts:
                 return
             count = tl.load(counts + expert)
-    row = first + tl.arange(0, TILE.rows)[:, None]
-    present = row < count
-    if counts is not None:
-        row = tl.load(assignments + expert * tokens + row, present, other=0)
-    elif SHAPE.heads > 1:
-        row = row * SHAPE.heads + expert
-    row = row.to(tl.int64)
+
+    # An expert's last rows take the shortest tile that holds them.
+    most: tl.constexpr = 0 if counts is None else TILE.halvings
+    halvings = tl.full((), 0, tl.int32)
+    for times in tl.static_range(1, most + 1):
+        halvings += (count - first <= TILE.rows >> times).to(tl.int32)
+    for times in tl.static_range(most + 1):
+        if most == 0 or halvings == times:
+            row = first + tl.arange(0, TILE.rows >> times)[:, None]
+            present = row < count
+            if counts is not None:
+                row = tl.load(assignments + expert * tokens + row, present, other=0)
+            elif SHAPE.heads > 1:
+                row = row * SHAPE.heads + expert
+            _compute_tile(
+                x, x_scales, codes, groups, scales, bias, out, out_rows, expert, column_tile, first, row.to(tl.int64),
+                present, SHAPE, ENCODING, TILE, X_BY_GROUP, ACTIVATION, USE_TMA, PREFETCH_LINES, ids is None,
+                launch_next, OVERLAP,
+            )  # fmt: skip
+
+
+@triton.jit
+def _compute_tile(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    codes: tl.tensor,
+    groups: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    out_rows: int,
+    expert: tl.tensor,
+    column_tile: tl.tensor,
+    first: tl.tensor,
+    row: tl.tensor,
+    present: tl.tensor,
+    SHAPE: tl.constexpr,
+    ENCODING: tl.constexpr,
+    TILE: tl.constexpr,
+    X_BY_GROUP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    USE_TMA: tl.constexpr,
+    PREFETCH_LINES: tl.constexpr,
+    AWAIT: tl.constexpr,
+    LAUNCH_NEXT: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    is_w8a8: tl.constexpr = x_scales is not None
+    gating: tl.constexpr = ACTIVATION is not None
+    slice_index = tl.program_id(1) if SHAPE.slices > 1 else 0
 
     # FP8 goes to wgmma from shared memory, where a narrow tile is padded by a mask.
     lanes: tl.constexpr = _WGMMA_COLUMNS if is_w8a8 and TILE.columns < _WGMMA_COLUMNS else TILE.columns
-    column = weight_rows(column_tile * TILE.columns + tl.arange(0, lanes), SHAPE.columns, GATING)
+    column = weight_rows(column_tile * TILE.columns + tl.arange(0, lanes), SHAPE.columns, gating)
     column = (expert * SHAPE.columns + column).to(tl.int64)
     codes += column[:, None] * SHAPE.codes_stride + slice_index * SHAPE.codes_per_slice
     if groups is not None:
         groups += column[:, None] * SHAPE.groups_stride + slice_index * SHAPE.groups_per_slice
     scale = None if scales is None else tl.load(scales + column)[None, :]
-    if ids is None:
+    if AWAIT:
         if OVERLAP and PREFETCH_LINES:
             lines = codes.to(tl.int64) + tl.arange(0, PREFETCH_LINES)[None, :] * _LINE_BYTES
             tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
-        await_inputs(OVERLAP, launch_next)
+        await_inputs(OVERLAP, LAUNCH_NEXT)
 
     x_row = row // SHAPE.outputs_per_row
     if not USE_TMA:
         x += x_row * SHAPE.x_stride + slice_index * SHAPE.depth
     rows = x, first, slice_index * SHAPE.depth, present
     if is_w8a8:  # A scale for a whole row holds in every slice.
-        x_scales += tl.where(present, x_row, 0).reshape(TILE.rows) * SHAPE.x_scales
+        x_scales += tl.where(present, x_row, 0).reshape(row.shape[0]) * SHAPE.x_scales
         x_scales += slice_index * (SHAPE.x_scales // SHAPE.slices)
         acc = _multiply_fp8(rows, x_scales, codes, groups, SHAPE, TILE, X_BY_GROUP, USE_TMA)
     else:
         acc = _multiply(rows, codes, groups, SHAPE, ENCODING, TILE, USE_TMA, OVERLAP)
-    acc = apply_row_scales(acc, scale, ENCODING)
+    acc = apply_row_scales(acc, scale, ENCODING, OVERLAP and (x.dtype if USE_TMA else x.dtype.element_ty).is_bf16())
     if is_w8a8 and not X_BY_GROUP:  # In the order of PyTorch's `_scaled_mm`.
         acc *= tl.load(x_scales)[:, None]
 
@@ -196,11 +238,11 @@ def _gemm(
     if bias is not None:
         biased = (result.to(tl.float32) + tl.load(bias + column)[None, :].to(tl.float32)).to(result.dtype)
         result = tl.where(slice_index == 0, biased, result) if SHAPE.slices > 1 else biased
-    if GATING:
+    if gating:
         gates, values = tl.split(tl.reshape(result, (acc.shape[0], lanes // 2, 2)))
-        result = gated(gates, values)
-    width: tl.constexpr = SHAPE.columns // 2 if GATING else SHAPE.columns
-    tile_width: tl.constexpr = TILE.columns // 2 if GATING else TILE.columns
+        result = gated(gates, values, ACTIVATION)
+    width: tl.constexpr = SHAPE.columns // 2 if gating else SHAPE.columns
+    tile_width: tl.constexpr = TILE.columns // 2 if gating else TILE.columns
     lane = tl.arange(0, result.shape[1])[None, :]
     offsets = column_tile * tile_width + lane
     out += (slice_index * out_rows + row) * width
@@ -241,7 +283,7 @@ def _multiply(
     is_plain: tl.constexpr = ENCODING.kind == "plain"
     is_padded: tl.constexpr = not is_plain and TILE.columns < _WGMMA_COLUMNS
     columns: tl.constexpr = 2 * TILE.columns if is_padded else TILE.columns
-    height: tl.constexpr = TILE.rows
+    height: tl.constexpr = rows[3].shape[0]
     acc = tl.zeros((height, columns) if is_plain else (columns, height), tl.float32)
     for step in range((SHAPE.depth + TILE.depth - 1) // TILE.depth):
         start = step * TILE.depth
@@ -272,7 +314,7 @@ def _multiply_fp8(
     """The main loop for FP8 activations. Where either side has group scales, a step is one group."""
     lanes: tl.constexpr = codes.shape[0]
     is_real = tl.arange(0, lanes)[:, None] < TILE.columns if lanes > TILE.columns else None
-    height: tl.constexpr = TILE.rows
+    height: tl.constexpr = rows[3].shape[0]
     acc = tl.zeros((lanes, height), tl.float32)
     # With stages of its own, a loop also loads ahead what feeds no dot: the scales.
     for step in tl.range((SHAPE.depth + TILE.depth - 1) // TILE.depth, num_stages=TILE.stages):

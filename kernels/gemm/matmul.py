@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from ekiden.kernels.activation import gate, gate_torch
+from ekiden.kernels.activation import add_bias, gate, gate_torch
 from ekiden.kernels.fp8 import Fp8Rows, Rows
 from ekiden.kernels.gemm.kernel import gemm
 from ekiden.kernels.gemm.quantized import Matrix, Quantized
@@ -51,7 +51,7 @@ def matmul(
     else:
         assert isinstance(weight, torch.Tensor)
         out = torch.mm(x, weight.T)
-    return gate(out) if gating else out if bias is None else out.add_(bias)
+    return gate(out) if gating else out if bias is None else add_bias(out, bias)
 
 
 def _scaled_mm(x: Fp8Rows, weight: Quantized) -> torch.Tensor:

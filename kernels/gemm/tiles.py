@@ -22,6 +22,7 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
+    halvings: int = 0  # How often an expert's last tile may halve its rows. Each adds a copy of the code.
 
 
 # For each height. Tiles that are unpacked are small, so that one unpacks while another multiplies.
@@ -38,9 +39,9 @@ TILES = {
 }
 # Those that differ for experts and heads. Their rows are gathered, and fill tall tiles badly.
 GROUPED_TILES = {
-    "plain": ((16, 64, 128, 4, 4), (64, 64, 128, 4, 3), (128, 128, 64, 8, 3), (128, 128, 64, 8, 3)),
-    "mxfp4": ((16, 64, 256, 4, 3), (64, 128, 128, 4, 3), (128, 128, 128, 4, 3), (128, 128, 128, 4, 3)),
-    "w8a8 by block": ((16, 64, 128, 4, 4), *3 * [(64, 128, 128, 4, 3)]),
+    "plain": ((16, 64, 128, 4, 4), (64, 64, 128, 4, 3), *2 * [(128, 128, 64, 8, 3, 2)]),
+    "mxfp4": ((32, 64, 128, 4, 4, 1), (64, 128, 64, 4, 4, 2), *2 * [(128, 128, 64, 8, 5, 2)]),
+    "w8a8 by block": ((32, 128, 128, 4, 4, 1), *3 * [(64, 128, 128, 4, 4, 2)]),
 }
 # A narrow matrix needs narrow tiles to fill the SMs, and so deep pipelines. By kind and height: the most columns of the
 # matrix for each SM, and the tile.
@@ -49,7 +50,7 @@ _NARROW_FOUR_BITS: _Narrow = {0: {32: (16, 32, 512, 4, 5), 64: (16, 64, 256, 4, 
 NARROW_TILES: dict[str, _Narrow] = {
     "plain": {
         0: {4: (16, 16, 512, 2, 5), 32: (16, 32, 256, 4, 6), 64: (16, 64, 128, 4, 6)},
-        1: {2: (16, 16, 512, 2, 5), 32: (64, 32, 128, 4, 6), 64: (64, 32, 128, 4, 4)},
+        1: {2: (16, 16, 512, 2, 5), 32: (64, 32, 128, 4, 6), 64: (64, 32, 128, 4, 4), 128: (64, 128, 64, 4, 6)},
         2: {2: (16, 32, 256, 4, 4)},
         3: {2: (64, 64, 128, 4, 4)},
     },

@@ -12,8 +12,8 @@ import triton.language as tl
 from ekiden.kernels.fp8 import FP8, has_fp8
 from ekiden.kernels.gemm.quantized import FLOAT_BITS, Encoding, Matrix, Quantized
 
-# The kernel's NVFP4 values are smaller by this factor, as the whole one would overflow.
-_NVFP4_SHORTFALL = tl.constexpr(256.0)
+# The kernel's values are smaller by these factors, as the whole one would overflow. MXFP4's scales are below 2^40.
+_NVFP4_SHORTFALL, _MXFP4_SHORTFALL = tl.constexpr(2.0**8), tl.constexpr(2.0**40)
 _LOW_BITS, _SIGN_BITS = (tl.constexpr(bits) for bits in zip(*FLOAT_BITS, strict=True))
 
 # In bfloat16 the compiler would work on half a register at a time. These do the same on pairs.
@@ -27,7 +27,7 @@ _NVFP4_FACTORS = tl.constexpr("""{
     mul.bf16x2 pair, pair, second;
     mov.b32 {low, high}, pair; mov.b32 $0, {low, low}; mov.b32 $1, {high, high};
 }""")
-_2_TO_126 = tl.constexpr(0x7E807E80)  # Twice, in bfloat16.
+_2_TO_86 = tl.constexpr(86 * 0x800080)  # Added to two bfloat16, it multiplies both by that.
 # These make two copies of an INT4 group's offset and of its factor, and apply them to a pair of codes. With the bits of
 # `base`, 128 in bfloat16 and 1,024 in float16, the last bit counts ones.
 _INT4 = """{{
@@ -74,7 +74,10 @@ def weight_rows(columns: tl.tensor, count: int, GATING: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def apply_row_scales(acc: tl.tensor, scales: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
+def apply_row_scales(acc: tl.tensor, scales: tl.tensor, ENCODING: tl.constexpr, IN_PAIRS: tl.constexpr) -> tl.tensor:
+    """Apply what unpacking has left out. That was `IN_PAIRS` in bfloat16 on Hopper."""
+    if ENCODING.kind == "mxfp4" and IN_PAIRS:
+        acc *= _MXFP4_SHORTFALL
     if scales is not None:
         if ENCODING.divides:
             scales = 1.0 / scales
@@ -109,6 +112,8 @@ def load_weights(
     if groups is not None:
         span: tl.constexpr = ENCODING.group * (4 if groups.dtype.element_ty.is_int() else 1)
         scales = load_columns(groups, start // span, (TILE_DEPTH + span - 1) // span, (DEPTH + span - 1) // span)
+        if ENCODING.kind == "mxfp4" and span > TILE_DEPTH:
+            scales >>= start % span // ENCODING.group * 8
     if ENCODING.kind == "plain":
         weights = load_columns(codes, start, TILE_DEPTH, DEPTH)
     elif ENCODING.kind == "fp8":
@@ -167,12 +172,15 @@ def _unpack_nvfp4(words: tl.tensor, scales: tl.tensor, IN_PAIRS: tl.constexpr) -
 
 @triton.jit
 def _unpack_mxfp4(words: tl.tensor, scales: tl.tensor, IN_PAIRS: tl.constexpr) -> tl.tensor:
-    groups: tl.constexpr = 4 * scales.shape[1]
-    by_byte = tl.join(tl.join(scales, scales >> 16), tl.join(scales >> 8, scales >> 24))
+    """Compute code * group scale, exactly. `IN_PAIRS` it is less by _MXFP4_SHORTFALL."""
+    groups: tl.constexpr = words.shape[1] // 4
+    if groups == 2:
+        by_byte = tl.join(scales, scales >> 8)
+    else:
+        by_byte = tl.join(tl.join(scales, scales >> 16), tl.join(scales >> 8, scales >> 24))
     exponents = by_byte.to(tl.uint32, bitcast=True).reshape(words.shape[0], groups, 1) & 0xFF
     if IN_PAIRS:
-        codes = _multiply_pairs(_pairs(words, 6, groups), _2_TO_126)
-        values = _split_pairs(_multiply_pairs(codes, exponents * 0x800080), tl.bfloat16)
+        values = _split_pairs(_multiply_pairs(_pairs(words, 6, groups), exponents * 0x800080 + _2_TO_86), tl.bfloat16)
     else:
         codes = _split_pairs(_pairs(words, 9, groups), tl.float16).to(tl.float32) * 2.0**14
         values = codes * (exponents << 23).to(tl.float32, bitcast=True)[:, :, :, None]

@@ -4,6 +4,7 @@ import torch
 from ekiden.kernels.activation import (
     GEGLU,
     Activation,
+    add_bias_triton,
     gate_torch,
     gate_triton,
     sigmoid_gate_torch,
@@ -11,7 +12,6 @@ from ekiden.kernels.activation import (
     soft_cap_torch,
     soft_cap_triton,
 )
-from ekiden.kernels.moe.clamped_gate import clamped_gate_torch, clamped_gate_triton
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -34,10 +34,16 @@ def test_the_sigmoid_gate_agrees_with_its_torch_form(device, half, gates):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_the_clamped_gate_agrees_with_its_torch_form_and_hides_no_nan(device, half):
-    x, biases = (torch.randn(rows, 144).to(device, half) * 2 for rows in (5, 3))
+@pytest.mark.parametrize("gate", [gate_torch, gate_triton])
+def test_the_clamped_gate_follows_its_formula_and_hides_no_nan(device, half, gate):
+    x = torch.randn(5, 144).to(device, half) * 2
     x[0, 0] = x[1, 80] = torch.nan
-    arguments = x, biases, torch.tensor([2, 0, 1, 2, 2], dtype=torch.int32, device=device), 1.702, 1.5
-    actual = clamped_gate_triton(*arguments)
-    torch.testing.assert_close(actual, clamped_gate_torch(*arguments), atol=0.02, rtol=0.02, equal_nan=True)
+    gates, up = x[:, :72].float().clamp(max=1.5), x[:, 72:].float().clamp(-1.5, 1.5)
+    actual, expected = gate(x, Activation(1.702, limit=1.5)), gates * (1.702 * gates).sigmoid() * (up + 1)
+    torch.testing.assert_close(actual, expected.to(half), atol=0.02, rtol=0.02, equal_nan=True)
     assert actual.isnan().nonzero().tolist() == [[0, 0], [1, 8]]
+
+
+def test_the_kernel_adds_a_bias_as_pytorch_does(device, half):
+    x, bias = torch.randn(5, 2100).to(device, half), torch.randn(2100).to(device, half)
+    assert torch.equal(x + bias, add_bias_triton(x, bias))

@@ -1,16 +1,19 @@
 """The GEMM kernel, on quantised weights and on MoE experts, and the routing around it."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import pytest
 import torch
 
+from ekiden.kernels.activation import GEGLU, SWIGLU, Activation, gate_triton
 from ekiden.kernels.fp8 import FP8, Fp8Rows, Scaling, quantize
-from ekiden.kernels.gemm import few_rows, unpack
+from ekiden.kernels.gemm import few_rows, kernel, unpack
 from ekiden.kernels.gemm.kernel import gemm
 from ekiden.kernels.gemm.matmul import has_gpu_library, is_accurate, library_rows, matmul
 from ekiden.kernels.gemm.quantized import Encoding, Quantized, swizzle, with_zero_points
+from ekiden.kernels.gemm.tiles import Tile
 from ekiden.kernels.launch import is_hopper
 from ekiden.kernels.moe import routing
 from ekiden.models.linear import Linear, RowParallelLinear, choose_forms
@@ -55,6 +58,13 @@ def test_every_code_times_every_scale_is_rounded_once_at_most_in_the_kernel(devi
     weight = Quantized(Encoding(kind, group), codes, *scales)
     on_gpu = replace(weight, codes=swizzle(codes, kind))
     assert torch.equal(gemm(torch.eye(128, dtype=half, device=device), on_gpu), weight.float().to(half).T)
+
+
+def test_mxfp4s_greatest_allowed_scale_does_not_overflow_in_the_kernel(device):
+    codes, scales = torch.full((16, 64), 0x71, device=device).byte(), torch.tensor([[166, 60, 127, 0]] * 16).byte()
+    weight = Quantized(Encoding("mxfp4", 32), swizzle(codes, "mxfp4"), scales.to(device))
+    identity = torch.eye(128, device=device, dtype=torch.bfloat16 if device.type == "cuda" else torch.float32)
+    assert torch.equal(gemm(identity, weight).float(), weight.float().T)
 
 
 def test_a_gpu_without_fp8_reads_every_code_from_its_bits(device, half, monkeypatch):
@@ -103,6 +113,14 @@ def test_each_experts_bias_is_added_to_the_rounded_result_of_the_first_slice(dev
     expected[0] += bias[ids[:, 0]]
     assert torch.equal(gemm(x, weight, routes=routes, slices=2, bias=bias), expected)
     assert torch.equal(gemm(x, weight, bias=bias), gemm(x, weight) + bias.flatten())
+
+
+@pytest.mark.parametrize("activation", [SWIGLU, GEGLU, Activation(1.702, limit=1.5)])
+def test_a_fused_activation_has_the_bits_of_a_separate_one(device, half, activation):
+    x, weight = torch.randn(5, 256, device=device).to(half), random_matrix("mxfp4", 3 * 40, 256, half, device)
+    ids, bias = torch.tensor([[2], [0], [1], [2], [2]], device=device).int(), torch.randn(3, 40, device=device).to(half)
+    run = partial(gemm, x, weight, routes=routing.dispatch_tokens(ids, 3), bias=bias, activation=activation)
+    assert torch.equal(run(gating=True), gate_triton(run(), activation))
 
 
 @pytest.mark.parametrize("normalize", [False, True])
@@ -156,6 +174,34 @@ def test_each_token_is_multiplied_by_its_own_experts(device, half, form):
     torch.testing.assert_close(*(combine(sliced, routing_weights) for combine in forms))
     owners, spoilt = routing.Owners(ids - 1, 1, 2), outputs.masked_fill((ids.view(-1, 1) - 1) // 2 != 0, torch.nan)
     torch.testing.assert_close(*(combine(spoilt[None], routing_weights, owners) for combine in forms))
+
+
+@pytest.mark.parametrize("form", ["plain", "mxfp4", "fp8-blocks-group"])
+def test_an_experts_last_tile_is_halved_and_no_row_changes(device, half, monkeypatch, form):
+    counts, weight = torch.tensor([65, 0, 16, 17, 32, 33]), random_matrix(form, 6 * 64, 384, half, device)
+    ids = torch.arange(6).repeat_interleave(counts)[torch.randperm(163), None].to(device, torch.int32)
+    x = as_input(torch.randn(163, 384, device=device).to(half), weight)
+    expected = reference_gemm(x, weight).view(163, 6, 64)[torch.arange(163), ids[:, 0]]
+    monkeypatch.setattr(kernel, "choose_tile", lambda *_: Tile(64, 64, 128 if "fp8" in form else 64, 4, 2, halvings=2))
+    actual = gemm(x, weight, routes=routing.dispatch_tokens(ids, 6))
+    torch.testing.assert_close(actual.double(), expected, atol=0.05, rtol=0.03)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("form", "depth"), [("plain", 2048), ("mxfp4", 2880), ("fp8-blocks-group", 2048)])
+def test_on_a_gpu_an_assignments_bits_do_not_depend_on_its_tile(device, form, depth):
+    weight, x = random_matrix(form, 8 * 576, depth, torch.bfloat16, device), torch.randn(2100, depth, device=device)
+    x, ids = (
+        as_input(x.bfloat16(), weight),
+        (torch.rand(2100, 8) + torch.arange(8) / 9).topk(2).indices.int().to(device),
+    )
+    whole = gemm(x, weight, routes=routing.dispatch_tokens(ids, 8))
+    expected = reference_gemm(x, weight).view(2100, 8, -1)[torch.arange(2100)[:, None], ids].flatten(0, 1)
+    torch.testing.assert_close(whole.double(), expected, atol=0.06, rtol=0.03)
+    for tokens in 1, 7, 64, 65, 200, 257, 700:
+        assert torch.equal(
+            gemm(x[:tokens], weight, routes=routing.dispatch_tokens(ids[:tokens], 8)), whole[: 2 * tokens]
+        )
 
 
 @pytest.mark.parametrize("gating", [False, True])

@@ -82,7 +82,7 @@ def attend_triton(
         # A CUDA graph fixes the grid before the parts are known. Programs loop if there are more.
         grid = kv_programs, max(3 * split, min(32 * split, 256))
         if rows == PART_ROWS and metadata.hopper_forms and split_hopper.suits(queries, pages, shape, split):
-            split_hopper.attend_parts(queries, pages, places.block_table, metadata, shape, grid)
+            split_hopper.attend_parts(queries, pages, places.block_table, metadata, shape, grid[1])
         else:
             _attend_parts[grid](
                 queries, *pages, places.block_table, metadata.parts, metadata.first_parts, metadata.partials, shape,

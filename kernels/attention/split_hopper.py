@@ -19,14 +19,15 @@ from ekiden.kernels.launch import await_inputs, copy_to_shared, is_hopper, launc
 _ROWS = gl.constexpr(PART_ROWS)
 _MMA = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [1, 1], [16, 8]))
 _LEFT, _RIGHT = (gl.constexpr(gl.DotOperandLayout(side, _MMA.value, 2)) for side in (0, 1))
-# With fewer tokens the GPU waits on latency, which the Triton form hides better, unless it must widen FP8.
+# With fewer tokens the GPU waits on latency, which the Triton form hides better, unless it must widen FP8
+# or read the keys twice.
 _LEAST_TOKENS = 64
 
 
 def suits(queries: torch.Tensor, pages: KVPages, shape: Shape, tokens: int) -> bool:
     """Whether this kernel should do it. Wider heads would not fit a warp's registers."""
-    fits = shape.page == PAGE_TOKENS and shape.head_dim in (64, 128) and shape.group <= PART_ROWS
-    pays = pages.keys.itemsize == 1 or tokens >= _LEAST_TOKENS
+    fits = shape.page == PAGE_TOKENS and shape.head_dim in (64, 128, 256) and shape.group <= PART_ROWS
+    pays = pages.keys.itemsize == 1 or shape.value_dim < shape.head_dim or tokens >= _LEAST_TOKENS
     return fits and pays and queries.itemsize == 2 and is_hopper(queries.device)
 
 
@@ -36,9 +37,9 @@ def attend_parts(
     block_table: torch.Tensor,
     metadata: GpuAttentionMetadata,
     shape: Shape,
-    grid: tuple[int, int],
+    programs: int,
 ) -> None:
-    _attend_parts_on_hopper[grid](
+    _attend_parts_on_hopper[pages.keys.shape[1], programs](
         queries, *pages, block_table, metadata.parts, metadata.first_parts, metadata.partials, shape,
         num_warps=1, **launch_options(queries.device),
     )  # fmt: skip
@@ -103,6 +104,9 @@ def _attend_segment(
     is_fp8: gl.constexpr = keys[0].dtype.is_fp8()
     if is_fp8 and query.dtype.is_bf16():
         query = query.to(gl.float16)
+    is_wide: gl.constexpr = SHAPE.head_dim > 128  # Then its queries and its sums do not both fit the registers.
+    if is_wide:
+        query = gl.allocate_shared_memory(query.dtype, query.shape, gl.SwizzledSharedLayout(8, 1, 8, [1, 0]), query)
     acc = gl.full([_ROWS, SHAPE.head_dim], 0, gl.float32, _MMA)
     row_max = gl.full_like(positions, NO_MAXIMUM, dtype=gl.float32)
     row_sum = gl.zeros_like(row_max)
@@ -110,7 +114,7 @@ def _attend_segment(
         following = _block_at(blocks, page + 1, end)
         async_copy.wait_group(1)
         page_keys = keys[0].permute([1, 0]).load(_RIGHT).to(query.dtype)
-        scores = mma_v2(query, page_keys, gl.full([_ROWS, PAGE], 0, gl.float32, _MMA))
+        scores = mma_v2(query.load(_LEFT) if is_wide else query, page_keys, gl.full([_ROWS, PAGE], 0, gl.float32, _MMA))
         _fetch(keys, following, page + 1, end, SHAPE)
         scores = mask_scores(scores, positions - page * PAGE, SHAPE)
         weights, decay, row_max = weigh(scores, gl.max(scores, axis=1), row_max, SHAPE)

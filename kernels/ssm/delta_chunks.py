@@ -99,6 +99,14 @@ def first_chunk(first_token: tl.tensor, run: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def head_state(states: tl.tensor, slot: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """Return a pointer to a slot's state of the head that the grid's second axis counts."""
+    head, own_heads = tl.program_id(1), SHAPE.heads // SHAPE.slices
+    states += slot * SHAPE.slot_stride + head // own_heads * SHAPE.slice_stride
+    return states + head % own_heads * SHAPE.key_dim * SHAPE.value_dim
+
+
+@triton.jit
 def locate(solved: tl.tuple, chunk: tl.tensor, head: tl.tensor, value: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
     """Return pointers to one chunk's and head's part of each solved tensor. Of the targets, only these values."""
     place, row, key = (chunk * SHAPE.heads + head).to(tl.int64), tl.arange(0, CHUNK), tl.arange(0, SHAPE.padded_key)

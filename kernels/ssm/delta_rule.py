@@ -17,12 +17,14 @@ import triton.language as tl
 
 from ekiden.kernels.launch import await_inputs, launch_options
 from ekiden.kernels.norm import norm_scale_torch
+from ekiden.kernels.ssm import delta_hopper
 from ekiden.kernels.ssm.delta_chunks import (
     CHUNK,
     NORM_EPS,
     DeltaShape,
     chunk_dot,
     first_chunk,
+    head_state,
     keep_inputs,
     locate,
     solve_chunks,
@@ -114,11 +116,13 @@ def delta_rule_triton(
     )  # fmt: skip
     solved = solve_chunks(qkv, ba, params, pages.inputs, metadata, positions, shape)
     out, tile = qkv.new_empty(len(qkv), heads * value_dim), min(_TILE_VALUES, shape.padded_value)
-    registers = _ADVANCE_REGISTERS if qkv.dtype is torch.bfloat16 else None
-    _advance[triton.cdiv(value_dim, tile), heads, len(metadata)](
-        solved, pages.states, metadata, positions, out, shape, tile,
-        num_warps=tile // 16, maxnreg=registers, **launch_options(out.device),
-    )  # fmt: skip
+    if delta_hopper.suits(shape, out):
+        delta_hopper.advance(solved, pages.states, metadata, positions, out, shape)
+    else:
+        _advance[triton.cdiv(value_dim, tile), heads, len(metadata)](
+            solved, pages.states, metadata, positions, out, shape, tile, num_warps=tile // 16,
+            maxnreg=_ADVANCE_REGISTERS if qkv.dtype is torch.bfloat16 else None, **launch_options(out.device),
+        )  # fmt: skip
     keep_inputs(qkv, ba, pages.inputs, metadata, positions, shape)
     return out
 
@@ -172,11 +176,9 @@ def _advance(
 @triton.jit
 def _state_at(states: tl.tensor, slot: tl.tensor, SHAPE: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
     """Return the pointers to this program's part of a slot's state, [values, keys], and their mask."""
-    head, own_heads, first_value = tl.program_id(1), SHAPE.heads // SHAPE.slices, tl.program_id(0) * TILE
+    first_value = tl.program_id(0) * TILE
     value, key = tl.arange(0, TILE)[:, None], tl.arange(0, SHAPE.padded_key)[None, :]
-    states += slot * SHAPE.slot_stride + head // own_heads * SHAPE.slice_stride
-    states += head % own_heads * SHAPE.key_dim * SHAPE.value_dim + first_value
     mask = key < SHAPE.key_dim
     if SHAPE.value_dim % TILE:
         mask &= first_value + value < SHAPE.value_dim
-    return states + (key * SHAPE.value_dim + value), mask
+    return head_state(states, slot, SHAPE) + first_value + (key * SHAPE.value_dim + value), mask

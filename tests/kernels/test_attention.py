@@ -201,11 +201,17 @@ def test_hoppers_kernels_have_the_bits_of_the_plain_one(device, half, monkeypatc
     with monkeypatch.context() as patch:
         patch.delattr(paged, "_attend_tiles")
         on_hopper = context.run("tiles", 150, 1300)
-        if width <= 128:
-            patch.delattr(paged, "_attend_parts")
+        patch.delattr(paged, "_attend_parts")
         assert torch.equal(context.run("shared parts", 150, 1300), on_hopper)
     monkeypatch.setattr(paged_hopper, "suits", lambda *_: False)
     assert torch.equal(context.run("tiles", 150, 1300), on_hopper)
+
+
+@pytest.mark.gpu
+def test_hoppers_split_kernel_also_takes_wide_heads_from_an_fp8_cache(device, half, monkeypatch):
+    context = Context(1300, 8, 2, 256, half, device, 600, True)
+    monkeypatch.delattr(paged, "_attend_parts")
+    assert torch.equal(context.run("shared parts", 150, 1300), context.run("tiles", 150, 1300))
 
 
 @pytest.mark.parametrize(

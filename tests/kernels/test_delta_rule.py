@@ -3,7 +3,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from ekiden.kernels.ssm import delta_rule
+from ekiden.kernels.ssm import delta_hopper, delta_rule
 from ekiden.kernels.ssm.delta_chunks import CHUNK_TOKENS, solve_chunks, solved_bytes
 from ekiden.kernels.ssm.delta_rule import DeltaPages, DeltaParams, delta_rule_torch, delta_rule_triton
 
@@ -97,3 +97,33 @@ def test_the_runs_of_a_step_keep_their_chunks_apart_within_the_planned_memory(de
     out = delta_rule_triton(*inputs, torch.tensor(runs, device=device).int(), positions.int())
     assert torch.equal(out, expected[positions])
     assert sum(tensor.nbytes for tensor in solved) <= solved_bytes(len(positions), len(runs), HEADS, KEY_DIM, half)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("decays", "slices"), [(1, 1), (128, 2)])
+def test_hoppers_kernel_has_the_bits_of_the_plain_one(device, monkeypatch, decays, slices):
+    heads, gates, counts = 16, 16 * (1 + decays), [1, 1, 4, 16, 17, 1, 300, 1500]
+    params = DeltaParams(*(torch.rand(size, device=device) * -4 for size in (heads, heads * decays)))
+    qkv, ba = (torch.randn(sum(counts), width, device=device).bfloat16() for width in (32 * 128, gates))
+    sizes = heads * 128 * 128 // slices, CHUNK_TOKENS * (24 * 128 + gates) // slices
+
+    def run():
+        pool, starts, outputs = torch.zeros(17, slices, sum(sizes), device=device), [0] * len(counts), []
+        states, inputs = pool.split(sizes, dim=2)
+        pages = DeltaPages(None, states.unflatten(2, (-1, 128, 128)), inputs.unflatten(2, (CHUNK_TOKENS, -1)))
+        for _ in range(17):
+            runs, positions = [], []
+            for index, (start, count) in enumerate(zip(starts, counts, strict=True)):
+                starts[index] += (kept := 1 if count == 4 else count)
+                snapshot_after = max(0, starts[index] // 64 * 64 - start)
+                runs.append([len(positions), count, 1 + index, 9 + index, snapshot_after, kept])
+                positions += range(start, start + count)
+            lists = (torch.tensor(one, device=device).int() for one in ([*runs, [0] * 6], positions))
+            outputs.append(delta_rule_triton(qkv, ba, params, pages, *lists))
+        return torch.cat([pool.flatten(), *map(torch.flatten, outputs)])
+
+    with monkeypatch.context() as patch:
+        patch.delattr(delta_rule, "_advance")
+        on_hopper = run()
+    monkeypatch.setattr(delta_hopper, "suits", lambda *_: False)
+    assert torch.equal(run(), on_hopper)

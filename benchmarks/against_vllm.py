@@ -25,12 +25,14 @@ from lineup import Entrant, Lineup
 from servers import Server, ServerProcess, measure
 from shapes import SHAPES, Shape, tiny
 
-from ekiden.bench.workloads import BATCH_WARM_UP, WORKLOADS, warm_ups
+from ekiden.bench.workloads import BATCH_WARM_UP, WORKLOADS, Workload, warm_ups
 from ekiden.core.errors import EkidenError
 
 _PROMPT_VOCAB = 49_000
 _WORKLOAD_SECONDS = 180
 _TINY_SCALE = 0.03
+# For some models vLLM compiles further kernels at its first steps of many tokens.
+_LONG_WARM_UP = Workload(24, 24, 1500, 4, rate=40, varied=True)
 _COUNTERS = (
     *report.FALLBACKS,
     "preemptions",
@@ -91,7 +93,8 @@ class Comparison:
         name, label, result = entrant.shape, entrant.label, self.results[entrant.shape]
         vocab = min(_PROMPT_VOCAB, self._shapes[name].config["vocab_size"] // 2)
         workloads = {workload: WORKLOADS[workload].scaled(self._scale) for workload in entrant.workloads}
-        for seed, warm_up in enumerate([BATCH_WARM_UP, *warm_ups(list(workloads.values()))], len(WORKLOADS)):
+        long = [_LONG_WARM_UP.scaled(self._scale)] if "long" in workloads else []
+        for seed, warm_up in enumerate([BATCH_WARM_UP, *warm_ups(list(workloads.values())), *long], len(WORKLOADS)):
             measure(server, warm_up, seed, vocab, _WORKLOAD_SECONDS)
         for workload, sizes in workloads.items():
             before = None if entrant.is_vllm else _read_counters(server)

@@ -126,11 +126,11 @@ SHAPES = {
         ("picture", "photos", "pages"), _QWEN3_VL_8B, _QWEN3_VL_TOWER,
         further=dict.fromkeys(("ekiden", "vllm"), ("screens",)), gibibytes=54,
     ),
-    "hybrid": Shape(_FIVE, _QWEN3_5_9B, _QWEN3_5_TOWER),
+    "hybrid": Shape(_FIVE, _QWEN3_5_9B, _QWEN3_5_TOWER, gibibytes=67),
     "hybrid-moe-fp8": Shape(
         _FIVE, _QWEN3_5_35B_A3B | {"quantization_config": _FP8_BLOCKS}, _QWEN3_5_TOWER | {"out_hidden_size": 2048}
     ),
-    "gpt-oss": Shape(_FIVE, _GPT_OSS_20B, gibibytes=44),
+    "gpt-oss": Shape(_FIVE, _GPT_OSS_20B, gibibytes=40),
 }  # fmt: skip
 
 _TINY = {

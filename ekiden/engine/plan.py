@@ -229,7 +229,9 @@ def _balance_groups(plan: Plan, settings: EngineSettings) -> Plan:
         longest, plan.prefix_cache, None if plan.prefix_cache else shapes.max_requests, plan.shards
     )
     if budget.slots:
-        shapes = replace(shapes, max_requests=min(shapes.max_requests, admission_cap(budget.slots, plan.prefix_cache)))
+        # In a crowd a stream keeps one slot, though it begins with two.
+        cap = budget.slots - plan.prefix_cache if shapes.samples else admission_cap(budget.slots, plan.prefix_cache)
+        shapes = replace(shapes, max_requests=min(shapes.max_requests, cap))
     return replace(plan, budget=budget, shapes=shapes)
 
 

@@ -8,7 +8,7 @@ from ekiden.cache.layout import CacheKind
 
 class GroupLimits(NamedTuple):
     kind: CacheKind
-    blocks: int  # Recurrent state must have enough for `max_requests`.
+    blocks: int  # A lender's recurrent state must have two for each of `max_requests`.
     window: int = 0
     host_blocks: int = 0
     shards: int = 1  # Under data-parallel attention, how many such pools the first group has.

@@ -139,8 +139,10 @@ def test_a_recurrent_model_admits_as_many_requests_as_it_has_slots_for(tmp_path,
     (tmp_path / "config.json").write_text(json.dumps(config | {"torch_dtype": "bfloat16"}))
     plan = plan_for(tmp_path, device="cuda", memory="80GiB", prefix_cache=prefix_cache)
     assert plan.budget.layout.groups[-1].block_bytes == 24 * (128 * 64 * 128 + 3 * 10240) * 4
-    assert 100 < plan.shapes.max_requests == plan.budget.slots // each < 512
-    assert plan.budget.kv_tokens >= 4096 * plan.shapes.max_requests
+    assert 100 < plan.shapes.max_requests == plan.budget.slots + 1 - each < 512
+    assert plan.budget.kv_tokens >= 4096 * (plan.budget.slots // each)
+    lender = plan_for(tmp_path, samples=False, device="cuda", memory="80GiB", prefix_cache=prefix_cache)
+    assert 100 < lender.shapes.max_requests == lender.budget.slots // each < 512
 
 
 def test_recurrent_layers_beside_sparse_attention_are_refused_by_name(tmp_path):

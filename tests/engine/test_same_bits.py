@@ -94,3 +94,19 @@ def test_recurrent_state_through_chunks_snapshots_few_slots_and_preemption(make_
     pool.allocate(pool.available - 10)
     assert generate(llm, requests * 2) == expected * 2
     assert min(llm._engine.counts[name] for name in ("preemptions", "prefix_hit_tokens")) > 0
+
+
+def test_recurrent_state_in_a_crowd_whose_streams_give_up_their_snapshots(make_llm, checkpoint, settings):
+    hybrid, params = checkpoint("nemotron-h"), SamplingParams(seed=1, **_COMMON | {"max_tokens": 150})
+    requests = [(random_prompt(40 + 9 * index, seed=index), params) for index in range(6)]
+    llm = make_llm(hybrid, max_model_len=640, max_requests=6, draft_tokens=2)
+    slots = llm._engine.scheduler.kv_cache.groups[-1]
+    slots.pool.allocate(slots.pool.available - 7)
+    slots._crowd, cold = 3, make_llm(hybrid, draft="none", eager=True, prefix_cache=False)
+    running, allocate = [], slots.allocate
+    slots.allocate = lambda *arguments: (allocate(*arguments), running.append(len(slots.tables)))
+    outputs = generate(llm, requests)
+    assert outputs == generate(cold, requests)
+    assert max(running) > 7 // 2
+    turns = [([*prompt, *first.token_ids, 5], params) for (prompt, _), (first,) in zip(requests, outputs, strict=True)]
+    assert generate(llm, turns) == generate(cold, turns)

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from ekiden.cache.blocks import SHARD_BLOCKS
+from ekiden.cache.blocks import SHARD_BLOCKS, SPARE_BLOCK
 from ekiden.cache.layout import CacheKind
 from ekiden.core.sampling import Sampling, TokenLogprobs
 from ekiden.scheduler.host_copies import HostCopies
@@ -75,7 +75,7 @@ class Group:
             live = self.blocks[self.table[row, 0]]
             assert live[0] == (entries[start - 1] if start else None)
             live[0] = entries[end - 1]
-            if (row, 1) in self.table and end // page * page > start:
+            if self.table.get((row, 1), SPARE_BLOCK) != SPARE_BLOCK and end // page * page > start:
                 self.blocks[self.table[row, 1]][0] = entries[end // page * page - 1]
             return
         for position in range(start, end):

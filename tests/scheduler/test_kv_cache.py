@@ -5,7 +5,7 @@ import pytest
 from ekiden.core.images import PromptImage
 from ekiden.core.sampling import Sampling
 from ekiden.scheduler.sequence import Sequence, State
-from tests.scheduler.device import Device, full, state, window
+from tests.scheduler.device import Device, full, state, undisturbed, window
 
 
 def run(device, prompt, max_tokens=1):
@@ -59,6 +59,18 @@ def test_a_recurrent_model_resumes_at_a_prompts_end_an_answers_end_and_where_pro
     assert run(device, first.tokens[:18]).cached == 16
     assert run(device, [*first.tokens, 5]).cached == 28
     assert [run(device, [*system, *[question] * 9]).cached for question in (3, 4)] == [0, 8]
+
+
+@pytest.mark.parametrize(("streams", "is_crowd"), [(7, False), (15, True)])
+def test_in_a_crowd_a_stream_keeps_only_its_live_slot(streams, is_crowd):
+    device = Device.of(full(500), state(16), requests=15, step_tokens=32)
+    sequences = [device.add([index] * 6, 100) for index in range(streams)]
+    while len(device.scheduler.running) < streams:
+        device.step()
+    assert not any(sequence.end_reason for sequence in sequences)
+    device.drain()
+    assert all(sequence.tokens == undisturbed(sequence.tokens[:6], sequence.sampling) for sequence in sequences)
+    assert (run(device, sequences[0].tokens).cached < 104) == is_crowd
 
 
 def test_a_recurrent_model_computes_a_short_image_prompt_itself_once_it_has_the_embedding():

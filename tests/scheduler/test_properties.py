@@ -30,7 +30,8 @@ def random_device(rng, kinds, image_tokens):
             has_host_cache * rng.randint(1, 30),
         )
         if kind == "state":
-            groups.append(state(requests * slots_per_request(prefix_cache) + rng.choice([0, 1, 8]), on_host))
+            enough = requests * slots_per_request(prefix_cache)
+            groups.append(state(rng.choice([requests + 1, requests + 2, enough, enough + 1, enough + 8]), on_host))
         else:
             groups.append(full(blocks, on_host) if kind == "full" else window(blocks, tokens, on_host))
             if kind == "shards":

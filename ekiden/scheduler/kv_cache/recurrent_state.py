@@ -1,11 +1,14 @@
 """Slots of recurrent (SSM, Mamba) state. It cannot be rewound, so a prefix can be reused only where it has a snapshot.
 
 A sequence's table has its live slot and, with prefix caching, a snapshot of the last block boundary that it passed.
-The snapshots at its resume points are kept, and so is its very last.
+The snapshots at its resume points are kept, and so is its very last. In a crowded pool a stream gives that one up, so
+that twice as many can run.
 """
 
+import math
 from collections.abc import Container
 
+from ekiden.cache.blocks import SPARE_BLOCK
 from ekiden.scheduler.kv_cache.group import Admission, GroupManager
 from ekiden.scheduler.limits import GroupLimits, SchedulerLimits
 from ekiden.scheduler.sequence import Sequence, State
@@ -15,13 +18,14 @@ _LIVE, _SNAPSHOT = 0, 1
 
 
 class RecurrentStateManager(GroupManager):
-    """Allocates SSM slots. The cap on requests leaves each sequence its slots, so none runs out."""
+    """Allocates SSM slots. A lender's cap on requests leaves each sequence both, as a hand-off has both."""
 
     rewinds = False
 
     def __init__(self, group: GroupLimits, limits: SchedulerLimits) -> None:
         super().__init__(group, limits)
         self._snapshot_at: dict[Sequence, int] = {}  # Tokens that it covers, once the steps in flight have run.
+        self._crowd = group.blocks // 2 if limits.max_requests > group.blocks // 2 else math.inf
 
     def match(self, keys: list[bytes], cached: Container[bytes]) -> int:
         return next((count for count in range(len(keys), 0, -1) if keys[count - 1] in cached), 0)
@@ -30,7 +34,8 @@ class RecurrentStateManager(GroupManager):
         return sibling.scheduled <= tokens
 
     def fits(self, admission: Admission, spares: int) -> bool:
-        return True
+        shared = [] if admission.sibling or admission.receives else self._cached_snapshot(admission)
+        return self.pool.available_beside(shared) >= 1 + self._prefix_cache - len(shared)
 
     def make_room(self, admission: Admission) -> bool:
         return self.tiers.make_room(2, self._cached_snapshot(admission))
@@ -62,15 +67,22 @@ class RecurrentStateManager(GroupManager):
 
     def advance(self, sequence: Sequence, count: int, changes: BlockChanges) -> None:
         boundary, table = self._last_boundary(sequence.scheduled + count), self.tables[sequence]
-        if self._prefix_cache and boundary > sequence.scheduled:
-            if self.pool.is_published(table[_SNAPSHOT]):
-                self.pool.release([table.pop()])
-                self._extend(sequence, self._new_blocks(1, changes), changes)
-            self._snapshot_at[sequence] = boundary
-            if boundary in sequence.resume_points:  # Whoever finds it now copies it in a later step.
-                self._publish(sequence)
-                self.pool.unwritten[table[_SNAPSHOT]] += 1
-                changes.published.append(table[_SNAPSHOT])
+        if not self._prefix_cache or boundary <= sequence.scheduled:
+            return
+        is_wanted = boundary <= sequence.prompt_length or len(self.tables) < self._crowd
+        if table[_SNAPSHOT:] and (self.pool.is_published(table[_SNAPSHOT]) or not is_wanted):
+            self.pool.release([table.pop()])
+        if not table[_SNAPSHOT:]:
+            if not (is_wanted and self.pool.available):
+                changes.table_writes.append((sequence.row, _SNAPSHOT, [SPARE_BLOCK]))
+                self._snapshot_at[sequence] = 0
+                return
+            self._extend(sequence, self._new_blocks(1, changes), changes)
+        self._snapshot_at[sequence] = boundary
+        if boundary in sequence.resume_points:  # Whoever finds it now copies it in a later step.
+            self._publish(sequence)
+            self.pool.unwritten[table[_SNAPSHOT]] += 1
+            changes.published.append(table[_SNAPSHOT])
 
     def blocks_filled(self, sequence: Sequence, indexes: range) -> None:
         if self._prefix_cache and sequence.state is State.RECEIVING:

@@ -25,12 +25,14 @@ from lineup import Entrant, Lineup
 from servers import Server, ServerProcess, measure
 from shapes import SHAPES, Shape, tiny
 
+from ekiden.bench.figures import Figures
 from ekiden.bench.workloads import BATCH_WARM_UP, WORKLOADS, Workload, warm_ups
 from ekiden.core.errors import EkidenError
 
 _PROMPT_VOCAB = 49_000
 _WORKLOAD_SECONDS = 180
 _TINY_SCALE = 0.03
+_ATTEMPTS, _SEEDS_APART = 3, 100
 # For some models vLLM compiles further kernels at its first steps of many tokens.
 _LONG_WARM_UP = Workload(24, 24, 1500, 4, rate=40, varied=True)
 _COUNTERS = (
@@ -99,7 +101,9 @@ class Comparison:
         for workload, sizes in workloads.items():
             before = None if entrant.is_vllm else _read_counters(server)
             seed = list(WORKLOADS).index(workload)  # All servers get the same prompts, and no two workloads share any.
-            figures: dict[str, Any] = measure(server, sizes, seed, vocab, _WORKLOAD_SECONDS)
+            figures: dict[str, Any] = (_measure_vllm if entrant.is_vllm else measure)(
+                server, sizes, seed, vocab, _WORKLOAD_SECONDS
+            )
             if before is not None:
                 totals = _read_counters(server)
                 figures["counters"] = {key: round(value, 3) for key, value in (totals - before).items()}
@@ -115,6 +119,16 @@ def list_entrants(name: str, shape: Shape) -> list[Entrant]:
     for label, workloads in (shape.further or {}).items():
         servers[label] = servers.get(label, ()) + workloads
     return [Entrant(name, label, workloads) for label, workloads in servers.items()]
+
+
+def _measure_vllm(server: Server, workload: Workload, seed: int, vocab: int, seconds: float) -> Figures:
+    """Measure again, with other prompts of the same lengths, for as long as vLLM stops to compile a kernel."""
+    for own_seed in range(seed, _ATTEMPTS * _SEEDS_APART, _SEEDS_APART):
+        kernels = vllm_peer.count_kernels()
+        figures = measure(server, workload, own_seed, vocab, seconds)
+        if vllm_peer.count_kernels() == kernels:
+            return figures
+    raise EkidenError(f"it compiled kernels in each of {_ATTEMPTS} attempts. They are cached now, so run this again")
 
 
 def _read_counters(server: Server) -> Counter[str]:

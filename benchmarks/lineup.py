@@ -7,7 +7,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -111,9 +112,9 @@ class Lineup:
                 process.resume()
             self._write_head(following)
             self._paused |= {entrant: self._launch(entrant) for entrant in following if entrant.is_vllm}
-            for process in self._paused.values():
-                with suppress(EkidenError):  # Its own group will report that.
-                    process.pause_at(vllm_peer.BEFORE_GPU_USE)
+            with ThreadPoolExecutor() as threads:  # One that fails is reported by its own group.
+                for process in self._paused.values():
+                    threads.submit(process.pause_at, vllm_peer.BEFORE_GPU_USE)
             self._delete_weights(but=[*group, *following])
             self._write_weights(following)
             yield processes

@@ -3,19 +3,23 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
+import against_vllm
 import psutil
 import pytest
 import report
+import vllm_peer
 from against_vllm import list_entrants
-from lineup import Lineup
+from lineup import Entrant, Lineup
 from servers import ServerProcess
 from shapes import SHAPES, tiny
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from write_checkpoint import weights_bytes, write_config, write_weights
 
 from ekiden import LLM, SamplingParams
+from ekiden.core.errors import EkidenError
 from tests.quantized import unpacked_matrices
 from tests.servers import is_running, wait_for
 
@@ -138,6 +142,30 @@ def test_a_paused_server_is_frozen_with_its_children_and_leaves_none_behind(tmp_
         wait_for(lambda: child.status() != psutil.STATUS_STOPPED)
         process.pause_at("loaded")
     wait_for(lambda: not is_running(child))
+
+
+def test_all_of_the_following_groups_vllms_are_paused_as_soon_as_each_has_done_its_imports(tmp_path, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    script = f'case $0 in *mla) sleep 2;; esac; echo "{vllm_peer.BEFORE_GPU_USE}"; sleep 1; echo too late; sleep 60'
+    shapes = {name: tiny(SHAPES[name]) for name in ("mla", "dense")}
+    lineup = Lineup(shapes, ["sh", "-c", script], tmp_path, False, False)
+    with closing(lineup), lineup.started([], [Entrant(name, "vllm", ()) for name in shapes]):
+        assert [log.read_text() for log in lineup.logs.iterdir()] == 2 * [vllm_peer.BEFORE_GPU_USE + "\n"]
+
+
+def test_a_workload_in_which_vllm_compiled_a_kernel_does_not_count(tmp_path, monkeypatch):
+    def measure(server, workload, seed, *_):
+        if seed not in warm:
+            (tmp_path / str(seed)).mkdir(exist_ok=True)
+            (tmp_path / str(seed) / "kernel.cubin").touch()
+        return seed
+
+    monkeypatch.setattr(vllm_peer, "_KERNELS", tmp_path)
+    monkeypatch.setattr(against_vllm, "measure", measure)
+    warm = 1, 102
+    assert [against_vllm._measure_vllm(None, None, seed, 0, 0) for seed in (1, 2)] == [1, 102]
+    with pytest.raises(EkidenError, match="compiled kernels in each of 3 attempts"):
+        against_vllm._measure_vllm(None, None, 3, 0, 0)
 
 
 @pytest.mark.large

@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 from collections import Counter
+from fractions import Fraction
 from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
@@ -158,7 +159,7 @@ def draw(results: Results, picture: Path) -> None:
         panel.axhline(len(measured) - 0.5, color="grey", linewidth=0.5)
         reach = 1.4 * max(1, *map(abs, lengths))
         ticks = [-int(reach), 0, int(reach)]
-        panel.set_xticks(ticks, [f"{2.0**tick:.3g}" for tick in ticks])
+        panel.set_xticks(ticks, [str(Fraction(2) ** tick) for tick in ticks])
         better = "higher" if figure == "tokens_per_s" else "lower"
         panel.set(title=f"{title} ({better} is better)", xlim=(-reach, reach), ylim=(len(labels) - 0.4, -0.6))
     canvas.supxlabel("Ekiden over vLLM, on a log scale. Blue is a gain, and orange a loss.", fontsize=10)

@@ -20,7 +20,7 @@ _FP8_TYPE, _BYTES, _WORDS = ("F8_E4M3",), ("U8",), ("I32",)
 _GROUP_SCALES = {"nvfp4": (FP8, _FP8_TYPE), "mxfp4": (torch.uint8, _BYTES)}
 _INT4_GROUPS = 32, 128  # The least and the most columns that share a scale in memory.
 _SYMMETRIC_ZERO_POINT = 8
-_DAMAGED_POWER = 127 + 40  # As E8M0, a scale of 2^40. Its NaN is 255.
+_DAMAGED_POWER = 127 + 40  # As E8M0, a scale of 2^40, which the kernel could not take. Its NaN is 255.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # Where a word has each of its eight rows.
 # Each part with its type in memory, by its field of `Quantized`.
 _Parts = dict[str, tuple[Part, torch.dtype]]

@@ -9,6 +9,7 @@ import math
 from collections.abc import Container
 
 from ekiden.cache.blocks import SPARE_BLOCK
+from ekiden.cache.budget import admission_cap, slots_per_request
 from ekiden.scheduler.kv_cache.group import Admission, GroupManager
 from ekiden.scheduler.limits import GroupLimits, SchedulerLimits
 from ekiden.scheduler.sequence import Sequence, State
@@ -25,7 +26,8 @@ class RecurrentStateManager(GroupManager):
     def __init__(self, group: GroupLimits, limits: SchedulerLimits) -> None:
         super().__init__(group, limits)
         self._snapshot_at: dict[Sequence, int] = {}  # Tokens that it covers, once the steps in flight have run.
-        self._crowd = group.blocks // 2 if limits.max_requests > group.blocks // 2 else math.inf
+        with_snapshots = admission_cap(group.blocks, limits.prefix_cache)
+        self._crowd = with_snapshots if limits.max_requests > with_snapshots else math.inf
 
     def match(self, keys: list[bytes], cached: Container[bytes]) -> int:
         return next((count for count in range(len(keys), 0, -1) if keys[count - 1] in cached), 0)
@@ -35,7 +37,7 @@ class RecurrentStateManager(GroupManager):
 
     def fits(self, admission: Admission, spares: int) -> bool:
         shared = [] if admission.sibling or admission.receives else self._cached_snapshot(admission)
-        return self.pool.available_beside(shared) >= 1 + self._prefix_cache - len(shared)
+        return self.pool.available_beside(shared) >= slots_per_request(self._prefix_cache) - len(shared)
 
     def make_room(self, admission: Admission) -> bool:
         return self.tiers.make_room(2, self._cached_snapshot(admission))
@@ -51,7 +53,7 @@ class RecurrentStateManager(GroupManager):
             (source,) = snapshot = self._cached_snapshot(admission)
             self.pool.hold(snapshot)
         self.tables[sequence], self._snapshot_at[sequence] = [], admission.cached if snapshot else 0
-        fresh = self._new_blocks(1 + self._prefix_cache - len(snapshot), changes, source)
+        fresh = self._new_blocks(slots_per_request(self._prefix_cache) - len(snapshot), changes, source)
         self._extend(sequence, fresh + snapshot, changes)
 
     def can_grow(self, sequences: list[Sequence]) -> bool:

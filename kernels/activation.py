@@ -88,7 +88,7 @@ def sigmoid_gate_triton(x: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
 
 
 def add_bias(x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-    """Add `bias` to each row, in place. On a GPU PyTorch would take three times as long."""
+    """Add `bias` to each row, in place. On a GPU PyTorch would load the values one by one."""
     return add_bias_triton(x, bias) if x.is_cuda else x.add_(bias)
 
 

@@ -177,7 +177,7 @@ def test_each_token_is_multiplied_by_its_own_experts(device, half, form):
 
 
 @pytest.mark.parametrize("form", ["plain", "mxfp4", "fp8-blocks-group"])
-def test_an_experts_last_tile_is_halved_and_no_row_changes(device, half, monkeypatch, form):
+def test_an_experts_last_tile_is_halved_and_every_row_is_right(device, half, monkeypatch, form):
     counts, weight = torch.tensor([65, 0, 16, 17, 32, 33]), random_matrix(form, 6 * 64, 384, half, device)
     ids = torch.arange(6).repeat_interleave(counts)[torch.randperm(163), None].to(device, torch.int32)
     x = as_input(torch.randn(163, 384, device=device).to(half), weight)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -57,5 +58,8 @@ class Shard:
         columns = (slice(self.columns.start // unit, -(-self.columns.stop // unit)),) if self.columns else ()
         if isinstance(kept, range) and row_repeat == 1:
             return whole[kept.start : kept.stop, *columns]  # The file is mapped, so the rest is never read.
-        rows = torch.tensor(kept)
-        return whole[rows[rows < self.shape[0]] // row_repeat, *columns]
+        return whole[self._stored_rows // row_repeat, *columns]
+
+    @cached_property
+    def _stored_rows(self) -> torch.Tensor:
+        return torch.tensor([row for row in self.kept_rows if row < self.shape[0]], dtype=torch.int64)

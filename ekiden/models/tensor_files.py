@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
@@ -187,14 +187,20 @@ def digest_weights(checkpoint: Checkpoint) -> str:
     with ThreadPoolExecutor(min(_MAX_HASHING_THREADS, len(os.sched_getaffinity(0)))) as threads:
         for path in Progress(checkpoint.weight_files(), "identifying the weights"):
             with open_tensors(path) as file:
-                digests += threads.map(partial(_digest_tensor, file), file.keys())
+                # One thread makes them all, as many would spend their time handing each other the GIL.
+                tensors = [_titled_bytes(name, file.get_tensor(name)) for name in file.keys()]  # noqa: SIM118
+                digests += threads.map(_digest, tensors)
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
 
 
-def _digest_tensor(file: Any, name: str) -> bytes:
-    tensor = file.get_tensor(name)
-    digest = hashlib.sha256(f"{common_name(name)} {tensor.dtype} {tuple(tensor.shape)}".encode())
-    digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+def _titled_bytes(name: str, tensor: torch.Tensor) -> tuple[str, memoryview]:
+    return f"{common_name(name)} {tensor.dtype} {tuple(tensor.shape)}", tensor.flatten().view(torch.uint8).numpy().data
+
+
+def _digest(tensor: tuple[str, memoryview]) -> bytes:
+    title, data = tensor
+    digest = hashlib.sha256(title.encode())
+    digest.update(data)
     return digest.digest()
 
 

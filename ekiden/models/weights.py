@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from ekiden.core.errors import StartupError
 from ekiden.core.progress import Progress
 from ekiden.kernels.gemm.quantized import SWIZZLE_COLUMNS, Matrix, swizzle
 from ekiden.models.quant_formats import Formats
-from ekiden.models.shards import FLOAT_TYPES, Expected, Part, Shape, Shard
+from ekiden.models.shards import FLOAT_TYPES, Part, Shape, Shard
 from ekiden.models.tensor_files import StoredTensor, list_tensors, open_tensors, refuse_unexplained
 from ekiden.parallel.ranks import Ranks
 
@@ -24,7 +24,7 @@ _SWIZZLE_BYTES = 4 * 2**20  # At a time, as no budget counts the several times a
 # No trained weight comes near this. One that does would overflow a norm in every request.
 _LARGEST_WEIGHT = 2.0**40
 _SINGLE_RANK = Ranks()
-_LOADING = "loading tensors"
+_LOADING, _LOADING_THREADS = "loading tensors", 8
 
 
 class _Placement(NamedTuple):
@@ -50,7 +50,7 @@ class Weights:
         self.formats: Formats = lambda module: None
         self.matrices: list[Mapping[str, Shard]] = []  # The modules that may be quantised, as they are joined.
         self.expert_stacks: list[tuple[Matrix, int, int]] = []  # If only sized: each, its bytes, and all experts.
-        self._placed: list[tuple[Part, _Placement]] = []
+        self._placed: list[tuple[Sequence[Part], _Placement]] = []
 
     @property
     def unpacking_bytes(self) -> int:
@@ -71,18 +71,16 @@ class Weights:
         """Return a tensor of these parts. With `aligned_rows`, each row starts at a multiple of 8 values."""
         dtype, row_shape = dtype or self.dtype, parts[0].shape[1:]
         row_stride = round_up(math.prod(row_shape), SWIZZLE_COLUMNS // 2 if swizzled else 8 if aligned_rows else 1)
-        start = end = self.nbytes
-        for part in parts:
-            self._placed.append((part, _Placement(end, part.shape, row_stride, dtype, swizzled)))
-            end += part.shape[0] * row_stride * dtype.itemsize
-        self.nbytes = round_up(end, _ALIGNMENT)
-        shape = sum(part.shape[0] for part in parts), *row_shape
-        return self._fetch(parts, _Placement(start, shape, row_stride, dtype, swizzled))
+        rows = sum(part.shape[0] for part in parts)
+        place = _Placement(self.nbytes, (rows, *row_shape), row_stride, dtype, swizzled)
+        self._placed.append((parts, place))
+        self.nbytes += round_up(rows * row_stride * dtype.itemsize, _ALIGNMENT)
+        return self._fetch(parts, place)
 
     def locate(self, checkpoint: Checkpoint) -> dict[str, StoredTensor]:
         """Find each tensor in the files' headers, and refuse files that do not match the config."""
         stored = list_tensors(checkpoint.weight_files())
-        wanted: dict[str, Expected] = {name: one for part, _ in self._placed for name, one in part.sources.items()}
+        wanted = {name: one for parts, _ in self._placed for part in parts for name, one in part.sources.items()}
         found = {name: stored[name] for name in wanted if name in stored}
         for name, (path, _, shape, dtype, _) in found.items():
             if not (expected := wanted[name]).has_shape(shape):
@@ -105,31 +103,26 @@ class Weights:
     def load(self, checkpoint: Checkpoint, device: torch.device) -> torch.Tensor:
         """Allocate the memory for `GpuWeights`, and fill it."""
         files, by_file = self.locate(checkpoint), defaultdict(list)
-        for part, place in self._placed:
-            by_file[_first_source(part, files).path].append((part, place))
         memory = torch.zeros(self.nbytes, dtype=torch.uint8, device=device)
         torch.cuda.synchronize(device)
+        for parts, place in self._placed:
+            for part, rows in _by_part(self._view(memory, place), parts):
+                by_file[_first_source(part, files).path].append((part, rows, place.swizzled))
 
         def load_file(path: Path) -> None:
             with open_tensors(path) as file:
-                for part, place in by_file[path]:
-                    self._fill(memory, place, _first_source(part, files), _make(part, files, file))
+                for part, rows, swizzled in by_file[path]:
+                    _fill(rows, _make(part, files, file), swizzled)
                     progress.update()
 
-        with Progress(desc=_LOADING, total=len(self._placed)) as progress, ThreadPoolExecutor(8) as threads:
+        total = sum(map(len, by_file.values()))
+        with Progress(desc=_LOADING, total=total) as progress, ThreadPoolExecutor(_LOADING_THREADS) as threads:
             list(threads.map(load_file, by_file))
+        for parts, place in self._placed:
+            _check_loaded(self._view(memory, place), parts, files)
         torch.cuda.synchronize(device)
         torch.cuda.empty_cache()
         return memory
-
-    def _fill(self, memory: torch.Tensor, place: _Placement, stored: StoredTensor, values: torch.Tensor) -> None:
-        target = self._view(memory, place)[: len(values)]
-        if not place.swizzled:
-            _copy_finite(target, values, stored)
-            return
-        rows = max(1, _SWIZZLE_BYTES // place.row_stride)
-        for target_rows, codes in zip(target.split(rows), values.split(rows), strict=True):
-            target_rows[:] = swizzle(codes.to(memory.device), place.swizzled)
 
     def _fetch(self, parts: Sequence[Part], place: _Placement) -> torch.Tensor:
         return torch.empty(place.shape, dtype=place.dtype, device="meta")
@@ -168,11 +161,11 @@ class CpuWeights(Weights):
 
     def _fetch(self, parts: Sequence[Part], place: _Placement) -> torch.Tensor:
         tensor = torch.zeros(place.shape, dtype=place.dtype)
-        for part, rows in zip(parts, tensor.split([part.shape[0] for part in parts]), strict=True):
-            with open_tensors((first := _first_source(part, self._files)).path) as file:
-                values = _make(part, self._files, file)
-                _copy_finite(rows[: len(values)], values, first)
+        for part, rows in _by_part(tensor, parts):
+            with open_tensors(_first_source(part, self._files).path) as file:
+                _fill(rows, _make(part, self._files, file))
             self._progress.update(len(part.sources))
+        _check_loaded(tensor, parts, self._files)
         if self._progress.n >= len(self._files):
             self._progress.close()
         return tensor
@@ -195,14 +188,32 @@ def _make(part: Part, files: Mapping[str, StoredTensor], first_file: Any) -> tor
     return part.make(*(one.read_from(first_file) if one.path == sources[0].path else one.read() for one in sources))
 
 
-def _copy_finite(target: torch.Tensor, values: torch.Tensor, stored: StoredTensor) -> None:
-    """Convert the values into their place, and refuse NaN, infinity and what would overflow, also in the conversion."""
-    target[:] = values
-    if _largest(target) < _limit(stored):
+def _by_part(tensor: torch.Tensor, parts: Sequence[Part]) -> Iterable[tuple[Part, torch.Tensor]]:
+    return zip(parts, tensor.split([part.shape[0] for part in parts]), strict=True)
+
+
+def _fill(rows: torch.Tensor, values: torch.Tensor, swizzled: str = "") -> None:
+    if not swizzled:
+        rows[: len(values)] = values
         return
-    check_values(values, stored)
-    dtype = str(target.dtype).removeprefix("torch.")
-    raise StartupError(f"{stored.name} in {stored.path} holds a value too large for {dtype}. Change --dtype")
+    at_once = max(1, _SWIZZLE_BYTES // (rows.shape[1] * rows.itemsize))
+    for target, codes in zip(rows[: len(values)].split(at_once), values.split(at_once), strict=True):
+        target[:] = swizzle(codes.to(rows.device), swizzled)
+
+
+def _check_loaded(tensor: torch.Tensor, parts: Sequence[Part], files: Mapping[str, StoredTensor]) -> None:
+    """Refuse NaN, infinity and what would overflow, also in the conversion.
+
+    A look waits for the GPU, and an MoE has tens of thousands of parts. So only a suspect tensor's get one each.
+    """
+    if _largest(tensor) < _LARGEST_WEIGHT:
+        return
+    for part, rows in _by_part(tensor, parts):
+        if not _largest(rows) < _limit(stored := _first_source(part, files)):
+            with open_tensors(stored.path) as file:
+                check_values(_make(part, files, file), stored)
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            raise StartupError(f"{stored.name} in {stored.path} holds a value too large for {dtype}. Change --dtype")
 
 
 def check_values(values: torch.Tensor, stored: StoredTensor) -> float:

@@ -71,7 +71,7 @@ def soft_cap_triton(x: torch.Tensor, cap: float) -> torch.Tensor:
 
 
 def sigmoid_gate(x: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
-    """Return x * sigmoid(gates). `gates` may be some columns of a wider matrix, or one for a whole row."""
+    """Return x * sigmoid(gates). `gates` may be some columns of a wider matrix."""
     return (sigmoid_gate_triton if x.is_cuda else sigmoid_gate_torch)(x, gates)
 
 
@@ -82,7 +82,7 @@ def sigmoid_gate_torch(x: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
 def sigmoid_gate_triton(x: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
     (rows, width), out = x.shape, torch.empty_like(x)
     _sigmoid_gate[rows, triton.cdiv(width, 2048)](
-        x, gates, out, gates.stride(0), int(gates.shape[1] > 1), width, 2048, **launch_options(out.device)
+        x, gates, out, gates.stride(0), width, 2048, **launch_options(out.device)
     )
     return out
 
@@ -110,8 +110,7 @@ def _sigmoid_gate(
     x: tl.tensor,
     gates: tl.tensor,
     out: tl.tensor,
-    ROW_STRIDE: tl.constexpr,
-    COLUMN_STRIDE: tl.constexpr,
+    GATES_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -119,7 +118,7 @@ def _sigmoid_gate(
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     mask = columns < WIDTH
     await_inputs(OVERLAP)
-    gate = tl.load(gates + row * ROW_STRIDE + columns * COLUMN_STRIDE, mask).to(tl.float32)
+    gate = tl.load(gates + row * GATES_STRIDE + columns, mask).to(tl.float32)
     values = tl.load(x + row * WIDTH + columns, mask).to(tl.float32)
     tl.store(out + row * WIDTH + columns, values / (1.0 + tl.exp(-gate)), mask)
 
@@ -147,17 +146,14 @@ def _soft_cap(
 
 
 @triton.jit
-def gated(gates: tl.tensor, values: tl.tensor, UNIT: tl.constexpr = None) -> tl.tensor:
-    """A gated unit on a tile, in float32: by default SwiGLU. The GEMM kernels fuse it into their epilogue."""
+def gated(gates: tl.tensor, values: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
+    """A gated unit on a tile, in float32. The GEMM kernels fuse it into their epilogue."""
     x, up = gates.to(tl.float32), values.to(tl.float32)
-    if UNIT is None:
-        result = x / (1.0 + tl.exp(-x)) * up
-    else:
-        if UNIT.limit != 0:
-            x = tl.minimum(x, UNIT.limit, tl.PropagateNan.ALL)
-            up = tl.clamp(up, -UNIT.limit, UNIT.limit, tl.PropagateNan.ALL) + 1.0
-        slope = UNIT.linear + UNIT.cubic * x * x if UNIT.cubic != 0 else UNIT.linear
-        result = _capped(x, UNIT.gate_cap) / (1.0 + tl.exp(-slope * x)) * _capped(up, UNIT.up_cap)
+    if UNIT.limit != 0:
+        x = tl.minimum(x, UNIT.limit, tl.PropagateNan.ALL)
+        up = tl.clamp(up, -UNIT.limit, UNIT.limit, tl.PropagateNan.ALL) + 1.0
+    slope = UNIT.linear + UNIT.cubic * x * x if UNIT.cubic != 0 else UNIT.linear
+    result = _capped(x, UNIT.gate_cap) / (1.0 + tl.exp(-slope * x)) * _capped(up, UNIT.up_cap)
     return result.to(gates.dtype)
 
 

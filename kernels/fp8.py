@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ekiden.kernels.activation import gate, gate_torch, gated
+from ekiden.kernels.activation import SWIGLU, gate, gate_torch, gated
 from ekiden.kernels.launch import await_inputs, launch_options
 
 FP8, FP8_MAX, FP8_BLOCK = torch.float8_e4m3fn, 448.0, 128
@@ -119,7 +119,7 @@ def quantize_triton(x: torch.Tensor, scaling: Scaling, gating: bool = False) -> 
     if scaling.by_group or scaling.static is not None:
         tile = min(tile, _GROUPED_TILE)
     _quantize[len(x), triton.cdiv(width, tile)](
-        x, out.codes, out.scales, scaling.static, *scaling[:2], gating, width, tile,
+        x, out.codes, out.scales, scaling.static, *scaling[:2], SWIGLU if gating else None, width, tile,
         num_warps=min(16, max(1, tile // 512)), **launch_options(x.device),
     )  # fmt: skip
     return out
@@ -169,16 +169,16 @@ def _quantize(
     static: tl.tensor,
     BY_GROUP: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
-    GATING: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE
     column = start + tl.arange(0, TILE)
-    source = x + row * (2 * WIDTH if GATING else WIDTH) + column
+    source = x + row * (WIDTH if ACTIVATION is None else 2 * WIDTH) + column
     await_inputs(OVERLAP)
     values = tl.load(source, column < WIDTH, other=0.0)
-    if GATING:
-        values = gated(values, tl.load(source + WIDTH, column < WIDTH, other=0.0))
+    if ACTIVATION is not None:
+        values = gated(values, tl.load(source + WIDTH, column < WIDTH, other=0.0), ACTIVATION)
     store_fp8(values, row, start, codes, scales, static, BY_GROUP, POWER_OF_TWO, WIDTH)

@@ -13,7 +13,7 @@ from ekiden.kernels.fp8 import Rows, quantize, quantize_slices, unquantized
 from ekiden.kernels.gemm.kernel import gemm
 from ekiden.kernels.gemm.quantized import Matrix, activations_of
 from ekiden.kernels.gemm.tiles import HEIGHTS, ROW_CLASSES
-from ekiden.kernels.moe.routing import Owners, Routes, combine, dispatch_tokens
+from ekiden.kernels.moe.routing import Owners, Routes, Shared, combine, dispatch_tokens
 from ekiden.models.invariance import pin_form, sample_rows
 from ekiden.models.linear import Linear, RowParallelLinear, check_accuracy
 from ekiden.models.matrices import take_experts
@@ -68,13 +68,15 @@ class Experts:
                 self.linears += map(layer, _split(stack, len(self._own)), repeat(None) if bias is None else bias)
             del self._stacks  # The layers have copies, in oneDNN's layout.
 
-    def __call__(self, x: Rows, ids: torch.Tensor, routing_weights: torch.Tensor) -> torch.Tensor:
+    def __call__(
+        self, x: Rows, ids: torch.Tensor, routing_weights: torch.Tensor, shared: Shared | None = None
+    ) -> torch.Tensor:
         """Return each of this rank's slices' partial sum of the tokens' weighted expert outputs."""
         own_ids, owners = ids - self._own.start if self._own.start else ids, None
         if self._ranks.expert_parallel and self._ranks.slices > 1:
             owners = Owners(own_ids, self._count // self._ranks.slices, self._ranks.own_slices)
         outputs = (self._run_one_by_one if self.linears else self._run_grouped)(x, own_ids)
-        return combine(outputs, routing_weights, owners)
+        return combine(outputs, routing_weights, owners, shared)
 
     def check(self, dtype: torch.dtype, top_k: int) -> list[str]:
         """Check that the grouped GEMM's forms are batch-invariant. Returns its name if it needs a slower form."""

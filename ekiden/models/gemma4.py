@@ -126,7 +126,7 @@ class _Moe(Mlp):
         )
         gamma = Part((hidden,), {f"{name}.router.scale": Expected((hidden,))}, lambda own: own.float() * hidden**-0.5)
         self._router_gamma = weights.take_parts([gamma], torch.float32)
-        self._router = Linear(take_plain(weights, f"{name}.router.proj", Shard((count, hidden))))
+        self._router = Linear(take_plain(weights, {f"{name}.router.proj": Shard((count, hidden))}))
         self._scales = weights.take({f"{name}.router.per_expert_scale": (count,)}, dtype=torch.float32)
         self._experts = Experts(weights, f"{name}.experts", count, hidden, inner, GATED_NAMES, read_activation(config))
         self.linears = *mlp.linears, self._router, *self._experts.linears

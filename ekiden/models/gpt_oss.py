@@ -22,7 +22,7 @@ def gpt_oss(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[Atte
         config, weights, f"{name}.self_attn", qkv_bias=bias, out_bias=bias, head_norm=False, sinks=True
     )
     router = Linear(
-        take_plain(weights, f"{name}.mlp.router", Shard((count, config.hidden_size))),
+        take_plain(weights, {f"{name}.mlp.router": Shard((count, config.hidden_size))}),
         weights.take({f"{name}.mlp.router.bias": (count,)}),
     )
     experts = _experts(config, weights, f"{name}.mlp.experts")

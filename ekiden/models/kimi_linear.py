@@ -67,7 +67,7 @@ class _LatentMoe(SharedExpertsMoe):
         super().__init__(config, weights, name, NUMBERED_NAMES, latent)
         hidden, name = config.hidden_size, f"{name}.routed_expert"
         norm = f"{name}_norm" if getattr(config, "latent_moe_use_norm", False) else None
-        self._to_latent = Linear(take_plain(weights, f"{name}_down_proj", Shard((latent, hidden))))
+        self._to_latent = Linear(take_plain(weights, {f"{name}_down_proj": Shard((latent, hidden))}))
         self._tail = LatentTail(weights, f"{name}_up_proj", norm, hidden, latent, config.rms_norm_eps)
         self.linears, self.scaling = (*self.linears, self._to_latent), self._shared.scaling
         self.values_per_token += hidden

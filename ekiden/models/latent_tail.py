@@ -21,7 +21,7 @@ class LatentTail:
         own, self._hidden = weights.ranks.share(hidden, "hidden size"), hidden
         self._width = hidden // weights.ranks.slices
         self._starts = own[:: self._width]
-        stored = take_plain(weights, up, Shard((hidden, latent), own))
+        stored = take_plain(weights, {up: Shard((hidden, latent), own)})
         self._weights = list(map(pack, stored.split(self._width)))
         self._gamma = weights.take({f"{norm}.weight": (latent,)}) if norm else None
         self._form: int | None = None

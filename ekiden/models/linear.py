@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ekiden.core.errors import StartupError
+from ekiden.kernels.activation import add_bias
 from ekiden.kernels.fp8 import Rows, Scaling, quantize, quantize_slices, unquantized
 from ekiden.kernels.gemm.matmul import (
     has_gpu_library,
@@ -120,7 +121,7 @@ class RowParallelLinear(Linear):
             parts = (quantize(part.contiguous(), self._slice_scaling) for part in x.chunk(self._slices, dim=1))
             out = torch.stack(list(map(partial(matmul, library=len(x) in library_rows), parts, self._pieces)))
         if self._bias is not None:
-            out[0] += self._bias
+            add_bias(out[0], self._bias)
         return out
 
     @property

@@ -118,9 +118,9 @@ def dequantized(weights: Weights, name: str, shard: Shard) -> Part:
     return _plain(weights, name, shard)
 
 
-def take_plain(weights: Weights, name: str, shard: Shard) -> torch.Tensor:
-    """Take a small matrix that never stays packed, such as a router's. `ekiden quantize` leaves it alone."""
-    return weights.take_parts([_plain(weights, name, shard)])
+def take_plain(weights: Weights, modules: Mapping[str, Shard]) -> torch.Tensor:
+    """Do as `take_matrix` for one that never stays packed, such as a router's. `ekiden quantize` leaves it alone."""
+    return weights.take_parts([_plain(weights, name, shard) for name, shard in modules.items()])
 
 
 def _plain(weights: Weights, name: str, shard: Shard) -> Part:

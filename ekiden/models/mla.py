@@ -36,7 +36,7 @@ class Indexer:
             raise StartupError("an indexer needs a q_lora_rank, and a width that is a multiple of 8 and holds RoPE's")
         self._queries = Linear.fused(weights, {f"{name}.wq_b": Shard((self._heads * self.width, config.q_lora_rank))})
         self._keys = Linear.fused(weights, {f"{name}.wk": Shard((self.width, config.hidden_size))})
-        self._weights = Linear(take_plain(weights, f"{name}.weights_proj", Shard((self._heads, config.hidden_size))))
+        self._weights = Linear(take_plain(weights, {f"{name}.weights_proj": Shard((self._heads, config.hidden_size))}))
         gamma, bias = (weights.take({f"{name}.k_norm.{part}": (self.width,)}) for part in ("weight", "bias"))
         self._query_layout, self._key_layout = RopeLayout(0, interleaved), RopeLayout(0, interleaved, gamma, bias)
         self.linears = self._queries, self._keys, self._weights

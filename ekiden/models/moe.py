@@ -9,7 +9,7 @@ from ekiden.core.errors import StartupError
 from ekiden.kernels.fp8 import Rows, unquantized
 from ekiden.kernels.gemm.matmul import matmul_in_float32
 from ekiden.kernels.gemm.tiles import HEIGHTS
-from ekiden.kernels.moe.routing import GroupedTopK, choose_experts, choose_in_groups
+from ekiden.kernels.moe.routing import GroupedTopK, Shared, choose_experts, choose_in_groups
 from ekiden.models.experts import GATED_NAMES, Experts
 from ekiden.models.invariance import pin_form, sample_rows
 from ekiden.models.layers import GatedMlp, read_activation
@@ -35,13 +35,13 @@ class SoftmaxMoe:
         self.values_per_token = self._top_k * experts.values_per_assignment + 2 * count
 
     def __call__(self, x: Rows) -> torch.Tensor:
-        return self._ranks.all_reduce(self.partial_output(x))
-
-    def partial_output(self, x: Rows) -> torch.Tensor:
-        return self._experts(x, *choose_experts(self._router(x), self._top_k, self._normalize))
+        return self._mix(x, self._router(x))
 
     def check(self, dtype: torch.dtype) -> list[str]:
         return self._experts.check(dtype, self._top_k)
+
+    def _mix(self, x: Rows, logits: torch.Tensor, shared: Shared | None = None) -> torch.Tensor:
+        return self._ranks.all_reduce(self._experts(x, *choose_experts(logits, self._top_k, self._normalize), shared))
 
 
 class MoeMlp(SoftmaxMoe):
@@ -57,7 +57,7 @@ class MoeMlp(SoftmaxMoe):
         normalize: bool,
         names: Sequence[str] = GATED_NAMES,
     ) -> None:
-        router = Linear(take_plain(weights, f"{name}.gate", Shard((config.num_experts, config.hidden_size))))
+        router = Linear(take_plain(weights, {f"{name}.gate": Shard((config.num_experts, config.hidden_size))}))
         experts = Experts(
             weights, f"{name}.experts", config.num_experts, config.hidden_size, inner, names, read_activation(config)
         )
@@ -84,7 +84,7 @@ class GroupedRouter:
                 f"config.json sends a token to {groups.top_k} experts in {groups.top_groups} of {groups.num_groups} "
                 f"groups, which {count} experts do not allow"
             )
-        self._weight = take_plain(weights, name, Shard((count, config.hidden_size)))
+        self._weight = take_plain(weights, {name: Shard((count, config.hidden_size))})
         self._bias = weights.take({f"{bias_owner or name}.e_score_correction_bias": (count,)}, dtype=torch.float32)
         self._form: int | None = None
 
@@ -116,7 +116,7 @@ class SharedExpertsMoe:
         self.values_per_token = self._router.top_k * self._experts.values_per_assignment + 8 * count + hidden
 
     def __call__(self, x: Rows) -> torch.Tensor:
-        return self._ranks.all_reduce(self._experts(x, *self._router(x)).add_(self._shared.partial_output(x)))
+        return self._ranks.all_reduce(self._experts(x, *self._router(x), Shared(self._shared.partial_output(x))))
 
     def check(self, dtype: torch.dtype) -> list[str]:
         return self._router.check(dtype) + self._experts.check(dtype, self._router.top_k)

@@ -6,6 +6,7 @@ from transformers import PreTrainedConfig
 from ekiden.core.errors import StartupError
 from ekiden.kernels.activation import square_relu
 from ekiden.kernels.fp8 import Rows
+from ekiden.kernels.moe.routing import Shared
 from ekiden.models.attention import Attention
 from ekiden.models.experts import Experts
 from ekiden.models.latent_tail import LatentTail
@@ -73,7 +74,7 @@ class _Moe(Mlp):
     def __call__(self, x: Rows) -> torch.Tensor:
         routing, shared = self._router(x), self._shared.partial_output(x)
         if not self._latent:
-            return self._ranks.all_reduce(self._experts(x, *routing).add_(shared))
+            return self._ranks.all_reduce(self._experts(x, *routing, Shared(shared)))
         to_latent, tail = self._latent
         return tail(self._experts(to_latent(x), *routing), shared)
 

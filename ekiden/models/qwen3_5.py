@@ -3,18 +3,19 @@
 import torch
 from transformers import PreTrainedConfig
 
-from ekiden.kernels.activation import sigmoid_gate
 from ekiden.kernels.fp8 import Rows
+from ekiden.kernels.moe.routing import Shared
 from ekiden.models.attention import Attention
 from ekiden.models.delta_net import GatedDeltaNet
-from ekiden.models.layers import GatedMlp, Mixer, Mlp, layer_index
+from ekiden.models.experts import Experts
+from ekiden.models.layers import GatedMlp, Mixer, Mlp, layer_index, read_activation
 from ekiden.models.linear import Linear
 from ekiden.models.matrices import take_plain
-from ekiden.models.moe import MoeMlp
+from ekiden.models.moe import SoftmaxMoe
 from ekiden.models.shards import Shard
 from ekiden.models.weights import Weights
 
-_LEAST_GEMM_ROWS = 16
+_GATE_ROWS = 8  # All but one are padding, as cuBLASLt's fast kernels need aligned rows.
 
 
 def qwen3_5(config: PreTrainedConfig, weights: Weights, name: str) -> tuple[Mixer, Mlp]:
@@ -36,18 +37,22 @@ def _mixer(config: PreTrainedConfig, weights: Weights, name: str) -> Mixer:
     return Attention(config, weights, f"{name}.self_attn", qkv_bias=bias, out_bias=bias, head_norm=True, gated=True)
 
 
-class _Moe(MoeMlp):
-    """Routed experts, beside a shared one that each token weighs by a gate of its own."""
+class _Moe(SoftmaxMoe):
+    """Routed experts, beside a shared one that each token weighs by a gate. The router's GEMM computes that too."""
 
     def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
-        super().__init__(config, weights, name, inner=config.moe_intermediate_size, normalize=True)
-        inner, padded = config.shared_expert_intermediate_size, Shard((1, config.hidden_size), range(_LEAST_GEMM_ROWS))
+        count, hidden = config.num_experts, config.hidden_size
+        logits, gate = Shard((count, hidden)), Shard((1, hidden), range(_GATE_ROWS))
+        router = Linear(take_plain(weights, {f"{name}.gate": logits, f"{name}.shared_expert_gate": gate}))
+        experts = Experts(
+            weights, f"{name}.experts", count, hidden, config.moe_intermediate_size, activation=read_activation(config)
+        )
+        super().__init__(config, weights.ranks, router, experts, normalize=True)
+        inner = config.shared_expert_intermediate_size
         self._shared = GatedMlp(config, weights, f"{name}.shared_expert", bias=False, inner=inner)
-        self._shared_gate = Linear(take_plain(weights, f"{name}.shared_expert_gate", padded))
-        self.linears = *self.linears, *self._shared.linears, self._shared_gate
-        self.values_per_token += 2 * config.hidden_size
+        self.linears = *self.linears, *self._shared.linears
+        self.values_per_token += hidden
 
-    def partial_output(self, x: Rows) -> torch.Tensor:
-        shared, gates = self._shared.partial_output(x), self._shared_gate(x)[:, :1]
-        gated = sigmoid_gate(shared.flatten(0, 1), gates.expand(len(shared), -1, -1).flatten(0, 1))
-        return super().partial_output(x).add_(gated.view_as(shared))
+    def __call__(self, x: Rows) -> torch.Tensor:
+        logits, gates = self._router(x).tensor_split([-_GATE_ROWS], dim=1)
+        return self._mix(x, logits, Shared(self._shared.partial_output(x), gates[:, 0]))

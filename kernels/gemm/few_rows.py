@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-from ekiden.kernels.activation import gated
+from ekiden.kernels.activation import Activation, gated
 from ekiden.kernels.gemm.quantized import Matrix, Quantized
 from ekiden.kernels.gemm.tiles import FEW_ROWS_DEPTH, choose_few_rows_tile
 from ekiden.kernels.gemm.unpack import Operands, apply_row_scales, unpack_words, weight_rows
@@ -29,14 +29,14 @@ def suits(x: torch.Tensor, weight: Matrix) -> bool:
     return is_whole and has_pairs and x.stride(0) % 8 == x.data_ptr() % 16 == 0
 
 
-def gemm(x: torch.Tensor, weight: Operands, gating: bool, bias: torch.Tensor | None) -> torch.Tensor:
+def gemm(x: torch.Tensor, weight: Operands, activation: Activation | None, bias: torch.Tensor | None) -> torch.Tensor:
     (rows, depth), (codes, groups, scales, encoding) = x.shape, weight
     assert groups is not None
     tile = choose_few_rows_tile(columns := len(codes), depth, x.device)
-    out, strides = x.new_empty(rows, columns // (1 + gating)), (x.stride(0), codes.stride(0), groups.stride(0))
+    out = x.new_empty(rows, columns // 2 if activation else columns)
     _gemm_of_few_rows[triton.cdiv(columns, tile.columns), triton.cdiv(rows, tile.rows)](
         x, codes, groups, scales, bias, out, rows, columns, depth // tile.depth, groups.shape[1] * tile.depth // depth,
-        *strides, encoding, tile, gating, **launch_options(x.device),
+        x.stride(0), codes.stride(0), groups.stride(0), encoding, tile, activation, **launch_options(x.device),
     )  # fmt: skip
     return out
 
@@ -96,18 +96,19 @@ def _gemm_of_few_rows(
     GROUPS_STRIDE: gl.constexpr,
     ENCODING: gl.constexpr,
     TILE: gl.constexpr,
-    GATING: gl.constexpr,
+    ACTIVATION: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
+    gating: gl.constexpr = ACTIVATION is not None
     height: gl.constexpr = TILE.rows
     width: gl.constexpr = TILE.columns
     depth: gl.constexpr = TILE.depth
     stages: gl.constexpr = TILE.stages
     first_column, first_row = gl.program_id(0) * width, gl.program_id(1) * height
     x = _make_stream(x, first_row, rows, X_STRIDE, height, depth, stages, False)
-    codes = _make_stream(codes, first_column, COLUMNS, CODES_STRIDE, width, depth // 8, stages, GATING)
-    groups = _make_stream(groups, first_column, COLUMNS, GROUPS_STRIDE, width, TILE_GROUPS, stages, GATING)
-    column = weight_rows(first_column + gl.arange(0, width, gl.SliceLayout(0, _MMA)), COLUMNS, GATING)
+    codes = _make_stream(codes, first_column, COLUMNS, CODES_STRIDE, width, depth // 8, stages, gating)
+    groups = _make_stream(groups, first_column, COLUMNS, GROUPS_STRIDE, width, TILE_GROUPS, stages, gating)
+    column = weight_rows(first_column + gl.arange(0, width, gl.SliceLayout(0, _MMA)), COLUMNS, gating)
     scale = None if scales is None else gl.load(scales + column)[None, :]
     for step in gl.static_range(stages - 1):
         _fetch((codes, groups), step, STEPS)
@@ -132,10 +133,10 @@ def _gemm_of_few_rows(
     result = apply_row_scales(acc, scale, ENCODING, True).to(out.dtype.element_ty)
     if bias is not None:
         result = (result.to(gl.float32) + gl.load(bias + column)[None, :].to(gl.float32)).to(result.dtype)
-    if GATING:
+    if gating:
         gates, values = gl.split(result.reshape(height, width // 2, 2))
-        result = gl.convert_layout(gated(gates, values), _MMA)
-    out_columns: gl.constexpr = COLUMNS // 2 if GATING else COLUMNS
+        result = gl.convert_layout(gated(gates, values, ACTIVATION), _MMA)
+    out_columns: gl.constexpr = COLUMNS // 2 if gating else COLUMNS
     row = first_row + gl.arange(0, height, gl.SliceLayout(1, _MMA))[:, None]
     lane = gl.program_id(0) * result.shape[1] + gl.arange(0, result.shape[1], gl.SliceLayout(0, _MMA))[None, :]
     gl.store(out + row * out_columns + lane, result, (row < rows) & (lane < out_columns))

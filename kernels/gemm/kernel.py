@@ -80,9 +80,9 @@ def gemm(
     if x_scales is not None:
         kind = "w8a8 by block" if x_by_group or groups is not None else "w8a8"
     height = bisect_left(ROW_CLASSES, out_rows / experts) if height is None else height
-    is_simple = experts == slices == 1 and not dtype and activation == SWIGLU
-    if height == 0 and is_simple and few_rows.suits(values, weight):
-        return few_rows.gemm(values, operands, gating, bias)
+    unit = activation if gating else None
+    if height == 0 and experts == slices == 1 and not dtype and few_rows.suits(values, weight):
+        return few_rows.gemm(values, operands, unit, bias)
     tile = choose_tile(height, kind, experts > 1, weight.shape[0] * slices, values.itemsize, values.device)
     if routes and routes.assignments is None:  # A tile has a single row.
         tile = tile._replace(rows=tile.rows >> tile.halvings)
@@ -100,7 +100,7 @@ def gemm(
     _gemm[row_tiles * triton.cdiv(columns, tile.columns), slices](
         TensorDescriptor.from_tensor(values, [tile.rows, tile.depth]) if use_tma else values, x_scales, codes, groups,
         scales, bias, *((routes.ids, routes.assignments, routes.counts) if routes else (None,) * 3), out, tokens,
-        out_rows, shape, encoding, tile, x_by_group, activation if gating else None, use_tma, prefetch_lines,
+        out_rows, shape, encoding, tile, x_by_group, unit, use_tma, prefetch_lines,
         num_warps=tile.warps, num_stages=tile.stages, **launch_options(out.device),
     )  # fmt: skip
     return out if slices > 1 else out[0]

@@ -33,6 +33,13 @@ class Owners(NamedTuple):
     slices: int
 
 
+class Shared(NamedTuple):
+    """What the experts that take every token add to its sum."""
+
+    outputs: torch.Tensor  # [slices, tokens, width]
+    gates: torch.Tensor | None = None  # [tokens], whose sigmoids weigh the outputs. It may be a matrix's column.
+
+
 class GroupedTopK(NamedTuple):
     """DeepSeek's group-limited routing: a token goes only to the groups whose two best scores add up to the most."""
 
@@ -82,7 +89,8 @@ def _empty_top_k(logits: torch.Tensor, top_k: int) -> list[torch.Tensor]:
 def choose_experts(logits: torch.Tensor, top_k: int, normalize: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """Route by top-k, and return expert ids and weights, [tokens, top_k].
 
-    The weights are a softmax over the chosen experts if `normalize`, or else over all.
+    The weights are a softmax over the chosen experts if `normalize`, or else over all. `logits` may be some columns of
+    a wider matrix.
     """
     return (choose_experts_triton if logits.is_cuda else choose_experts_torch)(logits, top_k, normalize)
 
@@ -96,9 +104,10 @@ def choose_experts_torch(logits: torch.Tensor, top_k: int, normalize: bool) -> t
 def choose_experts_triton(logits: torch.Tensor, top_k: int, normalize: bool) -> tuple[torch.Tensor, torch.Tensor]:
     tokens, experts = logits.shape
     ids, weights = _empty_top_k(logits, top_k)
+    tiles = map(triton.next_power_of_2, (experts, top_k))
     _choose[(tokens,)](
-        logits, ids, weights, experts, top_k, normalize, triton.next_power_of_2(experts), triton.next_power_of_2(top_k),
-        num_warps=1, **launch_options(logits.device),
+        logits, ids, weights, logits.stride(0), experts, top_k, normalize, *tiles, num_warps=1,
+        **launch_options(logits.device),
     )  # fmt: skip
     return ids, weights
 
@@ -116,30 +125,41 @@ def dispatch_tokens(ids: torch.Tensor, experts: int, always: bool = False) -> Ro
     return routes
 
 
-def combine(expert_outputs: torch.Tensor, weights: torch.Tensor, owners: Owners | None = None) -> torch.Tensor:
+def combine(
+    expert_outputs: torch.Tensor, weights: torch.Tensor, owners: Owners | None = None, shared: Shared | None = None
+) -> torch.Tensor:
     """Reduce [slices, assignments, width] to a weighted sum for each token, added in the order of its choices.
 
     With `owners` an assignment has one row, which counts only in the sum of the slice that has its expert.
     """
-    return (combine_triton if expert_outputs.is_cuda else combine_torch)(expert_outputs, weights, owners)
+    return (combine_triton if expert_outputs.is_cuda else combine_torch)(expert_outputs, weights, owners, shared)
 
 
-def combine_torch(expert_outputs: torch.Tensor, weights: torch.Tensor, owners: Owners | None = None) -> torch.Tensor:
+def combine_torch(
+    expert_outputs: torch.Tensor, weights: torch.Tensor, owners: Owners | None = None, shared: Shared | None = None
+) -> torch.Tensor:
     weighted = expert_outputs.unflatten(1, weights.shape) * weights[:, :, None]
     if owners:
         is_own = owners.ids // owners.experts == torch.arange(owners.slices, device=weights.device)[:, None, None]
         weighted = torch.where(is_own[..., None], weighted, 0)
     first, *others = weighted.unbind(2)
+    if shared:
+        outputs, gates = shared
+        others.append(outputs if gates is None else outputs / gates[:, None].float().neg().exp_().add_(1))
     return sum(others, first).to(expert_outputs.dtype)
 
 
-def combine_triton(expert_outputs: torch.Tensor, weights: torch.Tensor, owners: Owners | None = None) -> torch.Tensor:
+def combine_triton(
+    expert_outputs: torch.Tensor, weights: torch.Tensor, owners: Owners | None = None, shared: Shared | None = None
+) -> torch.Tensor:
     (tokens, top_k), width = weights.shape, expert_outputs.shape[2]
     ids, experts, slices = owners or (None, 0, len(expert_outputs))
     out = expert_outputs.new_empty(slices, tokens, width)
+    shared_outputs, gates = shared or (None, None)
     _combine[tokens, triton.cdiv(width, 1024), slices](
-        expert_outputs, weights, ids, out, experts, width, top_k, 1024, **launch_options(out.device)
-    )
+        expert_outputs, weights, ids, shared_outputs, gates, out, 0 if gates is None else gates.stride(0), experts,
+        width, top_k, 1024, **launch_options(out.device),
+    )  # fmt: skip
     return out
 
 
@@ -201,6 +221,7 @@ def _choose(
     logits: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
+    STRIDE: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     NORMALIZE: tl.constexpr,
@@ -210,9 +231,9 @@ def _choose(
 ) -> None:
     expert, choice, token = tl.arange(0, TILE), tl.arange(0, TILE_K), tl.program_id(0)
     await_inputs(OVERLAP)
-    row = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, other=float("-inf")).to(tl.float32)
+    row = tl.load(logits + token * STRIDE + expert, expert < EXPERTS, other=float("-inf")).to(tl.float32)
     chosen = _top_k(row, expert, expert < EXPERTS, TOP_K, TILE_K)
-    scores = tl.load(logits + token * EXPERTS + chosen, choice < TOP_K, other=float("-inf")).to(tl.float32)
+    scores = tl.load(logits + token * STRIDE + chosen, choice < TOP_K, other=float("-inf")).to(tl.float32)
     row_max = tl.max(scores)
     gates = tl.exp(scores - row_max)
     denominator = tl.sum(gates) if NORMALIZE else tl.sum(tl.exp(row - row_max))
@@ -245,7 +266,10 @@ def _combine(
     expert_outputs: tl.tensor,
     weights: tl.tensor,
     ids: tl.tensor,
+    shared: tl.tensor,
+    gates: tl.tensor,
     out: tl.tensor,
+    GATES_STRIDE: tl.constexpr,
     EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -263,4 +287,7 @@ def _combine(
             source, width = assignment, tl.where((place >= 0) & (place < EXPERTS), WIDTH, 0)
         expert_output = tl.load(expert_outputs + source * WIDTH + column, column < width, other=0.0).to(tl.float32)
         acc = tl.fma(expert_output, tl.load(weights + assignment), acc)
+    if shared is not None:
+        gate = 1.0 if gates is None else tl.sigmoid(tl.load(gates + token * GATES_STRIDE).to(tl.float32))
+        acc += tl.load(shared + row * WIDTH + column, column < WIDTH).to(tl.float32) * gate
     tl.store(out + row * WIDTH + column, acc, column < WIDTH)

@@ -26,11 +26,10 @@ def test_geglu_situ_and_the_soft_cap_follow_their_formulas(device, gate, soft_ca
     torch.testing.assert_close(soft_cap(x.clone(), 30.0), 30 * (x / 30).tanh(), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("gates", [1, 72])
-def test_the_sigmoid_gate_agrees_with_its_torch_form(device, half, gates):
+def test_the_sigmoid_gate_agrees_with_its_torch_form(device, half):
     x, wider = torch.randn(5, 72).to(device, half), torch.randn(5, 96).to(device, half)
     for form in sigmoid_gate_torch, sigmoid_gate_triton:
-        torch.testing.assert_close(form(x, wider[:, :gates]), x * wider[:, :gates].sigmoid(), atol=0.02, rtol=0.02)
+        torch.testing.assert_close(form(x, wider[:, :72]), x * wider[:, :72].sigmoid(), atol=0.02, rtol=0.02)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -128,7 +128,8 @@ def test_both_forms_choose_alike_and_the_first_of_equals_wins(device, half, norm
     logits = torch.randint(-3, 3, (9, 20)).to(half) / 2
     logits[0, 3], logits[0, :3] = 0.0, -0.0
     expected_ids, expected = routing.choose_experts_torch(logits, 6, normalize)
-    ids, weights = routing.choose_experts_triton(logits.to(device), 6, normalize)
+    wider = torch.cat([logits, logits + 9], dim=1).to(device)
+    ids, weights = routing.choose_experts_triton(wider[:, :20], 6, normalize)
     assert torch.equal(ids.cpu(), expected_ids)
     torch.testing.assert_close(weights.cpu(), expected)
     assert routing.choose_experts_torch(torch.tensor([[1.0, 2, 1, 2, 1]]), 3, normalize)[0].tolist() == [[1, 3, 0]]
@@ -174,6 +175,17 @@ def test_each_token_is_multiplied_by_its_own_experts(device, half, form):
     torch.testing.assert_close(*(combine(sliced, routing_weights) for combine in forms))
     owners, spoilt = routing.Owners(ids - 1, 1, 2), outputs.masked_fill((ids.view(-1, 1) - 1) // 2 != 0, torch.nan)
     torch.testing.assert_close(*(combine(spoilt[None], routing_weights, owners) for combine in forms))
+
+
+@pytest.mark.parametrize("is_gated", [False, True])
+@pytest.mark.parametrize("combine", [routing.combine_torch, routing.combine_triton])
+def test_each_slice_adds_its_shared_experts_output_as_far_as_the_tokens_gate_says(device, half, combine, is_gated):
+    outputs, shared, logits = (torch.randn(shape).to(device, half) for shape in ((2, 15, 40), (2, 5, 40), (5, 12)))
+    weights = torch.rand(5, 3, device=device)
+    routed = torch.einsum("stkw,tk->stw", outputs.view(2, 5, 3, 40).float(), weights)
+    expected = routed + shared.float() * (logits[:, 4:5].float().sigmoid() if is_gated else 1)
+    actual = combine(outputs, weights, shared=routing.Shared(shared, logits[:, 4] if is_gated else None))
+    torch.testing.assert_close(actual, expected.to(half))
 
 
 @pytest.mark.parametrize("form", ["plain", "mxfp4", "fp8-blocks-group"])

@@ -8,6 +8,7 @@ PROGRAM = """
 import torch, triton
 from unittest.mock import Mock
 from triton.backends.compiler import GPUTarget
+from ekiden.kernels.activation import SWIGLU
 from ekiden.kernels.attention import mla_hopper, paged_hopper, split_hopper
 from ekiden.kernels.attention.kv_cache import KVPages, LatentPages, TokenPlaces
 from ekiden.kernels.attention.softmax import Shape
@@ -41,7 +42,8 @@ attention_hopper.attend_tiles(x[0, :, :432].contiguous(), ints, x[0, :, :144], 2
 few_rows.choose_few_rows_tile = lambda *_: tiles.FEW_ROWS_TILES[0][1]
 for kind, group, scales in ("nvfp4", 16, torch.uint8), ("mxfp4", 32, torch.uint8), ("int4", 128, torch.float32):
     weight = Quantized(Encoding(kind, group), ints.repeat(64, 64), torch.zeros(64, 2048 // group, dtype=scales))
-    few_rows.gemm(x.view(16, -1), unpack.Operands.of(weight), kind == "nvfp4", x if kind == "int4" else None)
+    activation, bias = SWIGLU if kind == "nvfp4" else None, x if kind == "int4" else None
+    few_rows.gemm(x.view(16, -1), unpack.Operands.of(weight), activation, bias)
 """
 
 

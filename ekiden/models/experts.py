@@ -58,8 +58,8 @@ class Experts:
         self._biases = up_bias, None if rows.start else down_bias  # Only an expert's first slice adds that.
         self._activation, self._has_gate = activation, len(names) > 2
         self._fuses_gate = self._has_gate and not self.scaling  # As in `Linear`.
-        is_fused = self._fuses_gate and not activations_of(down)
-        self.values_per_assignment = len(rows) * (1 if is_fused else 4) + self._slices * width
+        has_copies = self.scaling or activations_of(down)  # Otherwise the activation is fused, or in place.
+        self.values_per_assignment = len(rows) * (4 if has_copies else 1) + self._slices * width
         self._height: int | None = None  # If the grouped GEMM is pinned to one.
         self.linears: list[Linear] = []
         if up.device.type == "cpu":

@@ -145,6 +145,15 @@ def test_a_recurrent_model_admits_as_many_requests_as_it_has_slots_for(tmp_path,
     assert 100 < lender.shapes.max_requests == lender.budget.slots // each < 512
 
 
+def test_experts_without_a_gate_reserve_one_copy_of_their_inner_values(tmp_path):
+    def values_per_token(inner):
+        config = REAL_SHAPES["nemotron-h-layers"] | {"moe_intermediate_size": inner}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return build_model(Checkpoint(str(tmp_path)), SizedWeights(torch.bfloat16)).values_per_token
+
+    assert values_per_token(3000) - values_per_token(2000) == 22 * 1000
+
+
 def test_recurrent_layers_beside_sparse_attention_are_refused_by_name(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "nemotron_h", "index_topk": 2048}))
     with pytest.raises(StartupError, match=r"recurrent layers cannot be combined with sparse attention \(DSA\)"):

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from fractions import Fraction
 from itertools import product
+from operator import itemgetter
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
@@ -46,11 +47,15 @@ def load(folder: Path) -> Results:
 
 
 def cases(results: Results) -> list[Case]:
-    return [
-        Case(name, workload, *(results.get(name, {}).get(engine, {}).get(workload) for engine in ("ekiden", "vllm")))
-        for name, shape in SHAPES.items()
-        for workload in shape.workloads
-    ]
+    """The main table's rows. Of several servers of vLLM, the fastest counts."""
+
+    def case(name: str, workload: str) -> Case:
+        result = results.get(name, {})
+        peers = (own[workload] for label, own in result.items() if label.startswith("vllm") and workload in own)
+        fastest = max(peers, key=itemgetter("tokens_per_s"), default=None)
+        return Case(name, workload, result.get("ekiden", {}).get(workload), fastest)
+
+    return [case(name, workload) for name, shape in SHAPES.items() for workload in shape.workloads]
 
 
 def markdown(results: Results) -> str:

@@ -105,6 +105,7 @@ _PLACEMENT = dict.fromkeys(
 )
 _HOST_CACHE = dict.fromkeys(("ekiden --host-cache 64GiB", "vllm", "vllm --kv-offloading-size 64"), ("recall",))
 _HOST_CACHE_BY_HAND_OFF = dict.fromkeys(("ekiden --host-cache 64GiB --handoff always", "vllm"), ("recall",))
+_PREFIX_CACHE = {"vllm --enable-prefix-caching": ("agent",)}  # By default it has none for recurrent layers.
 _USELESS_DRAFTS = dict.fromkeys(("ekiden", "ekiden --draft auto"), _DENSE)
 _EAGLE = dict.fromkeys(("ekiden", "ekiden --draft EAGLE3", "vllm --speculative-config EAGLE3"), ("single", "chat"))
 DRAFTING_SHAPES = "dense-drafts", "dense-eagle"
@@ -126,9 +127,10 @@ SHAPES = {
         ("picture", "photos", "pages"), _QWEN3_VL_8B, _QWEN3_VL_TOWER,
         further=dict.fromkeys(("ekiden", "vllm"), ("screens",)), gibibytes=54,
     ),
-    "hybrid": Shape(_FIVE, _QWEN3_5_9B, _QWEN3_5_TOWER, gibibytes=67),
+    "hybrid": Shape(_FIVE, _QWEN3_5_9B, _QWEN3_5_TOWER, further=_PREFIX_CACHE, gibibytes=67),
     "hybrid-moe-fp8": Shape(
-        _FIVE, _QWEN3_5_35B_A3B | {"quantization_config": _FP8_BLOCKS}, _QWEN3_5_TOWER | {"out_hidden_size": 2048}
+        _FIVE, _QWEN3_5_35B_A3B | {"quantization_config": _FP8_BLOCKS}, _QWEN3_5_TOWER | {"out_hidden_size": 2048},
+        further=_PREFIX_CACHE,
     ),
     "gpt-oss": Shape(_FIVE, _GPT_OSS_20B, gibibytes=40),
 }  # fmt: skip

@@ -99,6 +99,14 @@ def test_further_servers_are_compared_with_vllms_defaults():
     assert "| Geometric mean | 1 of 39 cases |  |  | 2.00 |" in table
 
 
+@pytest.mark.parametrize(("speed_up", "row"), [(4, "4,000 | 2,000 | **0.50**"), (0.5, "1,000 | 2,000 | 2.00")])
+def test_the_main_table_has_vllms_fastest_server(speed_up, row):
+    hybrid = result(chat=3, agent=2) | {"vllm --enable-prefix-caching": result(agent=speed_up)["ekiden"]}
+    table = report.markdown({"hybrid": hybrid})
+    assert f"| hybrid | agent | {row} |" in table
+    assert "| hybrid | chat | 1,000 | 3,000 | 3.00 |" in table
+
+
 def test_drafts_are_compared_with_ekiden_without_them():
     drafts = result(single=1) | {"ekiden --draft EAGLE3": result(single=2)["ekiden"]}
     assert "| `ekiden --draft EAGLE3` | single | 2,000 | 2.00 |" in report.markdown({"dense-eagle": drafts})

@@ -98,7 +98,7 @@ class EngineSettings:
         if re.fullmatch(r"[0.]+ ?([KMGT]I?)?B?|", text := str(self.host_cache or "").strip(), re.IGNORECASE):
             return 0
         if not (size := _parse_size(text)):
-            raise StartupError(f"--host-cache is {text!r}, and must be a size such as 64GiB, or 0")
+            raise StartupError(f"--host-cache is {text!r}, and must be a size of at least 1MiB, such as 64GiB, or 0")
         return size
 
 

@@ -11,6 +11,7 @@ import torch
 from ekiden.core.errors import StartupError
 from ekiden.kernels.fp8 import FP8, FP8_BLOCK, Scaling, has_fp8
 from ekiden.kernels.gemm.quantized import Encoding, Matrix, Quantized, with_zero_points
+from ekiden.models.damage import LARGEST_WEIGHT
 from ekiden.models.quant_formats import Format
 from ekiden.models.shards import FLOAT_TYPES, Expected, Part, Shard
 from ekiden.models.weights import Weights
@@ -177,8 +178,8 @@ def _parts(quant: Format, encoding: Encoding, name: str, shard: Shard) -> _Parts
             scales = _refusing(scales, lambda powers: powers.view(torch.uint8) >= _DAMAGED_POWER)
         parts = {"codes": (packed, torch.uint8), "group_scales": (scales, dtype)}
         if quant.tensor_scale:
-            whole = _per_tensor(f"{name}.{quant.tensor_scale}", kept_rows)
-            parts["row_scales"] = _refusing(whole, lambda scale: (scale == 0) & encoding.divides), torch.float32
+            whole, least = _per_tensor(f"{name}.{quant.tensor_scale}", kept_rows), encoding.divides / LARGEST_WEIGHT
+            parts["row_scales"] = _refusing(whole, lambda scale: scale.abs() < least), torch.float32
         return parts
 
     parts = {"codes": (Part(shard.kept_shape, {codes: Expected(shard.shape, _FP8_TYPE)}, shard.cut), FP8)}

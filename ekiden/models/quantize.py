@@ -18,10 +18,11 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
 from ekiden.kernels.fp8 import FP8, FP8_MAX
 from ekiden.kernels.gemm.quantized import E2M1, NVFP4_GROUP
+from ekiden.models.damage import check_values
 from ekiden.models.quant_formats import COMPRESSED_NVFP4
 from ekiden.models.registry import build_model
 from ekiden.models.tensor_files import StoredTensor, common_name, list_tensors, open_tensors
-from ekiden.models.weights import Weights, check_values
+from ekiden.models.weights import Weights
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,6 @@ _SCHEMES: dict[str, tuple[str, dict[str, Any]]] = {
     "fp8": ("float-quantized", {"num_bits": 8, "strategy": "channel"}),
 }
 _LEAST_AMAX = 2.0**-100  # Below it, a global scale could overflow float32.
-_BOUNDS = "_min", "_max"  # Of Gemma 4's clipped layers, which are infinite unless they were set.
 _OTHER_FILES = (
     "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
     "chat_template.jinja", "chat_template.json", "preprocessor_config.json", "processor_config.json", "LICENSE",
@@ -149,7 +149,7 @@ def _write(checkpoint: Checkpoint, folder: Path, form: str, amax: Mapping[str, f
                     parts = to_nvfp4(tensor, amax[name]) if form == "nvfp4" else to_fp8(tensor)
                     yield from ((f"{module}.{part}", values.cpu()) for part, values in parts.items())
                     continue
-                check_values(tensor[~tensor.isinf()] if name.endswith(_BOUNDS) else tensor, stored)
+                check_values(tensor, stored)
                 if tensor.dim() == 2 and module != name:
                     ignored.add(module)
                 yield name, tensor
@@ -169,8 +169,9 @@ def _write(checkpoint: Checkpoint, folder: Path, form: str, amax: Mapping[str, f
     group = {"targets": ["Linear"], "format": layout, "weights": _FLOATS | scheme}
     if form == "fp8":
         group["input_activations"] = _FLOATS | {"num_bits": 8, "strategy": "token", "dynamic": True}
-    # transformers nests a tower under "model." whether or not the file does.
-    ignored |= {f"model.{name}" for name in map(common_name, ignored) if not name.startswith(("model.", "lm_head"))}
+    # transformers has a tower, and Nemotron-H's "backbone.", under "model." whether or not the file does.
+    renamed = (common_name(name) for name in ignored if not name.startswith("model."))
+    ignored |= {f"model.{name.removeprefix('model.')}" for name in renamed if not name.startswith("lm_head")}
     quantization = {
         "quant_method": "compressed-tensors", "quantization_status": "compressed", "format": layout,
         "config_groups": {"group_0": group}, "ignore": sorted(ignored),

@@ -70,6 +70,9 @@ class StoredTensor(NamedTuple):
     dtype: str  # As safetensors spells it.
     stack: tuple[str, int, slice, bool] | None = None  # Its stack, its expert and rows there, and if it is transposed.
 
+    def __str__(self) -> str:
+        return f"{self.name} in {self.stack[0]} in {self.path}" if self.stack else f"{self.name} in {self.path}"
+
     def read(self) -> torch.Tensor:
         with open_tensors(self.path) as file:
             return self.read_from(file)

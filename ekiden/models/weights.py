@@ -14,6 +14,7 @@ from ekiden.core.checkpoint import Checkpoint
 from ekiden.core.errors import StartupError
 from ekiden.core.progress import Progress
 from ekiden.kernels.gemm.quantized import SWIZZLE_COLUMNS, Matrix, swizzle
+from ekiden.models.damage import LARGEST_WEIGHT, check_values, largest
 from ekiden.models.quant_formats import Formats
 from ekiden.models.shards import FLOAT_TYPES, Part, Shape, Shard
 from ekiden.models.tensor_files import StoredTensor, list_tensors, open_tensors, refuse_unexplained
@@ -21,8 +22,6 @@ from ekiden.parallel.ranks import Ranks
 
 _ALIGNMENT = 256
 _SWIZZLE_BYTES = 4 * 2**20  # At a time, as no budget counts the several times as many that swizzling takes.
-# No trained weight comes near this. One that does would overflow a norm in every request.
-_LARGEST_WEIGHT = 2.0**40
 _SINGLE_RANK = Ranks()
 _LOADING, _LOADING_THREADS = "loading tensors", 8
 
@@ -185,7 +184,11 @@ def _first_source(part: Part, files: Mapping[str, StoredTensor]) -> StoredTensor
 def _make(part: Part, files: Mapping[str, StoredTensor], first_file: Any) -> torch.Tensor:
     """Make a part's values. The file of its first source is open, and nearly always has the others too."""
     sources = [files[name] for name in part.sources]
-    return part.make(*(one.read_from(first_file) if one.path == sources[0].path else one.read() for one in sources))
+    tensors = [one.read_from(first_file) if one.path == sources[0].path else one.read() for one in sources]
+    if len(sources) > 1:  # The result would not show which is damaged, or might hide it.
+        for tensor, stored in zip(tensors, sources, strict=True):
+            check_values(tensor, stored)
+    return part.make(*tensors)
 
 
 def _by_part(tensor: torch.Tensor, parts: Sequence[Part]) -> Iterable[tuple[Part, torch.Tensor]]:
@@ -206,33 +209,12 @@ def _check_loaded(tensor: torch.Tensor, parts: Sequence[Part], files: Mapping[st
 
     A look waits for the GPU, and an MoE has tens of thousands of parts. So only a suspect tensor's get one each.
     """
-    if _largest(tensor) < _LARGEST_WEIGHT:
+    if largest(tensor) < LARGEST_WEIGHT:
         return
     for part, rows in _by_part(tensor, parts):
-        if not _largest(rows) < _limit(stored := _first_source(part, files)):
-            with open_tensors(stored.path) as file:
+        if not (found := largest(rows)) < LARGEST_WEIGHT:
+            with open_tensors((stored := _first_source(part, files)).path) as file:
                 check_values(_make(part, files, file), stored)
-            dtype = str(tensor.dtype).removeprefix("torch.")
-            raise StartupError(f"{stored.name} in {stored.path} holds a value too large for {dtype}. Change --dtype")
-
-
-def check_values(values: torch.Tensor, stored: StoredTensor) -> float:
-    """Return the largest magnitude, and refuse one that no trained model has."""
-    if not (largest := _largest(values)) < math.inf:
-        raise StartupError(f"{stored.name} in {stored.path} holds a value that is not finite")
-    if largest >= _limit(stored):
-        raise StartupError(f"{stored.name} in {stored.path} holds a value of {largest:.0e}, so the file is damaged")
-    return largest
-
-
-def _limit(stored: StoredTensor) -> float:
-    return _LARGEST_WEIGHT if stored.name.endswith(("weight", "bias", "_proj")) else math.inf
-
-
-def _largest(values: torch.Tensor) -> float:
-    """The largest magnitude, or NaN. It uses reductions, which need no memory of the tensor's size."""
-    if not (values.numel() and values.is_floating_point()):
-        return 0.0
-    if values.dtype is torch.float8_e4m3fn:  # Its NaNs are the greatest byte of each sign, and the rest are small.
-        return 0.0 if values.view(torch.int8).amax() < 0x7F and values.view(torch.uint8).amax() < 0xFF else math.nan
-    return float(torch.maximum(-values.amin(), values.amax()))
+            if not found < math.inf:
+                dtype = str(tensor.dtype).removeprefix("torch.")
+                raise StartupError(f"{stored} holds a value too large for {dtype}. Change --dtype")

@@ -7,6 +7,8 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from ekiden import LLM, SamplingParams, StartupError
+from ekiden.core.checkpoint import Checkpoint
+from ekiden.models.quantize import quantize_checkpoint
 from tests.checkpoints import EOS, assert_float32_agrees, edit_checkpoint, load_reference, random_prompt
 
 PROMPT = random_prompt(20, seed=0)
@@ -58,14 +60,44 @@ def test_a_weight_that_the_dtype_cannot_hold_is_refused_by_name(tiny, tmp_path, 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("form", "part", "byte"), [("fp8", "weight", 0x7F), ("nvfp4", "weight_scale", 0xFF)])
 def test_a_nan_among_quantised_bytes_is_refused_by_name(tiny, tmp_path, device, form, part, byte):
-    from ekiden.core.checkpoint import Checkpoint
-    from ekiden.models.quantize import quantize_checkpoint
-
     quantize_checkpoint(Checkpoint(str(tiny)), tmp_path / form, form)
     name = f"model.layers.1.self_attn.o_proj.{part}"
     model = edit_checkpoint(tmp_path / form, tmp_path / "model", lambda t: t[name].view(torch.uint8)[5, 1].fill_(byte))
     with pytest.raises(StartupError, match=f"{name} in .* is not finite"):
         start(model, device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("family", "form", "name", "value", "cause"),
+    [
+        ("deepseek-v3", "nvfp4", "model.layers.1.self_attn.kv_b_proj.weight_global_scale", torch.inf, "not finite"),
+        ("deepseek-v3", "fp8", "model.layers.1.self_attn.kv_b_proj.weight_scale", torch.nan, "not finite"),
+        ("deepseek-v3", "fp8", "model.layers.1.mlp.experts.3.down_proj.weight_scale", 1e30, "damaged"),
+        ("nemotron-h", "fp8", "backbone.layers.0.mixer.D", 1e30, "damaged"),
+    ],
+)
+def test_a_damaged_scale_is_refused_by_its_own_name(checkpoint, tmp_path, device, family, form, name, value, cause):
+    quantize_checkpoint(Checkpoint(str(checkpoint(family))), tmp_path / form, form)
+    model = edit_checkpoint(tmp_path / form, tmp_path / "model", lambda tensors: tensors[name].view(-1)[0].fill_(value))
+    with pytest.raises(StartupError, match=f"{name} in .* {cause}"):
+        start(model, device, max_requests=4)
+
+
+def test_the_huge_global_scale_of_a_matrix_of_almost_nothing_is_no_damage(tiny, tmp_path):
+    name = "model.layers.1.mlp.down_proj.weight"
+    faint = edit_checkpoint(tiny, tmp_path / "faint", lambda tensors: tensors[name].mul_(1e-20))
+    quantize_checkpoint(Checkpoint(str(faint)), tmp_path / "nvfp4", "nvfp4")
+    with start(tmp_path / "nvfp4") as llm:
+        (result,) = llm.generate([PROMPT], SamplingParams(max_tokens=2, ignore_eos=True), progress=False)
+    assert result.outputs[0].finish_reason == "length"
+
+
+def test_a_damaged_expert_is_named_with_the_stack_that_holds_it(checkpoint, tmp_path):
+    stack = "model.layers.1.mlp.experts.down_proj"
+    model = edit_checkpoint(checkpoint("gpt-oss"), tmp_path / "model", lambda t: t[stack][2, 0].fill_(torch.nan))
+    with pytest.raises(StartupError, match=f"experts.2.down_proj.weight in {stack} in .* is not finite"):
+        start(model)
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,10 @@ def written(checkpoint, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("preset", "part", "byte"),
-    [("MXFP4A16", "weight_scale", 255), ("MXFP4A16", "weight_scale", 200), ("NVFP4", "weight_global_scale", 0)],
+    [
+        *(("MXFP4A16", "weight_scale", byte) for byte in (255, 200)),
+        *(("NVFP4", "weight_global_scale", byte) for byte in (0, 13)),  # The second makes 4e-31.
+    ],
 )
 def test_a_scale_that_makes_no_finite_weights_is_refused_by_name(written, tmp_path, preset, part, byte):
     tensors, name = load_file(written[preset] / "model.safetensors"), f"model.layers.1.mlp.down_proj.{part}"
@@ -367,6 +370,12 @@ def test_the_librarys_scales_lie_among_the_weights_and_equal_those_of_their_rows
         assert scales.untyped_storage().data_ptr() == memory.data_ptr()
         assert (scales.stride(), scales.data_ptr() % 16) == ((4, 1), 0)
         assert torch.equal(scales.repeat_interleave(128, dim=0), matrix.group_scales)
+
+
+def test_transformers_finds_which_of_nemotron_hs_matrices_quantize_left_alone(checkpoint, tmp_path):
+    quantize_checkpoint(Checkpoint(str(checkpoint("nemotron-h"))), tmp_path, "fp8")
+    _, problems = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not problems["missing_keys"]
 
 
 def test_transformers_loads_what_quantize_writes_and_the_budget_counts_it_packed(checkpoint, tmp_path):

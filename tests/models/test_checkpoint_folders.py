@@ -9,6 +9,8 @@ from transformers import AutoModelForSequenceClassification
 from ekiden import LLM, SamplingParams, StartupError
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.models.quantize import quantize_checkpoint
+from ekiden.models.registry import build_model
+from ekiden.models.weights import Weights
 from tests.checkpoints import EOS, assert_float32_agrees, edit_checkpoint, load_reference, random_prompt
 
 PROMPT = random_prompt(20, seed=0)
@@ -93,11 +95,14 @@ def test_the_huge_global_scale_of_a_matrix_of_almost_nothing_is_no_damage(tiny, 
     assert result.outputs[0].finish_reason == "length"
 
 
-def test_a_damaged_expert_is_named_with_the_stack_that_holds_it(checkpoint, tmp_path):
+def test_both_loaders_name_a_damaged_expert_with_the_stack_that_holds_it(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
     stack = "model.layers.1.mlp.experts.down_proj"
     model = edit_checkpoint(checkpoint("gpt-oss"), tmp_path / "model", lambda t: t[stack][2, 0].fill_(torch.nan))
-    with pytest.raises(StartupError, match=f"experts.2.down_proj.weight in {stack} in .* is not finite"):
-        start(model)
+    planned = build_model(source := Checkpoint(str(model)), Weights(torch.bfloat16)).weights
+    for load in lambda: start(model), lambda: planned.load(source, torch.device("cpu")):
+        with pytest.raises(StartupError, match=f"experts.2.down_proj.weight in {stack} in .* is not finite"):
+            load()
 
 
 @pytest.mark.parametrize(

@@ -178,7 +178,8 @@ def _parts(quant: Format, encoding: Encoding, name: str, shard: Shard) -> _Parts
             scales = _refusing(scales, lambda powers: powers.view(torch.uint8) >= _DAMAGED_POWER)
         parts = {"codes": (packed, torch.uint8), "group_scales": (scales, dtype)}
         if quant.tensor_scale:
-            whole, least = _per_tensor(f"{name}.{quant.tensor_scale}", kept_rows), encoding.divides / LARGEST_WEIGHT
+            whole = _per_tensor(f"{name}.{quant.tensor_scale}", kept_rows)
+            least = 1 / LARGEST_WEIGHT if encoding.divides else 0
             parts["row_scales"] = _refusing(whole, lambda scale: scale.abs() < least), torch.float32
         return parts
 

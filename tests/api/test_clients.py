@@ -266,12 +266,17 @@ def test_hostile_grammars_and_bodies_are_refused_while_streams_go_on(thinker, rp
                 "/v1/completions", json={"prompt": "a", "structured_outputs": structure}
             ).status_code
 
+    def rounds():  # One alone may end too soon to serve anything beside it.
+        end = time.monotonic() + 1.5
+        while time.monotonic() < end:
+            yield tuple(refusals())
+
     with ThreadPoolExecutor(1) as other:
-        refusing, served = other.submit(list, refusals()), 0
+        refusing, served = other.submit(set, rounds()), 0
         while not refusing.done():
             served += len(rpc.generate("a", max_tokens=2, deadline_seconds=30))
             time.sleep(0.1)
-    assert (refusing.result(), served > 5) == ([413, 400, 400, 400, 400], True)
+    assert (refusing.result(), served > 5) == ({(413, 400, 400, 400, 400)}, True)
     assert rpc.generate("a", structured_outputs={"regex": "a|a"})[0].text == "a"
 
 

@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ekiden.kernels.activation import sigmoid_gate_torch
 from ekiden.kernels.launch import await_inputs, launch_options
 
 
@@ -145,7 +146,7 @@ def combine_torch(
     first, *others = weighted.unbind(2)
     if shared:
         outputs, gates = shared
-        others.append(outputs if gates is None else outputs / gates[:, None].float().neg().exp_().add_(1))
+        others.append(outputs if gates is None else sigmoid_gate_torch(outputs.float(), gates[:, None]))
     return sum(others, first).to(expert_outputs.dtype)
 
 

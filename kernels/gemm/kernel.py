@@ -81,7 +81,7 @@ def gemm(
         kind = "w8a8 by block" if x_by_group or groups is not None else "w8a8"
     height = bisect_left(ROW_CLASSES, out_rows / experts) if height is None else height
     unit = activation if gating else None
-    if height == 0 and experts == slices == 1 and not dtype and few_rows.suits(values, weight):
+    if height == 0 and heads == slices == 1 and not (routes or dtype) and few_rows.suits(values, weight):
         return few_rows.gemm(values, operands, unit, bias)
     tile = choose_tile(height, kind, experts > 1, weight.shape[0] * slices, values.itemsize, values.device)
     if routes and routes.assignments is None:  # A tile has a single row.

@@ -177,6 +177,15 @@ def test_each_token_is_multiplied_by_its_own_experts(device, half, form):
     torch.testing.assert_close(*(combine(spoilt[None], routing_weights, owners) for combine in forms))
 
 
+def test_a_ranks_only_expert_has_a_row_for_each_assignment(device, half, monkeypatch):
+    monkeypatch.setattr(few_rows, "suits", lambda *_: True)
+    monkeypatch.setattr(few_rows, "gemm", lambda *_: pytest.fail("the kernel for few rows follows no routes"))
+    x, weight = torch.randn(3, 64, device=device).to(half), random_matrix("nvfp4", 40, 64, half, device)
+    own_ids = torch.tensor([[1, 0], [-1, 2], [0, 3]], dtype=torch.int32, device=device)
+    outputs = gemm(x, weight, routes=routing.dispatch_tokens(own_ids, 1, always=True), height=0)
+    torch.testing.assert_close(outputs[[1, 4]].double(), reference_gemm(x[[0, 2]], weight), atol=0.05, rtol=0.03)
+
+
 @pytest.mark.parametrize("is_gated", [False, True])
 @pytest.mark.parametrize("combine", [routing.combine_torch, routing.combine_triton])
 def test_each_slice_adds_its_shared_experts_output_as_far_as_the_tokens_gate_says(device, half, combine, is_gated):

@@ -181,6 +181,10 @@ REAL_SHAPES = {
         "model_type": "qwen3_5_moe_text", "hidden_size": 2048, "num_attention_heads": 16, "num_hidden_layers": 3,
         "layer_types": DELTA_NET["layer_types"], "num_experts": 64,
     },
+    "qwen3.5-9b-layers": {
+        "model_type": "qwen3_5_text", "hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 16,
+        "num_key_value_heads": 4, "num_hidden_layers": 3, "layer_types": DELTA_NET["layer_types"],
+    },
     "gpt-oss-layers": {
         "model_type": "gpt_oss", "hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64,
         "num_key_value_heads": 8, "num_local_experts": 32,

@@ -66,6 +66,7 @@ _GEMMA4_TOWER = {
     "hidden_size": 48, "intermediate_size": 76, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 24,
     "num_hidden_layers": 2, "patch_size": 6,
 }  # fmt: skip
+_GEMMA_WIDTHS = {"hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16, "num_hidden_layers": 3}
 _GEMMA4_PIXELS = {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 6}
 _SMALL_POOLS = {"patch_size": 9, "pooling_kernel_size": 2}
 _AUDIO = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 32}
@@ -161,6 +162,33 @@ VISION_MODELS = SMALL_VISION_MODELS | {
             "text_config": _TEXT | _mrope(24, 20, 20) | {"hidden_size": 4096, "head_dim": 128},
         },
         _qwen_sizes(16, 2500),
+    ),
+    "qwen3-vl-30b-layers": (
+        {
+            "model_type": "qwen3_vl_moe", **_QWEN_IDS,
+            "vision_config": {"depth": 3, "deepstack_visual_indexes": [0, 1], "out_hidden_size": 2048},
+            "text_config": _TEXT | _mrope(24, 20, 20) | {
+                "hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
+                "num_hidden_layers": 2, "num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
+            },
+        },
+        _qwen_sizes(16, 2500),
+    ),
+    "gemma3-tower": (
+        {
+            "model_type": "gemma3", "text_config": _TEXT | GEMMA3 | {"num_hidden_layers": 2, "hidden_size": 2560},
+            "boi_token_index": 259, "mm_tokens_per_image": 256,
+            "vision_config": _GEMMA_WIDTHS | {"image_size": 896, "patch_size": 14, "vision_use_head": False},
+        },
+        {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 896, "width": 896}},
+    ),
+    "gemma4-tower": (
+        {
+            "model_type": "gemma4",
+            "text_config": _TEXT | GEMMA4_MOE | {"num_hidden_layers": 2, "hidden_size": 2816, "pad_token_id": 0},
+            "vision_config": _GEMMA_WIDTHS | {"num_key_value_heads": 16, "head_dim": 72, "standardize": True},
+        },
+        _GEMMA4_PIXELS | {"patch_size": 16, "max_soft_tokens": 280},
     ),
 }  # fmt: skip
 

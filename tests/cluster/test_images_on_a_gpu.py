@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.servers import bits, served
-from tests.vision import VISION_MODELS, Reference, picture, said
+from tests.vision import SMALL_VISION_MODELS, VISION_MODELS, Reference, picture, said
 
 pytestmark = pytest.mark.gpu
 # transformers would take a generated placeholder for part of an image or a video.
@@ -20,7 +20,8 @@ CONVERSATIONS = [
 
 @pytest.mark.parametrize("name", VISION_MODELS)
 def test_bits_are_stable_and_the_error_in_bfloat16_is_at_most_twice_that_of_transformers(checkpoint, tmp_path, name):
-    with served(checkpoint(name), tmp_path, "--memory", "7GiB" if "8b" in name else "3GiB", device="cuda") as cluster:
+    memory = "3GiB" if name in SMALL_VISION_MODELS else "7GiB"
+    with served(checkpoint(name), tmp_path, "--memory", memory, device="cuda") as cluster:
         answers = [cluster.chat(*messages, **FIELDS)["choices"][0] for messages in CONVERSATIONS]
         with ThreadPoolExecutor(len(CONVERSATIONS)) as clients:
             together = clients.map(lambda messages: cluster.chat(*messages, **FIELDS, cache_salt="new"), CONVERSATIONS)

@@ -13,9 +13,10 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ekiden.kernels.attention.page_ring import mma_layout
 from ekiden.kernels.launch import await_inputs, copy_to_shared, is_hopper, launch_options
 from ekiden.kernels.ssm.delta_chunks import CHUNK, DeltaShape, first_chunk, head_state
-from ekiden.kernels.ssm.runs import load_run
+from ekiden.kernels.ssm.runs import RUN, load_run
 
 _KEYS, _VALUES = gl.constexpr(128), gl.constexpr(64)
+_RUNS_AT_ONCE = gl.constexpr(256)
 _STAGES, _REGISTERS = gl.constexpr(3), 168  # So that three programs share an SM.
 
 
@@ -47,12 +48,15 @@ def _advance_on_hopper(
     SHAPE: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
-    """A program takes some values of one head through one run."""
-    run = gl.program_id(2)
-    first, count, live_slot, snapshot, snapshot_after, kept = load_run(metadata, run)
-    if count == 0:
+    """A program takes some values of one head through one run.
+
+    The last runs start first. They are the prompts, whose long chains of chunks then pass while the streams load.
+    """
+    run = _last_run(metadata) - gl.program_id(2)
+    if run < 0:
         await_inputs(OVERLAP)
         return
+    first, count, live_slot, snapshot, snapshot_after, kept = load_run(metadata, run)
     old_tokens = gl.load(positions + first) % CHUNK
     state = _to_accumulator(gl.load(_point_at(head_state(states, live_slot, SHAPE), _KEYS, SHAPE.value_dim)))
     rooms = _make_rooms()
@@ -86,6 +90,17 @@ def _advance_on_hopper(
             gl.store(_point_at(head_state(states, snapshot, SHAPE), _KEYS, SHAPE.value_dim), _from_accumulator(state))
         if (end <= kept) & (end + CHUNK > kept):
             gl.store(_point_at(head_state(states, live_slot, SHAPE), _KEYS, SHAPE.value_dim), _from_accumulator(state))
+
+
+@gluon.jit
+def _last_run(metadata: gl.tensor) -> gl.tensor:
+    """Find the last run that has tokens. Each warp does so by itself, which needs no barrier."""
+    in_warp: gl.constexpr = gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))
+    found = gl.full([_RUNS_AT_ONCE], -1, gl.int32, in_warp)
+    for start in range(0, gl.num_programs(2), _RUNS_AT_ONCE):
+        run = start + gl.arange(0, _RUNS_AT_ONCE, in_warp)
+        found = gl.where(gl.load(metadata + run * RUN + 1, run < gl.num_programs(2), other=0) > 0, run, found)
+    return gl.max(found, 0)
 
 
 @gluon.constexpr_function

@@ -111,14 +111,14 @@ def test_hoppers_kernel_has_the_bits_of_the_plain_one(device, monkeypatch, decay
         pool, starts, outputs = torch.zeros(17, slices, sum(sizes), device=device), [0] * len(counts), []
         states, inputs = pool.split(sizes, dim=2)
         pages = DeltaPages(None, states.unflatten(2, (-1, 128, 128)), inputs.unflatten(2, (CHUNK_TOKENS, -1)))
-        for _ in range(17):
+        for step in range(17):
             runs, positions = [], []
             for index, (start, count) in enumerate(zip(starts, counts, strict=True)):
                 starts[index] += (kept := 1 if count == 4 else count)
                 snapshot_after = max(0, starts[index] // 64 * 64 - start)
                 runs.append([len(positions), count, 1 + index, 9 + index, snapshot_after, kept])
                 positions += range(start, start + count)
-            lists = (torch.tensor(one, device=device).int() for one in ([*runs, [0] * 6], positions))
+            lists = (torch.tensor(one, device=device).int() for one in (runs + [[0] * 6] * (step * 9), positions))
             outputs.append(delta_rule_triton(qkv, ba, params, pages, *lists))
         return torch.cat([pool.flatten(), *map(torch.flatten, outputs)])
 

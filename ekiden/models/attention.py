@@ -50,18 +50,18 @@ class Attention(Mixer):
         heads, hidden, self._ranks = Heads.of(config), config.hidden_size, weights.ranks
         (queries, kv), width, input_width = heads.share(weights.ranks), heads.width, input_width or hidden
         self.rotary, self._scale = Rotary(config.rope_parameters, width, config.max_position_embeddings), scale
-        query_rows, kv_shape = self.rotary.rows(queries), (heads.kv * width, input_width)
+        query_rows: Sequence[int] = heads.rows(queries)
         if gated:  # The gates come first, and then queries, keys and values lie side by side as ever.
-            gates = [(2 * head + 1) * width + lane for head in queries for lane in range(width)]
-            query_rows = [*gates, *(row + row // width * width for row in query_rows)]
+            stored_rows = [row + row // width * width for row in query_rows]
+            query_rows = [*(row + width for row in stored_rows), *stored_rows]
         parts = {f"{name}.q_proj": Shard(((1 + gated) * heads.queries * width, input_width), query_rows)}
-        key_rows, value_rows = self.rotary.rows(kv), range(kv.start * width, kv.stop * width)
+        kv_shard = Shard((heads.kv * width, input_width), heads.rows(kv))
         if borrows:
             weights.unread += [f"{name}.k_", f"{name}.v_"]
         elif keys_as_values:
-            parts[f"{name}.k_proj"] = Shard(kv_shape, [*key_rows, *value_rows])
+            parts[f"{name}.k_proj"] = Shard(kv_shard.shape, 2 * [*heads.rows(kv)])
         else:
-            parts |= {f"{name}.k_proj": Shard(kv_shape, key_rows), f"{name}.v_proj": Shard(kv_shape, value_rows)}
+            parts |= {f"{name}.k_proj": kv_shard, f"{name}.v_proj": kv_shard}
         self._qkv = Linear.fused(weights, parts, qkv_bias)
         self._out = RowParallelLinear.load(weights, f"{name}.o_proj", hidden, heads.queries * width, out_bias)
         self.linears, self.scaling = (self._qkv, self._out), self._qkv.scaling
@@ -78,9 +78,8 @@ class Attention(Mixer):
         self._sinks = weights.take({f"{name}.sinks": own_heads}, dtype=torch.float32) if sinks else None
         self._norm = None
         if head_norm:
-            lanes = Shard((width,), self.rotary.lanes)
-            query = take_gamma(config, weights, f"{name}.q_norm", lanes)
-            key = query if borrows else take_gamma(config, weights, f"{name}.k_norm", lanes)
+            query = take_gamma(config, weights, f"{name}.q_norm", width)
+            key = query if borrows else take_gamma(config, weights, f"{name}.k_norm", width)
             self._norm = HeadNorm(query, key, config.rms_norm_eps, value_norm)
 
     def view(self, pages: Sequence[torch.Tensor], page_tokens: int) -> KVPages:
@@ -96,7 +95,8 @@ class Attention(Mixer):
         """Project and apply RoPE, write the keys and values to the KV cache, and return the queries and any gates."""
         gates, qkv = self._project(x).tensor_split([self._gates], dim=1)
         own = pages if self.cache else KVPages(*(pool[:, :0] for pool in pages))
-        return rotate_and_cache(qkv, batch.cos_sin[self.rotary], self._norm, own, batch.groups[self.kind].places), gates
+        cos_sin, places = batch.cos_sin[self.rotary], batch.groups[self.kind].places
+        return rotate_and_cache(qkv, cos_sin, self._norm, own, places, self.rotary.span), gates
 
     def __call__(self, x: Rows, batch: Batch, pages: KVPages) -> torch.Tensor:
         queries, gates = self.write_cache(x, batch, pages)

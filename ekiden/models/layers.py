@@ -97,6 +97,10 @@ class Heads(NamedTuple):
             return queries, Ranks(ranks.rank, ranks.size).share(self.kv, "count of KV heads")
         return queries, range(kv_head := queries.start // self.group, kv_head + 1)
 
+    def rows(self, heads: range) -> range:
+        """The rows of a projection that give these heads."""
+        return range(heads.start * self.width, heads.stop * self.width)
+
 
 class AttentionKind(NamedTuple):
     """Layers that agree in these divide a step's attention into the same work."""
@@ -161,7 +165,7 @@ class Mlp(Protocol):
 
 class Norm:
     def __init__(self, config: PreTrainedConfig, weights: Weights, name: str) -> None:
-        self._weight = take_gamma(config, weights, name, Shard((config.hidden_size,)))
+        self._weight = take_gamma(config, weights, name, config.hidden_size)
         self._eps = config.rms_norm_eps
 
     def __call__(self, residual: torch.Tensor, update: torch.Tensor | None, scaling: Scaling | None) -> Rows:
@@ -196,9 +200,9 @@ class GatedMlp(Mlp):
         return self._down(gate(self._up(x), self._activation))
 
 
-def take_gamma(config: PreTrainedConfig, weights: Weights, name: str, shard: Shard) -> torch.Tensor:
+def take_gamma(config: PreTrainedConfig, weights: Weights, name: str, width: int) -> torch.Tensor:
     """Take a norm's weight. A zero-centred one is stored less 1, which 16 bits could not add exactly."""
-    part = shard.of(f"{name}.weight")
+    part = Shard((width,)).of(f"{name}.weight")
     if not getattr(config, "zero_centered_norms", False):
         return weights.take_parts([part])
     return weights.take_parts([part._replace(make=lambda stored: part.make(stored).float() + 1)], torch.float32)

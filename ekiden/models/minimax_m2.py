@@ -30,11 +30,7 @@ class _Attention(Attention):
         # A rank norms all ranks' heads and keeps its own, so its weights may stand in for theirs.
         self._gammas = [
             weights.take(
-                {
-                    f"{name}.{part}_norm.weight": Shard(
-                        (count * heads.width,), [*self.rotary.rows(own)] * (count // len(own))
-                    )
-                }
+                {f"{name}.{part}_norm.weight": Shard((count * heads.width,), [*heads.rows(own)] * (count // len(own)))}
             )
             for part, count, own in zip("qk", heads[:2], heads.share(weights.ranks), strict=True)
         ]

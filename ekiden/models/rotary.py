@@ -1,7 +1,7 @@
 """Rotary position embeddings (RoPE), and the scalings that stretch them over longer contexts: linear, llama3, YaRN."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -26,19 +26,15 @@ class Rotary:
         self._arguments = repr((sorted((parameters or {}).items()), head_width, max_positions))
         self.max_positions, self.head_width, self._attention_factor = max_positions, head_width, 1.0
         self.width, self._inv_freq = 0, torch.zeros(0)  # How many of a head's values rotate, and how fast.
-        self.lanes: Sequence[int] = range(head_width)  # The order in which a head's values are kept.
+        self.span = head_width  # Of a head's first values, this many form pairs, of one from each half.
         if parameters is None:
             return
         self.width = width = rotary_width(parameters, head_width)
         if not parameters.get("rope_theta"):
             raise StartupError("config.json must give a rope_theta above 0")
-        # The kernels pair each value of a head's first half with one of its second. So does proportional RoPE, which is
-        # a whole head's with its slowest pairs at rest. Otherwise values move to meet there, which changes no score.
-        span = head_width if parameters.get("rope_type") == "proportional" else width
-        if span < head_width:
-            half, middle = width // 2, (head_width + width) // 2
-            self.lanes = [*range(half), *range(width, middle), *range(half, width), *range(middle, head_width)]
-        self._inv_freq = 1.0 / parameters["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / span)
+        # Proportional RoPE is a whole head's, with its slowest pairs at rest.
+        self.span = head_width if parameters.get("rope_type") == "proportional" else width
+        self._inv_freq = 1.0 / parameters["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / self.span)
         match parameters.get("rope_type", "default"):
             case "default" | "dynamic":  # Dynamic scaling starts past max_positions, which is never served.
                 pass
@@ -56,12 +52,6 @@ class Rotary:
 
     def __hash__(self) -> int:
         return hash(self._arguments)
-
-    def rows(self, heads: range) -> Sequence[int]:
-        """The rows of these heads of queries or keys, in the order in which they are kept."""
-        if isinstance(self.lanes, range):
-            return range(heads.start * self.head_width, heads.stop * self.head_width)
-        return [head * self.head_width + lane for head in heads for lane in self.lanes]
 
     def table(self, positions: int) -> torch.Tensor:
         """Build the RoPE cache: each position's cosines, then its sines.

@@ -24,18 +24,19 @@ class HeadNorm(NamedTuple):
 
 
 def rotate_and_cache(
-    qkv: torch.Tensor, cos_sin: torch.Tensor, norm: HeadNorm | None, pages: KVPages, places: TokenPlaces
+    qkv: torch.Tensor, cos_sin: torch.Tensor, norm: HeadNorm | None, pages: KVPages, places: TokenPlaces, span: int
 ) -> torch.Tensor:
     """Apply QK norm and RoPE, write keys and values to the KV cache, and return the queries.
 
     The queries are [tokens, heads, head dim]. `cos_sin` holds each token's cosines, then its sines. `qkv` may be some
-    columns of a wider matrix. If `pages` has no heads, it holds only queries.
+    columns of a wider matrix. If `pages` has no heads, it holds only queries. The halves of a head's first `span`
+    values form the first pairs. So do the halves of the rest, whose angles are 0.
     """
-    return (rotate_and_cache_triton if qkv.is_cuda else rotate_and_cache_torch)(qkv, cos_sin, norm, pages, places)
+    return (rotate_and_cache_triton if qkv.is_cuda else rotate_and_cache_torch)(qkv, cos_sin, norm, pages, places, span)
 
 
 def rotate_and_cache_torch(
-    qkv: torch.Tensor, cos_sin: torch.Tensor, norm: HeadNorm | None, pages: KVPages, places: TokenPlaces
+    qkv: torch.Tensor, cos_sin: torch.Tensor, norm: HeadNorm | None, pages: KVPages, places: TokenPlaces, span: int
 ) -> torch.Tensor:
     _, kv_heads, _, head_dim = pages.keys.shape
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
@@ -44,9 +45,9 @@ def rotate_and_cache_torch(
         queries, keys = qk.tensor_split([heads], dim=1)
         values = norm_torch(values, torch.ones(()), norm.eps) if norm.values else values
         qk = torch.cat([norm_torch(queries, norm.query, norm.eps), norm_torch(keys, norm.key, norm.eps)], dim=1)
-    cos, sin = cos_sin.unsqueeze(1).chunk(2, dim=-1)
-    low, high = qk.chunk(2, dim=-1)
-    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
+    cos, sin = (part[..., : span // 2] for part in cos_sin.unsqueeze(1).chunk(2, dim=-1))
+    low, high, rest = qk.tensor_split([span // 2, span], dim=-1)
+    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(qkv.dtype)
     queries, keys = rotated.tensor_split([heads], dim=1)
     for cache, new in (pages.keys, keys), (pages.values, values.to(qkv.dtype)):
         places.write(cache.transpose(1, 2), new)
@@ -54,7 +55,7 @@ def rotate_and_cache_torch(
 
 
 def rotate_and_cache_triton(
-    qkv: torch.Tensor, cos_sin: torch.Tensor, norm: HeadNorm | None, pages: KVPages, places: TokenPlaces
+    qkv: torch.Tensor, cos_sin: torch.Tensor, norm: HeadNorm | None, pages: KVPages, places: TokenPlaces, span: int
 ) -> torch.Tensor:
     _, kv_heads, page_size, head_dim = pages.keys.shape
     all_heads = qkv.shape[1] // head_dim
@@ -62,7 +63,7 @@ def rotate_and_cache_triton(
     _rotate_and_cache[len(qkv), triton.cdiv(all_heads, 16)](
         qkv, cos_sin, queries, *pages, places.block_table, places.rows, places.positions,
         *(norm or (None, None, 0.0, False)), qkv.stride(0), places.block_table.stride(0), *pages.keys.stride()[:2],
-        page_size, queries.shape[1], kv_heads, head_dim, 16, triton.next_power_of_2(head_dim // 2),
+        page_size, queries.shape[1], kv_heads, head_dim, span, 16, triton.next_power_of_2(head_dim // 2),
         **launch_options(qkv.device),
     )  # fmt: skip
     return queries
@@ -90,6 +91,7 @@ def _rotate_and_cache(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    SPAN: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_HALF: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -97,24 +99,26 @@ def _rotate_and_cache(
     half: tl.constexpr = HEAD_DIM // 2
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
-    lane = tl.arange(0, TILE_HALF)[None, :]
-    in_head = lane < half
+    pair = tl.arange(0, TILE_HALF)[None, :]
+    in_head, lower, upper = pair < half, pair, pair + half
+    if SPAN < HEAD_DIM:
+        lower = tl.where(pair < SPAN // 2, pair, pair + SPAN // 2)
+        upper = tl.where(pair < SPAN // 2, pair + SPAN // 2, pair + half)
     mask = in_head & (head < HEADS + 2 * KV_HEADS)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
 
     position = tl.load(positions + token)
     block = tl.load(block_table + tl.load(rows + token) * TABLE_STRIDE + position // PAGE).to(tl.int64)
-    cos = tl.load(cos_sin + token * HEAD_DIM + lane, in_head)
-    sin = tl.load(cos_sin + token * HEAD_DIM + half + lane, in_head)
+    cos = tl.load(cos_sin + token * HEAD_DIM + pair, in_head)
+    sin = tl.load(cos_sin + token * HEAD_DIM + half + pair, in_head)
     if query_gamma is not None:
-        gamma_low = tl.where(is_query, tl.load(query_gamma + lane, in_head), tl.load(key_gamma + lane, in_head))
-        upper = half + lane
+        gamma_low = tl.where(is_query, tl.load(query_gamma + lower, in_head), tl.load(key_gamma + lower, in_head))
         gamma_high = tl.where(is_query, tl.load(query_gamma + upper, in_head), tl.load(key_gamma + upper, in_head))
     await_inputs(OVERLAP)
 
-    source = qkv + token * QKV_STRIDE + head * HEAD_DIM + lane
-    raw_low = tl.load(source, mask, other=0.0).to(tl.float32)
-    raw_high = tl.load(source + half, mask, other=0.0).to(tl.float32)
+    source = qkv + token * QKV_STRIDE + head * HEAD_DIM
+    raw_low = tl.load(source + lower, mask, other=0.0).to(tl.float32)
+    raw_high = tl.load(source + upper, mask, other=0.0).to(tl.float32)
     low, high = raw_low, raw_high
     if query_gamma is not None:
         scale = norm_scale(tl.sum(low * low + high * high, axis=1, keep_dims=True) / HEAD_DIM + EPS)
@@ -124,8 +128,8 @@ def _rotate_and_cache(
 
     # Attention can hide a later token's NaN key, but not its NaN value: 0 x NaN. So the key stands in for the value.
     is_key = ~is_query & ~is_value
-    value_low = tl.load(source + KV_HEADS * HEAD_DIM, in_head & is_key, other=0.0).to(tl.float32)
-    value_high = tl.load(source + KV_HEADS * HEAD_DIM + half, in_head & is_key, other=0.0).to(tl.float32)
+    value_low = tl.load(source + KV_HEADS * HEAD_DIM + lower, in_head & is_key, other=0.0).to(tl.float32)
+    value_high = tl.load(source + KV_HEADS * HEAD_DIM + upper, in_head & is_key, other=0.0).to(tl.float32)
     is_sound = is_finite(value_low) & is_finite(value_high)
     if NORMS_VALUES:
         is_sound &= is_finite(tl.sum(value_low * value_low + value_high * value_high, axis=1, keep_dims=True))
@@ -135,9 +139,10 @@ def _rotate_and_cache(
     key_ptrs = keys + slot + (head - HEADS) * HEAD_STRIDE
     value_ptrs = values + slot + (head - HEADS - KV_HEADS) * HEAD_STRIDE
     rotated = (low * cos - high * sin).to(qkv.dtype.element_ty), (high * cos + low * sin).to(qkv.dtype.element_ty)
-    query_ptrs = queries + (token * HEADS + head) * HEAD_DIM + lane
-    cache_ptrs = tl.where(is_value, value_ptrs, key_ptrs) + lane
+    query_ptrs = queries + (token * HEADS + head) * HEAD_DIM
+    cache_ptrs = tl.where(is_value, value_ptrs, key_ptrs)
     for side in tl.static_range(2):
-        tl.store(query_ptrs + side * half, rotated[side], mask & is_query)
+        lane = upper if side else lower
+        tl.store(query_ptrs + lane, rotated[side], mask & is_query)
         raw = (raw_high if side else raw_low).to(qkv.dtype.element_ty)
-        store_cached(cache_ptrs + side * half, tl.where(is_value, raw, rotated[side]), mask & ~is_query)
+        store_cached(cache_ptrs + lane, tl.where(is_value, raw, rotated[side]), mask & ~is_query)

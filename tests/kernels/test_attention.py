@@ -108,7 +108,7 @@ def test_both_forms_write_an_fp8_cache_alike_and_saturate(device, half):
     for write, where in (rotate_and_cache_torch, "cpu"), (rotate_and_cache_triton, device):
         pages = KVPages(*torch.zeros(2, 2, 1, 64, 16, device=where).to(FP8))
         places = TokenPlaces(*(one.to(where) for one in (torch.tensor([[0, 1]]).int(), positions * 0, positions)), 64)
-        assert torch.equal(write(qkv.to(where), cos_sin.to(where), None, pages, places).cpu()[:, 0], qkv[:, :16])
+        assert torch.equal(write(qkv.to(where), cos_sin.to(where), None, pages, places, 16).cpu()[:, 0], qkv[:, :16])
         for pool in pages:
             assert (
                 pool.float().view(128, 16)[positions].tolist() == [[0.5, -3, 448, -448, 0, 1.25, 20, 0.28125] * 2] * 3
@@ -272,7 +272,7 @@ def test_a_token_that_is_not_finite_spoils_itself_and_later_ones_but_no_earlier_
 
     def run():
         write = rotate_and_cache_torch if form == "torch" else rotate_and_cache_triton
-        write(qkv.flatten(1), angles, None, context.pages, places)
+        write(qkv.flatten(1), angles, None, context.pages, places, qkv.shape[2])
         return context.run(form, 62, 70)
 
     clean = run()

@@ -27,10 +27,12 @@ def test_residuals_are_mixed_by_a_softmax_of_their_normed_scores(device, half, m
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "width", "normed"), [(9, 3, 64, ""), (16, 2, 80, "qk"), (4, 1, 512, "qkv"), (4, 0, 32, "qkv")]
+    ("heads", "kv_heads", "width", "span", "normed"),
+    [(9, 3, 64, 64, ""), (16, 2, 80, 20, "qk"), (4, 2, 256, 64, "qk"), (4, 1, 512, 512, "qkv"), (4, 0, 32, 32, "qkv")],
 )
-def test_both_forms_of_rope_give_the_same_queries_and_cache(device, half, heads, kv_heads, width, normed):
-    qkv, cos_sin = torch.randn(4, (heads + 2 * kv_heads) * width).to(half), torch.randn(4, width)
+def test_both_forms_of_rope_give_the_same_queries_and_cache(device, half, heads, kv_heads, width, span, normed):
+    qkv, cos_sin = torch.randn(4, (heads + 2 * kv_heads) * width).to(half), torch.randn(4, 2, width // 2)
+    cos_sin[:, :, span // 2 :] = torch.tensor([[1], [0]])
     gammas = torch.randn(2, width).to(half)
     indexes = [[3, 1, 0], [2, 0, 4]], [0, 0, 1, 1], [63, 64, 0, 130]
 
@@ -38,6 +40,7 @@ def test_both_forms_of_rope_give_the_same_queries_and_cache(device, half, heads,
         pool = torch.zeros(5, 2, kv_heads, 64, width, dtype=half, device=on)
         places = TokenPlaces(*(torch.tensor(values, dtype=torch.int32, device=on) for values in indexes), 64)
         norm = HeadNorm(*gammas.to(on), 1e-6, "v" in normed) if normed else None
-        return form(qkv.to(on), cos_sin.to(on), norm, KVPages(pool[:, 0], pool[:, 1]), places).cpu(), pool.cpu()
+        queries = form(qkv.to(on), cos_sin.flatten(1).to(on), norm, KVPages(pool[:, 0], pool[:, 1]), places, span)
+        return queries.cpu(), pool.cpu()
 
     torch.testing.assert_close(run(rotate_and_cache_triton, device), run(rotate_and_cache_torch, "cpu"))

@@ -70,7 +70,7 @@ def head(part):
         pool = x.new_zeros(2, 1, 1, 64, WIDTH)
         indexes = (x.new_tensor(values, dtype=torch.int32) for values in ([[0]], [0] * ROWS, range(ROWS)))
         form = rotate_and_cache_triton if in_triton else rotate_and_cache_torch
-        queries = form(qkv, ones, HeadNorm(*ones[:2], EPS, True), KVPages(*pool), TokenPlaces(*indexes, 64))
+        queries = form(qkv, ones, HeadNorm(*ones[:2], EPS, True), KVPages(*pool), TokenPlaces(*indexes, 64), WIDTH)
         return torch.cat([queries[:, 0], *pool[:, 0, 0, :ROWS]], dim=1)
 
     return queries_and_cache

@@ -6,12 +6,13 @@ import statistics
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+from transformers import AutoConfig, AutoModelForCausalLM, CompressedTensorsConfig
 
 from ekiden import LLM, SamplingParams, StartupError
 from ekiden.core.checkpoint import Checkpoint
 from ekiden.kernels.fp8 import Scaling
 from ekiden.kernels.gemm.quantized import Encoding
+from ekiden.models.attention import Attention
 from ekiden.models.matrices import take_experts, take_matrix
 from ekiden.models.quant_formats import Format, read_formats
 from ekiden.models.quantize import quantize_checkpoint
@@ -356,6 +357,13 @@ def test_experts_and_other_formats_have_no_scales_for_the_library():
     assert take_experts(weights_in(), "experts", range(2), 2, modules).block_scales is None
     for weights in weights_in(group=0), weights_in(activations=None), weights_in(activations=Scaling()):
         assert take_matrix(weights, modules).block_scales is None
+
+
+def test_gated_attention_with_partial_rope_has_scales_for_the_library():
+    config = AutoConfig.for_model("qwen3_5_text")
+    layer = Attention(config, weights_in(), "layers.3.attn", qkv_bias=False, out_bias=False, head_norm=True, gated=True)
+    assert layer.rotary.span < layer.heads.width
+    assert all(linear.weight.block_scales is not None for linear in layer.linears)
 
 
 def test_the_librarys_scales_lie_among_the_weights_and_equal_those_of_their_rows(written, monkeypatch):

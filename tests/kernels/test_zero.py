@@ -2,6 +2,7 @@ import pytest
 import torch
 import triton
 
+from ekiden.kernels import zero_blocks
 from ekiden.kernels.zero_blocks import BlockZeroer
 
 
@@ -37,6 +38,7 @@ def test_warming_up_touches_nothing(device, blocks):
 @pytest.mark.gpu
 def test_one_warm_up_compiles_the_kernel_for_every_count_of_blocks(device, monkeypatch):
     pool, compiled = ones(32, 5 * 4096, device), []
+    monkeypatch.setattr(zero_blocks, "_zero", triton.jit(zero_blocks._zero.fn))  # Without earlier tests' binaries.
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
     zeroer = BlockZeroer([pool])
     zeroer.warm_up()

@@ -230,7 +230,10 @@ def _solve(
     run = _find_run(metadata, runs, chunk)
     first, count, live_slot, _, _, _ = load_run(metadata, run)
     start = (chunk - first_chunk(first, run)).to(tl.int32) * CHUNK - tl.load(positions + first) % CHUNK
-    await_inputs(OVERLAP)
+    if tl.num_programs(0) <= runs:
+        await_inputs(OVERLAP)
+    else:  # There is a prompt, whose pass through the state must spread over the SMs.
+        await_inputs(OVERLAP, False)
     if (count == 0) | (start >= count):
         return
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -23,6 +24,8 @@ from ekiden.core.errors import EkidenError
 
 _START_SECONDS = 400
 _STOP_SECONDS = 10
+# Below those that the kernel hands out, of which a client may be given any while a server is frozen.
+_PORTS = range(10_000, 32_768)
 
 
 class Server(NamedTuple):
@@ -97,8 +100,9 @@ class ServerProcess:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", secrets.choice(_PORTS))) as probe:
+            return probe.getsockname()[1]
 
 
 def ekiden_command(model: str | Path, *flags: str) -> list[str]:

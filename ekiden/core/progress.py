@@ -26,6 +26,10 @@ class Progress(tqdm):  # type: ignore[type-arg]
             options |= {"bar_format": line, "file": _NullFile()}
         super().__init__(*arguments, **options)
 
+    def update(self, n: float | None = 1) -> bool | None:
+        with self.get_lock():  # Or every thread would find a line due while the first is writing it.
+            return super().update(n)
+
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if not self._to_log:
             super().display(msg, pos)

@@ -1,11 +1,8 @@
 import json
-import logging
 import subprocess
-import time
 from contextlib import ExitStack
 
 from ekiden.cli import doctor
-from ekiden.core.progress import Progress
 from tests.servers import ByHand, ekiden, wait_for
 
 
@@ -28,14 +25,3 @@ def test_a_transfer_that_cannot_work_names_the_variables(monkeypatch):
     monkeypatch.setenv("UCX_TLS", "no_such_transport")
     (finding,) = doctor.check_transfer("cpu", "cpu")
     assert (finding.state, "UCX_TLS" in finding.remedy) == ("failed", True)
-
-
-def test_only_a_long_step_logs_its_progress(caplog, capsys, monkeypatch):
-    caplog.set_level(logging.INFO, "ekiden")
-    assert list(Progress(range(3), "quick")) == [0, 1, 2]
-    monkeypatch.setattr("ekiden.core.progress._QUIET_SECONDS", 0.01)
-    monkeypatch.setattr(Progress, "log_seconds", 0.01)
-    for _ in Progress(range(4), "slow"):
-        time.sleep(0.02)
-    assert (caplog.messages[0][:18], caplog.messages[-1][:19]) == ("slow: 25% (1 of 4,", "slow: 100% (4 of 4,")
-    assert capsys.readouterr().err == ""

@@ -7,7 +7,9 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -91,14 +93,14 @@ class Engine:
         started = self._launcher.submit(self._start, checkpoint, shared[ranks.rank] if shared else None, ranks)
         with explain_out_of_memory(plan):
             self._await_start(started)
-        self.runner.time_slicer = TimeSlicer(slicer_row, plan.device) if slicer_row else None
         self.runner.followers = self.followers
-        limits = plan.scheduler_limits
+        limits, time_slicer = plan.scheduler_limits, TimeSlicer(slicer_row, plan.device) if slicer_row else None
         if not ranks.rank:
-            tokens = self._measure_steps()
+            tokens = self._measure_steps(time_slicer)
             if not plan.shapes.samples:  # It cannot see whether its neighbours have streams.
                 limits = replace(limits, max_step_tokens=tokens)
             limits = replace(limits, tokens_beside_streams=tokens)
+        self.runner.time_slicer = time_slicer
         self.scheduler, self.host_copier = Scheduler(limits), HostCopier(self.runner.storage, ranks.rank)
         self.host_cache = HostCache(HostCopies(self.scheduler), self.host_copier, self.followers)
         self.matchers = Matchers(self.runner.bitmasks, self._launcher, self.followers)
@@ -163,27 +165,29 @@ class Engine:
         gc.collect()
         torch.cuda.empty_cache()
 
-    def _measure_steps(self) -> int:
+    def _measure_steps(self, time_slicer: TimeSlicer | None) -> int:
         """Time steps, so that the pace is known before the first request. Returns the tokens that one should have."""
         shapes, tokens = self.plan.shapes, self.plan.shapes.max_step_tokens
+        time_step = partial(self._time_step, time_slicer)
         # A prefill worker with a GPU of its own makes no stream wait.
-        if shapes.on_gpu and (shapes.samples or self.runner.time_slicer):
-            tokens = max(choose_step_tokens(self._time_step, tokens), self.plan.budget.layout.whole_tokens)
+        if shapes.on_gpu and (shapes.samples or time_slicer):
+            tokens = max(choose_step_tokens(time_step, tokens), self.plan.budget.layout.whole_tokens)
             log.info("beside streams, a step computes up to %d tokens", tokens)
         self.pace = Pace()
-        self._time_step(1)
-        self._time_step(tokens if shapes.on_gpu else min(tokens, _TIMED_ON_A_CPU))
+        time_step(1)
+        time_step(tokens if shapes.on_gpu else min(tokens, _TIMED_ON_A_CPU))
         return tokens
 
     def _wait_and_time(self, step: Step, launched: Future[Launched]) -> StepResult:
         result, times = _wait(launched), launched.result()
         return replace(result, seconds=self.pace.note(step, times.ready, times.start, time.monotonic()))
 
-    def _time_step(self, tokens: int) -> float:
-        """Run a step, and return its seconds, without the wait for other workers' time slices."""
+    def _time_step(self, time_slicer: TimeSlicer | None, tokens: int) -> float:
+        """Run a step, and return its seconds. It keeps its time slice to the end, or a neighbour's would overlap it."""
         step = timing_step(self.plan.shapes, tokens, self.vocab_size)
-        self._wait_and_time(step, launched := self._launcher.submit(self.runner.launch, step))
-        return time.monotonic() - launched.result().start
+        with time_slicer.held() if time_slicer else nullcontext():
+            self._wait_and_time(step, launched := self._launcher.submit(self.runner.launch, step))
+            return time.monotonic() - launched.result().start
 
     def _await_start(self, started: Future[None]) -> None:
         """Wait until this rank and its followers have started, and check that their numerics agree."""

@@ -7,6 +7,8 @@ expires: a race or a dead worker costs a little speed, and blocks nobody.
 
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,6 +80,15 @@ class TimeSlicer:
             self._held_slices -= 1
             if not self._held_slices:
                 self._row[1] = 0
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Have a time slice until the `with` block ends."""
+        self.take()
+        try:
+            yield
+        finally:
+            self.release()
 
     def _must_wait(self, since: float) -> bool:
         expired = time.monotonic() - CLAIM_SECONDS[self._device_type]

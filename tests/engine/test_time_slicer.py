@@ -1,10 +1,16 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
+import numpy as np
 import pytest
 import torch
 
+from ekiden.core.checkpoint import Checkpoint
 from ekiden.engine import time_slicer
+from ekiden.engine.engine import Engine
+from ekiden.engine.runner import Launched
 from ekiden.engine.time_slicer import TimeSlicer, make_slicer_rows
+from tests.plans import memory_for, plan_for
 from tests.servers import wait_for
 
 
@@ -38,3 +44,14 @@ def test_a_frozen_workers_time_slice_expires(workers):
     frozen.take()
     with ThreadPoolExecutor() as threads:
         assert threads.submit(other.take).exception(10) is None
+
+
+def test_a_step_that_is_timed_at_start_keeps_its_time_slice_to_its_end(checkpoint, tmp_path, monkeypatch):
+    (row,), model, wait, held = make_slicer_rows(tmp_path / "board", 1), checkpoint("qwen3"), Launched.wait, []
+    neighbours_view = np.memmap(row.path, np.float64, "r")
+    monkeypatch.setattr(Launched, "wait", lambda launched: (wait(launched), held.append(neighbours_view[1] > 0))[0])
+    plan = plan_for(model, device="cpu", memory=str(memory_for(model, 32, device="cpu")))
+    with closing(Engine(Checkpoint(str(model)), plan, slicer_row=row)) as engine:
+        assert held[-2:] == [True, True]
+        assert engine.runner.time_slicer.path == row.path
+        assert not neighbours_view.any()
